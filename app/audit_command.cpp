@@ -1,0 +1,58 @@
+#include "audit/audit.h"
+#include "options.h"
+#include "report/baseline.h"
+#include "report/fingerprint.h"
+#include "tensor/error.h"
+
+namespace nanhunt {
+
+Action set_up_audit(CLI::App& command) {
+  struct Options {
+    std::vector<std::string> paths;
+    std::string baseline;
+    bool update_baseline = false;
+    bool allow_empty = false;
+    EngineOptions engine;
+    OutputOptions output;
+  };
+  auto options = std::make_shared<Options>();
+  command.add_option("TRACE", options->paths, "Traces of healthy steps, or folders of them");
+  command.add_option("--baseline", options->baseline, "Accept the traps that this file lists")
+      ->type_name("FILE");
+  command.add_flag("--update-baseline", options->update_baseline,
+                   "First write all the traps found to the baseline");
+  command.add_flag("--allow-empty", options->allow_empty, "Exit 0 if there is no trace");
+  options->engine.add_to(command);
+  options->output.add_for_findings(command);
+
+  return [options] {
+    const std::string& baseline = options->baseline;
+    const TraceList traces = find_traces(options->paths, options->allow_empty);
+    options->output.check(paths_of(traces));
+    std::set<std::string> known;
+    if (options->update_baseline) {
+      require(!baseline.empty(), "--update-baseline needs --baseline FILE");
+      require(!traces.files.empty(), "there is no trace to make a baseline from");
+      require_writable(baseline, paths_of(traces));
+    } else if (!baseline.empty()) {
+      known = read_baseline(baseline);
+    }
+
+    Settings settings = options->engine.settings();
+    settings.profile = options->output.needs_profile();
+    Report report = audit_run(traces, settings);
+    add_fingerprints(report);
+    // No baseline excuses a step that has failed.
+    if (report.is_audit) {
+      if (options->update_baseline) {
+        write_baseline(baseline, report, SourceRoot(options->output.source_root()));
+        known = read_baseline(baseline);
+      }
+      accept_known(known, report);
+    }
+    options->output.write(report);
+    return exit_status(report.verdict);
+  };
+}
+
+}  // namespace nanhunt

@@ -1,0 +1,39 @@
+#include "diagnose/bisect.h"
+#include "options.h"
+
+namespace nanhunt {
+
+Action set_up_bisect(CLI::App& command) {
+  struct Options {
+    std::vector<std::string> paths;
+    std::string compare;
+    bool no_replay = false;
+    bool allow_empty = false;
+    EngineOptions engine;
+    OutputOptions output;
+  };
+  auto options = std::make_shared<Options>();
+  command.add_option("TRACE", options->paths, "Traces, or folders of them");
+  command.add_flag("--no-replay", options->no_replay,
+                   "Answer at once from the recorded counts and pins, without proofs");
+  command.add_flag("--allow-empty", options->allow_empty, "Exit 0 if there is no trace");
+  command.add_option("--compare", options->compare, "Ask this device for a second opinion")
+      ->type_name("DEVICE")
+      ->excludes("--no-replay");
+  options->engine.add_to(command);
+  options->output.add_for_findings(command);
+
+  return [options] {
+    const TraceList traces = find_traces(options->paths, options->allow_empty);
+    options->output.check(paths_of(traces));
+    Settings settings = options->engine.settings();
+    settings.second_device = options->compare;
+    settings.replay = !options->no_replay;
+    settings.profile = options->output.needs_profile();
+    const Report report = bisect_run(traces, settings);
+    options->output.write(report);
+    return exit_status(report.verdict);
+  };
+}
+
+}  // namespace nanhunt

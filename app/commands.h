@@ -1,0 +1,22 @@
+// The subcommands. Each file parses its arguments, calls the library and prints.
+#pragma once
+
+#include <CLI/CLI.hpp>
+#include <functional>
+
+namespace nanhunt {
+
+enum ExitStatus : int { kClean = 0, kFound = 1, kUnusable = 2, kInconclusive = 3, kCaught = 4 };
+
+// Adds the options to the subcommand, and gives what to run once they are parsed.
+using Action = std::function<int()>;
+
+Action set_up_record(CLI::App& command);
+Action set_up_replay(CLI::App& command);
+Action set_up_bisect(CLI::App& command);
+Action set_up_show(CLI::App& command);
+Action set_up_reduce(CLI::App& command);
+Action set_up_audit(CLI::App& command);
+Action set_up_explain(CLI::App& command);
+
+}  // namespace nanhunt

@@ -1,0 +1,13 @@
+# Gathers docs/causes/*.md into a C++ initialiser, so that `nanhunt explain` needs no files.
+function(gather_cause_pages output)
+  file(GLOB pages CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/docs/causes/*.md)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${pages})
+  set(entries "")
+  foreach(page ${pages})
+    get_filename_component(id ${page} NAME_WE)
+    file(READ ${page} text)
+    string(APPEND entries "{\"${id}\", R\"page(${text})page\"},\n")
+  endforeach()
+  file(WRITE ${output}.new "${entries}")
+  file(COPY_FILE ${output}.new ${output} ONLY_IF_DIFFERENT)
+endfunction()

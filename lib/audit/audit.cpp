@@ -1,0 +1,86 @@
+#include "audit/audit.h"
+
+#include <algorithm>
+
+#include "audit/traps.h"
+#include "diagnose/agreement.h"
+#include "diagnose/bisect.h"
+#include "diagnose/profile.h"
+#include "diagnose/verdict.h"
+
+namespace nanhunt {
+namespace {
+
+constexpr std::array kTraps = {traps::silent_index, traps::unguarded_where,
+                               traps::emptiable_softmax, traps::little_headroom,
+                               traps::lost_epsilon};
+
+// Adds the step's traps to those of the report. Gives false if the step is not healthy.
+bool audit_step(Session& session, Report& report) {
+  const Trace& trace = session.trace();
+  ReplayOptions options = session.replay_options();
+  options.keep_values = true;
+  Replay base(trace, session.backend(), options);
+  base.run();
+  if (verdict_of(base, find_symptom(base)) != Verdict::Clean) {
+    return false;
+  }
+  session.set_task("trying what-ifs");
+  Prober prober(base, session.settings().profile);
+  prober.findings = std::move(report.findings);
+  for (const auto look_for : kTraps) {
+    look_for(prober);
+  }
+  report.findings = std::move(prober.findings);
+  report.trace = trace.path;
+  report.step = trace.summary.step;
+  report.ops = tally_ops(trace);
+  for (const std::string& note : notes_on(trace)) {
+    if (std::ranges::count(report.notes, note) == 0) {
+      report.notes.push_back(note);
+    }
+  }
+  if (session.settings().profile) {
+    add_profile(base, report);
+  }
+  return true;
+}
+
+Report bisect_instead(const TraceList& traces, const Settings& settings) {
+  Report report = bisect_run(traces, settings);
+  report.notes.emplace_back(
+      "a step fails already, so this is what bisect finds; there was no audit");
+  return report;
+}
+
+}  // namespace
+
+Report audit_run(const TraceList& traces, const Settings& settings) {
+  Report report;
+  report.is_audit = true;
+  for (const TraceFile& file : traces.files) {
+    if (file.summary.is_outline && !file.summary.symptom) {
+      continue;
+    }
+    Session session(file.path, settings);
+    ++report.traces_replayed;
+    if (!audit_step(session, report)) {
+      const bool has_ranks = file.summary.world_size > 1;
+      return bisect_instead(has_ranks ? traces : TraceList{{file}, traces.unreadable}, settings);
+    }
+  }
+  // What was not read was not audited.
+  if (!traces.unreadable.empty()) {
+    fail(traces.unreadable.front());
+  }
+  std::ranges::stable_sort(report.findings, {}, [](const Finding& finding) {
+    return std::pair(finding.step, finding.op ? finding.op->index : kNone);
+  });
+  require(report.traces_replayed > 0 || traces.files.empty(),
+          "there is nothing to audit in the outline of a rank's step");
+  report.traces_found = static_cast<int>(traces.files.size());
+  report.verdict = report.findings.empty() ? Verdict::Clean : Verdict::Found;
+  return report;
+}
+
+}  // namespace nanhunt

@@ -1,0 +1,14 @@
+// Finding what is one batch from failing in steps that are healthy.
+#pragma once
+
+#include "diagnose/session.h"
+#include "finding/finding.h"
+#include "trace/folder.h"
+
+namespace nanhunt {
+
+// Looks at every trace, and gives each trap once. If a step fails already, the report is that of
+// bisect instead.
+Report audit_run(const TraceList& traces, const Settings& settings);
+
+}  // namespace nanhunt

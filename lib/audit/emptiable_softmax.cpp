@@ -1,0 +1,126 @@
+// A softmax whose mask of -Inf comes from the batch, with nothing to keep one element of a row.
+#include <algorithm>
+
+#include "audit/traps.h"
+
+namespace nanhunt::traps {
+namespace {
+
+constexpr int kMaskDepth = 16;
+
+bool makes_negative_infinity(const Node& node) {
+  return node.primitive == Primitive::Constant && node.value.real() == -HUGE_VAL;
+}
+
+bool may_hold_mask(const Prober& prober, int value) {
+  if (prober.trace.is_leaf(value)) {
+    return is_float(prober.trace.values[value].dtype) &&
+           prober.base.backend().scan(prober.base.buffer(value)).neginf > 0;
+  }
+  const Body* body = prober.trace.body(prober.trace.producer(value));
+  return prober.base.counts(value).value_or(Counts{}).neginf > 0 ||
+         has_node(body, makes_negative_infinity) || has_node(body, Primitive::Log);
+}
+
+// Whether an exponential gets a row with no finite element.
+bool has_empty_row(Replay& replay, int op) {
+  BodyValues values(replay, op);
+  const Body& body = values.body();
+  for (int slot = body.input_count(); slot < body.slot_count(); ++slot) {
+    if (body.node(slot).primitive != Primitive::Exp || body.type(slot).shape.empty()) {
+      continue;
+    }
+    const Mask classes = classify(values.arg(slot, 0));
+    const int64_t length = body.type(slot).shape.back();
+    for (auto row = classes.begin(); row != classes.end(); row += length) {
+      if (std::count(row, row + length, kFinite) == 0 || std::count(row, row + length, kNan) > 0) {
+        return true;
+      }
+    }
+  }
+  return false;
+}
+
+// What padding could look like: an extreme of this batch, or a number that the mask compares with.
+std::set<double> padding_values(const Prober& prober, const Input& input,
+                                const std::vector<View>& sources) {
+  const auto [low, high] = std::ranges::minmax(prober.base.read(input.view).values());
+  std::set<double> values = {0, low, high};
+  const DType dtype = prober.trace.type(input.view).dtype;
+  std::vector<View> conditions = sources;
+  std::erase_if(conditions,
+                [&](const View& view) { return prober.trace.type(view).dtype != DType::Bool; });
+  for (const double constant :
+       dtype == DType::Bool ? std::vector{1.0} : prober.constants_in(conditions)) {
+    values.insert(is_float(dtype) ? constant : std::round(constant));
+  }
+  return values;
+}
+
+class SoftmaxProbe {
+ public:
+  explicit SoftmaxProbe(Prober& prober) : prober_(prober), trace_(prober.trace) {}
+
+  void probe(int op) {
+    std::vector<View> sources;
+    for (const View& operand : trace_.operands(op)) {
+      const std::vector<View> more = prober_.sources(operand, kMaskDepth);
+      sources.insert(sources.end(), more.begin(), more.end());
+    }
+    const auto is_masked = [&](const View& view) { return may_hold_mask(prober_, view.value); };
+    if (!has_node(trace_.body(op), makes_negative_infinity) &&
+        std::ranges::none_of(sources, is_masked)) {
+      return;
+    }
+    for (const Input& input : trace_.inputs) {
+      const bool feeds = std::ranges::count(sources, input.view.value, &View::value) > 0;
+      if (input.role != InputRole::Batch || !feeds || trace_.layout(input.view).size() == 0) {
+        continue;
+      }
+      for (const double padding : padding_values(prober_, input, sources)) {
+        if (springs(op, input, padding)) {
+          return;
+        }
+      }
+    }
+  }
+
+ private:
+  bool springs(int op, const Input& input, double padding) {
+    Layout row = trace_.layout(input.view);
+    if (!row.shape.empty()) {
+      row.shape[input.batch_axis] = 1;
+    }
+    Poke poke = prober_.poke(input.view.value, row, [&](double) { return padding; });
+    const bool is_flag = trace_.type(input.view).dtype == DType::Bool;
+    poke.description = cat("a row of `", input.name, "` is ", row.size() > 1 ? "all " : "",
+                           is_flag ? (padding == 0 ? "false" : "true") : number(padding));
+    try {
+      Replay changed = prober_.preview(poke);
+      // Later layers share the mask, and the same replay would blame the first of them again.
+      return has_empty_row(changed, op) && replayed_.emplace(input.view.value, padding).second &&
+             prober_.confirm(poke, {"fully-masked-softmax"}) != nullptr;
+    } catch (const Unavailable&) {
+      return false;
+    }
+  }
+
+  Prober& prober_;
+  const Trace& trace_;
+  std::set<std::pair<int, double>> replayed_;
+};
+
+}  // namespace
+
+void emptiable_softmax(Prober& prober) {
+  const auto takes_exponential = [&](int op) {
+    return prober.trace.site(op).phase == Phase::Forward &&
+           has_node(prober.trace.body(op), Primitive::Exp);
+  };
+  SoftmaxProbe probe(prober);
+  for (const int op : prober.calls(takes_exponential)) {
+    probe.probe(op);
+  }
+}
+
+}  // namespace nanhunt::traps

@@ -1,0 +1,130 @@
+// Values close to the limit of float16 or float8.
+#include <algorithm>
+
+#include "audit/traps.h"
+
+namespace nanhunt::traps {
+namespace {
+
+constexpr double kLeastHeadroom = 4;
+constexpr double kLargerBatch = 2;
+
+bool has_narrow_range(DType dtype) {
+  return is_narrow_float(dtype) && dtype != DType::BFloat16;
+}
+
+// How much of its type's range a result uses.
+double fullness(const Prober& prober, int value) {
+  const DType dtype = prober.trace.values[value].dtype;
+  const std::optional<Counts>& counts = prober.base.counts(value);
+  return has_narrow_range(dtype) && counts ? counts->max_abs / info(dtype).largest : 0;
+}
+
+// Zero and one other number: a mask, whatever its size.
+bool looks_like_mask(const Tensor& tensor) {
+  std::set<double> seen;
+  for (const double value : tensor.values()) {
+    if (seen.insert(value).second && seen.size() > 2) {
+      return false;
+    }
+  }
+  return seen.contains(0) || seen == std::set{1.0};
+}
+
+// Empty where the tensor is no data, or would itself overflow.
+std::optional<Poke> scaled(const Prober& prober, const View& view, double factor) {
+  const DType dtype = prober.trace.type(view).dtype;
+  if (!prober.varies[view.value] || !is_float(dtype)) {
+    return std::nullopt;
+  }
+  const Tensor tensor = prober.base.read(view);
+  if (looks_like_mask(tensor) ||
+      prober.base.backend().scan(tensor).max_abs * factor > info(dtype).largest) {
+    return std::nullopt;
+  }
+  Poke poke = prober.poke(view.value, tensor.layout, [&](double value) { return value * factor; });
+  poke.description = cat(prober.name_of(view.value), " is ", factor, " times as large");
+  return poke;
+}
+
+void add_headroom(const Prober& prober, Finding& finding) {
+  if (!finding.op || finding.details.contains("headroom")) {
+    return;
+  }
+  for (const Result& result : prober.trace.results(finding.op->index)) {
+    const DTypeInfo& type = info(prober.trace.type(result.view).dtype);
+    if (const double used = fullness(prober, result.view.value); used > 0) {
+      finding.details["headroom"] = 1 / used;
+      finding.notes.push_back(cat("as recorded, its result reaches ", number(used * type.largest),
+                                  ", and the largest ", type.name, " is ", number(type.largest)));
+      return;
+    }
+  }
+}
+
+bool springs(Prober& prober, const Poke& poke) {
+  Finding* finding = prober.confirm(poke, {"low-precision-overflow"});
+  if (finding != nullptr) {
+    add_headroom(prober, *finding);
+  }
+  return finding != nullptr;
+}
+
+void probe_op(Prober& prober, int op, const View& result) {
+  const int64_t bad_before = prober.base.counts(result.value).value_or(Counts{}).bad();
+  for (const double factor : {2.0, kLeastHeadroom}) {
+    for (const View& operand : prober.trace.operands(op)) {
+      const std::optional<Poke> poke = scaled(prober, operand, factor);
+      if (poke &&
+          prober.base.backend().scan(prober.preview(*poke).read(result)).bad() > bad_before) {
+        springs(prober, *poke);
+        return;
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void little_headroom(Prober& prober) {
+  const Trace& trace = prober.trace;
+  // A loss scaler drives the gradients to the limit on purpose, and tests them.
+  bool has_scaler = false;
+  bool has_narrow_values = false;
+  for (int op = 0; op < trace.op_count(); ++op) {
+    has_scaler = has_scaler || (trace.site(op).phase > Phase::Forward &&
+                                has_node(trace.body(op), Primitive::IsFinite));
+    for (const Result& result : trace.results(op)) {
+      has_narrow_values = has_narrow_values || has_narrow_range(trace.type(result.view).dtype);
+    }
+  }
+  const auto is_full = [&](const View& view) {
+    return fullness(prober, view.value) * kLeastHeadroom > 1;
+  };
+  const auto fills_up = [&](int op) {
+    return (!has_scaler || trace.site(op).phase <= Phase::Forward) &&
+           std::ranges::any_of(trace.results(op), is_full, &Result::view) &&
+           std::ranges::none_of(trace.operands(op), is_full);
+  };
+  for (const int op : prober.calls(fills_up)) {
+    probe_op(prober, op, std::ranges::find_if(trace.results(op), is_full, &Result::view)->view);
+  }
+
+  // A square or an exponential can be far from the limit, and pass it when its input doubles.
+  const size_t known = prober.findings.size();
+  for (const Input& input : trace.inputs) {
+    if (has_narrow_values && input.role == InputRole::Batch) {
+      if (const std::optional<Poke> poke = scaled(prober, input.view, kLargerBatch)) {
+        springs(prober, *poke);
+      }
+    }
+  }
+  if (has_scaler) {
+    const auto is_scaled = [](const Finding& finding) { return finding.phase > Phase::Forward; };
+    prober.findings.erase(
+        std::remove_if(prober.findings.begin() + known, prober.findings.end(), is_scaled),
+        prober.findings.end());
+  }
+}
+
+}  // namespace nanhunt::traps

@@ -1,0 +1,207 @@
+#include "audit/probe.h"
+
+#include <algorithm>
+
+#include "diagnose/profile.h"
+#include "diagnose/proof.h"
+
+namespace nanhunt {
+namespace {
+
+constexpr size_t kMostSources = 64;
+
+bool is_product(const Node& node) {
+  return info(node.primitive).family == Family::Product;
+}
+
+// The poke becomes a pin, so that blame and repairs work as they do on a recorded failure.
+Trace poked_trace(const Trace& healthy, const Poke& poke, const Replay& changed) {
+  Trace trace = healthy;
+  std::erase_if(trace.stored, [&](const auto& entry) {
+    return changed.is_changed(entry.first) && !trace.is_leaf(entry.first) &&
+           !trace.site(trace.producer(entry.first)).is_stored();
+  });
+  const int tensor = static_cast<int>(trace.tensors.size());
+  trace.tensors.push_back({poke.buffer, std::nullopt});
+  if (trace.is_leaf(poke.value)) {
+    trace.leaves[poke.value].tensor = tensor;
+  } else {
+    trace.stored[poke.value] = tensor;
+  }
+  for (Result& result : trace.all_results) {
+    result.recorded.reset();
+  }
+  for (Output& output : trace.outputs) {
+    output.recorded.reset();
+  }
+  trace.history.clear();
+  return trace;
+}
+
+// A program that tests its values first may never get to the op.
+bool branches_before(const Replay& base, const Replay& poked, int op) {
+  return std::ranges::any_of(poked.decisions(), [&](const auto& decision) {
+    const auto before = base.decisions().find(decision.first);
+    return decision.first < op && before != base.decisions().end() &&
+           before->second != decision.second;
+  });
+}
+
+}  // namespace
+
+Prober::Prober(Replay& replay, bool maps_bad_elements)
+    : base(replay),
+      trace(replay.trace()),
+      ranges(ranges_of(replay)),
+      from_batch(computed_from(
+          trace,
+          [](const Input* input) { return input != nullptr && input->role == InputRole::Batch; })),
+      varies(computed_from(trace,
+                           [](const Input* input) {
+                             return input != nullptr && input->role <= InputRole::Gradient &&
+                                    input->role != InputRole::Buffer;
+                           })),
+      maps_bad_elements_(maps_bad_elements) {}
+
+std::vector<int> Prober::calls(const std::function<bool(int op)>& test) const {
+  std::set<std::tuple<std::string_view, Phase, int, int>> seen;
+  std::vector<int> ops;
+  for (int op = 0; op < trace.op_count(); ++op) {
+    const Site& site = trace.site(op);
+    const int unplaced = site.stack == kNone ? trace.ops[op].site : kNone;
+    const auto call =
+        std::tuple<std::string_view, Phase, int, int>(site.name, site.phase, site.stack, unplaced);
+    if (trace.body(op) != nullptr && !seen.contains(call) && test(op)) {
+      seen.insert(call);
+      ops.push_back(op);
+    }
+  }
+  return ops;
+}
+
+std::vector<View> Prober::sources(const View& view, int depth) const {
+  std::vector<View> views = {view};
+  for (size_t next = 0; depth > 0 && next < views.size(); --depth) {
+    for (const size_t end = views.size(); next < end && views.size() < kMostSources; ++next) {
+      const int op = trace.producer(views[next].value);
+      if (op == kNone || trace.body(op) == nullptr || has_node(trace.body(op), is_product)) {
+        continue;
+      }
+      const auto visit = [&](const View& source) {
+        if (std::ranges::count(views, source.value, &View::value) == 0) {
+          views.push_back(source);
+        }
+      };
+      std::ranges::for_each(trace.operands(op), visit);
+      const int overwritten = trace.result_of(views[next].value).base;
+      if (overwritten != kNone && !trace.is_leaf(overwritten)) {
+        visit(trace.result_of(overwritten).view);
+      }
+    }
+  }
+  return views;
+}
+
+std::vector<double> Prober::constants_in(const std::vector<View>& views) const {
+  std::set<double> constants;
+  for (const View& view : views) {
+    const int op = trace.producer(view.value);
+    if (op == kNone && ranges[view.value].low == ranges[view.value].high) {
+      constants.insert(ranges[view.value].low);
+    }
+    if (op == kNone || trace.body(op) == nullptr) {
+      continue;
+    }
+    for (const Node& node : trace.body(op)->nodes()) {
+      if (node.primitive == Primitive::Constant && std::isfinite(node.value.real())) {
+        constants.insert(node.value.real());
+      }
+    }
+  }
+  return {constants.begin(), constants.end()};
+}
+
+std::string Prober::name_of(int value) const {
+  if (!trace.is_leaf(value)) {
+    return "the result of " + op_and_place(trace, trace.producer(value));
+  }
+  const Input* input = input_of(trace, value);
+  return input == nullptr ? "a constant" : "`" + input->name + "`";
+}
+
+Poke Prober::poke(int value, const Layout& part,
+                  const std::function<double(double)>& change) const {
+  const Tensor old = base.buffer(value);
+  Poke poke{value, Tensor::zeros(old.dtype, old.shape()), ""};
+  base.backend().copy(old, poke.buffer);
+  for_each_position(part, [&](int64_t at) { poke.buffer.set(at, change(old.at(at))); });
+  return poke;
+}
+
+Replay Prober::preview(const Poke& poke) const {
+  WhatIf edits;
+  const int op = trace.producer(poke.value);
+  if (op == kNone) {
+    edits.leaves[poke.value] = poke.buffer;
+    return {base, std::move(edits)};
+  }
+  // The op gets a body that only passes its results on.
+  std::vector<TensorType> inputs;
+  for (const View& operand : trace.operands(op)) {
+    inputs.push_back(trace.type(operand));
+  }
+  OpEdit& edit = edits.ops[op];
+  for (const Result& result : trace.results(op)) {
+    const Tensor buffer =
+        result.view.value == poke.value ? poke.buffer : base.buffer(result.view.value);
+    edit.extras.push_back({buffer.with_layout(trace.layout(result.view)), {}});
+    inputs.push_back(trace.type(result.view));
+  }
+  auto passing = std::make_shared<Body>(inputs);
+  for (int slot = trace.ops[op].operand_count; slot < passing->input_count(); ++slot) {
+    passing->add_output(slot);
+  }
+  edit.body = std::move(passing);
+  return {base, std::move(edits)};
+}
+
+Finding* Prober::confirm(const Poke& poke, std::initializer_list<std::string_view> causes) {
+  const Trace changed = poked_trace(trace, poke, preview(poke));
+  Replay replay(changed, base.backend(), {.keep_values = true});
+  replay.run();
+  try {
+    const std::optional<Symptom> symptom = find_symptom(replay);
+    std::optional<Fault> fault = symptom ? find_fault(replay, *symptom) : std::nullopt;
+    if (!fault || !fault->finding.op || std::ranges::count(causes, fault->finding.cause) == 0 ||
+        branches_before(base, replay, written_op(changed, fault->finding.op->index))) {
+      return nullptr;
+    }
+    // The guilty rows would be those that the poke chose, and the remedy to undo it.
+    std::erase_if(fault->explanation.repairs,
+                  [](const Repair& repair) { return repair.replaces_rows; });
+    Finding finding = fault->finding;
+    finding.samples.reset();
+    std::erase_if(finding.notes, [](const std::string& note) {
+      return note.starts_with("its place in the batch");
+    });
+    finding.trigger = poke.description;
+    finding.confirmed = {true, ""};
+    finding.fix = choose_fix(replay, {}, *fault);
+    finding.bad_elements = maps_bad_elements_ ? map_bad_elements(replay, finding) : nullptr;
+    return add(std::move(finding));
+  } catch (const Unavailable&) {
+    return nullptr;
+  }
+}
+
+Finding* Prober::add(Finding finding) {
+  const auto place = [](const Finding& of) {
+    const Frame frame = of.location.value_or(Frame{});
+    return std::tuple(of.cause, frame.file, frame.line,
+                      of.location || !of.op ? kNone : of.op->index);
+  };
+  const auto known = std::ranges::find(findings, place(finding), place);
+  return known == findings.end() ? &findings.emplace_back(std::move(finding)) : &*known;
+}
+
+}  // namespace nanhunt

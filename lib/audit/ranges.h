@@ -1,0 +1,19 @@
+// What values a tensor could hold with another batch.
+#pragma once
+
+#include "replay/replay.h"
+
+namespace nanhunt {
+
+struct Range {
+  double low = -HUGE_VAL;
+  double high = HUGE_VAL;
+
+  bool holds(double value) const { return value >= low && value <= high; }
+};
+
+// For each value, by interval arithmetic. Data and state may be anything; constants and buffers
+// stay as they are. An exponential or a sigmoid reaches 0 only in a type that soon rounds it to 0.
+std::vector<Range> ranges_of(Replay& replay);
+
+}  // namespace nanhunt

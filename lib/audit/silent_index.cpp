@@ -1,0 +1,245 @@
+// Labels and indexes out of range that the framework clamped, wrapped or answered with a filler.
+#include <algorithm>
+#include <numeric>
+
+#include "audit/traps.h"
+#include "blame/indexing.h"
+#include "blame/rows.h"
+#include "replay/node_builder.h"
+
+namespace nanhunt::traps {
+namespace {
+
+constexpr int kOpsToIndexing = 8;
+constexpr const char* kWrapped = "wrapped around to the end";
+
+// A node's argument that may hold a bad index without anything being raised.
+struct Suspect {
+  int index_slot = kNone;
+  size_t arg = 0;  // Where the what-if puts a valid index.
+  int64_t length = 0;
+  std::string if_negative;  // What becomes of such an index; empty if that is no fault.
+  std::string if_too_large;
+  bool labels = false;
+};
+
+std::vector<Suspect> in_indexing(const Body& body, const Node& node) {
+  std::string treatment;
+  if (node.out_of_range == OutOfRange::Fill) {
+    treatment = "answered with " + number(node.value);
+  } else if (node.out_of_range != OutOfRange::Raise) {
+    treatment = node.out_of_range == OutOfRange::Clamp ? "clamped" : "dropped";
+  }
+  std::vector<Suspect> suspects;
+  for (size_t arg = node.first_index(); arg < node.args.size() && (node.wrap || !treatment.empty());
+       ++arg) {
+    suspects.push_back({node.args[arg], arg,
+                        body.type(node.args[0]).shape[arg - node.first_index()],
+                        node.wrap ? kWrapped : treatment, treatment, node.labels});
+  }
+  return suspects;
+}
+
+// A one-hot row is all zeros for a label that is too large. For -1 that is the usual way to say
+// "none".
+std::vector<Suspect> in_one_hot(const Replay& replay, const Place& place, const Node& node) {
+  for (size_t arg = 0; arg < 2; ++arg) {
+    const Node* classes = source_of_arg(replay, place, 1 - arg).node;
+    if (classes != nullptr && classes->primitive == Primitive::Iota) {
+      return {
+          {node.args[arg], arg, classes->shape.front(), "", "turned into a row of zeros", true}};
+    }
+  }
+  return {};
+}
+
+// select(i < 0, i + length, i), shortly before an op that indexes.
+std::vector<Suspect> in_written_wrap(BodyValues& values, int slot) {
+  const Replay& replay = values.replay();
+  const Place place{values.op(), slot};
+  const Node* wrapped = source_of_arg(replay, place, 1).node;
+  if (wrapped == nullptr || wrapped->primitive != Primitive::Add || values.at(slot).size() == 0) {
+    return {};
+  }
+  // The test is known by its values, since NumPy may have done it before the step saw the indexes.
+  const auto tests_sign = [](double flag, double index) { return (flag != 0) == (index < 0); };
+  if (!std::ranges::equal(values.aligned_arg(slot, 0).values(),
+                          values.aligned_arg(slot, 2).values(), tests_sign)) {
+    return {};
+  }
+  const int end = std::min(place.op + kOpsToIndexing, replay.trace().op_count());
+  for (int op = place.op; op < end; ++op) {
+    if (has_node(replay.trace().body(op), is_indexing)) {
+      const int64_t length = values.arg(slot, 1).integer_at(0) - values.arg(slot, 2).integer_at(0);
+      const bool labels =
+          has_node(replay.trace().body(op), [](const Node& node) { return node.labels; });
+      return {{values.body().node(slot).args[2], 1, length, kWrapped, "", labels}};
+    }
+  }
+  return {};
+}
+
+std::vector<Suspect> suspects_in(BodyValues& values, int slot) {
+  const Body& body = values.body();
+  const Node& node = body.node(slot);
+  if (is_indexing(node)) {
+    return in_indexing(body, node);
+  }
+  if (node.primitive == Primitive::Eq && is_integer(body.type(node.args[0]).dtype)) {
+    return in_one_hot(values.replay(), {values.op(), slot}, node);
+  }
+  if (node.primitive == Primitive::Select && is_integer(body.type(slot).dtype)) {
+    return in_written_wrap(values, slot);
+  }
+  return {};
+}
+
+// The name of an output that differs once the bad indexes are valid ones, or nothing. A label
+// that a mask removes afterwards changes none.
+std::string output_that_depends(Prober& prober, const Place& place, const Suspect& suspect,
+                                const Mask& bad) {
+  const Trace& trace = prober.trace;
+  const bool has_loss = std::ranges::count(trace.outputs, OutputRole::Loss, &Output::role) > 0;
+  const Body& body = *trace.body(place.op);
+  const Tensor flags = Tensor::zeros(DType::Bool, body.type(suspect.index_slot).shape);
+  std::ranges::copy(bad, flags.data<uint8_t>());
+
+  for (const int64_t valid : {int64_t{0}, suspect.length - 1}) {
+    std::vector<TensorType> inputs;
+    inputs.reserve(body.input_count() + 1);
+    for (int slot = 0; slot < body.input_count(); ++slot) {
+      inputs.push_back(body.type(slot));
+    }
+    inputs.push_back(flags.type());
+    auto changed = std::make_shared<Body>(inputs);
+    changed->flush_denormals = body.flush_denormals;
+    std::vector<int> moved(body.slot_count());
+    std::iota(moved.begin(), moved.end(), 0);
+    for (int slot = body.input_count(); slot < body.slot_count(); ++slot) {
+      Node node = body.node(slot);
+      std::ranges::transform(node.args, node.args.begin(), [&](int arg) { return moved[arg]; });
+      if (slot == place.slot) {
+        NodeBuilder nodes(*changed);
+        int& index = node.args[suspect.arg];
+        index = nodes.apply(
+            Primitive::Select,
+            {body.input_count(), nodes.constant(index, static_cast<double>(valid)), index});
+      }
+      moved[slot] = changed->add(std::move(node));
+    }
+    for (const int slot : body.outputs()) {
+      changed->add_output(moved[slot]);
+    }
+    WhatIf edits;
+    edits.ops[place.op] = {changed, {{flags, {}}}};
+    Replay replay(prober.base, std::move(edits));
+    for (const Output& output : trace.outputs) {
+      if ((!has_loss || output.role == OutputRole::Loss) && replay.is_changed(output.view.value) &&
+          replay.read(output.view).values() != prober.base.read(output.view).values()) {
+        return output.name;
+      }
+    }
+  }
+  return "";
+}
+
+Finding describe_index(Prober& prober, int op, const Suspect& suspect, const Mask& bad,
+                       int64_t index) {
+  const Trace& trace = prober.trace;
+  const std::string noun = suspect.labels ? "label" : "index";
+  Finding finding;
+  finding.cause = noun + "-out-of-range";
+  finding.headline =
+      cat(suspect.labels ? "a " : "an ", noun, " is out of range, and nothing complained");
+  finding.label = cat(noun, " ", index, " is outside [0, ", suspect.length, ") and was silently ",
+                      index < 0 ? suspect.if_negative : suspect.if_too_large);
+  finding.trace = trace.path;
+  finding.phase = trace.site(op).phase;
+  finding.step = trace.summary.step;
+  finding.rank = trace.summary.rank;
+  finding.iteration = trace.iteration(op);
+  finding.op = summarize(trace, op);
+  finding.op_total = trace.op_count();
+  finding.location = finding.op->location;
+  finding.stack = trace.stack(op);
+  finding.notes = {cat("out of range: ", count_marked(bad), " of ", bad.size())};
+  finding.details = {{"index", static_cast<double>(index)},
+                     {"length", static_cast<double>(suspect.length)}};
+  if (const auto rows =
+          rows_of(prober.base, {{Event::Kind::Birth, {op, suspect.index_slot}, kNone, bad}})) {
+    finding.samples = rows->rows;
+  }
+  finding.trigger = cat("each such ", noun, " is a valid one instead");
+  finding.confirmed = {true, ""};
+  finding.advice = cat("Check the range of each ", noun,
+                       " where the data is loaded, or mask those that stand for nothing");
+  finding.fix = {
+      finding.advice, {std::nullopt, cat("only the data can tell the right ", noun)}, ""};
+  return finding;
+}
+
+bool probe(Prober& prober, BodyValues& values, int slot, const Suspect& suspect) {
+  const Tensor& indexes = values.at(suspect.index_slot);
+  Mask bad;
+  for (const double index : indexes.values()) {
+    const bool too_large =
+        index >= static_cast<double>(suspect.length) && !suspect.if_too_large.empty();
+    bad.push_back(too_large || (index < 0 && !suspect.if_negative.empty()) ? 1 : 0);
+  }
+  const std::string output = any(bad) && suspect.length > 0
+                                 ? output_that_depends(prober, {values.op(), slot}, suspect, bad)
+                                 : "";
+  if (output.empty()) {
+    return false;
+  }
+  Finding finding =
+      describe_index(prober, values.op(), suspect, bad, indexes.integer_at(first_marked(bad)));
+  finding.symptom = "changes `" + output + "`, so the step does depend on it";
+  prober.add(std::move(finding));
+  return true;
+}
+
+// An index that the program itself wrote, such as -1, is meant.
+std::vector<bool> slots_from_batch(const Prober& prober, int op) {
+  const Body& body = *prober.trace.body(op);
+  std::vector<bool> from_batch;
+  for (const View& operand : prober.trace.operands(op)) {
+    from_batch.push_back(prober.from_batch[operand.value]);
+  }
+  for (const Node& node : body.nodes()) {
+    from_batch.push_back(std::ranges::any_of(node.args, [&](int arg) { return from_batch[arg]; }));
+  }
+  return from_batch;
+}
+
+}  // namespace
+
+void silent_index(Prober& prober) {
+  const Trace& trace = prober.trace;
+  const auto reads_integers = [&](const View& view) {
+    return prober.from_batch[view.value] && is_integer(trace.type(view).dtype);
+  };
+  // Each run of a call has other indexes, so all are looked at, up to the first that is bad.
+  prober.calls([&](int op) {
+    if (trace.site(op).phase > Phase::Forward ||
+        std::ranges::none_of(trace.operands(op), reads_integers)) {
+      return false;
+    }
+    BodyValues values(prober.base, op);
+    const std::vector<bool> from_batch = slots_from_batch(prober, op);
+    try {
+      for (int slot = values.body().input_count(); slot < values.body().slot_count(); ++slot) {
+        for (const Suspect& suspect : suspects_in(values, slot)) {
+          if (from_batch[suspect.index_slot] && probe(prober, values, slot, suspect)) {
+            return true;
+          }
+        }
+      }
+    } catch (const Unavailable&) {
+      return false;  // The step does not get through with a valid index either.
+    }
+    return false;
+  });
+}
+
+}  // namespace nanhunt::traps

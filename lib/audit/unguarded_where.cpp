@@ -1,0 +1,215 @@
+// An op with a pole or a limited domain, whose result a selection discards just where it matters.
+#include <algorithm>
+
+#include "audit/traps.h"
+#include "blame/discarded.h"
+
+namespace nanhunt::traps {
+namespace {
+
+constexpr int kBranchDepth = 5;
+constexpr int kConditionDepth = 6;
+constexpr size_t kMostShared = 3;
+constexpr int kMostReplays = 3;
+// How far beyond this batch's values, or the condition's threshold, a later batch may go.
+constexpr double kReach = 8;
+
+bool can_be_singular(const Node& node) {
+  using enum Primitive;
+  constexpr std::array kPrimitives = {Sqrt,  Rsqrt, Cbrt,   Log, Log1p, Div,  Pow,  Asin,  Acos,
+                                      Acosh, Atanh, Erfinv, Exp, Expm1, Sinh, Cosh, Atan2, Hypot};
+  return std::ranges::count(kPrimitives, node.primitive) > 0;
+}
+
+// Whether the value or the slope is not finite at some element.
+bool is_singular(BodyValues& values, int slot) {
+  using enum Primitive;
+  const Primitive primitive = values.body().node(slot).primitive;
+  if (values.replay().backend().scan(values.at(slot)).bad() > 0) {
+    return true;
+  }
+  const std::vector<double> x = values.aligned_arg(slot, 0).values();
+  if (primitive == Pow || primitive == Atan2 || primitive == Hypot) {
+    const std::vector<double> y = values.aligned_arg(slot, 1).values();
+    return !std::ranges::equal(x, y, [&](double first, double second) {
+      return first != 0 || (primitive == Pow ? second >= 1 : second != 0);
+    });
+  }
+  if (primitive == Asin || primitive == Acos || primitive == Acosh) {
+    return std::ranges::count(x, 1) + std::ranges::count(x, -1) > 0;
+  }
+  return (primitive == Sqrt || primitive == Cbrt) && std::ranges::count(x, 0) > 0;
+}
+
+class Selection {
+ public:
+  Selection(Prober& prober, int op, const View& condition, const View& branch)
+      : prober_(prober),
+        trace_(prober.trace),
+        op_(op),
+        tested_(prober.sources(condition, kConditionDepth)) {
+    for (const View& view : prober.sources(branch, kBranchDepth)) {
+      const int producer = trace_.producer(view.value);
+      if (producer != kNone && prober.varies[view.value] && is_float(trace_.type(view).dtype) &&
+          has_node(trace_.body(producer), can_be_singular)) {
+        suspects_.push_back(producer);
+      }
+    }
+  }
+
+  void probe() {
+    for (const int suspect : suspects_) {
+      std::vector<View> shared;
+      bool has_guard = false;
+      for (const View& operand : trace_.operands(suspect)) {
+        for (const View& source : prober_.sources(operand, kConditionDepth)) {
+          const int producer = trace_.producer(source.value);
+          const bool selected = producer != kNone && is_selection(trace_, producer) &&
+                                has_node(trace_.body(producer), Primitive::Select);
+          const bool is_tested = prober_.varies[source.value] &&
+                                 std::ranges::count(tested_, source.value, &View::value) > 0;
+          has_guard = has_guard || selected || is_tested;
+          if (is_tested && !selected && trace_.type(source).dtype != DType::Bool) {
+            shared.push_back(source);
+          }
+        }
+      }
+      shared.resize(std::min(shared.size(), kMostShared));
+      const auto springs = [&](const View& view) { return probe_tested(suspect, view); };
+      if (!std::ranges::any_of(shared, springs) && !has_guard) {
+        probe_masked(suspect);
+      }
+    }
+  }
+
+ private:
+  bool is_masking() const { return is_plain_product(trace_, op_); }
+
+  // The condition and the op both go by this tensor, so each sees the other value, as does a guard.
+  bool probe_tested(int suspect, const View& view) {
+    const Layout layout = trace_.layout(view);
+    if (layout.size() == 0 || is_complex(trace_.type(view).dtype)) {
+      return false;
+    }
+    std::vector<double> values = {-1, 0, 1, -2, 2};
+    double scale = prober_.base.backend().scan(prober_.base.read(view)).max_abs;
+    for (const double threshold : prober_.constants_in(
+             {tested_.begin(), tested_.begin() + std::min<size_t>(2, tested_.size())})) {
+      values.push_back(threshold);
+      scale = std::max(scale, std::fabs(threshold));
+    }
+    values.insert(values.end(), {kReach * std::ceil(scale), -kReach * std::ceil(scale)});
+
+    // The first element is the same one in every broadcast. A norm needs its whole line.
+    Layout element{Shape(layout.shape.size(), 1), layout.strides, layout.offset};
+    Layout line = element;
+    if (!line.shape.empty()) {
+      line.shape.back() = layout.shape.back();
+    }
+    const auto with = [&](const Layout& part, double value, const char* where) {
+      return springs(suspect, view.value, part, value, where);
+    };
+    return std::ranges::any_of(values,
+                               [&](double value) { return with(element, value, "an element"); }) ||
+           (line != element && with(line, 0, "a row"));
+  }
+
+  // The condition is a mask of the batch that the op knows nothing of. What it discards is padding.
+  void probe_masked(int suspect) {
+    if (is_masking() || !prober_.from_batch[tested_.front().value]) {
+      return;
+    }
+    const Body& body = *trace_.body(suspect);
+    for (const Node& node : body.nodes()) {
+      const int operand =
+          can_be_singular(node)
+              ? operand_behind(body, node.args[node.primitive == Primitive::Div ? 1 : 0])
+              : kNone;
+      if (operand == kNone) {
+        continue;
+      }
+      for (const auto& [value, discarded] :
+           discarded_elements(prober_.base, {op_}, {suspect}, operand)) {
+        if (any(discarded) && prober_.varies[value] &&
+            springs(suspect, value, {{}, {}, first_marked(discarded)}, 0, "a masked element")) {
+          return;
+        }
+      }
+    }
+  }
+
+  bool springs(int suspect, int value, const Layout& part, double other, const char* where) {
+    const DType dtype = trace_.values[value].dtype;
+    const double held = is_float(dtype) ? round_to(dtype, other) : std::round(other);
+    if (replays_ == kMostReplays || !std::isfinite(held) || !prober_.ranges[value].holds(held)) {
+      return false;
+    }
+    Poke poke = prober_.poke(value, part, [&](double) { return held; });
+    poke.description = cat(where, " of ", prober_.name_of(value), " is ", number(held));
+    if (!looks_sprung(suspect, poke)) {
+      return false;
+    }
+    ++replays_;
+    return prober_.confirm(poke, {"unsafe-where", "masked-multiply"}) != nullptr;
+  }
+
+  bool looks_sprung(int suspect, const Poke& poke) const {
+    Replay changed = prober_.preview(poke);
+    BodyValues values(changed, suspect);
+    const Body& body = values.body();
+    try {
+      bool singular = false;
+      for (int slot = body.input_count(); slot < body.slot_count() && !singular; ++slot) {
+        singular = can_be_singular(body.node(slot)) && is_float(body.type(slot).dtype) &&
+                   is_singular(values, slot);
+      }
+      const View& result = trace_.results(op_).front().view;
+      return singular && (is_masking() || changed.backend().scan(changed.read(result)).nan == 0);
+    } catch (const Unavailable&) {
+      return false;
+    }
+  }
+
+  Prober& prober_;
+  const Trace& trace_;
+  int op_;
+  std::vector<View> tested_;  // The condition, and what it is computed from.
+  std::vector<int> suspects_;
+  int replays_ = 0;
+};
+
+// The operands that say what to keep: a bool, or a factor made of one.
+std::vector<View> conditions_of(const Prober& prober, int op) {
+  const Trace& trace = prober.trace;
+  const bool selects = is_selection(trace, op) && has_node(trace.body(op), Primitive::Select);
+  if (trace.site(op).phase != Phase::Forward || trace.results(op).empty() ||
+      !is_float(trace.type(trace.results(op).front().view).dtype) ||
+      !(selects || is_plain_product(trace, op))) {
+    return {};
+  }
+  std::vector<View> conditions;
+  for (const View& operand : trace.operands(op)) {
+    const Range& range = prober.ranges[operand.value];
+    if (selects ? trace.type(operand).dtype == DType::Bool : range.low == 0 && range.high == 1) {
+      conditions.push_back(operand);
+    }
+  }
+  return conditions;
+}
+
+}  // namespace
+
+void unguarded_where(Prober& prober) {
+  for (const int op :
+       prober.calls([&](int call) { return !conditions_of(prober, call).empty(); })) {
+    for (const View& condition : conditions_of(prober, op)) {
+      for (const View& branch : prober.trace.operands(op)) {
+        if (branch.value != condition.value) {
+          Selection(prober, op, condition, branch).probe();
+        }
+      }
+    }
+  }
+}
+
+}  // namespace nanhunt::traps

@@ -1,0 +1,79 @@
+#include <algorithm>
+
+#include "blame/trail.h"
+#include "finding/wording.h"
+
+namespace nanhunt {
+namespace {
+
+bool is_deliberate_leaf(const Trace& trace, const Event& event) {
+  const Input* input = input_of(trace, event.value);
+  if (input == nullptr || input->role == InputRole::Constant || input->role == InputRole::Buffer) {
+    return true;
+  }
+  // A forbidden transition is -Inf. An overflowed weight or moment is nobody's intention.
+  return input->role == InputRole::Parameter && event.classes() == kNegInf;
+}
+
+bool reads_constants_alone(const Trace& trace, int op) {
+  // Without a named batch, data cannot be told from constants.
+  const bool has_batch = std::ranges::count(trace.inputs, InputRole::Batch, &Input::role) > 0;
+  const std::vector<bool> varies = computed_from(trace, [&](const Input* input) {
+    if (input == nullptr) {
+      return !has_batch;
+    }
+    return input->role != InputRole::Constant && input->role != InputRole::Buffer;
+  });
+  return std::ranges::none_of(trace.operands(op),
+                              [&](const View& operand) { return varies[operand.value]; });
+}
+
+bool is_product(const Replay& replay, const Event& event) {
+  return event.place.slot != kNone &&
+         info(replay.body(event.place.op)->node(event.place.slot).primitive).family ==
+             Family::Product;
+}
+
+}  // namespace
+
+bool is_deliberate(const Replay& replay, const Event& event) {
+  if ((event.classes() & kNan) != 0) {
+    return false;
+  }
+  if (event.kind == Event::Kind::Leaf) {
+    return is_deliberate_leaf(replay.trace(), event);
+  }
+  if (event.kind != Event::Kind::Birth || event.place.slot == kNone) {
+    return false;
+  }
+  const Node& node = replay.body(event.place.op)->node(event.place.slot);
+  if (node.primitive == Primitive::Constant) {
+    return classify(node.value) != kFinite;  // Else it overflowed when it was rounded.
+  }
+  return node.primitive == Primitive::Log && reads_constants_alone(replay.trace(), event.place.op);
+}
+
+const Event* first_fault(const Replay& replay, const Trail& trail) {
+  const Event* state = nullptr;
+  const Event* fallback = nullptr;
+  for (const Event& event : trail.events) {
+    if (event.kind == Event::Kind::Turn) {
+      // All that came before was deliberate. But no mask is meant to go through a matrix product.
+      return state != nullptr && is_product(replay, event) ? state : &event;
+    }
+    if (event.kind != Event::Kind::Revival && !is_deliberate(replay, event)) {
+      return &event;
+    }
+    const Input* input =
+        event.kind == Event::Kind::Leaf ? input_of(replay.trace(), event.value) : nullptr;
+    if (input != nullptr && is_state(input->role)) {
+      state = &event;
+    }
+    if (fallback == nullptr || event.kind == Event::Kind::Revival) {
+      fallback = &event;
+    }
+  }
+  return fallback;
+}
+
+}  // namespace nanhunt

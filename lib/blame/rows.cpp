@@ -1,0 +1,184 @@
+#include "blame/rows.h"
+
+#include <algorithm>
+
+namespace nanhunt {
+namespace {
+
+// Nearly every element depends on every row somehow, through a batch statistic or the mean loss.
+// So at each node this follows only the argument that the element is most its own: of those that
+// come from the batch, the widest, then a forward value, then the earliest made.
+class RowWalk : public Walk {
+ public:
+  RowWalk(Replay& replay, const std::vector<bool>& from_batch)
+      : Walk(replay), from_batch_(from_batch), flow_(replay.trace()) {}
+
+  void start_at(const Event& event, Mask marks) {
+    if (event.kind == Event::Kind::Leaf) {
+      visit_leaf(event.value, marks);
+    } else if (event.place.slot != kNone) {
+      mark(event.place, std::move(marks));
+    } else if (event.value != kNone) {
+      mark(trace().result_of(event.value).view, marks);
+    }
+  }
+
+  std::set<int64_t> rows;
+  int64_t batch_size = 0;
+  int64_t element_total = 0;
+  BatchRows last_element;
+
+ private:
+  struct Claim {
+    int64_t width = -1;  // Distinct elements; -1 if nothing in it comes from the batch.
+    bool is_forward = false;
+    int earliness = 0;
+
+    bool operator<(const Claim& other) const {
+      return std::tie(width, is_forward, earliness) <
+             std::tie(other.width, other.is_forward, other.earliness);
+    }
+  };
+
+  Claim claim_of(const View& view) const {
+    if (!from_batch_[view.value]) {
+      return {};
+    }
+    const Layout layout = trace().layout(view);
+    int64_t width = 1;
+    for (size_t axis = 0; axis < layout.shape.size(); ++axis) {
+      width *= layout.strides[axis] == 0 ? 1 : layout.shape[axis];
+    }
+    return {width, true, -view.value};
+  }
+
+  bool enter(int op, std::vector<Mask>& /*marks*/) override {
+    const Body* body = trace().body(op) == nullptr ? nullptr : replay().body(op);
+    claims_.assign(body == nullptr ? trace().operands(op).size() : body->slot_count(), {});
+    std::ranges::transform(trace().operands(op), claims_.begin(),
+                           [&](const View& operand) { return claim_of(operand); });
+    const std::vector<bool> flows = body == nullptr ? std::vector<bool>{} : flow_.slots(op, *body);
+    for (int slot = 0; slot < std::ssize(flows); ++slot) {
+      if (body->is_input(slot) || body->node(slot).args.empty()) {
+        claims_[slot].is_forward = claims_[slot].is_forward && !flows[slot];
+        continue;
+      }
+      const Node& node = body->node(slot);
+      const int64_t size = element_count(body->type(slot).shape);
+      Claim claim = claims_[node.args[strongest(node)]];
+      if (claim.width >= 0) {
+        claim.width = node.primitive == Primitive::View ? std::min(claim.width, size) : size;
+      }
+      claims_[slot] = claim;
+    }
+    return true;
+  }
+
+  size_t strongest(const Node& node) const {
+    const bool leads = info(node.primitive).family != Family::Element;
+    if (leads && claims_[node.args[0]].width >= 0) {
+      return 0;
+    }
+    return std::ranges::max_element(node.args, std::less<>(),
+                                    [&](int arg) { return claims_[arg]; }) -
+           node.args.begin();
+  }
+
+  void visit_node(BodyValues& values, int slot, Mask marks) override {
+    const Node& node = values.body().node(slot);
+    for (size_t arg = 0; arg < node.args.size(); ++arg) {
+      const bool joins = node.primitive == Primitive::Concat ||
+                         (node.primitive == Primitive::Scatter && arg < node.first_index());
+      if (claims_[node.args[arg]].width >= 0 && (joins || arg == strongest(node))) {
+        follow(node.args[arg], Dependence(values, slot, arg, false).backward(marks));
+      }
+    }
+  }
+
+  // With no body, trust the leading axes that an operand shares with the result.
+  void visit_stored(int op, const std::vector<Mask>& marks) override {
+    const auto best = std::max_element(claims_.begin(), claims_.end());
+    if (best == claims_.end() || best->width < 0) {
+      return;
+    }
+    const View& operand = trace().operands(op)[best - claims_.begin()];
+    const Shape& from = trace().type(operand).shape;
+    for (size_t i = 0; i < marks.size(); ++i) {
+      const Shape& to = trace().type(trace().results(op)[i].view).shape;
+      const int64_t shared = element_count({to.begin(), std::ranges::mismatch(to, from).in1});
+      if (marks[i].empty()) {
+        continue;
+      }
+      Mask groups(shared);
+      merge_through({{shared, element_count(to) / shared}, {1, 0}, 0}, marks[i], groups);
+      mark(operand, read_through({{shared, element_count(from) / shared}, {1, 0}, 0}, groups));
+    }
+  }
+
+  void visit_leaf(int value, const Mask& marks) override {
+    for (const Input& input : trace().inputs) {
+      if (input.role != InputRole::Batch || input.view.value != value ||
+          row_count(trace(), input) == 0) {
+        continue;
+      }
+      const Layout layout = trace().layout(input.view);
+      const int64_t stride = row_major_strides(layout.shape)[input.batch_axis];
+      const Mask own = read_through(layout, marks);
+      std::vector<bool> hit(row_count(trace(), input));
+      for (int64_t i = 0; i < std::ssize(own); ++i) {
+        if (own[i] != 0) {
+          hit[i / stride % std::ssize(hit)] = true;
+        }
+      }
+      for (int64_t row = 0; row < std::ssize(hit); ++row) {
+        if (hit[row]) {
+          rows.insert(row);
+        }
+      }
+      if (any(own)) {
+        batch_size = std::max(batch_size, std::ssize(hit));
+        element_total += count_marked(own);
+        last_element = {{}, &input, unravel(first_marked(own), layout.shape)};
+      }
+    }
+  }
+
+  const std::vector<bool>& from_batch_;
+  GradientFlow flow_;
+  std::vector<Claim> claims_;
+};
+
+}  // namespace
+
+int64_t row_count(const Trace& trace, const Input& input) {
+  const Shape& shape = trace.type(input.view).shape;
+  return shape.empty() ? 0 : shape[input.batch_axis];
+}
+
+std::optional<BatchRows> rows_of(Replay& replay, const std::vector<Event>& events) {
+  const std::vector<bool> from_batch = computed_from(replay.trace(), [](const Input* input) {
+    return input != nullptr && input->role == InputRole::Batch;
+  });
+  RowWalk walk(replay, from_batch);
+  for (const Event& event : events) {
+    walk.start_at(event, event.marks);
+  }
+  walk.run();
+  if (walk.rows.empty()) {
+    return std::nullopt;
+  }
+  if (walk.batch_size > 1 && std::ssize(walk.rows) == walk.batch_size) {
+    const Mask& marks = events.front().marks;
+    RowWalk single(replay, from_batch);
+    single.start_at(events.front(), only(first_marked(marks), std::ssize(marks)));
+    single.run();
+    if (single.rows == walk.rows) {
+      return std::nullopt;
+    }
+  }
+  BatchRows found = walk.element_total == 1 ? walk.last_element : BatchRows{};
+  found.rows.assign(walk.rows.begin(), walk.rows.end());
+  return found;
+}
+
+}  // namespace nanhunt

@@ -1,0 +1,23 @@
+// Which rows of the batch an element belongs to.
+#pragma once
+
+#include <set>
+
+#include "blame/trail.h"
+
+namespace nanhunt {
+
+struct BatchRows {
+  std::vector<int64_t> rows;
+  // Where the elements all go back to one element of the batch, as a token's do: that element.
+  const Input* input = nullptr;
+  std::optional<Shape> element;
+};
+
+// Empty where the elements touch no row, or each of them mixes all rows. Throws Unavailable.
+std::optional<BatchRows> rows_of(Replay& replay, const std::vector<Event>& events);
+
+// The number of rows of a batch input; 0 for a scalar.
+int64_t row_count(const Trace& trace, const Input& input);
+
+}  // namespace nanhunt

@@ -1,0 +1,174 @@
+#include "blame/structure.h"
+
+#include <algorithm>
+
+namespace nanhunt {
+namespace {
+
+bool only_passes_on(const Node& node) {
+  return node.primitive == Primitive::View || node.primitive == Primitive::Convert;
+}
+
+// The nodes that compute on floats, rather than moving them.
+std::vector<const Node*> arithmetic_of(const Body& body) {
+  std::vector<const Node*> found;
+  for (const Node& node : body.nodes()) {
+    const bool reads_floats =
+        std::ranges::any_of(node.args, [&](int arg) { return is_inexact(body.type(arg).dtype); });
+    if (reads_floats && info(node.primitive).family != Family::Move &&
+        node.primitive != Primitive::Select && node.primitive != Primitive::Convert) {
+      found.push_back(&node);
+    }
+  }
+  return found;
+}
+
+}  // namespace
+
+bool has_node(const Body* body, const std::function<bool(const Node&)>& test) {
+  return body != nullptr && std::ranges::any_of(body->nodes(), test);
+}
+
+bool has_node(const Body* body, Primitive primitive) {
+  return has_node(body, [&](const Node& node) { return node.primitive == primitive; });
+}
+
+GradientFlow::GradientFlow(const Trace& trace) : trace_(trace), flows_(trace.op_count()) {
+  for (int op = 0; op < trace.op_count(); ++op) {
+    trace.for_each_read(op, [&](int value) { flows_[op] = flows_[op] || is_incoming(op, value); });
+  }
+}
+
+bool GradientFlow::is_incoming(int op, int value) const {
+  const int source = trace_.producer(value);
+  const int forward = trace_.ops[op].forward;
+  // In a second derivative, what the first one computed counts as a forward value.
+  if (source <= forward || trace_.site(op).phase != Phase::Backward ||
+      trace_.site(source).phase != Phase::Backward) {
+    return false;
+  }
+  return flows_[source] || trace_.ops[source].forward != forward;
+}
+
+std::vector<bool> GradientFlow::slots(int op, const Body& body) const {
+  std::vector<bool> flows(body.slot_count());
+  for (int slot = 0; slot < trace_.ops[op].operand_count; ++slot) {
+    flows[slot] =
+        is_inexact(body.type(slot).dtype) && is_incoming(op, trace_.operands(op)[slot].value);
+  }
+  for (int slot = body.input_count(); slot < body.slot_count(); ++slot) {
+    flows[slot] = is_inexact(body.type(slot).dtype) &&
+                  std::ranges::any_of(body.node(slot).args, [&](int arg) { return flows[arg]; });
+  }
+  return flows;
+}
+
+int written_op(const Trace& trace, int op) {
+  while (op != kNone && trace.site(op).gradient == Gradient::Rule &&
+         trace.ops[op].forward != kNone) {
+    op = trace.ops[op].forward;
+  }
+  return op;
+}
+
+bool is_selection(const Trace& trace, int op) {
+  return trace.body(op) != nullptr && arithmetic_of(*trace.body(op)).empty();
+}
+
+bool is_plain_product(const Trace& trace, int op) {
+  if (trace.body(op) == nullptr) {
+    return false;
+  }
+  const std::vector<const Node*> arithmetic = arithmetic_of(*trace.body(op));
+  return arithmetic.size() == 1 && arithmetic.front()->primitive == Primitive::Mul;
+}
+
+int operand_behind(const Body& body, int slot) {
+  while (!body.is_input(slot) && only_passes_on(body.node(slot))) {
+    slot = body.node(slot).args[0];
+  }
+  return body.is_input(slot) ? slot : kNone;
+}
+
+Source source_of(const Replay& replay, Place place) {
+  const Trace& trace = replay.trace();
+  int value = kNone;
+  while (true) {
+    const Body& body = *replay.body(place.op);
+    if (!body.is_input(place.slot)) {
+      const Node& node = body.node(place.slot);
+      if (!only_passes_on(node)) {
+        return {place, &node, value};
+      }
+      place.slot = node.args[0];
+      continue;
+    }
+    if (place.slot >= trace.ops[place.op].operand_count) {
+      return {};
+    }
+    value = trace.operands(place.op)[place.slot].value;
+    const int producer = trace.producer(value);
+    if (producer == kNone || trace.body(producer) == nullptr ||
+        trace.result_of(value).base != kNone) {
+      return {{producer, kNone}, nullptr, value};
+    }
+    const int result = value - trace.results(producer).front().view.value;
+    place = {producer, replay.body(producer)->outputs()[result]};
+  }
+}
+
+Source source_of_arg(const Replay& replay, const Place& place, size_t arg) {
+  return source_of(replay, {place.op, replay.body(place.op)->node(place.slot).args[arg]});
+}
+
+bool is_constant(const Replay& replay, const Place& place) {
+  const Node* node = source_of(replay, place).node;
+  return node != nullptr && node->primitive == Primitive::Constant;
+}
+
+bool is_mask(BodyValues& values, int slot) {
+  using enum Primitive;
+  const Tensor& tensor = values.at(slot);
+  if (!holds_only_zero_and_one(tensor)) {
+    return false;
+  }
+  const Source source = source_of(values.replay(), {values.op(), slot});
+  if (source.node == nullptr ||
+      !is_inexact(values.replay().body(source.place.op)->type(source.place.slot).dtype)) {
+    return true;
+  }
+  switch (source.node->primitive) {
+    case Exp:
+    case Logistic:
+    case Tanh:
+    case Erf:
+      return false;
+    case Div:
+      return !has_node(values.replay().body(source.place.op), Exp);
+    case Max:
+      return count_marked(zero_elements(tensor)) < tensor.size();
+    default:
+      return true;
+  }
+}
+
+std::vector<bool> computed_from(const Trace& trace, const std::function<bool(const Input*)>& test) {
+  std::vector<bool> derived(trace.values.size());
+  std::fill_n(derived.begin(), trace.leaves.size(), test(nullptr));
+  for (const Input& input : trace.inputs) {
+    derived[input.view.value] = false;
+  }
+  for (const Input& input : trace.inputs) {
+    derived[input.view.value] = derived[input.view.value] || test(&input);
+  }
+  for (int op = 0; op < trace.op_count(); ++op) {
+    bool any_read = false;
+    trace.for_each_read(op, [&](int value) { any_read = any_read || derived[value]; });
+    for (const Result& result : trace.results(op)) {
+      derived[result.view.value] = any_read;
+    }
+  }
+  return derived;
+}
+
+}  // namespace nanhunt

@@ -1,0 +1,55 @@
+// Questions about the shape of the graph, which need no values.
+#pragma once
+
+#include <functional>
+
+#include "blame/walk.h"
+
+namespace nanhunt {
+
+bool has_node(const Body* body, const std::function<bool(const Node&)>& test);
+bool has_node(const Body* body, Primitive primitive);
+
+// Tells the gradient that flows through the backward pass from the factors that multiply it.
+class GradientFlow {
+ public:
+  explicit GradientFlow(const Trace& trace);
+
+  // For each slot of the op's body, whether it is computed from the incoming gradient.
+  std::vector<bool> slots(int op, const Body& body) const;
+
+ private:
+  bool is_incoming(int op, int value) const;
+
+  const Trace& trace_;
+  std::vector<bool> flows_;  // By op.
+};
+
+// The op as the user wrote it: for a framework's gradient op, its forward op.
+int written_op(const Trace& trace, int op);
+
+// Whether the op only picks among its operands' elements, by a mask or by indexes.
+bool is_selection(const Trace& trace, int op);
+// Whether the op is a single product of two tensors.
+bool is_plain_product(const Trace& trace, int op);
+
+// Where a tensor was computed, looking back through views and conversions, also across ops.
+struct Source {
+  Place place;         // A node, unless `node` is null.
+  const Node* node{};  // Null for a leaf or an op without a body.
+  int value = kNone;   // The last value that was passed.
+};
+Source source_of(const Replay& replay, Place place);
+Source source_of_arg(const Replay& replay, const Place& place, size_t arg);
+bool is_constant(const Replay& replay, const Place& place);
+
+// Whether the tensor holds only 0 and 1, and not because an activation has saturated or died.
+bool is_mask(BodyValues& values, int slot);
+
+// The operand that a slot merely views or converts, or kNone.
+int operand_behind(const Body& body, int slot);
+
+// For each value, whether it is computed from a leaf that passes the test.
+std::vector<bool> computed_from(const Trace& trace, const std::function<bool(const Input*)>& test);
+
+}  // namespace nanhunt

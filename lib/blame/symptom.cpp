@@ -1,0 +1,180 @@
+#include "blame/symptom.h"
+
+#include <algorithm>
+
+#include "finding/wording.h"
+
+namespace nanhunt {
+namespace {
+
+std::optional<Counts> counts_of(const Replay& replay, const Output& output) {
+  if (replay.has_run()) {
+    return replay.output_counts(static_cast<int>(&output - replay.trace().outputs.data()));
+  }
+  return output.recorded ? output.recorded : replay.known_counts(output.view.value);
+}
+
+// An infinity that state held from the start is no news.
+Mask failing_elements(Replay& replay, const Output& output) {
+  Mask badness = classify(replay.read(output.view));
+  const Input* before = replay.trace().earlier_version(output);
+  if (before != nullptr && replay.trace().layout(before->view).size() == std::ssize(badness)) {
+    const Mask old = classify(replay.read(before->view));
+    for (size_t i = 0; i < badness.size(); ++i) {
+      if (badness[i] != kNan && old[i] != kFinite) {
+        badness[i] = kFinite;
+      }
+    }
+  }
+  return badness;
+}
+
+bool holds_only_masks(Replay& replay, const Output& output) {
+  const Trail trail = follow_trail(replay, {{output.view, failing_elements(replay, output)}});
+  return std::ranges::all_of(trail.events, [&](const Event& event) {
+    return event.kind == Event::Kind::Revival || is_deliberate(replay, event);
+  });
+}
+
+bool is_failing(Replay& replay, const Output& output) {
+  const std::optional<Counts> counts = counts_of(replay, output);
+  if (!counts || counts->bad() == 0 || output.excused) {
+    return false;
+  }
+  if (counts->nan > 0 || output.role <= OutputRole::Gradient) {
+    return true;
+  }
+  try {
+    if (output.role == OutputRole::State) {
+      return any(failing_elements(replay, output));
+    }
+    return !holds_only_masks(replay, output);
+  } catch (const Unavailable&) {
+    return replay.trace().summary.symptom.has_value();
+  }
+}
+
+std::vector<const Input*> unread_bad_state(Replay& replay) {
+  const Trace& trace = replay.trace();
+  std::unordered_set<const Input*> followed;
+  for (const Output& output : trace.outputs) {
+    followed.insert(trace.earlier_version(output));
+  }
+  std::vector<const Input*> bad;
+  for (const Input& input : trace.inputs) {
+    // A gradient left by a skipped step is bad by design.
+    if (is_state(input.role) && input.role != InputRole::Gradient && !followed.contains(&input) &&
+        replay.has_run() && replay.backend().scan(replay.read(input.view)).nan > 0) {
+      bad.push_back(&input);
+    }
+  }
+  return bad;
+}
+
+Start nan_in(Replay& replay, const View& view) {
+  Mask badness = classify(replay.read(view));
+  for (uint8_t& element : badness) {
+    element &= kNan;
+  }
+  return {view, std::move(badness)};
+}
+
+// Some errors list a whole tensor.
+std::string first_line(const std::string& message) {
+  constexpr size_t kLongest = 240;
+  const std::string line = message.substr(0, message.find('\n'));
+  return line.size() <= kLongest ? line : line.substr(0, line.rfind(' ', kLongest)) + " ...";
+}
+
+int raising_op(const Replay& replay) {
+  if (replay.stop()) {
+    return replay.stop()->op;
+  }
+  const std::optional<Raised>& raised = replay.trace().raised;
+  // Replay can show that an op no longer raises only by running its body.
+  const bool tested = raised && replay.has_run() && replay.body(raised->op) != nullptr;
+  return raised && !tested ? raised->op : kNone;
+}
+
+}  // namespace
+
+std::optional<Symptom> find_symptom(Replay& replay) {
+  Symptom symptom{raising_op(replay), {}, {}};
+  if (symptom.raised_op != kNone) {
+    return symptom;
+  }
+  for (size_t role = 0; role < kOutputRoleNames.size(); ++role) {
+    for (const Output& output : replay.trace().outputs) {
+      if (output.role == static_cast<OutputRole>(role) && is_failing(replay, output)) {
+        symptom.outputs.push_back(&output);
+      }
+    }
+    if (static_cast<OutputRole>(role) == OutputRole::State) {
+      symptom.inputs = unread_bad_state(replay);
+    }
+    if (!symptom.outputs.empty() || !symptom.inputs.empty()) {
+      return symptom;
+    }
+  }
+  return std::nullopt;
+}
+
+std::vector<Start> starts_of(Replay& replay, const Symptom& symptom) {
+  std::vector<Start> starts;
+  for (const Output* output : symptom.outputs) {
+    starts.push_back({output->view, failing_elements(replay, *output)});
+  }
+  for (const Input* input : symptom.inputs) {
+    starts.push_back(nan_in(replay, input->view));
+  }
+  return starts;
+}
+
+std::optional<double> loss_of(Replay& replay) {
+  const Trace& trace = replay.trace();
+  const auto loss = std::ranges::find(trace.outputs, OutputRole::Loss, &Output::role);
+  if (loss == trace.outputs.end() || trace.layout(loss->view).size() != 1 ||
+      !counts_of(replay, *loss)) {
+    return std::nullopt;
+  }
+  try {
+    return replay.read(loss->view).at(0);
+  } catch (const Unavailable&) {
+    return std::nullopt;
+  }
+}
+
+std::string describe(Replay& replay, const Symptom& symptom) {
+  const Trace& trace = replay.trace();
+  if (symptom.raised_op != kNone) {
+    if (!trace.raised || trace.raised->op != symptom.raised_op) {
+      return cat(trace.site(symptom.raised_op).name,
+                 " stopped the replay: ", replay.stop()->message);
+    }
+    const std::string& message = trace.raised->message;
+    return cat(trace.site(symptom.raised_op).name, " raised ", trace.raised->type, ": ",
+               first_line(message));
+  }
+  std::vector<std::string> names;
+  names.reserve(symptom.outputs.size() + symptom.inputs.size());
+  for (const Output* output : symptom.outputs) {
+    names.push_back(output->name.starts_with("new.") ? output->name.substr(4) : output->name);
+  }
+  for (const Input* input : symptom.inputs) {
+    names.push_back(input->name);
+  }
+  const OutputRole role = symptom.outputs.empty() ? OutputRole::State : symptom.outputs[0]->role;
+  const std::optional<double> loss = loss_of(replay);
+  const bool finite_loss = loss && std::isfinite(*loss);
+  if (role == OutputRole::Loss) {
+    return loss && !finite_loss ? "makes the loss " + number(*loss) : "reaches the loss";
+  }
+  std::string text = "reaches " + listed(names, 3);
+  if (role == OutputRole::Gradient && names.size() > 1) {
+    const int64_t total = std::ranges::count(trace.outputs, role, &Output::role);
+    text = cat("reaches ", names.size(), " of ", total, " gradients");
+  }
+  return text + (finite_loss ? "; the loss is still finite (" + number(*loss) + ")" : "");
+}
+
+}  // namespace nanhunt

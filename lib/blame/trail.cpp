@@ -1,0 +1,322 @@
+#include "blame/trail.h"
+
+#include <algorithm>
+
+#include "blame/meetings.h"
+#include "blame/revival.h"
+
+namespace nanhunt {
+namespace {
+
+using namespace trail_mark;
+
+// Copies elements without looking at them, so their classes need no check.
+bool only_copies(const Node& node) {
+  using enum Primitive;
+  return node.primitive == View || node.primitive == Concat || node.primitive == Pad ||
+         node.primitive == Select;
+}
+
+// Gives one of its arguments' elements, so an infinity of the other sign played no part.
+bool picks_one(const Node& node) {
+  using enum Primitive;
+  const bool combines =
+      node.primitive == Reduce || node.primitive == Scan || node.primitive == Scatter;
+  return node.primitive == Max || node.primitive == Min ||
+         (combines && (node.combine == Combine::Max || node.combine == Combine::Min));
+}
+
+// The marks to pass on from an element, given the classes `seen` in its sources. Those in
+// `any_sign` count for an infinity whatever its own sign. Inline, so that it is vectorised.
+inline uint8_t onward_mark(uint8_t mark, uint8_t seen, uint8_t any_sign) {
+  const uint8_t own = classes(mark);
+  const uint8_t wanted_by_nan = (seen & kNan) != 0 ? kNan : kInf;
+  const uint8_t wanted = (own & kNan) != 0 ? wanted_by_nan : own | any_sign;
+  return make(seen & wanted, ways(mark));
+}
+
+// Masks are as large as tensors, but most of their blocks hold one mark throughout.
+template <typename Combine>
+Mask combined(Mask marks, const Mask& other, Combine combine) {
+  constexpr size_t kBlock = 256;
+  for (size_t start = 0; start < marks.size(); start += kBlock) {
+    const size_t count = std::min(kBlock, marks.size() - start);
+    uint8_t* first = marks.data() + start;
+    const uint8_t* second = other.data() + start;
+    if (std::equal(first + 1, first + count, first) &&
+        std::equal(second + 1, second + count, second)) {
+      std::fill_n(first, count, combine(*first, *second));
+    } else {
+      std::transform(first, first + count, second, first, combine);
+    }
+  }
+  return marks;
+}
+
+void keep_classes(Mask& marks, const Mask& badness) {
+  marks = combined(std::move(marks), badness, [](uint8_t mark, uint8_t kept) -> uint8_t {
+    return mark & make(kept, kDirect | kDiscarded);
+  });
+}
+
+void mark_discarded(Mask& marks, const Mask& elements) {
+  marks = combined(std::move(marks), elements, [](uint8_t mark, uint8_t met) {
+    return met != 0 ? make(classes(mark), kDiscarded) : mark;
+  });
+}
+
+class TrailWalk : public Walk {
+ public:
+  explicit TrailWalk(Replay& replay) : Walk(replay), flow_(replay.trace()) {}
+
+  Trail finish() {
+    std::ranges::reverse(trail_.events);
+    std::ranges::reverse(trail_.meetings);
+    return std::move(trail_);
+  }
+
+ private:
+  // One argument that holds bad elements.
+  struct BadArg {
+    size_t index;
+    Dependence dependence;
+    Mask badness;
+    bool is_gradient;
+  };
+
+  bool enter(int op, std::vector<Mask>& marks) override {
+    trail_.next[op] = reached_from(op);
+    trace().for_each_read(op, [&](int value) {
+      if (trace().is_leaf(value)) {
+        trail_.first_reader[value] = op;
+      }
+    });
+    if (trace().body(op) != nullptr) {
+      flows_ = flow_.slots(op, *replay().body(op));
+      reconcile_pins(op, marks);
+    }
+    return true;
+  }
+
+  // A pinned result may be bad where the body computes otherwise.
+  void reconcile_pins(int op, std::vector<Mask>& marks) {
+    for (size_t i = 0; i < marks.size(); ++i) {
+      const int value = trace().results(op)[i].view.value;
+      if (marks[i].empty() || !replay().is_pinned(value)) {
+        continue;
+      }
+      BodyValues values(replay(), op);
+      const Mask computed = classify(values.at(values.body().outputs()[i]));
+      Mask unexplained(computed.size());
+      for (size_t at = 0; at < computed.size(); ++at) {
+        unexplained[at] = computed[at] == kFinite ? marks[i][at] : 0;
+        marks[i][at] = make(computed[at], ways(marks[i][at]));
+      }
+      cross_unseen(op, value, std::move(unexplained));
+    }
+  }
+
+  void visit_stored(int op, const std::vector<Mask>& marks) override {
+    for (size_t i = 0; i < marks.size(); ++i) {
+      cross_unseen(op, trace().results(op)[i].view.value, marks[i]);
+    }
+  }
+
+  // With no body to consult, any bad operand element may be the source.
+  void cross_unseen(int op, int value, Mask marks) {
+    const uint8_t all = union_of(marks);
+    if (all == 0) {
+      return;
+    }
+    std::vector<Mask> badness;
+    uint8_t seen = 0;
+    for (const View& operand : trace().operands(op)) {
+      badness.push_back(classify(replay().read(operand)));
+      seen |= union_of(badness.back());
+    }
+    const bool overwrites = trace().site(op).kind == OpKind::External && badness.size() == 1 &&
+                            badness[0].size() == marks.size();
+    if (overwrites) {
+      Mask older = marks;
+      keep_classes(older, badness[0]);
+      mark(trace().operands(op)[0], older);
+      std::ranges::transform(marks, older, marks.begin(), std::bit_xor<>());
+      add_event(Event::Kind::Birth, {op, kNone}, value, std::move(marks));
+      return;
+    }
+    const uint8_t wanted = (seen & kNan) != 0 ? uint8_t{kNan} : seen;
+    for (size_t i = 0; i < badness.size(); ++i) {
+      for (uint8_t& element : badness[i]) {
+        element = make(element & wanted, ways(all));
+      }
+      mark(trace().operands(op)[i], badness[i]);
+    }
+    if (wanted != kNan) {
+      add_event(seen == 0 ? Event::Kind::Birth : Event::Kind::Turn, {op, kNone}, value,
+                std::move(marks));
+    }
+  }
+
+  void visit_leaf(int value, const Mask& marks) override {
+    add_event(Event::Kind::Leaf, {}, value, marks);
+  }
+
+  void visit_node(BodyValues& values, int slot, Mask marks) override {
+    const Node& node = values.body().node(slot);
+    if (only_copies(node)) {
+      for (size_t arg = node.primitive == Primitive::Select ? 1 : 0; arg < node.args.size();
+           ++arg) {
+        const Dependence dependence(values, slot, arg);
+        Mask arg_marks = dependence.backward(marks);
+        if (node.primitive == Primitive::Select && any(arg_marks) &&
+            is_constant(replay(), {values.op(), node.args[arg]})) {
+          Mask taken = dependence.forward(arg_marks);
+          std::ranges::transform(taken, marks, taken.begin(), std::bit_and<>());
+          trail_.fills.push_back(
+              {Event::Kind::Birth, {values.op(), slot}, kNone, std::move(taken)});
+        }
+        follow(node.args[arg], std::move(arg_marks));
+      }
+      return;
+    }
+    if (node.primitive == Primitive::Constant && follow_fetched(values.op(), node, marks)) {
+      return;
+    }
+    if (auto meeting = find_meeting(values, slot, marks, flow_)) {
+      mark_discarded(marks, meeting->elements);
+      trail_.meetings.push_back(std::move(*meeting));
+    }
+    follow_bad_args(values, slot, std::move(marks));
+  }
+
+  std::vector<BadArg> bad_args(BodyValues& values, int slot) {
+    const Node& node = values.body().node(slot);
+    std::vector<BadArg> found;
+    for (size_t arg = 0; arg < node.args.size(); ++arg) {
+      if (is_inexact(values.body().type(node.args[arg]).dtype) &&
+          replay().backend().scan(values.arg(slot, arg)).bad() > 0) {
+        found.push_back({arg, Dependence(values, slot, arg), classify(values.arg(slot, arg)),
+                         flows_[node.args[arg]]});
+      }
+    }
+    return found;
+  }
+
+  void follow_bad_args(BodyValues& values, int slot, Mask marks) {
+    const Node& node = values.body().node(slot);
+    const std::vector<BadArg> args = bad_args(values, slot);
+    Mask seen;
+    Mask seen_in_gradient;
+    for (const BadArg& arg : args) {
+      Mask arriving = arg.dependence.forward(arg.badness);
+      if (arg.is_gradient) {
+        merge(arriving, seen_in_gradient);
+      }
+      merge(std::move(arriving), seen);
+    }
+    seen.resize(marks.size());
+    seen_in_gradient.resize(marks.size());
+
+    const uint8_t any_sign = picks_one(node) ? kFinite : kInf;
+    const Mask onward = combined(std::move(seen), marks, [any_sign](uint8_t bad, uint8_t mark) {
+      return onward_mark(mark, bad, any_sign);
+    });
+    // Where the incoming gradient is bad already, the factor that it meets is beside the point.
+    const Mask to_gradient = combined(
+        std::move(seen_in_gradient), onward,
+        [](uint8_t bad, uint8_t mark) -> uint8_t { return (bad & classes(mark)) != 0 ? mark : 0; });
+    const Mask to_others = combined(onward, to_gradient, std::bit_xor<>());
+    Mask turned = combined(marks, onward, [](uint8_t mark, uint8_t next) -> uint8_t {
+      return classes(mark) == kNan && (classes(next) & kInf) != 0 ? mark : 0;
+    });
+    marks = combined(std::move(marks), onward,
+                     [](uint8_t mark, uint8_t next) -> uint8_t { return next == 0 ? mark : 0; });
+    for (const BadArg& arg : args) {
+      Mask arg_marks = arg.dependence.backward(arg.is_gradient ? to_gradient : to_others);
+      keep_classes(arg_marks, arg.badness);
+      if (auto meeting = find_meeting_in_product(values, slot, arg.index, arg_marks, flow_)) {
+        mark_discarded(arg_marks, meeting->elements);
+        trail_.meetings.push_back(std::move(*meeting));
+      }
+      follow(node.args[arg.index], std::move(arg_marks));
+    }
+    add_event(Event::Kind::Turn, {values.op(), slot}, kNone, std::move(turned));
+    if (any(marks)) {
+      follow_swallowed(values, slot, marks);
+      add_event(Event::Kind::Birth, {values.op(), slot}, kNone, std::move(marks));
+    }
+  }
+
+  // Takes the elements that an infinite operand explains out of `born`.
+  void follow_swallowed(BodyValues& values, int slot, Mask& born) {
+    for (int input = 0; input < trace().ops[values.op()].operand_count; ++input) {
+      std::optional<Revived> revived = find_revived(values, slot, input, born);
+      if (!revived) {
+        continue;
+      }
+      std::ranges::transform(born, revived->results, born.begin(), std::bit_xor<>());
+      const bool makes_nan = (classes(union_of(revived->results)) & kNan) != 0;
+      add_event(makes_nan ? Event::Kind::Turn : Event::Kind::Revival, {values.op(), slot}, kNone,
+                std::move(revived->results));
+      for (uint8_t& source : revived->sources) {
+        source = make(kNegInf, ways(source));
+      }
+      follow(input, std::move(revived->sources));
+    }
+  }
+
+  // A NaN that the program fetched as a number may have come back as a constant.
+  bool follow_fetched(int op, const Node& constant, const Mask& marks) {
+    if (classify(constant.value) != kNan) {
+      return false;
+    }
+    const uint8_t onward = ways(union_of(marks));
+    for (int earlier = op; earlier-- > 0;) {
+      if (trace().site(earlier).kind != OpKind::Fetch) {
+        continue;
+      }
+      for (const View& operand : trace().operands(earlier)) {
+        Mask fetched = classify(replay().read(operand));
+        for (uint8_t& element : fetched) {
+          element = make(element, onward);
+        }
+        if (any(fetched)) {
+          mark(operand, fetched);
+          return true;
+        }
+      }
+    }
+    return false;
+  }
+
+  void add_event(Event::Kind kind, const Place& place, int value, Mask marks) {
+    if (any(marks)) {
+      trail_.events.push_back({kind, place, value, std::move(marks)});
+    }
+  }
+
+  GradientFlow flow_;
+  std::vector<bool> flows_;
+  Trail trail_;
+};
+
+}  // namespace
+
+uint8_t Event::all_marks() const {
+  return union_of(marks);
+}
+
+Trail follow_trail(Replay& replay, const std::vector<Start>& starts) {
+  TrailWalk walk(replay);
+  for (const Start& start : starts) {
+    Mask marks = start.classes;
+    for (uint8_t& mark : marks) {
+      mark = make(mark, kDirect);
+    }
+    walk.mark(start.view, marks);
+  }
+  walk.run();
+  return walk.finish();
+}
+
+}  // namespace nanhunt

@@ -1,0 +1,83 @@
+// The trail of NaN and Inf, from a symptom back to where they were born.
+#pragma once
+
+#include "blame/structure.h"
+
+namespace nanhunt {
+
+// A mark on the trail says what class the element has, and how it gets to the symptom: directly,
+// or through a product with a zero that was meant to discard it.
+namespace trail_mark {
+
+inline constexpr uint8_t kDirect = 1;
+inline constexpr uint8_t kDiscarded = 2;
+
+// Two bits for each class.
+constexpr uint8_t make(uint8_t classes, uint8_t ways) {
+  const uint8_t for_nan = (classes & kNan) != 0 ? ways : 0;
+  const uint8_t for_positive = (classes & kPosInf) != 0 ? ways << 2 : 0;
+  const uint8_t for_negative = (classes & kNegInf) != 0 ? ways << 4 : 0;
+  return for_nan | for_positive | for_negative;
+}
+constexpr uint8_t ways(uint8_t mark) {
+  return (mark | mark >> 2 | mark >> 4) & 3;
+}
+constexpr uint8_t classes(uint8_t mark) {
+  return ((mark & 3) != 0 ? kNan : 0) | ((mark & 12) != 0 ? kPosInf : 0) |
+         ((mark & 48) != 0 ? kNegInf : 0);
+}
+
+}  // namespace trail_mark
+
+struct Event {
+  enum class Kind : uint8_t {
+    Leaf,     // The value was there from the start.
+    Birth,    // Made from finite elements.
+    Turn,     // NaN, made from infinities.
+    Revival,  // An infinity that an op swallowed and made again, as logsumexp does.
+    Raise,    // The op stopped.
+  };
+
+  Kind kind = Kind::Birth;
+  Place place;        // No slot where the op has no body, or its body does not explain it.
+  int value = kNone;  // The leaf; or the result, where there is no slot.
+  Mask marks;         // Of the slot, the result, or the leaf's whole buffer.
+
+  uint8_t all_marks() const;
+  Badness classes() const { return static_cast<Badness>(trail_mark::classes(all_marks())); }
+  bool only_discarded() const { return trail_mark::ways(all_marks()) == trail_mark::kDiscarded; }
+};
+
+// Where a bad element met a zero that was meant to discard it.
+struct Meeting {
+  Place place;
+  Mask elements;
+  int selection = kNone;  // The op that did the discarding.
+};
+
+struct Trail {
+  std::vector<Event> events;      // The earliest first.
+  std::vector<Meeting> meetings;  // The earliest first.
+  // The elements on the trail that a select took from a constant, which has no rows of its own.
+  std::vector<Event> fills;
+  // For each op on the trail, an op that took its bad elements further; kNone at the symptom.
+  std::map<int, int> next;
+  std::map<int, int> first_reader;  // The same for leaves.
+};
+
+struct Start {
+  View view;
+  Mask classes;  // The Badness of each element to follow.
+};
+
+// Throws Unavailable.
+Trail follow_trail(Replay& replay, const std::vector<Start>& starts);
+
+// Whether the event's infinities were put there on purpose, as a mask's are.
+bool is_deliberate(const Replay& replay, const Event& event);
+
+// The event that broke the step: the earliest birth that is not deliberate, unless a deliberate
+// infinity became NaN before it. Null for an empty trail.
+const Event* first_fault(const Replay& replay, const Trail& trail);
+
+}  // namespace nanhunt

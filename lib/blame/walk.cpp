@@ -1,0 +1,115 @@
+#include "blame/walk.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace nanhunt {
+
+void Walk::note_reached(int value) {
+  const int producer = trace_.producer(value);
+  if (producer != kNone) {
+    pending_[producer];
+    reached_from_[producer] = current_;
+  }
+}
+
+int Walk::reached_from(int op) const {
+  const auto found = reached_from_.find(op);
+  return found == reached_from_.end() ? kNone : found->second;
+}
+
+void Walk::mark(const View& view, const Mask& marks) {
+  if (!any(marks)) {
+    return;
+  }
+  Mask& buffer = value_marks_[view.value];
+  buffer.resize(trace_.values[view.value].size);
+  merge_through(trace_.layout(view), marks, buffer);
+  note_reached(view.value);
+}
+
+void Walk::mark(const Place& place, Mask marks) {
+  merge(std::move(marks), pending_[place.op][place.slot]);
+}
+
+void Walk::mark_whole(int value) {
+  value_marks_[value].assign(trace_.values[value].size, 1);
+  note_reached(value);
+}
+
+void Walk::follow(int slot, Mask marks) {
+  if (any(marks)) {
+    merge(std::move(marks), slot_marks_[slot]);
+  }
+}
+
+std::vector<Mask> Walk::take_result_marks(int op) {
+  std::vector<Mask> all;
+  for (const Result& result : trace_.results(op)) {
+    Mask& marks = all.emplace_back();
+    auto entry = value_marks_.extract(result.view.value);
+    if (entry.empty()) {
+      continue;
+    }
+    Mask& buffer = entry.mapped();
+    const Layout layout = trace_.layout(result.view);
+    marks = read_through(layout, buffer);
+    if (result.base != kNone) {
+      for_each_position(layout, [&](int64_t at) { buffer[at] = 0; });
+      if (!any(marks) || any(buffer)) {
+        merge(std::move(buffer), value_marks_[result.base]);
+        note_reached(result.base);
+      }
+    }
+    if (!any(marks)) {
+      marks.clear();
+    }
+  }
+  return all;
+}
+
+void Walk::visit_body(int op, std::vector<Mask> result_marks) {
+  BodyValues values(replay_, op);
+  const Body& body = values.body();
+  slot_marks_.assign(body.slot_count(), {});
+  for (size_t i = 0; i < result_marks.size(); ++i) {
+    follow(body.outputs()[i], std::move(result_marks[i]));
+  }
+  for (auto& [slot, marks] : pending_.at(op)) {
+    follow(slot, std::move(marks));
+  }
+  for (int slot = body.slot_count(); slot-- > 0;) {
+    if (slot_marks_[slot].empty()) {
+      continue;
+    }
+    if (!body.is_input(slot)) {
+      visit_node(values, slot, std::move(slot_marks_[slot]));
+    } else if (slot < trace_.ops[op].operand_count) {
+      visit_operand(op, trace_.operands(op)[slot], slot_marks_[slot]);
+    }
+  }
+}
+
+void Walk::run() {
+  while (!pending_.empty()) {
+    current_ = pending_.rbegin()->first;
+    std::vector<Mask> marks = take_result_marks(current_);
+    const bool reached = !pending_.at(current_).empty() ||
+                         std::ranges::any_of(marks, [](const Mask& mask) { return !mask.empty(); });
+    if (reached && enter(current_, marks)) {
+      if (trace_.body(current_) == nullptr) {
+        visit_stored(current_, marks);
+      } else {
+        visit_body(current_, std::move(marks));
+      }
+    }
+    pending_.erase(current_);
+  }
+  for (const auto& [value, marks] : std::exchange(value_marks_, {})) {
+    if (any(marks)) {
+      visit_leaf(value, marks);
+    }
+  }
+}
+
+}  // namespace nanhunt

@@ -1,0 +1,54 @@
+#include "causes/discarded_value.h"
+
+#include <algorithm>
+#include <set>
+
+namespace nanhunt {
+
+const Meeting* discarding_meeting(const Scene& scene) {
+  if (!scene.event.only_discarded() || scene.trail.meetings.empty()) {
+    return nullptr;
+  }
+  std::set<int> onward;
+  int op = scene.event.kind == Event::Kind::Leaf ? scene.trail.first_reader.at(scene.event.value)
+                                                 : scene.op;
+  for (; op != kNone; op = scene.trail.next.at(op)) {
+    onward.insert(op);
+  }
+  // Best is a meeting in the gradient of the very op at fault, then any on its way.
+  const auto rank = [&](const Meeting& meeting) {
+    const int forward = scene.trace.ops[meeting.place.op].forward;
+    return std::tuple(forward != kNone && forward == first_op_on_branch(scene),
+                      onward.contains(meeting.place.op), meeting.place.op >= scene.op);
+  };
+  return &*std::ranges::max_element(scene.trail.meetings, {}, rank);
+}
+
+Explanation explain_discarded(Scene& scene, const Meeting& meeting) {
+  Explanation explanation{
+      .headline = "", .shown = Event{Event::Kind::Birth, meeting.place, kNone, meeting.elements}};
+  for (const Meeting& other : scene.trail.meetings) {
+    if (scene.trace.same_call(other.selection, meeting.selection)) {
+      explanation.also_scrub.push_back(other.place.op);
+    }
+  }
+  if (scene.event.kind == Event::Kind::Leaf) {
+    const Input* input = input_of(scene.trace, scene.event.value);
+    const std::string name =
+        input == nullptr ? "a tensor from outside the step" : "`" + input->name + "`";
+    explanation.label = "computes with NaN or Inf from " + name;
+    explanation.notes.push_back("the bad value was already in " + name);
+  }
+  return explanation;
+}
+
+int first_op_on_branch(const Scene& scene) {
+  if (scene.event.kind != Event::Kind::Leaf) {
+    return scene.written_op();
+  }
+  const int reader = scene.trail.first_reader.at(scene.event.value);
+  const int forward = scene.trace.ops[reader].forward;
+  return forward == kNone ? reader : forward;
+}
+
+}  // namespace nanhunt

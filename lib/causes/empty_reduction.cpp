@@ -1,0 +1,115 @@
+#include "causes/rules.h"
+
+namespace nanhunt::rules {
+namespace {
+
+bool is_sum(const Source& source) {
+  using enum Primitive;
+  return source.node != nullptr &&
+         (source.node->primitive == Reduce || source.node->primitive == Scatter) &&
+         source.node->combine == Combine::Sum;
+}
+
+// A mask is bools, or data of only 0 and 1. Activations that happen to be all 0 are none.
+bool sums_a_mask(Scene& scene, const Source& sum) {
+  BodyValues values(scene.replay, sum.place.op);
+  const size_t summed = sum.node->primitive == Primitive::Scatter ? 1 : 0;
+  const Tensor& terms = values.arg(sum.place.slot, summed);
+  if (!holds_only_zero_and_one(terms)) {
+    return false;
+  }
+  const Source source = source_of_arg(scene.replay, sum.place, summed);
+  if (source.node == nullptr || count_marked(zero_elements(terms)) < terms.size()) {
+    return true;
+  }
+  return !is_inexact(scene.replay.body(source.place.op)->type(source.place.slot).dtype) ||
+         source.node->primitive == Primitive::Select;
+}
+
+// Empty unless the divisor is a count.
+std::string describe_zero_count(Scene& scene) {
+  const Source total = source_of_arg(scene.replay, scene.event.place, 0);
+  const Source count = source_of_arg(scene.replay, scene.event.place, 1);
+  if (scene.arg(0) != 0.0) {
+    return "";
+  }
+  if (count.node == nullptr) {
+    const bool is_length =
+        count.value != kNone && !is_inexact(scene.trace.values[count.value].dtype);
+    return is_length && is_sum(total) ? "the length is 0" : "";
+  }
+  if (count.node->primitive == Primitive::Constant && count.node->value == 0.0 && is_sum(total)) {
+    const bool empty =
+        BodyValues(scene.replay, total.place.op).arg(total.place.slot, 0).size() == 0;
+    return empty ? "there is no element" : "there is one element, and no degree of freedom";
+  }
+  if (!is_sum(count)) {
+    return "";
+  }
+  if (has_node(&scene.values().body(), [](const Node& node) { return node.labels; })) {
+    return "every label is ignored or has weight 0";
+  }
+  if (!sums_a_mask(scene, count)) {
+    return "";
+  }
+  return count.node->primitive == Primitive::Scatter ? "the group has no member"
+                                                     : "the mask selects nothing";
+}
+
+// For a count that the op takes by itself.
+void add_count_of_one(Repairs& repairs, const Scene& scene) {
+  const Trace& trace = scene.trace;
+  const int op = scene.written_op();
+  const auto apply = [&trace, op](Editor& editor) {
+    const auto divides = [](const Node& node) { return node.primitive == Primitive::Div; };
+    const SlotChange one_for_zero = [](NodeBuilder& nodes, int slot) {
+      return nodes.apply(Primitive::Select, {nodes.with_constant(Primitive::Eq, slot, 0),
+                                             nodes.constant(slot, 1), slot});
+    };
+    const std::vector<int> runs = runs_of_call(trace, op);
+    // The framework may have divided by the count beforehand. The gradient that it scales is 0.
+    const auto is_quotient = [](const Node& node) {
+      return node.primitive == Primitive::Constant && classify(node.value) != kFinite;
+    };
+    const SlotChange zero = [](NodeBuilder& nodes, int slot) {
+      return nodes.apply(Primitive::Select,
+                         {nodes.apply(Primitive::IsFinite, {slot}), slot, nodes.constant(slot, 0)});
+    };
+    const std::vector<int> gradients = gradient_ops_of(trace, runs);
+    return editor.change_inside(runs, divides, 1, one_for_zero) &&
+           editor.change_inside(gradients, divides, 1, one_for_zero) &&
+           editor.change_nodes(gradients, is_quotient, zero);
+  };
+  repairs.push_back(
+      {"Write " + plain_name(trace, op) + " out as a sum divided by max(count, 1)", apply});
+}
+
+}  // namespace
+
+std::optional<Explanation> empty_reduction(Scene& scene) {
+  std::string label;
+  if (scene.is_birth_at({Primitive::Reduce}) &&
+      scene.values().arg(scene.event.place.slot, 0).size() == 0) {
+    label = "reduces no element, which gives " + number(scene.result());
+  } else if (scene.is_birth_at({Primitive::Div}) && scene.zero_at_pole()) {
+    label = describe_zero_count(scene);
+  }
+  if (label.empty()) {
+    return std::nullopt;
+  }
+  Explanation explanation{
+      .headline = "a mean or variance has too few elements to be taken over",
+      .label = label + ": " + scene.what_happened(),
+      .advice =
+          "Skip the term when nothing is selected, or divide a sum by a count of at least 1; for a "
+          "variance, use the biased one or make sure of two elements"};
+  const std::string what = "the count that " + plain_name(scene.trace, scene.op) + " divides by";
+  if (scene.is(Primitive::Div)) {
+    add_clamp(explanation.repairs, scene.trace, scene.op, scene.operand_of_arg(1), what, 1,
+              INFINITY);
+    add_count_of_one(explanation.repairs, scene);
+  }
+  return explanation;
+}
+
+}  // namespace nanhunt::rules

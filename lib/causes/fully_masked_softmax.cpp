@@ -1,0 +1,112 @@
+#include <algorithm>
+
+#include "blame/zeros.h"
+#include "causes/masks.h"
+#include "causes/rules.h"
+
+namespace nanhunt::rules {
+namespace {
+
+constexpr size_t kNearbyOps = 8;
+
+bool finds_peak(const Trace& trace, int op) {
+  return has_node(trace.body(op), [](const Node& node) {
+    return node.primitive == Primitive::Max || node.primitive == Primitive::Exp ||
+           ((node.primitive == Primitive::Reduce || node.primitive == Primitive::Scan) &&
+            node.combine >= Combine::Max);
+  });
+}
+
+// The peak may have been reshaped, clamped or chosen on the way.
+bool is_peak_of(const Trace& trace, int last_op, int value) {
+  std::vector<int> ops = {last_op};
+  // The subtraction may read a reshaped copy of the value.
+  const int copier = trace.producer(value);
+  const bool copied = copier != kNone && is_selection(trace, copier);
+  for (size_t next = 0; next < std::min(ops.size(), kNearbyOps); ++next) {
+    for (const View& operand : trace.operands(ops[next])) {
+      const bool same =
+          operand.value == value ||
+          (copied && std::ranges::count(trace.operands(copier), operand.value, &View::value) > 0);
+      if (same && finds_peak(trace, ops[next])) {
+        return true;
+      }
+      if (!trace.is_leaf(operand.value)) {
+        ops.push_back(trace.producer(operand.value));
+      }
+    }
+  }
+  return false;
+}
+
+// x - max(x), or x - logsumexp(x) in a gradient.
+bool subtracts_infinite_peak(Scene& scene) {
+  if (scene.event.kind != Event::Kind::Turn || !scene.is(Primitive::Sub) ||
+      scene.arg(0) != -HUGE_VAL || scene.arg(1) != -HUGE_VAL) {
+    return false;
+  }
+  if (scene.written_op() != scene.op) {
+    return finds_peak(scene.trace, scene.written_op());
+  }
+  const Source peak = source_of_arg(scene.replay, scene.event.place, 1);
+  if (peak.place.op == scene.op) {
+    return finds_peak(scene.trace, scene.op);
+  }
+  const int minuend = scene.operand_of_arg(0);
+  return peak.place.op != kNone && minuend != kNone &&
+         is_peak_of(scene.trace, peak.place.op, scene.trace.operands(scene.op)[minuend].value);
+}
+
+bool revives_infinity(Scene& scene) {
+  return scene.event.kind == Event::Kind::Revival ||
+         (scene.event.kind == Event::Kind::Turn && scene.is(Primitive::Div) && scene.arg(1) == 0.0);
+}
+
+// For a sum of exp(-Inf), divided by or its log taken: the op with the exp. Else kNone.
+int exp_of_masked_terms(Scene& scene) {
+  const std::optional<size_t> zero = scene.zero_at_pole();
+  if (!zero) {
+    return kNone;
+  }
+  const Source sum = source_of_arg(scene.replay, scene.event.place, *zero);
+  if (sum.node == nullptr || !has_node(scene.trace.body(sum.place.op), Primitive::Reduce)) {
+    return kNone;
+  }
+  const std::vector<ZeroOrigin> origins =
+      origins_of_zero(scene.replay, scene.arg_place(*zero), scene.arg_position(*zero));
+  const bool all_masked = std::ranges::all_of(origins, [&](const ZeroOrigin& origin) {
+    BodyValues values(scene.replay, origin.place.op);
+    return values.body().node(origin.place.slot).primitive == Primitive::Exp &&
+           values.arg(origin.place.slot, 0).at(origin.position) == -HUGE_VAL;
+  });
+  return all_masked && !origins.empty() ? origins.front().place.op : kNone;
+}
+
+// The exp swallowed the masks, so the symptom's own trail does not reach them.
+Trail trail_of_masks(Replay& replay, int op) {
+  std::vector<Start> starts;
+  for (const View& operand : replay.trace().operands(op)) {
+    starts.push_back({operand, classify(replay.read(operand))});
+  }
+  return follow_trail(replay, starts);
+}
+
+}  // namespace
+
+std::optional<Explanation> fully_masked_softmax(Scene& scene) {
+  const int exp = exp_of_masked_terms(scene);
+  if (exp == kNone && !subtracts_infinite_peak(scene) && !revives_infinity(scene)) {
+    return std::nullopt;
+  }
+  Explanation explanation{
+      .headline = "a row of a softmax or logsumexp is -Inf throughout",
+      .label = "every element of the row is masked, so " + scene.what_happened(),
+      .advice = "Leave at least one element of each row unmasked, or drop such rows"};
+  const Trail masks = exp == kNone ? Trail{} : trail_of_masks(scene.replay, exp);
+  Scene with_masks(scene.replay, exp == kNone ? scene.trail : masks, scene.event);
+  relate_masks(with_masks, explanation);
+  add_finite_mask(explanation.repairs, with_masks);
+  return explanation;
+}
+
+}  // namespace nanhunt::rules

@@ -1,0 +1,87 @@
+#include "causes/rules.h"
+#include "causes/wider.h"
+
+namespace nanhunt::rules {
+namespace {
+
+bool casts_own_constant(const Scene& scene) {
+  const Source source = source_of_arg(scene.replay, scene.event.place, 0);
+  return source.node != nullptr && source.node->primitive == Primitive::Constant &&
+         source.place.op == scene.op;
+}
+
+// Gradients are linear in the loss scale, so a float32 replay shows how far it is too large.
+// A factor that a gradient rule makes from forward values alone, as 3x² is, does not shrink with
+// it.
+void advise_on_loss_scale(Scene& scene, Explanation& explanation) {
+  const Trace& trace = scene.trace;
+  const GradientFlow flow(trace);
+  if (!scene.replay.has_run() ||
+      !flow.slots(scene.op, scene.values().body())[scene.event.place.slot]) {
+    return;
+  }
+  std::vector<int> backward;
+  for (int op = 0; op < trace.op_count(); ++op) {
+    if (trace.site(op).phase == Phase::Backward) {
+      backward.push_back(op);
+    }
+  }
+  WhatIf what_if = scene.replay.edits();
+  Editor(trace, what_if).widen(backward, DType::Float32);
+  Replay wide(scene.replay.root(), std::move(what_if));
+  wide.run();
+  double excess = 1;
+  for (const int op : backward) {
+    const Body* body = trace.body(op);
+    for (size_t i = 0; body != nullptr && i < trace.results(op).size(); ++i) {
+      const View& result = trace.results(op)[i].view;
+      const DType dtype = trace.type(result).dtype;
+      const std::optional<Counts>& counts = wide.counts(result.value);
+      if (!counts || !is_narrow_float(dtype) || counts->max_abs <= info(dtype).largest) {
+        continue;
+      }
+      if (!flow.slots(op, *body)[body->outputs()[i]]) {
+        return;
+      }
+      excess = std::max(excess, counts->max_abs / info(dtype).largest);
+    }
+  }
+  if (excess == 1) {
+    return;  // The value overflowed inside its op, where nothing measured it.
+  }
+  const double divisor = std::exp2(std::ceil(std::log2(excess)));
+  explanation.details["divide_loss_scale_by"] = divisor;
+  explanation.notes.push_back(cat("with a loss scale ", number(divisor),
+                                  " times smaller, every gradient of this step would have fitted"));
+  explanation.advice = "Use a dynamic loss scale, which skips such a step and backs off";
+}
+
+}  // namespace
+
+std::optional<Explanation> low_precision_overflow(Scene& scene) {
+  if (!scene.overflowed() || !is_narrow_float(scene.dtype())) {
+    return std::nullopt;
+  }
+  const std::optional<double> wide = result_in_float32(scene, {scene.op});
+  if (!wide || !std::isfinite(*wide)) {
+    return std::nullopt;
+  }
+  const DTypeInfo& type = info(scene.dtype());
+  Explanation explanation{
+      .headline = cat("a value is too large for ", type.name, ", though finite in float32"),
+      .label = cat(number(*wide), " is beyond ", number(type.largest), ", the largest ", type.name),
+      .advice =
+          "Scale the values down before this op, or use bfloat16, which has the range of float32",
+      .details = {{"float32_value", *wide}, {"largest", type.largest}}};
+  if (scene.in_gradient()) {
+    advise_on_loss_scale(scene, explanation);
+  }
+  if (scene.is(Primitive::Constant) ||
+      (scene.is(Primitive::Convert) && casts_own_constant(scene))) {
+    add_smaller_constant(explanation.repairs, scene, *wide);
+  }
+  add_widening(explanation.repairs, scene, {scene.written_op()});
+  return explanation;
+}
+
+}  // namespace nanhunt::rules

@@ -1,0 +1,25 @@
+#include "causes/rules.h"
+
+namespace nanhunt::rules {
+
+std::optional<Explanation> nonfinite_input(Scene& scene) {
+  const Input* input =
+      scene.event.kind == Event::Kind::Leaf ? input_of(scene.trace, scene.event.value) : nullptr;
+  if (scene.event.kind != Event::Kind::Leaf || (input != nullptr && is_state(input->role))) {
+    return std::nullopt;
+  }
+  if (input == nullptr && scene.trace.leaves[scene.event.value].tensor == kNone) {
+    return std::nullopt;
+  }
+  const bool in_batch = input != nullptr && input->role == InputRole::Batch;
+  const std::string counts =
+      to_string(scene.replay.backend().scan(scene.replay.buffer(scene.event.value)));
+  return Explanation{
+      .headline = in_batch ? "the batch already held NaN or Inf"
+                           : "a tensor from outside the step already held NaN or Inf",
+      .label = cat("reads ", input == nullptr ? "a tensor" : "`" + input->name + "`",
+                   ", which holds ", counts),
+      .advice = "No op of this step made the value: look at the data, and at what prepares it"};
+}
+
+}  // namespace nanhunt::rules

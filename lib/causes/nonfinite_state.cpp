@@ -1,0 +1,21 @@
+#include "causes/rules.h"
+
+namespace nanhunt::rules {
+
+std::optional<Explanation> nonfinite_state(Scene& scene) {
+  const Input* input =
+      scene.event.kind == Event::Kind::Leaf ? input_of(scene.trace, scene.event.value) : nullptr;
+  if (input == nullptr || !is_state(input->role)) {
+    return std::nullopt;
+  }
+  const std::string counts = to_string(scene.replay.backend().scan(scene.replay.read(input->view)));
+  return Explanation{
+      .headline = cat("`", input->name, "` already held NaN or Inf when the step began"),
+      .label = cat("reads `", input->name, "`, which holds ", counts),
+      .advice = scene.trace.summary.step == 0
+                    ? "Look at how it is initialised, and at the checkpoint that it was loaded from"
+                    : "It went bad before this step: record an earlier one, or look at what writes "
+                      "it between steps"};
+}
+
+}  // namespace nanhunt::rules

@@ -1,0 +1,93 @@
+#include "causes/range_fault.h"
+
+#include <algorithm>
+#include <iomanip>
+#include <set>
+
+#include "blame/indexing.h"
+
+namespace nanhunt {
+
+namespace {
+
+std::string here_and_elsewhere(const Scene& scene, const RangeFault& fault) {
+  const std::string& framework = scene.trace.summary.framework;
+  if (scene.event.kind != Event::Kind::Raise) {
+    return framework == "jax" ? "here the op silently gave NaN, as it does on every device"
+                              : "here the op silently gave NaN; the ordinary CPU kernel checks its "
+                                "indexes, and would raise instead";
+  }
+  if (framework == "tensorflow") {
+    return fault.labels ? "here the op raised; on a GPU or under XLA it would silently give NaN"
+                        : "here the op raised; a GPU would silently read zeros or skip the write, "
+                          "and XLA would clamp a read";
+  }
+  return framework == "pytorch"
+             ? "here the op raised; on a GPU that is a device-side assert, reported at some later "
+               "call"
+             : "here the op raised; another device may give NaN or zeros instead";
+}
+
+}  // namespace
+
+std::optional<RangeFault> find_range_fault(Scene& scene) {
+  const bool raised =
+      scene.event.kind == Event::Kind::Raise && scene.trace.body(scene.op) != nullptr;
+  if (!raised && !scene.is_birth_at({Primitive::Gather})) {
+    return std::nullopt;
+  }
+  const Body& body = scene.values().body();
+  for (int slot = body.input_count(); slot < body.slot_count(); ++slot) {
+    const Node& node = body.node(slot);
+    const bool suspect = raised ? is_indexing(node) && node.out_of_range == OutOfRange::Raise
+                                : slot == scene.event.place.slot;
+    std::optional<BadIndexes> bad = suspect ? find_bad_indexes(scene.values(), slot) : std::nullopt;
+    if (!bad) {
+      continue;
+    }
+    const std::vector<double> indexes = scene.values().at(bad->index_slot).values();
+    std::set<double> distinct;
+    for (size_t i = 0; i < indexes.size(); ++i) {
+      if (bad->elements[i] != 0) {
+        distinct.insert(indexes[i]);
+      }
+    }
+    const bool one_based = distinct == std::set{static_cast<double>(bad->axis_length)} &&
+                           std::ranges::min(indexes) >= 1;
+    return RangeFault{
+        {scene.event.kind, {scene.op, bad->index_slot}, kNone, std::move(bad->elements)},
+        bad->axis_length,
+        node.labels,
+        node.wrap,
+        one_based,
+        {distinct.begin(), distinct.end()}};
+  }
+  return std::nullopt;
+}
+
+Explanation explain_range_fault(Scene& scene, const RangeFault& fault, const std::string& noun) {
+  std::vector<std::string> values;
+  values.reserve(fault.values.size());
+  for (const double value : fault.values) {
+    values.push_back(cat(std::fixed, std::setprecision(0), value));
+  }
+  const int64_t lowest = fault.wraps ? -fault.length : 0;
+  Explanation explanation{
+      .headline = "",
+      .label = cat(noun, " ", listed(values, 4), " is outside the valid range [", lowest, ", ",
+                   fault.length, ")"),
+      .details = {{"values", fault.values},
+                  {"valid_range",
+                   std::vector{static_cast<double>(lowest), static_cast<double>(fault.length)}}},
+      .shown = fault.indexes};
+  explanation.notes.push_back(cat(counted(count_marked(fault.indexes.marks), noun), " of ",
+                                  fault.indexes.marks.size(), " out of range"));
+  if (fault.looks_one_based) {
+    explanation.notes.push_back(
+        cat("none is 0 and the largest is ", fault.length, ", as if they were 1-based"));
+  }
+  explanation.notes.push_back(here_and_elsewhere(scene, fault));
+  return explanation;
+}
+
+}  // namespace nanhunt

@@ -1,0 +1,189 @@
+#include "causes/scene.h"
+
+#include <algorithm>
+
+namespace nanhunt {
+namespace {
+
+using enum Primitive;
+
+const char* infix_of(Primitive primitive) {
+  switch (primitive) {
+    case Add:
+      return " + ";
+    case Sub:
+      return " - ";
+    case Mul:
+      return " × ";
+    case Div:
+      return " / ";
+    case Rem:
+      return " % ";
+    case Pow:
+      return " ** ";
+    default:
+      return nullptr;
+  }
+}
+
+std::string in_words(const Node& node) {
+  if (info(node.primitive).family == Family::Product) {
+    return "a sum of products";
+  }
+  if (node.primitive == Reduce || node.primitive == Scan || node.primitive == Scatter) {
+    return node.combine == Combine::Prod ? "a product" : "a sum";
+  }
+  return cat("a result of ", info(node.primitive).name);
+}
+
+// The node that does the op's work: the last one that is more than a view or a conversion.
+int main_slot(const Body& body) {
+  int slot = body.outputs().front();
+  while (!body.is_input(slot) &&
+         (body.node(slot).primitive == View || body.node(slot).primitive == Convert)) {
+    slot = body.node(slot).args[0];
+  }
+  return slot;
+}
+
+}  // namespace
+
+std::string expression_at(BodyValues& values, int slot, int64_t position) {
+  const Node& node = values.body().node(slot);
+  const std::string_view dtype = info(values.body().type(slot).dtype).name;
+  if (node.primitive == Constant) {
+    return cat("the constant ", number(node.value), " in ", dtype);
+  }
+  if (info(node.primitive).family != Family::Element) {
+    return in_words(node);
+  }
+  std::vector<std::string> args;
+  for (size_t arg = 0; arg < node.args.size(); ++arg) {
+    args.push_back(number(values.aligned_arg(slot, arg).complex_at(position)));
+  }
+  if (node.primitive == Convert) {
+    return cat(args[0], " in ", dtype);
+  }
+  if (const char* infix = infix_of(node.primitive)) {
+    const auto guarded = [](const std::string& text) {
+      return text.starts_with('-') ? "(" + text + ")" : text;
+    };
+    return (node.primitive == Pow ? guarded(args[0]) : args[0]) + infix + guarded(args[1]);
+  }
+  std::string text = cat(info(node.primitive).name, "(", args[0]);
+  for (size_t arg = 1; arg < args.size(); ++arg) {
+    text += ", " + args[arg];
+  }
+  return text + ")";
+}
+
+Scene::Scene(Replay& on, const Trail& whole_trail, const Event& at)
+    : replay(on),
+      trace(on.trace()),
+      trail(whole_trail),
+      event(at),
+      op(at.place.op),
+      position(any(at.marks) ? first_marked(at.marks) : 0) {
+  if (op != kNone && trace.body(op) != nullptr) {
+    values_.emplace(replay, op);
+  }
+}
+
+bool Scene::in_gradient() const {
+  return op != kNone && site().phase == Phase::Backward;
+}
+
+const Node* Scene::node() const {
+  if (!values_ || event.place.slot == kNone || values_->body().is_input(event.place.slot)) {
+    return nullptr;
+  }
+  return &values_->body().node(event.place.slot);
+}
+
+bool Scene::is_birth_at(std::initializer_list<Primitive> primitives) const {
+  return is_birth() && std::ranges::count(primitives, node()->primitive) > 0;
+}
+
+std::complex<double> Scene::arg(size_t index) {
+  return values().aligned_arg(event.place.slot, index).complex_at(position);
+}
+
+int64_t Scene::arg_position(size_t index) const {
+  const Body& body = values_->body();
+  return Layout::row_major(body.type(node()->args[index]).shape)
+      .broadcast_to(body.type(event.place.slot).shape)
+      .locate(position);
+}
+
+int Scene::operand_of_arg(size_t index) const {
+  const int operand = operand_behind(values_->body(), node()->args[index]);
+  return operand < trace.ops[op].operand_count ? operand : kNone;
+}
+
+std::optional<size_t> Scene::zero_at_pole() {
+  if (is_birth_at({Div, Rem}) && arg(1) == 0.0) {
+    return 1;
+  }
+  const bool has_pole = is_birth_at({Rsqrt, Log}) || (is_birth_at({Pow}) && arg(1).real() < 0);
+  return has_pole && arg(0) == 0.0 ? std::optional<size_t>(0) : std::nullopt;
+}
+
+bool Scene::overflowed() {
+  if (is_birth_at({Constant})) {
+    return classify(node()->value) == kFinite;
+  }
+  if (is_birth_at({Reduce, Scan, Scatter})) {
+    return node()->combine == Combine::Sum || node()->combine == Combine::Prod;
+  }
+  if (is_birth_at({Div, Pow})) {
+    return !zero_at_pole() && classify(result()) != kNan;
+  }
+  return is_birth_at({Add, Sub, Mul, Hypot, Convert, Exp, Expm1, Sinh, Cosh, Fold}) ||
+         (is_birth() && info(node()->primitive).family == Family::Product);
+}
+
+std::string Scene::what_happened() {
+  if (node() == nullptr) {
+    return "";
+  }
+  return cat(expression_at(values(), event.place.slot, position), " is ", number(result()));
+}
+
+std::optional<Scene::ForwardValue> Scene::forward_value() {
+  const int forward = written_op();
+  if (forward == op || node() == nullptr || trace.body(forward) == nullptr ||
+      trace.results(forward).empty()) {
+    return std::nullopt;
+  }
+  BodyValues inside(replay, forward);
+  const Shape& shape = values().body().type(event.place.slot).shape;
+  const int slot = main_slot(inside.body());
+  if (inside.body().is_input(slot) || inside.body().type(slot).shape != shape ||
+      info(inside.body().node(slot).primitive).family != Family::Element) {
+    return std::nullopt;
+  }
+  return ForwardValue{expression_at(inside, slot, position), inside.at(slot).at(position)};
+}
+
+std::string Scene::spelled(const std::string& function) const {
+  const std::string& framework = trace.summary.framework;
+  if (framework == "pytorch") {
+    return "torch." + function;
+  }
+  if (framework == "tensorflow") {
+    return function == "clamp" ? "tf.clip_by_value" : "tf." + function;
+  }
+  if (framework == "jax") {
+    return function == "clamp" ? "jnp.clip" : "jnp." + function;
+  }
+  return function;
+}
+
+void Scene::relate(std::vector<Related>& related, const std::string& role, int other,
+                   const std::string& label) const {
+  if (other != kNone && trace.location(other) != nullptr) {
+    related.push_back({role, *trace.location(other), label});
+  }
+}
+
+}  // namespace nanhunt

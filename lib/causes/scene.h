@@ -1,0 +1,95 @@
+// What a cause gets to look at, and what it says in return.
+#pragma once
+
+#include "blame/symptom.h"
+#include "finding/wording.h"
+#include "replay/edits.h"
+
+namespace nanhunt {
+
+// The event that broke the step, seen at its first bad element.
+class Scene {
+ public:
+  Scene(Replay& on, const Trail& whole_trail, const Event& at);
+
+  Replay& replay;
+  const Trace& trace;
+  const Trail& trail;
+  const Event& event;
+  const int op;            // kNone for a leaf.
+  const int64_t position;  // In the event's tensor.
+
+  const Site& site() const { return trace.site(op); }
+  int written_op() const { return nanhunt::written_op(trace, op); }
+  bool in_gradient() const;
+
+  // Null where the event has no node.
+  const Node* node() const;
+  bool is(Primitive primitive) const { return node() != nullptr && node()->primitive == primitive; }
+  bool is_birth() const { return event.kind == Event::Kind::Birth && node() != nullptr; }
+  bool is_birth_at(std::initializer_list<Primitive> primitives) const;
+
+  // The rest needs a node, and those that take an argument need an element primitive.
+  BodyValues& values() { return *values_; }
+  DType dtype() const { return values_->body().type(event.place.slot).dtype; }
+  std::complex<double> result() { return values().at(event.place.slot).complex_at(position); }
+  std::complex<double> arg(size_t index);
+  Place arg_place(size_t index) const { return {op, node()->args[index]}; }
+  int64_t arg_position(size_t index) const;
+  // The operand that the argument merely views or converts, or kNone.
+  int operand_of_arg(size_t index) const;
+  // The argument that is zero where the node has a pole, as a divisor is.
+  std::optional<size_t> zero_at_pole();
+  // Whether a finite result was too large for its type.
+  bool overflowed();
+
+  // As in "log(0) is -Inf".
+  std::string what_happened();
+  // The same for the forward op of a gradient op, if it works by element; with its result.
+  struct ForwardValue {
+    std::string expression;
+    double value = 0;
+  };
+  std::optional<ForwardValue> forward_value();
+
+  // A function as the trace's framework spells it: "torch.where".
+  std::string spelled(const std::string& function) const;
+  // Adds the op's line to `related`, if it has one.
+  void relate(std::vector<Related>& related, const std::string& role, int other,
+              const std::string& label) const;
+
+ private:
+  std::optional<BodyValues> values_;
+};
+
+// A change to the user's program. It is called verified only if a replay with it ends finite.
+struct Repair {
+  std::string summary;
+  std::function<bool(Editor&)> apply;
+  bool must_keep_loss = false;
+  // It changes the data, not the program, so it is worth mentioning only if it works.
+  bool replaces_rows = false;
+};
+
+struct Explanation {
+  std::string headline;
+  std::string label{};
+  std::string advice{};
+  std::vector<Repair> repairs{};  // The best first.
+  std::vector<std::string> notes{};
+  std::map<std::string, Detail> details{};
+  std::vector<Related> related{};
+  std::vector<double> growth{};
+
+  // In place of the scene's event: where the report points, and whose rows it gives.
+  std::optional<Event> shown{};
+  // Ops whose bad results are to be made harmless for the proof, besides those that were born bad.
+  std::vector<int> also_scrub{};
+  // Why no proof can be tried, if so.
+  std::string unprovable{};
+};
+
+// As in "sqrt(-0.25)" or "3 / 0". For a node that does not work by element, its name in words.
+std::string expression_at(BodyValues& values, int slot, int64_t position);
+
+}  // namespace nanhunt

@@ -1,0 +1,63 @@
+#include "causes/rules.h"
+#include "causes/slope.h"
+
+namespace nanhunt::rules {
+namespace {
+
+// For a norm or a standard deviation, whose gradient divides by the result.
+void add_inner_epsilon(Repairs& repairs, const Trace& trace, int op) {
+  if (!has_node(trace.body(op), Primitive::Sqrt)) {
+    return;
+  }
+  const double epsilon = epsilon_for(trace.type(trace.results(op).front().view).dtype);
+  const auto is_root = [](const Node& node) { return node.primitive == Primitive::Sqrt; };
+  repairs.push_back({cat("Write ", plain_name(trace, op), " out, and add ", number(epsilon),
+                         " under its square root"),
+                     [=, &trace](Editor& editor) {
+                       return editor.change_inside(runs_of_call(trace, op), is_root, 0,
+                                                   shifted_by(epsilon));
+                     }});
+}
+
+}  // namespace
+
+std::optional<Explanation> singular_gradient(Scene& scene) {
+  if (!scene.in_gradient() || !scene.zero_at_pole()) {
+    return std::nullopt;
+  }
+  if (scene.site().gradient == Gradient::Custom) {
+    const std::optional<Slope> slope = true_slope(scene);
+    if (!slope || slope->finite) {
+      return std::nullopt;
+    }
+  }
+  const std::optional<Scene::ForwardValue> forward = scene.forward_value();
+  if (forward && !std::isfinite(forward->value)) {
+    return std::nullopt;
+  }
+  const int op = scene.written_op();
+  const std::string name = plain_name(scene.trace, op);
+  Explanation explanation{.headline = "the value is finite, but its derivative is not",
+                          .label = forward
+                                       ? cat(forward->expression, " is ", number(forward->value),
+                                             ", where the slope is infinite")
+                                       : "has no finite derivative here",
+                          .advice =
+                              "Keep the input away from the singular point, with an epsilon inside "
+                              "the root or a clamp short of the edge",
+                          .notes = {"in the gradient, " + scene.what_happened()}};
+  if (forward) {
+    explanation.details["forward_value"] = forward->value;
+  }
+  if (op == scene.op) {
+    return explanation;
+  }
+  add_domain_repairs(explanation.repairs, scene, op);
+  if (explanation.repairs.empty() && scene.trace.ops[op].operand_count > 0) {
+    add_inner_epsilon(explanation.repairs, scene.trace, op);
+    add_shift(explanation.repairs, scene.trace, op, 0, "the input of " + name);
+  }
+  return explanation;
+}
+
+}  // namespace nanhunt::rules

@@ -1,0 +1,122 @@
+#include <algorithm>
+
+#include "causes/rules.h"
+#include "causes/spectrum.h"
+
+namespace nanhunt::rules {
+namespace {
+
+constexpr int kNearbyOps = 8;
+
+bool factorises(const Node& node) {
+  return node.primitive == Primitive::Cholesky || node.primitive == Primitive::Lu;
+}
+
+bool needs_regular(const Node& node) {
+  return factorises(node) || node.primitive == Primitive::TriangularSolve;
+}
+
+// Frameworks split one call into a factorisation, solves and a check, so look at the whole call.
+std::optional<Place> factorisation_behind(const Scene& scene) {
+  if (scene.op == kNone) {
+    return std::nullopt;
+  }
+  const Trace& trace = scene.trace;
+  std::vector<int> candidates;
+  for (const int last : {scene.written_op(), scene.op}) {
+    for (int op = last; op >= std::max(last - kNearbyOps, 0); --op) {
+      if (trace.location(op) == trace.location(last)) {
+        candidates.push_back(op);
+      }
+    }
+  }
+  // log(det(a)), or a solve with a factor that another call made.
+  if (scene.is_birth_at({Primitive::Log, Primitive::TriangularSolve})) {
+    candidates.push_back(source_of_arg(scene.replay, scene.event.place, 0).place.op);
+  }
+  for (const auto test : {factorises, needs_regular}) {
+    for (const int op : candidates) {
+      if (const int slot = op == kNone ? kNone : find_slot(scene.replay.body(op), test);
+          slot != kNone) {
+        return Place{op, slot};
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+void add_jitter(Repairs& repairs, const Trace& trace, int op, int operand,
+                const std::vector<double>& spectrum) {
+  const double needed = std::max({-2 * spectrum.front(), 1e-6 * spectrum.back(), 1e-6});
+  const double least = std::pow(10, std::ceil(std::log10(needed)));
+  for (const double jitter : {least, 100 * least}) {
+    const SlotChange add = [jitter](NodeBuilder& nodes, int slot) {
+      if (nodes.type(slot).shape.size() < 2) {
+        return slot;
+      }
+      return nodes.apply(Primitive::Add,
+                         {slot, nodes.with_constant(Primitive::Mul, nodes.identity(slot), jitter)});
+    };
+    repairs.push_back({cat("Add ", number(jitter), " times the identity to the matrix"),
+                       [=, &trace](Editor& editor) {
+                         return operand != kNone &&
+                                editor.change_operand(runs_of_call(trace, op), operand, add, false);
+                       }});
+  }
+}
+
+}  // namespace
+
+std::optional<Explanation> singular_matrix(Scene& scene) {
+  const std::optional<Place> place = factorisation_behind(scene);
+  if (!place) {
+    return std::nullopt;
+  }
+  BodyValues values(scene.replay, place->op);
+  const Node& node = values.body().node(place->slot);
+  const Tensor& matrices = values.arg(place->slot, 0);
+  if (scene.replay.backend().scan(matrices).bad() > 0) {
+    return std::nullopt;
+  }
+  const bool needs_positive = node.primitive == Primitive::Cholesky;
+  const auto spectra = spectra_of(scene.replay.backend(), matrices,
+                                  needs_positive ? Primitive::Eigh : Primitive::Svd);
+
+  std::vector<int64_t> failing;
+  for (int64_t i = 0; i < std::ssize(spectra); ++i) {
+    const double noise = info(matrices.dtype).epsilon * static_cast<double>(spectra[i].size());
+    if (spectra[i].front() <= noise * spectra[i].back()) {
+      failing.push_back(i);
+    }
+  }
+  // A regular matrix with a negative determinant is indefinite, and has no log-determinant.
+  const bool negative_determinant =
+      failing.empty() && scene.is_birth_at({Primitive::Constant, Primitive::Log});
+  if (failing.empty() && !negative_determinant) {
+    return std::nullopt;
+  }
+  Explanation explanation{.headline = needs_positive ? "the matrix is not positive definite"
+                                                     : "the matrix is singular or indefinite",
+                          .label = "the determinant is not positive",
+                          .advice =
+                              "Look for repeated or collinear rows; add a multiple of the "
+                              "identity, or use a pseudo-inverse"};
+  if (negative_determinant) {
+    return explanation;
+  }
+
+  const std::vector<double>& spectrum = spectra[failing.front()];
+  explanation.label = cat("its ", needs_positive ? "eigenvalues" : "singular values", " run from ",
+                          number(spectrum.front()), " to ", number(spectrum.back()));
+  explanation.details = {{"smallest", spectrum.front()}, {"largest", spectrum.back()}};
+  if (spectra.size() > 1) {
+    explanation.notes.push_back(cat("this holds for ", failing.size(), " of ", spectra.size(),
+                                    " matrices, the first being number ", failing.front()));
+  }
+  explanation.shown = event_at_matrices(scene, {place->op, node.args[0]}, failing);
+  add_jitter(explanation.repairs, scene.trace, place->op,
+             operand_behind(values.body(), node.args[0]), spectrum);
+  return explanation;
+}
+
+}  // namespace nanhunt::rules

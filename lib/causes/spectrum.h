@@ -1,0 +1,18 @@
+// What the causes about matrices share.
+#pragma once
+
+#include "causes/scene.h"
+
+namespace nanhunt {
+
+// For each matrix of a batch, its eigenvalues or its singular values, ascending, in float64.
+std::vector<std::vector<double>> spectra_of(Backend& backend, const Tensor& matrices,
+                                            Primitive decomposition);
+
+// Marks these matrices of the batch at `place`, so that a report gives their rows.
+Event event_at_matrices(const Scene& scene, const Place& place, const std::vector<int64_t>& chosen);
+
+// The first node of the op that passes the test, or kNone.
+int find_slot(const Body* body, const NodeTest& test);
+
+}  // namespace nanhunt

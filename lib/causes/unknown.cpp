@@ -1,0 +1,46 @@
+#include "causes/rules.h"
+
+namespace nanhunt::rules {
+
+std::optional<Explanation> unknown(Scene& scene) {
+  if (scene.event.kind == Event::Kind::Raise) {
+    return Explanation{.headline = "an op raised an error",
+                       .label = "raised here",
+                       .advice = "The framework's message says what it refused"};
+  }
+  const std::string fill_it =
+      "Uninitialised memory, as from `empty`, can hold anything: write all of it, or start from "
+      "zeros";
+  if (scene.event.kind == Event::Kind::Leaf &&
+      scene.trace.leaves[scene.event.value].tensor == kNone) {
+    return Explanation{.headline = "NaN or Inf came from memory that nothing had written",
+                       .label = "leaves part of the tensor unwritten",
+                       .advice = fill_it};
+  }
+  if (scene.op != kNone && scene.site().kind == OpKind::Opaque &&
+      scene.trace.operands(scene.op).empty()) {
+    return Explanation{.headline = "a new tensor held NaN or Inf from the start",
+                       .label = "makes the tensor from no operand",
+                       .advice = fill_it};
+  }
+  if (scene.op != kNone && scene.site().kind == OpKind::External) {
+    return Explanation{.headline = "NaN or Inf was written from outside the framework",
+                       .label = "first reads the tensor after the write",
+                       .advice =
+                           "Look at what writes to this tensor's memory before this line: NumPy, "
+                           "an extension or a custom kernel"};
+  }
+  if (scene.op != kNone && scene.site().kind == OpKind::Opaque) {
+    const bool turned = scene.event.kind == Event::Kind::Turn;
+    return Explanation{.headline = "NaN or Inf was born in an op that nanhunt cannot look into",
+                       .label = turned
+                                    ? "gave NaN from operands that held only deliberate infinities"
+                                    : "gave NaN or Inf from finite operands",
+                       .advice = cat("See its operands with `nanhunt show --op ", scene.op, "`")};
+  }
+  return Explanation{.headline = "NaN or Inf was born here, for no reason that nanhunt knows",
+                     .label = scene.what_happened(),
+                     .advice = cat("See its operands with `nanhunt show --op ", scene.op, "`")};
+}
+
+}  // namespace nanhunt::rules

@@ -1,0 +1,26 @@
+#include "causes/zero_note.h"
+
+#include "blame/zeros.h"
+
+namespace nanhunt {
+
+void explain_zero(Scene& scene, Explanation& explanation) {
+  const std::optional<size_t> zero = scene.zero_at_pole();
+  if (!zero) {
+    return;
+  }
+  for (const ZeroOrigin& origin :
+       origins_of_zero(scene.replay, scene.arg_place(*zero), scene.arg_position(*zero))) {
+    BodyValues values(scene.replay, origin.place.op);
+    const Node& node = values.body().node(origin.place.slot);
+    if (origin.place.op != scene.op && info(node.primitive).family == Family::Element &&
+        node.primitive != Primitive::Select && node.primitive != Primitive::Convert) {
+      explanation.notes.push_back(
+          cat("the zero comes from ", op_and_place(scene.trace, origin.place.op), ", where ",
+              expression_at(values, origin.place.slot, origin.position), " is 0"));
+      return;
+    }
+  }
+}
+
+}  // namespace nanhunt

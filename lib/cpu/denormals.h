@@ -1,0 +1,27 @@
+// The processor's flush-to-zero mode.
+#pragma once
+
+namespace nanhunt::cpu {
+
+#if defined(__x86_64__) || defined(__aarch64__)
+inline constexpr bool kHardwareFlushes = true;
+#else
+inline constexpr bool kHardwareFlushes = false;
+#endif
+
+bool flushing_denormals();
+
+// Sets the mode of this thread for as long as it lives.
+class DenormalMode {
+ public:
+  explicit DenormalMode(bool flush);
+  ~DenormalMode();
+  DenormalMode(const DenormalMode&) = delete;
+  DenormalMode& operator=(const DenormalMode&) = delete;
+
+ private:
+  bool before_;
+  bool flush_;
+};
+
+}  // namespace nanhunt::cpu

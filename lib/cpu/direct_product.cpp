@@ -1,0 +1,212 @@
+// A matrix product that looks up the elements of its right operand by position. A convolution's
+// unfolded input is many times the size of the input, and this way it is never made.
+#include "cpu/unfolded.h"
+
+namespace nanhunt::cpu {
+namespace {
+
+// The kernel's sums fill 12 of the 16 vector registers that AVX2 has.
+constexpr int64_t kColumns = 6;
+constexpr int64_t kVectors = 2;
+// What the kernel reads of `right` stays in the first-level cache, and the rest in the second.
+constexpr int64_t kDepthTile = 192;
+constexpr int64_t kRowTile = 64;
+
+struct Positions {
+  std::vector<int64_t> rows;
+  std::vector<int64_t> columns;
+
+  void list(const UnfoldedPart& matrix) {
+    matrix.rows.list_positions(rows);
+    matrix.columns.list_positions(columns);
+  }
+};
+
+// The kernel always computes a whole block. What it makes of the repeats is dropped.
+void repeat_last(std::vector<int64_t>& positions, int64_t unit) {
+  positions.resize(divide_up(std::ssize(positions), unit) * unit, positions.back());
+}
+
+constexpr int64_t kQuad = 4;
+
+// Whether four consecutive positions start there.
+bool starts_quad(const std::vector<int64_t>& positions, int64_t first) {
+  const int64_t* at = &positions[first];
+  return first + kQuad <= std::ssize(positions) && at[1] == at[0] + 1 && at[2] == at[0] + 2 &&
+         at[3] == at[0] + 3;
+}
+
+// Element j at from(i) goes to element i at to(j).
+template <typename T>
+void transpose_quads(const auto& from, const auto& to) {
+  using Quad [[gnu::vector_size(kQuad * sizeof(T)), gnu::aligned(sizeof(T))]] = T;
+  Quad pairs[kQuad];
+  for (int i = 0; i < kQuad; i += 2) {
+    const Quad& even = *reinterpret_cast<const Quad*>(from(i));
+    const Quad& odd = *reinterpret_cast<const Quad*>(from(i + 1));
+    pairs[i] = __builtin_shufflevector(even, odd, 0, 4, 1, 5);
+    pairs[i + 1] = __builtin_shufflevector(even, odd, 2, 6, 3, 7);
+  }
+  const Quad quads[kQuad] = {__builtin_shufflevector(pairs[0], pairs[2], 0, 1, 4, 5),
+                             __builtin_shufflevector(pairs[0], pairs[2], 2, 3, 6, 7),
+                             __builtin_shufflevector(pairs[1], pairs[3], 0, 1, 4, 5),
+                             __builtin_shufflevector(pairs[1], pairs[3], 2, 3, 6, 7)};
+  for (int j = 0; j < kQuad; ++j) {
+    *reinterpret_cast<Quad*>(to(j)) = quads[j];
+  }
+}
+
+template <typename T, size_t kVectorBytes>
+class DirectProduct {
+ public:
+  static void run(const UnfoldedPart& left, const UnfoldedPart& right, const UnfoldedPart& result) {
+    thread_local Positions of_left;
+    thread_local Positions of_right;
+    thread_local Positions of_result;
+    right.columns.list_positions(of_right.columns);
+    repeat_last(of_right.columns, kColumns);
+    const int64_t width = std::ssize(of_right.columns);
+    T* panels = reinterpret_cast<T*>(thread_scratch((kDepthTile + width) * kRowTile * sizeof(T)));
+    T* sums = panels + kDepthTile * kRowTile;
+    result.columns.list_positions(of_result.columns);
+
+    const Tiling rows(result.rows.size(), kRowTile, kPanelRows);
+    const Tiling depths(left.columns.size(), kDepthTile);
+    for (int64_t row = 0; row < rows.count(); ++row) {
+      for (int64_t depth = 0; depth < depths.count(); ++depth) {
+        of_left.list(left.part(rows[row], depths[depth]));
+        repeat_last(of_left.rows, kPanelRows);
+        pack(reinterpret_cast<const T*>(left.buffer), of_left, panels);
+        right.rows.part(depths[depth]).list_positions(of_right.rows);
+        multiply_panels(panels, rows[row].length, reinterpret_cast<const T*>(right.buffer),
+                        of_right, sums, depth > 0);
+      }
+      result.rows.part(rows[row]).list_positions(of_result.rows);
+      unpack(sums, of_result, reinterpret_cast<T*>(result.buffer));
+    }
+  }
+
+ private:
+  using Vector [[gnu::vector_size(kVectorBytes), gnu::may_alias]] = T;
+  static constexpr int64_t kPanelRows = kVectors * kVectorBytes / sizeof(T);
+  static_assert(kRowTile % kPanelRows == 0);
+
+  // A panel holds kPanelRows rows of `left`, column by column.
+  static void pack(const T* left, const Positions& at, T* panels) {
+    const int64_t depth = std::ssize(at.columns);
+    for (int64_t first = 0; first < std::ssize(at.rows); first += kPanelRows) {
+      T* panel = panels + first * depth;
+      const int64_t* rows = &at.rows[first];
+      for (int64_t k = 0; k < depth;) {
+        if (starts_quad(at.columns, k)) {
+          for (int64_t row = 0; row < kPanelRows; row += kQuad) {
+            transpose_quads<T>([&](int i) { return left + rows[row + i] + at.columns[k]; },
+                               [&](int i) { return panel + (k + i) * kPanelRows + row; });
+          }
+          k += kQuad;
+        } else {
+          for (int64_t row = 0; row < kPanelRows; ++row) {
+            panel[k * kPanelRows + row] = left[rows[row] + at.columns[k]];
+          }
+          ++k;
+        }
+      }
+    }
+  }
+
+  // `sums` holds kRowTile rows, column by column.
+  static void multiply_panels(const T* panels, int64_t height, const T* right, const Positions& at,
+                              T* sums, bool accumulate) {
+    for (size_t column = 0; column < at.columns.size(); column += kColumns) {
+      for (int64_t row = 0; row < height; row += kPanelRows) {
+        kernel(reinterpret_cast<const Vector*>(panels + row * at.rows.size()), right, at.rows,
+               &at.columns[column], sums + column * kRowTile + row, accumulate);
+      }
+    }
+  }
+
+  static void kernel(const Vector* panel, const T* right, const std::vector<int64_t>& rows,
+                     const int64_t* columns, T* sums, bool accumulate) {
+    Vector totals[kColumns][kVectors] = {};
+    const T* starts[kColumns];
+    for (int64_t column = 0; column < kColumns; ++column) {
+      starts[column] = right + columns[column];
+    }
+    for (const int64_t row : rows) {
+      for (int64_t column = 0; column < kColumns; ++column) {
+        for (int64_t i = 0; i < kVectors; ++i) {
+          totals[column][i] += panel[i] * starts[column][row];
+        }
+      }
+      panel += kVectors;
+    }
+    for (int64_t column = 0; column < kColumns; ++column) {
+      auto* target = reinterpret_cast<Vector*>(sums + column * kRowTile);
+      for (int64_t i = 0; i < kVectors; ++i) {
+        target[i] = accumulate ? target[i] + totals[column][i] : totals[column][i];
+      }
+    }
+  }
+
+  static void unpack(const T* __restrict sums, const Positions& at, T* __restrict result) {
+    const int64_t height = std::ssize(at.rows);
+    const int64_t width = std::ssize(at.columns);
+    for (int64_t first = 0; first < height; first += kQuad) {
+      const int64_t last = std::min(first + kQuad, height);
+      for (int64_t column = 0; column < width;) {
+        if (last == first + kQuad && starts_quad(at.columns, column)) {
+          transpose_quads<T>(
+              [&](int i) { return sums + (column + i) * kRowTile + first; },
+              [&](int i) { return result + at.rows[first + i] + at.columns[column]; });
+          column += kQuad;
+        } else {
+          for (int64_t row = first; row < last; ++row) {
+            result[at.rows[row] + at.columns[column]] = sums[column * kRowTile + row];
+          }
+          ++column;
+        }
+      }
+    }
+  }
+};
+
+template <size_t kVectorBytes>
+void multiply_with_vectors(const UnfoldedPart& left, const UnfoldedPart& right,
+                           const UnfoldedPart& result) {
+  if (result.dtype == DType::Float32) {
+    DirectProduct<float, kVectorBytes>::run(left, right, result);
+  } else {
+    DirectProduct<double, kVectorBytes>::run(left, right, result);
+  }
+}
+
+#if defined(__x86_64__) && !defined(NANHUNT_PORTABLE)
+[[gnu::flatten, gnu::target("avx512f,fma")]] void multiply_with_avx512(const UnfoldedPart& left,
+                                                                       const UnfoldedPart& right,
+                                                                       const UnfoldedPart& result) {
+  multiply_with_vectors<64>(left, right, result);
+}
+
+[[gnu::flatten, gnu::target("avx2,fma")]] void multiply_with_avx2(const UnfoldedPart& left,
+                                                                  const UnfoldedPart& right,
+                                                                  const UnfoldedPart& result) {
+  multiply_with_vectors<32>(left, right, result);
+}
+#endif
+
+}  // namespace
+
+void multiply_direct(const UnfoldedPart& left, const UnfoldedPart& right,
+                     const UnfoldedPart& result) {
+#if defined(__x86_64__) && !defined(NANHUNT_PORTABLE)
+  if (__builtin_cpu_supports("avx512f")) {
+    return multiply_with_avx512(left, right, result);
+  }
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    return multiply_with_avx2(left, right, result);
+  }
+#endif
+  multiply_with_vectors<16>(left, right, result);
+}
+
+}  // namespace nanhunt::cpu

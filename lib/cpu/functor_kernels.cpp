@@ -1,0 +1,155 @@
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <limits>
+
+// glibc announces its vector functions only under -ffast-math, which would break NaN and Inf.
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && !defined(NANHUNT_PORTABLE)
+#if __GLIBC_PREREQ(2, 35)
+#define NANHUNT_LIBMVEC extern "C" __attribute__((simd("notinbranch"), const))
+#define NANHUNT_LIBMVEC_1(name)                  \
+  NANHUNT_LIBMVEC float name##f(float) noexcept; \
+  NANHUNT_LIBMVEC double name(double) noexcept
+#define NANHUNT_LIBMVEC_2(name)                         \
+  NANHUNT_LIBMVEC float name##f(float, float) noexcept; \
+  NANHUNT_LIBMVEC double name(double, double) noexcept
+NANHUNT_LIBMVEC_1(exp);
+NANHUNT_LIBMVEC_1(expm1);
+NANHUNT_LIBMVEC_1(log);
+NANHUNT_LIBMVEC_1(log1p);
+NANHUNT_LIBMVEC_1(sin);
+NANHUNT_LIBMVEC_1(cos);
+NANHUNT_LIBMVEC_1(tanh);
+NANHUNT_LIBMVEC_1(erf);
+NANHUNT_LIBMVEC_1(erfc);
+NANHUNT_LIBMVEC_2(pow);
+#endif
+#endif
+
+#include "cpu/block_loops.h"
+#include "kernels/conversions.h"
+#include "kernels/functor_table.h"
+
+namespace nanhunt::cpu {
+namespace {
+
+using namespace functors;
+
+template <typename T, typename... Others>
+constexpr bool kIsOneOf = (std::is_same_v<T, Others> || ...);
+
+template <typename Functor>
+constexpr bool kCallsLibmvec =
+    kIsOneOf<Functor, Exp, Expm1, Log, Log1p, Sin, Cos, Tanh, Logistic, Erf, Erfc, Pow>;
+
+template <typename Functor>
+constexpr bool kStaysScalar =
+    kIsOneOf<Functor, Sinh, Cosh, Cbrt, Asinh, Tan, Asin, Acos, Acosh, Atanh, Erfinv, Atan, Lgamma,
+             Digamma, Atan2, Nextafter, Hypot, Rem, Pow, Complex, LogAddExp>;
+
+// libmvec turns scalar where exp underflows, as it does on half of a masked attention score.
+struct MaskedExp {
+  float operator()(float x) const {
+    constexpr float kAlwaysZero = -104;
+    const uint32_t keep = x < kAlwaysZero ? 0 : UINT32_MAX;
+    const auto masked = [&](float y) {
+      return std::bit_cast<float>(std::bit_cast<uint32_t>(y) & keep);
+    };
+    return masked(Exp{}(masked(x)));
+  }
+};
+
+template <typename Narrow>
+struct NextNarrow {
+  float operator()(float from, float toward) const { return next_narrow<Narrow>(from, toward); }
+};
+
+struct Flush {
+  template <RealNumber T>
+  T operator()(T x) const {
+    return std::fabs(x) < std::numeric_limits<T>::min() ? std::copysign(T{0}, x) : x;
+  }
+};
+
+constexpr int64_t kWhole = 64;
+
+template <typename Functor, typename T>
+NANHUNT_SIMD void whole_pieces(T* __restrict out, const T* __restrict x, const T* __restrict y,
+                               int64_t pieces) {
+  for (int64_t start = 0; start < pieces * kWhole; start += kWhole) {
+    for (int64_t i = 0; i < kWhole; ++i) {
+      out[start + i] = call_functor<Functor>(x + start, y + start, i);
+    }
+  }
+}
+
+// Vector and scalar maths differ in the last bits. Padding the tail keeps an element's result
+// independent of where in a block it lies.
+template <typename Functor, typename T>
+void padded_loop(void* result, const void* first, const void* second, const void* /*third*/,
+                 int64_t count) {
+  auto* out = static_cast<T*>(result);
+  const auto* x = static_cast<const T*>(first);
+  const auto* y = static_cast<const T*>(kIsUnary<Functor, T> ? first : second);
+  whole_pieces<Functor>(out, x, y, count / kWhole);
+  const int64_t done = count / kWhole * kWhole;
+  if (done < count) {
+    std::array<T, kWhole> padded_x;
+    std::array<T, kWhole> padded_y;
+    std::array<T, kWhole> padded_out;
+    std::fill(std::copy(x + done, x + count, padded_x.begin()), padded_x.end(), 1);
+    std::fill(std::copy(y + done, y + count, padded_y.begin()), padded_y.end(), 1);
+    whole_pieces<Functor>(padded_out.data(), padded_x.data(), padded_y.data(), 1);
+    std::copy_n(padded_out.begin(), count - done, out + done);
+  }
+}
+
+template <typename Functor, typename T>
+BlockKernel kernel_for() {
+  if constexpr (!kIsUnary<Functor, T> && !kIsBinary<Functor, T>) {
+    throw std::logic_error("the type rules let an unsupported type through");
+  } else if constexpr (std::is_same_v<Functor, Exp> && std::is_same_v<T, float>) {
+    return padded_loop<MaskedExp, T>;
+  } else if constexpr (kCallsLibmvec<Functor> && RealNumber<T>) {
+    return padded_loop<Functor, T>;
+  } else if constexpr (kStaysScalar<Functor>) {
+    return scalar_loop<Functor, T>;
+  } else {
+    return loop_for<Functor, T>();
+  }
+}
+
+BlockKernel narrow_nextafter_kernel(DType dtype) {
+  return visit_dtype(dtype, []<typename T>(std::type_identity<T>) -> BlockKernel {
+    if constexpr (kIsNarrowFloat<T>) {
+      return scalar_loop<NextNarrow<T>, float>;
+    }
+    return nullptr;
+  });
+}
+
+}  // namespace
+
+BlockKernel functor_kernel(const Node& node, DType dtype) {
+  if (node.primitive == Primitive::Nextafter && is_narrow_float(dtype)) {
+    return narrow_nextafter_kernel(dtype);
+  }
+  return visit_functor(node, [&]<typename Functor>(Functor) {
+    return visit_compute_type(
+        dtype, []<typename T>(std::type_identity<T>) { return kernel_for<Functor, T>(); });
+  });
+}
+
+BlockKernel combine_kernel(Combine combine, bool ignore_nan, DType dtype) {
+  return visit_combiner(combine, ignore_nan, [&]<typename Functor>(Functor) {
+    return visit_compute_type(
+        dtype, []<typename T>(std::type_identity<T>) { return kernel_for<Functor, T>(); });
+  });
+}
+
+BlockKernel flush_kernel(DType dtype) {
+  return dtype == DType::Float64 ? loop_for<Flush, double>() : loop_for<Flush, float>();
+}
+
+}  // namespace nanhunt::cpu

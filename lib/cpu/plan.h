@@ -1,0 +1,101 @@
+// A plan: the steps that compute one body, for given strides of its operands and destinations.
+#pragma once
+
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "cpu/buffer_pool.h"
+#include "cpu/thread_pool.h"
+#include "tensor/counts.h"
+
+namespace nanhunt::cpu {
+
+// Where a tensor will lie when the plan runs.
+struct Place {
+  int buffer = 0;
+  DType dtype = DType::Float32;
+  Layout layout;
+
+  const Shape& shape() const { return layout.shape; }
+  int64_t size() const { return layout.size(); }
+  Place with_layout(Layout other) const { return {buffer, dtype, std::move(other)}; }
+  Place broadcast_to(const Shape& target) const { return with_layout(layout.broadcast_to(target)); }
+};
+
+// What a step sees of a running plan.
+struct Frame {
+  ThreadPool& threads;
+  std::span<std::byte* const> buffers;
+  std::span<Counts> counts;  // One for each destination.
+
+  // Does not own its memory.
+  Tensor tensor(const Place& place) const {
+    return {place.dtype, place.layout, {std::shared_ptr<void>(), buffers[place.buffer]}};
+  }
+};
+
+inline constexpr int kNotScanned = -1;
+
+class Plan {
+ public:
+  using Action = std::function<void(const Frame&)>;
+  using Kernel =
+      std::function<void(ThreadPool&, std::span<const Tensor> args, const Tensor& result)>;
+
+  // Keeps only their types and strides.
+  Plan(std::span<const Tensor> operands, std::span<const Tensor> destinations);
+
+  const Place& operand(size_t number) const { return operands_[number]; }
+  const std::vector<Place>& destinations() const { return destinations_; }
+
+  // Allocated for its first step and freed after its last.
+  Place temporary(DType dtype, const Layout& dense);
+  Place temporary(DType dtype, const Shape& shape) {
+    return temporary(dtype, Layout::row_major(shape));
+  }
+  Place constant(const Tensor& scalar);
+
+  // A step that uses those buffers. It must announce what it writes with `scan_when_written`.
+  void add_step(const std::vector<int>& buffers, Action action);
+  // The entry of Frame::counts to which the writer of the place must add it, or kNotScanned.
+  int scan_when_written(const Place& place);
+  // A step that writes or updates `result` without scanning it.
+  void add_kernel(std::vector<Place> args, const Place& result, Kernel kernel);
+  // Call after the last step.
+  void finish();
+
+  bool accepts(std::span<const Tensor> operands, std::span<const Tensor> destinations) const;
+  std::vector<Counts> run(ThreadPool& threads, BufferPool& pool, std::span<const Tensor> operands,
+                          std::span<const Tensor> destinations);
+
+ private:
+  struct Step {
+    Action action;
+    std::vector<int> allocated{};
+    std::vector<int> freed{};
+  };
+  struct Temporary {
+    int buffer;
+    int64_t bytes;
+    int first_step = -1;
+    int last_step = -1;
+  };
+
+  int add_buffer(std::byte* address);
+  int destination_of(const Place& place) const;
+  void run_steps(const Frame& frame, BufferPool& pool);
+
+  std::vector<Place> operands_;
+  std::vector<Place> destinations_;
+  // For each destination, the elements that were scanned as they were written.
+  std::vector<int64_t> scanned_;
+  std::vector<bool> needs_scan_;
+  std::vector<Tensor> constants_;
+  std::vector<Temporary> temporaries_;
+  std::vector<int> temporary_of_;  // For each buffer, or -1.
+  std::vector<std::byte*> buffers_;
+  std::vector<Step> steps_;
+};
+
+}  // namespace nanhunt::cpu

@@ -1,0 +1,28 @@
+// The order in which a loop visits its elements.
+#pragma once
+
+#include "tensor/layout.h"
+
+namespace nanhunt::cpu {
+
+class Walk {
+ public:
+  // The axes, from the outermost to the innermost.
+  explicit Walk(Shape order) : order_(std::move(order)) {}
+
+  // If the walk would cut across this layout's rows, as in a transposition, makes it go tile by
+  // tile, so that a cache line is used up once it is loaded.
+  void tile_if_across(const Layout& layout);
+
+  // A layout of the same elements whose row-major order is that of the walk.
+  Layout arrange(const Layout& layout) const;
+
+ private:
+  Shape order_;
+  // With tiles: their second axis, as a position in the order, and their size.
+  size_t across_ = 0;
+  int64_t height_ = 1;
+  int64_t width_ = 1;
+};
+
+}  // namespace nanhunt::cpu

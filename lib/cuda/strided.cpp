@@ -1,0 +1,54 @@
+#include "cuda/strided.h"
+
+#include <bit>
+
+#include "tensor/error.h"
+
+namespace nanhunt::cuda {
+
+Strided strided(const Tensor& tensor) {
+  Strided result{};
+  result.buffer = tensor.memory.get();
+  result.offset = tensor.layout.offset;
+  result.element_bytes = static_cast<int16_t>(info(tensor.dtype).bytes);
+  result.rank = 1;
+  result.has_31_bit_positions = tensor.size() <= INT32_MAX;
+  if (tensor.size() <= 1) {
+    return result;
+  }
+  const Layout flat = tensor.layout.coalesced();
+  if (flat.shape.size() > kMaxAxes) {
+    throw Unsupported(cat("more than ", kMaxAxes, " strided axes"));
+  }
+  result.rank = static_cast<int16_t>(flat.shape.size());
+  for (int number = 0; number < result.rank; ++number) {
+    Strided::Axis& axis = result.axes[number];
+    axis.length = flat.shape[result.rank - 1 - number];
+    axis.stride = flat.strides[result.rank - 1 - number];
+    if (result.has_31_bit_positions) {
+      // Granlund and Montgomery's division by an invariant integer.
+      const auto length = static_cast<uint64_t>(axis.length);
+      axis.shift = std::bit_width(length - 1);
+      axis.multiplier =
+          static_cast<uint32_t>(((std::bit_ceil(length) - length) << 32) / length + 1);
+    }
+  }
+  return result;
+}
+
+Layout reordered(const Layout& layout, const Shape& order) {
+  Layout result = layout;
+  for (size_t axis = 0; axis < order.size(); ++axis) {
+    result.shape[axis] = layout.shape[order[axis]];
+    result.strides[axis] = layout.strides[order[axis]];
+  }
+  return result;
+}
+
+Layout sliced(Layout layout, int64_t axis, int64_t begin, int64_t length) {
+  layout.offset += begin * layout.strides[axis];
+  layout.shape[axis] = length;
+  return layout;
+}
+
+}  // namespace nanhunt::cuda

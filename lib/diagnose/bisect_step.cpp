@@ -1,0 +1,293 @@
+#include <algorithm>
+
+#include "diagnose/agreement.h"
+#include "diagnose/bisect.h"
+#include "diagnose/profile.h"
+#include "diagnose/proof.h"
+#include "diagnose/second_opinion.h"
+#include "diagnose/verdict.h"
+#include "diagnose/warnings.h"
+
+namespace nanhunt {
+namespace {
+
+constexpr size_t kMostFindings = 5;
+constexpr int kMostTrials = 12;
+
+// A fault, with its recurrences elsewhere in the step, and how their elements were made harmless.
+struct Group {
+  std::vector<Fault> faults;
+  int way = 0;
+  std::unique_ptr<Replay> found_in;  // Null for the base.
+};
+
+// Finds the faults one after another, each in a replay with the earlier ones made harmless.
+class Investigation {
+ public:
+  Investigation(Session& session, Replay& base, Fault first) : session_(session), base_(base) {
+    groups_.emplace_back().faults.push_back(std::move(first));
+  }
+
+  std::vector<Finding> findings() {
+    const std::string unprovable = groups_.front().faults.front().explanation.unprovable;
+    const Proof all_gone = unprovable.empty() ? uncover() : Proof{std::nullopt, unprovable};
+    std::vector<Finding> all;
+    for (size_t index = 0; index < groups_.size(); ++index) {
+      const Fault& fault = groups_[index].faults.front();
+      Finding finding = fault.finding;
+      const WhatIf others = edits_without(index).value_or(WhatIf{});
+      finding.confirmed = all_gone;
+      if (all_gone.holds == true && groups_.size() > 1) {
+        finding.confirmed = prove(base_, others, *edits_without(kAll)).first;
+      }
+      session_.set_task("trying repairs");
+      finding.fix = unprovable.empty() ? choose_fix(base_, others, fault)
+                                       : Fix{finding.advice, {std::nullopt, unprovable}, ""};
+      if (finding.fix.verified.holds == true && groups_.size() > 1) {
+        finding.fix.effect += " (with the other findings made harmless)";
+      }
+      const auto is_stopgap = [&](const Repair& repair) {
+        return repair.replaces_rows && repair.summary == finding.fix.summary;
+      };
+      if (std::ranges::any_of(fault.explanation.repairs, is_stopgap)) {
+        finding.details.emplace("fix_changes", std::string("data"));
+      }
+      if (finding.samples && unprovable.empty()) {
+        finding.samples_verified = rows_are_guilty(base_, others, fault);
+        add_rows_of_recurrences(groups_[index], finding);
+      }
+      all.push_back(std::move(finding));
+    }
+    return all;
+  }
+
+ private:
+  static constexpr size_t kAll = SIZE_MAX;
+
+  // The trail prefers NaN, so it passes over a row in which the same op gave Inf.
+  static void add_rows_of_recurrences(const Group& group, Finding& finding) {
+    for (const Fault& other : group.faults) {
+      const bool same_op = other.event.place.op == group.faults.front().event.place.op;
+      if (same_op && other.finding.cause == finding.cause && other.finding.samples &&
+          finding.samples) {
+        std::vector<int64_t> rows;
+        std::ranges::set_union(*finding.samples, *other.finding.samples, std::back_inserter(rows));
+        finding.samples = std::move(rows);
+      }
+    }
+  }
+
+  std::optional<WhatIf> edits_without(size_t left_out) {
+    WhatIf edits;
+    for (size_t index = 0; index < groups_.size(); ++index) {
+      for (const Fault& fault : groups_[index].faults) {
+        if (index != left_out && !make_harmless(base_, fault, groups_[index].way, edits)) {
+          return std::nullopt;
+        }
+      }
+    }
+    return edits;
+  }
+
+  // Whether a symptom remains once every fault that can be found is harmless.
+  Proof uncover() {
+    session_.set_task("confirming");
+    for (int trials = 0; trials < kMostTrials; ++trials) {
+      std::optional<WhatIf> edits = edits_without(kAll);
+      if (!edits) {
+        return {std::nullopt, "the op is opaque"};
+      }
+      auto [proof, trial] = prove(base_, {}, std::move(*edits));
+      if (proof.holds != false) {
+        return proof;
+      }
+      if (!take_in(std::move(trial)) && ++groups_.back().way == kScrubWays) {
+        --groups_.back().way;
+        break;
+      }
+    }
+    if (meets_other_rank_) {
+      return {std::nullopt, "the step also receives NaN or Inf that this trace cannot undo"};
+    }
+    return {false, ""};
+  }
+
+  // Gives false if what remains may be the doing of the harmless values themselves.
+  bool take_in(Trial trial) {
+    std::optional<Fault> next;
+    try {
+      next = find_fault(*trial.replay, *trial.symptom);
+    } catch (const Unavailable&) {
+      return false;
+    }
+    if (!next) {
+      return false;
+    }
+    if (next->finding.cause == kFromAnotherRank) {
+      meets_other_rank_ = true;
+      return false;
+    }
+    const auto same = std::ranges::find_if(
+        groups_, [&](const Group& group) { return is_recurrence(group.faults.front(), *next); });
+    if (same != groups_.end()) {
+      const bool is_new = std::ranges::none_of(same->faults, [&](const Fault& fault) {
+        return fault.event.place.op == next->event.place.op &&
+               fault.event.value == next->event.value &&
+               fault.event.classes() == next->event.classes();
+      });
+      if (is_new) {
+        same->faults.push_back(std::move(*next));
+      }
+      return is_new;
+    }
+    if (groups_.size() == kMostFindings || !is_independent(*trial.replay, next->event)) {
+      return false;
+    }
+    Group& group = groups_.emplace_back();
+    group.faults.push_back(std::move(*next));
+    group.found_in = std::move(trial.replay);
+    return true;
+  }
+
+  static bool is_recurrence(const Fault& known, const Fault& other) {
+    // What is left of a mask once its NaN is gone, and the next overflow of a value that is too
+    // large.
+    const bool same_mask = known.event.kind == Event::Kind::Turn && other.deliberate;
+    if (same_mask ||
+        (known.overflowed && other.overflowed && known.finding.samples == other.finding.samples)) {
+      return true;
+    }
+    const std::optional<Frame>& here = known.finding.location;
+    const std::optional<Frame>& there = other.finding.location;
+    if (known.finding.cause != other.finding.cause) {
+      return false;
+    }
+    return known.event.kind == Event::Kind::Leaf ||
+           (here && there && here->file == there->file && here->line == there->line);
+  }
+
+  // Whether the values that the event was born from are those of the unedited step.
+  bool is_independent(Replay& changed, const Event& event) {
+    const int op = event.place.op;
+    if (event.kind == Event::Kind::Leaf || !changed.reads_changed(op)) {
+      return true;
+    }
+    if (event.place.slot == kNone || changed.edits().ops.contains(op)) {
+      return false;
+    }
+    BodyValues now(changed, op);
+    BodyValues before(base_, op);
+    const int slot = event.place.slot;
+    const Node& node = now.body().node(slot);
+    const std::vector<bool> is_gradient = GradientFlow(base_.trace()).slots(op, now.body());
+    const Mask element = only(first_marked(event.marks), std::ssize(event.marks));
+    try {
+      for (size_t arg = 0; arg < node.args.size(); ++arg) {
+        const Mask sources = Dependence(now, slot, arg).backward(element);
+        for (int64_t at = 0; at < std::ssize(sources) && !is_gradient[node.args[arg]]; ++at) {
+          if (sources[at] != 0 &&
+              now.arg(slot, arg).complex_at(at) != before.arg(slot, arg).complex_at(at)) {
+            return false;
+          }
+        }
+      }
+    } catch (const Unavailable&) {
+      return false;
+    }
+    return !std::ranges::all_of(node.args, [&](int arg) { return is_gradient[arg]; }) &&
+           !(is_gradient[slot] && info(node.primitive).family == Family::Product);
+  }
+
+  Session& session_;
+  Replay& base_;
+  std::vector<Group> groups_;
+  bool meets_other_rank_ = false;
+};
+
+Finding without_proof(const Fault& fault, const std::string& reason) {
+  Finding finding = fault.finding;
+  const std::vector<Repair>& repairs = fault.explanation.repairs;
+  finding.confirmed = {std::nullopt, reason};
+  const bool has_repair = !repairs.empty() && !repairs.front().replaces_rows;
+  finding.fix = {has_repair ? repairs.front().summary : finding.advice, finding.confirmed, ""};
+  return finding;
+}
+
+std::vector<Finding> findings_of(Session& session, Replay& base,
+                                 const std::optional<Symptom>& symptom) {
+  const std::string no_proof = base.has_run() ? "the replay itself ends finite" : "--no-replay";
+  session.set_task("following the trail");
+  try {
+    if (std::optional<Fault> fault = symptom ? find_fault(base, *symptom) : std::nullopt) {
+      if (!base.has_run()) {
+        return {without_proof(*fault, no_proof)};
+      }
+      return Investigation(session, base, std::move(*fault)).findings();
+    }
+  } catch (const Unavailable&) {
+    // The recorded counts may still place it.
+  }
+  if (const std::optional<Fault> fault = find_recorded_fault(base, symptom)) {
+    return {without_proof(*fault, no_proof)};
+  }
+  return {};
+}
+
+}  // namespace
+
+Report bisect_step(Session& session) {
+  const Trace& trace = session.trace();
+  ReplayOptions options = session.replay_options();
+  options.keep_values = true;
+  Replay base(trace, session.backend(), options);
+  if (session.settings().replay) {
+    base.run();
+  }
+
+  Report report;
+  report.trace = trace.path;
+  report.step = trace.summary.step;
+  report.ops = tally_ops(trace);
+  report.traces_found = 1;
+  report.traces_replayed = base.has_run() ? 1 : 0;
+  report.notes = notes_on(trace);
+  note_host_runs(session.backend(), report.notes);
+  const std::optional<Symptom> symptom = find_symptom(base);
+  const Verdict verdict = verdict_of(base, symptom);
+  if (verdict == Verdict::Found || (verdict == Verdict::Inconclusive && !symptom)) {
+    report.findings = findings_of(session, base, symptom);
+  }
+  if (!report.findings.empty() && report.findings.front().cause == kFromAnotherRank) {
+    report.arrival = report.findings.front().op->index;
+    report.findings.clear();
+  }
+  if (verdict != Verdict::Clean) {
+    report.verdict = report.findings.empty() ? Verdict::Inconclusive : Verdict::Found;
+  }
+  if (base.has_run()) {
+    report.warnings = silent_index_warnings(base);
+    if (const std::vector<Disagreement> all = disagreements(base); !all.empty()) {
+      report.notes.push_back(cat("replay and recording differ in ",
+                                 counted(std::ssize(all), "place"), "; first, ",
+                                 describe(all.front())));
+    }
+  }
+  if (report.verdict == Verdict::Inconclusive && report.arrival == kNone) {
+    const std::optional<RecordedSymptom>& recorded = trace.summary.symptom;
+    report.notes.push_back(
+        symptom ? "on replay, NaN or Inf " + describe(base, *symptom) +
+                      ", but no op can be blamed for the recorded run"
+                : cat("the run failed when recorded",
+                      recorded ? " (" + recorded->kind + ": " + recorded->name + ")" : "",
+                      ", but the replay ends finite"));
+  }
+  if (base.has_run()) {
+    add_second_opinion(session, base, report);
+  }
+  if (session.settings().profile) {
+    add_profile(base, report);
+  }
+  return report;
+}
+
+}  // namespace nanhunt

@@ -1,0 +1,379 @@
+#include "diagnose/fault.h"
+
+#include <algorithm>
+
+#include "blame/recorded.h"
+#include "blame/rows.h"
+#include "causes/causes.h"
+#include "causes/repairs.h"
+#include "diagnose/verdict.h"
+
+namespace nanhunt {
+namespace {
+
+constexpr size_t kMostFlagOps = 64;
+constexpr int64_t kPathEnd = 500;
+
+// The first result of the op that holds NaN or Inf, else its first.
+OpSummary summarize_bad_result(const Replay& replay, int op) {
+  for (const Result& result : replay.trace().results(op)) {
+    const std::optional<Counts> counts = replay.known_counts(result.view.value);
+    if (counts && counts->bad() > 0) {
+      return summarize(replay.trace(), op, *counts, result.view.value);
+    }
+  }
+  return summarize(replay.trace(), op);
+}
+
+bool reads_nan(Replay& replay, int op) {
+  return replay.has_run() && std::ranges::any_of(replay.operands(op), [&](const Tensor& operand) {
+           return replay.backend().scan(operand).nan > 0;
+         });
+}
+
+int first_reader(const Trace& trace, const Trail& trail, int leaf) {
+  if (const auto found = trail.first_reader.find(leaf); found != trail.first_reader.end()) {
+    return found->second;
+  }
+  for (int op = 0; op < trace.op_count(); ++op) {
+    if (std::ranges::count(trace.operands(op), leaf, &View::value) > 0 ||
+        std::ranges::count(trace.results(op), leaf, &Result::base) > 0) {
+      return op;
+    }
+  }
+  return kNone;
+}
+
+void place_at_op(Replay& replay, int op, Finding& finding) {
+  const Trace& trace = replay.trace();
+  finding.phase = trace.site(op).phase;
+  finding.op = summarize_bad_result(replay, op);
+  finding.location = finding.op->location;
+  finding.stack = trace.stack(op);
+  finding.iteration = trace.iteration(op);
+  if (const int written = written_op(trace, op); written != op) {
+    finding.gradient_of = trace.site(written).name;
+  }
+}
+
+bool broadcasts_to(const Shape& from, const Shape& to) {
+  return from.size() <= to.size() &&
+         std::equal(from.rbegin(), from.rend(), to.rbegin(),
+                    [](int64_t own, int64_t wanted) { return own == 1 || own == wanted; });
+}
+
+// Gives the element in the op's own terms, where the bad node has the shape of its result.
+void describe_element(Replay& replay, const Event& event, Finding& finding) {
+  const Trace& trace = replay.trace();
+  const int op = event.place.op;
+  const Shape shape = finding.op->type ? finding.op->type->shape : Shape{};
+  const bool aligned = finding.op->counts.bad() > 0 && any(event.marks) &&
+                       element_count(shape) == std::ssize(event.marks);
+  if (aligned) {
+    finding.element = unravel(first_marked(event.marks), shape);
+  }
+  const bool by_element =
+      aligned && trace.body(op) != nullptr && !has_node(trace.body(op), [](const Node& node) {
+        return info(node.primitive).family > Family::Element;
+      });
+  const std::vector<std::string>& names = trace.site(op).operand_names;
+  for (size_t i = 0; i < trace.operands(op).size(); ++i) {
+    const View& view = trace.operands(op)[i];
+    const Input* input = trace.is_leaf(view.value) ? input_of(trace, view.value) : nullptr;
+    OperandSummary operand{input == nullptr ? "" : input->name, trace.type(view), {}};
+    if (i < names.size()) {
+      operand.name = names[i];
+    }
+    if (by_element && broadcasts_to(operand.type.shape, shape)) {
+      operand.value = replay.read(view).broadcast_to(shape).at(first_marked(event.marks));
+    }
+    finding.operands.push_back(std::move(operand));
+  }
+}
+
+void place_at_leaf(Replay& replay, const Trail& trail, const Event& event, Finding& finding) {
+  const Trace& trace = replay.trace();
+  if (const int reader = first_reader(trace, trail, event.value); reader != kNone) {
+    place_at_op(replay, reader, finding);
+  }
+  finding.phase = Phase::Input;
+  if (const Input* input = input_of(trace, event.value)) {
+    finding.tensor = input->name;
+    const Layout layout = trace.layout(input->view);
+    if (const Mask own = event.marks.empty() ? Mask{} : read_through(layout, event.marks);
+        any(own)) {
+      finding.element = unravel(first_marked(own), layout.shape);
+    }
+  }
+}
+
+void add_rows(Replay& replay, const std::vector<Event>& events, Fault& fault) {
+  const std::optional<BatchRows> rows =
+      any(events.front().marks) ? rows_of(replay, events) : std::nullopt;
+  if (!rows) {
+    return;
+  }
+  fault.finding.samples = rows->rows;
+  if (rows->element && rows->element->size() > 1 && fault.finding.tensor.empty()) {
+    fault.finding.notes.push_back(
+        cat("its place in the batch is `", rows->input->name, "` at ", to_string(*rows->element)));
+    fault.finding.details["batch_input"] = rows->input->name;
+    fault.finding.details["batch_element"] =
+        std::vector<double>(rows->element->begin(), rows->element->end());
+  }
+  add_row_replacement(fault.explanation.repairs, replay, rows->rows);
+}
+
+// The events that are the same fault: other runs of the call, or other inputs of the batch.
+std::vector<Event> events_like(const Replay& replay, const Trail& trail, const Event& event) {
+  std::vector<Event> alike = {event};
+  for (const Event& other : trail.events) {
+    const bool same = event.kind == Event::Kind::Leaf
+                          ? other.value != event.value && !is_deliberate(replay, other)
+                          : other.place.op != event.place.op && other.place.op != kNone &&
+                                replay.trace().same_call(other.place.op, event.place.op);
+    if (other.kind == event.kind && same) {
+      alike.push_back(other);
+    }
+  }
+  return alike;
+}
+
+// A loop can make the way a million ops long, and only its ends tell anything.
+std::vector<OpSummary> path_from(const Replay& replay, const Trail& trail, int first_op) {
+  std::vector<int> ops;
+  for (int op = first_op; trail.next.contains(op); op = trail.next.at(op)) {
+    ops.push_back(op);
+  }
+  if (std::ssize(ops) > 2 * kPathEnd) {
+    ops.erase(ops.begin() + kPathEnd, ops.end() - kPathEnd);
+  }
+  std::vector<OpSummary> path;
+  path.reserve(ops.size());
+  for (const int op : ops) {
+    path.push_back(summarize_bad_result(replay, op));
+  }
+  return path;
+}
+
+Fault describe_fault(Replay& replay, const Trail& trail, const Event& event) {
+  const Trace& trace = replay.trace();
+  Scene scene(replay, trail, event);
+  Fault fault;
+  Finding& finding = fault.finding;
+  if (event.kind != Event::Kind::Raise && trace.summary.collective_at(event.place.op) != nullptr) {
+    fault.explanation.unprovable = "it came from another rank";
+    finding.cause = kFromAnotherRank;
+  } else {
+    std::tie(finding.cause, fault.explanation) = name_cause(scene);
+  }
+  const Explanation& explanation = fault.explanation;
+  fault.event = event;
+  fault.deliberate = is_deliberate(replay, event);
+  finding.headline = explanation.headline;
+  finding.label = explanation.label;
+  finding.notes = explanation.notes;
+  finding.details = explanation.details;
+  finding.related = explanation.related;
+  finding.growth = explanation.growth;
+  finding.advice = explanation.advice;
+  finding.trace = trace.path;
+  finding.step = trace.summary.step;
+  finding.rank = trace.summary.rank;
+  finding.world_size = trace.summary.world_size;
+  finding.op_total = trace.op_count();
+
+  const Event& shown = explanation.shown ? *explanation.shown : event;
+  std::vector<Event> alike = events_like(replay, trail, event);
+  for (const Event& other : alike) {
+    if (other.place.op != kNone && reads_nan(replay, other.place.op)) {
+      fault.births_beside_nan.push_back(other.place.op);
+    }
+  }
+  if (shown.kind == Event::Kind::Leaf) {
+    place_at_leaf(replay, trail, shown, finding);
+  } else {
+    place_at_op(replay, shown.place.op, finding);
+  }
+  try {
+    fault.overflowed = scene.overflowed();
+    if (shown.kind != Event::Kind::Leaf) {
+      describe_element(replay, shown, finding);
+    }
+    // An update, like a divergence, mixes all rows.
+    if (finding.phase != Phase::Optimizer && finding.cause != "divergence") {
+      const bool filled_in = scene.is_birth_at({Primitive::Constant}) && !trail.fills.empty();
+      const std::vector<Event>& births = filled_in ? trail.fills : alike;
+      add_rows(replay, explanation.shown ? std::vector{shown} : births, fault);
+    }
+  } catch (const Unavailable&) {
+    finding.notes.emplace_back("the rows of the batch are known only after a full replay");
+  }
+  finding.path = path_from(replay, trail, finding.op ? finding.op->index : kNone);
+  return fault;
+}
+
+Fault describe_raise(Replay& replay, int op) {
+  return describe_fault(replay, {}, {Event::Kind::Raise, {op, kNone}, kNone, {}});
+}
+
+// clamp(log(0)) hides the -Inf, and only the gradient of log shows it. The fault is still the
+// log's.
+std::optional<Fault> fault_of_forward_op(Replay& replay, const Trail& trail, const Event& event) {
+  Scene scene(replay, trail, event);
+  if (event.kind != Event::Kind::Birth || event.only_discarded()) {
+    return std::nullopt;
+  }
+  const std::optional<Scene::ForwardValue> forward = scene.forward_value();
+  if (!forward || std::isfinite(forward->value)) {
+    return std::nullopt;
+  }
+  const View& result = replay.trace().results(scene.written_op()).front().view;
+  Mask classes = classify(replay.read(result));
+  for (size_t i = 0; i < classes.size(); ++i) {
+    classes[i] = event.marks[i] != 0 ? classes[i] : 0;
+  }
+  Trail inner = follow_trail(replay, {{result, classes}});
+  const Event* birth = first_fault(replay, inner);
+  if (birth == nullptr || birth->place.op != scene.written_op()) {
+    return std::nullopt;
+  }
+  inner.next = trail.next;
+  inner.next[birth->place.op] = event.place.op;
+  Fault fault = describe_fault(replay, inner, *birth);
+  fault.finding.notes.emplace_back(
+      "the forward pass hides the value, but its gradient is not finite either");
+  return fault;
+}
+
+// For an op that tests a flag or a number: the floats behind it that hold these classes.
+std::vector<Start> bad_behind(Replay& replay, int op, Badness wanted) {
+  const Trace& trace = replay.trace();
+  std::vector<int> pending = {op};
+  for (size_t next = 0; next < pending.size() && next < kMostFlagOps; ++next) {
+    for (const View& operand : trace.operands(pending[next])) {
+      Mask classes = classify(replay.read(operand));
+      for (uint8_t& element : classes) {
+        element &= wanted;
+      }
+      if (any(classes)) {
+        return {{operand, std::move(classes)}};
+      }
+      if (!is_inexact(trace.type(operand).dtype) && !trace.is_leaf(operand.value)) {
+        pending.push_back(trace.producer(operand.value));
+      }
+    }
+  }
+  return {};
+}
+
+int last_fetch(const Trace& trace) {
+  int op = trace.op_count() - 1;
+  while (op >= 0 && trace.site(op).kind != OpKind::Fetch) {
+    --op;
+  }
+  return op;
+}
+
+std::optional<Fault> fault_from(Replay& replay, const std::vector<Start>& starts) {
+  const Trail trail = follow_trail(replay, starts);
+  const Event* event = first_fault(replay, trail);
+  if (event == nullptr) {
+    return std::nullopt;
+  }
+  std::optional<Fault> fault = fault_of_forward_op(replay, trail, *event);
+  return fault ? fault : describe_fault(replay, trail, *event);
+}
+
+// What made an argument check raise. An infinity counts only if it is no mask.
+std::optional<Fault> fault_behind_test(Replay& replay, int op) {
+  if (std::optional<Fault> fault = fault_from(replay, bad_behind(replay, op, kNan))) {
+    return fault;
+  }
+  std::optional<Fault> fault = fault_from(replay, bad_behind(replay, op, kInf));
+  return fault && !fault->deliberate ? fault : std::nullopt;
+}
+
+}  // namespace
+
+std::optional<Fault> find_fault(Replay& replay, const Symptom& symptom) {
+  std::optional<Fault> fault;
+  // A bad index is its own fault, whatever else the operands hold.
+  if (symptom.raised_op != kNone) {
+    fault = describe_raise(replay, symptom.raised_op);
+  }
+  std::optional<Fault> earlier;
+  if (!fault) {
+    earlier = fault_from(replay, starts_of(replay, symptom));
+  } else if (!fault->finding.cause.ends_with("out-of-range")) {
+    earlier = fault->finding.cause == "unknown"
+                  ? fault_behind_test(replay, symptom.raised_op)
+                  : fault_from(replay, bad_behind(replay, symptom.raised_op, kNan));
+  }
+  if (earlier) {
+    fault = std::move(earlier);
+  }
+  if (fault) {
+    fault->finding.symptom = describe(replay, symptom);
+  }
+  return fault;
+}
+
+std::optional<Fault> find_recorded_fault(Replay& replay, const std::optional<Symptom>& symptom) {
+  const Trace& trace = replay.trace();
+  const auto described = [&](std::optional<Fault> fault) {
+    if (fault && symptom) {
+      fault->finding.symptom = describe(replay, *symptom);
+    } else if (fault && trace.summary.symptom) {
+      const RecordedSymptom& recorded = *trace.summary.symptom;
+      fault->finding.symptom =
+          cat("when recorded, ", recorded.kind == "raised" ? "the step raised " : "it reached ",
+              recorded.name);
+    }
+    return fault;
+  };
+  try {
+    // Whether a nearly singular matrix is refused hangs on the library's rounding.
+    if (trace.raised && !symptom) {
+      Fault fault = describe_raise(replay, trace.raised->op);
+      return fault.finding.cause == "singular-matrix" ? described(std::move(fault)) : std::nullopt;
+    }
+    if (trace.summary.symptom && trace.summary.symptom->kind == "raised" && !trace.raised) {
+      const int fetch = last_fetch(trace);
+      return fetch == kNone ? std::nullopt : described(fault_behind_test(replay, fetch));
+    }
+  } catch (const Unavailable&) {
+    return std::nullopt;
+  }
+  const std::optional<Event> event = recorded_birth(replay, outputs_bad_when_recorded(trace));
+  if (!event) {
+    return std::nullopt;
+  }
+  if (!replay.has_run() && event->kind != Event::Kind::Leaf) {
+    try {
+      const View& result = trace.result_of(event->value).view;
+      if (auto fault = fault_from(replay, {{result, classify(replay.read(result))}})) {
+        fault->finding.notes.emplace_back(
+            "this goes by the recorded counts and the op's own operands; a full bisect may name a "
+            "more specific cause");
+        return described(std::move(fault));
+      }
+    } catch (const Unavailable&) {
+      return described(describe_fault(replay, {}, *event));
+    }
+  }
+  Fault fault = describe_fault(replay, {}, *event);
+  // Otherwise the replay contradicts the recording here, and cannot say why.
+  const bool stands = !replay.has_run() || fault.finding.cause == "kernel-mismatch" ||
+                      fault.finding.cause == kFromAnotherRank ||
+                      fault.finding.cause == "singular-matrix" ||
+                      fault.finding.cause == "degenerate-spectrum";
+  if (const std::optional<Counts> recorded = event->kind == Event::Kind::Leaf
+                                                 ? std::nullopt
+                                                 : trace.result_of(event->value).recorded) {
+    fault.finding.op = summarize(trace, event->place.op, *recorded, event->value);
+  }
+  return stands ? described(std::move(fault)) : std::nullopt;
+}
+
+}  // namespace nanhunt

@@ -1,0 +1,27 @@
+// One fault of a step: located, named and described, but not yet proved.
+#pragma once
+
+#include "causes/scene.h"
+
+namespace nanhunt {
+
+// In place of a cause, for what a collective brought. No report shows such a finding.
+inline constexpr std::string_view kFromAnotherRank = "from-another-rank";
+
+struct Fault {
+  Finding finding;
+  Explanation explanation;
+  Event event;
+  bool overflowed = false;
+  bool deliberate = false;
+  // The ops on the trail at which the same call gave birth beside NaN from elsewhere.
+  std::vector<int> births_beside_nan;
+};
+
+// Empty if no op can be blamed. The repairs refer to `replay`, which must outlive them.
+std::optional<Fault> find_fault(Replay& replay, const Symptom& symptom);
+
+// For a failure that the replay does not have, or may not look into: goes by the recorded counts.
+std::optional<Fault> find_recorded_fault(Replay& replay, const std::optional<Symptom>& symptom);
+
+}  // namespace nanhunt

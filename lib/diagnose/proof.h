@@ -1,0 +1,34 @@
+// Proving findings and repairs by replay.
+#pragma once
+
+#include "diagnose/fault.h"
+
+namespace nanhunt {
+
+// A what-if that has run.
+struct Trial {
+  std::unique_ptr<Replay> replay;
+  std::optional<Symptom> symptom;
+  // Why its outcome says nothing about the real program, if so.
+  std::string void_reason;
+};
+
+Trial run_trial(Replay& base, WhatIf edits);
+
+// Whether the step with `edits` ends without a symptom, while with only `others`, which `edits`
+// includes, it has one. Gives the trial too.
+std::pair<Proof, Trial> prove(Replay& base, const WhatIf& others, WhatIf edits);
+
+// There are several ways to make a fault's elements harmless, since any one value can itself cause
+// trouble further on. Gives false where it cannot be done.
+inline constexpr int kScrubWays = 3;
+bool make_harmless(Replay& base, const Fault& fault, int way, WhatIf& edits);
+
+// Whether the fault is not born once the finding's rows are replaced by a healthy one. It replays
+// only as far as the birth. Empty where that cannot be tried.
+std::optional<bool> rows_are_guilty(Replay& base, const WhatIf& others, const Fault& fault);
+
+// Tries the repairs in order, on top of `others`, and reports the first that is verified.
+Fix choose_fix(Replay& base, const WhatIf& others, const Fault& fault);
+
+}  // namespace nanhunt

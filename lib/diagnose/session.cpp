@@ -1,0 +1,53 @@
+#include "diagnose/session.h"
+
+#include "replay/precision.h"
+#include "trace/read.h"
+
+namespace nanhunt {
+namespace {
+
+// About a third of a second.
+constexpr int64_t kWorkWithoutReplay = 150'000'000;
+
+}  // namespace
+
+Session::Session(const std::string& path, const Settings& settings)
+    : Session(read_trace(path), settings) {}
+
+Session::Session(Trace trace, const Settings& settings)
+    : settings_(settings),
+      backend_(open_backend(settings.device, settings.threads)),
+      trace_(std::move(trace)) {
+  if (!settings.second_device.empty()) {
+    second_backend_ = open_backend(settings.second_device, settings.threads);
+  }
+  if (settings.replay) {
+    verify_tensors(trace_);
+  }
+  if (settings.precision) {
+    widen(trace_, *settings.precision);
+  }
+}
+
+Backend* Session::second_backend() {
+  if (!second_backend_ && as_device(*backend_) != nullptr) {
+    second_backend_ = open_backend("cpu", settings_.threads);
+  }
+  return second_backend_.get();
+}
+
+ReplayOptions Session::replay_options() {
+  ReplayOptions options;
+  if (!settings_.replay) {
+    options.work_limit = kWorkWithoutReplay;
+    options.before_stored_use = [this](int tensor) { verify_tensor(trace_, tensor); };
+  }
+  if (settings_.on_progress) {
+    options.on_progress = [this](int done, int total) {
+      settings_.on_progress(task_, done, total);
+    };
+  }
+  return options;
+}
+
+}  // namespace nanhunt

@@ -1,0 +1,139 @@
+// What nanhunt found. Every output format is made from these types alone.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <variant>
+
+#include "graph/site.h"
+#include "graph/summary.h"
+#include "tensor/counts.h"
+
+namespace nanhunt {
+
+struct ElementMap;
+struct StepProfile;
+
+struct OpSummary {
+  int index = kNone;
+  std::string name;
+  std::string scope;
+  std::string label;
+  Phase phase = Phase::Forward;
+  std::optional<TensorType> type;  // Of the result in question.
+  Counts counts;
+  std::optional<Frame> location;
+};
+
+struct OperandSummary {
+  std::string name;
+  TensorType type;
+  std::optional<double> value;  // At the element in question, where the op works by element.
+};
+
+struct Related {
+  std::string role;
+  Frame frame;
+  std::string label;
+};
+
+// The outcome of a proof. Where it could not be tried it has no value, and a reason.
+struct Proof {
+  std::optional<bool> holds;
+  std::string reason;
+};
+
+struct Fix {
+  std::string summary;
+  Proof verified;
+  std::string effect;  // What the replay with the fix gave.
+};
+
+using Detail = std::variant<double, std::string, std::vector<double>>;
+
+struct Finding {
+  std::string cause;
+  std::string headline;
+  std::string trace;
+  Phase phase = Phase::Forward;
+  int64_t step = 0;
+  int64_t rank = 0;
+  int64_t world_size = 1;
+  Shape iteration;
+
+  std::optional<OpSummary> op;
+  int op_total = 0;
+  std::string gradient_of;       // The name of the op whose derivative this op is part of.
+  std::string tensor;            // The input that held the value, where no op made it.
+  std::optional<Shape> element;  // The first bad one.
+  std::vector<OperandSummary> operands;
+
+  std::optional<Frame> location;
+  std::string label;  // What happened at the location, with values.
+  std::vector<Frame> stack;
+  std::vector<Related> related;
+
+  std::vector<OpSummary> path;  // From the birth to the symptom.
+  std::string symptom;
+  std::optional<std::vector<int64_t>> samples;
+  // Whether the fault is not born in a replay with these rows replaced; empty if it was not tried.
+  std::optional<bool> samples_verified;
+  std::vector<std::string> notes;
+  std::map<std::string, Detail> details;  // The figures in the notes, for programs.
+  std::vector<double> growth;             // For a divergence: what grew, step by step.
+
+  Proof confirmed;
+  Fix fix;
+  std::string advice;  // What else to try; never replayed.
+
+  std::string trigger;      // For a trap that an audit found: the what-if that springs it.
+  std::string fingerprint;  // The same for this fault in every run.
+  std::shared_ptr<const ElementMap> bad_elements;  // Only in a report with a profile.
+};
+
+// Something wrong that made no NaN.
+struct Warning {
+  std::string cause;
+  std::string message;
+  std::optional<OpSummary> op;
+};
+
+enum class Verdict : uint8_t { Clean, Found, Inconclusive };
+inline constexpr std::array<std::string_view, 3> kVerdictNames = {"clean", "found", "inconclusive"};
+
+struct OpTally {
+  int total = 0;
+  int opaque = 0;
+  std::map<std::string, int> opaque_by_name;
+};
+
+// The ranks of a distributed step, by their part in its failure.
+struct RankRoles {
+  int64_t total = 1;
+  std::vector<int64_t> born;
+  std::vector<int64_t> received;
+  std::vector<int64_t> missing;
+};
+
+struct Report {
+  Verdict verdict = Verdict::Clean;
+  std::string trace;  // Empty where there was none to read.
+  int64_t step = 0;
+  OpTally ops;
+  int traces_found = 0;
+  int traces_replayed = 0;
+  std::optional<int64_t> last_clean_step;
+  std::vector<Finding> findings;
+  std::vector<Warning> warnings;
+  std::vector<std::string> notes;
+
+  std::optional<RankRoles> ranks;
+  int arrival = kNone;  // The collective op that brought the fault from another rank.
+
+  bool is_audit = false;
+  std::vector<Finding> accepted;               // The traps that a baseline lists.
+  std::shared_ptr<const StepProfile> profile;  // Only where the settings ask for it.
+};
+
+}  // namespace nanhunt

@@ -1,0 +1,124 @@
+#include "finding/wording.h"
+
+#include <algorithm>
+#include <cstdio>
+
+namespace nanhunt {
+
+std::string number(double value) {
+  if (std::isnan(value)) {
+    return "NaN";
+  }
+  if (std::isinf(value)) {
+    return value > 0 ? "Inf" : "-Inf";
+  }
+  if (value == std::round(value) && std::fabs(value) < 1e7) {
+    return std::to_string(static_cast<int64_t>(value));
+  }
+  std::array<char, 32> text{};
+  for (int digits = 4; digits <= 17; ++digits) {
+    std::snprintf(text.data(), text.size(), "%.*g", digits, value);
+    const double shown = std::strtod(text.data(), nullptr);
+    if (shown != std::round(shown) || std::fabs(shown) >= 1000) {
+      break;
+    }
+  }
+  return text.data();
+}
+
+std::string number(std::complex<double> value) {
+  if (value.imag() == 0) {
+    return number(value.real());
+  }
+  return cat("(", number(value.real()), value.imag() < 0 ? "" : "+", number(value.imag()), "i)");
+}
+
+std::string counted(int64_t count, const std::string& noun) {
+  const char* plural = noun.ends_with('s') || noun.ends_with('x') ? "es" : "s";
+  return cat(count, " ", noun, count == 1 ? "" : plural);
+}
+
+std::string listed(const std::vector<std::string>& items, size_t most) {
+  std::vector<std::string> shown(items.begin(), items.begin() + std::min(items.size(), most));
+  if (items.size() > most) {
+    shown.push_back(cat(items.size() - most, " more"));
+  }
+  std::string text;
+  for (size_t i = 0; i < shown.size(); ++i) {
+    if (i > 0) {
+      text += i + 1 == shown.size() ? " and " : ", ";
+    }
+    text += shown[i];
+  }
+  return text;
+}
+
+std::string numbered(const std::string& noun, const std::vector<int64_t>& numbers) {
+  std::vector<std::string> items;
+  items.reserve(numbers.size());
+  for (const int64_t entry : numbers) {
+    items.push_back(std::to_string(entry));
+  }
+  return cat(noun, numbers.size() == 1 ? " " : "s ", listed(items));
+}
+
+std::string to_string(const Counts& counts) {
+  std::string text;
+  for (const auto& [count, name] :
+       {std::pair{counts.nan, " NaN"}, std::pair{counts.posinf, " +Inf"},
+        std::pair{counts.neginf, " -Inf"}}) {
+    if (count > 0) {
+      text += cat(text.empty() ? "" : ", ", count, name);
+    }
+  }
+  return text.empty() ? "finite" : text;
+}
+
+std::string short_place(const Frame& frame) {
+  return cat(frame.file.substr(frame.file.find_last_of("/\\") + 1), ":", frame.line);
+}
+
+std::string describe(const Disagreement& disagreement) {
+  return cat(disagreement.subject, " gave ", disagreement.recorded, " when recorded, but ",
+             disagreement.replayed, " on replay");
+}
+
+OpSummary summarize(const Trace& trace, int op, const Counts& counts, int value) {
+  const Site& site = trace.site(op);
+  OpSummary summary{op, site.name, site.scope, site.label, site.phase, {}, counts, {}};
+  if (value != kNone) {
+    summary.type = trace.type(trace.result_of(value).view);
+  } else if (!trace.results(op).empty()) {
+    summary.type = trace.type(trace.results(op).front().view);
+  } else if (const Body* body = trace.body(op); body != nullptr && !body->outputs().empty()) {
+    summary.type = body->type(body->outputs().front());
+  }
+  if (const Frame* frame = trace.location(op)) {
+    summary.location = *frame;
+  }
+  return summary;
+}
+
+OpTally tally_ops(const Trace& trace) {
+  OpTally tally{trace.op_count(), 0, {}};
+  for (int op = 0; op < trace.op_count(); ++op) {
+    if (trace.site(op).is_stored()) {
+      ++tally.opaque;
+      ++tally.opaque_by_name[trace.site(op).name];
+    }
+  }
+  return tally;
+}
+
+std::string op_and_place(const Trace& trace, int op) {
+  const Frame* frame = trace.location(op);
+  return trace.site(op).name + (frame == nullptr ? "" : " (" + short_place(*frame) + ")");
+}
+
+const Input* input_of(const Trace& trace, int value) {
+  const auto found =
+      std::ranges::find(trace.inputs, value, [](const Input& input) { return input.view.value; });
+  return found == trace.inputs.end() ? nullptr : &*found;
+}
+
+}  // namespace nanhunt

@@ -1,0 +1,36 @@
+#include "graph/limits.h"
+
+#include <sys/sysinfo.h>
+
+#include "tensor/error.h"
+
+namespace nanhunt {
+
+void require_tensors_fit(const Trace& trace, int64_t memory_bytes) {
+  const auto require_fit = [&](int64_t elements, int64_t element_bytes) {
+    require(elements * element_bytes <= memory_bytes, trace.path, " has a tensor of ", elements,
+            " elements, which does not fit into ", memory_bytes >> 20, " MiB of memory");
+  };
+  for (const ValueInfo& value : trace.values) {
+    require_fit(value.size, info(value.dtype).bytes);
+  }
+  // Views and the inside of an op need not be stored, but blame takes a byte for each element.
+  for (const ViewType& view : trace.view_types) {
+    require_fit(element_count(view.type.shape), 1);
+  }
+  for (const Body& body : trace.bodies) {
+    for (int slot = 0; slot < body.slot_count(); ++slot) {
+      require_fit(element_count(body.type(slot).shape), 1);
+    }
+  }
+}
+
+int64_t machine_memory() {
+  struct sysinfo machine {};
+  if (sysinfo(&machine) != 0) {
+    return INT64_MAX;
+  }
+  return static_cast<int64_t>((machine.totalram + machine.totalswap) * machine.mem_unit);
+}
+
+}  // namespace nanhunt

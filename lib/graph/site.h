@@ -1,0 +1,57 @@
+// Where an op came from.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace nanhunt {
+
+inline constexpr int kNone = -1;
+
+// Each enum has a table of the names that traces and reports use, in the enum's order.
+enum class Phase : uint8_t { Input, Forward, Backward, Optimizer };
+inline constexpr std::array<std::string_view, 4> kPhaseNames = {"input", "forward", "backward",
+                                                                "optimizer"};
+
+enum class OpKind : uint8_t { Compute, Opaque, External, Fetch };
+inline constexpr std::array<std::string_view, 4> kOpKindNames = {"compute", "opaque", "external",
+                                                                 "fetch"};
+
+enum class Gradient : uint8_t { None, Rule, Custom, Accumulate, Recompute };
+inline constexpr std::array<std::string_view, 5> kGradientNames = {"none", "rule", "custom",
+                                                                   "accumulate", "recompute"};
+
+template <typename Enum, size_t kCount>
+std::string name_in(const std::array<std::string_view, kCount>& names, Enum value) {
+  return std::string(names[static_cast<size_t>(value)]);
+}
+
+struct Frame {
+  std::string file;
+  int64_t line = 0;
+  std::string function;
+  std::string code;
+  // The bytes of `code` that made the call; both 0 where unknown.
+  int64_t begin = 0;
+  int64_t end = 0;
+  bool user = true;
+};
+
+struct Site {
+  std::string name;
+  Phase phase = Phase::Forward;
+  OpKind kind = OpKind::Compute;
+  Gradient gradient = Gradient::None;
+  int stack = kNone;
+  std::string scope;
+  std::string arguments;
+  std::string label;
+  std::vector<std::string> operand_names;
+
+  bool is_stored() const { return kind == OpKind::Opaque || kind == OpKind::External; }
+};
+
+}  // namespace nanhunt

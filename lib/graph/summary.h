@@ -1,0 +1,69 @@
+// The part of a trace that can be read alone.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "tensor/counts.h"
+#include "tensor/dtype.h"
+
+namespace nanhunt {
+
+inline constexpr int kTraceFormat = 1;
+
+struct RecordedSymptom {
+  std::string kind;
+  std::string name;
+};
+
+// One op of an exchange between ranks. The same group and order name it in each rank's trace.
+struct Collective {
+  int op = 0;
+  std::string name;
+  std::string group;
+  int64_t order = 0;
+  DType dtype = DType::Float32;
+  bool sums = false;
+  std::optional<Counts> sent;
+  std::optional<Counts> received;
+
+  bool is_same(const Collective& other) const {
+    return order == other.order && group == other.group;
+  }
+  // An infinity that is only passed on may be a mask.
+  bool is_fault(const std::optional<Counts>& counts) const;
+};
+
+struct Summary {
+  std::string run;
+  double started = 0;
+  int64_t step = 0;
+  int64_t rank = 0;
+  std::string framework;
+  std::string framework_version;
+  std::string device;
+  std::string host;
+  std::string recorder;
+  std::optional<RecordedSymptom> symptom;
+  std::optional<int64_t> first_bad_op;
+  std::vector<std::string> notes;
+
+  int64_t world_size = 1;
+  std::vector<Collective> collectives;
+  // The ranks of each group that has not all of them.
+  std::map<std::string, std::vector<int64_t>> groups;
+  // The trace lists its collectives, and holds no other op and no tensor.
+  bool is_outline = false;
+
+  const Collective* collective_at(int op) const;
+  // False for a rank that was written only because another failed.
+  bool failed_itself() const;
+  bool received_fault() const;
+  // Whether the rank failed, or sent NaN or Inf, before it received any.
+  bool failed_first() const;
+};
+
+}  // namespace nanhunt

@@ -1,0 +1,182 @@
+// A trace in memory. docs/trace-format.md explains the parts.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <span>
+#include <unordered_map>
+
+#include "graph/body.h"
+#include "graph/site.h"
+#include "graph/summary.h"
+#include "tensor/counts.h"
+
+namespace nanhunt {
+
+// A layout without its offset, so that many views share one.
+struct ViewType {
+  TensorType type;
+  Shape strides;
+};
+
+struct View {
+  int value = kNone;
+  int view_type = kNone;
+  int64_t offset = 0;
+};
+
+struct Result {
+  View view;
+  int base = kNone;
+  std::optional<Counts> recorded;
+};
+
+struct Op {
+  int site = kNone;
+  int body = kNone;
+  int forward = kNone;
+  int iteration = kNone;
+  int first_operand = 0;
+  int operand_count = 0;
+  int first_result = 0;
+  int result_count = 0;
+};
+
+struct StoredTensor {
+  Tensor tensor;  // Flat.
+  std::optional<uint64_t> hash;
+};
+
+struct Leaf {
+  DType dtype = DType::Float32;
+  int64_t size = 0;
+  int tensor = kNone;
+};
+
+enum class InputRole : uint8_t { Batch, Parameter, Buffer, Optimizer, Gradient, Random, Constant };
+inline constexpr std::array<std::string_view, 7> kInputRoleNames = {
+    "batch", "parameter", "buffer", "optimizer", "gradient", "random", "constant"};
+
+inline bool is_state(InputRole role) {
+  return role >= InputRole::Parameter && role <= InputRole::Gradient;
+}
+
+struct Input {
+  std::string name;
+  InputRole role = InputRole::Constant;
+  View view;
+  int64_t batch_axis = 0;
+};
+
+// In the order in which they count as symptoms.
+enum class OutputRole : uint8_t { Loss, Gradient, State, Returned, Fetched };
+inline constexpr std::array<std::string_view, 5> kOutputRoleNames = {"loss", "gradient", "state",
+                                                                     "returned", "fetched"};
+
+struct Output {
+  std::string name;
+  OutputRole role = OutputRole::Returned;
+  View view;
+  std::optional<Counts> recorded;
+  bool excused = false;
+};
+
+struct Raised {
+  int op = kNone;
+  std::string type;
+  std::string message;
+};
+
+struct EarlierStep {
+  int64_t step = 0;
+  std::optional<double> loss;
+  std::optional<double> gradient_norm;
+  std::optional<double> parameter_norm;
+  std::optional<double> learning_rate;
+  std::optional<double> loss_scale;
+  std::map<std::string, double> parameter_norms;
+};
+
+struct ValueInfo {
+  DType dtype = DType::Float32;
+  int64_t size = 0;
+  int producer = kNone;
+};
+
+struct Trace {
+  std::string path;
+  Summary summary;
+
+  std::vector<StoredTensor> tensors;
+  std::vector<Leaf> leaves;
+  std::vector<Input> inputs;
+  std::vector<Output> outputs;
+  std::unordered_map<int, int> stored;  // From value to tensor.
+
+  std::vector<Frame> frames;
+  std::vector<std::vector<int>> stacks;
+  std::vector<Site> sites;
+  std::vector<Body> bodies;
+  std::vector<ViewType> view_types;
+  std::vector<Shape> iterations;
+
+  std::vector<Op> ops;
+  std::vector<View> all_operands;
+  std::vector<Result> all_results;
+
+  std::optional<Raised> raised;
+  std::vector<EarlierStep> history;
+
+  // Filled by validate(). The members below need a validated trace.
+  std::vector<ValueInfo> values;
+  std::unordered_map<std::string, int> input_by_name;
+
+  int op_count() const { return static_cast<int>(ops.size()); }
+  const Site& site(int op) const { return sites[ops[op].site]; }
+  const Body* body(int op) const { return ops[op].body == kNone ? nullptr : &bodies[ops[op].body]; }
+  std::span<const View> operands(int op) const {
+    return std::span(all_operands).subspan(ops[op].first_operand, ops[op].operand_count);
+  }
+  std::span<const Result> results(int op) const {
+    return std::span(all_results).subspan(ops[op].first_result, ops[op].result_count);
+  }
+
+  bool is_leaf(int value) const { return value < std::ssize(leaves); }
+  int producer(int value) const { return values[value].producer; }
+  const Result& result_of(int value) const { return all_results[value - leaves.size()]; }
+
+  const TensorType& type(const View& view) const { return view_types[view.view_type].type; }
+  Layout layout(const View& view) const {
+    const ViewType& shared = view_types[view.view_type];
+    return {shared.type.shape, shared.strides, view.offset};
+  }
+
+  // Calls visit(value) for each value that the op needs: its operands and its results' bases.
+  template <typename Visit>
+  void for_each_read(int op, Visit&& visit) const {
+    for (const View& operand : operands(op)) {
+      visit(operand.value);
+    }
+    for (const Result& result : results(op)) {
+      if (result.base != kNone) {
+        visit(result.base);
+      }
+    }
+  }
+
+  Shape iteration(int op) const {
+    return ops[op].iteration == kNone ? Shape{} : iterations[ops[op].iteration];
+  }
+  std::vector<Frame> stack(int op) const;
+  // The innermost frame in the user's code, else the innermost of all, else null.
+  const Frame* location(int op) const;
+  // The input of which a state output is the next version, or null.
+  const Input* earlier_version(const Output& output) const;
+  // Whether the two ops are runs of one call in the source, as in a loop or a checkpoint.
+  bool same_call(int op, int other) const;
+};
+
+// Checks every reference, shape and bound, and fills the derived members. Throws Error.
+void validate(Trace& trace);
+
+}  // namespace nanhunt

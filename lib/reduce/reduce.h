@@ -1,0 +1,16 @@
+// Cutting a failing step down to something that can be shared.
+#pragma once
+
+#include "diagnose/session.h"
+#include "finding/overview.h"
+
+namespace nanhunt {
+
+// The smallest trace that the search finds in which the first fault has the same cause and op.
+// Says in `reduction` what was done. Throws Error if no op of the step can be blamed.
+Trace reduce_step(Session& session, Reduction& reduction);
+
+// Drops source text, paths, and what tells the machine or the run.
+void strip(Trace& trace);
+
+}  // namespace nanhunt

@@ -1,0 +1,83 @@
+// How the executor hands ops to its backend: one by one, or to a device in batches.
+#include <algorithm>
+
+#include "replay/replay.h"
+
+namespace nanhunt {
+namespace {
+
+// A batch frees nothing until it has ended, because only then is it known what blame will need.
+constexpr int64_t kBatchBytes = int64_t{512} << 20;
+constexpr size_t kBatchOps = 512;
+
+// Its operands are read on the host, so no later op may have overwritten them.
+bool is_decision(const Trace& trace, int op) {
+  return trace.site(op).kind == OpKind::Fetch &&
+         std::ranges::any_of(trace.operands(op), [&](const View& operand) {
+           return !is_inexact(trace.type(operand).dtype);
+         });
+}
+
+}  // namespace
+
+std::vector<Completion> Replay::run_batch(std::span<const int> ops) {
+  if (device_ != nullptr) {
+    return run_batch_on_device(ops);
+  }
+  const int op = ops.front();
+  std::vector<Completion> batch(1);
+  if (body(op) == nullptr) {
+    batch[0].counts = take_stored_results(op);
+    return batch;
+  }
+  try {
+    const Binding binding = bind(op);
+    batch[0].counts = backend_.run(*body(op), binding.operands, binding.destinations);
+    hold_results(op, binding);
+  } catch (const KernelFault& fault) {
+    batch[0].fault = fault;
+  }
+  return batch;
+}
+
+std::vector<Completion> Replay::run_batch_on_device(std::span<const int> ops) {
+  std::vector<Completion> batch;
+  int64_t bytes = 0;
+  for (const int op : ops) {
+    batch.emplace_back();
+    if (body(op) == nullptr) {
+      batch.back().counts = take_stored_results(op);
+    } else {
+      const Binding binding = bind(op);
+      device_->start(*body(op), binding.operands, binding.destinations);
+      hold_results(op, binding);
+    }
+    for (const Result& result : trace_.results(op)) {
+      bytes += trace_.layout(result.view).size() * info(trace_.type(result.view).dtype).bytes;
+    }
+    if (bytes >= kBatchBytes || batch.size() == kBatchOps || is_decision(trace_, op)) {
+      break;
+    }
+  }
+  // From the end, since a batch that an exception cut short may have left some before these.
+  std::vector<Completion> finished = device_->finish();
+  for (size_t i = batch.size(); i-- > 0;) {
+    if (body(ops[i]) != nullptr) {
+      batch[i] = std::move(finished.back());
+      finished.pop_back();
+    }
+  }
+  return batch;
+}
+
+void Replay::drop_results(std::span<const int> ops) {
+  for (const int op : ops) {
+    for (const Result& result : trace_.results(op)) {
+      if (!held_[result.view.value].kept) {
+        held_[result.view.value] = {};
+      }
+    }
+  }
+}
+
+}  // namespace nanhunt

@@ -1,0 +1,474 @@
+#include "replay/replay.h"
+
+#include <algorithm>
+
+namespace nanhunt {
+namespace {
+
+// Enough to hold every value of a small step, so that its diagnosis recomputes nothing.
+constexpr int64_t kSpareBytes = int64_t{256} << 20;
+constexpr int64_t kLargeElements = int64_t{1} << 18;
+constexpr int64_t kMostWork = int64_t{1} << 60;
+constexpr int64_t kWorkPerOp = 10000;
+constexpr int64_t kMultiplyAddsPerElement = 16;
+
+int64_t total_work(const Body& body) {
+  int64_t work = kWorkPerOp;
+  for (int slot = body.input_count(); slot < body.slot_count(); ++slot) {
+    work = std::min(work + work_of(body, slot), kMostWork);
+  }
+  return work;
+}
+
+bool same_elements(const Layout& first, const Layout& second) {
+  return first == second || (first.offset == second.offset && first.size() == second.size() &&
+                             first.is_dense() && second.is_dense());
+}
+
+bool is_large_spoiled_gradient(const Replay& replay, int value) {
+  const Trace& trace = replay.trace();
+  const std::optional<Counts>& counts = replay.counts(value);
+  return !trace.is_leaf(value) && trace.values[value].size >= kLargeElements && counts &&
+         counts->bad() > 0 && trace.site(trace.producer(value)).phase == Phase::Backward;
+}
+
+}  // namespace
+
+int64_t work_of(const Body& body, int slot) {
+  const Node& node = body.node(slot);
+  const int64_t size = element_count(body.type(slot).shape);
+  if (info(node.primitive).family != Family::Product) {
+    return size;
+  }
+  // With sizes mk, kn and mn, the product of all three is the square of mkn.
+  auto product = static_cast<double>(size);
+  for (const int arg : node.args) {
+    product *= static_cast<double>(element_count(body.type(arg).shape));
+  }
+  return size + static_cast<int64_t>(std::sqrt(product) / kMultiplyAddsPerElement);
+}
+
+Replay::Replay(const Trace& trace, Backend& backend, ReplayOptions options)
+    : trace_(trace),
+      backend_(backend),
+      options_(std::move(options)),
+      held_(trace.values.size()),
+      changed_(trace.values.size()),
+      counts_(trace.values.size()),
+      output_counts_(trace.outputs.size()),
+      last_needed_op_(trace.op_count()) {
+  for (int output = 0; output < std::ssize(trace.outputs); ++output) {
+    const int value = trace.outputs[output].view.value;
+    outputs_by_value_.emplace(value, output);
+    if (trace.outputs[output].role == OutputRole::Gradient) {
+      last_gradient_op_ = std::max(last_gradient_op_, trace.producer(value));
+    }
+  }
+}
+
+Replay::Replay(Replay& base, WhatIf edits) : Replay(base.trace_, base.backend_, base.options_) {
+  base_ = &base;
+  edits_ = std::move(edits);
+  for (const auto& [value, buffer] : edits_.leaves) {
+    changed_[value] = true;
+    hold(value, buffer, false);
+    keep(value);
+  }
+  for (int op = 0; op < trace_.op_count(); ++op) {
+    const bool changed = edits_.ops.contains(op) || reads_changed(op);
+    for (const Result& result : trace_.results(op)) {
+      changed_[result.view.value] = changed;
+    }
+  }
+}
+
+template <typename Visit>
+void Replay::for_each_read(int op, Visit&& visit) const {
+  trace_.for_each_read(op, visit);
+  if (const auto edit = edits_.ops.find(op); edit != edits_.ops.end()) {
+    for (const ExtraOperand& extra : edit->second.extras) {
+      if (!extra.data) {
+        visit(extra.view.value);
+      }
+    }
+  }
+}
+
+bool Replay::reads_changed(int op) const {
+  bool any = false;
+  for_each_read(op, [&](int value) { any = any || changed_[value]; });
+  return any;
+}
+
+const Body* Replay::body(int op) const {
+  const auto edit = edits_.ops.find(op);
+  return edit == edits_.ops.end() ? trace_.body(op) : edit->second.body.get();
+}
+
+std::optional<Counts> Replay::known_counts(int value) const {
+  if (trace_.is_leaf(value)) {
+    return std::nullopt;
+  }
+  const std::optional<Counts>& recorded = trace_.result_of(value).recorded;
+  return !has_run_ || (is_pinned(value) && recorded) ? recorded : counts_[value];
+}
+
+void Replay::charge(int64_t work) {
+  if (options_.work_limit >= 0 && work > options_.work_limit - work_) {
+    throw Unavailable("it would take a replay");
+  }
+  work_ += work;
+}
+
+bool Replay::is_at_hand(int value) const {
+  if (held_[value].memory || trace_.is_leaf(value) || is_pinned(value)) {
+    return true;
+  }
+  return base_ != nullptr && !changed_[value] && base_->is_at_hand(value);
+}
+
+Tensor Replay::stored_tensor(int tensor) {
+  if (options_.before_stored_use && !checked_tensors_.contains(tensor)) {
+    charge(trace_.tensors[tensor].tensor.size());
+    options_.before_stored_use(tensor);
+    checked_tensors_.insert(tensor);
+  }
+  return trace_.tensors[tensor].tensor;
+}
+
+Tensor Replay::at_hand(int value) {
+  const Shape shape = {trace_.values[value].size};
+  if (const Held& held = held_[value]; held.memory) {
+    return {held.dtype, Layout::row_major(shape), held.memory};
+  }
+  if (trace_.is_leaf(value)) {
+    const Leaf& leaf = trace_.leaves[value];
+    return leaf.tensor == kNone ? Tensor::zeros(leaf.dtype, shape) : stored_tensor(leaf.tensor);
+  }
+  return is_pinned(value) ? stored_tensor(trace_.stored.at(value)) : base_->at_hand(value);
+}
+
+Tensor Replay::for_backend(int value) {
+  Tensor tensor = at_hand(value);
+  if (device_ != nullptr && !device_->holds(tensor)) {
+    tensor = device_->to_device(tensor);
+    hold(value, tensor, true);
+  }
+  return tensor;
+}
+
+void Replay::hold(int value, const Tensor& buffer, bool owned) {
+  if (!held_[value].kept) {
+    held_[value] = {buffer.memory, buffer.dtype, false, owned};
+  }
+}
+
+void Replay::keep(int value) {
+  held_[value].kept = held_[value].memory != nullptr;
+  held_[value].owned = false;
+}
+
+void Replay::keep_while_room(int value, bool make_room) {
+  const auto bytes_of = [&](int other) {
+    return trace_.values[other].size * info(trace_.values[other].dtype).bytes;
+  };
+  if (held_[value].kept || !held_[value].memory ||
+      (!make_room && spare_bytes_ + bytes_of(value) > kSpareBytes)) {
+    return;
+  }
+  keep(value);
+  spare_.push_back(value);
+  spare_bytes_ += bytes_of(value);
+  while (spare_bytes_ > kSpareBytes && spare_.size() > 1) {
+    held_[spare_.front()].kept = false;
+    spare_bytes_ -= bytes_of(spare_.front());
+    released_.push_back(spare_.front());
+    spare_.pop_front();
+  }
+}
+
+Tensor Replay::buffer(int value) {
+  if (!is_at_hand(value)) {
+    if (base_ != nullptr && !changed_[value]) {
+      return base_->buffer(value);
+    }
+    const std::vector<int> ops = with_missing_ancestors({trace_.producer(value)});
+    int64_t work = 0;
+    for (const int op : ops) {
+      work = std::min(work + (body(op) == nullptr ? 0 : total_work(*body(op))), kMostWork);
+    }
+    charge(work);
+    execute(ops, value);
+  }
+  Tensor tensor = at_hand(value);
+  if (device_ == nullptr || !device_->holds(tensor)) {
+    return tensor;
+  }
+  Held& held = held_[value].memory || base_ == nullptr ? held_[value] : base_->held_[value];
+  if (!held.host_copy) {
+    held.host_copy = device_->to_host(tensor).memory;
+  }
+  tensor.memory = held.host_copy;
+  return tensor;
+}
+
+Tensor Replay::converted(Tensor tensor, DType dtype) {
+  if (tensor.dtype == dtype) {
+    return tensor;
+  }
+  Body conversion({tensor.type()});
+  const int slot = conversion.add({.primitive = Primitive::Convert, .args = {0}, .dtype = dtype});
+  return backend_.evaluate(conversion, slot, std::span(&tensor, 1));
+}
+
+Tensor Replay::operand(int op, int index) {
+  const int own_count = trace_.ops[op].operand_count;
+  Tensor tensor;
+  if (index < own_count) {
+    tensor = read(trace_.operands(op)[index]);
+  } else {
+    const ExtraOperand& extra = edits_.ops.at(op).extras[index - own_count];
+    tensor = extra.data ? extra.data : read(extra.view);
+  }
+  const Body* code = body(op);
+  return code == nullptr ? tensor : converted(std::move(tensor), code->type(index).dtype);
+}
+
+std::vector<Tensor> Replay::operands(int op) {
+  const int count = body(op) == nullptr ? trace_.ops[op].operand_count : body(op)->input_count();
+  std::vector<Tensor> tensors;
+  tensors.reserve(count);
+  for (int i = 0; i < count; ++i) {
+    tensors.push_back(operand(op, i));
+  }
+  return tensors;
+}
+
+std::vector<int> Replay::with_missing_ancestors(const std::vector<int>& ops) const {
+  std::vector<bool> listed(trace_.op_count());
+  std::vector<int> all = ops;
+  for (const int op : ops) {
+    listed[op] = true;
+  }
+  for (size_t next = 0; next < all.size(); ++next) {
+    for_each_read(all[next], [&](int value) {
+      if (!is_at_hand(value) && !listed[trace_.producer(value)]) {
+        listed[trace_.producer(value)] = true;
+        all.push_back(trace_.producer(value));
+      }
+    });
+  }
+  std::ranges::sort(all);
+  return all;
+}
+
+Tensor Replay::result_buffer(int op, const Result& result, DType dtype,
+                             std::vector<Tensor>& operands) {
+  const Shape shape = {trace_.values[result.view.value].size};
+  if (result.base == kNone) {
+    return backend_.allocate(dtype, shape);
+  }
+  Tensor base = for_backend(result.base);
+  const Held& held = held_[result.base];
+  // On a device, an output is looked at only when its batch has ended.
+  const bool awaited =
+      options_.on_op || (device_ != nullptr && outputs_by_value_.contains(result.base));
+  const bool reusable = held.owned && last_use_[result.base] == op && base.dtype == dtype &&
+                        trace_.results(op).size() == 1 && !awaited;
+  if (!reusable) {
+    Tensor copy = backend_.allocate(dtype, shape);
+    backend_.copy(converted(base, dtype), copy);
+    return copy;
+  }
+  // Writing in place keeps a loop that fills a large buffer linear.
+  for (Tensor& operand : operands) {
+    if (operand.memory == base.memory) {
+      const Tensor copy = backend_.allocate(operand.dtype, operand.shape());
+      backend_.copy(operand, copy);
+      operand = copy;
+    }
+  }
+  held_[result.base] = {};
+  return base;
+}
+
+std::vector<Counts> Replay::take_stored_results(int op) {
+  std::vector<Counts> counts;
+  for (const Result& result : trace_.results(op)) {
+    const Tensor stored = stored_tensor(trace_.stored.at(result.view.value));
+    hold(result.view.value, stored, false);
+    counts.push_back(backend_.scan(stored.with_layout(trace_.layout(result.view))));
+  }
+  return counts;
+}
+
+Replay::Binding Replay::bind(int op) {
+  const Body& code = *body(op);
+  const std::span<const View> own = trace_.operands(op);
+  const auto through = [&](const View& view) {
+    return for_backend(view.value).with_layout(trace_.layout(view));
+  };
+  Binding binding;
+  binding.operands.reserve(code.input_count());
+  for (int i = 0; i < code.input_count(); ++i) {
+    Tensor tensor;
+    if (i < std::ssize(own)) {
+      tensor = through(own[i]);
+    } else {
+      const ExtraOperand& extra = edits_.ops.at(op).extras[i - own.size()];
+      tensor = extra.data ? extra.data : through(extra.view);
+    }
+    binding.operands.push_back(converted(std::move(tensor), code.type(i).dtype));
+  }
+  const std::span<const Result> results = trace_.results(op);
+  for (size_t i = 0; i < results.size(); ++i) {
+    const DType dtype = code.type(code.outputs()[i]).dtype;
+    binding.destinations.push_back(result_buffer(op, results[i], dtype, binding.operands)
+                                       .with_layout(trace_.layout(results[i].view)));
+  }
+  return binding;
+}
+
+void Replay::hold_results(int op, const Binding& binding) {
+  const std::span<const Result> results = trace_.results(op);
+  for (size_t i = 0; i < results.size(); ++i) {
+    if (!is_pinned(results[i].view.value)) {
+      hold(results[i].view.value, binding.destinations[i], true);
+    }
+  }
+}
+
+void Replay::execute(const std::vector<int>& ops, int wanted) {
+  last_use_.resize(trace_.values.size(), kNone);
+  for (const int op : ops) {
+    for_each_read(op, [&](int value) { last_use_[value] = op; });
+  }
+  for (std::span<const int> rest = ops; !rest.empty();) {
+    const std::vector<Completion> batch = run_batch(rest);
+    for (size_t i = 0; i < batch.size(); ++i) {
+      if (const std::optional<KernelFault>& fault = batch[i].fault) {
+        drop_results(rest.subspan(i, batch.size() - i));
+        if (wanted != kNone) {
+          throw Unavailable(fault->what());
+        }
+        stop_ = {rest[i], fault->kind, fault->what()};
+        return;
+      }
+      if (wanted == kNone) {
+        observe(rest[i], batch[i].counts);
+      }
+      release_dead(rest[i], wanted);
+    }
+    rest = rest.subspan(batch.size());
+    if (options_.on_progress) {
+      options_.on_progress(static_cast<int>(ops.size() - rest.size()),
+                           static_cast<int>(ops.size()));
+    }
+  }
+}
+
+void Replay::release_dead(int op, int wanted) {
+  for (const Result& result : trace_.results(op)) {
+    if (options_.keep_values && result.view.value != wanted) {
+      keep_while_room(result.view.value, wanted != kNone);
+    }
+    released_.push_back(result.view.value);
+  }
+  if (wanted != kNone && trace_.producer(wanted) == op) {
+    keep_while_room(wanted, true);
+  }
+  for_each_read(op, [&](int value) { released_.push_back(value); });
+  for (const int value : released_) {
+    if (last_use_[value] <= op) {
+      last_use_[value] = kNone;
+      if (!held_[value].kept) {
+        held_[value] = {};
+      }
+    }
+  }
+  released_.clear();
+}
+
+void Replay::observe_outputs(int value) {
+  const auto [first, last] = outputs_by_value_.equal_range(value);
+  for (auto entry = first; entry != last; ++entry) {
+    const Output& output = trace_.outputs[entry->second];
+    const Layout layout = trace_.layout(output.view);
+    const bool scanned = !trace_.is_leaf(value) && !is_pinned(value) &&
+                         same_elements(trace_.layout(trace_.result_of(value).view), layout);
+    const Counts counts =
+        scanned ? *counts_[value] : backend_.scan(at_hand(value).with_layout(layout));
+    output_counts_[entry->second] = counts;
+    if (output.role == OutputRole::Loss) {
+      keep(value);
+    }
+    if (counts.bad() > 0 && !output.excused && output.role <= OutputRole::Gradient) {
+      const int last_op =
+          output.role == OutputRole::Loss ? trace_.producer(value) : last_gradient_op_;
+      last_needed_op_ = std::min(last_needed_op_, last_op);
+    }
+    if (options_.on_output) {
+      options_.on_output(output, read(output.view));
+    }
+  }
+}
+
+void Replay::observe(int op, const std::vector<Counts>& counts) {
+  if (trace_.site(op).kind == OpKind::Fetch) {
+    for (const View& operand : trace_.operands(op)) {
+      if (!is_inexact(trace_.type(operand).dtype)) {
+        const std::vector<double> values = read(operand).values();
+        decisions_[op].insert(decisions_[op].end(), values.begin(), values.end());
+      }
+    }
+  }
+  bool any_bad = false;
+  for (size_t i = 0; i < trace_.results(op).size(); ++i) {
+    const int value = trace_.results(op)[i].view.value;
+    counts_[value] = counts[i];
+    any_bad = any_bad || counts[i].bad() > 0;
+    observe_outputs(value);
+  }
+  if (options_.on_op) {
+    options_.on_op(op);
+  }
+  if (options_.keep_values && any_bad && op <= last_needed_op_) {
+    for_each_read(op, [&](int value) { keep(value); });
+    for (const Result& result : trace_.results(op)) {
+      keep(result.view.value);
+    }
+  }
+}
+
+void Replay::run() {
+  std::vector<int> ops;
+  // Where the base stopped, it has nothing to offer for the ops that follow.
+  const int reached = base_ == nullptr ? 0 : base_->stop_ ? base_->stop_->op : trace_.op_count();
+  for (int op = 0; op < trace_.op_count(); ++op) {
+    if (op >= reached || edits_.ops.contains(op) || reads_changed(op)) {
+      ops.push_back(op);
+    }
+  }
+  if (base_ != nullptr) {
+    for (int value = 0; value < std::ssize(counts_); ++value) {
+      counts_[value] = changed_[value] ? std::nullopt : base_->counts_[value];
+      // Blame is done with the spoiled gradients by now, and their memory serves the new ones.
+      if (changed_[value] && is_large_spoiled_gradient(*base_, value) &&
+          !edits_.ops.contains(trace_.producer(value))) {
+        base_->held_[value] = {};
+      }
+    }
+    for (const auto& [value, output] : outputs_by_value_) {
+      output_counts_[output] = changed_[value] ? std::nullopt : base_->output_counts_[output];
+    }
+  }
+  for (int leaf = 0; trace_.is_leaf(leaf); ++leaf) {
+    if (base_ == nullptr || changed_[leaf]) {
+      observe_outputs(leaf);
+    }
+  }
+  execute(with_missing_ancestors(ops), kNone);
+  has_run_ = true;
+}
+
+}  // namespace nanhunt

@@ -1,0 +1,155 @@
+// The executor: runs a trace on a backend, as recorded or with edits.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <unordered_set>
+
+#include "kernels/device.h"
+#include "replay/what_if.h"
+
+namespace nanhunt {
+
+struct ReplayOptions {
+  // Keeps what a diagnosis is likely to ask for, rather than freeing all at its last use.
+  bool keep_values = false;
+  // The most work that may be done, in elements. Negative for no limit.
+  int64_t work_limit = -1;
+  std::function<void(int tensor)> before_stored_use{};
+  std::function<void(int done, int total)> on_progress{};
+  std::function<void(const Output&, const Tensor&)> on_output{};
+  // Called by run() after each op, while its operands and results are still at hand.
+  std::function<void(int op)> on_op{};
+};
+
+// A value cannot be had: its op stops, or it would take more than the work limit.
+class Unavailable : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+struct Stop {
+  int op = kNone;
+  KernelFault::Kind kind = KernelFault::Kind::FailedCheck;
+  std::string message;
+};
+
+class Replay {
+ public:
+  Replay(const Trace& trace, Backend& backend, ReplayOptions options);
+  // A what-if. It recomputes only what depends on its edits, and takes the rest from `base`.
+  // Pins do not apply to what it recomputes.
+  Replay(Replay& base, WhatIf edits);
+
+  // Runs the step once, up to the first op that stops.
+  void run();
+
+  const Trace& trace() const { return trace_; }
+  Backend& backend() const { return backend_; }
+  // The replay without edits. What-ifs are based on it, and never on each other.
+  Replay& root() { return base_ == nullptr ? *this : *base_; }
+  bool has_run() const { return has_run_; }
+
+  // What run() saw. Counts are empty for what it did not reach.
+  const std::optional<Stop>& stop() const { return stop_; }
+  const std::optional<Counts>& counts(int value) const { return counts_[value]; }
+  const std::optional<Counts>& output_counts(int output) const { return output_counts_[output]; }
+
+  // The integers and booleans that the program fetched, by op.
+  const std::map<int, std::vector<double>>& decisions() const { return decisions_; }
+  // The counts of the result that later ops read: the recording's, where it was not replayed.
+  std::optional<Counts> known_counts(int value) const;
+
+  // Whether the value, or any operand of the op, depends on an edit.
+  bool is_changed(int value) const { return changed_[value]; }
+  bool reads_changed(int op) const;
+  bool is_pinned(int value) const { return !changed_[value] && trace_.stored.contains(value); }
+  const WhatIf& edits() const { return edits_; }
+
+  // The op's body and operands, edits included. Null for an op without a body.
+  const Body* body(int op) const;
+  Tensor operand(int op, int index);
+  std::vector<Tensor> operands(int op);
+
+  // These recompute what is no longer held, and throw Unavailable where they cannot. Like the
+  // operands above, what they give is in the host's memory.
+  Tensor buffer(int value);
+  Tensor read(const View& view) { return buffer(view.value).with_layout(trace_.layout(view)); }
+
+  // Counts work towards the limit.
+  void charge(int64_t work);
+
+ private:
+  struct Held {
+    std::shared_ptr<std::byte> memory;
+    DType dtype = DType::Float32;
+    bool kept = false;                       // It outlives its last use.
+    bool owned = false;                      // It may be overwritten once it is dead.
+    std::shared_ptr<std::byte> host_copy{};  // Of memory on a device, once it has been read.
+  };
+
+  // An op's tensors, in the backend's memory.
+  struct Binding {
+    std::vector<Tensor> operands;
+    std::vector<Tensor> destinations;
+  };
+
+  template <typename Visit>
+  void for_each_read(int op, Visit&& visit) const;
+  bool is_at_hand(int value) const;
+  // In the memory where it happens to be, and in that of the backend.
+  Tensor at_hand(int value);
+  Tensor for_backend(int value);
+  Tensor stored_tensor(int tensor);
+  void hold(int value, const Tensor& buffer, bool owned);
+
+  std::vector<int> with_missing_ancestors(const std::vector<int>& ops) const;
+  // With `wanted` kNone this is the step's own run, else a recomputation of that value.
+  void execute(const std::vector<int>& ops, int wanted);
+  void release_dead(int op, int wanted);
+  // Runs the first of the ops, and on a device as many more as are worth one wait.
+  std::vector<Completion> run_batch(std::span<const int> ops);
+  std::vector<Completion> run_batch_on_device(std::span<const int> ops);
+  std::vector<Counts> take_stored_results(int op);
+  Binding bind(int op);
+  void hold_results(int op, const Binding& binding);
+  void drop_results(std::span<const int> ops);
+  Tensor result_buffer(int op, const Result& result, DType dtype, std::vector<Tensor>& operands);
+  Tensor converted(Tensor tensor, DType dtype);
+
+  void observe(int op, const std::vector<Counts>& counts);
+  void observe_outputs(int value);
+  void keep(int value);
+  void keep_while_room(int value, bool make_room);
+
+  const Trace& trace_;
+  Backend& backend_;
+  Device* device_ = as_device(backend_);
+  ReplayOptions options_;
+  Replay* base_ = nullptr;
+  WhatIf edits_;
+
+  std::vector<Held> held_;
+  std::vector<bool> changed_;
+  std::vector<int> last_use_;  // By value, among the ops being executed.
+  std::vector<int> released_;  // Values that may have died with the current op.
+  std::deque<int> spare_;      // Values kept only while there is room, oldest first.
+  int64_t spare_bytes_ = 0;
+  std::unordered_set<int> checked_tensors_;
+  int64_t work_ = 0;
+
+  bool has_run_ = false;
+  std::optional<Stop> stop_;
+  std::vector<std::optional<Counts>> counts_;
+  std::vector<std::optional<Counts>> output_counts_;
+  std::map<int, std::vector<double>> decisions_;
+  std::unordered_multimap<int, int> outputs_by_value_;
+  // Blame starts at a bad loss or bad gradients, so it needs nothing that comes after them.
+  int last_needed_op_ = 0;
+  int last_gradient_op_ = 0;
+};
+
+// What a node costs, in elements.
+int64_t work_of(const Body& body, int slot);
+
+}  // namespace nanhunt

@@ -1,0 +1,360 @@
+#include "report/json.h"
+
+#include "report/json_writing.h"
+
+namespace nanhunt {
+namespace {
+
+constexpr int kReportVersion = 1;
+
+Json encode(double value) {
+  return json_number(value);
+}
+Json encode(const std::string& text) {
+  return text;
+}
+Json encode(int64_t value) {
+  return value;
+}
+Json encode(const Shape& shape) {
+  return shape;
+}
+Json encode(const Counts& counts);
+Json encode(const Frame& frame);
+Json encode(const OpSummary& op);
+Json encode(const OperandSummary& operand);
+Json encode(const Related& related);
+Json encode(const Finding& finding);
+Json encode(const Warning& warning);
+Json encode(const OutputSummary& output);
+Json encode(const Disagreement& disagreement);
+Json encode(const Difference& difference);
+Json encode(const Comparison& comparison);
+Json encode(const TensorGroup& group);
+Json encode(const NamedTensor& tensor);
+Json encode(const TensorDetail& tensor);
+
+template <typename T>
+Json encode(const std::optional<T>& value) {
+  return value ? encode(*value) : Json();
+}
+
+template <typename T>
+Json encode(const std::vector<T>& items) {
+  Json list = Json::array();
+  for (const T& item : items) {
+    list.push_back(encode(item));
+  }
+  return list;
+}
+
+Json or_null(const std::string& text) {
+  return text.empty() ? Json() : Json(text);
+}
+Json outcome(const Proof& proof) {
+  return proof.holds ? Json(*proof.holds) : Json();
+}
+
+Json joined(Json first, const Json& second) {
+  first.update(second);
+  return first;
+}
+
+Json type_fields(const std::optional<TensorType>& type) {
+  return {{"dtype", type ? Json(info(type->dtype).name) : Json()},
+          {"shape", type ? Json(type->shape) : Json()}};
+}
+
+Json encode(const Counts& counts) {
+  return {{"nan", counts.nan}, {"posinf", counts.posinf}, {"neginf", counts.neginf}};
+}
+
+Json encode(const Frame& frame) {
+  const size_t indent = std::min(frame.code.find_first_not_of(" \t"), frame.code.size());
+  return {{"file", frame.file},
+          {"line", frame.line},
+          {"function", frame.function},
+          {"code", frame.code.substr(indent)},
+          {"user", frame.user}};
+}
+
+Json encode(const OpSummary& op) {
+  Json json =
+      joined({{"index", op.index}, {"name", op.name}, {"scope", op.scope}}, type_fields(op.type));
+  json.update(encode(op.counts));
+  json.update({{"label", or_null(op.label)},
+               {"phase", name_in(kPhaseNames, op.phase)},
+               {"file", op.location ? Json(op.location->file) : Json()},
+               {"line", op.location ? Json(op.location->line) : Json()}});
+  return json;
+}
+
+Json encode(const OperandSummary& operand) {
+  return joined({{"name", or_null(operand.name)}, {"value", encode(operand.value)}},
+                type_fields(operand.type));
+}
+
+Json encode(const Related& related) {
+  return joined({{"role", related.role}, {"label", related.label}}, encode(related.frame));
+}
+
+Json encode(const Finding& finding) {
+  Json details = Json::object();
+  for (const auto& [name, detail] : finding.details) {
+    details[name] = std::visit([](const auto& value) { return encode(value); }, detail);
+  }
+  return {{"cause", finding.cause},
+          {"message", finding.headline},
+          {"label", finding.label},
+          {"trace", finding.trace},
+          {"phase", name_in(kPhaseNames, finding.phase)},
+          {"step", finding.step},
+          {"iteration", finding.iteration},
+          {"rank", finding.rank},
+          {"op", encode(finding.op)},
+          {"gradient_of", or_null(finding.gradient_of)},
+          {"tensor", or_null(finding.tensor)},
+          {"element", encode(finding.element)},
+          {"operands", encode(finding.operands)},
+          {"location", encode(finding.location)},
+          {"stack", encode(finding.stack)},
+          {"related", encode(finding.related)},
+          {"samples", encode(finding.samples)},
+          {"samples_verified", outcome({finding.samples_verified, ""})},
+          {"symptom", finding.symptom},
+          {"path", encode(finding.path)},
+          {"notes", finding.notes},
+          {"details", details},
+          {"confirmed", outcome(finding.confirmed)},
+          {"reason", or_null(finding.confirmed.reason)},
+          {"fix",
+           {{"summary", finding.fix.summary},
+            {"verified", outcome(finding.fix.verified)},
+            {"reason", or_null(finding.fix.verified.reason)},
+            {"effect", or_null(finding.fix.effect)}}},
+          {"advice", finding.advice},
+          {"trigger", or_null(finding.trigger)},
+          {"fingerprint", finding.fingerprint}};
+}
+
+Json encode(const RankRoles& roles) {
+  return {{"total", roles.total},
+          {"born", roles.born},
+          {"received", roles.received},
+          {"missing", roles.missing}};
+}
+
+Json encode(const Warning& warning) {
+  return {{"cause", warning.cause},
+          {"message", warning.message},
+          {"op", encode(warning.op)},
+          {"location", warning.op ? encode(warning.op->location) : Json()}};
+}
+
+Json encode(const OutputSummary& output) {
+  const Json names = {{"name", output.name}, {"role", output.role}, {"excused", output.excused}};
+  return joined(joined(names, type_fields(output.type)), encode(output.counts));
+}
+
+Json encode(const Disagreement& disagreement) {
+  return {{"subject", disagreement.subject},
+          {"recorded", disagreement.recorded},
+          {"replayed", disagreement.replayed},
+          {"op", encode(disagreement.op)}};
+}
+
+Json encode(const Difference& difference) {
+  return {{"op", encode(difference.op)},
+          {"kind", difference.in_class ? "class" : "value"},
+          {"reason", name_in(kDiscordNames, difference.reason)},
+          {"suspect", or_null(difference.suspect)},
+          {"message", difference.message}};
+}
+
+Json encode(const Comparison& comparison) {
+  return {{"device", comparison.device},
+          {"agree", comparison.difference_total == 0},
+          {"loss", encode(comparison.loss)},
+          {"symptom", or_null(comparison.symptom)},
+          {"ops_compared", comparison.ops_compared},
+          {"difference_count", comparison.difference_total},
+          {"differences", encode(comparison.differences)}};
+}
+
+Json encode(const TensorGroup& group) {
+  return {{"role", group.role}, {"count", group.count}, {"bytes", group.bytes}};
+}
+
+Json encode(const NamedTensor& tensor) {
+  return joined({{"name", tensor.name}, {"role", tensor.role}, {"recorded", encode(tensor.counts)}},
+                type_fields(tensor.type));
+}
+
+Json encode(const TensorDetail& tensor) {
+  Json bad = Json::array();
+  for (const auto& [element, value] : tensor.first_bad) {
+    bad.push_back({{"element", element}, {"value", encode(value)}});
+  }
+  return joined(type_fields(tensor.type),
+                {{"origin", tensor.origin},
+                 {"counts", encode(tensor.counts)},
+                 {"recorded", encode(tensor.recorded)},
+                 {"min", tensor.range ? encode(tensor.range->first) : Json()},
+                 {"max", tensor.range ? encode(tensor.range->second) : Json()},
+                 {"first_values", encode(tensor.first_values)},
+                 {"first_bad", bad}});
+}
+
+Json tally_fields(const OpTally& tally) {
+  Json names = Json::array();
+  for (const auto& [name, count] : tally.opaque_by_name) {
+    names.push_back({{"name", name}, {"count", count}});
+  }
+  return {{"ops", {{"total", tally.total}, {"opaque", tally.opaque}}}, {"opaque_ops", names}};
+}
+
+Json source_fields(const TraceOverview& overview) {
+  return {{"files", overview.source_files}, {"lines", overview.source_lines}};
+}
+
+Json side_fields(const TraceOverview& overview, int64_t bytes, const std::optional<OpSummary>& op) {
+  return {
+      {"trace", overview.trace}, {"ops", overview.ops.total}, {"bytes", bytes}, {"op", encode(op)}};
+}
+
+void print(std::ostream& out, const Json& fields) {
+  out << dump_json(joined({{"report_version", kReportVersion}}, fields), 2) << '\n';
+}
+
+}  // namespace
+
+void write_json(std::ostream& out, const Report& report) {
+  print(out,
+        joined({{"verdict", name_in(kVerdictNames, report.verdict)},
+                {"trace", or_null(report.trace)},
+                {"step", report.step},
+                {"last_clean_step", encode(report.last_clean_step)},
+                {"traces", {{"found", report.traces_found}, {"replayed", report.traces_replayed}}},
+                {"ranks", report.ranks ? encode(*report.ranks) : Json()},
+                {"findings", encode(report.findings)},
+                {"accepted", encode(report.accepted)},
+                {"warnings", encode(report.warnings)},
+                {"notes", report.notes}},
+               tally_fields(report.ops)));
+}
+
+void write_json(std::ostream& out, const ReplayReport& report) {
+  print(out, joined({{"verdict", name_in(kVerdictNames, report.verdict)},
+                     {"reproduced", report.reproduced()},
+                     {"trace", report.trace},
+                     {"step", report.step},
+                     {"device", report.device},
+                     {"loss", encode(report.loss)},
+                     {"symptom", or_null(report.symptom)},
+                     {"nonfinite_op_count", report.bad_op_total},
+                     {"nonfinite_ops", encode(report.bad_ops)},
+                     {"nonfinite_outputs", encode(report.bad_outputs)},
+                     {"disagreements", encode(report.disagreements)},
+                     {"host_ops", report.host_ops},
+                     {"comparison", encode(report.comparison)},
+                     {"notes", report.notes}},
+                    tally_fields(report.ops)));
+}
+
+void write_json(std::ostream& out, const TraceOverview& overview) {
+  const Summary& summary = overview.summary;
+  Json phases = Json::object();
+  for (const auto& [phase, count] : overview.ops_by_phase) {
+    phases[name_in(kPhaseNames, phase)] = count;
+  }
+  Json symptom;
+  if (summary.symptom) {
+    symptom = {{"kind", summary.symptom->kind}, {"name", summary.symptom->name}};
+  }
+  print(out, joined({{"trace", overview.trace},
+                     {"format", kTraceFormat},
+                     {"run", summary.run},
+                     {"step", summary.step},
+                     {"rank", summary.rank},
+                     {"world_size", summary.world_size},
+                     {"framework", summary.framework},
+                     {"framework_version", summary.framework_version},
+                     {"device", summary.device},
+                     {"host", summary.host},
+                     {"symptom", symptom},
+                     {"raised", or_null(overview.raised)},
+                     {"first_bad_op", encode(overview.first_bad_op)},
+                     {"phases", phases},
+                     {"stored", encode(overview.stored)},
+                     {"inputs", encode(overview.inputs)},
+                     {"outputs", encode(overview.outputs)},
+                     {"history_steps", overview.history_steps},
+                     {"source", source_fields(overview)},
+                     {"notes", summary.notes}},
+                    tally_fields(overview.ops)));
+}
+
+void write_json(std::ostream& out, const OpDetail& detail) {
+  print(out, {{"trace", detail.trace},
+              {"op", encode(detail.op)},
+              {"kind", detail.kind},
+              {"arguments", detail.arguments},
+              {"iteration", detail.iteration},
+              {"forward", encode(detail.forward)},
+              {"location", encode(detail.op.location)},
+              {"stack", encode(detail.stack)},
+              {"operands", encode(detail.operands)},
+              {"results", encode(detail.results)},
+              {"primitives", detail.primitives}});
+}
+
+void write_json(std::ostream& out, const OpList& list) {
+  print(out, {{"trace", list.trace},
+              {"total", list.op_total},
+              {"replayed", list.replayed},
+              {"matches", encode(list.ops)}});
+}
+
+void write_json(std::ostream& out, const ScopeList& list) {
+  Json scopes = Json::array();
+  for (const ScopeCount& row : list.scopes) {
+    scopes.push_back({{"scope", row.scope}, {"ops", row.ops}, {"nonfinite_ops", row.bad_ops}});
+  }
+  print(out, {{"trace", list.trace}, {"scopes", scopes}});
+}
+
+void write_json(std::ostream& out, const TensorValues& tensor) {
+  Json values = Json::array();
+  for (const std::complex<double> value : tensor.values) {
+    const bool has_parts = is_complex(tensor.detail.type.dtype);
+    values.push_back(has_parts ? encode(std::vector{value.real(), value.imag()})
+                               : encode(value.real()));
+  }
+  print(out, {{"trace", tensor.trace},
+              {"name", tensor.name},
+              {"tensor", encode(tensor.detail)},
+              {"values", values},
+              {"saved", or_null(tensor.saved)}});
+}
+
+void write_json(std::ostream& out, const Reduction& reduction) {
+  const TraceOverview& after = reduction.after;
+  print(out,
+        {{"cause", or_null(reduction.cause)},
+         {"before", side_fields(reduction.before, reduction.bytes_before, reduction.op_before)},
+         {"after", side_fields(after, reduction.bytes_after, reduction.op_after)},
+         {"real_values", reduction.has_real_values},
+         {"inputs", encode(after.inputs)},
+         {"source", source_fields(after)},
+         {"notes", reduction.notes}});
+}
+
+void write_json(std::ostream& out, const std::vector<CausePage>& pages) {
+  Json causes = Json::array();
+  for (const CausePage& page : pages) {
+    causes.push_back({{"id", page.id}, {"summary", page.summary}, {"page", page.text}});
+  }
+  print(out, {{"causes", causes}});
+}
+
+}  // namespace nanhunt

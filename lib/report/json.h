@@ -1,0 +1,27 @@
+// Reports for programs. schemas/report.schema.json describes them.
+#pragma once
+
+#include <ostream>
+
+#include "finding/overview.h"
+#include "finding/replay_report.h"
+
+namespace nanhunt {
+
+void write_json(std::ostream& out, const Report& report);
+void write_json(std::ostream& out, const ReplayReport& report);
+void write_json(std::ostream& out, const TraceOverview& overview);
+void write_json(std::ostream& out, const OpDetail& detail);
+void write_json(std::ostream& out, const OpList& list);
+void write_json(std::ostream& out, const ScopeList& list);
+void write_json(std::ostream& out, const TensorValues& tensor);
+void write_json(std::ostream& out, const Reduction& reduction);
+
+struct CausePage {
+  std::string id;
+  std::string summary;
+  std::string text;
+};
+void write_json(std::ostream& out, const std::vector<CausePage>& pages);
+
+}  // namespace nanhunt

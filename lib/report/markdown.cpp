@@ -1,0 +1,59 @@
+#include "finding/wording.h"
+#include "report/escape.h"
+#include "report/formats.h"
+#include "report/sentences.h"
+
+namespace nanhunt {
+namespace {
+
+// Nothing in a fenced block is markup, and only a fence as long as its own can end it.
+void write_excerpt(std::ostream& out, const Related& excerpt, const SourceRoot& sources) {
+  out << "At " << markdown_text(place_of(excerpt.frame, sources) + ": " + excerpt.label) << "\n\n";
+  const std::string code = printable(bare_code(excerpt.frame));
+  if (code.empty()) {
+    return;
+  }
+  std::string fence = "```";
+  while (code.find(fence) != std::string::npos) {
+    fence += fence;
+  }
+  out << fence << "python\n" << excerpt.frame.line << "  " << code << '\n' << fence << "\n\n";
+}
+
+void write_finding(std::ostream& out, const Finding& finding, const SourceRoot& sources) {
+  out << "### `" << finding.cause << "`: " << markdown_text(finding.headline) << "\n\n";
+  for (const Related& excerpt : excerpts_of(finding)) {
+    write_excerpt(out, excerpt, sources);
+  }
+  for (const Fact& fact : facts_of(finding)) {
+    out << "- **" << fact.name << ":** " << markdown_text(fact.text) << '\n';
+  }
+  out << "\n**Fix:** " << markdown_text(cat(finding.fix.summary, " (", status_of(finding.fix), ")"))
+      << "\n\n";
+  if (!finding.advice.empty() && finding.advice != finding.fix.summary) {
+    out << "**Advice:** " << markdown_text(finding.advice) << "\n\n";
+  }
+  out << "For more on this cause, run `nanhunt explain " << finding.cause << "`.\n\n";
+}
+
+}  // namespace
+
+void write_markdown(std::ostream& out, const Report& report, const ReportContext& context) {
+  out << "## " << job_of(report) << "\n\n**" << name_in(kVerdictNames, report.verdict) << ":** "
+      << markdown_text(conclusion_of(report)) << "\n\n";
+  for (const Finding& finding : report.findings) {
+    write_finding(out, finding, context.sources);
+  }
+  for (const Warning& warning : report.warnings) {
+    const bool placed = warning.op && warning.op->location;
+    const std::string place =
+        placed ? " (" + place_of(*warning.op->location, context.sources) + ")" : "";
+    out << "**Warning, `" << warning.cause << "`:** " << markdown_text(warning.message + place)
+        << "\n\n";
+  }
+  for (const std::string& note : report.notes) {
+    out << "**Note:** " << markdown_text(note) << "\n\n";
+  }
+}
+
+}  // namespace nanhunt

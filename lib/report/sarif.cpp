@@ -1,0 +1,170 @@
+#include <iomanip>
+
+#include "finding/wording.h"
+#include "report/fingerprint.h"
+#include "report/formats.h"
+#include "report/json_writing.h"
+#include "report/sentences.h"
+
+namespace nanhunt {
+namespace {
+
+constexpr const char* kSchema =
+    "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json";
+constexpr size_t kMostFlowSteps = 100;
+
+// Even in plain text, SARIF reads [a](b) as a link and {0} as a placeholder.
+Json message_of(const std::vector<std::string>& lines) {
+  std::string text;
+  for (const std::string& line : lines) {
+    text += (text.empty() ? "" : "\n") + replace_all(printable(line), "](", "] (");
+  }
+  return {{"text", replace_all(replace_all(text, "{", "{{"), "}", "}}")}};
+}
+
+std::string percent_encoded(std::string_view path) {
+  constexpr std::string_view kUnreserved = "/-._~";
+  std::string uri;
+  for (const char letter : path) {
+    const auto byte = static_cast<unsigned char>(letter);
+    if ((byte < 0x80 && std::isalnum(byte) != 0) || kUnreserved.find(letter) != std::string::npos) {
+      uri += letter;
+    } else {
+      uri += cat('%', std::uppercase, std::hex, std::setw(2), std::setfill('0'), int{byte});
+    }
+  }
+  return uri;
+}
+
+class SarifRun {
+ public:
+  SarifRun(const Report& report, const ReportContext& context)
+      : report_(report), context_(context) {}
+
+  Json json() {
+    Json results = Json::array();
+    for (const Finding& finding : report_.findings) {
+      results.push_back(result_of(finding));
+    }
+    for (const Warning& warning : report_.warnings) {
+      const OpSummary op = warning.op.value_or(OpSummary{});
+      results.push_back(result_of(warning.cause, "warning", {warning.message}, op.location,
+                                  fingerprint_of(warning.cause, op.name, op.location)));
+    }
+    const Json driver = {{"name", "nanhunt"}, {"version", context_.version}, {"rules", rules_}};
+    return {{"tool", {{"driver", driver}}},
+            {"automationDetails", {{"id", replace_all(job_of(report_), " ", "/") + "/"}}},
+            {"invocations", Json::array({invocation()})},
+            {"columnKind", "unicodeCodePoints"},
+            {"results", results},
+            {"properties", {{"verdict", name_in(kVerdictNames, report_.verdict)}}}};
+  }
+
+ private:
+  // An inconclusive run has no results, and must not pass for a clean one.
+  Json invocation() const {
+    const bool inconclusive = report_.verdict == Verdict::Inconclusive;
+    Json notifications = Json::array();
+    notifications.push_back({{"level", inconclusive ? "error" : "note"},
+                             {"message", message_of({conclusion_of(report_)})}});
+    for (const std::string& note : report_.notes) {
+      notifications.push_back({{"level", "note"}, {"message", message_of({note})}});
+    }
+    return {{"executionSuccessful", !inconclusive}, {"toolExecutionNotifications", notifications}};
+  }
+
+  size_t rule_index(const std::string& cause) {
+    const auto [entry, is_new] = rule_indexes_.emplace(cause, rules_.size());
+    if (is_new) {
+      const CausePage page = context_.page_for(cause);
+      rules_.push_back({{"id", cause},
+                        {"shortDescription", {{"text", page.summary}}},
+                        {"fullDescription", {{"text", page.summary}}},
+                        {"help", {{"text", page.text}, {"markdown", page.text}}}});
+    }
+    return entry->second;
+  }
+
+  Json location_of(const Frame& frame, const std::string& label = "") const {
+    Json artifact = {
+        {"uri", (frame.file.starts_with('/') ? "file://" : "") + percent_encoded(frame.file)}};
+    if (const std::optional<std::string> file = context_.sources.relative(frame)) {
+      artifact = {{"uri", percent_encoded(*file)}, {"uriBaseId", "%SRCROOT%"}};
+    }
+    Json region = {{"startLine", std::max<int64_t>(frame.line, 1)}};
+    if (frame.end > 0) {
+      region["startColumn"] = count_characters(frame.code.substr(0, frame.begin)) + 1;
+      region["endColumn"] = count_characters(frame.code.substr(0, frame.end)) + 1;
+    }
+    Json location = {{"physicalLocation", {{"artifactLocation", artifact}, {"region", region}}}};
+    if (!frame.code.empty()) {
+      location["physicalLocation"]["contextRegion"] = {{"startLine", region["startLine"]},
+                                                       {"snippet", {{"text", frame.code}}}};
+    }
+    if (!label.empty()) {
+      location["message"] = message_of({label});
+    }
+    return location;
+  }
+
+  Json result_of(const std::string& cause, const char* level, const std::vector<std::string>& lines,
+                 const std::optional<Frame>& frame, const std::string& fingerprint) {
+    // Code scanners drop a result that has no place.
+    Frame trace_file;
+    trace_file.file = report_.trace;
+    return {{"ruleId", cause},
+            {"ruleIndex", rule_index(cause)},
+            {"level", level},
+            {"message", message_of(lines)},
+            {"locations", Json::array({location_of(frame.value_or(trace_file))})},
+            {"partialFingerprints", {{"nanhunt/v1", fingerprint}}}};
+  }
+
+  Json flow_of(const std::vector<OpSummary>& path) const {
+    Json steps = Json::array();
+    for (const OpSummary& op : path) {
+      if (op.location && steps.size() < kMostFlowSteps) {
+        const std::string label =
+            cat(op.name, " (", name_in(kPhaseNames, op.phase), "): ", to_string(op.counts));
+        steps.push_back({{"location", location_of(*op.location, label)}});
+      }
+    }
+    return steps;
+  }
+
+  Json result_of(const Finding& finding) {
+    Json result =
+        result_of(finding.cause, finding.trigger.empty() ? "error" : "warning",
+                  message_lines(finding, context_.sources), finding.location, finding.fingerprint);
+    for (size_t id = 0; id < finding.related.size(); ++id) {
+      Json related = location_of(finding.related[id].frame, finding.related[id].label);
+      related["id"] = id;
+      result["relatedLocations"].push_back(related);
+    }
+    if (const Json steps = flow_of(finding.path); steps.size() > 1) {
+      const Json thread = {{"locations", steps}};
+      result["codeFlows"].push_back({{"threadFlows", Json::array({thread})}});
+    }
+    result["properties"] = {{"trace", finding.trace},
+                            {"step", finding.step},
+                            {"rank", finding.rank},
+                            {"phase", name_in(kPhaseNames, finding.phase)}};
+    return result;
+  }
+
+  const Report& report_;
+  const ReportContext& context_;
+  Json rules_ = Json::array();
+  std::map<std::string, size_t> rule_indexes_;
+};
+
+}  // namespace
+
+void write_sarif(std::ostream& out, const Report& report, const ReportContext& context) {
+  const Json log = {{"$schema", kSchema},
+                    {"version", "2.1.0"},
+                    {"runs", Json::array({SarifRun(report, context).json()})}};
+  out << dump_json(log, 2) << '\n';
+}
+
+}  // namespace nanhunt

@@ -1,0 +1,34 @@
+// The words that the formats share. None of this is escaped yet.
+#pragma once
+
+#include "finding/finding.h"
+#include "report/source_root.h"
+
+namespace nanhunt {
+
+// As in "nanhunt bisect".
+std::string job_of(const Report& report);
+// As in "1 fault in step 3 (trace.h5, 958 ops)"; it follows the verdict.
+std::string conclusion_of(const Report& report);
+
+// As in "src/train.py:31".
+std::string place_of(const Frame& frame, const SourceRoot& sources);
+
+struct Fact {
+  std::string name;
+  std::string text;
+};
+// All that is known about the finding, apart from its source lines and its fix.
+std::vector<Fact> facts_of(const Finding& finding);
+// As in "verified by replay: the step ends finite".
+std::string status_of(const Fix& fix);
+
+// The location, with an empty role, and the related lines, in the order of the source.
+std::vector<Related> excerpts_of(const Finding& finding);
+// The call within a frame's line, in bytes.
+std::pair<size_t, size_t> call_span(const Frame& frame);
+
+// The lines of a message that stands beside the source, as an annotation does.
+std::vector<std::string> message_lines(const Finding& finding, const SourceRoot& sources);
+
+}  // namespace nanhunt

@@ -1,0 +1,69 @@
+#include "tensor/counts.h"
+
+#include <bit>
+
+#include "tensor/runs.h"
+
+namespace nanhunt {
+namespace {
+
+// Calls visit with each element, as a double or a complex double.
+template <typename Visit>
+void for_each_inexact(const Tensor& tensor, Visit&& visit) {
+  visit_dtype(tensor.dtype, [&]<typename T>(std::type_identity<T>) {
+    if constexpr (!std::is_integral_v<T>) {
+      using Wide = std::conditional_t<kIsComplex<T>, std::complex<double>, double>;
+      const T* buffer = reinterpret_cast<const T*>(tensor.memory.get());
+      for_each_position(tensor.layout,
+                        [&](int64_t place) { visit(static_cast<Wide>(buffer[place])); });
+    }
+  });
+}
+
+// On the bits and without branches, so that a loop of it is vectorised.
+uint8_t classify_float(float value) {
+  constexpr int32_t kInfinity = 0x7F800000;
+  const auto bits = std::bit_cast<int32_t>(value);
+  const int32_t magnitude = bits & INT32_MAX;
+  const int32_t infinity = bits < 0 ? kNegInf : kPosInf;
+  return (magnitude > kInfinity ? kNan : 0) | (magnitude == kInfinity ? infinity : 0);
+}
+
+}  // namespace
+
+Mask classify(const Tensor& tensor) {
+  Mask mask(tensor.size(), kFinite);
+  visit_dtype(tensor.dtype, [&]<typename T>(std::type_identity<T>) {
+    const auto classify_element = [](T value) -> uint8_t {
+      if constexpr (kIsComplex<T>) {
+        return classify(std::complex<double>(value));
+      } else if constexpr (std::is_same_v<T, double>) {
+        return classify(value);
+      } else {
+        return classify_float(static_cast<float>(value));
+      }
+    };
+    if constexpr (!std::is_integral_v<T>) {
+      const T* buffer = reinterpret_cast<const T*>(tensor.memory.get());
+      map_to_bytes(buffer, tensor.layout, mask.data(), classify_element);
+    }
+  });
+  return mask;
+}
+
+Counts count_bad(const Tensor& tensor) {
+  Counts counts;
+  for_each_inexact(tensor, [&](auto value) {
+    const Badness badness = classify(value);
+    counts.nan += badness == kNan ? 1 : 0;
+    counts.posinf += badness == kPosInf ? 1 : 0;
+    counts.neginf += badness == kNegInf ? 1 : 0;
+    if (badness == kFinite) {
+      counts.max_abs =
+          std::max({counts.max_abs, std::fabs(std::real(value)), std::fabs(std::imag(value))});
+    }
+  });
+  return counts;
+}
+
+}  // namespace nanhunt

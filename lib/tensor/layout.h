@@ -1,0 +1,95 @@
+// Shapes, and where a strided view's elements lie in a flat buffer.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "tensor/dtype.h"
+
+namespace nanhunt {
+
+using Shape = std::vector<int64_t>;
+
+inline constexpr size_t kMaxRank = 32;
+inline constexpr int64_t kMaxElements = int64_t{1} << 40;
+
+int64_t element_count(const Shape& shape);
+// Throws unless the shape is within the limits, so that arithmetic on it cannot overflow.
+void validate_shape(const Shape& shape);
+Shape row_major_strides(const Shape& shape);
+Shape broadcast_shapes(const Shape& a, const Shape& b);
+// The coordinates of the element at a row-major position.
+Shape unravel(int64_t position, const Shape& shape);
+std::string to_string(const Shape& shape);
+
+struct TensorType {
+  DType dtype = DType::Float32;
+  Shape shape;
+
+  bool operator==(const TensorType&) const = default;
+};
+
+// As in "float32[8, 64]".
+std::string to_string(const TensorType& type);
+
+// Strides and offset count elements. Strides may be zero or negative.
+struct Layout {
+  Shape shape;
+  Shape strides;
+  int64_t offset = 0;
+
+  static Layout row_major(const Shape& shape) { return {shape, row_major_strides(shape), 0}; }
+
+  int64_t size() const { return element_count(shape); }
+  bool is_row_major() const;
+  // Whether the elements fill [offset, offset + size) exactly, in any order of axes.
+  bool is_dense() const;
+  // Whether the layout is valid and all its elements lie in a buffer of that size.
+  bool fits(int64_t buffer_size) const;
+  // The buffer position of the element at a row-major position.
+  int64_t locate(int64_t position) const;
+
+  // The same elements in the same order, with as few axes as possible.
+  Layout coalesced() const;
+  Layout broadcast_to(const Shape& target) const;
+  // `view`, which addresses this layout's elements in row-major order, as a layout of the buffer.
+  // Empty where no strides can express it.
+  std::optional<Layout> compose(const Layout& view) const;
+
+  bool operator==(const Layout&) const = default;
+};
+
+// Calls visit(buffer position) for each element, in row-major order.
+template <typename Visit>
+void for_each_position(const Layout& layout, Visit&& visit) {
+  if (layout.size() == 0) {
+    return;
+  }
+  const Layout flat = layout.coalesced();
+  if (flat.shape.empty()) {
+    visit(flat.offset);
+    return;
+  }
+  const size_t last = flat.shape.size() - 1;
+  const int64_t length = flat.shape[last];
+  const int64_t step = flat.strides[last];
+  Shape index(last, 0);
+  int64_t start = flat.offset;
+  for (int64_t rows = flat.size() / length; rows > 0; --rows) {
+    for (int64_t i = 0; i < length; ++i) {
+      visit(start + i * step);
+    }
+    for (size_t axis = last; axis-- > 0;) {
+      start += flat.strides[axis];
+      if (++index[axis] < flat.shape[axis]) {
+        break;
+      }
+      start -= flat.strides[axis] * flat.shape[axis];
+      index[axis] = 0;
+    }
+  }
+}
+
+}  // namespace nanhunt

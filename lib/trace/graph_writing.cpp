@@ -1,0 +1,254 @@
+#include "trace/graph_writing.h"
+
+#include "trace/attribute_names.h"
+
+namespace nanhunt {
+namespace {
+
+// An object that leaves out the fields that have their default.
+class Object {
+ public:
+  explicit Object(OrderedJson::initializer_list_t fields = {})
+      : json_(OrderedJson::object(fields)) {}
+
+  template <typename Value>
+  Object& unless(const char* key, const Value& value, const Value& absent = {}) {
+    return value == absent ? *this : set(key, value);
+  }
+  template <typename Value>
+  Object& if_known(const char* key, const std::optional<Value>& value) {
+    return value ? set(key, to_json(*value)) : *this;
+  }
+  Object& set(const char* key, OrderedJson value) {
+    json_[key] = std::move(value);
+    return *this;
+  }
+  const OrderedJson& json() const { return json_; }
+
+ private:
+  OrderedJson json_;
+};
+
+void add_shape_attributes(const Node& node, Object& fields) {
+  using enum Primitive;
+  const auto is = [&](std::initializer_list<Primitive> primitives) {
+    return std::ranges::count(primitives, node.primitive) > 0;
+  };
+  if (is({Constant, Iota, Convert, Bitcast})) {
+    fields.set("dtype", info(node.dtype).name);
+  }
+  if (is({Constant}) || node.value != 0.0) {
+    fields.set("value", node.integer ? OrderedJson(*node.integer) : to_json(node.value));
+  }
+  if (is({Iota, Nonzero})) {
+    fields.set("size", node.shape.front());
+  } else if (is({View, Fold}) || !node.shape.empty()) {
+    fields.set("shape", node.shape);
+  }
+  fields.unless("strides", node.strides, is({View}) ? row_major_strides(node.shape) : Shape{});
+  fields.unless("offset", node.offset);
+  if (is({Reduce})) {
+    fields.set("axes", node.axes);
+  } else if (!node.axes.empty()) {
+    fields.set("axis", node.axis());
+  }
+  if (is({Reduce, ArgReduce, Scan, Scatter})) {
+    fields.set("combine", name_in(kCombineNames, node.combine));
+  }
+}
+
+OrderedJson node_to_json(const Node& node) {
+  Object fields({{"op", info(node.primitive).name}});
+  fields.unless("args", node.args);
+  add_shape_attributes(node, fields);
+  return fields.unless("low", node.low)
+      .unless("high", node.high)
+      .unless("dilations", node.dilations)
+      .unless<int64_t>("groups", node.groups, 1)
+      .unless("blank", node.blank)
+      .unless<std::string>("out_of_range", name_in(kOutOfRangeNames, node.out_of_range), "raise")
+      .unless("wrap", node.wrap)
+      .unless("labels", node.labels)
+      .unless("ignore_nan", node.ignore_nan)
+      .unless("descending", node.descending)
+      .unless("saturate", node.saturate)
+      .unless("upper", node.upper)
+      .unless("unit_diagonal", node.unit_diagonal)
+      .unless("full", node.full)
+      .unless("inverse", node.inverse)
+      .unless("message", node.message)
+      .json();
+}
+
+OrderedJson body_to_json(const Body& body) {
+  OrderedJson json = {{"inputs", OrderedJson::array()}, {"nodes", OrderedJson::array()}};
+  for (int slot = 0; slot < body.input_count(); ++slot) {
+    const TensorType& type = body.type(slot);
+    json["inputs"].push_back({{"dtype", info(type.dtype).name}, {"shape", type.shape}});
+  }
+  for (const Node& node : body.nodes()) {
+    json["nodes"].push_back(node_to_json(node));
+  }
+  json["outputs"] = body.outputs();
+  if (body.flush_denormals) {
+    json["flush_denormals"] = true;
+  }
+  return json;
+}
+
+OrderedJson frame_to_json(const Frame& frame) {
+  return Object({{"file", frame.file}, {"line", frame.line}})
+      .unless("function", frame.function)
+      .unless("code", frame.code)
+      .unless("columns", Shape{frame.begin, frame.end}, {0, 0})
+      .unless("user", frame.user, true)
+      .json();
+}
+
+OrderedJson site_to_json(const Site& site) {
+  return Object({{"name", site.name}, {"phase", name_in(kPhaseNames, site.phase)}})
+      .unless("stack", site.stack, kNone)
+      .unless("scope", site.scope)
+      .unless<std::string>("kind", name_in(kOpKindNames, site.kind), "compute")
+      .unless<std::string>("gradient", name_in(kGradientNames, site.gradient), "none")
+      .unless("arguments", site.arguments)
+      .unless("label", site.label)
+      .unless("operand_names", site.operand_names)
+      .json();
+}
+
+OrderedJson step_to_json(const EarlierStep& step) {
+  OrderedJson json = Object({{"step", step.step}})
+                         .if_known("loss", step.loss)
+                         .if_known("gradient_norm", step.gradient_norm)
+                         .if_known("parameter_norm", step.parameter_norm)
+                         .if_known("learning_rate", step.learning_rate)
+                         .if_known("loss_scale", step.loss_scale)
+                         .json();
+  for (const auto& [name, norm] : step.parameter_norms) {
+    json["parameter_norms"][name] = to_json(norm);
+  }
+  return json;
+}
+
+template <typename Items, typename Convert>
+void add_list(OrderedJson& graph, const char* key, const Items& items, Convert convert) {
+  for (const auto& item : items) {
+    graph[key].push_back(convert(item));
+  }
+}
+
+}  // namespace
+
+OrderedJson to_json(double value) {
+  if (std::isfinite(value)) {
+    return value;
+  }
+  return std::isnan(value) ? "nan" : (value > 0 ? "inf" : "-inf");
+}
+
+OrderedJson to_json(std::complex<double> value) {
+  if (value.imag() == 0) {
+    return to_json(value.real());
+  }
+  return OrderedJson::array({to_json(value.real()), to_json(value.imag())});
+}
+
+OrderedJson to_json(const Counts& counts) {
+  return Object({{"nan", counts.nan}, {"posinf", counts.posinf}, {"neginf", counts.neginf}})
+      .if_known("max_abs", counts.max_abs < 0 ? std::nullopt : std::optional(counts.max_abs))
+      .json();
+}
+
+OrderedJson to_json(const Summary& summary) {
+  Object fields({{"format", kTraceFormat}, {"step", summary.step}});
+  fields.unless("rank", summary.rank)
+      .unless("run", summary.run)
+      .unless("started", summary.started)
+      .unless("framework", summary.framework)
+      .unless("framework_version", summary.framework_version)
+      .unless("device", summary.device)
+      .unless("host", summary.host)
+      .unless("recorder", summary.recorder);
+  if (summary.symptom) {
+    fields.set("symptom", {{"kind", summary.symptom->kind}, {"name", summary.symptom->name}});
+  }
+  if (summary.first_bad_op) {
+    fields.set("first_bad_op", *summary.first_bad_op);
+  }
+  OrderedJson collectives = OrderedJson::array();
+  for (const Collective& entry : summary.collectives) {
+    Object own({{"op", entry.op}, {"name", entry.name}, {"group", entry.group}});
+    own.set("order", entry.order).set("dtype", info(entry.dtype).name).unless("sums", entry.sums);
+    collectives.push_back(
+        own.if_known("sent", entry.sent).if_known("received", entry.received).json());
+  }
+  OrderedJson groups = OrderedJson::array();
+  for (const auto& [name, ranks] : summary.groups) {
+    groups.push_back({{"name", name}, {"ranks", ranks}});
+  }
+  return fields.unless("notes", summary.notes)
+      .unless<int64_t>("world_size", summary.world_size, 1)
+      .unless("outline", summary.is_outline)
+      .unless("collectives", collectives, OrderedJson::array())
+      .unless("groups", groups, OrderedJson::array())
+      .json();
+}
+
+OrderedJson to_json(const Layout& layout) {
+  return Object()
+      .set("shape", layout.shape)
+      .unless("strides", layout.strides, row_major_strides(layout.shape))
+      .unless("offset", layout.offset)
+      .json();
+}
+
+OrderedJson to_json(const Trace& trace, const View& view) {
+  OrderedJson json = {{"value", view.value}};
+  json.update(to_json(trace.layout(view)));
+  return json;
+}
+
+OrderedJson graph_to_json(const Trace& trace) {
+  OrderedJson graph = OrderedJson::object();
+  add_list(graph, "leaves", trace.leaves, [](const Leaf& leaf) {
+    return Object({{"dtype", info(leaf.dtype).name}, {"size", leaf.size}})
+        .unless("tensor", leaf.tensor, kNone)
+        .json();
+  });
+  add_list(graph, "inputs", trace.inputs, [&](const Input& input) {
+    return Object({{"name", input.name}, {"role", name_in(kInputRoleNames, input.role)}})
+        .set("view", to_json(trace, input.view))
+        .unless("batch_axis", input.batch_axis)
+        .json();
+  });
+  add_list(graph, "outputs", trace.outputs, [&](const Output& output) {
+    return Object({{"name", output.name}, {"role", name_in(kOutputRoleNames, output.role)}})
+        .set("view", to_json(trace, output.view))
+        .if_known("recorded", output.recorded)
+        .unless("excused", output.excused)
+        .json();
+  });
+  add_list(graph, "stored", std::map(trace.stored.begin(), trace.stored.end()), [](auto entry) {
+    return OrderedJson{{"value", entry.first}, {"tensor", entry.second}};
+  });
+  add_list(graph, "frames", trace.frames, frame_to_json);
+  add_list(graph, "stacks", trace.stacks, [](const auto& stack) { return OrderedJson(stack); });
+  add_list(graph, "sites", trace.sites, site_to_json);
+  add_list(graph, "bodies", trace.bodies, body_to_json);
+  if (trace.raised) {
+    graph["raised"] = Object({{"op", trace.raised->op}})
+                          .unless("type", trace.raised->type)
+                          .unless("message", trace.raised->message)
+                          .json();
+  }
+  add_list(graph, "history", trace.history, step_to_json);
+  return graph;
+}
+
+std::string dump_line(const OrderedJson& json) {
+  // In ASCII, so that the file is safe to print and survives being pasted.
+  return json.dump(-1, ' ', true, OrderedJson::error_handler_t::replace);
+}
+
+}  // namespace nanhunt

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+
+namespace nanhunt {
+
+// A whole file, read-only in memory.
+struct MappedFile {
+  // Throws Error, with a whole sentence, if the file is missing, unreadable or empty.
+  explicit MappedFile(std::string file_path);
+
+  std::string_view text() const { return {reinterpret_cast<const char*>(memory.get()), size}; }
+
+  std::string path;
+  std::shared_ptr<std::byte> memory;
+  size_t size = 0;
+};
+
+}  // namespace nanhunt

@@ -1,0 +1,35 @@
+#include "trace/write.h"
+
+#include <unistd.h>
+
+#include <filesystem>
+
+#include "tensor/error.h"
+#include "trace/graph_writing.h"
+
+namespace nanhunt {
+
+void require_trace_suffix(const std::string& path) {
+  require(path.ends_with(".h5") || path.ends_with(".json"), path,
+          " must end in .h5, or in .json for the text form");
+}
+
+void write_trace(const Trace& trace, const std::string& path) {
+  require_trace_suffix(path);
+  const std::string unfinished = cat(path, ".", getpid(), ".part");
+  std::error_code error;
+  try {
+    if (path.ends_with(".h5")) {
+      write_hdf5_form(trace, unfinished);
+    } else {
+      write_text_form(trace, unfinished);
+    }
+    std::filesystem::rename(unfinished, path, error);
+    require(!error, error.message());
+  } catch (const Error& problem) {
+    std::filesystem::remove(unfinished, error);
+    fail(path, " cannot be written: ", problem.what());
+  }
+}
+
+}  // namespace nanhunt

@@ -1,0 +1,20 @@
+find_package(doctest REQUIRED)
+add_library(test_main OBJECT main.cpp)
+target_link_libraries(test_main PUBLIC doctest::doctest)
+
+# One program for each folder.
+function(nanhunt_test folder)
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  add_executable(${folder}_test ${sources})
+  target_link_libraries(${folder}_test PRIVATE test_main ${ARGN})
+  # Compiling the tests takes longer than running them.
+  target_compile_options(${folder}_test PRIVATE -O0)
+  add_test(NAME ${folder} COMMAND ${folder}_test WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+endfunction()
+
+add_subdirectory(emulator)
+nanhunt_test(kernels nanhunt_cpu emulated_cuda)
+nanhunt_test(diagnose nanhunt_diagnose)
+
+add_executable(replay_timer EXCLUDE_FROM_ALL ../gpu/replay_timer.cpp)
+target_link_libraries(replay_timer PRIVATE nanhunt_diagnose)
