@@ -1,0 +1,38 @@
+"""Records a training step, so that the `nanhunt` command can find where its NaN was born.
+
+Importing this package imports no framework.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from nanhunt.recording import Trace, record
+    from nanhunt.watching.function import watch
+    from nanhunt.watching.reporter import NonFiniteError
+    from nanhunt.watching.rerun import replaying
+
+__all__ = ["NonFiniteError", "Trace", "record", "replaying", "watch"]
+__version__ = "0.1.0"
+
+# Loaded at first use, because `nanhunt record` imports the package before the program starts.
+_HOMES = {
+    "NonFiniteError": "watching.reporter",
+    "Trace": "recording",
+    "record": "recording",
+    "replaying": "watching.rerun",
+    "watch": "watching.function",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("keras", "lightning", "transformers"):
+        return importlib.import_module(f"{__name__}.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,25 @@
+"""The JAX recorder. `docs/jax.md` describes how it works."""
+
+from collections.abc import Callable
+from typing import Any
+
+from nanhunt.jax.adapter import JaxAdapter
+from nanhunt.jax.launch import JaxHook
+from nanhunt.jax.recorder import JaxRecorder
+from nanhunt.launch.session import Session
+from nanhunt.recorder import RecorderOptions
+from nanhunt.watching.options import WatchOptions
+
+__all__ = ["install", "make_adapter", "make_recorder"]
+
+
+def make_recorder(options: RecorderOptions) -> JaxRecorder:
+    return JaxRecorder(options)
+
+
+def make_adapter(function: Callable[..., Any], options: WatchOptions) -> JaxAdapter:
+    return JaxAdapter(options)
+
+
+def install(session: Session) -> JaxHook:
+    return JaxHook(session)

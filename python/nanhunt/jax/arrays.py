@@ -1,0 +1,72 @@
+"""JAX's arrays as the recorder holds them: in NumPy, with a PRNG key as its integers."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from nanhunt.trace.counts import Counts, count_array
+from nanhunt.trace.dtypes import DType
+
+Host = NDArray[Any]
+
+FINITE = Counts()
+_TRACE_TYPES = {dtype.value: dtype for dtype in DType}
+
+
+def trace_type(dtype: Any) -> DType | None:
+    """None for what a trace cannot hold, such as keys and the tangents of integers."""
+    return _TRACE_TYPES.get(str(dtype))
+
+
+def is_key_type(dtype: Any) -> bool:
+    return dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+
+
+def is_array(value: Any) -> bool:
+    if isinstance(value, np.ndarray | np.generic):
+        return trace_type(value.dtype) is not None
+    return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+
+
+def to_host(array: Any) -> Host:
+    """May share memory with the array."""
+    if isinstance(array, jax.Array) and is_key_type(array.dtype):
+        array = jax.random.key_data(array)
+    return np.asarray(array)
+
+
+def host_copy(array: Any) -> Host:
+    """In the type that JAX computes with."""
+    host = to_host(array)
+    narrows = not isinstance(array, jax.Array)
+    with np.errstate(over="ignore"):
+        return host.astype(jax.dtypes.canonicalize_dtype(host.dtype) if narrows else host.dtype)
+
+
+def to_bytes(data: Host) -> NDArray[np.uint8]:
+    return np.ascontiguousarray(data).reshape(-1).view(np.uint8)
+
+
+def device_copy(value: Any) -> Any:
+    """A copy that outlives the donation of the array, or of the arrays in a list."""
+    return jax.device_put(value, may_alias=False)
+
+
+def count(data: Host, dtype: DType | None) -> Counts | None:
+    """None for a type that is always finite."""
+    return count_array(data) if dtype is not None and dtype.is_inexact else None
+
+
+def count_each(stacked: Host, dtype: DType | None) -> list[Counts | None]:
+    """The counts of each entry along the first axis."""
+    if dtype is None or not dtype.is_float:
+        return [count(row, dtype) for row in stacked]
+    rows = stacked.reshape(len(stacked), -1).astype(dtype.compute_type.value, copy=False)
+    sizes = np.abs(rows)
+    columns = (
+        *(test(rows).sum(axis=1) for test in (np.isnan, np.isposinf, np.isneginf)),
+        sizes.max(axis=1, initial=0, where=np.isfinite(sizes)),
+    )
+    return [Counts(*row) for row in zip(*(column.tolist() for column in columns), strict=True)]

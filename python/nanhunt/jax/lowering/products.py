@@ -1,0 +1,93 @@
+"""Matrix products, convolutions and Fourier transforms."""
+
+import math
+from collections.abc import Sequence
+
+from nanhunt.jax.lowering.moves import dilate
+from nanhunt.jax.lowering.table import Context, rules
+from nanhunt.trace import primitives as p
+from nanhunt.trace.body import Sym
+from nanhunt.trace.composites import conjugate
+from nanhunt.trace.dtypes import DType
+
+
+def _product_type(eqn: Context, left: Sym, right: Sym) -> DType:
+    if eqn.dtype is DType.BOOL:
+        return DType.INT32
+    is_narrower = (
+        eqn.dtype.is_float and left.dtype.is_float and left.dtype.itemsize > eqn.dtype.itemsize
+    )
+    return left.dtype if is_narrower and left.dtype is right.dtype else eqn.dtype
+
+
+def _as_matrices(x: Sym, batch: Sequence[int], summed: Sequence[int]) -> Sym:
+    """With shape `[*batch, others, summed]`."""
+    others = [axis for axis in range(x.ndim) if axis not in (*batch, *summed)]
+    rows, columns = (math.prod(x.shape[axis] for axis in axes) for axes in (others, summed))
+    leading = [x.shape[axis] for axis in batch]
+    return x.permute([*batch, *others, *summed]).reshape([*leading, rows, columns])
+
+
+@rules("dot_general")
+def dot_general(eqn: Context, left: Sym, right: Sym) -> Sym:
+    (left_summed, right_summed), (left_batch, right_batch) = eqn.param("dimension_numbers")
+    dtype = _product_type(eqn, left, right)
+    left = _as_matrices(left.to(dtype), left_batch, left_summed)
+    right = _as_matrices(right.to(dtype), right_batch, right_summed)
+    return p.dot(left, right.transposed()).reshape(eqn.shape).to(eqn.dtype)
+
+
+@rules("conv_general_dilated")
+def convolution(eqn: Context, x: Sym, weight: Sym) -> Sym:
+    x_order, weight_order, result_order = eqn.param("dimension_numbers")
+    dtype = _product_type(eqn, x, weight)
+    x, weight = x.to(dtype).permute(x_order), weight.to(dtype).permute(weight_order)
+    groups, batch_groups = eqn.param("feature_group_count"), eqn.param("batch_group_count")
+    if batch_groups > 1:
+        groups, (batch, channels, *spatial) = batch_groups, x.shape
+        x = x.reshape((groups, batch // groups, channels, *spatial)).move_axis(0, 1)
+        x = x.reshape((batch // groups, groups * channels, *spatial))
+    low, high = ([pair[side] for pair in eqn.param("padding")] for side in (0, 1))
+    x = dilate(x, 0, eqn.param("lhs_dilation"))
+    x = p.pad(x, 0, [min(amount, 0) for amount in low], [min(amount, 0) for amount in high])
+
+    def convolve(x: Sym, weight: Sym) -> Sym:
+        return p.conv(
+            x,
+            weight,
+            strides=eqn.param("window_strides"),
+            dilations=eqn.param("rhs_dilation"),
+            low=[max(amount, 0) for amount in low],
+            high=[max(amount, 0) for amount in high],
+            groups=groups,
+        )
+
+    if dtype.is_complex:
+        (a, b), (c, d) = ((p.real(z), p.imag(z)) for z in (x, weight))
+        result = p.make_complex(convolve(a, c) - convolve(b, d), convolve(a, d) + convolve(b, c))
+    else:
+        result = convolve(x, weight)
+    return result.permute([result_order.index(axis) for axis in range(x.ndim)]).to(eqn.dtype)
+
+
+def _transform(z: Sym, axis: int, inverse: bool) -> Sym:
+    lines = z.move_axis(axis, -1)
+    done = z.body.node("fft", [lines], z.dtype, lines.shape, {"inverse": inverse or None})
+    return done.move_axis(-1, axis)
+
+
+@rules("fft")
+def fft(eqn: Context, x: Sym) -> Sym:
+    kind, lengths = eqn.param("fft_type").name, eqn.param("fft_lengths")
+    inverse, z = kind.startswith("I"), x.to(x.dtype.complex_type)
+    if not inverse:
+        z = _transform(z, -1, inverse).slice(-1, 0, eqn.shape[-1])
+    for axis in range(-len(lengths), -1):
+        z = _transform(z, axis, inverse)
+    if not inverse:
+        return z
+    if kind == "IRFFT":
+        mirrored = z.slice(-1, 1, (lengths[-1] + 1) // 2).reverse(-1)
+        z = p.concat([z, conjugate(mirrored)], -1)
+    z, size = _transform(z, -1, inverse), math.prod(lengths)
+    return p.real(z) / size if kind == "IRFFT" else z / size

@@ -1,0 +1,119 @@
+"""The flat inputs and outputs of a watched function: their names, and which of them are state."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from nanhunt.jax.checks import Tolerance, is_inexact
+from nanhunt.jax.trees import parse_path
+
+# A pytree's leaves and its structure.
+Flat = tuple[list[Any], Any]
+
+
+class Part(NamedTuple):
+    structure: Any
+    start: int
+
+    @property
+    def positions(self) -> range:
+        return range(self.start, self.start + self.structure.num_leaves)
+
+    def children(self) -> list["Part"]:
+        parts, start = [], self.start
+        for child in self.structure.children():
+            parts.append(Part(child, start))
+            start += child.num_leaves
+        return parts
+
+    def names(self, root: str) -> list[str]:
+        # Rebuilding the tree from placeholders could upset a class that checks its fields.
+        try:
+            tree = self.structure.unflatten(self.positions)
+            paths = [jax.tree_util.keystr(keys) for keys, _ in jax.tree.leaves_with_path(tree)]
+        except Exception:
+            paths = []
+        if len(paths) != len(self.positions):
+            paths = [f".{number}" for number in range(len(self.positions))]
+        return [".".join((root, *parse_path(f"x{path}")[1:])) for path in paths]
+
+
+class Signature:
+    """The inputs are `(args, kwargs, slots)`, and the outputs `[result, *slots, *args]`."""
+
+    def __init__(
+        self, inputs: Flat, outputs: Flat, arguments: Sequence[str], slots: Sequence[str]
+    ) -> None:
+        self.inputs, self.outputs = inputs[1], outputs[1]
+        given = [part for group in Part(self.inputs, 0).children() for part in group.children()]
+        result, *in_place = Part(self.outputs, 0).children()
+        self._input_names = _names(given, [*arguments, *slots])
+        self.names = _names([result, *in_place], ["result", *slots, *arguments])
+        # How many of the outputs are the function's result.
+        self.returned = result.structure.num_leaves
+        self.inexact = [at for at, leaf in enumerate(outputs[0]) if is_inexact(leaf)]
+        self.scalars = {at for at in self.inexact if _is_real_scalar(outputs[0][at])}
+        self.tolerance = Tolerance()
+        self.donated: set[int] = set()
+        # For each output that is state, its position among the inputs.
+        self.feeds: dict[int, int] = {}
+        # The state that steps change, as opposed to what they only close over.
+        self.changing: set[int] = set()
+        self._sources: Mapping[int, int] = {}
+        self._input_shapes = [getattr(leaf, "shape", ()) for leaf in inputs[0]]
+        self._output_shapes = [getattr(leaf, "shape", ()) for leaf in outputs[0]]
+        for old, new in zip(given[len(arguments) :], in_place, strict=False):
+            self._pair(old, new)
+        self._guess(given[: len(arguments)], result)
+
+    @property
+    def is_learned(self) -> bool:
+        return bool(self._sources)
+
+    def learn(self, sources: Mapping[int, int]) -> None:
+        """`sources` says, for inputs of a step, which output of the step before each one is."""
+        if sources == self._sources:
+            return
+        self._sources = sources
+        for position, output in sources.items():
+            self._feed(output, position)
+            if output < self.returned:
+                self.changing.add(output)
+
+    def _feed(self, output: int, position: int) -> None:
+        if output < len(self.names):
+            self.feeds[output] = position
+            self.names[output] = self._input_names[position]
+
+    def _pair(self, old: Part, new: Part) -> bool:
+        pairs = list(zip(old.positions, new.positions, strict=False))
+        alike = all(self._input_shapes[at] == self._output_shapes[out] for at, out in pairs)
+        if not (alike and pairs and old.structure == new.structure):
+            return False
+        for position, output in pairs:
+            self._feed(output, position)
+        return True
+
+    def _guess(self, arguments: list[Part], result: Part) -> None:
+        """Until a second step shows it, state is what comes back in the form of an argument."""
+        if arguments and self._pair(arguments[0], result):
+            return
+        waiting = result.children()
+        for number, argument in enumerate(arguments):
+            # A lone scalar may as well be the loss, unless it comes in the same place.
+            is_scalar = [self._input_shapes[at] for at in argument.positions] == [()]
+            for part in waiting[:1] if is_scalar and number else waiting:
+                if self._pair(argument, part):
+                    waiting = waiting[waiting.index(part) + 1 :] + waiting[: waiting.index(part)]
+                    break
+            else:
+                return
+
+
+def _is_real_scalar(leaf: Any) -> bool:
+    return isinstance(leaf, float) or (not leaf.shape and leaf.dtype.kind != "c")
+
+
+def _names(parts: Sequence[Part], roots: Sequence[str]) -> list[str]:
+    return [name for part, root in zip(parts, roots, strict=False) for name in part.names(root)]

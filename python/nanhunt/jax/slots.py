@@ -1,0 +1,95 @@
+"""State that a step changes in place: nnx variables, refs, and Python variables with pytrees."""
+
+import operator
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+
+from nanhunt.jax import trees
+from nanhunt.watching.reach import Reach
+
+
+class _Slot(NamedTuple):
+    name: str
+    get: Callable[[], Any]
+    set: Callable[[Any], Any]
+
+
+def _nnx_types() -> tuple[type, ...]:
+    nnx = sys.modules.get("flax.nnx")
+    return () if nnx is None else (nnx.Pytree, nnx.Variable)
+
+
+class Slots:
+    def __init__(self, reach: Reach | None = None) -> None:
+        self._mutable = _nnx_types()
+        self._objects: dict[str, Any] = {}
+        self._variables: list[Any] = []
+        self._slots: list[_Slot] = []
+        if reach is not None:
+            self._find_variables(reach.instances(self._mutable))
+            self._find_slots(_python_slots(reach))
+            self._slots += map(_ref_slot, reach.instances(jax.Ref))
+        self.is_empty = not (self._slots or self._variables)
+        # A test for each node slows flattening down, so there is none without need.
+        self.is_leaf = self._is_mutable if self._variables else None
+
+    def _is_mutable(self, node: Any) -> bool:
+        return isinstance(node, self._mutable)
+
+    def _find_variables(self, objects: Iterable[Any]) -> None:
+        nnx = sys.modules.get("flax.nnx")
+        found: dict[int, Any] = {}
+        for item in objects if nnx is not None else ():
+            nodes = [node for _, node in nnx.iter_graph(item)]  # type: ignore[union-attr]
+            found.update((id(node), node) for node in nodes if isinstance(node, self._mutable[1]))
+        self._variables = list(found.values())
+
+    def _find_slots(self, candidates: Iterable[_Slot]) -> None:
+        """The outermost variable that holds each array."""
+        seen: set[int] = set()
+        for slot in candidates:
+            try:
+                leaves = jax.tree.leaves(slot.get(), is_leaf=self._is_mutable)
+            except Exception:
+                # An empty cell, or a dict whose keys cannot be sorted.
+                continue
+            held = {id(leaf) for leaf in leaves if isinstance(leaf, jax.Array)}
+            mutable = {id(leaf) for leaf in leaves if self._is_mutable(leaf)}
+            if mutable - seen:
+                self._objects[slot.name] = slot.get()
+            if held - seen and len(leaves) <= trees.MAX_ITEMS:
+                self._slots.append(slot)
+            seen |= held | mutable
+
+    def read(self) -> list[Any]:
+        return [slot.get() for slot in self._slots] + [v.get_raw_value() for v in self._variables]
+
+    def write(self, values: Sequence[Any]) -> None:
+        for slot, value in zip(self._slots, values, strict=False):
+            slot.set(value)
+        for variable, value in zip(self._variables, values[len(self._slots) :], strict=True):
+            variable.set_raw_value(value)
+
+    def names(self) -> list[str]:
+        """One for each of the values that `read` gives."""
+        kinds = [type(variable).__name__ for variable in self._variables]
+        return [slot.name for slot in self._slots] + kinds
+
+    def named(self) -> dict[str, Any]:
+        return {slot.name: slot.get() for slot in self._slots} | self._objects
+
+
+def _ref_slot(ref: Any) -> _Slot:
+    return _Slot("ref", partial(operator.getitem, ref, ...), partial(operator.setitem, ref, ...))
+
+
+def _python_slots(reach: Reach) -> Iterator[_Slot]:
+    for cell in reach.cells:
+        get = partial(getattr, cell, "cell_contents")
+        yield _Slot("state", get, partial(setattr, cell, "cell_contents"))
+    for holder, key in reach.variables:
+        yield _Slot(str(key), partial(holder.get, key), partial(operator.setitem, holder, key))

@@ -1,0 +1,123 @@
+"""The steps of Keras on its JAX backend, where the trainer threads all variables through a call."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import keras
+from keras.src.trainers.data_adapters import data_adapter_utils
+
+from nanhunt.jax import trees
+from nanhunt.jax.adapter import JaxAdapter
+from nanhunt.jax.outline import Declarations
+from nanhunt.trace.names import UniqueNames
+from nanhunt.watching.adapter import Call
+from nanhunt.watching.options import WatchOptions
+
+# Newer releases give the batches of one execution as one stack, or as a list of this type.
+_BATCH_LIST = getattr(data_adapter_utils, "PartialBatchList", None)
+
+
+class _Variables:
+    """The trainer's state, which is a tuple of lists, by the paths of its variables."""
+
+    def __init__(self, model: Any, mode: str) -> None:
+        groups = [
+            ("parameter", model.trainable_variables),
+            ("buffer", model.non_trainable_variables),
+        ]
+        if mode == "train":
+            groups.append(("optimizer", model.optimizer.variables))
+        if mode != "predict":
+            groups.append(("buffer", model.metrics_variables))
+        unique = UniqueNames()
+        self._names = [[unique.take(variable.path) for variable in own] for _, own in groups]
+        pairs = zip(groups, self._names, strict=True)
+        self.roles: dict[trees.Path, str] = {
+            (name,): role for (role, _), names in pairs for name in names
+        }
+
+    def by_name(self, state: Sequence[Sequence[Any]]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The weights, and all else."""
+        pairs = zip(self._names, state, strict=True)
+        weights, *others = (dict(zip(names, own, strict=True)) for names, own in pairs)
+        return weights, {name: array for group in others for name, array in group.items()}
+
+    def in_order(self, weights: dict[str, Any], others: dict[str, Any]) -> tuple[list[Any], ...]:
+        both = weights | others
+        return tuple([both[name] for name in names] for names in self._names)
+
+
+class _KerasAdapter(JaxAdapter):
+    def __init__(self, model: Any, mode: str, options: WatchOptions) -> None:
+        super().__init__(options)
+        self._model, self._mode = model, mode
+
+    def declare_inputs(self, call: Call) -> Declarations:
+        weights, others, data = call.args
+        parts = keras.utils.unpack_x_y_sample_weight(data)
+        named = zip(("x", "y", "sample_weight"), parts, strict=True)
+        return Declarations(
+            before=_entries(weights | others),
+            is_call=True,
+            roles=_Variables(self._model, self._mode).roles,
+            batch=[(entry, 0) for name, part in named for entry in trees.entries((name,), part)],
+        )
+
+    def declare_outputs(self, declared: Declarations, call: Call, result: Any) -> None:
+        if result is not None:
+            weights, others, outputs = result
+            declared.after = _entries(weights | others) + trees.entries(("result",), outputs)
+
+
+def _entries(variables: dict[str, Any]) -> list[trees.Entry]:
+    return [trees.Entry((name,), array) for name, array in variables.items()]
+
+
+def make_adapter(model: Any, mode: str, options: WatchOptions) -> JaxAdapter:
+    return _KerasAdapter(model, mode, options)
+
+
+def _batches(iterator: Iterator[Any], most: int) -> list[Any]:
+    if most == 1:
+        return [next(iterator)]
+    if _BATCH_LIST is None:
+        return [next(iterator), *islice(iterator, most - 1)]
+    given = next(iterator)
+    if isinstance(given, _BATCH_LIST):
+        return list(given)
+    count = len(jax.tree.leaves(given)[0])
+    return [jax.tree.map(lambda stack, at=at: stack[at], given) for at in range(count)]
+
+
+def stepwise(
+    model: Any, mode: str, function: Callable[..., Any], run: Callable[[Call], Any]
+) -> Callable[..., Any]:
+    """Stands in for `model.<mode>_function`, and makes each batch one step."""
+    most = model.steps_per_execution
+    # The model may be built only after its function is.
+    found: list[_Variables] = []
+    # The state as it was last handed to the trainer, and by name.
+    last: list[Any] = [None, None]
+
+    def step(weights: dict[str, Any], others: dict[str, Any], data: Any) -> Any:
+        batch = data if most == 1 or _BATCH_LIST is None else _BATCH_LIST([data])
+        outputs, state = function(found[0].in_order(weights, others), iter([batch]))
+        return *found[0].by_name(state), outputs
+
+    def execute(state: Any, iterator: Iterator[Any]) -> Any:
+        if not found:
+            found.append(_Variables(model, mode))
+        weights, others = last[1] if state is last[0] else found[0].by_name(state)
+        results = []
+        for batch in _batches(iterator, most):
+            weights, others, outputs = run(Call(step, (weights, others, batch)))
+            results.append(outputs)
+        if mode == "predict" and len(results) > 1:
+            results.append(jax.tree.map(lambda *parts: jnp.concatenate(parts), *results))
+        last[:] = found[0].in_order(weights, others), (weights, others)
+        return results[-1], last[0]
+
+    return execute

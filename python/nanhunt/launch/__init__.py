@@ -1,0 +1,1 @@
+"""The side of `nanhunt record` that runs inside the training process."""

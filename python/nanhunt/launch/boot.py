@@ -1,0 +1,59 @@
+"""Called by the `sitecustomize` that `nanhunt record` gives each Python that its command starts.
+
+Nothing heavy is imported before a framework is: a program may first set the variables that NumPy
+reads, and many of these processes are mere launchers.
+"""
+
+import atexit
+import functools
+import importlib
+import json
+import os
+from typing import TYPE_CHECKING
+
+from nanhunt.frameworks import FRAMEWORKS, Framework
+from nanhunt.launch.imports import after_import
+from nanhunt.messages import warn
+
+if TYPE_CHECKING:
+    from nanhunt.launch.session import Session
+
+
+def boot() -> None:
+    for framework in FRAMEWORKS:
+        after_import(framework.module, functools.partial(_install, framework))
+    after_import("keras", _install_keras)
+
+
+@functools.cache
+def _session() -> "Session":
+    from nanhunt.launch.session import open_session
+
+    return open_session(json.loads(os.environ["NANHUNT_RECORD"]))
+
+
+def _install(framework: Framework) -> None:
+    try:
+        session = _session()
+        session.hooks.append(framework.load().install(session))
+    except Exception as problem:
+        warn(f"nanhunt cannot record {framework.name} in this process: {problem!r}")
+        return
+    _finish_at_exit(session)
+
+
+def _install_keras() -> None:
+    """Its batches are the steps, whatever the backend."""
+    try:
+        session = _session()
+        importlib.import_module("nanhunt.keras.command").install(session)
+    except Exception as problem:
+        warn(f"nanhunt cannot record Keras in this process: {problem!r}")
+        return
+    _finish_at_exit(session)
+
+
+def _finish_at_exit(session: "Session") -> None:
+    # Again for each framework, so that it runs before the framework shuts down.
+    atexit.unregister(session.finish)
+    atexit.register(session.finish)

@@ -1,0 +1,18 @@
+"""What nanhunt says inside a training process."""
+
+import contextlib
+import sys
+import warnings
+
+
+def say(text: str) -> None:
+    with contextlib.suppress(OSError, ValueError):
+        print(text, file=sys.stderr, flush=True)
+
+
+def warn(text: str) -> None:
+    try:
+        warnings.warn(text, RuntimeWarning, stacklevel=2)
+    except RuntimeWarning:
+        # Under `-W error` it would end the training.
+        say(text)

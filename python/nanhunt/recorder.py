@@ -1,0 +1,64 @@
+"""What the recorder of every framework offers."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from nanhunt.frameworks import choose_framework
+
+
+@dataclass(frozen=True)
+class RecorderOptions:
+    """`counts`, pins and `outside_writes` each cost a pass over each tensor."""
+
+    counts: bool = True
+    # The budget for pins, which need the counts. 0 stores none.
+    pin_bytes: int = 256 << 20
+    outside_writes: bool = True
+    # Off once a loss scale has collapsed: then a discarded gradient is the failure.
+    excuses_gradients: bool = True
+
+
+CHEAP = RecorderOptions(counts=False, pin_bytes=0, outside_writes=False)
+
+
+class Writable(Protocol):
+    def write(
+        self,
+        path: str | os.PathLike[str],
+        summary: Mapping[str, Any] | None = None,
+        history: Sequence[Mapping[str, Any]] = (),
+    ) -> None:
+        """Writes a trace. `summary` adds to or replaces the recorder's own fields."""
+
+
+class Recorder(Writable, Protocol):
+    """Records one step. To discard the step, stop the recorder and drop it.
+
+    Naming, `symptom` and `write` read the live tensors, so call them before training goes on.
+    """
+
+    def start(self) -> None: ...
+
+    def stop(self, error: BaseException | None = None) -> None:
+        """`error` is the exception that ended the step, if one did."""
+
+    def input(self, name: str, value: Any, batch_axis: int = 0) -> None:
+        """Names the tensors in `value` as the batch."""
+
+    def output(self, name: str, value: Any) -> None:
+        """Names the tensors in `value` as returned values."""
+
+    def loss(self, value: Any) -> None:
+        """Names the loss, in place of the one that the recorder would choose."""
+
+    def op_count(self) -> int:
+        """Roughly how much was seen, which tells the framework in use from those only imported."""
+
+    def symptom(self) -> dict[str, str] | None:
+        """How the stopped step failed, as the trace's summary will say."""
+
+
+def make_recorder(framework: str | None = None, options: RecorderOptions | None = None) -> Recorder:
+    return choose_framework(framework).load().make_recorder(options or RecorderOptions())

@@ -1,0 +1,101 @@
+"""`with nanhunt.record(path)`: records one block of code."""
+
+import os
+from contextlib import ExitStack
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+from nanhunt.frameworks import choose_framework, imported_frameworks
+from nanhunt.launch.session import suspended
+from nanhunt.messages import warn
+from nanhunt.recorder import Recorder, make_recorder
+
+
+class Trace:
+    """A recording in progress. Leaving its `with` block writes it to `path`.
+
+    Frameworks import each other, so all that are imported listen, and the busiest is written.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], framework: str | None = None) -> None:
+        self.path = Path(path).absolute()
+        self._frameworks = [choose_framework(framework)] if framework else imported_frameworks()
+        self._open: list[Recorder] = []
+        self._absent: dict[str, Exception] = {}
+        self._undo = ExitStack()
+
+    @property
+    def _recorders(self) -> list[Recorder]:
+        if not self._open:
+            raise RuntimeError(f"{self.path} is finished; use the trace inside its `with` block")
+        return self._open
+
+    def input(self, name: str, value: Any, batch_axis: int = 0) -> None:
+        """Says that `value`, a tensor or lists and dicts of them, is the batch."""
+        for recorder in self._recorders:
+            recorder.input(name, value, batch_axis)
+
+    def output(self, name: str, value: Any) -> None:
+        """Adds `value`, a tensor or lists and dicts of them, to the outputs."""
+        for recorder in self._recorders:
+            recorder.output(name, value)
+
+    def __enter__(self) -> "Trace":
+        if _open_traces:
+            raise RuntimeError("nanhunt is recording already, and recordings do not nest")
+        self._undo.enter_context(suspended())
+        for framework in self._frameworks:
+            try:
+                recorder = make_recorder(framework.name)
+                recorder.start()
+            except Exception as failure:
+                # It matters only if the block turns out to use this framework.
+                self._absent[framework.name] = failure
+            else:
+                self._open.append(recorder)
+        if not self._open:
+            self._undo.close()
+            raise next(iter(self._absent.values()))
+        _open_traces.add(self)
+        self._undo.callback(_open_traces.discard, self)
+        return self
+
+    def __exit__(
+        self,
+        error_type: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        # The recorders hold a copy of the model, and this object outlives its block.
+        recorders, self._open = self._open, []
+        with self._undo:
+            try:
+                with ExitStack() as stopping:
+                    for recorder in recorders:
+                        stopping.callback(recorder.stop, error)
+                self._busiest(recorders).write(self.path)
+            except Exception as failure:
+                # Raising would end the training, or hide the exception that ended it.
+                warn(f"nanhunt could not write {self.path}: {failure}")
+
+    def _busiest(self, recorders: list[Recorder]) -> Recorder:
+        if len(self._frameworks) == 1:
+            return recorders[0]
+        busiest = max(recorders, key=lambda recorder: recorder.op_count())
+        if busiest.op_count() == 0:
+            for name, failure in self._absent.items():
+                raise RuntimeError(f"the recorder for {name} did not start: {failure}")
+        return busiest
+
+
+_open_traces: set[Trace] = set()
+
+
+def record(path: str | os.PathLike[str] = "trace.h5", *, framework: str | None = None) -> Trace:
+    """Records a `with` block and writes it, healthy or not, even if it raises.
+
+    A path that ends in `.json` gets the text form. `framework` is needed only if the block runs
+    more than one.
+    """
+    return Trace(path, framework)

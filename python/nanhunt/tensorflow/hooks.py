@@ -1,0 +1,50 @@
+"""Installs the hooks that stay, once, and proves that they work."""
+
+import os
+import re
+import threading
+
+import tensorflow as tf
+
+from nanhunt.tensorflow import gradient_hooks, internals, observers
+from nanhunt.tensorflow.randomness import repeatable_random
+from nanhunt.tensorflow.selftest import run_selftest
+
+_lock = threading.RLock()
+_is_installed = False
+_is_tested = False
+
+
+def prepare() -> None:
+    """Lets nanhunt take notes on the functions that are traced from now on.
+
+    `record`, `watch` and `Watch` call it. A function that was traced earlier is traced a second
+    time when it is recorded, which repeats its Python side effects; call this first to avoid that.
+    """
+    global _is_installed
+    with _lock:
+        if _is_installed:
+            return
+        release = tuple(map(int, re.findall(r"\d+", tf.__version__)[:2]))
+        if release < internals.OLDEST:
+            raise internals.unsupported("it is too old")
+        _is_installed = True
+        for place, hook in (*gradient_hooks.HOOKS.items(), *observers.HOOKS):
+            internals.replace(place, hook)
+        if os.environ.get("NANHUNT_REPEATABLE_RANDOM", "0") != "0":
+            repeatable_random()
+
+
+def check_hooks() -> None:
+    """It runs ops, after which devices can no longer be configured. So it waits for a real step."""
+    global _is_tested
+    with _lock:
+        if not _is_tested:
+            _is_tested = True
+            try:
+                run_selftest()
+            except Exception as problem:
+                _is_tested = False
+                raise internals.unsupported(
+                    f"its private API has changed ({problem!r})"
+                ) from problem

@@ -1,0 +1,223 @@
+"""Runs a traced function op by op with TensorFlow's own kernels, unrolling loops and branches."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from nanhunt.tensorflow import internals, tensors
+from nanhunt.tensorflow.compiled_ops import run_as_compiled
+from nanhunt.tensorflow.dataset_loops import run_stage
+from nanhunt.tensorflow.draws import Streams
+from nanhunt.tensorflow.internals import Function, Tensor
+from nanhunt.tensorflow.log import ConstantEvent, FetchEvent, Node, OpEvent, Tap
+from nanhunt.tensorflow.notes import Output
+from nanhunt.tensorflow.origin import Origin, Pass, Role, Run
+from nanhunt.tensorflow.program import Instruction, Program, programs
+from nanhunt.tensorflow.traits import CALLEES, DATASET_LOOP_CALLEES, STATEFUL_DRAWS
+
+# What a second run of a function must not show or save again.
+_OUTPUT_PREFIXES = ("Print", "Write", "Save", "Flush", "ImportEvent", "MergeV2Checkpoints")
+_NO_LINKS = (
+    "A function was traced before nanhunt was set up, and could not be traced again, so its "
+    "gradient ops show the line of `tape.gradient`. Call nanhunt.tensorflow.prepare() before its "
+    "first call."
+)
+
+
+@dataclass
+class _Frame:
+    """One pass through one graph."""
+
+    program: Program
+    caller: Origin
+    own: Pass
+    # In a backward graph, the pass through the forward graph that it differentiates.
+    mirrored: Pass | None
+    is_compiled: bool
+
+
+class Interpreter:
+    def __init__(
+        self, tap: Tap, note: Callable[[str], None], earlier_calls: int, is_second_run: bool
+    ) -> None:
+        self._tap = tap
+        self._note = note
+        self._streams = Streams(earlier_calls)
+        self._is_second_run = is_second_run
+
+    def call(
+        self, function: Function, inputs: Sequence[Tensor], origin: Origin, run: Run
+    ) -> list[Tensor]:
+        return self._call_once(programs.of(function), inputs, origin, run, is_compiled=False)
+
+    def _call_once(
+        self,
+        program: Program,
+        inputs: Sequence[Tensor],
+        origin: Origin,
+        run: Run,
+        is_compiled: bool,
+    ) -> list[Tensor]:
+        forward = _forward_passes(origin, is_loop=False)
+        run.passes = [Pass(origin.iteration)]
+        frame = _Frame(program, origin, run.passes[0], forward[0] if forward else None, is_compiled)
+        return self._run(frame, inputs)
+
+    def _run(self, frame: _Frame, inputs: Sequence[Tensor]) -> list[Tensor]:
+        program = frame.program
+        frame.is_compiled |= program.is_compiled
+        if program.lacks_notes:
+            self._note(_NO_LINKS)
+        values: dict[Output, Tensor] = dict(zip(program.arguments, inputs, strict=True))
+        for instruction in program.instructions:
+            if instruction.differentiation is not None:
+                parts = instruction.differentiation.parts()
+                parts = [values[part] if isinstance(part, Output) else part for part in parts]
+                self._tap.differentiated(instruction.differentiation.with_parts(parts))
+            else:
+                operands = [values[name] for name in instruction.inputs]
+                for position, result in enumerate(self._step(frame, instruction, operands)):
+                    values[Output(instruction.name, position)] = result
+            for name in instruction.released:
+                del values[name]
+        return [values[name] for name in program.results]
+
+    def _step(self, frame: _Frame, instruction: Instruction, inputs: list[Tensor]) -> list[Tensor]:
+        kind, name = instruction.kind, instruction.name
+        run = frame.own.run_of(name)
+        if kind in ("Identity", "IdentityN", "NoOp"):
+            return inputs
+        if self._is_second_run and kind.startswith(_OUTPUT_PREFIXES):
+            return inputs[: instruction.output_count]
+        if kind == "FakeParam":
+            return [tf.zeros([], tf.as_dtype(instruction.attrs["dtype"]))]
+        origin = _origin(frame, instruction)
+        if kind == "Const":
+            literal = frame.program.notes.literals.get(name)
+            self._tap.sink(ConstantEvent(instruction.constant, literal, origin))
+            return [instruction.constant]
+        if kind.endswith("While"):
+            return self._loop(frame, instruction, inputs, origin)
+        if instruction.is_dataset_loop:
+            return self._dataset_loop(frame, instruction, inputs, origin)
+        if kind in CALLEES:
+            return self._choose_and_call(frame, instruction, inputs, origin)
+        node = Node(name, instruction.operand_names, frame.is_compiled)
+        event = OpEvent(kind, instruction.flat_attrs, inputs, origin, run, node)
+        self._tap.before_op(event)
+        try:
+            event.outputs = self._kernel(instruction, inputs, frame.is_compiled)
+        except tf.errors.OpError as error:
+            event.error = error
+            raise
+        finally:
+            self._tap.after_op(event)
+        return list(event.outputs)
+
+    def _kernel(self, instruction: Instruction, inputs: list[Tensor], is_compiled: bool) -> Any:
+        if instruction.kind in STATEFUL_DRAWS:
+            return self._streams.draw(instruction, inputs)
+        if is_compiled:
+            return run_as_compiled(instruction, inputs)
+        attrs = instruction.flat_attrs
+        return internals.run_op(instruction.kind, inputs, attrs, instruction.output_count)
+
+    def _choose_and_call(
+        self, frame: _Frame, instruction: Instruction, inputs: list[Tensor], origin: Origin
+    ) -> list[Tensor]:
+        attribute, position = "f", 0
+        if instruction.kind.endswith("If"):
+            chosen = self._test(inputs.pop(0), instruction, origin)
+            attribute = "then_branch" if _is_true(chosen) else "else_branch"
+        elif instruction.kind.endswith("Case"):
+            attribute, last = "branches", len(instruction.attrs["branches"]) - 1
+            position = int(self._test(inputs.pop(0), instruction, origin))
+            position = position if 0 <= position < last else last
+        program = frame.program.callee(instruction, attribute, position)
+        run = frame.own.run_of(instruction.name)
+        return self._call_once(program, inputs, origin, run, frame.is_compiled)
+
+    def _loop(
+        self, frame: _Frame, instruction: Instruction, state: list[Tensor], origin: Origin
+    ) -> list[Tensor]:
+        test, body = (frame.program.callee(instruction, name) for name in ("cond", "body"))
+        run = frame.own.run_of(instruction.name)
+        run.passes, run.is_loop = [], True
+        forward = _forward_passes(origin, is_loop=True)
+        while True:
+            # A gradient's loop runs backwards, and its passes bear the forward passes' numbers.
+            mirrored = forward.pop() if forward else None
+            iteration = mirrored.iteration if mirrored else (*origin.iteration, len(run.passes))
+            inner = origin._replace(iteration=iteration)
+            (goes_on,) = self._run(
+                _Frame(test, inner, Pass(iteration), None, frame.is_compiled), state
+            )
+            if not _is_true(self._test(goes_on, instruction, inner)):
+                return state
+            run.passes.append(Pass(iteration))
+            state = self._run(
+                _Frame(body, inner, run.passes[-1], mirrored, frame.is_compiled), state
+            )
+
+    def _dataset_loop(
+        self, frame: _Frame, instruction: Instruction, inputs: list[Tensor], origin: Origin
+    ) -> list[Tensor]:
+        program = frame.program.callee(instruction, *DATASET_LOOP_CALLEES[instruction.kind])
+
+        def body(arguments: list[Tensor], number: int) -> list[Tensor]:
+            inner = origin._replace(iteration=(*origin.iteration, number))
+            return self._call_once(program, arguments, inner, Run(), frame.is_compiled)
+
+        return run_stage(instruction, inputs, body, program.argument_types)
+
+    def _test(self, tensor: Tensor, instruction: Instruction, origin: Origin) -> Any:
+        self._tap.sink(FetchEvent(tensor, origin, instruction.kind.removeprefix("Stateless")))
+        return tensors.array_of(tensor)
+
+
+def _is_true(value: Any) -> bool:
+    return bool(value) if value.ndim == 0 else value.size > 0
+
+
+def _forward_passes(origin: Origin, is_loop: bool) -> list[Pass]:
+    forward = origin.role.forward
+    if origin.role.gradient == "rule" and isinstance(forward, Run) and forward.is_loop == is_loop:
+        return list(forward.passes or ())
+    return []
+
+
+def _origin(frame: _Frame, instruction: Instruction) -> Origin:
+    program, caller = frame.program, frame.caller
+    return Origin(
+        _role(frame, instruction),
+        program.stack(instruction.name) or caller.stack,
+        program.scope(instruction.name) or caller.scope,
+        caller.iteration,
+    )
+
+
+def _role(frame: _Frame, instruction: Instruction) -> Role:
+    """From the notes on the node, else from its name, else from the node that called its graph."""
+    noted, inherited = frame.program.role(instruction.name), frame.caller.role
+    function = inherited.function
+    if function is None and isinstance(noted.function, str):
+        function = frame.own.run_of(noted.function)
+    if noted.gradient is not None:
+        names = [noted.forward] if isinstance(noted.forward, str) else []
+        return Role(noted.phase, noted.gradient, _find_run(frame, names), function)
+    if instruction.forward_names is not None:
+        forward = _find_run(frame, instruction.forward_names)
+        if forward is not None:
+            return Role("backward", "rule", forward, function)
+        if frame.mirrored is not None or inherited.gradient is None:
+            return Role("backward", None, None, function)
+    if noted.phase == "backward" or frame.mirrored is not None:
+        return Role("backward", None, None, function)
+    return inherited._replace(function=function)
+
+
+def _find_run(frame: _Frame, names: list[str]) -> Run | None:
+    passes = [frame.own] if frame.mirrored is None else [frame.mirrored, frame.own]
+    return next((each.runs[name] for name in names for each in passes if name in each.runs), None)

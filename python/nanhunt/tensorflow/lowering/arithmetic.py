@@ -1,0 +1,204 @@
+"""Element-by-element arithmetic, comparisons, conversions and checks."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+
+from nanhunt.tensorflow.lowering.rules import Op, Rule, Rules
+from nanhunt.trace import composites as c
+from nanhunt.trace import primitives as p
+from nanhunt.trace import special_functions as special
+from nanhunt.trace.body import Sym, elementwise
+from nanhunt.trace.dtypes import DType
+
+rules = Rules()
+
+_PRIMITIVES = {
+    **{name: name.lower() for name in ("Abs", "Neg", "Floor", "Ceil", "Exp", "Expm1", "Log")},
+    **{name: name.lower() for name in ("Log1p", "Sqrt", "Rsqrt", "Sin", "Cos", "Tan", "Asin")},
+    **{name: name.lower() for name in ("Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh")},
+    **{name: name.lower() for name in ("Atanh", "Erf", "Erfc", "Erfinv", "Lgamma", "Digamma")},
+    **{name: name.lower() for name in ("Add", "Sub", "Mul", "Pow", "Atan2", "NextAfter", "Real")},
+    **{name: name.lower() for name in ("Imag", "Complex")},
+    "AddV2": "add",
+    "RealDiv": "div",
+    "Maximum": "max",
+    "Minimum": "min",
+    "Rint": "round",
+    "Sigmoid": "logistic",
+    "IsFinite": "is_finite",
+    "ComplexAbs": "abs",
+    "Equal": "eq",
+    "NotEqual": "ne",
+    "Less": "lt",
+    "LessEqual": "le",
+    "Greater": "gt",
+    "GreaterEqual": "ge",
+    "LogicalAnd": "and",
+    "LogicalOr": "or",
+    "LogicalNot": "not",
+    "Invert": "not",
+    "BitwiseAnd": "and",
+    "BitwiseOr": "or",
+    "BitwiseXor": "xor",
+    "LeftShift": "shl",
+    "RightShift": "shr",
+}
+
+
+def _square(x: Sym) -> Sym:
+    return x * x
+
+
+def _unless_zero(factor: Sym, value: Sym) -> Sym:
+    return p.select(p.eq(factor, 0), 0, value)
+
+
+_FORMULAS: dict[str, Callable[..., Sym]] = {
+    "Square": _square,
+    "Reciprocal": lambda x: 1 / x,
+    "Inv": lambda x: 1 / x,
+    "Round": lambda x: elementwise("round", x) if x.dtype.is_float else x,
+    "Sign": lambda x: _unless_zero(x, x / abs(x).to(x.dtype)) if x.dtype.is_complex else p.sign(x),
+    "Conj": c.conjugate,
+    "Angle": lambda x: elementwise("atan2", p.imag(x), p.real(x)),
+    "IsNan": c.is_nan,
+    "IsInf": lambda x: p.eq(abs(x), math.inf),
+    "SquaredDifference": lambda x, y: c.conjugate(x - y) * (x - y),
+    "DivNoNan": lambda x, y: _unless_zero(y, x / y),
+    "MulNoNan": lambda x, y: _unless_zero(y, x * y),
+    "Xdivy": lambda x, y: _unless_zero(x, x / y),
+    "Xlogy": lambda x, y: _unless_zero(x, x * p.log(y)),
+    "Xlog1py": lambda x, y: _unless_zero(x, x * p.log1p(y)),
+    "ClipByValue": lambda x, low, high: p.maximum(p.minimum(x, high), low),
+    "SelectV2": p.select,
+    "AddN": lambda *terms: functools.reduce(operator.add, terms),
+    "TanhGrad": lambda y, grad: grad * (1 - _square(y)),
+    "SigmoidGrad": lambda y, grad: grad * y * (1 - y),
+    "AssignAddVariableOp": operator.add,
+    "AssignSubVariableOp": operator.sub,
+}
+
+
+_GUARDED_GRADIENTS: dict[str, Callable[[Sym, Sym], Sym]] = {
+    "SqrtGrad": lambda y, grad: 0.5 * grad / c.conjugate(y),
+    "RsqrtGrad": lambda y, grad: -0.5 * (grad * y) * _square(y),
+    "ReciprocalGrad": lambda y, grad: -grad * _square(c.conjugate(y)),
+    "InvGrad": lambda y, grad: -grad * _square(c.conjugate(y)),
+}
+
+_IN_FLOAT64: dict[str, Callable[..., Sym]] = {
+    "Ndtri": special.normal_quantile,
+    "Zeta": special.zeta,
+    "Polygamma": special.polygamma,
+    "BesselI0e": functools.partial(special.scaled_bessel, 0),
+    "BesselI1e": functools.partial(special.scaled_bessel, 1),
+}
+
+
+def _as_rule(formula: Callable[..., Sym]) -> Rule:
+    return lambda _op, *operands: formula(*operands)
+
+
+def _guarded(formula: Callable[[Sym, Sym], Sym], op: Op, y: Sym, grad: Sym) -> Sym:
+    """TensorFlow's own kernels pass a zero gradient on, whatever the slope. XLA multiplies."""
+    return formula(y, grad) if op.kernels == "xla" else _unless_zero(grad, formula(y, grad))
+
+
+def _in_float64(function: Callable[..., Sym], op: Op, *operands: Sym) -> Sym:
+    return function(*(x.to(DType.FLOAT64) for x in operands))
+
+
+rules.update(
+    (name, _as_rule(functools.partial(elementwise, primitive)))
+    for name, primitive in _PRIMITIVES.items()
+)
+rules.update((name, _as_rule(formula)) for name, formula in _FORMULAS.items())
+rules.update((name, functools.partial(_guarded, f)) for name, f in _GUARDED_GRADIENTS.items())
+rules.update((name, functools.partial(_in_float64, f)) for name, f in _IN_FLOAT64.items())
+
+
+def _checked_divisor(op: Op, y: Sym) -> Sym:
+    if y.dtype.is_integer and op.kernels == "cpu":
+        p.check(p.ne(y, 0), "integer division by zero")
+    return y
+
+
+def _signs_differ(remainder: Sym, y: Sym) -> Sym:
+    return p.ne(remainder, 0) & p.ne(remainder < 0, y < 0)
+
+
+@rules("Div")
+def divide(op: Op, x: Sym, y: Sym) -> Sym:
+    return x / _checked_divisor(op, y)
+
+
+@rules("TruncateDiv")
+def truncate_divide(op: Op, x: Sym, y: Sym) -> Sym:
+    return elementwise("trunc", x / y) if x.dtype.is_float else divide(op, x, y)
+
+
+@rules("FloorDiv")
+def floor_divide(op: Op, x: Sym, y: Sym) -> Sym:
+    if x.dtype.is_float:
+        return p.floor(x / y)
+    return divide(op, x, y) - _signs_differ(p.rem(x, y), y).to(x.dtype)
+
+
+@rules("Mod", "TruncateMod")
+def truncate_mod(op: Op, x: Sym, y: Sym) -> Sym:
+    return p.rem(x, _checked_divisor(op, y))
+
+
+@rules("FloorMod")
+def floor_mod(op: Op, x: Sym, y: Sym) -> Sym:
+    remainder = truncate_mod(op, x, y)
+    return p.select(_signs_differ(remainder, y), remainder + y, remainder)
+
+
+@rules("ApproximateEqual")
+def approximate_equal(op: Op, x: Sym, y: Sym) -> Sym:
+    return abs(x - y) <= op.attrs["tolerance"]
+
+
+@rules("Select")
+def select_rows(op: Op, condition: Sym, if_true: Sym, if_false: Sym) -> Sym:
+    """A vector chooses among rows."""
+    if condition.ndim == 1:
+        condition = condition.along(0, if_true.ndim)
+    return p.select(condition, if_true, if_false)
+
+
+@rules("Cast")
+def cast(op: Op, x: Sym) -> Sym:
+    dtype = op.result.dtype
+    if x.dtype.is_float and dtype.is_integer and op.kernels != "cpu":
+        return op.body.node("convert", [x], dtype, x.shape, {"dtype": dtype, "saturate": True})
+    return x.to(dtype)
+
+
+@rules("Bitcast")
+def bitcast(op: Op, x: Sym) -> Sym:
+    return p.bitcast(x, *op.result)
+
+
+@rules("CheckNumerics", "CheckNumericsV2")
+def check_numerics(op: Op, x: Sym) -> Sym:
+    if op.kernels != "xla":
+        p.check(p.is_finite(x), f"{op.text('message')}: the tensor holds NaN or Inf")
+    return x
+
+
+@rules("Assert")
+def assert_true(op: Op, condition: Sym, *_data: Sym | None) -> list[Sym]:
+    p.check(condition, "an assertion failed")
+    return []
+
+
+@rules("Cross")
+def cross(op: Op, a: Sym, b: Sym) -> Sym:
+    def turned(x: Sym, by: int) -> Sym:
+        return p.concat([x.slice(-1, by, None), x.slice(-1, 0, by)], -1)
+
+    return turned(a, 1) * turned(b, 2) - turned(a, 2) * turned(b, 1)

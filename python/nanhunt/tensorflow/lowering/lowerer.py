@@ -1,0 +1,227 @@
+"""Every rule, and how one is applied."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from nanhunt.tensorflow import internals, tensors
+from nanhunt.tensorflow.internals import Tensor
+from nanhunt.tensorflow.log import OpEvent
+from nanhunt.tensorflow.lowering import (
+    activations,
+    arithmetic,
+    convolutions,
+    images,
+    indexing,
+    linalg,
+    losses,
+    moves,
+    normalization,
+    optimizers,
+    pooling,
+    reductions,
+    segments,
+    signal,
+)
+from nanhunt.tensorflow.lowering.rules import Kernels, Op, Rule
+from nanhunt.tensorflow.tensors import TensorType
+from nanhunt.tensorflow.values import Value
+from nanhunt.trace.body import Body, BodyError, Scalar, Sym
+from nanhunt.trace.dtypes import DType
+
+_FAMILIES = (
+    *(activations, arithmetic, convolutions, images, indexing, linalg, losses, moves),
+    *(normalization, optimizers, pooling, reductions, segments, signal),
+)
+RULES: dict[str, Rule] = {name: rule for family in _FAMILIES for name, rule in family.rules.items()}
+
+# Constants up to this size are part of what tells one use of a rule from another.
+_MAX_KEY_ELEMENTS = 64
+_logger = logging.getLogger("nanhunt")
+
+
+class Argument(NamedTuple):
+    value: Value
+    tensor: Tensor | None
+
+
+@dataclass(frozen=True, eq=False)
+class Lowered:
+    kind: str = "compute"
+    body: dict[str, Any] | None = None
+    # Positions among the op's inputs: of its operands, and of those whose contents shaped the body.
+    operands: tuple[int, ...] = ()
+    read_values: tuple[int, ...] = ()
+    stored: Sequence[tuple[DType, NDArray[Any]]] = ()
+    parameter_names: tuple[str, ...] = ()
+    # The inputs that became part of the body, and the attributes that are not at their defaults.
+    constants: dict[int, Any] = field(default_factory=dict)
+    attributes: tuple[str, ...] = ()
+
+    def operand_names(self, names: Sequence[str]) -> list[str]:
+        if self.kind == "fetch" or not self.operands or max(self.operands) >= len(names):
+            return []
+        return [names[position] for position in self.operands] + ["signs"] * len(self.stored)
+
+    def arguments(self, names: Sequence[str]) -> str:
+        constants = self.constants.items()
+        shown = [f"{names[place]}={value}" for place, value in constants if place < len(names)]
+        return ", ".join([*shown, *self.attributes])
+
+
+FETCH = Lowered("fetch")
+OPAQUE = Lowered("opaque")
+
+
+@functools.lru_cache(maxsize=256)
+def passed_on(types: tuple[TensorType, ...]) -> Lowered:
+    """The body of a random op, whose operands are its stored draws."""
+    body = Body()
+    return Lowered(body=body.finish([body.input(*kind) for kind in types]).json)
+
+
+class Lowerer:
+    def __init__(self) -> None:
+        self._known: dict[Any, Lowered] = {}
+
+    def lower(
+        self, event: OpEvent, arguments: Sequence[Argument | None], results: Sequence[TensorType]
+    ) -> Lowered:
+        kernels = _kernels_of(event)
+        signature = tuple(None if each is None else _signature(each.value) for each in arguments)
+        key = (event.kind, repr(event.attrs), signature, tuple(results), kernels)
+        if key in self._known:
+            return self._known[key]
+        use = _Use(event, arguments, results, kernels)
+        lowered = use.lowered()
+        if not use.read_results and all(_is_in_key(arguments[each]) for each in use.read):
+            self._known[key] = lowered
+        return lowered
+
+
+def _is_in_key(argument: Argument | None) -> bool:
+    buffer = None if argument is None else argument.value.buffer
+    return buffer is not None and buffer.is_constant and buffer.size <= _MAX_KEY_ELEMENTS
+
+
+def _signature(value: Value) -> tuple[Any, ...]:
+    buffer = value.buffer
+    if buffer.contents is not None and _is_in_key(Argument(value, None)):
+        return buffer.dtype, value.shape, repr(buffer.literal), buffer.contents.tobytes()
+    return buffer.dtype, value.shape
+
+
+def _kernels_of(event: OpEvent) -> Kernels:
+    if event.error is not None:
+        return "cpu"
+    if event.node.is_compiled:
+        return "xla"
+    made = [*event.outputs, *event.written.values()]
+    return "gpu" if made and "GPU" in made[0].device else "cpu"
+
+
+class _Use:
+    """One application of a rule."""
+
+    def __init__(
+        self,
+        event: OpEvent,
+        arguments: Sequence[Argument | None],
+        results: Sequence[TensorType],
+        kernels: Kernels,
+    ) -> None:
+        self.read: dict[int, Any] = {}
+        self.read_results = False
+        self._event = event
+        self._arguments = arguments
+        attrs = dict(zip(event.attrs[::2], event.attrs[1::2], strict=True))
+        self._op = Op(Body(), attrs, results, kernels, self._array, self._result_array)
+        self._inputs: list[Sym | None] = []
+        self._declared: list[int] = []
+        self._literals: dict[int, Scalar] = {}
+
+    def lowered(self) -> Lowered:
+        definition = internals.op_definition(self._event.kind)
+        present = tuple(place for place, each in enumerate(self._arguments) if each is not None)
+        opaque = Lowered(
+            "opaque" if self._event.error is None else "compute",
+            operands=present,
+            parameter_names=tuple(_parameter_names(definition, self._op.attrs)),
+            attributes=tuple(_unusual_attributes(definition, self._op.attrs)),
+        )
+        try:
+            finished = self._op.body.finish(self._apply())
+        except Exception:
+            _logger.debug("%s is opaque", self._event.kind, exc_info=True)
+            return opaque
+        used = [self._declared[each] for each in finished.used_inputs if each < len(self._declared)]
+        shown = {place: array.tolist() for place, array in self.read.items() if array.size <= 8}
+        # XLA on a GPU is the exception, but it is not known here where XLA ran.
+        body = {**finished.json, "flush_denormals": True}
+        return replace(
+            opaque,
+            kind="compute",
+            body=body,
+            operands=tuple(used),
+            read_values=tuple(self.read),
+            stored=self._op.stored,
+            constants=dict(sorted((shown | self._literals).items())),
+        )
+
+    def _apply(self) -> list[Sym]:
+        op = self._op
+        if self._event.kind not in RULES:
+            raise BodyError("there is no rule")
+        for position, argument in enumerate(self._arguments):
+            self._inputs.append(None if argument is None else self._input(position, argument.value))
+        returned = RULES[self._event.kind](op, *self._inputs)
+        outputs = list(returned) if isinstance(returned, list | tuple) else [returned]
+        if self._event.error is not None:
+            return outputs
+        return [
+            output.reshape(result.shape).to(result.dtype)
+            for output, result in zip(outputs, op.results, strict=True)
+        ]
+
+    def _input(self, position: int, value: Value) -> Sym:
+        buffer = value.buffer
+        if buffer.literal is None:
+            self._declared.append(position)
+            return self._op.body.input(buffer.dtype, value.shape)
+        self._literals[position] = buffer.literal
+        return self._op.body.constant(buffer.literal, buffer.dtype).reshape(value.shape)
+
+    def _array(self, x: Sym) -> NDArray[Any]:
+        position = next(place for place, each in enumerate(self._inputs) if each is x)
+        argument = self._arguments[position]
+        assert argument is not None
+        self.read[position] = tensors.array_of(argument.tensor)
+        return self.read[position]
+
+    def _result_array(self, position: int) -> NDArray[Any]:
+        self.read_results = True
+        return tensors.array_of(self._event.outputs[position])
+
+
+def _parameter_names(definition: Any, attrs: Any) -> Iterator[str]:
+    for parameter in definition.input_arg if definition else ():
+        if parameter.number_attr or parameter.type_list_attr:
+            count = attrs.get(parameter.number_attr) or len(attrs.get(parameter.type_list_attr, ()))
+            yield from (f"{parameter.name}[{position}]" for position in range(count))
+        else:
+            yield parameter.name
+
+
+def _unusual_attributes(definition: Any, attrs: Any) -> Iterator[str]:
+    for declared in definition.attr if definition else ():
+        value, default = attrs.get(declared.name), declared.default_value
+        if declared.type in ("bool", "int", "float", "string", "list(int)") and value:
+            usual = (default.b, default.i, default.f, default.s, list(default.list.i))
+            if value not in usual and not declared.name.startswith(("N", "grad_", "seed")):
+                yield f"{declared.name}={value.decode() if isinstance(value, bytes) else value}"

@@ -1,0 +1,360 @@
+"""Follows a batch that holds NaN or Inf back into the map functions of its tf.data pipeline.
+
+Nothing watches a pipeline while it runs. After a failure, its source is read again in search of
+the elements that give the batch's bad rows, and the map functions are interpreted on those.
+"""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from nanhunt.tensorflow import internals, tensors
+from nanhunt.tensorflow.builder import Builder, leaf_of
+from nanhunt.tensorflow.internals import Dataset, Function, Tensor
+from nanhunt.tensorflow.interpreter import Interpreter
+from nanhunt.tensorflow.log import OpEvent, Tap
+from nanhunt.tensorflow.origin import Origin, Role, Run
+from nanhunt.tensorflow.outcome import Input, Outcome
+from nanhunt.tensorflow.program import programs
+from nanhunt.tensorflow.step import Step
+from nanhunt.tensorflow.traits import traits_of
+from nanhunt.tensorflow.values import Value
+from nanhunt.trace.source import is_user_file
+
+_SEARCH_SECONDS = 20.0
+_MAX_ROWS = 64
+# Of elements that give NaN or Inf, but not the batch's own, as where a map function is random.
+_MAX_STAND_INS = 8
+# These stages choose and order elements, and change none.
+_PASSING = frozenset(
+    {
+        *("Shuffle", "Repeat", "Prefetch", "Cache", "Take", "Skip", "Shard", "Options", "Filter"),
+        *("AssertCardinality", "ShuffleAndRepeat", "Finalize", "Name", "TakeWhile", "IgnoreErrors"),
+    }
+)
+_INPUT = Origin(Role("input"))
+_logger = logging.getLogger("nanhunt")
+
+Element = list[Tensor]
+Map = tuple[Function, list[Tensor]]
+Apply = Callable[[Map, Element], Element]
+
+
+@dataclass
+class _Pipeline:
+    source: Dataset
+    # The map functions before and after the batching, if there is any.
+    before: list[Map]
+    batch_size: int | None
+    after: list[Map]
+
+    @property
+    def maps(self) -> list[Map]:
+        return self.before + self.after
+
+    @property
+    def is_random(self) -> bool:
+        return any(traits_of(function).has_draws for function, _ in self.maps)
+
+    def run(
+        self, group: Sequence[Element], apply: Apply, run_op: Callable[..., Any], rows: Any
+    ) -> Element:
+        """`apply` runs the maps on the batch and on `rows`; the other rows run natively."""
+        mapped = []
+        for row, element in enumerate(group):
+            for stage in self.before:
+                element = (apply if row in rows else _natively)(stage, element)
+            mapped.append(element)
+        batch = mapped[0]
+        if self.batch_size is not None:
+            batch = [_stack(parts, run_op) for parts in zip(*mapped, strict=True)]
+        for stage in self.after:
+            batch = apply(stage, batch)
+        return batch
+
+
+def _natively(stage: Map, element: Element) -> Element:
+    return list(internals.call(stage[0], *element, *stage[1]))
+
+
+def _stack(parts: Sequence[Tensor], run_op: Callable[..., Any]) -> Tensor:
+    attrs = ("N", len(parts), "T", internals.type_number(parts[0]), "axis", 0)
+    return run_op("Pack", list(parts), attrs, 1)[0]
+
+
+def _pipelines_of(dataset: Dataset) -> Iterator[_Pipeline]:
+    maps: list[Map] = []
+    after: list[Map] = []
+    size = None
+    while True:
+        stage, upstream = internals.stage_of(dataset)
+        if stage in ("Map", "ParallelMap"):
+            maps.insert(0, internals.map_function(dataset))
+        elif stage in ("Batch", "ParallelBatch") and size is None:
+            size, after, maps = internals.batch_size(dataset), maps, []
+        elif stage not in _PASSING or upstream is None:
+            break
+        dataset = upstream
+    if any(_is_users(function) for function, _ in maps + after):
+        yield _Pipeline(dataset, maps, size, after)
+    if stage == "Zip":
+        for branch in internals.upstream_datasets(dataset):
+            for inner in _pipelines_of(branch):
+                # It matches only if the later maps leave that part of the element alone.
+                yield _Pipeline(inner.source, inner.before, inner.batch_size or size, inner.after)
+
+
+def _is_users(function: Function) -> bool:
+    """Keras feeds arrays through maps of its own, which only pick rows."""
+    program = programs.of(function)
+    for instruction in program.instructions:
+        for line in program.stack(instruction.name):
+            if "structured_function" in line.file:
+                break
+            if is_user_file(line.file) or "layers" in line.file:
+                return True
+    return False
+
+
+def _has_state(dataset: Dataset) -> bool:
+    """Whether reading it moves on a shuffle's seed, or perhaps a Python generator."""
+    function = internals.stage_function(dataset)
+    if "Shuffle" in internals.stage_of(dataset)[0] or (
+        function and traits_of(function).calls_python
+    ):
+        return True
+    return any(map(_has_state, internals.upstream_datasets(dataset)))
+
+
+def _live_pipelines() -> Iterator[tuple[_Pipeline, bool]]:
+    """Each with whether the program is reading it."""
+    read = [internals.dataset_of(each) for each in internals.live_objects(internals.DataIterator)]
+    others = sorted(internals.live_objects(tf.data.Dataset), key=_depth, reverse=True)
+    seen = set()
+    for dataset in (*read, *others):
+        for pipeline in () if dataset is None else _pipelines_of(dataset):
+            key = (
+                id(pipeline.source),
+                pipeline.batch_size,
+                *(id(each) for each, _ in pipeline.maps),
+            )
+            if key not in seen:
+                seen.add(key)
+                yield pipeline, any(dataset is each for each in read)
+
+
+def _depth(dataset: Dataset) -> int:
+    upstream = internals.stage_of(dataset)[1]
+    return 0 if upstream is None else 1 + _depth(upstream)
+
+
+def _bad_rows(array: NDArray[Any]) -> list[int]:
+    finite = np.isfinite(array.astype(np.complex128 if array.dtype.kind == "c" else np.float64))
+    return np.flatnonzero(~finite.reshape(len(array), -1).all(1)).tolist()
+
+
+def _are_alike(first: NDArray[Any], second: NDArray[Any]) -> bool:
+    first, second = (each.astype(np.complex128) for each in (first, second))
+    return bool(np.allclose(first, second, rtol=1e-4, atol=1e-6, equal_nan=True))
+
+
+class _Candidate(NamedTuple):
+    # A source element for each row of the batch.
+    group: list[Element]
+    # Which of the pipeline's tensors is the one that was searched for.
+    component: int
+    is_exact: bool
+
+
+class _Search:
+    """For one tensor of the batch. One that was not batched counts as a single row."""
+
+    def __init__(self, pipeline: _Pipeline, batch: Value, deadline: float) -> None:
+        self.pipeline = pipeline
+        self._batch = batch
+        self._deadline = deadline
+        assert batch.buffer.contents is not None
+        self._wanted = self._as_rows(batch.buffer.contents.reshape(batch.shape))
+        self.rows = _bad_rows(self._wanted)[:_MAX_ROWS]
+
+    def _as_rows(self, array: NDArray[Any]) -> NDArray[Any]:
+        return array if self.pipeline.batch_size is not None and array.ndim else array[None]
+
+    def candidates(self) -> Iterator[_Candidate]:
+        """The one that gives the batch's own bad rows, or else some that fail in the same rows."""
+        found: dict[int, Element] = {}
+        stand_ins: list[_Candidate] = []
+        for group, component, made in self._bad_groups():
+            found.update(self._matches(group, made, set(self.rows) - found.keys()))
+            if found.keys() >= set(self.rows):
+                yield _Candidate(self._arranged(group, found), component, is_exact=True)
+                return
+            if len(stand_ins) < _MAX_STAND_INS:
+                culprits = dict.fromkeys(self.rows, group[_bad_rows(made)[0]])
+                stand_ins.append(_Candidate(self._arranged(group, culprits), component, False))
+            elif self.pipeline.is_random:
+                break
+        yield from stand_ins
+
+    def _matches(
+        self, group: list[Element], made: NDArray[Any], rows: set[int]
+    ) -> Iterator[tuple[int, Element]]:
+        if made.shape == self._wanted.shape and _are_alike(made, self._wanted):
+            yield from enumerate(group)
+            return
+        for position in _bad_rows(made):
+            alike = (row for row in rows if _are_alike(made[position], self._wanted[row]))
+            yield from ((row, group[position]) for row in alike)
+
+    def _arranged(self, group: list[Element], placed: dict[int, Element]) -> list[Element]:
+        return [placed.get(row, group[row % len(group)]) for row in range(len(self._wanted))]
+
+    def _bad_groups(self) -> Iterator[tuple[list[Element], int, NDArray[Any]]]:
+        for group in self._source_groups():
+            batch = self.pipeline.run(group, _natively, internals.run_op, ())
+            fitting = {place: tensor for place, tensor in enumerate(batch) if self._fits(tensor)}
+            if not fitting:
+                return
+            for component, tensor in fitting.items():
+                if tensors.is_bad(tensor):
+                    yield group, component, self._as_rows(tensors.array_of(tensor))
+
+    def _fits(self, tensor: Tensor) -> bool:
+        kind, skipped = tensors.type_of(tensor), int(self.pipeline.batch_size is not None)
+        if kind is None or kind.dtype is not self._batch.buffer.dtype:
+            return False
+        return (
+            len(kind.shape) == len(self._batch.shape)
+            and kind.shape[skipped:] == self._batch.shape[skipped:]
+        )
+
+    def _source_groups(self) -> Iterator[list[Element]]:
+        group: list[Element] = []
+        for element in self.pipeline.source:
+            group.append(internals.element_tensors(self.pipeline.source, element))
+            if len(group) == (self.pipeline.batch_size or 1):
+                yield group
+                group = []
+            if time.monotonic() > self._deadline:
+                return
+        if group:
+            yield group
+
+
+def trace_bad_batch(outcome: Outcome, step: Step) -> None:
+    """Puts the map functions' ops in front of the step, where they are the birth of its NaN."""
+    bad = [each for each in outcome.inputs if each.role == "batch" and each.value.is_bad]
+    deadline = time.monotonic() + _SEARCH_SECONDS
+    pipelines = list(_live_pipelines()) if bad else []
+    if not step.failure_ends_training and any(_has_state(each.source) for each, _ in pipelines):
+        pipelines = [entry for entry in pipelines if not _has_state(entry[0].source)]
+        step.note(
+            "A tf.data pipeline was not searched for the birth of the batch's NaN or Inf: reading "
+            "its source again would change what the training gets next."
+        )
+    for entry in bad:
+        for pipeline, is_read in pipelines:
+            try:
+                if _explain(
+                    entry, _Search(pipeline, entry.value, deadline), is_read, outcome, step
+                ):
+                    break
+            except Exception:
+                _logger.debug("cannot search a pipeline", exc_info=True)
+        else:
+            if time.monotonic() > deadline:
+                step.note(
+                    f"A search of {_SEARCH_SECONDS:g} s did not find the bad rows of {entry.name} "
+                    "in the tf.data pipeline, so they may have been born in a map function."
+                )
+
+
+def _explain(entry: Input, search: _Search, is_read: bool, outcome: Outcome, step: Step) -> bool:
+    # Without randomness or shuffled batches, other rows than the batch's own prove nothing.
+    may_differ = search.pipeline.after or search.pipeline.is_random
+    for group, component, is_exact in search.candidates():
+        if not (is_exact or (is_read and may_differ)):
+            return False
+        builder = Builder(step.options, set(), step.note)
+        sources = _add_sources(builder, group, search.pipeline.batch_size is not None)
+        made = _interpret(builder, search, group, component)
+        if made.is_bad and any(call.is_birth for call in builder.calls):
+            _join(entry, made, search, builder, outcome)
+            outcome.inputs += [
+                Input(outcome.input_names.take("dataset"), "batch", each) for each in sources
+            ]
+            if not is_exact:
+                entry.value.buffer.counts = None
+                step.note(
+                    "The pipeline's random draws or batches could not be repeated, so the trace "
+                    f"shows another element whose {entry.name} its map functions make NaN or Inf."
+                )
+            return True
+    return False
+
+
+def _add_sources(builder: Builder, group: list[Element], is_batched: bool) -> list[Value]:
+    """Where they can be stacked, the elements are rows of one leaf, so that a report gives rows."""
+    sources = []
+    for position, parts in enumerate(zip(*group, strict=True)):
+        if tensors.type_of(parts[0]) is None or len({tensors.type_of(part) for part in parts}) > 1:
+            continue
+        whole = leaf_of(_stack(parts, internals.run_op) if is_batched else parts[0], "data")
+        assert whole is not None
+        sources.append(whole)
+        for row, part in enumerate(parts):
+            # One element may stand in several rows.
+            own = tf.identity(part)
+            group[row] = [*group[row][:position], own, *group[row][position + 1 :]]
+            offset = row * whole.buffer.size // len(parts)
+            builder.bind(own, Value(whole.buffer, internals.shape_of(part), offset))
+    return sources
+
+
+def _interpret(builder: Builder, search: _Search, group: list[Element], component: int) -> Value:
+    tap = Tap(builder.feed)
+
+    def apply(stage: Map, element: Element) -> Element:
+        inputs = [*element, *stage[1]]
+        return Interpreter(tap, builder.note, 0, is_second_run=True).call(
+            stage[0], inputs, _INPUT, Run()
+        )
+
+    def run_op(kind: str, inputs: list[Tensor], attrs: tuple[Any, ...], count: int) -> Element:
+        return _logged(builder, kind, inputs, attrs)
+
+    made = builder.value_of(search.pipeline.run(group, apply, run_op, search.rows)[component])
+    assert made is not None
+    return made
+
+
+def _logged(builder: Builder, kind: str, inputs: list[Tensor], attrs: tuple[Any, ...]) -> Element:
+    outputs = internals.run_op(kind, inputs, attrs, 1)
+    builder.feed(OpEvent(kind, attrs, inputs, _INPUT, Run(), outputs=outputs))
+    return outputs
+
+
+def _join(entry: Input, made: Value, search: _Search, builder: Builder, outcome: Outcome) -> None:
+    """The batch's tensor stops being a leaf: its bad rows are now computed, and the rest stored."""
+    buffer, shape = entry.value.buffer, entry.value.shape
+    assert buffer.contents is not None
+    is_traced = np.ones(shape, bool)
+    if search.pipeline.batch_size is not None and shape:
+        is_traced[np.setdiff1d(np.arange(shape[0]), search.rows)] = False
+    others = np.where(
+        is_traced, np.zeros((), buffer.contents.dtype), buffer.contents.reshape(shape)
+    )
+    mask, rest = leaf_of(tf.constant(is_traced), "constant"), leaf_of(tf.constant(others), "data")
+    assert rest is not None
+    event = OpEvent("SelectV2", (), [], _INPUT, Run())
+    call = builder.emit(event, [mask, made, rest], [tensors.TensorType(buffer.dtype, shape)])
+    call.kind, call.results = "IteratorGetNext", [Value(buffer, shape)]
+    buffer.producer, buffer.contents = call, None
+    outcome.builder.calls[:0] = builder.calls
+    outcome.inputs[outcome.inputs.index(entry)] = entry._replace(value=rest)

@@ -1,0 +1,96 @@
+"""All that is known about one step. The work on it is put off for as long as possible."""
+
+import math
+from types import FrameType
+from typing import Any
+
+from nanhunt.guard import Guard
+from nanhunt.recorder import RecorderOptions
+from nanhunt.tensorflow import internals
+from nanhunt.tensorflow.builder import Builder
+from nanhunt.tensorflow.internals import Tensor
+from nanhunt.tensorflow.log import Access, CallEvent, Event, OpEvent, Tap
+from nanhunt.tensorflow.notes import Differentiation
+from nanhunt.tensorflow.origin import is_plumbing, unlogged
+from nanhunt.tensorflow.tensors import VariableKey
+from nanhunt.tensorflow.traits import Traits
+from nanhunt.trace.source import StackTable, is_user_file
+
+# Beyond these, the waiting events are worked off, so that their tensors can go.
+_MAX_WAITING_ELEMENTS = 1 << 27
+_MAX_WAITING_EVENTS = 100_000
+
+
+class Step:
+    def __init__(self, options: RecorderOptions, stacks: StackTable | None = None) -> None:
+        self.options = options
+        self.guard = Guard()
+        self.stacks = stacks or StackTable(internals.FOLDER, is_plumbing)
+        self.tap = Tap(self.add)
+        self.notes: list[str] = []
+        self.waiting: list[Event] = []
+        self.op_count = 0
+        self.was_interpreted = False
+        self.failure_ends_training = False
+        self.error: BaseException | None = None
+        # Each variable's contents when the step ended.
+        self.final: dict[VariableKey, Tensor | None] = {}
+        # By the identity of a tensor: that it is data, however it was made; the `id` of the NumPy
+        # array that it was made from; and the user's name for it.
+        self.data: set[int] = set()
+        self.converted: dict[int, int] = {}
+        self.tensor_names: dict[int, str] = {}
+        # What the user or the watcher has named: (name, value, batch axis), and (name, value).
+        self.batch: list[tuple[str, Any, int]] = []
+        self.not_batch: set[int] = set()
+        self.returned: list[tuple[str, Any]] = []
+        self.losses: list[Any] = []
+        self._builder = Builder(options, self.data, self.note)
+        self._waiting_elements = 0
+
+    @property
+    def is_full(self) -> bool:
+        return (
+            self._waiting_elements > _MAX_WAITING_ELEMENTS
+            or len(self.waiting) > _MAX_WAITING_EVENTS
+        )
+
+    def add(self, event: Event) -> None:
+        if self.is_full:
+            self.guard(self.built)
+        self.waiting.append(event)
+        if isinstance(event, OpEvent | CallEvent):
+            self.op_count += 1
+            for tensor in event.outputs:
+                self._waiting_elements += math.prod(internals.shape_of(tensor) or ())
+
+    def note(self, sentence: str) -> None:
+        if sentence not in self.notes:
+            self.notes.append(sentence)
+
+    def interpreted(self, traits: Traits, is_first_run: bool) -> None:
+        self.was_interpreted = True
+        if traits.has_seeded_draws or not is_first_run:
+            self._builder.note_draws(traits)
+
+    def differentiated(self, found: Differentiation, frame: FrameType | None) -> None:
+        self.data.update(map(internals.identity_of, found.sources))
+        self.tap.differentiated(found)
+        while frame is not None and not is_user_file(frame.f_code.co_filename):
+            frame = frame.f_back
+        for name, value in (frame.f_locals if frame else {}).items():
+            if type(value) is internals.EagerTensor:
+                self.tensor_names.setdefault(internals.identity_of(value), name)
+
+    def end(self, error: BaseException | None) -> None:
+        self.error = error
+        self.final = {key: self.tap.contents(key) for key in self.tap.handles}
+
+    def built(self) -> Builder:
+        waiting, self.waiting, self._waiting_elements = self.waiting[::-1], [], 0
+        with unlogged(), internals.untaped():
+            while waiting:
+                self._builder.feed(waiting.pop())
+            for key, contents in self.tap.initial.items():
+                self._builder.variable(Access(key, contents))
+        return self._builder

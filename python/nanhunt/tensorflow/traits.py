@@ -1,0 +1,116 @@
+"""What a traced function does, as far as its graph and those that it calls can tell."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from nanhunt.tensorflow import internals
+from nanhunt.tensorflow.internals import Function, FunctionCache, Tensor
+from nanhunt.tensorflow.tensors import RESOURCE
+
+STATEFUL_DRAWS = frozenset(
+    {
+        *("RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal"),
+        *("ParameterizedTruncatedNormal", "RandomGamma", "RandomPoissonV2", "RandomShuffle"),
+        *("Multinomial", "SampleDistortedBoundingBoxV2", "UniformCandidateSampler"),
+        *("LogUniformCandidateSampler", "FixedUnigramCandidateSampler"),
+    }
+)
+# The attributes that name the functions which an op runs.
+CALLEES = {
+    **dict.fromkeys(("PartitionedCall", "StatefulPartitionedCall"), ("f",)),
+    **dict.fromkeys(("If", "StatelessIf"), ("then_branch", "else_branch")),
+    **dict.fromkeys(("Case", "StatelessCase"), ("branches",)),
+    **dict.fromkeys(("While", "StatelessWhile"), ("cond", "body")),
+}
+DATASET_LOOP_CALLEES = {
+    "ScanDataset": ("f",),
+    "TakeWhileDataset": ("predicate",),
+    "ReduceDataset": ("f",),
+}
+_WRITE_PREFIXES = (
+    *("Assign", "ResourceApply", "ResourceSparseApply", "ResourceScatter", "ResourceCountUpTo"),
+    *("ResourceStridedSliceAssign", "RngReadAndSkip", "RngSkip", "StatefulRandom"),
+    *("StatefulStandard", "StatefulUniform", "StatefulTruncated"),
+)
+_CONSUMING_PREFIXES = (
+    *("IteratorGetNext", "MultiDeviceIteratorGetNext", "Queue"),
+    *("LookupTableInsert", "LookupTableRemove", "LookupTableImport"),
+)
+_NARROW_TYPES = (tf.float16.as_datatype_enum, tf.bfloat16.as_datatype_enum)
+
+
+def writes_variable(kind: str) -> bool:
+    return kind.startswith(_WRITE_PREFIXES)
+
+
+@dataclass
+class Traits:
+    # The positions of the arguments that are resource handles.
+    handle_positions: list[int]
+    has_gradients: bool = False
+    has_narrow_constants: bool = False
+    writes_variables: bool = False
+    # It takes from an iterator, or changes a queue or a table.
+    consumes: bool = False
+    calls_python: bool = False
+    loops_over_dataset: bool = False
+    has_collectives: bool = False
+    has_seeded_draws: bool = False
+    has_unseeded_draws: bool = False
+    # The calls that the hooks have seen, which tells how far a seeded op's stream has come.
+    calls: int = 0
+
+    @property
+    def has_draws(self) -> bool:
+        return self.has_seeded_draws or self.has_unseeded_draws
+
+    def handles(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        return [inputs[position] for position in self.handle_positions]
+
+
+def traits_of(function: Function) -> Traits:
+    return _SURVEYS.of(function)
+
+
+def callee_names(node: Any, attribute: str) -> list[str]:
+    value = node.attr[attribute]
+    return [entry.name for entry in value.list.func] or [value.func.name]
+
+
+def _nodes_under(function: Function, seen: set[str]) -> Iterator[Any]:
+    for node in internals.definition_of(function).node_def:
+        yield node
+        for attribute in CALLEES.get(node.op) or DATASET_LOOP_CALLEES.get(node.op, ()):
+            for name in set(callee_names(node, attribute)) - seen:
+                seen.add(name)
+                yield from _nodes_under(internals.callee(function, name), seen)
+
+
+def _survey(function: Function) -> Traits:
+    arguments = internals.definition_of(function).signature.input_arg
+    traits = Traits(
+        [place for place, argument in enumerate(arguments) if argument.type == RESOURCE]
+    )
+    for node in _nodes_under(function, set()):
+        kind = node.op
+        traits.has_gradients |= any(
+            part.startswith("gradient") for part in node.name.split("/")[:-1]
+        )
+        traits.writes_variables |= writes_variable(kind)
+        traits.consumes |= kind.startswith(_CONSUMING_PREFIXES)
+        traits.calls_python |= "PyFunc" in kind or kind == "GeneratorDataset"
+        traits.loops_over_dataset |= kind == "ReduceDataset"
+        traits.has_collectives |= kind.startswith(("Collective", "Nccl", "Horovod"))
+        if kind == "Const":
+            traits.has_narrow_constants |= node.attr["dtype"].type in _NARROW_TYPES
+        elif kind in STATEFUL_DRAWS:
+            is_seeded = any(name in node.attr and node.attr[name].i for name in ("seed", "seed2"))
+            traits.has_seeded_draws |= is_seeded
+            traits.has_unseeded_draws |= not is_seeded
+    return traits
+
+
+_SURVEYS = FunctionCache(_survey)

@@ -1,0 +1,1 @@
+"""`nanhunt.watch` and `nanhunt record` for TensorFlow."""

@@ -1,0 +1,11 @@
+"""nanhunt for PyTorch. `docs/pytorch.md` describes how it works."""
+
+from nanhunt.torch.launch.steps import Steps
+from nanhunt.torch.recorder import TorchRecorder
+from nanhunt.torch.watch.adapter import TorchAdapter
+
+make_recorder = TorchRecorder
+make_adapter = TorchAdapter
+install = Steps
+
+__all__ = ["TorchRecorder", "install", "make_adapter", "make_recorder"]

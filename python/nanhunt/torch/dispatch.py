@@ -1,0 +1,114 @@
+"""The dispatch mode, which sees every operator that the step runs."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+
+from nanhunt.guard import Guard
+from nanhunt.torch import internals, operators
+from nanhunt.torch.call_logger import CallLogger
+from nanhunt.torch.operators import OperatorInfo
+from nanhunt.torch.ranks import collectives, packing
+from nanhunt.torch.ranks.exchanges import Numbering
+
+# Composites that check their operands outside any op, and that have no gradient.
+_WHOLE_COMPOSITES = ("one_hot",)
+_COLLECTIVE_SECONDS = 120
+
+
+@contextmanager
+def whole_composites() -> Iterator[None]:
+    """Keeps autograd from expanding them, so that the mode sees the op that raises."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for name in _WHOLE_COMPOSITES:
+            for key in ("AutogradCPU", "AutogradCUDA"):
+                # Older releases refuse a second kernel, as for a recording inside another.
+                with suppress(RuntimeError):
+                    library.impl(name, torch.library.fallthrough_kernel, key)
+        yield
+
+
+class RecordingMode(internals.DispatchMode):
+    def __init__(self, logger: CallLogger, guard: Guard) -> None:
+        super().__init__()
+        self._logger = logger
+        self._guard = guard
+        self._numbering = Numbering()
+
+    def __torch_dispatch__(
+        self,
+        operator: internals.Operator,
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        info = self._guard(operators.describe, operator)
+        if info is None or info.is_ignored or internals.is_faking():
+            return operator(*args, **kwargs)
+        if info.argument_names and any(map(internals.dispatches_by_itself, types)):
+            # A subclass goes first; the ops that it runs on plain tensors come back here.
+            return NotImplemented
+        if info.is_communication:
+            return self._communicate(info, args, kwargs)
+        if info.name.startswith("fsdp.") and (
+            expansion := packing.expansion_of(info, info.bind(args, kwargs))
+        ):
+            with self:
+                return expansion(**info.bind(args, kwargs))
+        expands = info.is_composite and info.base_name not in _WHOLE_COMPOSITES
+        if expands and not any(x.is_nested for x in operators.tensors_in(args)):
+            with self:
+                return internals.call_composite(operator, args, kwargs)
+        if info.is_view or info.is_allocator:
+            returned = operator(*args, **kwargs)
+            self._guard(self._logger.log_no_op, info, args, returned)
+            return returned
+        if info.is_per_tensor:
+            return self._run_per_tensor(info, args, kwargs)
+        return self._run(info, args, kwargs)
+
+    def _communicate(self, info: OperatorInfo, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Waits for a collective at once, so that the log has its result."""
+        form, arguments = collectives.form_of(info), info.bind(args, kwargs)
+        exchanges, guard = self._logger.exchanges, self._guard
+        if form is None:
+            return info.operator(*args, **kwargs)
+        label = self._numbering.label(info, form, arguments)
+        started = guard(exchanges.begin, info, form, arguments, label)
+        returned = info.operator(*args, **kwargs)
+        if started is None:
+            return returned
+        results = collectives.results_of(form, arguments, returned)
+        if form.kind not in collectives.POINT_TO_POINT:
+            try:
+                returned = collectives.complete(info, returned, results, _COLLECTIVE_SECONDS)
+            except RuntimeError as error:
+                if not collectives.is_impatience(error):
+                    raise
+                # Another rank may be waiting for what this one does before it waits.
+                guard.failure = error
+        guard(exchanges.finish, started, results)
+        return returned
+
+    def _run_per_tensor(
+        self, info: OperatorInfo, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        """One op for each tensor lets a report name the parameter."""
+        shares = operators.split_per_tensor(info, args)
+        if not shares:
+            return self._run(info, args, kwargs)
+        returned = [self._run(info, share, kwargs) for share in shares]
+        return None if returned[0] is None else [tensor for part in returned for tensor in part]
+
+    def _run(self, info: OperatorInfo, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        pending = self._guard(self._logger.begin, info, args, kwargs)
+        try:
+            returned = info.operator(*args, **kwargs)
+        except Exception as error:
+            self._guard(self._logger.fail, pending, error)
+            raise
+        self._guard(self._logger.finish, pending, returned)
+        return returned

@@ -1,0 +1,152 @@
+"""Builds the trace's graph from the log of a finished step."""
+
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+from nanhunt.torch import tensors
+from nanhunt.torch.log import Call, Lowered, Ref, Value
+from nanhunt.torch.memory import UNINITIALISED
+from nanhunt.torch.outcome import Outcome
+from nanhunt.torch.ranks.exchanges import describe_exchanges
+from nanhunt.torch.step import Step
+from nanhunt.trace.crop import Piece, plan_pieces
+from nanhunt.trace.graph import Graph, ReadBytes, Result, ValueId, View
+from nanhunt.trace.layout import Layout
+from nanhunt.trace.names import UniqueNames
+from nanhunt.trace.source import Stack
+
+
+def build_graph(step: Step, outcome: Outcome) -> Graph:
+    return _Exporter(step, outcome).graph
+
+
+def _without_unread_garbage(calls: list[Call], outcome: Outcome) -> list[Call]:
+    """An op that works in place may turn out not to read the fresh memory that it was given."""
+    if not any(call.lowered is UNINITIALISED for call in calls):
+        return calls
+    read: set[Value | None] = {ref.value for call in calls for ref in call.operands}
+    read.update(result.base for call in calls for result in call.results)
+    read.update(output.observed.ref.value for output in outcome.outputs)
+    return [
+        call for call in calls if call.lowered is not UNINITIALISED or call.results[0].value in read
+    ]
+
+
+def _whole(value: Value) -> Layout:
+    return Layout.row_major(value.dtype, [value.size])
+
+
+def _reader(value: Value, piece: Piece) -> ReadBytes | None:
+    if value.contents is None:
+        return None
+    return partial(tensors.read_piece, value.contents, value.dtype, piece)
+
+
+class _Exporter:
+    def __init__(self, step: Step, outcome: Outcome) -> None:
+        self.graph = Graph()
+        self._step = step
+        self._outcome = outcome
+        self._leaf_views: dict[Ref, View] = {}
+        self._results: dict[Value, ValueId] = {}
+        self._ops: dict[Call, int] = {}
+        self._bodies: dict[Lowered, int] = {}
+        self._sites: dict[tuple[Any, ...], int] = {}
+        self._frames: dict[tuple[int, int], int] = {}
+
+        calls = step.memory.calls + ([outcome.raised[0]] if outcome.raised else [])
+        calls = _without_unread_garbage(calls, outcome)
+        self._add_leaves(calls)
+        for call in calls:
+            self._add_op(call)
+        if outcome.raised:
+            self.graph.set_raised(self._ops[outcome.raised[0]], outcome.raised[1])
+        for name, role, ref, batch_axis in outcome.inputs:
+            self.graph.add_input(name, role, self._view(ref), batch_axis)
+        for name, role, (ref, counts), _, excused in outcome.outputs:
+            self.graph.add_output(name, role, self._view(ref), counts, excused)
+        if step.exchanges.all:
+            numbered = [(self._ops[exchange.call], exchange) for exchange in step.exchanges.all]
+            self.graph.summary.update(describe_exchanges(numbered))
+
+    def _add_leaves(self, calls: list[Call]) -> None:
+        refs = [ref for call in calls for ref in call.operands]
+        bases = (result.base for call in calls for result in call.results)
+        refs += [Ref(base, _whole(base)) for base in bases if base is not None]
+        refs += [entry.ref for entry in self._outcome.inputs]
+        refs += [entry.observed.ref for entry in self._outcome.outputs]
+        layouts: dict[Value, dict[Layout, None]] = defaultdict(dict)
+        for value, layout in refs:
+            if value.producer is None:
+                layouts[value][layout] = None
+
+        draw_names = UniqueNames()
+        for number, (leaf, read) in enumerate(layouts.items()):
+            ids: dict[Piece, ValueId] = {}
+            for layout, piece in plan_pieces(read, leaf.size).items():
+                if piece not in ids:
+                    ids[piece] = self.graph.add_leaf(leaf.dtype, piece.size, _reader(leaf, piece))
+                view = self._leaf_views[Ref(leaf, layout)] = View(
+                    ids[piece], piece.relocate(layout)
+                )
+                if leaf.is_random:
+                    self.graph.add_input(draw_names.take(f"random.{number}"), "random", view)
+
+    def _view(self, ref: Ref) -> View:
+        if ref.value.producer is None:
+            return self._leaf_views[ref]
+        return View(self._results[ref.value], ref.layout)
+
+    def _add_op(self, call: Call) -> None:
+        results = []
+        for _, layout, base, counts in call.results:
+            if base is not None and base.producer is call:
+                raise ValueError(f"{call.lowered.name} writes twice to one storage")
+            base_id = None if base is None else self._view(Ref(base, _whole(base))).value
+            results.append(Result(layout, base_id, counts))
+        forward = call.origin.forward
+        self._ops[call], ids = self.graph.add_op(
+            self._site(call),
+            self._body(call.lowered),
+            [self._view(ref) for ref in call.operands],
+            results,
+            forward=None if forward is None else self._ops[forward],
+        )
+        for (value, *_), value_id in zip(call.results, ids, strict=True):
+            self._results[value] = value_id
+            read = _reader(value, Piece(0, 1, value.size, value.size))
+            if read is not None:
+                self.graph.store(value_id, value.dtype, value.size, read)
+
+    def _body(self, lowered: Lowered) -> int | None:
+        if lowered.body is None:
+            return None
+        if lowered not in self._bodies:
+            self._bodies[lowered] = self.graph.bodies.add(lowered.body)
+        return self._bodies[lowered]
+
+    def _site(self, call: Call) -> int:
+        lowered, origin = call.lowered, call.origin
+        key = (lowered, origin.stack, id(origin.scope), origin.phase, origin.gradient)
+        if key not in self._sites:
+            site = {"name": lowered.name, "phase": origin.phase, "stack": self._stack(origin.stack)}
+            optional = {
+                "scope": self._outcome.names.of(origin.scope),
+                "kind": None if lowered.kind == "compute" else lowered.kind,
+                "gradient": origin.gradient,
+                "arguments": lowered.arguments,
+                "operand_names": lowered.operand_names,
+            }
+            site.update((name, value) for name, value in optional.items() if value)
+            self._sites[key] = self.graph.sites.add(site)
+        return self._sites[key]
+
+    def _stack(self, stack: Stack) -> int:
+        numbers = []
+        for position in zip(stack[::2], stack[1::2], strict=True):
+            if position not in self._frames:
+                frame = self._step.attribution.stacks.describe(*position)
+                self._frames[position] = self.graph.frames.add(frame)
+            numbers.append(self._frames[position])
+        return self.graph.stacks.add(numbers, tuple(numbers))

@@ -1,0 +1,189 @@
+"""Wraps the parts of PyTorch that show a step's structure, while a recorder runs.
+
+Dispatch modes see only operators. Modules, backward passes and optimizers are seen here.
+"""
+
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
+
+import torch
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from nanhunt.torch import internals
+from nanhunt.torch.dispatch import whole_composites
+from nanhunt.torch.step import Step
+
+Function = Callable[..., Any]
+
+
+def with_closure(args: Any, kwargs: Any, wrap: Callable[[Function], Function]) -> Any:
+    """The arguments of `Optimizer.step` with the closure wrapped, or None if there is none."""
+    if callable(kwargs.get("closure")):
+        return args, {**kwargs, "closure": wrap(kwargs["closure"])}
+    if len(args) > 1 and callable(args[1]):
+        return (args[0], wrap(args[1]), *args[2:]), kwargs
+    return None
+
+
+class Hooks:
+    """Fills `step`, which a subclass may replace at any time, or set to None to see nothing."""
+
+    def __init__(self, step: Step | None) -> None:
+        self.step = step
+        self._thread = threading.get_ident()
+        self._optimizer_depth = 0
+
+    def listen(self, mode: AbstractContextManager[Any]) -> ExitStack:
+        """Closing the result ends it."""
+        with ExitStack() as undo:
+            # Under a mode, compiled code would stay eager for good, or raise.
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
+            # Autograd numbers its nodes by thread, and the stack of a backward pass is needed.
+            undo.enter_context(torch.autograd.set_multithreading_enabled(False))
+            self._install(undo)
+            undo.enter_context(whole_composites())
+            undo.enter_context(mode)
+            return undo.pop_all()
+
+    def _install(self, undo: ExitStack) -> None:
+        self._wrap(undo, torch.nn.Module, "_call_impl", self._call_module)
+        self._wrap(undo, torch.nn.Module, "__setattr__", self._set_module_attribute)
+        self._wrap(undo, torch.autograd, "_engine_run_backward", self._run_backward)
+        self._wrap(undo, torch.amp.GradScaler, "scale", self._scale)
+        self._wrap(undo, torch._dynamo.eval_frame, "_callback_from_stance", self._enter_compiled)
+        self._wrap(undo, torch.UntypedStorage, "resize_", self._resize_storage)
+        for name in ("tolist", "numpy"):
+            self._wrap(undo, torch.Tensor, name, functools.partial(self._export, name))
+        undo.callback(register_optimizer_step_pre_hook(self._before_optimizer).remove)
+        undo.callback(register_optimizer_step_post_hook(self._after_optimizer).remove)
+
+    def _is_listening(self) -> bool:
+        return threading.get_ident() == self._thread
+
+    def _wrap(self, undo: ExitStack, owner: Any, name: str, handler: Function) -> None:
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if not self._is_listening():
+                return original(*args, **kwargs)
+            return handler(original, args, kwargs)
+
+        if name in vars(owner):
+            undo.callback(setattr, owner, name, original)
+        else:
+            undo.callback(delattr, owner, name)
+        setattr(owner, name, wrapper)
+
+    def _call_module(self, original: Function, args: Any, kwargs: Any) -> Any:
+        step, module = self.step, args[0]
+        if step is None:
+            return original(*args, **kwargs)
+        step.guard(step.state.note_module, module)
+        if not step.attribution.in_backward:
+            is_outermost = not step.attribution.modules
+            step.guard(step.batch.note_call, module, args[1:], kwargs, is_outermost)
+        step.attribution.modules.append(module)
+        try:
+            return original(*args, **kwargs)
+        finally:
+            step.attribution.modules.pop()
+
+    def _set_module_attribute(self, original: Function, args: Any, kwargs: Any) -> Any:
+        # The assignment may replace a buffer, whose first version has to be named too.
+        if self.step is not None and isinstance(args[2], torch.Tensor):
+            self.step.guard(self.step.state.note_module, args[0])
+        return original(*args, **kwargs)
+
+    def _run_backward(self, original: Function, args: Any, kwargs: Any) -> Any:
+        step = self.step
+        if step is None:
+            return original(*args, **kwargs)
+        roots, _, _, create_graph, inputs = args[:5]
+        accumulates = kwargs["accumulate_grad"]
+        # `autograd.grad(create_graph=True)` takes a derivative that is part of the model.
+        trains = accumulates or not create_graph
+        outermost = not step.attribution.in_backward
+        step.note(step.gradients.before_backward, roots, trains and outermost, accumulates)
+        with step.attribution.backward(sys._getframe(), create_graph):
+            returned = original(*args, **kwargs)
+        if outermost and accumulates:
+            step.note(step.gradients.after_backward)
+        elif outermost and trains:
+            step.note(step.gradients.after_grad, inputs, returned)
+        return returned
+
+    def _scale(self, original: Function, args: Any, kwargs: Any) -> Any:
+        scaled, step = original(*args, **kwargs), self.step
+        if step is not None and args[0].is_enabled():
+            unscaled = args[1] if len(args) > 1 else kwargs["outputs"]
+            step.note(step.state.note_scaler, args[0])
+            step.note(step.gradients.note_scaling, unscaled, scaled)
+        return scaled
+
+    def _enter_compiled(self, original: Function, args: Any, kwargs: Any) -> Any:
+        # `torch.compiler.disable` gets here too, with no callback.
+        if self.step is not None and args[0] is not None:
+            self.step.ran_compiled_code = True
+        return original(*args, **kwargs)
+
+    def _resize_storage(self, original: Function, args: Any, kwargs: Any) -> Any:
+        step, storage = self.step, args[0]
+        if step is None or not internals.is_recording():
+            return original(*args, **kwargs)
+        was_empty = storage.nbytes() == 0
+        step.note(step.memory.before_resize, storage)
+        returned = original(*args, **kwargs)
+        if was_empty or storage.nbytes() == 0:
+            step.note(step.memory.forget_contents, storage)
+        return returned
+
+    def _export(self, name: str, original: Function, args: Any, kwargs: Any) -> Any:
+        returned = original(*args, **kwargs)
+        # Printing a tensor also gets here, with the modes switched off.
+        if self.step is not None and internals.is_recording():
+            self.step.note(self.step.logger.log_export, name, args[0])
+        return returned
+
+    def _before_optimizer(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
+        if not self._is_listening():
+            return None
+        self._optimizer_depth += 1
+        self._set_in_optimizer(True)
+        if self.step is not None:
+            self.step.note(self.step.state.note_optimizer, optimizer)
+        changed = with_closure(args, kwargs, functools.partial(self._wrap_closure, optimizer))
+        if changed is None:
+            self._before_update(optimizer)
+        return changed
+
+    def _wrap_closure(self, optimizer: Any, closure: Function) -> Function:
+        @functools.wraps(closure)
+        def run_closure(*args: Any, **kwargs: Any) -> Any:
+            self._set_in_optimizer(False)
+            loss = closure(*args, **kwargs)
+            self._set_in_optimizer(True)
+            self._before_update(optimizer)
+            return loss
+
+        return run_closure
+
+    def _before_update(self, optimizer: Any) -> None:
+        if self.step is not None:
+            self.step.note(self.step.gradients.before_update, optimizer)
+
+    def _after_optimizer(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        if self._is_listening():
+            self._optimizer_depth -= 1
+            self._set_in_optimizer(self._optimizer_depth > 0)
+
+    def _set_in_optimizer(self, in_optimizer: bool) -> None:
+        if self.step is not None:
+            self.step.attribution.in_optimizer = in_optimizer

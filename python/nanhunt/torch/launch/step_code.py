@@ -1,0 +1,133 @@
+"""Tells a script's step from its set-up, data loading and validation, by the code that is running.
+
+The step is the function that calls `backward`, or the loop in it that holds both that call and the
+update.
+"""
+
+import dis
+import inspect
+import re
+import sys
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+from nanhunt.trace.source import is_user_file
+from nanhunt.watching.reach import is_user_module
+
+_STEP_FUNCTIONS = {"training_step"}
+_LOADING_FUNCTIONS = {"__next__", "__getitem__", "__getitems__", "__init__", "_worker_loop"}
+_MODEL_HANDLING = {"_apply", "load", "load_state_dict", "from_pretrained", "deepcopy"}
+_ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD"}
+_TRAINING_WORDS = re.compile(r"backward|optim|autograd|\.fit\(|\.train\(\)|Trainer")
+
+
+class _Region(NamedTuple):
+    """Offsets of instructions."""
+
+    inside: range
+    backward: int
+    is_loop: bool
+
+
+class Position(NamedTuple):
+    frame: FrameType
+    is_loop: bool
+    is_before_backward: bool
+
+
+class StepCode:
+    def __init__(self) -> None:
+        # By identity, with the code kept so that its identity stays its own.
+        self._known: dict[int, tuple[CodeType, _Region | None, bool]] = {}
+
+    def locate(self, frame: FrameType | None) -> Position | None:
+        """The innermost step on the stack, unless it has called out for data."""
+        while frame is not None:
+            _, region, loads = self._known.get(id(frame.f_code)) or self._study(frame.f_code)
+            if region is not None and frame.f_lasti in region.inside:
+                return Position(frame, region.is_loop, frame.f_lasti < region.backward)
+            if loads:
+                return None
+            frame = frame.f_back
+        return None
+
+    def is_script(self, frame: FrameType | None) -> bool:
+        """Whether the user's own code is computing something, other than data or a model."""
+        is_users = False
+        while frame is not None:
+            code = frame.f_code
+            if (self._known.get(id(code)) or self._study(code))[2]:
+                return False
+            # The log would keep a second copy of a model that is being loaded or moved.
+            if not is_users and code.co_name in _MODEL_HANDLING:
+                return False
+            is_users = is_users or is_user_file(code.co_filename)
+            frame = frame.f_back
+        return is_users
+
+    def learn(self, frame: FrameType | None) -> None:
+        """`frame` computes gradients, perhaps by another name than `backward`."""
+        if self.locate(frame) is not None:
+            return
+        while frame is not None and not is_user_file(frame.f_code.co_filename):
+            frame = frame.f_back
+        # A script that only calls a trainer is not the step.
+        if frame is not None and "grad" in frame.f_code.co_names:
+            code = frame.f_code
+            self._known[id(code)] = code, _region(code, frame.f_lasti), False
+
+    def _study(self, code: CodeType) -> tuple[CodeType, _Region | None, bool]:
+        region = None
+        if "backward" in code.co_names:
+            region = _region(code, next(iter(_uses(code, "backward")), 0))
+        elif code.co_name in _STEP_FUNCTIONS:
+            region = _Region(range(len(code.co_code)), len(code.co_code), is_loop=False)
+        is_generator = code.co_flags & inspect.CO_GENERATOR and code.co_name != "<genexpr>"
+        loads = bool(is_generator) or code.co_name in _LOADING_FUNCTIONS
+        self._known[id(code)] = code, region, loads
+        return self._known[id(code)]
+
+
+def _uses(code: CodeType, attribute: str) -> list[int]:
+    loads = (item for item in dis.get_instructions(code) if item.opname in _ATTRIBUTE_LOADS)
+    return [item.offset for item in loads if item.argval == attribute]
+
+
+def _region(code: CodeType, backward: int) -> _Region | None:
+    instructions = list(dis.get_instructions(code))
+    ends: dict[int, int] = {}
+    for item in instructions:
+        if item.opcode in (*dis.hasjrel, *dis.hasjabs) and item.argval < item.offset:
+            ends[item.argval] = item.offset
+    # A loop's body begins after the instruction that asks for the next batch.
+    fetches = [item.offset for item in instructions if item.opname == "FOR_ITER"]
+    loops = [
+        range(next((at + 1 for at in fetches if 0 <= at - start <= 4), start), end)
+        for start, end in ends.items()
+    ]
+    updates = [at for at in _uses(code, "step") if at > backward][:1]
+    holding = [loop for loop in loops if all(at in loop for at in (backward, *updates))]
+    if holding:
+        return _Region(min(holding, key=len), backward, is_loop=True)
+    if code.co_name == "<module>":
+        return None
+    return _Region(range(len(code.co_code)), backward, is_loop=False)
+
+
+def arguments_of(frame: FrameType) -> dict[str, Any]:
+    code = frame.f_code
+    count = code.co_argcount + code.co_kwonlyargcount + bool(code.co_flags & inspect.CO_VARARGS)
+    variables = frame.f_locals
+    return {name: variables.get(name) for name in code.co_varnames[:count]}
+
+
+def may_train_later() -> bool:
+    """Whether the user's source speaks of training, though none has begun."""
+    for module in filter(is_user_module, list(sys.modules.values())):
+        try:
+            if _TRAINING_WORDS.search(Path(module.__file__ or "").read_text(errors="replace")):
+                return True
+        except (AttributeError, OSError):
+            continue
+    return False

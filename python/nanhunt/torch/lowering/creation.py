@@ -1,0 +1,206 @@
+"""Ops that make, copy or rearrange tensors. Their options show in the type of the real result."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from nanhunt.torch.lowering.arithmetic import truth
+from nanhunt.torch.lowering.rules import Op, Rules, as_type, promoted_type
+from nanhunt.trace import primitives as p
+from nanhunt.trace.body import Operand, Scalar, Sym, elementwise
+from nanhunt.trace.dtypes import DType
+from nanhunt.trace.indexing import positions, put, take
+
+rules = Rules()
+
+
+def _filled(op: Op, value: Operand) -> Sym:
+    dtype, shape = op.result
+    if isinstance(value, Sym):
+        return _cast(value, dtype).broadcast(shape)
+    return op.body.constant(value, dtype, shape)
+
+
+def _cast(x: Sym, dtype: DType) -> Sym:
+    return truth(x) if dtype is DType.BOOL else x.to(dtype)
+
+
+@rules("zeros", "zeros_like", "new_zeros", "zero")
+def zeros(op: Op, *args: Any, **options: Any) -> Sym:
+    return _filled(op, 0)
+
+
+@rules("ones", "ones_like", "new_ones")
+def ones(op: Op, *args: Any, **options: Any) -> Sym:
+    return _filled(op, 1)
+
+
+@rules("full", "full_like", "new_full", "fill", "scalar_tensor")
+def full(op: Op, *args: Any, **options: Any) -> Sym:
+    return _filled(op, args[-1])
+
+
+@rules("clone", "_to_copy", "lift_fresh_copy", "_pin_memory")
+def clone(op: Op, x: Sym, *args: Any, **options: Any) -> Sym:
+    return _filled(op, x)
+
+
+@rules("copy")
+def copy(op: Op, destination: Sym, source: Operand, non_blocking: bool = False) -> Sym:
+    return _filled(op, source)
+
+
+@rules("arange")
+def arange(op: Op, *bounds: Scalar, **options: Any) -> Sym:
+    dtype, (size,) = op.result
+    start = bounds[0] if len(bounds) > 1 else 0
+    step = bounds[2] if len(bounds) > 2 else 1
+    if start == 0 and step == 1:
+        return op.body.iota(size).to(dtype)
+    exact = DType.FLOAT64 if dtype.is_float else DType.INT64
+    return (op.body.iota(size, exact) * step + start).to(dtype)
+
+
+@rules("hann_window")
+def hann_window(op: Op, size: int, periodic: bool = True, **options: Any) -> Sym:
+    if size <= 1:
+        return _filled(op, 1)
+    turn = 2 * math.pi / (size if periodic else size - 1)
+    return 0.5 - 0.5 * elementwise("cos", op.body.iota(size, op.result.dtype.compute_type) * turn)
+
+
+@rules("eye")
+def eye(op: Op, *sizes: int, **options: Any) -> Sym:
+    dtype, (rows, columns) = op.result
+    return p.eq(op.body.iota(rows).unsqueeze(1), op.body.iota(columns)).to(dtype)
+
+
+@rules("tril")
+def tril(op: Op, x: Sym, diagonal: int = 0) -> Sym:
+    return p.select(positions(x, -1) - positions(x, -2) <= diagonal, x, 0)
+
+
+@rules("triu")
+def triu(op: Op, x: Sym, diagonal: int = 0) -> Sym:
+    return p.select(positions(x, -1) - positions(x, -2) >= diagonal, x, 0)
+
+
+@rules("cat")
+def cat(op: Op, parts: list[Sym], dim: int = 0) -> Sym:
+    # An empty vector may be joined to a tensor of any shape.
+    kept = [part for part in parts if part.shape != (0,)] or parts
+    dtype = promoted_type(*parts)
+    return p.concat([part.to(dtype) for part in kept], dim)
+
+
+@rules("stack")
+def stack(op: Op, parts: list[Sym], dim: int = 0) -> Sym:
+    return cat(op, [part.unsqueeze(dim) for part in parts], dim)
+
+
+@rules("flip")
+def flip(op: Op, x: Sym, dims: Sequence[int]) -> Sym:
+    for dim in dims if x.ndim else ():
+        x = x.reverse(dim)
+    return x
+
+
+@rules("roll")
+def roll(op: Op, x: Sym, shifts: Sequence[int], dims: Sequence[int] = ()) -> Sym:
+    if not dims:
+        return roll(op, x.flatten(), shifts, [0]).reshape(x.shape)
+    for shift, dim in zip(shifts, dims, strict=True):
+        cut = -shift % max(x.shape[dim], 1)
+        if cut:
+            x = p.concat([x.slice(dim, cut, None), x.slice(dim, 0, cut)], dim)
+    return x
+
+
+@rules("repeat")
+def repeat(op: Op, x: Sym, repeats: Sequence[int]) -> Sym:
+    shape = (1,) * (len(repeats) - x.ndim) + x.shape
+    pairs = list(zip(repeats, shape, strict=True))
+    spaced = x.reshape([size for _, length in pairs for size in (1, length)])
+    tiled = spaced.broadcast([size for pair in pairs for size in pair])
+    return tiled.reshape([times * length for times, length in pairs])
+
+
+@rules("constant_pad_nd")
+def constant_pad(op: Op, x: Sym, padding: Sequence[int], value: Scalar = 0) -> Sym:
+    return p.pad(x, as_type(op, value, x.dtype), padding[-2::-2], padding[::-2])
+
+
+def _mirrored(op: Op, size: int, low: int, high: int) -> Sym:
+    return (size - 1) - abs((size - 1) - abs(op.body.iota(size + low + high) - low))
+
+
+def _replicated(op: Op, size: int, low: int, high: int) -> Sym:
+    return p.minimum(p.maximum(op.body.iota(size + low + high) - low, 0), size - 1)
+
+
+def _add_edge_padding(name: str, sources: Any) -> None:
+    def forward(op: Op, x: Sym, padding: Sequence[int]) -> Sym:
+        for axis in range(-1, -len(padding) // 2 - 1, -1):
+            low, high = padding[-2 * axis - 2 : -2 * axis]
+            x = take(x, axis, sources(op, x.shape[axis], low, high))
+        return x
+
+    def backward(op: Op, grad: Sym, x: Sym, padding: Sequence[int]) -> Sym:
+        grad = grad.widen()
+        for axis in range(-1, -len(padding) // 2 - 1, -1):
+            low, high = padding[-2 * axis - 2 : -2 * axis]
+            shape = list(grad.shape)
+            shape[axis] = x.shape[axis]
+            grad = put(grad.full(0, shape), axis, sources(op, shape[axis], low, high), grad, "sum")
+        return grad
+
+    for rank in (1, 2, 3):
+        rules[f"{name}_pad{rank}d"] = forward
+        rules[f"{name}_pad{rank}d_backward"] = backward
+
+
+_add_edge_padding("reflection", _mirrored)
+_add_edge_padding("replication", _replicated)
+
+
+def _place(grad: Sym, sizes: Sequence[int], dim: int, start: int, step: int) -> Sym:
+    """Zeros of `sizes`, with `grad` at every `step`th position along `dim`."""
+    if step == 1:
+        low, high = [0] * len(sizes), [0] * len(sizes)
+        low[dim], high[dim] = start, sizes[dim] - start - grad.shape[dim]
+        return p.pad(grad, 0, low, high)
+    places = grad.full(0, sizes).slice(dim, start, None, step)
+    return p.fold(grad, sizes, places.strides, places.offset)
+
+
+@rules("slice_backward")
+def slice_backward(
+    op: Op, grad: Sym, sizes: Sequence[int], dim: int, start: int, end: int, step: int
+) -> Sym:
+    return _place(grad, sizes, dim, range(sizes[dim])[start:].start, step)
+
+
+@rules("select_backward")
+def select_backward(op: Op, grad: Sym, sizes: Sequence[int], dim: int, index: int) -> Sym:
+    return _place(grad.unsqueeze(dim % len(sizes)), sizes, dim, index % sizes[dim], 1)
+
+
+@rules("diagonal_backward")
+def diagonal_backward(
+    op: Op, grad: Sym, sizes: Sequence[int], offset: int, first: int, second: int
+) -> Sym:
+    strides = grad.full(0, sizes).strides
+    pair = (first % len(sizes), second % len(sizes))
+    others = [stride for axis, stride in enumerate(strides) if axis not in pair]
+    start = offset * strides[second] if offset >= 0 else -offset * strides[first]
+    return p.fold(grad, sizes, [*others, strides[first] + strides[second]], start)
+
+
+@rules("unfold_backward")
+def unfold_backward(op: Op, grad: Sym, sizes: Sequence[int], dim: int, size: int, step: int) -> Sym:
+    if not sizes:
+        return grad.reshape([])
+    strides = list(grad.full(0, sizes).strides)
+    within = strides[dim]
+    strides[dim] *= step
+    return p.fold(grad, sizes, [*strides, within])

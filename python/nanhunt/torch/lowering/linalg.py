@@ -1,0 +1,199 @@
+"""Cholesky and LU factorisations, and the solves, inverses and determinants built on them."""
+
+from functools import cache
+
+import numpy as np
+import torch
+
+from nanhunt.torch.lowering.rules import Op, Rules
+from nanhunt.trace import composites as c
+from nanhunt.trace import matrices as m
+from nanhunt.trace import primitives as p
+from nanhunt.trace.body import BodyError, Sym
+from nanhunt.trace.dtypes import DType
+from nanhunt.trace.indexing import positions
+
+rules = Rules()
+
+# These may factorise the transpose of a contiguous matrix, and their gradients rely on it.
+DEPEND_ON_LAYOUT = frozenset({"_linalg_det", "_linalg_slogdet", "_linalg_solve_ex"})
+
+
+def _same_batch(a: Sym, b: Sym) -> tuple[Sym, Sym]:
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    return m.with_batch(a, batch), m.with_batch(b, batch)
+
+
+def _status(failed: Sym, check_errors: bool) -> Sym:
+    """LAPACK's `info`: 0, or the number, from 1, of the first pivot that failed."""
+    never = failed.shape[-1] + 1
+    first = p.reduce(p.select(failed, positions(failed, -1) + 1, never), "min", [-1]).squeeze(-1)
+    status = p.select(first < never, first, 0).to(DType.INT32)
+    if check_errors:
+        p.check(p.eq(status, 0), "the matrix is singular or not positive definite")
+    return status
+
+
+@rules("_linalg_check_errors")
+def check_status(op: Op, status: Sym, api_name: str, *, is_matrix: bool) -> list[Sym]:
+    p.check(p.eq(status, 0), f"{api_name}: the matrix is singular or not positive definite")
+    return []
+
+
+@rules("linalg_cholesky_ex")
+def cholesky_ex(
+    op: Op, a: Sym, *, upper: bool = False, check_errors: bool = False
+) -> tuple[Sym, Sym]:
+    a = a.transposed() if upper else a
+    factor = m.cholesky(a)
+    failed = c.is_nan(m.diagonal(factor))
+    status = _status(failed, check_errors)
+    # PyTorch leaves the failing pivot in its place, and the columns from there on as they were.
+    row, column = positions(a, -2), positions(a, -1)
+    unfinished = failed.unsqueeze(-2)
+    finished = p.select(unfinished, 0, factor)
+    pivots = a - c.total(finished * c.conjugate(finished), [-1])
+    at_pivot = p.eq(row, column) & p.eq(row + 1, status.to(DType.INT64).unsqueeze(-1).unsqueeze(-1))
+    factor = p.select(unfinished & (row >= column), p.select(at_pivot, pivots, a), factor)
+    return factor.transposed() if upper else factor, status
+
+
+@rules("cholesky")
+def cholesky(op: Op, a: Sym, upper: bool = False) -> Sym:
+    return cholesky_ex(op, a, upper=upper, check_errors=True)[0]
+
+
+@rules("cholesky_solve", "_cholesky_solve_helper")
+def cholesky_solve(op: Op, b: Sym, factor: Sym, upper: bool = False) -> Sym:
+    lower, b = _same_batch(m.adjoint(factor) if upper else factor, b)
+    halfway = m.triangular_solve(lower, b, upper=False)
+    return m.triangular_solve(m.adjoint(lower), halfway, upper=True)
+
+
+@rules("cholesky_inverse")
+def cholesky_inverse(op: Op, factor: Sym, upper: bool = False) -> Sym:
+    _status(p.eq(m.diagonal(factor), 0), check_errors=True)
+    return cholesky_solve(op, m.identity(op.body, factor.shape[-1], factor.dtype), factor, upper)
+
+
+@rules("linalg_solve_triangular")
+def solve_triangular(
+    op: Op, a: Sym, b: Sym, *, upper: bool, left: bool = True, unitriangular: bool = False
+) -> Sym:
+    a, b = _same_batch(a, b.to(a.dtype))
+    if left:
+        return m.triangular_solve(a, b, upper, unitriangular)
+    return m.triangular_solve(a.transposed(), b.transposed(), not upper, unitriangular).transposed()
+
+
+@rules("triangular_solve")
+def triangular_solve(
+    op: Op, b: Sym, a: Sym, upper: bool = True, transpose: bool = False, unitriangular: bool = False
+) -> tuple[Sym, Sym]:
+    a, b = _same_batch(a, b)
+    system = a.transposed() if transpose else a
+    return m.triangular_solve(system, b, upper != transpose, unitriangular), a
+
+
+def _one_based(pivots: Sym) -> Sym:
+    return (pivots + 1).to(DType.INT32)
+
+
+def _zero_based(pivots: Sym) -> Sym:
+    return pivots.to(DType.INT64) - 1
+
+
+@rules("linalg_lu_factor_ex")
+def lu_factor_ex(
+    op: Op, a: Sym, *, pivot: bool = True, check_errors: bool = False
+) -> tuple[Sym, Sym, Sym]:
+    if not pivot:
+        raise BodyError("the primitive always pivots")
+    factors, pivots = m.lu(a)
+    return factors, _one_based(pivots), _status(p.eq(m.diagonal(factors), 0), check_errors)
+
+
+@rules("lu_unpack")
+def lu_unpack(
+    op: Op, factors: Sym, pivots: Sym, unpack_data: bool = True, unpack_pivots: bool = True
+) -> tuple[Sym, Sym, Sym]:
+    rows, count = factors.shape[-2], min(factors.shape[-2:])
+    swaps = lower = upper = factors.full(0, [0])
+    if unpack_pivots:
+        order = m.permutation(_zero_based(pivots), rows)
+        swaps = p.eq(order.unsqueeze(-2), op.body.iota(rows).unsqueeze(1)).to(factors.dtype)
+    if unpack_data:
+        lower, upper = factors.slice(-1, 0, count), factors.slice(-2, 0, count)
+        row, column = positions(lower, -2), positions(lower, -1)
+        lower = p.select(row > column, lower, p.eq(row, column).to(factors.dtype))
+        upper = p.select(positions(upper, -2) <= positions(upper, -1), upper, 0)
+    return swaps, lower, upper
+
+
+@rules("linalg_lu")
+def lu(op: Op, a: Sym, *, pivot: bool = True) -> tuple[Sym, Sym, Sym]:
+    factors, pivots, _ = lu_factor_ex(op, a, pivot=pivot)
+    return lu_unpack(op, factors, pivots)
+
+
+@rules("linalg_lu_solve")
+def lu_solve(
+    op: Op, factors: Sym, pivots: Sym, b: Sym, *, left: bool = True, adjoint: bool = False
+) -> Sym:
+    factors, b = _same_batch(c.conjugate(factors) if adjoint else factors, b)
+    pivots = _zero_based(pivots).broadcast(factors.shape[:-1])
+    if left:
+        return m.lu_solve(factors, pivots, b, transposed=adjoint)
+    return m.lu_solve(factors, pivots, b.transposed(), transposed=not adjoint).transposed()
+
+
+@rules("linalg_inv_ex")
+def inv_ex(op: Op, a: Sym, *, check_errors: bool = False) -> tuple[Sym, Sym]:
+    factors, pivots, status = lu_factor_ex(op, a, check_errors=check_errors)
+    return lu_solve(op, factors, pivots, m.identity(op.body, a.shape[-1], a.dtype)), status
+
+
+@cache
+def _prefers_transpose(name: str) -> bool:
+    """Whether this release of PyTorch factorises the transpose of a contiguous real matrix."""
+    upper = torch.tensor([[2.0, 1.0], [0.0, 2.0]], dtype=torch.float32, device="cpu")
+    operator = getattr(torch.ops.aten, name)
+    factors = operator(upper, upper)[1] if name == "_linalg_solve_ex" else operator(upper)[-2]
+    return bool(factors[1, 0] != 0)
+
+
+def _takes_transpose(op: Op, name: str, a: Sym) -> bool:
+    return op.is_contiguous and not a.dtype.is_complex and _prefers_transpose(name)
+
+
+@rules("_linalg_solve_ex")
+def solve_ex(
+    op: Op, a: Sym, b: Sym, *, left: bool = True, check_errors: bool = False
+) -> tuple[Sym, Sym, Sym, Sym]:
+    transposed = _takes_transpose(op, "_linalg_solve_ex", a)
+    system = a.transposed() if transposed else a
+    factors, pivots, status = lu_factor_ex(op, system, check_errors=check_errors)
+    is_vector = b.ndim == 1 or b.shape == a.shape[:-1]
+    b = b.unsqueeze(-1) if is_vector else b
+    x = lu_solve(op, factors, pivots, b, left=left, adjoint=transposed)
+    return x.squeeze(-1) if is_vector else x, factors, pivots, status
+
+
+def _signed_product(values: Sym, pivots: Sym) -> Sym:
+    return p.reduce(values, "prod", [-1]).squeeze(-1) * m.permutation_sign(pivots, values.dtype)
+
+
+@rules("_linalg_det")
+def det(op: Op, a: Sym) -> tuple[Sym, Sym, Sym]:
+    factors, pivots = m.lu(a.transposed() if _takes_transpose(op, "_linalg_det", a) else a)
+    return _signed_product(m.diagonal(factors), pivots), factors, _one_based(pivots)
+
+
+@rules("_linalg_slogdet")
+def slogdet(op: Op, a: Sym) -> tuple[Sym, Sym, Sym, Sym]:
+    factors, pivots = m.lu(a.transposed() if _takes_transpose(op, "_linalg_slogdet", a) else a)
+    values = m.diagonal(factors)
+    sizes = abs(values)
+    signs = values / sizes.to(a.dtype) if a.dtype.is_complex else p.sign(values)
+    sign = _signed_product(p.select(sizes > 0, signs, 0), pivots)
+    return sign, c.total(p.log(sizes), [-1]).squeeze(-1), factors, _one_based(pivots)

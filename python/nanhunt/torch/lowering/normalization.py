@@ -1,0 +1,199 @@
+"""Layer, group, batch and weight normalization, and their gradients."""
+
+from collections.abc import Sequence
+
+from nanhunt.torch.lowering.rules import Op, Rules
+from nanhunt.trace import composites as c
+from nanhunt.trace import primitives as p
+from nanhunt.trace.body import Sym
+from nanhunt.trace.layout import Shape
+
+rules = Rules()
+
+
+def _statistics(x: Sym, axes: Sequence[int], eps: float) -> tuple[Sym, Sym]:
+    """The mean, and the reciprocal of the standard deviation."""
+    return c.mean(x, axes), p.rsqrt(c.variance(x, axes) + eps)
+
+
+def _affine(y: Sym, weight: Sym | None, bias: Sym | None, shape: Sequence[int]) -> Sym:
+    if weight is not None:
+        y = y * weight.to(y.dtype).reshape(shape)
+    return y if bias is None else y + bias.to(y.dtype).reshape(shape)
+
+
+def _input_gradient(grad: Sym, normalized: Sym, rstd: Sym, axes: Sequence[int]) -> Sym:
+    return rstd * (grad - c.mean(grad, axes) - normalized * c.mean(grad * normalized, axes))
+
+
+@rules("native_layer_norm")
+def layer_norm(
+    op: Op, x: Sym, shape: Sequence[int], weight: Sym | None, bias: Sym | None, eps: float
+) -> tuple[Sym, Sym, Sym]:
+    x = x.widen()
+    mean, rstd = _statistics(x, range(-len(shape), 0), eps)
+    if op.on_cpu:
+        # In merging partial moments the kernel multiplies a mean's square by a count of 0.
+        rstd = rstd + mean * mean * 0
+    return _affine((x - mean) * rstd, weight, bias, shape), mean, rstd
+
+
+@rules("native_layer_norm_backward")
+def layer_norm_backward(
+    op: Op,
+    grad: Sym,
+    x: Sym,
+    shape: Sequence[int],
+    mean: Sym,
+    rstd: Sym,
+    weight: Sym | None,
+    bias: Sym | None,
+    output_mask: Sequence[bool],
+) -> tuple[Sym, Sym, Sym]:
+    grad, rstd = grad.widen(), rstd.widen()
+    normalized = (x.widen() - mean.widen()) * rstd
+    rows = range(x.ndim - len(shape))
+    weighted = _affine(grad, weight, None, shape)
+    return (
+        _input_gradient(weighted, normalized, rstd, range(-len(shape), 0)),
+        c.total(grad * normalized, rows).reshape(shape),
+        c.total(grad, rows).reshape(shape),
+    )
+
+
+@rules("native_group_norm")
+def group_norm(
+    op: Op,
+    x: Sym,
+    weight: Sym | None,
+    bias: Sym | None,
+    batch: int,
+    channels: int,
+    area: int,
+    groups: int,
+    eps: float,
+) -> tuple[Sym, Sym, Sym]:
+    grouped = x.widen().reshape([batch, groups, channels // groups, area])
+    mean, rstd = _statistics(grouped, [2, 3], eps)
+    y = _affine((grouped - mean) * rstd, weight, bias, [groups, channels // groups, 1])
+    return y.reshape(x.shape), mean.squeeze(2, 3), rstd.squeeze(2, 3)
+
+
+@rules("native_group_norm_backward")
+def group_norm_backward(
+    op: Op,
+    grad: Sym,
+    x: Sym,
+    mean: Sym,
+    rstd: Sym,
+    weight: Sym | None,
+    batch: int,
+    channels: int,
+    area: int,
+    groups: int,
+    output_mask: Sequence[bool],
+) -> tuple[Sym, Sym, Sym]:
+    shape = [batch, groups, channels // groups, area]
+    grad = grad.widen().reshape(shape)
+    mean, rstd = (statistic.widen().reshape([batch, groups, 1, 1]) for statistic in (mean, rstd))
+    normalized = (x.widen().reshape(shape) - mean) * rstd
+    weighted = _affine(grad, weight, None, [groups, channels // groups, 1])
+    return (
+        _input_gradient(weighted, normalized, rstd, [2, 3]).reshape(x.shape),
+        c.total(grad * normalized, [0, 3]).flatten(),
+        c.total(grad, [0, 3]).flatten(),
+    )
+
+
+def _channel_shape(x: Sym) -> Shape:
+    return (1, x.shape[1]) + (1,) * (x.ndim - 2)
+
+
+def _running_statistics(x: Sym, mean: Sym | None, var: Sym | None, eps: float) -> tuple[Sym, Sym]:
+    assert mean is not None and var is not None
+    shape = _channel_shape(x)
+    return mean.to(x.dtype).reshape(shape), p.rsqrt(var.to(x.dtype).reshape(shape) + eps)
+
+
+@rules("native_batch_norm", "_native_batch_norm_legit", "cudnn_batch_norm")
+def batch_norm(
+    op: Op,
+    x: Sym,
+    weight: Sym | None,
+    bias: Sym | None,
+    running_mean: Sym | None,
+    running_var: Sym | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> list[Sym]:
+    x, axes = x.widen(), [0, *range(2, x.ndim)]
+    updated = []
+    if training:
+        mean, rstd = _statistics(x, axes, eps)
+        for old, new in ((running_mean, mean), (running_var, c.variance(x, axes, correction=1))):
+            if old is not None:
+                updated.append(momentum * new.flatten() + (1 - momentum) * old.to(x.dtype))
+    else:
+        mean, rstd = _running_statistics(x, running_mean, running_var, eps)
+    outputs = [*updated, _affine((x - mean) * rstd, weight, bias, _channel_shape(x))]
+    # Some kernels return no statistics when evaluating, and cuDNN adds an empty workspace.
+    saved = [mean.flatten(), rstd.flatten(), None]
+    for statistic, result in zip(saved, op.results[len(outputs) :], strict=False):
+        assert result is not None
+        if statistic is None or result.shape == (0,):
+            statistic = op.body.constant(0, result.dtype, result.shape)
+        outputs.append(statistic)
+    return outputs
+
+
+@rules("native_batch_norm_backward")
+def batch_norm_backward(
+    op: Op,
+    grad: Sym,
+    x: Sym,
+    weight: Sym | None,
+    running_mean: Sym | None,
+    running_var: Sym | None,
+    saved_mean: Sym,
+    saved_rstd: Sym,
+    training: bool,
+    eps: float,
+    output_mask: Sequence[bool],
+) -> tuple[Sym, Sym, Sym]:
+    grad, x = grad.widen(), x.widen()
+    axes, shape = [0, *range(2, x.ndim)], _channel_shape(x)
+    if training:
+        mean, rstd = saved_mean.widen().reshape(shape), saved_rstd.widen().reshape(shape)
+    else:
+        mean, rstd = _running_statistics(x, running_mean, running_var, eps)
+    # The kernel scales this sum afterwards, so it may overflow where rstd is 0.
+    overlap = c.total((x - mean) * grad, axes)
+    grad_x = grad
+    if training:
+        grad_x = grad - c.mean(grad, axes) - (x - mean) * (overlap * rstd * rstd / c.count(x, axes))
+    return (
+        _affine(grad_x * rstd, weight, None, shape),
+        (overlap * rstd).flatten(),
+        c.total(grad, axes).flatten(),
+    )
+
+
+@rules("cudnn_batch_norm_backward")
+def cudnn_batch_norm_backward(
+    op: Op, x: Sym, grad: Sym, weight: Sym, *others: Sym
+) -> tuple[Sym, Sym, Sym]:
+    _, _, saved_mean, saved_rstd, _, _ = others
+    return batch_norm_backward(op, grad, x, weight, None, None, saved_mean, saved_rstd, True, 0, ())
+
+
+@rules("_weight_norm_interface_backward")
+def weight_norm_backward(
+    op: Op, grad: Sym, direction: Sym, gain: Sym, norms: Sym, dim: int
+) -> tuple[Sym, Sym]:
+    grad, direction = grad.widen(), direction.widen()
+    norms = norms.widen().along(dim, grad.ndim)
+    others = [axis for axis in range(grad.ndim) if axis != grad.axis(dim)]
+    grad_gain = c.total(grad * direction, others) / norms
+    ratio = gain.widen().along(dim, grad.ndim) / norms
+    return ratio * (grad - direction * grad_gain / norms), grad_gain.reshape(gain.shape)

@@ -1,0 +1,83 @@
+"""Random ops. What they drew is stored as a leaf, which the body passes on."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from nanhunt.torch import tensors
+from nanhunt.torch.lowering.ordering import chosen_positions
+from nanhunt.torch.lowering.rules import Op, Rules
+from nanhunt.torch.lowering.spectral import chosen_signs
+from nanhunt.torch.operators import OperatorInfo
+from nanhunt.trace import composites as c
+from nanhunt.trace import primitives as p
+from nanhunt.trace.body import BodyError, Operand, Sym
+
+rules = Rules()
+
+
+def random_draws(info: OperatorInfo, results: Sequence[torch.Tensor | None]) -> list[torch.Tensor]:
+    """Copies of the results that are random, with masks as bool; or what a kernel chose freely."""
+    drawn = results[-1] if info.base_name in _DRAWING and results else None
+    if drawn is None or not tensors.is_plain(drawn):
+        return chosen_signs(info.base_name, results) or chosen_positions(info.base_name, results)
+    dtype = torch.bool if info.base_name == "bernoulli" else drawn.dtype
+    return [drawn.to(dtype, copy=True, memory_format=torch.contiguous_format)]
+
+
+def _drawn(op: Op) -> list[Sym]:
+    """Nothing, if the op raised."""
+    return [draw.to(op.result.dtype) for draw in op.draws]
+
+
+@rules("rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like")
+@rules("uniform", "random", "exponential", "cauchy", "log_normal", "geometric")
+def draw(op: Op, *args: Any, **options: Any) -> Sym:
+    return op.draws[0]
+
+
+@rules("normal")
+def normal(op: Op, *args: Any, **options: Any) -> Sym:
+    # `normal_` only overwrites its tensor. Otherwise tensors are the mean or the deviation.
+    if not op.in_place and any(isinstance(arg, Sym) for arg in args):
+        raise BodyError("the draw cannot be told apart from the mean and the deviation")
+    return op.draws[0]
+
+
+@rules("bernoulli")
+def bernoulli(op: Op, x: Sym, chance: Operand | None = None, **options: Any) -> list[Sym]:
+    chance = x if chance is None and not op.in_place else chance
+    if isinstance(chance, Sym):
+        p.check((chance >= 0) & (chance <= 1), "probabilities must be between 0 and 1")
+    return _drawn(op)
+
+
+@rules("multinomial")
+def multinomial(op: Op, weights: Sym, *args: Any, **options: Any) -> list[Sym]:
+    p.check(p.is_finite(weights) & (weights >= 0), "probabilities must be finite and not negative")
+    p.check(c.total(weights.widen(), [-1]) > 0, "probabilities must not all be 0")
+    return _drawn(op)
+
+
+@rules("native_dropout")
+def dropout(op: Op, x: Sym, chance: float, training: bool | None) -> tuple[Sym, Sym]:
+    (mask,) = op.draws
+    if training is False:
+        return x, mask
+    return dropout_backward(op, x, mask, 0 if chance == 1 else 1 / (1 - chance)), mask
+
+
+@rules("_fused_dropout")
+def fused_dropout(op: Op, x: Sym, chance_to_keep: float, **options: Any) -> tuple[Sym, Sym]:
+    return dropout(op, x, 1 - chance_to_keep, True)
+
+
+# Every rule above this line reads `op.draws`.
+_DRAWING = frozenset(rules)
+
+
+@rules("native_dropout_backward", "_masked_scale")
+def dropout_backward(op: Op, grad: Sym, mask: Sym, scale: float) -> Sym:
+    grad = grad.widen()
+    return grad * mask.to(grad.dtype) * scale

@@ -1,0 +1,303 @@
+"""Turns storages, which change, into values, which do not."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from nanhunt.recorder import RecorderOptions
+from nanhunt.torch import internals, tensors
+from nanhunt.torch.log import Call, Lowered, Observed, Origin, Ref, Value, Written
+from nanhunt.torch.lowering import lower_reinterpretation, lower_resolution
+from nanhunt.trace.counts import Counts
+from nanhunt.trace.dtypes import DType
+from nanhunt.trace.layout import Layout
+
+_OUTSIDE_WRITE = Lowered("write from outside PyTorch", "external")
+UNINITIALISED = Lowered("aten.empty", "opaque")
+
+# A storage above this size, of which a small share is read, is taken for a dataset. It is neither
+# copied nor checked for outside writes.
+_DATASET_BYTES = 16 << 20
+_DATASET_SHARE = 1 / 8
+_MAX_GLIMPSES = 8
+
+
+class Place(NamedTuple):
+    """Where a tensor's elements were, which outlasts an assignment to its `.data`."""
+
+    storage: torch.UntypedStorage
+    layout: Layout
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Place":
+        tensor = internals.local_part(tensor)
+        return cls(tensor.untyped_storage(), tensors.layout_of(tensor))
+
+
+@dataclass(slots=True, eq=False)
+class Slot:
+    """What is known of one storage."""
+
+    reservation: object
+    value: Value | None = None
+    # The contents from before the step, if the storage is that old and has been read.
+    leaf: Value | None = None
+    fingerprint: int | None = None
+    is_dataset: bool = False
+    # Made in the step by `torch.tensor` or `from_numpy`.
+    is_literal: bool = False
+    # Where `torch.empty` made it, until its first use.
+    allocated_at: Origin | None = None
+    # The op that is filling it from another rank, and what to tell once its data is first read.
+    awaited: tuple[Lowered, Callable[[Call], None]] | None = None
+    # Where it was handed to NumPy: the best guess at where an outside write came from.
+    exported_at: Origin | None = None
+    # The first views of the leaf that the step used, among which is the batch as it was passed.
+    glimpses: list[Layout] = field(default_factory=list)
+
+
+class Memory:
+    def __init__(self, options: RecorderOptions, here: Callable[[], Origin]) -> None:
+        self.calls: list[Call] = []
+        self.slots: dict[int, Slot] = {}
+        # Only a copy is safe from an outside write.
+        self.copies_leaves = options.outside_writes
+        self._options = options
+        self._here = here
+
+    def slot(self, storage: torch.UntypedStorage) -> Slot:
+        key = internals.storage_key(storage)
+        slot = self.slots.get(key)
+        if slot is None:
+            slot = self.slots[key] = Slot(internals.reserve_key(storage))
+        return slot
+
+    def was_used(self, tensor: torch.Tensor) -> bool:
+        tensor = internals.local_part(tensor)
+        if not tensors.is_plain(tensor):
+            return False
+        return internals.storage_key(tensor.untyped_storage()) in self.slots
+
+    def is_defined(self, tensor: torch.Tensor) -> bool:
+        """False for memory that `torch.empty` made, or that an op has just resized."""
+        storage = tensor.untyped_storage()
+        slot = self.slot(storage)
+        if slot.allocated_at is not None or storage.nbytes() == 0:
+            return False
+        return slot.value is None or slot.value.size * slot.value.dtype.itemsize >= storage.nbytes()
+
+    def value_in(self, tensor: torch.Tensor) -> Value | None:
+        """What the step knows the tensor's storage to hold."""
+        tensor = internals.local_part(tensor)
+        if not tensors.is_plain(tensor):
+            return None
+        slot = self.slots.get(internals.storage_key(tensor.untyped_storage()))
+        return None if slot is None else slot.value
+
+    def glimpse(self, tensor: torch.Tensor) -> None:
+        """Notes a tensor that was only viewed."""
+        slot = self.slot(tensor.untyped_storage())
+        if slot.value is slot.leaf:
+            _add_glimpse(slot, tensors.layout_of(tensor))
+
+    def allocate(self, tensor: torch.Tensor, origin: Origin) -> None:
+        """Notes uninitialised memory, which a kernel may fill without a trace."""
+        storage = tensor.untyped_storage()
+        slot = self.slot(storage)
+        slot.allocated_at = origin
+        self._take_fingerprint(slot, storage)
+
+    def expect(
+        self, tensor: torch.Tensor, op: Lowered, origin: Origin, arrived: Callable[[Call], None]
+    ) -> None:
+        """Notes memory that an op fills in the background."""
+        slot = self.slot(tensor.untyped_storage())
+        slot.allocated_at, slot.awaited, slot.fingerprint = origin, (op, arrived), None
+
+    def before_resize(self, storage: torch.UntypedStorage) -> None:
+        self._copy_borrowed(self.slot(storage), storage)
+
+    def forget_contents(self, storage: torch.UntypedStorage) -> None:
+        """For a storage whose memory has been freed, or allocated anew."""
+        slot = self.slot(storage)
+        slot.value, slot.allocated_at = None, self._here()
+        self._take_fingerprint(slot, storage)
+
+    def adopt(self, tensor: torch.Tensor, origin: Origin) -> None:
+        """Takes a tensor that was computed outside PyTorch as the result of an op."""
+        storage = tensor.untyped_storage()
+        slot = self.slot(storage)
+        if slot.value is None:
+            self._store_op(slot, storage, tensors.DTYPES[tensor.dtype], _OUTSIDE_WRITE, origin)
+
+    def read(self, tensor: torch.Tensor) -> Ref:
+        return self.read_place(Place.of(tensor))
+
+    def read_place(self, place: Place) -> Ref:
+        storage, layout = place
+        slot = self.slot(storage)
+        value = self._current(slot, place)
+        if value is slot.leaf:
+            _add_glimpse(slot, layout)
+        if value.dtype is not layout.dtype:
+            value = self._reinterpret(value, layout.dtype)
+        return Ref(value, layout)
+
+    def observe(self, tensor: torch.Tensor) -> Observed | None:
+        part = tensors.plain_part(tensor)
+        if part is None:
+            return None
+        ref = self.read(part)
+        if part.is_conj() or part.is_neg():
+            layout = Layout.row_major(ref.layout.dtype, ref.layout.shape)
+            ref = self._derive(lower_resolution(part), ref, layout)
+        return Observed(ref, tensors.count(part))
+
+    def initial(self, place: Place) -> Ref | None:
+        """The contents from before the step, or None if the step made this storage."""
+        slot = self.slot(place.storage)
+        if slot.value is None and slot.allocated_at is None:
+            self.read_place(place)
+        leaf = slot.leaf
+        if leaf is None or leaf.dtype is not place.layout.dtype or place.layout.end > leaf.size:
+            return None
+        return Ref(leaf, place.layout)
+
+    def prepare_write(self, tensor: torch.Tensor) -> Value | None:
+        """Saves the old contents if they are needed, and returns them."""
+        place = Place.of(tensor)
+        slot = self.slot(place.storage)
+        if place.storage.nbytes() == 0:
+            return None
+        is_blank = slot.allocated_at is not None and slot.awaited is None
+        if is_blank and not self._changed(slot, place.storage):
+            return None
+        old = self.read_place(place).value
+        self._copy_borrowed(slot, place.storage)
+        return old
+
+    def commit(
+        self, tensor: torch.Tensor, old: Value | None, call: Call, counts: Counts | None
+    ) -> Written:
+        """Makes `tensor`, just computed by `call`, the current version of its storage."""
+        storage, layout = Place.of(tensor)
+        slot = self.slot(storage)
+        capacity = storage.nbytes() // layout.dtype.itemsize
+        base = None
+        if old is not None and layout.end <= old.size:
+            if not (layout.is_dense and layout.size == old.size):
+                # An earlier result of the same op may have replaced `old`.
+                same_type = slot.value is not None and slot.value.dtype is layout.dtype
+                base = slot.value if same_type else old
+        elif not layout.is_dense or (slot.allocated_at is not None and layout.size < capacity):
+            base = Value(layout.dtype, capacity)
+        value = Value(layout.dtype, layout.size if base is None else base.size, call)
+        set_flags(value, counts)
+        if base is not None:
+            value.has_nan |= base.has_nan
+            value.has_inf |= base.has_inf
+        slot.value, slot.allocated_at = value, None
+        self._take_fingerprint(slot, storage)
+        return Written(value, layout, base, counts)
+
+    def keep(self, value: Value, storage: torch.UntypedStorage) -> None:
+        value.borrowed = not self.copies_leaves
+        value.contents = storage if value.borrowed else tensors.host_copy(storage)
+
+    def _copy_borrowed(self, slot: Slot, storage: torch.UntypedStorage) -> None:
+        for value in (slot.leaf, slot.value):
+            if value is not None and value.borrowed:
+                value.contents, value.borrowed = tensors.host_copy(storage), False
+
+    def _current(self, slot: Slot, place: Place) -> Value:
+        storage, layout = place
+        if slot.awaited is not None and slot.allocated_at is not None:
+            (lowered, arrived), slot.awaited, slot.value = slot.awaited, None, None
+            value = self._store_op(slot, storage, layout.dtype, lowered, slot.allocated_at)
+            arrived(self.calls[-1])
+            return value
+        if slot.allocated_at is not None:
+            untouched = slot.fingerprint is not None and not self._changed(slot, storage)
+            lowered = UNINITIALISED if untouched else _OUTSIDE_WRITE
+            return self._store_op(slot, storage, layout.dtype, lowered, slot.allocated_at)
+        if slot.value is None:
+            return self._make_leaf(slot, place)
+        known_bytes = slot.value.size * slot.value.dtype.itemsize
+        if layout.end * layout.dtype.itemsize > known_bytes or self._changed(slot, storage):
+            origin = slot.exported_at or self._here()
+            return self._store_op(slot, storage, slot.value.dtype, _OUTSIDE_WRITE, origin)
+        return slot.value
+
+    def _make_leaf(self, slot: Slot, place: Place) -> Value:
+        storage, layout = place
+        leaf = Value(layout.dtype, storage.nbytes() // layout.dtype.itemsize)
+        slot.value = slot.leaf = leaf
+        large = storage.nbytes() > _DATASET_BYTES
+        slot.is_dataset = large and layout.size < leaf.size * _DATASET_SHARE
+        if slot.is_dataset:
+            leaf.contents, leaf.borrowed = storage, True
+            return leaf
+        self.keep(leaf, storage)
+        self._take_fingerprint(slot, storage)
+        if self._options.pin_bytes:
+            set_flags(leaf, tensors.count(tensors.flat_view(storage, layout.dtype)))
+        return leaf
+
+    def _store_op(
+        self,
+        slot: Slot,
+        storage: torch.UntypedStorage,
+        dtype: DType,
+        lowered: Lowered,
+        origin: Origin,
+    ) -> Value:
+        """Logs an op whose result is whatever the storage holds now."""
+        operands = [] if slot.value is None else [_whole(slot.value)]
+        call = Call(lowered, origin, operands, [])
+        flat = tensors.flat_view(storage, dtype)
+        counts = tensors.count(flat)
+        value = Value(dtype, flat.numel(), call, tensors.host_copy(storage))
+        set_flags(value, counts)
+        call.results.append(Written(*_whole(value), None, counts))
+        self.calls.append(call)
+        slot.value, slot.allocated_at = value, None
+        self._take_fingerprint(slot, storage)
+        return value
+
+    def _reinterpret(self, source: Value, dtype: DType) -> Value:
+        """A value has one type, so a view of another type reads the result of an op."""
+        lowered, used, size = lower_reinterpretation(source.dtype, source.size, dtype)
+        operand = Ref(source, Layout.row_major(source.dtype, [used]))
+        return self._derive(lowered, operand, Layout.row_major(dtype, [size])).value
+
+    def _derive(self, lowered: Lowered, operand: Ref, layout: Layout) -> Ref:
+        """Logs an op that PyTorch did not run, because it only changed a view."""
+        call, source = Call(lowered, self._here(), [operand], []), operand.value
+        value = Value(layout.dtype, layout.size, call)
+        value.has_nan, value.has_inf, value.owner = source.has_nan, source.has_inf, source.owner
+        call.results.append(Written(value, layout))
+        self.calls.append(call)
+        return Ref(value, layout)
+
+    def _take_fingerprint(self, slot: Slot, storage: torch.UntypedStorage) -> None:
+        if self._options.outside_writes and not slot.is_dataset:
+            slot.fingerprint = tensors.fingerprint(storage)
+
+    def _changed(self, slot: Slot, storage: torch.UntypedStorage) -> bool:
+        return slot.fingerprint is not None and slot.fingerprint != tensors.fingerprint(storage)
+
+
+def _whole(value: Value) -> Ref:
+    return Ref(value, Layout.row_major(value.dtype, [value.size]))
+
+
+def set_flags(value: Value, counts: Counts | None) -> None:
+    if counts is not None:
+        value.has_nan, value.has_inf = counts.nan > 0, counts.inf > 0
+
+
+def _add_glimpse(slot: Slot, layout: Layout) -> None:
+    if len(slot.glimpses) < _MAX_GLIMPSES and layout not in slot.glimpses:
+        slot.glimpses.append(layout)

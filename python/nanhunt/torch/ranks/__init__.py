@@ -1,0 +1,1 @@
+"""What PyTorch needs when a training has several ranks. See `docs/distributed.md`."""

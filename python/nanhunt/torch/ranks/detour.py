@@ -1,0 +1,60 @@
+"""Keeps the collectives of a re-run away from the training's own connections."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from nanhunt.torch import internals, operators
+from nanhunt.torch.operators import OperatorInfo, tensors_in
+from nanhunt.torch.ranks import collectives
+from nanhunt.torch.ranks import internals as distributed
+
+
+class NeedsOtherRanks(RuntimeError):
+    """Ends a step that one rank runs alone, at the first collective that it cannot do without."""
+
+
+class Detour(internals.DispatchMode):
+    """`twins` has a stand-in for each group that can have one. Without it, the rank is alone."""
+
+    def __init__(self, twins: Mapping[str, distributed.Group] | None, seconds: float) -> None:
+        super().__init__()
+        self._twins = twins
+        self._seconds = seconds
+
+    def __torch_dispatch__(
+        self,
+        operator: internals.Operator,
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        info, kwargs = operators.describe(operator), kwargs or {}
+        if info.is_ignored or not info.argument_names or internals.is_faking():
+            return operator(*args, **kwargs)
+        if any(map(internals.dispatches_by_itself, types)):
+            return NotImplemented
+        name = collectives.group_argument(info) if info.is_communication else None
+        if name is None:
+            return operator(*args, **kwargs)
+        if self._twins is None:
+            return _alone(info, args)
+        arguments = info.bind(args, kwargs)
+        twin = self._twins.get(distributed.group_in(arguments[name]).group_name)
+        if twin is not None:
+            position = info.argument_names.index(name)
+            stand_in = distributed.as_argument(twin, arguments[name])
+            return operator(*args[:position], stand_in, *args[position + 1 :], **kwargs)
+        returned, form = operator(*args, **kwargs), collectives.form_of(info)
+        if form is None or form.kind in collectives.POINT_TO_POINT:
+            return returned
+        results = collectives.results_of(form, arguments, returned)
+        return collectives.complete(info, returned, results, self._seconds)
+
+
+def _alone(info: OperatorInfo, args: Sequence[Any]) -> Any:
+    if info.name == "c10d.barrier":
+        return distributed.finished_work([])
+    if info.name == "c10d.broadcast_":
+        # This is how DDP shares its buffers, which the step has done once already.
+        return args[0], distributed.finished_work(list(tensors_in(args[0])))
+    raise NeedsOtherRanks(f"{info.name} needs the other ranks")

@@ -1,0 +1,110 @@
+"""Implements `nanhunt.watching.ranks.world.World` for `torch.distributed`."""
+
+import contextlib
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from nanhunt.recorder import Writable
+from nanhunt.torch.ranks import internals
+from nanhunt.torch.ranks.detour import Detour, NeedsOtherRanks
+from nanhunt.torch.ranks.outline import Outline, bore_something
+from nanhunt.torch.recorder import TorchRecorder
+from nanhunt.torch.watch.objects import Objects
+
+_LOST_PEER = re.compile(r"gloo/transport|pair closure|by peer|NCCL|Operation timed out")
+# Their state is out of a snapshot's reach, or their steps differ from rank to rank.
+_UNSUPPORTED = {
+    "deepspeed": "DeepSpeed",
+    "megatron": "Megatron",
+    "torch.distributed.pipelining": "pipeline parallelism",
+    "torch.distributed.fsdp.fully_sharded_data_parallel": "FullyShardedDataParallel (FSDP1)",
+    "torch.distributed.optim.zero_redundancy_optimizer": "ZeroRedundancyOptimizer",
+}
+
+
+def unsupported_among(items: Iterable[Any]) -> str | None:
+    for kind in set(map(type, items)):
+        for prefix, name in _UNSUPPORTED.items():
+            if any(str(base.__module__).startswith(prefix) for base in kind.__mro__):
+                return name
+    return None
+
+
+def find_world(objects: Objects) -> "TorchWorld | None":
+    return TorchWorld(objects) if internals.has_peers() else None
+
+
+class TorchWorld:
+    def __init__(self, objects: Objects) -> None:
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        # A restarted job meets the keys that it left in torchrun's store.
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        self.store = dist.PrefixStore(f"nanhunt/{attempt}", internals.default_store())
+        self._objects = objects
+        self._twins: dict[str, internals.Group] = {}
+
+    def devices(self) -> str:
+        return ", ".join(sorted(map(str, self._objects.devices))) or "cpu"
+
+    def has_lost_peer(self, error: BaseException | None) -> bool:
+        while error is not None:
+            if isinstance(error, NeedsOtherRanks | dist.DistError):
+                return True
+            if isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)):
+                return True
+            error = error.__cause__
+        return False
+
+    def before_shutdown(self, callback: Callable[[], None]) -> None:
+        internals.before_groups_are_destroyed(callback)
+
+    def hang_up(self) -> None:
+        for group in internals.gloo_groups():
+            internals.hang_up(group)
+
+    def connect(self, name: str, seconds: float) -> None:
+        self.disconnect()
+        for group in internals.gloo_groups():
+            members = internals.members_of(group) or [0]
+            twin_name = f"{name}/{group.group_name}/{members[0]}"
+            self._twins[group.group_name] = internals.make_twin(
+                group, self.store, twin_name, seconds
+            )
+
+    def abandon_step(self) -> None:
+        for twin in self._twins.values():
+            internals.hang_up(twin)
+
+    def disconnect(self) -> None:
+        while self._twins:
+            internals.forget_twin(self._twins.popitem()[1])
+
+    def recover(self, everywhere: bool) -> None:
+        internals.reset_sharding()
+        for module in internals.replicated(self._objects.modules):
+            internals.reset_reducer(module, only_if_stuck=not everywhere)
+
+    @contextlib.contextmanager
+    def together(self, seconds: float) -> Iterator[None]:
+        with torch.compiler.set_stance("force_eager"), Detour(self._twins, seconds):
+            yield
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            for module in internals.replicated(self._objects.modules):
+                undo.enter_context(internals.without_sync(module))
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
+            undo.enter_context(Detour(None, 0))
+            yield
+
+    def is_origin(self, trace: Writable) -> bool:
+        return isinstance(trace, TorchRecorder) and bore_something(trace.step, trace.outcome())
+
+    def outline(self, trace: Writable | None) -> Writable:
+        return Outline(trace.step if isinstance(trace, TorchRecorder) else None)

@@ -1,0 +1,168 @@
+"""Records one PyTorch step."""
+
+import os
+import socket
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, ClassVar
+
+import torch
+
+import nanhunt
+from nanhunt.recorder import RecorderOptions
+from nanhunt.torch import internals, tensors
+from nanhunt.torch.dispatch import RecordingMode
+from nanhunt.torch.export import build_graph
+from nanhunt.torch.hooks import Hooks
+from nanhunt.torch.log import Observed
+from nanhunt.torch.outcome import Outcome
+from nanhunt.torch.pins import Pins
+from nanhunt.torch.ranks.internals import place_in_world
+from nanhunt.torch.redo import count_by_redoing
+from nanhunt.torch.step import Step
+from nanhunt.trace.graph import Graph
+from nanhunt.trace.writer import write_trace
+
+# PyTorch takes other formulas for their gradients while any dispatch mode is active.
+_MODE_SENSITIVE = {"aten.prod", "aten.cumprod", "aten.linalg_lstsq", "aten.linalg_eig"}
+
+
+def describe_run() -> dict[str, Any]:
+    return {
+        "framework": "pytorch",
+        "framework_version": str(torch.__version__),
+        "host": socket.gethostname(),
+        "recorder": f"nanhunt {nanhunt.__version__}",
+        **place_in_world(),
+    }
+
+
+class TorchRecorder:
+    """Implements `nanhunt.recorder.Recorder`. It sees the thread that starts it.
+
+    Given a step that other hooks have filled, it needs no starting.
+    """
+
+    is_running: ClassVar[bool] = False
+
+    def __init__(self, options: RecorderOptions | None = None, step: Step | None = None) -> None:
+        self.step = step or Step(options or RecorderOptions())
+        self._undo: ExitStack | None = None
+        self._outcome: Outcome | None = None
+        self._is_counted = self.step.options.counts
+
+    def start(self) -> None:
+        if TorchRecorder.is_running:
+            raise RuntimeError("nanhunt is recording already, and recordings do not nest")
+        step = self.step
+        self._undo = Hooks(step).listen(RecordingMode(step.logger, step.guard))
+        TorchRecorder.is_running = True
+
+    def stop(self, error: BaseException | None = None) -> None:
+        if self._undo is not None:
+            self._undo.close()
+            self._undo = None
+            TorchRecorder.is_running = False
+        self.step.error = error
+        self.step.memory.copies_leaves = False
+
+    def note_state(
+        self, modules: Iterable[torch.nn.Module], optimizers: Iterable[torch.optim.Optimizer]
+    ) -> None:
+        """Makes them part of the step, whether or not it uses them."""
+        for module in modules:
+            self.step.state.knows_containers = True
+            self.step.state.note_module(module)
+        for optimizer in optimizers:
+            self.step.state.note_optimizer(optimizer)
+
+    def note_variables(self, variables: Iterable[tuple[Any, Any]]) -> None:
+        self.step.variables += [(name, item) for name, item in variables if isinstance(name, str)]
+
+    def receive(self, arguments: Iterable[tuple[str, torch.Tensor]]) -> None:
+        """Like `input`, but finds the batch's axis, and passes over what the step does not use."""
+        for name, tensor in arguments:
+            self.step.batch.receive(name, tensor)
+
+    def may_have_altered_bits(self) -> bool:
+        forwards = (call.origin.forward for call in self.step.memory.calls)
+        differentiated = {call.lowered.name for call in forwards if call is not None}
+        return self.step.ran_compiled_code or not _MODE_SENSITIVE.isdisjoint(differentiated)
+
+    def input(self, name: str, value: Any, batch_axis: int = 0) -> None:
+        self.step.batch.name(name, value, batch_axis)
+        self._outcome = None
+
+    def output(self, name: str, value: Any) -> None:
+        self.step.returned += self._observe(name, value)
+
+    def loss(self, value: Any) -> None:
+        self.step.named_losses += [observed for _, observed in self._observe("loss", value)]
+
+    def op_count(self) -> int:
+        return len(self.step.memory.calls) + (self.step.logger.failed is not None)
+
+    def symptom(self) -> dict[str, str] | None:
+        return self.outcome().symptom()
+
+    def graph(self) -> Graph:
+        """The trace, for a caller that changes it before `write_trace`."""
+        outcome = self.outcome()
+        graph = build_graph(self.step, outcome)
+        devices = sorted({str(entry.tensor.device) for entry in outcome.names.state})
+        graph.summary.update(
+            describe_run(),
+            device=", ".join(devices) or "cpu",
+            symptom=outcome.symptom(),
+            notes=list(outcome.notes),
+        )
+        return graph
+
+    def write(
+        self,
+        path: str | os.PathLike[str],
+        summary: Mapping[str, Any] | None = None,
+        history: Sequence[Mapping[str, Any]] = (),
+    ) -> None:
+        graph = self.graph()
+        graph.amend(summary, history)
+        with internals.unrecorded():
+            write_trace(graph, path)
+
+    def outcome(self) -> Outcome:
+        if self._undo is not None:
+            raise RuntimeError("stop the recorder first")
+        failure = self.step.guard.failure
+        if failure is not None:
+            raise RuntimeError(f"the recorder failed with {failure!r}") from failure
+        if self._outcome is None:
+            with internals.unrecorded():
+                self.step.exchanges.fill_leaves()
+                problem = None if self._is_counted else self._count()
+                self.step.exchanges.drop_needless_pins()
+                self._outcome = Outcome(self.step)
+                self._outcome.notes += [problem] if problem else []
+        return self._outcome
+
+    def _observe(self, name: str, value: Any) -> list[tuple[str, Observed]]:
+        self._outcome = None
+        found = []
+        with internals.unrecorded():
+            for path, tensor in tensors.named_tensors(name, value):
+                if internals.is_zero_tensor(tensor):
+                    tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+                observed = self.step.guard(self.step.memory.observe, tensor)
+                if observed is not None:
+                    found.append((path, observed))
+        return found
+
+    def _count(self) -> str | None:
+        self._is_counted = True
+        logger = self.step.logger
+        logger.pins = Pins(RecorderOptions().pin_bytes)
+        failed = None if logger.failed is None else logger.failed[0]
+        try:
+            count_by_redoing(self.step.memory.calls, failed, logger.pins)
+        except Exception as problem:
+            return f"Some ops have no recorded counts: running them again gave {problem!r}"
+        return None

@@ -1,0 +1,139 @@
+"""Reads real tensors and storages, on any device."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from numpy.typing import NDArray
+
+from nanhunt.torch import internals
+from nanhunt.trace.counts import Counts
+from nanhunt.trace.crop import Piece
+from nanhunt.trace.dtypes import DType
+from nanhunt.trace.layout import Layout
+
+TORCH_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.value) for dtype in DType}
+DTYPES: dict[torch.dtype, DType] = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+
+_SPARSE_LAYOUTS = (
+    torch.sparse_coo,
+    torch.sparse_csr,
+    torch.sparse_csc,
+    torch.sparse_bsr,
+    torch.sparse_bsc,
+)
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether a trace can hold the tensor: a strided view of memory, of a known type."""
+    if tensor.layout is not torch.strided or tensor.dtype not in DTYPES:
+        return False
+    if tensor.is_meta or tensor.is_nested or torch.nn.parameter.is_lazy(tensor):
+        return False
+    if not internals.has_own_memory(tensor) or internals.is_zero_tensor(tensor):
+        return False
+    return not internals.is_freed(tensor)
+
+
+def is_storable(tensor: torch.Tensor) -> bool:
+    """Whether it is plain, or sharded with a plain part on this rank."""
+    return is_plain(internals.local_part(tensor))
+
+
+def plain_part(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor, its local shard or its sparse values. None if a trace can hold none of them."""
+    tensor = internals.local_part(tensor)
+    if tensor.layout in _SPARSE_LAYOUTS:
+        tensor = internals.sparse_values(tensor)
+    return tensor if is_plain(tensor) else None
+
+
+def named_tensors(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors in nested lists and dicts, each named by its path."""
+    if isinstance(value, torch.Tensor):
+        yield name, value
+    elif isinstance(value, Mapping | list | tuple):
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+        for key, item in items:
+            yield from named_tensors(f"{name}.{key}" if name else str(key), item)
+    elif dataclasses.is_dataclass(type(value)) and not callable(value):
+        fields = getattr(value, "__dict__", {})
+        tensors = {key: item for key, item in fields.items() if isinstance(item, torch.Tensor)}
+        yield from named_tensors(name, tensors)
+
+
+def layout_of(tensor: torch.Tensor) -> Layout:
+    dtype, shape = DTYPES[tensor.dtype], tuple(tensor.shape)
+    if 0 in shape:
+        return Layout.row_major(dtype, shape)
+    return Layout(dtype, shape, tensor.stride(), tensor.storage_offset())
+
+
+def flat_view(storage: torch.UntypedStorage, dtype: DType = DType.UINT8) -> torch.Tensor:
+    empty = torch.empty(0, dtype=TORCH_DTYPES[dtype], device=storage.device)
+    return empty.set_(storage, 0, (storage.nbytes() // dtype.itemsize,))
+
+
+def view_of(storage: torch.UntypedStorage, layout: Layout) -> torch.Tensor:
+    empty = torch.empty(0, dtype=TORCH_DTYPES[layout.dtype], device=storage.device)
+    return empty.set_(storage, layout.offset, layout.shape, layout.strides)
+
+
+def host_copy(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    return flat_view(storage).to("cpu", copy=True).untyped_storage()
+
+
+def _as_array(data: torch.Tensor) -> NDArray[np.uint8]:
+    # `Tensor.numpy` would forbid the program to resize the storage ever after.
+    return np.from_dlpack(data).view(np.uint8) if data.numel() else np.empty(0, np.uint8)
+
+
+def read_piece(storage: torch.UntypedStorage, dtype: DType, piece: Piece) -> NDArray[np.uint8]:
+    """Copies only if the piece has gaps or is on another device."""
+    unit = dtype.itemsize
+    shape, strides = (piece.rows, piece.width * unit), (piece.pitch * unit, 1)
+    rows = flat_view(storage).as_strided(shape, strides, piece.start * unit)
+    return _as_array(rows.contiguous().cpu().view(-1))
+
+
+def fingerprint(storage: torch.UntypedStorage) -> int:
+    """Changes when the contents do."""
+    data = flat_view(storage)
+    if data.is_cpu:
+        return xxhash.xxh3_64_intdigest(_as_array(data).data)
+    # A sum, taken on the device, misses a mere reordering but spares the transfer.
+    whole_words = data.numel() // 8 * 8
+    return int(data[:whole_words].view(torch.int64).sum() + data[whole_words:].sum())
+
+
+def count(tensor: torch.Tensor) -> Counts | None:
+    """None for a type that is always finite."""
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return None
+    if tensor.numel() == 0:
+        return Counts(max_abs=0.0)
+    if tensor.is_complex():
+        return _count_complex(tensor)
+    if tensor.element_size() == 1:
+        tensor = tensor.float()
+    lowest, highest = (float(extreme) for extreme in torch.aminmax(tensor))
+    if math.isfinite(lowest) and math.isfinite(highest):
+        return Counts(max_abs=max(abs(lowest), abs(highest)))
+    return Counts(
+        nan=int(tensor.isnan().count_nonzero()),
+        posinf=int(tensor.isposinf().count_nonzero()),
+        neginf=int(tensor.isneginf().count_nonzero()),
+        max_abs=float(tensor.nan_to_num(0, 0, 0).abs().max()),
+    )
+
+
+def _count_complex(tensor: torch.Tensor) -> Counts:
+    real, imaginary = torch.view_as_real(tensor.resolve_conj()).unbind(-1)
+    telling = torch.where(imaginary.isnan() | real.isfinite(), imaginary, real)
+    counts = count(telling)
+    assert counts is not None
+    return counts._replace(max_abs=None)

@@ -1,0 +1,40 @@
+"""A trace without ops, from host memory alone, for when the device or the re-run is lost."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from nanhunt.torch import tensors
+from nanhunt.torch.recorder import describe_run
+from nanhunt.trace.crop import Piece
+from nanhunt.trace.graph import Graph, View
+from nanhunt.trace.names import UniqueNames
+from nanhunt.trace.writer import write_trace
+
+
+class Salvage:
+    def __init__(self, inputs: Iterable[tuple[str, str, torch.Tensor]]) -> None:
+        """Each input is a role, a name and a tensor."""
+        self._graph = Graph()
+        names = UniqueNames()
+        for role, name, tensor in inputs:
+            if tensors.is_plain(tensor):
+                packed = tensor.detach().contiguous()
+                layout, size = tensors.layout_of(packed), packed.numel()
+                piece = Piece(layout.offset, 1, size, size)
+                read = partial(tensors.read_piece, packed.untyped_storage(), layout.dtype, piece)
+                leaf = self._graph.add_leaf(layout.dtype, size, read)
+                self._graph.add_input(names.take(name), role, View(leaf, piece.relocate(layout)))
+
+    def write(
+        self,
+        path: str | os.PathLike[str],
+        summary: Mapping[str, Any] | None = None,
+        history: Sequence[Mapping[str, Any]] = (),
+    ) -> None:
+        self._graph.summary.update({**describe_run(), **(summary or {})})
+        self._graph.history = list(history)
+        write_trace(self._graph, path)

@@ -1,0 +1,42 @@
+"""How many elements of a tensor are NaN or infinite."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Counts(NamedTuple):
+    nan: int = 0
+    posinf: int = 0
+    neginf: int = 0
+    # The largest finite magnitude.
+    max_abs: float | None = None
+
+    @property
+    def inf(self) -> int:
+        return self.posinf + self.neginf
+
+    @property
+    def bad(self) -> bool:
+        return self.nan + self.inf > 0
+
+    def json(self) -> dict[str, Any]:
+        return {name: value for name, value in self._asdict().items() if value is not None}
+
+
+def count_array(array: NDArray[Any]) -> Counts:
+    """Takes float and complex arrays, also of the narrow types that `ml_dtypes` adds to NumPy."""
+    if array.dtype.kind == "c":
+        first_infinite = np.where(np.isinf(array.real), array.real, array.imag)
+        with np.errstate(all="ignore"):
+            sizes = np.maximum(np.abs(array.real), np.abs(array.imag))
+        array = np.where(np.isnan(array), np.nan, np.where(np.isinf(array), first_infinite, sizes))
+    elif array.dtype.itemsize < 4:
+        array = array.astype(np.float32)
+    low, high = float(array.min(initial=0)), float(array.max(initial=0))
+    if -np.inf < low <= high < np.inf:
+        return Counts(max_abs=max(high, abs(low)))
+    bad = (np.isnan(array), array == np.inf, array == -np.inf)
+    nan, posinf, neginf = (int(np.count_nonzero(mask)) for mask in bad)
+    return Counts(nan, posinf, neginf, float(np.abs(array[np.isfinite(array)]).max(initial=0)))

@@ -1,0 +1,209 @@
+"""A trace in memory, as a recorder builds it."""
+
+from array import array
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nanhunt.trace.counts import Counts
+from nanhunt.trace.dtypes import DType
+from nanhunt.trace.json_numbers import to_json
+from nanhunt.trace.layout import Layout
+
+FORMAT_VERSION = 1
+NONE = -1
+
+# The file numbers leaves before results, but recorders meet them in any order. Until the graph is
+# written, results count up from 0 and leaves count down from -2.
+ValueId = int
+_FIRST_LEAF = -2
+
+_INTEGER_COLUMNS = (
+    *("op_site", "op_body", "op_forward", "op_iteration", "op_operands", "op_results"),
+    *("operand_value", "operand_layout", "operand_offset"),
+    *("result_layout", "result_offset", "result_base"),
+    *("result_nan", "result_posinf", "result_neginf"),
+)
+
+# Gives a tensor's bytes. A writer asks for one tensor at a time, and drops it before the next.
+ReadBytes = Callable[[], NDArray[np.uint8]]
+
+
+class View(NamedTuple):
+    value: ValueId
+    layout: Layout
+
+
+class Result(NamedTuple):
+    layout: Layout
+    base: ValueId | None = None
+    recorded: Counts | None = None
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    dtype: DType
+    size: int
+    read: ReadBytes
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+class Table:
+    """A list that holds each entry once."""
+
+    def __init__(self) -> None:
+        self.entries: list[Any] = []
+        self._numbers: dict[Hashable, int] = {}
+
+    def add(self, entry: Any, key: Hashable | None = None) -> int:
+        key = to_json(entry) if key is None else key
+        number = self._numbers.setdefault(key, len(self.entries))
+        if number == len(self.entries):
+            self.entries.append(entry)
+        return number
+
+
+class Graph:
+    def __init__(self) -> None:
+        self.summary: dict[str, Any] = {"format": FORMAT_VERSION}
+        self.history: list[Mapping[str, Any]] = []
+        self.frames = Table()
+        self.stacks = Table()
+        self.sites = Table()
+        self.bodies = Table()
+        self.layouts = Table()
+        self.iterations = Table()
+        self.tensors: list[StoredTensor] = []
+        self._leaves: list[dict[str, Any]] = []
+        self._inputs: list[dict[str, Any]] = []
+        self._outputs: list[dict[str, Any]] = []
+        self._stored: list[dict[str, Any]] = []
+        self._raised: dict[str, Any] | None = None
+        self._columns = {name: array("q") for name in _INTEGER_COLUMNS}
+        self._max_abs = array("d")
+
+    def add_leaf(self, dtype: DType, size: int, read: ReadBytes | None) -> ValueId:
+        """Without `read`, the leaf is memory that nothing has written."""
+        leaf: dict[str, Any] = {"dtype": dtype, "size": size}
+        if read is not None:
+            leaf["tensor"] = self._add_tensor(dtype, size, read)
+        self._leaves.append(leaf)
+        return _FIRST_LEAF - (len(self._leaves) - 1)
+
+    def add_op(
+        self,
+        site: int,
+        body: int | None,
+        operands: Sequence[View],
+        results: Sequence[Result],
+        forward: int | None = None,
+        iteration: Sequence[int] = (),
+    ) -> tuple[int, range]:
+        """Returns the op's number and the values of its results."""
+        columns = self._columns
+        number, first_value = len(columns["op_site"]), len(self._max_abs)
+        columns["op_site"].append(site)
+        columns["op_body"].append(NONE if body is None else body)
+        columns["op_forward"].append(NONE if forward is None else forward)
+        passes = tuple(iteration)
+        columns["op_iteration"].append(self.iterations.add(passes, passes) if passes else NONE)
+        columns["op_operands"].append(len(operands))
+        columns["op_results"].append(len(results))
+        for value, layout in operands:
+            columns["operand_value"].append(value)
+            columns["operand_layout"].append(self._add_layout(layout))
+            columns["operand_offset"].append(layout.offset)
+        for result in results:
+            self._add_result(result)
+            if result.recorded is not None and result.recorded.bad:
+                self.summary.setdefault("first_bad_op", number)
+        return number, range(first_value, first_value + len(results))
+
+    def store(self, value: ValueId, dtype: DType, size: int, read: ReadBytes) -> None:
+        """Keeps the real contents of a result: a pin, or the result of an opaque op."""
+        self._stored.append({"value": value, "tensor": self._add_tensor(dtype, size, read)})
+
+    def add_input(self, name: str, role: str, view: View, batch_axis: int = 0) -> None:
+        axis = {"batch_axis": batch_axis} if batch_axis else {}
+        self._inputs.append({"name": name, "role": role, "view": view, **axis})
+
+    def add_output(
+        self, name: str, role: str, view: View, recorded: Counts | None, excused: bool = False
+    ) -> None:
+        output: dict[str, Any] = {"name": name, "role": role, "view": view}
+        if recorded is not None:
+            output["recorded"] = recorded.json()
+        if excused:
+            output["excused"] = True
+        self._outputs.append(output)
+
+    def set_raised(self, op: int, error: BaseException) -> None:
+        self._raised = {"op": op, "type": type(error).__name__, "message": str(error)}
+
+    def amend(
+        self, summary: Mapping[str, Any] | None, history: Sequence[Mapping[str, Any]]
+    ) -> None:
+        """A watcher's fields replace the recorder's, but its notes are added to them."""
+        notes = [*self.summary.get("notes", ()), *(summary or {}).get("notes", ())]
+        self.summary.update(summary or {}, notes=notes)
+        self.history = list(history)
+
+    def json(self) -> dict[str, Any]:
+        """The fields that both forms of the file share."""
+        graph = {
+            "leaves": self._leaves,
+            "inputs": [self._with_view_json(entry) for entry in self._inputs],
+            "outputs": [self._with_view_json(entry) for entry in self._outputs],
+            "stored": [{**entry, "value": self._number(entry["value"])} for entry in self._stored],
+            "frames": self.frames.entries,
+            "stacks": self.stacks.entries,
+            "sites": self.sites.entries,
+            "bodies": self.bodies.entries,
+        }
+        optional = {"raised": self._raised, "history": [dict(step) for step in self.history]}
+        return graph | {name: value for name, value in optional.items() if value}
+
+    def columns(self) -> dict[str, NDArray[Any]]:
+        """The ops, with values numbered as in the file."""
+        columns: dict[str, NDArray[Any]] = {
+            name: np.array(column, np.int64) for name, column in self._columns.items()
+        }
+        for name in ("operand_value", "result_base"):
+            ids = columns[name]
+            numbers = np.where(ids >= 0, ids + len(self._leaves), _FIRST_LEAF - ids)
+            columns[name] = np.where(ids == NONE, NONE, numbers)
+        columns["result_max_abs"] = np.array(self._max_abs, np.float64)
+        return columns
+
+    def _number(self, value: ValueId) -> int:
+        return value + len(self._leaves) if value >= 0 else _FIRST_LEAF - value
+
+    def _with_view_json(self, entry: dict[str, Any]) -> dict[str, Any]:
+        value, (_, shape, strides, offset) = entry["view"]
+        view = {"value": self._number(value), "shape": shape, "strides": strides, "offset": offset}
+        return {**entry, "view": view}
+
+    def _add_tensor(self, dtype: DType, size: int, read: ReadBytes) -> int:
+        self.tensors.append(StoredTensor(dtype, size, read))
+        return len(self.tensors) - 1
+
+    def _add_layout(self, layout: Layout) -> int:
+        entry = {"dtype": layout.dtype, "shape": layout.shape, "strides": layout.strides}
+        return self.layouts.add(entry, layout[:3])
+
+    def _add_result(self, result: Result) -> None:
+        columns = self._columns
+        counts = result.recorded or Counts(NONE, NONE, NONE)
+        columns["result_layout"].append(self._add_layout(result.layout))
+        columns["result_offset"].append(result.layout.offset)
+        columns["result_base"].append(NONE if result.base is None else result.base)
+        columns["result_nan"].append(counts.nan)
+        columns["result_posinf"].append(counts.posinf)
+        columns["result_neginf"].append(counts.neginf)
+        self._max_abs.append(NONE if counts.max_abs is None else counts.max_abs)

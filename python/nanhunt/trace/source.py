@@ -1,0 +1,133 @@
+"""Python stacks: captured cheaply for every op, and described only when a trace is written."""
+
+import itertools
+import linecache
+import os
+import site
+import sysconfig
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any
+
+# Innermost first: the identity of a code object, then the offset of its instruction, and so on.
+Stack = tuple[int, ...]
+
+_OWN_FOLDER = str(Path(__file__).parent.parent) + os.sep
+_MAX_FRAMES = 96
+
+
+@cache
+def _library_folders() -> tuple[str, ...]:
+    folders = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib", "scripts")]
+    folders += [*site.getsitepackages(), site.getusersitepackages(), _OWN_FOLDER]
+    return tuple(os.path.join(os.path.realpath(folder), "") for folder in folders)
+
+
+@cache
+def is_user_file(file: str, framework_folder: str | None = None) -> bool:
+    if file.startswith("<"):
+        # Notebook cells, `python -c` and the prompt are the user's; frozen modules are not.
+        return not file.startswith("<frozen")
+    if framework_folder is not None and file.startswith(framework_folder):
+        return False
+    path = os.path.realpath(file)
+    installed = {"site-packages", "dist-packages"}.intersection(Path(path).parts)
+    return not installed and not path.startswith(_library_folders())
+
+
+class StackTable:
+    """Captures stacks, leaving out nanhunt's frames and the files that `is_plumbing` names."""
+
+    def __init__(self, framework_folder: str, is_plumbing: Callable[[str], bool]) -> None:
+        self._framework_folder = framework_folder
+        self._is_plumbing = is_plumbing
+        # Keyed by identity, because hashing a code object reads all of it.
+        self._codes: dict[int, CodeType] = {}
+        self._shown: dict[int, bool] = {}
+        self._stacks: dict[Stack, Stack] = {}
+
+    def capture(self, frame: FrameType | None, stop: FrameType | None = None) -> Stack:
+        """The frames from `frame` outward, up to but not including `stop`."""
+        entries: list[int] = []
+        while frame is not None and frame is not stop:
+            key = id(frame.f_code)
+            shown = self._shown.get(key)
+            if shown is None:
+                shown = self._meet(frame.f_code)
+            if shown:
+                entries += (key, frame.f_lasti)
+            frame = frame.f_back
+        stack = tuple(entries[: 2 * _MAX_FRAMES])
+        return self._stacks.setdefault(stack, stack)
+
+    def _meet(self, code: CodeType) -> bool:
+        file = code.co_filename
+        self._codes[id(code)] = code
+        self._shown[id(code)] = not (file.startswith(_OWN_FOLDER) or self._is_plumbing(file))
+        return self._shown[id(code)]
+
+    def files(self, stack: Stack) -> list[str]:
+        return [self._codes[key].co_filename for key in stack[::2]]
+
+    def functions(self, stack: Stack) -> list[str]:
+        return [self._codes[key].co_name for key in stack[::2]]
+
+    def mentions(self, stack: Stack, words: frozenset[str]) -> bool:
+        """Whether a function on the stack uses one of the words, as a name or a string."""
+        codes = (self._codes[key] for key in stack[::2])
+        used = (word for code in codes for word in (*code.co_names, *code.co_consts))
+        return any(isinstance(word, str) and word in words for word in used)
+
+    def describe(self, key: int, instruction: int) -> dict[str, Any]:
+        """One entry of the trace's `frames`."""
+        code = self._codes[key]
+        line, end_line, begin, end = _position(code, instruction)
+        frame = describe_line(code.co_filename, line, code.co_name, self._framework_folder)
+        if "code" in frame:
+            length = len(frame["code"].encode(errors="replace"))
+            end = end if end_line == line else length
+            if begin is not None and end is not None and begin < end <= length:
+                frame["columns"] = [begin, end]
+        return frame
+
+
+def describe_line(
+    file: str, line: int, function: str, framework_folder: str | None = None
+) -> dict[str, Any]:
+    """One entry of the trace's `frames`, without columns."""
+    frame: dict[str, Any] = {
+        "file": os.path.abspath(file) if os.path.exists(file) else file,
+        "line": line,
+        "function": function,
+    }
+    # Notebooks register their cells with linecache.
+    text = linecache.getline(file, line).rstrip()
+    if text:
+        frame["code"] = text
+    if not is_user_file(file, framework_folder):
+        frame["user"] = False
+    return frame
+
+
+def _position(code: CodeType, instruction: int) -> tuple[int, int | None, int | None, int | None]:
+    """The first line, last line, first column and end column of an instruction."""
+    if hasattr(code, "co_positions"):
+        positions = itertools.islice(code.co_positions(), max(instruction, 0) // 2, None)
+        line, end_line, begin, end = next(positions)
+        return line or code.co_firstlineno, end_line, begin, end
+    for start, stop, line in code.co_lines():
+        if start <= instruction < stop and line is not None:
+            return line, None, None, None
+    return code.co_firstlineno, None, None, None
+
+
+def user_variables(frame: FrameType | None) -> list[tuple[str, Any]]:
+    """The variables that the user's code can see from `frame` outward, innermost first."""
+    variables: list[tuple[str, Any]] = []
+    while frame is not None:
+        if is_user_file(frame.f_code.co_filename):
+            variables += [*frame.f_locals.items(), *frame.f_globals.items()]
+        frame = frame.f_back
+    return [(name, value) for name, value in variables if not str(name).startswith(("_", "@"))]

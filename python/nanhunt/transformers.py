@@ -1,0 +1,136 @@
+"""`nanhunt.watch` as a callback for the Trainer of Hugging Face's transformers."""
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from transformers import Trainer, TrainerCallback
+
+from nanhunt.launch.session import is_under_record
+from nanhunt.messages import warn
+from nanhunt.torch import make_adapter
+from nanhunt.watching.adapter import Call
+from nanhunt.watching.function import finish_with
+from nanhunt.watching.options import WatchOptions
+from nanhunt.watching.ranks.watcher import make_watcher
+
+
+class Watch(TrainerCallback):
+    """Takes the options of `nanhunt.watch`. A step is one update, with all its batches.
+
+    Its number is the Trainer's `global_step` when it begins.
+    """
+
+    def __init__(self, **options: Any) -> None:
+        self._options = WatchOptions(**options)
+        self._training: _Training | None = None
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._stop()
+        if is_under_record():
+            return
+        trainer = _calling_trainer(sys._getframe())
+        if trainer is None or not hasattr(trainer, "get_batch_samples"):
+            warn("nanhunt cannot watch this training: it needs the Trainer of transformers 4.46+")
+            return
+        self._training = _Training(trainer, self._options)
+        finish_with(self, self._training.watcher)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._training is not None:
+            self._training.end_step()
+            if control.should_save:
+                self._training.watcher.finish(everywhere=True)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._training is not None:
+            self._training.end_step()
+            self._training.watcher.finish(everywhere=True)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._stop()
+
+    def _stop(self) -> None:
+        training, self._training = self._training, None
+        if training is not None:
+            training.unwrap.close()
+            training.watcher.close()
+
+
+class _Training:
+    """The Trainer has no function that makes a whole step, so `_repeat` stands in for one."""
+
+    def __init__(self, trainer: Any, options: WatchOptions) -> None:
+        scaler = getattr(trainer.accelerator, "scaler", None)
+        state = [*options.state, trainer.model, trainer.optimizer, trainer.lr_scheduler, scaler]
+        self._options = dataclasses.replace(
+            options, state=[*state, trainer.model_wrapped, trainer.state]
+        )
+        adapter = make_adapter(self._repeat, self._options)
+        adapter.records_live = False
+        self.watcher = make_watcher(adapter, self._options)
+        self.unwrap = contextlib.ExitStack()
+        self._trainer = trainer
+        self._waiting: tuple[Any, Any] | None = None
+        self._is_open = False
+        self._get_batches = self._wrap("get_batch_samples", self._note_batches)
+        self._training_step = self._wrap("training_step", self._run_batch)
+
+    def end_step(self, error: BaseException | None = None) -> None:
+        if self._is_open:
+            self._is_open = False
+            # Skipping a step does not take back its count, or the training would never end.
+            counts = self._trainer.state.global_step, self._trainer.state.epoch
+            try:
+                self.watcher.end(error=error)
+            finally:
+                self._trainer.state.global_step, self._trainer.state.epoch = counts
+
+    def _wrap(self, name: str, wrapper: Callable[..., Any]) -> Callable[..., Any]:
+        trainer, original = self._trainer, getattr(self._trainer, name)
+        if name in vars(trainer):
+            self.unwrap.callback(setattr, trainer, name, original)
+        else:
+            self.unwrap.callback(delattr, trainer, name)
+        setattr(trainer, name, wrapper)
+        return original
+
+    def _note_batches(self, *args: Any, **kwargs: Any) -> Any:
+        self._waiting = self._get_batches(*args, **kwargs)
+        return self._waiting
+
+    def _run_batch(self, *args: Any, **kwargs: Any) -> Any:
+        waiting, self._waiting = self._waiting, None
+        if waiting is not None:
+            number = self._options.first_step + self._trainer.state.global_step
+            self.watcher.begin(Call(self._repeat, tuple(waiting)), number)
+            self._is_open = True
+        try:
+            return self._training_step(*args, **kwargs)
+        except BaseException as error:
+            self.end_step(error)
+            raise
+
+    def _repeat(self, batches: list[Any], item_count: Any) -> None:
+        trainer = self._trainer
+        model, accelerator = trainer.model_wrapped, trainer.accelerator
+        trainer.current_gradient_accumulation_steps = len(batches)
+        for number, batch in enumerate(batches, start=1):
+            accelerator.gradient_state._set_sync_gradients(number == len(batches))
+            self._training_step(model, batch, item_count)
+        if trainer.args.max_grad_norm:
+            accelerator.clip_grad_norm_(model.parameters(), trainer.args.max_grad_norm)
+        trainer.optimizer.step()
+        model.zero_grad()
+
+
+def _calling_trainer(frame: FrameType | None) -> Any:
+    """Callbacks are not told their Trainer."""
+    while frame is not None:
+        if isinstance(caller := frame.f_locals.get("self"), Trainer):
+            return caller
+        frame = frame.f_back
+    return None

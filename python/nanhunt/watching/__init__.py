@@ -1,0 +1,1 @@
+"""The policy of `nanhunt.watch`, which all frameworks share. `docs/watch.md` describes it."""

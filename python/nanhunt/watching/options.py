@@ -1,0 +1,60 @@
+"""The options that `watch` and the callbacks share."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+_ON_FAILURE = ("raise", "skip", "continue")
+
+
+@dataclass(frozen=True)
+class WatchOptions:
+    path: str | os.PathLike[str] = "nanhunt-traces"
+    on_failure: Literal["raise", "skip", "continue"] = "raise"
+    keep_every: int | None = None
+    max_traces: int = 100
+    first_step: int = 0
+    snapshot_every: int | Literal["auto"] = "auto"
+    state: Sequence[Any] = ()
+    # The limit on the diagnosis that is made inside the run. 0 makes none.
+    diagnosis_seconds: float = 60
+    # Which ranks write their tensors. The others write an outline.
+    keep_tensors: Literal["all", "origin"] = "all"
+    # The longest that one rank waits for another, in seconds.
+    rank_timeout: float = 60
+
+    def __post_init__(self) -> None:
+        if self.on_failure not in _ON_FAILURE:
+            raise ValueError(f"on_failure must be one of {_ON_FAILURE}, not {self.on_failure!r}")
+        if self.keep_tensors not in ("all", "origin"):
+            raise ValueError(f"keep_tensors must be 'all' or 'origin', not {self.keep_tensors!r}")
+        if not (isinstance(self.rank_timeout, int | float) and 0 < self.rank_timeout < 1e6):
+            raise ValueError(f"rank_timeout must be a number of seconds, not {self.rank_timeout!r}")
+        _require_integer("max_traces", self.max_traces, least=0)
+        _require_integer("first_step", self.first_step, least=0)
+        if self.keep_every is not None:
+            _require_integer("keep_every", self.keep_every, least=1)
+        if self.snapshot_every != "auto":
+            _require_integer("snapshot_every", self.snapshot_every, least=0)
+        if not isinstance(self.state, list | tuple):
+            object.__setattr__(self, "state", (self.state,))
+        # The training may change its directory.
+        object.__setattr__(self, "path", os.path.abspath(self.path))
+
+    @property
+    def copies_parameters(self) -> bool:
+        return self.snapshot_every != 0
+
+    @property
+    def is_prompt(self) -> bool:
+        """Whether each step has its own snapshot, and is judged before the next begins."""
+        return self.on_failure == "skip" or not self.copies_parameters
+
+    def keeps(self, step: int) -> bool:
+        return self.keep_every is not None and step % self.keep_every == 0
+
+
+def _require_integer(name: str, value: Any, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}")

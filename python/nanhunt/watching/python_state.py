@@ -1,0 +1,159 @@
+"""The state of a step that no framework owns: variables, and random generators."""
+
+import copy
+import functools
+import operator
+import pickle
+import random
+import types
+from collections import deque
+from collections.abc import Callable, Iterable, MutableMapping
+from itertools import compress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nanhunt.watching.reach import SCALARS, Reach
+
+_ABSENT = object()
+# A short list is a box for a counter or a hidden state. A longer one is data, or a log.
+_MAX_BOX_ITEMS = 8
+
+
+class _Accessor(NamedTuple):
+    get: Callable[[], Any]
+    set: Callable[[Any], Any]
+
+
+class SavedPython(NamedTuple):
+    variables: list[Any]
+    others: list[Any]
+    generators: tuple[Any, Any] | None = None
+
+
+class PythonState:
+    """Variables are saved by reference. What is appended to a list stays, as a side effect."""
+
+    def __init__(self, reach: Reach, named: Iterable[Any]) -> None:
+        self._holders: list[dict[Any, Any]] = []
+        self._keys: list[Any] = []
+        self._defaults: list[Any] = []
+        self._tracked: set[tuple[int, Any]] = set()
+        self._cells = list(map(_cell_accessor, reach.cells))
+        self._last: list[Any] = []
+        self._accessors: list[_Accessor] = []
+        # Saving the global generators is most of the work, and few steps draw from them.
+        self.draws = "random" in reach.words
+        for holder, key in reach.variables:
+            self.track(holder, [key])
+        self._accessors += [_box_accessor(box) for box in reach.lists if _is_box(box)]
+        generators = reach.instances((random.Random, np.random.RandomState, np.random.Generator))
+        for item in (*generators, *named):
+            if not isinstance(item, random.SystemRandom):
+                self.track_object(item)
+
+    def track(self, holder: dict[Any, Any], keys: Iterable[Any]) -> None:
+        """Saves these entries of a dict, or of an object's `vars`, before every step."""
+        for key in keys:
+            is_code = isinstance(dict.get(holder, key), types.ModuleType | type)
+            if not is_code and (id(holder), key) not in self._tracked:
+                self._tracked.add((id(holder), key))
+                self._holders.append(holder)
+                self._keys.append(key)
+                self._defaults.append(_ABSENT)
+
+    def track_scalars(self, item: Any) -> None:
+        attributes = vars(item)
+        self.track(attributes, [key for key, value in attributes.items() if type(value) in SCALARS])
+
+    def track_object(self, item: Any) -> None:
+        """A generator, a container, a NumPy array, or the scalar attributes of anything else."""
+        for getter, setter in (("get_state", "set_state"), ("getstate", "setstate")):
+            if hasattr(type(item), getter) and hasattr(type(item), setter):
+                self._accessors.append(_Accessor(getattr(item, getter), getattr(item, setter)))
+                return
+        if isinstance(item, np.random.Generator):
+            self._accessors.append(_attribute_accessor(item.bit_generator, "state"))
+        elif isinstance(item, np.ndarray):
+            self._accessors.append(_Accessor(item.copy, functools.partial(np.copyto, item)))
+        elif isinstance(item, list | deque | set | dict):
+            refill = functools.partial(_refill, item)
+            self._accessors.append(_Accessor(functools.partial(copy.copy, item), refill))
+        elif hasattr(item, "__dict__"):
+            self.track_scalars(item)
+
+    def save(self, with_generators: bool = True) -> SavedPython:
+        variables = [cell.get() for cell in self._cells]
+        variables += map(dict.get, self._holders, self._keys, self._defaults)
+        others = [accessor.get() for accessor in self._accessors]
+        return SavedPython(
+            variables, others, _generators() if with_generators or self.draws else None
+        )
+
+    def note_draws(self, before: SavedPython) -> None:
+        """Looks whether the step that has just ended drew from the global generators."""
+        if before.generators is not None and not self.draws:
+            self.draws = pickle.dumps(before.generators) != pickle.dumps(_generators())
+
+    def news_in(self, saved: SavedPython) -> list[Any]:
+        """The objects that variables were bound to since this was last asked."""
+        last, self._last = self._last, saved.variables
+        changed = compress(saved.variables, map(operator.is_not, saved.variables, last))
+        return [value for value in changed if type(value) not in SCALARS]
+
+    def load(self, saved: SavedPython) -> None:
+        for cell, value in zip(self._cells, saved.variables, strict=False):
+            cell.set(value)
+        variables = saved.variables[len(self._cells) :]
+        for holder, key, value in zip(self._holders, self._keys, variables, strict=False):
+            if value is _ABSENT:
+                holder.pop(key, None)
+            elif dict.get(holder, key, _ABSENT) is not value:
+                holder[key] = value
+        for accessor, value in zip(self._accessors, saved.others, strict=False):
+            accessor.set(value)
+        if saved.generators is not None:
+            random.setstate(saved.generators[0])
+            np.random.set_state(saved.generators[1])
+
+
+def _generators() -> tuple[Any, Any]:
+    return random.getstate(), np.random.get_state(legacy=False)
+
+
+def _attribute_accessor(item: Any, name: str) -> _Accessor:
+    return _Accessor(functools.partial(getattr, item, name), functools.partial(setattr, item, name))
+
+
+def _cell_accessor(cell: types.CellType) -> _Accessor:
+    def get() -> Any:
+        try:
+            return cell.cell_contents
+        except ValueError:
+            return _ABSENT
+
+    def put(value: Any) -> None:
+        if value is not _ABSENT:
+            cell.cell_contents = value
+
+    return _Accessor(get, put)
+
+
+def _is_box(items: list[Any]) -> bool:
+    return 0 < len(items) <= _MAX_BOX_ITEMS
+
+
+def _box_accessor(box: list[Any]) -> _Accessor:
+    def put(items: list[Any]) -> None:
+        if len(items) == len(box):
+            box[: len(items)] = items
+
+    return _Accessor(lambda: box[:_MAX_BOX_ITEMS], put)
+
+
+def _refill(container: Any, contents: Any) -> None:
+    container.clear()
+    if isinstance(container, MutableMapping | set):
+        container.update(contents)
+    else:
+        container.extend(contents)

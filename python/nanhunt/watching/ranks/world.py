@@ -1,0 +1,48 @@
+"""What the agreement between ranks needs from a framework."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from nanhunt.recorder import Writable
+
+
+class World(Protocol):
+    rank: int
+    size: int
+    # Keys and values that all ranks share, with the methods of `torch.distributed.Store`.
+    store: Any
+
+    def devices(self) -> str: ...
+
+    def has_lost_peer(self, error: BaseException | None) -> bool:
+        """Whether the error only says that another rank did not take part in a collective."""
+
+    def before_shutdown(self, callback: Callable[[], None]) -> None:
+        """Calls it, once however often given, whenever the program ends its communication."""
+
+    def hang_up(self) -> None:
+        """Frees the ranks that wait for this one in a collective. The training cannot go on."""
+
+    def connect(self, name: str, seconds: float) -> None:
+        """Opens the connections for a re-run, in place of any earlier. All ranks must call it."""
+
+    def abandon_step(self) -> None:
+        """Like `hang_up`, for the re-run's connections."""
+
+    def disconnect(self) -> None: ...
+
+    def recover(self, everywhere: bool) -> None:
+        """Clears what an unfinished step left. `everywhere` says that all ranks do so now."""
+
+    def together(self, seconds: float) -> AbstractContextManager[None]:
+        """For a step that all ranks run again. No collective in it waits longer than `seconds`."""
+
+    def alone(self) -> AbstractContextManager[None]:
+        """For a step that only this rank runs again. A collective that it needs will raise."""
+
+    def is_origin(self, trace: Writable) -> bool:
+        """Whether the recorded step failed by more than what it received."""
+
+    def outline(self, trace: Writable | None) -> Writable:
+        """A trace of the collectives alone."""

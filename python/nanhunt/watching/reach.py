@@ -1,0 +1,187 @@
+"""Finds the objects that a step can reach from its function and arguments.
+
+A search of the whole heap would also find models that have nothing to do with the step.
+"""
+
+import argparse
+import functools
+import sys
+import types
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+from nanhunt.frameworks import Framework, framework_of
+from nanhunt.trace.source import is_user_file
+
+SCALARS = (bool, int, float, complex, str, bytes, type(None))
+_NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
+_MAX_OBJECTS = 20_000
+_MAX_DEPTH = 12
+# A longer container is taken for data, of which the first items are sample enough.
+_MAX_ITEMS = 256
+# Where the wrappers of compilers and decorators keep their function.
+_WRAPPED = ("__wrapped__", "_python_function", "_torchdynamo_orig_callable", "_orig_mod")
+
+
+def is_user_module(module: Any) -> bool:
+    file = getattr(module, "__dict__", {}).get("__file__")
+    return is_user_file(file) if file else getattr(module, "__name__", "") == "__main__"
+
+
+@functools.lru_cache(maxsize=4096)
+def _classify(kind: type) -> tuple[bool, Framework | None]:
+    """Whether the user wrote the class, and the framework that it derives from."""
+    owners = (framework_of(str(base.__module__)) for base in kind.__mro__)
+    module = sys.modules.get(str(kind.__module__))
+    # A module that was run from a file by `runpy` or `importlib` is not listed.
+    written = is_user_module(module) if module else _has_user_methods(kind)
+    return written, next(filter(None, owners), None)
+
+
+def _has_user_methods(kind: type) -> bool:
+    functions = (item for item in vars(kind).values() if isinstance(item, types.FunctionType))
+    return any(is_user_file(function.__code__.co_filename) for function in functions)
+
+
+def names_in(code: types.CodeType) -> set[str]:
+    inner = (names_in(item) for item in code.co_consts if isinstance(item, types.CodeType))
+    return set(code.co_names).union(*inner)
+
+
+def _attributes(item: Any) -> dict[str, Any]:
+    """Without running any code of the object's."""
+    try:
+        attributes = object.__getattribute__(item, "__dict__")
+    except (AttributeError, TypeError):
+        return {}
+    return attributes if isinstance(attributes, dict) else {}
+
+
+class Reach:
+    def __init__(self, function: Any, arguments: Iterable[Any], state: Iterable[Any]) -> None:
+        # Everything but scalars, code and containers, nearest first.
+        self.objects: list[Any] = []
+        # The variables that the user's code can assign: globals, attributes, items and cells.
+        self.variables: list[tuple[dict[Any, Any], Any]] = []
+        self.cells: list[types.CellType] = []
+        self.lists: list[list[Any]] = []
+        # The global and attribute names that the user's code mentions.
+        self.words: set[str] = set()
+        self.votes: Counter[Framework] = Counter()
+        self._seen: dict[int, Any] = {}
+        self._waiting: deque[tuple[Any, int]] = deque()
+        self._add([function, *state, *_leaves(arguments)], 0)
+        while self._waiting:
+            item, depth = self._waiting.popleft()
+            if depth < _MAX_DEPTH:
+                self._add(self._visit(item), depth + 1)
+
+    def instances(self, kind: Any) -> list[Any]:
+        return [item for item in self.objects if issubclass(type(item), kind)]
+
+    def _add(self, items: Iterable[Any], depth: int) -> None:
+        for item in items:
+            is_new = type(item) not in SCALARS and id(item) not in self._seen
+            if is_new and len(self._seen) < _MAX_OBJECTS:
+                self._seen[id(item)] = item
+                self._waiting.append((item, depth))
+
+    def _visit(self, item: Any) -> Iterable[Any]:
+        kind: Any = type(item)
+        if kind is types.FunctionType:
+            return list(self._visit_function(item))
+        if kind is types.MethodType:
+            return item.__self__, item.__func__
+        if issubclass(kind, functools.partial):
+            return item.func, *item.args, *item.keywords.values()
+        if issubclass(kind, types.ModuleType):
+            self._vote(framework_of(_attributes(item).get("__name__", "")), 1)
+            return ()
+        if issubclass(kind, type):
+            return self._visit_class(item)
+        if issubclass(kind, dict):
+            keys = list(islice(dict.keys(item), _MAX_ITEMS))
+            return [*self._track(item, keys), *_attributes(item).values()]
+        if kind in (list, set, deque) or issubclass(kind, tuple):
+            if kind is list:
+                self.lists.append(item)
+            return list(islice(item, _MAX_ITEMS))
+        return self._visit_object(item)
+
+    def _visit_function(self, function: types.FunctionType) -> Iterator[Any]:
+        is_users = is_user_file(function.__code__.co_filename)
+        yield vars(function).get("__wrapped__")
+        for cell in function.__closure__ or ():
+            try:
+                yield cell.cell_contents
+            except ValueError:
+                continue
+            if is_users:
+                self.cells.append(cell)
+        if not is_users:
+            self._vote(framework_of(function.__module__ or ""), 1)
+            return
+        names = sorted(names_in(function.__code__))
+        self.words.update(names)
+        yield from (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+        for value in self._track(function.__globals__, names):
+            yield value
+            if type(value) is types.ModuleType and is_user_module(value):
+                yield from self._track(vars(value), names)
+
+    def _visit_class(self, kind: type) -> list[Any]:
+        written = [base for base in kind.__mro__ if _classify(base)[0]]
+        members = [member for base in written for member in vars(base).values()]
+        plain = (types.FunctionType, staticmethod, classmethod)
+        return [getattr(member, "__func__", member) for member in members if type(member) in plain]
+
+    def _visit_object(self, item: Any) -> list[Any]:
+        kind: type = type(item)
+        self.objects.append(item)
+        is_users, framework = _classify(kind)
+        attributes = _attributes(item)
+        if framework is not None:
+            # A compiled function or a model says more than a tensor, which a loader may have made.
+            self._vote(framework, 10_000 if callable(item) else 10)
+            # Its private attributes are the adapter's business.
+            public = [name for name in attributes if is_users and not name.startswith("_")]
+            inner = [attributes.get(name) for name in _WRAPPED]
+            children = attributes.get("_modules")
+            inner += children.values() if isinstance(children, dict) else ()
+            return [kind, *inner, *self._track(attributes, public)]
+        if is_users or kind in _NAMESPACES:
+            return [kind, *self._track(attributes, list(attributes))]
+        if str(kind.__module__).partition(".")[0] in sys.stdlib_module_names:
+            return [attributes.get("__wrapped__")]
+        # A library's object may hold the model, but its bookkeeping is not ours to rewind.
+        return list(_leaves(attributes.values()))
+
+    def _track(self, holder: dict[Any, Any], keys: Iterable[Any]) -> list[Any]:
+        present = [key for key in keys if dict.__contains__(holder, key)]
+        self.variables += [(holder, key) for key in present]
+        return [dict.__getitem__(holder, key) for key in present]
+
+    def _vote(self, framework: Framework | None, weight: int) -> None:
+        if framework is not None:
+            self.votes[framework] += weight
+
+
+def _leaves(items: Iterable[Any], depth: int = 0) -> Iterator[Any]:
+    """Looks through containers, so that they are not taken for the user's variables."""
+    for item in islice(items, _MAX_ITEMS):
+        if not issubclass(type(item), dict | list | tuple):
+            yield item
+        elif depth < 4:
+            yield from _leaves(dict.values(item) if isinstance(item, dict) else item, depth + 1)
+
+
+def bytes_in(value: Any) -> int:
+    """The size of the arrays in nested containers."""
+    sizes = (getattr(leaf, "nbytes", 0) for leaf in _leaves([value]) if _is_array(leaf))
+    return sum(size for size in sizes if isinstance(size, int))
+
+
+def _is_array(item: Any) -> bool:
+    return hasattr(type(item), "nbytes") and not getattr(item, "is_sparse", False)
