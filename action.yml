@@ -1,0 +1,53 @@
+name: nanhunt
+description: Explains a training run that went NaN, or audits a healthy one, from its traces.
+
+inputs:
+  command:
+    description: bisect, to explain a failed run, or audit, to look for traps in a healthy one.
+    default: bisect
+  traces:
+    description: Traces or folders of them, one on each line.
+    default: nanhunt-traces
+  baseline:
+    description: For audit, the file of accepted traps.
+    default: ""
+  allow-empty:
+    description: Pass if there is no trace, as when the run failed for another reason.
+    default: "true"
+  fail-on-finding:
+    description: Fail the step if the verdict is found or inconclusive.
+    default: "true"
+  report-folder:
+    description: Where to write nanhunt.html, nanhunt.json, nanhunt.sarif and nanhunt.xml.
+    default: nanhunt-report
+  artifact-name:
+    description: The name under which to upload that folder. Empty for no upload.
+    default: nanhunt-report
+
+outputs:
+  verdict:
+    description: clean, found or inconclusive.
+    value: ${{ steps.nanhunt.outputs.verdict }}
+  sarif:
+    description: The path of the SARIF report.
+    value: ${{ steps.nanhunt.outputs.sarif }}
+
+runs:
+  using: composite
+  steps:
+    # The inputs go through the environment, so that none is read as shell code.
+    - id: nanhunt
+      shell: bash
+      run: bash "$GITHUB_ACTION_PATH/action/run.sh"
+      env:
+        INPUT_COMMAND: ${{ inputs.command }}
+        INPUT_TRACES: ${{ inputs.traces }}
+        INPUT_BASELINE: ${{ inputs.baseline }}
+        INPUT_ALLOW_EMPTY: ${{ inputs.allow-empty }}
+        INPUT_FAIL_ON_FINDING: ${{ inputs.fail-on-finding }}
+        INPUT_REPORT_FOLDER: ${{ inputs.report-folder }}
+    - if: always() && steps.nanhunt.outputs.verdict != '' && inputs.artifact-name != ''
+      uses: actions/upload-artifact@v4
+      with:
+        name: ${{ inputs.artifact-name }}
+        path: ${{ inputs.report-folder }}
