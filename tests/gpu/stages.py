@@ -1,0 +1,170 @@
+"""The stages of run.py that need PyTorch. Usage: stages.py STAGE TORCH_DEVICE
+
+A stage prints one line for each result, and exits 1 if one of them failed.
+"""
+
+import contextlib
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import time
+import traceback
+from pathlib import Path
+
+import numpy as np
+import torch
+import trainings
+
+import nanhunt
+
+BUNDLE = Path(__file__).resolve().parent
+# On a GPU a bad index ends the process, and the poor kernel is installed for the CPU.
+RECORDED_ON_THE_CPU = ("index-out-of-range", "label-out-of-range", "kernel-mismatch", "unknown")
+TARGET = 1.5
+
+
+def report_of(*words):
+    done = subprocess.run(["nanhunt", *words, "--format", "json"], capture_output=True, text=True)
+    assert done.returncode in (0, 1, 3), done.stderr
+    return json.loads(done.stdout)
+
+
+def record(training):
+    with nanhunt.record("trace.h5") as trace:
+        trace.input("batch", training.batch)
+        training.step()
+
+
+def expect_cause(cause):
+    for device in ("cpu", "cuda"):
+        report = report_of("bisect", "--device", device)
+        assert [finding["cause"] for finding in report["findings"]] == [cause], (device, report)
+        assert report["findings"][0]["confirmed"] is not False, (device, report)
+
+
+def gradient_error(training, folder):
+    pairs = [
+        (np.load(f"{folder}/grad.{name}.npy"), parameter.grad.cpu().double().numpy())
+        for name, parameter in training.model.named_parameters()
+    ]
+    squares = sum(np.square(got - want).sum() for got, want in pairs)
+    return np.sqrt(squares / sum(np.square(want).sum() for _, want in pairs))
+
+
+def check_training(name, device):
+    training = trainings.TRAININGS[name](device)
+    training.step()
+    record(training)
+    errors = []
+    for first, second in (("cpu", "cuda"), ("cuda", "cpu")):
+        report = report_of("replay", "--device", first, "--compare", second, "--save", first)
+        assert report["verdict"] == "clean" and report["reproduced"], report
+        assert report["comparison"]["agree"], report["comparison"]
+        assert not report["opaque_ops"] and not report["host_ops"], report
+        errors.append(gradient_error(training, first))
+    assert max(errors) < training.tolerance, errors
+    trainings.add_unsafe_where(training)
+    record(training)
+    expect_cause("unsafe-where")
+    return "gradients are {:.1e} off on the CPU and {:.1e} on CUDA".format(*errors)
+
+
+def check_cause(cause, device):
+    page = (BUNDLE / "docs" / "causes" / f"{cause}.md").read_text()
+    script = Path("example.py").resolve()
+    script.write_text(re.search(r"## Example\n\n```python\n(.*?)```", page, re.DOTALL).group(1))
+    device = "cpu" if cause in RECORDED_ON_THE_CPU else device
+    variables = {"__name__": "example"}
+    try:
+        with contextlib.nullcontext() if device == "cpu" else torch.device(device):
+            exec(compile(script.read_text(), script, "exec"), variables)
+    except Exception as error:
+        print(f"      the example raised {error!r:.150}")
+    variables.clear()
+    expect_cause(cause)
+    return f"recorded on {device}"
+
+
+def seconds_per_call(work, device, calls):
+    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    wait()
+    start = time.perf_counter()
+    for _ in range(calls):
+        work()
+    wait()
+    return (time.perf_counter() - start) / calls
+
+
+def gpt2(device):
+    if device == "cpu":
+        return trainings.small_language()(device), 2
+    return trainings.language(device, (4, 256)), 20
+
+
+def time_replay(device):
+    training, calls = gpt2(device)
+    seconds_per_call(training.step, device, 3)
+    eager = statistics.median(seconds_per_call(training.step, device, calls) for _ in range(3))
+    record(training)
+    start = time.perf_counter()
+    report = report_of("replay", "--device", "cuda")
+    whole = time.perf_counter() - start
+    assert report["reproduced"] and not report["opaque_ops"] and not report["host_ops"], report
+    step = float(subprocess.check_output(["replay_timer", "trace.h5", "cuda", str(calls)]))
+    Path("trace.h5").unlink()
+    return (
+        f"eager {eager * 1e3:.1f} ms; replay with its inputs on the device {step * 1e3:.1f} ms, "
+        f"{step / eager:.2f}x, {'within' if step <= TARGET * eager else 'beyond'} the target of "
+        f"{TARGET}x; the whole command {whole:.2f} s"
+    )
+
+
+def time_watch(device):
+    (plain, calls), (watched, _) = gpt2(device), gpt2(device)
+    steps = plain.step, nanhunt.watch(watched.step)
+    rounds = [[seconds_per_call(step, device, calls) for step in steps] for _ in range(6)]
+    without, with_watch = map(statistics.median, zip(*rounds[1:], strict=True))
+    trainings.add_unsafe_where(watched)
+    try:
+        seconds_per_call(steps[1], device, 3 * calls)
+    except nanhunt.NonFiniteError as error:
+        report = report_of("bisect", str(error.trace), "--device", "cuda")
+        assert report["findings"][0]["cause"] == "unsafe-where", report
+    else:
+        raise AssertionError("watch missed the fault")
+    return (
+        f"{without * 1e3:.1f} ms without, {with_watch * 1e3:.1f} ms with, "
+        f"{with_watch / without:.3f}x; it caught a planted fault"
+    )
+
+
+def checks_of(stage):
+    """By name: a function, and what it takes before the device."""
+    if stage == "trainings":
+        return {name: (check_training, name) for name in trainings.TRAININGS}
+    if stage == "causes":
+        pages = sorted((BUNDLE / "docs" / "causes").glob("*.md"))
+        return {page.stem: (check_cause, page.stem) for page in pages}
+    return {"GPT-2": ({"replay-time": time_replay, "watch-time": time_watch}[stage],)}
+
+
+def main(stage, device):
+    failed = False
+    start = Path.cwd()
+    for number, (name, (check, *args)) in enumerate(checks_of(stage).items()):
+        (start / str(number)).mkdir()
+        os.chdir(start / str(number))
+        torch.manual_seed(0)
+        try:
+            print(f"ok    {name}: {check(*args, device)}", flush=True)
+        except Exception:
+            failed = True
+            print(f"FAIL  {name}, in folder {number}\n{traceback.format_exc()[-3000:]}", flush=True)
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,38 @@
+"""Shared by the tests of TensorFlow and Keras."""
+
+import json
+
+import numpy as np
+import tensorflow as tf
+
+import nanhunt
+from helpers import read_graph
+
+
+def recording(path):
+    return nanhunt.record(path, framework="tensorflow")
+
+
+def normal(*shape, seed=0, dtype="float32"):
+    return tf.constant(np.random.default_rng([seed, *shape]).normal(size=shape).astype(dtype))
+
+
+def ops_of(path):
+    """The ops of a trace in the text form, each with its site's fields and its user's line."""
+    trace = json.loads(path.read_text())
+    ops = []
+    for op in trace["ops"]:
+        site = trace["sites"][op["site"]]
+        frames = [trace["frames"][number] for number in trace["stacks"][site["stack"]]]
+        line = next((frame["line"] for frame in frames if frame.get("user", True)), None)
+        ops.append({**op, **site, "line": line})
+    return ops
+
+
+def names_with_role(path, kind, role):
+    return [entry["name"] for entry in read_graph(path)[kind] if entry["role"] == role]
+
+
+def same_bits(first, second):
+    pairs = zip(first, second, strict=True)
+    return all(np.asarray(one).tobytes() == np.asarray(other).tobytes() for one, other in pairs)

@@ -1,0 +1,168 @@
+"""`nanhunt.keras.Watch`. The backend is fixed for a process, so PyTorch gets one of its own."""
+
+import os
+import subprocess
+import sys
+
+import keras
+import numpy as np
+import pytest
+
+import nanhunt
+from helpers import bisect, first_finding, marked_line, read_summary
+
+ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
+
+
+class Root(keras.layers.Layer):
+    def call(self, x):
+        return keras.ops.sqrt(x)  # root
+
+
+class Magnitude(keras.layers.Layer):
+    def call(self, x):
+        return keras.ops.sqrt(keras.ops.sum(x * x, axis=1, keepdims=True))  # magnitude
+
+
+def build(first=None, **options):
+    keras.utils.set_random_seed(0)
+    layers = [
+        keras.layers.Dense(4, use_bias=False),
+        keras.layers.Dropout(0.01),
+        Magnitude(name="size"),
+    ]
+    model = keras.Sequential([keras.Input((3,)), *([first] if first else []), *layers], name="net")
+    model.compile(keras.optimizers.SGD(0.01, momentum=0.5), "mse", **options)
+    return model
+
+
+def table(row=None, value=0):
+    x = np.random.default_rng(0).uniform(1, 2, (28, 3)).astype("float32")
+    if row is not None:
+        x[row] = value
+    return x, np.ones((28, 1), "float32")
+
+
+def watch(folder, **options):
+    return nanhunt.keras.Watch(path=folder, diagnosis_seconds=0, **options)
+
+
+def fit(model, data, callbacks=(), **options):
+    model.fit(*data, 4, 2, 0, list(callbacks), shuffle=False, **options)
+    return model.get_weights()
+
+
+@pytest.mark.parametrize("steps_per_execution", [1, 3])
+def test_fit_is_stopped_at_the_bad_batch(steps_per_execution, pace, tmp_path):
+    model = build(steps_per_execution=steps_per_execution)
+    with pytest.raises(nanhunt.NonFiniteError):
+        fit(model, table(4 * 4 + 1), [watch(tmp_path)])
+    finding = first_finding(tmp_path)
+    assert (finding["cause"], finding["step"], finding["samples"]) == ("singular-gradient", 4, [1])
+    assert finding["location"]["line"] == marked_line("magnitude")
+    assert finding["op"]["scope"] == "net/size" or not ON_TENSORFLOW
+    # The callback is gone, although Keras never told it that the training ended.
+    fit(model, table(1))
+
+
+@pytest.mark.parametrize("steps_per_execution", [pytest.param(1, marks=pytest.mark.full), 3])
+def test_healthy_training_keeps_its_bits(steps_per_execution, tmp_path):
+    options = {"validation_data": table()}
+    alone = fit(build(steps_per_execution=steps_per_execution), table(), **options)
+    callbacks = [watch(tmp_path, keep_every=9)]
+    watched = fit(build(steps_per_execution=steps_per_execution), table(), callbacks, **options)
+    assert alone[0].tobytes() == watched[0].tobytes()
+    assert [read_summary(trace)["step"] for trace in sorted(tmp_path.rglob("*.h5"))] == [0, 9]
+    assert bisect(tmp_path)["verdict"] == "clean"
+
+
+def test_steps_are_counted_on_from_an_earlier_fit(tmp_path):
+    model = build()
+    fit(model, table())
+    with pytest.raises(nanhunt.NonFiniteError) as caught:
+        fit(model, table(5), [watch(tmp_path)])
+    assert caught.value.step == 14 + 1
+    assert first_finding(tmp_path)["location"]["line"] == marked_line("magnitude")
+
+
+def test_skip_leaves_the_weights_finite(tmp_path):
+    model = build()
+    (weights,) = fit(model, table(5), [watch(tmp_path, on_failure="skip")])
+    assert np.isfinite(weights).all()
+    assert int(model.optimizer.iterations.numpy()) == 12
+
+
+@pytest.mark.parametrize("method", ["evaluate", "predict", "validation"])
+def test_inference_is_watched_too(method, tmp_path):
+    model, (x, y) = build(Root(), steps_per_execution=2), table(4 * 3 + 2, -1)
+    options = {"batch_size": 4, "verbose": 0, "callbacks": [watch(tmp_path)]}
+    with pytest.raises(nanhunt.NonFiniteError):
+        if method == "validation":
+            model.fit(*table(), validation_data=(x, y), **options)
+        else:
+            getattr(model, method)(*([x] if method == "predict" else [x, y]), **options)
+    finding = first_finding(tmp_path)
+    assert (finding["cause"], finding["step"], finding["samples"]) == ("domain-error", 3, [2])
+    assert finding["location"]["line"] == marked_line("root")
+
+
+def test_predictions_are_joined_as_keras_joins_them(tmp_path):
+    model, (x, _) = build(steps_per_execution=3), table()
+    watched = model.predict(x, 4, 0, callbacks=[watch(tmp_path)])
+    np.testing.assert_array_equal(watched, model.predict(x, 4, 0))
+
+
+def test_a_loss_scaler_that_skips_steps_is_quiet(tmp_path):
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1, dtype="mixed_float16")])
+    optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.01), 2.0**20)
+    model.compile(optimizer, "mse")
+    fit(model, table(), [watch(tmp_path, keep_every=12)])
+    assert optimizer.dynamic_scale.numpy() < 2**19
+    assert bisect(tmp_path)["verdict"] == "clean"
+
+
+def test_a_loss_scale_that_collapses_is_a_failure(tmp_path):
+    model = build()
+    model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(), 2.0**-5), "mse")
+    with pytest.raises(nanhunt.NonFiniteError):
+        fit(model, table(slice(None)), [watch(tmp_path)])
+    assert first_finding(tmp_path)["location"]["line"] == marked_line("magnitude")
+
+
+def test_a_dataset_that_was_built_before_the_callback(tmp_path):
+    import tensorflow as tf
+
+    def scale(x, y):
+        return x / tf.reduce_max(x), y  # scale
+
+    dataset = tf.data.Dataset.from_tensor_slices(table(9)).shuffle(28, 1).map(scale).batch(4)
+    with pytest.raises(nanhunt.NonFiniteError):
+        build().fit(dataset, verbose=0, shuffle=False, callbacks=[watch(tmp_path)])
+    finding = first_finding(tmp_path)
+    assert (finding["cause"], finding["phase"]) == ("divide-by-zero", "input")
+    assert (finding["location"]["line"], len(finding["samples"])) == (marked_line("scale"), 1)
+
+
+@pytest.mark.parametrize(
+    "chosen",
+    [
+        "(stopped and prompt) or scaler",
+        pytest.param("not dataset and not pytorch_backend", marks=pytest.mark.full),
+    ],
+    ids=["quick", "all"],
+)
+def test_on_the_pytorch_backend(chosen):
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        "-k",
+        chosen,
+        __file__,
+    ]
+    environment = {**os.environ, "KERAS_BACKEND": "torch"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-4000:]

@@ -1,0 +1,52 @@
+"""`--max-memory` bounds resident memory, and changes no answer."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from small_traces import BAD_LOSS, assert_refused, nanhunt, write_chain
+
+LIMIT = 250_000_000
+# A child starts with its parent's peak, so the measuring parent must be small.
+MEASURE = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:])
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024, file=sys.stderr)
+"""
+
+
+@pytest.fixture(scope="module")
+def large_trace(tmp_path_factory):
+    batch = np.ones(2_000_000)
+    batch[1234] = 0
+    path = tmp_path_factory.mktemp("large") / "trace.h5"
+    return write_chain(path, batch, ["log"] + ["neg"] * 24, "float64", symptom=BAD_LOSS)
+
+
+def report_and_peak(*words):
+    command = [sys.executable, "-c", MEASURE, "nanhunt", *map(str, words), "--format", "json"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    return json.loads(done.stdout), int(done.stderr)
+
+
+def test_limit_is_kept_and_the_answer_is_the_same(large_trace):
+    expected, free_peak = report_and_peak("bisect", large_trace)
+    report, peak = report_and_peak("bisect", large_trace, "--max-memory", "250MB")
+    assert report["findings"][0]["samples"] == [1234]
+    assert report == expected
+    assert peak <= LIMIT < free_peak / 2
+
+
+def test_no_place_to_spill(large_trace, tmp_path):
+    environment = {**os.environ, "TMPDIR": str(tmp_path / "missing")}
+    done = nanhunt("bisect", large_trace, "--max-memory", "250MB", env=environment)
+    assert_refused(done, "cannot spill", "TMPDIR")
+
+
+@pytest.mark.parametrize("size", ["lots", "1kB", "-1"])
+def test_bad_size(size, large_trace):
+    assert_refused(nanhunt("replay", large_trace, f"--max-memory={size}"), "--max-memory")

@@ -1,0 +1,41 @@
+"""The habits of real training scripts, on several ranks."""
+
+from pathlib import Path
+
+import pytest
+
+from helpers import bisect
+from rank_runner import WAYS, launch, line_of
+
+SCRIPT = Path(__file__).with_name("rank_language_model.py")
+RANK, STEP, ROW = 1, 5, 2
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.full)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(
+    ("parallel", "habits"),
+    [
+        ("ddp", "accumulate zeros foreach validate"),
+        ("fsdp", "checkpoint accumulate validate"),
+        slow("ddp", "static_graph checkpoint fused"),
+        slow("ddp", "find_unused_parameters compress"),
+        slow("ddp", "compile"),
+        slow("ddp", "scaler"),
+        slow("fsdp", "fused zeros"),
+        slow("tp", "validate"),
+    ],
+)
+def test_rank_step_and_row_are_named(tmp_path, way, parallel, habits):
+    plan = {"parallel": parallel, "habits": habits.split(), "place": [RANK, STEP, ROW]}
+    job = launch(tmp_path, 2, script=SCRIPT, **WAYS[way], **plan)
+    assert job.names(), job.output
+    report = bisect(job.traces)
+    assert report["verdict"] == "found", (report, job.output)
+    finding = report["findings"][0]
+    assert (finding["rank"], finding["step"], finding["samples"]) == (RANK, STEP, [ROW])
+    assert finding["cause"] == "divide-by-zero"
+    assert finding["location"]["line"] == line_of("fault", SCRIPT)

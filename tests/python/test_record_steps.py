@@ -1,0 +1,316 @@
+"""How the hooks of `nanhunt record` cut PyTorch scripts into steps.
+
+Each script runs in a fork of one process that has imported PyTorch, which saves seconds.
+"""
+
+import json
+import multiprocessing
+import textwrap
+from typing import NamedTuple
+
+import pytest
+
+from helpers import (
+    bisect,
+    by_name,
+    faithful_replay,
+    first_finding,
+    read_graph,
+    read_summary,
+    run_json,
+)
+from record_runner import run_with_hooks
+from watch_helpers import steps_in
+
+SET_UP = """
+import copy, math, torch, nanhunt
+from torch import nn, optim
+from watch_helpers import loss_of, make_batches, make_model
+model = make_model(dropout=0.3)
+"""
+
+
+class Done(NamedTuple):
+    status: int
+    output: str
+
+
+@pytest.fixture
+def traces(tmp_path):
+    return tmp_path / "traces"
+
+
+@pytest.fixture
+def record(tmp_path, traces):
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["nanhunt.torch"])
+
+    def run(script, set_up=SET_UP, **settings):
+        (tmp_path / "train.py").write_text(set_up + textwrap.dedent(script))
+        settings = {"path": str(traces), "run": "r", "started": 1, "mailbox": "mail", **settings}
+        process = context.Process(target=run_with_hooks, args=(tmp_path, json.dumps(settings)))
+        process.start()
+        process.join(300)
+        return Done(process.exitcode, (tmp_path / "output").read_text())
+
+    return run
+
+
+def finding_in(traces, *fields):
+    finding = first_finding(traces)
+    return tuple(
+        finding["location"]["code"] if name == "code" else finding[name] for name in fields
+    )
+
+
+INLINE = """
+optimizer = optim.AdamW(model.parameters())
+average = copy.deepcopy(model)
+for step, (x, weight) in enumerate(make_batches(9, bad={bad})):
+    loss = loss_of(model, x, weight)
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    print(step, repr(loss.item()))
+    if step % 2:
+        with torch.no_grad():
+            print([model.eval()(torch.randn(3, 4)).sum().item() for _ in range(12)][-1])
+        model.train()
+"""
+
+
+def test_first_bad_step_stops_the_script(record, traces):
+    done = record(INLINE.format(bad=[6]))
+    assert done.status == 4
+    assert "\n5 " in done.output and "\n6 " not in done.output
+    assert finding_in(traces, "step", "cause", "samples") == (6, "singular-gradient", [2])
+    trace = traces / "step-000006.h5"
+    assert [entry["step"] for entry in read_graph(trace)["history"]] == list(range(6))
+    assert read_summary(trace)["first_bad_op"] >= 0
+    faithful_replay(trace)
+
+
+def test_healthy_script_computes_the_same_bits(record, traces):
+    recorded = record(INLINE.format(bad=[]), keep_every=4)
+    assert steps_in(traces) == [(0, None), (4, None), (8, None)]
+    assert recorded == record(INLINE.format(bad=[]), from_step=100)
+    assert faithful_replay(traces / "step-000004.h5").report["verdict"] == "clean"
+    # What was built before the first step is starting state.
+    assert "aten.uniform_" not in by_name(read_graph(traces / "step-000000.h5")["sites"])
+
+
+def test_from_step(record, traces):
+    assert record(INLINE.format(bad=[6]), from_step=3, keep_every=2).status == 4
+    assert steps_in(traces) == [(4, None), (6, "gradient")]
+
+
+def test_failure_before_from_step_is_named(record):
+    assert "run again with --from-step" in record(INLINE.format(bad=[1]), from_step=6).output
+
+
+def test_rounding_is_pinned(record, traces):
+    record("""
+        scale = nn.Parameter(torch.ones(()))
+        optimizer = optim.SGD([scale], lr=0)
+        for step in range(3):
+            x = nn.functional.normalize(torch.randn(64, 50) * scale)
+            (x * x).sum(1).acos().sum().backward()
+            optimizer.step()
+    """)
+    assert read_graph(traces / "step-000000.h5")["stored"]
+    assert finding_in(traces, "cause") == ("domain-error",)
+
+
+def test_birth_in_the_optimizer_of_a_large_model(record, traces):
+    done = record("""
+        model = nn.Linear(2048, 1100)
+        optimizer = optim.Adam(model.parameters(), foreach=True)
+        for step in range(6):
+            optimizer.zero_grad()
+            model(torch.full((1, 2048), 1e25 if step == 4 else 1.0)).sum().backward()
+            optimizer.step()
+    """)
+    assert (done.status, *finding_in(traces, "step", "phase")) == (4, 4, "optimizer")
+
+
+@pytest.mark.parametrize("width", [3, 600_000])
+def test_birth_in_a_buffer(width, record, traces):
+    record(f"""
+        model = nn.Linear(4, {width})
+        model.register_buffer("spread", torch.ones(4))
+        optimizer = optim.SGD(model.parameters(), lr=1e-3)
+        for rows in [3, 3, 3, 3, 1, 3]:
+            x = torch.randn(rows, 4)
+            model(x).mean().backward()
+            model.spread.lerp_(x.var(0), 0.1)
+            optimizer.step()
+    """)
+    assert finding_in(traces, "step", "cause") == (4, "empty-reduction")
+
+
+def test_rows_of_a_dataset_are_the_batch(record, traces):
+    record("""
+        data = torch.randn(100_000, 4)
+        data[6 * 3 + 1, 2] = math.nan
+        optimizer = optim.SGD(model.parameters(), lr=0.1)
+        for rows in torch.arange(60).split(6):
+            model(data[rows]).sum().backward()
+            optimizer.step()
+    """)
+    assert finding_in(traces, "step", "cause", "samples") == (3, "nonfinite-input", [1])
+    assert (traces / "step-000003.h5").stat().st_size < 200_000
+
+
+def test_loader_workers_accumulation_and_two_optimizers(record, traces):
+    record("""
+        optimizers = [optim.Adam(part.parameters()) for part in (model[:2], model[2:])]
+        loader = torch.utils.data.DataLoader(make_batches(12, [7]), None, num_workers=1)
+        for number, batch in enumerate(loader):
+            loss_of(model, *batch).backward()
+            if number % 2:
+                for optimizer in optimizers:
+                    optimizer.step()
+                    optimizer.zero_grad()
+    """)
+    assert finding_in(traces, "step", "samples") == (3, [2])
+
+
+def test_update_by_hand(record, traces):
+    done = record("""
+        weights = torch.ones(4, requires_grad=True)
+        def step(x, rate):
+            (gradient,) = torch.autograd.grad((x @ weights).sum(), weights)
+            weights.data -= gradient / rate
+        for number in range(6):
+            step(torch.randn(6, 4), float(number != 3))
+    """)
+    assert done.status == 4
+    assert finding_in(traces, "step", "code") == (3, "weights.data -= gradient / rate")
+
+
+SCALED = """
+optimizer = optim.SGD(model.parameters(), lr=0.01)
+scaler = torch.amp.GradScaler("cpu", init_scale={scale})
+for x, weight in make_batches({steps}, bad={bad}):
+    optimizer.zero_grad()
+    with torch.autocast("cpu", torch.float16):
+        hidden = model[0](x)
+    scaler.scale(loss_of(model[1:], hidden.float(), weight)).backward()
+    scaler.step(optimizer)
+    scaler.update()
+"""
+
+
+def test_skipped_updates_count_as_steps(record, traces):
+    assert record(SCALED.format(scale=2.0**22, steps=13, bad=[]), keep_every=6).status == 0
+    assert steps_in(traces) == [(0, None), (6, None), (12, None)]
+    assert bisect(traces / "step-000000.h5")["verdict"] == "clean"
+
+
+def test_loss_scale_that_collapses(record, traces):
+    assert record(SCALED.format(scale=1.0, steps=30, bad=range(2, 30))).status == 4
+    assert finding_in(traces, "cause") == ("singular-gradient",)
+    assert "collapsed" in " ".join(bisect(traces)["notes"])
+
+
+def test_hand_written_scaler(record, traces):
+    script = """
+        optimizer = optim.SGD(model.parameters(), lr=0.01)
+        for step, (x, weight) in enumerate(make_batches(6, bad=[1, 2])):
+            loss = loss_of(model, x / (step != 4), weight)
+            optimizer.zero_grad()
+            (loss * 8).backward()
+            if all(parameter.grad.isfinite().all() for parameter in model.parameters()):
+                optimizer.step()
+    """
+    assert record(script).status == 4
+    assert finding_in(traces, "step", "cause") == (4, "divide-by-zero")
+
+
+def test_only_an_error_that_ends_the_script_counts(record, traces):
+    done = record("""
+        optimizer = optim.SGD(model.parameters(), lr=0.01)
+        for step, (x, _) in enumerate(make_batches(6)):
+            try:
+                torch.linalg.cholesky(-torch.eye(2))
+            except RuntimeError:
+                pass
+            nn.functional.cross_entropy(model(x), torch.full((6,), step)).backward()
+            optimizer.step()
+    """)
+    assert "IndexError" in done.output
+    assert finding_in(traces, "step", "cause") == (3, "label-out-of-range")
+
+
+def test_program_without_gradients(record, traces):
+    script = """
+        model = torch.nn.Linear(2, 1).requires_grad_(False)
+        for number in range(5):
+            print((model(torch.ones(2)) / (3 - number)).item())
+    """
+    assert record(script, set_up="import torch").status == 4
+    assert finding_in(traces, "step", "cause") == (3, "divide-by-zero")
+
+
+def test_compiled_code_runs_eagerly_and_it_says_so(record, traces):
+    done = record("model = torch.compile(model, fullgraph=True)" + INLINE.format(bad=[2]))
+    assert done.output.count("runs eagerly") == 1
+    assert finding_in(traces, "step") == (2,)
+
+
+@pytest.mark.parametrize(
+    "blank", ["torch.empty(5, 4)[2:]", "torch.empty(4, 3).T", "torch.empty(3, 8)[:, ::2]"]
+)
+def test_writes_into_blank_memory_are_counted_where_they_went(record, traces, blank):
+    record(f"""
+        optimizer = optim.SGD(model.parameters(), lr=0.01)
+        def step(x):
+            rows = {blank}
+            rows.copy_(x * 2)
+            model(rows.log()).sum().backward()
+            optimizer.step()
+        for number in range(5):
+            x = torch.ones(3, 4)
+            x[1, 2] = -1 if number == 3 else 1
+            step(x)
+    """)
+    report = run_json("replay", traces)
+    assert report["reproduced"], report["disagreements"]
+    assert finding_in(traces, "step", "cause", "samples") == (3, "log-of-nonpositive", [1])
+
+
+def test_script_that_uses_nanhunt_itself(record, traces, tmp_path):
+    done = record("""
+        optimizer = optim.SGD(model.parameters(), lr=0.01)
+        @nanhunt.watch
+        def step(x, weight):
+            loss_of(model, x, weight).backward()
+            optimizer.step()
+        with nanhunt.record("own.h5"):
+            model(torch.ones(2, 4))
+        for batch in make_batches(6, bad=[2]):
+            step(*batch)
+    """)
+    assert done == (4, "")
+    assert steps_in(traces) == [(2, "gradient")]
+    assert read_graph(tmp_path / "own.h5")["sites"]
+
+
+def test_swallowed_exit_still_ends_the_script(record, traces):
+    done = record("""
+        optimizer = optim.SGD(model.parameters(), lr=0.01)
+        for batch in make_batches(6, bad=[2]):
+            try:
+                loss_of(model, *batch).backward()
+                optimizer.step()
+            except BaseException:
+                print("swallowed")
+    """)
+    assert done == (4, "swallowed\n")
+
+
+def test_unwritable_folder_does_not_stop_the_training(record, traces):
+    traces.write_text("a file in the folder's place")
+    done = record(INLINE.format(bad=[2]))
+    assert done.status == 0
+    assert done.output.count("could not write step 2") == 1 and "\n8 nan" in done.output

@@ -1,0 +1,73 @@
+"""The callbacks, and `nanhunt record`, with the real Lightning and transformers Trainers."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import nanhunt
+import trainer_runs
+from helpers import bisect, first_finding
+from trainer_runs import RUNS, run_lightning
+from watch_helpers import assert_identical, steps_in
+
+pytestmark = pytest.mark.filterwarnings("error:nanhunt")
+
+
+@pytest.fixture(params=RUNS)
+def trainer(request):
+    return request.param
+
+
+@pytest.fixture
+def train(trainer, tmp_path):
+    def run(bad=(), **options):
+        callback = getattr(nanhunt, trainer).Watch(path=tmp_path / "traces", **options)
+        return RUNS[trainer](tmp_path, [callback], bad)
+
+    return run
+
+
+def test_failure_has_the_trainers_step(train, pace):
+    # Batch 8 is the first of the two that make update 4.
+    with pytest.raises(nanhunt.NonFiniteError) as caught:
+        train(bad=[8])
+    finding = caught.value.report["findings"][0]
+    assert (finding["step"], finding["cause"], finding["samples"]) == (4, "singular-gradient", [2])
+    assert "differed" not in str(caught.value)
+
+
+def test_healthy_training_computes_the_same_bits(trainer, train, tmp_path):
+    assert_identical(train(keep_every=3), RUNS[trainer](tmp_path, []))
+    assert steps_in(tmp_path / "traces") == [(0, None), (3, None)]
+    assert bisect(tmp_path / "traces")["verdict"] == "clean"
+
+
+def test_continue_goes_on_as_if_unwatched(trainer, train, late, tmp_path):
+    weights, steps, _ = train(bad=[8], on_failure="continue")
+    assert_identical((weights, steps), RUNS[trainer](tmp_path, [], bad=[8])[:2])
+    assert steps_in(tmp_path / "traces") == [(4, "gradient")]
+
+
+@pytest.mark.parametrize("snapshot_every", ["auto", 0])
+def test_skip_keeps_the_weights_finite(snapshot_every, train, tmp_path):
+    weights, steps, _ = train(bad=[5, 8], on_failure="skip", snapshot_every=snapshot_every)
+    assert all(torch.isfinite(tensor).all() for tensor in weights.values())
+    assert (steps, steps_in(tmp_path / "traces")) == (6, [(2, "gradient"), (4, "gradient")])
+
+
+def test_manual_optimization(late, tmp_path):
+    with pytest.raises(nanhunt.NonFiniteError) as caught:
+        run_lightning(tmp_path, [nanhunt.lightning.Watch(path=tmp_path)], bad=[8], manual=True)
+    assert caught.value.step == 8
+
+
+@pytest.mark.full
+def test_under_record(trainer, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", ":".join(sys.path))
+    command = ["nanhunt", "record", "--", sys.executable, trainer_runs.__file__, trainer]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 4, done.stderr
+    finding = first_finding(tmp_path / "nanhunt-traces")
+    assert (finding["step"], finding["cause"], finding["samples"]) == (4, "singular-gradient", [2])
