@@ -10,6 +10,8 @@ TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-
 SMALLEST_SCALE = 0.1
 # How many times the framework's own rounding error the replay's may be.
 ERROR_RATIO = 4
+# The gravest first. In "non-finite", one side has NaN or Inf and the other has another of them.
+KINDS = ("shape", "class", "non-finite", "value")
 
 
 class Difference(NamedTuple):
@@ -63,7 +65,8 @@ def compare(
         return _describe("value", got != want, got, want) if (got != want).any() else None
     differs = classes(got) != classes(want)
     if differs.any():
-        return _describe("class", differs, got, want)
+        same_are_finite = np.array_equal(np.isfinite(got), np.isfinite(want))
+        return _describe("non-finite" if same_are_finite else "class", differs, got, want)
     if not np.isfinite(want).any():
         return None
     wide_got, wide_want = (x.astype(np.result_type(x, np.float64)) for x in (got, want))

@@ -51,7 +51,7 @@ class Result:
     outcome: Outcome
     # The opaque ops of the case's trace.
     opaque: list[str] = field(default_factory=list)
-    # "shape", "class" or "value", if a result differs.
+    # One of compare.KINDS, if a result differs.
     kind: str = ""
     detail: str = ""
 

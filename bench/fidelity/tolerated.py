@@ -49,6 +49,13 @@ TOLERANCES = [
     ),
     Tolerance("tensorflow", "rfft", _CANCELLATION),
     Tolerance("tensorflow", "eigh", _CONDITIONING),
+    Tolerance(
+        "tensorflow",
+        "grouped_conv",
+        "A product that overflows beside an infinity of the other sign gives NaN or that infinity, "
+        "by the order of the sum. Two such elements can swap and leave the counts as they were.",
+        kinds=("non-finite",),
+    ),
 ]
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from compare import Difference, compare, tolerance_of
+from compare import KINDS, Difference, compare, tolerance_of
 from nanhunt.recorder import RecorderOptions, make_recorder
 from suite import Batch, Case, Outcome, Result
 
@@ -105,7 +105,7 @@ class Trials:
             difference = compare(got, want, tolerance, lambda name=name: precise().get(name))
             if difference is not None:
                 found.append(difference._replace(detail=f"{name}: {difference.detail}"))
-        return min(found, key=lambda difference: difference.kind == "value", default=None)
+        return min(found, key=lambda difference: KINDS.index(difference.kind), default=None)
 
     def _precise_results(self, case: Case) -> dict[str, np.ndarray]:
         if case.compute_precisely is None:

@@ -42,3 +42,15 @@ def test_a_wrong_lowering_is_seen(formula, outcome, tmp_path):
     done = run_python("-c", WITH_A_WRONG_RULE.format(formula=formula), "torch", *options)
     assert f"{outcome}: nn.functional.relu, float32" in done.stdout, done.stdout + done.stderr
     assert done.returncode == 1 or outcome != "silent"
+
+
+@pytest.mark.parametrize(
+    ("got", "kind"), [("[-inf, nan, 1]", "non-finite"), ("[-inf, 1, nan]", "class")]
+)
+def test_a_swap_of_nan_and_inf_is_told_from_a_lost_finite_value(got, kind):
+    program = (
+        "from numpy import array, inf, nan; from compare import compare; "
+        f"print(compare(array({got}), array([nan, -inf, 1]), 1e-4).kind)"
+    )
+    done = run_python("-c", program)
+    assert done.stdout.strip() == kind, done.stderr
