@@ -56,6 +56,12 @@ TOLERANCES = [
         "by the order of the sum. Two such elements can swap and leave the counts as they were.",
         kinds=("non-finite",),
     ),
+    Tolerance(
+        "tensorflow",
+        "pool3d",
+        "On some processors, in channels that do not fill a vector, the kernel forgets the cells "
+        "before a NaN. The replay takes the maximum of all other cells.",
+    ),
 ]
 
 
