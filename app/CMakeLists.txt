@@ -1,7 +1,7 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(nanhunt ${sources})
 target_link_libraries(nanhunt PRIVATE nanhunt_audit nanhunt_reduce nanhunt_report CLI11::CLI11)
-set_source_files_properties(main.cpp options.cpp PROPERTIES COMPILE_DEFINITIONS NANHUNT_VERSION="${PROJECT_VERSION}")
+target_compile_definitions(nanhunt PRIVATE NANHUNT_VERSION="${PROJECT_VERSION}")
 set_target_properties(nanhunt PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 # CLI11 is slow to optimise. Not -O0, though: the linker takes its copies of shared templates from
 # here, for the libraries too.

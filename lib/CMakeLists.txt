@@ -18,6 +18,8 @@ target_link_libraries(nanhunt_cpu PRIVATE nanhunt_openblas)
 # Neither changes a value. The first lets branches be vectorised; the second is needed because
 # elements are moved and scanned as integers.
 target_compile_options(nanhunt_cpu PRIVATE -fno-trapping-math -fno-strict-aliasing)
+# Its declarations of glibc's vector maths must not reach the other files.
+set_source_files_properties(cpu/functor_kernels.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 # A matrix product may fuse its multiply-adds, as BLAS does.
 set_source_files_properties(cpu/direct_product.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 add_subdirectory(cuda)

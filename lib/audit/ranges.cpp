@@ -8,8 +8,6 @@
 namespace nanhunt {
 namespace {
 
-using enum Primitive;
-
 constexpr double kTiny = 1e-12;
 constexpr double kAlmostOne = 1 - 1e-6;
 constexpr int64_t kMostScanned = 1'000'000;
@@ -58,6 +56,8 @@ Range rising(Range a, double (*function)(double), double least = -HUGE_VAL) {
 }
 
 class BodyRanges {
+  using enum Primitive;
+
  public:
   BodyRanges(const Trace& trace, int op, const std::vector<Range>& values)
       : trace_(trace), op_(op), body_(*trace.body(op)) {

@@ -9,8 +9,6 @@
 namespace nanhunt {
 namespace {
 
-using enum Primitive;
-
 constexpr int kGuardDepth = 3;
 
 DType operand_dtype(const Trace& trace, int op, int operand) {
@@ -67,8 +65,8 @@ void add_guard(Repairs& repairs, Scene& scene, const std::vector<int>& selection
   }
   std::string what = "the input";
   if (trace.operands(op).size() > 1) {
-    what = has_node(trace.body(op), Div) && operand == 1 ? "the divisor"
-                                                         : cat("operand ", operand + 1);
+    what = has_node(trace.body(op), Primitive::Div) && operand == 1 ? "the divisor"
+                                                                    : cat("operand ", operand + 1);
   }
   for (const double safe : {1.0, 0.5}) {
     const auto apply = [&replay = scene.replay, selections, readers, operand,
@@ -147,6 +145,7 @@ void add_clamp(Repairs& repairs, const Trace& trace, int op, int operand, const 
 }
 
 void add_domain_repairs(Repairs& repairs, Scene& scene, int op) {
+  using enum Primitive;
   const Trace& trace = scene.trace;
   const Body* body = trace.body(op);
   if (body == nullptr) {
@@ -200,7 +199,7 @@ void add_guards(Repairs& repairs, Scene& scene, int op, bool must_keep_loss) {
   for (int depth = 0; depth < kGuardDepth && op != kNone && trace.body(op) != nullptr; ++depth) {
     int earlier = kNone;
     for (int operand = trace.ops[op].operand_count; operand-- > 0;) {
-      const bool is_divisor = operand == 1 && has_node(trace.body(op), Div);
+      const bool is_divisor = operand == 1 && has_node(trace.body(op), Primitive::Div);
       if (is_divisor || is_float(operand_dtype(trace, op, operand))) {
         add_guard(repairs, scene, selections, op, operand, must_keep_loss);
         earlier = earlier != kNone ? earlier : trace.producer(trace.operands(op)[operand].value);
@@ -249,7 +248,7 @@ void add_widening(Repairs& repairs, const Scene& scene, const std::vector<int>& 
 void add_smaller_constant(Repairs& repairs, const Scene& scene, double constant) {
   const double size = scene.dtype() == DType::Float16 ? 1e4 : info(scene.dtype()).largest;
   const auto too_large = [size](const Node& node) {
-    return node.primitive == Constant && std::abs(node.value) > size;
+    return node.primitive == Primitive::Constant && std::abs(node.value) > size;
   };
   repairs.push_back({cat("Use the constant ", number(std::copysign(size, constant)),
                          " in place of ", number(constant)),
@@ -294,7 +293,8 @@ void add_finite_mask(Repairs& repairs, Scene& scene) {
       }
     }
     const auto makes_infinity = [](const Node& node) {
-      return node.primitive == Log || (node.primitive == Constant && std::isinf(node.value.real()));
+      return node.primitive == Primitive::Log ||
+             (node.primitive == Primitive::Constant && std::isinf(node.value.real()));
     };
     return editor.change_nodes({runs.begin(), runs.end()}, makes_infinity, clamped_to(-size, size));
   };

@@ -5,9 +5,8 @@
 namespace nanhunt {
 namespace {
 
-using enum Primitive;
-
 const char* infix_of(Primitive primitive) {
+  using enum Primitive;
   switch (primitive) {
     case Add:
       return " + ";
@@ -30,7 +29,8 @@ std::string in_words(const Node& node) {
   if (info(node.primitive).family == Family::Product) {
     return "a sum of products";
   }
-  if (node.primitive == Reduce || node.primitive == Scan || node.primitive == Scatter) {
+  if (node.primitive == Primitive::Reduce || node.primitive == Primitive::Scan ||
+      node.primitive == Primitive::Scatter) {
     return node.combine == Combine::Prod ? "a product" : "a sum";
   }
   return cat("a result of ", info(node.primitive).name);
@@ -39,8 +39,8 @@ std::string in_words(const Node& node) {
 // The node that does the op's work: the last one that is more than a view or a conversion.
 int main_slot(const Body& body) {
   int slot = body.outputs().front();
-  while (!body.is_input(slot) &&
-         (body.node(slot).primitive == View || body.node(slot).primitive == Convert)) {
+  while (!body.is_input(slot) && (body.node(slot).primitive == Primitive::View ||
+                                  body.node(slot).primitive == Primitive::Convert)) {
     slot = body.node(slot).args[0];
   }
   return slot;
@@ -51,7 +51,7 @@ int main_slot(const Body& body) {
 std::string expression_at(BodyValues& values, int slot, int64_t position) {
   const Node& node = values.body().node(slot);
   const std::string_view dtype = info(values.body().type(slot).dtype).name;
-  if (node.primitive == Constant) {
+  if (node.primitive == Primitive::Constant) {
     return cat("the constant ", number(node.value), " in ", dtype);
   }
   if (info(node.primitive).family != Family::Element) {
@@ -61,14 +61,15 @@ std::string expression_at(BodyValues& values, int slot, int64_t position) {
   for (size_t arg = 0; arg < node.args.size(); ++arg) {
     args.push_back(number(values.aligned_arg(slot, arg).complex_at(position)));
   }
-  if (node.primitive == Convert) {
+  if (node.primitive == Primitive::Convert) {
     return cat(args[0], " in ", dtype);
   }
   if (const char* infix = infix_of(node.primitive)) {
     const auto guarded = [](const std::string& text) {
       return text.starts_with('-') ? "(" + text + ")" : text;
     };
-    return (node.primitive == Pow ? guarded(args[0]) : args[0]) + infix + guarded(args[1]);
+    return (node.primitive == Primitive::Pow ? guarded(args[0]) : args[0]) + infix +
+           guarded(args[1]);
   }
   std::string text = cat(info(node.primitive).name, "(", args[0]);
   for (size_t arg = 1; arg < args.size(); ++arg) {
@@ -121,6 +122,7 @@ int Scene::operand_of_arg(size_t index) const {
 }
 
 std::optional<size_t> Scene::zero_at_pole() {
+  using enum Primitive;
   if (is_birth_at({Div, Rem}) && arg(1) == 0.0) {
     return 1;
   }
@@ -129,6 +131,7 @@ std::optional<size_t> Scene::zero_at_pole() {
 }
 
 bool Scene::overflowed() {
+  using enum Primitive;
   if (is_birth_at({Constant})) {
     return classify(node()->value) == kFinite;
   }

@@ -6,7 +6,7 @@
 namespace nanhunt::rules {
 namespace {
 
-constexpr int kNearbyOps = 8;
+constexpr int kOpsSinceFactorisation = 8;
 
 bool factorises(const Node& node) {
   return node.primitive == Primitive::Cholesky || node.primitive == Primitive::Lu;
@@ -24,7 +24,7 @@ std::optional<Place> factorisation_behind(const Scene& scene) {
   const Trace& trace = scene.trace;
   std::vector<int> candidates;
   for (const int last : {scene.written_op(), scene.op}) {
-    for (int op = last; op >= std::max(last - kNearbyOps, 0); --op) {
+    for (int op = last; op >= std::max(last - kOpsSinceFactorisation, 0); --op) {
       if (trace.location(op) == trace.location(last)) {
         candidates.push_back(op);
       }

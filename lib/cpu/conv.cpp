@@ -15,7 +15,7 @@ constexpr int64_t kRowTile = 64;
 constexpr int64_t kColumnTile = 816;
 constexpr int64_t kRowUnit = 32;
 constexpr int64_t kColumnUnit = 48;
-constexpr int64_t kWantedTasks = 8;
+constexpr int64_t kWantedConvTasks = 8;
 // The taps and the sites of a tile of the input's gradient.
 constexpr int64_t kGradientTile = 384;
 // Fewer filters leave most of a vector empty.
@@ -126,7 +126,8 @@ void input_gradient(ThreadPool& threads, const Geometry& conv, const Tensor& gra
 Tiling site_shares(const Geometry& conv) {
   const int64_t tasks =
       conv.node.groups * divide_up(conv.taps, kColumnTile) * conv.filter_tiles().count();
-  return {conv.sites, std::max(divide_up(conv.sites, divide_up(kWantedTasks, tasks)), kColumnTile)};
+  return {conv.sites,
+          std::max(divide_up(conv.sites, divide_up(kWantedConvTasks, tasks)), kColumnTile)};
 }
 
 void weight_gradient(ThreadPool& threads, const Geometry& conv, const Tensor& gradient,

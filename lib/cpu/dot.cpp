@@ -11,7 +11,7 @@ namespace {
 // Each tile packs its operands anew, so larger tiles are cheaper, but leave fewer tasks to share.
 constexpr int64_t kLargestTile = 1024;
 constexpr int64_t kSmallestTile = 256;
-constexpr int64_t kWantedTasks = 4;
+constexpr int64_t kWantedTiles = 4;
 constexpr int64_t kVectorUnit = 16;
 // Multiply-adds that take as long as one element of a plain loop.
 constexpr int64_t kProductsPerElement = 16;
@@ -64,7 +64,7 @@ class DotStep {
         counts_(counts),
         rows_(result_.rows(), kLargestTile, kVectorUnit),
         columns_(result_.columns(), kLargestTile, kVectorUnit) {
-    while (tile_count() < kWantedTasks &&
+    while (tile_count() < kWantedTiles &&
            std::max(rows_.longest(), columns_.longest()) >= 2 * kSmallestTile) {
       if (rows_.longest() >= columns_.longest()) {
         rows_ = Tiling(result_.rows(), divide_up(rows_.longest(), 2), kVectorUnit);

@@ -9,7 +9,7 @@
 namespace nanhunt::cpu {
 namespace {
 
-constexpr int64_t kLanes = 32;
+constexpr int64_t kPartialSums = 32;
 
 template <typename T>
 void add_multiple(T* __restrict sums, T factor, const T* __restrict values, int64_t count) {
@@ -20,10 +20,10 @@ void add_multiple(T* __restrict sums, T factor, const T* __restrict values, int6
 
 template <typename T>
 T inner_product(const T* x, const T* y, int64_t count) {
-  std::array<T, kLanes> sums{};
+  std::array<T, kPartialSums> sums{};
   int64_t done = 0;
-  for (; done + kLanes <= count; done += kLanes) {
-    for (int64_t i = 0; i < kLanes; ++i) {
+  for (; done + kPartialSums <= count; done += kPartialSums) {
+    for (int64_t i = 0; i < kPartialSums; ++i) {
       sums[i] += x[done + i] * y[done + i];
     }
   }

@@ -7,14 +7,14 @@
 namespace nanhunt {
 namespace {
 
-constexpr size_t kMostListed = 100;
+constexpr size_t kMostDifferences = 100;
 
 void add(Comparison& comparison, Difference difference) {
   ++comparison.difference_total;
   if (!comparison.first_fault && difference.reason != Discord::Rounding) {
     comparison.first_fault = difference;
   }
-  if (comparison.differences.size() < kMostListed) {
+  if (comparison.differences.size() < kMostDifferences) {
     comparison.differences.push_back(std::move(difference));
   }
 }

@@ -8,8 +8,6 @@
 namespace nanhunt {
 namespace {
 
-using enum Primitive;
-
 // A shorter axis is not worth the node that shifts its indexes.
 constexpr int64_t kShortAxis = 8;
 
@@ -74,6 +72,7 @@ void BodyCut::contract(Box& box, size_t axis, int64_t length) const {
 }
 
 BodyCut::Step BodyCut::plan(BodyValues& values, int slot, const Box& box) const {
+  using enum Primitive;
   Step step{old_->node(slot), box, {}, {}};
   Node& node = step.node;
   const Shape& result = old_->type(slot).shape;
@@ -115,15 +114,15 @@ void BodyCut::plan_axes(Step& step) const {
   Box part = step.made;
   for (const int64_t axis : step.node.axes) {
     const int64_t length = arg_shape(step, 0)[axis];
-    if (step.node.primitive == Reduce) {
+    if (step.node.primitive == Primitive::Reduce) {
       contract(part, axis, length);
-    } else if (step.node.primitive == Scan) {
+    } else if (step.node.primitive == Primitive::Scan) {
       part.set(axis, 0, part.first[axis] + part.shape[axis]);
     } else {
       part.set(axis, 0, length);
     }
   }
-  if (step.node.primitive == Scan || step.node.primitive == Argsort) {
+  if (step.node.primitive == Primitive::Scan || step.node.primitive == Primitive::Argsort) {
     step.made = part;
   }
   step.args[0] = part;
@@ -176,7 +175,7 @@ void BodyCut::plan_concat(Step& step) const {
 
 void BodyCut::plan_indexing(BodyValues& values, Step& step) const {
   const Node& node = step.node;
-  const bool gathers = node.primitive == Gather;
+  const bool gathers = node.primitive == Primitive::Gather;
   const size_t indexed_axes = node.args.size() - node.first_index();
   const Shape all_indexes = shape_of_indexes(*old_, node);
   Box indexes = Box::whole(all_indexes);
@@ -264,7 +263,8 @@ Body BodyCut::build() const {
     }
     for (size_t axis = 0; axis < step.index_shifts.size(); ++axis) {
       if (const auto shift = static_cast<double>(step.index_shifts[axis]); shift != 0) {
-        node.args[1 + axis] = NodeBuilder(body).with_constant(Sub, node.args[1 + axis], shift);
+        node.args[1 + axis] =
+            NodeBuilder(body).with_constant(Primitive::Sub, node.args[1 + axis], shift);
       }
     }
     made[slot] = {body.add(std::move(node)), step.made};
@@ -278,15 +278,15 @@ Body BodyCut::build() const {
 std::vector<int64_t> contracted_lengths(const Body& body) {
   std::vector<int64_t> lengths;
   for (const Node& node : body.nodes()) {
-    if (node.primitive == Reduce) {
+    if (node.primitive == Primitive::Reduce) {
       for (const int64_t axis : node.axes) {
         lengths.push_back(body.type(node.args[0]).shape[axis]);
       }
-    } else if (node.primitive == Dot) {
+    } else if (node.primitive == Primitive::Dot) {
       lengths.push_back(body.type(node.args[0]).shape.back());
-    } else if (node.primitive == Conv) {
+    } else if (node.primitive == Primitive::Conv) {
       lengths.push_back(body.type(node.args[0]).shape[1]);
-    } else if (node.primitive == Scatter) {
+    } else if (node.primitive == Primitive::Scatter) {
       const Shape indexes = shape_of_indexes(body, node);
       lengths.insert(lengths.end(), indexes.begin(), indexes.end());
     }

@@ -8,9 +8,8 @@
 namespace nanhunt {
 namespace {
 
-using enum Primitive;
-
 int finite_elements(NodeBuilder& nodes, int slot, const Scrub& how) {
+  using enum Primitive;
   if (is_complex(nodes.type(slot).dtype)) {
     return nodes.apply(IsFinite, {nodes.apply(Abs, {slot})});
   }
@@ -26,9 +25,8 @@ int finite_elements(NodeBuilder& nodes, int slot, const Scrub& how) {
 }
 
 int64_t float_operand_count(const Trace& trace, int op) {
-  return std::ranges::count_if(trace.operands(op), [&](const nanhunt::View& view) {
-    return is_inexact(trace.type(view).dtype);
-  });
+  return std::ranges::count_if(
+      trace.operands(op), [&](const View& view) { return is_inexact(trace.type(view).dtype); });
 }
 
 std::vector<int> joined(std::vector<int> first, const std::vector<int>& second) {
@@ -117,8 +115,7 @@ bool Editor::rewrite(int op, const Rewriter& rewriter) {
   return true;
 }
 
-bool Editor::stop_gradient(int gradient_op, const nanhunt::View& operand,
-                           const SlotChange& change) {
+bool Editor::stop_gradient(int gradient_op, const View& operand, const SlotChange& change) {
   const int forward = trace_.ops[gradient_op].forward;
   const int extra = body(gradient_op) == nullptr ? 0 : body(gradient_op)->input_count();
   const auto is_incoming_gradient = [&](int slot) {
@@ -133,8 +130,8 @@ bool Editor::stop_gradient(int gradient_op, const nanhunt::View& operand,
     if (!is_incoming_gradient(old_slot)) {
       return slot;
     }
-    const int unmoved = nodes.apply(Eq, {extra, change(nodes, extra)});
-    return nodes.apply(Select, {unmoved, slot, nodes.constant(slot, 0)});
+    const int unmoved = nodes.apply(Primitive::Eq, {extra, change(nodes, extra)});
+    return nodes.apply(Primitive::Select, {unmoved, slot, nodes.constant(slot, 0)});
   };
   return rewrite(gradient_op, {.extras = {{{}, operand}}, .after = after});
 }
@@ -149,8 +146,7 @@ bool Editor::change_operand(const std::vector<int>& ops, int operand, const Slot
       return old_slot == operand ? change(nodes, slot) : slot;
     };
     // A gradient op that reads the value could mean either operand.
-    if (std::ranges::count(operands, value, &nanhunt::View::value) > 1 ||
-        !rewrite(op, {.after = after})) {
+    if (std::ranges::count(operands, value, &View::value) > 1 || !rewrite(op, {.after = after})) {
       return false;
     }
     values.insert(value);
@@ -182,7 +178,7 @@ bool Editor::change_operand(const std::vector<int>& ops, int operand, const Slot
 bool Editor::change_reads(int op, int value, const Tensor& companion,
                           const std::function<int(NodeBuilder&, int, int)>& change) {
   for (int i = 0; i < trace_.ops[op].operand_count; ++i) {
-    const nanhunt::View& operand = trace_.operands(op)[i];
+    const View& operand = trace_.operands(op)[i];
     if (operand.value != value || trace_.site(op).kind == OpKind::Fetch) {
       continue;
     }
@@ -202,7 +198,7 @@ bool Editor::guard(const std::vector<int>& ops, int value, const Mask& discarded
   const Tensor mask = Tensor::zeros(DType::Bool, {std::ssize(discarded)});
   std::ranges::transform(discarded, mask.data<bool>(), [](uint8_t mark) { return mark != 0; });
   const auto change = [&](NodeBuilder& nodes, int slot, int condition) {
-    return nodes.apply(Select, {condition, nodes.constant(slot, safe), slot});
+    return nodes.apply(Primitive::Select, {condition, nodes.constant(slot, safe), slot});
   };
   return std::ranges::all_of(joined(ops, gradient_ops_of(trace_, ops)),
                              [&](int op) { return change_reads(op, value, mask, change); });
@@ -210,7 +206,7 @@ bool Editor::guard(const std::vector<int>& ops, int value, const Mask& discarded
 
 bool Editor::add_to_value(int value, int first_op, const Tensor& amounts) {
   const auto change = [](NodeBuilder& nodes, int slot, int amount) {
-    return nodes.apply(Add, {slot, nodes.convert(amount, nodes.type(slot).dtype)});
+    return nodes.apply(Primitive::Add, {slot, nodes.convert(amount, nodes.type(slot).dtype)});
   };
   for (int op = first_op; op < trace_.op_count(); ++op) {
     if (trace_.site(op).phase <= Phase::Forward && !change_reads(op, value, amounts, change)) {
@@ -277,7 +273,7 @@ bool Editor::touch(int op) {
   // An opaque op gets a body that passes its stored results on.
   std::vector<TensorType> inputs;
   OpEdit edit;
-  for (const nanhunt::View& operand : trace_.operands(op)) {
+  for (const View& operand : trace_.operands(op)) {
     inputs.push_back(trace_.type(operand));
   }
   for (const Result& result : trace_.results(op)) {
@@ -302,21 +298,22 @@ bool Editor::scrub(int op, const Scrub& how) {
     int untouched = finite_elements(nodes, slot, how);
     for (int input = 0; how.only_if_born_here && input < trace_.ops[op].operand_count; ++input) {
       if (is_inexact(nodes.type(input).dtype)) {
-        const int has_no_nan = nodes.all(nodes.apply(Eq, {input, input}));
-        untouched = nodes.apply(Or, {untouched, nodes.apply(Not, {has_no_nan})});
+        const int has_no_nan = nodes.all(nodes.apply(Primitive::Eq, {input, input}));
+        untouched =
+            nodes.apply(Primitive::Or, {untouched, nodes.apply(Primitive::Not, {has_no_nan})});
       }
     }
-    return nodes.apply(Select, {untouched, slot, nodes.constant(slot, how.harmless)});
+    return nodes.apply(Primitive::Select, {untouched, slot, nodes.constant(slot, how.harmless)});
   };
   return touch(op) && rewrite(op, {.output = output});
 }
 
 bool Editor::tolerate(int op) {
   const auto before = [](NodeBuilder& nodes, Node& node) {
-    if (node.primitive == Gather || node.primitive == Scatter) {
+    if (node.primitive == Primitive::Gather || node.primitive == Primitive::Scatter) {
       node.out_of_range = OutOfRange::Clamp;
-    } else if (node.primitive == Check) {
-      node.args[0] = nodes.with_constant(Or, node.args[0], 1);
+    } else if (node.primitive == Primitive::Check) {
+      node.args[0] = nodes.with_constant(Primitive::Or, node.args[0], 1);
     }
   };
   return rewrite(op, {.before = before});

@@ -7,7 +7,7 @@ namespace nanhunt {
 namespace {
 
 // Nothing in a fenced block is markup, and only a fence as long as its own can end it.
-void write_excerpt(std::ostream& out, const Related& excerpt, const SourceRoot& sources) {
+void write_code_block(std::ostream& out, const Related& excerpt, const SourceRoot& sources) {
   out << "At " << markdown_text(place_of(excerpt.frame, sources) + ": " + excerpt.label) << "\n\n";
   const std::string code = printable(bare_code(excerpt.frame));
   if (code.empty()) {
@@ -23,7 +23,7 @@ void write_excerpt(std::ostream& out, const Related& excerpt, const SourceRoot& 
 void write_finding(std::ostream& out, const Finding& finding, const SourceRoot& sources) {
   out << "### `" << finding.cause << "`: " << markdown_text(finding.headline) << "\n\n";
   for (const Related& excerpt : excerpts_of(finding)) {
-    write_excerpt(out, excerpt, sources);
+    write_code_block(out, excerpt, sources);
   }
   for (const Fact& fact : facts_of(finding)) {
     out << "- **" << fact.name << ":** " << markdown_text(fact.text) << '\n';

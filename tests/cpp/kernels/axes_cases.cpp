@@ -4,8 +4,6 @@ namespace nanhunt::testing {
 namespace {
 
 using P = Primitive;
-using enum DType;
-using enum Combine;
 
 Node along(Primitive primitive, Combine combine, Shape axes, bool ignore_nan = false) {
   return {.primitive = primitive,

@@ -12,7 +12,6 @@ namespace nanhunt::testing {
 namespace {
 
 using P = Primitive;
-using enum DType;
 
 // What the emulator does for one run of the body, on operands that are there already.
 emulator::Counters cost_of(const Body& body, std::vector<Tensor> operands) {

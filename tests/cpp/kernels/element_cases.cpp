@@ -4,7 +4,6 @@ namespace nanhunt::testing {
 namespace {
 
 using P = Primitive;
-using enum DType;
 
 // The list as a column, which broadcasts against a list to give every pair.
 Tensor column(const Tensor& values) {

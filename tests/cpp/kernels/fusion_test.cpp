@@ -11,7 +11,6 @@ namespace nanhunt::testing {
 namespace {
 
 using P = Primitive;
-using enum DType;
 
 class RandomBody {
  public:

@@ -9,6 +9,10 @@
 
 namespace nanhunt::testing {
 
+using enum DType;
+using enum Combine;
+using enum OutOfRange;
+
 // A finite value may differ from the reference by this many epsilons of its size or of `floor`.
 struct Tolerance {
   double epsilons = 0;

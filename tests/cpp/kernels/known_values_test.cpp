@@ -11,7 +11,6 @@ namespace {
 
 using P = Primitive;
 using Values = std::vector<double>;
-using enum DType;
 using std::numbers::ln2;
 using std::numbers::pi;
 

@@ -4,9 +4,6 @@ namespace nanhunt::testing {
 namespace {
 
 using P = Primitive;
-using enum DType;
-using enum Combine;
-using enum OutOfRange;
 
 Node view(Shape shape, Shape strides, int64_t offset = 0, Primitive primitive = P::View) {
   return {.primitive = primitive,

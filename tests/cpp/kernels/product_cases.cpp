@@ -4,7 +4,6 @@ namespace nanhunt::testing {
 namespace {
 
 using P = Primitive;
-using enum DType;
 
 struct Window {
   Shape strides;

@@ -78,10 +78,10 @@ Layout random_layout(std::mt19937& random, int64_t largest_stride) {
 }  // namespace
 
 TEST_CASE("narrow floats round every pattern to nearest even") {
-  check_every_pattern<Float16>(DType::Float16, 5, 10);
-  check_every_pattern<BFloat16>(DType::BFloat16, 8, 7);
-  check_every_pattern<Float8E4M3>(DType::Float8E4M3, 4, 3);
-  check_every_pattern<Float8E5M2>(DType::Float8E5M2, 5, 2);
+  check_every_pattern<nanhunt::Float16>(DType::Float16, 5, 10);
+  check_every_pattern<nanhunt::BFloat16>(DType::BFloat16, 8, 7);
+  check_every_pattern<nanhunt::Float8E4M3>(DType::Float8E4M3, 4, 3);
+  check_every_pattern<nanhunt::Float8E5M2>(DType::Float8E5M2, 5, 2);
   CHECK(round_to(DType::Float8E5M2, -kInfinity) == -kInfinity);
   CHECK(std::isnan(round_to(DType::Float8E4M3, kInfinity)));
   CHECK(std::isnan(round_to(DType::BFloat16, kNaN)));

@@ -7,7 +7,6 @@ namespace nanhunt {
 namespace {
 
 using P = Primitive;
-using enum DType;
 
 TensorType floats(Shape shape) {
   return {Float32, std::move(shape)};
