@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-sys.path.append(str(Path(__file__).parents[2] / "tests" / "python"))
+sys.path.append(str(Path(__file__).parents[2] / "tests" / "tensorflow"))
 
 import numpy as np
 import tensorflow as tf

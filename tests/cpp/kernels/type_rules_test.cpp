@@ -6,6 +6,8 @@
 namespace nanhunt {
 namespace {
 
+using enum DType;
+
 using P = Primitive;
 
 TensorType floats(Shape shape) {

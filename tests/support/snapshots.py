@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-SNAPSHOTS = Path(__file__).parent / "snapshots"
+SNAPSHOTS = Path(__file__).parents[1] / "causes" / "snapshots"
 UPDATE = "NANHUNT_UPDATE_SNAPSHOTS"
 
 # What depends on the run, on PyTorch's release, or on rounding alone.
