@@ -28,13 +28,42 @@ bool reads_constants_alone(const Trace& trace, int op) {
                               [&](const View& operand) { return varies[operand.value]; });
 }
 
+const Node* node_of(const Replay& replay, const Event& event) {
+  return event.place.slot == kNone ? nullptr : &replay.body(event.place.op)->node(event.place.slot);
+}
+
 bool is_product(const Replay& replay, const Event& event) {
-  return event.place.slot != kNone &&
-         info(replay.body(event.place.op)->node(event.place.slot).primitive).family ==
-             Family::Product;
+  const Node* node = node_of(replay, event);
+  return node != nullptr && info(node->primitive).family == Family::Product;
+}
+
+bool is_gradient_of_logsumexp(const Trace& trace, int op) {
+  const int forward = written_op(trace, op);
+  const Body* body = trace.body(forward);
+  return forward != op && has_node(body, Primitive::Exp) &&
+         (has_node(body, Primitive::Log) || has_node(body, Primitive::Log1p));
 }
 
 }  // namespace
+
+void mark_log_probabilities(const Replay& replay, Trail& trail) {
+  const Trace& trace = replay.trace();
+  const auto turn = std::ranges::find(trail.events, Event::Kind::Turn, &Event::kind);
+  if (turn == trail.events.end() || !is_gradient_of_logsumexp(trace, turn->place.op)) {
+    return;
+  }
+  // A probability that the model computes is 0 by underflow, not by intention.
+  const std::vector<bool> learned = computed_from(trace, [](const Input* input) {
+    return input != nullptr && input->role == InputRole::Parameter;
+  });
+  for (Event& event : std::span(trail.events.begin(), turn)) {
+    const Node* node = node_of(replay, event);
+    event.is_log_probability =
+        node != nullptr && node->primitive == Primitive::Log &&
+        std::ranges::none_of(trace.operands(event.place.op),
+                             [&](const View& operand) { return learned[operand.value]; });
+  }
+}
 
 bool is_deliberate(const Replay& replay, const Event& event) {
   if ((event.classes() & kNan) != 0) {
@@ -50,7 +79,8 @@ bool is_deliberate(const Replay& replay, const Event& event) {
   if (node.primitive == Primitive::Constant) {
     return classify(node.value) != kFinite;  // Else it overflowed when it was rounded.
   }
-  return node.primitive == Primitive::Log && reads_constants_alone(replay.trace(), event.place.op);
+  return event.is_log_probability || (node.primitive == Primitive::Log &&
+                                      reads_constants_alone(replay.trace(), event.place.op));
 }
 
 const Event* first_fault(const Replay& replay, const Trail& trail) {

@@ -316,7 +316,9 @@ Trail follow_trail(Replay& replay, const std::vector<Start>& starts) {
     walk.mark(start.view, marks);
   }
   walk.run();
-  return walk.finish();
+  Trail trail = walk.finish();
+  mark_log_probabilities(replay, trail);
+  return trail;
 }
 
 }  // namespace nanhunt

@@ -42,6 +42,7 @@ struct Event {
   Place place;        // No slot where the op has no body, or its body does not explain it.
   int value = kNone;  // The leaf; or the result, where there is no slot.
   Mask marks;         // Of the slot, the result, or the leaf's whole buffer.
+  bool is_log_probability = false;
 
   uint8_t all_marks() const;
   Badness classes() const { return static_cast<Badness>(trail_mark::classes(all_marks())); }
@@ -72,6 +73,10 @@ struct Start {
 
 // Throws Unavailable.
 Trail follow_trail(Replay& replay, const std::vector<Start>& starts);
+
+// In log space, data that rules something out becomes -Inf. Marks such logs if the forward pass
+// copes with them, and only the gradient of a logsumexp does not.
+void mark_log_probabilities(const Replay& replay, Trail& trail);
 
 // Whether the event's infinities were put there on purpose, as a mask's are.
 bool is_deliberate(const Replay& replay, const Event& event);

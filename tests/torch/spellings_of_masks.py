@@ -159,6 +159,19 @@ def logsumexp_of_masked_row(h, batch):
     return h.masked_fill(batch < 0, -inf).logsumexp(-1)  # <-
 
 
+@fault("fully-masked-softmax", row=0)
+def gradient_of_logsumexp_of_impossible_states(h, batch):
+    start = batch.log()
+    arrivals = (start + h).logsumexp(-1)  # <-
+    return arrivals.logsumexp(0)
+
+
+@fault("log-of-nonpositive", row=0)
+def logsumexp_of_probabilities_that_the_model_makes_zero(h):
+    start = h.log()  # <-
+    return start.logsumexp(-1).logsumexp(0)
+
+
 @fault("fully-masked-softmax", row=-1)
 def multihead_attention_of_padding(h, batch):
     attention = torch.nn.MultiheadAttention(1, 1, batch_first=True)
