@@ -18,5 +18,6 @@ Action set_up_show(CLI::App& command);
 Action set_up_reduce(CLI::App& command);
 Action set_up_audit(CLI::App& command);
 Action set_up_explain(CLI::App& command);
+Action set_up_doctor(CLI::App& command);
 
 }  // namespace nanhunt

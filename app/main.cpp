@@ -26,6 +26,7 @@ constexpr auto kSubcommands = std::to_array<Subcommand>({
     {"reduce", "Cut a failing step down to a small trace that fails the same way", set_up_reduce},
     {"audit", "Find the traps in a healthy step that have not fired yet", set_up_audit},
     {"explain", "Explain a cause, or list them", set_up_explain},
+    {"doctor", "Try each installed framework on a planted fault", set_up_doctor},
 });
 
 int run(int argc, char** argv) {

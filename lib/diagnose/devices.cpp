@@ -24,6 +24,11 @@ std::string installed_plugin() {
   return "";
 }
 
+std::string chosen_plugin() {
+  const char* chosen = std::getenv("NANHUNT_CUDA_PLUGIN");
+  return chosen != nullptr && *chosen != '\0' ? chosen : installed_plugin();
+}
+
 std::optional<int> cuda_number(std::string_view device) {
   constexpr std::string_view kPrefix = "cuda:";
   if (device == "cuda") {
@@ -53,12 +58,29 @@ std::unique_ptr<Backend> open_backend(const std::string& device, int threads) {
   const std::optional<int> number = cuda_number(device);
   require(number.has_value(), "there is no device '", device,
           "'; the devices are cpu and cuda[:N]");
-  const char* chosen = std::getenv("NANHUNT_CUDA_PLUGIN");
-  const std::string path = chosen != nullptr && *chosen != '\0' ? chosen : installed_plugin();
+  const std::string path = chosen_plugin();
   require(!path.empty(),
           "this nanhunt was built without CUDA; install it again where the CUDA toolkit is, or use "
           "--device cpu");
   return load_plugin(path).open(*number, make_cpu_backend(threads));
+}
+
+CudaStatus cuda_status() {
+  const std::string path = chosen_plugin();
+  CudaStatus status{.plugin = "not installed", .gpu = "not tried, for lack of the plug-in"};
+  if (path.empty()) {
+    return status;
+  }
+  std::string* failing = &status.plugin;
+  try {
+    const Plugin& plugin = load_plugin(path);
+    status.plugin = cat("usable, at ", path);
+    failing = &status.gpu;
+    status.gpu = cat("usable, as ", plugin.open(0, make_cpu_backend(1))->name());
+  } catch (const std::exception& error) {
+    *failing = cat("not usable: ", error.what());
+  }
+  return status;
 }
 
 void note_host_runs(Backend& backend, std::vector<std::string>& notes) {

@@ -1,0 +1,1 @@
+"""`nanhunt doctor`: tries each installed framework on a planted fault."""
