@@ -11,6 +11,7 @@
 #include <filesystem>
 #include <fstream>
 #include <iostream>
+#include <map>
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <random>
@@ -84,7 +85,9 @@ struct RecordOptions {
 class HookFolder {
  public:
   HookFolder() {
-    std::string name = (fs::temp_directory_path() / "nanhunt-XXXXXX").string();
+    std::error_code error;
+    std::string name = (fs::temp_directory_path(error) / "nanhunt-XXXXXX").string();
+    require(!error, "there is no temporary folder; check TMPDIR: ", error.message());
     if (mkdtemp(name.data()) == nullptr) {
       fail("a temporary folder cannot be made: ", std::strerror(errno));
     }
@@ -112,22 +115,42 @@ struct Mail {
   std::vector<std::string> traces;  // Of the first failure that was caught: one for each rank.
   std::string headline;
   pid_t catcher = 0;
+  std::string why_blind;  // Empty unless a failure could have gone unseen.
 };
 
+// nanhunt/launch/mailbox.py describes the events.
 Mail read_mail(const HookFolder& folder) {
   Mail mail;
+  std::vector<nlohmann::json> blind;
+  std::map<pid_t, std::string> trained_with;
   std::ifstream file(folder.mailbox());
   for (std::string line; std::getline(file, line);) {
     const auto letter = nlohmann::json::parse(line, nullptr, false);
     if (!letter.is_object()) {
       continue;  // Still being written.
     }
-    mail.saw_step = true;
-    if (letter.value("event", "") == "caught" && mail.traces.empty()) {
+    const std::string event = letter.value("event", "");
+    if (event == "blind") {
+      blind.push_back(letter);
+    } else if (event == "stepped") {
+      mail.saw_step = true;
+      if (letter.value("trains", false)) {
+        trained_with[letter.value("pid", 0)] = letter.value("framework", "");
+      }
+    } else if (event == "caught" && mail.traces.empty()) {
       mail.traces = letter.value("traces", std::vector<std::string>());
       mail.headline = letter.value("headline", "");
       mail.catcher = letter.value("pid", 0);
     }
+  }
+  // Frameworks import each other, and one that a process does not train with hides nothing.
+  const auto matters = [&](const nlohmann::json& letter) {
+    const auto trained = trained_with.find(letter.value("pid", 0));
+    const auto framework = letter.value("framework", nlohmann::json());
+    return framework.is_null() || trained == trained_with.end() || framework == trained->second;
+  };
+  if (const auto first = std::ranges::find_if(blind, matters); first != blind.end()) {
+    mail.why_blind = first->value("reason", "");
   }
   return mail;
 }
@@ -273,8 +296,13 @@ int record(const RecordOptions& options) {
     diagnose(mail);
     return kCaught;
   }
-  if (!mail.saw_step && status == 0) {
+  if (status == 0 && !mail.why_blind.empty()) {
+    std::cerr << "nanhunt: a failure could have gone unseen: " << printable(mail.why_blind) << '\n';
+    return kInconclusive;
+  }
+  if (status == 0 && !mail.saw_step) {
     std::cerr << "nanhunt: the command ran no step that nanhunt could see, so none was checked\n";
+    return kInconclusive;
   }
   return end_like(status);
 }
@@ -297,7 +325,8 @@ Action set_up_record(CLI::App& command) {
       ->capture_default_str();
   command.add_option("COMMAND", options->command, "The training command, after --")->required();
   command.positionals_at_end();
-  command.footer("Exit status: 4 if a failure was caught, else the command's own.");
+  command.footer(
+      "Exit status: 4 if a failure was caught, 3 if the command succeeds unchecked, else its own.");
   return [options] {
     require(options->from_step >= 0, "--from-step cannot be negative");
     require(options->keep_every.value_or(1) > 0, "--keep-every must be at least 1");

@@ -16,6 +16,7 @@ from types import ModuleType
 @dataclass(frozen=True)
 class Framework:
     name: str
+    title: str
     module: str
     # Packages whose objects show that this framework is in use.
     family: tuple[str, ...]
@@ -29,9 +30,9 @@ class Framework:
 
 
 FRAMEWORKS = (
-    Framework("pytorch", "torch", ("torch",)),
-    Framework("tensorflow", "tensorflow", ("tensorflow", "tf_keras")),
-    Framework("jax", "jax", ("jax", "jaxlib", "flax", "optax", "equinox")),
+    Framework("pytorch", "PyTorch", "torch", ("torch",)),
+    Framework("tensorflow", "TensorFlow", "tensorflow", ("tensorflow", "tf_keras")),
+    Framework("jax", "JAX", "jax", ("jax", "jaxlib", "flax", "optax", "equinox")),
 )
 _KNOWN = ", ".join(framework.name for framework in FRAMEWORKS)
 _BY_PACKAGE = {package: framework for framework in FRAMEWORKS for package in framework.family}

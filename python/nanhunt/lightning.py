@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from nanhunt.launch.session import is_under_record
+from nanhunt.messages import warn
+from nanhunt.private import Unsupported
 from nanhunt.torch import make_adapter
 from nanhunt.watching.adapter import Call
 from nanhunt.watching.function import finish_with
@@ -54,7 +56,11 @@ class Watch(Callback):
             *counters,
         ]
         options = dataclasses.replace(self._options, state=state)
-        watcher = self._watcher = make_watcher(make_adapter(loop.run, options), options)
+        try:
+            watcher = self._watcher = make_watcher(make_adapter(loop.run, options), options)
+        except Unsupported as problem:
+            warn(f"nanhunt cannot watch this training: {problem}")
+            return
         finish_with(self, watcher)
         run_batch = loop.run
 

@@ -4,6 +4,8 @@ import contextlib
 import sys
 import warnings
 
+from nanhunt.launch import mailbox
+
 
 def say(text: str) -> None:
     with contextlib.suppress(OSError, ValueError):
@@ -16,3 +18,9 @@ def warn(text: str) -> None:
     except RuntimeWarning:
         # Under `-W error` it would end the training.
         say(text)
+
+
+def warn_unchecked(text: str, framework: str | None = None) -> None:
+    """Steps go unchecked, so `nanhunt record` must not call the run a success."""
+    warn(text)
+    mailbox.tell("blind", framework=framework, reason=text)

@@ -9,6 +9,7 @@ from typing import Any
 from nanhunt.frameworks import choose_framework, imported_frameworks
 from nanhunt.launch.session import suspended
 from nanhunt.messages import warn
+from nanhunt.private import Unsupported
 from nanhunt.recorder import Recorder, make_recorder
 
 
@@ -22,12 +23,13 @@ class Trace:
         self.path = Path(path).absolute()
         self._frameworks = [choose_framework(framework)] if framework else imported_frameworks()
         self._open: list[Recorder] = []
+        self._is_entered = False
         self._absent: dict[str, Exception] = {}
         self._undo = ExitStack()
 
     @property
     def _recorders(self) -> list[Recorder]:
-        if not self._open:
+        if not self._is_entered:
             raise RuntimeError(f"{self.path} is finished; use the trace inside its `with` block")
         return self._open
 
@@ -56,7 +58,10 @@ class Trace:
                 self._open.append(recorder)
         if not self._open:
             self._undo.close()
-            raise next(iter(self._absent.values()))
+            for problem in self._absent.values():
+                if not isinstance(problem, Unsupported):
+                    raise problem
+        self._is_entered = True
         _open_traces.add(self)
         self._undo.callback(_open_traces.discard, self)
         return self
@@ -68,7 +73,7 @@ class Trace:
         traceback: TracebackType | None,
     ) -> None:
         # The recorders hold a copy of the model, and this object outlives its block.
-        recorders, self._open = self._open, []
+        recorders, self._open, self._is_entered = self._open, [], False
         with self._undo:
             try:
                 with ExitStack() as stopping:
@@ -80,13 +85,12 @@ class Trace:
                 warn(f"nanhunt could not write {self.path}: {failure}")
 
     def _busiest(self, recorders: list[Recorder]) -> Recorder:
-        if len(self._frameworks) == 1:
+        if len(self._frameworks) == 1 and recorders:
             return recorders[0]
-        busiest = max(recorders, key=lambda recorder: recorder.op_count())
-        if busiest.op_count() == 0:
+        if not any(recorder.op_count() for recorder in recorders):
             for name, failure in self._absent.items():
                 raise RuntimeError(f"the recorder for {name} did not start: {failure}")
-        return busiest
+        return max(recorders, key=lambda recorder: recorder.op_count())
 
 
 _open_traces: set[Trace] = set()

@@ -11,6 +11,7 @@ from transformers import Trainer, TrainerCallback
 
 from nanhunt.launch.session import is_under_record
 from nanhunt.messages import warn
+from nanhunt.private import Unsupported
 from nanhunt.torch import make_adapter
 from nanhunt.watching.adapter import Call
 from nanhunt.watching.function import finish_with
@@ -36,7 +37,11 @@ class Watch(TrainerCallback):
         if trainer is None or not hasattr(trainer, "get_batch_samples"):
             warn("nanhunt cannot watch this training: it needs the Trainer of transformers 4.46+")
             return
-        self._training = _Training(trainer, self._options)
+        try:
+            self._training = _Training(trainer, self._options)
+        except Unsupported as problem:
+            warn(f"nanhunt cannot watch this training: {problem}")
+            return
         finish_with(self, self._training.watcher)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -119,7 +124,7 @@ class _Training:
         model, accelerator = trainer.model_wrapped, trainer.accelerator
         trainer.current_gradient_accumulation_steps = len(batches)
         for number, batch in enumerate(batches, start=1):
-            accelerator.gradient_state._set_sync_gradients(number == len(batches))
+            accelerator.sync_gradients = number == len(batches)
             self._training_step(model, batch, item_count)
         if trainer.args.max_grad_norm:
             accelerator.clip_grad_norm_(model.parameters(), trainer.args.max_grad_norm)

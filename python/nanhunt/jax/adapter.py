@@ -49,6 +49,7 @@ class JaxAdapter(Adapter):
     records_live = True
 
     def __init__(self, options: WatchOptions) -> None:
+        internals.names.require("watch")
         annotations.install()
         self._copies = options.copies_parameters
         self._slots = Slots()
@@ -232,7 +233,7 @@ class JaxAdapter(Adapter):
             known.donated = self._donated.setdefault(structure, set())
             self._shortcut, thorough = None, True
         if thorough:
-            known.donated.update(at for at, leaf in enumerate(inputs) if _is_deleted(leaf))
+            known.note_donation({at for at, leaf in enumerate(inputs) if _is_deleted(leaf)})
         chosen = (
             known.inexact if thorough else [at for at in known.inexact if at not in known.feeds]
         )

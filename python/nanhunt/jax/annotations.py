@@ -9,6 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 
 from nanhunt.jax import internals
@@ -62,7 +63,7 @@ def _note_rounding(exact: Any, rounded: Any) -> None:
     dtype = trace_type(getattr(rounded, "dtype", None))
     if dtype is None or dtype is dtype.compute_type or np.ndim(rounded) > 0:
         return
-    if isinstance(exact, internals.Tracer) or np.iscomplexobj(exact):
+    if isinstance(exact, jax.core.Tracer) or np.iscomplexobj(exact):
         return
     _before_rounding[id(rounded)] = (rounded, unrounded(exact))
     if len(_before_rounding) > _MAX_SCALARS:
@@ -88,10 +89,14 @@ def unrounded(scalar: Any) -> Any:
 @functools.cache
 def install() -> None:
     """Stays in force, since a function is traced long before its step is recorded."""
-    for owner, name in internals.CUSTOM_CALLS:
-        setattr(owner, name, _wrap_custom_call(getattr(owner, name)))
-    for (rules, key), wrap in (
-        (internals.CUSTOM_TRANSPOSE, _wrap_transpose),
-        (internals.CONVERSION_FOLDING, _wrap_folding),
-    ):
+    if internals.names.has(internals.RULES):
+        for owner, name in filter(None, internals.CUSTOM_CALLS):
+            setattr(owner, name, _wrap_custom_call(getattr(owner, name)))
+        _wrap_rule(internals.CUSTOM_TRANSPOSE, _wrap_transpose)
+    _wrap_rule(internals.CONVERSION_FOLDING, _wrap_folding)
+
+
+def _wrap_rule(place: tuple[Any, Any] | None, wrap: Callable[[Any], Any]) -> None:
+    if place is not None:
+        rules, key = place
         rules[key] = wrap(rules[key])

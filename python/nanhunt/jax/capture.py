@@ -108,6 +108,9 @@ class Capture:
     def ended(self, call: Call) -> None:
         """For a subclass: the call has run."""
 
+    def failed(self) -> None:
+        """For a subclass: the recorder has failed, and logs no more."""
+
     def install(self, undo: ExitStack) -> None:
         for place, wrap in (
             (internals.EAGER_PRIMITIVE, self._wrap_primitive),
@@ -116,7 +119,8 @@ class Capture:
             (internals.HOST_VALUE, self._wrap_fetch),
             (internals.FAST_PATH, _without_fast_path),
         ):
-            undo.enter_context(internals.replaced(place, wrap))
+            if place is not None:
+                undo.enter_context(internals.replaced(place, wrap))
         undo.enter_context(internals.watching(True))
 
     def _wrap_primitive(self, original: Callable[..., Any]) -> Callable[..., Any]:
@@ -171,10 +175,12 @@ class Capture:
         """A fault of the recorder must not end the training."""
         if self.failure is None:
             try:
-                with jax.transfer_guard("allow"):
+                # Inside a primitive JAX has no current trace, without which it runs no other.
+                with jax.transfer_guard("allow"), internals.untransformed():
                     return action(*args)
             except Exception as failure:
                 self.failure = failure
+                self.failed()
         return None
 
     def _begin(

@@ -14,10 +14,12 @@ MOVES = frozenset(
 _SELF_REFERRING = frozenset(
     (
         *("sqrt", "rsqrt", "cbrt", "exp", "exp2", "expm1", "tanh", "tan", "logistic", "pow"),
-        *("max", "min", "reduce_max", "reduce_min", "abs"),
+        *("max", "min", "reduce_max", "reduce_min", "abs", "tanpi"),
     )
 )
-_STEEP = frozenset(("sqrt", "cbrt", "pow", "acos", "asin", "acosh", "atan2"))
+_STEEP = frozenset(
+    ("sqrt", "cbrt", "pow", "acos", "asin", "acosh", "atan2", "acospi", "asinpi", "atan2pi")
+)
 
 
 def group(block: Block, kept: set[Var], sources: Sources) -> None:

@@ -25,9 +25,10 @@ MAX_LOOP_OPS = 2_000_000
 
 # The parameter that holds the jaxpr.
 _CALLS = {
-    **dict.fromkeys(("jit", "remat2", "checkpoint", "composite", "eval_jaxpr"), "jaxpr"),
+    **dict.fromkeys(("jit", "remat2", "checkpoint", "composite", "xla_metadata_call"), "jaxpr"),
     **dict.fromkeys(("call", "closed_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr"),
     **dict.fromkeys(("custom_vmap_call", "custom_partitioning"), "call"),
+    "eval_jaxpr": "call_jaxpr",
     "remat_opt": "fwd_jaxpr",
     "linear_call": "callee",
 }
@@ -36,6 +37,7 @@ _IDENTITIES = frozenset(
         *("copy", "copy_p", "stage", "name", "stop_gradient", "optimization_barrier"),
         *("device_put", "sharding_constraint", "layout_constraint", "reshard", "mesh_cast"),
         *("pvary", "preduced", "reduced_vary_cast_p", "vary_unreduced_cast_p", "random_clone"),
+        *("reduced_vary_cast", "vary_unreduced_cast", "relayout", "xla_metadata_value"),
     )
 )
 _ON_REFS = frozenset(("new_ref", "empty_ref", "get", "swap", "addupdate", "run_state"))
@@ -128,7 +130,8 @@ class Inliner:
         if name in _ON_REFS:
             raise NotImplementedError("it uses a jax.Ref")
         if name in _CALLS:
-            return self._jaxpr(params[_CALLS[name]], args, shards)
+            # That of `eval_jaxpr` was `jaxpr` in older releases.
+            return self._jaxpr(params.get(_CALLS[name]) or params["jaxpr"], args, shards)
         if name == "custom_linear_solve":
             lengths = params["const_lengths"]
             first = lengths.matvec + lengths.vecmat
@@ -198,7 +201,7 @@ class Inliner:
         return False
 
     def _scan(self, params: Any, args: Sharded, outputs: Sharded, shards: list[Shard]) -> None:
-        constants, carries = params["num_consts"], params["num_carry"]
+        constants, carries = internals.scan_counts(params)
         avals = params["jaxpr"].in_avals[constants:]
         variables = [[new_var(aval) for aval in avals] for _ in shards]
         inner = [own[:constants] + more for own, more in zip(args, variables, strict=True)]

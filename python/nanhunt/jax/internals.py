@@ -1,4 +1,7 @@
-"""The parts of JAX's private API that the recorder uses, apart from the shape of a jaxpr."""
+"""All the private names of JAX that nanhunt uses, each with what is lost without it.
+
+It also hides how the parameters of a primitive differ between releases.
+"""
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -6,40 +9,85 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import jax
-from jax._src import array, config, core, mesh, pjit, source_info_util, stages
-from jax._src.interpreters import ad, partial_eval
-from jax._src.lax import lax
-from jax._src.lib import xla_client
+
+from nanhunt.private import EVERYTHING, WATCH, Loss, Place, PrivateNames
 
 JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 
-ArrayImpl = array.ArrayImpl
-Literal = core.Literal
-Tracer = core.Tracer
-Scope = source_info_util.Scope
-is_top_level = core.trace_state_clean
-inner_jaxprs = core.jaxprs_in_params
-current_source_info = source_info_util.current
+names = PrivateNames("jax", "JAX", jax.__version__)
+names.refuse_before((0, 9))
 
-# Each is an owner and the name of its attribute.
-EAGER_PRIMITIVE = (core.EvalTrace, "process_primitive")
-COMPILED_CALL = (pjit, "_pjit_call_impl_python")
-FAST_PATH = (pjit, "_get_fastpath_data")
-AHEAD_OF_TIME_CALL = (stages.Compiled, "__call__")
-HOST_VALUE = (array.ArrayImpl, "_value")
+AHEAD_OF_TIME = Loss("functions that were compiled ahead of time go unseen", hides_failures=True)
+FETCHES = Loss("NaN and Inf that Python reads are not noticed", hides_failures=True)
+RULES = Loss("the ops of a hand-written derivative show the line of its call, not their own")
+LITERALS = Loss("reports give a 16-bit constant as it was rounded, not as it was written")
+MESHES = Loss("the calls of a step under a device mesh are opaque")
+KEYS = Loss("the calls that are given a typed PRNG key are opaque")
+
+Literal = names.find("jax._src.core:Literal")
+Scope = names.find("jax._src.source_info_util:Scope")
+inner_jaxprs = names.find("jax._src.core:jaxprs_in_params")
+current_source_info = names.find("jax._src.source_info_util:current")
+is_top_level = names.find("jax._src.core:trace_state_clean", WATCH)
+untransformed = names.find("jax._src.core:eval_context")
+ArrayImpl = names.find("jax._src.array:ArrayImpl", WATCH)
+_Jitted = names.find("jax._src.lib:xla_client._xla.PjitFunction", WATCH)
+
+# The functions that are wrapped.
+EAGER_PRIMITIVE = names.place("jax._src.core:EvalTrace.process_primitive")
+COMPILED_CALL = names.place("jax._src.pjit:_pjit_call_impl_python")
+FAST_PATH = names.place("jax._src.pjit:_get_fastpath_data")
+AHEAD_OF_TIME_CALL = names.place("jax._src.stages:Compiled.__call__", AHEAD_OF_TIME)
+HOST_VALUE = names.place("jax._src.array:ArrayImpl._value", FETCHES)
 CUSTOM_CALLS = [
-    (trace, name)
-    for trace in (ad.JVPTrace, ad.LinearizeTrace)
-    for name in ("process_custom_jvp_call", "process_custom_vjp_call")
+    names.place(f"jax._src.interpreters.ad:{trace}.process_custom_{kind}_call", RULES)
+    for trace in ("JVPTrace", "LinearizeTrace")
+    for kind in ("jvp", "vjp")
 ]
+_SourceInfo = names.find("jax._src.source_info_util:SourceInfo", RULES)
+_source_holder = names.find("jax._src.source_info_util:_source_info_context", RULES)
 
-# Each is a table of rules and a key.
-CUSTOM_TRANSPOSE = (ad.primitive_transposes, ad.custom_lin_p)
-CONVERSION_FOLDING = (partial_eval.const_fold_rules, lax.convert_element_type_p)
+_MESH_SETTINGS = [
+    (
+        names.find(f"jax._src.mesh:{setting}", MESHES, older=f"jax._src.config:{setting}"),
+        names.find(f"jax._src.mesh:{empty}", MESHES),
+    )
+    for setting, empty in (
+        ("abstract_mesh_context_manager", "empty_abstract_mesh"),
+        ("device_context", "empty_concrete_mesh"),
+    )
+]
+_generator_of = names.getter(
+    "jax._src.random.prng:KeyTy._impl", KEYS, older="jax._src.prng:KeyTy._impl"
+)
 
 # A setting of each thread. It is part of the key under which a jitted function finds its
 # executable without entering Python, and not of the keys of its jaxpr or its compilation.
-_watching = config.config_ext.Config("nanhunt_watching", False, include_in_jit_key=True)
+_Setting = names.find("jax._src.config:config_ext.Config")
+if names.has(EVERYTHING):
+    _watching = _Setting("nanhunt_watching", False, include_in_jit_key=True)
+
+
+def _rule(primitive_path: str, loss: Loss, *table_paths: str) -> tuple[Any, Any] | None:
+    """The table that holds a primitive's rule, and the key."""
+    primitive = names.find(primitive_path, loss, None)
+    tables = [names.find(path, loss, {}) for path in table_paths]
+    for table in tables:
+        if primitive in table:
+            return table, primitive
+    names.lose(f"has no rule for {primitive_path.partition(':')[2]}", loss)
+    return None
+
+
+CUSTOM_TRANSPOSE = _rule(
+    *("jax._src.interpreters.ad:custom_lin_p", RULES),
+    "jax._src.interpreters.ad:fancy_transposes",
+    "jax._src.interpreters.ad:primitive_transposes",
+)
+CONVERSION_FOLDING = _rule(
+    *("jax._src.lax.lax:convert_element_type_p", LITERALS),
+    "jax._src.interpreters.partial_eval:const_fold_rules",
+)
 
 
 def is_watching() -> bool:
@@ -56,7 +104,7 @@ def watching(enabled: bool) -> Iterator[None]:
 
 
 @contextmanager
-def replaced(place: tuple[Any, str], wrap: Callable[[Any], Any]) -> Iterator[None]:
+def replaced(place: Place, wrap: Callable[[Any], Any]) -> Iterator[None]:
     owner, name = place
     original = vars(owner)[name]
     setattr(owner, name, wrap(original))
@@ -69,17 +117,16 @@ def replaced(place: tuple[Any, str], wrap: Callable[[Any], Any]) -> Iterator[Non
 @contextmanager
 def fresh_source(scope: str) -> Iterator[None]:
     """Gives new equations their real stack, not that of the equation being transformed."""
-    holder = source_info_util._source_info_context
-    previous = holder.context
-    holder.context = source_info_util.SourceInfo(None, previous.name_stack.extend(scope))
+    previous = _source_holder.context
+    _source_holder.context = _SourceInfo(None, previous.name_stack.extend(scope))
     try:
         yield
     finally:
-        holder.context = previous
+        _source_holder.context = previous
 
 
 def is_jitted(function: Any) -> bool:
-    return isinstance(function, xla_client._xla.PjitFunction)
+    return isinstance(function, _Jitted)
 
 
 def is_from_jax(traced: Any) -> bool:
@@ -100,7 +147,7 @@ def signature(closed: Any, arguments: int, results: int) -> tuple[list[str], lis
     )
 
 
-def raw_frames(traceback: xla_client.Traceback | None) -> list[tuple[Any, int]]:
+def raw_frames(traceback: Any) -> list[tuple[Any, int]]:
     """Code objects and instruction offsets, innermost first."""
     return [] if traceback is None else list(zip(*traceback.raw_frames(), strict=True))
 
@@ -116,10 +163,7 @@ def on_one_device(x64: bool) -> Iterator[None]:
         stack.enter_context(jax.disable_jit(False))
         stack.enter_context(jax.transfer_guard("allow"))
         stack.enter_context(jax.numpy_rank_promotion("allow"))
-        for setting, empty in (
-            (config.abstract_mesh_context_manager, mesh.empty_abstract_mesh),
-            (config.device_context, mesh.empty_concrete_mesh),
-        ):
+        for setting, empty in _MESH_SETTINGS if names.has(MESHES) else ():
             stack.callback(setting.set_local, setting.swap_local(empty))
         yield
 
@@ -139,5 +183,13 @@ def bind(primitive: Any, params: Mapping[str, Any], *operands: Any) -> Sequence[
     return results if primitive.multiple_results else [results]
 
 
+def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    constants, carries, _ = params["ft_in"].unpack()
+    return len(constants), len(carries)
+
+
 def wrap_key(data: Any, dtype: Any) -> Any:
-    return jax.random.wrap_key_data(data, impl=dtype._impl)
+    return jax.random.wrap_key_data(data, impl=_generator_of(dtype))

@@ -16,7 +16,7 @@ from nanhunt.jax.checks import Measure, is_inexact, measure_on_host, read_number
 from nanhunt.jax.outline import Declarations
 from nanhunt.jax.recorder import Recording
 from nanhunt.launch.session import Hook, Session
-from nanhunt.messages import warn
+from nanhunt.messages import warn_unchecked
 from nanhunt.recorder import RecorderOptions
 from nanhunt.watching.adapter import Reading
 from nanhunt.watching.reporter import Failure
@@ -118,6 +118,7 @@ def _is_optimizer(call: Call) -> bool:
 
 class JaxHook(Capture, Hook):
     def __init__(self, session: Session) -> None:
+        internals.names.require("record")
         super().__init__()
         annotations.install()
         self._session = session
@@ -140,12 +141,13 @@ class JaxHook(Capture, Hook):
 
     def finish(self) -> None:
         self._hooks.close()
-        if self.failure is None:
-            self._guarded(self._close, [], False)
-        if self.failure is not None:
-            warn(f"nanhunt stopped recording JAX, and the training went on: {self.failure!r}")
-        elif self._fetched is not None and not self._has_trained:
+        self._guarded(self._close, [], False)
+        if self.failure is None and self._fetched is not None and not self._has_trained:
             self._session.fail(*self._fetched, may_raise=False)
+
+    def failed(self) -> None:
+        text = f"nanhunt has stopped recording JAX, and the training goes on: {self.failure!r}"
+        warn_unchecked(text, "jax")
 
     def starting(self, call: Call) -> None:
         part, step = _part_of(call), self._step
@@ -201,7 +203,7 @@ class JaxHook(Capture, Hook):
 
     def _judge_early(self, step: _Step) -> None:
         """A bad gradient has to wait, since the program may yet test it and skip the update."""
-        if step.number >= self._session.from_step and (look := self._suspicion(step.results)):
+        if not self._session.skips(step.number) and (look := self._suspicion(step.results)):
             recording = _recording(self.calls)
             symptom = recording.symptom()
             if symptom is not None and symptom["kind"] != "gradient":
@@ -228,7 +230,7 @@ class JaxHook(Capture, Hook):
             return
         end = self.calls.index(step.last) + 1
         calls, self.calls = self.calls[:end], self.calls[end:]
-        if step.number < session.from_step:
+        if session.skips(step.number):
             return
         collapse = session.note(step.number, _reading(step, calls))
         look = self._suspicion(step.results)
@@ -252,7 +254,7 @@ class JaxHook(Capture, Hook):
         if call.kind == "fetch" and self._fetched is None and call.read[0].counts().bad:
             recording = _recording(self.calls)
             symptom, number = recording.symptom(), max(self._count - 1, 0)
-            if symptom and number >= session.from_step and session.claim("jax", trains=False):
+            if symptom and not session.skips(number) and session.claim("jax", trains=False):
                 # It may yet turn out to be a look at the data before training.
                 self._fetched = recording, Failure(number, symptom)
         if not call.is_users_function:
@@ -266,7 +268,7 @@ class JaxHook(Capture, Hook):
         self.calls.remove(call)
         self.keep_only([*self._preparation(call), call])
         is_kept = session.options.keeps(number) and changes_state
-        if number >= session.from_step and ((look := self._suspicion(call.made)) or is_kept):
+        if not session.skips(number) and ((look := self._suspicion(call.made)) or is_kept):
             recording = _recording(self.calls)
             symptom = recording.symptom()
             if symptom is not None and symptom["kind"] == "state":

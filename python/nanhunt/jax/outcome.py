@@ -180,7 +180,10 @@ class Outcome:
             name = names.take(output.name)
             counts = self._counts(output) if output.var.is_inexact else None
             excused = output in self._excused and self._is_bad(output)
-            self.graph.add_output(name, output.role, value.view, counts, excused)
+            if self._is_bad(output) and self._outline.is_unseen(output):
+                self.notes.append(f"{name} was computed out of sight, as in another thread.")
+            else:
+                self.graph.add_output(name, output.role, value.view, counts, excused)
             if self._is_symptom(output):
                 symptoms.append({"kind": output.role, "name": name})
         for name, role, var, _ in self._outline.inputs:

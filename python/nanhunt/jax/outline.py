@@ -84,6 +84,11 @@ class Outline:
         self.outputs = list(self._find_outputs(returned))
         self._mark_optimizer()
 
+    def is_unseen(self, output: Output) -> bool:
+        """Whether the step returns an array that it was not given, and that no seen op made."""
+        is_loose = output.var in self._step.leaves and not self.flow.readers(output.var)
+        return self._is_call and is_loose and all(old.var is not output.var for old in self._before)
+
     def _merged(self, own: list[Named], compiled: list[Named]) -> list[Named]:
         """One name for each array: the variable that a compiled function was most likely given.
 
@@ -123,7 +128,12 @@ class Outline:
             elif flow.readers(old.var) and _WEIGHTS.search(old.name):
                 roles[old] = "parameter"
         taken = {named.var for named in roles}
-        batch = self._batch or dict.fromkeys(self._guess_batch(taken), 0)
+        # One argument may hold both, as under Equinox. State is then what the step hands back.
+        kept = {named.var for named in (*self._state, *self._after)}
+        packed = {old.var for old, role in roles.items() if role == "buffer"} - kept
+        batch = self._batch or dict.fromkeys(
+            self._guess_batch(taken) or self._guess_batch(taken - packed), 0
+        )
         roles.update((named, "batch") for named in batch if named.var in step.leaves)
         if len(batch) > sum(role == "batch" for role in roles.values()):
             step.notes.append("Part of the batch was computed inside the step, so it has no rows.")

@@ -60,7 +60,7 @@ class Recording:
         summary: Mapping[str, Any] | None = None,
         history: Sequence[Mapping[str, Any]] = (),
     ) -> None:
-        graph, notes = self.outcome().graph, list(self.outcome().notes)
+        graph, notes = self.outcome().graph, [*self.outcome().notes, *internals.names.notes()]
         if self.error is not None:
             error = f"{type(self.error).__name__}: {self.error}".splitlines()[0].rstrip(": ")
             notes.append(f"The step ended early with {error}")
@@ -89,6 +89,7 @@ class JaxRecorder:
     """
 
     def __init__(self, options: RecorderOptions | None = None) -> None:
+        internals.names.require("block")
         annotations.install()
         self.declared = Declarations()
         self._options = options or RecorderOptions()

@@ -48,6 +48,7 @@ class Signature:
         self.inputs, self.outputs = inputs[1], outputs[1]
         given = [part for group in Part(self.inputs, 0).children() for part in group.children()]
         result, *in_place = Part(self.outputs, 0).children()
+        self._given = given
         self._input_names = _names(given, [*arguments, *slots])
         self.names = _names([result, *in_place], ["result", *slots, *arguments])
         # How many of the outputs are the function's result.
@@ -80,6 +81,13 @@ class Signature:
             self._feed(output, position)
             if output < self.returned:
                 self.changing.add(output)
+
+    def note_donation(self, deleted: set[int]) -> None:
+        """JAX spares an array that NumPy still looks at, but the next step may donate its place."""
+        self.donated |= deleted
+        for part in self._given:
+            if not deleted.isdisjoint(part.positions):
+                self.donated.update(at for at in self.feeds.values() if at in part.positions)
 
     def _feed(self, output: int, position: int) -> None:
         if output < len(self.names):

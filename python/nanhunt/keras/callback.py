@@ -8,7 +8,7 @@ from typing import Any
 import keras
 
 from nanhunt.launch.session import is_under_record
-from nanhunt.messages import warn
+from nanhunt.messages import warn_unchecked
 from nanhunt.watching.adapter import Adapter, Call
 from nanhunt.watching.function import finish_with
 from nanhunt.watching.options import WatchOptions
@@ -22,11 +22,13 @@ Logs = dict[str, Any] | None
 class _Loop:
     """One call of `fit`, `evaluate` or `predict`. It stands in for the model's step function."""
 
-    def __init__(self, model: Any, mode: str, watcher: Watcher, steps: Any, from_step: int) -> None:
+    def __init__(
+        self, model: Any, mode: str, watcher: Watcher, steps: Any, skips: Callable[[int], bool]
+    ) -> None:
         self.watcher = watcher
         self._model = model
         self._attribute = f"{mode}_function"
-        self._from_step = from_step
+        self._skips = skips
         self._original = getattr(model, self._attribute)
         self._stepwise = steps.stepwise(model, mode, self._original, self._run)
 
@@ -34,7 +36,7 @@ class _Loop:
         return self._stepwise(*args)
 
     def _run(self, call: Call) -> Any:
-        if self.watcher.next_step < self._from_step:
+        if self._skips(self.watcher.next_step):
             self.watcher.next_step += 1
             return call.function(*call.args, **call.kwargs)
         try:
@@ -64,8 +66,11 @@ class Watch(keras.callbacks.Callback):
         self._options = WatchOptions(**options)
         self._store: Store | None = None
         self._loops: dict[str, _Loop] = {}
-        # Earlier steps of `fit` run unwatched.
-        self._from_step = 0
+
+    def set_model(self, model: Any) -> None:
+        super().set_model(model)
+        # Under JAX, reading `self.model` would copy the state back into the variables.
+        self._given_model = model
 
     def on_train_begin(self, logs: Logs = None) -> None:
         self._begin("train")
@@ -94,6 +99,10 @@ class Watch(keras.callbacks.Callback):
     def _stands_aside(self) -> bool:
         return is_under_record()
 
+    def _skips(self, step: int) -> bool:
+        """Whether this step of `fit` runs unwatched."""
+        return False
+
     def _make_watcher(self, adapter: Adapter, options: WatchOptions) -> Watcher:
         self._store = self._store or Store(options.path, options.max_traces)
         watcher = make_watcher(adapter, options, store=self._store)
@@ -104,7 +113,7 @@ class Watch(keras.callbacks.Callback):
         return
 
     def _begin(self, mode: str) -> None:
-        model, options = self._model, self._options
+        model, options = self._given_model, self._options
         # An earlier call may have ended in another callback's exception.
         abandoned: Callable[..., Any] | None = getattr(model, f"{mode}_function", None)
         if isinstance(abandoned, _Loop):
@@ -118,10 +127,10 @@ class Watch(keras.callbacks.Callback):
                 options = replace(options, first_step=0, keep_every=None)
             steps = importlib.import_module(f"nanhunt.keras.{keras.backend.backend()}_steps")
             watcher = self._make_watcher(steps.make_adapter(model, mode, options), options)
-            from_step = self._from_step if mode == "train" else 0
-            self._loops[mode] = _Loop(model, mode, watcher, steps, from_step)
+            skips = self._skips if mode == "train" else lambda step: False
+            self._loops[mode] = _Loop(model, mode, watcher, steps, skips)
         except Exception as problem:
-            warn(f"nanhunt cannot watch this model: {problem}")
+            warn_unchecked(f"nanhunt cannot watch this model: {problem}")
         else:
             self._loops[mode].enter()
 

@@ -20,10 +20,12 @@ class _SessionWatch(Watch):
         super().__init__()
         self._session = session
         self._options = session.options
-        self._from_step = session.from_step
 
     def _stands_aside(self) -> bool:
         return False
+
+    def _skips(self, step: int) -> bool:
+        return self._session.skips(step)
 
     def _make_watcher(self, adapter: Adapter, options: WatchOptions) -> Watcher:
         return self._session.watcher(adapter, options.first_step)

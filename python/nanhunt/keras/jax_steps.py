@@ -7,17 +7,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import keras
-from keras.src.trainers.data_adapters import data_adapter_utils
 
 from nanhunt.jax import trees
 from nanhunt.jax.adapter import JaxAdapter
 from nanhunt.jax.outline import Declarations
+from nanhunt.keras import internals
+from nanhunt.private import Unsupported
 from nanhunt.trace.names import UniqueNames
 from nanhunt.watching.adapter import Call
 from nanhunt.watching.options import WatchOptions
-
-# Newer releases give the batches of one execution as one stack, or as a list of this type.
-_BATCH_LIST = getattr(data_adapter_utils, "PartialBatchList", None)
 
 
 class _Variables:
@@ -77,16 +75,18 @@ def _entries(variables: dict[str, Any]) -> list[trees.Entry]:
 
 
 def make_adapter(model: Any, mode: str, options: WatchOptions) -> JaxAdapter:
+    if model.steps_per_execution > 1 and not internals.names.has(internals.BATCH_LISTS):
+        raise Unsupported(internals.names.missing[internals.BATCH_LISTS])
     return _KerasAdapter(model, mode, options)
 
 
 def _batches(iterator: Iterator[Any], most: int) -> list[Any]:
     if most == 1:
         return [next(iterator)]
-    if _BATCH_LIST is None:
+    if internals.BatchList is None:
         return [next(iterator), *islice(iterator, most - 1)]
     given = next(iterator)
-    if isinstance(given, _BATCH_LIST):
+    if isinstance(given, internals.BatchList):
         return list(given)
     count = len(jax.tree.leaves(given)[0])
     return [jax.tree.map(lambda stack, at=at: stack[at], given) for at in range(count)]
@@ -103,7 +103,7 @@ def stepwise(
     last: list[Any] = [None, None]
 
     def step(weights: dict[str, Any], others: dict[str, Any], data: Any) -> Any:
-        batch = data if most == 1 or _BATCH_LIST is None else _BATCH_LIST([data])
+        batch = data if most == 1 or internals.BatchList is None else internals.BatchList([data])
         outputs, state = function(found[0].in_order(weights, others), iter([batch]))
         return *found[0].by_name(state), outputs
 

@@ -7,13 +7,12 @@ reads, and many of these processes are mere launchers.
 import atexit
 import functools
 import importlib
-import json
-import os
 from typing import TYPE_CHECKING
 
 from nanhunt.frameworks import FRAMEWORKS, Framework
+from nanhunt.launch import mailbox
 from nanhunt.launch.imports import after_import
-from nanhunt.messages import warn
+from nanhunt.messages import warn_unchecked
 
 if TYPE_CHECKING:
     from nanhunt.launch.session import Session
@@ -29,7 +28,7 @@ def boot() -> None:
 def _session() -> "Session":
     from nanhunt.launch.session import open_session
 
-    return open_session(json.loads(os.environ["NANHUNT_RECORD"]))
+    return open_session(mailbox.settings())
 
 
 def _install(framework: Framework) -> None:
@@ -37,7 +36,7 @@ def _install(framework: Framework) -> None:
         session = _session()
         session.hooks.append(framework.load().install(session))
     except Exception as problem:
-        warn(f"nanhunt cannot record {framework.name} in this process: {problem!r}")
+        warn_unchecked(f"nanhunt cannot record {framework.name}: {problem!r}", framework.name)
         return
     _finish_at_exit(session)
 
@@ -48,7 +47,7 @@ def _install_keras() -> None:
         session = _session()
         importlib.import_module("nanhunt.keras.command").install(session)
     except Exception as problem:
-        warn(f"nanhunt cannot record Keras in this process: {problem!r}")
+        warn_unchecked(f"nanhunt cannot record Keras: {problem!r}", "keras")
         return
     _finish_at_exit(session)
 

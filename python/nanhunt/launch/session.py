@@ -1,15 +1,14 @@
 """What the hook of each framework shares under `nanhunt record`: options, steps and the stop."""
 
 import contextlib
-import json
 import os
 import sys
 import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NoReturn
 
+from nanhunt.launch import mailbox
 from nanhunt.messages import say
 from nanhunt.recorder import Writable
 from nanhunt.watching.adapter import Adapter, Reading
@@ -56,13 +55,13 @@ class Session(Reporter):
         self.is_suspended = False
         # The other ranks, for a hook that records live.
         self.crew: Crew | None = None
-        self._mailbox = Path(settings["mailbox"])
         self._store = Store(self.options.path, self.options.max_traces)
         self._store.identity = {"run": settings["run"], "started": settings["started"]}
         self._history = History()
         self._scale = ScaleWatch()
         self._watchers: list[Watcher] = []
         self._owner: tuple[str, bool] | None = None
+        self._has_skipped = self._has_checked = False
         self._is_exiting = False
         self._has_failed = False
 
@@ -75,11 +74,17 @@ class Session(Reporter):
         if self._has_failed:
             # The program has swallowed the request to exit.
             self._exit_now()
-        if self._owner is None:
-            self.tell("stepped")
         if self._owner is None or (trains and not self._owner[1]):
             self._owner = framework, trains
+            mailbox.tell("stepped", framework=framework, trains=trains)
         return self._owner[0] == framework
+
+    def skips(self, step: int) -> bool:
+        """Whether a step that has run, or is running, comes before `--from-step`."""
+        is_early = step < self.from_step
+        self._has_skipped |= is_early
+        self._has_checked |= not is_early
+        return is_early
 
     def join(self, world: World) -> None:
         self.crew = Crew(world, self._store, self.options, "record")
@@ -128,22 +133,17 @@ class Session(Reporter):
         if failure.trace is None:
             # With nothing to show for it, stopping the training would only do harm.
             say(f"nanhunt: {failure.headline()}. The training goes on unrecorded.")
+            mailbox.tell("blind", reason=f"{failure.headline()}, and left no trace")
             self._owner = "nobody", True
             return
         self._has_failed = True
-        self.tell(
+        mailbox.tell(
             "caught", headline=failure.headline(), traces=list(map(str, failure.all_traces()))
         )
         if may_raise and not self._is_exiting:
             if threading.current_thread() is not threading.main_thread():
                 self._exit_now()
             raise SystemExit(_CAUGHT)
-
-    def tell(self, event: str, **details: Any) -> None:
-        """Leaves a line for the command."""
-        line = json.dumps({"event": event, "pid": os.getpid(), **details}) + "\n"
-        with contextlib.suppress(OSError), self._mailbox.open("a") as mailbox:
-            mailbox.write(line)
 
     def finish(self) -> None:
         self._is_exiting = True
@@ -154,6 +154,8 @@ class Session(Reporter):
         for watcher in self._watchers:
             if not self._has_failed:
                 watcher.close()
+        if self._has_skipped and not self._has_checked:
+            mailbox.tell("blind", reason=f"the run ended before --from-step {self.from_step}")
         if self.crew is not None:
             self.crew.linger(until=lambda: self._has_failed)
             self.crew.channel.leave()

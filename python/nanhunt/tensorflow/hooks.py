@@ -1,11 +1,9 @@
 """Installs the hooks that stay, once, and proves that they work."""
 
 import os
-import re
 import threading
 
-import tensorflow as tf
-
+from nanhunt.private import EVERYTHING
 from nanhunt.tensorflow import gradient_hooks, internals, observers
 from nanhunt.tensorflow.randomness import repeatable_random
 from nanhunt.tensorflow.selftest import run_selftest
@@ -23,11 +21,8 @@ def prepare() -> None:
     """
     global _is_installed
     with _lock:
-        if _is_installed:
+        if _is_installed or not internals.names.has(EVERYTHING):
             return
-        release = tuple(map(int, re.findall(r"\d+", tf.__version__)[:2]))
-        if release < internals.OLDEST:
-            raise internals.unsupported("it is too old")
         _is_installed = True
         for place, hook in (*gradient_hooks.HOOKS.items(), *observers.HOOKS):
             internals.replace(place, hook)

@@ -1,4 +1,7 @@
-"""All use of the private API of TensorFlow and Keras. `selftest.py` tries it at first use."""
+"""All the private names of TensorFlow that nanhunt uses, each with what is lost without it.
+
+`selftest.py` tries at first use whether they still do what they did.
+"""
 
 import dataclasses
 import gc
@@ -12,92 +15,154 @@ from typing import Any, Generic, TypeVar
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from nanhunt.private import CHECKS, Loss, PrivateNames, Unsupported
+
 OLDEST, NEWEST = (2, 19), (2, 22)
-_WRITE = re.compile(r"assign_.*variable_op|resource_(scatter|strided)_.*|rng_read_and_skip")
 FOLDER = os.path.dirname(tf.__file__) + os.sep
 
 
-def unsupported(problem: object) -> RuntimeError:
+def unsupported(problem: object) -> Unsupported:
     oldest, newest = (".".join(map(str, release)) for release in (OLDEST, NEWEST))
-    return RuntimeError(
+    return Unsupported(
         f"nanhunt cannot record TensorFlow {tf.__version__}: {problem}. "
         f"It supports TensorFlow {oldest} to {newest}."
     )
 
 
-try:
-    from tensorflow.python import pywrap_tfe
-    from tensorflow.python.client import session
-    from tensorflow.python.data.ops import iterator_ops
-    from tensorflow.python.data.util import structure
-    from tensorflow.python.eager import backprop, context, core, execute, imperative_grad, record
-    from tensorflow.python.eager.polymorphic_function import (
-        atomic_function,
-        polymorphic_function,
-        tracing_compilation,
-    )
-    from tensorflow.python.framework import constant_op, op_def_registry, ops
-    from tensorflow.python.ops import (
-        custom_gradient,
-        gen_array_ops,
-        gen_random_ops,
-        gen_resource_variable_ops,
-        gen_state_ops,
-        gen_stateful_random_ops,
-        gradients_util,
-        resource_variable_ops,
-    )
+names = PrivateNames("tensorflow", "TensorFlow", tf.__version__)
+names.refuse_before(OLDEST)
 
-    EagerTensor = ops.EagerTensor
-    Variable = resource_variable_ops.BaseResourceVariable
-    DataIterator = iterator_ops.OwnedIterator
-    # Raised by the fast path of an eager op, it makes the op take the path that Python can see.
-    Fallback = core._FallbackException
-    # Releases differ in which of these a kernel raises.
-    KERNEL_ERRORS = (core._NotOkStatusException, tf.errors.OpError)
-    _PLACES = {
-        "fast_path": (pywrap_tfe, "TFE_Py_FastPathExecute"),
-        "execute": (pywrap_tfe, "TFE_Py_Execute"),
-        "call_function": (atomic_function.AtomicFunction, "call_flat"),
-        "eager_constant": (constant_op, "convert_to_eager_tensor"),
-        "fetch": (ops._EagerTensorBase, "_numpy"),
-        "graph_op": (ops.Graph, "_create_op_helper"),
-        "graph_constant": (ops, "_create_graph_constant"),
-        "tape_op": (execute, "record_gradient"),
-        "tape_call": (record, "record_operation"),
-        "tape_begin": (backprop.GradientTape, "__enter__"),
-        "tape_gradient": (imperative_grad, "imperative_grad"),
-        "gradient_rule": (backprop, "_gradient_function"),
-        "graph_gradient": (gradients_util, "_GradientsHelper"),
-        "eager_custom_gradient": (custom_gradient, "_eager_mode_decorator"),
-        "graph_custom_gradient": (custom_gradient, "_graph_mode_decorator"),
-        "session_run": (session.BaseSession, "run"),
-        "next_element": (iterator_ops.OwnedIterator, "_next_internal"),
-        "random_uniform": (gen_random_ops, "random_uniform"),
-        "random_uniform_int": (gen_random_ops, "random_uniform_int"),
-        "random_standard_normal": (gen_random_ops, "random_standard_normal"),
-        "truncated_normal": (gen_random_ops, "truncated_normal"),
-        "multinomial": (gen_random_ops, "multinomial"),
-        "random_shuffle": (gen_random_ops, "random_shuffle"),
-    }
-    # The eager ops that change the variable whose handle is their first argument.
-    WRITES = {
-        name: (module, name)
-        for module in (
-            gen_resource_variable_ops,
-            gen_state_ops,
-            gen_array_ops,
-            gen_stateful_random_ops,
+LINKS = Loss("gradient ops show the line of `tape.gradient`, and their causes are less exact")
+GRAPH_GRADIENTS = Loss("the gradients of `tf.gradients` are not checked", hides_failures=True)
+LITERALS = Loss("reports give a constant as it was rounded, not as it was written")
+RETRACING = Loss("in a function that was traced before nanhunt's first use, reports lack detail")
+SESSIONS = Loss("there is no warning that `tf.compat.v1.Session` is not recorded")
+DRAWS = Loss("a step that is run again draws other random numbers, and may not fail again")
+PIPELINES = Loss("a NaN in a batch is not traced into the tf.data pipeline")
+KERAS_NAMES = Loss("reports name no Keras layer or variable")
+
+_RUNTIME = "tensorflow.python.pywrap_tfe"
+_OPS = "tensorflow.python.framework.ops"
+_EAGER = "tensorflow.python.eager"
+_FUNCTIONS = f"{_EAGER}.polymorphic_function"
+_KERNELS = "tensorflow.python.ops"
+_DATA = "tensorflow.python.data"
+
+# The functions that are wrapped.
+_PLACES = {
+    "fast_path": names.place(f"{_RUNTIME}:TFE_Py_FastPathExecute"),
+    "execute": names.place(f"{_RUNTIME}:TFE_Py_Execute"),
+    "call_function": names.place(f"{_FUNCTIONS}.atomic_function:AtomicFunction.call_flat"),
+    "eager_constant": names.place(
+        "tensorflow.python.framework.constant_op:convert_to_eager_tensor"
+    ),
+    "fetch": names.place(f"{_OPS}:_EagerTensorBase._numpy"),
+    "graph_op": names.place(f"{_OPS}:Graph._create_op_helper"),
+    "graph_constant": names.place(f"{_OPS}:_create_graph_constant", LITERALS),
+    "tape_op": names.place(f"{_EAGER}.execute:record_gradient", LINKS),
+    "tape_call": names.place(f"{_EAGER}.record:record_operation", LINKS),
+    "tape_begin": (tf.GradientTape, "__enter__"),
+    "tape_gradient": names.place(f"{_EAGER}.imperative_grad:imperative_grad"),
+    "gradient_rule": names.place(f"{_EAGER}.backprop:_gradient_function", LINKS),
+    "graph_gradient": names.place(f"{_KERNELS}.gradients_util:_GradientsHelper", GRAPH_GRADIENTS),
+    "eager_custom_gradient": names.place(
+        f"{_KERNELS}.custom_gradient:_eager_mode_decorator", LINKS
+    ),
+    "graph_custom_gradient": names.place(
+        f"{_KERNELS}.custom_gradient:_graph_mode_decorator", LINKS
+    ),
+    "session_run": names.place("tensorflow.python.client.session:BaseSession.run", SESSIONS),
+    "next_element": names.place(f"{_DATA}.ops.iterator_ops:OwnedIterator._next_internal", CHECKS),
+    **{
+        name: names.place(f"{_KERNELS}.gen_random_ops:{name}", DRAWS)
+        for name in (
+            *("random_uniform", "random_uniform_int", "random_standard_normal"),
+            *("truncated_normal", "multinomial", "random_shuffle"),
         )
-        for name in vars(module)
-        if _WRITE.fullmatch(name) and not name.endswith("_fallback")
-    }
-    _PLACES.update(WRITES)
-    # The recorder's own work must not pass through its hooks.
-    _execute = pywrap_tfe.TFE_Py_Execute
-    _numpy = ops._EagerTensorBase._numpy
-except (ImportError, AttributeError) as missing:
-    raise unsupported(missing) from missing
+    },
+}
+_register_gradient_rule = names.find(
+    f"{_RUNTIME}:TFE_Py_RegisterGradientFunction", LINKS, lambda rule: None
+)
+
+# The eager ops that change the variable whose handle is their first argument.
+_WRITE = re.compile(r"assign_.*variable_op|resource_(scatter|strided)_.*|rng_read_and_skip")
+WRITES = {
+    name: (module, name)
+    for kind in ("resource_variable", "state", "array", "stateful_random")
+    for module in [names.find(f"{_KERNELS}:gen_{kind}_ops", CHECKS)]
+    for name in vars(module)
+    if _WRITE.fullmatch(name) and not name.endswith("_fallback")
+}
+_PLACES.update(WRITES)
+
+EagerTensor = names.find(f"{_OPS}:EagerTensor")
+Variable = names.find(f"{_KERNELS}.resource_variable_ops:BaseResourceVariable")
+# Raised by the fast path of an eager op, it makes the op take the path that Python can see.
+Fallback = names.find(f"{_EAGER}.core:_FallbackException")
+# Releases differ in which of these a kernel raises.
+KERNEL_ERRORS = (names.find(f"{_EAGER}.core:_NotOkStatusException"), tf.errors.OpError)
+_to_public_error = names.find(f"{_EAGER}.core:_status_to_exception")
+
+# A number that no other tensor ever gets.
+identity_of = names.getter(f"{_OPS}:EagerTensor._id")
+type_number = names.find(f"{_OPS}:EagerTensor._datatype_enum")
+shape_of = names.find(f"{_OPS}:EagerTensor._shape_tuple")
+# Holds the resource's unique name, its C++ class and, for a variable, its type's number.
+describe_handle = names.find(f"{_OPS}:EagerTensor._summarize_value")
+# These two are taken before they are wrapped, since the recorder's own work must pass no hook.
+_execute = names.find(f"{_RUNTIME}:TFE_Py_Execute")
+_numpy = names.find(f"{_OPS}:_EagerTensorBase._numpy")
+
+_runtime = names.find(f"{_EAGER}.context:context")
+_runtime_handle = names.getter(f"{_EAGER}.context:Context._handle")
+_seed_generator = names.getter(f"{_EAGER}.context:Context._rng", CHECKS, None)
+_CallOptions = names.find(f"{_EAGER}.context:FunctionCallOptions", CHECKS)
+_definition_named = names.find(f"{_EAGER}.context:get_function_def")
+anonymous_name = names.find(f"{_EAGER}.context:anonymous_name")
+global_seed = names.find(f"{_EAGER}.context:global_seed", DRAWS)
+op_definition = names.find("tensorflow.python.framework.op_def_registry:get")
+_gradient_rules = names.find(f"{_OPS}:_gradient_registry", LINKS, None)
+
+_make_decorator = names.find(
+    "tensorflow.python.util.tf_decorator:make_decorator", LINKS, lambda model, wrapper: wrapper
+)
+
+untaped = names.find(f"{_EAGER}.record:stop_recording")
+_has_no_tape = names.find(f"{_RUNTIME}:TFE_Py_TapeSetIsEmpty")
+_tapes_are_stopped = names.find(f"{_RUNTIME}:TFE_Py_TapeSetIsStopped")
+_restart_tapes = names.find(f"{_RUNTIME}:TFE_Py_TapeSetRestartOnThread")
+_stop_tapes = names.find(f"{_RUNTIME}:TFE_Py_TapeSetStopOnThread")
+
+graph_of = names.getter(f"{_FUNCTIONS}.atomic_function:AtomicFunction._cached_graph")
+# Its `FunctionDef`.
+definition_of = names.getter(f"{_FUNCTIONS}.atomic_function:AtomicFunction.cached_definition")
+_from_definition = names.find(f"{_FUNCTIONS}.atomic_function:from_function_def")
+_function_named = names.find(f"{_OPS}:Graph._get_function")
+_op_maker = names.getter(f"{_OPS}:Graph._create_op_internal")
+_TF_FUNCTION = f"{_FUNCTIONS}.polymorphic_function:Function"
+_TfFunction = names.find(_TF_FUNCTION, RETRACING)
+_tracings = names.getter(f"{_TF_FUNCTION}._function_cache", RETRACING)
+_later_options = names.getter(f"{_TF_FUNCTION}._no_variable_creation_config", RETRACING)
+_first_options = names.getter(f"{_TF_FUNCTION}._variable_creation_config", RETRACING)
+_trace = names.find(f"{_FUNCTIONS}.tracing_compilation:trace_function", RETRACING)
+
+DataIterator = names.find(f"{_DATA}.ops.iterator_ops:OwnedIterator", PIPELINES)
+dataset_of = names.getter(f"{_DATA}.ops.iterator_ops:OwnedIterator._dataset", PIPELINES, None)
+_upstream = names.getter(f"{_DATA}.ops.dataset_ops:UnaryDataset._input_dataset", PIPELINES, None)
+_upstream_lister = names.getter(f"{_DATA}.ops.dataset_ops:DatasetV2._inputs", PIPELINES)
+_mapper = names.getter(f"{_DATA}.ops.map_op:_MapDataset._map_func", PIPELINES, None)
+_batch_size = names.getter(f"{_DATA}.ops.batch_op:_BatchDataset._batch_size", PIPELINES)
+_to_tensors = names.find(f"{_DATA}.util.structure:to_tensor_list", PIPELINES)
+_function_behind = names.getter(
+    f"{_FUNCTIONS}.concrete_function:ConcreteFunction._inference_function", PIPELINES
+)
+
+_keras_state = names.later(
+    names.find,
+    *("keras.src.backend.common.global_state:get_global_attribute", KERAS_NAMES, lambda name: None),
+)
+_keras_value = names.later(names.getter, "keras:Variable._value", KERAS_NAMES, None)
 
 T = TypeVar("T")
 Tensor = Any
@@ -110,7 +175,9 @@ Dataset = Any
 
 def replace(place: str, hook: Callable[..., Any]) -> Callable[[], None]:
     """Routes a function to `hook(original, ...)`. Returns what undoes that."""
-    owner, attribute = _PLACES[place]
+    if (found := _PLACES[place]) is None:
+        return lambda: None
+    owner, attribute = found
     original = getattr(owner, attribute)
 
     def hooked(*args: Any, **kwargs: Any) -> Any:
@@ -119,7 +186,7 @@ def replace(place: str, hook: Callable[..., Any]) -> Callable[[], None]:
     def install(function: Callable[..., Any]) -> None:
         setattr(owner, attribute, function)
         if place == "gradient_rule":
-            pywrap_tfe.TFE_Py_RegisterGradientFunction(function)
+            _register_gradient_rule(function)
 
     # AutoGraph would otherwise rewrite the hook, and all that it calls, inside a tf.function.
     hooked.autograph_info__ = None  # type: ignore[attr-defined]
@@ -130,92 +197,65 @@ def replace(place: str, hook: Callable[..., Any]) -> Callable[[], None]:
 # Eager tensors and ops
 
 
-def identity_of(tensor: Tensor) -> int:
-    """A number that no other tensor ever gets."""
-    return tensor._id
-
-
-def type_number(tensor: Tensor) -> int:
-    return tensor._datatype_enum()
-
-
-def shape_of(tensor: Tensor) -> tuple[int, ...]:
-    return tensor._shape_tuple()
-
-
 def host_array(tensor: Tensor) -> NDArray[Any]:
     """Shares the memory of a tensor on the CPU."""
     return _numpy(tensor)
 
 
-def describe_handle(handle: Tensor) -> str:
-    """Holds the resource's unique name, its C++ class and, for a variable, its type's number."""
-    return handle._summarize_value()
-
-
-def anonymous_name() -> str:
-    return context.anonymous_name()
-
-
 def run_op(kind: str, inputs: Sequence[Tensor], attrs: tuple[Any, ...], count: int) -> list[Tensor]:
     """Runs a kernel, unseen by tapes and hooks. `attrs` alternates names and values."""
-    runtime = context.context()
+    runtime = _runtime()
     try:
-        return _execute(runtime._handle, runtime.device_name, kind, inputs, attrs, count) or []
+        return (
+            _execute(_runtime_handle(runtime), runtime.device_name, kind, inputs, attrs, count)
+            or []
+        )
     except KERNEL_ERRORS as failure:
         raise public_error(failure) from None
 
 
 def public_error(failure: Exception) -> Exception:
-    return failure if isinstance(failure, tf.errors.OpError) else core._status_to_exception(failure)
-
-
-def op_definition(kind: str) -> Any:
-    return op_def_registry.get(kind)
+    return failure if isinstance(failure, tf.errors.OpError) else _to_public_error(failure)
 
 
 def gradient_rule_file(kind: str) -> str | None:
-    code = getattr(ops._gradient_registry.lookup(kind), "__code__", None)
+    code = getattr(_gradient_rules and _gradient_rules.lookup(kind), "__code__", None)
     return None if code is None else code.co_filename
 
 
 def runs_eagerly() -> bool:
     """False once a program has switched to graphs and sessions."""
-    return ops.executing_eagerly_outside_functions()
+    return tf.compat.v1.executing_eagerly_outside_functions()
 
 
 def handle_of(variable: Any) -> Tensor | None:
-    return getattr(variable, "_handle", None)
+    """None until it is initialised. A subclass's own `handle` may raise, or run ops."""
+    try:
+        return Variable.handle.fget(variable)
+    except AttributeError:
+        return None
 
 
 def is_under_tape() -> bool:
-    return not pywrap_tfe.TFE_Py_TapeSetIsEmpty()
-
-
-def untaped() -> Any:
-    return record.stop_recording()
+    return not _has_no_tape()
 
 
 @contextmanager
 def taped() -> Iterator[None]:
     """Lets tapes work again inside `untaped`."""
-    was_stopped = pywrap_tfe.TFE_Py_TapeSetIsStopped()
-    pywrap_tfe.TFE_Py_TapeSetRestartOnThread()
+    was_stopped = _tapes_are_stopped()
+    _restart_tapes()
     try:
         yield
     finally:
         if was_stopped:
-            pywrap_tfe.TFE_Py_TapeSetStopOnThread()
-
-
-def global_seed() -> int | None:
-    return context.global_seed()
+            _stop_tapes()
 
 
 @contextmanager
 def same_eager_seeds() -> Iterator[None]:
     """Puts back the generator from which eager random ops take their seeds, if a seed is set."""
-    generator = getattr(context.context(), "_rng", None)
+    generator = _seed_generator(_runtime())
     state = None if generator is None else generator.getstate()
     try:
         yield
@@ -225,18 +265,18 @@ def same_eager_seeds() -> Iterator[None]:
 
 
 def with_signature_of(model: Callable[..., Any], wrapper: Callable[..., Any]) -> Any:
-    return tf.__internal__.decorator.make_decorator(model, wrapper)
+    return _make_decorator(model, wrapper)
 
 
 # Traced functions
 
 
 def current_graph() -> Graph | None:
-    return None if context.executing_eagerly() else ops.get_default_graph()
+    return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
 
 
 def add_node(kind: str, inputs: list[Tensor], attrs: dict[str, Any]) -> Operation:
-    return ops.get_default_graph()._create_op_internal(kind, inputs, attrs=attrs)
+    return _op_maker(tf.compat.v1.get_default_graph())(kind, inputs, attrs=attrs)
 
 
 class FunctionCache(Generic[T]):
@@ -258,22 +298,13 @@ class FunctionCache(Generic[T]):
         return entries[key]
 
 
-def definition_of(function: Function) -> Any:
-    """Its `FunctionDef`."""
-    return function.cached_definition
-
-
 def call(function: Function, *inputs: Tensor) -> Any:
     return function.call_flat(*inputs)
 
 
-def graph_of(function: Function) -> Graph | None:
-    return function._cached_graph
-
-
 def callee(caller: Function, name: str) -> Function:
     graph = graph_of(caller)
-    found = None if graph is None else graph._get_function(name)
+    found = None if graph is None else _function_named(graph, name)
     if found is not None:
         return found
     waiting = list(caller.children)
@@ -281,27 +312,31 @@ def callee(caller: Function, name: str) -> Function:
         if child.name.decode() == name:
             return child
         waiting += child.children
-    return atomic_function.from_function_def(context.get_function_def(name), None)
+    return _from_definition(_definition_named(name), None)
 
 
 def callee_graph(graph: Graph, op: Operation, attribute: str, position: int) -> Graph | None:
     value = op.get_attr(attribute)
-    function = graph._get_function((value[position] if isinstance(value, list) else value).name)
+    function = _function_named(graph, (value[position] if isinstance(value, list) else value).name)
     return None if function is None else graph_of(function)
 
 
 @contextmanager
 def separate_kernels() -> Iterator[None]:
     """Functions that run inside get kernels, and so random streams, apart from their usual ones."""
-    runtime = context.context()
+    runtime = _runtime()
     usual = runtime.function_call_options
     config = tf.compat.v1.ConfigProto.FromString(usual.config_proto_serialized)
     config.graph_options.timeline_step += 1
-    runtime.function_call_options = context.FunctionCallOptions(usual.executor_type, config)
+    runtime.function_call_options = _CallOptions(usual.executor_type, config)
     try:
         yield
     finally:
         runtime.function_call_options = usual
+
+
+def must_compile(definition: Any) -> bool:
+    return "_XlaMustCompile" in definition.attr and definition.attr["_XlaMustCompile"].b
 
 
 def named_arguments(function: Function, inputs: Sequence[Tensor]) -> list[tuple[str, Tensor]]:
@@ -321,12 +356,12 @@ def only_initialises(function: Function) -> bool:
 
 def trace_again(graph: Graph) -> Graph | None:
     """A second tracing of the Python function that made `graph`. No cache keeps it."""
-    for owner in live_objects(polymorphic_function.Function):
-        if any(concrete.graph is graph for concrete in owner._function_cache.values()):
-            options = owner._no_variable_creation_config or owner._variable_creation_config
+    for owner in live_objects(_TfFunction):
+        if any(concrete.graph is graph for concrete in _tracings(owner).values()):
+            options = _later_options(owner) or _first_options(owner)
             options = dataclasses.replace(options, function_cache=None)
             args, kwargs = graph.structured_input_signature
-            return tracing_compilation.trace_function(args, kwargs, options).graph
+            return _trace(args, kwargs, options).graph
     return None
 
 
@@ -351,51 +386,49 @@ def is_tracing_dataset() -> bool:
     return graph is not None
 
 
-def dataset_of(iterator: Any) -> Dataset | None:
-    return getattr(iterator, "_dataset", None)
-
-
 def stage_of(dataset: Dataset) -> tuple[str, Dataset | None]:
     """The name of the last transformation, such as `Map`, and the dataset that it reads."""
     name = type(dataset).__name__.strip("_").removesuffix("Dataset")
-    return name, getattr(dataset, "_input_dataset", None)
+    return name, _upstream(dataset)
 
 
 def map_function(dataset: Dataset) -> tuple[Function, list[Tensor]]:
     """The function of a map stage, and the tensors that it captured."""
-    concrete = dataset._map_func.function
-    return concrete._inference_function, list(concrete.captured_inputs)
+    concrete = _mapper(dataset).function
+    return _function_behind(concrete), list(concrete.captured_inputs)
 
 
 def stage_function(dataset: Dataset) -> Function | None:
     """Of a stage that maps elements to elements or to datasets."""
-    return map_function(dataset)[0] if hasattr(dataset, "_map_func") else None
+    return None if _mapper(dataset) is None else map_function(dataset)[0]
 
 
 def upstream_datasets(dataset: Dataset) -> list[Dataset]:
-    return list(dataset._inputs())
+    return list(_upstream_lister(dataset)())
 
 
 def batch_size(dataset: Dataset) -> int:
-    return int(dataset._batch_size)
+    return int(_batch_size(dataset))
 
 
 def element_tensors(dataset: Dataset, element: Any) -> list[Tensor]:
     """An element as a map function takes it."""
-    return structure.to_tensor_list(dataset.element_spec, element)
+    return _to_tensors(dataset.element_spec, element)
 
 
 # Keras
 
 
+def _has_keras() -> bool:
+    """Whether the program has imported it, to the end."""
+    return hasattr(sys.modules.get("keras"), "Variable")
+
+
 def keras_scope() -> str:
     """The path of the layer that is being called."""
-    module = sys.modules.get("keras.src.backend.common.name_scope")
-    if module is None:
-        return ""
-    scopes = module.global_state.get_global_attribute("name_scope_stack")
+    scopes = _keras_state()("name_scope_stack") if _has_keras() else None
     return "/".join(scope.name for scope in scopes) if scopes else ""
 
 
 def variable_behind(keras_variable: Any) -> Any:
-    return getattr(keras_variable, "_value", None)
+    return _keras_value()(keras_variable) if _has_keras() else None

@@ -251,7 +251,7 @@ def trace_bad_batch(outcome: Outcome, step: Step) -> None:
     """Puts the map functions' ops in front of the step, where they are the birth of its NaN."""
     bad = [each for each in outcome.inputs if each.role == "batch" and each.value.is_bad]
     deadline = time.monotonic() + _SEARCH_SECONDS
-    pipelines = list(_live_pipelines()) if bad else []
+    pipelines = list(_live_pipelines()) if bad and internals.names.has(internals.PIPELINES) else []
     if not step.failure_ends_training and any(_has_state(each.source) for each, _ in pipelines):
         pipelines = [entry for entry in pipelines if not _has_state(entry[0].source)]
         step.note(

@@ -73,9 +73,7 @@ class Program:
         self._callees: dict[tuple[str, str, int], Program] = {}
         self._stacks: dict[str, tuple[Line, ...]] = {}
         definition = internals.definition_of(function)
-        self.is_compiled = (
-            "_XlaMustCompile" in definition.attr and definition.attr["_XlaMustCompile"].b
-        )
+        self.is_compiled = internals.must_compile(definition)
         self.arguments = self._argument_outputs(definition)
         self.argument_types = [argument.type for argument in definition.signature.input_arg]
         self._twin = find_twin(function, twin)

@@ -25,7 +25,7 @@ def repeatable_random(seed: int | None = None) -> None:
     """
     global _generator, _seed, _is_on, _is_installed
     _generator, _seed, _is_on = None, seed, True
-    if not _is_installed:
+    if not _is_installed and internals.names.has(internals.DRAWS):
         _is_installed = True
         for place, draw in _DRAWS.items():
             internals.replace(place, partial(_from_generator, draw))

@@ -108,7 +108,7 @@ class TensorFlowRecorder:
             host=socket.gethostname(),
             recorder=f"nanhunt {nanhunt.__version__}",
             symptom=symptom,
-            notes=list(self.step.notes),
+            notes=[*self.step.notes, *internals.names.notes()],
         )
         return graph
 
@@ -124,5 +124,6 @@ class TensorFlowRecorder:
 
 
 def make_recorder(options: RecorderOptions) -> TensorFlowRecorder:
+    internals.names.require("block")
     prepare()
     return TensorFlowRecorder(Step(options))

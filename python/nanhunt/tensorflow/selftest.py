@@ -37,8 +37,10 @@ def _check(step: Step) -> None:
         "gradients are seen": [len(row) for _, row in builder.differentiations] == [1],
     }
     if expectations["ops are seen"]:
-        expectations["gradient ops are linked"] = calls["SqrtGrad"].forward is calls["Sqrt"]
-        expectations["constants are seen"] = 1e-50 in calls["AddV2"].lowered.constants.values()
+        if internals.names.has(internals.LINKS):
+            expectations["gradient ops are linked"] = calls["SqrtGrad"].forward is calls["Sqrt"]
+        if internals.names.has(internals.LITERALS):
+            expectations["constants are seen"] = 1e-50 in calls["AddV2"].lowered.constants.values()
     for expectation, holds in expectations.items():
         if not holds:
             raise RuntimeError(f"expected that {expectation}")

@@ -148,7 +148,7 @@ class Attribution:
         """The call of a custom Function's `apply`, with the first op inside it."""
         first = origins[0]
         # `apply` has a Python frame only in some releases, so look for `forward`.
-        forward = getattr(node._forward_cls.forward, "__code__", None)
+        forward = getattr(internals.function_of(node).forward, "__code__", None)
         codes = first.stack[::2]
         if id(forward) not in codes:
             return Origin(first.stack, first.scope, first.phase)

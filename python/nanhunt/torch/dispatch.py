@@ -21,8 +21,8 @@ _COLLECTIVE_SECONDS = 120
 @contextmanager
 def whole_composites() -> Iterator[None]:
     """Keeps autograd from expanding them, so that the mode sees the op that raises."""
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        for name in _WHOLE_COMPOSITES:
+    with internals.scoped_library("aten") as library:
+        for name in () if library is None else _WHOLE_COMPOSITES:
             for key in ("AutogradCPU", "AutogradCUDA"):
                 # Older releases refuse a second kernel, as for a recording inside another.
                 with suppress(RuntimeError):

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from nanhunt.torch import tensors
+from nanhunt.torch.internals import sharded_versions
 from nanhunt.torch.log import SEVERAL, Observed, Ref, Value
 from nanhunt.torch.memory import Memory
 from nanhunt.torch.operators import tensors_in
-from nanhunt.torch.ranks.internals import sharded_versions
 from nanhunt.torch.state import State
 
 

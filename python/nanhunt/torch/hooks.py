@@ -16,6 +16,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from nanhunt.private import Place
 from nanhunt.torch import internals
 from nanhunt.torch.dispatch import whole_composites
 from nanhunt.torch.step import Step
@@ -53,21 +54,24 @@ class Hooks:
             return undo.pop_all()
 
     def _install(self, undo: ExitStack) -> None:
-        self._wrap(undo, torch.nn.Module, "_call_impl", self._call_module)
-        self._wrap(undo, torch.nn.Module, "__setattr__", self._set_module_attribute)
-        self._wrap(undo, torch.autograd, "_engine_run_backward", self._run_backward)
-        self._wrap(undo, torch.amp.GradScaler, "scale", self._scale)
-        self._wrap(undo, torch._dynamo.eval_frame, "_callback_from_stance", self._enter_compiled)
-        self._wrap(undo, torch.UntypedStorage, "resize_", self._resize_storage)
+        self._wrap(undo, internals.CALL_MODULE, self._call_module)
+        self._wrap(undo, (torch.nn.Module, "__setattr__"), self._set_module_attribute)
+        self._wrap(undo, internals.RUN_BACKWARD, self._run_backward)
+        self._wrap(undo, (torch.amp.GradScaler, "scale"), self._scale)
+        self._wrap(undo, internals.ENTER_COMPILED, self._enter_compiled)
+        self._wrap(undo, (torch.UntypedStorage, "resize_"), self._resize_storage)
         for name in ("tolist", "numpy"):
-            self._wrap(undo, torch.Tensor, name, functools.partial(self._export, name))
+            self._wrap(undo, (torch.Tensor, name), functools.partial(self._export, name))
         undo.callback(register_optimizer_step_pre_hook(self._before_optimizer).remove)
         undo.callback(register_optimizer_step_post_hook(self._after_optimizer).remove)
 
     def _is_listening(self) -> bool:
         return threading.get_ident() == self._thread
 
-    def _wrap(self, undo: ExitStack, owner: Any, name: str, handler: Function) -> None:
+    def _wrap(self, undo: ExitStack, place: Place | None, handler: Function) -> None:
+        if place is None:
+            return
+        owner, name = place
         original = getattr(owner, name)
 
         @functools.wraps(original)

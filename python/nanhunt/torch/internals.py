@@ -1,34 +1,126 @@
-"""The private parts of PyTorch that nanhunt reads. `hooks.py` has those that it wraps."""
+"""All the private names of PyTorch that nanhunt uses, each with what is lost without it."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
-from functools import cache
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache, partial
 from typing import Any
 
 import torch
-
-# PyTorch imports this lazily, and that import fails inside a dispatch mode.
-import torch._dynamo
-from torch._decomp import core_aten_decompositions, decomposition_table
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import (
-    TorchDispatchMode,
-    _disable_current_modes,
-    _get_current_dispatch_mode,
-)
-from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from nanhunt.private import CHECKS, RECORD, WATCH, Loss, PrivateNames
 
 # One overload of an operator, such as `torch.ops.aten.add.Tensor`.
 Operator = Any
 
-next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
-innermost_mode: Callable[[], Any] = _get_current_dispatch_mode
-LoaderIterator = _BaseDataLoaderIter
-is_any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
-running_node: Callable[[], Any] = torch._C._current_autograd_node
+names = PrivateNames("pytorch", "PyTorch", torch.__version__)
+
+LINKS = Loss("gradient ops show the line of `backward`, and their causes are less exact")
+MODULES = Loss("reports name no module, and `nanhunt record` checks no step", ("record",))
+COMPOSITES = Loss("more ops are opaque, above all under `inference_mode`")
+DECOMPOSITIONS = Loss("the ops that have no lowering of their own are opaque")
+ONE_HOT = Loss("an error that `one_hot` raises is not traced to its label")
+NEGATED = Loss("a step that uses a lazily negated view leaves no trace")
+SPARSE = Loss("sparse gradients are not checked", hides_failures=True)
+SCALES = Loss("loss scales are not read, and their collapse may be missed", hides_failures=True)
+RANKS = Loss("each rank of a distributed job is on its own, and `watch` runs no step again")
+SHARDING = Loss("the gradients of FSDP2 are not traced to their parameters")
+SHARDING_RESET = Loss("under FSDP2 `watch` cannot re-run a step that raised")
+
+# The functions that are wrapped.
+RUN_BACKWARD = names.place("torch.autograd:_engine_run_backward")
+CALL_MODULE = names.place("torch.nn:Module._call_impl", MODULES)
+NEXT_BATCH = names.place("torch.utils.data.dataloader:_BaseDataLoaderIter.__next__", RECORD)
+# This also imports the compiler. PyTorch would do so lazily, which fails inside a dispatch mode.
+ENTER_COMPILED = names.place("torch._dynamo.eval_frame:_callback_from_stance", WATCH)
+
+_Mode = names.find("torch.utils._python_dispatch:TorchDispatchMode")
+_disable_modes = names.find("torch.utils._python_dispatch:_disable_current_modes")
+innermost_mode = names.find("torch.utils._python_dispatch:_get_current_dispatch_mode", RECORD)
+_mode_count = names.find("torch._C:_len_torch_dispatch_stack")
+_mode_of_kind = names.find("torch._C:_get_dispatch_mode")
+_FAKE = names.find("torch._C:_TorchDispatchModeKey.FAKE")
+_skip_code = names.find("torch._dynamo.eval_frame:skip_code", WATCH, lambda code: None)
+_scoped_library = names.find("torch.library:_scoped_library", ONE_HOT, None)
+is_any_autocast_enabled = names.find("torch._C:_is_any_autocast_enabled", WATCH)
+without_autocast = names.find("torch._C:_DisableAutocast")
+
+next_node_number = names.find("torch._C._autograd:_get_sequence_nr", LINKS, lambda: 0)
+_running_node = names.find("torch._C:_current_autograd_node", LINKS)
+_node_number = names.getter("torch._C:_FunctionBase._sequence_nr", LINKS)
+function_of = names.getter("torch.autograd.function:BackwardCFunction._forward_cls", LINKS)
+_saved_factors = [
+    names.getter(f"torch._C:_functions.MulBackward0.{name}", SCALES, None)
+    for name in ("_saved_other", "_saved_self")
+]
+
+_KEYS = names.find("torch._C:DispatchKey")
+_schema = names.getter("torch._ops:OpOverload._schema", default=None)
+_has_kernel = names.find("torch._C:_dispatch_has_kernel", COMPOSITES)
+_has_kernel_for = names.find("torch._C:_dispatch_has_kernel_for_dispatch_key", COMPOSITES)
+_kernel_caller = names.getter("torch._ops:OpOverload._op_dk", COMPOSITES)
+_all_decompositions = names.find("torch._decomp:decomposition_table", DECOMPOSITIONS, {})
+_core_decompositions = names.find("torch._decomp:core_aten_decompositions", DECOMPOSITIONS, dict)
+
+storage_key = names.getter("torch:UntypedStorage._cdata")
+# Such a tensor has no memory, and reading its storage crashes.
+is_zero_tensor = names.find("torch:Tensor._is_zerotensor")
+version_of = names.getter("torch:Tensor._version", WATCH)
+norms_of = names.find("torch:_foreach_norm", CHECKS)
+negated_view = names.find("torch:_neg_view", NEGATED)
+is_functorch_wrapper = names.find("torch._C._functorch:is_functorch_wrapped_tensor")
+_keys_of = names.find("torch._C:_dispatch_keys")
+_has_storage = names.find("torch._C:_has_storage")
+_stored_values = names.find("torch:Tensor._values", SPARSE, lambda tensor: torch.zeros(0))
+
+_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+for _table in _MODULE_TABLES:
+    names.place(f"torch.nn:Module.{_table}", of_instances=True)
+_scaler_state = {
+    name: names.getter(f"torch.amp:GradScaler._{name}", SCALES, None)
+    for name in ("scale", "growth_tracker")
+}
+
+if torch.distributed.is_available():
+    _C10D = "torch.distributed.distributed_c10d"
+    UPDATE_DEFAULT_GROUP = names.place(f"{_C10D}:_update_default_pg", RANKS)
+    world = names.find(f"{_C10D}:_world", RANKS)
+    default_store = names.find(f"{_C10D}:_get_default_store", RANKS)
+    group_named = names.find(f"{_C10D}:_resolve_process_group", RANKS)
+    register_group = names.find(f"{_C10D}:_register_process_group", RANKS)
+    unregister_group = names.find(f"{_C10D}:_unregister_process_group", RANKS)
+    work_from_future = names.find("torch._C._distributed_c10d:_create_work_from_future", RANKS)
+    wait_for_tensor = names.find("torch:ops._c10d_functional.wait_tensor", RANKS)
+    devices_of_group = names.getter("torch.distributed:ProcessGroup._device_types", RANKS)
+    set_default_backend = names.find("torch.distributed:ProcessGroup._set_default_backend", RANKS)
+    register_backend = names.find("torch.distributed:ProcessGroup._register_backend", RANKS)
+    set_group_name = names.find("torch.distributed:ProcessGroup._set_group_name", RANKS)
+    check_reducer = names.find("torch.distributed:Reducer._check_reducer_finalized", RANKS)
+    reset_reducer = names.find("torch.distributed:Reducer._reset_state", RANKS)
+    # `IdleReducer` stands in for it.
+    names.place("torch.distributed:Reducer._rebuild_buckets", RANKS)
+
+_FSDP = "torch.distributed.fsdp._fully_shard"
+_STATE = f"{_FSDP}._fsdp_state:FSDPState"
+_state_registry = names.later(
+    names.find, "torch.distributed._composable_state:_module_state_mapping", SHARDING, {}
+)
+_sharding_state = names.later(names.find, _STATE, SHARDING)
+_parameter_groups = names.later(
+    partial(names.getter, older=f"{_STATE}._fsdp_param_group"),
+    *(f"{_STATE}._fsdp_param_groups", SHARDING, None),
+)
+_whole_parameter = names.later(
+    names.getter, f"{_FSDP}._fsdp_param:FSDPParam._unsharded_param", SHARDING, None
+)
+_is_root = names.later(names.getter, f"{_STATE}._is_root", SHARDING_RESET, False)
+_reset_iteration = names.later(
+    names.find, f"{_STATE}._reset_iter_state", SHARDING_RESET, lambda state: None
+)
 
 
-class DispatchMode(TorchDispatchMode):
+class DispatchMode(_Mode):  # type: ignore[misc, valid-type]
     # Lets `torch.cond` and its kind reach the mode, on releases that can, instead of raising.
     supports_higher_order_operators = True
 
@@ -41,22 +133,31 @@ class DispatchMode(TorchDispatchMode):
 @contextmanager
 def unrecorded() -> Iterator[None]:
     """For nanhunt's own work on tensors, outside of an op."""
-    with _disable_current_modes() if is_recording() else nullcontext(), torch.no_grad():
+    with _disable_modes() if is_recording() else nullcontext(), torch.no_grad():
         yield
 
 
 def is_recording() -> bool:
     """False inside an op, and wherever PyTorch or nanhunt has switched the modes off."""
-    return torch._C._len_torch_dispatch_stack() > 0
+    return _mode_count() > 0
 
 
 def is_faking() -> bool:
     """Whether ops run on fake tensors, as when DTensor works out a result's shape."""
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    return _mode_of_kind(_FAKE) is not None
+
+
+def scoped_library(namespace: str) -> AbstractContextManager[Any]:
+    """Its kernels are gone when the block ends. It gives None if PyTorch has no such thing."""
+    return nullcontext() if _scoped_library is None else _scoped_library(namespace, "IMPL")
+
+
+def running_node() -> Any:
+    return _running_node() if names.has(LINKS) else None
 
 
 def node_number(node: Any) -> int:
-    return node._sequence_nr()
+    return _node_number(node)()
 
 
 def is_custom_node(node: Any) -> bool:
@@ -65,28 +166,27 @@ def is_custom_node(node: Any) -> bool:
 
 def schema_of(operator: Operator) -> Any:
     """None for a higher-order operator."""
-    return getattr(operator, "_schema", None)
+    return _schema(operator)
 
 
 def is_composite(operator: Operator) -> bool:
     """Whether the operator only calls others. Autograd expands those, unless it is switched off."""
     name = operator.name()
-    if not torch._C._dispatch_has_kernel(name):
+    if not (names.has(COMPOSITES) and _has_kernel(name)):
         return False
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     own_kernels = ("CPU", "CUDA", "CompositeExplicitAutograd")
-    if any(has_kernel(name, key) for key in own_kernels):
+    if any(_has_kernel_for(name, key) for key in own_kernels):
         return False
-    return has_kernel(name, "CompositeImplicitAutograd")
+    return _has_kernel_for(name, "CompositeImplicitAutograd")
 
 
 def call_composite(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-    return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    return _kernel_caller(operator)(_KEYS.CompositeImplicitAutograd, *args, **kwargs)
 
 
 @cache
 def _decompositions() -> dict[Operator, Callable[..., Any]]:
-    return {**decomposition_table, **core_aten_decompositions()}
+    return {**_all_decompositions, **_core_decompositions()}
 
 
 def decomposition_of(operator: Operator) -> Callable[..., Any] | None:
@@ -96,25 +196,16 @@ def decomposition_of(operator: Operator) -> Callable[..., Any] | None:
     return _decompositions().get(operator)
 
 
-def storage_key(storage: torch.UntypedStorage) -> int:
-    return storage._cdata
-
-
 def reserve_key(storage: torch.UntypedStorage) -> object:
     """While the result lives no other storage gets this key. It does not keep the data alive."""
     return StorageWeakRef(storage)
 
 
-def is_zero_tensor(tensor: torch.Tensor) -> bool:
-    """Such a tensor has no memory, and reading its storage crashes."""
-    return tensor._is_zerotensor()
-
-
 def has_own_memory(tensor: torch.Tensor) -> bool:
     """False for the wrappers of `torch.func` and for subclasses that dispatch by themselves."""
-    if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
+    if _keys_of(tensor).has(_KEYS.Python):
         return False
-    return torch._C._has_storage(tensor) and not is_functorch_wrapper(tensor)
+    return _has_storage(tensor) and not is_functorch_wrapper(tensor)
 
 
 def is_freed(tensor: torch.Tensor) -> bool:
@@ -126,8 +217,10 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's shard of a DTensor, or a collective's finished result. Else the tensor itself."""
     if type(tensor) is torch.Tensor or not dispatches_by_itself(type(tensor)):
         return tensor
-    if hasattr(tensor, "_local_tensor"):
-        return local_part(tensor._local_tensor)
+    if hasattr(tensor, "to_local"):
+        # Without gradients it gives the shard itself, and runs no op.
+        with torch.no_grad():
+            return local_part(tensor.to_local())
     return tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor
 
 
@@ -136,12 +229,8 @@ def dispatches_by_itself(kind: Any) -> bool:
     return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
-def is_functorch_wrapper(tensor: torch.Tensor) -> bool:
-    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-
-
 def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor._values() if tensor.is_sparse else tensor.values()
+    return _stored_values(tensor) if tensor.is_sparse else tensor.values()
 
 
 def own_tensors(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
@@ -155,7 +244,7 @@ def own_tensors(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
 def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
     """Its own parameters, buffers and children. A scripted module keeps them elsewhere."""
     attributes = vars(module)
-    tables = (attributes.get(name) for name in ("_parameters", "_buffers", "_modules"))
+    tables = (attributes.get(name) for name in _MODULE_TABLES)
     return tuple(table if isinstance(table, dict) else dict(table.items()) for table in tables)
 
 
@@ -168,7 +257,7 @@ def constant_factor(tensor: torch.Tensor) -> torch.Tensor | None:
     node = tensor.grad_fn
     if type(node).__name__ != "MulBackward0":
         return None
-    factors = [node._saved_other, node._saved_self]
+    factors = [read(node) for read in _saved_factors]
     constants = [x for x in factors if x is not None and not getattr(x, "requires_grad", False)]
     factor = torch.as_tensor(constants[0]) if constants else None
     return factor.reshape(()) if factor is not None and factor.numel() == 1 else None
@@ -181,13 +270,52 @@ def default_generators(devices: Iterable[torch.device]) -> list[torch.Generator]
 
 def never_compile(function: Callable[..., Any]) -> None:
     """Unlike `torch.compiler.disable` it adds no wrapper, and spares what the function calls."""
-    torch._dynamo.eval_frame.skip_code(function.__code__)
-
-
-def without_autocast() -> Any:
-    return torch._C._DisableAutocast()
+    _skip_code(function.__code__)
 
 
 def scaler_state(scaler: torch.amp.GradScaler) -> dict[str, torch.Tensor]:
-    state = {"scale": scaler._scale, "growth_tracker": scaler._growth_tracker}
+    state = {name: read(scaler) for name, read in _scaler_state.items()}
     return {name: tensor for name, tensor in state.items() if tensor is not None}
+
+
+def _sharding_states() -> list[Any]:
+    if "torch.distributed.fsdp" not in sys.modules:
+        return []
+    states = (entry() if callable(entry) else entry for entry in _state_registry().values())
+    return [state for state in states if isinstance(state, _sharding_state())]
+
+
+def sharded_versions() -> dict[int, torch.Tensor]:
+    """For the id of each whole parameter that FSDP2 computes with, the shard that it trains."""
+    versions = {}
+    for state in _sharding_states():
+        # Older releases have one group, or None.
+        groups = _parameter_groups()(state)
+        for group in filter(None, groups if isinstance(groups, list) else [groups]):
+            for entry in group.fsdp_params:
+                if (whole := _whole_parameter()(entry)) is not None:
+                    versions[id(whole)] = entry.sharded_param
+    return versions
+
+
+def reset_sharding() -> None:
+    """Takes FSDP2 out of a step that an exception has ended."""
+    for state in _sharding_states():
+        if _is_root()(state):
+            _reset_iteration()(state)
+
+
+class IdleReducer:
+    """Keeps DDP from summing gradients, and from sorting its buckets, which is a collective."""
+
+    def __init__(self, reducer: Any) -> None:
+        self._reducer = reducer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._reducer, name)
+
+    def _rebuild_buckets(self) -> bool:
+        return False
+
+    def prepare_for_backward(self, outputs: Any) -> None:
+        return

@@ -17,7 +17,7 @@ from nanhunt.torch.hooks import Hooks
 from nanhunt.torch.log import Observed
 from nanhunt.torch.outcome import Outcome
 from nanhunt.torch.pins import Pins
-from nanhunt.torch.ranks.internals import place_in_world
+from nanhunt.torch.ranks.groups import place_in_world
 from nanhunt.torch.redo import count_by_redoing
 from nanhunt.torch.step import Step
 from nanhunt.trace.graph import Graph
@@ -46,6 +46,7 @@ class TorchRecorder:
     is_running: ClassVar[bool] = False
 
     def __init__(self, options: RecorderOptions | None = None, step: Step | None = None) -> None:
+        internals.names.require("block")
         self.step = step or Step(options or RecorderOptions())
         self._undo: ExitStack | None = None
         self._outcome: Outcome | None = None
@@ -114,7 +115,7 @@ class TorchRecorder:
             describe_run(),
             device=", ".join(devices) or "cpu",
             symptom=outcome.symptom(),
-            notes=list(outcome.notes),
+            notes=[*outcome.notes, *internals.names.notes()],
         )
         return graph
 

@@ -164,7 +164,7 @@ class _Redo:
             storage = tensors.flat_view(storage).to(value.device).untyped_storage()
         tensor = tensors.view_of(storage, value.ref.layout)
         tensor = tensor.conj() if value.is_conj else tensor
-        return torch._neg_view(tensor) if value.is_neg else tensor
+        return internals.negated_view(tensor) if value.is_neg else tensor
 
 
 def _laid_out_as(result: Written, tensor: torch.Tensor) -> torch.UntypedStorage:

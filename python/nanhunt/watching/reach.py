@@ -21,8 +21,6 @@ _MAX_OBJECTS = 20_000
 _MAX_DEPTH = 12
 # A longer container is taken for data, of which the first items are sample enough.
 _MAX_ITEMS = 256
-# Where the wrappers of compilers and decorators keep their function.
-_WRAPPED = ("__wrapped__", "_python_function", "_torchdynamo_orig_callable", "_orig_mod")
 
 
 def is_user_module(module: Any) -> bool:
@@ -48,6 +46,14 @@ def _has_user_methods(kind: type) -> bool:
 def names_in(code: types.CodeType) -> set[str]:
     inner = (names_in(item) for item in code.co_consts if isinstance(item, types.CodeType))
     return set(code.co_names).union(*inner)
+
+
+def _layers_in(attributes: dict[str, Any], framework: Framework) -> list[Any]:
+    """A model keeps its layers in a private table."""
+    tables = (value for value in attributes.values() if isinstance(value, dict))
+    members = (member for table in tables for member in list(table.values()) if callable(member))
+    kinds: Iterable[tuple[Any, type]] = ((member, type(member)) for member in members)
+    return [member for member, kind in kinds if _classify(kind)[1] is framework]
 
 
 def _attributes(item: Any) -> dict[str, Any]:
@@ -147,9 +153,7 @@ class Reach:
             self._vote(framework, 10_000 if callable(item) else 10)
             # Its private attributes are the adapter's business.
             public = [name for name in attributes if is_users and not name.startswith("_")]
-            inner = [attributes.get(name) for name in _WRAPPED]
-            children = attributes.get("_modules")
-            inner += children.values() if isinstance(children, dict) else ()
+            inner = [attributes.get("__wrapped__"), *_layers_in(attributes, framework)]
             return [kind, *inner, *self._track(attributes, public)]
         if is_users or kind in _NAMESPACES:
             return [kind, *self._track(attributes, list(attributes))]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from nanhunt.messages import warn
+from nanhunt.messages import warn, warn_unchecked
 from nanhunt.recorder import CHEAP, Recorder
 from nanhunt.watching.adapter import Adapter, Call, Probe
 from nanhunt.watching.history import ScaleWatch
@@ -146,7 +146,7 @@ class Watcher:
 
     def _break(self, problem: Exception) -> None:
         self._is_broken, self._window = True, None
-        warn(f"nanhunt has stopped watching, and the training goes on: {problem!r}")
+        warn_unchecked(f"nanhunt has stopped watching, and the training goes on: {problem!r}")
 
     def _report(self, may_raise: bool) -> None:
         failure, self._unreported = self._unreported, None

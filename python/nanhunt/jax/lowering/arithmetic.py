@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable
 
+from jax import lax
+
 from nanhunt.jax.lowering.table import Context, rules
 from nanhunt.trace import composites
 from nanhunt.trace import primitives as p
@@ -112,7 +114,57 @@ def square(eqn: Context, x: Sym) -> Sym:
 
 @rules("exp2", broadcasts=True)
 def exp2(eqn: Context, x: Sym) -> Sym:
-    return p.exp(x * math.log(2))
+    # Until `log2` became a primitive too, JAX rounded the product to the type of `x`.
+    wide = DType.FLOAT64 if hasattr(lax, "log2") and x.dtype.is_float else x.dtype
+    return p.exp(x.to(wide) * math.log(2)).to(x.dtype)
+
+
+@rules("exp2m1", broadcasts=True)
+def exp2m1(eqn: Context, x: Sym) -> Sym:
+    return elementwise("expm1", x.to(DType.FLOAT64) * math.log(2)).to(x.dtype)
+
+
+@rules("log2", "log2p1", broadcasts=True)
+def log2(eqn: Context, x: Sym) -> Sym:
+    natural = p.log(x) if eqn.name == "log2" else elementwise("log1p", x)
+    return natural * (1 / math.log(2))
+
+
+@rules("one_minus_square", broadcasts=True)
+def one_minus_square(eqn: Context, x: Sym) -> Sym:
+    return (1 + x) * (1 - x)
+
+
+@rules("fma", "fmuladd", broadcasts=True)
+def multiply_add(eqn: Context, a: Sym, b: Sym, c: Sym) -> Sym:
+    """In float64 the product of narrower floats is exact, so only the sum is rounded."""
+    wide = DType.FLOAT64 if a.dtype.is_float else a.dtype
+    return (a.to(wide) * b.to(wide) + c.to(wide)).to(eqn.dtype)
+
+
+@rules("polynomial", broadcasts=True)
+def polynomial(eqn: Context, x: Sym, *coefficients: Sym) -> Sym:
+    total = coefficients[-1]
+    for coefficient in reversed(coefficients[:-1]):
+        total = multiply_add(eqn, total, x, coefficient)
+    return total
+
+
+@rules("asinpi", "acospi", "atanpi", "atan2pi", broadcasts=True)
+def angle_in_half_turns(eqn: Context, *args: Sym) -> Sym:
+    return elementwise(eqn.name.removesuffix("pi"), *args) / math.pi
+
+
+@rules("sinpi", "cospi", "tanpi", broadcasts=True)
+def of_half_turns(eqn: Context, x: Sym) -> Sym:
+    """Whole turns go first, so that the zeros and poles are exact."""
+    whole = elementwise("round", x)
+    rest = x - whole
+    sine = elementwise("sin", rest * math.pi)
+    cosine = elementwise("sin", (0.5 - abs(rest)) * math.pi)
+    if eqn.name == "tanpi":
+        return sine / cosine
+    return (sine if eqn.name == "sinpi" else cosine) * (1 - 2 * abs(p.rem(whole, 2)))
 
 
 @rules("conj", broadcasts=True)

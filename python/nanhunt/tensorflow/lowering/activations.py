@@ -1,7 +1,11 @@
 """Activation functions, biases and their gradients."""
 
 import math
+from functools import cache
 
+import tensorflow as tf
+
+from nanhunt.tensorflow import internals
 from nanhunt.tensorflow.lowering.rules import Op, Rules, is_channels_first
 from nanhunt.trace import composites as c
 from nanhunt.trace import primitives as p
@@ -65,9 +69,19 @@ def selu(op: Op, x: Sym) -> Sym:
     return p.select(x < 0, _SELU_SCALE_ALPHA * p.expm1(x), _SELU_SCALE * x)
 
 
+@cache
+def _selu_grad_keeps_nan() -> bool:
+    """In older releases the kernel takes a NaN for a positive result."""
+    with tf.init_scope():
+        operands = [tf.constant(1.0), tf.constant(math.nan)]
+    (slope,) = internals.run_op("SeluGrad", operands, ("T", tf.float32.as_datatype_enum), 1)
+    return math.isnan(internals.host_array(slope))
+
+
 @rules("SeluGrad")
 def selu_grad(op: Op, grad: Sym, y: Sym) -> Sym:
-    return p.select(y >= 0, grad * _SELU_SCALE, grad * (y + _SELU_SCALE_ALPHA))
+    is_positive = y >= 0 if _selu_grad_keeps_nan() else ~(y < 0)
+    return p.select(is_positive, grad * _SELU_SCALE, grad * (y + _SELU_SCALE_ALPHA))
 
 
 @rules("Softplus")

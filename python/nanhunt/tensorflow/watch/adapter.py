@@ -48,6 +48,7 @@ class TensorFlowAdapter(Adapter):
     records_live = True
 
     def __init__(self, function: Any, options: WatchOptions) -> None:
+        internals.names.require("watch")
         prepare()
         self._options = options
         self._state = State()

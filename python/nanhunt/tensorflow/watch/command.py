@@ -16,7 +16,7 @@ from typing import Any
 import tensorflow as tf
 
 from nanhunt.launch.session import Hook, Session
-from nanhunt.messages import warn
+from nanhunt.messages import warn_unchecked
 from nanhunt.recorder import RecorderOptions
 from nanhunt.tensorflow import internals, tensors
 from nanhunt.tensorflow.eager import EagerLog, Original, Purpose, is_data
@@ -63,6 +63,7 @@ class _FunctionAdapter(TensorFlowAdapter):
 
 class Steps(EagerLog, Hook):
     def __init__(self, session: Session) -> None:
+        internals.names.require("record")
         prepare()
         super().__init__(Step(RecorderOptions()), Purpose.TRAINING)
         self._session = session
@@ -176,7 +177,7 @@ class Steps(EagerLog, Hook):
         number = self._counts["training"]
         self._counts["training"] += 1
         with unlogged():
-            if number < self._session.from_step:
+            if self._session.skips(number):
                 return internals.call(function, *inputs)
             if self._watcher is None:
                 self._watcher = self._session.watcher(
@@ -242,13 +243,13 @@ class Steps(EagerLog, Hook):
         else:
             number = self._counts[now.kind]
             self._counts[now.kind] += 1
-        if number < session.from_step or not session.claim("tensorflow", now.kind == "training"):
+        if session.skips(number) or not session.claim("tensorflow", now.kind == "training"):
             return
         with unlogged(), internals.untaped():
             try:
                 self._judge(step, now, number)
             except Exception as problem:
-                warn(f"nanhunt could not record step {number}: {problem!r}")
+                warn_unchecked(f"nanhunt could not record step {number}: {problem!r}")
 
     def _judge(self, step: Step, now: _Progress, number: int) -> None:
         step.end(now.error)

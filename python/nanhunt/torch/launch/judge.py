@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from nanhunt.launch import mailbox
 from nanhunt.launch.session import Session
 from nanhunt.messages import say, warn
 from nanhunt.torch import internals, tensors
@@ -107,9 +108,9 @@ class Judge:
         if step is None:
             if reading.symptom is not None and not self._has_warned:
                 self._has_warned = True
-                say(
-                    f"nanhunt: step {number} failed unrecorded; run again with --from-step {number}"
-                )
+                reason = f"step {number} failed unrecorded; run again with --from-step {number}"
+                say(f"nanhunt: {reason}")
+                mailbox.tell("blind", reason=reason)
             return
         if reading.symptom is None and collapse is None:
             if is_whole and self._session.options.keeps(number):

@@ -98,6 +98,9 @@ def _region(code: CodeType, backward: int) -> _Region | None:
     instructions = list(dis.get_instructions(code))
     ends: dict[int, int] = {}
     for item in instructions:
+        # From 3.12 on the handlers of `with` and `try` come last, and jump back without a loop.
+        if item.opname == "PUSH_EXC_INFO" and sys.version_info >= (3, 12):
+            break
         if item.opcode in (*dis.hasjrel, *dis.hasjabs) and item.argval < item.offset:
             ends[item.argval] = item.offset
     # A loop's body begins after the instruction that asks for the next batch.

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from nanhunt.launch.session import Hook, Session
-from nanhunt.messages import say, warn
+from nanhunt.messages import say, warn_unchecked
 from nanhunt.recorder import CHEAP
 from nanhunt.torch import internals, operators, tensors
 from nanhunt.torch.batch import row_numbers
@@ -56,6 +56,7 @@ class _Mode(RecordingMode):
 
 class Steps(Hooks, Hook):
     def __init__(self, session: Session) -> None:
+        internals.names.require("record")
         super().__init__(None)
         self._session = session
         self._judge = Judge(session)
@@ -167,9 +168,9 @@ class Steps(Hooks, Hook):
 
     def _install(self, undo: ExitStack) -> None:
         super()._install(undo)
-        self._wrap(undo, torch.optim.Optimizer, "__init__", self._make_optimizer)
-        self._wrap(undo, torch.amp.GradScaler, "update", self._update_scale)
-        self._wrap(undo, internals.LoaderIterator, "__next__", self._load)
+        self._wrap(undo, (torch.optim.Optimizer, "__init__"), self._make_optimizer)
+        self._wrap(undo, (torch.amp.GradScaler, "update"), self._update_scale)
+        self._wrap(undo, internals.NEXT_BATCH, self._load)
 
     def _is_listening(self) -> bool:
         return not (self._pauses or self._is_over) and super()._is_listening()
@@ -305,6 +306,8 @@ class Steps(Hooks, Hook):
             self._give_up()
         number = self._number if is_whole else self._number - 1
         self._number = number + 1
+        # The log was left out as the step opened, but only now is it known to have run.
+        self._session.skips(number)
         self._work(self._judge.judge, self.step, number, is_whole)
         self._open_step()
 
@@ -354,7 +357,7 @@ class Steps(Hooks, Hook):
         return None
 
     def _fail(self, problem: Exception) -> None:
-        warn(f"nanhunt has stopped recording, and the training goes on: {problem!r}")
+        warn_unchecked(f"nanhunt has stopped recording, and the training goes on: {problem!r}")
         self._give_up()
 
     def _give_up(self) -> None:

@@ -149,8 +149,10 @@ def lu_solve(
 
 @rules("linalg_inv_ex")
 def inv_ex(op: Op, a: Sym, *, check_errors: bool = False) -> tuple[Sym, Sym]:
-    factors, pivots, status = lu_factor_ex(op, a, check_errors=check_errors)
-    return lu_solve(op, factors, pivots, m.identity(op.body, a.shape[-1], a.dtype)), status
+    """PyTorch solves for the identity."""
+    identity = m.identity(op.body, a.shape[-1], a.dtype).broadcast(a.shape)
+    inverse, _, _, status = solve_ex(op, a, identity, check_errors=check_errors)
+    return inverse, status
 
 
 @cache

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from nanhunt.torch import internals
 from nanhunt.torch.operators import OperatorInfo, tensors_in
-from nanhunt.torch.ranks import internals
+from nanhunt.torch.ranks import groups
 
 
 class Kind(Enum):
@@ -77,7 +78,7 @@ _COPIES_AT_WAIT = ("c10d._reduce_scatter_base_", "c10d.reduce_scatter_tensor_coa
 
 def form_of(info: OperatorInfo) -> Form | None:
     """None for an operator that moves no data, such as a barrier."""
-    return _FORMS.get(info.name)
+    return _FORMS.get(info.name) if internals.names.has(internals.RANKS) else None
 
 
 def group_argument(info: OperatorInfo) -> str | None:
@@ -92,15 +93,15 @@ def complete(info: OperatorInfo, returned: Any, results: list[torch.Tensor], sec
     """Waits for a collective, and gives what the program is to get in place of `returned`."""
     if not info.name.startswith("c10d."):
         for result in results:
-            torch.ops._c10d_functional.wait_tensor(result)
+            internals.wait_for_tensor(result)
         return returned
     has_tensors = isinstance(returned, tuple)
     work = returned[-1] if has_tensors else returned
     if work is not None:
-        internals.wait_for(work, seconds)
+        groups.wait_for(work, seconds)
     if work is None or info.name not in _COPIES_AT_WAIT:
         return returned
-    work = internals.finished_work(results)
+    work = groups.finished_work(results)
     return (returned[0], work) if has_tensors else work
 
 

@@ -5,8 +5,7 @@ from typing import Any
 
 from nanhunt.torch import internals, operators
 from nanhunt.torch.operators import OperatorInfo, tensors_in
-from nanhunt.torch.ranks import collectives
-from nanhunt.torch.ranks import internals as distributed
+from nanhunt.torch.ranks import collectives, groups
 
 
 class NeedsOtherRanks(RuntimeError):
@@ -16,7 +15,7 @@ class NeedsOtherRanks(RuntimeError):
 class Detour(internals.DispatchMode):
     """`twins` has a stand-in for each group that can have one. Without it, the rank is alone."""
 
-    def __init__(self, twins: Mapping[str, distributed.Group] | None, seconds: float) -> None:
+    def __init__(self, twins: Mapping[str, groups.Group] | None, seconds: float) -> None:
         super().__init__()
         self._twins = twins
         self._seconds = seconds
@@ -39,10 +38,10 @@ class Detour(internals.DispatchMode):
         if self._twins is None:
             return _alone(info, args)
         arguments = info.bind(args, kwargs)
-        twin = self._twins.get(distributed.group_in(arguments[name]).group_name)
+        twin = self._twins.get(groups.group_in(arguments[name]).group_name)
         if twin is not None:
             position = info.argument_names.index(name)
-            stand_in = distributed.as_argument(twin, arguments[name])
+            stand_in = groups.as_argument(twin, arguments[name])
             return operator(*args[:position], stand_in, *args[position + 1 :], **kwargs)
         returned, form = operator(*args, **kwargs), collectives.form_of(info)
         if form is None or form.kind in collectives.POINT_TO_POINT:
@@ -53,8 +52,8 @@ class Detour(internals.DispatchMode):
 
 def _alone(info: OperatorInfo, args: Sequence[Any]) -> Any:
     if info.name == "c10d.barrier":
-        return distributed.finished_work([])
+        return groups.finished_work([])
     if info.name == "c10d.broadcast_":
         # This is how DDP shares its buffers, which the step has done once already.
-        return args[0], distributed.finished_work(list(tensors_in(args[0])))
+        return args[0], groups.finished_work(list(tensors_in(args[0])))
     raise NeedsOtherRanks(f"{info.name} needs the other ranks")

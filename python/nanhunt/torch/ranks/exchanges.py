@@ -13,7 +13,7 @@ from nanhunt.torch.attribution import Attribution
 from nanhunt.torch.log import Call, Lowered, Observed, Origin, Ref, Value
 from nanhunt.torch.memory import Memory
 from nanhunt.torch.operators import OperatorInfo, tensors_in
-from nanhunt.torch.ranks import bodies, collectives, internals
+from nanhunt.torch.ranks import bodies, collectives, groups
 from nanhunt.torch.ranks.collectives import Form, Kind, Piece
 from nanhunt.trace.counts import Counts
 from nanhunt.trace.dtypes import DType
@@ -37,13 +37,13 @@ class Numbering:
         self._counts: Counter[str] = Counter()
 
     def label(self, info: OperatorInfo, form: Form, arguments: dict[str, Any]) -> Label:
-        group = internals.group_in(arguments[str(collectives.group_argument(info))])
-        name, members = group.group_name, internals.members_of(group)
+        group = groups.group_in(arguments[str(collectives.group_argument(info))])
+        name, members = group.group_name, groups.members_of(group)
         if form.kind in collectives.POINT_TO_POINT:
             ends = [arguments.get("src", group.rank()), arguments.get("dst", group.rank())]
             name = f"{name}:{ends[0]}>{ends[1]}"
             members = members and [members[end] for end in ends]
-        elif group.size() == internals.place_in_world().get("world_size"):
+        elif group.size() == groups.place_in_world().get("world_size"):
             members = None
         self._counts[name] += 1
         return Label(info.name, name, members, self._counts[name] - 1)
@@ -123,8 +123,8 @@ class Exchanges:
             # The program sums its gradients by hand.
             origin.phase = "backward"
         old_values = {id(x): self._memory.prepare_write(x) for x in written}
-        group = internals.group_in(arguments[str(collectives.group_argument(info))])
-        reduction = internals.reduction_in(arguments.get("reduce_op", ""))
+        group = groups.group_in(arguments[str(collectives.group_argument(info))])
+        reduction = groups.reduction_in(arguments.get("reduce_op", ""))
         scale = None
         if form.kind is Kind.REDUCE and given[0].dtype is not torch.bool:
             scale = {"sum": 1, "avg": 1 / group.size()}.get(reduction)

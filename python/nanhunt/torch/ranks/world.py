@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 
 from nanhunt.recorder import Writable
-from nanhunt.torch.ranks import internals
+from nanhunt.torch import internals
+from nanhunt.torch.ranks import groups
 from nanhunt.torch.ranks.detour import Detour, NeedsOtherRanks
 from nanhunt.torch.ranks.outline import Outline, bore_something
 from nanhunt.torch.recorder import TorchRecorder
@@ -36,7 +37,8 @@ def unsupported_among(items: Iterable[Any]) -> str | None:
 
 
 def find_world(objects: Objects) -> "TorchWorld | None":
-    return TorchWorld(objects) if internals.has_peers() else None
+    is_followed = groups.has_peers() and internals.names.has(internals.RANKS)
+    return TorchWorld(objects) if is_followed else None
 
 
 class TorchWorld:
@@ -46,7 +48,7 @@ class TorchWorld:
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         self.store = dist.PrefixStore(f"nanhunt/{attempt}", internals.default_store())
         self._objects = objects
-        self._twins: dict[str, internals.Group] = {}
+        self._twins: dict[str, groups.Group] = {}
 
     def devices(self) -> str:
         return ", ".join(sorted(map(str, self._objects.devices))) or "cpu"
@@ -61,33 +63,31 @@ class TorchWorld:
         return False
 
     def before_shutdown(self, callback: Callable[[], None]) -> None:
-        internals.before_groups_are_destroyed(callback)
+        groups.before_groups_are_destroyed(callback)
 
     def hang_up(self) -> None:
-        for group in internals.gloo_groups():
-            internals.hang_up(group)
+        for group in groups.gloo_groups():
+            groups.hang_up(group)
 
     def connect(self, name: str, seconds: float) -> None:
         self.disconnect()
-        for group in internals.gloo_groups():
-            members = internals.members_of(group) or [0]
+        for group in groups.gloo_groups():
+            members = groups.members_of(group) or [0]
             twin_name = f"{name}/{group.group_name}/{members[0]}"
-            self._twins[group.group_name] = internals.make_twin(
-                group, self.store, twin_name, seconds
-            )
+            self._twins[group.group_name] = groups.make_twin(group, self.store, twin_name, seconds)
 
     def abandon_step(self) -> None:
         for twin in self._twins.values():
-            internals.hang_up(twin)
+            groups.hang_up(twin)
 
     def disconnect(self) -> None:
         while self._twins:
-            internals.forget_twin(self._twins.popitem()[1])
+            groups.forget_twin(self._twins.popitem()[1])
 
     def recover(self, everywhere: bool) -> None:
         internals.reset_sharding()
-        for module in internals.replicated(self._objects.modules):
-            internals.reset_reducer(module, only_if_stuck=not everywhere)
+        for module in groups.replicated(self._objects.modules):
+            groups.reset_reducer(module, only_if_stuck=not everywhere)
 
     @contextlib.contextmanager
     def together(self, seconds: float) -> Iterator[None]:
@@ -97,8 +97,8 @@ class TorchWorld:
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
         with contextlib.ExitStack() as undo:
-            for module in internals.replicated(self._objects.modules):
-                undo.enter_context(internals.without_sync(module))
+            for module in groups.replicated(self._objects.modules):
+                undo.enter_context(groups.without_sync(module))
             undo.enter_context(torch.compiler.set_stance("force_eager"))
             undo.enter_context(Detour(None, 0))
             yield

@@ -12,7 +12,7 @@ from nanhunt.messages import warn
 from nanhunt.recorder import Recorder, RecorderOptions, Writable
 from nanhunt.torch import internals, tensors
 from nanhunt.torch.gradients import leaves_of
-from nanhunt.torch.ranks.internals import has_peers
+from nanhunt.torch.ranks.groups import has_peers
 from nanhunt.torch.ranks.world import TorchWorld, find_world, unsupported_among
 from nanhunt.torch.recorder import TorchRecorder
 from nanhunt.torch.watch import gauge
@@ -41,6 +41,7 @@ class TorchAdapter(Adapter):
     records_live = True
 
     def __init__(self, function: Any, options: WatchOptions) -> None:
+        internals.names.require("watch")
         self._options = options
         self._objects = Objects()
         self._tolerance = Tolerance(held_infinity=self._held_infinity)
@@ -236,7 +237,9 @@ class TorchAdapter(Adapter):
         return Salvage(inputs)
 
     def _check_set_up(self, items: list[Any]) -> None:
-        if (name := unsupported_among(items)) is not None:
+        if not internals.names.has(internals.RANKS):
+            self.can_rerun = False
+        elif (name := unsupported_among(items)) is not None:
             self.can_rerun = False
             warn(
                 f"nanhunt cannot run a step again under {name}, so a failure will leave only the "

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from nanhunt.torch import tensors
+from nanhunt.torch import internals, tensors
 from nanhunt.watching.adapter import Call
 from nanhunt.watching.reach import SCALARS
 
@@ -82,7 +82,11 @@ class ArgumentKeeper:
                 return item.copy()
             size = item.nbytes if item.layout is torch.strided else 0
             large = earlier.get(id(item)) if size > _REUSED_BYTES else None
-            if large is not None and large.version == item._version and large.source() is item:
+            if (
+                large is not None
+                and large.version == internals.version_of(item)
+                and large.source() is item
+            ):
                 held = large.held
             else:
                 nbytes += size
@@ -90,7 +94,7 @@ class ArgumentKeeper:
                 on_host = item.detach().to("cpu", non_blocking=item.is_cuda, copy=True)
                 held = Held(on_host, item.device, item.requires_grad)
             if size > _REUSED_BYTES and not item.is_inference():
-                self._large[id(item)] = _Large(weakref.ref(item), item._version, held)
+                self._large[id(item)] = _Large(weakref.ref(item), internals.version_of(item), held)
             copies[id(item)] = held
             return held
 

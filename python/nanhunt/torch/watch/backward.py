@@ -22,6 +22,8 @@ class BackwardTap:
         # What went wrong in the listener, which must not end the step.
         self.failure: Exception | None = None
         self.losses: list[torch.Tensor] | None = None
+        assert internals.RUN_BACKWARD is not None
+        self._place = internals.RUN_BACKWARD
         self._listener = listener
         self._thread: int | None = None
         self._original: Any = None
@@ -33,14 +35,14 @@ class BackwardTap:
         """A quiet tap tells the listener nothing, and only collects `losses`."""
         self.losses = [] if is_quiet else None
         self._thread = threading.get_ident()
-        if torch.autograd._engine_run_backward is not self._wrapper:
-            self._original = torch.autograd._engine_run_backward
-            torch.autograd._engine_run_backward = self._wrapper
+        if getattr(*self._place) is not self._wrapper:
+            self._original = getattr(*self._place)
+            setattr(*self._place, self._wrapper)
 
     def close(self) -> None:
         self._thread = None
-        if torch.autograd._engine_run_backward is self._wrapper:
-            torch.autograd._engine_run_backward = self._original
+        if getattr(*self._place) is self._wrapper:
+            setattr(*self._place, self._original)
 
     def _run_backward(self, *args: Any, **kwargs: Any) -> Any:
         roots, _, _, create_graph, inputs = args[:5]

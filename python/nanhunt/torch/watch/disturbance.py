@@ -2,6 +2,7 @@
 
 from operator import sub
 
+from nanhunt.torch.internals import version_of
 from nanhunt.torch.watch.objects import Objects, Signature
 
 # After so many ordinary steps in a row, looking once for each step is enough.
@@ -59,4 +60,4 @@ class Disturbance:
         self._after = ()
 
     def _mark_gradients(self) -> list[tuple[int, int] | None]:
-        return [None if x is None else (id(x), x._version) for x in self._objects.gradients()]
+        return [None if x is None else (id(x), version_of(x)) for x in self._objects.gradients()]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from nanhunt.torch import tensors
+from nanhunt.torch import internals, tensors
 
 # To guess what a pass over tensors costs a device, which the host's clock does not see.
 _DEVICE_BYTES_PER_SECOND = 5e11
@@ -85,12 +85,12 @@ class Gauge:
         if parts[0].element_size() == 1:
             parts = [part.float() for part in parts]
         wide = torch.float32 if parts[0].dtype is torch.float16 else None
-        norms = self.ask(list(torch._foreach_norm(parts, 2, dtype=wide)))
+        norms = self.ask(list(internals.norms_of(parts, 2, dtype=wide)))
         if not is_on_host(parts[0]):
             self.device_seconds += 2 * sum(x.nbytes for x in parts) / _DEVICE_BYTES_PER_SECOND
         elif all(map(math.isfinite, norms.read())):
             return names, norms, norms
-        return names, norms, self.ask(list(torch._foreach_norm(parts, math.inf)))
+        return names, norms, self.ask(list(internals.norms_of(parts, math.inf)))
 
 
 class Sizes:

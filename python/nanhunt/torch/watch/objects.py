@@ -20,7 +20,6 @@ HOLDERS = (Module, Optimizer, GradScaler, LRScheduler)
 _KINDS = (*HOLDERS, torch.Generator, torch.Tensor)
 
 _gradient_of = attrgetter("grad")
-_version_of = attrgetter("_version")
 _requires_grad = attrgetter("requires_grad")
 
 
@@ -50,7 +49,8 @@ class Objects:
                 self.found[id(item)] = item
                 if isinstance(item, Optimizer | LRScheduler):
                     # Trainers wrap optimizers, and schedulers chain.
-                    inner = [*vars(item).values(), *vars(item).get("_schedulers", ())]
+                    lists = (x if isinstance(x, list | tuple) else [x] for x in vars(item).values())
+                    inner = list(chain.from_iterable(lists))
                     self.add(other for other in inner if issubclass(type(other), HOLDERS))
 
     def add_owners(self, parameters: Iterable[torch.Tensor]) -> None:
@@ -128,7 +128,7 @@ class Objects:
         """Changes when state is assigned, written, frozen or unfrozen. It reads no element."""
         return (
             sum(map(id, chain.from_iterable(self._tables))),
-            sum(map(_version_of, self._versioned)),
+            sum(map(internals.version_of, self._versioned)),
             sum(map(torch.Tensor.data_ptr, self._versioned)),
             hash(tuple(map(_requires_grad, self.parameters))),
             sum([id(x.state) + len(x.state) + len(x.param_groups) for x in self.optimizers]),

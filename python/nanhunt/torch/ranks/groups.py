@@ -1,15 +1,16 @@
-"""The private parts of `torch.distributed` that nanhunt uses."""
+"""Works on the process groups of `torch.distributed`, and on DDP's reducer."""
 
 import contextlib
 import datetime
 import functools
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+
+from nanhunt.torch import internals
 
 Group = Any
 
@@ -26,14 +27,10 @@ def place_in_world() -> dict[str, int]:
     return {"rank": dist.get_rank(), "world_size": dist.get_world_size()} if has_peers() else {}
 
 
-def default_store() -> Any:
-    return dist.distributed_c10d._get_default_store()
-
-
 def group_in(argument: Any) -> Group:
     """An operator is given its group boxed, or by name."""
     if isinstance(argument, str):
-        return dist.distributed_c10d._resolve_process_group(argument)
+        return internals.group_named(argument)
     is_boxed = isinstance(argument, torch.ScriptObject)
     return dist.ProcessGroup.unbox(argument) if is_boxed else argument
 
@@ -46,7 +43,7 @@ def as_argument(group: Group, like: Any) -> Any:
 
 def members_of(group: Group) -> list[int] | None:
     """None for a group that PyTorch does not list."""
-    ranks = dist.distributed_c10d._world.pg_group_ranks.get(group)
+    ranks = internals.world.pg_group_ranks.get(group)
     return None if ranks is None else sorted(ranks, key=ranks.__getitem__)
 
 
@@ -67,15 +64,14 @@ def wait_for(work: Any, seconds: float) -> None:
 def finished_work(results: list[torch.Tensor]) -> Any:
     future: Any = torch.futures.Future()
     future.set_result(results)
-    return torch._C._distributed_c10d._create_work_from_future(future).boxed()
+    return internals.work_from_future(future).boxed()
 
 
 def gloo_groups() -> list[Group]:
     """This rank's, in an order that all ranks share."""
-    world = dist.distributed_c10d._world
     groups = [
         group
-        for group, config in world.pg_backend_config.items()
+        for group, config in internals.world.pg_backend_config.items()
         if group.size() > 1 and all(part.endswith("gloo") for part in config.split(","))
     ]
     return sorted(groups, key=lambda group: group.group_name)
@@ -88,16 +84,16 @@ def make_twin(group: Group, store: Any, name: str, seconds: float) -> Group:
     backend = dist.ProcessGroupGloo(*place, timeout=datetime.timedelta(seconds=seconds))
     twin = dist.ProcessGroup(*place)
     kind = dist.ProcessGroup.BackendType.GLOO
-    twin._set_default_backend(kind)
-    for device in group._device_types:
-        twin._register_backend(device, kind, backend)
-    twin._set_group_name(name)
-    dist.distributed_c10d._register_process_group(name, twin)
+    internals.set_default_backend(twin, kind)
+    for device in internals.devices_of_group(group):
+        internals.register_backend(twin, device, kind, backend)
+    internals.set_group_name(twin, name)
+    internals.register_group(name, twin)
     return twin
 
 
 def forget_twin(twin: Group) -> None:
-    dist.distributed_c10d._unregister_process_group(twin.group_name)
+    internals.unregister_group(twin.group_name)
 
 
 def hang_up(group: Group) -> None:
@@ -112,40 +108,15 @@ def hang_up(group: Group) -> None:
 @functools.cache
 def before_groups_are_destroyed(callback: Callable[[], None]) -> None:
     """Programs import `destroy_process_group` by name, so this wraps a function that it calls."""
-    module: Any = dist.distributed_c10d
-    original = module._update_default_pg
+    assert internals.UPDATE_DEFAULT_GROUP is not None
+    original = getattr(*internals.UPDATE_DEFAULT_GROUP)
 
     def update_default_group(group: Group) -> None:
         if group is None:
             callback()
         original(group)
 
-    module._update_default_pg = update_default_group
-
-
-def _sharding_states() -> list[Any]:
-    registry = sys.modules.get("torch.distributed._composable_state")
-    entries = registry._module_state_mapping.values() if registry else ()
-    states = (entry() if callable(entry) else entry for entry in entries)
-    return [state for state in states if hasattr(state, "_comm_ctx")]
-
-
-def sharded_versions() -> dict[int, torch.Tensor]:
-    """For the id of each whole parameter that FSDP2 computes with, the shard that it trains."""
-    versions = {}
-    for state in _sharding_states():
-        groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-        for entry in (entry for group in groups if group for entry in group.fsdp_params):
-            if hasattr(entry, "_unsharded_param"):
-                versions[id(entry._unsharded_param)] = entry.sharded_param
-    return versions
-
-
-def reset_sharding() -> None:
-    """Takes FSDP2 out of a step that an exception has ended. Older releases cannot."""
-    for state in _sharding_states():
-        if state._is_root and hasattr(state, "_reset_iter_state"):
-            state._reset_iter_state()
+    setattr(*internals.UPDATE_DEFAULT_GROUP, update_default_group)
 
 
 def replicated(modules: Iterable[Any]) -> list[Any]:
@@ -156,30 +127,14 @@ def reset_reducer(module: Any, only_if_stuck: bool) -> None:
     """A reset makes DDP sort its buckets again, which is a collective."""
     if only_if_stuck:
         with contextlib.suppress(RuntimeError):
-            module.reducer._check_reducer_finalized()
+            internals.check_reducer(module.reducer)
             return
-    module.reducer._reset_state()
-
-
-class _IdleReducer:
-    """Keeps DDP from summing gradients, and from sorting its buckets, which is a collective."""
-
-    def __init__(self, reducer: Any) -> None:
-        self._reducer = reducer
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._reducer, name)
-
-    def _rebuild_buckets(self) -> bool:
-        return False
-
-    def prepare_for_backward(self, outputs: Any) -> None:
-        return
+    internals.reset_reducer(module.reducer)
 
 
 @contextlib.contextmanager
 def without_sync(module: Any) -> Iterator[None]:
-    reducer, module.reducer = module.reducer, _IdleReducer(module.reducer)
+    reducer, module.reducer = module.reducer, internals.IdleReducer(module.reducer)
     try:
         yield
     finally:

@@ -1,0 +1,157 @@
+"""Looks up a framework's private names, which any release may move, and says what is lost.
+
+Each framework's `internals.py` lists its names here, and no other file uses one. A path is
+`module:attribute.attribute`.
+"""
+
+import functools
+import inspect
+import pkgutil
+import re
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any, Literal, NamedTuple, NoReturn
+
+from nanhunt.launch import mailbox
+from nanhunt.messages import say
+
+# `nanhunt.watch` and the callbacks, `nanhunt record`, and `with nanhunt.record(...)`.
+Way = Literal["watch", "record", "block"]
+# An owner, and the name of its attribute.
+Place = tuple[Any, str]
+
+_NO_DEFAULT: Any = object()
+
+
+class Unsupported(RuntimeError):
+    """This release of a framework lacks something that nanhunt needs."""
+
+
+class Loss(NamedTuple):
+    """What a user goes without if a name is missing."""
+
+    text: str
+    stops: tuple[Way, ...] = ()
+    # If so, `nanhunt record` still runs, but cannot vouch for a run in which it caught nothing.
+    hides_failures: bool = False
+
+
+EVERYTHING = Loss("no step is checked or recorded", ("watch", "record", "block"))
+WATCH = Loss("`watch` and the callbacks check no step", ("watch",))
+RECORD = Loss("`nanhunt record` checks no step", ("record",))
+CHECKS = Loss("only `with nanhunt.record` blocks work", ("watch", "record"))
+
+
+class PrivateNames:
+    def __init__(self, framework: str, title: str, version: str) -> None:
+        self.release = tuple(map(int, re.findall(r"\d+", version)[:2]))
+        self.listed: dict[str, Loss] = {}
+        # A sentence for each loss.
+        self.missing: dict[Loss, str] = {}
+        self._framework = framework
+        self._title = f"{title} {version}"
+
+    def refuse_before(self, oldest: tuple[int, int]) -> None:
+        if self.release < oldest:
+            self.lose("is older than {}.{}, which nanhunt needs".format(*oldest), EVERYTHING)
+
+    def place(
+        self,
+        path: str,
+        loss: Loss = EVERYTHING,
+        older: str | None = None,
+        of_instances: bool = False,
+    ) -> Place | None:
+        """`older` is the path that earlier releases have instead."""
+        self.listed[path] = loss
+        found = locate(path, of_instances) or (locate(older, of_instances) if older else None)
+        if found is None:
+            self.lose(f"has no {path.replace(':', '.')}", loss)
+        return found
+
+    def find(
+        self,
+        path: str,
+        loss: Loss = EVERYTHING,
+        default: Any = _NO_DEFAULT,
+        older: str | None = None,
+    ) -> Any:
+        """Without a default, what stands in for a missing name raises when it is called."""
+        place = self.place(path, loss, older)
+        if place is not None:
+            return getattr(*place)
+        return self._refusal(loss) if default is _NO_DEFAULT else default
+
+    def getter(
+        self,
+        path: str,
+        loss: Loss = EVERYTHING,
+        default: Any = _NO_DEFAULT,
+        older: str | None = None,
+    ) -> Callable[[Any], Any]:
+        """Reads the path's last attribute from an instance, which may lack it given a default."""
+        place = self.place(path, loss, older, of_instances=True)
+        if place is None:
+            return self._refusal(loss) if default is _NO_DEFAULT else lambda owner: default
+        if default is _NO_DEFAULT:
+            return attrgetter(place[1])
+        return lambda owner: getattr(owner, place[1], default)
+
+    def later(
+        self, look_up: Callable[..., Any], path: str, loss: Loss, *default: Any
+    ) -> Callable[[], Any]:
+        """Puts off `find` or `getter`, for a module that only the program should import."""
+        self.listed[path] = loss
+        return functools.cache(lambda: look_up(path, loss, *default))
+
+    def lose(self, problem: str, loss: Loss) -> None:
+        if loss in self.missing:
+            return
+        sentence = f"{self._title} {problem}, so {loss.text}"
+        # Once all is lost, the rest is no news. It is no warning, since many programs filter those.
+        if self.has(EVERYTHING):
+            say(f"nanhunt: {sentence}")
+        self.missing[loss] = sentence
+        if loss.hides_failures:
+            mailbox.tell("blind", framework=self._framework, reason=sentence)
+
+    def has(self, loss: Loss) -> bool:
+        """Whether all the names are there whose absence would be this loss."""
+        return loss not in self.missing
+
+    def require(self, way: Way) -> None:
+        for loss, sentence in self.missing.items():
+            if way in loss.stops:
+                raise Unsupported(sentence)
+
+    def notes(self) -> list[str]:
+        """For a trace, whose reader has not seen what the training printed."""
+        return [f"{sentence}." for sentence in self.missing.values()]
+
+    def _refusal(self, loss: Loss) -> Any:
+        sentence = self.missing[loss]
+
+        # A class, since it may be a base or be given to `isinstance`.
+        class Missing:
+            def __init__(self, *args: Any, **kwargs: Any) -> NoReturn:
+                raise Unsupported(sentence)
+
+        return Missing
+
+
+def locate(path: str, of_instances: bool = False) -> Place | None:
+    module, _, attributes = path.partition(":")
+    parents, _, name = attributes.rpartition(".")
+    try:
+        owner = pkgutil.resolve_name(f"{module}:{parents}")
+    except (ImportError, AttributeError):
+        return None
+    exists = hasattr(owner, name) or (of_instances and _methods_use(owner, name))
+    return (owner, name) if exists else None
+
+
+def _methods_use(owner: Any, name: str) -> bool:
+    """A class does not list the attributes of its instances, but its code names them."""
+    members = (member for base in getattr(owner, "__mro__", ()) for member in vars(base).values())
+    methods = map(inspect.unwrap, filter(inspect.isfunction, members))
+    return any(name in method.__code__.co_names for method in filter(inspect.isfunction, methods))
