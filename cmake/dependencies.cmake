@@ -13,7 +13,7 @@ target_include_directories(nanhunt_openblas SYSTEM INTERFACE ${OPENBLAS_INCLUDE_
 target_link_libraries(nanhunt_openblas INTERFACE ${OPENBLAS_LIBRARY} Threads::Threads m)
 
 find_path(HDF5_INCLUDE_DIR hdf5.h PATH_SUFFIXES hdf5/serial REQUIRED)
-find_library(HDF5_LIBRARY NAMES libhdf5_serial.a hdf5_serial hdf5 REQUIRED)
+find_library(HDF5_LIBRARY NAMES libhdf5_serial.a libhdf5.a hdf5_serial hdf5 REQUIRED)
 add_library(nanhunt_hdf5 INTERFACE)
 target_include_directories(nanhunt_hdf5 SYSTEM INTERFACE ${HDF5_INCLUDE_DIR})
 target_link_libraries(nanhunt_hdf5 INTERFACE ${HDF5_LIBRARY})

@@ -21,13 +21,18 @@ install(FILES completion/nanhunt DESTINATION ${share}/bash-completion/completion
 install(FILES completion/_nanhunt DESTINATION ${share}/zsh/vendor-completions)
 
 install(FILES LICENSE NOTICES.md DESTINATION ${share}/doc/nanhunt)
-foreach(package libhdf5-dev libaec-dev zlib1g-dev libopenblas-pthread-dev libcli11-dev
-                nlohmann-json3-dev libxxhash-dev)
-  if(EXISTS /usr/share/doc/${package}/copyright)
-    file(REAL_PATH /usr/share/doc/${package}/copyright notice)
-    install(FILES ${notice} DESTINATION ${share}/doc/nanhunt/notices RENAME ${package})
-  endif()
-endforeach()
+set(NANHUNT_NOTICES "" CACHE PATH "A folder of the linked libraries' notices, if not Debian's")
+if(NANHUNT_NOTICES)
+  install(DIRECTORY ${NANHUNT_NOTICES}/ DESTINATION ${share}/doc/nanhunt/notices)
+else()
+  foreach(package libhdf5-dev libaec-dev zlib1g-dev libopenblas-pthread-dev libcli11-dev
+                  nlohmann-json3-dev libxxhash-dev)
+    if(EXISTS /usr/share/doc/${package}/copyright)
+      file(REAL_PATH /usr/share/doc/${package}/copyright notice)
+      install(FILES ${notice} DESTINATION ${share}/doc/nanhunt/notices RENAME ${package})
+    endif()
+  endforeach()
+endif()
 
 if(NOT SKBUILD)
   set(CPACK_GENERATOR DEB TGZ)

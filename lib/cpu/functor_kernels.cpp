@@ -6,7 +6,6 @@
 
 // glibc announces its vector functions only under -ffast-math, which would break NaN and Inf.
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && !defined(NANHUNT_PORTABLE)
-#if __GLIBC_PREREQ(2, 35)
 #define NANHUNT_LIBMVEC extern "C" __attribute__((simd("notinbranch"), const))
 #define NANHUNT_LIBMVEC_1(name)                  \
   NANHUNT_LIBMVEC float name##f(float) noexcept; \
@@ -15,15 +14,16 @@
   NANHUNT_LIBMVEC float name##f(float, float) noexcept; \
   NANHUNT_LIBMVEC double name(double, double) noexcept
 NANHUNT_LIBMVEC_1(exp);
-NANHUNT_LIBMVEC_1(expm1);
 NANHUNT_LIBMVEC_1(log);
-NANHUNT_LIBMVEC_1(log1p);
 NANHUNT_LIBMVEC_1(sin);
 NANHUNT_LIBMVEC_1(cos);
+NANHUNT_LIBMVEC_2(pow);
+#if __GLIBC_PREREQ(2, 35)
+NANHUNT_LIBMVEC_1(expm1);
+NANHUNT_LIBMVEC_1(log1p);
 NANHUNT_LIBMVEC_1(tanh);
 NANHUNT_LIBMVEC_1(erf);
 NANHUNT_LIBMVEC_1(erfc);
-NANHUNT_LIBMVEC_2(pow);
 #endif
 #endif
 

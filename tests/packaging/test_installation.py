@@ -24,13 +24,13 @@ def run(*words, status=0, **options):
     return done.stdout + done.stderr
 
 
-def check_prefix(prefix):
+def check_prefix(prefix, notice="libhdf5-dev"):
     command = prefix / "bin" / "nanhunt"
     assert "error[unsafe-where]" in run(command, "bisect", DEMO, status=1, cwd=prefix, env={})
     assert not re.search("hdf5|blas|lapack|gfortran|cuda", run("ldd", command))
     for file in (
         *("man/man1/nanhunt-bisect.1", "nanhunt/schemas/trace.schema.json"),
-        *("bash-completion/completions/nanhunt", "doc/nanhunt/notices/libhdf5-dev"),
+        *("bash-completion/completions/nanhunt", f"doc/nanhunt/notices/{notice}"),
     ):
         assert (prefix / "share" / file).is_file()
 
@@ -48,6 +48,7 @@ def test_cmake_install(tmp_path):
     check_prefix(tmp_path)
 
 
+@pytest.mark.full
 def test_deb_and_tarball(tmp_path):
     run("cpack", "--config", COMMAND.parent / "CPackConfig.cmake", "-B", tmp_path)
     (deb,), (tarball,) = tmp_path.glob("*.deb"), tmp_path.glob("*.tar.gz")
@@ -67,6 +68,7 @@ def pip_install(prefix, *words):
     return {"PATH": f"{prefix / 'bin'}:/usr/bin:/bin", "PYTHONPATH": str(packages)}
 
 
+@pytest.mark.full
 def test_recorder_installs_without_the_engine(tmp_path):
     environment = pip_install(tmp_path, ROOT, "--config-settings", "wheel.cmake=false")
     assert not (tmp_path / "bin" / "nanhunt").exists()
@@ -84,6 +86,25 @@ def test_pip_installs_command_and_package(source, tmp_path):
     requirement = next(tmp_path.glob("*.whl"), f"git+file://{ROOT}")
     environment = pip_install(tmp_path, requirement)
     check_prefix(tmp_path)
+    (tmp_path / "train.py").write_text(EXAMPLE)
+    printed = run(sys.executable, "train.py", status=1, cwd=tmp_path, env=environment)
+    assert "error[unsafe-where]" in printed
+
+
+@pytest.mark.full
+def test_manylinux_wheel_runs_on_the_oldest_glibc(tmp_path):
+    conda = os.environ.get("CONDA", "micromamba")
+    assert shutil.which(conda), "this test needs micromamba, or CONDA set to mamba or conda"
+    toolchain = Path(os.environ.get("CACHE", tmp_path), "manylinux")
+    run(ROOT / "tools" / "build_wheel.sh", tmp_path, toolchain, conda)
+    (wheel,) = tmp_path.glob("*-py3-none-manylinux_2_28_x86_64.whl")
+    assert "glibc 2.28" in (ROOT / "docs" / "install.md").read_text()
+    environment = pip_install(tmp_path, wheel)
+    check_prefix(tmp_path, "hdf5-static")
+    (libraries,) = toolchain.glob("*/sysroot/lib64")
+    assert "version 2.28" in run(libraries / "ld-2.28.so", libraries / "libc.so.6")
+    loader = [libraries / "ld-2.28.so", "--inhibit-cache", "--library-path", libraries]
+    assert "verified by replay" in run(*loader, tmp_path / "bin/nanhunt", "bisect", DEMO, status=1)
     (tmp_path / "train.py").write_text(EXAMPLE)
     printed = run(sys.executable, "train.py", status=1, cwd=tmp_path, env=environment)
     assert "error[unsafe-where]" in printed
