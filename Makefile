@@ -2,21 +2,21 @@
 
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/nanhunt
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+CONDA ?= micromamba
+export CACHE CONDA
 VENV = $(CACHE)/venv
 # Without cached bytecode, each process that a test starts compiles its framework anew.
 IN_VENV = env -u PYTHONDONTWRITEBYTECODE PATH="$(CURDIR)/build:$(VENV)/bin:$$PATH" PYTHONPATH="$(CURDIR)/python" OMP_NUM_THREADS=1
 CPP_FILES = $(shell find app lib tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-# Each framework gets processes of its own, as it does in a user's program.
-TENSORFLOW_TESTS = $(wildcard tests/python/test_tensorflow_*.py tests/python/test_keras_*.py)
-JAX_TESTS = $(wildcard tests/python/test_jax_*.py)
-OTHER_TESTS = $(filter-out $(TENSORFLOW_TESTS) $(JAX_TESTS),$(wildcard tests/python/test_*.py))
 MARKS = not full
 GPU_ARCHITECTURES ?= 80;90
-PYTEST = $(IN_VENV) pytest -q -n $(JOBS) -m "$(MARKS)"
+PYTEST_OPTIONS = -q -n $(JOBS) -m "$(MARKS)"
+PYTEST = $(IN_VENV) pytest $(PYTEST_OPTIONS)
 
-.PHONY: configure build demo test test-full test-build test-cpp test-sanitized test-python lint format
-.PHONY: accuracy fidelity fuzz packages gpu-bundle gpu-rehearsal clean
+.PHONY: configure build demo check test test-full test-versions test-build frameworks lint lint-files
+.PHONY: test-cpp test-sanitized test-engine test-torch test-tensorflow test-jax test-packaging
+.PHONY: format cause-traces accuracy fidelity fuzz packages wheel gpu-bundle gpu-rehearsal clean
 .NOTPARALLEL:
 
 configure:
@@ -31,16 +31,25 @@ demo: configure
 	cmake --build --preset release --parallel $(JOBS) --target nanhunt
 	build/nanhunt bisect testdata/demo.h5; test $$? -eq 1
 
-test: lint test-cpp test-sanitized test-python
+check: lint test-cpp test-sanitized test-engine
+
+test: check test-torch test-tensorflow test-jax test-packaging
 
 test-full: MARKS = full or not full
-test-full: test accuracy fidelity
+test-full: test lint-files accuracy fidelity
+
+test-versions: test-build
+	$(IN_VENV) tools/test_versions.py $(VERSIONS) --cache "$(CACHE)/versions" --conda "$(CONDA)" \
+	  --pytest $(PYTEST_OPTIONS)
 
 test-build:
 	@tools/system_packages.sh test
 	@tools/python_environment.sh "$(VENV)" tests/requirements.txt
 	cmake --preset test
 	cmake --build --preset test --parallel $(JOBS)
+
+frameworks: test-build
+	@tools/python_environment.sh "$(VENV)" tests/frameworks.txt
 
 test-cpp: test-build
 	ctest --preset test --parallel $(JOBS)
@@ -50,45 +59,62 @@ test-sanitized: test-build
 	cmake --build --preset sanitize --parallel $(JOBS)
 	ctest --preset sanitize --parallel $(JOBS)
 
-test-python: test-build
-	$(PYTEST) $(OTHER_TESTS)
-	$(PYTEST) $(TENSORFLOW_TESTS)
-	$(PYTEST) $(JAX_TESTS)
+test-engine: test-build
+	$(PYTEST) tests/engine tests/causes
+
+# Each framework gets processes of its own, as it does in a user's program.
+test-torch: frameworks
+	$(PYTEST) tests/torch tests/trainers
+	$(PYTEST) tests/ranks
+
+test-tensorflow test-jax test-packaging: test-%: frameworks
+	$(PYTEST) tests/$*
 
 lint: test-build
 	@clang-format --dry-run --Werror $(CPP_FILES)
 	$(IN_VENV) ruff format --check .
 	$(IN_VENV) ruff check .
-	$(IN_VENV) mypy
+	$(IN_VENV) mypy --cache-dir "$(CACHE)/mypy"
 	$(IN_VENV) tools/tidy.py build "$(CACHE)/tidy" --jobs $(JOBS)
+
+# A folder's one unit hides a missing include, and some checks look only at a unit's own file.
+lint-files: test-build
+	cmake --preset test -B build/files -DCMAKE_UNITY_BUILD=OFF
+	$(IN_VENV) tools/tidy.py build/files "$(CACHE)/tidy" --jobs $(JOBS)
 
 format: test-build
 	@clang-format -i $(CPP_FILES)
 	$(IN_VENV) ruff format .
 
-accuracy: test-build
+cause-traces: frameworks
+	$(IN_VENV) PYTHONPATH=python:tests/support:tests/torch tools/record_cause_traces.py
+
+accuracy: frameworks
 	$(IN_VENV) bench/accuracy/score.py $(dir $(wildcard bench/accuracy/*/truth.json)) --jobs $(JOBS)
 
-fidelity: test-build
+fidelity: frameworks
 	status=0; for suite in torch jax tensorflow; do \
 	  $(IN_VENV) bench/fidelity/run.py $$suite || status=1; \
 	done; $(IN_VENV) bench/fidelity/page.py && exit $$status
 
 FUZZ_SECONDS ?= 600
-fuzz: test-build
+fuzz: frameworks
 	@tools/system_packages.sh fuzz
 	cmake --preset fuzz
 	cmake --build --preset fuzz --parallel $(JOBS)
 	mkdir -p build/fuzz/corpus
-	$(IN_VENV) PYTHONPATH=python:tests/python python tests/fuzz/make_seeds.py build/fuzz/corpus
+	$(IN_VENV) PYTHONPATH=python:tests/support:tests/torch python tests/fuzz/make_seeds.py build/fuzz/corpus
 	for target in reader executor; do \
 	  build/fuzz/tests/fuzz/$${target}_fuzzer build/fuzz/corpus -artifact_prefix=build/fuzz/ \
 	    -max_total_time=$(FUZZ_SECONDS) -max_len=65536 -timeout=20 || exit; \
 	done
 
-packages: test-build
+packages: test-build wheel
 	cpack --config build/CPackConfig.cmake -B dist
-	$(IN_VENV) pip wheel --no-deps --wheel-dir dist .
+
+wheel:
+	@tools/system_packages.sh
+	tools/build_wheel.sh dist "$(CACHE)/manylinux" "$(CONDA)"
 
 gpu-bundle:
 	@tools/system_packages.sh test
@@ -100,6 +126,7 @@ gpu-bundle:
 # Elsewhere, and without the checkout on any path, as on the GPU's machine.
 gpu-rehearsal: gpu-bundle
 	@tools/python_environment.sh "$(VENV)" tests/requirements.txt
+	@tools/python_environment.sh "$(VENV)" tests/frameworks.txt
 	folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && tar -C "$$folder" -xf build/nanhunt-gpu.tar.xz && \
 	  env -u PYTHONPATH "$(VENV)/bin/python" "$$folder/nanhunt-gpu/run.py" --rehearse --results build/rehearsal
 

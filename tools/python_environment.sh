@@ -1,10 +1,12 @@
 #!/bin/sh
 # Makes a Python environment in $1 with the packages of the file $2, unless it already has them.
+# With --upgrade as $3, it takes the newest releases that the file allows.
 set -eu
 
 environment=$1
 requirements=$2
-if cmp -s "$requirements" "$environment/installed.txt"; then
+installed=$environment/installed-$(basename "$requirements")
+if [ -z "${3:-}" ] && cmp -s "$requirements" "$installed"; then
   exit 0
 fi
 
@@ -14,5 +16,5 @@ echo "Installing the packages of $requirements into $environment"
 "$environment/bin/pip" install --quiet --disable-pip-version-check uv
 index=${PIP_INDEX_URL:-$("$environment/bin/pip" config get global.index-url 2>/dev/null || true)}
 "$environment/bin/uv" pip install --quiet --native-tls --python "$environment/bin/python" \
-  ${index:+--default-index "$index"} --requirements "$requirements"
-cp "$requirements" "$environment/installed.txt"
+  ${index:+--default-index "$index"} --requirements "$requirements" ${3:-}
+cp "$requirements" "$installed"

@@ -23,7 +23,7 @@ MAX_BYTES = 200_000
 
 
 def portable_name(file):
-    for folder in FOLDERS:
+    for folder in (*FOLDERS, Path.cwd()):
         if Path(file).is_relative_to(folder):
             return str(Path(file).relative_to(folder))
     return file
@@ -35,7 +35,8 @@ def make_portable(graph):
     frames = graph.frames.entries
     for frame in frames:
         frame["file"] = portable_name(frame["file"])
-    own = {number for number, frame in enumerate(frames) if frame["file"].startswith("tools/")}
+    runners = ("tools/", "tests/")
+    own = {number for number, frame in enumerate(frames) if frame["file"].startswith(runners)}
     for stack in graph.stacks.entries:
         stack[:] = [number for number in stack if number not in own]
     return graph

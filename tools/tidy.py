@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Runs clang-tidy on every compiled file, skipping those that passed with the same inputs."""
+"""Runs clang-tidy on every compiled unit, skipping those that passed with the same inputs."""
 
 import argparse
 import hashlib
@@ -13,7 +13,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 # The kernels are checked as the emulator compiles them.
-SOURCES = (".cpp", ".cu")
+SOURCES = (".cpp", ".cu", ".cxx")
 
 
 def output_of(command: list[str], folder: Path = ROOT) -> str:
@@ -29,7 +29,8 @@ def fingerprint(entry: dict[str, str], build: Path, settings: str) -> str:
     portable_flags = " ".join(flags).replace(str(build), "").replace(str(ROOT), "")
     digest = hashlib.sha256((settings + portable_flags).encode())
     for name in shlex.split(rule.replace("\\\n", " "))[1:]:
-        digest.update((folder / name).read_bytes())
+        # A folder's unit includes its files by their absolute paths.
+        digest.update((folder / name).read_bytes().replace(bytes(ROOT), b""))
     return digest.hexdigest()
 
 
@@ -48,6 +49,8 @@ def main() -> int:
         mark = options.cache / fingerprint(entry, build, settings)
         if not mark.exists():
             command = ["clang-tidy", "--quiet", "-p", str(build), entry["file"]]
+            if entry["file"].endswith(".cxx"):
+                command.append("--checks=-bugprone-suspicious-include")
             result = subprocess.run(command, text=True, capture_output=True)
             if result.returncode != 0:
                 print(result.stdout or result.stderr, flush=True)
@@ -59,7 +62,7 @@ def main() -> int:
     sources = {entry["file"]: entry for entry in entries if entry["file"].endswith(SOURCES)}
     with ThreadPoolExecutor(options.jobs) as pool:
         results = list(pool.map(passes, sources.values()))
-    print(f"clang-tidy: {sum(results)} of {len(results)} files pass")
+    print(f"clang-tidy: {sum(results)} of {len(results)} units pass")
     return 0 if results and all(results) else 1
 
 

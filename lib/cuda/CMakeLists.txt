@@ -57,7 +57,6 @@ foreach(kernel ${kernels})
             -MD -MF ${object}.d -c ${kernel} -o ${object}
     DEPENDS ${kernel}
     DEPFILE ${object}.d
-    WORKING_DIRECTORY ${PROJECT_BINARY_DIR}
     COMMENT "Building CUDA object ${name}.o"
     VERBATIM)
   list(APPEND objects ${object})

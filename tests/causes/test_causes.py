@@ -1,29 +1,29 @@
-"""Each cause has a page whose example fails with it, a fix, near misses and a snapshot."""
+"""Each cause has a page whose example fails with it, a fix, near misses and a snapshot.
 
+The traces of those programs are stored, so no framework is needed.
+"""
+
+import json
 import re
-from functools import cache
+import shutil
 
 import pytest
 
-from cause_near_misses import CLEAN, NEAR_MISSES
-from cause_pages import CAUSES, ROOT, read_page, run_and_bisect
-from helpers import read_graph, read_summary, run_json
+from cause_checks import assert_diagnosed, assert_example_is_explained, assert_reports_are_valid
+from cause_near_misses import NEAR_MISSES
+from cause_pages import CAUSES, PROGRAMS, ROOT, STORED, bisect_in, read_page
+from emulated_cuda import PLAIN, REVERSED
+from helpers import bisect, run_json
+from reduce_checks import assert_reduces
 from schema_checks import assert_valid, read_schema
 from snapshots import SNAPSHOTS, assert_matches_snapshot
 
+INDEX = json.loads((STORED / "index.json").read_text())
 HEADINGS = ["What happens", "Example", "Fix", "When this cause is not named"]
 TERMINAL_WIDTH = 80
 ID_COLUMN_WIDTH = 26
-# Their pages mark the line to change, which is not where the failure shows.
-MENDED_BEFORE_THE_STEP = {"divergence", "nonfinite-state"}
 
 each_cause = pytest.mark.parametrize("cause", CAUSES)
-
-
-@pytest.fixture(scope="module")
-def example(tmp_path_factory):
-    """Runs a page's example, once."""
-    return cache(lambda id: run_and_bisect(read_page(id).example, tmp_path_factory.mktemp(id)))
 
 
 def test_every_cause_has_all_its_parts():
@@ -49,68 +49,56 @@ def test_page_has_the_common_form(cause):
     assert set(re.findall(r"`([a-z]+(?:-[a-z]+)+)`", page.text)) <= set(CAUSES)
 
 
-@each_cause
-def test_example_fails_with_its_cause(cause, example):
-    outcome = example(cause)
-    assert outcome.causes == [cause], outcome.error or outcome.text
-    assert outcome.status == 1
-    (finding,) = outcome.report["findings"]
-    if cause not in MENDED_BEFORE_THE_STEP:
-        assert finding["location"]["line"] in read_page(cause).marked_lines
-    assert finding["confirmed"] is not False
-    assert finding["fix"]["verified"] is not False
+def test_stored_traces_are_those_of_the_programs():
+    stored = {name: entry["digest"] for name, entry in INDEX.items()}
+    current = {name: program.digest for name, program in PROGRAMS.items()}
+    assert stored == current, "run `make cause-traces`"
+
+
+def bisect_stored(name, folder):
+    shutil.copy(STORED / f"{name}.json", folder / "trace.json")
+    return bisect_in(folder, "trace.json")
+
+
+@pytest.mark.parametrize("name", [name for name, entry in INDEX.items() if entry["trace"]])
+def test_program_has_its_cause_or_is_clean(name, tmp_path):
+    assert_valid(json.loads((STORED / f"{name}.json").read_text()), "trace")
+    assert_diagnosed(PROGRAMS[name], bisect_stored(name, tmp_path))
 
 
 @each_cause
-def test_example_trace_and_reports_are_valid(cause, example):
-    outcome = example(cause)
-    assert_valid(outcome.report, "report", "bisect")
-    trace = outcome.folder / outcome.report["trace"]
-    assert_valid(read_summary(trace), "trace", "summary")
-    assert_valid(read_graph(trace), "trace", "hdf5_graph")
-    assert_valid(run_json("bisect", trace, "--no-replay"), "report", "bisect")
-    assert_valid(run_json("replay", trace), "report", "replay")
-    assert_valid(run_json("show", trace), "report", "show")
-    op = outcome.report["findings"][0]["op"]
-    assert_valid(run_json("show", trace, "--op", op["index"]), "report", "show_op")
+def test_example_is_explained_as_in_its_snapshot(cause, tmp_path):
+    name = f"{cause}/example"
+    outcome = bisect_stored(name, tmp_path)
+    assert_example_is_explained(cause, outcome)
+    assert_reports_are_valid(outcome)
+    text = outcome.text.replace("trace.json", INDEX[name]["trace"])
+    assert_matches_snapshot(cause, text, tmp_path)
 
 
 @each_cause
-def test_example_matches_its_snapshot(cause, example):
-    outcome = example(cause)
-    assert outcome.causes == [cause]
-    assert_matches_snapshot(cause, outcome.text, outcome.folder)
+def test_example_reduces(cause, tmp_path):
+    assert_reduces(STORED / cause / "example.json", tmp_path / "small.json")
+
+
+def essence(report):
+    kept = ("cause", "phase", "location", "samples", "confirmed")
+    return report["verdict"], [
+        (finding["op"] and finding["op"]["index"], finding["fix"]["verified"])
+        + tuple(finding[key] for key in kept)
+        for finding in report["findings"]
+    ]
 
 
 @each_cause
-def test_fix_is_clean(cause, tmp_path):
-    page = read_page(cause)
-    outcome = run_and_bisect(page.with_marked_lines(page.fixes["PyTorch"]), tmp_path)
-    assert_clean(outcome)
-
-
-@pytest.mark.parametrize(
-    ("cause", "miss"),
-    [
-        pytest.param(cause, miss, id=f"{cause}: {miss.name}")
-        for cause, misses in NEAR_MISSES.items()
-        for miss in misses
-    ],
-)
-def test_near_miss_is_not_given_the_cause(cause, miss, tmp_path):
-    assert miss.cause != cause
-    outcome = run_and_bisect(miss.applied_to(read_page(cause).example), tmp_path)
-    if miss.cause is CLEAN:
-        assert_clean(outcome)
-    else:
-        assert outcome.causes == [miss.cause], outcome.error or outcome.text
-        assert_valid(outcome.report, "report", "bisect")
-
-
-def assert_clean(outcome):
-    assert outcome.error is None
-    # `watch` writes no trace of a healthy run, but `record` must have.
-    if "nanhunt.record" in (outcome.folder / "example.py").read_text():
-        assert outcome.report["ops"]["total"] > 0
-    assert (outcome.status, outcome.report["verdict"]) == (0, "clean"), outcome.text
-    assert_valid(outcome.report, "report", "bisect")
+def test_both_devices_name_the_same_cause(cause, emulator):
+    trace, device = STORED / cause / "example.json", (PLAIN, REVERSED)[CAUSES.index(cause) % 2]
+    on_cpu, on_cuda = (bisect(trace, "--device", name) for name in ("cpu", device))
+    assert_valid(on_cuda, "report", "bisect")
+    assert essence(on_cuda) == essence(on_cpu)
+    finding = on_cuda["findings"][0]
+    assert finding["cause"] == cause
+    opinion = {"kernel-mismatch": "kernel", "unknown": None}.get(cause, "mathematics")
+    assert finding["details"].get("second_opinion") == (
+        None if finding["phase"] == "input" else opinion
+    )

@@ -1,4 +1,5 @@
 find_package(doctest REQUIRED)
+include(${doctest_DIR}/doctest.cmake)
 add_library(test_main OBJECT main.cpp)
 target_link_libraries(test_main PUBLIC doctest::doctest)
 
@@ -9,7 +10,9 @@ function(nanhunt_test folder)
   target_link_libraries(${folder}_test PRIVATE test_main ${ARGN})
   # Compiling the tests takes longer than running them.
   target_compile_options(${folder}_test PRIVATE -O0)
-  add_test(NAME ${folder} COMMAND ${folder}_test WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  # A process for each case uses all cores. A name that matched no case must not pass.
+  doctest_discover_tests(${folder}_test WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
+                         PROPERTIES FAIL_REGULAR_EXPRESSION "test cases: +0 ")
 endfunction()
 
 add_subdirectory(emulator)

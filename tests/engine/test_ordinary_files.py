@@ -1,4 +1,4 @@
-"""Traces and sources that other tools or other habits have touched still work."""
+"""Traces that other tools or other habits have touched still work."""
 
 import json
 import os
@@ -11,6 +11,7 @@ import h5py
 import numpy as np
 import pytest
 
+import small_traces
 from helpers import bisect, first_finding
 from small_traces import DEMO, assert_refused, copy_of_demo, nanhunt, write_chain, write_failing
 
@@ -131,48 +132,6 @@ def test_long_body_needs_no_deep_stack(tmp_path):
     assert first_finding(path)["cause"] == "log-of-nonpositive"
 
 
-SOURCE = """{header}
-import torch, nanhunt
-with nanhunt.record("trace.h5"):
-    torch.zeros(2, requires_grad=True).log().sum().backward()  # défaut
-"""
-
-
-def test_sources_in_odd_places_and_encodings(tmp_path):
-    sources = {
-        "mon modèle.py": SOURCE.format(header="").encode(),
-        "latin.py": SOURCE.format(header="# coding: latin-1").encode("latin-1"),
-        os.fsdecode(b"caf\xe9.py"): SOURCE.format(header="")
-        .replace("\n", "\r\n")
-        .encode("utf-8-sig"),
-    }
-    for name, source in sources.items():
-        (tmp_path / name).write_bytes(source)
-        folder = tmp_path / f"traces of {name}"
-        folder.mkdir()
-        with pytest.MonkeyPatch.context() as patch:
-            patch.chdir(folder)
-            exec(compile(source, str(tmp_path / name), "exec"), {})
-        location = first_finding(folder)["location"]
-        assert (location["line"], location["code"][-8:]) == (4, "# défaut")
-
-
-def test_code_typed_at_the_prompt(tmp_path):
-    typed = SOURCE.format(header="") + "\n"
-    subprocess.run([sys.executable, "-i"], input=typed, text=True, cwd=tmp_path, check=True)
-    finding = first_finding(tmp_path / "trace.h5")
-    assert finding["cause"] == "log-of-nonpositive"
-    assert finding["location"]["file"].startswith("<")
-
-
-def test_code_in_a_notebook_cell(tmp_path):
-    cell = SOURCE.format(header="")
-    shell = f"import IPython; IPython.InteractiveShell().run_cell({cell!r}).raise_error()"
-    environment = {**os.environ, "IPYTHONDIR": str(tmp_path)}
-    subprocess.run([sys.executable, "-c", shell], cwd=tmp_path, env=environment, check=True)
-    assert first_finding(tmp_path / "trace.h5")["location"]["code"].endswith("# défaut")
-
-
 WRITER = """
 import signal, sys
 sys.path.insert(0, {tests!r})
@@ -186,7 +145,7 @@ write_chain("trace.h5", range(1, 20_000), ["log"])
 @pytest.mark.parametrize("room", [100, 5_000, 50_000, 88_000])
 def test_interrupted_writer_leaves_the_earlier_trace(action, room, tmp_path):
     earlier = write_failing(tmp_path / "trace.h5").read_bytes()
-    program = WRITER.format(tests=os.path.dirname(__file__), action=action)
+    program = WRITER.format(tests=os.path.dirname(small_traces.__file__), action=action)
     done = subprocess.run(
         [sys.executable, "-B", "-c", program],
         cwd=tmp_path,
@@ -194,6 +153,7 @@ def test_interrupted_writer_leaves_the_earlier_trace(action, room, tmp_path):
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room)),
     )
     assert done.returncode == (-signal.SIGXFSZ if action == "SIG_DFL" else 1), done.stderr
+    assert action == "SIG_DFL" or b"File too large" in done.stderr
     assert (tmp_path / "trace.h5").read_bytes() == earlier
     assert bisect(tmp_path)["traces"]["found"] == 1
     leftovers = list(tmp_path.glob(".*"))

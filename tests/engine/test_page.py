@@ -63,6 +63,7 @@ def test_page_shows_the_finding_and_leads_to_its_op(open_report):
     assert 0 < page.locator(f"{ROWS}.bad").count() == page.locator(ROWS).count()
 
 
+@pytest.mark.full
 def test_page_follows_the_colour_scheme_and_fits_a_phone(open_report):
     def brightness(part):
         colour = page.evaluate(f"getComputedStyle(document.body).{part}")
@@ -77,6 +78,7 @@ def test_page_follows_the_colour_scheme_and_fits_a_phone(open_report):
     assert page.evaluate("document.documentElement.scrollWidth") <= 400
 
 
+@pytest.mark.full
 def test_map_and_history_show_the_traces_numbers(open_report, tmp_path):
     history = [{"step": step, "loss": 10.0**step, "gradient_norm": step} for step in range(5)]
     trace = write_log_of_zero(tmp_path / "t.json", step=5, history=history, batch=[1, 0, 2, -1])
@@ -88,6 +90,7 @@ def test_map_and_history_show_the_traces_numbers(open_report, tmp_path):
     assert loss.locator("path.values").get_attribute("d").count("L") == 4
 
 
+@pytest.mark.full
 def test_magnitudes_are_drawn_against_the_limit_of_the_type(open_report, path):
     page = open_report(write_chain(path, [2.4], ["exp", "exp"], "float16"))
     assert page.inner_text(".verdict") == "clean"
@@ -98,11 +101,13 @@ def test_magnitudes_are_drawn_against_the_limit_of_the_type(open_report, path):
     assert 0 < largest - limit < 2 < smallest - limit
 
 
+@pytest.mark.full
 def test_page_needs_no_replay(open_report, path):
     assert open_report(DEMO, "--no-replay").locator("#magnitudes svg").count() == 1
     assert op_numbers(open_report(write_healthy(path), "--no-replay")) == [0]
 
 
+@pytest.mark.full
 def test_table_of_100000_ops_holds_only_the_rows_in_view(open_report, path):
     count = 100_000
     page = open_report(write_chain(path, [0], ["neg"] * (count - 1) + ["log"], symptom=BAD_LOSS))
@@ -117,6 +122,7 @@ def test_table_of_100000_ops_holds_only_the_rows_in_view(open_report, path):
         assert op_numbers(page) == [expected]
 
 
+@pytest.mark.full
 def test_text_from_the_trace_adds_no_element(open_report, tmp_path):
     def tags():
         return page.evaluate("[...document.querySelectorAll('*')].map(node => node.tagName)")

@@ -16,9 +16,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import trainings
 
 import nanhunt
+import trainings
 
 BUNDLE = Path(__file__).resolve().parent
 # On a GPU a bad index ends the process, and the poor kernel is installed for the CPU.

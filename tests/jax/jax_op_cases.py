@@ -89,6 +89,17 @@ ELEMENTS = {
     "denormals": (lambda x: (jnp.log(x), x / x), np.array([1e-40, 1e-37], "float32")),
 }
 
+if jax.__version_info__ >= (0, 12, 2):
+    ELEMENTS |= {
+        **each("log2 log2p1 exp2m1 one_minus_square asinpi acospi atanpi", lax, EDGES),
+        **each("sinpi cospi tanpi", lax, np.append(EDGES, np.float32([0.3, 1.5, -7.25, 1001.1]))),
+        **each("atan2pi", lax, *PAIRS),
+        "fma": (lambda x, y: lax.fma(x, y, -x), *map(np.array, np.broadcast_arrays(*PAIRS))),
+        "fmuladd": (lax.fmuladd, TABLE, TABLE, TABLE),
+        "polynomial": (lambda x: lax.polynomial(x, [1.0, -2.0, 0.5]), EDGES),
+        "sinc": (gradient(jnp.sinc), TABLE),
+    }
+
 WHOLE_NUMBERS = {
     **each("div rem bitwise_and bitwise_xor shift_left", lax, *INTEGER_PAIRS),
     **each("shift_right_logical shift_right_arithmetic", lax, *INTEGER_PAIRS),

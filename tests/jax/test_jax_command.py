@@ -104,3 +104,15 @@ def test_a_healthy_program_prints_what_it_does_alone(tmp_path):
     kept = sorted((tmp_path / "traces").glob("*.h5"))
     assert [read_summary(path)["step"] for path in kept] == [2, 4]
     assert bisect(tmp_path / "traces")["verdict"] == "clean"
+
+
+@pytest.mark.parametrize(("first", "status"), [(5, 0), (6, 3)])
+def test_a_run_that_ends_before_the_first_recorded_step_is_no_success(tmp_path, first, status):
+    done = record(tmp_path, COMPILED, "--from-step", str(first))
+    assert done.returncode == status
+    assert (f"ended before --from-step {first}" in done.stderr) == bool(status)
+
+
+def test_a_batch_in_one_argument_with_the_state_is_still_the_batch(tmp_path):
+    step = "params, _ = jax.jit(lambda both: whole(*both))((params, x))"
+    assert caught(tmp_path, record(tmp_path, step, bad=3)) == ("singular-gradient", "root", 3, [2])

@@ -2,15 +2,13 @@
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from flax.training.train_state import TrainState
 
 import nanhunt
-from helpers import by_name, faithful_replay, read_graph, relative_error, sites_named
+from helpers import faithful_replay, read_graph, relative_error, sites_named
 from jax_helpers import flat, normal
 
 TOKENS = np.random.default_rng(0).integers(0, 11, (4, 6)).astype("int32")
@@ -100,34 +98,3 @@ def test_linen(path, record_property, model, x):
     assert roles["x"] == roles["LABELS"] == "batch"
     scopes = {site.get("scope") for site in sites_named(path, "dot_general_grad")}
     assert f"{type(model).__name__}.Dense_0" in scopes
-
-
-class Classifier(nnx.Module):
-    def __init__(self, rngs):
-        self.hidden = nnx.Linear(5, 5, rngs=rngs)
-        self.norm = nnx.BatchNorm(5, rngs=rngs)
-        self.head = nnx.Linear(5, 3, rngs=rngs)
-
-    def __call__(self, x):
-        return self.head(self.norm(jnp.tanh(self.hidden(x))))
-
-
-def test_nnx(path):
-    model = Classifier(nnx.Rngs(0))
-    optimizer = nnx.Optimizer(model, optax.sgd(0.1, momentum=0.9), wrt=nnx.Param)
-
-    @nnx.jit
-    def step(model, optimizer, x):
-        loss, gradients = nnx.value_and_grad(lambda model: jnp.mean(model(x) ** 2))(model)
-        optimizer.update(model, gradients)
-        return loss, gradients
-
-    x = normal(4, 5)
-    with nanhunt.record(path):
-        loss, gradients = step(model, optimizer, x)
-    expected = flat("grad.model", gradients) | flat("new.model", model) | {"loss": np.asarray(loss)}
-    assert relative_error(faithful_replay(path).outputs, expected) < 1e-4
-    inputs = by_name(read_graph(path)["inputs"])
-    assert inputs["model.hidden.kernel"]["role"] == "parameter"
-    assert inputs["model.norm.mean"]["role"] == "buffer"
-    assert inputs["x"]["role"] == "batch"

@@ -306,30 +306,69 @@ def test_a_function_compiled_ahead_of_time_is_opaque(path):
     assert first_finding(path)["cause"] == "unknown"
 
 
-def test_a_nan_that_only_fusion_makes_is_placed(path):
-    def quotient(a, b):
-        partial = a / b
-        return partial / b  # reassociated
+def test_a_state_that_data_rules_out_fails_in_the_gradient_of_logsumexp(path):
+    def evidence(w, x):
+        start = jnp.log(x)
+        arrivals = jax.nn.logsumexp(start + w, axis=1)  # arrivals
+        return jax.nn.logsumexp(arrivals)
 
-    tiny = np.full(4, 1e-25, "float32")
-    assert np.isfinite(quotient(jnp.asarray(tiny), tiny)).all()
-    assert np.isinf(record_call(path, jax.jit(quotient), tiny, tiny.copy())).all()
+    def descend(w, x):
+        return w - jax.grad(evidence)(w, x)
+
+    record_call(path, jax.jit(descend), jnp.ones(3), np.outer(WITH_ZERO, ONES[:3]))
+    finding = first_finding(path)
+    assert verdict(finding)[:2] == ("fully-masked-softmax", marked_line("arrivals"))
+    assert finding["confirmed"] and finding["fix"]["verified"]
+
+
+def quotient(a, b):
+    partial = a / b
+    return partial / b  # reassociated
+
+
+def root_of_rest(a, b):
+    rest = (a + b).astype("float32") - 1
+    return jnp.sqrt(rest)  # unrounded
+
+
+def round_trip(x):
+    large = jnp.exp(x)  # hidden
+    return jnp.log(large)
+
+
+def inverse_of_rest(a, b):
+    rest = (a + b).astype("float32") - 1
+    return 1 / rest  # rounded
+
+
+# XLA keeps a fused bfloat16 sum in float32. In older releases it also rewrites by algebra.
+FUSION_MAKES = [(root_of_rest, "bfloat16", (1, -1e-3), "unrounded", "domain-error")]
+FUSION_HIDES = [(inverse_of_rest, "bfloat16", (1, 1e-3), "rounded")]
+if jax.__version_info__ < (0, 12):
+    FUSION_MAKES.append((quotient, "float32", (1e-25, 1e-25), "reassociated", "kernel-mismatch"))
+if jax.__version_info__ < (0, 11):
+    FUSION_HIDES.append((round_trip, "float32", (100,), "hidden"))
+
+
+@pytest.mark.parametrize(("function", "dtype", "values", "marker", "cause"), FUSION_MAKES)
+def test_a_nan_that_only_fusion_makes_is_placed(function, dtype, values, marker, cause, path):
+    args = [jnp.full(4, value, dtype) for value in values]
+    assert np.isfinite(function(*args)).all()
+    assert not np.isfinite(record_call(path, jax.jit(function), *args)).any()
     report = bisect(path)
     assert "fusion made" in report["notes"][0]
-    assert f":{marked_line('reassociated')}" in report["notes"][0]
-    assert verdict(report["findings"][0])[:2] == ("kernel-mismatch", marked_line("reassociated"))
+    assert f":{marked_line(marker)}" in report["notes"][0]
+    assert verdict(report["findings"][0])[:2] == (cause, marked_line(marker))
 
 
-def test_a_nan_that_fusion_hides_is_noted_and_no_failure(path):
-    def round_trip(x):
-        large = jnp.exp(x)  # hidden
-        return jnp.log(large)
-
-    assert np.isfinite(record_call(path, jax.jit(round_trip), 100 * ONES)).all()
+@pytest.mark.parametrize(("function", "dtype", "values", "marker"), FUSION_HIDES)
+def test_a_nan_that_fusion_hides_is_noted_and_no_failure(function, dtype, values, marker, path):
+    args = [jnp.full(4, value, dtype) for value in values]
+    assert np.isfinite(record_call(path, jax.jit(function), *args)).all()
     report = bisect(path)
     assert report["verdict"] == "clean"
     assert "fusion hides" in report["notes"][0]
-    assert f":{marked_line('hidden')}" in report["notes"][0]
+    assert f":{marked_line(marker)}" in report["notes"][0]
 
 
 def root_loss(w, x):

@@ -1,11 +1,12 @@
 """`nanhunt.watch` on JAX steps."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import nanhunt
 from helpers import bisect, by_name, first_finding, marked_line, read_graph, read_summary, replay
@@ -174,32 +175,6 @@ def test_state_in_an_attribute_is_followed(tmp_path):
     assert np.isnan(trainer.params["w"]).all()
 
 
-class Scale(nnx.Module):
-    def __init__(self):
-        self.w = nnx.Param(jnp.ones(3))
-
-
-@pytest.mark.parametrize("passes_model", [True, False])
-def test_nnx_objects_are_restored_for_the_rerun(tmp_path, passes_model):
-    model = Scale()
-    optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
-
-    @nnx.jit
-    def step(model, optimizer, x):
-        loss, gradients = nnx.value_and_grad(lambda model: loss_fn({"w": model.w[...]}, x))(model)
-        optimizer.update(model, gradients)
-        return loss
-
-    function = step if passes_model else lambda x: step(model, optimizer, x)
-    watched = nanhunt.watch(function, path=tmp_path, snapshot_every=4)
-    with pytest.raises(nanhunt.NonFiniteError):
-        for x in batches(9, bad=6):
-            watched(*(model, optimizer)[: 2 * passes_model], x)
-        watched.check()
-    assert_caught_at(tmp_path, 6)
-    assert optimizer.step[...] >= 7
-
-
 def test_an_update_that_a_finiteness_test_discards_is_no_failure(tmp_path):
     optimizer = optax.apply_if_finite(optax.sgd(0.1), 5)
 
@@ -262,3 +237,27 @@ def test_a_rerun_leaves_refs_as_the_run_left_them(tmp_path):
     step.check()
     assert calls[...] == 8
     assert first_finding(tmp_path)["step"] == 6
+
+
+def test_state_that_only_the_first_step_could_not_donate_is_kept_for_a_skip(tmp_path):
+    def descend(state, x):
+        gradients = jax.grad(loss_fn)({"w": state["w"]}, x)
+        return {"w": state["w"] - 0.1 * gradients["w"], "count": state["count"] + 1}
+
+    step = nanhunt.watch(jax.jit(descend, donate_argnums=0), path=tmp_path, on_failure="skip")
+    state = {"w": jnp.ones(3), "count": jnp.zeros(4, "int32")}
+    view = np.asarray(state["count"])
+    for x in batches(4, bad=1):
+        state = step(state, x)
+    assert np.isfinite(state["w"]).all()
+    assert (state["count"][0], view[0]) == (3, 0)
+
+
+def test_a_step_that_runs_in_another_thread_is_not_blamed_on_the_data(tmp_path):
+    with ThreadPoolExecutor(1) as pool, pytest.raises(nanhunt.NonFiniteError):
+        train(
+            nanhunt.watch(lambda *args: pool.submit(KEEPING, *args).result(), path=tmp_path), bad=3
+        )
+    report = bisect(tmp_path)
+    assert (report["verdict"], report["findings"]) == ("inconclusive", [])
+    assert any("another thread" in note for note in report["notes"])

@@ -6,6 +6,7 @@ time, and unlike torchrun leaves a stuck rank stuck.
 
 import atexit
 import gc
+import importlib.metadata
 import importlib.util
 import json
 import multiprocessing
@@ -18,7 +19,10 @@ import traceback
 from pathlib import Path
 from typing import NamedTuple
 
+import pytest
+
 import nanhunt
+from name_removal import take_away
 
 SCRIPT = Path(__file__).with_name("rank_training.py")
 # Far above what any run takes, and below the time limits that must not be what ends one.
@@ -26,6 +30,10 @@ SECONDS = 240
 ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1"}
 # What `launch` is given for each way to catch a failure.
 WAYS = {"watch": {}, "record": {"record": {}}}
+# For a test of something that docs/distributed.md says PyTorch 2.8 lacks.
+not_on_oldest = pytest.mark.xfail(
+    importlib.metadata.version("torch").startswith("2.8."), reason="a limit of 2.8", strict=True
+)
 PRELOADED = [
     "nanhunt.torch",
     "nanhunt.launch.boot",
@@ -66,8 +74,10 @@ def run_rank(folder, environment):
     os.environ.update(environment)
     spec = importlib.util.spec_from_file_location("__main__", folder / "train.py")
     script = sys.modules["__main__"] = importlib.util.module_from_spec(spec)
+    if gone := environment.get("GONE"):
+        take_away(gone, folder)
     if "NANHUNT_RECORD" in environment:
-        nanhunt.launch.boot.boot()
+        importlib.import_module("nanhunt.launch.boot").boot()
     try:
         spec.loader.exec_module(script)
     except Exception as error:
@@ -79,14 +89,17 @@ def run_rank(folder, environment):
         atexit._run_exitfuncs()
 
 
-def launch(folder, size, record=None, script=SCRIPT, **plan):
-    """`record` has the settings of `nanhunt record`, if the ranks are to run under its hooks."""
+def launch(folder, size, record=None, script=SCRIPT, gone="", **plan):
+    """`record` has the settings of `nanhunt record`, if the ranks are to run under its hooks.
+
+    `gone` is a private name to take from nanhunt.
+    """
     import torch.distributed
 
     folder.mkdir(exist_ok=True)
     shutil.copy(script, folder / "train.py")
     store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    environment = ENVIRONMENT | {"PLAN": json.dumps(plan), "WORLD_SIZE": str(size)}
+    environment = ENVIRONMENT | {"PLAN": json.dumps(plan), "WORLD_SIZE": str(size), "GONE": gone}
     environment |= {"MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
     if record is not None:
         settings = {"path": str(folder / "nanhunt-traces"), "mailbox": str(folder / "mailbox")}

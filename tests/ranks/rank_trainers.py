@@ -69,7 +69,6 @@ def run_transformers():
         output_dir="out",
         per_device_train_batch_size=ROWS,
         num_train_epochs=1,
-        train_sampling_strategy="sequential",
         save_strategy="no",
         report_to=[],
         disable_tqdm=True,
@@ -79,7 +78,12 @@ def run_transformers():
     # The Trainer deals the batches out to the ranks in turn.
     batches = [make_batch(rank, step) for step in range(12) for rank in range(SIZE)]
     rows = [{"x": x, "weight": w} for batch in batches for x, w in zip(*batch, strict=True)]
-    transformers.Trainer(Model(), arguments, train_dataset=rows, callbacks=[Watch()]).train()
+
+    class InOrder(transformers.Trainer):
+        def _get_train_sampler(self, *args):
+            return torch.utils.data.SequentialSampler(rows)
+
+    InOrder(Model(), arguments, train_dataset=rows, callbacks=[Watch()]).train()
 
 
 {"lightning": run_lightning, "transformers": run_transformers}[plan["trainer"]]()

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from helpers import bisect, read_graph, read_summary, replay, run_json
-from rank_runner import WAYS, launch, line_of, torchrun
+from rank_runner import WAYS, launch, line_of, not_on_oldest, torchrun
 from schema_checks import assert_valid
 
 TRAINERS = Path(__file__).with_name("rank_trainers.py")
@@ -63,7 +63,7 @@ def check_random_fault(folder, way, parallel, size, fault, seed=0, **plan):
         ("record", "tp", 2, "backward"),
         # The rank raises, and leaves the others in a collective.
         ("watch", "ddp", 2, "label"),
-        ("watch", "fsdp", 4, "label"),
+        pytest.param("watch", "fsdp", 4, "label", marks=not_on_oldest),
         ("record", "fsdp", 2, "label"),
     ],
 )
@@ -99,8 +99,14 @@ def test_all_ranks_raise_with_one_report(failed):
     assert_valid(report, "report", "bisect")
     assert report["ranks"] == {"total": 3, "born": [1], "received": [0, 2], "missing": []}
     finding = report["findings"][0]
-    assert (finding["rank"], finding["confirmed"], finding["fix"]["verified"]) == (1, True, True)
+    assert finding["rank"] == 1
     assert "ranks 0 and 2 received it through c10d.allreduce_" in finding["notes"]
+
+
+@not_on_oldest
+def test_proofs_cross_the_sum_of_the_gradients(failed):
+    finding = failed.result(0)["report"]["findings"][0]
+    assert (finding["confirmed"], finding["fix"]["verified"]) == (True, True)
 
 
 def test_traces_are_tagged(failed):
@@ -160,6 +166,7 @@ def test_two_ranks_that_fail_at_once_are_both_named(tmp_path):
         ("sum16", "low-precision-overflow", {"record": {}}),
     ],
 )
+@not_on_oldest
 def test_a_sum_that_overflows_is_the_birth(tmp_path, fault, cause, plan):
     job = launch(tmp_path, 3, parallel="by hand", fault=fault, places=[[2, 3, 0]], **plan)
     report = bisect(job.traces)

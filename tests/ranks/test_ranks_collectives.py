@@ -7,14 +7,15 @@ import numpy as np
 import pytest
 
 from helpers import bisect, read_summary, replay
-from rank_runner import launch, line_of
+from rank_runner import launch, line_of, not_on_oldest
 from schema_checks import assert_valid
 
 SCRIPT = Path(__file__).with_name("rank_collectives.py")
 OPAQUE = ["product", "all-to-all", "round"]
+SUMS = ["sum", "async", "half", "part", "scatter", "two-groups"]
 COMPUTED = [
-    *("sum", "async", "half", "part", "broadcast", "gather", "gather-list", "scatter"),
-    *("two-groups", "functional-mean", "functional-gather", "functional-scatter"),
+    *(*SUMS, "broadcast", "gather", "gather-list"),
+    *("functional-mean", "functional-gather", "functional-scatter"),
 ]
 
 
@@ -25,7 +26,10 @@ def folder(tmp_path_factory):
     return job.folder
 
 
-@pytest.mark.parametrize("name", COMPUTED + OPAQUE)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[not_on_oldest] * (name in SUMS)) for name in COMPUTED + OPAQUE],
+)
 def test_each_rank_replays_alone(folder, name):
     for path in sorted(folder.glob(f"*/{name}/*.h5")):
         assert_valid(read_summary(path), "trace", "summary")

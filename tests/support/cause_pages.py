@@ -1,18 +1,18 @@
-"""Reads the pages in docs/causes, and runs their examples."""
+"""Reads the pages in docs/causes, and makes programs of their examples."""
 
+import hashlib
 import json
 import re
 import subprocess
 import textwrap
-import warnings
 from pathlib import Path
 from typing import NamedTuple
 
-import pytest
-import torch
+from cause_near_misses import CLEAN, NEAR_MISSES
 
 ROOT = Path(__file__).parents[2]
 PAGES = ROOT / "docs" / "causes"
+STORED = ROOT / "tests" / "causes" / "traces"
 CAUSES = sorted(page.stem for page in PAGES.glob("*.md"))
 MARK = "# <-"
 
@@ -42,6 +42,15 @@ def read_page(cause):
     return Page(text, blocks.pop("Example"), blocks)
 
 
+class Program(NamedTuple):
+    source: str
+    cause: str | None
+
+    @property
+    def digest(self):
+        return hashlib.sha256(self.source.encode()).hexdigest()[:16]
+
+
 class Outcome(NamedTuple):
     folder: Path
     error: Exception | None
@@ -54,29 +63,25 @@ class Outcome(NamedTuple):
         return [finding["cause"] for finding in self.report["findings"]]
 
 
-def run_program(source, folder):
-    """Runs `source` as folder/example.py, and returns the exception that ended it, if any."""
-    script = folder / "example.py"
-    script.write_text(source)
-    variables = {"__name__": "example"}
-    torch.manual_seed(0)
-    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
-        patch.chdir(folder)
-        warnings.simplefilter("ignore", UserWarning)
-        try:
-            exec(compile(source, script, "exec"), variables)
-        except Exception as error:
-            return error.with_traceback(None)
-        finally:
-            # A kernel that the program installed stays in PyTorch for as long as its Library lives.
-            variables.clear()
-    return None
-
-
-def run_and_bisect(source, folder):
-    error = run_program(source, folder)
-    command = ["nanhunt", "bisect", "--allow-empty", "--report", "json=report.json"]
+def bisect_in(folder, *traces, error=None):
+    command = ["nanhunt", "bisect", *traces, "--allow-empty", "--report", "json=report.json"]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=120)
     assert done.returncode in (0, 1, 3), done.stderr
     report = json.loads((folder / "report.json").read_text())
     return Outcome(folder, error, done.returncode, report, done.stdout)
+
+
+def _programs():
+    for cause in CAUSES:
+        page = read_page(cause)
+        yield f"{cause}/example", Program(page.example, cause)
+        yield f"{cause}/fix", Program(page.with_marked_lines(page.fixes["PyTorch"]), CLEAN)
+        for miss in NEAR_MISSES.get(cause, ()):
+            assert miss.cause != cause
+            name = re.sub(r"\W+", "-", miss.name.lower()).strip("-")
+            yield f"{cause}/miss-{name}", Program(miss.applied_to(page.example), miss.cause)
+
+
+# Each page's example, the example with its fix, and its near misses.
+PROGRAMS = dict(_programs())
+assert len(PROGRAMS) == len(list(_programs()))

@@ -4,6 +4,9 @@ import os
 import pytest
 
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
+pytest.register_assert_rewrite(
+    "cause_checks", "fidelity_runs", "helpers", "name_removal", "reduce_checks"
+)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -41,3 +44,10 @@ def lag(request, monkeypatch):
     if request.param == "busy":
         for probe in ("Check", "ScalarCheck"):
             monkeypatch.setattr(f"nanhunt.jax.checks.{probe}.ready", lambda _: False)
+
+
+@pytest.fixture
+def emulator(monkeypatch):
+    from emulated_cuda import PLUGIN
+
+    monkeypatch.setenv("NANHUNT_CUDA_PLUGIN", str(PLUGIN))

@@ -32,7 +32,7 @@ def replay(path, *options):
 def faithful_replay(path, *options):
     """A replay that recomputes every op and agrees with the recording."""
     result = replay(path, *options)
-    assert result.report["opaque_ops"] == []
+    assert result.report["opaque_ops"] == [], result.report["opaque_ops"]
     assert result.report["reproduced"], result.report["disagreements"]
     return result
 

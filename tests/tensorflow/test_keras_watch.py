@@ -1,8 +1,4 @@
-"""`nanhunt.keras.Watch`. The backend is fixed for a process, so PyTorch gets one of its own."""
-
-import os
-import subprocess
-import sys
+"""`nanhunt.keras.Watch`. `test_keras_on_pytorch.py` runs these on that backend too."""
 
 import keras
 import numpy as np
@@ -10,8 +6,15 @@ import pytest
 
 import nanhunt
 from helpers import bisect, first_finding, marked_line, read_summary
+from nanhunt.keras import internals as keras_internals
 
 ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
+several_steps = pytest.mark.xfail(
+    not ON_TENSORFLOW and keras_internals.names.release < (3, 16),
+    reason="Keras refuses several steps for each execution on PyTorch",
+    raises=ValueError,
+    strict=True,
+)
 
 
 class Root(keras.layers.Layer):
@@ -52,7 +55,7 @@ def fit(model, data, callbacks=(), **options):
     return model.get_weights()
 
 
-@pytest.mark.parametrize("steps_per_execution", [1, 3])
+@pytest.mark.parametrize("steps_per_execution", [1, pytest.param(3, marks=several_steps)])
 def test_fit_is_stopped_at_the_bad_batch(steps_per_execution, pace, tmp_path):
     model = build(steps_per_execution=steps_per_execution)
     with pytest.raises(nanhunt.NonFiniteError):
@@ -65,7 +68,10 @@ def test_fit_is_stopped_at_the_bad_batch(steps_per_execution, pace, tmp_path):
     fit(model, table(1))
 
 
-@pytest.mark.parametrize("steps_per_execution", [pytest.param(1, marks=pytest.mark.full), 3])
+@pytest.mark.parametrize(
+    "steps_per_execution",
+    [pytest.param(1, marks=pytest.mark.full), pytest.param(3, marks=several_steps)],
+)
 def test_healthy_training_keeps_its_bits(steps_per_execution, tmp_path):
     options = {"validation_data": table()}
     alone = fit(build(steps_per_execution=steps_per_execution), table(), **options)
@@ -92,6 +98,7 @@ def test_skip_leaves_the_weights_finite(tmp_path):
     assert int(model.optimizer.iterations.numpy()) == 12
 
 
+@several_steps
 @pytest.mark.parametrize("method", ["evaluate", "predict", "validation"])
 def test_inference_is_watched_too(method, tmp_path):
     model, (x, y) = build(Root(), steps_per_execution=2), table(4 * 3 + 2, -1)
@@ -106,6 +113,7 @@ def test_inference_is_watched_too(method, tmp_path):
     assert finding["location"]["line"] == marked_line("root")
 
 
+@several_steps
 def test_predictions_are_joined_as_keras_joins_them(tmp_path):
     model, (x, _) = build(steps_per_execution=3), table()
     watched = model.predict(x, 4, 0, callbacks=[watch(tmp_path)])
@@ -141,28 +149,3 @@ def test_a_dataset_that_was_built_before_the_callback(tmp_path):
     finding = first_finding(tmp_path)
     assert (finding["cause"], finding["phase"]) == ("divide-by-zero", "input")
     assert (finding["location"]["line"], len(finding["samples"])) == (marked_line("scale"), 1)
-
-
-@pytest.mark.parametrize(
-    "chosen",
-    [
-        "(stopped and prompt) or scaler",
-        pytest.param("not dataset and not pytorch_backend", marks=pytest.mark.full),
-    ],
-    ids=["quick", "all"],
-)
-def test_on_the_pytorch_backend(chosen):
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-p",
-        "no:cacheprovider",
-        "-k",
-        chosen,
-        __file__,
-    ]
-    environment = {**os.environ, "KERAS_BACKEND": "torch"}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-4000:]

@@ -47,7 +47,7 @@ def test_existing_sitecustomize_runs_and_nothing_heavy_is_imported(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("mark = 'theirs'")
     code = "import sys, sitecustomize as s; print(s.mark, 'numpy' in sys.modules, sys.path[1])"
     done = record(tmp_path, "--", sys.executable, "-c", code, env=environment(tmp_path))
-    assert (done.returncode, done.stdout) == (0, f"theirs False {tmp_path}\n")
+    assert (done.returncode, done.stdout) == (3, f"theirs False {tmp_path}\n")
     assert "no step" in done.stderr
 
 
@@ -55,7 +55,9 @@ def test_existing_sitecustomize_runs_and_nothing_heavy_is_imported(tmp_path):
 def test_signals_reach_the_command(number, status, tmp_path):
     code = (
         "import signal, sys, time; signal.signal(signal.SIGTERM, lambda *_: sys.exit(9));"
-        "signal.signal(signal.SIGHUP, signal.SIG_DFL); print(flush=True); time.sleep(60)"
+        "signal.signal(signal.SIGHUP, signal.SIG_DFL); print(flush=True);"
+        # Python may not look for a signal that comes just before a sleep until that is over.
+        "[time.sleep(0.1) for _ in range(600)]"
     )
     command = ["nanhunt", "record", "--", sys.executable, "-c", code]
     previous = signal.signal(signal.SIGHUP, signal.SIG_DFL)

@@ -19,7 +19,7 @@ from helpers import (
     read_summary,
     run_json,
 )
-from record_runner import run_with_hooks
+from record_runner import run_script
 from watch_helpers import steps_in
 
 SET_UP = """
@@ -48,7 +48,7 @@ def record(tmp_path, traces):
     def run(script, set_up=SET_UP, **settings):
         (tmp_path / "train.py").write_text(set_up + textwrap.dedent(script))
         settings = {"path": str(traces), "run": "r", "started": 1, "mailbox": "mail", **settings}
-        process = context.Process(target=run_with_hooks, args=(tmp_path, json.dumps(settings)))
+        process = context.Process(target=run_script, args=(tmp_path, json.dumps(settings)))
         process.start()
         process.join(300)
         return Done(process.exitcode, (tmp_path / "output").read_text())
@@ -99,9 +99,30 @@ def test_healthy_script_computes_the_same_bits(record, traces):
     assert "aten.uniform_" not in by_name(read_graph(traces / "step-000000.h5")["sites"])
 
 
+@pytest.mark.parametrize(
+    "forward",
+    [
+        "with torch.enable_grad():\n        loss = loss_of(model, x, weight)",
+        "try:\n        loss = loss_of(model, x, weight)\n    except KeyError:\n        loss = None",
+    ],
+    ids=["with", "try"],
+)
+def test_a_block_around_the_forward_pass_is_part_of_the_step(forward, record, traces):
+    script = INLINE.format(bad=[6]).replace("loss = loss_of(model, x, weight)", "FORWARD")
+    assert record(script.replace("FORWARD", f"x = x * 2\n    {forward}")).status == 4
+    assert finding_in(traces, "step", "cause", "samples") == (6, "singular-gradient", [2])
+    assert "x = x * 2" in str(read_graph(traces / "step-000006.h5")["frames"])
+
+
 def test_from_step(record, traces):
     assert record(INLINE.format(bad=[6]), from_step=3, keep_every=2).status == 4
     assert steps_in(traces) == [(4, None), (6, "gradient")]
+
+
+@pytest.mark.parametrize("first", [8, 9])
+def test_the_command_is_told_of_a_run_that_ends_before_from_step(first, record, tmp_path):
+    record(INLINE.format(bad=[]), from_step=first)
+    assert ("ended before" in (tmp_path / "mail").read_text()) == (first == 9)
 
 
 def test_failure_before_from_step_is_named(record):

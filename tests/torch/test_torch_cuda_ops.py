@@ -217,11 +217,19 @@ def test_products_say_whether_tf32_was_allowed(device, precision, expected, monk
     with FakeTensorMode():
         matrix, image = torch.empty(2, 2, device=device), torch.empty(1, 1, 1, device=device)
     convolution = image, image, None, [1], [0], [1], False, [0], 1
+    has_precision = hasattr(torch.backends.cudnn, "conv")
+    name, value = (
+        ("fp32_precision", precision) if has_precision else ("allow_tf32", precision == "tf32")
+    )
     for settings, op, args in (
         (torch.backends.cuda.matmul, aten.mm.default, (matrix, matrix)),
-        (torch.backends.cudnn.conv, aten.convolution.default, convolution),
+        (
+            getattr(torch.backends.cudnn, "conv", torch.backends.cudnn),
+            aten.convolution.default,
+            convolution,
+        ),
     ):
-        request.addfinalizer(partial(setattr, settings, "fp32_precision", settings.fp32_precision))
-        settings.fp32_precision = precision
+        request.addfinalizer(partial(setattr, settings, name, getattr(settings, name)))
+        setattr(settings, name, value)
         (node,) = lowering.lower(operators.describe(op), args, {}, [args[0]], []).body["nodes"]
         assert node.get("tf32", False) == expected

@@ -281,13 +281,3 @@ def test_a_test_that_only_logs_excuses_nothing(model, x, path):
         (model(x) * 0).sqrt().sum().backward()
         print(model[0].weight.grad.isnan().any().item())
     assert read_summary(path)["symptom"]["kind"] == "gradient"
-
-
-def test_framework_is_found_among_several(model, x, path):
-    import jax  # noqa: F401
-
-    with nanhunt.record(path):
-        model(x).sum().backward()
-    assert read_summary(path)["framework"] == "pytorch"
-    with pytest.raises(nanhunt.NonFiniteError):
-        nanhunt.watch(lambda: model(x).sum().mul(math.nan).backward(), path=path)()

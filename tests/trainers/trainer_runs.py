@@ -69,7 +69,6 @@ def run_transformers(folder, callbacks, bad=()):
         gradient_accumulation_steps=2,
         num_train_epochs=1,
         learning_rate=1e-2,
-        train_sampling_strategy="sequential",
         save_strategy="no",
         report_to=[],
         disable_tqdm=True,
@@ -80,7 +79,12 @@ def run_transformers(folder, callbacks, bad=()):
         for batch in make_batches(12, bad)
         for x, weight in zip(*batch, strict=True)
     ]
-    trainer = transformers.Trainer(Model(), arguments, train_dataset=rows, callbacks=callbacks)
+
+    class InOrder(transformers.Trainer):
+        def _get_train_sampler(self, *args):
+            return torch.utils.data.SequentialSampler(rows)
+
+    trainer = InOrder(Model(), arguments, train_dataset=rows, callbacks=callbacks)
     loss = trainer.train().training_loss
     return trainer.model.state_dict(), trainer.state.global_step, loss
 

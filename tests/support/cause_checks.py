@@ -1,0 +1,39 @@
+"""What holds for the programs of the causes' pages, whether run or read from stored traces."""
+
+from cause_near_misses import CLEAN
+from cause_pages import read_page
+from helpers import run_json
+from schema_checks import assert_valid
+
+# Their pages mark the line to change, which is not where the failure shows.
+MENDED_BEFORE_THE_STEP = {"divergence", "nonfinite-state"}
+
+
+def assert_diagnosed(program, outcome):
+    assert_valid(outcome.report, "report", "bisect")
+    if program.cause is not CLEAN:
+        assert outcome.causes == [program.cause], outcome.error or outcome.text
+        assert outcome.status == 1
+        return
+    assert outcome.error is None
+    # `watch` writes no trace of a healthy run, but `record` must have.
+    if "nanhunt.record" in program.source:
+        assert outcome.report["ops"]["total"] > 0
+    assert (outcome.status, outcome.report["verdict"]) == (0, "clean"), outcome.text
+
+
+def assert_example_is_explained(cause, outcome):
+    (finding,) = outcome.report["findings"]
+    if cause not in MENDED_BEFORE_THE_STEP:
+        assert finding["location"]["line"] in read_page(cause).marked_lines
+    assert finding["confirmed"] is not False
+    assert finding["fix"]["verified"] is not False
+
+
+def assert_reports_are_valid(outcome):
+    trace = outcome.folder / outcome.report["trace"]
+    assert_valid(run_json("bisect", trace, "--no-replay"), "report", "bisect")
+    assert_valid(run_json("replay", trace), "report", "replay")
+    assert_valid(run_json("show", trace), "report", "show")
+    op = outcome.report["findings"][0]["op"]
+    assert_valid(run_json("show", trace, "--op", op["index"]), "report", "show_op")
