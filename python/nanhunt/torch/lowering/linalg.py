@@ -16,7 +16,9 @@ from nanhunt.trace.indexing import positions
 rules = Rules()
 
 # These may factorise the transpose of a contiguous matrix, and their gradients rely on it.
-DEPEND_ON_LAYOUT = frozenset({"_linalg_det", "_linalg_slogdet", "_linalg_solve_ex"})
+DEPEND_ON_LAYOUT = frozenset(
+    {"_linalg_det", "_linalg_slogdet", "_linalg_solve_ex", "linalg_inv_ex"}
+)
 
 
 def _same_batch(a: Sym, b: Sym) -> tuple[Sym, Sym]:
