@@ -149,5 +149,5 @@ def test_a_session_is_said_to_be_out_of_scope(tmp_path):
         "print(tf.Session().run(tf.log(-1.0)))\n"
     )
     done = record(tmp_path, "train.py")
-    assert (done.returncode, done.stdout) == (0, "nan\n")
+    assert (done.returncode, done.stdout) == (3, "nan\n")
     assert "nanhunt does not record tf.compat.v1.Session" in done.stderr
