@@ -70,6 +70,19 @@ def test_the_bad_step_is_caught(tmp_path, step, bad):
     assert f"\n{bad + 1} [" not in done.stdout
 
 
+@pytest.mark.parametrize(
+    "step",
+    [
+        "params, _ = jax.pmap(whole, in_axes=(None, 0), out_axes=None)(params, x[None])",
+        "params, _ = jax.lax.scan(whole, params, x[None])",
+        "params, _ = jax.jit(jax.tree_util.Partial(jax.lax.cond, True, whole, whole))(params, x)",
+    ],
+    ids=["pmap", "scan", "jitted cond"],
+)
+def test_a_step_inside_a_function_of_jax_is_caught(tmp_path, step):
+    assert caught(tmp_path, record(tmp_path, step, bad=3))[:3] == ("singular-gradient", "root", 3)
+
+
 @pytest.mark.full
 def test_accumulated_gradients_are_one_step(tmp_path):
     assert caught(tmp_path, record(tmp_path, ACCUMULATED, bad=3))[:3] == (

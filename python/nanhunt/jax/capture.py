@@ -1,5 +1,6 @@
 """Logs what a program hands to XLA, while it runs as it always does."""
 
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -10,6 +11,23 @@ import numpy as np
 
 from nanhunt.jax import arrays, internals
 from nanhunt.trace.counts import Counts, count_array
+
+_transposes: "weakref.WeakKeyDictionary[Any, bool]" = weakref.WeakKeyDictionary()
+
+
+def _has_gradients(jaxpr: Any) -> bool:
+    if jaxpr not in _transposes:
+        _transposes[jaxpr] = any(
+            _outermost_transform(eqn.source_info) == "transpose"
+            or any(map(_has_gradients, internals.inner_jaxprs(eqn.params)))
+            for eqn in jaxpr.eqns
+        )
+    return _transposes[jaxpr]
+
+
+def _outermost_transform(source_info: Any) -> str | None:
+    names = (name for name in source_info.name_stack.stack if not isinstance(name, internals.Scope))
+    return next((name.name for name in names if name.name in ("jvp", "transpose")), None)
 
 
 class Held:
@@ -76,8 +94,17 @@ class Call:
         return self.read + self.made
 
     @property
+    def part(self) -> str | None:
+        """`jvp` or `transpose` within an uncompiled gradient, and `whole` for a compiled one."""
+        whole = "whole" if any(map(_has_gradients, internals.inner_jaxprs(self.params))) else None
+        return _outermost_transform(self.source_info) or whole
+
+    @property
     def is_users_function(self) -> bool:
         """Whether the program called a function that it compiled itself."""
+        if self.part == "whole":
+            # JAX's own function may be the outermost, as under `pmap` or `scan`.
+            return True
         if self.kind != "jit":
             return self.kind == "compiled"
         return not internals.is_from_jax(self.params["jaxpr"].jaxpr)

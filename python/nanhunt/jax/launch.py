@@ -6,7 +6,6 @@ takes in the update that follows. It is run op by op only if it is kept, or hold
 
 import contextlib
 import math
-import weakref
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -24,30 +23,6 @@ from nanhunt.watching.reporter import Failure
 # The limits on what is kept while waiting for a step, and for the update that ends one.
 _MAX_IDLE_CALLS = 4096
 _MAX_ACCUMULATED = 256
-
-_transposes: "weakref.WeakKeyDictionary[Any, bool]" = weakref.WeakKeyDictionary()
-
-
-def _has_gradients(jaxpr: Any) -> bool:
-    if jaxpr not in _transposes:
-        _transposes[jaxpr] = any(
-            _outermost_transform(eqn.source_info) == "transpose"
-            or any(map(_has_gradients, internals.inner_jaxprs(eqn.params)))
-            for eqn in jaxpr.eqns
-        )
-    return _transposes[jaxpr]
-
-
-def _outermost_transform(source_info: Any) -> str | None:
-    names = (name for name in source_info.name_stack.stack if not isinstance(name, internals.Scope))
-    return next((name.name for name in names if name.name in ("jvp", "transpose")), None)
-
-
-def _part_of(call: Call) -> str | None:
-    """`jvp` or `transpose` within an uncompiled gradient, and `whole` for a compiled one."""
-    inner = internals.inner_jaxprs(call.params)
-    whole = "whole" if any(map(_has_gradients, inner)) else None
-    return _outermost_transform(call.source_info) or whole
 
 
 class _Step:
@@ -150,7 +125,7 @@ class JaxHook(Capture, Hook):
         warn_unchecked(text, "jax")
 
     def starting(self, call: Call) -> None:
-        part, step = _part_of(call), self._step
+        part, step = call.part, self._step
         if part is None or part == "transpose" or (step and not step.ends_before(call, part)):
             return
         if not self._session.claim("jax"):
@@ -166,7 +141,7 @@ class JaxHook(Capture, Hook):
         self._count += 1
 
     def ended(self, call: Call) -> None:
-        part = _part_of(call)
+        part = call.part
         if self._step is not None:
             self._step.add(call, part)
             if part == "whole":
@@ -182,7 +157,7 @@ class JaxHook(Capture, Hook):
         return step is None or (step.in_backward and step.last not in self.calls[-_MAX_IDLE_CALLS:])
 
     def _forward_calls(self) -> list[Call]:
-        return [call for call in self.calls if _part_of(call) == "jvp"]
+        return [call for call in self.calls if call.part == "jvp"]
 
     def _preparation(self, first: Call) -> list[Call]:
         """The earlier calls that go into a step: its forward pass so far, and any birth of NaN.
@@ -307,7 +282,7 @@ def _reading(step: _Step, calls: Sequence[Call]) -> Reading:
     """The step's numbers for the history, with the state as the step was given it."""
     if not step.is_compiled:
         return Reading(loss=None if step.loss is None else measure_on_host(step.loss.data()).size)
-    whole = next(call for call in calls if _part_of(call) == "whole")
+    whole = next(call for call in calls if call.part == "whole")
     results = whole.results or []
     names, paths = internals.signature(whole.params.get("jaxpr"), len(whole.operands), len(results))
     given = zip(names, whole.operands, strict=True)
