@@ -13,7 +13,7 @@ import h5py
 import numpy as np
 
 from compare import KINDS, Difference, compare, tolerance_of
-from nanhunt.recorder import RecorderOptions, make_recorder
+from nanhunt.step.recorder import RecorderOptions, make_recorder
 from suite import Batch, Case, Outcome, Result
 
 # A pin would hand the replay the framework's own value.

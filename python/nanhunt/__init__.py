@@ -7,21 +7,21 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from nanhunt.catch.function import watch
+    from nanhunt.catch.reporter import NonFiniteError
+    from nanhunt.catch.rerun import replaying
     from nanhunt.recording import Trace, record
-    from nanhunt.watching.function import watch
-    from nanhunt.watching.reporter import NonFiniteError
-    from nanhunt.watching.rerun import replaying
 
 __all__ = ["NonFiniteError", "Trace", "record", "replaying", "watch"]
 __version__ = "0.1.0"
 
 # Loaded at first use, because `nanhunt record` imports the package before the program starts.
 _HOMES = {
-    "NonFiniteError": "watching.reporter",
+    "NonFiniteError": "catch.reporter",
     "Trace": "recording",
     "record": "recording",
-    "replaying": "watching.rerun",
-    "watch": "watching.function",
+    "replaying": "catch.rerun",
+    "watch": "catch.function",
 }
 
 

@@ -6,16 +6,16 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from nanhunt.catch.adapter import Call
+from nanhunt.catch.function import finish_with
+from nanhunt.catch.options import WatchOptions
+from nanhunt.catch.ranks.watcher import make_watcher
+from nanhunt.catch.rerun import replaying
+from nanhunt.catch.watcher import Watcher
 from nanhunt.launch.session import is_under_record
 from nanhunt.messages import warn
 from nanhunt.private import Unsupported
 from nanhunt.torch import make_adapter
-from nanhunt.watching.adapter import Call
-from nanhunt.watching.function import finish_with
-from nanhunt.watching.options import WatchOptions
-from nanhunt.watching.ranks.watcher import make_watcher
-from nanhunt.watching.rerun import replaying
-from nanhunt.watching.watcher import Watcher
 
 # The two packages have a Callback class each, and a Trainer takes only its own.
 if "pytorch_lightning" in sys.modules and "lightning" not in sys.modules:

@@ -10,7 +10,7 @@ from nanhunt.frameworks import choose_framework, imported_frameworks
 from nanhunt.launch.session import suspended
 from nanhunt.messages import warn
 from nanhunt.private import Unsupported
-from nanhunt.recorder import Recorder, make_recorder
+from nanhunt.step.recorder import Recorder, make_recorder
 
 
 class Trace:

@@ -9,14 +9,14 @@ from typing import Any
 
 from transformers import Trainer, TrainerCallback
 
+from nanhunt.catch.adapter import Call
+from nanhunt.catch.function import finish_with
+from nanhunt.catch.options import WatchOptions
+from nanhunt.catch.ranks.watcher import make_watcher
 from nanhunt.launch.session import is_under_record
 from nanhunt.messages import warn
 from nanhunt.private import Unsupported
 from nanhunt.torch import make_adapter
-from nanhunt.watching.adapter import Call
-from nanhunt.watching.function import finish_with
-from nanhunt.watching.options import WatchOptions
-from nanhunt.watching.ranks.watcher import make_watcher
 
 
 class Watch(TrainerCallback):

@@ -74,7 +74,7 @@ def test_the_step_of_birth_is_traced(tmp_path, step, snapshot_every):
 
 
 def test_a_failure_that_only_the_state_shows_is_found_late(tmp_path, monkeypatch):
-    monkeypatch.setattr("nanhunt.watching.pace.Pace.check_is_due", lambda *_: False)
+    monkeypatch.setattr("nanhunt.catch.pace.Pace.check_is_due", lambda *_: False)
     watched = nanhunt.watch(DONATING, path=tmp_path, snapshot_every=100)
     with pytest.raises(nanhunt.NonFiniteError) as caught:
         train(watched, bad=6)
@@ -119,7 +119,7 @@ def test_skip_gives_back_the_state_from_before_the_bad_step(tmp_path, bad):
 
 def test_a_batch_buffer_that_is_written_again_is_kept_as_it_was(tmp_path, monkeypatch):
     monkeypatch.setattr("nanhunt.jax.adapter._ALWAYS_COPIED_BYTES", 0)
-    monkeypatch.setattr("nanhunt.watching.pace.Pace.check_is_due", lambda *_: False)
+    monkeypatch.setattr("nanhunt.catch.pace.Pace.check_is_due", lambda *_: False)
     watched = nanhunt.watch(KEEPING, path=tmp_path, snapshot_every=100)
     state, buffer = ({"w": jnp.ones(3)}, jax.random.key(0)), np.empty((4, 3), "float32")
     with pytest.raises(nanhunt.NonFiniteError):
@@ -132,7 +132,7 @@ def test_a_batch_buffer_that_is_written_again_is_kept_as_it_was(tmp_path, monkey
 
 @pytest.mark.parametrize("edits_state", [False, True])
 def test_state_handed_on_whole_is_followed(tmp_path, monkeypatch, edits_state):
-    monkeypatch.setattr("nanhunt.watching.pace.Pace.check_is_due", lambda *_: False)
+    monkeypatch.setattr("nanhunt.catch.pace.Pace.check_is_due", lambda *_: False)
     watched = nanhunt.watch(DONATING, path=tmp_path, snapshot_every=100)
     params, key = {"w": jnp.ones(3)}, jax.random.key(0)
     with pytest.raises(nanhunt.NonFiniteError) as caught:

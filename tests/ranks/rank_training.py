@@ -150,7 +150,7 @@ torch.manual_seed(0)
 model = parallelise(Net())
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, foreach=False)
 if plan.late:
-    from nanhunt.watching.pace import Pace
+    from nanhunt.catch.pace import Pace
 
     Pace.check_is_due = lambda *_: False
 is_watched = plan.watch is not None and rank in (plan.watching_ranks or [rank])

@@ -32,7 +32,7 @@ def pace(request):
 
 @pytest.fixture
 def late(monkeypatch):
-    from nanhunt.watching.pace import Pace
+    from nanhunt.catch.pace import Pace
 
     monkeypatch.setattr(Pace, "check_is_due", lambda *_: False)
     monkeypatch.setattr(Pace, "snapshot_is_due", lambda _, steps, nbytes: steps >= 16)

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from helpers import faithful_replay, read_graph, replay
-from nanhunt.recorder import RecorderOptions
+from nanhunt.step.recorder import RecorderOptions
 from nanhunt.tensorflow import make_recorder
 from tensorflow_helpers import normal, recording
 from tensorflow_op_cases import FORWARD_ONLY, ORDINARY, SPECIAL

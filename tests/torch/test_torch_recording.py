@@ -23,7 +23,7 @@ from helpers import (
     replay,
     sites_named,
 )
-from nanhunt.recorder import CHEAP, make_recorder
+from nanhunt.step.recorder import CHEAP, make_recorder
 from nanhunt.torch import tensors
 from torch_helpers import assert_same, assert_step_matches
 

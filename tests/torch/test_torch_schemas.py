@@ -8,7 +8,7 @@ from torch import nn
 
 import nanhunt
 from helpers import read_graph, read_summary, run_json
-from nanhunt.recorder import make_recorder
+from nanhunt.step.recorder import make_recorder
 from schema_checks import assert_valid
 
 

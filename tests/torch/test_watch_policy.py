@@ -17,11 +17,11 @@ from torch import nn, optim
 
 import nanhunt
 from helpers import bisect, by_name, first_finding, read_graph, read_summary, run_json
+from nanhunt.catch.adapter import Reading
+from nanhunt.catch.history import History
 from nanhunt.torch.call_logger import CallLogger
 from nanhunt.torch.watch import gauge
 from nanhunt.torch.watch.adapter import TorchAdapter
-from nanhunt.watching.adapter import Reading
-from nanhunt.watching.history import History
 from watch_helpers import assert_identical, loss_of, make_batches, make_model, state_of, steps_in
 
 
@@ -369,7 +369,7 @@ def test_bad_option_is_refused_at_once(options):
 
 AT_EXIT = """
 import torch, nanhunt
-from nanhunt.watching.pace import Pace
+from nanhunt.catch.pace import Pace
 model = torch.nn.Linear(2, 1)
 optimizer = torch.optim.Adam(model.parameters())
 Pace.check_is_due = lambda *_: False

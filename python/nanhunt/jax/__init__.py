@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+from nanhunt.catch.options import WatchOptions
 from nanhunt.jax.adapter import JaxAdapter
 from nanhunt.jax.launch import JaxHook
 from nanhunt.jax.recorder import JaxRecorder
 from nanhunt.launch.session import Session
-from nanhunt.recorder import RecorderOptions
-from nanhunt.watching.options import WatchOptions
+from nanhunt.step.recorder import RecorderOptions
 
 __all__ = ["install", "make_adapter", "make_recorder"]
 

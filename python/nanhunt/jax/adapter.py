@@ -15,6 +15,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from nanhunt.catch.adapter import Adapter, Call, Probe, Remembered
+from nanhunt.catch.options import WatchOptions
+from nanhunt.catch.python_state import PythonState
+from nanhunt.catch.reach import Reach
 from nanhunt.jax import annotations, arrays, internals, trees
 from nanhunt.jax.checks import Check, ScalarCheck, is_inexact
 from nanhunt.jax.outline import Declarations
@@ -22,11 +26,7 @@ from nanhunt.jax.recorder import JaxRecorder, Recording
 from nanhunt.jax.shortcut import Shortcut
 from nanhunt.jax.signature import Flat, Signature
 from nanhunt.jax.slots import Slots
-from nanhunt.recorder import Recorder, RecorderOptions, Writable
-from nanhunt.watching.adapter import Adapter, Call, Probe, Remembered
-from nanhunt.watching.options import WatchOptions
-from nanhunt.watching.python_state import PythonState
-from nanhunt.watching.reach import Reach
+from nanhunt.step.recorder import Recorder, RecorderOptions, Writable
 
 # A larger NumPy batch is copied only if the program has been seen to write to one.
 _ALWAYS_COPIED_BYTES = 1 << 15

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from nanhunt.catch.adapter import Probe, Reading
 from nanhunt.trace.counts import count_array
 from nanhunt.trace.dtypes import DType
-from nanhunt.watching.adapter import Probe, Reading
 
 # Up to this size an array is read on the host, which needs no compilation.
 _SMALL = 1 << 14

@@ -16,7 +16,7 @@ from nanhunt.jax.lowering import lower
 from nanhunt.jax.program import Fill, Op, Var
 from nanhunt.jax.sources import Source, Sources
 from nanhunt.jax.values import Birth, Rows, Value
-from nanhunt.recorder import RecorderOptions
+from nanhunt.step.recorder import RecorderOptions
 from nanhunt.trace import primitives as p
 from nanhunt.trace.body import Body, BodyError
 from nanhunt.trace.counts import Counts

@@ -9,6 +9,8 @@ import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
+from nanhunt.catch.adapter import Reading
+from nanhunt.catch.reporter import Failure
 from nanhunt.jax import annotations, internals, trees
 from nanhunt.jax.capture import Call, Capture, Held
 from nanhunt.jax.checks import Measure, is_inexact, measure_on_host, read_numbers
@@ -16,9 +18,7 @@ from nanhunt.jax.outline import Declarations
 from nanhunt.jax.recorder import Recording
 from nanhunt.launch.session import Hook, Session
 from nanhunt.messages import warn_unchecked
-from nanhunt.recorder import RecorderOptions
-from nanhunt.watching.adapter import Reading
-from nanhunt.watching.reporter import Failure
+from nanhunt.step.recorder import RecorderOptions
 
 # The limits on what is kept while waiting for a step, and for the update that ends one.
 _MAX_IDLE_CALLS = 4096

@@ -9,7 +9,7 @@ from nanhunt.jax.program import Fill
 from nanhunt.jax.runner import Runner
 from nanhunt.jax.translation import Translation
 from nanhunt.jax.values import Birth, Value
-from nanhunt.recorder import RecorderOptions
+from nanhunt.step.recorder import RecorderOptions
 from nanhunt.trace.counts import Counts
 from nanhunt.trace.names import UniqueNames
 

@@ -15,7 +15,7 @@ from nanhunt.jax.capture import Call, Capture
 from nanhunt.jax.outcome import Outcome
 from nanhunt.jax.outline import Declarations, Outline
 from nanhunt.jax.translation import Translation
-from nanhunt.recorder import RecorderOptions
+from nanhunt.step.recorder import RecorderOptions
 from nanhunt.trace.writer import write_trace
 
 _logger = logging.getLogger("nanhunt")
@@ -83,7 +83,7 @@ class Recording:
 
 
 class JaxRecorder:
-    """Implements `nanhunt.recorder.Recorder`. It sees the thread that starts it.
+    """Implements `nanhunt.step.recorder.Recorder`. It sees the thread that starts it.
 
     The step runs as it always does, with the same executables. So it computes the same bits.
     """

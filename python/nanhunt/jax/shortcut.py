@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 
+from nanhunt.catch.adapter import Call
 from nanhunt.jax.checks import loss_first
 from nanhunt.jax.signature import Part, Signature
-from nanhunt.watching.adapter import Call
 
 
 def _items(result: Any) -> Sequence[Any]:

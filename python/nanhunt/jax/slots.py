@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import jax
 
+from nanhunt.catch.reach import Reach
 from nanhunt.jax import trees
-from nanhunt.watching.reach import Reach
 
 
 class _Slot(NamedTuple):

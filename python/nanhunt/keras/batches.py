@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from nanhunt.watching.adapter import Call
+from nanhunt.catch.adapter import Call
 
 Run = Callable[[Call], Any]
 

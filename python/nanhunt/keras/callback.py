@@ -7,14 +7,14 @@ from typing import Any
 
 import keras
 
+from nanhunt.catch.adapter import Adapter, Call
+from nanhunt.catch.function import finish_with
+from nanhunt.catch.options import WatchOptions
+from nanhunt.catch.ranks.watcher import make_watcher
+from nanhunt.catch.store import Store
+from nanhunt.catch.watcher import Watcher
 from nanhunt.launch.session import is_under_record
 from nanhunt.messages import warn_unchecked
-from nanhunt.watching.adapter import Adapter, Call
-from nanhunt.watching.function import finish_with
-from nanhunt.watching.options import WatchOptions
-from nanhunt.watching.ranks.watcher import make_watcher
-from nanhunt.watching.store import Store
-from nanhunt.watching.watcher import Watcher
 
 Logs = dict[str, Any] | None
 

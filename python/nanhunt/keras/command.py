@@ -7,12 +7,12 @@ from typing import Any
 
 import keras
 
+from nanhunt.catch.adapter import Adapter
+from nanhunt.catch.options import WatchOptions
+from nanhunt.catch.watcher import Watcher
 from nanhunt.frameworks import framework_of
 from nanhunt.keras.callback import Watch
 from nanhunt.launch.session import Session, suspended
-from nanhunt.watching.adapter import Adapter
-from nanhunt.watching.options import WatchOptions
-from nanhunt.watching.watcher import Watcher
 
 
 class _SessionWatch(Watch):

@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 import keras
 
+from nanhunt.catch.adapter import Call
+from nanhunt.catch.options import WatchOptions
 from nanhunt.jax import trees
 from nanhunt.jax.adapter import JaxAdapter
 from nanhunt.jax.outline import Declarations
 from nanhunt.keras import internals
 from nanhunt.private import Unsupported
 from nanhunt.trace.names import UniqueNames
-from nanhunt.watching.adapter import Call
-from nanhunt.watching.options import WatchOptions
 
 
 class _Variables:

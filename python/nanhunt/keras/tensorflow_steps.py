@@ -6,13 +6,13 @@ from typing import Any
 
 import tensorflow as tf
 
+from nanhunt.catch.adapter import Adapter, Call
+from nanhunt.catch.options import WatchOptions
+from nanhunt.catch.python_state import PythonState
+from nanhunt.catch.reach import Reach
 from nanhunt.keras.batches import Run, run_each, state_of
-from nanhunt.recorder import Recorder
+from nanhunt.step.recorder import Recorder
 from nanhunt.tensorflow.watch.adapter import TensorFlowAdapter
-from nanhunt.watching.adapter import Adapter, Call
-from nanhunt.watching.options import WatchOptions
-from nanhunt.watching.python_state import PythonState
-from nanhunt.watching.reach import Reach
 
 
 class _KerasAdapter(TensorFlowAdapter):

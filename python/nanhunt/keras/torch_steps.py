@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 import nanhunt.torch
+from nanhunt.catch.adapter import Adapter
+from nanhunt.catch.options import WatchOptions
 from nanhunt.keras.batches import Run, run_each, state_of
-from nanhunt.watching.adapter import Adapter
-from nanhunt.watching.options import WatchOptions
 
 
 class KerasState(torch.nn.Module):

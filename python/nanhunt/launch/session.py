@@ -8,19 +8,19 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NoReturn
 
+from nanhunt.catch.adapter import Adapter, Reading
+from nanhunt.catch.history import History, ScaleWatch
+from nanhunt.catch.options import WatchOptions
+from nanhunt.catch.ranks.crew import SECONDS_AFTER_LOSS, Crew
+from nanhunt.catch.ranks.patience import termination_deferred
+from nanhunt.catch.ranks.watcher import make_watcher
+from nanhunt.catch.ranks.world import World
+from nanhunt.catch.reporter import Failure, Reporter
+from nanhunt.catch.store import Store
+from nanhunt.catch.watcher import Watcher
 from nanhunt.launch import mailbox
 from nanhunt.messages import say
-from nanhunt.recorder import Writable
-from nanhunt.watching.adapter import Adapter, Reading
-from nanhunt.watching.history import History, ScaleWatch
-from nanhunt.watching.options import WatchOptions
-from nanhunt.watching.ranks.crew import SECONDS_AFTER_LOSS, Crew
-from nanhunt.watching.ranks.patience import termination_deferred
-from nanhunt.watching.ranks.watcher import make_watcher
-from nanhunt.watching.ranks.world import World
-from nanhunt.watching.reporter import Failure, Reporter
-from nanhunt.watching.store import Store
-from nanhunt.watching.watcher import Watcher
+from nanhunt.step.recorder import Writable
 
 _CAUGHT = 4
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from nanhunt.recorder import RecorderOptions
+from nanhunt.step.recorder import RecorderOptions
 from nanhunt.tensorflow import internals, tensors
 from nanhunt.tensorflow.containers import Containers
 from nanhunt.tensorflow.internals import Tensor

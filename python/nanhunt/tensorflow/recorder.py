@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 import nanhunt
-from nanhunt.recorder import RecorderOptions
+from nanhunt.step.recorder import RecorderOptions
 from nanhunt.tensorflow import internals, tensors
 from nanhunt.tensorflow.eager import EagerLog, Purpose
 from nanhunt.tensorflow.export import build_graph
@@ -25,7 +25,7 @@ from nanhunt.trace.writer import write_trace
 
 
 class TensorFlowRecorder:
-    """Implements `nanhunt.recorder.Recorder`. It sees the thread that starts it."""
+    """Implements `nanhunt.step.recorder.Recorder`. It sees the thread that starts it."""
 
     def __init__(self, step: Step, purpose: Purpose = Purpose.BLOCK) -> None:
         self.step = step

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from nanhunt.recorder import RecorderOptions
+from nanhunt.step.recorder import RecorderOptions
 from nanhunt.tensorflow import internals
 from nanhunt.tensorflow.eager import EagerLog, Purpose
 from nanhunt.tensorflow.origin import unlogged

@@ -4,8 +4,8 @@ import math
 from types import FrameType
 from typing import Any
 
-from nanhunt.guard import Guard
-from nanhunt.recorder import RecorderOptions
+from nanhunt.step.guard import Guard
+from nanhunt.step.recorder import RecorderOptions
 from nanhunt.tensorflow import internals
 from nanhunt.tensorflow.builder import Builder
 from nanhunt.tensorflow.internals import Tensor

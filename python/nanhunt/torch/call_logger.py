@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from nanhunt.recorder import RecorderOptions
+from nanhunt.step.recorder import RecorderOptions
 from nanhunt.torch import internals, lowering, tensors, updates
 from nanhunt.torch.attribution import Attribution
 from nanhunt.torch.batch import Batch

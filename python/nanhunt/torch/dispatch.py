@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from nanhunt.guard import Guard
+from nanhunt.step.guard import Guard
 from nanhunt.torch import internals, operators
 from nanhunt.torch.call_logger import CallLogger
 from nanhunt.torch.operators import OperatorInfo

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from nanhunt.recorder import RecorderOptions
+from nanhunt.step.recorder import RecorderOptions
 from nanhunt.torch import internals, tensors
 from nanhunt.torch.log import Call, Lowered, Observed, Origin, Ref, Value, Written
 from nanhunt.torch.lowering import lower_reinterpretation, lower_resolution

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 
 import nanhunt
-from nanhunt.recorder import RecorderOptions
+from nanhunt.step.recorder import RecorderOptions
 from nanhunt.torch import internals, tensors
 from nanhunt.torch.dispatch import RecordingMode
 from nanhunt.torch.export import build_graph
@@ -38,7 +38,7 @@ def describe_run() -> dict[str, Any]:
 
 
 class TorchRecorder:
-    """Implements `nanhunt.recorder.Recorder`. It sees the thread that starts it.
+    """Implements `nanhunt.step.recorder.Recorder`. It sees the thread that starts it.
 
     Given a step that other hooks have filled, it needs no starting.
     """

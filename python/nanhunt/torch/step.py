@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from nanhunt.guard import Guard
-from nanhunt.recorder import RecorderOptions
+from nanhunt.step.guard import Guard
+from nanhunt.step.recorder import RecorderOptions
 from nanhunt.torch import internals
 from nanhunt.torch.attribution import Attribution
 from nanhunt.torch.batch import Batch

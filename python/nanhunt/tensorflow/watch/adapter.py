@@ -1,4 +1,4 @@
-"""Implements `nanhunt.watching.adapter.Adapter` for TensorFlow."""
+"""Implements `nanhunt.catch.adapter.Adapter` for TensorFlow."""
 
 import contextlib
 import inspect
@@ -11,8 +11,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from nanhunt.guard import Guard
-from nanhunt.recorder import Recorder, RecorderOptions, Writable
+from nanhunt.catch.adapter import Adapter, Call, Probe, Remembered
+from nanhunt.catch.options import WatchOptions
+from nanhunt.catch.python_state import PythonState
+from nanhunt.catch.reach import Reach
+from nanhunt.step.guard import Guard
+from nanhunt.step.recorder import Recorder, RecorderOptions, Writable
 from nanhunt.tensorflow import internals, names, observers, tensors
 from nanhunt.tensorflow.eager import Purpose
 from nanhunt.tensorflow.hooks import check_hooks, prepare
@@ -25,10 +29,6 @@ from nanhunt.tensorflow.tensors import VariableKey
 from nanhunt.tensorflow.traits import Traits
 from nanhunt.tensorflow.watch.check import Check, Tolerance
 from nanhunt.tensorflow.watch.state import Snapshot, State
-from nanhunt.watching.adapter import Adapter, Call, Probe, Remembered
-from nanhunt.watching.options import WatchOptions
-from nanhunt.watching.python_state import PythonState
-from nanhunt.watching.reach import Reach
 
 
 @dataclass

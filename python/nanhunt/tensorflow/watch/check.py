@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from nanhunt.catch.adapter import Reading
 from nanhunt.tensorflow import internals, tensors
 from nanhunt.tensorflow.internals import Tensor
 from nanhunt.tensorflow.names import StateVariable
 from nanhunt.tensorflow.notes import Differentiation
 from nanhunt.tensorflow.tensors import VariableKey
 from nanhunt.trace.counts import Counts
-from nanhunt.watching.adapter import Reading
 
 _FLOAT_TYPES = frozenset(number for number, dtype in tensors.DTYPES.items() if dtype.is_float)
 _SETTINGS = {

@@ -15,9 +15,12 @@ from typing import Any
 
 import tensorflow as tf
 
+from nanhunt.catch.adapter import Call
+from nanhunt.catch.reporter import Failure
+from nanhunt.catch.watcher import Watcher
 from nanhunt.launch.session import Hook, Session
 from nanhunt.messages import warn_unchecked
-from nanhunt.recorder import RecorderOptions
+from nanhunt.step.recorder import RecorderOptions
 from nanhunt.tensorflow import internals, tensors
 from nanhunt.tensorflow.eager import EagerLog, Original, Purpose, is_data
 from nanhunt.tensorflow.hooks import prepare
@@ -32,9 +35,6 @@ from nanhunt.tensorflow.updates import is_optimizer_file
 from nanhunt.tensorflow.watch.adapter import TensorFlowAdapter
 from nanhunt.tensorflow.watch.check import Check, Tolerance
 from nanhunt.tensorflow.watch.state import State
-from nanhunt.watching.adapter import Call
-from nanhunt.watching.reporter import Failure
-from nanhunt.watching.watcher import Watcher
 
 _SLICES = frozenset({"StridedSlice", "GatherV2", "Slice"})
 # An optimizer that takes none of this many gradients belongs to something else.

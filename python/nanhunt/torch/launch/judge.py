@@ -6,6 +6,9 @@ from typing import Any
 
 import torch
 
+from nanhunt.catch.adapter import Reading
+from nanhunt.catch.ranks.crew import peer_symptom
+from nanhunt.catch.reporter import Failure
 from nanhunt.launch import mailbox
 from nanhunt.launch.session import Session
 from nanhunt.messages import say, warn
@@ -18,9 +21,6 @@ from nanhunt.torch.recorder import TorchRecorder
 from nanhunt.torch.step import Step
 from nanhunt.torch.watch.check import Check, Tolerance
 from nanhunt.torch.watch.objects import Objects
-from nanhunt.watching.adapter import Reading
-from nanhunt.watching.ranks.crew import peer_symptom
-from nanhunt.watching.reporter import Failure
 
 # Where updates run unrecorded, all state is checked this often.
 _STATE_EVERY = 32

@@ -12,8 +12,8 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+from nanhunt.catch.reach import is_user_module
 from nanhunt.trace.source import is_user_file
-from nanhunt.watching.reach import is_user_module
 
 _STEP_FUNCTIONS = {"training_step"}
 _LOADING_FUNCTIONS = {"__next__", "__getitem__", "__getitems__", "__init__", "_worker_loop"}

@@ -11,7 +11,7 @@ import torch
 
 from nanhunt.launch.session import Hook, Session
 from nanhunt.messages import say, warn_unchecked
-from nanhunt.recorder import CHEAP
+from nanhunt.step.recorder import CHEAP
 from nanhunt.torch import internals, operators, tensors
 from nanhunt.torch.batch import row_numbers
 from nanhunt.torch.dispatch import RecordingMode

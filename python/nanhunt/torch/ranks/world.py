@@ -1,4 +1,4 @@
-"""Implements `nanhunt.watching.ranks.world.World` for `torch.distributed`."""
+"""Implements `nanhunt.catch.ranks.world.World` for `torch.distributed`."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from nanhunt.recorder import Writable
+from nanhunt.step.recorder import Writable
 from nanhunt.torch import internals
 from nanhunt.torch.ranks import groups
 from nanhunt.torch.ranks.detour import Detour, NeedsOtherRanks

@@ -1,4 +1,4 @@
-"""Implements `nanhunt.watching.adapter.Adapter` for PyTorch."""
+"""Implements `nanhunt.catch.adapter.Adapter` for PyTorch."""
 
 import contextlib
 import math
@@ -8,8 +8,12 @@ from typing import Any
 
 import torch
 
+from nanhunt.catch.adapter import Adapter, Call, Probe, Reading, Remembered
+from nanhunt.catch.options import WatchOptions
+from nanhunt.catch.python_state import PythonState
+from nanhunt.catch.reach import Reach
 from nanhunt.messages import warn
-from nanhunt.recorder import Recorder, RecorderOptions, Writable
+from nanhunt.step.recorder import Recorder, RecorderOptions, Writable
 from nanhunt.torch import internals, tensors
 from nanhunt.torch.gradients import leaves_of
 from nanhunt.torch.ranks.groups import has_peers
@@ -26,10 +30,6 @@ from nanhunt.torch.watch.objects import HOLDERS, Objects
 from nanhunt.torch.watch.salvage import Salvage
 from nanhunt.torch.watch.snapshot import Snapshot
 from nanhunt.torch.watch.surroundings import Surroundings
-from nanhunt.watching.adapter import Adapter, Call, Probe, Reading, Remembered
-from nanhunt.watching.options import WatchOptions
-from nanhunt.watching.python_state import PythonState
-from nanhunt.watching.reach import Reach
 
 # Code that mentions none of these cannot be discarding or scrubbing its bad gradients.
 _FINITENESS_WORDS = frozenset({"isfinite", "isnan", "isinf", "nan_to_num", "nan_to_num_"})

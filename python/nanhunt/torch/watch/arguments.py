@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from nanhunt.catch.adapter import Call
+from nanhunt.catch.reach import SCALARS
 from nanhunt.torch import internals, tensors
-from nanhunt.watching.adapter import Call
-from nanhunt.watching.reach import SCALARS
 
 # A larger tensor that is passed again unchanged, such as a whole graph, is copied once.
 _REUSED_BYTES = 1 << 20

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from nanhunt.catch.adapter import Probe, Reading
 from nanhunt.torch import internals, tensors
 from nanhunt.torch.watch.gauge import Gauge, Numbers, Size, Sizes
 from nanhunt.torch.watch.objects import Objects
-from nanhunt.watching.adapter import Probe, Reading
 
 
 @dataclass

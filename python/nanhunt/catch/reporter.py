@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from nanhunt.catch.diagnosis import Diagnosis, diagnose
+from nanhunt.catch.options import WatchOptions
 from nanhunt.messages import say
-from nanhunt.watching.diagnosis import Diagnosis, diagnose
-from nanhunt.watching.options import WatchOptions
 
 _SYMPTOM_WORDS = {"loss": "the loss", "gradient": "a gradient", "fetched": "a fetched value"}
 

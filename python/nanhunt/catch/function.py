@@ -10,14 +10,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from nanhunt.catch.adapter import Call
+from nanhunt.catch.options import WatchOptions
+from nanhunt.catch.ranks.watcher import make_watcher
+from nanhunt.catch.reach import Reach
+from nanhunt.catch.watcher import Watcher
 from nanhunt.frameworks import Framework, choose_framework, framework_of, imported_frameworks
 from nanhunt.launch.session import is_under_record
 from nanhunt.messages import warn
-from nanhunt.watching.adapter import Call
-from nanhunt.watching.options import WatchOptions
-from nanhunt.watching.ranks.watcher import make_watcher
-from nanhunt.watching.reach import Reach
-from nanhunt.watching.watcher import Watcher
 
 
 def watch(fn: Callable[..., Any] | None = None, **options: Any) -> Any:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from nanhunt.recorder import Writable
+from nanhunt.step.recorder import Writable
 
 
 class World(Protocol):

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+from nanhunt.catch.ranks.patience import wait_until
+from nanhunt.catch.ranks.world import World
 from nanhunt.messages import warn
-from nanhunt.watching.ranks.patience import wait_until
-from nanhunt.watching.ranks.world import World
 
 Message = dict[str, Any]
 

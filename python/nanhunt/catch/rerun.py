@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from nanhunt.recorder import Recorder, RecorderOptions
-from nanhunt.watching.adapter import Adapter, Call, Probe, Reading
-from nanhunt.watching.python_state import PythonState, SavedPython
+from nanhunt.catch.adapter import Adapter, Call, Probe, Reading
+from nanhunt.catch.python_state import PythonState, SavedPython
+from nanhunt.step.recorder import Recorder, RecorderOptions
 
 _thread = threading.local()
 

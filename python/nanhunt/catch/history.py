@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import replace
 from typing import Any
 
-from nanhunt.watching.adapter import Reading
+from nanhunt.catch.adapter import Reading
 
 _FIELDS = (
     "loss",

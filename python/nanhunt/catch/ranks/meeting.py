@@ -2,19 +2,19 @@
 
 from dataclasses import dataclass, replace
 
+from nanhunt.catch.adapter import Adapter
+from nanhunt.catch.diagnosis import Diagnosis, diagnose
+from nanhunt.catch.investigator import OUTSIDE_WRITE, Investigator, note_on_straying
+from nanhunt.catch.options import WatchOptions
+from nanhunt.catch.ranks.channel import Absent, Message
+from nanhunt.catch.ranks.crew import Crew, peer_symptom, traces_in
+from nanhunt.catch.ranks.joint import Found, JointSearch
+from nanhunt.catch.ranks.muster import Muster
+from nanhunt.catch.ranks.timeline import Timeline
+from nanhunt.catch.reporter import Failure
+from nanhunt.catch.rerun import Rerun, Window
 from nanhunt.messages import warn
-from nanhunt.recorder import Writable
-from nanhunt.watching.adapter import Adapter
-from nanhunt.watching.diagnosis import Diagnosis, diagnose
-from nanhunt.watching.investigator import OUTSIDE_WRITE, Investigator, note_on_straying
-from nanhunt.watching.options import WatchOptions
-from nanhunt.watching.ranks.channel import Absent, Message
-from nanhunt.watching.ranks.crew import Crew, peer_symptom, traces_in
-from nanhunt.watching.ranks.joint import Found, JointSearch
-from nanhunt.watching.ranks.muster import Muster
-from nanhunt.watching.ranks.timeline import Timeline
-from nanhunt.watching.reporter import Failure
-from nanhunt.watching.rerun import Rerun, Window
+from nanhunt.step.recorder import Writable
 
 _NOT_REPRODUCED = (
     "The failure did not reproduce when the ranks ran the step again. Name what the step changes "

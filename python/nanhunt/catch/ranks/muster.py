@@ -10,8 +10,8 @@ gates is one that all can reach.
 import threading
 from typing import Any
 
-from nanhunt.watching.ranks.channel import Absent, Channel, Message
-from nanhunt.watching.ranks.patience import wait_until
+from nanhunt.catch.ranks.channel import Absent, Channel, Message
+from nanhunt.catch.ranks.patience import wait_until
 
 _OBJECTION = 1 << 32
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from nanhunt.messages import say, warn
-from nanhunt.recorder import Writable
+from nanhunt.step.recorder import Writable
 
 
 class Store:

@@ -11,10 +11,10 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from nanhunt.recorder import Recorder, RecorderOptions, Writable
-from nanhunt.watching.python_state import PythonState
-from nanhunt.watching.ranks.world import World
-from nanhunt.watching.reach import Reach
+from nanhunt.catch.python_state import PythonState
+from nanhunt.catch.ranks.world import World
+from nanhunt.catch.reach import Reach
+from nanhunt.step.recorder import Recorder, RecorderOptions, Writable
 
 
 @dataclass(slots=True)

@@ -4,15 +4,15 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from nanhunt.recorder import Recorder, RecorderOptions
-from nanhunt.watching.adapter import Adapter
-from nanhunt.watching.investigator import is_artefact
-from nanhunt.watching.ranks.channel import Absent
-from nanhunt.watching.ranks.muster import Muster
-from nanhunt.watching.ranks.timeline import Timeline
-from nanhunt.watching.ranks.world import World
-from nanhunt.watching.reporter import Failure
-from nanhunt.watching.rerun import Rerun, Run
+from nanhunt.catch.adapter import Adapter
+from nanhunt.catch.investigator import is_artefact
+from nanhunt.catch.ranks.channel import Absent
+from nanhunt.catch.ranks.muster import Muster
+from nanhunt.catch.ranks.timeline import Timeline
+from nanhunt.catch.ranks.world import World
+from nanhunt.catch.reporter import Failure
+from nanhunt.catch.rerun import Rerun, Run
+from nanhunt.step.recorder import Recorder, RecorderOptions
 
 
 @dataclass

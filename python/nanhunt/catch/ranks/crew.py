@@ -9,13 +9,13 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from nanhunt.recorder import Writable
-from nanhunt.watching.options import WatchOptions
-from nanhunt.watching.ranks.channel import Channel, Message
-from nanhunt.watching.ranks.patience import wait_until
-from nanhunt.watching.ranks.world import World
-from nanhunt.watching.reporter import Failure
-from nanhunt.watching.store import Store
+from nanhunt.catch.options import WatchOptions
+from nanhunt.catch.ranks.channel import Channel, Message
+from nanhunt.catch.ranks.patience import wait_until
+from nanhunt.catch.ranks.world import World
+from nanhunt.catch.reporter import Failure
+from nanhunt.catch.store import Store
+from nanhunt.step.recorder import Writable
 
 # For what a listener answers by itself, which takes long only if its process is gone.
 _ANSWER_SECONDS = 10

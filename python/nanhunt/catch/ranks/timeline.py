@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from nanhunt.watching.options import WatchOptions
-from nanhunt.watching.pace import FIRST_SHORT_STEPS, Pace
-from nanhunt.watching.rerun import PastStep, Window
+from nanhunt.catch.options import WatchOptions
+from nanhunt.catch.pace import FIRST_SHORT_STEPS, Pace
+from nanhunt.catch.rerun import PastStep, Window
 
 # A rank may be this many steps on before it hears of another's fault.
 _LEAST_STEPS = 8

@@ -4,22 +4,22 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from nanhunt.catch.adapter import Adapter, Call
+from nanhunt.catch.options import WatchOptions
+from nanhunt.catch.python_state import PythonState
+from nanhunt.catch.ranks.channel import Absent
+from nanhunt.catch.ranks.crew import SECONDS_AFTER_LOSS, Crew, peer_symptom
+from nanhunt.catch.ranks.meeting import Inquiry, Interrupted, Suspicion
+from nanhunt.catch.ranks.muster import Muster
+from nanhunt.catch.ranks.patience import termination_deferred
+from nanhunt.catch.ranks.timeline import SharedPace, Stretch, Timeline
+from nanhunt.catch.ranks.world import World
+from nanhunt.catch.reporter import Failure, Reporter
+from nanhunt.catch.rerun import Window
+from nanhunt.catch.store import Store
+from nanhunt.catch.watcher import Watcher
 from nanhunt.messages import warn
-from nanhunt.recorder import Recorder
-from nanhunt.watching.adapter import Adapter, Call
-from nanhunt.watching.options import WatchOptions
-from nanhunt.watching.python_state import PythonState
-from nanhunt.watching.ranks.channel import Absent
-from nanhunt.watching.ranks.crew import SECONDS_AFTER_LOSS, Crew, peer_symptom
-from nanhunt.watching.ranks.meeting import Inquiry, Interrupted, Suspicion
-from nanhunt.watching.ranks.muster import Muster
-from nanhunt.watching.ranks.patience import termination_deferred
-from nanhunt.watching.ranks.timeline import SharedPace, Stretch, Timeline
-from nanhunt.watching.ranks.world import World
-from nanhunt.watching.reporter import Failure, Reporter
-from nanhunt.watching.rerun import Window
-from nanhunt.watching.store import Store
-from nanhunt.watching.watcher import Watcher
+from nanhunt.step.recorder import Recorder
 
 # How long a rank that can go no further waits for the others, before it takes them to be stuck.
 _SECONDS_BEFORE_HANGING_UP = 3

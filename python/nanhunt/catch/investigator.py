@@ -4,14 +4,14 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+from nanhunt.catch.adapter import Adapter
+from nanhunt.catch.history import History
+from nanhunt.catch.options import WatchOptions
+from nanhunt.catch.reporter import Failure
+from nanhunt.catch.rerun import PastStep, Rerun, Window
+from nanhunt.catch.store import Store
 from nanhunt.messages import warn
-from nanhunt.recorder import Recorder, RecorderOptions, Writable
-from nanhunt.watching.adapter import Adapter
-from nanhunt.watching.history import History
-from nanhunt.watching.options import WatchOptions
-from nanhunt.watching.reporter import Failure
-from nanhunt.watching.rerun import PastStep, Rerun, Window
-from nanhunt.watching.store import Store
+from nanhunt.step.recorder import Recorder, RecorderOptions, Writable
 
 # Bad state that was found after the program changed it between steps, so perhaps no step's doing.
 OUTSIDE_WRITE = {"kind": "state", "name": "state that was changed between steps"}

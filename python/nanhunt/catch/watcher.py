@@ -6,18 +6,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from nanhunt.catch.adapter import Adapter, Call, Probe
+from nanhunt.catch.history import ScaleWatch
+from nanhunt.catch.investigator import OUTSIDE_WRITE, Investigator
+from nanhunt.catch.options import WatchOptions
+from nanhunt.catch.pace import Pace
+from nanhunt.catch.python_state import PythonState, SavedPython
+from nanhunt.catch.reach import Reach, bytes_in
+from nanhunt.catch.reporter import Failure, Reporter
+from nanhunt.catch.rerun import PastStep, Rerun, Window, replay, replaying
+from nanhunt.catch.store import Store
 from nanhunt.messages import warn, warn_unchecked
-from nanhunt.recorder import CHEAP, Recorder
-from nanhunt.watching.adapter import Adapter, Call, Probe
-from nanhunt.watching.history import ScaleWatch
-from nanhunt.watching.investigator import OUTSIDE_WRITE, Investigator
-from nanhunt.watching.options import WatchOptions
-from nanhunt.watching.pace import Pace
-from nanhunt.watching.python_state import PythonState, SavedPython
-from nanhunt.watching.reach import Reach, bytes_in
-from nanhunt.watching.reporter import Failure, Reporter
-from nanhunt.watching.rerun import PastStep, Rerun, Window, replay, replaying
-from nanhunt.watching.store import Store
+from nanhunt.step.recorder import CHEAP, Recorder
 
 # How many checks a device may still owe before the oldest is waited for.
 _MAX_LAG = 8

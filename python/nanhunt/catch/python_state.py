@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nanhunt.watching.reach import SCALARS, Reach
+from nanhunt.catch.reach import SCALARS, Reach
 
 _ABSENT = object()
 # A short list is a box for a counter or a hidden state. A longer one is data, or a log.

@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from nanhunt.watching.options import WatchOptions
+from nanhunt.catch.options import WatchOptions
 
 # Of the training's time, for thorough checks and again for snapshots.
 _SHARE = 0.001
