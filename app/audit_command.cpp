@@ -27,23 +27,26 @@ Action set_up_audit(CLI::App& command) {
 
   return [options] {
     const std::string& baseline = options->baseline;
-    const TraceList traces = find_traces(options->paths, options->allow_empty);
-    options->output.check(paths_of(traces));
+    const Runs runs = find_runs(options->paths, options->allow_empty);
+    options->output.check();
     std::set<std::string> known;
     if (options->update_baseline) {
       require(!baseline.empty(), "--update-baseline needs --baseline FILE");
-      require(!traces.files.empty(), "there is no trace to make a baseline from");
-      require_writable(baseline, paths_of(traces));
+      require_writable(baseline);
     } else if (!baseline.empty()) {
       known = read_baseline(baseline);
     }
 
     Settings settings = options->engine.settings();
     settings.profile = options->output.needs_profile();
-    Report report = audit_run(traces, settings);
+    Report report = audit_runs(runs, settings);
     add_fingerprints(report);
     // No baseline excuses a step that has failed.
     if (report.is_audit) {
+      require(!report.trace.empty() || !options->update_baseline,
+              "there is no trace to make a baseline from");
+      require(!report.trace.empty() || options->allow_empty,
+              "the run kept no healthy step to audit; record it with --keep-every");
       if (options->update_baseline) {
         write_baseline(baseline, report, SourceRoot(options->output.source_root()));
         known = read_baseline(baseline);

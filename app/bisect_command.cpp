@@ -13,10 +13,11 @@ Action set_up_bisect(CLI::App& command) {
     OutputOptions output;
   };
   auto options = std::make_shared<Options>();
-  command.add_option("TRACE", options->paths, "Traces, or folders of them");
+  command.add_option("TRACE", options->paths, "Traces, run logs, or folders of them");
   command.add_flag("--no-replay", options->no_replay,
                    "Answer at once from the recorded counts and pins, without proofs");
-  command.add_flag("--allow-empty", options->allow_empty, "Exit 0 if there is no trace");
+  command.add_flag("--allow-empty", options->allow_empty,
+                   "Exit 0 if there is no trace and no run log");
   command.add_option("--compare", options->compare, "Ask this device for a second opinion")
       ->type_name("DEVICE")
       ->excludes("--no-replay");
@@ -24,13 +25,13 @@ Action set_up_bisect(CLI::App& command) {
   options->output.add_for_findings(command);
 
   return [options] {
-    const TraceList traces = find_traces(options->paths, options->allow_empty);
-    options->output.check(paths_of(traces));
+    const Runs runs = find_runs(options->paths, options->allow_empty);
+    options->output.check();
     Settings settings = options->engine.settings();
     settings.second_device = options->compare;
     settings.replay = !options->no_replay;
     settings.profile = options->output.needs_profile();
-    const Report report = bisect_run(traces, settings);
+    const Report report = bisect_runs(runs, settings);
     options->output.write(report);
     return exit_status(report.verdict);
   };

@@ -15,6 +15,7 @@
 #include "report/formats.h"
 #include "tensor/error.h"
 #include "tensor/paging.h"
+#include "trace/file_kind.h"
 
 namespace nanhunt {
 
@@ -88,13 +89,16 @@ std::vector<OutputOptions::Destination> OutputOptions::destinations() const {
   return all;
 }
 
-void OutputOptions::check(const std::vector<std::string>& traces) const {
+void OutputOptions::check(const std::string& other) const {
   std::set<std::filesystem::path> taken;
+  if (!other.empty()) {
+    taken.insert(std::filesystem::absolute(other).lexically_normal());
+  }
   for (const auto& [format, path] : destinations()) {
     if (!path.empty()) {
-      require_writable(path, traces);
+      require_writable(path);
       const bool is_new = taken.insert(std::filesystem::absolute(path).lexically_normal()).second;
-      require(is_new || path.starts_with("/dev/"), "two reports cannot both go to ", path);
+      require(is_new || path.starts_with("/dev/"), "two outputs cannot both go to ", path);
     }
   }
 }
@@ -168,25 +172,13 @@ std::string choose_trace(const std::string& argument) {
     return argument;
   }
   const std::vector<std::string> paths(argument.empty() ? 0 : 1, argument);
-  return most_telling(find_traces(paths, false)).path;
+  return most_telling(find_runs(paths, false)).path;
 }
 
-std::vector<std::string> paths_of(const TraceList& traces) {
-  std::vector<std::string> paths;
-  paths.reserve(traces.files.size());
-  for (const TraceFile& file : traces.files) {
-    paths.push_back(file.path);
-  }
-  return paths;
-}
-
-void require_writable(const std::string& path, const std::vector<std::string>& traces) {
+void require_writable(const std::string& path) {
   namespace fs = std::filesystem;
   std::error_code ignored;
-  for (const std::string& trace : traces) {
-    require(!fs::equivalent(path, trace, ignored), path,
-            " is the trace; it will not be overwritten");
-  }
+  require(!is_trace_or_log(path), path, " is a trace or a run log; it will not be overwritten");
   require(!fs::is_directory(path, ignored), path, " cannot be written: it is a folder");
   const fs::path target =
       fs::exists(path, ignored) ? fs::path(path) : fs::absolute(path).parent_path();

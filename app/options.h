@@ -27,8 +27,9 @@ class OutputOptions {
   void add_without_file(CLI::App& command);
   // For a command that gives findings, which have more formats.
   void add_for_findings(CLI::App& command);
-  // Refuses a bad --report, or a file that cannot be written, before any long work.
-  void check(const std::vector<std::string>& traces) const;
+  // Refuses a bad --report, or a file that cannot be written, before any long work. `other` is a
+  // file that the command writes besides.
+  void check(const std::string& other = "") const;
   bool needs_profile() const;
   const std::string& source_root() const { return source_root_; }
 
@@ -62,10 +63,8 @@ class OutputOptions {
 // The one trace that an optional TRACE argument means.
 std::string choose_trace(const std::string& argument);
 
-std::vector<std::string> paths_of(const TraceList& traces);
-
-// Refuses a file that cannot be written, or that is one of the traces.
-void require_writable(const std::string& path, const std::vector<std::string>& traces);
+// Refuses a file that cannot be written, or that is a trace or a run log.
+void require_writable(const std::string& path);
 
 // Throws Error if there is no such cause.
 CausePage page_for(std::string_view id);

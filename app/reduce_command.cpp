@@ -3,6 +3,8 @@
 #include "diagnose/inspect.h"
 #include "options.h"
 #include "reduce/reduce.h"
+#include "tensor/error.h"
+#include "trace/file_kind.h"
 #include "trace/write.h"
 
 namespace nanhunt {
@@ -29,12 +31,18 @@ Action set_up_reduce(CLI::App& command) {
   return [options] {
     const std::string path = choose_trace(options->trace);
     require_trace_suffix(options->target);
-    require_writable(options->target, {path});
-    options->output.check({path, options->target});
+    std::error_code ignored;
+    require(!std::filesystem::equivalent(path, options->target, ignored), options->target,
+            " is the trace; it will not be overwritten");
+    if (!is_reduced_trace(options->target)) {
+      require_writable(options->target);
+    }
+    options->output.check(options->target);
     Session session(path, options->engine.settings());
 
     Reduction reduction;
     Trace reduced = options->whole ? session.trace() : reduce_step(session, reduction);
+    reduced.summary.reduced = reduced.summary.reduced || !options->whole;
     if (options->strip) {
       strip(reduced);
     }

@@ -22,7 +22,7 @@ Action set_up_replay(CLI::App& command) {
 
   return [options] {
     const std::string path = choose_trace(options->trace);
-    options->output.check({path});
+    options->output.check();
     Settings settings = options->engine.settings();
     settings.second_device = options->compare;
     Session session(path, settings);

@@ -69,9 +69,9 @@ Action set_up_show(CLI::App& command) {
     const TensorChoice& tensor = options->tensor;
     const OutputOptions& output = options->output;
     const std::string path = choose_trace(options->trace);
-    output.check({path});
+    output.check();
     if (!tensor.save.empty()) {
-      require_writable(tensor.save, {path});
+      require_writable(tensor.save);
     }
     Session session(path, options->engine.settings());
     if (options->picks_tensor() || !tensor.slice.empty() || !tensor.save.empty()) {

@@ -46,39 +46,62 @@ bool audit_step(Session& session, Report& report) {
   return true;
 }
 
-Report bisect_instead(const TraceList& traces, const Settings& settings) {
-  Report report = bisect_run(traces, settings);
+Report bisect_instead(const Runs& runs, const Settings& settings) {
+  Report report = bisect_runs(runs, settings);
   report.notes.emplace_back(
-      "a step fails already, so this is what bisect finds; there was no audit");
+      report.trace.empty()
+          ? "there was no audit"
+          : "a step fails already, so this is what bisect finds; there was no audit");
   return report;
+}
+
+bool log_forbids_audit(const Run& run) {
+  return run.log &&
+         (!run.log->failures.empty() || !run.log->why_blind.empty() || !run.log->damage.empty());
 }
 
 }  // namespace
 
-Report audit_run(const TraceList& traces, const Settings& settings) {
+Report audit_runs(const Runs& runs, const Settings& settings) {
+  if (!runs.unwritable.empty() || std::ranges::any_of(runs.last, log_forbids_audit)) {
+    return bisect_instead(runs, settings);
+  }
   Report report;
   report.is_audit = true;
-  for (const TraceFile& file : traces.files) {
-    if (file.summary.is_outline && !file.summary.symptom) {
-      continue;
-    }
-    Session session(file.path, settings);
-    ++report.traces_replayed;
-    if (!audit_step(session, report)) {
-      const bool has_ranks = file.summary.world_size > 1;
-      return bisect_instead(has_ranks ? traces : TraceList{{file}, traces.unreadable}, settings);
+  for (const Run& run : runs.last) {
+    for (const TraceFile& file : run.traces) {
+      // The log lists a handled step.
+      if (run.log && file.summary.handled) {
+        continue;
+      }
+      ++report.traces_found;
+      if (file.summary.is_outline && !file.summary.symptom) {
+        continue;
+      }
+      Session session(file.path, settings);
+      ++report.traces_replayed;
+      if (!audit_step(session, report)) {
+        const bool has_ranks = file.summary.world_size > 1;
+        return bisect_instead({.last = {has_ranks ? run : Run{run.log, {file}, run.unreadable}}},
+                              settings);
+      }
     }
   }
-  // What was not read was not audited.
-  if (!traces.unreadable.empty()) {
-    fail(traces.unreadable.front());
+  for (const Run& run : runs.last) {
+    // What was not read was not audited.
+    if (!run.unreadable.empty()) {
+      fail(run.unreadable.front());
+    }
+    if (run.log) {
+      add_log(*run.log, report);
+    }
   }
+  name_earlier_runs(runs, report);
   std::ranges::stable_sort(report.findings, {}, [](const Finding& finding) {
     return std::pair(finding.step, finding.op ? finding.op->index : kNone);
   });
-  require(report.traces_replayed > 0 || traces.files.empty(),
+  require(report.traces_replayed > 0 || report.traces_found == 0,
           "there is nothing to audit in the outline of a rank's step");
-  report.traces_found = static_cast<int>(traces.files.size());
   report.verdict = report.findings.empty() ? Verdict::Clean : Verdict::Found;
   return report;
 }

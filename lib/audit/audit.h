@@ -7,8 +7,8 @@
 
 namespace nanhunt {
 
-// Looks at every trace, and gives each trap once. If a step fails already, the report is that of
-// bisect instead.
-Report audit_run(const TraceList& traces, const Settings& settings);
+// Looks at every trace, and gives each trap once. If a step fails already, or may have failed
+// unseen, the report is that of bisect instead.
+Report audit_runs(const Runs& runs, const Settings& settings);
 
 }  // namespace nanhunt

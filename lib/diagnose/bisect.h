@@ -14,6 +14,15 @@ Report bisect_step(Session& session);
 Report bisect_ranks(std::span<const TraceFile> files, const Settings& settings);
 
 // Reads the summaries first, and replays O(log n) of the traces.
-Report bisect_run(const TraceList& traces, const Settings& settings);
+Report bisect_steps(const std::vector<TraceFile>& files, const Settings& settings);
+
+// With a log, a run is clean only if that shows checked steps and no failure.
+Report bisect_run(const Run& run, const Settings& settings);
+// Reports on the run that matters most, and names the others that failed.
+Report bisect_runs(const Runs& runs, const Settings& settings);
+
+// Adds how many steps were checked, and the bad ones that were no failure.
+void add_log(const RunLog& log, Report& report);
+void name_earlier_runs(const Runs& runs, Report& report);
 
 }  // namespace nanhunt

@@ -1,135 +1,244 @@
+// The verdict on whole runs: what their logs say, and what their traces show.
 #include <algorithm>
 
 #include "diagnose/bisect.h"
+#include "finding/wording.h"
 #include "tensor/error.h"
 
 namespace nanhunt {
 namespace {
 
-// The traces of one step: one for each rank.
-using Step = std::vector<TraceFile>;
+constexpr size_t kMostRunsNamed = 20;
 
-bool has_symptom(const TraceFile& file) {
-  return file.summary.symptom.has_value();
+std::string name_of(const Run& run) {
+  if (run.log) {
+    return run.log->path;
+  }
+  const auto failed = std::ranges::find_if(run.traces, &TraceFile::is_failure);
+  return failed == run.traces.end() ? run.traces.front().path : failed->path;
 }
 
-bool has_failed(const Step& step) {
-  return std::ranges::any_of(step, has_symptom);
+std::string with_message(const std::string& sentence, const BadStep& bad) {
+  return bad.message.empty() ? sentence : cat(sentence, " (", bad.message, ")");
 }
 
-int64_t number_of(const Step& step) {
-  return step.front().summary.step;
+// The program went on after these, so each stands alone.
+Report bisect_handled(const std::vector<TraceFile>& files, const Settings& settings) {
+  Report report;
+  int replayed = 0;
+  for (auto first = files.begin(); first != files.end() && report.verdict != Verdict::Found;) {
+    const auto end = std::find_if(first, files.end(), [&](const TraceFile& file) {
+      return file.summary.step != first->summary.step;
+    });
+    report = bisect_steps({first, end}, settings);
+    replayed += report.traces_replayed;
+    first = end;
+  }
+  report.traces_replayed = replayed;
+  for (Finding& finding : report.findings) {
+    finding.handled = true;
+  }
+  return report;
 }
 
-// A step's number recurs where an update takes several batches. Each rank's first failure with
-// that number goes with the first of the others, and so on.
-std::vector<Step> steps_of(std::vector<TraceFile> files) {
-  std::ranges::stable_sort(files, {}, [](const TraceFile& file) {
-    return std::pair(file.summary.step, file.summary.world_size > 1 && !has_symptom(file));
-  });
-  using Key = std::pair<std::string, int64_t>;
-  std::map<std::pair<Key, int64_t>, int> seen_of_rank;
-  std::map<std::pair<Key, int>, size_t> positions;
-  std::vector<Step> steps;
-  for (TraceFile& file : files) {
-    const Summary& summary = file.summary;
-    size_t position = steps.size();
-    if (summary.world_size > 1) {
-      const Key key = {summary.run, summary.step};
-      const int repeat = seen_of_rank[{key, summary.rank}]++;
-      position = positions.try_emplace({key, repeat}, position).first->second;
+Report without_trace(std::string why) {
+  Report report;
+  report.verdict = Verdict::Inconclusive;
+  report.why_inconclusive = std::move(why);
+  return report;
+}
+
+Report bisect_logged_failure(const Run& run, const BadStep& failure,
+                             const std::vector<TraceFile>& unhandled, const Settings& settings) {
+  const std::string failed = with_message(cat("step ", failure.step, " failed"), failure);
+  if (std::ranges::none_of(unhandled, &TraceFile::is_failure)) {
+    if (!run.unreadable.empty()) {
+      fail(failed, ", but its trace may be the one that cannot be read: ", run.unreadable.front());
     }
-    steps.resize(std::max(steps.size(), position + 1));
-    steps[position].push_back(std::move(file));
+    Report report = without_trace(failed + ", but its trace is missing");
+    report.step = failure.step;
+    return report;
   }
-  for (Step& step : steps) {
-    std::ranges::sort(step, {}, [](const TraceFile& file) { return file.summary.rank; });
+  Report report = bisect_steps(unhandled, settings);
+  if (report.verdict == Verdict::Clean) {
+    report.verdict = Verdict::Inconclusive;
   }
-  return steps;
+  const auto is_its_trace = [&](const TraceFile& file) {
+    return file.summary.step == failure.step;
+  };
+  if (failure.step < report.step && std::ranges::none_of(unhandled, is_its_trace)) {
+    report.notes.push_back(failed + " earlier, but its trace is missing");
+  }
+  return report;
 }
 
-class Search {
- public:
-  Search(const std::vector<Step>& steps, const Settings& settings)
-      : steps_(steps), settings_(settings) {}
-
-  const Report& report_of(size_t index) {
-    if (!reports_.contains(index)) {
-      const Step& step = steps_[index];
-      if (step.front().summary.world_size > 1) {
-        reports_[index] = bisect_ranks(step, settings_);
-      } else {
-        Session session(step.front().path, settings_);
-        reports_[index] = bisect_step(session);
-      }
-      replayed_ += reports_[index].traces_replayed;
-    }
-    return reports_[index];
+Report bisect_traces(const Run& run, const Settings& settings) {
+  std::vector<TraceFile> handled;
+  std::vector<TraceFile> unhandled;
+  for (const TraceFile& file : run.traces) {
+    (file.summary.handled ? handled : unhandled).push_back(file);
   }
-
-  // The first bad trace in [low, high], given that `high` is bad. Poisoned state stays poisoned.
-  size_t first_bad(size_t low, size_t high) {
-    while (low < high) {
-      const size_t middle = low + (high - low) / 2;
-      if (report_of(middle).verdict == Verdict::Clean) {
-        low = middle + 1;
-      } else {
-        high = middle;
-      }
-    }
-    return high;
+  if (run.log && !run.log->failures.empty()) {
+    return bisect_logged_failure(run, run.log->failures.front(), unhandled, settings);
   }
+  Report report = bisect_steps(unhandled, settings);
+  if (report.verdict != Verdict::Clean) {
+    return report;
+  }
+  // The unreadable trace may be the one that failed.
+  if (!run.unreadable.empty()) {
+    fail(run.unreadable.front());
+  }
+  if (run.log && !run.log->why_blind.empty()) {
+    return without_trace("a failure could have gone unseen: " + run.log->why_blind);
+  }
+  if (!handled.empty()) {
+    Report other = bisect_handled(handled, settings);
+    if (other.verdict == Verdict::Found || !run.log) {
+      return other;
+    }
+    report.notes.push_back(cat("no op can be blamed in the handled step of ", other.trace));
+  }
+  return report;
+}
 
-  int replayed() const { return replayed_; }
+void add_bad_steps(const std::vector<BadStep>& steps, int64_t total, const char* cause,
+                   const std::string& noun, Report& report) {
+  for (const BadStep& bad : steps) {
+    const bool is_shown = !report.findings.empty() && report.findings.front().handled &&
+                          report.findings.front().step == bad.step;
+    if (!is_shown) {
+      const std::string when = cat("step ", bad.step);
+      const bool says_when = bad.message.find(when) != std::string::npos;
+      report.warnings.push_back(
+          {cause, says_when ? bad.message : cat(when, ": ", bad.message), std::nullopt, bad.step});
+    }
+  }
+  if (total > std::ssize(steps)) {
+    report.notes.push_back(cat("the run had ", counted(total, noun), " in all"));
+  }
+}
 
- private:
-  const std::vector<Step>& steps_;
-  const Settings& settings_;
-  std::map<size_t, Report> reports_;
-  int replayed_ = 0;
-};
+// Higher for the report that the user must see first.
+int weight_of(const Report& report) {
+  if (report.verdict == Verdict::Found) {
+    return report.findings.front().handled ? 1 : 3;
+  }
+  return report.verdict == Verdict::Inconclusive ? 2 : 0;
+}
+
+void name_other_runs(const std::vector<const Run*>& runs, const char* which, Report& report) {
+  size_t count = 0;
+  for (const Run* run : runs) {
+    const std::optional<int64_t> step = run->failed_step();
+    const bool is_damaged = run->log && !run->log->damage.empty();
+    if ((step || is_damaged) && ++count <= kMostRunsNamed) {
+      report.notes.push_back(step ? cat(which, " run failed at step ", *step, ": ", name_of(*run))
+                                  : "passed over: " + run->log->damage);
+    }
+  }
+  if (count > kMostRunsNamed) {
+    report.notes.push_back(cat(count - kMostRunsNamed, " more runs failed or cannot be read"));
+  }
+}
 
 }  // namespace
 
-Report bisect_run(const TraceList& traces, const Settings& settings) {
-  const std::vector<Step> steps = steps_of(traces.files);
-  if (steps.empty()) {
-    return {};
+void add_log(const RunLog& log, Report& report) {
+  report.run = RunSummary{log.run, log.path, log.checked, log.complete};
+  add_bad_steps(log.handled, log.handled_total, kHandledWarning, "handled step", report);
+  add_bad_steps(log.warnings, log.warning_total, kOutsideTrainingWarning, "warning", report);
+  if (!log.complete && report.verdict == Verdict::Clean) {
+    report.notes.emplace_back(
+        "the run log has no end: a process was killed or is still running, and later steps are "
+        "not known");
   }
-  Search search(steps, settings);
-  // A bad loss can pass without a mark on later steps, so the summaries come first.
-  size_t chosen =
-      std::min<size_t>(std::ranges::find_if(steps, has_failed) - steps.begin(), steps.size() - 1);
-  if (chosen > 0 && search.report_of(chosen).verdict != Verdict::Clean &&
-      search.report_of(chosen - 1).verdict != Verdict::Clean) {
-    chosen = search.first_bad(0, chosen - 1);
-  }
-  Report report = search.report_of(chosen);
+}
 
-  // A failure that did not recur when it was recorded says less than the next one, if that did.
-  const auto later = std::find_if(steps.begin() + chosen + 1, steps.end(), has_failed);
-  if (report.verdict != Verdict::Found && later != steps.end() &&
-      search.report_of(later - steps.begin()).verdict == Verdict::Found) {
-    const bool unexplained = report.verdict == Verdict::Inconclusive;
-    report = search.report_of(later - steps.begin());
-    if (unexplained) {
-      report.notes.push_back(cat("step ", number_of(steps[chosen]),
-                                 " failed earlier, but its trace does not show why"));
+void name_earlier_runs(const Runs& runs, Report& report) {
+  std::vector<const Run*> earlier;
+  earlier.reserve(runs.earlier.size());
+  for (const Run& run : runs.earlier) {
+    earlier.push_back(&run);
+  }
+  name_other_runs(earlier, "an earlier", report);
+}
+
+Report bisect_run(const Run& run, const Settings& settings) {
+  if (run.log && !run.log->damage.empty()) {
+    const std::optional<int64_t> step = run.failed_step();
+    fail(run.log->damage, step ? cat("; step ", *step, " failed") : "",
+         step && !run.traces.empty() ? ", so name its trace" : "");
+  }
+  Report report;
+  try {
+    report = bisect_traces(run, settings);
+  } catch (const Error& error) {
+    const std::string step = cat("step ", run.failed_step().value_or(0), " failed");
+    if (!run.log || !run.failed_step() || std::string_view(error.what()).starts_with(step)) {
+      throw;
     }
+    fail(step, ", but ", error.what());
   }
-  if (chosen > 0 && report.verdict != Verdict::Clean &&
-      number_of(steps[chosen - 1]) < number_of(steps[chosen])) {
-    report.last_clean_step = number_of(steps[chosen - 1]);
-  }
-  // The unreadable trace may be the one that failed.
-  if (report.verdict == Verdict::Clean && !traces.unreadable.empty()) {
-    fail(traces.unreadable.front());
-  }
-  for (const std::string& problem : traces.unreadable) {
+  for (const std::string& problem : run.unreadable) {
     report.notes.push_back("passed over: " + problem);
   }
-  report.traces_found = static_cast<int>(traces.files.size());
-  report.traces_replayed = search.replayed();
+  report.traces_found = static_cast<int>(run.traces.size());
+  if (run.log) {
+    add_log(*run.log, report);
+  }
+  return report;
+}
+
+Report bisect_runs(const Runs& runs, const Settings& settings) {
+  constexpr int kFoundFailure = 3;
+  Report report;
+  const Run* chosen = nullptr;
+  std::vector<std::string> problems;
+  for (const Run& run : runs.last) {
+    try {
+      Report own = bisect_run(run, settings);
+      if (chosen == nullptr || weight_of(own) > weight_of(report)) {
+        report = std::move(own);
+        chosen = &run;
+      }
+    } catch (const Error& error) {
+      problems.emplace_back(error.what());
+    }
+    if (weight_of(report) == kFoundFailure) {
+      break;
+    }
+  }
+  if (!problems.empty() && weight_of(report) < kFoundFailure) {
+    fail(problems.front());
+  }
+  if (!runs.unwritable.empty() && weight_of(report) < weight_of(without_trace(""))) {
+    report = without_trace("a failure could have gone unseen: " + runs.unwritable);
+    chosen = nullptr;
+  }
+  for (const std::string& problem : problems) {
+    report.notes.push_back("passed over: " + problem);
+  }
+  std::vector<const Run*> others;
+  for (const Run& run : runs.last) {
+    if (&run == chosen) {
+      continue;
+    }
+    others.push_back(&run);
+    if (run.log && report.verdict == Verdict::Clean) {
+      Report own;
+      add_log(*run.log, own);
+      for (Warning& warning : own.warnings) {
+        warning.message += cat(" (", run.log->path, ")");
+        report.warnings.push_back(std::move(warning));
+      }
+    }
+  }
+  if (report.verdict == Verdict::Clean && !others.empty()) {
+    report.notes.push_back(cat("clean too: ", counted(std::ssize(others), "other run")));
+  }
+  name_other_runs(others, "another", report);
+  name_earlier_runs(runs, report);
   return report;
 }
 

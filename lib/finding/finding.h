@@ -61,6 +61,7 @@ struct Finding {
   int64_t rank = 0;
   int64_t world_size = 1;
   Shape iteration;
+  bool handled = false;  // The program went on after it, with finite training.
 
   std::optional<OpSummary> op;
   int op_total = 0;
@@ -92,12 +93,17 @@ struct Finding {
   std::shared_ptr<const ElementMap> bad_elements;  // Only in a report with a profile.
 };
 
-// Something wrong that made no NaN.
+// Something wrong that is no failure: it made no NaN, or training went on without it.
 struct Warning {
   std::string cause;
   std::string message;
   std::optional<OpSummary> op;
+  std::optional<int64_t> step{};  // Only for one that the run log lists.
 };
+
+// What stands for the cause in a warning that the run log lists.
+inline constexpr const char* kHandledWarning = "handled";
+inline constexpr const char* kOutsideTrainingWarning = "outside-training";
 
 enum class Verdict : uint8_t { Clean, Found, Inconclusive };
 inline constexpr std::array<std::string_view, 3> kVerdictNames = {"clean", "found", "inconclusive"};
@@ -116,9 +122,18 @@ struct RankRoles {
   std::vector<int64_t> missing;
 };
 
+struct RunSummary {
+  std::string id;
+  std::string log;
+  int64_t checked = 0;
+  bool complete = true;  // Else more steps may have been checked than the log knows of.
+};
+
 struct Report {
   Verdict verdict = Verdict::Clean;
-  std::string trace;  // Empty where there was none to read.
+  std::string trace;             // Empty where there was none to read.
+  std::string why_inconclusive;  // Where there is no trace.
+  std::optional<RunSummary> run;
   int64_t step = 0;
   OpTally ops;
   int traces_found = 0;

@@ -48,6 +48,8 @@ struct Summary {
   std::string host;
   std::string recorder;
   std::optional<RecordedSymptom> symptom;
+  bool handled = false;  // The program went on after the symptom, with finite training.
+  bool reduced = false;  // `nanhunt reduce` cut it from another trace.
   std::optional<int64_t> first_bad_op;
   std::vector<std::string> notes;
 

@@ -52,6 +52,10 @@ void write_github(std::ostream& out, const Report& report, const ReportContext& 
     std::vector<std::string> lines = {conclusion_of(report)};
     lines.insert(lines.end(), report.notes.begin(), report.notes.end());
     annotate(out, "error", "", "inconclusive", lines);
+  } else {
+    for (const std::string& note : report.notes) {
+      out << "note: " << printable(note) << '\n';
+    }
   }
   out << name_in(kVerdictNames, report.verdict) << ": " << printable(conclusion_of(report)) << '\n';
 }

@@ -1,6 +1,7 @@
 #include "report/json.h"
 
 #include "report/json_writing.h"
+#include "report/sentences.h"
 
 namespace nanhunt {
 namespace {
@@ -103,6 +104,12 @@ Json encode(const Finding& finding) {
   for (const auto& [name, detail] : finding.details) {
     details[name] = std::visit([](const auto& value) { return encode(value); }, detail);
   }
+  std::vector<Frame> stack = finding.stack;
+  for (Frame& frame : stack) {
+    if (!is_excerpt(frame, finding)) {
+      frame.code.clear();
+    }
+  }
   return {{"cause", finding.cause},
           {"message", finding.headline},
           {"label", finding.label},
@@ -111,13 +118,14 @@ Json encode(const Finding& finding) {
           {"step", finding.step},
           {"iteration", finding.iteration},
           {"rank", finding.rank},
+          {"handled", finding.handled},
           {"op", encode(finding.op)},
           {"gradient_of", or_null(finding.gradient_of)},
           {"tensor", or_null(finding.tensor)},
           {"element", encode(finding.element)},
           {"operands", encode(finding.operands)},
           {"location", encode(finding.location)},
-          {"stack", encode(finding.stack)},
+          {"stack", encode(stack)},
           {"related", encode(finding.related)},
           {"samples", encode(finding.samples)},
           {"samples_verified", outcome({finding.samples_verified, ""})},
@@ -145,10 +153,19 @@ Json encode(const RankRoles& roles) {
 }
 
 Json encode(const Warning& warning) {
+  std::optional<Frame> location = warning.op ? warning.op->location : std::nullopt;
+  if (location) {
+    location->code.clear();
+  }
   return {{"cause", warning.cause},
           {"message", warning.message},
           {"op", encode(warning.op)},
-          {"location", warning.op ? encode(warning.op->location) : Json()}};
+          {"location", encode(location)},
+          {"step", encode(warning.step)}};
+}
+
+Json encode(const RunSummary& run) {
+  return {{"id", run.id}, {"log", run.log}, {"checked", run.checked}, {"complete", run.complete}};
 }
 
 Json encode(const OutputSummary& output) {
@@ -231,6 +248,8 @@ void print(std::ostream& out, const Json& fields) {
 void write_json(std::ostream& out, const Report& report) {
   print(out,
         joined({{"verdict", name_in(kVerdictNames, report.verdict)},
+                {"message", conclusion_of(report)},
+                {"run", report.run ? encode(*report.run) : Json()},
                 {"trace", or_null(report.trace)},
                 {"step", report.step},
                 {"last_clean_step", encode(report.last_clean_step)},
@@ -282,6 +301,7 @@ void write_json(std::ostream& out, const TraceOverview& overview) {
                      {"device", summary.device},
                      {"host", summary.host},
                      {"symptom", symptom},
+                     {"handled", summary.handled},
                      {"raised", or_null(overview.raised)},
                      {"first_bad_op", encode(overview.first_bad_op)},
                      {"phases", phases},
@@ -295,6 +315,13 @@ void write_json(std::ostream& out, const TraceOverview& overview) {
 }
 
 void write_json(std::ostream& out, const OpDetail& detail) {
+  // As in the text, a library's lines are left out.
+  std::vector<Frame> stack = detail.stack;
+  for (Frame& frame : stack) {
+    if (!frame.user) {
+      frame.code.clear();
+    }
+  }
   print(out, {{"trace", detail.trace},
               {"op", encode(detail.op)},
               {"kind", detail.kind},
@@ -302,7 +329,7 @@ void write_json(std::ostream& out, const OpDetail& detail) {
               {"iteration", detail.iteration},
               {"forward", encode(detail.forward)},
               {"location", encode(detail.op.location)},
-              {"stack", encode(detail.stack)},
+              {"stack", encode(stack)},
               {"operands", encode(detail.operands)},
               {"results", encode(detail.results)},
               {"primitives", detail.primitives}});

@@ -33,13 +33,18 @@ void open_case(std::ostream& out, const Report& report, const Finding& finding,
   out << ">\n";
 }
 
+bool is_skipped(const Report& report) {
+  return report.verdict == Verdict::Clean && report.trace.empty() &&
+         (report.is_audit || !report.run);
+}
+
 void write_step_case(std::ostream& out, const Report& report) {
   out << "    <testcase" << attribute("classname", job_of(report))
       << attribute("name", report.is_audit ? "no traps" : "no NaN or Inf") << ">\n";
   const std::string message = attribute("message", conclusion_of(report));
   if (report.verdict == Verdict::Inconclusive) {
     out << "      <error type=\"inconclusive\"" << message << "/>\n";
-  } else if (report.trace.empty()) {
+  } else if (is_skipped(report)) {
     out << "      <skipped" << message << "/>\n";
   }
   out << "    </testcase>\n";
@@ -53,7 +58,7 @@ void write_junit(std::ostream& out, const Report& report, const ReportContext& c
       cat(attribute("name", job_of(report)), attribute("tests", cat(tests)),
           attribute("failures", cat(report.findings.size())),
           attribute("errors", report.verdict == Verdict::Inconclusive ? "1" : "0"));
-  const size_t skipped = report.accepted.size() + (report.trace.empty() ? 1 : 0);
+  const size_t skipped = report.accepted.size() + (is_skipped(report) ? 1 : 0);
   out << "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites" << totals << ">\n  <testsuite"
       << totals << attribute("skipped", cat(skipped)) << ">\n";
 

@@ -47,8 +47,11 @@ class SarifRun {
       results.push_back(result_of(finding));
     }
     for (const Warning& warning : report_.warnings) {
+      if (warning.step) {
+        continue;  // It has no place in the source, so it is a notification.
+      }
       const OpSummary op = warning.op.value_or(OpSummary{});
-      results.push_back(result_of(warning.cause, "warning", {warning.message}, op.location,
+      results.push_back(result_of(warning.cause, "warning", {warning.message}, op.location, false,
                                   fingerprint_of(warning.cause, op.name, op.location)));
     }
     const Json driver = {{"name", "nanhunt"}, {"version", context_.version}, {"rules", rules_}};
@@ -67,6 +70,11 @@ class SarifRun {
     Json notifications = Json::array();
     notifications.push_back({{"level", inconclusive ? "error" : "note"},
                              {"message", message_of({conclusion_of(report_)})}});
+    for (const Warning& warning : report_.warnings) {
+      if (warning.step) {
+        notifications.push_back({{"level", "warning"}, {"message", message_of({warning.message})}});
+      }
+    }
     for (const std::string& note : report_.notes) {
       notifications.push_back({{"level", "note"}, {"message", message_of({note})}});
     }
@@ -85,7 +93,7 @@ class SarifRun {
     return entry->second;
   }
 
-  Json location_of(const Frame& frame, const std::string& label = "") const {
+  Json location_of(const Frame& frame, bool with_code, const std::string& label = "") const {
     Json artifact = {
         {"uri", (frame.file.starts_with('/') ? "file://" : "") + percent_encoded(frame.file)}};
     if (const std::optional<std::string> file = context_.sources.relative(frame)) {
@@ -97,7 +105,7 @@ class SarifRun {
       region["endColumn"] = count_characters(frame.code.substr(0, frame.end)) + 1;
     }
     Json location = {{"physicalLocation", {{"artifactLocation", artifact}, {"region", region}}}};
-    if (!frame.code.empty()) {
+    if (with_code && !frame.code.empty()) {
       location["physicalLocation"]["contextRegion"] = {{"startLine", region["startLine"]},
                                                        {"snippet", {{"text", frame.code}}}};
     }
@@ -108,7 +116,8 @@ class SarifRun {
   }
 
   Json result_of(const std::string& cause, const char* level, const std::vector<std::string>& lines,
-                 const std::optional<Frame>& frame, const std::string& fingerprint) {
+                 const std::optional<Frame>& frame, bool with_code,
+                 const std::string& fingerprint) {
     // Code scanners drop a result that has no place.
     Frame trace_file;
     trace_file.file = report_.trace;
@@ -116,38 +125,40 @@ class SarifRun {
             {"ruleIndex", rule_index(cause)},
             {"level", level},
             {"message", message_of(lines)},
-            {"locations", Json::array({location_of(frame.value_or(trace_file))})},
+            {"locations", Json::array({location_of(frame.value_or(trace_file), with_code)})},
             {"partialFingerprints", {{"nanhunt/v1", fingerprint}}}};
   }
 
-  Json flow_of(const std::vector<OpSummary>& path) const {
+  Json flow_of(const Finding& finding) const {
     Json steps = Json::array();
-    for (const OpSummary& op : path) {
+    for (const OpSummary& op : finding.path) {
       if (op.location && steps.size() < kMostFlowSteps) {
         const std::string label =
             cat(op.name, " (", name_in(kPhaseNames, op.phase), "): ", to_string(op.counts));
-        steps.push_back({{"location", location_of(*op.location, label)}});
+        steps.push_back(
+            {{"location", location_of(*op.location, is_excerpt(*op.location, finding), label)}});
       }
     }
     return steps;
   }
 
   Json result_of(const Finding& finding) {
-    Json result =
-        result_of(finding.cause, finding.trigger.empty() ? "error" : "warning",
-                  message_lines(finding, context_.sources), finding.location, finding.fingerprint);
+    Json result = result_of(
+        finding.cause, finding.trigger.empty() && !finding.handled ? "error" : "warning",
+        message_lines(finding, context_.sources), finding.location, true, finding.fingerprint);
     for (size_t id = 0; id < finding.related.size(); ++id) {
-      Json related = location_of(finding.related[id].frame, finding.related[id].label);
+      Json related = location_of(finding.related[id].frame, true, finding.related[id].label);
       related["id"] = id;
       result["relatedLocations"].push_back(related);
     }
-    if (const Json steps = flow_of(finding.path); steps.size() > 1) {
+    if (const Json steps = flow_of(finding); steps.size() > 1) {
       const Json thread = {{"locations", steps}};
       result["codeFlows"].push_back({{"threadFlows", Json::array({thread})}});
     }
     result["properties"] = {{"trace", finding.trace},
                             {"step", finding.step},
                             {"rank", finding.rank},
+                            {"handled", finding.handled},
                             {"phase", name_in(kPhaseNames, finding.phase)}};
     return result;
   }

@@ -57,6 +57,15 @@ std::string job_of(const Report& report) {
 }
 
 std::string conclusion_of(const Report& report) {
+  if (!report.why_inconclusive.empty()) {
+    return report.why_inconclusive;
+  }
+  if (report.run && report.verdict == Verdict::Clean && !report.is_audit) {
+    const int64_t checked = report.run->checked;
+    return cat(report.run->complete ? "" : "at least ", counted(checked, "step"),
+               checked == 1 ? " was" : " were", " checked, and none failed (", report.run->log,
+               ")");
+  }
   if (report.trace.empty()) {
     return "there is no trace to look at";
   }
@@ -67,7 +76,9 @@ std::string conclusion_of(const Report& report) {
   }
   if (!report.is_audit) {
     return report.verdict == Verdict::Found
-               ? cat(counted(std::ssize(report.findings), "fault"), " in ", step)
+               ? cat(counted(std::ssize(report.findings),
+                             report.findings.front().handled ? "handled fault" : "fault"),
+                     " in ", step)
                : "no NaN or Inf reaches the loss, a gradient or the state in " + step;
   }
   if (report.traces_found > 1) {
@@ -88,6 +99,7 @@ std::vector<Fact> facts_of(const Finding& finding) {
   std::vector<Fact> facts = {{"What if", finding.trigger},
                              {"What happened", finding.location ? "" : finding.label},
                              {"Step", when_of(finding)},
+                             {"Handled", finding.handled ? kHandledSentence : ""},
                              {"Scope", finding.op ? finding.op->scope : ""},
                              {"Tensor", finding.tensor},
                              {"Op", op_of(finding)},
@@ -120,6 +132,12 @@ std::vector<Related> excerpts_of(const Finding& finding) {
     return std::tuple(excerpt.frame.file != file, excerpt.frame.file, excerpt.frame.line);
   });
   return excerpts;
+}
+
+bool is_excerpt(const Frame& frame, const Finding& finding) {
+  return std::ranges::any_of(excerpts_of(finding), [&](const Related& excerpt) {
+    return excerpt.frame.line == frame.line && excerpt.frame.file == frame.file;
+  });
 }
 
 std::pair<size_t, size_t> call_span(const Frame& frame) {

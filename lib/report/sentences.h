@@ -6,6 +6,9 @@
 
 namespace nanhunt {
 
+inline constexpr const char* kHandledSentence =
+    "the program went on, and its training stayed finite";
+
 // As in "nanhunt bisect".
 std::string job_of(const Report& report);
 // As in "1 fault in step 3 (trace.h5, 958 ops)"; it follows the verdict.
@@ -25,6 +28,9 @@ std::string status_of(const Fix& fix);
 
 // The location, with an empty role, and the related lines, in the order of the source.
 std::vector<Related> excerpts_of(const Finding& finding);
+// Whether the frame's line is one of those. No report holds the text of any other, since a
+// caller's line may have a secret in it.
+bool is_excerpt(const Frame& frame, const Finding& finding);
 // The call within a frame's line, in bytes.
 std::pair<size_t, size_t> call_span(const Frame& frame);
 

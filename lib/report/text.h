@@ -9,6 +9,8 @@ namespace nanhunt {
 
 void write_text(Terminal& out, const Finding& finding);
 void write_text(Terminal& out, const Report& report);
+// Its warnings and notes.
+void write_remarks(Terminal& out, const Report& report);
 void write_audit_text(Terminal& out, const Report& report);
 void write_text(Terminal& out, const ReplayReport& report);
 void write_text(Terminal& out, const TraceOverview& overview);

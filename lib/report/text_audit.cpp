@@ -8,7 +8,7 @@ void write_audit_text(Terminal& out, const Report& report) {
     write_text(out, finding);
     out.line();
   }
-  out.notes(report.notes);
+  write_remarks(out, report);
   out.put(name_in(kVerdictNames, report.verdict),
           report.verdict == Verdict::Clean ? Tone::Good : Tone::Bad)
       .line(": " + conclusion_of(report));

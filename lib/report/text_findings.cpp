@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "finding/wording.h"
+#include "report/sentences.h"
 #include "report/text.h"
 
 namespace nanhunt {
@@ -64,15 +65,8 @@ std::string way_of(const std::vector<OpSummary>& path) {
 
 class FindingPrinter {
  public:
-  FindingPrinter(Terminal& out, const Finding& finding) : out_(out), finding_(finding) {
-    if (finding.location) {
-      excerpts_.push_back({"", *finding.location, finding.label});
-    }
-    excerpts_.insert(excerpts_.end(), finding.related.begin(), finding.related.end());
-    const std::string file = excerpts_.empty() ? "" : excerpts_.front().frame.file;
-    std::ranges::stable_sort(excerpts_, {}, [&](const Related& excerpt) {
-      return std::tuple(excerpt.frame.file != file, excerpt.frame.file, excerpt.frame.line);
-    });
+  FindingPrinter(Terminal& out, const Finding& finding)
+      : out_(out), finding_(finding), excerpts_(excerpts_of(finding)) {
     for (const Related& excerpt : excerpts_) {
       margin_.resize(std::max(margin_.size(), std::to_string(excerpt.frame.line).size()), ' ');
     }
@@ -178,6 +172,7 @@ class FindingPrinter {
 
   void print_facts() {
     fact(finding_.trigger.empty() ? "" : "what if " + finding_.trigger, Tone::Strong);
+    fact(finding_.handled ? cat("handled: ", kHandledSentence) : "", Tone::Strong);
     fact(subject());
     if (!finding_.gradient_of.empty()) {
       fact("it is part of the gradient of " + finding_.gradient_of);
@@ -255,15 +250,7 @@ void write_text(Terminal& out, const Finding& finding) {
   FindingPrinter(out, finding).print();
 }
 
-void write_text(Terminal& out, const Report& report) {
-  if (report.trace.empty()) {
-    out.put("clean", Tone::Good).line(": there is no trace to look at");
-    return;
-  }
-  for (const Finding& finding : report.findings) {
-    write_text(out, finding);
-    out.line();
-  }
+void write_remarks(Terminal& out, const Report& report) {
   for (const Warning& warning : report.warnings) {
     out.put("warning[" + warning.cause + "]", Tone::Caution)
         .line(": " + warning.message, Tone::Strong);
@@ -272,22 +259,21 @@ void write_text(Terminal& out, const Report& report) {
     }
   }
   out.notes(report.notes);
+}
 
-  const std::string step =
-      cat("step ", report.step, " (", report.trace, ", ", counted(report.ops.total, "op"), ")");
-  if (report.verdict == Verdict::Found) {
-    out.put("found", Tone::Bad)
-        .put(cat(": ", counted(std::ssize(report.findings), "fault"), " in ", step));
-  } else if (report.verdict == Verdict::Clean) {
-    out.put("clean", Tone::Good)
-        .put(": no NaN or Inf reaches the loss, a gradient or the state in " + step);
-  } else {
-    out.put("inconclusive", Tone::Caution).put(": no op can be blamed in " + step);
+void write_text(Terminal& out, const Report& report) {
+  for (const Finding& finding : report.findings) {
+    write_text(out, finding);
+    out.line();
   }
+  write_remarks(out, report);
+  constexpr std::array kTones = {Tone::Good, Tone::Bad, Tone::Caution};
+  out.put(name_in(kVerdictNames, report.verdict), kTones[static_cast<size_t>(report.verdict)])
+      .put(": " + conclusion_of(report));
   if (report.last_clean_step) {
     out.put(cat("; the last clean trace is of step ", *report.last_clean_step));
   }
-  if (report.traces_found > 1) {
+  if (report.traces_found > 1 && !report.trace.empty()) {
     out.put(cat("; replayed ", report.traces_replayed, " of ", report.traces_found, " traces"));
   }
   out.line();

@@ -1,30 +1,54 @@
-// Finding the traces that a command line means.
+// Finding the runs and the traces that a command line means.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "graph/summary.h"
+#include "trace/run_log.h"
 
 namespace nanhunt {
 
 struct TraceFile {
   std::string path;
   Summary summary;
+
+  bool is_failure() const { return summary.symptom && !summary.handled; }
 };
 
-struct TraceList {
-  std::vector<TraceFile> files;  // By step, then rank.
-  // Why each file of a folder that could not be read was passed over.
+struct Run {
+  std::optional<RunLog> log;
+  std::vector<TraceFile> traces;  // By step, then rank.
+  // Why each file that may be one of its traces could not be read.
   std::vector<std::string> unreadable;
+
+  // The first step that the log or a trace calls a failure.
+  std::optional<int64_t> failed_step() const;
 };
 
-// A file stands for itself and a folder for its last run. With no paths: the newer of ./trace.h5
-// and the last run in ./nanhunt-traces. Unless `allow_empty`, finding none is an Error.
-TraceList find_traces(const std::vector<std::string>& paths, bool allow_empty);
+struct Runs {
+  // Those that count: the last of each folder. Failed ones come first, and then newer ones.
+  std::vector<Run> last{};
+  // Those that a later run in their folder has superseded, newest first.
+  std::vector<Run> earlier{};
+  // Where there is no run: why none could have been written, if that is so.
+  std::string unwritable{};
+};
 
-// The earliest trace that failed when recorded, else the last. Among the ranks of that step, one
-// that failed before it received anything bad.
-const TraceFile& most_telling(const TraceList& list);
+// A trace stands for itself, a run log for its run, and a folder for its last run and that of each
+// folder below it. With no paths: the newer of ./trace.h5, a run log beside it, and the runs in
+// ./nanhunt-traces. Unless `allow_empty`, finding nothing is an Error.
+Runs find_runs(const std::vector<std::string>& paths, bool allow_empty);
+
+// Where a recorder that is given this path puts its run log.
+std::string trace_folder(const std::string& path);
+// The log, with the traces that the recorder wrote for that path.
+Run run_of(RunLog log, const std::string& path);
+
+// The earliest trace that failed when recorded, else that was handled, else the last. Among the
+// ranks of that step, one that failed before it received anything bad. Throws Error if the trace
+// that matters is missing.
+const TraceFile& most_telling(const Runs& runs);
 
 }  // namespace nanhunt

@@ -113,6 +113,8 @@ Summary parse_summary(const Json& json) {
     const Fields symptom(fields.at("symptom"), "the symptom");
     summary.symptom = {symptom.text("kind"), symptom.optional_text("name")};
   }
+  summary.handled = fields.flag("handled");
+  summary.reduced = fields.flag("reduced");
   if (fields.has("first_bad_op")) {
     summary.first_bad_op = fields.integer("first_bad_op");
   }

@@ -189,6 +189,8 @@ OrderedJson to_json(const Summary& summary) {
   }
   return fields.unless("notes", summary.notes)
       .unless<int64_t>("world_size", summary.world_size, 1)
+      .unless("handled", summary.handled)
+      .unless("reduced", summary.reduced)
       .unless("outline", summary.is_outline)
       .unless("collectives", collectives, OrderedJson::array())
       .unless("groups", groups, OrderedJson::array())

@@ -4,6 +4,7 @@
 #include <future>
 
 #include "graph/limits.h"
+#include "trace/file_kind.h"
 #include "trace/forms.h"
 #include "trace/graph_json.h"
 #include "trace/hash.h"
@@ -28,6 +29,9 @@ void require_json(const MappedFile& file) {
 template <typename Read>
 auto naming_the_file(const std::string& path, Read read) {
   const MappedFile file(path);
+  const std::string_view packing = has_hdf5_signature(file) ? "" : packing_of(file.text());
+  require(packing.empty(), path, " is packed with ", packing,
+          "; if it holds a trace, unpack it first");
   try {
     return read(file);
   } catch (const NotATrace& error) {

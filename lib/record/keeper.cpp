@@ -1,0 +1,138 @@
+#include "record/keeper.h"
+
+#include <poll.h>
+#include <sys/prctl.h>
+#include <sys/signalfd.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+
+#include <array>
+#include <cstring>
+#include <tuple>
+
+#include "record/processes.h"
+#include "tensor/error.h"
+
+namespace nanhunt {
+namespace {
+
+struct Message {
+  enum Kind : int { kStarted, kCannotRun, kEnded } kind;
+  int value;  // The process id, errno or the wait status.
+};
+
+void tell(int socket, Message message) {
+  send(socket, &message, sizeof message, MSG_NOSIGNAL);
+}
+
+std::optional<Message> hear(int socket) {
+  Message message{};
+  return recv(socket, &message, sizeof message, 0) > 0 ? std::optional(message) : std::nullopt;
+}
+
+[[noreturn]] void become_command(std::vector<std::string> command, const sigset_t& mask,
+                                 int socket) {
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  std::vector<char*> arguments;
+  arguments.reserve(command.size() + 1);
+  for (std::string& argument : command) {
+    arguments.push_back(argument.data());
+  }
+  arguments.push_back(nullptr);
+  if (hear(socket)) {
+    sigprocmask(SIG_SETMASK, &mask, nullptr);
+    execvp(arguments[0], arguments.data());
+    tell(socket, {Message::kCannotRun, errno});
+  }
+  _exit(1);
+}
+
+// A subreaper adopts the children of those that it kills, so this reaches every generation.
+void kill_descendants() {
+  for (bool any = true; any;) {
+    any = false;
+    for (const pid_t child : children_of(getpid())) {
+      if (kill(child, SIGKILL) == 0) {
+        waitpid(child, nullptr, 0);
+        any = true;
+      }
+    }
+  }
+}
+
+void reap_until_hangup(pid_t command, int socket) {
+  sigset_t child_ended;
+  sigemptyset(&child_ended);
+  sigaddset(&child_ended, SIGCHLD);
+  const Descriptor endings(signalfd(-1, &child_ended, SFD_NONBLOCK));
+  std::array<pollfd, 2> sources = {{{socket, POLLRDHUP, 0}, {endings, POLLIN, 0}}};
+  while (sources[0].revents == 0) {
+    signalfd_siginfo ignored{};
+    std::ignore = read(endings, &ignored, sizeof ignored);
+    int status = 0;
+    for (pid_t ended = 0; (ended = waitpid(-1, &status, WNOHANG)) > 0;) {
+      if (ended == command) {
+        tell(socket, {Message::kEnded, status});
+      }
+    }
+    poll(sources.data(), sources.size(), 1000);
+  }
+}
+
+[[noreturn]] void keep(const std::vector<std::string>& command, const sigset_t& mask, int socket,
+                       const std::filesystem::path& scratch) noexcept {
+  prctl(PR_SET_CHILD_SUBREAPER, 1);
+  setenv("NANHUNT_RECORD_PID", std::to_string(getpid()).c_str(), 1);
+  const pid_t child = fork();
+  if (child == 0) {
+    become_command(command, mask, socket);
+  }
+  if (child < 0) {
+    tell(socket, {Message::kCannotRun, errno});
+    _exit(1);
+  }
+  setsid();
+  tell(socket, {Message::kStarted, child});
+  reap_until_hangup(child, socket);
+  kill_descendants();
+  std::error_code ignored;
+  std::filesystem::remove_all(scratch, ignored);
+  _exit(0);
+}
+
+}  // namespace
+
+Keeper::Keeper(const std::vector<std::string>& command, const sigset_t& mask,
+               const std::filesystem::path& scratch)
+    : program_(command.front()) {
+  std::tie(keeper_, socket_) = fork_helper("keeper");
+  if (keeper_ == 0) {
+    keep(command, mask, socket_, scratch);
+  }
+  const Message first = hear(socket_).value_or(Message{Message::kCannotRun, ECHILD});
+  require(first.kind == Message::kStarted, program_,
+          " cannot be run: ", std::strerror(first.value));
+  command_ = first.value;
+}
+
+Keeper::~Keeper() {
+  kill(keeper_, SIGKILL);
+  waitpid(keeper_, nullptr, 0);
+}
+
+void Keeper::start() const {
+  tell(socket_, {Message::kStarted, 0});
+}
+
+int Keeper::wait() {
+  // If the keeper is killed, so is the command.
+  const Message last = hear(socket_).value_or(Message{Message::kEnded, W_EXITCODE(0, SIGKILL)});
+  require(last.kind == Message::kEnded, program_, " cannot be run: ", std::strerror(last.value));
+  return last.value;
+}
+
+std::vector<pid_t> Keeper::children() const {
+  return children_of(keeper_);
+}
+
+}  // namespace nanhunt

@@ -1,0 +1,28 @@
+// Runs a command whose Pythons load nanhunt's hooks. They report back through the run log.
+#pragma once
+
+#include <functional>
+
+#include "trace/folder.h"
+
+namespace nanhunt {
+
+struct RecordOptions {
+  std::string path = "nanhunt-traces";
+  int64_t from_step = 0;
+  std::optional<int64_t> keep_every;
+  std::string keep_tensors = "all";
+  std::string on_failure = "stop";
+  std::vector<std::string> ignore;
+  std::vector<std::string> command;
+  std::function<void(const std::string&)> warn;
+};
+
+struct Recorded {
+  int wait_status = 0;
+  Run run;
+};
+
+Recorded record(const RecordOptions& options);
+
+}  // namespace nanhunt

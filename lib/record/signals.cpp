@@ -1,0 +1,87 @@
+#include "record/signals.h"
+
+#include <sys/signalfd.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+
+#include <chrono>
+#include <cstring>
+#include <thread>
+#include <tuple>
+
+#include "record/processes.h"
+#include "tensor/error.h"
+
+namespace nanhunt {
+namespace {
+
+// A scheduler signals the processes one by one, and `timeout` its child and then the group.
+constexpr std::chrono::milliseconds kSenderTime{50};
+
+bool take_pending(int number) {
+  sigset_t wanted;
+  sigemptyset(&wanted);
+  sigaddset(&wanted, number);
+  const timespec no_time{};
+  return sigtimedwait(&wanted, nullptr, &no_time) == number;
+}
+
+}  // namespace
+
+HeldSignals::HeldSignals() {
+  sigset_t held;
+  sigemptyset(&held);
+  for (const int number : {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGXCPU}) {
+    sigaddset(&held, number);
+  }
+  descriptor_ = Descriptor(signalfd(-1, &held, SFD_NONBLOCK | SFD_CLOEXEC));
+  require(descriptor_ >= 0, "signals cannot be passed on: ", std::strerror(errno));
+  // If it is ignored, the command's status is thrown away.
+  std::ignore = std::signal(SIGCHLD, SIG_DFL);
+  pthread_sigmask(SIG_BLOCK, &held, &before_);
+}
+
+HeldSignals::~HeldSignals() {
+  // What came as the command ended was meant for it, and must not replace its status.
+  while (take()) {
+  }
+  pthread_sigmask(SIG_SETMASK, &before_, nullptr);
+}
+
+std::optional<int> HeldSignals::take() const {
+  signalfd_siginfo info{};
+  if (read(descriptor_, &info, sizeof info) <= 0) {
+    return std::nullopt;
+  }
+  return static_cast<int>(info.ssi_signo);
+}
+
+Witness::Witness(int unwanted) {
+  std::tie(process_, socket_) = fork_helper("witness");
+  if (process_ == 0) {
+    close(unwanted);
+    for (int number = 0; recv(socket_, &number, sizeof number, 0) > 0;) {
+      const bool got = take_pending(number);
+      send(socket_, &got, sizeof got, MSG_NOSIGNAL);
+    }
+    _exit(0);
+  }
+}
+
+Witness::~Witness() {
+  kill(process_, SIGKILL);
+  waitpid(process_, nullptr, 0);
+}
+
+bool Witness::also_got(int number) const {
+  std::this_thread::sleep_for(kSenderTime);
+  take_pending(number);
+  // It would not answer if the group was stopped, and only we were continued.
+  kill(process_, SIGCONT);
+  bool got = false;
+  send(socket_, &number, sizeof number, MSG_NOSIGNAL);
+  recv(socket_, &got, sizeof got, 0);
+  return got;
+}
+
+}  // namespace nanhunt

@@ -1,0 +1,156 @@
+#include "record/supervisor.h"
+
+#include <poll.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <map>
+#include <set>
+#include <tuple>
+
+#include "record/keeper.h"
+#include "record/processes.h"
+#include "record/signals.h"
+
+namespace nanhunt {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// How long a command gets to end by itself once a process stops, and then after SIGTERM.
+constexpr std::chrono::seconds kGrace{15};
+// The same for a launcher whose training process has already gone.
+constexpr std::chrono::seconds kLauncherGrace{2};
+constexpr int kPollMilliseconds = 200;
+constexpr int kOrphanPollMilliseconds = 20;
+constexpr int kShellSignalBase = 128;
+
+class Supervisor {
+ public:
+  Supervisor(const std::vector<std::string>& command, const std::filesystem::path& scratch)
+      : keeper_(command, signals_.before(), scratch), witness_(keeper_.socket()) {}
+
+  int run(RunLogReader& log) {
+    keeper_.start();
+    while (!wait_for(keeper_.socket(), kPollMilliseconds)) {
+      pass_on_signal();
+      log.read_on();
+      if (const std::optional<int> process = log.stopping()) {
+        hurry(*process);
+      }
+    }
+    const int status = keeper_.wait();
+    // The command may have died of a signal to the group before we looked at ours.
+    while (take_signal()) {
+    }
+    if (const std::optional<int> number = fatal_signal(status)) {
+      end_orphans(*number);
+    }
+    return status;
+  }
+
+ private:
+  // A signal ends the wait too.
+  bool wait_for(int descriptor, int milliseconds) const {
+    std::array<pollfd, 2> sources = {{{descriptor, POLLIN, 0}, {signals_.descriptor(), POLLIN, 0}}};
+    poll(sources.data(), sources.size(), milliseconds);
+    return sources[0].revents != 0;
+  }
+
+  std::optional<int> take_signal() {
+    const std::optional<int> number = signals_.take();
+    if (number) {
+      went_to_group_[*number] = witness_.also_got(*number);
+    }
+    return number;
+  }
+
+  bool has_got(pid_t process, int number) {
+    return went_to_group_[number] && getpgid(process) == getpgrp();
+  }
+
+  void pass_on_signal() {
+    const std::optional<int> number = take_signal();
+    if (number && !has_got(keeper_.command(), *number) && !wait_for(keeper_.socket(), 0)) {
+      kill(keeper_.command(), *number);
+    }
+  }
+
+  // The process that has failed exits, but its launcher may have to be told.
+  void hurry(pid_t stopping) {
+    if (!has_terminated_) {
+      const auto grace = is_running(stopping) ? kGrace : kLauncherGrace;
+      deadline_ = std::min(deadline_, Clock::now() + grace);
+    }
+    if (Clock::now() >= deadline_) {
+      kill(keeper_.command(), has_terminated_ ? SIGKILL : SIGTERM);
+      has_terminated_ = true;
+      deadline_ = Clock::now() + kGrace;
+    }
+  }
+
+  // The signal of ours that ended the command. One that ends by itself may leave a server running.
+  std::optional<int> fatal_signal(int status) const {
+    const int number =
+        WIFSIGNALED(status) ? WTERMSIG(status) : WEXITSTATUS(status) - kShellSignalBase;
+    if (went_to_group_.contains(number)) {
+      return number;
+    }
+    const bool terminated = has_terminated_ || went_to_group_.contains(SIGTERM);
+    return terminated ? std::optional(SIGTERM) : std::nullopt;
+  }
+
+  // A shell dies without passing its signal on. Its orphans may be saving a checkpoint, so they
+  // have their time, unless the run has failed or the user insists.
+  void end_orphans(int number) {
+    std::set<pid_t> told;
+    bool insist = false;
+    // One that is being adopted can escape a single look.
+    for (int empty_looks = 0; empty_looks < 2;) {
+      const std::vector<pid_t> orphans = keeper_.children();
+      insist = insist || (has_terminated_ && Clock::now() >= deadline_);
+      const auto remains = [&](pid_t orphan) {
+        if (insist) {
+          return kill(orphan, SIGKILL) == 0;
+        }
+        const int chosen = ignores_signal(orphan, number) ? SIGTERM : number;
+        const bool is_due = told.insert(orphan).second && !has_got(orphan, chosen);
+        return kill(orphan, is_due ? chosen : 0) == 0;
+      };
+      empty_looks = std::ranges::count_if(orphans, remains) == 0 ? empty_looks + 1 : 0;
+      wait_for(-1, kOrphanPollMilliseconds);
+      const int next = signals_.take().value_or(0);
+      insist = insist || next == SIGINT || next == SIGTERM || next == SIGQUIT;
+    }
+  }
+
+  HeldSignals signals_;
+  Keeper keeper_;
+  Witness witness_;
+  std::map<int, bool> went_to_group_;  // For each signal that came, the last time.
+  Clock::time_point deadline_ = Clock::time_point::max();
+  bool has_terminated_ = false;
+};
+
+}  // namespace
+
+int supervise(const std::vector<std::string>& command, RunLogReader& log,
+              const std::filesystem::path& scratch) {
+  return Supervisor(command, scratch).run(log);
+}
+
+int end_like(int status) {
+  if (!WIFSIGNALED(status)) {
+    return WEXITSTATUS(status);
+  }
+  const rlimit no_core{};
+  setrlimit(RLIMIT_CORE, &no_core);
+  std::ignore = std::signal(WTERMSIG(status), SIG_DFL);
+  std::ignore = std::raise(WTERMSIG(status));
+  return kShellSignalBase + WTERMSIG(status);
+}
+
+}  // namespace nanhunt
