@@ -6,21 +6,26 @@ Importing this package imports no framework.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from nanhunt import runlog
+
 if TYPE_CHECKING:
+    from nanhunt.catch.failure import NonFiniteError
     from nanhunt.catch.function import watch
-    from nanhunt.catch.reporter import NonFiniteError
-    from nanhunt.catch.rerun import replaying
+    from nanhunt.catch.sandbox import replaying
     from nanhunt.recording import Trace, record
 
 __all__ = ["NonFiniteError", "Trace", "record", "replaying", "watch"]
 __version__ = "0.1.0"
 
+# The processes that the program starts from now on belong to its run.
+runlog.identity()
+
 # Loaded at first use, because `nanhunt record` imports the package before the program starts.
 _HOMES = {
-    "NonFiniteError": "catch.reporter",
+    "NonFiniteError": "catch.failure",
     "Trace": "recording",
     "record": "recording",
-    "replaying": "catch.rerun",
+    "replaying": "catch.sandbox",
     "watch": "catch.function",
 }
 

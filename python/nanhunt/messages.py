@@ -4,7 +4,7 @@ import contextlib
 import sys
 import warnings
 
-from nanhunt.launch import mailbox
+from nanhunt import runlog
 
 
 def say(text: str) -> None:
@@ -21,6 +21,6 @@ def warn(text: str) -> None:
 
 
 def warn_unchecked(text: str, framework: str | None = None) -> None:
-    """Steps go unchecked, so `nanhunt record` must not call the run a success."""
+    """Steps go unchecked, so the run must not be called clean."""
     warn(text)
-    mailbox.tell("blind", framework=framework, reason=text)
+    runlog.note_blind(text, framework)

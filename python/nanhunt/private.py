@@ -12,7 +12,7 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple, NoReturn
 
-from nanhunt.launch import mailbox
+from nanhunt import runlog
 from nanhunt.messages import say
 
 # `nanhunt.watch` and the callbacks, `nanhunt record`, and `with nanhunt.record(...)`.
@@ -113,7 +113,7 @@ class PrivateNames:
             say(f"nanhunt: {sentence}")
         self.missing[loss] = sentence
         if loss.hides_failures:
-            mailbox.tell("blind", framework=self._framework, reason=sentence)
+            runlog.note_blind(sentence, self._framework)
 
     def has(self, loss: Loss) -> bool:
         """Whether all the names are there whose absence would be this loss."""

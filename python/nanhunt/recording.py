@@ -7,10 +7,11 @@ from types import TracebackType
 from typing import Any
 
 from nanhunt.frameworks import choose_framework, imported_frameworks
-from nanhunt.launch.session import suspended
+from nanhunt.launch.session import current_session, suspended
 from nanhunt.messages import warn
 from nanhunt.private import Unsupported
 from nanhunt.step.recorder import Recorder, make_recorder
+from nanhunt.step.rule import Verdict, judge
 
 
 class Trace:
@@ -74,15 +75,22 @@ class Trace:
     ) -> None:
         # The recorders hold a copy of the model, and this object outlives its block.
         recorders, self._open, self._is_entered = self._open, [], False
+        reading = None
         with self._undo:
             try:
                 with ExitStack() as stopping:
                     for recorder in recorders:
                         stopping.callback(recorder.stop, error)
-                self._busiest(recorders).write(self.path)
+                recorder = self._busiest(recorders)
+                reading = recorder.reading()
+                is_warning = reading.trains and judge(reading) is Verdict.BAD_RESULT
+                recorder.write(self.path, {"handled": True} if is_warning else None)
             except Exception as failure:
                 # Raising would end the training, or hide the exception that ended it.
                 warn(f"nanhunt could not write {self.path}: {failure}")
+        session = current_session()
+        if session is not None and reading is not None and reading.trains:
+            session.judge_block(reading, recorder)
 
     def _busiest(self, recorders: list[Recorder]) -> Recorder:
         if len(self._frameworks) == 1 and recorders:

@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 
 import pytest
 
@@ -23,19 +24,42 @@ def path(tmp_path):
     return tmp_path / "trace.h5"
 
 
-@pytest.fixture(params=["prompt", "late"])
-def pace(request):
-    """`watch` looks closely at small models. "late" treats them as it does costly ones."""
-    if request.param == "late":
-        request.getfixturevalue("late")
+@pytest.fixture(autouse=True)
+def _new_run(monkeypatch):
+    """Each test is a program of its own, and so is each process that it starts."""
+    from nanhunt import runlog
+    from nanhunt.catch import exits
+
+    monkeypatch.delenv("NANHUNT_RUN", raising=False)
+    yield
+    exits.forget()
+    runlog.forget()
+    os.environ.pop("NANHUNT_RUN", None)
+    if policy := sys.modules.get("nanhunt.catch.policy"):
+        policy.Policy.has_trained = False
+        policy._policies.clear()
+        policy.store_for.cache_clear()
 
 
 @pytest.fixture
-def late(monkeypatch):
-    from nanhunt.catch.pace import Pace
+def end_program():
+    """Does what nanhunt does at exit, and says whether that would change the exit status."""
+    from nanhunt.catch import exits
 
-    monkeypatch.setattr(Pace, "check_is_due", lambda *_: False)
-    monkeypatch.setattr(Pace, "snapshot_is_due", lambda _, steps, nbytes: steps >= 16)
+    return exits.run_last_checks
+
+
+@pytest.fixture(params=["small", "large"])
+def size(request):
+    if request.param == "large":
+        request.getfixturevalue("large")
+
+
+@pytest.fixture
+def large(monkeypatch):
+    """Has `watch` treat a small model as it does one that is costly to copy."""
+    monkeypatch.setattr("nanhunt.catch.watcher._COPIED_BYTES_PER_STEP", 0)
+    monkeypatch.setattr("nanhunt.catch.watcher._MAX_CALLS", 16)
 
 
 @pytest.fixture(params=["idle", "busy"])

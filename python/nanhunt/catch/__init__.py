@@ -1,1 +1,1 @@
-"""The policy of `nanhunt.watch`, which all frameworks share. `docs/watch.md` describes it."""
+"""Catching the failing step, for every framework. `docs/watch.md` describes it."""

@@ -1,20 +1,21 @@
-"""What the policy needs from a framework.
+"""What `watch` needs from a framework. An adapter reports facts, and decides nothing.
 
-A healthy step is: `disturbed`, now and then `snapshot`, `remember`, `begin`, `invoke`, `end`.
-After a failure, inside `excursion`: `restore`, then for each step since the snapshot `recall`,
-`begin`, `invoke`, `end`; the bad step runs between `start_recording` and `stop_recording`.
+A step is: `snapshot` if one is due, `remember`, `begin`, `invoke`, `end`. To record a past step,
+inside `excursion`: `restore`, `recall`, then the same between `start_recording` and
+`stop_recording`.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from nanhunt.catch.python_state import PythonState
 from nanhunt.catch.ranks.world import World
 from nanhunt.catch.reach import Reach
 from nanhunt.step.recorder import Recorder, RecorderOptions, Writable
+from nanhunt.step.rule import Reading
 
 
 @dataclass(slots=True)
@@ -26,35 +27,18 @@ class Call:
     kwargs: Mapping[str, Any] = field(default_factory=dict)
 
 
-@dataclass(slots=True)
-class Reading:
-    """What a check found. The numbers go into the history, as far as they are known."""
-
-    # As in a trace's summary: {"kind": "loss", "name": "loss"}.
-    symptom: dict[str, str] | None = None
-    # NaN, or a new Inf, in state, whatever the symptom. Only a thorough check has to know.
-    bad_state: bool = False
-    # Non-finite gradients that are no symptom, since a loss scaler may discard them.
-    doubtful_gradients: bool = False
-    loss: float | None = None
-    gradient_norm: float | None = None
-    parameter_norm: float | None = None
-    learning_rate: float | None = None
-    loss_scale: float | None = None
-    parameter_norms: Mapping[str, float] | None = None
+class Held(BaseException):
+    """Ends a step just before its update. The program's `except Exception` lets it pass."""
 
 
-class Probe:
-    """A check of one step. Subclass it for one that a device has yet to compute."""
-
-    # Time that the check takes outside of `Adapter.end`: inside the step, or on a device.
-    hidden_seconds = 0.0
+class PendingReading:
+    """The check of one step. Subclass it for one that a device has yet to compute."""
 
     def __init__(self, reading: Reading | None = None) -> None:
         self._reading = reading or Reading()
 
     def ready(self) -> bool:
-        """Whether `read` would return without waiting."""
+        """Whether `read` would return without waiting. If not, it is read one step later."""
         return True
 
     def read(self) -> Reading:
@@ -68,14 +52,26 @@ class Remembered(NamedTuple):
     nbytes: int = 0
 
 
+class Listener(Protocol):
+    """The watcher, as an adapter sees it."""
+
+    def must_hold(self, reading: Reading) -> bool:
+        """Asked before each update of a step that is not run again. It may raise `Held`."""
+
+    def resume(self) -> bool:
+        """Opens the last step again, for an update outside of it. `end` closes it."""
+
+    def end(self) -> Any: ...
+
+
 class Adapter(ABC):
+    framework: str
+    listener: Listener
     # Whether a step can run under the recorder in place of running natively, with the same bits.
     # If not, a kept step is recorded by a re-run.
-    records_live = False
+    records_live = True
     # False where a re-run could hang or do harm. A failure is then saved by `salvage`.
     can_rerun = True
-    # Whether this rank or any other says yes. All ranks must ask at the same points.
-    anyone: Callable[[bool], bool] = bool
 
     def world(self) -> World | None:
         """The ranks that take part in each step, if there are several."""
@@ -85,52 +81,66 @@ class Adapter(ABC):
         """False for a call that is no step, such as one that a compiler is tracing."""
         return True
 
+    def is_graph(self, call: Call) -> bool:
+        """Whether the call runs none of the user's Python, so that it may run again freely."""
+        return False
+
     def is_stranger(self, value: Any) -> bool:
         """Whether an argument, or a variable's new value, is state that `discover` has not seen."""
         return False
 
     def discover(self, reach: Reach, python_state: PythonState) -> None:
-        """Shows the objects that the step can reach, before the first and some later snapshots."""
+        """Shows the objects that the step can reach, before the first and some later steps."""
         return
 
-    def disturbed(self, call: Call) -> bool:
-        """Whether the state is no longer what the last step left. It forces a snapshot."""
-        return False
+    def bytes_to_copy(self, call: Call) -> int:
+        """For a graph: what a snapshot costs. The more it is, the rarer they are.
+
+        0 has one taken now, as it must be if the state is no longer what the last step left.
+        """
+        return 0
 
     @abstractmethod
-    def snapshot(self, call: Call, recycled: Any) -> Any:
-        """Copies the state as it is before `call`, and waits until that is done.
+    def snapshot(self, call: Call, is_full: bool) -> Any:
+        """Saves what it takes to come back to the state before `call`.
 
-        `recycled` is None, or a snapshot that is no longer needed, whose memory may be reused.
-        With `snapshot_every=0` this runs before each step, and must not copy the parameters.
+        For Python that is no parameter or moment, unless `is_full`: their update is held back.
+        With `snapshot_every=0` it is none for a graph either.
         """
 
     @abstractmethod
     def remember(self, call: Call) -> Remembered:
         """Copies the batch and the framework's random state. It must not wait for a device."""
 
-    def begin(self, call: Call, thorough: bool) -> None:
-        """A thorough check covers gradients and all state; any other at least the loss."""
+    def begin(self, call: Call) -> None:
         return
 
     def invoke(self, call: Call) -> Any:
         return call.function(*call.args, **call.kwargs)
 
     @abstractmethod
-    def end(self, result: Any, thorough: bool) -> Probe:
-        """Starts the check of the step, without waiting. `result` is None if the step raised."""
+    def end(self, result: Any) -> PendingReading:
+        """Starts the check of the step. `result` is None if the step raised or was held."""
 
     @abstractmethod
-    def state_is_bad(self, call: Call | None) -> bool:
-        """Checks, and waits for, the state before `call`, or else what the last step left."""
+    def read_state(self, call: Call | None) -> Reading:
+        """Checks, and waits for, all state before `call`, or else what the last step left."""
 
     def is_failure(self, error: Exception) -> bool:
         """Whether an exception may be the framework's answer to bad numbers."""
         return False
 
+    def review(self, reading: Reading, recorder: Recorder, is_later: bool) -> Reading:
+        """Corrects a tentative reading by a recording of its step, or else of the next one.
+
+        The result is still tentative if the later step cannot tell. The adapter should keep what
+        it learns, so that the same question needs no second recording.
+        """
+        return reading if is_later else recorder.reading()
+
     @abstractmethod
-    def excursion(self) -> AbstractContextManager[None]:
-        """Puts back, on leaving, all that the re-runs inside it change, the adapter included."""
+    def excursion(self, snapshot: Any) -> AbstractContextManager[None]:
+        """Puts back, on leaving, all that re-runs from the snapshot change, the adapter included."""
 
     @abstractmethod
     def restore(self, snapshot: Any) -> None:
@@ -141,27 +151,20 @@ class Adapter(ABC):
         """Prepares the step that follows the snapshot or the last re-run. It may be asked twice."""
 
     def skipped_result(self, call: Call, result: Any) -> Any:
-        """What a skipped step returns. `restore` and `recall`, which gave `call`, have just run."""
+        """What an undone step returns. `restore` and `recall`, which gave `call`, have just run."""
         return result
 
     @abstractmethod
     def start_recording(self, call: Call, options: RecorderOptions) -> Recorder:
-        """Starts a recorder and names the batch. `begin`, `invoke` and `end` follow."""
+        """Starts a recorder and names the batch. `begin`, `invoke` and `end` follow.
+
+        If a live recording cannot keep the step's bits, the adapter gives it up and sets
+        `records_live` to false.
+        """
 
     @abstractmethod
     def stop_recording(self, recorder: Recorder, result: Any, error: BaseException | None) -> None:
         """Stops the recorder and names the results. It comes before `end`."""
-
-    def recording_altered(self, recorder: Recorder) -> bool:
-        """Whether, despite `records_live`, the step may have given other bits than natively."""
-        return False
-
-    def excuses(self, recorder: Recorder) -> bool:
-        """Whether the recording shows that the symptom which a check reported is harmless.
-
-        The adapter should then stop reporting that symptom.
-        """
-        return False
 
     def salvage(self, snapshot: Any, content: Any) -> Writable | None:
         """A trace of the batch and state alone, for a step that cannot be run again."""

@@ -1,6 +1,5 @@
 """`nanhunt.watch`: wraps the function that makes a step."""
 
-import atexit
 import functools
 import sys
 import types
@@ -10,14 +9,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from nanhunt import runlog
 from nanhunt.catch.adapter import Call
 from nanhunt.catch.options import WatchOptions
 from nanhunt.catch.ranks.watcher import make_watcher
 from nanhunt.catch.reach import Reach
 from nanhunt.catch.watcher import Watcher
 from nanhunt.frameworks import Framework, choose_framework, framework_of, imported_frameworks
-from nanhunt.launch.session import is_under_record
-from nanhunt.messages import warn
+from nanhunt.messages import warn_unchecked
 
 
 def watch(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
@@ -25,7 +24,7 @@ def watch(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
 
     It also serves as a decorator, with or without options. Those are `path`, `on_failure`,
     `keep_every`, `max_traces`, `first_step`, `snapshot_every`, `state`, `diagnosis_seconds`,
-    `keep_tensors`, `rank_timeout` and `framework`; `docs/watch.md` describes them.
+    `ignore`, `keep_tensors`, `rank_timeout` and `framework`; `docs/watch.md` describes them.
     """
     name = options.pop("framework", None)
     framework = None if name is None else choose_framework(name)
@@ -44,7 +43,7 @@ class Watched:
         self._options = options
         self._framework = framework
         self._watcher: Watcher | None = None
-        self._stands_aside = is_under_record()
+        self._stands_aside = bool(runlog.record_settings())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = Call(self._function, args, kwargs)
@@ -75,14 +74,14 @@ class Watched:
     def check(self) -> None:
         """Checks all state now, as before a checkpoint is saved."""
         if self._watcher is not None:
-            self._watcher.finish()
+            self._watcher.check()
 
     def _start(self, framework: Framework) -> None:
         try:
             adapter = framework.load().make_adapter(self._function, self._options)
         except Exception as problem:
             self._stands_aside = True
-            warn(f"nanhunt cannot watch this training: {problem}")
+            cannot_watch(self._options, problem)
             return
         self._watcher = make_watcher(
             adapter, self._options, name=getattr(self._function, "__name__", "step")
@@ -110,7 +109,7 @@ class Watched:
             self._options = replace(self._options, first_step=self._options.first_step + 1)
             if self._framework is None:
                 self._stands_aside = True
-                warn("nanhunt cannot tell which framework this step uses; pass framework=")
+                cannot_watch(self._options, "its framework is unknown; pass framework=")
 
 
 def _framework_in_reach(call: Call, options: WatchOptions) -> Framework | None:
@@ -121,12 +120,10 @@ def _framework_in_reach(call: Call, options: WatchOptions) -> Framework | None:
     return max(votes, key=votes.__getitem__, default=None)
 
 
+def cannot_watch(options: WatchOptions, problem: object) -> None:
+    runlog.log_for(str(options.path))
+    warn_unchecked(f"nanhunt cannot watch this training: {problem}")
+
+
 def finish_with(owner: object, watcher: Watcher) -> None:
-    """Has a failure in the last steps written at exit, unless `owner` goes earlier with none."""
-    atexit.register(watcher.close)
-
-    def release() -> None:
-        if watcher.retire():
-            atexit.unregister(watcher.close)
-
-    weakref.finalize(owner, release).atexit = False
+    weakref.finalize(owner, watcher.retire).atexit = False

@@ -1,10 +1,13 @@
-"""The numbers of earlier steps, in bounded memory, and the watch on the loss scale."""
+"""The numbers of earlier steps, in bounded memory, and the limit on skipped steps."""
 
+import json
+import math
 from collections import deque
 from dataclasses import replace
 from typing import Any
 
-from nanhunt.catch.adapter import Reading
+from nanhunt.step.rule import Reading
+from nanhunt.trace.json_numbers import to_json_bytes
 
 _FIELDS = (
     "loss",
@@ -19,7 +22,9 @@ _FIRST_STEPS = 16
 _OLDER_STEPS = 256
 # Gradients that overflow float16 at this scale are themselves beyond 6e7.
 _LEAST_SCALE = 2.0**-10
-_MAX_DISCARDED_STEPS = 50
+_MAX_SKIPS = 50
+# The run log gets 2^7 entries each time that the run doubles in length.
+_LOGGED_BITS = 8
 
 _Entry = tuple[int, Reading]
 
@@ -48,6 +53,14 @@ class History:
         entries = (*self._first, *self._older, *self._recent)
         return [_json(*entry) for entry in entries if entry[0] < step]
 
+    @staticmethod
+    def is_logged(count: int) -> bool:
+        return count % (1 << max(count.bit_length() - _LOGGED_BITS, 0)) == 0
+
+    @staticmethod
+    def for_log(step: int, reading: Reading) -> dict[str, Any]:
+        return json.loads(to_json_bytes(_json(step, replace(reading, parameter_norms=None))))
+
     def _age(self, entry: _Entry) -> None:
         if self._aged % self._stride == 0:
             self._older.append(entry)
@@ -62,34 +75,58 @@ def _json(step: int, reading: Reading) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-class ScaleWatch:
-    """A loss scaler may skip steps, but not all of them."""
+class SkipLimit:
+    """A program or its loss scaler may skip steps, but not all of them."""
 
     def __init__(self) -> None:
         self._scale: float | None = None
         self._highest: tuple[int, float] | None = None
-        self._discarded = 0
+        self._has_fallen = self._has_updates = False
+        self._skips = 0
 
-    def collapse(self, step: int, reading: Reading) -> str | None:
-        """A sentence on how the scale collapsed, if with this step it has."""
-        if reading.loss_scale is None and not (reading.doubtful_gradients or self._discarded):
-            return None
-        scale, earlier = reading.loss_scale, self._scale
-        fell = scale is not None and earlier is not None and scale < earlier
-        if scale is not None:
-            self._scale = scale
-            if self._highest is None or scale >= self._highest[1]:
-                self._highest = step, scale
-        if fell and self._highest and scale is not None and scale < _LEAST_SCALE:
-            (since, highest), self._highest = self._highest, (step, scale)
-            if highest >= _LEAST_SCALE and reading.doubtful_gradients:
-                return (
-                    f"The loss scale collapsed: it fell from {highest:g} after step {since} "
-                    f"to {scale:g}, and the gradients are still not finite."
-                )
-        self._discarded = self._discarded + 1 if reading.doubtful_gradients and not fell else 0
+    def is_routine(self, skipped: Reading, later: Reading) -> bool:
+        """Whether a skip is a loss scaler's: the loss is finite, and the scale falls in answer."""
+        if skipped.has("raised", "loss"):
+            return False
+        if skipped.has_scaler or skipped.loss_scale is None:
+            return skipped.has_scaler
+        return self._has_fallen or (later.loss_scale or math.inf) < skipped.loss_scale
+
+    def note_healthy(self, step: int, reading: Reading) -> None:
+        self._note_scale(step, reading)
+        self._has_updates |= reading.updates
+        # The healthy parts of an update that is then skipped are no progress.
+        if reading.updates or not self._has_updates:
+            self._skips = 0
+
+    def note_skip(self, step: int, reading: Reading) -> str | None:
+        """A sentence on why the skips will never end, if with this step that is clear."""
+        scale, fell = reading.loss_scale, self._note_scale(step, reading)
+        if (
+            fell
+            and self._highest
+            and scale is not None
+            and scale < _LEAST_SCALE <= self._highest[1]
+        ):
+            return (
+                f"The loss scale collapsed: it fell from {self._highest[1]:g} after step "
+                f"{self._highest[0]} to {scale:g}, and the gradients are still not finite."
+            )
+        self._skips = 0 if fell else self._skips + 1
         # While the scale can still fall, the steps may be parts of one accumulated update.
-        patience = 20 if scale is not None and scale > 1 else 1
-        if self._discarded == _MAX_DISCARDED_STEPS * patience:
-            return f"The gradients of the last {self._discarded} steps all held NaN or Inf."
+        is_falling = (reading.has_scaler or self._has_fallen) and (scale or 0) > 1
+        if self._skips >= _MAX_SKIPS * (20 if is_falling else 1):
+            return f"The last {self._skips} steps were all bad, and made no update."
         return None
+
+    def _note_scale(self, step: int, reading: Reading) -> bool:
+        """Says whether the scale fell after a skip."""
+        scale, earlier = reading.loss_scale, self._scale
+        if scale is None:
+            return False
+        self._scale = scale
+        if self._highest is None or scale >= self._highest[1]:
+            self._highest = step, scale
+        fell = earlier is not None and scale < earlier and (reading.has_scaler or self._skips > 0)
+        self._has_fallen |= fell
+        return fell or (self._has_fallen and earlier is not None and scale < earlier)

@@ -1,7 +1,7 @@
 """The options that `watch` and the callbacks share."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -23,6 +23,8 @@ class WatchOptions:
     keep_tensors: Literal["all", "origin"] = "all"
     # The longest that one rank waits for another, in seconds.
     rank_timeout: float = 60
+    # Patterns of the names of outputs and state that never count.
+    ignore: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if self.on_failure not in _ON_FAILURE:
@@ -39,17 +41,24 @@ class WatchOptions:
             _require_integer("snapshot_every", self.snapshot_every, least=0)
         if not isinstance(self.state, list | tuple):
             object.__setattr__(self, "state", (self.state,))
+        patterns = (self.ignore,) if isinstance(self.ignore, str) else self.ignore
+        if not (isinstance(patterns, Collection) and all(isinstance(x, str) for x in patterns)):
+            raise ValueError(f"ignore must be patterns of names, such as 'val_*', not {patterns!r}")
+        object.__setattr__(self, "ignore", tuple(patterns))
         # The training may change its directory.
         object.__setattr__(self, "path", os.path.abspath(self.path))
 
     @property
-    def copies_parameters(self) -> bool:
+    def may_copy_parameters(self) -> bool:
         return self.snapshot_every != 0
 
-    @property
-    def is_prompt(self) -> bool:
-        """Whether each step has its own snapshot, and is judged before the next begins."""
-        return self.on_failure == "skip" or not self.copies_parameters
+    def needs_full_snapshot(self, step: int) -> bool:
+        """Whether the user has asked for more than it takes to run the step again."""
+        if self.snapshot_every == "auto":
+            return self.on_failure == "skip"
+        return self.snapshot_every > 0 and (
+            self.on_failure == "skip" or step % self.snapshot_every == 0
+        )
 
     def keeps(self, step: int) -> bool:
         return self.keep_every is not None and step % self.keep_every == 0

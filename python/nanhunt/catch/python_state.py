@@ -3,7 +3,6 @@
 import copy
 import functools
 import operator
-import pickle
 import random
 import types
 from collections import deque
@@ -28,7 +27,7 @@ class _Accessor(NamedTuple):
 class SavedPython(NamedTuple):
     variables: list[Any]
     others: list[Any]
-    generators: tuple[Any, Any] | None = None
+    generators: tuple[Any, Any]
 
 
 class PythonState:
@@ -42,8 +41,6 @@ class PythonState:
         self._cells = list(map(_cell_accessor, reach.cells))
         self._last: list[Any] = []
         self._accessors: list[_Accessor] = []
-        # Saving the global generators is most of the work, and few steps draw from them.
-        self.draws = "random" in reach.words
         for holder, key in reach.variables:
             self.track(holder, [key])
         self._accessors += [_box_accessor(box) for box in reach.lists if _is_box(box)]
@@ -82,18 +79,13 @@ class PythonState:
         elif hasattr(item, "__dict__"):
             self.track_scalars(item)
 
-    def save(self, with_generators: bool = True) -> SavedPython:
+    def save(self) -> SavedPython:
         variables = [cell.get() for cell in self._cells]
         variables += map(dict.get, self._holders, self._keys, self._defaults)
         others = [accessor.get() for accessor in self._accessors]
         return SavedPython(
-            variables, others, _generators() if with_generators or self.draws else None
+            variables, others, (random.getstate(), np.random.get_state(legacy=False))
         )
-
-    def note_draws(self, before: SavedPython) -> None:
-        """Looks whether the step that has just ended drew from the global generators."""
-        if before.generators is not None and not self.draws:
-            self.draws = pickle.dumps(before.generators) != pickle.dumps(_generators())
 
     def news_in(self, saved: SavedPython) -> list[Any]:
         """The objects that variables were bound to since this was last asked."""
@@ -112,13 +104,8 @@ class PythonState:
                 holder[key] = value
         for accessor, value in zip(self._accessors, saved.others, strict=False):
             accessor.set(value)
-        if saved.generators is not None:
-            random.setstate(saved.generators[0])
-            np.random.set_state(saved.generators[1])
-
-
-def _generators() -> tuple[Any, Any]:
-    return random.getstate(), np.random.get_state(legacy=False)
+        random.setstate(saved.generators[0])
+        np.random.set_state(saved.generators[1])
 
 
 def _attribute_accessor(item: Any, name: str) -> _Accessor:

@@ -73,8 +73,6 @@ class Reach:
         self.variables: list[tuple[dict[Any, Any], Any]] = []
         self.cells: list[types.CellType] = []
         self.lists: list[list[Any]] = []
-        # The global and attribute names that the user's code mentions.
-        self.words: set[str] = set()
         self.votes: Counter[Framework] = Counter()
         self._seen: dict[int, Any] = {}
         self._waiting: deque[tuple[Any, int]] = deque()
@@ -130,7 +128,6 @@ class Reach:
             self._vote(framework_of(function.__module__ or ""), 1)
             return
         names = sorted(names_in(function.__code__))
-        self.words.update(names)
         yield from (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
         for value in self._track(function.__globals__, names):
             yield value
@@ -179,13 +176,3 @@ def _leaves(items: Iterable[Any], depth: int = 0) -> Iterator[Any]:
             yield item
         elif depth < 4:
             yield from _leaves(dict.values(item) if isinstance(item, dict) else item, depth + 1)
-
-
-def bytes_in(value: Any) -> int:
-    """The size of the arrays in nested containers."""
-    sizes = (getattr(leaf, "nbytes", 0) for leaf in _leaves([value]) if _is_array(leaf))
-    return sum(size for size in sizes if isinstance(size, int))
-
-
-def _is_array(item: Any) -> bool:
-    return hasattr(type(item), "nbytes") and not getattr(item, "is_sparse", False)

@@ -1,143 +1,116 @@
-"""Runs the steps since the last snapshot again, to record the one in which a failure was born."""
+"""Runs a past step again under the recorder, in the sandbox, and then takes that back."""
 
 import contextlib
-import io
-import threading
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from nanhunt.catch.adapter import Adapter, Call, Probe, Reading
+from nanhunt.catch.adapter import Adapter, Call, Held
+from nanhunt.catch.failure import Failure
 from nanhunt.catch.python_state import PythonState, SavedPython
-from nanhunt.step.recorder import Recorder, RecorderOptions
+from nanhunt.catch.sandbox import sandbox
+from nanhunt.messages import warn
+from nanhunt.step.recorder import Recorder, RecorderOptions, Writable
+from nanhunt.step.rule import Reading, Symptom
 
-_thread = threading.local()
+# A copy of each leaf would be a copy of the model, and nothing writes to them during a re-run.
+BAD_STEP = RecorderOptions(outside_writes=False, excuses_gradients=False)
 
-
-def replaying() -> bool:
-    """Whether nanhunt is running a step again. Test it to leave out logging and checkpoints."""
-    return getattr(_thread, "replaying", False)
-
-
-@contextlib.contextmanager
-def replay(quiet: bool = False) -> Iterator[None]:
-    """`quiet` is for a healthy run, which has to print what it prints alone."""
-    before, _thread.replaying = replaying(), True
-    try:
-        with contextlib.redirect_stdout(io.StringIO()) if quiet else contextlib.nullcontext():
-            yield
-    finally:
-        _thread.replaying = before
+NOT_REPRODUCED = (
+    "The failure did not reproduce when the step was run again. The trace holds the batch, and "
+    "the state as the re-run found it; the next failure will be traced live. Name what the step "
+    "changes out of nanhunt's sight in state=, or run the training under `nanhunt record`."
+)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class PastStep:
     number: int
-    content: Any
-    python: SavedPython
-    thorough: bool
-    reading: Reading | None = None
-
-    @property
-    def is_proven(self) -> bool:
-        """Whether all was finite when it ended."""
-        reading = self.reading
-        return bool(
-            self.thorough and reading and not (reading.symptom or reading.doubtful_gradients)
-        )
-
-
-@dataclass
-class Window:
-    """A snapshot, and the steps that have run since."""
-
     snapshot: Any
+    content: Any
     python_state: PythonState
-    steps: list[PastStep] = field(default_factory=list)
-    nbytes: int = 0
+    python: SavedPython
+    # For a graph: the call before it, back to the one at which the snapshot was taken.
+    earlier: "PastStep | None"
+    is_graph: bool
+    # The live recording, if it had one.
+    recorder: Recorder | None = None
+    error: BaseException | None = None
 
 
 class Run(NamedTuple):
-    probe: Probe
-    result: Any
-    error: Exception | None
-    recorder: Recorder | None
+    recorder: Recorder
+    error: BaseException | None
 
 
-class Rerun:
-    def __init__(self, adapter: Adapter, window: Window) -> None:
-        # The first step whose loss differed from what it had been.
-        self.strayed_at: int | None = None
-        self._adapter = adapter
-        self._window = window
-        self._position: int | None = None
+def rewind(adapter: Adapter, step: PastStep) -> Call:
+    """Brings the framework's state to where it was before the step, and gives its call."""
+    chain = [step]
+    while chain[-1].earlier is not None:
+        chain.append(chain[-1].earlier)
+    adapter.restore(step.snapshot)
+    with sandbox() if step.earlier else contextlib.nullcontext():
+        for earlier in chain[:0:-1]:
+            _run(adapter, adapter.recall(earlier.content), None)
+    return adapter.recall(step.content)
 
-    @contextlib.contextmanager
-    def excursion(self, quiet: bool = False) -> Iterator[None]:
-        python_state = self._window.python_state
-        present = python_state.save()
-        try:
-            with self._adapter.excursion(), replay(quiet):
-                yield
-        finally:
-            python_state.load(present)
 
-    def suspects(self, noticed: int) -> range:
-        """The positions of the steps that may have borne a failure seen at position `noticed`."""
-        steps = self._window.steps
-        first = noticed
-        while first > 0 and not steps[first - 1].is_proven:
-            first -= 1
-        if first == noticed:
-            return range(noticed, noticed + 1)
-        self.go_to(first)
-        for position in range(first, noticed + 1):
-            run = self.run(thorough=True)
-            reading = run.probe.read()
-            if run.error is not None or reading.symptom is not None:
-                return range(first, position + 1)
-            # Bad gradients may be waiting for an update, which is when they show.
-            if not reading.doubtful_gradients:
-                first = min(position + 1, noticed)
-        return range(first, noticed + 1)
+@contextlib.contextmanager
+def rerun(
+    adapter: Adapter,
+    step: PastStep,
+    options: RecorderOptions = BAD_STEP,
+    within: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
+) -> Iterator[Run]:
+    """The recording reads the live tensors, so write it inside the block."""
+    present = step.python_state.save()
+    try:
+        with adapter.excursion(step.snapshot):
+            step.python_state.load(step.python)
+            call = rewind(adapter, step)
+            with sandbox(), within():
+                recorder = adapter.start_recording(call, options)
+                error = _run(adapter, call, recorder)
+            yield Run(recorder, error)
+    finally:
+        step.python_state.load(present)
 
-    def go_to(self, position: int) -> None:
-        """Brings the state to where it was before the step at `position`."""
-        if self._position is None or self._position > position:
-            self.rewind()
-        assert self._position is not None
-        while self._position < position:
-            self.run()
 
-    def rewind(self) -> None:
-        """A window without a snapshot starts from the state as it is."""
-        if self._window.snapshot is not None:
-            self._adapter.restore(self._window.snapshot)
-        self._position = 0
+def _run(adapter: Adapter, call: Call, recorder: Recorder | None) -> BaseException | None:
+    result, error = None, None
+    try:
+        adapter.begin(call)
+        result = adapter.invoke(call)
+    except Held:
+        pass
+    except (Exception, SystemExit) as raised:
+        error = raised
+    finally:
+        if recorder is not None:
+            adapter.stop_recording(recorder, result, error)
+        adapter.end(result)
+    return error
 
-    def prepare(self) -> Call:
-        assert self._position is not None
-        step = self._window.steps[self._position]
-        self._window.python_state.load(step.python)
-        return self._adapter.recall(step.content)
 
-    def run(self, thorough: bool = False, recording: RecorderOptions | None = None) -> Run:
-        assert self._position is not None
-        adapter, step, call = self._adapter, self._window.steps[self._position], self.prepare()
-        self._position += 1
-        recorder = None if recording is None else adapter.start_recording(call, recording)
-        result, error = None, None
-        try:
-            adapter.begin(call, thorough)
-            result = adapter.invoke(call)
-        except Exception as raised:
-            error = raised
-        finally:
-            if recorder is not None:
-                adapter.stop_recording(recorder, result, error)
-            probe = adapter.end(result, thorough)
-        if self.strayed_at is None and recorder is None and step.reading is not None:
-            before, now = step.reading.loss, probe.read().loss
-            if repr(before) != repr(now):
-                self.strayed_at = step.number
-        return Run(probe, result, error, recorder)
+def symptom_shown(run: Run, step: PastStep, seen: Reading, ignore: Any) -> Symptom | None:
+    """Raises if the re-run failed for reasons of its own, as with a spent iterator."""
+    symptom = run.recorder.reading().ignoring(ignore).symptom
+    kind = symptom and symptom["kind"]
+    if kind == "raised" and type(run.error) is not type(step.error):
+        raise RuntimeError(f"the re-run failed in another way, with {run.error!r}")
+    if kind == "loss" and seen.has("gradient") and not seen.has("loss") and not step.is_graph:
+        raise RuntimeError("the re-run failed in another way, with a bad loss")
+    return symptom
+
+
+def salvage(adapter: Adapter, step: PastStep, failure: Failure, reason: str) -> Writable | None:
+    warn(f"nanhunt could not run step {failure.step} again, to reproduce it: {reason}")
+    failure.notes.append(
+        f"The step could not be run again ({reason}). The trace holds its batch, and what there "
+        "was of the state."
+    )
+    try:
+        return adapter.salvage(step.snapshot, step.content)
+    except Exception as problem:
+        warn(f"nanhunt could not save the batch of step {failure.step}: {problem!r}")
+        return None

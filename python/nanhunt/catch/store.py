@@ -1,76 +1,97 @@
 """Where the traces of one run go."""
 
+import functools
 import itertools
 import os
-import time
 import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+from nanhunt import runlog
 from nanhunt.messages import say, warn
 from nanhunt.step.recorder import Writable
+from nanhunt.trace.hdf5_writer import amend_summary
+
+Kind = Literal["failure", "handled", "kept"]
 
 
 class Store:
+    """Kept and handled steps never crowd out a failure: the oldest of them makes way."""
+
     def __init__(self, path: str | os.PathLike[str], max_traces: int) -> None:
-        self.identity: dict[str, Any] = {"run": uuid.uuid4().hex, "started": time.time()}
+        # What the traces of one rank add to their summaries.
+        self.place: dict[str, Any] = {}
         self._path = Path(path)
-        self._is_file = self._path.suffix == ".h5"
+        self._is_file = runlog.is_one_file(str(path))
         self._limit = min(max_traces, 1) if self._is_file else max_traces
-        self._kept: list[Path] = []
-        self._failures = 0
-        self._last_kept_step: int | None = None
-        self._rank_tag = ""
+        self._traces: dict[Path, tuple[Kind, int]] = {}
 
-    def join(self, run: Mapping[str, Any], rank: int, world_size: int) -> None:
-        """Makes it the store of one rank. `run` has the identity that all ranks share."""
-        self.identity = {**run, "rank": rank, "world_size": world_size}
-        self._rank_tag = f"-rank-{rank:0{len(str(world_size - 1))}d}"
+    def has_room(self, kind: Kind) -> bool:
+        if kind == "failure" or self._is_file:
+            rivals = ("failure", "handled") if kind != "failure" else ("failure",)
+            return sum(other in rivals for other, _ in self._traces.values()) < self._limit
+        return len(self._traces) < self._limit - 1
 
-    def take_back(self, path: Path) -> None:
-        """Removes a failure's trace, for which a better one is coming."""
-        path.unlink(missing_ok=True)
-        self._failures -= 1
-
-    def take_back_kept(self, step: int) -> None:
-        """This rank may have kept, as healthy, a step that then turns out to fail on another."""
-        if self._kept and self._last_kept_step == step:
-            self._kept.pop().unlink(missing_ok=True)
-            self._last_kept_step = None
-
-    def has_room(self, failed: bool) -> bool:
-        if failed or self._is_file:
-            return self._failures < self._limit
-        return len(self._kept) + self._failures < self._limit - 1
+    def has_step(self, step: int) -> bool:
+        return any(number == step and kind == "handled" for kind, number in self._traces.values())
 
     def write(
         self,
         trace: Writable,
         summary: Mapping[str, Any],
         history: Sequence[Mapping[str, Any]],
-        failed: bool,
+        kind: Kind,
     ) -> Path | None:
         """None, after a warning, if the trace could not be written."""
-        summary = {**self.identity, **summary}
+        summary, step = {**runlog.identity(), **self.place, **summary}, summary["step"]
         try:
             if self._is_file:
-                path = self._path.with_stem(self._path.stem + self._rank_tag)
+                path = self._path.with_stem(self._path.stem + self._rank_tag())
                 trace.write(path, summary, history)
             else:
                 path = self._write_new(trace, summary, history)
-            self._count(path, failed)
-            self._last_kept_step = None if failed else summary["step"]
         except Exception as failure:
-            warn(f"nanhunt could not write step {summary['step']} to {self._path}: {failure}")
+            warn(f"nanhunt could not write step {step} to {self._path}: {failure}")
             return None
+        self._add(path, step, kind)
+        if kind == "kept" and not self.has_room(kind):
+            say(f"nanhunt: keeping no more healthy steps, since max_traces is {self._limit}")
         return path
+
+    def mark_failed(self, path: Path, step: int, notes: Sequence[str]) -> None:
+        """A step that was written as handled has turned out to be a failure."""
+        try:
+            amend_summary(path, handled=False, notes=notes)
+        except OSError as failure:
+            warn(f"nanhunt could not mark {path} as a failure: {failure}")
+        self._add(path, step, "failure")
+
+    def remove(self, path: Path | None) -> None:
+        if path is not None and self._traces.pop(path, None):
+            path.unlink(missing_ok=True)
+
+    def remove_step(self, step: int) -> None:
+        """A rank may have written a step as kept or handled, which then fails on another."""
+        for path, (kind, number) in list(self._traces.items()):
+            if number == step and kind != "failure":
+                self.remove(path)
+
+    def _add(self, path: Path, step: int, kind: Kind) -> None:
+        self._traces[path] = kind, step
+        runlog.log_for(str(self._path)).write("trace", step=step, file=path.name, kind=kind)
+        if len(self._traces) > self._limit:
+            self.remove(next((x for x, (own, _) in self._traces.items() if own != "failure"), None))
+
+    def _rank_tag(self) -> str:
+        digits = len(str(self.place.get("world_size", 1) - 1))
+        return f"-rank-{self.place['rank']:0{digits}d}" if self.place else ""
 
     def _write_new(
         self, trace: Writable, summary: Mapping[str, Any], history: Sequence[Mapping[str, Any]]
     ) -> Path:
         hidden = self._path / f".{uuid.uuid4().hex}.h5"
-        stem = f"step-{summary['step']:06d}{self._rank_tag}"
+        stem = f"step-{summary['step']:06d}{self._rank_tag()}"
         names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
         paths = (self._path / f"{name}.h5" for name in names)
         try:
@@ -80,15 +101,11 @@ class Store:
             if hidden.exists():
                 hidden.unlink()
 
-    def _count(self, path: Path, failed: bool) -> None:
-        if failed:
-            self._failures += 1
-        elif not self._is_file:
-            self._kept.append(path)
-            if not self.has_room(failed=False):
-                say(f"nanhunt: keeping no more healthy steps, since max_traces is {self._limit}")
-        if self._kept and len(self._kept) + self._failures > self._limit:
-            self._kept.pop(0).unlink(missing_ok=True)
+
+@functools.cache
+def store_for(path: str | os.PathLike[str], max_traces: int) -> Store:
+    """The watchers of a process share their limit."""
+    return Store(path, max_traces)
 
 
 def _publish(source: Path, target: Path) -> bool:

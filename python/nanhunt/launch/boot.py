@@ -4,13 +4,13 @@ Nothing heavy is imported before a framework is: a program may first set the var
 reads, and many of these processes are mere launchers.
 """
 
-import atexit
 import functools
 import importlib
 from typing import TYPE_CHECKING
 
+from nanhunt import runlog
+from nanhunt.catch import exits
 from nanhunt.frameworks import FRAMEWORKS, Framework
-from nanhunt.launch import mailbox
 from nanhunt.launch.imports import after_import
 from nanhunt.messages import warn_unchecked
 
@@ -28,7 +28,7 @@ def boot() -> None:
 def _session() -> "Session":
     from nanhunt.launch.session import open_session
 
-    return open_session(mailbox.settings())
+    return open_session(runlog.record_settings())
 
 
 def _install(framework: Framework) -> None:
@@ -53,6 +53,6 @@ def _install_keras() -> None:
 
 
 def _finish_at_exit(session: "Session") -> None:
-    # Again for each framework, so that it runs before the framework shuts down.
-    atexit.unregister(session.finish)
-    atexit.register(session.finish)
+    # Anew for each framework, so that it runs before the framework shuts down.
+    exits.cancel(session.finish)
+    exits.before_exit(session.finish)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from nanhunt.frameworks import choose_framework
+from nanhunt.step.rule import Reading
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class RecorderOptions:
     # The budget for pins, which need the counts. 0 stores none.
     pin_bytes: int = 256 << 20
     outside_writes: bool = True
-    # Off once a loss scale has collapsed: then a discarded gradient is the failure.
+    # Whether the gradients of a loss scaler's routine skip are no faults. Off for a bad step.
     excuses_gradients: bool = True
 
 
@@ -36,7 +37,7 @@ class Writable(Protocol):
 class Recorder(Writable, Protocol):
     """Records one step. To discard the step, stop the recorder and drop it.
 
-    Naming, `symptom` and `write` read the live tensors, so call them before training goes on.
+    Naming, `reading` and `write` read the live tensors, so call them before training goes on.
     """
 
     def start(self) -> None: ...
@@ -56,8 +57,8 @@ class Recorder(Writable, Protocol):
     def op_count(self) -> int:
         """Roughly how much was seen, which tells the framework in use from those only imported."""
 
-    def symptom(self) -> dict[str, str] | None:
-        """How the stopped step failed, as the trace's summary will say."""
+    def reading(self) -> Reading:
+        """The faults of the stopped step, of which the first is the trace's symptom."""
 
 
 def make_recorder(framework: str | None = None, options: RecorderOptions | None = None) -> Recorder:

@@ -12,6 +12,7 @@ from nanhunt.trace.counts import Counts
 from nanhunt.trace.dtypes import DType
 from nanhunt.trace.json_numbers import to_json
 from nanhunt.trace.layout import Layout
+from nanhunt.trace.names import matches
 
 FORMAT_VERSION = 1
 NONE = -1
@@ -149,10 +150,19 @@ class Graph:
     def amend(
         self, summary: Mapping[str, Any] | None, history: Sequence[Mapping[str, Any]]
     ) -> None:
-        """A watcher's fields replace the recorder's, but its notes are added to them."""
-        notes = [*self.summary.get("notes", ()), *(summary or {}).get("notes", ())]
-        self.summary.update(summary or {}, notes=notes)
+        """A watcher's fields replace the recorder's, but its notes are added to them.
+
+        Its patterns under `ignored` are not stored, but excuse the outputs that they match.
+        """
+        fields = dict(summary or {})
+        ignored = fields.pop("ignored", ())
+        self.summary.update(
+            fields, notes=[*self.summary.get("notes", ()), *fields.get("notes", ())]
+        )
         self.history = list(history)
+        for output in self._outputs:
+            if output["role"] not in ("loss", "gradient") and matches(output["name"], ignored):
+                output["excused"] = True
 
     def json(self) -> dict[str, Any]:
         """The fields that both forms of the file share."""

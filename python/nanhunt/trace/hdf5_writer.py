@@ -1,6 +1,8 @@
 """The HDF5 form of a trace."""
 
 import io
+import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +49,18 @@ def write_hdf5(graph: Graph, path: Path) -> None:
     with _File(path, "w+") as raw:
         with h5py.File(raw, "w", **layout) as file:
             _write_parts(file, graph)
+        if raw.error is not None:
+            raise raw.error
+
+
+def amend_summary(path: Path, notes: Sequence[str], **changes: Any) -> None:
+    """Changes fields of a trace's summary in place, and adds the notes that it lacks."""
+    with _File(path, "r+") as raw:
+        with h5py.File(raw, "r+", libver=("v108", "v108")) as file:
+            summary = json.loads(file["nanhunt_summary"][()].tobytes())
+            summary.update(changes, notes=list(dict.fromkeys([*summary["notes"], *notes])))
+            del file["nanhunt_summary"]
+            _write_json(file, "nanhunt_summary", summary)
         if raw.error is not None:
             raise raw.error
 

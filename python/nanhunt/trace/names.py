@@ -1,5 +1,8 @@
 """Names for a trace's inputs and outputs, no two of which may be the same."""
 
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
 
 class UniqueNames:
     def __init__(self) -> None:
@@ -12,3 +15,8 @@ class UniqueNames:
             name = f"{wanted}_{number}"
         self._taken.add(name)
         return name
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    """A pattern may leave out the beginning of a path: "recall" matches "result.recall"."""
+    return any(fnmatchcase(name, start + text) for text in patterns for start in ("", "*[./]"))

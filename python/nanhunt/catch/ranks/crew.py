@@ -3,18 +3,16 @@
 import contextlib
 import sys
 import threading
-import time
-import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from nanhunt.catch.options import WatchOptions
+from nanhunt import runlog
+from nanhunt.catch import exits
+from nanhunt.catch.failure import Failure
+from nanhunt.catch.policy import Policy
 from nanhunt.catch.ranks.channel import Channel, Message
 from nanhunt.catch.ranks.patience import wait_until
 from nanhunt.catch.ranks.world import World
-from nanhunt.catch.reporter import Failure
-from nanhunt.catch.store import Store
 from nanhunt.step.recorder import Writable
 
 # For what a listener answers by itself, which takes long only if its process is gone.
@@ -33,11 +31,13 @@ def peer_symptom(name: str) -> dict[str, str]:
 class Crew:
     """A rank whose own thread is busy, or stuck in a collective, has its listener write for it."""
 
-    def __init__(self, world: World, store: Store, options: WatchOptions, name: str) -> None:
+    def __init__(self, world: World, policy: Policy, name: str) -> None:
+        options = policy.options
         self.world = world
         self.channel = Channel(world, name)
         self.answer_seconds = min(_ANSWER_SECONDS, options.rank_timeout)
-        self._store = store
+        self._policy = policy
+        self._store = policy.store
         self._options = options
         self._lock = threading.Lock()
         # The steps that this rank's own thread writes, and the outlines that stand in for others.
@@ -45,8 +45,9 @@ class Crew:
         self._stand_ins: dict[int, Path | None] = {}
         self._signed: set[int] = set()
         self._passed: dict[int, Writable] = {}
-        proposal = {"run": uuid.uuid4().hex, "started": time.time()}
-        store.join(self.channel.settle("run", proposal), world.rank, world.size)
+        runlog.join(self.channel.settle("run", runlog.identity()), world.rank)
+        self._store.place = {"rank": world.rank, "world_size": world.size}
+        policy.as_kept = lambda trace: self.as_stored(trace, failed=False)
         self.channel.handlers["failed"] = self._stand_in
 
     def note_passed(self, step: int, outline: Writable) -> None:
@@ -71,15 +72,12 @@ class Crew:
         is_needed = self.world.is_origin(trace) if failed else self.world.rank == 0
         return trace if is_needed else self.world.outline(trace)
 
-    def write(
-        self, trace: Writable, failure: Failure, history: Sequence[Mapping[str, Any]]
-    ) -> None:
+    def write(self, trace: Writable, failure: Failure) -> None:
         with self._lock:
             if (stand_in := self._stand_ins.get(failure.step)) is not None:
-                self._store.take_back(stand_in)
+                self._store.remove(stand_in)
                 self._stand_ins[failure.step] = None
-            self._store.take_back_kept(failure.step)
-            self._write(self.as_stored(trace, failed=True), failure, history)
+            self._write(self.as_stored(trace, failed=True), failure)
 
     def announce(self, failure: Failure, is_mid_step: bool) -> None:
         """Has the other ranks write the step too. `is_mid_step` means that they cannot end it."""
@@ -101,7 +99,7 @@ class Crew:
         """Keeps an ending rank, in case another has yet to find a fault in its last step."""
         channel = self.channel
         # After an exception the others may be stuck until this rank is gone.
-        is_abrupt = (sys.exc_info()[1] or getattr(sys, "last_value", None)) is not None
+        is_abrupt = sys.exc_info()[1] is not None or exits.is_abrupt()
 
         def may_go() -> bool:
             return until() or channel.add("done", 0) >= channel.size or not channel.is_whole()
@@ -111,13 +109,11 @@ class Crew:
                 channel.add("done", 1)
                 wait_until(may_go, 0 if is_abrupt else self.answer_seconds)
 
-    def _write(
-        self, trace: Writable, failure: Failure, history: Sequence[Mapping[str, Any]]
-    ) -> None:
-        summary = {"step": failure.step, "symptom": failure.symptom, "notes": failure.notes}
-        if self._store.has_room(failed=True):
-            summary["device"] = self.world.devices()
-            failure.trace = self._store.write(trace, summary, history, failed=True)
+    def _write(self, trace: Writable, failure: Failure) -> None:
+        self._store.remove_step(failure.step)
+        self._store.place["device"] = self.world.devices()
+        if self._store.has_room("failure"):
+            self._policy.write(trace, failure)
 
     def _sign(self, failure: Failure) -> None:
         if failure.step not in self._signed:
@@ -137,7 +133,7 @@ class Crew:
                 return
             failure = Failure(step, peer_symptom(f"rank {news['rank']}"))
             failure.notes.append("This rank saw no fault. It wrote because another rank failed.")
-            self._write(self._passed.get(step) or self.world.outline(None), failure, ())
+            self._write(self._passed.get(step) or self.world.outline(None), failure)
             self._stand_ins[step] = failure.trace
             self._sign(failure)
 

@@ -15,6 +15,12 @@ class World(Protocol):
 
     def devices(self) -> str: ...
 
+    def is_replicated(self) -> bool:
+        """Whether each backward pass that ends in an update leaves all ranks the same gradients."""
+
+    def is_sharded(self) -> bool:
+        """Whether a rank needs the others even for a forward pass."""
+
     def has_lost_peer(self, error: BaseException | None) -> bool:
         """Whether the error only says that another rank did not take part in a collective."""
 

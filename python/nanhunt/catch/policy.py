@@ -1,0 +1,262 @@
+"""The one policy: what follows from each step's verdict, under `watch` and `nanhunt record`.
+
+A policy follows one sequence of steps. It is in one of three states, and keeps the step that put
+it there:
+
+    state       | HEALTHY step     | SKIPPED step     | BAD_RESULT step | FAILED  | program ends
+    ------------+------------------+------------------+-----------------+---------+-------------
+    clean       | clean            | -> skipping      | warning, or (*) | failure | clean
+    skipping    | handled -> clean | skipping, or (+) | as HEALTHY      | failure | failure (#)
+    bad result  | bad result       | -> skipping      | bad result      | failure | failure
+
+    (*) -> bad result, if nothing in the process has trained. Once something does, that state
+        becomes a warning.
+    (+) failure, if the skips never end: see `SkipLimit`.
+    (#) But handled, if the program has gone on after as many skips before, and ends well.
+
+A loss scaler's routine skips take the same way, in silence.
+"""
+
+import itertools
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from nanhunt import runlog
+from nanhunt.catch import exits
+from nanhunt.catch.failure import Failure
+from nanhunt.catch.history import History, SkipLimit
+from nanhunt.catch.options import WatchOptions
+from nanhunt.catch.store import store_for
+from nanhunt.messages import say
+from nanhunt.step.recorder import Writable
+from nanhunt.step.rule import Reading, Verdict, judge
+
+# Of each kind of handled step or warning, so many get a trace where traces are wanted.
+_FIRST_FEW = 3
+_MAX_LOGGED = 100
+# One update by another watcher may belong to the same round, after which the program stops.
+_UPDATES_THAT_GO_ON = 2
+
+_policies: weakref.WeakSet["Policy"] = weakref.WeakSet()
+_ids = itertools.count()
+
+
+@dataclass(slots=True)
+class CheckedStep:
+    number: int
+    reading: Reading
+    # Makes the step's trace and gives it to `Policy.write`. It may correct the failure.
+    write: Callable[[Failure], None]
+
+
+@dataclass
+class _Undecided:
+    step: CheckedStep
+    failure: Failure
+    # How many skips in a row it stands for, and how many updates others have made since.
+    length: int = 1
+    updates_since: int = 0
+    id: int | None = None
+    is_routine: bool = False
+    # The traces of the earlier skips in that row.
+    written: list[Failure] = field(default_factory=list)
+
+
+class Policy:
+    # Whether anything in this process has trained.
+    has_trained = False
+
+    def __init__(self, options: WatchOptions, framework: str, name: str = "step") -> None:
+        self.options = options
+        self.framework = framework
+        self.history = History()
+        self.store = store_for(options.path, options.max_traces)
+        # What is written of a healthy step.
+        self.as_kept: Callable[[Writable], Writable] = lambda trace: trace
+        self._name: str | None = name
+        self._limit = SkipLimit()
+        self._skipping: _Undecided | None = None
+        self._bad_result: _Undecided | None = None
+        self._longest_skip = 0
+        self._told: set[str] = set()
+        self._written: Counter[str] = Counter()
+        # Where nothing has to be run again, or the user has asked for that.
+        self._writes_handled = bool(runlog.record_settings()) or options.on_failure == "continue"
+        _policies.add(self)
+
+    @property
+    def log(self) -> runlog.RunLog:
+        return runlog.log_for(str(self.options.path))
+
+    @property
+    def is_undecided(self) -> bool:
+        return self._skipping is not None or self._bad_result is not None
+
+    def verdict(self, reading: Reading) -> Verdict:
+        return judge(reading.ignoring(self.options.ignore))
+
+    def judge(self, step: CheckedStep, is_new: bool = True) -> Failure | None:
+        """Gives a failure once it is logged and written. A step judged before is not `is_new`."""
+        reading = step.reading = step.reading.ignoring(self.options.ignore)
+        verdict = judge(reading)
+        if is_new:
+            self._count(step)
+        if reading.trains and (reading.updates or not Policy.has_trained):
+            self._tell_of_training(reading)
+        if verdict is Verdict.FAILED:
+            inherited = self._skipping if reading.is_inherited else None
+            return self._fail(inherited or _Undecided(step, _failure_of(step)))
+        if verdict is Verdict.SKIPPED:
+            return None if reading.is_inherited and self._skipping else self._skip(step)
+        skipping = self._skipping
+        if skipping is not None and (reading.trains or not skipping.step.reading.trains):
+            self._go_on(reading)
+        self._limit.note_healthy(step.number, reading)
+        if verdict is Verdict.BAD_RESULT:
+            self._warn(step)
+        return None
+
+    def conclude(self, is_exiting: bool) -> Failure | None:
+        """Decides what is still open. Unless `is_exiting`, the training may yet go on."""
+        skipping = self._skipping
+        if skipping is not None and is_exiting:
+            is_habit = skipping.length <= self._longest_skip and not exits.is_abrupt()
+            if not (skipping.is_routine or is_habit):
+                skipping.failure.notes.append("The training did not go on after this step.")
+                return self._fail(skipping)
+            self._go_on(Reading())
+        return None if self._bad_result is None else self._fail(self._bad_result)
+
+    def keeps(self, number: int) -> bool:
+        return self.options.keeps(number) and self.store.has_room("kept")
+
+    def keep(self, trace: Writable, number: int) -> None:
+        summary = {"step": number, "symptom": None, "ignored": list(self.options.ignore)}
+        self.store.write(self.as_kept(trace), summary, self.history.before(number), "kept")
+
+    def write(self, trace: Writable, failure: Failure) -> None:
+        summary = {"step": failure.step, "symptom": failure.symptom, "notes": failure.notes}
+        summary |= {"handled": failure.is_handled, "ignored": list(self.options.ignore)}
+        kind = "handled" if failure.is_handled else "failure"
+        failure.trace = self.store.write(trace, summary, self.history.before(failure.step), kind)
+
+    def _count(self, step: CheckedStep) -> None:
+        log, reading = self.log, step.reading
+        name, self._name = self._name, None
+        if name is not None:
+            log.write("watch", name=name, framework=self.framework)
+        log.checked += 1
+        self.history.add(step.number, reading)
+        is_first = log.checked == 1 or (reading.trains and not Policy.has_trained)
+        if is_first or (log.keeps_history and History.is_logged(log.checked)):
+            facts = {"checked": log.checked, "trains": reading.trains, "framework": self.framework}
+            log.write("step", **History.for_log(step.number, reading), **facts)
+
+    def _tell_of_training(self, reading: Reading) -> None:
+        Policy.has_trained = True
+        for policy in list(_policies):
+            if (result := policy._bad_result) is not None:
+                policy._bad_result = None
+                policy._log_as("warning", result)
+            if (skipping := policy._skipping) is not None and policy is not self:
+                skipping.updates_since += reading.updates and not reading.faults
+                if skipping.updates_since >= _UPDATES_THAT_GO_ON:
+                    policy._go_on(Reading())
+
+    def _skip(self, step: CheckedStep) -> Failure | None:
+        earlier, reading = self._skipping, step.reading
+        is_routine = self._limit.is_routine(reading, reading)
+        if earlier is not None and earlier.is_routine != is_routine:
+            self._go_on(reading, is_recovery=False)
+            earlier = None
+        skipping = self._skipping = _Undecided(step, _failure_of(step), is_routine=is_routine)
+        if earlier is not None:
+            skipping.length, skipping.id = earlier.length + 1, earlier.id
+            skipping.written = earlier.written + [earlier.failure] * bool(earlier.failure.trace)
+        if (sentence := self._limit.note_skip(step.number, reading)) is not None:
+            skipping.failure.notes.append(sentence)
+            return self._fail(skipping)
+        if not is_routine:
+            self._open(skipping)
+        return None
+
+    def _go_on(self, later: Reading, is_recovery: bool = True) -> None:
+        skipping, self._skipping = self._skipping, None
+        assert skipping is not None
+        if skipping.is_routine or self._limit.is_routine(skipping.step.reading, later):
+            # A scaler that was written by hand shows itself only by lowering its scale.
+            for failure in (*skipping.written, skipping.failure):
+                self.store.remove(failure.trace)
+            if skipping.id is not None:
+                self.log.write("dismissed", id=skipping.id)
+            return
+        if is_recovery:
+            self._longest_skip = max(self._longest_skip, skipping.length)
+        self._log_as("handled", skipping)
+        self._tell(skipping.failure, "The program dealt with it, and the training goes on.")
+
+    def _warn(self, step: CheckedStep) -> None:
+        result = _Undecided(step, _failure_of(step))
+        if Policy.has_trained:
+            self._write_if_wanted(result)
+            self._log_as("warning", result)
+            self._tell(result.failure, "The training itself is finite.")
+        elif self._bad_result is None:
+            self._bad_result = result
+            self._open(result)
+            self._tell(result.failure, "That is a failure, unless the program goes on to train.")
+
+    def _open(self, undecided: _Undecided) -> None:
+        if undecided.id is None and self.log.handled < _MAX_LOGGED:
+            undecided.id = next(_ids)
+            self.log.write("undecided", id=undecided.id, **undecided.failure.for_log())
+        self._write_if_wanted(undecided)
+
+    def _write_if_wanted(self, undecided: _Undecided) -> None:
+        kind = undecided.failure.symptom["kind"]
+        is_wanted = self._writes_handled and self._written[kind] < _FIRST_FEW
+        if is_wanted and self.store.has_room("handled"):
+            self._written[kind] += 1
+            undecided.failure.is_handled = True
+            undecided.step.write(undecided.failure)
+
+    def _log_as(self, event: str, undecided: _Undecided) -> None:
+        log = self.log
+        count = log.handled if event == "handled" else log.warnings
+        if undecided.id is not None or count < _MAX_LOGGED:
+            settles = {} if undecided.id is None else {"id": undecided.id}
+            log.write(event, **settles, **undecided.failure.for_log())
+        log.handled += undecided.length * (event == "handled")
+        log.warnings += event == "warning"
+
+    def _tell(self, failure: Failure, sentence: str) -> None:
+        if failure.symptom["kind"] not in self._told:
+            self._told.add(failure.symptom["kind"])
+            where = 'For a trace, watch with on_failure="continue", or use `nanhunt record`.'
+            if self._writes_handled:
+                where = f"Its trace is {failure.trace}." if failure.trace else "It has no trace."
+            say(f"nanhunt: warning: {failure.what()}. {sentence} {where} More go to the run log.")
+
+    def _fail(self, culprit: _Undecided) -> Failure:
+        if self._skipping not in (None, culprit):
+            self._go_on(Reading(), is_recovery=False)
+        self._skipping, self._limit = None, SkipLimit()
+        self._bad_result = None if self._bad_result is culprit else self._bad_result
+        failure, log = culprit.failure, self.log
+        settles = {} if culprit.id is None else {"id": culprit.id}
+        log.write("failure", **settles, **failure.for_log(), checked=log.checked)
+        failure.is_handled = False
+        if failure.trace is not None:
+            self.store.mark_failed(failure.trace, failure.step, failure.notes)
+        elif self.store.has_room("failure"):
+            say(f"nanhunt: {failure.what()}; making its trace")
+            culprit.step.write(failure)
+        return failure
+
+
+def _failure_of(step: CheckedStep) -> Failure:
+    symptom = step.reading.symptom
+    assert symptom is not None
+    return Failure(step.number, symptom)

@@ -1,0 +1,101 @@
+"""The run log, from which `nanhunt record` and `bisect` learn how a run went.
+
+`docs/run-log.md` has the format. Nothing heavy is imported here.
+"""
+
+import contextlib
+import functools
+import json
+import os
+import time
+from typing import Any
+
+_INHERITED = "NANHUNT_RUN"
+
+_logs: dict[str, "RunLog"] = {}
+_blind_spots: list[dict[str, Any]] = []
+_process: dict[str, Any] = {}
+
+
+@functools.cache
+def record_settings() -> dict[str, Any]:
+    """The options of `nanhunt record`. There are none unless it started this process."""
+    return json.loads(os.environ.get("NANHUNT_RECORD", "{}"))
+
+
+def identity() -> dict[str, Any]:
+    """The name and start of the run. Child processes inherit them."""
+    if settings := record_settings():
+        return {"run": settings["run"], "started": settings["started"]}
+    if _INHERITED not in os.environ:
+        name = time.strftime("%Y%m%d-%H%M%S-") + os.urandom(4).hex()
+        os.environ[_INHERITED] = json.dumps({"run": name, "started": time.time()})
+    return json.loads(os.environ[_INHERITED])
+
+
+def join(run: dict[str, Any], rank: int) -> None:
+    """Makes this process a rank of a run whose identity the ranks have agreed on."""
+    if run != identity():
+        os.environ[_INHERITED] = json.dumps(run)
+        close_all()
+    _process["rank"] = rank
+
+
+def is_one_file(path: str) -> bool:
+    return path.lower().endswith(".h5")
+
+
+class RunLog:
+    def __init__(self, folder: str) -> None:
+        self.checked = self.handled = self.warnings = 0
+        run, settings = identity(), record_settings()
+        self._path = settings.get("log") or os.path.join(folder, f"run-{run['run']}.jsonl")
+        _process.setdefault("process", f"{os.getpid()}-{os.urandom(4).hex()}")
+        self.write("start", format=1, way="record" if settings else "watch", **run)
+        for details in _blind_spots:
+            self.write("blind", **details)
+
+    @property
+    def keeps_history(self) -> bool:
+        return not _process.get("rank")
+
+    def write(self, event: str, **details: Any) -> None:
+        """One write to a file that is opened to append, so that no processes mix their lines."""
+        line = json.dumps({"event": event, **_process, **details}, separators=(",", ":")) + "\n"
+        with contextlib.suppress(OSError):
+            os.makedirs(os.path.dirname(self._path), exist_ok=True)
+            with open(self._path, "ab", buffering=0) as file:
+                file.write(line.encode())
+
+
+def log_for(path: str) -> RunLog:
+    """The log of this process, for the traces that go to `path`."""
+    if path not in _logs:
+        folder = os.path.dirname(path) if is_one_file(path) else path
+        _logs[folder] = _logs[path] = _logs.get(folder) or RunLog(folder)
+    return _logs[path]
+
+
+def note_blind(reason: str, framework: str | None = None) -> None:
+    """Steps may go unchecked. Given a framework, only that one's."""
+    if settings := record_settings():
+        log_for(settings["path"])
+    _blind_spots.append({"reason": reason} | ({"framework": framework} if framework else {}))
+    for log in set(_logs.values()):
+        log.write("blind", **_blind_spots[-1])
+
+
+def close_all() -> None:
+    for log in set(_logs.values()):
+        log.write("end", checked=log.checked, handled=log.handled, warnings=log.warnings)
+    _logs.clear()
+
+
+def forget() -> None:
+    """For a forked child, whose counts begin at 0."""
+    _logs.clear()
+    _blind_spots.clear()
+    _process.clear()
+
+
+os.register_at_fork(after_in_child=forget)
