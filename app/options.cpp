@@ -19,6 +19,27 @@
 
 namespace nanhunt {
 
+namespace {
+
+// CLI11's own AsSizeValue takes only whole numbers.
+CLI::Validator in_bytes() {
+  std::map<std::string, double> units = {{"b", 1}};
+  double decimal = 1;
+  double binary = 1;
+  for (const std::string prefix : {"k", "m", "g", "t", "p"}) {
+    units[prefix] = units[prefix + "b"] = decimal *= 1000;
+    units[prefix + "i"] = units[prefix + "ib"] = binary *= 1024;
+  }
+  return CLI::AsNumberWithUnit(units).description("");
+}
+
+void limit_memory(double bytes) {
+  require(bytes >= 64e6 && bytes < 0x1p63, "--max-memory must be at least 64MB, and below 8 EiB");
+  limit_resident_memory(static_cast<int64_t>(bytes));
+}
+
+}  // namespace
+
 void EngineOptions::add_to(CLI::App& command) {
   command.add_option("--device", device_, "Where to replay (default: cpu)")
       ->type_name("cpu|cuda[:N]");
@@ -27,10 +48,9 @@ void EngineOptions::add_to(CLI::App& command) {
   command.add_option("--threads", threads_, "Threads to use (default: one for each core)")
       ->check(CLI::Range(1, 1024));
   command
-      .add_option_function<int64_t>("--max-memory", limit_resident_memory,
-                                    "Stay within this much memory, as in 2GB, by spilling to disk")
-      ->transform(CLI::AsSizeValue(true).description(""))
-      ->check(CLI::Range(int64_t{64'000'000}, INT64_MAX).description(""))
+      .add_option_function<double>("--max-memory", limit_memory,
+                                   "Stay within this much memory, as in 1.5GB, by spilling to disk")
+      ->transform(in_bytes())
       ->type_name("SIZE");
 }
 
@@ -121,6 +141,7 @@ bool OutputOptions::wants_color(const Destination& destination) const {
 void OutputOptions::write_each(
     const std::function<void(const Destination&, std::ostream&)>& write_one) const {
   clear_progress();
+  check();
   for (const Destination& destination : destinations()) {
     std::ofstream file;
     if (!destination.path.empty()) {

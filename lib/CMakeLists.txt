@@ -15,6 +15,9 @@ foreach(folder tensor graph kernels)
 endforeach()
 nanhunt_library(cpu nanhunt_kernels)
 target_link_libraries(nanhunt_cpu PRIVATE nanhunt_openblas)
+# See cpu/blas_memory.cpp.
+target_link_options(nanhunt_cpu INTERFACE LINKER:--wrap=blas_memory_alloc,--wrap=mmap
+                    LINKER:--undefined=__wrap_mmap)
 # Neither changes a value. The first lets branches be vectorised; the second is needed because
 # elements are moved and scanned as integers.
 target_compile_options(nanhunt_cpu PRIVATE -fno-trapping-math -fno-strict-aliasing)

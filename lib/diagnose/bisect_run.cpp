@@ -83,7 +83,14 @@ Report bisect_traces(const Run& run, const Settings& settings) {
   }
   Report report = bisect_steps(unhandled, settings);
   if (report.verdict != Verdict::Clean) {
-    return report;
+    if (!run.log || !run.log->complete || !run.log->why_blind.empty() || run.failed_step()) {
+      return report;
+    }
+    // The run checked this very step, and knew what to ignore.
+    const std::string kept = report.trace;
+    report = {};
+    report.notes.push_back(
+        cat("the kept step in ", kept, " has NaN or Inf that were no failure; name it to see why"));
   }
   // The unreadable trace may be the one that failed.
   if (!run.unreadable.empty()) {

@@ -179,7 +179,8 @@ TraceOverview overview_of(const Trace& trace) {
   overview.source_lines = static_cast<int>(lines.size());
   if (trace.raised) {
     overview.raised = cat("op ", trace.raised->op, ", ", op_and_place(trace, trace.raised->op),
-                          ": ", trace.raised->type, ": ", trace.raised->message);
+                          ": ", trace.raised->type, ": ",
+                          trace.raised->message.substr(0, trace.raised->message.find('\n')));
   }
   return overview;
 }

@@ -11,6 +11,7 @@
 #include <fstream>
 #include <map>
 #include <mutex>
+#include <system_error>
 #include <thread>
 
 #include "tensor/error.h"
@@ -105,7 +106,11 @@ int open_temporary_file(int64_t bytes) {
 
 void limit_resident_memory(int64_t bytes) {
   if (pager().limit.exchange(bytes) == 0) {
-    std::thread(watch_memory, bytes).detach();
+    try {
+      std::thread(watch_memory, bytes).detach();
+    } catch (const std::system_error& error) {
+      fail("--max-memory needs a thread, and there is no memory for one: ", error.what());
+    }
   }
 }
 

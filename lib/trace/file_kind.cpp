@@ -1,11 +1,12 @@
 #include "trace/file_kind.h"
 
 #include <algorithm>
+#include <array>
 #include <filesystem>
+#include <optional>
 #include <regex>
 
 #include "trace/hdf5_file.h"
-#include "trace/json_fields.h"
 #include "trace/mapped_file.h"
 #include "trace/read.h"
 
@@ -39,25 +40,27 @@ std::optional<std::string_view> after_key(std::string_view text, std::string_vie
   return std::nullopt;
 }
 
-bool looks_like_text_trace(std::string_view text) {
+bool starts_an_object(std::string_view text) {
   const size_t start = text.substr(0, kHeadBytes).find_first_not_of(kBlank);
-  if (start == std::string_view::npos || text[start] != '{') {
+  return start != std::string_view::npos && text[start] == '{';
+}
+
+bool looks_like_text_trace(std::string_view text) {
+  if (!starts_an_object(text)) {
     return false;
   }
   const auto summary = after_key(text.substr(0, kMostSearchedBytes), "\"summary\"", "{");
   return summary && after_key(summary->substr(0, kHeadBytes), "\"format\"", "123456789");
 }
 
-// Other tools write run-*.jsonl too, so a first line that is sound decides.
+// Other tools write run-*.jsonl too. A file of that name that is no JSON may be a damaged log.
 bool looks_like_run_log(const std::string& name, std::string_view text) {
-  const std::string_view head = text.substr(0, kHeadBytes);
-  const Json first = Json::parse(head.substr(0, head.find('\n')), nullptr, false);
-  if (!first.is_object()) {
-    return name.starts_with("run-");
+  const std::string_view head = text.substr(0, std::min(text.find('\n'), kHeadBytes));
+  const bool has_event = after_key(head, "\"event\"", "\"") && after_key(head, "\"process\"", "\"");
+  if (!name.starts_with("run-")) {
+    return has_event && after_key(head, "\"way\"", "\"");
   }
-  const bool starts = first.contains("format") && first.contains("way");
-  return first.contains("event") && first.contains("process") &&
-         (starts || name.starts_with("run-"));
+  return has_event || !starts_an_object(head);
 }
 
 // A Keras model is a zip file around model.weights.h5.
@@ -126,11 +129,11 @@ FileKind kind_of(const std::string& path) {
   }
   try {
     const MappedFile file(path);
-    if (!packing_of(file.text()).empty() && !has_hdf5_signature(file)) {
-      return kind_of_archive(name, file.text());
-    }
     if (has_hdf5_signature(file)) {
       return FileKind::Candidate;
+    }
+    if (!packing_of(file.text()).empty()) {
+      return kind_of_archive(name, file.text());
     }
     if (is_json_lines) {
       return looks_like_run_log(name, file.text()) ? FileKind::RunLog : FileKind::Other;

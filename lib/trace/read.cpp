@@ -1,6 +1,7 @@
 #include "trace/read.h"
 
 #include <algorithm>
+#include <cerrno>
 #include <future>
 
 #include "graph/limits.h"
@@ -32,6 +33,7 @@ auto naming_the_file(const std::string& path, Read read) {
   const std::string_view packing = has_hdf5_signature(file) ? "" : packing_of(file.text());
   require(packing.empty(), path, " is packed with ", packing,
           "; if it holds a trace, unpack it first");
+  errno = 0;
   try {
     return read(file);
   } catch (const NotATrace& error) {
@@ -39,6 +41,8 @@ auto naming_the_file(const std::string& path, Read read) {
   } catch (const NewerFormat& error) {
     fail(path, " ", error.what());
   } catch (const Error& error) {
+    // The HDF5 library fails in the same way for lack of memory as for damage.
+    require(errno != ENOMEM, "there is not enough memory to read ", path);
     fail(path,
          has_hdf5_signature(file) ? " is damaged: " : " is not a valid trace: ", error.what());
   }
@@ -95,7 +99,7 @@ void verify_tensors(const Trace& trace) {
   const int threads = static_cast<int>(std::clamp<int64_t>(bytes / kBytesPerThread, 1, cores));
   std::vector<std::future<void>> others;
   for (int thread = 1; thread < threads; ++thread) {
-    others.push_back(std::async(std::launch::async, verify_share, thread, threads));
+    others.push_back(std::async(verify_share, thread, threads));
   }
   verify_share(0, threads);
   for (std::future<void>& other : others) {

@@ -2,13 +2,14 @@
 
 import json
 import os
+import resource
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 
-from small_traces import BAD_LOSS, assert_refused, nanhunt, write_chain
+from small_traces import BAD_LOSS, DEMO, assert_refused, nanhunt, write_chain
 
 LIMIT = 250_000_000
 # A child starts with its parent's peak, so the measuring parent must be small.
@@ -47,6 +48,26 @@ def test_no_place_to_spill(large_trace, tmp_path):
     assert_refused(done, "cannot spill", "TMPDIR")
 
 
-@pytest.mark.parametrize("size", ["lots", "1kB", "-1"])
+@pytest.mark.parametrize("size", ["1.5GB", "0.5 GiB", "2g", "512MiB", "1000000000"])
+def test_size_as_people_write_it(size):
+    assert nanhunt("bisect", DEMO, "--max-memory", size).returncode == 1
+
+
+@pytest.mark.parametrize("threads", [1, 4])
+@pytest.mark.parametrize("limit", [resource.RLIMIT_AS, resource.RLIMIT_DATA])
+@pytest.mark.parametrize("megabytes", [60, 100, 150, 200, 300])
+def test_a_cap_gives_the_answer_or_names_memory(megabytes, limit, threads):
+    def cap():
+        resource.setrlimit(limit, (megabytes << 20,) * 2)
+        resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
+
+    done = nanhunt("bisect", DEMO, "--threads", threads, preexec_fn=cap)
+    if done.returncode == 1:
+        assert done.stdout == nanhunt("bisect", DEMO).stdout
+    else:
+        assert_refused(done, "not enough memory")
+
+
+@pytest.mark.parametrize("size", ["lots", "1kB", "-1", "0.01GB", "1.5XB", "nan", "1e30GB"])
 def test_bad_size(size, large_trace):
     assert_refused(nanhunt("replay", large_trace, f"--max-memory={size}"), "--max-memory")

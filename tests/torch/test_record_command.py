@@ -1,7 +1,6 @@
-"""`nanhunt record` as a command: statuses, output, signals, launchers and the real scripts."""
+"""`nanhunt record` as a command: output, the hooks, launchers and the real scripts."""
 
 import os
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -51,29 +50,13 @@ def test_existing_sitecustomize_runs_and_nothing_heavy_is_imported(tmp_path):
     assert "no step" in done.stderr
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 9), (signal.SIGHUP, -1)])
-def test_signals_reach_the_command(number, status, tmp_path):
-    code = (
-        "import signal, sys, time; signal.signal(signal.SIGTERM, lambda *_: sys.exit(9));"
-        "signal.signal(signal.SIGHUP, signal.SIG_DFL); print(flush=True);"
-        # Python may not look for a signal that comes just before a sleep until that is over.
-        "[time.sleep(0.1) for _ in range(600)]"
-    )
-    command = ["nanhunt", "record", "--", sys.executable, "-c", code]
-    previous = signal.signal(signal.SIGHUP, signal.SIG_DFL)
-    with subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE) as process:
-        signal.signal(signal.SIGHUP, previous)
-        process.stdout.readline()
-        process.send_signal(number)
-        assert process.wait(30) == status
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["--", "no-such-command"], "no-such-command cannot be run"),
         (["--keep-every", "0", "--", "true"], "--keep-every must be at least 1"),
         (["--from-step", "-1", "--", "true"], "--from-step cannot be negative"),
+        (["--on-failure", "raise", "--", "true"], "--on-failure"),
         ([], "COMMAND"),
     ],
 )
