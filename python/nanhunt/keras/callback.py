@@ -1,22 +1,24 @@
 """`nanhunt.keras.Watch`: makes each batch of `fit`, `evaluate` and `predict` a watched step."""
 
 import importlib
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import keras
 
+from nanhunt import runlog
 from nanhunt.catch.adapter import Adapter, Call
-from nanhunt.catch.function import finish_with
+from nanhunt.catch.function import cannot_watch, finish_with
 from nanhunt.catch.options import WatchOptions
 from nanhunt.catch.ranks.watcher import make_watcher
-from nanhunt.catch.store import Store
 from nanhunt.catch.watcher import Watcher
-from nanhunt.launch.session import is_under_record
-from nanhunt.messages import warn_unchecked
+from nanhunt.keras.internals import WithoutBatchHooks
 
 Logs = dict[str, Any] | None
+# By mode: the model, optimizer and options that a watcher was made for, and the watcher.
+Watchers = dict[str, tuple[tuple[Any, ...], Watcher]]
 
 
 class _Loop:
@@ -26,6 +28,7 @@ class _Loop:
         self, model: Any, mode: str, watcher: Watcher, steps: Any, skips: Callable[[int], bool]
     ) -> None:
         self.watcher = watcher
+        self.has_begun = False
         self._model = model
         self._attribute = f"{mode}_function"
         self._skips = skips
@@ -33,14 +36,20 @@ class _Loop:
         self._stepwise = steps.stepwise(model, mode, self._original, self._run)
 
     def __call__(self, *args: Any) -> Any:
-        return self._stepwise(*args)
+        result = self._stepwise(*args)
+        # Any callback may save a checkpoint next.
+        self._attempt(self.watcher.flush)
+        return result
 
     def _run(self, call: Call) -> Any:
         if self._skips(self.watcher.next_step):
             self.watcher.next_step += 1
             return call.function(*call.args, **call.kwargs)
+        return self._attempt(self.watcher.run, call)
+
+    def _attempt(self, work: Callable[..., Any], *args: Any) -> Any:
         try:
-            return self.watcher.run(call)
+            return work(*args)
         except BaseException:
             # Keras calls no callback on its way out.
             self.leave()
@@ -54,7 +63,7 @@ class _Loop:
             setattr(self._model, self._attribute, self._original)
 
 
-class Watch(keras.callbacks.Callback):
+class Watch(WithoutBatchHooks, keras.callbacks.Callback):
     """Takes the options of `nanhunt.watch`.
 
     In `fit`, steps are counted as the optimizer counts them, across epochs and from where it
@@ -64,8 +73,9 @@ class Watch(keras.callbacks.Callback):
     def __init__(self, **options: Any) -> None:
         super().__init__()
         self._options = WatchOptions(**options)
-        self._store: Store | None = None
         self._loops: dict[str, _Loop] = {}
+        # They outlast a loop, so that the validation of each epoch does not warn anew.
+        self._watchers: Watchers = {}
 
     def set_model(self, model: Any) -> None:
         super().set_model(model)
@@ -75,16 +85,19 @@ class Watch(keras.callbacks.Callback):
     def on_train_begin(self, logs: Logs = None) -> None:
         self._begin("train")
 
-    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
-        # A checkpoint may be saved next.
-        self._check("train")
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        loop = self._loops.get("train")
+        # Not earlier, since a callback further down the list may restore a backup.
+        if loop is not None and not loop.has_begun:
+            loop.has_begun = True
+            iterations = getattr(self._given_model.optimizer, "iterations", None)
+            loop.watcher.next_step += 0 if iterations is None else int(iterations)
 
     def on_train_end(self, logs: Logs = None) -> None:
-        self._end("train")
+        if (watcher := self._end("train")) is not None:
+            watcher.check()
 
     def on_test_begin(self, logs: Logs = None) -> None:
-        # What a training step has spoiled is not the validation's fault.
-        self._check("train")
         self._begin("test")
 
     def on_test_end(self, logs: Logs = None) -> None:
@@ -97,23 +110,34 @@ class Watch(keras.callbacks.Callback):
         self._end("predict")
 
     def _stands_aside(self) -> bool:
-        return is_under_record()
+        return bool(runlog.record_settings())
 
     def _skips(self, step: int) -> bool:
         """Whether this step of `fit` runs unwatched."""
         return False
 
-    def _make_watcher(self, adapter: Adapter, options: WatchOptions) -> Watcher:
-        self._store = self._store or Store(options.path, options.max_traces)
-        watcher = make_watcher(adapter, options, store=self._store)
+    def _make_watcher(self, adapter: Adapter, options: WatchOptions, name: str) -> Watcher:
+        watcher = make_watcher(adapter, options, name)
         finish_with(self, watcher)
         return watcher
 
-    def _release(self, watcher: Watcher) -> None:
-        return
+    def _watcher_for(self, mode: str, steps: Any) -> Watcher:
+        model, options = self._given_model, self._options
+        if mode != "train" and "train" in self._loops:
+            options = replace(options, first_step=0, keep_every=None)
+        key = model, getattr(model, "optimizer", None), options
+        made_for, watcher = self._watchers.get(mode, (None, None))
+        if watcher is None or made_for != key:
+            if watcher is not None:
+                watcher.retire()
+            adapter = steps.make_adapter(model, mode, options)
+            watcher = self._make_watcher(adapter, options, f"{mode}_step")
+            self._watchers[mode] = key, watcher
+        watcher.next_step = options.first_step
+        return watcher
 
     def _begin(self, mode: str) -> None:
-        model, options = self._given_model, self._options
+        model = self._given_model
         # An earlier call may have ended in another callback's exception.
         abandoned: Callable[..., Any] | None = getattr(model, f"{mode}_function", None)
         if isinstance(abandoned, _Loop):
@@ -121,37 +145,24 @@ class Watch(keras.callbacks.Callback):
         if self._stands_aside():
             return
         try:
-            if mode == "train":
-                options = replace(options, first_step=options.first_step + _updates_made(model))
-            elif "train" in self._loops:
-                options = replace(options, first_step=0, keep_every=None)
-            steps = importlib.import_module(f"nanhunt.keras.{keras.backend.backend()}_steps")
-            watcher = self._make_watcher(steps.make_adapter(model, mode, options), options)
+            steps = importlib.import_module(f"nanhunt.keras.{backend_of(model)}_steps")
             skips = self._skips if mode == "train" else lambda step: False
-            self._loops[mode] = _Loop(model, mode, watcher, steps, skips)
+            self._loops[mode] = _Loop(model, mode, self._watcher_for(mode, steps), steps, skips)
         except Exception as problem:
-            warn_unchecked(f"nanhunt cannot watch this model: {problem}")
+            cannot_watch(self._options, problem)
         else:
             self._loops[mode].enter()
 
-    def _check(self, mode: str) -> None:
-        loop = self._loops.get(mode)
-        if loop is not None:
-            try:
-                loop.watcher.finish(everywhere=True)
-            except BaseException:
-                loop.leave()
-                raise
-
-    def _end(self, mode: str) -> None:
-        try:
-            self._check(mode)
-        finally:
-            if (loop := self._loops.pop(mode, None)) is not None:
-                loop.leave()
-                self._release(loop.watcher)
+    def _end(self, mode: str) -> Watcher | None:
+        if (loop := self._loops.pop(mode, None)) is None:
+            return None
+        loop.leave()
+        return loop.watcher
 
 
-def _updates_made(model: Any) -> int:
-    iterations = getattr(model.optimizer, "iterations", None)
-    return 0 if iterations is None else int(keras.ops.convert_to_numpy(iterations))
+def is_legacy(model: Any) -> bool:
+    return isinstance(model, getattr(sys.modules.get("tf_keras"), "Model", ()))
+
+
+def backend_of(model: Any) -> str:
+    return "tensorflow" if is_legacy(model) else keras.backend.backend()

@@ -1,8 +1,10 @@
 """Under `nanhunt record`, gives each call of `fit`, `evaluate` and `predict` a callback."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import keras
@@ -11,15 +13,19 @@ from nanhunt.catch.adapter import Adapter
 from nanhunt.catch.options import WatchOptions
 from nanhunt.catch.watcher import Watcher
 from nanhunt.frameworks import framework_of
-from nanhunt.keras.callback import Watch
+from nanhunt.keras.callback import Watch, Watchers, backend_of
 from nanhunt.launch.session import Session, suspended
+
+# One for the process, so that a program that calls `predict` for each batch is warned once.
+_watchers: Watchers = {}
+# The callbacks of the calls that are running.
+_running: list[Watch] = []
 
 
 class _SessionWatch(Watch):
     def __init__(self, session: Session) -> None:
         super().__init__()
-        self._session = session
-        self._options = session.options
+        self._session, self._options, self._watchers = session, session.options, _watchers
 
     def _stands_aside(self) -> bool:
         return False
@@ -27,43 +33,40 @@ class _SessionWatch(Watch):
     def _skips(self, step: int) -> bool:
         return self._session.skips(step)
 
-    def _make_watcher(self, adapter: Adapter, options: WatchOptions) -> Watcher:
-        return self._session.watcher(adapter, options.first_step)
-
-    def _release(self, watcher: Watcher) -> None:
-        self._session.release(watcher)
+    def _make_watcher(self, adapter: Adapter, options: WatchOptions, name: str) -> Watcher:
+        return self._session.watcher(adapter, name=name)
 
 
-def install(session: Session) -> None:
+def install(session: Session, package: ModuleType = keras) -> None:
     for name in ("fit", "evaluate", "predict"):
-        setattr(
-            keras.Model, name, _with_callback(getattr(keras.Model, name), session, name == "fit")
-        )
+        method = getattr(package.Model, name)
+        setattr(package.Model, name, _with_callback(method, session, package, name == "fit"))
 
 
 def _with_callback(
-    method: Callable[..., Any], session: Session, trains: bool
+    method: Callable[..., Any], session: Session, package: ModuleType, trains: bool
 ) -> Callable[..., Any]:
     signature = inspect.signature(method)
 
     @functools.wraps(method)
     def watched(*args: Any, **kwargs: Any) -> Any:
-        framework = framework_of("keras")
-        # Validation is inside `fit`, and has the callbacks of that.
-        if session.is_suspended or framework is None or not session.claim(framework.name, trains):
-            return method(*args, **kwargs)
         call = signature.bind(*args, **kwargs)
-        given, watch = call.arguments.get("callbacks"), _SessionWatch(session)
-        if isinstance(given, keras.callbacks.CallbackList):
-            watch.set_model(args[0])
-            given.callbacks.insert(0, watch)
-        else:
-            call.arguments["callbacks"] = [watch, *(keras.tree.flatten(given) if given else ())]
-        try:
-            with suspended():
-                return method(*call.args, **call.kwargs)
-        finally:
-            if isinstance(given, keras.callbacks.CallbackList):
-                given.callbacks.remove(watch)
+        given, framework = call.arguments.get("callbacks"), framework_of(backend_of(call.args[0]))
+        is_list = isinstance(given, package.callbacks.CallbackList)
+        callbacks = given.callbacks if is_list else keras.tree.flatten(given or [])
+        # Validation has the callbacks of its `fit`, and a `with` block hides its step.
+        is_taken = any(map(_running.count, callbacks)) or (session.is_suspended and not _running)
+        if is_taken or framework is None or not session.claim(framework.name, trains):
+            return method(*args, **kwargs)
+        watch = _SessionWatch(session)
+        watch.set_model(call.args[0])
+        with contextlib.ExitStack() as undo:
+            if not session.is_suspended:
+                undo.enter_context(suspended())
+            for members in (callbacks, _running):
+                members.insert(0, watch)
+                undo.callback(members.remove, watch)
+            call.arguments["callbacks"] = given if is_list else callbacks
+            return method(*call.args, **call.kwargs)
 
     return watched

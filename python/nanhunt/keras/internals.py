@@ -14,3 +14,14 @@ if names.release >= (3, 16):
     BatchList = names.find(
         "keras.src.trainers.data_adapters.data_adapter_utils:PartialBatchList", BATCH_LISTS
     )
+
+
+class WithoutBatchHooks:
+    """What `tf_keras` asks of a callback, and one of Keras 3 lacks."""
+
+    _supports_tf_logs = True
+
+    def _implements_train_batch_hooks(self) -> bool:
+        return False
+
+    _implements_test_batch_hooks = _implements_predict_batch_hooks = _implements_train_batch_hooks

@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 def boot() -> None:
     for framework in FRAMEWORKS:
         after_import(framework.module, functools.partial(_install, framework))
-    after_import("keras", _install_keras)
+    for package in ("keras", "tf_keras"):
+        after_import(package, functools.partial(_install_keras, package))
 
 
 @functools.cache
@@ -41,11 +42,14 @@ def _install(framework: Framework) -> None:
     _finish_at_exit(session)
 
 
-def _install_keras() -> None:
+def _install_keras(package: str) -> None:
     """Its batches are the steps, whatever the backend."""
     try:
         session = _session()
-        importlib.import_module("nanhunt.keras.command").install(session)
+        # Keras 3 has its own turn first, which must not fall inside the import below.
+        importlib.import_module("keras")
+        command = importlib.import_module("nanhunt.keras.command")
+        command.install(session, importlib.import_module(package))
     except Exception as problem:
         warn_unchecked(f"nanhunt cannot record Keras: {problem!r}", "keras")
         return
