@@ -12,7 +12,7 @@ inputs:
     description: For audit, the file of accepted traps.
     default: ""
   allow-empty:
-    description: Pass if there is no trace, as when the run failed for another reason.
+    description: Pass if there is no trace and no run log, as when the job never got to the training.
     default: "true"
   fail-on-finding:
     description: Fail the step if the verdict is found or inconclusive.

@@ -31,8 +31,8 @@ template <typename Read>
 auto naming_the_file(const std::string& path, Read read) {
   const MappedFile file(path);
   const std::string_view packing = has_hdf5_signature(file) ? "" : packing_of(file.text());
-  require(packing.empty(), path, " is packed with ", packing,
-          "; if it holds a trace, unpack it first");
+  require(packing.empty(), path, " is not a nanhunt trace, but packed with ", packing,
+          "; unpack it first");
   errno = 0;
   try {
     return read(file);

@@ -5,12 +5,13 @@
 #include <filesystem>
 
 #include "tensor/error.h"
+#include "trace/file_kind.h"
 #include "trace/graph_writing.h"
 
 namespace nanhunt {
 
 void require_trace_suffix(const std::string& path) {
-  require(path.ends_with(".h5") || path.ends_with(".json"), path,
+  require(has_h5_suffix(path) || path.ends_with(".json"), path,
           " must end in .h5, or in .json for the text form");
 }
 
@@ -19,7 +20,7 @@ void write_trace(const Trace& trace, const std::string& path) {
   const std::string unfinished = cat(path, ".", getpid(), ".part");
   std::error_code error;
   try {
-    if (path.ends_with(".h5")) {
+    if (has_h5_suffix(path)) {
       write_hdf5_form(trace, unfinished);
     } else {
       write_text_form(trace, unfinished);

@@ -216,7 +216,7 @@ def test_a_report_replaces_an_earlier_one(name):
         assert status_of(DEMO, "--format", name, "-o", "report.json") == 1
 
 
-@pytest.mark.parametrize("target", ["small.h5", "small.json"])
+@pytest.mark.parametrize("target", ["small.h5", "small.H5", "small.json"])
 def test_reduce_replaces_only_what_it_has_cut(target):
     for options in ([], ["--strip"], []):
         assert nanhunt("reduce", DEMO, "-o", target, *options).returncode == 0

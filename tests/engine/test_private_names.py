@@ -93,9 +93,10 @@ def test_a_release_before_the_oldest_is_refused(version, works):
     assert names.has(EVERYTHING) == works
 
 
-TRAINS = "tell('stepped', framework='pytorch', trains=True)"
-LOADS = "tell('stepped', framework='pytorch', trains=False)"
-NO_JAX = "tell('blind', framework='jax', reason='why')"
+STEP = "log_for(record_settings()['path']).write('step', step=0, checked=1, framework='pytorch'"
+TRAINS = f"{STEP}, trains=True)"
+LOADS = f"{STEP}, trains=False)"
+NO_JAX = "note_blind('why', 'jax')"
 
 
 @pytest.mark.parametrize(
@@ -106,14 +107,14 @@ NO_JAX = "tell('blind', framework='jax', reason='why')"
         (f"{TRAINS}; {NO_JAX}", 0),
         (f"{LOADS}; {NO_JAX}", 3),
         (f"{TRAINS} if os.fork() else {NO_JAX}; os.wait() if PID == os.getpid() else 0", 3),
-        (f"{TRAINS}; tell('blind', framework='pytorch', reason='why')", 3),
-        (f"{TRAINS}; tell('blind', reason='why')", 3),
+        (f"{TRAINS}; note_blind('why', 'pytorch')", 3),
+        (f"{TRAINS}; note_blind('why')", 3),
         (f"{NO_JAX}; exit(7)", 7),
     ],
     ids=str,
 )
 def test_record_succeeds_only_if_it_saw_the_training(code, status, tmp_path):
-    start = "import os; from nanhunt.launch.mailbox import tell; PID = os.getpid()"
+    start = "import os; from nanhunt.runlog import *; PID = os.getpid()"
     done = command("record", "--", sys.executable, "-c", f"{start}; {code}", cwd=tmp_path)
     assert done.returncode == status, done.stderr
     assert ("unseen: why" in done.stderr) == (status == 3 and "blind" in code)

@@ -43,13 +43,17 @@ def documented_trace():
     return json.loads(re.search(r"```json\n(.*?)```", page, re.DOTALL).group(1))
 
 
-@pytest.mark.parametrize("name", ["trace", "report"])
+@pytest.mark.parametrize("name", ["trace", "report", "run-log"])
 def test_schema_is_well_formed(name):
     schema = read_schema(name)
     Draft202012Validator.check_schema(schema)
     assert set(re.findall(r"#/\$defs/(\w+)", json.dumps(schema))) <= set(schema["$defs"])
     assert all("description" in part for part in schema["$defs"].values())
-    assert set(schema["$defs"]["dtype"]["enum"]) == {dtype.value for dtype in DType}
+
+
+@pytest.mark.parametrize("name", ["trace", "report"])
+def test_schema_knows_the_element_types(name):
+    assert set(read_schema(name)["$defs"]["dtype"]["enum"]) == {dtype.value for dtype in DType}
 
 
 def test_schema_knows_the_primitives_and_attributes_of_the_engine():

@@ -103,7 +103,7 @@ def test_element_of_a_finding_can_be_looked_at():
         (["--tensor", "loss", "--slice", "0"], "more parts"),
         (["--op", 0, "--slice", "999"], "999"),
         (["--op", 0, "--slice", "::2"], "numbers and ranges"),
-        (["--op", 0, "--save", DEMO], "is the trace"),
+        (["--op", 0, "--save", DEMO], "is a trace"),
     ],
 )
 def test_wrong_question_is_refused(options, words):
