@@ -6,14 +6,13 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from nanhunt import runlog
 from nanhunt.catch.adapter import Call
-from nanhunt.catch.function import finish_with
+from nanhunt.catch.function import cannot_watch
 from nanhunt.catch.options import WatchOptions
 from nanhunt.catch.ranks.watcher import make_watcher
-from nanhunt.catch.rerun import replaying
+from nanhunt.catch.sandbox import replaying
 from nanhunt.catch.watcher import Watcher
-from nanhunt.launch.session import is_under_record
-from nanhunt.messages import warn
 from nanhunt.private import Unsupported
 from nanhunt.torch import make_adapter
 
@@ -39,7 +38,7 @@ class Watch(Callback):
         return {"_options": self._options, "_watcher": None, "_undo": contextlib.ExitStack()}
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if is_under_record():
+        if runlog.record_settings():
             return
         epoch_loop = trainer.fit_loop.epoch_loop
         automatic = pl_module.automatic_optimization
@@ -57,11 +56,10 @@ class Watch(Callback):
         ]
         options = dataclasses.replace(self._options, state=state)
         try:
-            watcher = self._watcher = make_watcher(make_adapter(loop.run, options), options)
+            watcher = self._watcher = make_watcher(make_adapter(loop.run, options), options, "fit")
         except Unsupported as problem:
-            warn(f"nanhunt cannot watch this training: {problem}")
+            cannot_watch(options, problem)
             return
-        finish_with(self, watcher)
         run_batch = loop.run
 
         def run(*args: Any) -> Any:
@@ -85,30 +83,16 @@ class Watch(Callback):
         loop.run = run
         self._undo.callback(delattr, loop, "run")
 
-    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        self._check()
-
-    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        # Checkpoints are saved after this, and after validation.
-        self._check()
-
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._undo.close()
-        self._check()
-        self._close()
-
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._undo.close()
-        self._close()
-
-    def _check(self) -> None:
         if self._watcher is not None:
-            self._watcher.finish(everywhere=True)
+            self._watcher.check()
+        self.on_exception(trainer, pl_module, None)
 
-    def _close(self) -> None:
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException | None) -> None:
+        self._undo.close()
         watcher, self._watcher = self._watcher, None
         if watcher is not None:
-            watcher.close()
+            watcher.retire()
 
 
 def _counters(*holders: Any) -> Iterator[Any]:

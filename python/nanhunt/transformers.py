@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -9,12 +10,11 @@ from typing import Any
 
 from transformers import Trainer, TrainerCallback
 
-from nanhunt.catch.adapter import Call
-from nanhunt.catch.function import finish_with
+from nanhunt import runlog
+from nanhunt.catch.adapter import Call, Held
+from nanhunt.catch.function import cannot_watch, finish_with
 from nanhunt.catch.options import WatchOptions
 from nanhunt.catch.ranks.watcher import make_watcher
-from nanhunt.launch.session import is_under_record
-from nanhunt.messages import warn
 from nanhunt.private import Unsupported
 from nanhunt.torch import make_adapter
 
@@ -31,38 +31,36 @@ class Watch(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._stop()
-        if is_under_record():
+        if runlog.record_settings():
             return
         trainer = _calling_trainer(sys._getframe())
         if trainer is None or not hasattr(trainer, "get_batch_samples"):
-            warn("nanhunt cannot watch this training: it needs the Trainer of transformers 4.46+")
+            cannot_watch(self._options, "it needs the Trainer of transformers 4.46 or later")
             return
         try:
             self._training = _Training(trainer, self._options)
         except Unsupported as problem:
-            warn(f"nanhunt cannot watch this training: {problem}")
+            cannot_watch(self._options, problem)
             return
         finish_with(self, self._training.watcher)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._training is not None:
             self._training.end_step()
-            if control.should_save:
-                self._training.watcher.finish(everywhere=True)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._training is not None:
-            self._training.end_step()
-            self._training.watcher.finish(everywhere=True)
+        self.on_step_end(args, state, control)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._training is not None:
+            self._training.watcher.check()
         self._stop()
 
     def _stop(self) -> None:
         training, self._training = self._training, None
         if training is not None:
             training.unwrap.close()
-            training.watcher.close()
+            training.watcher.retire()
 
 
 class _Training:
@@ -76,13 +74,14 @@ class _Training:
         )
         adapter = make_adapter(self._repeat, self._options)
         adapter.records_live = False
-        self.watcher = make_watcher(adapter, self._options)
+        self.watcher = make_watcher(adapter, self._options, "train")
         self.unwrap = contextlib.ExitStack()
         self._trainer = trainer
         self._waiting: tuple[Any, Any] | None = None
         self._is_open = False
-        self._get_batches = self._wrap("get_batch_samples", self._note_batches)
-        self._training_step = self._wrap("training_step", self._run_batch)
+        self._get_batches = self._wrap(trainer, "get_batch_samples", self._note_batches)
+        self._training_step = self._wrap(trainer, "training_step", self._run_batch)
+        self._update = self._wrap(trainer.optimizer, "step", self._run_update)
 
     def end_step(self, error: BaseException | None = None) -> None:
         if self._is_open:
@@ -94,14 +93,21 @@ class _Training:
             finally:
                 self._trainer.state.global_step, self._trainer.state.epoch = counts
 
-    def _wrap(self, name: str, wrapper: Callable[..., Any]) -> Callable[..., Any]:
-        trainer, original = self._trainer, getattr(self._trainer, name)
-        if name in vars(trainer):
-            self.unwrap.callback(setattr, trainer, name, original)
+    def _wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> Callable[..., Any]:
+        original = getattr(owner, name)
+        if name in vars(owner):
+            self.unwrap.callback(setattr, owner, name, original)
         else:
-            self.unwrap.callback(delattr, trainer, name)
-        setattr(trainer, name, wrapper)
+            self.unwrap.callback(delattr, owner, name)
+        setattr(owner, name, functools.wraps(original)(functools.partial(wrapper)))
         return original
+
+    def _run_update(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self._update(*args, **kwargs)
+        except Held:
+            pass
+        return self.end_step()
 
     def _note_batches(self, *args: Any, **kwargs: Any) -> Any:
         self._waiting = self._get_batches(*args, **kwargs)
@@ -128,7 +134,7 @@ class _Training:
             self._training_step(model, batch, item_count)
         if trainer.args.max_grad_norm:
             accelerator.clip_grad_norm_(model.parameters(), trainer.args.max_grad_norm)
-        trainer.optimizer.step()
+        self._update()
         model.zero_grad()
 
 

@@ -55,8 +55,11 @@ class Remembered(NamedTuple):
 class Listener(Protocol):
     """The watcher, as an adapter sees it."""
 
-    def must_hold(self, reading: Reading) -> bool:
-        """Asked before each update of a step that is not run again. It may raise `Held`."""
+    def must_hold(self, reading: Reading, is_late: bool = False) -> bool:
+        """Asked before each update of a step that is not run again. It may raise `Held`.
+
+        A question that only this rank may have, after the update, `is_late`.
+        """
 
     def resume(self) -> bool:
         """Opens the last step again, for an update outside of it. `end` closes it."""

@@ -12,12 +12,14 @@ it there:
     (*) -> bad result, if nothing in the process has trained. Once something does, that state
         becomes a warning.
     (+) failure, if the skips never end: see `SkipLimit`.
-    (#) But handled, if the program has gone on after as many skips before, and ends well.
+    (#) But handled, if the program ends well, and either has gone on after as many skips before,
+        or has caught an exception outside the training.
 
 A loss scaler's routine skips take the same way, in silence.
 """
 
 import itertools
+import os
 import weakref
 from collections import Counter
 from collections.abc import Callable
@@ -108,6 +110,11 @@ class Policy:
         if verdict is Verdict.FAILED:
             inherited = self._skipping if reading.is_inherited else None
             return self._fail(inherited or _Undecided(step, _failure_of(step)))
+        if verdict is Verdict.SKIPPED and reading.has_recovered:
+            self._limit = SkipLimit()
+            self._skip(step)
+            self._go_on(Reading())
+            return None
         if verdict is Verdict.SKIPPED:
             return None if reading.is_inherited and self._skipping else self._skip(step)
         skipping = self._skipping
@@ -122,8 +129,10 @@ class Policy:
         """Decides what is still open. Unless `is_exiting`, the training may yet go on."""
         skipping = self._skipping
         if skipping is not None and is_exiting:
-            is_habit = skipping.length <= self._longest_skip and not exits.is_abrupt()
-            if not (skipping.is_routine or is_habit):
+            reading = skipping.step.reading
+            is_aside = reading.has("raised") and not reading.trains
+            is_handled = is_aside or skipping.length <= self._longest_skip
+            if not (skipping.is_routine or (is_handled and not exits.is_abrupt())):
                 skipping.failure.notes.append("The training did not go on after this step.")
                 return self._fail(skipping)
             self._go_on(Reading())
@@ -254,6 +263,15 @@ class Policy:
             say(f"nanhunt: {failure.what()}; making its trace")
             culprit.step.write(failure)
         return failure
+
+
+def _forget_undecided() -> None:
+    """They are the parent's to decide."""
+    for policy in _policies:
+        policy._skipping = policy._bad_result = None
+
+
+os.register_at_fork(after_in_child=_forget_undecided)
 
 
 def _failure_of(step: CheckedStep) -> Failure:

@@ -87,8 +87,8 @@ class Watcher:
             self._report(self._poisoned_by, self._options, True)
         self.next_step = number + 1
 
-    def must_hold(self, reading: Reading) -> bool:
-        holds = self._holds(reading)
+    def must_hold(self, reading: Reading, is_late: bool = False) -> bool:
+        holds = self._fails(reading) if is_late else self._holds(reading)
         if holds and self._options.on_failure == "raise":
             raise Held
         return holds

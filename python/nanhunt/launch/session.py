@@ -151,6 +151,10 @@ class Session:
 
     def _report(self, failure: Failure, options: WatchOptions, may_raise: bool) -> None:
         """The command prints the diagnosis, once the training has let go of its devices."""
+        if self.crew is not None and not failure.traces:
+            # It was written while it still looked handled.
+            self.crew.announce(failure, is_mid_step=True)
+            self.crew.await_others(failure, self.crew.answer_seconds)
         if options.on_failure != "raise":
             say(f"nanhunt: {failure.headline()}. The training goes on.")
             if options.on_failure == "continue":

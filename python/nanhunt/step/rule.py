@@ -37,6 +37,8 @@ class Reading:
     updates: bool = False
     # Whether the bad loss or gradient is an earlier step's, and was accumulated into this one.
     is_inherited: bool = False
+    # Whether a healthy update followed the skip, within the step.
+    has_recovered: bool = False
     # Whether only a recording can tell what the faults are, or that they are placeholders.
     is_tentative: bool = False
     # Whether a framework's own loss scaler is in use. One by hand shows only in `loss_scale`.

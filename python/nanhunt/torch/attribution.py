@@ -1,12 +1,14 @@
 """Says where each op comes from: its stack, module and phase, and its forward op."""
 
 import bisect
+import itertools
 import os
 import re
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -14,6 +16,7 @@ import torch
 
 from nanhunt.torch import internals
 from nanhunt.torch.log import Origin
+from nanhunt.torch.nodes import nodes_below
 from nanhunt.torch.operators import OperatorInfo
 from nanhunt.trace.source import Stack, StackTable
 
@@ -31,6 +34,8 @@ _PLUMBING = tuple(
 )
 # How many ops after the creation of an autograd node can be the op that it belongs to.
 _MAX_CANDIDATES = 8
+_MAKER = "nanhunt.thread"
+_thread_keys = itertools.count()
 
 
 class _Sighting(NamedTuple):
@@ -50,6 +55,17 @@ class _Backward:
     module_depth: int
 
 
+@dataclass
+class _Thread:
+    """Autograd numbers its nodes by thread."""
+
+    first_node: int = 0
+    key: int = field(default_factory=_thread_keys.__next__)
+    sightings: list[_Sighting] = field(default_factory=list)
+    modules: list[torch.nn.Module] = field(default_factory=list)
+    backwards: list[_Backward] = field(default_factory=list)
+
+
 def _plain_name(name: str) -> str:
     return re.sub(r"backward\d*$|forward|_", "", name.lower())
 
@@ -57,53 +73,72 @@ def _plain_name(name: str) -> str:
 class Attribution:
     def __init__(self) -> None:
         self.stacks = StackTable(_TORCH_FOLDER, lambda file: file.startswith(_PLUMBING))
-        self.modules: list[torch.nn.Module] = []
         self.in_optimizer = False
-        self._backwards: list[_Backward] = []
-        self._first_node = internals.next_node_number()
-        self._sightings: list[_Sighting] = []
-        self._sources: dict[int, Origin | None] = {}
+        self._local = threading.local()
+        self._home = self._local.thread = _Thread(internals.next_node_number())
+        self._threads = {self._home.key: self._home}
+        self._sources: dict[tuple[int, int], Origin | None] = {}
+
+    @property
+    def _thread(self) -> _Thread:
+        thread = getattr(self._local, "thread", None)
+        if thread is None:
+            thread = self._local.thread = _Thread()
+            self._threads[thread.key] = thread
+        return thread
+
+    @property
+    def modules(self) -> list[torch.nn.Module]:
+        return self._thread.modules
 
     @property
     def in_backward(self) -> bool:
-        return bool(self._backwards)
+        return bool(self._thread.backwards)
+
+    def note_thread(self, node: Any) -> None:
+        """For a new node of any thread but the one that made the step."""
+        for _ in nodes_below([node], only_new=True):
+            node.metadata[_MAKER] = self._thread.key
 
     @contextmanager
     def backward(self, frame: FrameType, create_graph: bool) -> Iterator[None]:
         """`frame` is the one that calls the engine."""
         stack = self.stacks.capture(frame)
-        self._backwards.append(_Backward(frame, stack, create_graph, len(self.modules)))
+        self._thread.backwards.append(_Backward(frame, stack, create_graph, len(self.modules)))
         try:
             yield
         finally:
-            self._backwards.pop()
+            self._thread.backwards.pop()
 
     def made_node(self) -> bool:
         """Whether autograd has made a node since the last op."""
-        last = self._sightings[-1].counter if self._sightings else self._first_node
+        thread = self._thread
+        last = thread.sightings[-1].counter if thread.sightings else thread.first_node
         return internals.next_node_number() != last
 
     def sight(self, info: OperatorInfo) -> Origin:
         """The origin of the op that is being dispatched, remembered for its gradient."""
         origin = self.here()
-        self._sightings.append(_Sighting(internals.next_node_number(), info, origin))
+        self._thread.sightings.append(_Sighting(internals.next_node_number(), info, origin))
         return origin
 
     def here(self) -> Origin:
-        node = internals.running_node()
-        if node is not None and self._backwards:
-            return self._in_node(node, self._backwards[-1])
+        thread = self._thread
+        # Only the nodes of a pass that is seen have been walked, and so may be touched.
+        node = internals.running_node() if thread.backwards else None
+        if node is not None:
+            return self._in_node(node, thread.backwards[-1])
         stack = self.stacks.capture(sys._getframe())
-        scope = self.modules[-1] if self.modules else None
+        scope = thread.modules[-1] if thread.modules else None
         # Without a node it is a callback at the end of the pass, as DDP's is.
-        if node is not None or self._backwards:
+        if thread.backwards or internals.in_backward_pass():
             return Origin(stack, scope, "backward")
         return Origin(stack, scope, "optimizer" if self.in_optimizer else "forward")
 
     def _in_node(self, node: Any, backward: _Backward) -> Origin:
-        number = internals.node_number(node)
+        number = node.metadata.get(_MAKER, self._home.key), internals.node_number(node)
         if number not in self._sources:
-            self._sources[number] = self._find_source(node, number)
+            self._sources[number] = self._find_source(node, *number)
         source = self._sources[number] or Origin(backward.stack, None, "backward")
         is_accumulator = not internals.is_custom_node(node) and hasattr(node, "variable")
         scope = node.variable if is_accumulator else source.scope
@@ -124,16 +159,17 @@ class Attribution:
         # A hook on a tensor or a module.
         return Origin(python_frames + backward.stack, scope, "backward", node=number)
 
-    def _find_source(self, node: Any, number: int) -> Origin | None:
+    def _find_source(self, node: Any, thread_key: int, number: int) -> Origin | None:
         """The forward op of a node. Autograd makes the node just before that op runs."""
-        if number < self._first_node:
+        thread = self._threads.get(thread_key)
+        if thread is None or number < thread.first_node:
             return None
-        first = bisect.bisect_right(self._sightings, number, key=lambda seen: seen.counter)
+        first = bisect.bisect_right(thread.sightings, number, key=lambda seen: seen.counter)
         if "CopySlices" in node.name():
             # This one is made just after its op, an in-place write to a view.
-            earlier = self._sightings[max(first - _MAX_CANDIDATES, 0) : first]
+            earlier = thread.sightings[max(first - _MAX_CANDIDATES, 0) : first]
             return next((seen.origin for seen in reversed(earlier) if seen.info.written), None)
-        following = self._sightings[first : first + _MAX_CANDIDATES]
+        following = thread.sightings[first : first + _MAX_CANDIDATES]
         candidates = [seen for seen in following if seen.counter == following[0].counter]
         if not candidates:
             return None

@@ -17,11 +17,8 @@ from nanhunt.torch.operators import OperatorInfo, fresh_results, is_scratch_resu
 from nanhunt.torch.pins import Pins, is_birth
 from nanhunt.torch.ranks.exchanges import Exchanges
 from nanhunt.torch.redo import Recipe, random_state
-from nanhunt.trace.source import Stack
 
 _MAX_BAD_FETCHES = 16
-# Python's own test of a fetched number is no op, so only the code around it tells it from a log.
-_FINITENESS_WORDS = frozenset({"isfinite", "isnan", "isinf", "inf"})
 
 
 @dataclass
@@ -51,8 +48,8 @@ class CallLogger:
         # The last op that raised. It joins the log only if its exception ends the step.
         self.failed: tuple[Call, Exception] | None = None
         self.bad_fetches: list[Observed] = []
-        # Where gradients were tested for NaN or Inf.
-        self.gradient_tests: set[Stack] = set()
+        # Whether an op has tested the gradients for NaN or Inf.
+        self.tests_gradients = False
         self.untraceable = False
         self.exchanges = Exchanges(memory, attribution)
         self._counts = options.counts
@@ -61,12 +58,6 @@ class CallLogger:
         self._batch = batch
         self._attribution = attribution
         self._exported_result = False
-        self._calls_at_failure = -1
-
-    @property
-    def failed_last(self) -> bool:
-        """Whether the program has run no op since one raised."""
-        return self._calls_at_failure == len(self._memory.calls)
 
     def log_no_op(self, info: OperatorInfo, args: Sequence[Any], returned: Any) -> None:
         """Views and allocations compute nothing."""
@@ -93,7 +84,7 @@ class CallLogger:
         origin = self._attribution.here()
         fetch = Lowered(f"Tensor.{name}", "fetch")
         self._memory.calls.append(Call(fetch, origin, [observed.ref], []))
-        self._note_fetch(observed, origin)
+        self._note_fetch(observed)
         if name == "numpy" and tensors.is_plain(tensor):
             self._memory.slot(tensor.untyped_storage()).exported_at = origin
             self._exported_result |= observed.ref.value.producer is not None
@@ -133,11 +124,10 @@ class CallLogger:
 
         in_module = bool(self._attribution.modules)
         updates.classify(call, pending.info, pending.inputs, in_module)
-        if updates.tests_gradient(call, pending.info, pending.args):
-            self.gradient_tests.add(call.origin.stack)
+        self.tests_gradients |= updates.tests_gradient(call, pending.info, pending.args)
         if isinstance(returned, float | complex) and not cmath.isfinite(returned):
             fetched = Observed(call.operands[0], tensors.count(pending.args[0]))
-            self._note_fetch(fetched, call.origin)
+            self._note_fetch(fetched)
         if self._pinning and is_birth(call.operands, call.results, pending.arguments.values()):
             self.pins.pin(sources, pending.old_contents)
 
@@ -146,15 +136,9 @@ class CallLogger:
         call, sources = self._make_call(pending, lowered, [])
         self.pins.pin(sources, pending.old_contents)
         self.failed = call, error
-        self._calls_at_failure = len(self._memory.calls)
 
-    def _note_fetch(self, observed: Observed, origin: Origin) -> None:
-        if not observed.bad:
-            return
-        is_gradient = observed.ref.value.owner is not None
-        if is_gradient and self._attribution.stacks.mentions(origin.stack[:2], _FINITENESS_WORDS):
-            self.gradient_tests.add(origin.stack)
-        if len(self.bad_fetches) < _MAX_BAD_FETCHES:
+    def _note_fetch(self, observed: Observed) -> None:
+        if observed.bad and len(self.bad_fetches) < _MAX_BAD_FETCHES:
             self.bad_fetches.append(observed)
 
     def _save_old_contents(self, pending: Pending) -> None:

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
 
-from nanhunt.step.guard import Guard
-from nanhunt.torch import internals, operators
+from nanhunt.torch import internals, native, operators
 from nanhunt.torch.call_logger import CallLogger
 from nanhunt.torch.operators import OperatorInfo
 from nanhunt.torch.ranks import collectives, packing
@@ -16,24 +16,31 @@ from nanhunt.torch.ranks.exchanges import Numbering
 # Composites that check their operands outside any op, and that have no gradient.
 _WHOLE_COMPOSITES = ("one_hot",)
 _COLLECTIVE_SECONDS = 120
+# Another thread may still be in a kernel when it is taken away, so the last ones are kept.
+_kernels: dict[tuple[str, str], Any] = {}
 
 
 @contextmanager
-def whole_composites() -> Iterator[None]:
-    """Keeps autograd from expanding them, so that the mode sees the op that raises."""
+def own_composites() -> Iterator[None]:
+    """Leaves some whole, so that the mode sees the op that raises, and expands others natively."""
+    can_keep = hasattr(torch.library, "get_kernel") and internals.names.has(internals.COMPOSITES)
     with internals.scoped_library("aten") as library:
-        for name in () if library is None else _WHOLE_COMPOSITES:
-            for key in ("AutogradCPU", "AutogradCUDA"):
-                # Older releases refuse a second kernel, as for a recording inside another.
-                with suppress(RuntimeError):
+        for key in () if library is None else ("AutogradCPU", "AutogradCUDA"):
+            # Older releases refuse a second kernel, as for a recording inside another.
+            with suppress(RuntimeError):
+                for name in _WHOLE_COMPOSITES:
                     library.impl(name, torch.library.fallthrough_kernel, key)
+                for name in native.COMPOSITES if can_keep else ():
+                    operator = getattr(torch.ops.aten, name).default
+                    library.impl(name, partial(native.call_composite, operator), key)
+                    _kernels[name, key] = torch.library.get_kernel(operator, key)
         yield
 
 
 class RecordingMode(internals.DispatchMode):
-    def __init__(self, logger: CallLogger, guard: Guard) -> None:
+    def __init__(self, logger: Any, guard: Any) -> None:
         super().__init__()
-        self._logger = logger
+        self._logger: CallLogger = logger
         self._guard = guard
         self._numbering = Numbering()
 
@@ -61,7 +68,7 @@ class RecordingMode(internals.DispatchMode):
         expands = info.is_composite and info.base_name not in _WHOLE_COMPOSITES
         if expands and not any(x.is_nested for x in operators.tensors_in(args)):
             with self:
-                return internals.call_composite(operator, args, kwargs)
+                return native.call_composite(operator, *args, **kwargs)
         if info.is_view or info.is_allocator:
             returned = operator(*args, **kwargs)
             self._guard(self._logger.log_no_op, info, args, returned)

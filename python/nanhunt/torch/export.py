@@ -1,7 +1,6 @@
 """Builds the trace's graph from the log of a finished step."""
 
 from collections import defaultdict
-from functools import partial
 from typing import Any
 
 from nanhunt.torch import tensors
@@ -10,6 +9,7 @@ from nanhunt.torch.memory import UNINITIALISED
 from nanhunt.torch.outcome import Outcome
 from nanhunt.torch.ranks.exchanges import describe_exchanges
 from nanhunt.torch.step import Step
+from nanhunt.torch.unread import Reads, bytes_at
 from nanhunt.trace.crop import Piece, plan_pieces
 from nanhunt.trace.graph import Graph, ReadBytes, Result, ValueId, View
 from nanhunt.trace.layout import Layout
@@ -37,10 +37,19 @@ def _whole(value: Value) -> Layout:
     return Layout.row_major(value.dtype, [value.size])
 
 
-def _reader(value: Value, piece: Piece) -> ReadBytes | None:
-    if value.contents is None:
+def _reader(value: Value, piece: Piece, reads: Reads) -> ReadBytes | None:
+    contents, dtype = value.contents, value.dtype
+    if contents is None:
         return None
-    return partial(tensors.read_piece, value.contents, value.dtype, piece)
+
+    def read() -> Any:
+        data, mask = tensors.read_piece(contents, dtype, piece), reads.mask(value)
+        if mask is None:
+            return data
+        rows = Layout(dtype, (piece.rows, piece.width), (piece.pitch, 1), piece.start)
+        return data * bytes_at(mask, rows).ravel()
+
+    return read
 
 
 class _Exporter:
@@ -57,6 +66,8 @@ class _Exporter:
 
         calls = step.memory.calls + ([outcome.raised[0]] if outcome.raised else [])
         calls = _without_unread_garbage(calls, outcome)
+        state = (entry.ref for entry in outcome.inputs if entry.role != "batch")
+        self._reads = Reads(state, calls, (entry.observed.ref for entry in outcome.outputs))
         self._add_leaves(calls)
         for call in calls:
             self._add_op(call)
@@ -86,7 +97,8 @@ class _Exporter:
             ids: dict[Piece, ValueId] = {}
             for layout, piece in plan_pieces(read, leaf.size).items():
                 if piece not in ids:
-                    ids[piece] = self.graph.add_leaf(leaf.dtype, piece.size, _reader(leaf, piece))
+                    reader = _reader(leaf, piece, self._reads)
+                    ids[piece] = self.graph.add_leaf(leaf.dtype, piece.size, reader)
                 view = self._leaf_views[Ref(leaf, layout)] = View(
                     ids[piece], piece.relocate(layout)
                 )
@@ -115,7 +127,7 @@ class _Exporter:
         )
         for (value, *_), value_id in zip(call.results, ids, strict=True):
             self._results[value] = value_id
-            read = _reader(value, Piece(0, 1, value.size, value.size))
+            read = _reader(value, Piece(0, 1, value.size, value.size), self._reads)
             if read is not None:
                 self.graph.store(value_id, value.dtype, value.size, read)
 

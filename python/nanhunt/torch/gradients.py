@@ -10,6 +10,7 @@ from nanhunt.torch import tensors
 from nanhunt.torch.internals import sharded_versions
 from nanhunt.torch.log import SEVERAL, Observed, Ref, Value
 from nanhunt.torch.memory import Memory
+from nanhunt.torch.nodes import nodes_below
 from nanhunt.torch.operators import tensors_in
 from nanhunt.torch.state import State
 
@@ -96,15 +97,7 @@ def _claim(ref: Ref, parameter: torch.Tensor) -> None:
 def leaves_of(roots: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """The tensors whose `.grad` a backward pass from `roots` can fill."""
     leaves = [root for root in roots if root.grad_fn is None]
-    waiting = [root.grad_fn for root in roots if root.grad_fn is not None]
-    seen = set(waiting)
-    while waiting:
-        node = waiting.pop()
-        if type(node).__name__ == "AccumulateGrad":
-            leaves.append(node.variable)
-        for following, _ in node.next_functions:
-            if following is not None and following not in seen:
-                seen.add(following)
-                waiting.append(following)
+    nodes = nodes_below(root.grad_fn for root in roots)
+    leaves += [node.variable for node in nodes if type(node).__name__ == "AccumulateGrad"]
     shards = sharded_versions()
     return [shards.get(id(leaf), leaf) for leaf in leaves]

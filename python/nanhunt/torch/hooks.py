@@ -6,7 +6,9 @@ Dispatch modes see only operators. Modules, backward passes and optimizers are s
 import functools
 import sys
 import threading
+import weakref
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
@@ -18,8 +20,11 @@ from torch.optim.optimizer import (
 
 from nanhunt.private import Place
 from nanhunt.torch import internals
-from nanhunt.torch.dispatch import whole_composites
-from nanhunt.torch.step import Step
+from nanhunt.torch.dispatch import RecordingMode, own_composites
+from nanhunt.torch.native import native_gradients
+from nanhunt.torch.nodes import nodes_below
+from nanhunt.torch.step import LOCK, Step
+from nanhunt.torch.threads import ThreadMode, ThreadModes
 
 Function = Callable[..., Any]
 
@@ -39,6 +44,7 @@ class Hooks:
     def __init__(self, step: Step | None) -> None:
         self.step = step
         self._thread = threading.get_ident()
+        self._others = ThreadModes()
         self._optimizer_depth = 0
 
     def listen(self, mode: AbstractContextManager[Any]) -> ExitStack:
@@ -49,14 +55,22 @@ class Hooks:
             # Autograd numbers its nodes by thread, and the stack of a backward pass is needed.
             undo.enter_context(torch.autograd.set_multithreading_enabled(False))
             self._install(undo)
-            undo.enter_context(whole_composites())
+            undo.enter_context(own_composites())
             undo.enter_context(mode)
+            undo.callback(self._drop_step)
             return undo.pop_all()
 
+    def _drop_step(self) -> None:
+        # Other threads may go on, but must add nothing more.
+        with LOCK:
+            self.step = None
+
     def _install(self, undo: ExitStack) -> None:
-        self._wrap(undo, internals.CALL_MODULE, self._call_module)
+        self._wrap(undo, internals.CALL_MODULE, self._call_module, self._call_module_elsewhere)
         self._wrap(undo, (torch.nn.Module, "__setattr__"), self._set_module_attribute)
-        self._wrap(undo, internals.RUN_BACKWARD, self._run_backward)
+        self._wrap(undo, internals.RUN_BACKWARD, self._run_backward, self._run_backward_elsewhere)
+        self._wrap(undo, (threading.Thread, "start"), self._start_thread)
+        self._wrap(undo, (ThreadPoolExecutor, "submit"), self._submit)
         self._wrap(undo, (torch.amp.GradScaler, "scale"), self._scale)
         self._wrap(undo, internals.ENTER_COMPILED, self._enter_compiled)
         self._wrap(undo, (torch.UntypedStorage, "resize_"), self._resize_storage)
@@ -68,7 +82,14 @@ class Hooks:
     def _is_listening(self) -> bool:
         return threading.get_ident() == self._thread
 
-    def _wrap(self, undo: ExitStack, place: Place | None, handler: Function) -> None:
+    def _wrap(
+        self,
+        undo: ExitStack,
+        place: Place | None,
+        handler: Function,
+        elsewhere: Function | None = None,
+    ) -> None:
+        """`elsewhere` handles the calls of other threads."""
         if place is None:
             return
         owner, name = place
@@ -76,12 +97,14 @@ class Hooks:
 
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if not self._is_listening():
-                return original(*args, **kwargs)
-            return handler(original, args, kwargs)
+            if self._is_listening():
+                return handler(original, args, kwargs)
+            if elsewhere is not None and threading.get_ident() != self._thread:
+                return elsewhere(original, args, kwargs)
+            return original(*args, **kwargs)
 
         if name in vars(owner):
-            undo.callback(setattr, owner, name, original)
+            undo.callback(setattr, owner, name, vars(owner)[name])
         else:
             undo.callback(delattr, owner, name)
         setattr(owner, name, wrapper)
@@ -100,6 +123,45 @@ class Hooks:
         finally:
             step.attribution.modules.pop()
 
+    def _step_for_thread(self) -> Step | None:
+        """The step that takes the ops of another thread, which is the caller."""
+        return self.step
+
+    def _thread_mode(self) -> ThreadMode:
+        if self._others.mode is None:
+            self._others.mode = ThreadMode(self._step_for_thread)
+        return self._others.mode
+
+    def _as_task(self, work: Function) -> Function:
+        if self.step is None or not internals.is_recording():
+            return work
+        from_module = bool(self.step.attribution.modules)
+        return lambda *args, **kwargs: self._thread_mode().run(from_module, work, args, kwargs)
+
+    def _start_thread(self, original: Function, args: Any, kwargs: Any) -> Any:
+        thread = args[0]
+        # The thread holds `run`, so `run` must not hold the thread.
+        if "run" not in vars(thread):
+            weak = weakref.ref(thread)
+            thread.run = self._as_task(lambda: type(weak()).run(weak()))
+        return original(*args, **kwargs)
+
+    def _submit(self, original: Function, args: Any, kwargs: Any) -> Any:
+        return original(args[0], *map(self._as_task, args[1:2]), *args[2:], **kwargs)
+
+    def _call_module_elsewhere(self, original: Function, args: Any, kwargs: Any) -> Any:
+        mode = self._thread_mode()
+        with mode.module_call(args[0]):
+            if mode.in_forward:
+                return Hooks._call_module(self, original, args, kwargs)
+            return original(*args, **kwargs)
+
+    def _run_backward_elsewhere(self, original: Function, args: Any, kwargs: Any) -> Any:
+        if self._thread_mode().is_on:
+            self._thread_mode().in_forward = True
+            return Hooks._run_backward(self, original, args, kwargs)
+        return original(*args, **kwargs)
+
     def _set_module_attribute(self, original: Function, args: Any, kwargs: Any) -> Any:
         # The assignment may replace a buffer, whose first version has to be named too.
         if self.step is not None and isinstance(args[2], torch.Tensor):
@@ -108,15 +170,19 @@ class Hooks:
 
     def _run_backward(self, original: Function, args: Any, kwargs: Any) -> Any:
         step = self.step
-        if step is None:
+        if step is None and not internals.is_recording():
             return original(*args, **kwargs)
         roots, _, _, create_graph, inputs = args[:5]
+        nodes = nodes_below(x.grad_fn if isinstance(x, torch.Tensor) else x.node for x in roots)
+        if step is None:
+            with native_gradients(nodes, None):
+                return original(*args, **kwargs)
         accumulates = kwargs["accumulate_grad"]
         # `autograd.grad(create_graph=True)` takes a derivative that is part of the model.
         trains = accumulates or not create_graph
-        outermost = not step.attribution.in_backward
+        outermost, frame = not step.attribution.in_backward, sys._getframe()
         step.note(step.gradients.before_backward, roots, trains and outermost, accumulates)
-        with step.attribution.backward(sys._getframe(), create_graph):
+        with native_gradients(nodes, step), step.attribution.backward(frame, create_graph):
             returned = original(*args, **kwargs)
         if outermost and accumulates:
             step.note(step.gradients.after_backward)
@@ -134,8 +200,13 @@ class Hooks:
 
     def _enter_compiled(self, original: Function, args: Any, kwargs: Any) -> Any:
         # `torch.compiler.disable` gets here too, with no callback.
-        if self.step is not None and args[0] is not None:
-            self.step.ran_compiled_code = True
+        step = self.step
+        if step is not None and args[0] is not None:
+            # The mode can leave only from the top of the stack, and the engine would put it back.
+            is_on_top = isinstance(internals.innermost_mode(), RecordingMode)
+            if step.on_compiled is not None and is_on_top and not internals.in_backward_pass():
+                step.on_compiled()
+            step.ran_compiled_code |= self.step is step
         return original(*args, **kwargs)
 
     def _resize_storage(self, original: Function, args: Any, kwargs: Any) -> Any:

@@ -21,9 +21,11 @@ MODULES = Loss("reports name no module, and `nanhunt record` checks no step", ("
 COMPOSITES = Loss("more ops are opaque, above all under `inference_mode`")
 DECOMPOSITIONS = Loss("the ops that have no lowering of their own are opaque")
 ONE_HOT = Loss("an error that `one_hot` raises is not traced to its label")
+SPECTRA = Loss("a recording may change the rounding of singular values and eigenvalues")
 NEGATED = Loss("a step that uses a lazily negated view leaves no trace")
 SPARSE = Loss("sparse gradients are not checked", hides_failures=True)
 SCALES = Loss("loss scales are not read, and their collapse may be missed", hides_failures=True)
+CLIPPING = Loss("the history has the norm of the gradients from after their clipping")
 RANKS = Loss("each rank of a distributed job is on its own, and `watch` runs no step again")
 SHARDING = Loss("the gradients of FSDP2 are not traced to their parameters")
 SHARDING_RESET = Loss("under FSDP2 `watch` cannot re-run a step that raised")
@@ -34,10 +36,16 @@ CALL_MODULE = names.place("torch.nn:Module._call_impl", MODULES)
 NEXT_BATCH = names.place("torch.utils.data.dataloader:_BaseDataLoaderIter.__next__", RECORD)
 # This also imports the compiler. PyTorch would do so lazily, which fails inside a dispatch mode.
 ENTER_COMPILED = names.place("torch._dynamo.eval_frame:_callback_from_stance", WATCH)
+CLIP = names.place("torch.nn.utils.clip_grad:_clip_grads_with_norm_", CLIPPING)
+OPEN_CHECKPOINT = names.place("torch.serialization:_open_zipfile_writer", CHECKS)
 
 _Mode = names.find("torch.utils._python_dispatch:TorchDispatchMode")
 _disable_modes = names.find("torch.utils._python_dispatch:_disable_current_modes")
-innermost_mode = names.find("torch.utils._python_dispatch:_get_current_dispatch_mode", RECORD)
+innermost_mode = names.find("torch.utils._python_dispatch:_get_current_dispatch_mode")
+push_mode = names.find("torch._C:_push_on_torch_dispatch_stack")
+pop_mode = names.find("torch._C:_pop_torch_dispatch_stack")
+_graph_task = names.find("torch._C:_current_graph_task_id")
+_base_of = names.getter("torch:Tensor._base")
 _mode_count = names.find("torch._C:_len_torch_dispatch_stack")
 _mode_of_kind = names.find("torch._C:_get_dispatch_mode")
 _FAKE = names.find("torch._C:_TorchDispatchModeKey.FAKE")
@@ -60,10 +68,14 @@ _schema = names.getter("torch._ops:OpOverload._schema", default=None)
 _has_kernel = names.find("torch._C:_dispatch_has_kernel", COMPOSITES)
 _has_kernel_for = names.find("torch._C:_dispatch_has_kernel_for_dispatch_key", COMPOSITES)
 _kernel_caller = names.getter("torch._ops:OpOverload._op_dk", COMPOSITES)
+_svd, _eigh, _eigvals = (
+    names.find(f"torch:ops.aten._linalg_{name}", SPECTRA) for name in ("svd", "eigh", "eigvals")
+)
 _all_decompositions = names.find("torch._decomp:decomposition_table", DECOMPOSITIONS, {})
 _core_decompositions = names.find("torch._decomp:core_aten_decompositions", DECOMPOSITIONS, dict)
 
 storage_key = names.getter("torch:UntypedStorage._cdata")
+_revive_storage = names.find("torch:UntypedStorage._new_with_weak_ptr", CHECKS)
 # Such a tensor has no memory, and reading its storage crashes.
 is_zero_tensor = names.find("torch:Tensor._is_zerotensor")
 version_of = names.getter("torch:Tensor._version", WATCH)
@@ -142,6 +154,25 @@ def is_recording() -> bool:
     return _mode_count() > 0
 
 
+def is_only_mode() -> bool:
+    return _mode_count() == 1
+
+
+def in_backward_pass() -> bool:
+    return _graph_task() != -1
+
+
+def is_computed(tensor: torch.Tensor) -> bool:
+    """Whether an op that autograd knows of made the tensor's memory."""
+    base = _base_of(tensor)
+    return not (tensor if base is None else base).is_leaf
+
+
+def on_new_node(hook: Callable[[Any], None]) -> AbstractContextManager[Any]:
+    """For the nodes that this thread makes. Older releases never call it."""
+    return getattr(torch.autograd.graph, "node_creation_hook", nullcontext)(hook)
+
+
 def is_faking() -> bool:
     """Whether ops run on fake tensors, as when DTensor works out a result's shape."""
     return _mode_of_kind(_FAKE) is not None
@@ -184,6 +215,13 @@ def call_composite(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any
     return _kernel_caller(operator)(_KEYS.CompositeImplicitAutograd, *args, **kwargs)
 
 
+def values_alone(name: str, x: torch.Tensor, triangle: str = "L", driver: Any = None) -> Any:
+    """What `linalg_svdvals`, `linalg_eigvalsh` or `linalg_eigvals` does if it needs no vectors."""
+    if name == "linalg_svdvals":
+        return _svd(x, False, False, driver=driver)[1]
+    return _eigh(x, triangle, False)[0] if name == "linalg_eigvalsh" else _eigvals(x)
+
+
 @cache
 def _decompositions() -> dict[Operator, Callable[..., Any]]:
     return {**_all_decompositions, **_core_decompositions()}
@@ -199,6 +237,11 @@ def decomposition_of(operator: Operator) -> Callable[..., Any] | None:
 def reserve_key(storage: torch.UntypedStorage) -> object:
     """While the result lives no other storage gets this key. It does not keep the data alive."""
     return StorageWeakRef(storage)
+
+
+def reserved_storage(reservation: Any) -> torch.UntypedStorage | None:
+    """None once it has been freed."""
+    return _revive_storage(reservation.cdata)
 
 
 def has_own_memory(tensor: torch.Tensor) -> bool:

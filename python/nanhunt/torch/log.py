@@ -57,8 +57,8 @@ class Origin:
     phase: str
     gradient: str | None = None
     forward: Call | None = None
-    # The number of the autograd node that was running.
-    node: int | None = None
+    # The autograd node that was running: the thread that made it, and its number there.
+    node: tuple[int, int] | None = None
     # Filled in once the operator has run, unless it was a view.
     call: Call | None = None
 

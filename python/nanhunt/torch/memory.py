@@ -1,6 +1,6 @@
 """Turns storages, which change, into values, which do not."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from nanhunt.trace.dtypes import DType
 from nanhunt.trace.layout import Layout
 
 _OUTSIDE_WRITE = Lowered("write from outside PyTorch", "external")
+_OUT_OF_SIGHT = Lowered("computed out of sight of the recorder", "external")
 UNINITIALISED = Lowered("aten.empty", "opaque")
 
 # A storage above this size, of which a small share is read, is taken for a dataset. It is neither
@@ -98,6 +99,7 @@ class Memory:
 
     def glimpse(self, tensor: torch.Tensor) -> None:
         """Notes a tensor that was only viewed."""
+        self._check_origin(tensor)
         slot = self.slot(tensor.untyped_storage())
         if slot.value is slot.leaf:
             _add_glimpse(slot, tensors.layout_of(tensor))
@@ -125,14 +127,37 @@ class Memory:
         slot.value, slot.allocated_at = None, self._here()
         self._take_fingerprint(slot, storage)
 
-    def adopt(self, tensor: torch.Tensor, origin: Origin) -> None:
-        """Takes a tensor that was computed outside PyTorch as the result of an op."""
+    def adopt(
+        self,
+        tensor: torch.Tensor,
+        origin: Origin,
+        op: Lowered = _OUTSIDE_WRITE,
+        operands: Sequence[Ref] = (),
+    ) -> None:
+        """Takes a tensor that no recorded op computed as the result of `op`."""
         storage = tensor.untyped_storage()
         slot = self.slot(storage)
         if slot.value is None:
-            self._store_op(slot, storage, tensors.DTYPES[tensor.dtype], _OUTSIDE_WRITE, origin)
+            self._store_op(slot, storage, tensors.DTYPES[tensor.dtype], op, origin)
+            self.calls[-1].operands += operands
+
+    def alias(self, tensor: torch.Tensor, twin: torch.Tensor) -> None:
+        """Takes a new tensor for the value of `twin`, from which only rounding sets it apart."""
+        slot = self.slot(tensor.untyped_storage())
+        slot.value = self.read(twin).value
+        self._take_fingerprint(slot, tensor.untyped_storage())
+
+    def _check_origin(self, tensor: torch.Tensor) -> None:
+        """A NaN that an op made where the recorder could not see it is no fault of the data."""
+        if not internals.is_computed(tensor) or not internals.has_own_memory(tensor):
+            return
+        if internals.storage_key(tensor.untyped_storage()) not in self.slots:
+            counts = tensors.count(tensor)
+            if counts is not None and counts.bad:
+                self.adopt(tensor, self._here(), _OUT_OF_SIGHT)
 
     def read(self, tensor: torch.Tensor) -> Ref:
+        self._check_origin(tensor)
         return self.read_place(Place.of(tensor))
 
     def read_place(self, place: Place) -> Ref:

@@ -1,20 +1,25 @@
 """The inputs, outputs and symptom of a finished step."""
 
-import os
+import re
+from collections.abc import Hashable
+from functools import cached_property
 from typing import NamedTuple
 
+from nanhunt.step.rule import Reading, read_outputs, spoils_state
 from nanhunt.torch import tensors
-from nanhunt.torch.log import Call, Observed, Ref
+from nanhunt.torch.gradients import Gradient
+from nanhunt.torch.log import Call, Observed, Ref, Value
 from nanhunt.torch.memory import Place
 from nanhunt.torch.names import Names
+from nanhunt.torch.state import STATISTICS, has_statistics
 from nanhunt.torch.step import Step
+from nanhunt.trace.counts import Counts
 from nanhunt.trace.names import UniqueNames
-from nanhunt.trace.source import is_user_file
 
-_SYMPTOM_ORDER = ("loss", "gradient", "state", "returned", "fetched")
 _MAX_TEST_OPS = 32
-_KERAS_OPTIMIZERS = os.path.join("keras", "src", "optimizers", "")
-_UPDATE_WORDS = frozenset({"step", "sub_", "add_", "addcdiv_", "copy_", "no_grad", "data"})
+# As an op's arguments are written.
+_NOT_FINITE = re.compile(r"\b(inf|nan)\b", re.IGNORECASE)
+_COPIES = {f"aten.{name}" for name in ("clone", "_to_copy", "copy_", "cat", "stack", "index")}
 
 
 class Input(NamedTuple):
@@ -42,92 +47,157 @@ class Outcome:
         self._step = step
         self._output_names = UniqueNames()
 
+        # Whether a result holds infinities that were put there on purpose.
+        self.returns_masks = False
+        # The buffers with NaN or Inf, by key: those that no op reads, and what the others hold.
+        self.unread_buffers: set[Hashable] = set()
+        self._read_buffers: dict[Hashable, tuple[Observed, bool]] = {}
+
         state = self._state_outputs()
-        spoiled = {_parameter_key(key) for key, output in state.items() if output.is_symptom}
-        gradients = self._gradient_outputs(spoiled)
+        losses = step.named_losses or step.gradients.losses
+        may_discard = step.options.excuses_gradients and _has_scaler(step)
+        gradients = self._gradient_outputs(may_discard and not any(x.is_symptom for x in state))
         discarded = any(output.excused for output in gradients)
-        for loss in step.named_losses or step.gradients.losses:
-            loss = _before_scaling(loss) if discarded and loss.bad else loss
+        has_bad_gradients = any(output.observed.bad for output in gradients)
+        for loss in losses:
+            loss = _before_scaling(loss) if has_bad_gradients and loss.bad else loss
             self._add(Output("loss", "loss", loss, loss.bad))
-        for output in (*gradients, *self._sent_gradients(), *state.values()):
+        for output in (*gradients, *self._sent_gradients(may_discard), *state):
             self._add(output)
-        for name, observed in step.returned:
+        for role, name, observed in self._results():
             # A step may return the norm of the gradients that it discarded.
-            excused = discarded and observed.bad and observed.ref.value.owner is not None
-            is_symptom = not excused and _is_bad_result(observed)
-            self._add(Output(name, "returned", observed, is_symptom, excused))
-        self._add_fetched()
+            is_discarded = discarded and observed.ref.value.owner is not None
+            is_symptom = observed.bad and not (is_discarded or self._is_placeholder(observed, True))
+            self._add(Output(name, role, observed, is_symptom, observed.bad and not is_symptom))
+            self.returns_masks |= not is_symptom and bool(observed.counts and observed.counts.inf)
         self._add_batch()
         self._add_notes()
 
-    def symptom(self) -> dict[str, str] | None:
-        if self.raised is not None:
-            return {"kind": "raised", "name": self.raised[0].lowered.name}
-        for role in _SYMPTOM_ORDER:
-            for output in self.outputs:
-                if output.role == role and output.is_symptom:
-                    return {"kind": role, "name": output.name}
-        if isinstance(self._step.error, Exception):
-            return {"kind": "raised", "name": type(self._step.error).__name__}
-        return None
+    def reading(self) -> Reading:
+        step, op = self._step, self.raised and self.raised[0].lowered.name
+        trains = step.gradients.ran_backward
+        updates = trains and any(x.settled and x.observed.bad for x in self._gradients_used())
+        return read_outputs(self.outputs, op or None, step.error, trains=trains, updates=updates)
+
+    def keeps_bad(self, key: Hashable, earlier: Counts) -> bool:
+        """Whether the step computes from a buffer that was bad before it, and leaves it so."""
+        observed, was_written = self._read_buffers.get(key, (None, False))
+        if observed is None or observed.counts is None:
+            return False
+        if observed.counts.nan:
+            return earlier.nan > 0
+        return (
+            was_written
+            and observed.counts.inf >= earlier.inf
+            and not _is_filled(observed.ref.value)
+        )
+
+    def _gradients_used(self) -> list[Gradient]:
+        return (
+            list(self._step.gradients.by_parameter.values()) if self._step.state.optimizers else []
+        )
+
+    @cached_property
+    def _read_values(self) -> set[Value]:
+        calls = (call for call in self._step.memory.calls if call.lowered.kind != "fetch")
+        return {ref.value for call in calls for ref in call.operands}
+
+    @cached_property
+    def _overflowed(self) -> set[Value | None]:
+        """The values whose infinities do not all come from constants and older tensors."""
+        found: set[Value | None] = set()
+        for call in self._step.memory.calls:
+            read = [ref.value for ref in call.operands]
+            is_given = _NOT_FINITE.search(call.lowered.arguments) or any(x.has_inf for x in read)
+            for result in call.results:
+                is_new = not is_given and result.counts is not None and result.counts.inf > 0
+                if result.value.has_inf and (is_new or not found.isdisjoint((*read, result.base))):
+                    found.add(result.value)
+        return found
+
+    def _is_placeholder(self, observed: Observed, may_be_passed_on: bool) -> bool:
+        """Whether its NaN and Inf were set from a constant, or else only copied, as labels are."""
+        value = observed.ref.value
+        if not (observed.counts and observed.counts.nan):
+            return value not in self._overflowed
+        waiting = [value]
+        for value in waiting:
+            if value.producer is None:
+                slots = self._step.memory.slots.values()
+                if not (may_be_passed_on or any(x.leaf is value and x.is_literal for x in slots)):
+                    return False
+            elif value.producer.lowered.name in _COPIES and len(waiting) < _MAX_TEST_OPS:
+                waiting += [x.value for x in value.producer.operands if x.value.has_nan]
+            elif not _is_filled(value):
+                return False
+        return True
 
     def _add(self, output: Output) -> None:
         self.outputs.append(output._replace(name=self._output_names.take(output.name)))
 
-    def _state_outputs(self) -> dict[object, Output]:
-        memory, state = self._step.memory, self._step.state
-        outputs: dict[object, Output] = {}
+    def _state_outputs(self) -> list[Output]:
+        memory, state, outputs = self._step.memory, self._step.state, []
+        statistics = {
+            (key, name)
+            for key, module in state.modules.items()
+            for name in (STATISTICS if has_statistics(module) else ())
+        }
         for name, role, key, tensor in self.names.state:
             before = memory.initial(state.first_places.get(key) or Place.of(tensor))
             if before is not None:
                 self.inputs.append(Input(name, role, before))
             after = memory.observe(tensor)
             if after is not None:
-                is_mask = role == "buffer" and _is_new_mask(before, after)
-                is_symptom = not is_mask and _went_bad(before, after)
-                outputs[key] = Output(f"new.{name}", "state", after, is_symptom, is_mask)
+                is_used = role != "buffer" or key in statistics or self._is_used(key, before, after)
+                old = _counts_of(before) if after.bad else None
+                is_symptom = spoils_state(role, old, after.counts, is_used)
+                is_excused = after.bad and not is_used
+                outputs.append(Output(f"new.{name}", "state", after, is_symptom, is_excused))
         for key, place in state.earlier_gradients.items():
             if memory.slot(place.storage).leaf is not None and (before := memory.initial(place)):
                 name = self.names.inputs.take(f"grad.{self.names.of(state.parameters[key])}")
                 self.inputs.append(Input(name, "gradient", before))
         return outputs
 
-    def _gradient_outputs(self, spoiled: set[object]) -> list[Output]:
-        step = self._step
+    def _is_used(self, key: Hashable, before: Ref | None, after: Observed) -> bool:
+        """Whether a buffer that the model computes from has taken on its NaN or Inf in this step."""
+        if not after.bad:
+            return True
+        was_written = before is None or before.value is not after.ref.value
+        if self._read_values.isdisjoint((after.ref.value, before and before.value)):
+            self.unread_buffers.add(key)
+            return False
+        self._read_buffers[key] = after, was_written
+        return was_written and not self._is_placeholder(after, may_be_passed_on=False)
+
+    def _gradient_outputs(self, may_discard: bool) -> list[Output]:
         state_keys = {entry.key: position for position, entry in enumerate(self.names.state)}
-        gradients = step.gradients.by_parameter
+        gradients = self._step.gradients.by_parameter
         # The gradient of an input matters only to a program that trains nothing.
         keys = [key for key in gradients if key in state_keys] or list(gradients)
-        may_discard = step.options.excuses_gradients and _tests_before_updating(step)
         outputs = []
         for key in sorted(keys, key=lambda key: state_keys.get(key, 0)):
-            parameter, observed = gradients[key].parameter, gradients[key].observed
-            excused = observed.bad and may_discard and key not in spoiled
-            name = f"grad.{self.names.of(parameter)}"
-            outputs.append(
-                Output(name, "gradient", observed, observed.bad and not excused, excused)
-            )
+            name, observed = self.names.of(gradients[key].parameter), gradients[key].observed
+            is_symptom, excused = observed.bad and not may_discard, observed.bad and may_discard
+            outputs.append(Output(f"grad.{name}", "gradient", observed, is_symptom, excused))
         return outputs
 
-    def _sent_gradients(self) -> list[Output]:
+    def _sent_gradients(self, excused: bool) -> list[Output]:
         """A rank's bad gradients may all end up in the shards of others."""
-        step, outputs = self._step, []
-        for exchange in step.exchanges.scattered_faults():
+        outputs = []
+        for exchange in self._step.exchanges.scattered_faults():
             assert exchange.scattered is not None
-            excused = step.options.excuses_gradients and _tests_before_updating(step)
             observed = Observed(exchange.scattered, exchange.sent)
             outputs.append(Output("sent_gradients", "gradient", observed, not excused, excused))
         return outputs
 
-    def _add_fetched(self) -> None:
+    def _results(self) -> list[tuple[str, str, Observed]]:
         step = self._step
-        if step.gradients.ran_backward:
-            return
         fetched = step.logger.bad_fetches
         if not fetched and self.raised is None and isinstance(step.error, Exception):
             fetched = _last_tested(step.memory.calls)
-        for observed in fetched:
-            self._add(Output("fetched", "fetched", observed, True))
+        results = [("returned", *entry) for entry in step.returned]
+        return results + [("fetched", "fetched", observed) for observed in fetched]
 
     def _add_batch(self) -> None:
         state = {entry.ref.value for entry in self.inputs}
@@ -140,7 +210,7 @@ class Outcome:
             error = f"{type(step.error).__name__}: {step.error}".splitlines()[0].rstrip(": ")
             self.notes.append(f"The step ended early, outside any op, with {error}")
         if any(output.excused and output.role == "gradient" for output in self.outputs):
-            self.notes.append("Gradients held NaN or Inf; the program tested them and went on.")
+            self.notes.append("Gradients held NaN or Inf; a loss scaler discards those.")
         if step.ran_compiled_code:
             self.notes.append("Compiled code ran eagerly, so its rounding and draws may differ.")
         if step.logger.pins.skipped:
@@ -164,52 +234,26 @@ def _raising_call(step: Step) -> tuple[Call, Exception] | None:
     return None
 
 
-def _tests_before_updating(step: Step) -> bool:
-    """Whether a finiteness test stands between the gradients and an update."""
-    if step.state.scalers:
-        # Its test is certain to come, though with accumulated gradients in a later step.
-        return True
-    if isinstance(step.error, Exception):
-        # The test ended the training instead.
-        return False
-    # An update that was skipped left no op, so only the code around the test shows it.
-    stacks = step.attribution.stacks
-    for stack in step.logger.gradient_tests:
-        files = stacks.files(stack)
-        if any(_KERAS_OPTIMIZERS in file for file in files):
-            return True
-        nearest = [n for n, file in enumerate(files) if n < 2 or is_user_file(file)][:6]
-        if any(stacks.mentions(stack[2 * n : 2 * n + 2], _UPDATE_WORDS) for n in nearest):
-            return True
-    return False
+def _has_scaler(step: Step) -> bool:
+    """One that was written by hand multiplies the loss, and tests the gradients."""
+    is_by_hand = step.logger.tests_gradients and any(map(_is_scaled, step.gradients.losses))
+    return bool(step.state.scalers) or (is_by_hand and not isinstance(step.error, Exception))
 
 
-def _parameter_key(key: object) -> object:
-    """The key of the parameter, for a key of its state in an optimizer."""
-    return key[1] if isinstance(key, tuple) and len(key) == 3 else key
+def _is_filled(value: Value) -> bool:
+    """Whether an op was told to write NaN or Inf, or to copy a constant."""
+    call = value.producer
+    if call is not None and call.lowered.name in _COPIES and len(call.operands) == 1:
+        source = call.operands[0].value
+        return source.producer is None or _is_filled(source)
+    return call is not None and bool(_NOT_FINITE.search(call.lowered.arguments))
 
 
-def _is_new_mask(before: Ref | None, after: Observed) -> bool:
-    """A buffer that the step built, or built anew in another shape, was never finite."""
-    is_new = before is None or before.layout.shape != after.ref.layout.shape
-    return is_new and after.bad and after.counts is not None and after.counts.nan == 0
-
-
-def _is_bad_result(observed: Observed) -> bool:
-    """An infinity among finite elements is taken for a mask. The engine follows it to be sure."""
-    counts = observed.counts
-    return counts is not None and (counts.nan > 0 or counts.inf == observed.ref.layout.size > 0)
-
-
-def _went_bad(before: Ref | None, after: Observed) -> bool:
-    """NaN in state is always a failure, and Inf only where it is new."""
-    if after.counts is None or not after.bad:
-        return False
-    if after.counts.nan or before is None or before.value.contents is None:
-        return True
+def _counts_of(before: Ref | None) -> Counts | None:
+    if before is None or before.value.contents is None:
+        return None
     flat = tensors.flat_view(before.value.contents, before.layout.dtype)
-    counts = tensors.count(flat.as_strided(*before.layout[1:]))
-    return counts is None or after.counts.inf > counts.inf
+    return tensors.count(flat.as_strided(*before.layout[1:]))
 
 
 def _is_scaled(loss: Observed) -> bool:
@@ -220,7 +264,7 @@ def _is_scaled(loss: Observed) -> bool:
 def _before_scaling(loss: Observed) -> Observed:
     """The loss of a hand-written scaler, whose product with the scale is allowed to overflow."""
     producer = loss.ref.value.producer
-    if producer is not None and _is_scaled(loss):
+    if producer is not None and _is_scaled(loss) and not (loss.counts and loss.counts.nan):
         for operand in producer.operands:
             if (observed := _as_computed(operand)) is not None:
                 return observed

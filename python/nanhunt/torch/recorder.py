@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, ClassVar
 
@@ -10,6 +10,7 @@ import torch
 
 import nanhunt
 from nanhunt.step.recorder import RecorderOptions
+from nanhunt.step.rule import Reading
 from nanhunt.torch import internals, tensors
 from nanhunt.torch.dispatch import RecordingMode
 from nanhunt.torch.export import build_graph
@@ -22,9 +23,6 @@ from nanhunt.torch.redo import count_by_redoing
 from nanhunt.torch.step import Step
 from nanhunt.trace.graph import Graph
 from nanhunt.trace.writer import write_trace
-
-# PyTorch takes other formulas for their gradients while any dispatch mode is active.
-_MODE_SENSITIVE = {"aten.prod", "aten.cumprod", "aten.linalg_lstsq", "aten.linalg_eig"}
 
 
 def describe_run() -> dict[str, Any]:
@@ -85,10 +83,22 @@ class TorchRecorder:
         for name, tensor in arguments:
             self.step.batch.receive(name, tensor)
 
-    def may_have_altered_bits(self) -> bool:
-        forwards = (call.origin.forward for call in self.step.memory.calls)
-        differentiated = {call.lowered.name for call in forwards if call is not None}
-        return self.step.ran_compiled_code or not _MODE_SENSITIVE.isdisjoint(differentiated)
+    def note_fetches(self, fetches: Iterable[tuple[str, torch.Tensor]]) -> None:
+        """Tensors that Python has read or tested, each as a "loss" or as "fetched"."""
+        for role, tensor in fetches:
+            found = self._observe(role, tensor) if self.step.memory.was_used(tensor) else []
+            known = self.step.named_losses if role == "loss" else self.step.logger.bad_fetches
+            known += [x for _, x in found if x.bad and all(x.ref != other.ref for other in known)]
+
+    def undo_writes(self, storage_keys: Container[int] | None = None) -> None:
+        """Puts back what the step has overwritten of older tensors, or only of these."""
+        with internals.unrecorded():
+            for key, slot in self.step.memory.slots.items():
+                leaf, live = slot.leaf, internals.reserved_storage(slot.reservation)
+                is_chosen = storage_keys is None or key in storage_keys
+                was_written = leaf is not None and slot.value not in (leaf, None)
+                if is_chosen and was_written and leaf and leaf.contents and live:
+                    tensors.overwrite(live, leaf.contents)
 
     def input(self, name: str, value: Any, batch_axis: int = 0) -> None:
         self.step.batch.name(name, value, batch_axis)
@@ -103,8 +113,8 @@ class TorchRecorder:
     def op_count(self) -> int:
         return len(self.step.memory.calls) + (self.step.logger.failed is not None)
 
-    def symptom(self) -> dict[str, str] | None:
-        return self.outcome().symptom()
+    def reading(self) -> Reading:
+        return self.outcome().reading()
 
     def graph(self) -> Graph:
         """The trace, for a caller that changes it before `write_trace`."""
@@ -114,7 +124,7 @@ class TorchRecorder:
         graph.summary.update(
             describe_run(),
             device=", ".join(devices) or "cpu",
-            symptom=outcome.symptom(),
+            symptom=outcome.reading().symptom,
             notes=[*outcome.notes, *internals.names.notes()],
         )
         return graph

@@ -10,10 +10,17 @@ import torch
 from nanhunt.torch import internals, tensors
 from nanhunt.torch.memory import Memory, Place
 
+STATISTICS = ("running_mean", "running_var")
+
 
 def module_tensor_key(module: torch.nn.Module, name: str, tensor: torch.Tensor) -> Hashable:
     """A parameter keeps its identity through a step. A buffer may be replaced."""
     return id(tensor) if isinstance(tensor, torch.nn.Parameter) else (id(module), name)
+
+
+def has_statistics(module: Any) -> bool:
+    """Whether it is a normalisation layer that computes from its `STATISTICS` when evaluated."""
+    return vars(module).get("track_running_stats") is True
 
 
 def live_instances(kinds: Any) -> list[Any]:

@@ -1,5 +1,7 @@
 """The parts that together hold one recorded step."""
 
+import os
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -14,11 +16,21 @@ from nanhunt.torch.log import Observed
 from nanhunt.torch.memory import Memory
 from nanhunt.torch.state import State
 
+# Threads take turns at the log. No op of the program runs under this lock.
+LOCK = threading.RLock()
+os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
+
+
+class _LockingGuard(Guard):
+    def __call__(self, work: Callable[..., Any], *args: Any) -> Any:
+        with LOCK:
+            return super().__call__(work, *args)
+
 
 class Step:
     def __init__(self, options: RecorderOptions) -> None:
         self.options = options
-        self.guard = Guard()
+        self.guard: Guard = _LockingGuard()
         self.attribution = Attribution()
         self.memory = Memory(options, self.attribution.here)
         self.state = State(self.memory)
@@ -31,6 +43,8 @@ class Step:
         # Names for models and tensors, beside those that the stack shows.
         self.variables: list[tuple[str, Any]] = []
         self.ran_compiled_code = False
+        # Called before compiled code runs, wherever the recording can be stopped.
+        self.on_compiled: Callable[[], None] | None = None
         self.error: BaseException | None = None
 
     def note(self, work: Callable[..., Any], *args: Any) -> None:

@@ -87,6 +87,15 @@ def host_copy(storage: torch.UntypedStorage) -> torch.UntypedStorage:
     return flat_view(storage).to("cpu", copy=True).untyped_storage()
 
 
+def overwrite(live: torch.UntypedStorage, saved: torch.UntypedStorage) -> None:
+    if live.nbytes() < saved.nbytes():
+        live.resize_(saved.nbytes())
+    now, before = flat_view(live)[: saved.nbytes()], flat_view(saved)
+    # Data may lie in a file that is mapped read-only, where a write would crash.
+    if not (now.is_cpu and before.is_cpu and torch.equal(now, before)):
+        now.copy_(before)
+
+
 def _as_array(data: torch.Tensor) -> NDArray[np.uint8]:
     # `Tensor.numpy` would forbid the program to resize the storage ever after.
     return np.from_dlpack(data).view(np.uint8) if data.numel() else np.empty(0, np.uint8)

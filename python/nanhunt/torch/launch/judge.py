@@ -1,43 +1,43 @@
-"""Checks each step that `nanhunt record` has seen, and hands the bad one to the session."""
+"""Checks each step that `nanhunt record` has cut out, and hands it to the session with its log."""
 
 import traceback
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from nanhunt.catch.adapter import Reading
+from nanhunt.catch.failure import Failure
 from nanhunt.catch.ranks.crew import peer_symptom
-from nanhunt.catch.reporter import Failure
-from nanhunt.launch import mailbox
 from nanhunt.launch.session import Session
 from nanhunt.messages import say, warn
+from nanhunt.step.rule import Reading, Verdict
 from nanhunt.torch import internals, tensors
-from nanhunt.torch.gradients import leaves_of
-from nanhunt.torch.launch.gate import cannot_overflow
+from nanhunt.torch.check import Check
+from nanhunt.torch.log import Observed, Ref
+from nanhunt.torch.measure import measure
+from nanhunt.torch.objects import Objects
 from nanhunt.torch.ranks.outline import Outline
 from nanhunt.torch.ranks.world import find_world, unsupported_among
 from nanhunt.torch.recorder import TorchRecorder
 from nanhunt.torch.step import Step
-from nanhunt.torch.watch.check import Check, Tolerance
-from nanhunt.torch.watch.objects import Objects
+from nanhunt.trace.layout import Layout
 
-# Where updates run unrecorded, all state is checked this often.
-_STATE_EVERY = 32
+# Recording an update copies the parameters and the moments, which a smaller model can afford.
+_SMALL_BYTES = 8 << 20
 
 
 class Judge:
     def __init__(self, session: Session) -> None:
         self.objects = Objects()
+        self.check = Check(self.objects)
         self._session = session
-        self._tolerance = Tolerance()
-        self._check = Check(self.objects, self._tolerance)
         self._state_keys: set[int] = set()
-        self._last_unrecorded: int | None = None
-        self._has_warned = False
         self._has_checked_set_up = False
         # The collectives of a step whose update runs unrecorded.
         self._outline: Outline | None = None
+        # A step without gradients that left a NaN behind, and a weak hold on that.
+        self._left_behind: tuple[Step, int, Any] | None = None
 
     def forget_objects(self) -> None:
         """A new optimizer may mean a new model, and the old one must be free to go."""
@@ -54,89 +54,151 @@ class Judge:
         if is_new and (not isinstance(item, torch.nn.Module) or any(True for _ in item.buffers())):
             self.objects.add([item])
             self._refresh()
+        elif self.objects.have_changed():
+            self._refresh()
 
-    def before_backward(self, losses: list[torch.Tensor], is_recorded: bool) -> None:
+    def after_backward(self, step: Step | None, computed: Sequence[tuple[Any, Any]] | None) -> None:
         self._meet_ranks(None)
-        if is_recorded or not self.objects.parameters:
-            known = self.objects.parameter_ids
-            leaves = filter(tensors.is_storable, leaves_of(losses))
-            trained = [
-                x for x in leaves if isinstance(x, torch.nn.Parameter) and id(x) not in known
-            ]
-            if trained:
-                self.objects.add(trained)
-                self.objects.add_owners(trained)
-                self._refresh()
-        self._check.add_losses(losses)
+        objects = self.objects
+        leaves = list(step.state.parameters.values()) if step else []
+        leaves = leaves if step or objects.parameters else objects.find_trained()
+        trained = [x for x in leaves if isinstance(x, torch.nn.Parameter)]
+        if not all(id(x) in objects.found for x in trained):
+            objects.add(trained)
+            objects.add_owners(trained)
+            self._refresh()
+        if computed is None and step is not None and not objects.optimizers:
+            computed = [(x, x.grad) for x in leaves if x.is_leaf]
+        self.check.after_backward(computed)
 
-    def has_bad_gradients(self) -> bool:
-        return bool(self._check.add_gradients().bad())
-
-    def may_skip_update(self, step: Step, optimizer: Any, number: int) -> bool:
-        """Whether all is well so far, and the update cannot change that."""
-        check = self._check
-        bad = check.add_gradients().bad()
-        if bad and getattr(optimizer, "found_inf", None) is None:
-            check.unexcused_gradient = bad[0].name
-        is_early = number < self._session.from_step + 2
-        is_suspect = bad or step.exchanges.scattered_faults()
-        if is_suspect or is_early or self._session.options.keeps(number):
+    def may_skip_update(self, step: Step, number: int) -> bool:
+        """Whether all is well so far, and the update is large and cannot change that."""
+        check = self.check
+        is_safe = not (check.is_update_unsafe or check.has_faults or check.reading.faults)
+        if not is_safe or self.objects.nbytes <= _SMALL_BYTES or self._session.policy.keeps(number):
             return False
-        reading = check.so_far()
-        if reading.symptom or not cannot_overflow(optimizer, reading.gradient_norm):
+        check.add_buffers()
+        if check.new_in_buffers or step.logger.bad_fetches or step.exchanges.scattered_faults():
             return False
-        # In a check of its own, since the step's has to see the state after a recorded update.
-        state = Check(self.objects, self._tolerance)
-        state.add_buffers()
-        if number % _STATE_EVERY == 0:
-            state.add_state()
-        if state.read().symptom:
-            return False
-        self._last_unrecorded, self._outline = number, Outline(step)
+        self._outline = Outline(step)
         return True
 
-    def judge(self, step: Step | None, number: int, is_whole: bool = True) -> None:
-        """`step` is None if it was not recorded to its end. A further update is not `is_whole`."""
-        self._judge(step, number, is_whole)
+    def close(self, step: Step | None, number: int, is_whole: bool = True) -> bool:
+        """Says whether to leave out the update. A further update is not `is_whole`."""
+        check, objects = self.check, self.objects
+        if step is not None and check.reading.trains:
+            # Those that belong to no module or optimizer are met only here.
+            loose = [
+                x for x in step.state.parameters.values() if x.is_leaf and _was_written(step, x)
+            ]
+            if any(id(tensor) not in objects.parameter_ids for tensor in loose):
+                objects.add(loose)
+                self._refresh()
+        fetches = [("fetched", tensor) for tensor in check.fetches]
+        reading = check.end()
+        if step is not None and step.exchanges.scattered_faults() and not reading.faults:
+            reading = reading.adding("gradient", "sent_gradients")
+        if step is not None and reading.faults:
+            TorchRecorder(step=step).note_fetches([*check.tested, *fetches])
+        check.begin()
+        skips = self.submit(step, number, self._reviewed(step, reading), is_whole)
         if self._session.crew is not None:
             outline = self._outline if step is None else Outline(step)
             self._session.crew.note_passed(number, outline or Outline())
+        return skips
 
-    def _judge(self, step: Step | None, number: int, is_whole: bool) -> None:
-        reading = self._read(step)
-        collapse = self._session.note(number, reading) if is_whole else None
-        if step is None:
-            if reading.symptom is not None and not self._has_warned:
-                self._has_warned = True
-                reason = f"step {number} failed unrecorded; run again with --from-step {number}"
-                say(f"nanhunt: {reason}")
-                mailbox.tell("blind", reason=reason)
-            return
-        if reading.symptom is None and collapse is None:
-            if is_whole and self._session.options.keeps(number):
-                self._session.keep(self._recorder(step), number)
-            return
-        if reading.symptom is None:
-            step.options = replace(step.options, excuses_gradients=False)
-        recorder = self._recorder(step)
-        symptom = recorder.symptom()
-        if symptom is not None:
-            notes = [collapse] if collapse else self._notes_on(step)
-            self._session.fail(recorder, Failure(number, symptom, notes))
-        elif reading.symptom is not None:
-            self._tolerance.learn(reading.symptom)
+    def submit(
+        self,
+        step: Step | None,
+        number: int,
+        reading: Reading,
+        is_new: bool = False,
+        error: BaseException | None = None,
+    ) -> bool:
+        session = self._session
+        fails = session.policy.verdict(reading) is Verdict.FAILED
+        if fails and step is None and number < session.from_step:
+            say(f"nanhunt: step {number} failed unrecorded; run again with --from-step {number}")
 
-    def judge_unfinished(self, step: Step, number: int, error: BaseException | None) -> None:
-        """For a step with no update, which failed only if the recording itself shows NaN."""
-        recorder = self._recorder(step, error)
-        symptom = recorder.symptom()
-        if symptom is not None and symptom != {"kind": "raised", "name": type(error).__name__}:
-            self._session.fail(recorder, Failure(number, symptom, self._notes_on(step)))
-            return
+        def record(is_bad: bool) -> TorchRecorder:
+            assert step is not None
+            step.options = replace(step.options, excuses_gradients=not is_bad)
+            return self._recorder(step, error)
+
+        try:
+            return session.judge(number, reading, step and record, is_new)
+        finally:
+            if fails and step is not None and session.options.on_failure != "continue":
+                # So that no checkpoint that is saved from here on holds NaN.
+                self._refresh()
+                state = {
+                    _storage_key(x) for *_, x in self.objects.state() if tensors.is_storable(x)
+                }
+                TorchRecorder(step=step).undo_writes(state)
+
+    def judge_fetch(self, step: Step | None, number: int, tensor: torch.Tensor) -> None:
+        """For a result that is read between the steps of a training, such as a metric."""
+        counts = measure([("", tensor)]).bad.get("")
+        value = None if step is None else step.memory.value_in(tensor)
+        if counts is not None and step is not None and value is not None and value.producer:
+            TorchRecorder(step=step).note_fetches([("fetched", tensor)])
+            self.submit(step, number, self._reviewed(step, Reading().adding("fetched", "fetched")))
+            step.logger.bad_fetches.clear()
+        elif counts is not None and counts.nan and not self.is_state(tensor):
+            self.submit(None, number, Reading().adding("fetched", "fetched"))
+
+    def note_leftovers(self, step: Step, number: int) -> None:
+        """A program that never trains has failed if it ends with a NaN that no op has read."""
+        if self._left_behind is None or internals.reserved_storage(self._left_behind[2]) is None:
+            self._left_behind = None
+            read = {ref.value for call in step.memory.calls for ref in call.operands}
+            for slot in step.memory.slots.values():
+                value, storage = slot.value, internals.reserved_storage(slot.reservation)
+                if value and value.producer and value not in read and storage and storage.nbytes():
+                    counts = tensors.count(tensors.flat_view(storage, value.dtype)[: value.size])
+                    if counts is not None and counts.nan and not _is_blank(value):
+                        whole = Ref(value, Layout.row_major(value.dtype, [value.size]))
+                        step.logger.bad_fetches.append(Observed(whole, counts))
+                        self._left_behind = step, number, slot.reservation
+                        return
+
+    def finish(self, number: int, has_trained: bool) -> None:
+        left = self._left_behind
+        if left is not None and not has_trained and internals.reserved_storage(left[2]):
+            self.submit(*left[:2], self._reviewed(left[0], Reading().adding("fetched", "fetched")))
+        if has_trained:
+            # Whatever has written to it was out of sight.
+            self.submit(None, number, self.check.read_state())
+
+    def is_lost_peer(self, error: BaseException) -> bool:
+        return self._session.crew is not None and self._session.crew.world.has_lost_peer(error)
+
+    def judge_lost_peer(self, step: Step, number: int, error: BaseException) -> bool:
+        """Says whether the error only tells of another rank's end."""
         crew = self._session.crew
-        if crew and crew.world.has_lost_peer(error) and not crew.has_stood_in(number):
+        if crew is None or not crew.world.has_lost_peer(error):
+            return False
+        recorder = self._recorder(step, error)
+        reading = recorder.reading().without("raised")
+        if reading.faults:
+            self.submit(step, number, replace(reading, updates=True), error=error)
+        elif not crew.has_stood_in(number):
             # No NaN was seen, so the command has caught nothing. But this much is on record.
             self._session.write(recorder, Failure(number, peer_symptom("a lost rank")))
+        return True
+
+    def _reviewed(self, step: Step | None, reading: Reading) -> Reading:
+        """Only the log tells a placeholder from a bad result or buffer."""
+        if not (
+            reading.is_tentative or self._session.policy.verdict(reading) is Verdict.BAD_RESULT
+        ):
+            return reading
+        if step is None:
+            return replace(reading.without("state"), is_tentative=False)
+        recorder = self._recorder(step)
+        faults = recorder.reading().without("loss", "gradient").faults
+        self.check.placeholders.update(recorder.outcome().unread_buffers)
+        return replace(reading, faults=faults, is_tentative=False)
 
     def _meet_ranks(self, item: Any) -> None:
         if self._session.crew is None and (world := find_world(self.objects)) is not None:
@@ -149,46 +211,16 @@ class Judge:
             self._has_checked_set_up = True
             warn(f"nanhunt is not tested with {name}: its steps and its answers may be incomplete")
 
-    def _read(self, step: Step | None) -> Reading:
-        check, tolerance = self._check, self._tolerance
-        self._check = Check(self.objects, tolerance)
-        check.add_settings()
-        if step is None:
-            return check.read()
-        # Those that belong to no module or optimizer are met only here.
-        loose = [x for x in step.state.parameters.values() if x.is_leaf and _was_written(step, x)]
-        if any(id(tensor) not in self.objects.parameter_ids for tensor in loose):
-            self.objects.add(loose)
-            self._refresh()
-        check.add_state()
-        tolerance.gradients |= bool(step.logger.gradient_tests)
-        reading = check.read()
-        has_bad_gradients = any(x.observed.bad for x in step.gradients.by_parameter.values())
-        has_bad_gradients |= bool(step.exchanges.scattered_faults())
-        if not has_bad_gradients or reading.symptom is not None:
-            return reading
-        if step.logger.gradient_tests or step.state.scalers:
-            return replace(reading, doubtful_gradients=True)
-        return replace(reading, symptom={"kind": "gradient", "name": "gradients"})
-
     def _recorder(self, step: Step, error: BaseException | None = None) -> TorchRecorder:
         recorder = TorchRecorder(step=step)
         recorder.stop(error)
         return recorder
 
-    def _notes_on(self, step: Step) -> list[str]:
-        if self._last_unrecorded is None or not _began_with_nan(step):
-            return []
-        earliest = max(self._last_unrecorded // _STATE_EVERY * _STATE_EVERY, 0)
-        return [
-            f"The state was bad before this step. The updates up to step {self._last_unrecorded} "
-            f"ran unrecorded, and the state was last found good at step {earliest}."
-        ]
-
     def _refresh(self) -> None:
         objects = self.objects
         objects.refresh()
-        state = (*objects.parameters, *(buffer for _, buffer in objects.buffers()))
+        self.check.distrust_state()
+        state = filter(tensors.is_storable, (*objects.parameters, *objects.buffer_values()))
         self._state_keys = set(map(_storage_key, state))
 
 
@@ -202,6 +234,6 @@ def _was_written(step: Step, tensor: torch.Tensor) -> bool:
     return slot is not None and slot.leaf is not None and slot.value is not slot.leaf
 
 
-def _began_with_nan(step: Step) -> bool:
-    leaves = (step.memory.slot(place.storage).leaf for place in step.state.first_places.values())
-    return any(leaf is not None and leaf.has_nan for leaf in leaves)
+def _is_blank(value: Any) -> bool:
+    """Memory that was written only in part may hold anything."""
+    return any(x.value is value and x.base is not None for x in value.producer.results)

@@ -5,21 +5,21 @@ update.
 """
 
 import dis
+import functools
 import inspect
-import re
 import sys
-from pathlib import Path
+import weakref
+from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from nanhunt.catch.reach import is_user_module
 from nanhunt.trace.source import is_user_file
 
 _STEP_FUNCTIONS = {"training_step"}
 _LOADING_FUNCTIONS = {"__next__", "__getitem__", "__getitems__", "__init__", "_worker_loop"}
 _MODEL_HANDLING = {"_apply", "load", "load_state_dict", "from_pretrained", "deepcopy"}
 _ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD"}
-_TRAINING_WORDS = re.compile(r"backward|optim|autograd|\.fit\(|\.train\(\)|Trainer")
+_TRAINER_MODULES = ("pytorch.trainer.trainer", "lightning.trainer.trainer", "transformers.trainer")
 
 
 class _Region(NamedTuple):
@@ -60,9 +60,9 @@ class StepCode:
             if (self._known.get(id(code)) or self._study(code))[2]:
                 return False
             # The log would keep a second copy of a model that is being loaded or moved.
+            is_users = is_users or is_user_file(code.co_filename)
             if not is_users and code.co_name in _MODEL_HANDLING:
                 return False
-            is_users = is_users or is_user_file(code.co_filename)
             frame = frame.f_back
         return is_users
 
@@ -125,12 +125,19 @@ def arguments_of(frame: FrameType) -> dict[str, Any]:
     return {name: variables.get(name) for name in code.co_varnames[:count]}
 
 
-def may_train_later() -> bool:
-    """Whether the user's source speaks of training, though none has begun."""
-    for module in filter(is_user_module, list(sys.modules.values())):
-        try:
-            if _TRAINING_WORDS.search(Path(module.__file__ or "").read_text(errors="replace")):
-                return True
-        except (AttributeError, OSError):
-            continue
-    return False
+def find_counter(frame: FrameType | None) -> Callable[[], int | None] | None:
+    """Reads `global_step` of the Trainer on the stack: Lightning's, or that of transformers."""
+    while frame is not None:
+        if str(frame.f_globals.get("__name__")).endswith(_TRAINER_MODULES):
+            caller = frame.f_locals.get("self")
+            if hasattr(caller, "global_step") or hasattr(
+                getattr(caller, "state", 0), "global_step"
+            ):
+                return functools.partial(_global_step, weakref.ref(caller))
+        frame = frame.f_back
+    return None
+
+
+def _global_step(trainer: weakref.ref[Any]) -> int | None:
+    counter = trainer() if hasattr(trainer(), "global_step") else getattr(trainer(), "state", None)
+    return getattr(counter, "global_step", None)

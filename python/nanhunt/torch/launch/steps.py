@@ -1,10 +1,18 @@
-"""Cuts an unmodified program into steps, and records each in case it is the one that fails."""
+"""Cuts an unmodified program into steps, and records each in case it is the one that fails.
+
+A step ends with an optimizer's update, or with `GradScaler.update`. It *may* end after a backward
+pass that no optimizer will follow, or whose gradients are bad, and then does once the next forward
+pass shows. It is *left* if the program goes round its loop after testing a bad loss, or after an op
+has raised. Until the program trains, a step ends with a batch, or when a module is called again.
+"""
 
 import contextlib
 import os
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from types import FrameType
 from typing import Any
 
 import torch
@@ -12,16 +20,17 @@ import torch
 from nanhunt.launch.session import Hook, Session
 from nanhunt.messages import say, warn_unchecked
 from nanhunt.step.recorder import CHEAP
-from nanhunt.torch import internals, operators, tensors
+from nanhunt.step.rule import Reading, Verdict
+from nanhunt.torch import boundaries, internals, operators, tensors
 from nanhunt.torch.batch import row_numbers
 from nanhunt.torch.dispatch import RecordingMode
+from nanhunt.torch.errors import is_about_numbers
 from nanhunt.torch.hooks import Function, Hooks
 from nanhunt.torch.launch.judge import Judge
-from nanhunt.torch.launch.step_code import Position, StepCode, arguments_of, may_train_later
+from nanhunt.torch.launch.step_code import Position, StepCode, arguments_of, find_counter
 from nanhunt.torch.operators import OperatorInfo, tensors_in
 from nanhunt.torch.ranks import collectives
 from nanhunt.torch.step import Step
-from nanhunt.torch.watch.errors import is_about_numbers
 
 # The log holds on to what its ops read. So many calls without gradients are no step's beginning.
 _MAX_IDLE_CALLS = 8
@@ -43,7 +52,11 @@ class _Mode(RecordingMode):
         if step is None:
             return self._pass_by(operator, args, kwargs or {})
         self._logger, self._guard = step.logger, step.guard
-        return super().__torch_dispatch__(operator, types, args, kwargs)
+        try:
+            return super().__torch_dispatch__(operator, types, args, kwargs)
+        except Exception as error:
+            self._steps.op_raised(step, error)
+            raise
 
     def _pass_by(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Other ranks may record a collective that this one does not, so it is counted."""
@@ -55,59 +68,142 @@ class _Mode(RecordingMode):
 
 
 class Steps(Hooks, Hook):
+    """It is also the `boundaries.Listener` of the thread that trains."""
+
     def __init__(self, session: Session) -> None:
         internals.names.require("record")
         super().__init__(None)
         self._session = session
         self._judge = Judge(session)
+        self._check = self._judge.check
         self._code = StepCode()
         self._number = 0
         self._pauses = 0
-        self._is_over = False
+        self._is_over = self._is_ending = self._is_judged = False
         self._said: set[str] = set()
         # What is known of the program.
-        self._has_optimizer = False
-        self._has_trained = False
-        self._may_train: bool | None = None
-        self._has_begun = False
-        self._uses_loader = False
-        # What is known of the open step.
-        self._has_forward = False
-        self._has_backward = False
-        self._has_scaler = False
-        self._may_close = False
-        self._idle_calls = 0
-        self._backward_depth = 0
-        self._entry: tuple[int, int] | None = None
-
+        self._has_optimizer = self._has_trained = self._has_begun = self._uses_loader = False
+        self._trainer_step: Function | None = None
         self._mode: _Mode | None = None
         self._undo = self.listen(contextlib.nullcontext())
+        boundaries.listen(self)
         self._open_step()
-        # A loader's workers inherit all this.
-        os.register_at_fork(after_in_child=self._give_up)
+        # A loader's workers inherit all this. A child that trains takes it up again.
+        os.register_at_fork(after_in_child=self._lie_dormant)
 
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
-        with self._paused():
-            yield
+        listener = boundaries.listen(None)
+        try:
+            with self._paused():
+                yield
+        finally:
+            boundaries.listen(listener)
         if self.step is not None:
             self._open_step()
 
     def finish(self) -> None:
-        step, error = self.step, getattr(sys, "last_value", None)
-        if step is not None and error is None and step.logger.failed is not None:
-            # The program may have caught the exception only to exit.
-            error = step.logger.failed[1] if step.logger.failed_last else None
-        if step is not None and error is not None and is_about_numbers(error):
-            self._work(self._judge.judge_unfinished, step, self._number, error)
+        step, error, self._is_ending = self.step, getattr(sys, "last_value", None), True
+        if (
+            step
+            and error
+            and self._work(self._judge.judge_lost_peer, step, self._number, error)
+            or self._has_raised
+            or self._leave_if_bad(has_raised=error is not None)
+        ):
+            pass
+        elif error is not None and is_about_numbers(error):
+            self._judge_error(step, error)
         elif self._has_backward and not isinstance(error, KeyboardInterrupt):
             self._close_step()
-        elif self._is_inference():
+        elif not self._has_trained:
             self._close_inference_step()
+        self._work(self._judge.finish, max(self._number - 1, 0), self._has_trained)
         self._give_up()
 
+    def op_raised(self, step: Step, error: Exception) -> None:
+        """The program may catch it, but by the time that shows, the state may have moved on."""
+        is_logged = step.logger.failed is not None and step.logger.failed[1] is error
+        if is_logged and is_about_numbers(error) and not self._judge.is_lost_peer(error):
+            self._has_raised, self._tested_at = True, self._here()
+            self._judge_error(step, error)
+            # It is the step's last op only in that trace.
+            step.error = None
+
+    def before_backward(self, losses: list[torch.Tensor]) -> None:
+        if not self._is_listening():
+            return
+        if self._may_close and self.step is None:
+            # With no mode and no module, nothing has shown that a new step began.
+            self._close_step()
+        if not self._session.claim("pytorch"):
+            self._give_up()
+        if not self._has_trained:
+            self._number = 0
+        self._ask_trainer()
+        self._has_trained = self._has_begun = self._has_forward = self._has_backward = True
+        self._has_raised, self._tested_at = False, None
+        self._code.learn(sys._getframe())
+        self._work(self._check.before_backward, losses)
+
+    def after_backward(self, computed: Sequence[tuple[Any, Any]] | None) -> None:
+        if not self._is_listening():
+            return
+        self._work(self._judge.after_backward, self.step, computed)
+        if not (self._has_scaler or self._optimizer_depth):
+            # An update that the program skips ends the step too, but calls no optimizer.
+            gradients = self.step.gradients.by_parameter.values() if self.step else ()
+            self._may_close = not self._has_optimizer or any(x.observed.bad for x in gradients)
+
+    def before_clearing(self) -> None:
+        if self._is_listening():
+            self._work(self._check.before_clearing)
+            self._may_close |= self._check.has_faults and not self._has_scaler
+
+    def after_clipping(self, parameters: Any, norm: torch.Tensor) -> None:
+        self._work(self._check.after_clipping, parameters, norm)
+
+    def before_update(self, optimizer: Any) -> bool:
+        if not self._is_listening():
+            return False
+        self._has_optimizer, self._may_close = True, False
+        self._work(self._judge.meet, optimizer)
+        if not self._has_backward:
+            self._work(self._check.find_tested_loss)
+        reading = self._work(self._check.before_update, optimizer)
+        if reading is not None and self._session.policy.verdict(reading) is Verdict.FAILED:
+            self._check.is_update_unsafe = False
+            self._is_judged = True
+            return self._close_step()
+        self._has_raised = False
+        if self.step and self._work(self._judge.may_skip_update, self.step, self._number):
+            self.step = None
+        return False
+
+    def after_update(self, optimizer: Any) -> None:
+        is_judged, self._is_judged = self._is_judged, False
+        if self._is_listening() and not (self._has_scaler or is_judged):
+            self._close_step()
+        elif self._is_listening():
+            self._work(self._check.after_update)
+
+    def before_saving(self) -> None:
+        if self._is_listening() and self._may_close and self._check.updates_by_hand:
+            self._close_step()
+
+    def fetched(self, name: str, tensor: torch.Tensor, frame: FrameType) -> None:
+        if not self._is_listening() or not (self.step is None or internals.is_recording()):
+            return
+        if self._has_trained and not self._has_forward:
+            if name != "__bool__" and tensor.numel() == 1 and tensor.is_floating_point():
+                self._work(self._judge.judge_fetch, self.step, max(self._number - 1, 0), tensor)
+            return
+        self._check.fetched(name, tensor, frame)
+        if self._has_forward and not self._has_raised:
+            self._tested_at = self._here()
+
     def step_for(self, operator: Any, args: Sequence[Any], kwargs: Any) -> Step | None:
-        if self.step is None or self._pauses or internals.is_faking():
+        if self.step is None or not self._is_listening() or internals.is_faking():
             return None
         where = self.step.attribution
         if where.modules or where.in_backward or where.in_optimizer:
@@ -136,7 +232,9 @@ class Steps(Hooks, Hook):
         if any(step.memory.value_in(x) or self._judge.is_state(x) for x in written):
             return True
         if position is None:
-            return self._is_inference() and self._code.is_script(sys._getframe())
+            return not (self._has_trained or self._has_begun) and self._code.is_script(
+                sys._getframe()
+            )
         if position.is_loop and not self._has_forward:
             # A loop that is the step also makes its batch.
             is_gather = info.is_gather and row_numbers(info, args) is not None
@@ -145,14 +243,17 @@ class Steps(Hooks, Hook):
 
     def _arrive(self, position: Position | None, is_forward: bool) -> None:
         """Notes where the program is, which may end one step or begin the first."""
+        if self._tested_at is not None and position is not None:
+            frame, offset = self._tested_at
+            if position.frame is not frame or position.frame.f_lasti < offset:
+                self._leave_if_bad()
         has_gone_round = position is not None and position.is_before_backward
         if self._may_close and (is_forward or has_gone_round):
             self._close_step()
-        if not self._has_begun and (
-            position is not None or (is_forward and not self._is_inference())
-        ):
+        if not self._has_begun and (position is not None or (is_forward and self._has_optimizer)):
             # What was built so far is starting state.
-            self._has_begun = True
+            self._close_inference_step()
+            self._has_begun, self._number = True, self._number * self._has_trained
             self._open_step()
         elif self.step and not self._has_forward and len(self.step.memory.calls) > _MAX_IDLE_OPS:
             self._open_step()
@@ -166,98 +267,138 @@ class Steps(Hooks, Hook):
                     if not tensor.requires_grad:
                         self.step.batch.receive(name, tensor)
 
+    def _here(self) -> tuple[FrameType | None, int]:
+        position = self._code.locate(sys._getframe())
+        return (None, 0) if position is None else (position.frame, position.frame.f_lasti)
+
+    def _leave_if_bad(self, has_raised: bool = False) -> bool:
+        """Ends a step that the program has left, if a bad value or an exception is why."""
+        tested_at, self._tested_at = self._tested_at, None
+        if self._has_raised:
+            self._number += self._has_forward
+            self._check.begin()
+            self._open_step()
+            return True
+        # Outside the step's own code, a bad loss may be that of an evaluation.
+        is_step = tested_at is not None and (tested_at[0] is not None or self._is_in_training_mode)
+        if (is_step or has_raised) and self._work(self._check.find_tested_loss, has_raised):
+            self._has_backward = True
+            self._close_step()
+            return True
+        return False
+
+    def _judge_error(self, step: Step | None, error: BaseException) -> None:
+        if self._session.claim("pytorch", self._has_trained):
+            reading = Reading(trains=self._has_trained and self._has_forward)
+            reading = reading.adding("raised", type(error).__name__)
+            self._work(self._judge.submit, step, self._number, reading, False, error)
+
+    def _ask_trainer(self) -> None:
+        if not self._has_backward and (self._trainer_step or not self._has_trained):
+            self._trainer_step = self._trainer_step or find_counter(sys._getframe())
+            counted = self._trainer_step() if self._trainer_step else None
+            self._number = self._number if counted is None else counted
+
     def _install(self, undo: ExitStack) -> None:
         super()._install(undo)
-        self._wrap(undo, (torch.optim.Optimizer, "__init__"), self._make_optimizer)
+        self._wrap(undo, (torch.optim.Optimizer, "__init__"), self._make_optimizer, self._move)
         self._wrap(undo, (torch.amp.GradScaler, "update"), self._update_scale)
+        self._wrap(undo, (torch.cuda.CUDAGraph, "replay"), self._replay_graph)
         self._wrap(undo, internals.NEXT_BATCH, self._load)
 
     def _is_listening(self) -> bool:
         return not (self._pauses or self._is_over) and super()._is_listening()
 
+    def _move(self, original: Function, args: Any, kwargs: Any) -> Any:
+        """Follows the training into another thread, or into a forked child."""
+        is_alive = any(thread.ident == self._thread for thread in threading.enumerate())
+        if self._is_over or self._session.is_suspended:
+            return original(*args, **kwargs)
+        if self._has_trained and is_alive and self._thread != threading.main_thread().ident:
+            self._say_once(
+                "nanhunt follows one thread at a time, and several train", warn_unchecked
+            )
+            return original(*args, **kwargs)
+        self._thread_mode().leave()
+        self._thread, self._mode = threading.get_ident(), None
+        boundaries.listen(self)
+        self._open_step()
+        if isinstance(args[0], torch.optim.Optimizer):
+            return self._make_optimizer(original, args, kwargs)
+        return boundaries.run_backward(
+            lambda *args, **kwargs: self._run_backward(original, args, kwargs), *args, **kwargs
+        )
+
+    def _run_backward_elsewhere(self, original: Function, args: Any, kwargs: Any) -> Any:
+        trains = kwargs["accumulate_grad"] or not args[3]
+        if not trains or internals.in_backward_pass() or (self._has_forward and self._has_trained):
+            return super()._run_backward_elsewhere(original, args, kwargs)
+        return self._move(original, args, kwargs)
+
+    def _lie_dormant(self) -> None:
+        self._thread, self.step, self._has_trained, self._has_forward = 0, None, False, False
+        self._check.begin()
+        self._leave_mode()
+
     def _make_optimizer(self, original: Function, args: Any, kwargs: Any) -> Any:
         with self._paused():
             returned = original(*args, **kwargs)
         if not self._has_backward:
+            self._close_inference_step()
             self._number = self._number if self._has_trained else 0
-            self._has_begun = False
+            self._has_begun, self._trainer_step = False, None
             self._work(self._judge.forget_objects)
             self._open_step()
         self._has_optimizer = True
+        self._work(self._judge.meet, args[0])
         return returned
 
     def _load(self, original: Function, args: Any, kwargs: Any) -> Any:
         self._uses_loader = True
-        if self._may_close:
-            self._close_step()
-        elif self._is_inference():
-            self._close_inference_step()
+        if not (self._tested_at and self._leave_if_bad()):
+            self._close_step() if self._may_close else self._close_inference_step()
         with self._paused():
             return original(*args, **kwargs)
 
+    def _replay_graph(self, original: Function, args: Any, kwargs: Any) -> Any:
+        self._say_once("nanhunt cannot see the steps that a CUDA graph replays", warn_unchecked)
+        return original(*args, **kwargs)
+
     def _call_module(self, original: Function, args: Any, kwargs: Any) -> Any:
         where = None if self.step is None else self.step.attribution
-        if self._backward_depth or (where is not None and where.modules):
+        if internals.in_backward_pass() or (where is not None and where.modules):
             return super()._call_module(original, args, kwargs)
         if where is None:
             if self._may_close and torch.is_grad_enabled():
                 self._close_step()
         elif not self._admit(args[0]):
             with self._paused():
-                return original(*args, **kwargs)
+                returned = original(*args, **kwargs)
+            for _, tensor in tensors.named_tensors("", returned):
+                self._work(self._judge.judge_fetch, None, max(self._number - 1, 0), tensor)
+            return returned
         return super()._call_module(original, args, kwargs)
 
     def _admit(self, module: torch.nn.Module) -> bool:
         """Whether an outermost call is part of a step, and not of validation or of loading."""
         position = self._code.locate(sys._getframe())
         is_forward = torch.is_grad_enabled() and any(x.requires_grad for x in module.parameters())
+        is_again = id(module) in self._called and position is None
+        if is_again and not (self._tested_at and self._leave_if_bad()) and not self._uses_loader:
+            self._close_inference_step()
         self._arrive(position, is_forward)
-        if self._is_inference():
-            if not self._uses_loader:
-                self._close_inference_step()
-        elif not self._has_forward:
-            if position is None:
+        if (self._has_trained or self._has_begun) and not self._has_forward:
+            if position is None and self._has_trained:
                 return False
-            if self._idle_calls >= _MAX_IDLE_CALLS and not module.training:
+            if len(self._called) >= _MAX_IDLE_CALLS and not module.training:
+                self._close_inference_step()
                 self._open_step()
-        self._idle_calls += 1
+        if not self._called:
+            self._ask_trainer()
+        self._called.append(id(module))
+        self._is_in_training_mode = module.training
         self._work(self._judge.meet, module)
         return True
-
-    def _is_inference(self) -> bool:
-        if self._has_trained or self._has_optimizer:
-            return False
-        if self._may_train is None:
-            self._may_train = may_train_later()
-        return not self._may_train
-
-    def _run_backward(self, original: Function, args: Any, kwargs: Any) -> Any:
-        trains = not self._backward_depth and (kwargs["accumulate_grad"] or not args[3])
-        if trains:
-            if self._may_close and self.step is None:
-                # With no mode and no module, nothing has shown that a new step began.
-                self._close_step()
-            if not self._session.claim("pytorch"):
-                self._give_up()
-            if not self._has_trained:
-                self._number = 0
-            self._has_trained = self._has_begun = self._has_forward = self._has_backward = True
-            self._code.learn(sys._getframe())
-            self._work(self._judge.before_backward, list(tensors_in(args[0])), bool(self.step))
-        self._backward_depth += 1
-        try:
-            returned = super()._run_backward(original, args, kwargs)
-        finally:
-            self._backward_depth -= 1
-        if trains and not self._has_scaler and not self._optimizer_depth:
-            self._may_close = not self._has_optimizer or self._may_be_skipped()
-        return returned
-
-    def _may_be_skipped(self) -> bool:
-        """An update that a hand-written scaler skips ends the step too, but calls no optimizer."""
-        if self.step is None:
-            return bool(self._work(self._judge.has_bad_gradients))
-        return any(entry.observed.bad for entry in self.step.gradients.by_parameter.values())
 
     def _scale(self, original: Function, args: Any, kwargs: Any) -> Any:
         if args[0].is_enabled():
@@ -276,55 +417,39 @@ class Steps(Hooks, Hook):
             self._say_once("nanhunt: torch.compile'd code runs eagerly under `nanhunt record`")
         return super()._enter_compiled(original, args, kwargs)
 
-    def _before_optimizer(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
-        if self._is_listening():
-            self._has_optimizer, self._may_close = True, False
-            self._work(self._judge.meet, optimizer)
-        elif not (self._pauses or self._is_over):
-            self._say_once("nanhunt: only the thread that imported torch is recorded, not this one")
-        return super()._before_optimizer(optimizer, args, kwargs)
-
-    def _before_update(self, optimizer: Any) -> None:
-        step = self.step
-        if step is not None and self._work(
-            self._judge.may_skip_update, step, optimizer, self._number
-        ):
-            self.step = None
-        elif step is not None:
-            step.note(step.state.note_optimizer, optimizer)
-            super()._before_update(optimizer)
-
-    def _after_optimizer(self, optimizer: Any, args: Any, kwargs: Any) -> None:
-        super()._after_optimizer(optimizer, args, kwargs)
-        if self._is_listening() and not self._optimizer_depth and not self._has_scaler:
-            self._close_step()
-
-    def _close_step(self) -> None:
+    def _close_step(self) -> bool:
+        """Says whether to leave out the update."""
         # A second optimizer's update, from the same gradients, is more of the same step.
-        is_whole = self._has_backward or not self._has_trained
+        is_whole = self._has_backward or self._has_forward or not self._has_trained
         if not self._session.claim("pytorch"):
             self._give_up()
         number = self._number if is_whole else self._number - 1
         self._number = number + 1
         # The log was left out as the step opened, but only now is it known to have run.
         self._session.skips(number)
-        self._work(self._judge.judge, self.step, number, is_whole)
+        skips = self._work(self._judge.close, self.step, number, is_whole)
         self._open_step()
+        return bool(skips)
 
     def _close_inference_step(self) -> None:
-        """In a program without gradients, a value that Python fetches is the symptom."""
         step = self.step
-        is_bad = step is not None and bool(step.logger.bad_fetches)
-        if not (is_bad or self._idle_calls) or not self._session.claim("pytorch", trains=False):
+        may_train = self._has_begun and self._has_forward and not self._is_ending
+        if self._has_trained or step is None or may_train:
             return
-        if step is not None and is_bad and not may_train_later():
-            self._work(self._judge.judge_unfinished, step, self._number, None)
-        self._number += bool(self._idle_calls)
-        self._open_step()
+        is_step = self._called or (step.memory.calls and (self._check.fetches or self._is_ending))
+        if is_step and self._session.claim("pytorch", trains=False):
+            self._work(self._judge.close, step, self._number)
+            self._work(self._judge.note_leftovers, step, self._number)
+            self._number += bool(self._called)
+            self._open_step()
 
     def _open_step(self) -> None:
         self._has_forward = self._has_backward = self._has_scaler = self._may_close = False
-        self._idle_calls, self._entry = 0, None
+        self._has_raised = self._is_in_training_mode = False
+        self._called: list[int] = []
+        # Where the step's code was when it last read a value, or when an op raised.
+        self._tested_at: tuple[FrameType | None, int] | None = None
+        self._entry: tuple[int, int] | None = None
         # A program without gradients has its steps counted by what the mode sees.
         is_counting = self._has_trained or self._has_optimizer
         if self._is_over or (is_counting and self._number < self._session.from_step):
@@ -364,10 +489,10 @@ class Steps(Hooks, Hook):
         self._is_over, self.step = True, None
         self._leave_mode()
 
-    def _say_once(self, text: str) -> None:
+    def _say_once(self, text: str, tell: Function = say) -> None:
         if text not in self._said:
             self._said.add(text)
-            say(text)
+            tell(text)
 
     @contextlib.contextmanager
     def _paused(self) -> Iterator[None]:

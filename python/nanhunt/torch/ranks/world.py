@@ -11,11 +11,11 @@ import torch.distributed as dist
 
 from nanhunt.step.recorder import Writable
 from nanhunt.torch import internals
+from nanhunt.torch.objects import Objects
 from nanhunt.torch.ranks import groups
 from nanhunt.torch.ranks.detour import Detour, NeedsOtherRanks
 from nanhunt.torch.ranks.outline import Outline, bore_something
 from nanhunt.torch.recorder import TorchRecorder
-from nanhunt.torch.watch.objects import Objects
 
 _LOST_PEER = re.compile(r"gloo/transport|pair closure|by peer|NCCL|Operation timed out")
 # Their state is out of a snapshot's reach, or their steps differ from rank to rank.
@@ -52,6 +52,17 @@ class TorchWorld:
 
     def devices(self) -> str:
         return ", ".join(sorted(map(str, self._objects.devices))) or "cpu"
+
+    def is_replicated(self) -> bool:
+        wrappers = groups.replicated(self._objects.modules)
+        covered = sum(len(list(module.parameters())) for module in wrappers if self._spans(module))
+        return 0 < covered >= len(self._objects.parameters) and not self.is_sharded()
+
+    def is_sharded(self) -> bool:
+        return any(internals.local_part(x) is not x for x in self._objects.parameters)
+
+    def _spans(self, wrapper: Any) -> bool:
+        return wrapper.process_group.size() == self.size
 
     def has_lost_peer(self, error: BaseException | None) -> bool:
         while error is not None:

@@ -1,65 +1,84 @@
 """Implements `nanhunt.catch.adapter.Adapter` for PyTorch."""
 
 import contextlib
-import math
-import time
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from types import FrameType
 from typing import Any
 
 import torch
 
-from nanhunt.catch.adapter import Adapter, Call, Probe, Reading, Remembered
+from nanhunt.catch.adapter import Adapter, Call, Held, PendingReading, Remembered
 from nanhunt.catch.options import WatchOptions
 from nanhunt.catch.python_state import PythonState
 from nanhunt.catch.reach import Reach
 from nanhunt.messages import warn
+from nanhunt.step.guard import Guard
 from nanhunt.step.recorder import Recorder, RecorderOptions, Writable
-from nanhunt.torch import internals, tensors
-from nanhunt.torch.gradients import leaves_of
+from nanhunt.step.rule import Reading, Verdict, judge
+from nanhunt.torch import bound, boundaries, internals, tensors
+from nanhunt.torch.check import Check
+from nanhunt.torch.errors import is_about_numbers
+from nanhunt.torch.objects import HOLDERS, Objects
 from nanhunt.torch.ranks.groups import has_peers
 from nanhunt.torch.ranks.world import TorchWorld, find_world, unsupported_among
 from nanhunt.torch.recorder import TorchRecorder
-from nanhunt.torch.watch import gauge
+from nanhunt.torch.state import optimized_by
 from nanhunt.torch.watch.arguments import ArgumentKeeper, batch_of, revive
-from nanhunt.torch.watch.backward import BackwardTap
-from nanhunt.torch.watch.brake import Brake
-from nanhunt.torch.watch.check import Check, Tolerance
-from nanhunt.torch.watch.disturbance import Disturbance
-from nanhunt.torch.watch.errors import is_about_numbers
-from nanhunt.torch.watch.objects import HOLDERS, Objects
 from nanhunt.torch.watch.salvage import Salvage
 from nanhunt.torch.watch.snapshot import Snapshot
 from nanhunt.torch.watch.surroundings import Surroundings
+from nanhunt.trace.counts import Counts
 
-# Code that mentions none of these cannot be discarding or scrubbing its bad gradients.
-_FINITENESS_WORDS = frozenset({"isfinite", "isnan", "isinf", "nan_to_num", "nan_to_num_"})
 # What DDP's `no_sync` clears.
 _SYNC_FLAG = "require_backward_grad_sync"
+# State up to this size is copied before an update of which nothing is known.
+_SMALL_BYTES = 4 << 20
+# And up to this size after a skipped step, in case the program loads other weights and ends.
+_MODEST_BYTES = 64 << 20
+
+
+@dataclass(slots=True)
+class _Past:
+    """A step's call, and how far it got. Its updates are numbered from 0."""
+
+    call: Call
+    surroundings: Surroundings
+    snapshot: Snapshot
+    held_at: int | None = None
+    # The first update from before which the snapshot has the parameters.
+    copied_at: int | None = None
+    # The optimizer that the program stepped after the call.
+    outside: Any = None
+    is_lost: bool = False
 
 
 class TorchAdapter(Adapter):
-    records_live = True
+    """It is also the `boundaries.Owner` of the step that it watches."""
+
+    framework = "pytorch"
 
     def __init__(self, function: Any, options: WatchOptions) -> None:
         internals.names.require("watch")
         self._options = options
         self._objects = Objects()
-        self._tolerance = Tolerance(held_infinity=self._held_infinity)
-        self._check = Check(self._objects, self._tolerance)
+        self._check = Check(self._objects)
+        self._guard = Guard()
         self._arguments = ArgumentKeeper()
-        self._tap = BackwardTap(self)
-        self._brake = Brake(self._must_hold)
         self._python_state: PythonState | None = None
         self._variables: list[tuple[dict[Any, Any], Any]] = []
-        # What backward passes led to, and a search from the function will not find again.
+        # What the steps led to, and a search from the function will not find again.
         self._met: list[Any] = []
         self._snapshot: Snapshot | None = None
-        self._disturbance = Disturbance(self._objects)
-        self._is_disturbed = False
-        self._thorough = False
-        self._was_judged = False
-        self._recalled: Surroundings | None = None
-        self._in_excursion = False
+        self._past: _Past | None = None
+        self._given: list[torch.Tensor] = []
+        self._outer: boundaries.Listener | None = None
+        self._updates = 0
+        self._is_inside = self._is_outside = self._has_searched = self._returns_masks = False
+        self._questioned: dict[Hashable, tuple[str, Counts]] = {}
+        # While a step runs again: the recordings whose writes are to be taken back.
+        self._reruns: list[TorchRecorder] | None = None
 
     def world(self) -> TorchWorld | None:
         return find_world(self._objects)
@@ -71,170 +90,304 @@ class TorchAdapter(Adapter):
         return issubclass(type(value), HOLDERS) and id(value) not in self._objects.found
 
     def discover(self, reach: Reach, python_state: PythonState) -> None:
+        boundaries.owners.add(self)
         self._objects.found.clear()
         self._objects.add([*reach.objects, *self._met])
-        self._python_state = python_state
-        self._variables = reach.variables
-        self._tolerance.gradients |= not _FINITENESS_WORDS.isdisjoint(reach.words)
+        self._python_state, self._variables = python_state, reach.variables
         self._refresh()
         if self.can_rerun and has_peers():
             self._check_set_up([*reach.objects, *self._objects.modules])
 
-    def disturbed(self, call: Call) -> bool:
-        self._is_disturbed = self._disturbance.before_step()
-        return self._is_disturbed
-
-    def snapshot(self, call: Call, recycled: Any) -> Snapshot:
-        if self._options.copies_parameters or self._is_disturbed:
+    def snapshot(self, call: Call, is_full: bool) -> Snapshot:
+        if self._objects.have_changed():
             self._refresh()
-        self._disturbance.accept()
-        self._snapshot = self._take_snapshot(recycled)
+        self._past = self._snapshot = None
+        self._snapshot = self._take_snapshot(is_full)
         return self._snapshot
 
     def remember(self, call: Call) -> Remembered:
-        held, nbytes = self._arguments.hold(call, self._objects.parameter_ids)
-        return Remembered((held, Surroundings(self._objects)), nbytes)
+        assert self._snapshot is not None
+        held = self._arguments.hold(call, self._objects.parameter_ids)
+        self._past = _Past(held, Surroundings(self._objects), self._snapshot)
+        self._past.copied_at = 0 if self._snapshot.has_parameters else None
+        return Remembered(self._past)
 
-    def begin(self, call: Call, thorough: bool) -> None:
-        objects, brakes = self._objects, not self._options.copies_parameters
-        self._thorough, self._was_judged, self._brake.is_armed = thorough, False, brakes
-        # A loss scale has to be read before the step changes it.
-        may_scale = objects.scalers or self._tolerance.gradients
-        is_quiet = bool(objects.parameters) and not (thorough or brakes or may_scale)
-        if not is_quiet:
-            self._check = Check(objects, self._tolerance)
-        self._tap.open(is_quiet)
+    def begin(self, call: Call) -> None:
+        self._check.begin()
+        self._updates, self._is_inside, self._is_outside = 0, True, False
+        self._given = [tensor for _, tensor in tensors.named_tensors("", [call.args, call.kwargs])]
+        self._outer = boundaries.listen(self)
 
     def invoke(self, call: Call) -> Any:
-        recalled, self._recalled = self._recalled, None
-        if recalled is None:
+        if self._reruns is None:
             return call.function(*call.args, **call.kwargs)
-        with recalled.modes():
-            return call.function(*call.args, **call.kwargs)
+        assert self._past is not None
+        with self._past.surroundings.modes():
+            result = call.function(*call.args, **call.kwargs)
+        if self._past.outside is not None:
+            if not self._check.reading.trains:
+                next(x for _, x in tensors.named_tensors("", result) if _is_loss(x)).backward()
+            self._past.outside.step()
+        return result
 
     def before_backward(self, losses: list[torch.Tensor]) -> None:
-        self._check.add_losses(losses)
-        if (self._thorough or not self._objects.parameters) and not self._in_excursion:
-            with self._timed():
-                self._meet(leaves_of(losses))
+        self._guard(self._check.before_backward, losses)
 
     def after_backward(self, computed: Sequence[tuple[Any, Any]] | None) -> None:
-        objects = self._objects
-        updates_by_hand = self._brake.is_armed and not objects.optimizers
-        if not (self._thorough or updates_by_hand):
-            return
-        named = computed and [(objects.name_of(tensor), grad) for tensor, grad in computed]
-        with self._timed():
-            self._check.add_gradients(named)
-        if updates_by_hand and (self._in_excursion or self._fails_anywhere()):
-            for parameter in objects.parameters:
-                if parameter.grad is not None:
-                    parameter.grad = torch.zeros_like(parameter.grad)
+        self._guard(self._after_backward, computed)
 
-    def end(self, result: Any, thorough: bool) -> Probe:
-        self._tap.close()
-        self._disturbance.after_step()
-        losses, self._tap.losses = self._tap.losses, None
-        if losses is not None and (loss := _finite_loss_on_host(losses, result)) is not None:
-            rate = self._objects.learning_rate()
-            return Probe(Reading(loss=loss, learning_rate=rate if type(rate) is float else None))
-        self._brake.is_armed = False
-        self._brake.release()
+    def before_clearing(self) -> None:
+        self._guard(self._check.before_clearing)
+
+    def after_clipping(self, parameters: Any, norm: torch.Tensor) -> None:
+        self._guard(self._check.after_clipping, parameters, norm)
+
+    def fetched(self, name: str, tensor: torch.Tensor, frame: FrameType) -> None:
+        self._check.fetched(name, tensor, frame)
+
+    def claims(self, optimizer: Any) -> bool:
+        """The update belongs to the last step if that computed its gradients, or a loss."""
+        past, ids = self._past, self._objects.parameter_ids
+        is_ours = not ids.isdisjoint(map(id, optimized_by(optimizer)))
+        is_due = past is not None and (past.outside is not None or not self._updates)
+        if not (is_ours and is_due and past and past.surroundings.has_gradients):
+            return False
+        if self._is_inside or not self.listener.resume():
+            return False
+        past.outside, self._is_outside, self._outer = optimizer, True, None
+        self._check.begin()
+        return True
+
+    def before_update(self, optimizer: Any) -> bool:
+        past = self._past
+        assert past is not None
+        if self._reruns is not None:
+            is_real = past.copied_at is not None and past.copied_at <= self._updates
+            if self._updates == past.held_at and (not is_real or self._fails(optimizer)):
+                raise Held
+            return not is_real
+        self._guard(self._meet, [optimizer])
+        reading = self._guard(self._check.before_update, optimizer)
+        if reading is None:
+            return False
+        holds = self._ask(reading)
+        may_copy = self._options.may_copy_parameters
+        if holds and (self._options.on_failure == "skip" or not may_copy):
+            return True
+        if may_copy and (holds or self._is_worth_a_copy(optimizer)):
+            self._guard(self._copy_parameters)
+        return False
+
+    def after_update(self, optimizer: Any) -> None:
+        assert self._past is not None
+        if self._reruns is not None:
+            if self._updates == self._past.held_at:
+                raise Held
+        elif self._check.is_update_unsafe:
+            reading = self._guard(self._check.after_update)
+            if reading is not None and reading.has("state"):
+                self._ask(reading, is_late=True)
+        self._updates += 1
+        if self._is_outside:
+            self.listener.end()
+
+    def before_saving(self) -> None:
+        if self._check.updates_by_hand and self._reruns is None:
+            reading = self._guard(self._check.after_update)
+            if reading is not None and reading.faults:
+                self._ask(reading, is_late=True)
+
+    def end(self, result: Any) -> PendingReading:
+        boundaries.listen(self._outer)
+        self._is_inside = self._is_outside = False
+        given, self._given = self._given, []
+        if self._reruns is not None:
+            return PendingReading()
         try:
-            if (failure := self._tap.failure or self._brake.failure) is not None:
-                raise failure
-            if losses is not None:
-                self._check = Check(self._objects, self._tolerance)
-                self._check.add_losses(losses)
-            self._finish_check(result, thorough)
+            if self._guard.failure is not None:
+                raise self._guard.failure
+            with internals.unrecorded():
+                return PendingReading(self._read(result, given))
         except RuntimeError as error:
             if "device-side assert" not in str(error):
                 raise
             # Nothing can be checked any more, but the batch can still be saved.
             return _Lost(error)
-        return self._check
 
-    def state_is_bad(self, call: Call | None) -> bool:
-        self._refresh()
-        check = Check(self._objects, self._tolerance)
-        check.add_state()
-        return check.read().bad_state
+    def read_state(self, call: Call | None) -> Reading:
+        self._objects.refresh()
+        with internals.unrecorded():
+            return self._check.read_state()
 
     def is_failure(self, error: Exception) -> bool:
         return is_about_numbers(error)
 
+    def review(self, reading: Reading, recorder: Any, is_later: bool) -> Reading:
+        shown, outcome = recorder.reading(), recorder.outcome()
+        self._returns_masks |= outcome.returns_masks
+        if is_later and reading.has("state"):
+            # A buffer that the next step computes from, and does not cure, was no placeholder.
+            questioned, self._questioned = self._questioned, {}
+            lasting = [x for key, (x, old) in questioned.items() if outcome.keeps_bad(key, old)]
+            faults = [x for x in reading.faults if x["name"].removeprefix("new.") in lasting]
+            self._check.placeholders.update(outcome.unread_buffers)
+            return replace(reading, faults=faults, is_tentative=False)
+        if is_later:
+            return replace(reading, faults=()) if outcome.returns_masks else reading
+        faults = [x for x in shown.faults if x["kind"] in ("state", "returned", "fetched")]
+        return replace(reading, faults=faults, is_tentative=False)
+
     @contextlib.contextmanager
-    def excursion(self) -> Iterator[None]:
-        self._refresh()
-        present, surroundings = self._take_snapshot(None), Surroundings(self._objects)
-        gradients = self._objects.gradients()
-        if not self._options.copies_parameters:
+    def excursion(self, snapshot: Snapshot) -> Iterator[None]:
+        objects = self._objects
+        objects.refresh()
+        present = self._take_snapshot(snapshot.has_parameters, is_thorough=True)
+        surroundings, gradients = Surroundings(objects), objects.gradients()
+        parameters, kept = objects.parameters, (self._past, self._check, self._updates, self._outer)
+        if not snapshot.has_gradients:
             # Set aside, so that the re-run neither adds to them nor clears them.
-            for parameter in self._objects.parameters:
+            for parameter in parameters:
                 parameter.grad = None
-        self._in_excursion = True
+        self._reruns, self._check = [], Check(objects)
+        self._check.has_trained = kept[1].has_trained
         try:
             yield
         finally:
-            self._in_excursion = False
+            reruns, self._reruns = self._reruns, None
+            for recorder in reruns:
+                recorder.undo_writes()
             self.restore(present)
-            surroundings.put_back(self._objects)
-            if not self._options.copies_parameters:
-                for parameter, gradient in zip(self._objects.parameters, gradients, strict=True):
-                    parameter.grad = gradient
-            # The program may have changed the state since the last step, and that is forgotten.
-            self._disturbance.insist()
+            surroundings.put_back(objects)
+            for parameter, gradient in zip(parameters, gradients, strict=True):
+                parameter.grad = gradient
+            self._past, self._check, self._updates, self._outer = kept
 
     def restore(self, snapshot: Snapshot) -> None:
-        snapshot.restore()
+        with internals.unrecorded():
+            snapshot.restore()
         self._objects.refresh()
-        self._disturbance.accept()
 
-    def recall(self, content: Any) -> Call:
-        held, self._recalled = content
-        content[1].put_back(self._objects)
-        return revive(held)
-
-    def skipped_result(self, call: Call, result: Any) -> Any:
-        self._recalled = None
-        return result
+    def recall(self, content: _Past) -> Call:
+        self._past = content
+        content.surroundings.put_back(self._objects)
+        return revive(content.call)
 
     def start_recording(self, call: Call, options: RecorderOptions) -> Recorder:
+        assert self._past is not None
+        if self._past.is_lost:
+            raise RuntimeError("its update has spoiled the weights; snapshot_every=1 keeps a copy")
         recorder = TorchRecorder(options)
         recorder.note_state(self._objects.modules, self._objects.optimizers)
         recorder.note_variables((key, holder.get(key)) for holder, key in self._variables)
         recorder.receive(batch_of(call, self._objects.parameter_ids))
+        if self._reruns is not None:
+            self._reruns.append(recorder)
+        elif self.records_live:
+            recorder.step.on_compiled = lambda: self._give_up(recorder)
+        boundaries.install()
         recorder.start()
         return recorder
 
-    def stop_recording(self, recorder: Recorder, result: Any, error: BaseException | None) -> None:
-        self._tap.close()
+    def stop_recording(self, recorder: Any, result: Any, error: BaseException | None) -> None:
         recorder.stop(error)
-        ran_backward = self._check.ran_backward if self._tap.losses is None else self._tap.losses
-        is_scalar = isinstance(result, torch.Tensor) and result.ndim == 0
-        if is_scalar and result.requires_grad and not ran_backward:
+        check = self._check
+        with internals.unrecorded():
+            if not check.reading.trains:
+                check.find_tested_loss(has_raised=error is not None)
+            recorder.note_fetches([*check.tested, *(("fetched", x) for x in check.fetches)])
+        if _is_loss(result) and not check.reading.trains and not check.tested:
             recorder.loss(result)
-        elif not self._tolerance.results:
+        else:
             recorder.output("result", result)
 
-    def recording_altered(self, recorder: Recorder) -> bool:
-        return isinstance(recorder, TorchRecorder) and recorder.may_have_altered_bits()
-
-    def excuses(self, recorder: Recorder) -> bool:
-        """If the recorded step looks bad to the check too, the check is too strict."""
-        symptom = self._check.read().symptom
-        if symptom is not None:
-            self._tolerance.learn(symptom)
-        return symptom is not None
-
-    def salvage(self, snapshot: Snapshot, content: Any) -> Writable:
-        batch = batch_of(revive(content[0], on_host=True), self._objects.parameter_ids)
+    def salvage(self, snapshot: Snapshot, content: _Past) -> Writable:
+        batch = batch_of(revive(content.call, on_host=True), self._objects.parameter_ids)
         inputs = [("batch", name, tensor) for name, tensor in batch]
-        for role, name, tensor in snapshot.state:
+        for role, name, tensor in self._objects.state():
             saved = snapshot.saved_version(tensor)
+            saved = tensor if saved is None and not content.is_lost else saved
             if saved is not None and saved.is_cpu:
-                inputs.append((role, name, saved))
+                inputs.append((role, name, internals.local_part(saved)))
         return Salvage(inputs)
+
+    def _give_up(self, recorder: TorchRecorder) -> None:
+        """Under the recorder compiled code would run eagerly, and give other bits."""
+        self.records_live = False
+        recorder.stop()
+
+    def _read(self, result: Any, given: list[torch.Tensor]) -> Reading:
+        check, past = self._check, self._past
+        assert past is not None
+        has_raised = sys.exc_info()[1] is not None
+        if not check.reading.trains and not check.tested:
+            check.find_tested_loss(has_raised)
+        reading = check.end(result, given, past.snapshot.saved_version)
+        reading.trains |= has_raised and check.has_trained
+        self._questioned = self._questioned or check.new_in_buffers
+        if reading.is_tentative and self._returns_masks and not reading.has("state"):
+            reading.faults = ()
+        past.is_lost |= check.was_state_spoiled and past.copied_at is None
+        is_skipped = judge(reading) is Verdict.SKIPPED and not self._updates
+        is_routine = reading.has_scaler and not reading.has("loss")
+        if is_skipped and not is_routine and self._objects.nbytes <= _MODEST_BYTES:
+            self._copy_parameters()
+        return reading
+
+    def _ask(self, reading: Reading, is_late: bool = False) -> bool:
+        assert self._past is not None
+        past, holds = self._past, True
+        try:
+            holds = self.listener.must_hold(reading, is_late)
+        except Held:
+            if not self._is_outside:
+                raise
+            past.held_at = self._updates
+            self.listener.end()
+        finally:
+            past.held_at = self._updates if holds and past.held_at is None else past.held_at
+        return holds
+
+    def _fails(self, optimizer: Any) -> bool:
+        return judge(self._check.before_update(optimizer)) is Verdict.FAILED
+
+    def _is_worth_a_copy(self, optimizer: Any) -> bool:
+        check = self._check
+        is_small = self._objects.nbytes <= _SMALL_BYTES
+        is_risky = is_small or bound.may_overflow(optimizer, check.reading.gradient_norm)
+        return check.is_update_unsafe and is_risky
+
+    def _copy_parameters(self) -> None:
+        past = self._past
+        if past is not None and past.copied_at is None and self._options.may_copy_parameters:
+            past.snapshot.add_parameters(self._objects)
+            past.copied_at = self._updates
+
+    def _after_backward(self, computed: Sequence[tuple[Any, Any]] | None) -> None:
+        objects, check = self._objects, self._check
+        if not self._has_searched and self._reruns is None:
+            self._has_searched = True
+            self._meet([tensor for tensor, _ in computed] if computed else objects.find_trained())
+        check.after_backward(computed)
+        if check.updates_by_hand and self._reruns is None:
+            is_bad = not (check.reading.gradient_norm or 0) < bound.MAX_GRADIENT_NORM
+            if is_bad or check.has_faults or objects.nbytes <= _SMALL_BYTES:
+                self._copy_parameters()
+
+    def _meet(self, items: list[Any]) -> None:
+        """Adds what the step trains but could not be seen to reach. It is not yet updated."""
+        objects = self._objects
+        known = len(objects.found)
+        items = [
+            x for x in items if id(x) not in objects.found and id(x) not in objects.parameter_ids
+        ]
+        if items and self._past is not None:
+            parameters = [x for item in items for x in optimized_by(item) or [item]]
+            objects.add(items)
+            objects.add_owners(parameters)
+            self._met += list(objects.found.values())[known:]
+            self._refresh()
+            if self._past.snapshot.has_parameters:
+                self._past.snapshot.add_parameters(objects)
 
     def _check_set_up(self, items: list[Any]) -> None:
         if not internals.names.has(internals.RANKS):
@@ -247,89 +400,26 @@ class TorchAdapter(Adapter):
             )
 
     def _refresh(self) -> None:
-        objects = self._objects
-        objects.refresh()
-        if self._python_state is not None:
-            for module in objects.modules:
-                # Flags, and what a program anneals: a dropout rate, a momentum.
-                changeable = [key for key, value in vars(module).items() if type(value) is float]
-                changeable += [_SYNC_FLAG] if _SYNC_FLAG in vars(module) else []
-                self._python_state.track(vars(module), ["training", *changeable])
-        for optimizer in () if self._options.copies_parameters else objects.optimizers:
-            self._brake.fit(optimizer)
+        self._objects.refresh()
+        self._check.distrust_state()
+        for module in self._objects.modules if self._python_state is not None else ():
+            # Flags, and what a program anneals: a dropout rate, a momentum.
+            changeable = [key for key, value in vars(module).items() if type(value) is float]
+            changeable += [_SYNC_FLAG] if _SYNC_FLAG in vars(module) else []
+            assert self._python_state is not None
+            self._python_state.track(vars(module), ["training", *changeable])
 
-    def _meet(self, leaves: list[torch.Tensor]) -> None:
-        """Finds what the step trains but could not be seen to reach. It is not yet updated."""
-        objects = self._objects
-        parameters = [leaf for leaf in leaves if isinstance(leaf, torch.nn.Parameter)]
-        parameters = list(filter(tensors.is_storable, parameters))
-        strangers = [leaf for leaf in parameters if id(leaf) not in objects.parameter_ids]
-        if strangers and self._snapshot is not None:
-            known = len(objects.found)
-            objects.add(strangers)
-            objects.add_owners(strangers)
-            self._met = list(objects.found.values())[known:]
-            self._refresh()
-            self._snapshot.extend(objects)
-
-    def _finish_check(self, result: Any, thorough: bool) -> None:
-        check = self._check
-        if self._was_judged and not thorough and not self._objects.scalers:
-            # The brake has waited for the device once, and that is enough for one step.
-            return
-        with internals.unrecorded():
-            if thorough:
-                check.add_state()
-            check.add_results(result, thorough)
-            check.add_settings()
-        check.hidden_seconds += check.gauge.device_seconds
-
-    def _must_hold(self, optimizer: Any) -> bool:
-        check = self._check
-        bad = check.add_gradients().bad()
-        # A fused optimizer is told by the scaler to skip the update, and does so by itself.
-        if bad and getattr(optimizer, "found_inf", None) is None:
-            check.unexcused_gradient = bad[0].name
-        check.add_buffers()
-        check.add_settings()
-        self._was_judged = True
-        return self._in_excursion or self._fails_anywhere()
-
-    def _fails_anywhere(self) -> bool:
-        return self.anyone(self._check.so_far().symptom is not None)
-
-    def _take_snapshot(self, recycled: Snapshot | None) -> Snapshot:
+    def _take_snapshot(self, is_full: bool, is_thorough: bool = False) -> Snapshot:
         named = [tensor for _, tensor in tensors.named_tensors("", self._options.state)]
         with internals.unrecorded():
-            return Snapshot(self._objects, named, not self._options.copies_parameters, recycled)
-
-    def _held_infinity(self, name: str) -> bool:
-        assert self._snapshot is not None
-        return self._snapshot.held_infinity(name, self._objects)
-
-    @contextlib.contextmanager
-    def _timed(self) -> Iterator[None]:
-        began = time.perf_counter()
-        yield
-        self._check.hidden_seconds += time.perf_counter() - began
+            return Snapshot(self._objects, named, is_full, is_thorough)
 
 
-def _finite_loss_on_host(losses: list[torch.Tensor], result: Any) -> float | None:
-    """The short way through the usual step, which has one loss and returns no other tensor."""
-    if len(losses) != 1:
-        return None
-    (loss,) = losses
-    # A DTensor's `item` may be a collective.
-    if type(loss) is not torch.Tensor or loss.ndim or not gauge.is_on_host(loss):
-        return None
-    value = loss.item()
-    if type(result) is torch.Tensor and result is not loss and not result.ndim:
-        result = result.item() if result.is_cpu else result
-    is_plain = result is None or result is loss or (type(result) is float and math.isfinite(result))
-    return value if is_plain and type(value) is float and math.isfinite(value) else None
+def _is_loss(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.ndim == 0 and value.requires_grad
 
 
-class _Lost(Probe):
+class _Lost(PendingReading):
     def __init__(self, error: Exception) -> None:
         self._error = error
 

@@ -17,11 +17,10 @@ from nanhunt.torch import internals, tensors
 # A larger tensor that is passed again unchanged, such as a whole graph, is copied once.
 _REUSED_BYTES = 1 << 20
 _MAX_DEPTH = 8
-_HOST = torch.device("cpu")
 
 
 @dataclasses.dataclass(slots=True, eq=False)
-class Held:
+class Copied:
     copy: torch.Tensor
     device: torch.device
     requires_grad: bool
@@ -30,7 +29,7 @@ class Held:
 class _Large(NamedTuple):
     source: weakref.ref[torch.Tensor]
     version: int
-    held: Held
+    held: Copied
 
 
 def map_leaves(change: Callable[[Any], Any], value: Any, depth: int = 0) -> Any:
@@ -38,7 +37,7 @@ def map_leaves(change: Callable[[Any], Any], value: Any, depth: int = 0) -> Any:
     kind = type(value)
     if kind in SCALARS or depth > _MAX_DEPTH:
         return value
-    if kind is Held or isinstance(value, torch.Tensor | np.ndarray):
+    if kind is Copied or isinstance(value, torch.Tensor | np.ndarray):
         return change(value)
     if kind is list or kind is tuple or (isinstance(value, tuple) and hasattr(kind, "_make")):
         items = [map_leaves(change, item, depth + 1) for item in value]
@@ -59,26 +58,14 @@ class ArgumentKeeper:
     def __init__(self) -> None:
         self._large: dict[int, _Large] = {}
 
-    def hold(self, call: Call, parameter_ids: set[int]) -> tuple[Call, int]:
-        """Also gives the bytes that the copy takes."""
-        if not call.kwargs and len(call.args) == len(set(map(id, call.args))):
-            sizes = list(map(_size_if_simple, call.args))
-            if None not in sizes:
-                simple = [
-                    Held(x.clone(), _HOST, False) if size else x
-                    for x, size in zip(call.args, sizes, strict=True)
-                ]
-                return Call(call.function, tuple(simple)), sum(filter(None, sizes))
+    def hold(self, call: Call, parameter_ids: set[int]) -> Call:
         earlier, self._large = self._large, {}
         copies: dict[int, Any] = {}
-        nbytes = 0
 
         def hold_one(item: Any) -> Any:
-            nonlocal nbytes
             if id(item) in parameter_ids or id(item) in copies:
                 return copies.get(id(item), item)
             if isinstance(item, np.ndarray):
-                nbytes += item.nbytes
                 return item.copy()
             size = item.nbytes if item.layout is torch.strided else 0
             large = earlier.get(id(item)) if size > _REUSED_BYTES else None
@@ -89,32 +76,22 @@ class ArgumentKeeper:
             ):
                 held = large.held
             else:
-                nbytes += size
                 # From CUDA, this goes to pinned memory and waits for nothing.
                 on_host = item.detach().to("cpu", non_blocking=item.is_cuda, copy=True)
-                held = Held(on_host, item.device, item.requires_grad)
+                held = Copied(on_host, item.device, item.requires_grad)
             if size > _REUSED_BYTES and not item.is_inference():
                 self._large[id(item)] = _Large(weakref.ref(item), internals.version_of(item), held)
             copies[id(item)] = held
             return held
 
-        return _map_call(hold_one, call), nbytes
-
-
-def _size_if_simple(item: Any) -> int | None:
-    """Most arguments are scalars or small tensors, for which there is a short way."""
-    if type(item) is not torch.Tensor:
-        return 0 if type(item) in SCALARS else None
-    if item.requires_grad or not item.is_cpu or item.layout is not torch.strided:
-        return None
-    return item.nbytes if item.nbytes <= _REUSED_BYTES else None
+        return _map_call(hold_one, call)
 
 
 def revive(call: Call, on_host: bool = False) -> Call:
     revived: dict[int, torch.Tensor] = {}
 
     def revive_one(item: Any) -> Any:
-        if not isinstance(item, Held):
+        if not isinstance(item, Copied):
             return item.copy() if isinstance(item, np.ndarray) else item
         if id(item) not in revived:
             fresh = item.copy.to("cpu" if on_host else item.device, copy=True)

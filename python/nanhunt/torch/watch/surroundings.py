@@ -1,4 +1,4 @@
-"""What the program may change between steps without forcing a snapshot."""
+"""The generators, settings and modes in which a step was called."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,17 +6,16 @@ from collections.abc import Iterator
 import torch
 
 from nanhunt.torch import internals
-from nanhunt.torch.watch.objects import Objects
+from nanhunt.torch.objects import Objects
 
 
 class Surroundings:
-    __slots__ = ("_autocast", "_generators", "_grad_enabled", "_groups", "_has_no_gradient")
+    __slots__ = ("_autocast", "_generators", "_groups", "has_gradients")
 
     def __init__(self, objects: Objects) -> None:
         self._generators = [(generator, generator.get_state()) for generator in objects.generators]
         self._groups = [(x, x.copy()) for item in objects.optimizers for x in item.param_groups]
-        self._has_no_gradient = [parameter.grad is None for parameter in objects.parameters]
-        self._grad_enabled = torch.is_grad_enabled()
+        self.has_gradients = torch.is_grad_enabled()
         self._autocast = []
         if internals.is_any_autocast_enabled():
             kinds = {"cpu", *(device.type for device in objects.devices)} - {"meta"}
@@ -28,15 +27,12 @@ class Surroundings:
             generator.set_state(state)
         for group, contents in self._groups:
             group.update(contents)
-        for parameter, has_none in zip(objects.parameters, self._has_no_gradient, strict=False):
-            if has_none:
-                parameter.grad = None
 
     @contextlib.contextmanager
     def modes(self) -> Iterator[None]:
         """The contexts that the step was called in."""
         with contextlib.ExitStack() as contexts:
-            contexts.enter_context(torch.set_grad_enabled(self._grad_enabled))
+            contexts.enter_context(torch.set_grad_enabled(self.has_gradients))
             for device_type, dtype in self._autocast:
                 # Weights that an enclosing autocast has cached are those of a later step.
                 torch.clear_autocast_cache()

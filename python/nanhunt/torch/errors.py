@@ -8,7 +8,12 @@ import torch
 from nanhunt.trace.source import is_user_file
 
 _KINDS = (RuntimeError, IndexError, ValueError, AssertionError, ArithmeticError)
-_ABOUT_NUMBERS = re.compile(r"\bnans?\b|\binf\b|finite", re.IGNORECASE)
+_ABOUT_NUMBERS = re.compile(r"\bnans?\b|\binf\b|finite|the (constraint|support)", re.IGNORECASE)
+# What an operator says of a mistake that no value is to blame for.
+_ABOUT_CODE = re.compile(
+    r"can't allocate memory|shapes? .*(multiplied|invalid|broadcast)|[Ss]izes? of tensor|"
+    r"same (dtype|device)|expected scalar type|require grad|a second time|inplace operation"
+)
 _RAISE = dis.opmap["RAISE_VARARGS"]
 
 
@@ -18,13 +23,15 @@ def is_about_numbers(error: BaseException) -> bool:
     innermost = error.__traceback__
     while innermost is not None and innermost.tb_next is not None:
         innermost = innermost.tb_next
-    if innermost is None or _ABOUT_NUMBERS.search(str(error)):
+    if innermost is None:
         return True
     if error.__cause__ is not None:
         return is_about_numbers(error.__cause__)
     code = innermost.tb_frame.f_code
     # An operator's exception has no `raise` statement. A library's may wrap an operator's.
     if code.co_code[innermost.tb_lasti] == _RAISE:
-        return not is_user_file(code.co_filename) and isinstance(error, RuntimeError | IndexError)
-    is_torch_kind = isinstance(error, RuntimeError | IndexError)
-    return is_torch_kind and "can't allocate memory" not in str(error)
+        if is_user_file(code.co_filename):
+            return False
+        if _ABOUT_NUMBERS.search(str(error)):
+            return True
+    return isinstance(error, RuntimeError | IndexError) and not _ABOUT_CODE.search(str(error))

@@ -1,6 +1,6 @@
 """The modules, optimizers and other objects that hold a training's state."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -12,15 +12,20 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from nanhunt.torch import internals, tensors
-from nanhunt.torch.state import live_instances, optimized_by, optimizer_tensors
-
-Signature = tuple[int, ...]
+from nanhunt.torch.state import (
+    STATISTICS,
+    has_statistics,
+    live_instances,
+    optimized_by,
+    optimizer_tensors,
+)
 
 HOLDERS = (Module, Optimizer, GradScaler, LRScheduler)
 _KINDS = (*HOLDERS, torch.Generator, torch.Tensor)
 
 _gradient_of = attrgetter("grad")
-_requires_grad = attrgetter("requires_grad")
+# A smaller buffer is looked at in every step, since a write through `.data` leaves no mark.
+_SMALL_BYTES = 1 << 16
 
 
 class Objects:
@@ -37,10 +42,19 @@ class Objects:
         # Tensors that are not state by their place: hidden states and averages, but also data.
         self.loose: list[torch.Tensor] = []
         self.devices: set[torch.device] = set()
+        self.names: list[str] = []
+        # Of the parameters and the optimizers' state.
+        self.nbytes = 0
+        # The dicts in which a step may assign: each module's attributes and buffers.
+        self.tables: list[dict[str, Any]] = []
+        # The running statistics of normalisation layers, each as a name, a table and its key.
+        self.statistics: list[tuple[str, dict[str, Any], str]] = []
         self._paths: dict[int, str] = {}
-        self._tables: list[Any] = []
-        self._buffer_tables: list[tuple[str, dict[str, Any]]] = []
-        self._versioned: list[torch.Tensor] = []
+        self._members: list[Any] = []
+        self._buffer_tables: list[tuple[str, Module, dict[str, Any]]] = []
+        self._signature: tuple[int, ...] = ()
+        # By identity: the version at which a tensor was last seen, or None once it has changed.
+        self._versions: dict[int, int | None] = {}
 
     def add(self, items: Iterable[Any]) -> None:
         """Call `refresh` afterwards."""
@@ -77,11 +91,14 @@ class Objects:
         self.schedulers = self._of(LRScheduler)
 
         parameters, attributes = [], []
-        self._tables, self._buffer_tables = [], []
+        self.tables, self.statistics, self._members, self._buffer_tables = [], [], [], []
         for prefix, module in named.values():
             own, buffers, children = internals.module_tables(module)
-            self._tables += [table.values() for table in (own, buffers, children) if table]
-            self._buffer_tables += [(prefix, buffers)] if buffers else []
+            self._members += [table.values() for table in (own, children) if table]
+            self.tables += [vars(module), buffers] if buffers else [vars(module)]
+            self._buffer_tables += [(prefix, module, buffers)] if buffers else []
+            if has_statistics(module):
+                self.statistics += [(prefix + key, buffers, key) for key in STATISTICS]
             attributes += vars(module).values()
             for name, parameter in own.items():
                 if parameter is not None:
@@ -98,20 +115,59 @@ class Objects:
         self.devices = {item.device for item in (*self.parameters, *self.loose)}
         defaults = internals.default_generators(self.devices)
         self.generators = _distinct([*defaults, *self._of(torch.Generator), *generators])
-        state = (*self.parameters, *(buffer for _, buffer in self.buffers()))
-        self._versioned = [tensor for tensor in state if not tensor.is_inference()]
+        self.names = list(map(self.name_of, self.parameters))
+        state = (*self.parameters, *(tensor for _, tensor in self.optimizer_state()))
+        self.nbytes = sum(x.numel() * x.element_size() for x in map(internals.local_part, state))
+        self._signature = self._sign()
+        present = {id(tensor) for tensor in (*self.loose, *self.buffer_values())}
+        self._versions = {key: seen for key, seen in self._versions.items() if key in present}
+
+    def have_changed(self) -> bool:
+        """Whether a module or an optimizer has other members than at the last `refresh`."""
+        return self._sign() != self._signature
+
+    def find_trained(self) -> list[torch.Tensor]:
+        """Searches the heap for parameters with a gradient, unless a known one has some."""
+        if any(gradient is not None for gradient in self.gradients()):
+            return []
+        return [x for x in live_instances(torch.Tensor) if _is_trainable(x) and x.grad is not None]
 
     def name_of(self, parameter: torch.Tensor) -> str:
         return self._paths.get(id(parameter), "tensor")
 
     def named_parameters(self) -> list[tuple[str, torch.Tensor]]:
-        return [(self.name_of(parameter), parameter) for parameter in self.parameters]
+        return list(zip(self.names, self.parameters, strict=True))
 
-    def buffers(self) -> Iterator[tuple[str, torch.Tensor]]:
-        for prefix, table in self._buffer_tables:
+    def buffers(self) -> Iterator[tuple[Module, str, str, torch.Tensor]]:
+        """Each with its module, the path of that, and its own name."""
+        for prefix, module, table in self._buffer_tables:
             for name, buffer in table.items():
-                if buffer is not None and tensors.is_storable(buffer):
-                    yield prefix + name, buffer
+                if buffer is not None:
+                    yield module, prefix, name, buffer
+
+    def buffer_values(self) -> list[torch.Tensor]:
+        return [buffer for *_, buffer in self.buffers()]
+
+    def changed_buffers(self) -> list[tuple[Hashable, str, torch.Tensor]]:
+        """Those that may have changed, running statistics aside. Each has a key and a name."""
+        return [
+            ((id(module), name), prefix + name, buffer)
+            for module, prefix, name, buffer in self.buffers()
+            if not has_statistics(module)
+            and buffer.is_floating_point()
+            and self._may_change(buffer)
+        ]
+
+    def changing_tensors(self, everything: bool) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """The buffers and the loose tensors that are new, or that a step has been seen to write."""
+        buffers = [x for x in self.buffer_values() if everything or self._may_change(x)]
+        return buffers, [x for x in self.loose if everything or self._has_changed(x)]
+
+    def state(self) -> Iterator[tuple[str, str, torch.Tensor]]:
+        """Each with its role and its name."""
+        yield from (("buffer", prefix + name, x) for _, prefix, name, x in self.buffers())
+        yield from (("parameter", *entry) for entry in self.named_parameters())
+        yield from (("optimizer", *entry) for entry in self.optimizer_state())
 
     def optimizer_state(self) -> Iterator[tuple[str, torch.Tensor]]:
         for optimizer in self.optimizers:
@@ -121,16 +177,25 @@ class Objects:
     def gradients(self) -> list[torch.Tensor | None]:
         return list(map(_gradient_of, self.parameters))
 
-    def learning_rate(self) -> Any:
-        return self.optimizers[0].param_groups[0].get("lr") if self.optimizers else None
+    def loss_scale(self) -> torch.Tensor | None:
+        scales = (internals.scaler_state(scaler).get("scale") for scaler in self.scalers)
+        return next((scale for scale in scales if scale is not None), None)
 
-    def signature(self) -> Signature:
-        """Changes when state is assigned, written, frozen or unfrozen. It reads no element."""
+    def _may_change(self, buffer: torch.Tensor) -> bool:
+        return buffer.numel() * buffer.element_size() <= _SMALL_BYTES or self._has_changed(buffer)
+
+    def _has_changed(self, tensor: torch.Tensor) -> bool:
+        if tensor.is_inference():
+            return False
+        version, is_new = internals.version_of(tensor), id(tensor) not in self._versions
+        if self._versions.setdefault(id(tensor), version) != version:
+            self._versions[id(tensor)] = None
+        return is_new or self._versions[id(tensor)] is None
+
+    def _sign(self) -> tuple[int, ...]:
         return (
-            sum(map(id, chain.from_iterable(self._tables))),
-            sum(map(internals.version_of, self._versioned)),
-            sum(map(torch.Tensor.data_ptr, self._versioned)),
-            hash(tuple(map(_requires_grad, self.parameters))),
+            sum(map(id, chain.from_iterable(self._members))),
+            sum([len(table) for _, _, table in self._buffer_tables]),
             sum([id(x.state) + len(x.state) + len(x.param_groups) for x in self.optimizers]),
         )
 
