@@ -66,6 +66,8 @@ class Listener(Protocol):
 
     def end(self) -> Any: ...
 
+    def check(self) -> None: ...
+
 
 class Adapter(ABC):
     framework: str
@@ -86,6 +88,10 @@ class Adapter(ABC):
 
     def is_graph(self, call: Call) -> bool:
         """Whether the call runs none of the user's Python, so that it may run again freely."""
+        return False
+
+    def needs_recording(self, call: Call) -> bool:
+        """Whether the step must be recorded as it runs, for the adapter to check it."""
         return False
 
     def is_stranger(self, value: Any) -> bool:

@@ -181,7 +181,11 @@ class Watcher:
         has_question = self._tentative and self._tentative[0].number >= number - 1
         if is_kept and (adapter.records_live or not (adapter.can_rerun and is_full)):
             step.recorder = adapter.start_recording(call, RecorderOptions(outside_writes=is_full))
-        elif self._distrusts_reruns or (has_question and adapter.records_live):
+        elif (
+            self._distrusts_reruns
+            or adapter.needs_recording(call)
+            or (has_question and adapter.records_live)
+        ):
             step.recorder = adapter.start_recording(call, CHEAP)
         self._is_open, self._is_resumed = True, False
         adapter.begin(call)
