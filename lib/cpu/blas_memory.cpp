@@ -16,7 +16,8 @@ thread_local bool allocates_for_blas = false;
 // NOLINTBEGIN(bugprone-reserved-identifier): the names are the linker's.
 extern "C" {
 
-void* __real_blas_memory_alloc(int position);
+// A shared OpenBLAS need not export it.
+__attribute__((weak)) void* __real_blas_memory_alloc(int position);
 void* __real_mmap(void* start, size_t bytes, int protection, int flags, int file, off_t offset);
 
 void* __wrap_blas_memory_alloc(int position) {

@@ -18,8 +18,13 @@ std::string name_of(const Run& run) {
   return failed == run.traces.end() ? run.traces.front().path : failed->path;
 }
 
-std::string with_message(const std::string& sentence, const BadStep& bad) {
-  return bad.message.empty() ? sentence : cat(sentence, " (", bad.message, ")");
+// A sentence that starts with the step, as the recorders' messages do.
+std::string sentence_on(const BadStep& bad, const char* fate) {
+  const std::string when = cat("step ", bad.step, " ");
+  if (bad.message.starts_with(when)) {
+    return bad.message;
+  }
+  return when + fate + (bad.message.empty() ? "" : cat(" (", bad.message, ")"));
 }
 
 // The program went on after these, so each stands alone.
@@ -50,13 +55,19 @@ Report without_trace(std::string why) {
 
 Report bisect_logged_failure(const Run& run, const BadStep& failure,
                              const std::vector<TraceFile>& unhandled, const Settings& settings) {
-  const std::string failed = with_message(cat("step ", failure.step, " failed"), failure);
+  const std::string failed = sentence_on(failure, "failed");
   if (std::ranges::none_of(unhandled, &TraceFile::is_failure)) {
     if (!run.unreadable.empty()) {
       fail(failed, ", but its trace may be the one that cannot be read: ", run.unreadable.front());
     }
     Report report = without_trace(failed + ", but its trace is missing");
     report.step = failure.step;
+    // The recorder may have been killed before it knew that the program would not go on.
+    for (const TraceFile& file : run.traces) {
+      if (file.summary.handled && file.summary.step == failure.step) {
+        report.notes.push_back(cat(file.path, " has that step, marked as handled; name it to see"));
+      }
+    }
     return report;
   }
   Report report = bisect_steps(unhandled, settings);
@@ -115,10 +126,7 @@ void add_bad_steps(const std::vector<BadStep>& steps, int64_t total, const char*
     const bool is_shown = !report.findings.empty() && report.findings.front().handled &&
                           report.findings.front().step == bad.step;
     if (!is_shown) {
-      const std::string when = cat("step ", bad.step);
-      const bool says_when = bad.message.find(when) != std::string::npos;
-      report.warnings.push_back(
-          {cause, says_when ? bad.message : cat(when, ": ", bad.message), std::nullopt, bad.step});
+      report.warnings.push_back({cause, sentence_on(bad, "was bad"), std::nullopt, bad.step});
     }
   }
   if (total > std::ssize(steps)) {
@@ -181,11 +189,11 @@ Report bisect_run(const Run& run, const Settings& settings) {
   try {
     report = bisect_traces(run, settings);
   } catch (const Error& error) {
-    const std::string step = cat("step ", run.failed_step().value_or(0), " failed");
+    const std::string step = cat("step ", run.failed_step().value_or(0), " ");
     if (!run.log || !run.failed_step() || std::string_view(error.what()).starts_with(step)) {
       throw;
     }
-    fail(step, ", but ", error.what());
+    fail(step, "failed, but ", error.what());
   }
   for (const std::string& problem : run.unreadable) {
     report.notes.push_back("passed over: " + problem);

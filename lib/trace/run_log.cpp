@@ -15,7 +15,7 @@ namespace nanhunt {
 namespace {
 
 // docs/limits.md lists these.
-constexpr int64_t kLargestLog = int64_t{128} << 20;
+constexpr int64_t kLargestLog = int64_t{64} << 20;
 constexpr size_t kLongestLine = size_t{1} << 20;
 constexpr size_t kMostOpenEntries = 100'000;
 

@@ -78,7 +78,7 @@ def test_handled_steps_and_warnings_without_a_trace_are_listed():
     assert (status, listed) == (0, [("handled", 7), ("outside-training", 9)])
     assert "250 handled steps" in report["notes"][0]
     for name in ("text", "junit", "sarif", "github", "markdown", "html"):
-        assert "step 9: the loss is NaN" in nanhunt("bisect", "runs", "--format", name).stdout
+        assert "the loss is NaN" in nanhunt("bisect", "runs", "--format", name).stdout
 
 
 def test_a_handled_trace_is_a_finding_that_says_so():
@@ -109,6 +109,14 @@ def test_a_failure_comes_before_a_handled_trace_even_without_its_own():
     for size in (0, 1000):
         trace.write_bytes(whole[:size])
         assert_refused(nanhunt("bisect", "runs", "--allow-empty"), "step 23", "b.h5")
+
+
+def test_a_run_that_dies_undecided_points_to_the_trace_it_had_written():
+    write_log("runs", [step(0), bad("undecided", 7, id=0, message="step 7 put NaN into the loss")])
+    trace = write_failing("runs/a.h5", run=RUN, step=7, handled=True)
+    status, report = judge()
+    assert (status, report["message"].count("step 7")) == (3, 1)
+    assert trace in report["notes"][0]
 
 
 def test_a_handled_trace_does_not_excuse_lost_sight():
