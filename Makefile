@@ -15,7 +15,7 @@ PYTEST_OPTIONS = -q -n $(JOBS) -m "$(MARKS)"
 PYTEST = $(IN_VENV) pytest $(PYTEST_OPTIONS)
 
 .PHONY: configure build demo check test test-full test-versions test-build frameworks lint lint-files
-.PHONY: test-cpp test-sanitized test-engine test-torch test-tensorflow test-jax test-packaging
+.PHONY: test-cpp test-sanitized test-engine test-torch test-tensorflow test-jax test-conduct test-packaging
 .PHONY: format cause-traces accuracy fidelity fuzz packages wheel gpu-bundle gpu-rehearsal clean
 .NOTPARALLEL:
 
@@ -33,7 +33,7 @@ demo: configure
 
 check: lint test-cpp test-sanitized test-engine
 
-test: check test-torch test-tensorflow test-jax test-packaging
+test: check test-torch test-tensorflow test-jax test-conduct test-packaging
 
 test-full: MARKS = full or not full
 test-full: test lint-files accuracy fidelity
@@ -70,10 +70,14 @@ test-torch: frameworks
 test-tensorflow test-jax test-packaging: test-%: frameworks
 	$(PYTEST) tests/$*
 
+test-conduct: frameworks
+	$(PYTEST) --dist loadgroup tests/conduct
+
 lint: test-build
 	@clang-format --dry-run --Werror $(CPP_FILES)
 	$(IN_VENV) ruff format --check .
 	$(IN_VENV) ruff check .
+	$(IN_VENV) lint-imports --no-cache --no-logo
 	$(IN_VENV) mypy --cache-dir "$(CACHE)/mypy"
 	$(IN_VENV) tools/tidy.py build "$(CACHE)/tidy" --jobs $(JOBS)
 

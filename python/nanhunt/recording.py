@@ -1,17 +1,19 @@
 """`with nanhunt.record(path)`: records one block of code."""
 
+import functools
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Any
 
 from nanhunt.frameworks import choose_framework, imported_frameworks
 from nanhunt.launch.session import current_session, suspended
-from nanhunt.messages import warn
+from nanhunt.messages import say, warn
 from nanhunt.private import Unsupported
 from nanhunt.step.recorder import Recorder, make_recorder
-from nanhunt.step.rule import Verdict, judge
+from nanhunt.step.rule import Reading, Verdict, judge
+from nanhunt.trace.hdf5_writer import amend_summary
 
 
 class Trace:
@@ -83,14 +85,30 @@ class Trace:
                         stopping.callback(recorder.stop, error)
                 recorder = self._busiest(recorders)
                 reading = recorder.reading()
-                is_warning = reading.trains and judge(reading) is Verdict.BAD_RESULT
-                recorder.write(self.path, {"handled": True} if is_warning else None)
+                self._write(recorder, reading)
             except Exception as failure:
                 # Raising would end the training, or hide the exception that ended it.
                 warn(f"nanhunt could not write {self.path}: {failure}")
         session = current_session()
         if session is not None and reading is not None and reading.trains:
             session.judge_block(reading, recorder)
+
+    def _write(self, recorder: Recorder, reading: Reading) -> None:
+        """A block ends no run. It only says, by the one rule, which faults were no failures."""
+        verdict = judge(reading)
+        is_warning = reading.trains and verdict is Verdict.BAD_RESULT
+        if self.path in _skipped:
+            _skipped.remove(self.path)
+        recorder.write(self.path, {"handled": True} if is_warning else None)
+        if is_warning:
+            _tell_once("a recorded step gave NaN or Inf in a result, beside finite training")
+        if verdict is Verdict.SKIPPED and self.path.suffix != ".json":
+            _skipped.append(self.path)
+        elif reading.trains and verdict is not Verdict.FAILED:
+            while _skipped:
+                _tell_once("a recorded step was bad, but made no update, and the training went on")
+                with suppress(OSError):
+                    amend_summary(_skipped.pop(), (), handled=True)
 
     def _busiest(self, recorders: list[Recorder]) -> Recorder:
         if len(self._frameworks) == 1 and recorders:
@@ -102,6 +120,13 @@ class Trace:
 
 
 _open_traces: set[Trace] = set()
+# The traces of bad steps that made no update, until a later block shows the training going on.
+_skipped: list[Path] = []
+
+
+@functools.cache
+def _tell_once(text: str) -> None:
+    say(f"nanhunt: warning: {text}. Its trace is marked as handled.")
 
 
 def record(path: str | os.PathLike[str] = "trace.h5", *, framework: str | None = None) -> Trace:

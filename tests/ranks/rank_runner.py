@@ -101,8 +101,13 @@ def launch(folder, size, record=None, script=SCRIPT, gone="", **plan):
     store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     environment = ENVIRONMENT | {"PLAN": json.dumps(plan), "WORLD_SIZE": str(size), "GONE": gone}
     environment |= {"MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    # The fork server has a run of its own.
+    environment["NANHUNT_RUN"] = json.dumps({"run": os.urandom(4).hex(), "started": time.time()})
     if record is not None:
-        settings = {"path": str(folder / "nanhunt-traces"), "mailbox": str(folder / "mailbox")}
+        settings = {
+            "path": str(folder / "nanhunt-traces"),
+            "log": str(folder / "nanhunt-traces" / "run-run.jsonl"),
+        }
         settings |= {"run": "run", "started": time.time(), **record}
         environment["NANHUNT_RECORD"] = json.dumps(settings)
     context = multiprocessing.get_context("forkserver")

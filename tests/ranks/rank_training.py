@@ -27,8 +27,6 @@ class Plan:
     # The options of `watch`, or None to leave it out.
     watch: dict | None = field(default_factory=dict)
     watching_ranks: list | None = None
-    # As for a costly model: few steps get a thorough check.
-    late: bool = False
     left_out: list = field(default_factory=list)
     habits: list = field(default_factory=list)
 
@@ -149,10 +147,6 @@ rank, size = dist.get_rank(), dist.get_world_size()
 torch.manual_seed(0)
 model = parallelise(Net())
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, foreach=False)
-if plan.late:
-    from nanhunt.catch.pace import Pace
-
-    Pace.check_is_due = lambda *_: False
 is_watched = plan.watch is not None and rank in (plan.watching_ranks or [rank])
 run_step = nanhunt.watch(train_step, **plan.watch) if is_watched else train_step
 result = {}

@@ -81,7 +81,7 @@ def test_rank_step_and_row_are_named(tmp_path, way, parallel, size, fault):
 )
 def test_every_set_up(tmp_path, way, parallel, size, fault):
     habits = ["log", "bfloat16" if parallel == "fsdp" else "view"]
-    check_random_fault(tmp_path, way, parallel, size, fault, 1, habits=habits, late=size == 3)
+    check_random_fault(tmp_path, way, parallel, size, fault, 1, habits=habits)
 
 
 @pytest.fixture(scope="module")
@@ -220,23 +220,23 @@ def test_a_run_that_goes_on_writes_one_failure(tmp_path):
     assert_named(job, "backward", [1, 0, 4])
 
 
-def test_ranks_out_of_step_find_a_fault_that_shows_late(tmp_path):
+def test_ranks_out_of_step_stop_at_the_same_update(tmp_path):
     habits = ["log", "slow", "touch"]
-    job = launch(tmp_path, 3, fault="backward", places=[[2, 7, 3]], late=True, habits=habits)
+    job = launch(tmp_path, 3, fault="backward", places=[[2, 7, 3]], habits=habits)
     assert [job.result(rank)["step"] for rank in range(3)] == [7, 7, 7]
     assert_named(job, "backward", [2, 7, 3])
 
 
-def test_a_fault_in_the_last_step_is_written_at_shutdown(tmp_path):
+def test_a_fault_in_the_last_step_stops_all_ranks(tmp_path):
     place = [1, 3, 2]
-    job = launch(tmp_path, 2, parallel="fsdp", fault="backward", places=[place], late=True, steps=4)
-    assert (job.statuses, job.names()) == ([0, 0], one_trace_for_each(3, 2))
+    job = launch(tmp_path, 2, parallel="fsdp", fault="backward", places=[place], steps=4)
+    assert (job.statuses, job.names()) == ([1, 1], one_trace_for_each(3, 2))
     assert_named(job, "backward", place)
 
 
 @full
 def test_a_check_on_one_rank_stops_all(tmp_path):
-    plan = {"parallel": "fsdp", "late": True, "habits": ["check", "log"]}
+    plan = {"parallel": "fsdp", "habits": ["check", "log"]}
     job = launch(tmp_path, 3, fault="backward", places=[[2, 6, 1]], **plan)
     assert job.result(0)["step"] == 6
     assert_named(job, "backward", [2, 6, 1])
@@ -248,7 +248,7 @@ def test_a_killed_rank_hangs_no_other(tmp_path, way, parallel):
     assert (job.statuses, job.names()) == ([1, 1, -9], one_trace_for_each(4, 2)), job.output
     report = bisect(job.traces)
     assert (report["verdict"], report["ranks"]["missing"]) == ("inconclusive", [2])
-    assert "caught" not in "".join(path.read_text() for path in tmp_path.glob("mailbox"))
+    assert '"failure","process' not in next(job.traces.glob("*.jsonl")).read_text()
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,8 @@ def _new_run(monkeypatch):
     exits.forget()
     runlog.forget()
     os.environ.pop("NANHUNT_RUN", None)
+    if recording := sys.modules.get("nanhunt.recording"):
+        recording._skipped.clear()
     if policy := sys.modules.get("nanhunt.catch.policy"):
         policy.Policy.has_trained = False
         policy._policies.clear()
@@ -66,8 +68,8 @@ def large(monkeypatch):
 def lag(request, monkeypatch):
     """JAX computes behind the program's back. When "busy", a check is never ready unasked."""
     if request.param == "busy":
-        for probe in ("Check", "ScalarCheck"):
-            monkeypatch.setattr(f"nanhunt.jax.checks.{probe}.ready", lambda _: False)
+        monkeypatch.setattr("nanhunt.jax.measures.has_accelerator", lambda: True)
+        monkeypatch.setattr("nanhunt.jax.measures.Measures.ready", lambda _: False)
 
 
 @pytest.fixture

@@ -47,7 +47,13 @@ def record(tmp_path, traces):
 
     def run(script, set_up=SET_UP, **settings):
         (tmp_path / "train.py").write_text(set_up + textwrap.dedent(script))
-        settings = {"path": str(traces), "run": "r", "started": 1, "mailbox": "mail", **settings}
+        settings = {
+            "path": str(traces),
+            "run": "r",
+            "started": 1,
+            "log": str(traces / "run-r.jsonl"),
+            **settings,
+        }
         process = context.Process(target=run_script, args=(tmp_path, json.dumps(settings)))
         process.start()
         process.join(300)
@@ -122,7 +128,7 @@ def test_from_step(record, traces):
 @pytest.mark.parametrize("first", [8, 9])
 def test_the_command_is_told_of_a_run_that_ends_before_from_step(first, record, tmp_path):
     record(INLINE.format(bad=[]), from_step=first)
-    assert ("ended before" in (tmp_path / "mail").read_text()) == (first == 9)
+    assert ("ended before" in (tmp_path / "traces" / "run-r.jsonl").read_text()) == (first == 9)
 
 
 def test_failure_before_from_step_is_named(record):

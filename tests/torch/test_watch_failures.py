@@ -1,4 +1,4 @@
-"""What `watch` catches, and in which step, however late it notices."""
+"""What `watch` catches in PyTorch, and in which step."""
 
 import math
 
@@ -11,10 +11,7 @@ import nanhunt
 from helpers import bisect, by_name, first_finding, marked_line, read_graph, read_summary
 from watch_helpers import loss_of, make_batches, make_model, steps_in
 
-pytestmark = [
-    pytest.mark.usefixtures("pace"),
-    pytest.mark.filterwarnings("error:nanhunt"),
-]
+pytestmark = pytest.mark.filterwarnings("error:nanhunt")
 
 
 def catch(step, batches, folder, **options):
@@ -42,7 +39,7 @@ def plain_step(model, optimizer):
     return step
 
 
-def test_gradient_that_the_loss_shows_a_step_later(tmp_path):
+def test_gradient_beside_a_finite_loss(tmp_path):
     model = make_model(dropout=0.3)
     step = plain_step(model, optim.AdamW(model.parameters()))
     error = catch(step, make_batches(12, bad=[7]), tmp_path, first_step=100)
@@ -53,7 +50,6 @@ def test_gradient_that_the_loss_shows_a_step_later(tmp_path):
     assert [entry["step"] for entry in graph["history"]] == list(range(100, 107))
     assert all(entry["learning_rate"] == 1e-3 and entry["loss"] > 0 for entry in graph["history"])
     assert by_name(graph["inputs"])["weight"]["role"] == "batch"
-    assert "differed" not in " ".join(read_summary(error.trace)["notes"])
 
 
 def test_optimizer_state_that_the_loss_never_shows(tmp_path):
@@ -93,7 +89,7 @@ def test_buffer_that_the_loss_never_shows(tmp_path):
         (lambda y, n: torch.inverse(y[:3] * (1 - n)).sum(), RuntimeError, "singular-matrix"),
     ],
 )
-def test_framework_error_is_recorded_and_raised_again(fault, kind, cause, tmp_path, capsys):
+def test_framework_error_that_ends_the_program(fault, kind, cause, tmp_path, capsys, end_program):
     model = make_model()
 
     @nanhunt.watch(path=tmp_path)
@@ -104,21 +100,23 @@ def test_framework_error_is_recorded_and_raised_again(fault, kind, cause, tmp_pa
         for number, (x, _) in enumerate(make_batches(6)):
             step(x, torch.tensor(int(number == 4)))
     assert not isinstance(caught.value, nanhunt.NonFiniteError)
+    assert end_program()
     assert (first_finding(tmp_path)["step"], first_finding(tmp_path)["cause"]) == (4, cause)
     assert cause in capsys.readouterr().err
 
 
-def test_the_programs_own_error_is_left_alone(tmp_path):
+@pytest.mark.parametrize("message", ["the queue is empty", "the queue has no finite length"])
+def test_the_programs_own_error_is_left_alone(message, tmp_path, end_program):
     calls = []
 
     @nanhunt.watch(path=tmp_path)
     def step(x):
         calls.append(x)
-        raise RuntimeError("the queue is empty")
+        raise RuntimeError(message)
 
     with pytest.raises(RuntimeError, match="queue"):
         step(torch.ones(1))
-    assert (len(calls), steps_in(tmp_path)) == (1, [])
+    assert (end_program(), len(calls), steps_in(tmp_path)) == (False, 1, [])
 
 
 def test_accumulation_clipping_and_a_scheduler(tmp_path):
@@ -144,7 +142,7 @@ def test_accumulation_clipping_and_a_scheduler(tmp_path):
 
     error = catch(step, batches(), tmp_path)
     assert finding_of(error, "step", "samples") == (9, [2])
-    assert read_summary(error.trace)["notes"] in ([], ["The failure was noticed at step 12."])
+    assert read_summary(error.trace)["notes"] == []
 
 
 def test_closure(tmp_path):
@@ -162,7 +160,6 @@ def test_closure(tmp_path):
 
     error = catch(step, make_batches(6, bad=[4]), tmp_path)
     assert error.step == 4
-    assert "differed" not in str(error)
 
 
 def test_method_with_two_models_and_a_private_generator(tmp_path):
@@ -185,7 +182,6 @@ def test_method_with_two_models_and_a_private_generator(tmp_path):
         for batch in make_batches(9, bad=[6]):
             game.step(*batch)
     assert finding_of(caught.value, "step", "samples") == (6, [2])
-    assert "differed" not in str(caught.value)
 
 
 def test_validation_between_steps(tmp_path):
@@ -200,7 +196,6 @@ def test_validation_between_steps(tmp_path):
 
     error = catch(plain_step(model, optim.Adam(model.parameters())), batches(), tmp_path)
     assert error.step == 6
-    assert "differed" not in str(error)
 
 
 def overwrite(model):
@@ -221,10 +216,7 @@ def write_data(model):
 
 
 @pytest.mark.parametrize("change", [overwrite, assign, assign_data, write_data])
-def test_weight_changed_between_steps(change, tmp_path, monkeypatch):
-    if change is write_data:
-        # PyTorch does not count this write, so only a snapshot at every step sees it.
-        monkeypatch.undo()
+def test_weight_changed_between_steps(change, tmp_path):
     model = make_model()
 
     def batches():

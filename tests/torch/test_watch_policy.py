@@ -5,7 +5,6 @@ import itertools
 import pickle
 import random
 import resource
-import subprocess
 import sys
 import tracemalloc
 import weakref
@@ -17,10 +16,10 @@ from torch import nn, optim
 
 import nanhunt
 from helpers import bisect, by_name, first_finding, read_graph, read_summary, run_json
-from nanhunt.catch.adapter import Reading
 from nanhunt.catch.history import History
+from nanhunt.step.rule import Reading
 from nanhunt.torch.call_logger import CallLogger
-from nanhunt.torch.watch import gauge
+from nanhunt.torch.check import Check
 from nanhunt.torch.watch.adapter import TorchAdapter
 from watch_helpers import assert_identical, loss_of, make_batches, make_model, state_of, steps_in
 
@@ -62,17 +61,17 @@ def product_loss(model, x, weight):
 
 @pytest.mark.parametrize("loss", [loss_of, product_loss])
 @pytest.mark.parametrize("options", [{}, {"keep_every": 3}, {"on_failure": "skip"}])
-def test_healthy_training_computes_the_same_bits(loss, options, pace, tmp_path):
+def test_healthy_training_computes_the_same_bits(loss, options, tmp_path):
     expected = Training(loss=loss).run(7)
     training = Training(tmp_path, loss, **options)
     assert_identical(training.run(7), expected)
     assert steps_in(tmp_path) == (
         [(0, None), (3, None), (6, None)] if "keep_every" in options else []
     )
-    assert loss is product_loss or training.calls == [False] * 7
+    assert training.calls == [False] * 7
 
 
-def test_compiled_step_stays_compiled(late, tmp_path):
+def test_compiled_step_stays_compiled(tmp_path):
     graphs, runs = [], []
 
     def backend(graph, inputs):
@@ -119,37 +118,46 @@ def test_skip_leaves_the_state_from_before_the_step(snapshot_every, bad_step, tm
     assert first_finding(tmp_path)["samples"] == [2]
 
 
-def test_continue_goes_on_as_if_unwatched(pace, tmp_path, capsys):
+def test_continue_goes_on_as_if_unwatched(tmp_path, capsys):
     expected = Training().run(9, bad=[4])
     training = Training(tmp_path, on_failure="continue", diagnosis_seconds=60)
     assert_identical(training.run(9, bad=[4]), expected)
     assert steps_in(tmp_path) == [(4, "gradient")]
     assert "error[singular-gradient]" in capsys.readouterr().err
-    assert (training.calls.count(False), any(training.calls)) == (9, True)
+    assert (training.calls.count(False), training.calls.count(True)) == (9, 1)
     assert not nanhunt.replaying()
 
 
-def test_training_can_go_on_from_a_checkpoint_after_the_error(pace, tmp_path):
+def test_training_can_go_on_after_the_error(tmp_path):
     training = Training(tmp_path)
-    (model, optimizer, _), *_ = training.run(2)[0]
-    for step in (5, 11):
+    for step in (3, 7):
         with pytest.raises(nanhunt.NonFiniteError) as caught:
             training.run(9, bad=[3])
-        assert caught.value.step in (step, step - 2, step - 1)
-        with pytest.raises(nanhunt.NonFiniteError):
-            training.run(1)
-        training.model.load_state_dict(model)
-        training.optimizer.load_state_dict(pickle.loads(pickle.dumps(optimizer)))
-    training.run(3)
+        assert caught.value.step == step
+    (weights, *_), *_ = training.run(3)[0]
+    assert all(tensor.isfinite().all() for tensor in weights.values())
     assert [kind for _, kind in steps_in(tmp_path)] == ["gradient"] * 2
 
 
+def test_spoiled_state_is_refused_until_a_checkpoint_is_loaded(tmp_path):
+    training = Training(tmp_path)
+    (weights, *_), *_ = training.run(2)[0]
+    training.model[0].weight.data[0, 0] = torch.nan
+    for _ in range(2):
+        with pytest.raises(nanhunt.NonFiniteError):
+            training.run(1)
+    training.model.load_state_dict(weights)
+    training.run(3)
+    assert steps_in(tmp_path) == [(2, "loss")]
+
+
 @pytest.mark.parametrize("by_hand", [False, True])
-def test_without_snapshots_the_weights_are_never_ruined(by_hand, late, tmp_path, monkeypatch):
+def test_a_large_model_is_neither_copied_nor_ruined(by_hand, tmp_path, monkeypatch):
+    monkeypatch.setattr("nanhunt.torch.watch.adapter._SMALL_BYTES", 0)
     model = make_model()
     optimizer = None if by_hand else optim.AdamW(model.parameters())
 
-    @nanhunt.watch(path=tmp_path, snapshot_every=0)
+    @nanhunt.watch(path=tmp_path)
     def step(x, weight):
         model.zero_grad()
         loss_of(model, x, weight).backward()
@@ -170,7 +178,7 @@ def test_without_snapshots_the_weights_are_never_ruined(by_hand, late, tmp_path,
     assert_identical([parameter.detach() for parameter in model.parameters()], before)
 
 
-def test_failure_that_does_not_reproduce(pace, tmp_path):
+def test_failure_that_does_not_reproduce(tmp_path):
     # An iterator cannot be wound back.
     luck = itertools.count()
 
@@ -188,7 +196,7 @@ def test_failure_that_does_not_reproduce(pace, tmp_path):
     assert (finding["step"], finding["cause"]) == (6, "log-of-nonpositive")
 
 
-def test_state_names_what_cannot_be_found(late, tmp_path):
+def test_state_names_what_cannot_be_found(tmp_path):
     queue = [torch.tensor(float(number != 5)) for number in range(20)]
 
     def loss(model, x, weight):
@@ -196,7 +204,7 @@ def test_state_names_what_cannot_be_found(late, tmp_path):
 
     with pytest.raises(nanhunt.NonFiniteError) as caught:
         Training(tmp_path, loss, state=[queue]).run(9)
-    assert (caught.value.step, len(queue)) == (5, 13)
+    assert (caught.value.step, len(queue)) == (5, 14)
     assert first_finding(tmp_path)["cause"] == "singular-gradient"
 
 
@@ -208,7 +216,7 @@ def test_data_in_a_read_only_file_is_not_written(tmp_path):
         Training(tmp_path, lambda model, x, weight: loss_of(model, x * data, weight)).run(3, [2])
 
 
-def test_rerun_that_fails_by_itself_blames_nothing(late, tmp_path):
+def test_rerun_that_fails_by_itself_blames_nothing(tmp_path):
     def loss(model, x, weight):
         return loss_of(model, x, weight) * torch.tensor(-1.0 if nanhunt.replaying() else 1).sqrt()
 
@@ -222,7 +230,7 @@ def break_recorder(folder, monkeypatch):
 
 
 def break_check(folder, monkeypatch):
-    monkeypatch.setattr(gauge.Gauge, "measure", lambda *_: 1 / 0)
+    monkeypatch.setattr(Check, "before_update", lambda *_: 1 / 0)
 
 
 def block_folder(folder, monkeypatch):
@@ -247,37 +255,26 @@ def test_trouble_gives_a_warning_and_no_harm(trouble, tmp_path, monkeypatch, cap
     assert not list(tmp_path.glob("traces/.*"))
 
 
-def test_batch_and_state_survive_a_lost_device(late, tmp_path, monkeypatch):
+def test_batch_and_state_survive_a_lost_device(tmp_path, monkeypatch, end_program):
     def assert_on_device(*_):
         raise RuntimeError("CUDA error: device-side assert triggered")
 
     def loss(model, x, weight):
         if not weight.all():
-            for name in ("_finish_check", "excursion", "state_is_bad"):
+            for name in ("_read", "excursion", "read_state"):
                 monkeypatch.setattr(TorchAdapter, name, assert_on_device)
             torch.ones(1)[weight.long() + 5]
         return loss_of(model, x, weight)
 
-    with pytest.warns(RuntimeWarning, match="could not run"), pytest.raises(IndexError):
+    with pytest.raises(IndexError) as caught:
         Training(tmp_path, loss).run(6, bad=[4])
+    monkeypatch.setattr(sys, "last_value", caught.value, raising=False)
+    with pytest.warns(RuntimeWarning, match="could not run"):
+        end_program()
     assert steps_in(tmp_path) == [(4, "raised")]
     inputs = by_name(read_graph(tmp_path / "step-000004.h5")["inputs"])
     assert (inputs["weight"]["role"], inputs["0.weight"]["role"]) == ("batch", "parameter")
     assert bisect(tmp_path)["verdict"] == "inconclusive"
-
-
-def test_checks_that_a_device_answers_late(late, tmp_path, monkeypatch):
-    waits = []
-    monkeypatch.setattr(gauge, "is_on_host", lambda tensor: False)
-    monkeypatch.setattr(gauge.Numbers, "ready", lambda numbers: False)
-    read = gauge.Numbers.read
-    monkeypatch.setattr(gauge.Numbers, "read", lambda numbers: waits.append(1) or read(numbers))
-    training = Training(tmp_path)
-    training.run(8, bad=[2])
-    assert waits == []
-    with pytest.raises(nanhunt.NonFiniteError) as caught:
-        training.run(8)
-    assert caught.value.step == 2
 
 
 def test_kept_steps_never_crowd_out_a_failure(tmp_path):
@@ -285,8 +282,10 @@ def test_kept_steps_never_crowd_out_a_failure(tmp_path):
     assert steps_in(tmp_path) == [(5, "gradient"), (7, "gradient"), (9, "gradient")]
 
 
-def test_folder_keeps_the_traces_of_earlier_runs(tmp_path):
+def test_folder_keeps_the_traces_of_earlier_runs(tmp_path, monkeypatch, end_program):
     for bad in ([1, 3], [3]):
+        end_program()
+        monkeypatch.delenv("NANHUNT_RUN", raising=False)
         Training(tmp_path, on_failure="skip").run(5, bad)
     assert sorted(steps_in(tmp_path)) == [(1, "gradient"), (3, "gradient"), (3, "gradient")]
     assert first_finding(tmp_path)["trace"].endswith("step-000003-2.h5")
@@ -324,7 +323,7 @@ def test_diagnosis_has_a_time_limit(tmp_path):
     assert (error.trace.exists(), error.report) == (True, None)
 
 
-def test_memory_stays_flat(late, tmp_path):
+def test_memory_stays_flat(tmp_path):
     model = nn.Linear(4, 1)
     step = nanhunt.watch(lambda x: model(x).sum().backward(), path=tmp_path)
     sizes = []
@@ -351,7 +350,9 @@ def test_history_is_bounded_and_keeps_both_ends():
 
 def test_finished_training_is_let_go(tmp_path):
     model = make_model()
-    step = nanhunt.watch(lambda *batch, model=model: loss_of(model, *batch).backward())
+    step = nanhunt.watch(
+        lambda *batch, model=model: loss_of(model, *batch).backward(), path=tmp_path
+    )
     step(*make_batches(1)[0])
     alive = weakref.ref(model)
     del model, step
@@ -365,30 +366,3 @@ def test_finished_training_is_let_go(tmp_path):
 def test_bad_option_is_refused_at_once(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         nanhunt.watch(print, **options)
-
-
-AT_EXIT = """
-import torch, nanhunt
-from nanhunt.catch.pace import Pace
-model = torch.nn.Linear(2, 1)
-optimizer = torch.optim.Adam(model.parameters())
-Pace.check_is_due = lambda *_: False
-
-def main():
-    @nanhunt.watch(snapshot_every=100)
-    def step(x):
-        model(x).sum().backward()
-        optimizer.step()
-    for number in range(9):
-        step(torch.full((1, 2), 1e25 if number == 6 else 1.0))
-
-main()
-"""
-
-
-def test_failure_noticed_only_at_exit(tmp_path):
-    done = subprocess.run(
-        [sys.executable, "-c", AT_EXIT], cwd=tmp_path, capture_output=True, text=True
-    )
-    assert "step 6 put NaN or Inf into weight.exp_avg_sq" in done.stderr
-    assert steps_in(tmp_path / "nanhunt-traces") == [(6, "state")]

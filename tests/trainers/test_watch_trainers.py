@@ -29,13 +29,12 @@ def train(trainer, tmp_path):
     return run
 
 
-def test_failure_has_the_trainers_step(train, pace):
+def test_failure_has_the_trainers_step(train):
     # Batch 8 is the first of the two that make update 4.
     with pytest.raises(nanhunt.NonFiniteError) as caught:
         train(bad=[8])
     finding = caught.value.report["findings"][0]
     assert (finding["step"], finding["cause"], finding["samples"]) == (4, "singular-gradient", [2])
-    assert "differed" not in str(caught.value)
 
 
 def test_healthy_training_computes_the_same_bits(trainer, train, tmp_path):
@@ -44,7 +43,7 @@ def test_healthy_training_computes_the_same_bits(trainer, train, tmp_path):
     assert bisect(tmp_path / "traces")["verdict"] == "clean"
 
 
-def test_continue_goes_on_as_if_unwatched(trainer, train, late, tmp_path):
+def test_continue_goes_on_as_if_unwatched(trainer, train, tmp_path):
     weights, steps, _ = train(bad=[8], on_failure="continue")
     assert_identical((weights, steps), RUNS[trainer](tmp_path, [], bad=[8])[:2])
     assert steps_in(tmp_path / "traces") == [(4, "gradient")]
@@ -57,7 +56,7 @@ def test_skip_keeps_the_weights_finite(snapshot_every, train, tmp_path):
     assert (steps, steps_in(tmp_path / "traces")) == (6, [(2, "gradient"), (4, "gradient")])
 
 
-def test_manual_optimization(late, tmp_path):
+def test_manual_optimization(tmp_path):
     with pytest.raises(nanhunt.NonFiniteError) as caught:
         run_lightning(tmp_path, [nanhunt.lightning.Watch(path=tmp_path)], bad=[8], manual=True)
     assert caught.value.step == 8

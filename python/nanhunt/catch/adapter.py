@@ -149,7 +149,7 @@ class Adapter(ABC):
 
     @abstractmethod
     def excursion(self, snapshot: Any) -> AbstractContextManager[None]:
-        """Puts back, on leaving, all that re-runs from the snapshot change, the adapter included."""
+        """Puts back, on leaving, all that re-runs from the snapshot change, the adapter too."""
 
     @abstractmethod
     def restore(self, snapshot: Any) -> None:

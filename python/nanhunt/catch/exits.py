@@ -37,7 +37,7 @@ def note_exit(code: Any) -> None:
 
 
 def is_abrupt() -> bool:
-    """Whether the process is ending with an error of its own, as far as Python lets that be seen."""
+    """Whether the process is ending with an error of its own, as far as that can be seen."""
     return _is_abrupt or getattr(sys, "last_value", None) is not None
 
 

@@ -142,12 +142,13 @@ def _nothing(*args: Any, **kwargs: Any) -> int:
 def _open(original: Replacement, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
     if set(mode).isdisjoint("wax+") or _is_harmless(file) or kwargs.get("opener"):
         return original(file, mode, *args, **kwargs)
-    return original(os.devnull, mode.replace("x", "w"), *args, **kwargs)
+    # Unlike /dev/null it can seek, as the writers of archives need.
+    return original(os.memfd_create("nanhunt"), mode, *args, **kwargs)
 
 
 def _open_descriptor(original: Replacement, path: Any, flags: int, *args: Any, **named: Any) -> Any:
     return (
-        original(os.devnull, os.O_RDWR)
+        os.memfd_create("nanhunt")
         if flags & _WRITES
         else original(path, flags, *args, **named)
     )

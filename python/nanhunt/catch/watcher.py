@@ -126,11 +126,12 @@ class Watcher:
         self._last = None
 
     def retire(self) -> None:
-        """No step will follow. It lets go of the training, unless a question is left for the exit."""
-        is_open = self._tentative or self.policy.is_undecided
-        if not (is_open or (self._owed and self._guarded(lambda: self._owed[1].read().faults))):
-            if self._owed is not None:
-                self._guarded(self._settle)
+        """No step will follow. It lets go of the training, unless the exit has more to decide."""
+        reading = self._owed and self._guarded(self._owed[1].read)
+        if reading and reading.faults:
+            return
+        self._guarded(self._settle)
+        if not (self._tentative or self.policy.is_undecided):
             exits.cancel(self.close)
             self._last = None
 

@@ -128,7 +128,8 @@ class Session:
         """With several ranks, it returns once all have written a failed step."""
         crew = self.crew
         if crew is None or failure.is_handled:
-            return self.policy.write(trace, failure)
+            self.policy.write(trace, failure)
+            return
         with termination_deferred():
             crew.announce(failure, is_mid_step=self._is_exiting)
             crew.write(trace, failure)

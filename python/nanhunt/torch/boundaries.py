@@ -27,7 +27,11 @@ from nanhunt.torch.state import optimized_by
 
 # The ways in which Python reads a tensor.
 _FETCHES = ("item", "tolist", "numpy", "__float__", "__bool__", "__repr__")
-_PRINTING = os.path.join("torch", "_tensor_str.py")
+# What these read is not the program's doing: the recorder's counts, and the pieces of a print.
+_NOT_FETCHING = (
+    os.path.join(os.path.dirname(os.path.dirname(__file__)), ""),
+    os.path.join(os.path.dirname(torch.__file__), "_tensor_str.py"),
+)
 
 
 class Listener(Protocol):
@@ -60,6 +64,7 @@ class _Thread(threading.local):
     # Optimizers nest. This is the outermost one, and the depth of the others.
     updating: Any = None
     depth = 0
+    changes = 0
     hidden: Sequence[tuple[torch.Tensor, Any]] = ()
 
 
@@ -73,6 +78,7 @@ def listen(listener: Listener | None) -> Listener | None:
     if _thread.updating is not None:
         _show_gradients()
     earlier, _thread.listener, _thread.updating, _thread.depth = _thread.listener, listener, None, 0
+    _thread.changes += 1
     return earlier
 
 
@@ -80,12 +86,14 @@ def _tell(event: str, *args: Any) -> Any:
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         # A wait for the device would end the capture.
         return None
-    listener, _thread.listener = _thread.listener, None
+    listener, changes, _thread.listener = _thread.listener, _thread.changes, None
     try:
         with internals.unrecorded():
             return getattr(listener, event)(*args)
     finally:
-        _thread.listener = _thread.listener or listener
+        # Unless the event has ended the step.
+        if _thread.changes == changes:
+            _thread.listener = listener
 
 
 def run_backward(original: Function, *args: Any, **kwargs: Any) -> Any:
@@ -190,7 +198,7 @@ class _Fetch:
         if listener is not None:
             frame = sys._getframe(1)
             is_optimizers = _thread.updating is not None and not torch.is_grad_enabled()
-            if not (is_optimizers or frame.f_code.co_filename.endswith(_PRINTING)):
+            if not (is_optimizers or frame.f_code.co_filename.startswith(_NOT_FETCHING)):
                 listener.fetched(self._name, tensor, frame)
         return self._method.__get__(tensor, kind)
 

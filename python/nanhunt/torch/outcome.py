@@ -160,7 +160,7 @@ class Outcome:
         return outputs
 
     def _is_used(self, key: Hashable, before: Ref | None, after: Observed) -> bool:
-        """Whether a buffer that the model computes from has taken on its NaN or Inf in this step."""
+        """Whether a buffer that the model computes from has taken on its NaN or Inf just now."""
         if not after.bad:
             return True
         was_written = before is None or before.value is not after.ref.value
