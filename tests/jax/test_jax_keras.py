@@ -41,8 +41,11 @@ def fit(model, callbacks=(), bad_row=None):
     ids=["plain", "several steps", "eager"],
 )
 def test_fit_is_stopped_at_the_bad_batch(tmp_path, options):
+    model = build(**options)
     with pytest.raises(nanhunt.NonFiniteError) as caught:
-        fit(build(**options), [nanhunt.keras.Watch(path=tmp_path)], bad_row=4 * 4 + 1)
+        fit(model, [nanhunt.keras.Watch(path=tmp_path)], bad_row=4 * 4 + 1)
+    assert all(np.isfinite(array).all() for array in model.get_weights())
+    assert int(model.optimizer.iterations) == 4
     finding = first_finding(tmp_path)
     assert (finding["cause"], finding["step"], finding["samples"]) == ("singular-gradient", 4, [1])
     assert finding["location"]["line"] == marked_line("root")
@@ -67,10 +70,29 @@ def test_skip_leaves_the_weights_finite(tmp_path):
     assert all(np.isfinite(array).all() for array in weights)
 
 
-def test_predict_is_watched(tmp_path):
+def test_a_nan_metric_is_a_warning(tmp_path, capsys, end_program):
+    model = build(metrics=[lambda y, predicted: keras.ops.log(-y)])
+    watched = fit(model, [nanhunt.keras.Watch(path=tmp_path)])
+    assert all(np.isfinite(array).all() for array in watched)
+    assert not end_program()
+    assert capsys.readouterr().err.count("nanhunt: warning") == 1
+
+
+def test_the_skips_of_a_loss_scale_optimizer_are_silent(tmp_path, capsys, end_program):
+    layers = [keras.Input((3,)), keras.layers.Dense(1, dtype="mixed_float16")]
+    model = keras.Sequential(layers)
+    optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.01), 2.0**20)
+    model.compile(optimizer, "mse")
+    fit(model, [nanhunt.keras.Watch(path=tmp_path)])
+    assert float(optimizer.dynamic_scale) < 2.0**20
+    assert not end_program()
+    assert "nanhunt" not in capsys.readouterr().err
+
+
+def test_predict_is_watched(tmp_path, end_program):
     x = normal(8, 3)
     x[6] = np.nan
-    with pytest.raises(nanhunt.NonFiniteError):
-        build().predict(x, 4, 0, callbacks=[nanhunt.keras.Watch(path=tmp_path)])
+    build().predict(x, 4, 0, callbacks=[nanhunt.keras.Watch(path=tmp_path)])
+    assert end_program()
     finding = first_finding(tmp_path)
     assert (finding["cause"], finding["step"], finding["samples"]) == ("nonfinite-input", 1, [2])

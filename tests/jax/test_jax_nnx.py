@@ -68,4 +68,5 @@ def test_nnx_objects_are_restored_for_the_rerun(tmp_path, passes_model):
             watched(*(model, optimizer)[: 2 * passes_model], x)
         watched.check()
     assert_caught_at(tmp_path, 6)
-    assert optimizer.step[...] >= 7
+    assert optimizer.step[...] == 6
+    assert np.isfinite(model.w[...]).all()

@@ -151,7 +151,7 @@ def test_loops_beyond_the_limit_become_opaque(path, monkeypatch):
 
     record_call(path, jax.jit(loops), np.float32(0))
     result = replay(path)
-    assert (result.report["ops"]["opaque"], result.outputs["new.x"]) == (2, 60)
+    assert (result.report["ops"]["opaque"], result.outputs["result"]) == (2, 60)
     assert len(read_summary(path)["notes"]) == 2
 
 
@@ -242,18 +242,37 @@ def test_gradients_that_are_only_returned_get_the_right_names(path):
     np.testing.assert_allclose(outputs["loss"], loss(a, b, c), 1e-6)
 
 
-def test_a_scaled_gradient_that_numpy_tests_is_excused(path):
+def test_a_scaled_gradient_that_the_block_tests_is_excused(path):
     gradient = jax.jit(jax.grad(lambda w, scale: scale * (w * w).sum().astype("float32")))
 
     def step(w):
         result = gradient(w, 2.0**20)
-        return w - result if np.isfinite(result).all() else w
+        return w - result if jnp.isfinite(result).all() else w
 
     w = jnp.ones(4, "float16")
     assert record_call(path, step, w) is w
     assert bisect(path)["verdict"] == "clean"
     record_call(path, gradient, w, 2.0**20)
     assert first_finding(path)["cause"] == "low-precision-overflow"
+
+
+def test_a_result_in_the_shape_of_the_batch_is_not_its_next_version(path):
+    def step(x, w):
+        return jnp.exp(x), w - jax.grad(lambda w: (w * x).sum())(w)
+
+    for function in (step, lambda x, w: step(x, w)[:1], lambda x, w: jnp.exp(x)):
+        record_call(path, jax.jit(function), 100 * ONES, ONES.copy())
+        assert read_summary(path)["symptom"]["kind"] == "returned"
+        assert "new.x" not in by_name(read_graph(path)["outputs"])
+
+
+@pytest.mark.parametrize("names", [("params", "x"), ("x", "params")])
+def test_weights_that_are_not_trained_are_known_by_their_use(path, names):
+    weights, batch = names
+    layer = eval(f"lambda {weights}, {batch}: {batch} @ {weights}[0] + {weights}[1]")
+    record_call(path, jax.jit(layer), (normal(4, 3), normal(3)), normal(5, 4))
+    roles = {entry["name"]: entry["role"] for entry in read_graph(path)["inputs"]}
+    assert roles == {f"{weights}.0": "parameter", f"{weights}.1": "parameter", batch: "batch"}
 
 
 def test_donated_buffers_are_kept_and_still_donated(path):
@@ -280,7 +299,7 @@ def test_recording_neither_retraces_nor_repeats_prints(path, capsys):
     record_call(path, step, x)
     jax.effects_barrier()
     assert capsys.readouterr().out.split() == ["traced", "ran", "ran"]
-    np.testing.assert_array_equal(faithful_replay(path).outputs["new.x"], ONES + 1)
+    np.testing.assert_array_equal(faithful_replay(path).outputs["result"], ONES + 1)
 
 
 def test_a_nan_read_into_python_counts_where_there_are_no_gradients(path):

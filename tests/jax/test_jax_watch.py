@@ -54,7 +54,7 @@ def assert_caught_at(folder, step):
 
 @pytest.mark.parametrize("step", [DONATING, KEEPING], ids=["donating", "keeping"])
 @pytest.mark.parametrize("snapshot_every", ["auto", 5])
-def test_the_step_of_birth_is_traced(tmp_path, step, snapshot_every):
+def test_the_step_of_birth_is_traced(tmp_path, step, snapshot_every, size):
     watched = nanhunt.watch(step, path=tmp_path, snapshot_every=snapshot_every)
     with pytest.raises(nanhunt.NonFiniteError) as caught:
         train(watched, bad=8)
@@ -73,22 +73,16 @@ def test_the_step_of_birth_is_traced(tmp_path, step, snapshot_every):
     assert [entry["step"] for entry in graph["history"]] == list(range(8))
 
 
-def test_a_failure_that_only_the_state_shows_is_found_late(tmp_path, monkeypatch):
-    monkeypatch.setattr("nanhunt.catch.pace.Pace.check_is_due", lambda *_: False)
-    watched = nanhunt.watch(DONATING, path=tmp_path, snapshot_every=100)
-    with pytest.raises(nanhunt.NonFiniteError) as caught:
-        train(watched, bad=6)
-    assert_caught_at(tmp_path, 6)
-    assert "noticed at step 7" in " ".join(read_summary(caught.value.trace)["notes"])
-
-
-def test_a_failure_is_raised_within_eight_steps(tmp_path):
-    watched = nanhunt.watch(KEEPING, path=tmp_path, snapshot_every=100)
-    state = {"w": jnp.ones(3)}, jax.random.key(0)
+@pytest.mark.parametrize("step", [DONATING, KEEPING], ids=["donating", "keeping"])
+def test_a_failure_is_raised_before_its_state_is_assigned(tmp_path, step, request):
+    watched = nanhunt.watch(step, path=tmp_path)
+    params, key, returned = {"w": jnp.ones(3)}, jax.random.key(0), 0
     with pytest.raises(nanhunt.NonFiniteError):
-        for x in batches(2 + 8, bad=1):
-            state = watched(*state, x)[:2]
-    assert_caught_at(tmp_path, 1)
+        for x in batches(9, bad=2):
+            params, key, _ = watched(params, key, x)
+            returned += 1
+    assert returned == 2 + (step is DONATING and "busy" in request.node.name)
+    assert_caught_at(tmp_path, 2)
 
 
 def test_healthy_training_computes_the_same_bits(tmp_path):
@@ -119,8 +113,7 @@ def test_skip_gives_back_the_state_from_before_the_bad_step(tmp_path, bad):
 
 def test_a_batch_buffer_that_is_written_again_is_kept_as_it_was(tmp_path, monkeypatch):
     monkeypatch.setattr("nanhunt.jax.adapter._ALWAYS_COPIED_BYTES", 0)
-    monkeypatch.setattr("nanhunt.catch.pace.Pace.check_is_due", lambda *_: False)
-    watched = nanhunt.watch(KEEPING, path=tmp_path, snapshot_every=100)
+    watched = nanhunt.watch(DONATING, path=tmp_path, snapshot_every=100)
     state, buffer = ({"w": jnp.ones(3)}, jax.random.key(0)), np.empty((4, 3), "float32")
     with pytest.raises(nanhunt.NonFiniteError):
         for x in batches(12, bad=6):
@@ -131,8 +124,7 @@ def test_a_batch_buffer_that_is_written_again_is_kept_as_it_was(tmp_path, monkey
 
 
 @pytest.mark.parametrize("edits_state", [False, True])
-def test_state_handed_on_whole_is_followed(tmp_path, monkeypatch, edits_state):
-    monkeypatch.setattr("nanhunt.catch.pace.Pace.check_is_due", lambda *_: False)
+def test_state_handed_on_whole_is_followed(tmp_path, edits_state):
     watched = nanhunt.watch(DONATING, path=tmp_path, snapshot_every=100)
     params, key = {"w": jnp.ones(3)}, jax.random.key(0)
     with pytest.raises(nanhunt.NonFiniteError) as caught:
@@ -172,7 +164,7 @@ def test_state_in_an_attribute_is_followed(tmp_path):
             trainer.step(x)
     assert_caught_at(tmp_path, 6)
     assert "grad.params.w" in by_name(read_graph(caught.value.trace)["outputs"])
-    assert np.isnan(trainer.params["w"]).all()
+    assert np.isfinite(trainer.params["w"]).all()
 
 
 def test_an_update_that_a_finiteness_test_discards_is_no_failure(tmp_path):

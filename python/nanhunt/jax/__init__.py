@@ -14,7 +14,7 @@ __all__ = ["install", "make_adapter", "make_recorder"]
 
 
 def make_recorder(options: RecorderOptions) -> JaxRecorder:
-    return JaxRecorder(options)
+    return JaxRecorder()
 
 
 def make_adapter(function: Callable[..., Any], options: WatchOptions) -> JaxAdapter:

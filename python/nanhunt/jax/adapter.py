@@ -7,32 +7,42 @@ that from its own previous step, so only the other inputs have to be kept.
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from itertools import takewhile
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from nanhunt.catch.adapter import Adapter, Call, Probe, Remembered
+from nanhunt.catch.adapter import Adapter, Call, PendingReading, Remembered
 from nanhunt.catch.options import WatchOptions
 from nanhunt.catch.python_state import PythonState
 from nanhunt.catch.reach import Reach
-from nanhunt.jax import annotations, arrays, internals, trees
-from nanhunt.jax.checks import Check, ScalarCheck, is_inexact
+from nanhunt.catch.sandbox import replaying
+from nanhunt.jax import annotations, arrays, caller, internals, trees
+from nanhunt.jax.capture import Capture
+from nanhunt.jax.checks import Checker, Question, is_refusal
+from nanhunt.jax.measures import Measures, is_inexact
 from nanhunt.jax.outline import Declarations
 from nanhunt.jax.recorder import JaxRecorder, Recording
-from nanhunt.jax.shortcut import Shortcut
 from nanhunt.jax.signature import Flat, Signature
 from nanhunt.jax.slots import Slots
 from nanhunt.step.recorder import Recorder, RecorderOptions, Writable
+from nanhunt.step.rule import Reading
+from nanhunt.trace.source import is_user_file
 
 # A larger NumPy batch is copied only if the program has been seen to write to one.
 _ALWAYS_COPIED_BYTES = 1 << 15
 _WARY_STEPS = 3
 _SAMPLES = 16
-_SIZED = (np.ndarray, internals.ArrayImpl)
+_MAX_FORMS = 64
+# What these put around a compiled call may run again.
+_WRAPPERS = re.compile(
+    r".*[/\\](jax|flax|equinox|keras|nanhunt)[/\\]|<frozen|.*(contextlib|functools)"
+)
 
 
 @dataclass
@@ -45,31 +55,70 @@ class _Inputs:
     others: dict[int, Any]
 
 
+class _Form(NamedTuple):
+    """What is learned from the first step with such inputs and outputs."""
+
+    signature: Signature
+    checker: Checker
+    donated: set[int]
+
+
+class _Check(PendingReading):
+    def __init__(self, measures: Measures, read: Callable[[], Reading], may_lag: bool) -> None:
+        self._measures, self._read, self._may_lag = measures, read, may_lag
+
+    def ready(self) -> bool:
+        return not self._may_lag or self._measures.ready()
+
+    def read(self) -> Reading:
+        return self._read()
+
+
 class JaxAdapter(Adapter):
-    records_live = True
+    framework = "jax"
+    # The name of the result that a library reports as its loss.
+    reported_loss: str | None = None
 
     def __init__(self, options: WatchOptions) -> None:
         internals.names.require("watch")
         annotations.install()
-        self._copies = options.copies_parameters
+        self.can_rerun = jax.process_count() == 1
+        self._options = options
         self._slots = Slots()
-        # The last step's result, and its flat outputs if they have been needed.
-        self._result: Any = None
-        self._flat: list[Any] | None = None
-        self._shortcut: Shortcut | None = None
-        self._signatures: dict[Any, Signature] = {}
-        self._signature: Signature | None = None
-        self._donated: dict[Any, set[int]] = {}
-        self._running: tuple[Call, Flat | None] | None = None
-        self._check: Check | None = None
-        self._recorded: Call | None = None
         self._batches = _Batches()
+        self._forms: dict[Hashable, _Form] = {}
+        # The forms of the calls that are graphs, by their inputs.
+        self._graphs: dict[Hashable, _Form] = {}
+        self._trained: set[Hashable] = set()
+        self._clear()
+        # Of the last step: its form, its outputs, and the arrays that it has measured.
+        self._form: _Form | None = None
+        self._flat: list[Any] = []
+        self._measured: dict[int, tuple[Any, Measures, int]] = {}
+        # The state that a step has spoiled: its faults, its positions, and its two versions.
+        self._spoiled = Reading()
+        self._spoiled_inputs: list[int] = []
+        self._versions: tuple[list[Any], list[Any]] | None = None
+
+    def _clear(self) -> None:
+        """Lets go of what only a running step needs."""
+        self._given: tuple[Call, Flat, dict[int, int], Hashable] | None = None
+        self._kept: list[dict[int, Any]] = []
+        self._before: dict[int, tuple[Any, Measures, int]] = {}
+        self._recorder: JaxRecorder | None = None
 
     def accepts(self, call: Call) -> bool:
         return internals.is_top_level() and not internals.is_watching()
 
+    def is_graph(self, call: Call) -> bool:
+        return self._look_at(call)[3] in self._graphs
+
+    def needs_recording(self, call: Call) -> bool:
+        """To log the calls of Python costs little, and then it never has to run again."""
+        return not self.is_graph(call)
+
     def discover(self, reach: Reach, python_state: PythonState) -> None:
-        self._slots = Slots(reach)
+        self._slots, self._given = Slots(reach), None
 
     def declare_inputs(self, call: Call) -> Declarations:
         """Names what a recorded step is given."""
@@ -86,191 +135,261 @@ class JaxAdapter(Adapter):
         declared.after = trees.entries(("result",), result)
         declared.after += [entry for entry in after if entry.path[0] in changed]
 
-    def snapshot(self, call: Call, recycled: Any) -> dict[int, Any]:
-        leaves, structure = self._flatten(call)
-        sources = self._sources(leaves)
-        state = self._protected({at: leaves[at] for at in sources}, self._donated.get(structure))
-        return jax.block_until_ready({sources[at]: leaf for at, leaf in state.items()})
+    def bytes_to_copy(self, call: Call) -> int:
+        _, (leaves, _), sources, key = self._look_at(call)
+        donates = self._graphs[key].donated and self._options.may_copy_parameters
+        return sum([leaves[at].nbytes for at in sources]) if donates else 0
+
+    def snapshot(self, call: Call, is_full: bool) -> dict[int, Any]:
+        _, (leaves, _), sources, key = self._look_at(call)
+        state = {output: leaves[at] for at, output in sources.items()}
+        # It may outlive many steps, so what is not donated has to leave the device too.
+        at_risk = state if key in self._graphs and self._graphs[key].donated else ()
+        self._kept.append(self._protected(state, at_risk))
+        return self._kept[-1]
 
     def remember(self, call: Call) -> Remembered:
-        known, shortcut, others = self._signature, self._shortcut, None
-        donated: set[int] | None
-        # After a thorough check the leaves are at hand, and show whether the shortcut still holds.
-        if shortcut is not None and self._flat is None:
-            others = shortcut.other_inputs(call, self._result)
-        if known is not None and shortcut is not None and others is not None:
-            structure, sources, donated = known.inputs, shortcut.sources, known.donated
-            self._running = call, None
-        else:
-            leaves, structure = flat = self._flatten(call)
-            sources, donated = self._sources(leaves), self._donated.get(structure)
-            others = {at: leaf for at, leaf in enumerate(leaves) if at not in sources}
-            self._running = call, flat
-            self._learn(call, structure, sources)
-        others = self._protected(self._batches.kept(others), donated)
-        nbytes = sum([leaf.nbytes for leaf in others.values() if isinstance(leaf, _SIZED)])
+        _, (leaves, structure), sources, key = self._look_at(call)
+        others = {at: leaf for at, leaf in enumerate(leaves) if at not in sources}
+        if key in self._graphs:
+            others = self._protected(self._batches.kept(others), self._graphs[key].donated)
+        self._kept.append(others)
+        self._measure_inputs(leaves, structure, sources)
+        nbytes = sum([getattr(leaf, "nbytes", 0) for leaf in others.values()])
         return Remembered(_Inputs(call.function, structure, self._slots, sources, others), nbytes)
 
-    def begin(self, call: Call, thorough: bool) -> None:
-        running = self._running
-        if running is None or running[0] is not call:
-            self._shortcut, self._running = None, (call, self._flatten(call))
-        elif thorough and running[1] is None:
-            self._running = call, self._flatten(call)
+    def begin(self, call: Call) -> None:
+        self._look_at(call)
 
-    def end(self, result: Any, thorough: bool) -> Probe:
-        assert self._running is not None
-        (call, flat), self._running = self._running, None
-        self._result, self._flat = result, None
-        leaves, shortcut = None, self._shortcut
-        if shortcut is not None and not thorough:
-            leaves = shortcut.other_outputs(result)
-            if leaves is not None and shortcut.scalars:
-                scalars = [leaves[at] for at in shortcut.scalars]
-                return ScalarCheck(scalars, partial(self._start_check, leaves, self._signature))
-        if leaves is None:
-            leaves = self._examine(call, flat or self._flatten(call), result, thorough)
-        self._check = self._start_check(leaves, self._signature)
-        return self._check
+    def invoke(self, call: Call) -> Any:
+        if not replaying():
+            return call.function(*call.args, **call.kwargs)
+        with internals.without_prints():
+            return jax.block_until_ready(call.function(*call.args, **call.kwargs))
 
-    def state_is_bad(self, call: Call | None) -> bool:
-        known = self._signature
-        if known is None:
-            return False
-        outputs = self._outputs()
-        leaves = {at: outputs[at] for at in known.changing if at < len(outputs)}
-        if call is not None:
-            inputs, structure = self._flatten(call)
-            if structure == known.inputs:
-                leaves = {at: inputs[known.feeds[at]] for at in leaves}
-        return self._start_check(dict(sorted(leaves.items())), known).read().bad_state
+    def end(self, result: Any) -> PendingReading:
+        assert self._given is not None
+        (call, flat, _, key), recorder, before = self._given, self._recorder, self._before
+        if recorder is not None:
+            self._keep_donated(recorder.capture)
+        self._clear()
+        # A function may also have put its results into a dict that it was given.
+        outputs = jax.tree.flatten([result, *self._slots.read(), *call.args], self._slots.is_leaf)
+        self._flat = leaves = outputs[0]
+        if replaying():
+            return PendingReading()
+        form, inner = self._graphs.get(key), None
+        if form is None and recorder is not None:
+            form, inner = self._learn(call, key, flat, outputs, recorder), _bad_numbers(recorder)
+        elif form is None or form.signature.outputs != outputs[1]:
+            # It raised, or a static argument has made it another graph.
+            form = self._form_of(call, flat, outputs, Recording([], Declarations()))
+            self._graphs.pop(key, None)
+        self._form, checker = form, form.checker
+        checked = {at: leaves[at] for at in checker.roles if not arrays.is_deleted(leaves[at])}
+        after = Measures(checked)
+        self._measured = {id(x[0]): x for x in before.values() if isinstance(x[0], jax.Array)}
+        self._measured.update({id(leaf): (leaf, after, at) for at, leaf in checked.items()})
+        # Python that had trained on such inputs has turned back before its backward pass.
+        stopped = key in self._trained and not checker.trains
+        conclude = partial(self._conclude, checker, flat[0], leaves, stopped)
+
+        def read() -> Reading:
+            earlier = {at: own.values[place] for at, (_, own, place) in before.items()}
+            return conclude(checker.read(earlier, after.values, inner))
+
+        # Otherwise a late check would keep one more version of the state on the device.
+        return _Check(after, read, may_lag=bool(form.donated))
+
+    def read_state(self, call: Call | None) -> Reading:
+        if call is None:
+            is_taken = self._versions is None or caller.has_taken(*self._versions)
+            return self._spoiled if is_taken else Reading()
+        leaves = self._flatten(call)[0]
+        state = {at: leaves[at] for at in self._spoiled_inputs if at < len(leaves)}
+        measures = Measures({at: leaf for at, leaf in state.items() if is_inexact(leaf)}).values
+        return self._spoiled if any(x.counts.bad for x in measures.values()) else Reading()
 
     def is_failure(self, error: Exception) -> bool:
-        return isinstance(error, FloatingPointError) or "checkify" in type(error).__module__
+        return is_refusal(error)
+
+    def review(self, reading: Reading, recorder: Recorder, is_later: bool) -> Reading:
+        assert isinstance(reading, Question) and reading.answer is not None
+        if not self.can_rerun:
+            return replace(reading, is_tentative=False)
+        return reading.answer(recorder.reading())
 
     @contextlib.contextmanager
-    def excursion(self) -> Iterator[None]:
-        present, values = (self._result, self._flat, self._signature), self._slots.read()
+    def excursion(self, snapshot: Any) -> Iterator[None]:
+        present, values = self._flat, self._slots.read()
         try:
             yield
         finally:
-            self._result, self._flat, self._signature = present
-            self._shortcut = None
+            self._flat = present
             self._slots.write(values)
 
     def restore(self, snapshot: Mapping[int, Any]) -> None:
         self._flat = [snapshot.get(at) for at in range(max(snapshot, default=-1) + 1)]
 
     def recall(self, content: _Inputs) -> Call:
-        leaves = {at: self._outputs()[source] for at, source in content.sources.items()}
-        leaves = self._protected(leaves | content.others, self._donated.get(content.structure))
-        if any(map(_is_deleted, leaves.values())):
+        kept = {at: self._flat[source] for at, source in content.sources.items()} | content.others
+        leaves = [kept[at] for at in sorted(kept)]
+        leaves = [x.restored() if isinstance(x, arrays.Saved) else x for x in leaves]
+        if any(map(arrays.is_deleted, leaves)):
             raise RuntimeError("its arguments were donated, and there is no copy of them")
-        args, kwargs, values = content.structure.unflatten([leaves[at] for at in sorted(leaves)])
+        args, kwargs, values = content.structure.unflatten(leaves)
         content.slots.write(values)
         return Call(content.function, args, kwargs)
 
     def skipped_result(self, call: Call, result: Any) -> Any:
-        assert self._signature is not None
-        inputs, feeds = self._flatten(call)[0], self._signature.feeds
+        assert self._form is not None
+        inputs, self._spoiled = self._flatten(call)[0], Reading()
+        if result is None:
+            self._flat = []
+            return None
+        feeds = self._form.checker.earlier | self._form.signature.feeds
         leaves, structure = jax.tree.flatten(result, self._slots.is_leaf)
         leaves = [inputs[feeds[at]] if at in feeds else leaf for at, leaf in enumerate(leaves)]
         self._flat = leaves + jax.tree.leaves(self._slots.read(), self._slots.is_leaf)
-        self._result = structure.unflatten(leaves)
-        return self._result
+        return structure.unflatten(leaves)
 
     def start_recording(self, call: Call, options: RecorderOptions) -> Recorder:
-        recorder = JaxRecorder(options)
-        self._recorded = call
-        recorder.declared = self.declare_inputs(call)
-        recorder.start()
-        return recorder
+        self._recorder = JaxRecorder(Capture(self._options.may_copy_parameters, is_frugal=True))
+        self._recorder.declared = self.declare_inputs(call)
+        self._recorder.start()
+        return self._recorder
 
     def stop_recording(self, recorder: Any, result: Any, error: BaseException | None) -> None:
         recorder.stop(error)
-        assert self._recorded is not None
-        call, self._recorded = self._recorded, None
-        self.declare_outputs(recorder.declared, call, result)
-
-    def excuses(self, recorder: Any) -> bool:
-        if self._check is None or not self._check.failing():
-            return False
-        self._check.tolerate(recorder.recording().outcome().discarded_gradients)
-        return True
+        assert self._given is not None
+        self.declare_outputs(recorder.declared, self._given[0], result)
 
     def salvage(self, snapshot: Any, content: _Inputs) -> Writable | None:
         leaves = [content.others.get(at) for at in range(content.structure.num_leaves)]
         args, kwargs, _ = content.structure.unflatten(leaves)
         batch = _entries(_arguments(Call(content.function, args, kwargs)))
-        return Recording([], Declarations(batch=[(entry, 0) for entry in batch]), RecorderOptions())
-
-    def _outputs(self) -> list[Any]:
-        if self._flat is None:
-            self._flat = jax.tree.leaves(self._result)
-        return self._flat
-
-    def _learn(self, call: Call, structure: Any, sources: dict[int, int]) -> None:
-        known, self._shortcut = self._signature, None
-        if known is not None and known.inputs == structure:
-            known.learn(sources)
-            if self._slots.is_empty and max(known.changing, default=0) < known.returned:
-                shortcut = Shortcut(known, call, self._result, sources)
-                self._shortcut = shortcut if shortcut.is_usable else None
-
-    def _examine(self, call: Call, flat: Flat, result: Any, thorough: bool) -> dict[int, Any]:
-        """Finds the step's signature, and gives the outputs to check."""
-        inputs, structure = flat
-        # A plain function may also have put its results into a dict that it was given.
-        changed = [] if internals.is_jitted(call.function) else [*call.args]
-        tree = [result, *self._slots.read(), *changed]
-        leaves, outputs = jax.tree.flatten(tree, self._slots.is_leaf)
-        known, self._flat = self._signature, leaves
-        if known is None or (known.inputs, known.outputs) != (structure, outputs):
-            if (structure, outputs) not in self._signatures:
-                names = [*_arguments(call)], self._slots.names()
-                self._signatures[structure, outputs] = Signature(flat, (leaves, outputs), *names)
-            known = self._signature = self._signatures[structure, outputs]
-            known.donated = self._donated.setdefault(structure, set())
-            self._shortcut, thorough = None, True
-        if thorough:
-            known.note_donation({at for at, leaf in enumerate(inputs) if _is_deleted(leaf)})
-        chosen = (
-            known.inexact if thorough else [at for at in known.inexact if at not in known.feeds]
-        )
-        if chosen and chosen[-1] >= known.returned:
-            untouched = set(map(id, inputs))
-            chosen = [at for at in chosen if at < known.returned or id(leaves[at]) not in untouched]
-        known.changing.update(at for at in chosen if at in known.feeds)
-        return {at: leaves[at] for at in chosen}
+        return Recording([], Declarations(batch=[(entry, 0) for entry in batch]))
 
     def _flatten(self, call: Call) -> Flat:
         tree = call.args, dict(call.kwargs), self._slots.read()
         return jax.tree.flatten(tree, self._slots.is_leaf)
 
-    def _sources(self, leaves: Sequence[Any]) -> dict[int, int]:
-        # Of two places with one array, the first: the result comes before the arguments.
-        outputs = self._outputs()
-        places = dict(zip(map(id, outputs[::-1]), range(len(outputs) - 1, -1, -1), strict=True))
-        return {
-            at: places[id(leaf)]
-            for at, leaf in enumerate(leaves)
-            if id(leaf) in places and isinstance(leaf, jax.Array)
-        }
+    def _look_at(self, call: Call) -> tuple[Call, Flat, dict[int, int], Hashable]:
+        """Its inputs, which output of the last step each one is, and the key of its graph."""
+        if self._given is None or self._given[0] is not call:
+            leaves, structure = flat = self._flatten(call)
+            # Of two places with one array, the first: the result comes before the arguments.
+            outputs = self._flat[::-1]
+            places = dict(zip(map(id, outputs), range(len(outputs) - 1, -1, -1), strict=True))
+            sources = {
+                at: places[id(leaf)]
+                for at, leaf in enumerate(leaves)
+                if id(leaf) in places and isinstance(leaf, jax.Array)
+            }
+            flags = [leaf for leaf in leaves if type(leaf) in (bool, str)]
+            self._given = call, flat, sources, (structure, *flags)
+        return self._given
 
-    def _protected(self, leaves: dict[int, Any], donated: set[int] | None) -> dict[int, Any]:
-        """With copies of those that the step donates. Until it has run, that may be any."""
-        at_risk = leaves if donated is None else donated.intersection(leaves)
-        if not (at_risk and self._copies):
-            return leaves
-        chosen = [at for at in at_risk if isinstance(leaves[at], jax.Array)]
-        copies = arrays.device_copy([leaves[at] for at in chosen])
-        return leaves | dict(zip(chosen, copies, strict=True))
+    def _measure_inputs(self, leaves: list[Any], structure: Any, sources: dict[int, int]) -> None:
+        form, known = self._form, self._measured
+        if form is not None and form.signature.inputs == structure and form.checker.inputs:
+            wanted: Sequence[Any] = form.checker.inputs
+        else:
+            wanted = [at for at, x in enumerate(leaves) if is_inexact(x) or type(x) is int]
+        if form is not None and form.signature.inputs == structure:
+            form.signature.learn(sources)
+        new = {at: leaves[at] for at in wanted if id(leaves[at]) not in known}
+        fresh = Measures({at: leaf for at, leaf in new.items() if not arrays.is_deleted(leaf)})
+        self._before = {at: known[id(leaves[at])] for at in wanted if at not in new}
+        self._before |= {at: (x, fresh, at) for at, x in new.items() if not arrays.is_deleted(x)}
+        self._measured, self._flat, self._versions = {}, [], None
+        caller.before_saving(None)
 
-    def _start_check(self, leaves: Mapping[int, Any], known: Signature | None) -> Check:
-        assert known is not None
-        alive = {at: x for at, x in leaves.items() if is_inexact(x) and not _is_deleted(x)}
-        at_risk = (known.feeds if known.is_learned else alive) if known.donated else ()
-        return Check(alive, known.feeds, at_risk, known.tolerance, known.names)
+    def _protected(self, leaves: dict[int, Any], at_risk: Any) -> dict[int, Any]:
+        if self._options.may_copy_parameters and self.can_rerun:
+            with jax.transfer_guard("allow"):
+                chosen = (
+                    at for at in leaves if at in at_risk and isinstance(leaves[at], jax.Array)
+                )
+                leaves = leaves | {at: arrays.Saved(leaves[at]) for at in chosen}
+        return leaves
+
+    def _keep_donated(self, capture: Capture) -> None:
+        for kept in self._kept:
+            for at, leaf in kept.items():
+                if (held := capture.find(leaf)) is not None and held.saved is not None:
+                    kept[at] = held.saved
+
+    def _learn(
+        self, call: Call, key: Hashable, inputs: Flat, outputs: Flat, recorder: JaxRecorder
+    ) -> _Form:
+        given, calls = set(map(id, inputs[0])), recorder.capture.calls
+        path = key, outputs[1], *(id(leaf) in given for leaf in outputs[0])
+        if path not in self._forms:
+            if len(self._forms) >= _MAX_FORMS:
+                self._forms.clear()
+            form = self._forms[path] = self._form_of(call, inputs, outputs, recorder.recording())
+            donated = {id(held.array) for each in calls for held in each.donated}
+            form.donated.update(at for at, leaf in enumerate(inputs[0]) if id(leaf) in donated)
+            self.can_rerun &= self._options.may_copy_parameters or not donated
+            self._trained.update([key] * form.checker.trains)
+            self._slots = self._slots.without_logs()
+        form = self._forms[path]
+        if any(each.is_users_function for each in calls) and all(map(_can_repeat, calls)):
+            self._graphs[key] = form
+        else:
+            form.checker.is_guarded = True
+        return form
+
+    def _form_of(self, call: Call, inputs: Flat, outputs: Flat, recording: Recording) -> _Form:
+        signature = Signature(inputs, outputs, [*_arguments(call)], self._slots.names())
+        checker = Checker(recording, inputs[0], outputs[0], signature.names, signature.feeds)
+        for at in checker.roles:
+            if checker.names[at] == self.reported_loss and checker.trains:
+                checker.loss, checker.roles[at] = at, "loss"
+        return _Form(signature, checker, set())
+
+    def _conclude(
+        self, checker: Checker, old: list[Any], new: list[Any], stopped: bool, reading: Reading
+    ) -> Reading:
+        """Adds what is known of the code around the step."""
+        if isinstance(reading, Question) and (answer := reading.answer) is not None:
+            conclude = partial(self._conclude, checker, old, new, stopped)
+            return replace(reading, answer=lambda recorded: conclude(answer(recorded)))
+        if stopped and reading.symptom is not None and not reading.has("state"):
+            return replace(reading.adding("loss", reading.symptom["name"]), trains=True)
+        faults = [fault for fault in reading.faults if fault["kind"] == "state"]
+        self._spoiled = Reading(faults, is_inherited=True)
+        if not faults:
+            return reading
+        pairs = checker.spoiled(reading)
+        self._spoiled_inputs = [*pairs.values(), *(checker.state if reading.is_inherited else ())]
+        versions = [old[at] for at in pairs.values()], [new[at] for at in pairs]
+        is_open = self._options.on_failure != "skip" and not reading.is_inherited
+        if not (is_open and reading.trains and caller.may_drop(versions[0])):
+            return reading
+        self._versions = versions
+        caller.before_saving(self.listener.check)
+        return caller.as_skipped(reading)
+
+
+def _can_repeat(logged: Any) -> bool:
+    """Whether a logged call was made by no Python of the user's, and has no lasting effect."""
+    frames = internals.raw_frames(logged.source_info.traceback)
+    inner = takewhile(lambda frame: frame[0] is not JaxAdapter.invoke.__code__, frames)
+    files = {code.co_filename for code, _ in inner}
+    is_wrapped = all(_WRAPPERS.match(file) and not is_user_file(file) for file in files)
+    is_whole = logged.results is not None and logged.kind != "compiled"
+    return is_wrapped and is_whole and internals.can_repeat(logged.params.get("jaxpr"))
+
+
+def _bad_numbers(recorder: JaxRecorder) -> Hashable:
+    """The kinds of NaN and Inf among the scalars of a step, and in what its Python has read."""
+    calls = recorder.capture.calls
+    seen = [held for each in calls for held in each.made if not held.shape]
+    seen += [each.read[0] for each in calls if each.kind == "fetch"]
+    with jax.transfer_guard("allow"):
+        return tuple(tuple(map(bool, x.counts()[:3])) for x in seen if x.counts().bad)
 
 
 class _Batches:
@@ -299,10 +418,6 @@ class _Batches:
 
 def _fingerprint(array: Any) -> bytes:
     return array.flat[:: array.size // _SAMPLES + 1].tobytes()
-
-
-def _is_deleted(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and leaf.is_deleted()
 
 
 def _entries(roots: Mapping[str, Any]) -> list[trees.Entry]:

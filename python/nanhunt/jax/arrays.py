@@ -3,9 +3,11 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
+from nanhunt.jax import internals
 from nanhunt.trace.counts import Counts, count_array
 from nanhunt.trace.dtypes import DType
 
@@ -49,9 +51,28 @@ def to_bytes(data: Host) -> NDArray[np.uint8]:
     return np.ascontiguousarray(data).reshape(-1).view(np.uint8)
 
 
-def device_copy(value: Any) -> Any:
-    """A copy that outlives the donation of the array, or of the arrays in a list."""
-    return jax.device_put(value, may_alias=False)
+def is_deleted(value: Any) -> bool:
+    return isinstance(value, jax.Array) and value.is_deleted()
+
+
+class Saved:
+    """A copy in host memory, which outlives the donation of its array."""
+
+    def __init__(self, array: Any) -> None:
+        self.data = np.array(to_host(array))
+        self.nbytes = self.data.nbytes
+        self._type = jax.typeof(array)
+        self._sharding = array.sharding if array.committed else None
+
+    def restored(self) -> Any:
+        """With another type or placement, the step would be traced and compiled anew."""
+        with jax.transfer_guard("allow"):
+            array = jnp.array(self.data)
+            if is_key_type(self._type.dtype):
+                array = internals.wrap_key(array, self._type.dtype)
+            elif self._type.weak_type:
+                array = jnp.full(array.shape, array.dtype.type(0).item()).at[...].set(array)
+            return array if self._sharding is None else jax.device_put(array, self._sharding)
 
 
 def count(data: Host, dtype: DType | None) -> Counts | None:

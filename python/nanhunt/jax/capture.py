@@ -1,16 +1,22 @@
 """Logs what a program hands to XLA, while it runs as it always does."""
 
+import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
 
 from nanhunt.jax import arrays, internals
+from nanhunt.jax.measures import Measure, measure
 from nanhunt.trace.counts import Counts, count_array
+
+# A watched step must be able to free what is larger.
+_ALWAYS_HELD_BYTES = 1 << 18
 
 _transposes: "weakref.WeakKeyDictionary[Any, bool]" = weakref.WeakKeyDictionary()
 
@@ -33,26 +39,37 @@ def _outermost_transform(source_info: Any) -> str | None:
 class Held:
     """One array that the step read or made."""
 
-    def __init__(self, array: Any, is_exact: bool = False) -> None:
+    def __init__(self, array: Any, is_exact: bool = False, is_weak: bool = False) -> None:
         """Unless it `is_exact`, a NumPy array is narrowed as JAX narrows its arguments."""
-        self.array = array
+        self._get = weakref.ref(array) if is_weak else lambda: array
         self.shape: tuple[int, ...] = tuple(array.shape)
+        self.saved: arrays.Saved | None = None
         self._copy: Any = None
         if not isinstance(array, jax.Array):
             self._copy = np.asarray(array) if is_exact else arrays.host_copy(array)
         self._counts: Counts | None = None
+        self._measure: Measure | None = None
         self.dtype = array.dtype if self._copy is None else self._copy.dtype
+
+    @property
+    def array(self) -> Any:
+        return self._get()
 
     def save(self) -> None:
         """Call this before the array is donated."""
-        if self._copy is None:
-            self._copy = arrays.device_copy(self.array)
+        if self._copy is None and self.array.is_fully_addressable:
+            self.saved = arrays.Saved(self.array)
+            self._copy = self.saved.data
 
     def is_lost(self) -> bool:
-        return self._copy is None and self.array.is_deleted()
+        return self._copy is None and (self.array is None or self.array.is_deleted())
 
     def data(self) -> arrays.Host:
         return arrays.to_host(self.array if self._copy is None else self._copy)
+
+    def measure(self) -> Measure:
+        self._measure = self._measure or measure(self.data())
+        return self._measure
 
     def counts(self) -> Counts:
         dtype = arrays.trace_type(self.dtype)
@@ -72,11 +89,11 @@ class Call:
     """`kind` is `primitive`, `jit`, `compiled` (ahead of time, so with no jaxpr) or `fetch`."""
 
     kind: str
-    # A Held, or a scalar.
-    operands: list[Any]
-    source_info: Any
     primitive: Any = None
     params: Mapping[str, Any] = field(default_factory=dict)
+    # Each is a Held, or a scalar.
+    operands: list[Any] = field(default_factory=list)
+    source_info: Any = None
     is_x64: bool = field(default_factory=lambda: jax.config.jax_enable_x64)
     # None if the call raised.
     results: list[Held | None] | None = None
@@ -84,6 +101,11 @@ class Call:
     @property
     def read(self) -> list[Held]:
         return [operand for operand in self.operands if isinstance(operand, Held)]
+
+    @property
+    def donated(self) -> list[Held]:
+        pairs = zip(self.operands, self.params.get("donated_invars", ()), strict=False)
+        return [operand for operand, donated in pairs if donated and isinstance(operand, Held)]
 
     @property
     def made(self) -> list[Held]:
@@ -111,13 +133,20 @@ class Call:
 
 
 class Capture:
-    def __init__(self) -> None:
+    """The calls of one thread, or of all."""
+
+    of_all_threads: ClassVar["Capture | None"] = None
+
+    def __init__(self, saves: bool = True, is_frugal: bool = False) -> None:
+        """It `saves` what is donated. One that `is_frugal` keeps no large result alive."""
         self.calls: list[Call] = []
         self.failure: Exception | None = None
+        self._saves, self._is_frugal = saves, is_frugal
         self._held: dict[int, Held] = {}
 
     def find(self, array: Any) -> Held | None:
-        return self._held.get(id(array))
+        held = self._held.get(id(array))
+        return held if held is not None and held.array is array else None
 
     def hold(self, array: Any) -> Held:
         held = self.find(array)
@@ -129,74 +158,44 @@ class Capture:
         self.calls = calls
         self._held = {id(held.array): held for call in calls for held in call.arrays}
 
+    def turn(self, call: Call) -> AbstractContextManager[bool]:
+        """For a subclass: whether to log this call, which has no operands yet."""
+        return nullcontext(True)
+
     def starting(self, call: Call) -> None:
         """For a subclass: the call is about to run, and is not yet among `calls`."""
 
-    def ended(self, call: Call) -> None:
-        """For a subclass: the call has run."""
+    def ended(self, call: Call) -> Mapping[Held, Any] | None:
+        """For a subclass: the call has run. It may give the program other results."""
+
+    def raised(self, call: Call, error: Exception) -> None:
+        """For a subclass: the call has raised."""
 
     def failed(self) -> None:
         """For a subclass: the recorder has failed, and logs no more."""
 
-    def install(self, undo: ExitStack) -> None:
-        for place, wrap in (
-            (internals.EAGER_PRIMITIVE, self._wrap_primitive),
-            (internals.COMPILED_CALL, self._wrap_jit),
-            (internals.AHEAD_OF_TIME_CALL, self._wrap_ahead_of_time),
-            (internals.HOST_VALUE, self._wrap_fetch),
-            (internals.FAST_PATH, _without_fast_path),
-        ):
-            if place is not None:
-                undo.enter_context(internals.replaced(place, wrap))
-        undo.enter_context(internals.watching(True))
+    def install(self, undo: ExitStack, in_all_threads: bool = False) -> None:
+        undo.enter_context(_hooks.installed())
+        if in_all_threads:
+            Capture.of_all_threads = self
+            undo.callback(internals.watch_all_threads, False)
+            internals.watch_all_threads(True)
+        else:
+            undo.callback(setattr, _thread, "capture", getattr(_thread, "capture", None))
+            _thread.capture = self
+            undo.enter_context(internals.watching(True))
 
-    def _wrap_primitive(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        def process_primitive(trace: Any, primitive: Any, args: Any, params: Any) -> Any:
-            if not internals.is_watching():
-                return original(trace, primitive, args, params)
-            with internals.watching(False):
-                call = self._guarded(self._begin, "primitive", args, primitive, params)
-                results = original(trace, primitive, args, params)
-                self._guarded(self._end, call, results if primitive.multiple_results else [results])
-            return results
-
-        return process_primitive
-
-    def _wrap_jit(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        def call_compiled(*args: Any, **params: Any) -> Any:
-            if not internals.is_watching():
-                return original(*args, **params)
-            with internals.watching(False):
-                call = self._guarded(self._begin, "jit", args, None, params)
-                outcome = original(*args, **params)
-                self._guarded(self._end, call, outcome[0])
-            return outcome
-
-        return call_compiled
-
-    def _wrap_ahead_of_time(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        def call_compiled(compiled: Any, *args: Any, **kwargs: Any) -> Any:
-            if not internals.is_watching():
-                return original(compiled, *args, **kwargs)
-            with internals.watching(False):
-                donated = [info.donated for info in jax.tree.leaves(compiled.args_info)]
-                operands = jax.tree.leaves((args, kwargs))
-                params = {"donated_invars": donated}
-                call = self._guarded(self._begin, "compiled", operands, None, params)
-                results = original(compiled, *args, **kwargs)
-                self._guarded(self._end, call, jax.tree.leaves(results))
-            return results
-
-        return call_compiled
-
-    def _wrap_fetch(self, original: property) -> property:
-        def host_value(array: Any) -> Any:
-            if internals.is_watching() and self.find(array) is not None:
-                with internals.watching(False):
-                    self._guarded(self._end, self._guarded(self._begin, "fetch", [array]), [])
-            return original.__get__(array)
-
-        return property(host_value)
+    def log(self, call: Call, args: Iterable[Any], run: Callable[[], Sequence[Any]]) -> Any:
+        with internals.watching(False), self.turn(call) as is_logged:
+            if not is_logged or (call.kind == "fetch" and self.find(*args) is None):
+                return run()
+            self._guarded(self._begin, call, args)
+            try:
+                results = run()
+            except Exception as error:
+                self._guarded(self.raised, call, error)
+                raise
+            return self._guarded(self._end, call, results) or results
 
     def _guarded(self, action: Callable[..., Any], *args: Any) -> Any:
         """A fault of the recorder must not end the training."""
@@ -210,18 +209,13 @@ class Capture:
                 self.failed()
         return None
 
-    def _begin(
-        self, kind: str, args: Iterable[Any], primitive: Any = None, params: Any = None
-    ) -> Call:
-        operands, params = [self._operand(arg) for arg in args], params or {}
-        for operand, donated in zip(operands, params.get("donated_invars", ()), strict=False):
-            if donated and isinstance(operand, Held):
-                operand.save()
-        call = Call(kind, operands, internals.current_source_info(), primitive, params)
+    def _begin(self, call: Call, args: Iterable[Any]) -> None:
+        call.operands = [self._operand(arg) for arg in args]
+        for operand in call.donated if self._saves else ():
+            operand.save()
         self.starting(call)
         self.calls.append(call)
         self._held.update((id(held.array), held) for held in call.read)
-        return call
 
     def _operand(self, arg: Any) -> Any:
         if isinstance(arg, int | float | complex) and not isinstance(arg, np.generic):
@@ -235,16 +229,97 @@ class Capture:
                 arg = base
         return self.hold(arg if hasattr(arg, "dtype") else np.asarray(arg))
 
-    def _end(self, call: Call, results: Sequence[Any]) -> None:
+    def _end(self, call: Call, results: Sequence[Any]) -> list[Any] | None:
         call.results = []
+        is_frugal = self._is_frugal and call.kind != "compiled"
         for result in results:
+            held = None
             # An array that a call hands on unchanged stays what it was.
-            is_new = isinstance(result, jax.Array) and self.find(result) is None
-            held = Held(result) if is_new else None
-            if held is not None:
-                self._held[id(result)] = held
+            if isinstance(result, jax.Array) and self.find(result) is None:
+                is_weak = is_frugal and result.size * 4 > _ALWAYS_HELD_BYTES
+                held = self._held[id(result)] = Held(result, is_weak=is_weak)
             call.results.append(held)
-        self.ended(call)
+        if not (others := self.ended(call)):
+            return None
+        return [others.get(x, y) if x else y for x, y in zip(call.results, results, strict=True)]
+
+
+class _Hooks:
+    """They are in place for as long as any thread has a capture."""
+
+    def __init__(self) -> None:
+        self._lock, self._undo, self._users = threading.Lock(), ExitStack(), 0
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        with self._lock:
+            for place, wrap in _WRAPPERS if self._users == 0 else ():
+                if place is not None:
+                    self._undo.enter_context(internals.replaced(place, wrap))
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if self._users == 0:
+                    self._undo.close()
+
+
+def _log(call: Call, args: Iterable[Any], run: Callable[[], Sequence[Any]]) -> Any:
+    capture: Any = getattr(_thread, "capture", None) or Capture.of_all_threads
+    call.source_info = internals.current_source_info()
+    return capture.log(call, args, run)
+
+
+def _wrap_primitive(original: Callable[..., Any]) -> Callable[..., Any]:
+    def process_primitive(trace: Any, primitive: Any, args: Any, params: Any) -> Any:
+        run = partial(original, trace, primitive, args, params)
+        if not internals.is_watching():
+            return run()
+        call = Call("primitive", primitive, params)
+        if primitive.multiple_results:
+            return _log(call, args, run)
+        return _log(call, args, lambda: [run()])[0]
+
+    return process_primitive
+
+
+def _wrap_jit(original: Callable[..., Any]) -> Callable[..., Any]:
+    def call_compiled(*args: Any, **params: Any) -> Any:
+        if not internals.is_watching():
+            return original(*args, **params)
+        rest: list[Any] = []
+
+        def run() -> Any:
+            results, *rest[:] = original(*args, **params)
+            return results
+
+        return _log(Call("jit", None, params), args, run), *rest
+
+    return call_compiled
+
+
+def _wrap_ahead_of_time(original: Callable[..., Any]) -> Callable[..., Any]:
+    def call_compiled(compiled: Any, *args: Any, **kwargs: Any) -> Any:
+        run = partial(original, compiled, *args, **kwargs)
+        if not internals.is_watching():
+            return run()
+        donated = [info.donated for info in jax.tree.leaves(compiled.args_info)]
+        call = Call("compiled", None, {"donated_invars": donated, "compiled": compiled})
+        results = _log(call, jax.tree.leaves((args, kwargs)), lambda: jax.tree.leaves(run()))
+        return compiled.out_tree.unflatten(results)
+
+    return call_compiled
+
+
+def _wrap_fetch(original: property) -> property:
+    def host_value(array: Any) -> Any:
+        if internals.is_watching():
+            _log(Call("fetch"), [array], tuple)
+        return original.__get__(array)
+
+    return property(host_value)
 
 
 def _without_fast_path(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -252,3 +327,14 @@ def _without_fast_path(original: Callable[..., Any]) -> Callable[..., Any]:
         return None if internals.is_watching() else original(*args, **kwargs)
 
     return fast_path
+
+
+_WRAPPERS: list[tuple[Any, Callable[[Any], Any]]] = [
+    (internals.EAGER_PRIMITIVE, _wrap_primitive),
+    (internals.COMPILED_CALL, _wrap_jit),
+    (internals.AHEAD_OF_TIME_CALL, _wrap_ahead_of_time),
+    (internals.HOST_VALUE, _wrap_fetch),
+    (internals.FAST_PATH, _without_fast_path),
+]
+_hooks = _Hooks()
+_thread = threading.local()

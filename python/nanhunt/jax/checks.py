@@ -1,205 +1,180 @@
-"""Looks for NaN and Inf among the results of a step, without waiting for the device."""
+"""Reads a step from the measures of its inputs and outputs, so that it need not run op by op."""
 
 import math
-import re
-from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
+from nanhunt.jax.measures import Measure, is_inexact
+from nanhunt.jax.program import Fill
+from nanhunt.jax.recorder import Recording
+from nanhunt.jax.roles import STATE, fault_kind
+from nanhunt.step.rule import Reading, Symptom
 
-from nanhunt.catch.adapter import Probe, Reading
-from nanhunt.trace.counts import count_array
-from nanhunt.trace.dtypes import DType
-
-# Up to this size an array is read on the host, which needs no compilation.
-_SMALL = 1 << 14
-_BYTES_PER_SECOND = {"cpu": 2e9}
-_ACCELERATOR_BYTES_PER_SECOND = 2e11
-
-_ARRAYS: Any = (np.ndarray, np.generic, jax.Array)
-_INEXACT = frozenset(jnp.dtype(dtype.value) for dtype in DType if dtype.is_inexact)
-
-_LOSS = re.compile(r"(^|[._])loss$")
-_LOSS_SCALE = re.compile(r"(loss_scale|dynamic_scale|scaler)(\.scale)?$|^scale$")
-_RATE = re.compile(r"(^|[./])(learning_rate|lr)$")
-_GRADIENT_NORM = re.compile(r"g(rad\w*)?_?norm$")
-_NOT_PARAMETER = re.compile(r"opt|Opt|batch_stats|BatchStat|metric")
+# Steps that look alike may differ inside, so the question is asked again ever more rarely.
+_ASKED_AT = frozenset(16**power for power in range(8))
+# As Optax and Keras name it.
+_RATES = ("hyperparams.learning_rate", "/learning_rate")
 
 
-class Measure(NamedTuple):
-    nan: float
-    inf: float
-    # The value of a scalar, and otherwise the norm.
-    size: float
-    is_scalar: bool
+@dataclass(slots=True)
+class Question(Reading):
+    """A tentative reading. `answer` takes that of the step's recording, and gives the final one."""
+
+    answer: Callable[[Reading], Reading] | None = None
 
 
-@jax.jit
-def _measure_on_device(x: Any) -> Any:
-    magnitudes = jnp.abs(x).astype(jnp.promote_types(jnp.abs(x).dtype, jnp.float32))
-    size = jnp.real(x) if x.ndim == 0 else jnp.sqrt(jnp.sum(magnitudes * magnitudes))
-    counts = (jnp.sum(test(magnitudes), dtype=magnitudes.dtype) for test in (jnp.isnan, jnp.isinf))
-    return jnp.stack([*counts, size.astype(magnitudes.dtype), x.ndim == 0])
+def is_refusal(error: Exception) -> bool:
+    """JAX raises for bad numbers only where the program has asked it to."""
+    return "FloatingPointError" in type(error).__name__ or "checkify" in type(error).__module__
 
 
-def measure_on_host(array: Any) -> Measure:
-    data = np.asarray(array)
-    if data.ndim == 0 and data.dtype.kind != "c":
-        value = float(data)
-        return Measure(math.isnan(value), math.isinf(value), value, True)
-    counts = count_array(data)
-    wide = data.astype(np.complex128 if data.dtype.kind == "c" else np.float64)
-    with np.errstate(all="ignore"):
-        size = wide.real if data.ndim == 0 else np.linalg.norm(wide.ravel())
-    return Measure(counts.nan, counts.inf, float(size), data.ndim == 0)
+class Checker:
+    """Knows what the inputs and outputs of one form of step are, by their positions."""
 
-
-def is_inexact(leaf: Any) -> bool:
-    return isinstance(leaf, float) or (isinstance(leaf, _ARRAYS) and leaf.dtype in _INEXACT)
-
-
-def _loss_name(returned: Mapping[str, Measure]) -> str | None:
-    scalars = [name for name, measure in returned.items() if measure.is_scalar]
-    return next(filter(_LOSS.search, scalars), scalars[0] if scalars else None)
-
-
-def read_numbers(state: Mapping[str, Measure], returned: Mapping[str, Measure]) -> Reading:
-    """The numbers for the history, going by their names. The parameters come first in the state."""
-    scalars = {name: x.size for name, x in (*state.items(), *returned.items()) if x.is_scalar}
-    first = next(iter(state), "").partition(".")[0]
-    norms = {
-        name: abs(measure.size)
-        for name, measure in state.items()
-        if name.partition(".")[0] == first and not _NOT_PARAMETER.search(name)
-    }
-
-    def scalar(pattern: re.Pattern[str]) -> float | None:
-        return next((size for name, size in scalars.items() if pattern.search(name)), None)
-
-    return Reading(
-        loss=scalars.get(_loss_name(returned) or ""),
-        gradient_norm=scalar(_GRADIENT_NORM),
-        parameter_norm=math.hypot(*norms.values()) if norms else None,
-        learning_rate=scalar(_RATE),
-        loss_scale=scalar(_LOSS_SCALE),
-        parameter_norms=norms or None,
-    )
-
-
-class Tolerance:
-    """What recordings have shown to be harmless, by the position among a step's results."""
-
-    def __init__(self) -> None:
-        self.infinities: dict[int, float] = {}
-        # These are computed from gradients that a loss scaler may discard.
-        self.doubtful: set[int] = set()
-
-
-class Check(Probe):
     def __init__(
         self,
-        leaves: Mapping[int, Any],
-        state: Mapping[int, Any],
-        at_risk: Container[int],
-        tolerance: Tolerance,
-        names: Sequence[str],
+        recording: Recording,
+        inputs: Sequence[Any],
+        outputs: Sequence[Any],
+        names: Sequence[str] = (),
+        feeds: Mapping[int, int] | None = None,
     ) -> None:
-        """The next step reads the positions in `state`, and may donate those `at_risk`."""
-        self._state, self._tolerance, self._names = state, tolerance, names
-        self._pending: dict[int, tuple[Any, bool]] = {}
-        self._measures: dict[int, Measure] | None = None
-        for position, leaf in leaves.items():
-            on_device = isinstance(leaf, jax.Array) and (leaf.size > _SMALL or position in at_risk)
-            if on_device:
-                speed = _BYTES_PER_SECOND.get(jax.default_backend(), _ACCELERATOR_BYTES_PER_SECOND)
-                self.hidden_seconds += leaf.nbytes / speed
-                with jax.debug_nans(False), jax.debug_infs(False):
-                    leaf = _measure_on_device(leaf)
-            self._pending[position] = leaf, on_device
+        """With `names`, outputs count even if the recording has not seen them being made."""
+        step, outline, roles = recording.structure()
+        given = {step.find(leaf): at for at, leaf in enumerate(inputs)}
+        given.pop(None, None)
+        known = {output.var: output for output in reversed(outline.outputs)}
+        self.trains, self.is_guarded = roles.trains, roles.is_guarded
+        self.roles: dict[int, str] = {}
+        self.names: dict[int, str] = {}
+        # For each output that is state, its position among the inputs.
+        self.earlier: dict[int, int] = {}
+        self.loss = self._gradient_norm = None
+        self._trained: list[int] = []
+        self._unseen: set[int] = set()
+        losses = [step.native[var] for var in roles.losses if var in step.native and var.size == 1]
+        values = [held.measure().size for held in losses if not held.is_lost()]
+        passed = set(map(id, inputs))
+        for at, leaf in enumerate(outputs):
+            var = None if id(leaf) in passed else step.find(leaf)
+            output = None if var is None else known.get(var)
+            is_fed = at in (feeds or ()) and id(leaf) not in passed
+            if output is not None and not outline.is_unseen(output):
+                role, self.names[at] = roles.of(output), output.name
+                if output.partner in given:
+                    self.earlier[at] = given[output.partner]
+                    self._trained += [at] * (var in roles.trained)
+                elif role in ("returned", "fetched") and var in roles.losses:
+                    role = "loss"
+                elif roles.is_gradient_norm(output.var):
+                    self._gradient_norm = at
+                is_fed = is_fed and step.has_opaque_calls and not self.trains
+            elif names and id(leaf) not in passed and is_inexact(leaf):
+                role, self.names[at] = "returned", names[at]
+                self._unseen.add(at)
+                if isinstance(leaf, float) and repr(float(leaf)) in map(repr, values):
+                    role, is_fed = "loss", False
+                is_fed = is_fed and not isinstance(leaf, float)
+            else:
+                continue
+            if is_fed and feeds:
+                role, self.earlier[at] = "buffer", feeds[at]
+            if is_inexact(leaf) and role != "placeholder":
+                self.roles[at] = role
+            if role == "loss" and var not in roles.unscaled and getattr(leaf, "size", 1) == 1:
+                self.loss = at if self.loss is None else self.loss
+        self._scale = given.get(roles.scale)
+        if isinstance(roles.scale, Fill):
+            numbers = {x: at for at, x in enumerate(inputs) if type(x) in (int, float)}
+            self._scale = numbers.get(roles.scale.value)
+        self.has_scale = roles.scale is not None
+        input_names = {entry.var: entry.name for entry in outline.inputs}
+        self.state = {given[x]: input_names.get(x, "") for x in roles.trained_inputs if x in given}
+        self._parameters = {given[var] for var in outline.parameters if var in given}
+        rates = (given.get(var) for var, name in input_names.items() if name.endswith(_RATES))
+        self._rate = next(rates, None)
+        # The inputs that `read` looks at.
+        earlier = (at for output, at in self.earlier.items() if output in self.roles)
+        self.inputs = sorted({*self.state, *earlier, self._scale, self._rate} - {None})
+        self._answers: dict[Hashable, Reading] = {}
+        self._seen: Counter[Hashable] = Counter()
 
-    def ready(self) -> bool:
-        waited = (array for array, _ in self._pending.values() if isinstance(array, jax.Array))
-        return all(array.is_deleted() or array.is_ready() for array in waited)
+    def read(
+        self, before: Mapping[int, Measure], after: Mapping[int, Measure], inner: Hashable = None
+    ) -> Reading:
+        """`inner` describes the NaN and Inf that were seen inside a step of Python."""
+        updates = any(
+            at not in after or before.get(self.earlier[at]) != after[at] for at in self._trained
+        )
+        faults: dict[int, Symptom] = {}
+        for at, (counts, _) in after.items():
+            if counts.nan or counts.posinf or counts.neginf:
+                old = before.get(self.earlier.get(at, -1))
+                if kind := fault_kind(self.roles[at], old and old.counts, counts, False):
+                    faults[at] = {"kind": kind, "name": self.names[at]}
+        spoiled = {at: before[at].counts for at in self.state if at in before}
+        inherited = [
+            {"kind": "state", "name": self.state[at]} for at, x in spoiled.items() if x.nan
+        ]
+        reading = self._with_numbers(before, after, [*faults.values(), *inherited])
+        # The caller makes the update from the gradients that it gets.
+        hands_over = not self._trained and "gradient" in self.roles.values()
+        reading.updates = updates or (hands_over and not faults)
+        may_have_skipped = self.trains and not updates and not hands_over and self.is_guarded
+        if not (reading.faults or inner or may_have_skipped):
+            return reading
+        reading.is_inherited = reading.has("state") and any(x.bad for x in spoiled.values())
+        with_nan = [fault for at, fault in faults.items() if after[at].counts.nan]
+        is_metric = len(with_nan) == len(faults) and not reading.has("loss", "gradient")
+        is_beside = not inner and (not self.trains or (updates and self.loss is not None))
+        if inherited or any(x["kind"] == "state" for x in with_nan) or (is_metric and is_beside):
+            return reading
+        signs = tuple((at, *map(bool, after[at].counts[:3])) for at in faults)
+        look = signs, updates, inner
+        self._seen[look] += 1
+        unseen = [fault for at, fault in faults.items() if at in self._unseen and fault in with_nan]
+        if look in self._answers and self._seen[look] not in _ASKED_AT:
+            return self._answer(look, reading, unseen, self._answers[look])
+        suspected = reading.faults or [{"kind": "gradient", "name": "gradient"}]
+        answer = partial(self._answer, look, reading, unseen)
+        numbers = {name: getattr(reading, name) for name in Reading.__dataclass_fields__}
+        return Question(**numbers | {"faults": suspected, "is_tentative": True}, answer=answer)
 
-    def measures(self) -> dict[int, Measure]:
-        if self._measures is None:
-            try:
-                self._measures = self._fetch()
-            except jax.errors.JaxRuntimeError:
-                # The program forbids transfers. An error of the device's comes again.
-                with jax.transfer_guard("allow"):
-                    self._measures = self._fetch()
-            self._pending = {}
-        return self._measures
-
-    def _fetch(self) -> dict[int, Measure]:
-        return {
-            at: Measure(*np.asarray(array).tolist()) if is_measured else measure_on_host(array)
-            for at, (array, is_measured) in self._pending.items()
-            if not (isinstance(array, jax.Array) and array.is_deleted())
-        }
-
-    def failing(self) -> list[int]:
-        allowed = self._tolerance.infinities
-        found = self.measures().items()
-        return [at for at, measure in found if measure.nan or measure.inf > allowed.get(at, 0)]
-
-    def read(self) -> Reading:
-        state: dict[str, Measure] = {}
-        returned: dict[str, Measure] = {}
-        for at, measure in self.measures().items():
-            (state if at in self._state else returned)[self._names[at]] = measure
-        failing = self.failing()
-        certain = [at for at in failing if at not in self._tolerance.doubtful]
-        symptom = None
-        if certain:
-            loss = _loss_name(returned)
-            worst = min(certain, key=lambda at: (self._names[at] != loss, at not in self._state))
-            name = self._names[worst]
-            kind = "loss" if name == loss else "state" if worst in self._state else "returned"
-            symptom = {"kind": kind, "name": "loss" if name == loss else name}
+    def _answer(
+        self, look: Hashable, reading: Reading, unseen: list[Symptom], recorded: Reading
+    ) -> Reading:
+        self._answers[look] = recorded = recorded.without("raised")
+        updates = recorded.updates if recorded.faults else reading.updates
+        faults = [*recorded.faults, *unseen]
         return replace(
-            read_numbers(state, returned),
-            symptom=symptom,
-            bad_state=any(at in self._state for at in certain),
-            doubtful_gradients=len(certain) < len(failing),
+            reading, faults=faults, updates=updates, has_recovered=recorded.has_recovered
         )
 
-    def tolerate(self, discarded_gradients: bool) -> None:
-        """Call this once a recording has found no fault in the step."""
-        for position in self.failing():
-            measure = self.measures()[position]
-            if measure.nan or (discarded_gradients and position not in self._state):
-                self._tolerance.doubtful.add(position)
-            else:
-                is_state = position in self._state
-                self._tolerance.infinities[position] = measure.inf if is_state else math.inf
+    def _with_numbers(
+        self, before: Mapping[int, Measure], after: Mapping[int, Measure], faults: list[Symptom]
+    ) -> Reading:
+        def size(measures: Mapping[int, Measure], at: int | None) -> float | None:
+            return measures[at].size if at is not None and at in measures else None
 
+        norms = {self.state[at]: abs(before[at].size) for at in self._parameters if at in before}
+        return Reading(
+            faults,
+            trains=self.trains,
+            # A scale that Python keeps to itself cannot be seen to fall.
+            has_scaler=self.has_scale and self._scale is None,
+            loss=size(after, self.loss),
+            gradient_norm=size(after, self._gradient_norm),
+            parameter_norm=math.hypot(*norms.values()) if norms else None,
+            learning_rate=size(before, self._rate),
+            loss_scale=size(before, self._scale),
+            parameter_norms=norms or None,
+        )
 
-class ScalarCheck(Probe):
-    """The usual cheap check, of a loss and a few metrics. It runs at every step, so it is lean."""
-
-    def __init__(self, scalars: Sequence[Any], in_full: Callable[[], Check]) -> None:
-        """The loss comes first. `in_full` takes over if anything is amiss."""
-        self._scalars, self._in_full = scalars, in_full
-
-    def ready(self) -> bool:
-        try:
-            # They all come from one call.
-            return self._scalars[0].is_ready()
-        except (AttributeError, RuntimeError):
-            return True
-
-    def read(self) -> Reading:
-        try:
-            values = [float(np.asarray(scalar)) for scalar in self._scalars]
-        except RuntimeError:
-            return self._in_full().read()
-        return Reading(loss=values[0]) if math.isfinite(sum(values)) else self._in_full().read()
-
-
-def loss_first(positions: Sequence[int], names: Sequence[str]) -> list[int]:
-    return sorted(positions, key=lambda at: not _LOSS.search(names[at]))
+    def spoiled(self, reading: Reading) -> dict[int, int]:
+        """The state that the step has spoiled, as in `earlier`."""
+        names = {fault["name"] for fault in reading.faults if fault["kind"] == "state"}
+        pairs = self.earlier.items()
+        return {x: y for x, y in pairs if self.roles.get(x) in STATE and self.names[x] in names}

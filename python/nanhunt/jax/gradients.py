@@ -3,12 +3,14 @@
 from collections.abc import Mapping, Sequence
 
 from nanhunt.jax.grouping import MOVES
-from nanhunt.jax.program import Flow, Op, Var
+from nanhunt.jax.program import Fill, Flow, Op, Var
 from nanhunt.jax.state import common_ending, distances, is_differentiated
 from nanhunt.jax.translation import Named
 
 # These leave no equation in the backward pass.
 _SUMS = frozenset(("add", "add_any", "sub", "convert_element_type"))
+# A smaller constant factor is part of the loss.
+_LEAST_SCALE = 16
 
 
 def is_gradient(flow: Flow, var: Var) -> bool:
@@ -65,13 +67,20 @@ def _total(flow: Flow, term: Var) -> Var:
     return [var for var in flow.onward(term) if var.size == 1][-1]
 
 
-def before_scaling(flow: Flow, loss: Var) -> Var:
-    """A loss times its scale is allowed to overflow."""
+def find_scaling(flow: Flow, loss: Var) -> tuple[Var, Var] | None:
+    """For a loss that is a product with a scale: the loss before that, and the scale."""
     maker = flow.maker.get(loss)
-    if maker is not None and maker.eqns[-1].name == "mul":
-        computed = (var for var in maker.inputs if any(map(is_differentiated, flow.makers(var))))
-        return next(computed, loss)
-    return loss
+    if maker is None or maker.eqns[-1].name != "mul":
+        return None
+    computed = [var for var in maker.inputs if any(map(is_differentiated, flow.makers(var)))]
+    factors = [*maker.inputs, *(var for var in maker.eqns[-1].inputs if isinstance(var, Fill))]
+    for factor in factors:
+        for var in flow.ancestors([factor], lambda op: len(op.inputs) == 1 and _is_sum(op)):
+            is_scale = abs(var.value) >= _LEAST_SCALE if isinstance(var, Fill) else var.size == 1
+            others = [other for other in computed if other is not factor]
+            if is_scale and others and not flow.makers(var):
+                return others[0], var
+    return None
 
 
 def find_gradients(
@@ -106,7 +115,7 @@ def _owner(flow: Flow, gradient: Named, inputs: Sequence[Named]) -> Named | None
     alike = [old for old in inputs if old.var.shape == gradient.var.shape]
     if len(alike) <= 1:
         return alike[0] if alike else None
-    near = distances(flow, gradient.var, lambda op: op.forward is None or _only_moves(op))
+    near = distances(flow, gradient.var, lambda op: op.forward is None or only_moves(op))
     rules = [flow.maker[var] for var in near if var in flow.maker]
     operands = [var for op in rules if op.forward is not None for var in op.forward.inputs]
     differentiated = flow.ancestors(operands, lambda op: not is_differentiated(op) or _is_sum(op))
@@ -122,7 +131,7 @@ def _owner(flow: Flow, gradient: Named, inputs: Sequence[Named]) -> Named | None
     )
 
 
-def _only_moves(op: Op) -> bool:
+def only_moves(op: Op) -> bool:
     return all(eqn.name in MOVES for eqn in op.eqns)
 
 
@@ -130,13 +139,12 @@ def _is_sum(op: Op) -> bool:
     return all(eqn.name in _SUMS for eqn in op.eqns)
 
 
-def is_tested(flow: Flow, gradients: Sequence[Var]) -> bool:
-    """Whether the step asks if its gradients are finite."""
-    derived = flow.spread(gradients, lambda op: not is_differentiated(op))
-    for op in flow.steps:
-        if not derived.isdisjoint(op.inputs):
-            for eqn in op.eqns:
-                compares_itself = eqn.name in ("ne", "eq") and eqn.inputs[0] is eqn.inputs[1]
-                if eqn.name == "is_finite" or compares_itself or op.name == "isinf":
-                    return True
-    return False
+def last_gradients(flow: Flow) -> list[Var]:
+    """What the backward passes end with."""
+    made = (op.outputs for op in flow.steps if op.phase == "backward" and not op.is_factor)
+    return [
+        var
+        for outputs in made
+        for var in outputs
+        if all(reader.phase != "backward" for reader in flow.readers(var))
+    ]

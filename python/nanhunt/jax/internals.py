@@ -22,6 +22,7 @@ FETCHES = Loss("NaN and Inf that Python reads are not noticed", hides_failures=T
 RULES = Loss("the ops of a hand-written derivative show the line of its call, not their own")
 LITERALS = Loss("reports give a 16-bit constant as it was rounded, not as it was written")
 MESHES = Loss("the calls of a step under a device mesh are opaque")
+CALLBACKS = Loss("a step that prints is logged, and its donated state copied, at every call")
 KEYS = Loss("the calls that are given a typed PRNG key are opaque")
 
 Literal = names.find("jax._src.core:Literal")
@@ -30,8 +31,6 @@ inner_jaxprs = names.find("jax._src.core:jaxprs_in_params")
 current_source_info = names.find("jax._src.source_info_util:current")
 is_top_level = names.find("jax._src.core:trace_state_clean", WATCH)
 untransformed = names.find("jax._src.core:eval_context")
-ArrayImpl = names.find("jax._src.array:ArrayImpl", WATCH)
-_Jitted = names.find("jax._src.lib:xla_client._xla.PjitFunction", WATCH)
 
 # The functions that are wrapped.
 EAGER_PRIMITIVE = names.place("jax._src.core:EvalTrace.process_primitive")
@@ -39,6 +38,7 @@ COMPILED_CALL = names.place("jax._src.pjit:_pjit_call_impl_python")
 FAST_PATH = names.place("jax._src.pjit:_get_fastpath_data")
 AHEAD_OF_TIME_CALL = names.place("jax._src.stages:Compiled.__call__", AHEAD_OF_TIME)
 HOST_VALUE = names.place("jax._src.array:ArrayImpl._value", FETCHES)
+DEBUG_CALLBACK = names.place("jax._src.debugging:debug_callback_p.impl", CALLBACKS)
 CUSTOM_CALLS = [
     names.place(f"jax._src.interpreters.ad:{trace}.process_custom_{kind}_call", RULES)
     for trace in ("JVPTrace", "LinearizeTrace")
@@ -103,6 +103,10 @@ def watching(enabled: bool) -> Iterator[None]:
         _watching.set_local(previous)
 
 
+def watch_all_threads(enabled: bool) -> None:
+    _watching.set_global(enabled)
+
+
 @contextmanager
 def replaced(place: Place, wrap: Callable[[Any], Any]) -> Iterator[None]:
     owner, name = place
@@ -125,8 +129,21 @@ def fresh_source(scope: str) -> Iterator[None]:
         _source_holder.context = previous
 
 
-def is_jitted(function: Any) -> bool:
-    return isinstance(function, _Jitted)
+def can_repeat(jaxpr: Any) -> bool:
+    """Whether it has no effects but those that `without_prints` takes away."""
+    kinds = (type(effect).__name__ for effect in getattr(jaxpr, "effects", ()))
+    return all("Debug" in kind and names.has(CALLBACKS) for kind in kinds)
+
+
+@contextmanager
+def without_prints() -> Iterator[None]:
+    """Leaves out `jax.debug`'s callbacks, which XLA runs in threads of its own."""
+    jax.effects_barrier()
+    with ExitStack() as stack:
+        if DEBUG_CALLBACK is not None:
+            stack.enter_context(replaced(DEBUG_CALLBACK, lambda _: lambda *args, **params: ()))
+        stack.callback(jax.effects_barrier)
+        yield
 
 
 def is_from_jax(traced: Any) -> bool:

@@ -6,23 +6,35 @@ takes in the update that follows. It is run op by op only if it is kept, or hold
 
 import contextlib
 import math
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+import os
+import threading
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
-from nanhunt.catch.adapter import Reading
-from nanhunt.catch.reporter import Failure
-from nanhunt.jax import annotations, internals, trees
+import jax.numpy as jnp
+import numpy as np
+
+from nanhunt.catch import exits
+from nanhunt.jax import annotations, caller, internals, trees
 from nanhunt.jax.capture import Call, Capture, Held
-from nanhunt.jax.checks import Measure, is_inexact, measure_on_host, read_numbers
+from nanhunt.jax.checks import Checker, Question, is_refusal
+from nanhunt.jax.measures import Measure, is_inexact
 from nanhunt.jax.outline import Declarations
 from nanhunt.jax.recorder import Recording
 from nanhunt.launch.session import Hook, Session
 from nanhunt.messages import warn_unchecked
-from nanhunt.step.recorder import RecorderOptions
+from nanhunt.step.rule import Reading
 
 # The limits on what is kept while waiting for a step, and for the update that ends one.
 _MAX_IDLE_CALLS = 4096
 _MAX_ACCUMULATED = 256
+_MAX_FORMS = 256
+# How many calls it may take to ask whether a number is finite.
+_TEST_CALLS = 4
+_SECONDS_FOR_TURN = 60
+_MISSED = "nanhunt has missed a call of JAX, which ran while that of another thread did"
 
 
 class _Step:
@@ -35,8 +47,7 @@ class _Step:
         self.results: list[Held] = []
         self.passes = 0
         self.in_backward = False
-        self.is_consumed = False
-        self.loss: Held | None = None
+        self.is_consumed = self.is_judged = False
         self._latest_scalar: Held | None = None
         # The gradients and what is computed from them, and the shapes that those may have.
         self.learned: set[Held] = set()
@@ -55,8 +66,7 @@ class _Step:
             self._latest_scalar = scalars[0] if scalars else self._latest_scalar
             return
         if not self.in_backward and self._latest_scalar is not None:
-            self.loss = self._latest_scalar
-            self.results.append(self.loss)
+            self.results.append(self._latest_scalar)
         self.last, self.in_backward = call, True
         self.learned.update(call.made)
         self.shapes.update(held.shape for held in call.made)
@@ -86,9 +96,67 @@ class _Step:
 
 
 def _is_optimizer(call: Call) -> bool:
-    return any(
-        "optax" in code.co_filename for code, _ in internals.raw_frames(call.source_info.traceback)
-    )
+    frames = internals.raw_frames(call.source_info.traceback)
+    return any(f"-packages{os.sep}optax{os.sep}" in code.co_filename for code, _ in frames)
+
+
+class _Logged:
+    """Some calls, read as one step."""
+
+    def __init__(
+        self,
+        calls: Sequence[Call],
+        results: Sequence[Held],
+        declared: Declarations,
+        checkers: dict[Hashable, Checker],
+    ) -> None:
+        self.recording = Recording(list(calls), declared)
+        made = {held for call in calls for held in call.made}
+        operands = (operand for call in calls for operand in call.operands)
+        self._inputs = [x for x in operands if not (isinstance(x, Held) and x in made)]
+        self._outputs = list(results)
+        kept = {id(entry.array) for entry in declared.after}
+        form = (
+            tuple((call.params.get("jaxpr"), call.primitive, len(call.made)) for call in calls),
+            tuple(id(held.array) in kept for held in results),
+            len(self._inputs),
+        )
+        if form not in checkers:
+            if len(checkers) >= _MAX_FORMS:
+                checkers.clear()
+            inputs = [getattr(x, "array", x) for x in self._inputs]
+            checkers[form] = Checker(self.recording, inputs, [held.array for held in results])
+        self.checker = checkers[form]
+
+    @cached_property
+    def reading(self) -> Reading:
+        checker = self.checker
+        before = _measures(self._inputs, checker.inputs)
+        reading = checker.read(before, _measures(self._outputs, list(checker.roles)))
+        if isinstance(reading, Question) and reading.answer is not None:
+            return reading.answer(self.recording.reading())
+        return reading
+
+    def versions(self) -> tuple[list[Any], list[Any]]:
+        """The state that the step has spoiled, from before and after."""
+        pairs = self.checker.spoiled(self.reading).items()
+        old = [self._inputs[at].array for _, at in pairs]
+        return old, [self._outputs[at].array for at, _ in pairs]
+
+    def undone(self) -> dict[Held, Any]:
+        """For each result that is state, the array that the step was given."""
+        pairs = ((self._outputs[x], self._inputs[y]) for x, y in self.checker.earlier.items())
+        return {new: old.saved.restored() if old.saved else old.array for new, old in pairs}
+
+
+def _measures(values: Sequence[Any], positions: Sequence[Any]) -> dict[int, Measure]:
+    chosen = {at: values[at] for at in positions}
+    held = {at: x if isinstance(x, Held) else Held(np.asarray(x)) for at, x in chosen.items()}
+    return {at: x.measure() for at, x in held.items() if not x.is_lost()}
+
+
+def _is_bad(held: Held) -> bool:
+    return is_inexact(held.array) and not held.is_lost() and held.measure().counts.bad
 
 
 class JaxHook(Capture, Hook):
@@ -98,13 +166,16 @@ class JaxHook(Capture, Hook):
         annotations.install()
         self._session = session
         self._step: _Step | None = None
-        self._has_trained = False
-        self._has_changed_state = False
-        self._count = 0
-        self._harmless: set[Hashable] = set()
-        self._fetched: tuple[Recording, Failure] | None = None
+        self._has_trained = self._has_changed_state = self._has_dropped = self._has_missed = False
+        # The number of the next step, and the steps without gradients that are not yet counted.
+        self._count = self._uncounted = 0
+        self._checkers: dict[Hashable, Checker] = {}
+        # The values outside the training that have been judged, and the last bad one.
+        self._judged: set[Held] = set()
+        self._bad_result: _Logged | None = None
+        self._turn, self._thread = threading.Lock(), threading.get_ident()
         self._hooks = contextlib.ExitStack()
-        self.install(self._hooks)
+        self.install(self._hooks, in_all_threads=True)
 
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
@@ -112,13 +183,30 @@ class JaxHook(Capture, Hook):
         try:
             yield
         finally:
-            self.install(self._hooks)
+            self.install(self._hooks, in_all_threads=True)
+
+    @contextlib.contextmanager
+    def turn(self, call: Call) -> Iterator[bool]:
+        """It follows the thread that trains. The others load data, or run XLA's callbacks."""
+        trains, thread = call.part is not None, threading.get_ident()
+        is_wanted = thread == self._thread or (call.is_users_function and not self._has_trained)
+        has_turn = (trains or is_wanted) and self._turn.acquire(timeout=trains * _SECONDS_FOR_TURN)
+        if not has_turn:
+            self._has_missed |= call.is_users_function
+            if trains:
+                warn_unchecked(_MISSED, "jax")
+            yield False
+            return
+        try:
+            self._thread = thread
+            yield True
+        finally:
+            self._turn.release()
 
     def finish(self) -> None:
         self._hooks.close()
-        self._guarded(self._close, [], False)
-        if self.failure is None and self._fetched is not None and not self._has_trained:
-            self._session.fail(*self._fetched, may_raise=False)
+        self._guarded(self._close, [], True)
+        self._guarded(self._finish_results)
 
     def failed(self) -> None:
         text = f"nanhunt has stopped recording JAX, and the training goes on: {self.failure!r}"
@@ -129,28 +217,50 @@ class JaxHook(Capture, Hook):
         if part is None or part == "transpose" or (step and not step.ends_before(call, part)):
             return
         if not self._session.claim("jax"):
+            self._step = None
             return
         variables = [] if part == "whole" else trees.program_variables()
         if not self._has_trained:
             # All that came before made the starting state.
             self._has_trained, self._count = True, 0
             self.keep_only([] if part == "whole" else self._forward_calls())
-        self._close(variables, may_raise=True)
+        self._close(variables)
         self.keep_only(self._preparation(call))
         self._step = _Step(self._count, variables, part == "whole")
-        self._count += 1
+        self._count, self._bad_result, self._judged = self._count + 1, None, set()
 
-    def ended(self, call: Call) -> None:
-        part = call.part
-        if self._step is not None:
-            self._step.add(call, part)
-            if part == "whole":
-                self._judge_early(self._step)
-        elif not self._has_trained:
-            self._without_gradients(call)
+    def ended(self, call: Call) -> Mapping[Held, Any] | None:
+        part, step, others = call.part, self._step, None
+        if step is not None:
+            step.add(call, part)
+        if step is not None and step.last is call:
+            if part != "transpose" and not self._session.skips(step.number):
+                others = self._judge_early(step, call) if any(map(_is_bad, call.made)) else None
+        elif call.kind == "fetch":
+            self._judge_fetch(call)
+        elif part is None and call.is_users_function:
+            self._judge_function(call)
         if len(self.calls) > _MAX_IDLE_CALLS and part is None and self._is_idle():
-            self._close([], may_raise=True)
+            self._close([])
             self.keep_only(self.calls[-_MAX_IDLE_CALLS // 2 :])
+        return others
+
+    def raised(self, call: Call, error: Exception) -> None:
+        step = self._step
+        if is_refusal(error) and not (step and step.is_judged) and self._claims():
+            recording = Recording(list(self.calls), Declarations())
+            recording.error = error
+            reading = Reading(trains=step is not None).adding("raised", type(error).__name__)
+            self._judge(self._count - (step is not None), reading, recording)
+            if step is not None:
+                step.is_judged = True
+
+    def _claims(self) -> bool:
+        return self._session.claim("jax", self._has_trained)
+
+    def _judge(self, number: int, reading: Reading, recording: Recording, new: bool = True) -> None:
+        if not self._session.skips(number):
+            self._session.judge(number, reading, lambda is_bad: recording, new)  # type: ignore[arg-type, return-value]
 
     def _is_idle(self) -> bool:
         step = self._step
@@ -159,99 +269,133 @@ class JaxHook(Capture, Hook):
     def _forward_calls(self) -> list[Call]:
         return [call for call in self.calls if call.part == "jvp"]
 
-    def _preparation(self, first: Call) -> list[Call]:
+    def _preparation(self, *firsts: Call) -> list[Call]:
         """The earlier calls that go into a step: its forward pass so far, and any birth of NaN.
 
         Otherwise their results count as its batch, so that reports can give its rows.
         """
         forward = set(self._forward_calls())
-        needed = {held for call in (first, *forward) for held in call.read}
-        bad = {held for held in needed if held.counts().bad}
+        bad = set(filter(_is_bad, {held for call in (*firsts, *forward) for held in call.read}))
         behind = []
-        for call in reversed(self.calls):
+        for call in reversed(self.calls if bad else ()):
             if call not in forward and not bad.isdisjoint(call.made):
                 behind.append(call)
-                bad.update(held for held in call.read if held.counts().bad)
-        is_born = any(not any(held.counts().bad for held in call.read) for call in behind)
-        kept = forward.union(behind if is_born else ())
+                bad.update(filter(_is_bad, call.read))
+        is_born = any(not any(map(_is_bad, call.read)) for call in behind)
+        kept = forward.union(behind if is_born else (), firsts)
         return [call for call in self.calls if call in kept]
 
-    def _judge_early(self, step: _Step) -> None:
-        """A bad gradient has to wait, since the program may yet test it and skip the update."""
-        if not self._session.skips(step.number) and (look := self._suspicion(step.results)):
-            recording = _recording(self.calls)
-            symptom = recording.symptom()
-            if symptom is not None and symptom["kind"] != "gradient":
-                self._step = None
-                self._session.fail(recording, Failure(step.number, symptom))
-            elif symptom is None:
-                self._excuse(look)
-                step.results = []
+    def _logged(self, step: _Step, variables: list[trees.Entry]) -> _Logged:
+        calls = self.calls[: self.calls.index(step.last) + 1]  # type: ignore[arg-type]
+        logged = _Logged(calls, step.results, _declarations(step, calls, variables), self._checkers)
+        # Python may have left the update out.
+        logged.checker.is_guarded |= not step.is_compiled
+        return logged
 
-    def _suspicion(self, results: Sequence[Held]) -> Hashable | None:
-        """Where the results hold NaN or Inf, unless that same pattern has proved harmless."""
-        counts = [held.counts() for held in results]
-        look = tuple((at, bool(own.nan)) for at, own in enumerate(counts) if own.bad)
-        return look if look and look not in self._harmless else None
+    def _judge_early(self, step: _Step, call: Call) -> Mapping[Held, Any] | None:
+        """A result is bad. Most often the program has yet to show whether it takes the update."""
+        skips = self._session.options.on_failure == "skip"
+        caller.before_saving(partial(self._guarded, self._judge_if_taken))
+        if not (skips or call.part == "whole"):
+            return None
+        if not step.is_judged:
+            logged = self._logged(step, [])
+            reading = logged.reading
+            if reading.has("state") and (skips or not caller.may_drop(logged.versions()[0])):
+                self._settle(step, reading, logged)
+                return logged.undone() if skips else None
+            is_routine = logged.checker.has_scale or not reading.has("gradient")
+            if not skips or is_routine or logged.checker.earlier:
+                return None
+            self._settle(step, replace(reading, updates=True), logged)
+        # An update outside the compiled call gets zero gradients.
+        bad = (held for held in call.made if held.shape and _is_bad(held))
+        return {held: jnp.zeros_like(held.array) for held in bad} if skips else None
 
-    def _excuse(self, look: Any) -> None:
-        if not any(has_nan for _, has_nan in look):
-            self._harmless.add(look)
+    def _judge_if_taken(self) -> None:
+        if (step := self._step) is not None and not step.is_judged:
+            with internals.watching(False):
+                logged = self._logged(step, [] if step.is_compiled else trees.program_variables())
+                if logged.reading.has("state") and caller.has_taken(*logged.versions()):
+                    self._settle(step, logged.reading, logged)
 
-    def _close(self, variables: list[trees.Entry], may_raise: bool) -> None:
-        step, session = self._step, self._session
-        self._step = None
+    def _settle(self, step: _Step, reading: Reading, logged: _Logged) -> None:
+        step.is_judged = True
+        caller.before_saving(None)
+        self._judge(step.number, reading, logged.recording)
+
+    def _close(self, variables: list[trees.Entry], is_exiting: bool = False) -> None:
+        step, self._step = self._step, None
         if step is None or step.last is None:
             return
-        end = self.calls.index(step.last) + 1
-        calls, self.calls = self.calls[:end], self.calls[end:]
-        if session.skips(step.number):
-            return
-        collapse = session.note(step.number, _reading(step, calls))
-        look = self._suspicion(step.results)
-        if look or collapse or session.options.keeps(step.number):
-            recording = _recording(calls, _declarations(step, calls, variables), not collapse)
-            if (symptom := recording.symptom()) is not None:
-                failure = Failure(step.number, symptom)
-                failure.notes += [collapse] if collapse else []
-                session.fail(recording, failure, may_raise)
-                return
-            self._excuse(look or ())
-            if session.options.keeps(step.number):
-                session.keep(recording, step.number)
+        if not (step.is_judged or self._session.skips(step.number)):
+            logged = self._logged(step, variables)
+            reading = logged.reading
+            may_drop = reading.has("state") and not reading.is_inherited
+            if may_drop and (
+                caller.holders(logged.versions()[0]) or is_exiting & self._has_dropped
+            ):
+                reading, self._has_dropped = caller.as_skipped(reading), True
+            self._settle(step, reading, logged)
+        self.calls = self.calls[self.calls.index(step.last) + 1 :]
 
-    def _without_gradients(self, call: Call) -> None:
-        """A step is a compiled call: one that changes state, if the program makes any such.
+    def _judge_function(self, call: Call) -> None:
+        """Until the program trains, a step is a compiled call: one that changes state, if any."""
+        changes_state, is_kept = _threads_state(call), False
+        if not self._has_trained and self._claims():
+            if changes_state and not self._has_changed_state:
+                self._has_changed_state, self._count, self._uncounted = True, 0, 0
+            if changes_state == self._has_changed_state:
+                is_kept = changes_state and self._session.options.keeps(self._count)
+                self._uncounted += not (is_kept or self._session.skips(self._count))
+                self._count += 1
+        if is_kept or any(map(_is_bad, call.made)):
+            self._judge_results(self._preparation(call), call.made, Declarations(), is_kept)
+        if self._step is None and not self._has_trained:
+            self.keep_only(self._preparation(call))
 
-        NaN counts in state, or once Python reads it.
-        """
-        session = self._session
-        if call.kind == "fetch" and self._fetched is None and call.read[0].counts().bad:
-            recording = _recording(self.calls)
-            symptom, number = recording.symptom(), max(self._count - 1, 0)
-            if symptom and not session.skips(number) and session.claim("jax", trains=False):
-                # It may yet turn out to be a look at the data before training.
-                self._fetched = recording, Failure(number, symptom)
-        if not call.is_users_function:
+    def _judge_fetch(self, call: Call) -> None:
+        (held,), step = call.read, self._step
+        last = self.calls[-_TEST_CALLS - 1 :] if held.dtype == bool and not held.shape else [call]
+        read = (x for each in last for x in each.read if x is held or not x.shape)
+        bad = [x for x in read if _is_bad(x) and x not in self._judged]
+        if bad := [x for x in bad if step is None or x not in step.results]:
+            self._judge_results(self._preparation(*last), bad, Declarations())
+
+    def _judge_results(
+        self, calls: list[Call], results: list[Held], declared: Declarations, is_new: bool = False
+    ) -> None:
+        if not self._claims():
             return
-        changes_state = _threads_state(call)
-        if changes_state and not self._has_changed_state:
-            self._has_changed_state, self._count = True, 0
-        if changes_state != self._has_changed_state or not session.claim("jax", trains=False):
+        self._judged.update(filter(_is_bad, results))
+        logged = _Logged(calls, results, declared, self._checkers)
+        # The open step answers for its own loss, gradients and state.
+        own = ("loss", "gradient", "state") if self._has_trained else ()
+        reading = replace(logged.reading.without(*own), trains=False)
+        if reading.faults or is_new:
+            self._bad_result = logged if reading.faults else None
+            self._judge(max(self._count - 1, 0), reading, logged.recording, is_new)
+
+    def _finish_results(self) -> None:
+        session, last = self._session, self._bad_result
+        if self._has_trained and last is not None and exits.is_abrupt():
+            # It has stopped on a forward pass, before the gradients of its step.
+            self._judge(self._count, Reading(trains=True).adding("loss", "loss"), last.recording)
+        if self._has_trained or not (self.calls and self._claims()):
             return
-        number, self._count = self._count, self._count + 1
-        self.calls.remove(call)
-        self.keep_only([*self._preparation(call), call])
-        is_kept = session.options.keeps(number) and changes_state
-        if not session.skips(number) and ((look := self._suspicion(call.made)) or is_kept):
-            recording = _recording(self.calls)
-            symptom = recording.symptom()
-            if symptom is not None and symptom["kind"] == "state":
-                session.fail(recording, Failure(number, symptom))
-            elif symptom is None:
-                self._excuse(look or ())
-                if is_kept:
-                    session.keep(recording, number)
+        variables = {path: self.find(array) for path, array in trees.main_variables()}
+        read = {held for call in self.calls for held in call.read} | self._judged
+        unread = {held for call in self.calls for held in call.made if held not in read}
+        if bad := {path: x for path, x in variables.items() if x and x in unread and _is_bad(x)}:
+            makers = [call for call in self.calls if not set(call.made).isdisjoint(bad.values())]
+            named = Declarations(returned=[trees.Entry(x, y.array) for x, y in bad.items()])
+            self._judge_results(self._preparation(*makers), list(bad.values()), named)
+        for number in range(self._uncounted or (self._count == 0 and not session.skips(0))):
+            session.judge(session.from_step + number, Reading(), None)
+        if self._has_missed:
+            warn_unchecked(_MISSED, "jax")
+        elif self._bad_result is None and any(x.counts().nan for x in unread - self._judged):
+            warn_unchecked("nanhunt cannot tell whether NumPy has read a NaN that JAX made", "jax")
 
 
 def _threads_state(call: Call) -> bool:
@@ -269,38 +413,3 @@ def _declarations(step: _Step, calls: Sequence[Call], variables: list[trees.Entr
     unread = [held for held in step.results if held in step.updated and held not in read]
     after = [trees.Entry((f"update{at}",), held.array) for at, held in enumerate(unread)]
     return Declarations(before=step.variables, after=after, ends_with_after=True)
-
-
-def _recording(
-    calls: Sequence[Call], declared: Declarations | None = None, excuses: bool = True
-) -> Recording:
-    options = RecorderOptions(excuses_gradients=excuses)
-    return Recording(list(calls), declared or Declarations(), options)
-
-
-def _reading(step: _Step, calls: Sequence[Call]) -> Reading:
-    """The step's numbers for the history, with the state as the step was given it."""
-    if not step.is_compiled:
-        return Reading(loss=None if step.loss is None else measure_on_host(step.loss.data()).size)
-    whole = next(call for call in calls if call.part == "whole")
-    results = whole.results or []
-    names, paths = internals.signature(whole.params.get("jaxpr"), len(whole.operands), len(results))
-    given = zip(names, whole.operands, strict=True)
-    state = {name: held for name, held in given if isinstance(held, Held)}
-    first = next(iter(state), "").partition("[")[0].partition(".")[0]
-    state = {name: held for name, held in state.items() if name.startswith(first) or not held.shape}
-    # The loss is a scalar near the root of the result, and as a rule the last one.
-    made = [(path, held) for path, held in zip(paths, results, strict=True) if held is not None]
-    scalars = sorted(
-        ((path, held) for path, held in reversed(made) if not held.shape),
-        key=lambda pair: len(trees.parse_path(pair[0])),
-    )
-    return read_numbers(_sizes(state.items()), _sizes(scalars))
-
-
-def _sizes(named: Iterable[tuple[str, Held]]) -> dict[str, Measure]:
-    return {
-        ".".join(trees.parse_path(name)): measure_on_host(held.data())
-        for name, held in named
-        if is_inexact(held.array) and not held.is_lost()
-    }

@@ -2,18 +2,20 @@
 
 from typing import NamedTuple
 
-from nanhunt.jax import arrays, gradients
+import numpy as np
+
+from nanhunt.jax import arrays
 from nanhunt.jax.export import Export
 from nanhunt.jax.outline import Outline, Output
-from nanhunt.jax.program import Fill
+from nanhunt.jax.program import Fill, Var
+from nanhunt.jax.roles import Roles, fault_kind
 from nanhunt.jax.runner import Runner
 from nanhunt.jax.translation import Translation
 from nanhunt.jax.values import Birth, Value
 from nanhunt.step.recorder import RecorderOptions
+from nanhunt.step.rule import Reading
 from nanhunt.trace.counts import Counts
 from nanhunt.trace.names import UniqueNames
-
-_SYMPTOM_ORDER = ("loss", "gradient", "state", "returned", "fetched")
 
 
 class _Difference(NamedTuple):
@@ -24,30 +26,25 @@ class _Difference(NamedTuple):
 
 
 class Outcome:
-    def __init__(self, step: Translation, outline: Outline, options: RecorderOptions) -> None:
-        self._step, self._outline, self._options = step, outline, options
+    def __init__(
+        self, step: Translation, outline: Outline, roles: Roles, options: RecorderOptions
+    ) -> None:
+        self._step, self._outline, self._roles, self._options = step, outline, roles, options
         self.notes = list(step.notes)
-        self.symptom: dict[str, str] | None = None
-        self._excused: set[Output] = set()
         self._runner = self._run(None)
         self._is_faithful = True
         if differences := self._differences(self._runner):
             self._explain_fusion(differences)
         self.graph = self._runner.export.graph
+        self.reading = self._add_outputs()
         self._add_inputs()
-        self._add_outputs()
         self.notes += self._runner.notes
         if unpinned := self._runner.export.unpinned:
             self.notes.append(f"{unpinned} operands were not pinned, for lack of room.")
 
-    @property
-    def discarded_gradients(self) -> bool:
-        return bool(self._excused)
-
     def _run(self, unfused: Runner | None) -> Runner:
         step, outline = self._step, self._outline
-        watched = {output.var for output in outline.outputs}
-        watched.update(gradients.before_scaling(outline.flow, loss) for loss in outline.losses)
+        watched = {output.var for output in outline.outputs}.union(self._roles.unscaled.values())
         export = Export(step.sources, self._options, outline.label_readers(), outline.scopes())
         runner = Runner(export, step.leaves, watched, unfused)
         runner.run(step.program)
@@ -112,7 +109,9 @@ class Outcome:
         for name, role, var, batch_axis in self._outline.inputs:
             value = self._runner.value(var)
             if value is not None and value.view is not None:
-                self.graph.add_input(name, role, value.view, batch_axis)
+                # In a step with no fault, the NaN of such state is a placeholder.
+                is_idle = role != "batch" and not self.reading.faults and value.counted().nan
+                self.graph.add_input(name, "constant" if is_idle else role, value.view, batch_axis)
 
     def _counts(self, output: Output) -> Counts | None:
         """What the real step had, as far as that is known."""
@@ -122,74 +121,73 @@ class Outcome:
         value = self._runner.value(output.var)
         return None if value is None else value.counted()
 
-    def _excuse_gradients(self) -> None:
-        """A finiteness test kept the bad gradients out of the parameters."""
-        flow, outputs = self._outline.flow, self._outputs()
-        bad = [out for out in outputs if out.role == "gradient" and self._is_bad(out)]
-        if not (bad and self._options.excuses_gradients):
-            return
-        if not (
-            gradients.is_tested(flow, [output.var for output in bad]) or self._may_test_on_host()
-        ):
-            return
-        spoiled = {out.var for out in outputs if out.role == "state" and self._is_symptom(out)}
-        self._excused = {output for output in bad if output.partner not in spoiled}
-        # Such as the norm of the gradients, returned for a log.
-        derived = flow.spread([output.var for output in self._excused], lambda op: True)
-        self._excused.update(
-            out for out in outputs if out.role == "returned" and out.var in derived
-        )
-        if self._excused:
-            self.notes.append("Gradients held NaN or Inf; the program tested them and went on.")
-
-    def _may_test_on_host(self) -> bool:
-        """NumPy reads arrays out of our sight, so a scaled loss and the caller's words must do."""
-        step, outline = self._step, self._outline
-        scaled = (
-            gradients.before_scaling(outline.flow, loss) is not loss for loss in outline.losses
-        )
-        return any(scaled) and any(map(step.sources.mentions_finiteness, step.callers))
-
     def _is_bad(self, output: Output) -> bool:
         return (self._counts(output) or arrays.FINITE).bad
 
-    def _is_symptom(self, output: Output) -> bool:
+    def _kind(self, output: Output) -> str | None:
         counts = self._counts(output) or arrays.FINITE
-        if not counts.bad or output in self._excused:
-            return False
-        if counts.nan or output.role in ("loss", "gradient"):
-            return True
-        if output.partner is not None:
-            return counts.inf > self._step.native[output.partner].counts().inf
+        if not counts.bad:
+            return None
+        before = None if output.partner is None else self._step.native[output.partner].counts()
         value = self._runner.value(output.var)
-        return value is None or not value.counted().bad or not _is_mask(value.birth)
+        is_mask = value is not None and value.counted().bad and _is_mask(value.birth)
+        # State may also get an infinity from the batch.
+        is_mask = is_mask and bool(
+            before is None or isinstance(output.var, Fill) or (value and value.birth)
+        )
+        return fault_kind(self._roles.of(output), before, counts, is_mask and not counts.nan)
 
-    def _add_outputs(self) -> None:
-        self._excuse_gradients()
-        names, symptoms = UniqueNames(), []
-        for output in self._outputs():
-            if output.role == "loss" and self._excused and self._is_bad(output):
-                output = output._replace(
-                    var=gradients.before_scaling(self._outline.flow, output.var)
-                )
-            value = self._runner.value(output.var)
-            if value is None or value.view is None:
-                continue
-            if output.role == "fetched" and not self._is_bad(output):
+    def _has_changed(self, new: Var, old: Var) -> bool:
+        after, before = self._runner.value(new), self._runner.value(old)
+        return after is None or before is None or not np.array_equal(after.data, before.data)
+
+    def _unscaled(self, output: Output) -> Output:
+        """A loss times its scale is allowed to overflow."""
+        if output.role != "loss" or not self._is_bad(output):
+            return output
+        return output._replace(var=self._roles.unscaled.get(output.var, output.var))
+
+    def _add_outputs(self) -> Reading:
+        roles, outline = self._roles, self._outline
+        outputs = list(map(self._unscaled, self._outputs()))
+        kinds = {output: kind for output in outputs if (kind := self._kind(output))}
+        found, has_recovered = set(kinds.values()), False
+        updates = any(self._has_changed(*pair) for pair in roles.trained.items())
+        if roles.loops and not roles.trained:
+            updates = any(x.var in roles.learned for x in kinds if x.role == "returned")
+        elif "gradient" in found and "state" not in found:
+            # The program has kept them out of its state.
+            if "loss" not in found and (updates or self._options.excuses_gradients):
+                kinds = self._without_gradients(kinds, with_results=not updates)
+            else:
+                has_recovered, updates = updates and roles.loops, False
+        names, faults = UniqueNames(), []
+        for output in outputs:
+            value, is_bad = self._runner.value(output.var), self._is_bad(output)
+            if value is None or value.view is None or (output.role == "fetched" and not is_bad):
                 continue
             name = names.take(output.name)
             counts = self._counts(output) if output.var.is_inexact else None
-            excused = output in self._excused and self._is_bad(output)
-            if self._is_bad(output) and self._outline.is_unseen(output):
+            if is_bad and outline.is_unseen(output):
                 self.notes.append(f"{name} was computed out of sight, as in another thread.")
             else:
-                self.graph.add_output(name, output.role, value.view, counts, excused)
-            if self._is_symptom(output):
-                symptoms.append({"kind": output.role, "name": name})
-        for name, role, var, _ in self._outline.inputs:
-            if role != "batch" and self._step.native[var].counts().nan:
-                symptoms.append({"kind": "state", "name": name})
-        self.symptom = min(symptoms, key=lambda s: _SYMPTOM_ORDER.index(s["kind"]), default=None)
+                is_excused = is_bad and output not in kinds
+                self.graph.add_output(name, output.role, value.view, counts, is_excused)
+            if output in kinds:
+                faults.append({"kind": kinds[output], "name": name})
+        for name, _, var, _ in outline.inputs:
+            if var in roles.trained_inputs and self._step.native[var].counts().nan:
+                faults.append({"kind": "state", "name": name})
+        return Reading(faults, trains=roles.trains, updates=updates, has_recovered=has_recovered)
+
+    def _without_gradients(self, kinds: dict[Output, str], with_results: bool) -> dict[Output, str]:
+        self.notes.append("Gradients held NaN or Inf; the program kept them out and went on.")
+        starts = [output.var for output, kind in kinds.items() if kind == "gradient"]
+        # Such as the norm of the gradients, returned for a log.
+        derived = self._outline.flow.spread(
+            [*starts, *self._roles.unscaled], lambda _: with_results
+        )
+        return {output: kind for output, kind in kinds.items() if output.var not in derived}
 
 
 def _is_mask(birth: Birth | None) -> bool:

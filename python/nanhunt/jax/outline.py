@@ -1,24 +1,18 @@
 """What a step's inputs and outputs are, and the phase of each op. None of it needs values."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from nanhunt.jax import gradients as found
-from nanhunt.jax.grouping import MOVES, group
+from nanhunt.jax.grouping import group
 from nanhunt.jax.links import link
 from nanhunt.jax.program import Fill, Flow, Op, Var
 from nanhunt.jax.state import is_differentiated, match_state
 from nanhunt.jax.translation import Named, Translation
 from nanhunt.jax.trees import Entry, Path
 from nanhunt.trace.names import UniqueNames
-
-# The names of weights that a step reads and does not train.
-_WEIGHTS = re.compile(
-    r"params?(\.|$)|^(weights|variables|model|teacher|frozen)\w*\.|\.(kernel|bias)$"
-)
 
 
 @dataclass
@@ -49,7 +43,7 @@ class Output(NamedTuple):
     name: str
     role: str
     var: Var
-    # For state, its earlier version; for a gradient, the parameter's next version.
+    # For state, its earlier version.
     partner: Var | None = None
 
 
@@ -79,6 +73,12 @@ class Outline:
         self._state = known or match_state(flow, inputs, self._after)
         self._gradients = found.find_gradients(flow, self._state, inputs, self._after)
         self.has_gradients = any(op.phase == "backward" for op in flow.steps)
+        if not self._gradients:
+            # The program has made no update, and keeps the gradients to itself.
+            last = [Named(("gradient",), var) for var in found.last_gradients(flow)]
+            self._gradients = found.find_gradients(flow, {}, inputs, last)
+        self.parameters = {old.var for old in self._gradients}
+        self.declared = {old.var: self._roles[old.path] for old in known}
         self.inputs = self._find_inputs()
         self.losses = [named.var for named in losses] or found.find_losses(flow)
         self.outputs = list(self._find_outputs(returned))
@@ -121,12 +121,12 @@ class Outline:
             if old in roles or old in self._batch:
                 continue
             if old.path in self._roles:
-                roles[old] = self._roles[old.path]
+                roles[old] = self._roles[old.path].replace("metric", "buffer")
             elif old.path[0] in owned:
                 in_model = old.var in read_forward or not self.has_gradients
                 roles[old] = "buffer" if in_model else "optimizer"
-            elif flow.readers(old.var) and _WEIGHTS.search(old.name):
-                roles[old] = "parameter"
+        others = [old for old in self._before if old not in roles and old not in self._batch]
+        roles.update(dict.fromkeys(self._frozen_weights(others), "parameter"))
         taken = {named.var for named in roles}
         # One argument may hold both, as under Equinox. State is then what the step hands back.
         kept = {named.var for named in (*self._state, *self._after)}
@@ -144,6 +144,26 @@ class Outline:
             for named, role in roles.items()
             if step.is_readable(named.var)
         ]
+
+    def _frozen_weights(self, others: list[Named]) -> list[Named]:
+        """The trees that mostly hold what a layer takes as its weights, if a batch is left."""
+        read = [old for old in others if self.flow.readers(old.var)]
+        votes: Counter[str] = Counter()
+        for old in read:
+            votes[old.path[0]] += old.var.size * (1 if self._is_weight(old.var) else -1)
+        weights = [old for old in read if votes[old.path[0]] > 0 and old.var.is_inexact]
+        return weights if self._batch or len(weights) < len(read) else []
+
+    def _is_weight(self, var: Var) -> bool:
+        """A matrix product sums over the rows of no batch."""
+        for op in self.flow.readers(var) if len(var.shape) > 1 else ():
+            for eqn in op.eqns if op.phase == "forward" else ():
+                if var in eqn.inputs and eqn.name == "dot_general":
+                    return 0 in eqn.params["dimension_numbers"][0][eqn.inputs.index(var)]
+                if var in eqn.inputs and eqn.name in ("conv_general_dilated", "gather"):
+                    is_table = eqn.name == "gather" and not self._reads_scores(op)
+                    return is_table or var is eqn.inputs[1]
+        return False
 
     def _guess_batch(self, taken: set[Var]) -> list[Named]:
         computed_with = {var for op in self.flow.steps if op.kind == "compute" for var in op.inputs}
@@ -166,8 +186,7 @@ class Outline:
     def _find_outputs(self, returned: Sequence[Named]) -> Iterable[Output]:
         outputs = [Output("loss", "loss", loss) for loss in self.losses]
         for old, gradient in self._gradients.items():
-            new = self._state[old].var if old in self._state else None
-            outputs.append(Output(f"grad.{self._names[old]}", "gradient", gradient, new))
+            outputs.append(Output(f"grad.{self._names[old]}", "gradient", gradient))
         for old, new_entry in self._state.items():
             outputs.append(Output(f"new.{self._names[old]}", "state", new_entry.var, old.var))
         yield from outputs
@@ -177,10 +196,14 @@ class Outline:
             is_new = named.var not in self._step.leaves and not isinstance(named.var, Fill)
             if named.var not in known and (is_new or named.path[0] == "result"):
                 role = "gradient" if found.is_gradient(self.flow, named.var) else "returned"
+                known.add(named.var)
                 yield Output(named.name, role, named.var)
-        if not self.has_gradients:
-            fetched = [var for var in dict.fromkeys(self._step.fetched) if var.is_inexact]
-            yield from (Output("fetched", "fetched", var) for var in fetched if var not in known)
+        # To ask whether a number is finite is to read it.
+        asked = self.flow.ancestors(self._step.fetched, lambda op: not op.outputs[0].is_inexact)
+        numbers = [var for op in self.flow.steps for var in op.outputs if var in asked]
+        for var in dict.fromkeys([*self._step.fetched, *(x for x in numbers if x.size == 1)]):
+            if var.is_inexact and var not in known:
+                yield Output("fetched", "fetched", var)
 
     def _unread_results(self) -> list[Named]:
         made = {result.var for result in self._step.results}
@@ -233,7 +256,5 @@ class Outline:
         if self._step.sources.mentions_cross_entropy(op.source):
             return True
         scores = [var for var in op.inputs if var.is_inexact]
-        sources = self.flow.ancestors(
-            scores, lambda op: op.name == "log" or all(eqn.name in MOVES for eqn in op.eqns)
-        )
+        sources = self.flow.ancestors(scores, lambda op: op.name == "log" or found.only_moves(op))
         return any("softmax" in maker.name for var in sources for maker in self.flow.makers(var))

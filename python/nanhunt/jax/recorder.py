@@ -4,7 +4,7 @@ import logging
 import os
 import socket
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import jax
@@ -14,8 +14,10 @@ from nanhunt.jax import annotations, internals, trees
 from nanhunt.jax.capture import Call, Capture
 from nanhunt.jax.outcome import Outcome
 from nanhunt.jax.outline import Declarations, Outline
+from nanhunt.jax.roles import Roles
 from nanhunt.jax.translation import Translation
 from nanhunt.step.recorder import RecorderOptions
+from nanhunt.step.rule import Reading
 from nanhunt.trace.writer import write_trace
 
 _logger = logging.getLogger("nanhunt")
@@ -25,34 +27,55 @@ class Recording:
     """The calls of a finished step. They are run op by op when the trace is first asked for."""
 
     def __init__(
-        self, calls: Sequence[Call], declared: Declarations, options: RecorderOptions
+        self, calls: Sequence[Call], declared: Declarations, is_block: bool = False
     ) -> None:
         self.error: BaseException | None = None
-        self._calls = calls
-        self._declared = declared
-        self._options = options
+        self._calls, self._declared, self._is_block = calls, declared, is_block
+        self._structure: tuple[Translation, Outline, Roles] | None = None
         self._outcome: Outcome | None = None
+
+    def structure(self) -> tuple[Translation, Outline, Roles]:
+        """It takes no op-by-op run."""
+        if self._structure is None:
+            with self._on_one_device():
+                try:
+                    self._structure = self._translate(None)
+                except Exception as problem:
+                    self._structure = self._translate(problem)
+        return self._structure
 
     def outcome(self) -> Outcome:
         if self._outcome is None:
-            with internals.on_one_device(x64=any(call.is_x64 for call in self._calls)):
-                try:
-                    self._outcome = self._run(None)
-                except Exception as problem:
-                    _logger.debug("the step could not be run op by op", exc_info=True)
-                    reason = f"{type(problem).__name__}: {problem}".splitlines()[0]
-                    self._outcome = self._run(f"the step could not be run op by op ({reason})")
+            # Without the steps around it, a test of a scaled gradient has to stand for a scaler.
+            roles = self.structure()[2]
+            self._outcome = self._run(self._is_block and bool(roles.scale) and roles.is_guarded)
         return self._outcome
 
-    def _run(self, obstacle: str | None) -> Outcome:
-        step = Translation(self._calls, obstacle)
-        return Outcome(step, Outline(step, self._declared), self._options)
+    def _on_one_device(self) -> AbstractContextManager[None]:
+        return internals.on_one_device(x64=any(call.is_x64 for call in self._calls))
 
-    def symptom(self) -> dict[str, str] | None:
-        symptom = self.outcome().symptom
-        if symptom is None and isinstance(self.error, Exception):
-            return {"kind": "raised", "name": type(self.error).__name__}
-        return symptom
+    def _translate(self, problem: Exception | None) -> tuple[Translation, Outline, Roles]:
+        obstacle = None
+        if problem is not None:
+            _logger.debug("the step could not be run op by op", exc_info=problem)
+            obstacle = f"the step could not be run op by op ({_first_line(problem)})"
+        step = Translation(self._calls, obstacle)
+        outline = Outline(step, self._declared)
+        return step, outline, Roles(step, outline)
+
+    def _run(self, excuses_gradients: bool) -> Outcome:
+        options = RecorderOptions(excuses_gradients=excuses_gradients)
+        with self._on_one_device():
+            try:
+                return Outcome(*self.structure(), options)
+            except Exception as problem:
+                return Outcome(*self._translate(problem), options)
+
+    def reading(self) -> Reading:
+        reading = self.outcome().reading
+        if not reading.faults and isinstance(self.error, Exception):
+            return reading.adding("raised", type(self.error).__name__)
+        return reading
 
     def write(
         self,
@@ -60,26 +83,34 @@ class Recording:
         summary: Mapping[str, Any] | None = None,
         history: Sequence[Mapping[str, Any]] = (),
     ) -> None:
-        graph, notes = self.outcome().graph, [*self.outcome().notes, *internals.names.notes()]
+        outcome, reading = self.outcome(), self.reading()
+        if reading.has("gradient") and (summary or {}).get("symptom", True) is None:
+            # It is kept as a healthy step, so its skip was routine.
+            outcome = self._run(excuses_gradients=True)
+        graph, notes = outcome.graph, [*outcome.notes, *internals.names.notes()]
         if self.error is not None:
-            error = f"{type(self.error).__name__}: {self.error}".splitlines()[0].rstrip(": ")
-            notes.append(f"The step ended early with {error}")
+            notes.append(f"The step ended early with {_first_line(self.error)}")
         graph.summary.update(
             framework="jax",
             framework_version=jax.__version__,
             device=", ".join(sorted(self._devices())) or "cpu",
             host=socket.gethostname(),
             recorder=f"nanhunt {nanhunt.__version__}",
-            symptom=self.symptom(),
+            symptom=reading.symptom,
+            notes=notes,
         )
-        graph.summary.update(summary or {}, notes=notes + list((summary or {}).get("notes", ())))
-        graph.history = list(history)
+        graph.amend(summary, history)
         with internals.watching(False):
             write_trace(graph, path)
 
     def _devices(self) -> set[str]:
-        shardings = {held.array.sharding for call in self._calls for held in call.made}
+        made = (held.array for call in self._calls for held in call.made)
+        shardings = {array.sharding for array in made if array is not None}
         return {f"{each.platform}:{each.id}" for own in shardings for each in own.device_set}
+
+
+def _first_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0].rstrip(": ")
 
 
 class JaxRecorder:
@@ -88,23 +119,20 @@ class JaxRecorder:
     The step runs as it always does, with the same executables. So it computes the same bits.
     """
 
-    def __init__(self, options: RecorderOptions | None = None) -> None:
+    def __init__(self, capture: Capture | None = None) -> None:
         internals.names.require("block")
         annotations.install()
         self.declared = Declarations()
-        self._options = options or RecorderOptions()
-        self._capture = Capture()
+        self.capture = capture or Capture()
         self._undo: ExitStack | None = None
         self._error: BaseException | None = None
         self._recording: Recording | None = None
 
     def start(self) -> None:
-        if internals.is_watching():
-            raise RuntimeError("nanhunt is recording already, and recordings do not nest")
         if not self.declared.is_call:
             self.declared.before = trees.program_variables()
         with ExitStack() as undo:
-            self._capture.install(undo)
+            self.capture.install(undo)
             self._undo = undo.pop_all()
 
     def stop(self, error: BaseException | None = None) -> None:
@@ -112,7 +140,7 @@ class JaxRecorder:
             return
         self._undo.close()
         self._undo, self._error = None, error
-        if not self.declared.is_call and self._capture.calls:
+        if not self.declared.is_call and self.capture.calls:
             self.declared.after = trees.program_variables()
 
     def input(self, name: str, value: Any, batch_axis: int = 0) -> None:
@@ -125,11 +153,11 @@ class JaxRecorder:
         self.declared.losses += self._entries("loss", value)
 
     def op_count(self) -> int:
-        jaxprs = (call.params.get("jaxpr") for call in self._capture.calls)
+        jaxprs = (call.params.get("jaxpr") for call in self.capture.calls)
         return sum(len(getattr(jaxpr, "eqns", ())) or 1 for jaxpr in jaxprs)
 
-    def symptom(self) -> dict[str, str] | None:
-        return self.recording().symptom()
+    def reading(self) -> Reading:
+        return self.recording().reading()
 
     def write(
         self,
@@ -142,10 +170,12 @@ class JaxRecorder:
     def recording(self) -> Recording:
         if self._undo is not None:
             raise RuntimeError("stop the recorder first")
-        if (failure := self._capture.failure) is not None:
+        if (failure := self.capture.failure) is not None:
             raise RuntimeError(f"the recorder failed with {failure!r}") from failure
         if self._recording is None:
-            self._recording = Recording(self._capture.calls, self.declared, self._options)
+            self._recording = Recording(
+                self.capture.calls, self.declared, not self.declared.is_call
+            )
             self._recording.error = self._error
         return self._recording
 

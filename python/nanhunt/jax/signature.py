@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import jax
 
-from nanhunt.jax.checks import Tolerance, is_inexact
 from nanhunt.jax.trees import parse_path
 
 # A pytree's leaves and its structure.
@@ -48,29 +47,16 @@ class Signature:
         self.inputs, self.outputs = inputs[1], outputs[1]
         given = [part for group in Part(self.inputs, 0).children() for part in group.children()]
         result, *in_place = Part(self.outputs, 0).children()
-        self._given = given
         self._input_names = _names(given, [*arguments, *slots])
         self.names = _names([result, *in_place], ["result", *slots, *arguments])
-        # How many of the outputs are the function's result.
-        self.returned = result.structure.num_leaves
-        self.inexact = [at for at, leaf in enumerate(outputs[0]) if is_inexact(leaf)]
-        self.scalars = {at for at in self.inexact if _is_real_scalar(outputs[0][at])}
-        self.tolerance = Tolerance()
-        self.donated: set[int] = set()
         # For each output that is state, its position among the inputs.
         self.feeds: dict[int, int] = {}
-        # The state that steps change, as opposed to what they only close over.
-        self.changing: set[int] = set()
         self._sources: Mapping[int, int] = {}
         self._input_shapes = [getattr(leaf, "shape", ()) for leaf in inputs[0]]
         self._output_shapes = [getattr(leaf, "shape", ()) for leaf in outputs[0]]
         for old, new in zip(given[len(arguments) :], in_place, strict=False):
             self._pair(old, new)
         self._guess(given[: len(arguments)], result)
-
-    @property
-    def is_learned(self) -> bool:
-        return bool(self._sources)
 
     def learn(self, sources: Mapping[int, int]) -> None:
         """`sources` says, for inputs of a step, which output of the step before each one is."""
@@ -79,15 +65,6 @@ class Signature:
         self._sources = sources
         for position, output in sources.items():
             self._feed(output, position)
-            if output < self.returned:
-                self.changing.add(output)
-
-    def note_donation(self, deleted: set[int]) -> None:
-        """JAX spares an array that NumPy still looks at, but the next step may donate its place."""
-        self.donated |= deleted
-        for part in self._given:
-            if not deleted.isdisjoint(part.positions):
-                self.donated.update(at for at in self.feeds.values() if at in part.positions)
 
     def _feed(self, output: int, position: int) -> None:
         if output < len(self.names):
@@ -117,10 +94,6 @@ class Signature:
                     break
             else:
                 return
-
-
-def _is_real_scalar(leaf: Any) -> bool:
-    return isinstance(leaf, float) or (not leaf.shape and leaf.dtype.kind != "c")
 
 
 def _names(parts: Sequence[Part], roots: Sequence[str]) -> list[str]:

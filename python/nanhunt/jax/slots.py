@@ -1,5 +1,6 @@
 """State that a step changes in place: nnx variables, refs, and Python variables with pytrees."""
 
+import copy
 import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -29,11 +30,11 @@ class Slots:
         self._objects: dict[str, Any] = {}
         self._variables: list[Any] = []
         self._slots: list[_Slot] = []
+        self._sizes: dict[_Slot, int] = {}
         if reach is not None:
             self._find_variables(reach.instances(self._mutable))
             self._find_slots(_python_slots(reach))
             self._slots += map(_ref_slot, reach.instances(jax.Ref))
-        self.is_empty = not (self._slots or self._variables)
         # A test for each node slows flattening down, so there is none without need.
         self.is_leaf = self._is_mutable if self._variables else None
 
@@ -63,7 +64,16 @@ class Slots:
                 self._objects[slot.name] = slot.get()
             if held - seen and len(leaves) <= trees.MAX_ITEMS:
                 self._slots.append(slot)
+                self._sizes[slot] = len(leaves)
             seen |= held | mutable
+
+    def without_logs(self) -> "Slots":
+        """A container that grows is a log, and would give each step a form of its own."""
+        sizes = self._sizes.items()
+        grown = [x for x, size in sizes if len(jax.tree.leaves(x.get(), self._is_mutable)) > size]
+        others = copy.copy(self)
+        others._slots = [slot for slot in self._slots if slot not in grown]
+        return others
 
     def read(self) -> list[Any]:
         return [slot.get() for slot in self._slots] + [v.get_raw_value() for v in self._variables]

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from nanhunt.jax import internals
 from nanhunt.jax.annotations import RULE_BOUNDARY, RuleScope
-from nanhunt.trace.source import StackTable
+from nanhunt.trace.source import StackTable, is_user_file
 
 # The identity of a code object and the offset of an instruction, innermost first.
 Frames = tuple[tuple[int, int], ...]
@@ -22,7 +22,6 @@ _LIBRARY = re.compile(r"_src.(numpy|nn|scipy|lax|random|image|ops|third_party)\b
 _PLUMBING = re.compile(r"<|__|(op|meth|wrapped|wrapper|deferring_binary_op)$|.*_(rule|with_trace)$")
 _DECORATION = re.compile(r"^_*(operator_(r(?=add|sub|mul|truediv|floordiv|mod|pow|matmul))?)?")
 _OPTIMIZER = re.compile(r"(optax|optimizers?)[/\\.](?!losses|.*\bloss(es)?\.py)")
-_FINITENESS = frozenset(("isfinite", "isnan", "isinf"))
 _CROSS_ENTROPY = re.compile(r"cross_?entropy|xent|nll", re.IGNORECASE)
 
 
@@ -86,13 +85,13 @@ class Sources(StackTable):
 
     def mentions_optimizer(self, source: Source) -> bool:
         innermost = self._codes[source.stack[0][0]].co_filename if source.stack else ""
-        return _OPTIMIZER.search(innermost) is not None and "-packages" in innermost
+        installed = innermost.rpartition("-packages")[2]
+        return not is_user_file(innermost) and _OPTIMIZER.search(installed) is not None
 
     def mentions_cross_entropy(self, source: Source) -> bool:
-        return any(_CROSS_ENTROPY.search(self._codes[key].co_name) for key, _ in source.stack)
-
-    def mentions_finiteness(self, source: Source) -> bool:
-        return self.mentions(tuple(part for frame in source.stack for part in frame), _FINITENESS)
+        codes = (self._codes[key] for key, _ in source.stack)
+        named = (code.co_name for code in codes if not is_user_file(code.co_filename))
+        return any(map(_CROSS_ENTROPY.search, named))
 
     def typed_function(self, source: Source) -> str | None:
         """The name in the source text, for the functions that leave no frame of their own."""

@@ -81,7 +81,8 @@ def _candidates(
             for old in by_var.get(var, ()):
                 ending, is_rebound = common_ending(new.path, old.path), new.path == old.path
                 # A prediction may have the shape of the batch.
-                is_plausible = not is_computed if gradients else old.path[0] == before[0].path[0]
+                is_plausible = not is_computed and (new.var in updated or not var.shape)
+                is_plausible = is_plausible and bool(gradients)
                 if var.shape == new.var.shape and (ending or is_rebound or is_plausible):
                     candidates.append((not is_rebound, -ending, is_computed, distance, old, new))
     return candidates

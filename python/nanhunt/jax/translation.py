@@ -40,7 +40,7 @@ class Translation:
         # Those of the functions that the program compiled itself.
         self.arguments: list[Named] = []
         self.results: list[Named] = []
-        self.callers: list[Source] = []
+        self.has_opaque_calls = False
         self.fetched: list[Var] = []
         self._inliner = Inliner(self.sources, self._constant)
         self.program, self.notes = self._inliner.block, self._inliner.notes
@@ -93,7 +93,8 @@ class Translation:
 
     def _bind(self, held: Held, var: Var) -> None:
         self._vars[held] = var
-        self._by_identity[id(held.array)] = held.array, var
+        if (array := held.array) is not None:
+            self._by_identity[id(array)] = array, var
         if var not in self.native or self.native[var].is_lost():
             self.native[var] = held
 
@@ -124,7 +125,6 @@ class Translation:
             if held is not None and var is not None:
                 self._bind(held, var)
         if call.is_users_function:
-            self.callers.append(source)
             self._add_signature(call, args, results)
 
     def _inline(self, call: Call, args: list[Var], source: Source) -> Sequence[Var | None]:
@@ -147,6 +147,7 @@ class Translation:
         ]
 
     def _opaque(self, call: Call, args: list[Var], source: Source, reason: str) -> list[Var | None]:
+        self.has_opaque_calls = True
         name = call.params.get("name") or getattr(call.primitive, "name", "compiled function")
         if not any(note.endswith(f": {reason}.") for note in self.notes):
             self.notes.append(f"The call of {name} is one opaque op: {reason}.")

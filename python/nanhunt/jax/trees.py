@@ -41,8 +41,17 @@ def entries(root: Path, tree: Any) -> list[Entry]:
 
 def program_variables() -> list[Entry]:
     """The arrays that the user's code can see from here. An inner name hides an outer one."""
+    return _arrays_in(user_variables(sys._getframe()))
+
+
+def main_variables() -> list[Entry]:
+    """Those that are left once the program has ended."""
+    return _arrays_in(list(vars(sys.modules["__main__"]).items()))
+
+
+def _arrays_in(variables: Iterable[tuple[str, Any]]) -> list[Entry]:
     found: dict[Path, list[Entry]] = {}
-    for root, value in _with_attributes(user_variables(sys._getframe())):
+    for root, value in _with_attributes(variables):
         if not found.get(root):
             try:
                 is_data = isinstance(value, list | tuple | dict) and _is_long(value)

@@ -29,7 +29,7 @@ class _Variables:
         if mode == "train":
             groups.append(("optimizer", model.optimizer.variables))
         if mode != "predict":
-            groups.append(("buffer", model.metrics_variables))
+            groups.append(("metric", model.metrics_variables))
         unique = UniqueNames()
         self._names = [[unique.take(variable.path) for variable in own] for _, own in groups]
         pairs = zip(groups, self._names, strict=True)
@@ -49,6 +49,8 @@ class _Variables:
 
 
 class _KerasAdapter(JaxAdapter):
+    reported_loss = "result.loss"
+
     def __init__(self, model: Any, mode: str, options: WatchOptions) -> None:
         super().__init__(options)
         self._model, self._mode = model, mode
