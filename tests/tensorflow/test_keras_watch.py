@@ -56,7 +56,7 @@ def fit(model, data, callbacks=(), **options):
 
 
 @pytest.mark.parametrize("steps_per_execution", [1, pytest.param(3, marks=several_steps)])
-def test_fit_is_stopped_at_the_bad_batch(steps_per_execution, pace, tmp_path):
+def test_fit_is_stopped_at_the_bad_batch(steps_per_execution, size, tmp_path):
     model = build(steps_per_execution=steps_per_execution)
     with pytest.raises(nanhunt.NonFiniteError):
         fit(model, table(4 * 4 + 1), [watch(tmp_path)])
@@ -99,18 +99,62 @@ def test_skip_leaves_the_weights_finite(tmp_path):
 
 
 @several_steps
-@pytest.mark.parametrize("method", ["evaluate", "predict", "validation"])
-def test_inference_is_watched_too(method, tmp_path):
+@pytest.mark.parametrize("method", ["evaluate", "predict"])
+def test_inference_without_training_fails_at_exit(method, end_program, tmp_path):
     model, (x, y) = build(Root(), steps_per_execution=2), table(4 * 3 + 2, -1)
     options = {"batch_size": 4, "verbose": 0, "callbacks": [watch(tmp_path)]}
-    with pytest.raises(nanhunt.NonFiniteError):
-        if method == "validation":
-            model.fit(*table(), validation_data=(x, y), **options)
-        else:
-            getattr(model, method)(*([x] if method == "predict" else [x, y]), **options)
+    getattr(model, method)(*([x] if method == "predict" else [x, y]), **options)
+    assert end_program()
     finding = first_finding(tmp_path)
     assert (finding["cause"], finding["step"], finding["samples"]) == ("domain-error", 3, [2])
     assert finding["location"]["line"] == marked_line("root")
+
+
+def test_bad_validation_is_one_warning(end_program, capsys, tmp_path):
+    fit(build(Root()), table(), [watch(tmp_path)], validation_data=table(4 * 3 + 2, -1))
+    assert not end_program()
+    assert capsys.readouterr().err.count("nanhunt: warning: step 3 ") == 1
+    assert bisect(tmp_path)["warnings"]
+
+
+def test_a_bad_metric_is_a_warning(end_program, tmp_path):
+    def recall(y, predicted):
+        return keras.ops.sum(y * predicted) / keras.ops.sum(y)
+
+    x, y = table()
+    y[8:12] = 0
+    alone = fit(build(metrics=[recall]), (x, y))
+    assert (
+        alone[0].tobytes() == fit(build(metrics=[recall]), (x, y), [watch(tmp_path)])[0].tobytes()
+    )
+    assert not end_program()
+    report = bisect(tmp_path)
+    assert report["verdict"] == "clean" and report["warnings"]
+
+
+def test_no_checkpoint_holds_nan_wherever_watch_stands(size, tmp_path):
+    path, model = str(tmp_path / "last.weights.h5"), build()
+    saver = keras.callbacks.ModelCheckpoint(path, save_weights_only=True, save_freq=1)
+    with pytest.raises(nanhunt.NonFiniteError):
+        fit(model, table(4 * 4 + 1), [saver, watch(tmp_path / "traces")])
+    (left,) = model.get_weights()
+    model.load_weights(path)
+    assert np.isfinite(left).all() and left.tobytes() == model.get_weights()[0].tobytes()
+
+
+def test_steps_are_counted_on_from_a_backup(tmp_path):
+    def interrupt(epoch, logs):
+        if epoch == 1:
+            raise InterruptedError
+
+    def backup():
+        return keras.callbacks.BackupAndRestore(str(tmp_path / "backup"))
+
+    with pytest.raises(InterruptedError):
+        fit(build(), table(), [backup(), keras.callbacks.LambdaCallback(on_epoch_begin=interrupt)])
+    with pytest.raises(nanhunt.NonFiniteError) as caught:
+        fit(build(), table(5), [watch(tmp_path / "traces"), backup()])
+    assert caught.value.step == 7 + 1
 
 
 @several_steps

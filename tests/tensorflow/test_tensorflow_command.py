@@ -5,6 +5,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from helpers import bisect, first_finding, read_summary
@@ -98,6 +99,79 @@ def test_steps_are_found(name, tmp_path):
     finding = first_finding(tmp_path / "traces")
     assert (finding["cause"], finding["step"]) == ("singular-gradient", step)
     assert finding["samples"] == [row]
+
+
+LOOP = """
+import sys
+
+prices = np.full((8, 3), 2, "float32")
+prices[5, 1] = 0
+try:
+    for price in prices:
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.square(weight - tf.math.log(price)))
+        {before}
+        slope = tape.gradient(loss, weight)
+        {update}
+        np.save("weight.npy", weight.numpy())
+finally:
+    np.save("weight.npy", weight.numpy())
+"""
+UPDATE = "weight.assign_sub(0.1 * slope)"
+# What comes before the gradient, the update, the options, the status, and whether it is handled.
+REACTIONS = {
+    "none": ("", UPDATE, [], CAUGHT, False),
+    "exit": ("if not np.isfinite(float(loss)): sys.exit(1)", UPDATE, [], CAUGHT, False),
+    "continue": ("if not tf.math.is_finite(loss): continue", UPDATE, [], 0, True),
+    "where": ("", "weight.assign_sub(tf.where(tf.math.is_finite(slope), slope, 0.0))", [], 0, True),
+    "told to skip": ("", UPDATE, ["--on-failure", "skip"], CAUGHT, False),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[] if x == "none" else [pytest.mark.full]) for x in REACTIONS]
+)
+def test_an_eager_loop_with_a_bad_loss(name, tmp_path):
+    before, update, options, status, is_handled = REACTIONS[name]
+    script = write_script(tmp_path, LOOP.format(before=before, update=update))
+    done = record(tmp_path, script, *options)
+    assert done.returncode == status, done.stderr
+    assert np.isfinite(np.load(tmp_path / "weight.npy")).all()
+    finding = first_finding(tmp_path / "traces")
+    assert (finding["cause"], finding["step"]) == ("log-of-nonpositive", 5)
+    assert bool(read_summary(finding["trace"]).get("handled")) == is_handled
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("last_line", ["", "print(shares); del shares"], ids=["held", "printed"])
+def test_a_program_that_never_trains_fails_at_exit(last_line, tmp_path):
+    body = f"rows = tf.constant(table)\nshares = rows / tf.reduce_sum(rows, 1, True)\n{last_line}"
+    assert record(tmp_path, write_script(tmp_path, body)).returncode == CAUGHT
+    assert first_finding(tmp_path / "traces")["cause"] == "divide-by-zero"
+
+
+@pytest.mark.full
+def test_a_training_in_another_thread_is_admitted(tmp_path):
+    body = """
+    import threading
+
+    threading.Thread(target=lambda: weight.assign_sub(gradient(table))).start()
+    """
+    assert record(tmp_path, write_script(tmp_path, body)).returncode == 3
+
+
+@pytest.mark.full
+def test_the_fit_of_tf_keras_is_recorded(tmp_path):
+    body = """
+    import tf_keras
+
+    model = tf_keras.Sequential([tf_keras.layers.Dense(1)])
+    model.compile("sgd", lambda y, predicted: tf.square(predicted - tf.math.log(y)))
+    model.fit(table, table[:, :1], 4, shuffle=False, verbose=0)
+    """
+    assert record(tmp_path, write_script(tmp_path, body)).returncode == CAUGHT
+    finding = first_finding(tmp_path / "traces")
+    assert (finding["step"], finding["samples"]) == (3, [1])
 
 
 def test_without_gradients_a_step_is_an_element(tmp_path):

@@ -55,18 +55,26 @@ def with_callback(method, callback):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_script(name, monkeypatch, capsys, tmp_path):
+def test_script(name, monkeypatch, capsys, end_program, tmp_path):
     truth, options = TRUTHS[name], {"path": tmp_path, "diagnosis_seconds": 0}
     if truth["healthy"]:
         run_script(name, monkeypatch)
         alone = capsys.readouterr().out
         run_script(name, monkeypatch, keep_every=50, **options)
         assert capsys.readouterr().out == alone
+        assert not end_program()
         assert bisect(tmp_path)["verdict"] == "clean"
         return
 
-    with pytest.raises((nanhunt.NonFiniteError, tf.errors.InvalidArgumentError)):
+    try:
         run_script(name, monkeypatch, **options)
+    except nanhunt.NonFiniteError:
+        pass
+    except tf.errors.InvalidArgumentError:
+        assert end_program()
+    else:
+        # It trains no variable.
+        assert end_program()
     finding = first_finding(tmp_path)
     assert finding["cause"] in truth["causes"]
     assert finding["phase"] == truth["phase"]

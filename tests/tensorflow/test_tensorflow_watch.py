@@ -9,6 +9,7 @@ import tensorflow as tf
 
 import nanhunt
 from helpers import bisect, faithful_replay, first_finding, marked_line, read_graph, read_summary
+from nanhunt.catch import exits
 from nanhunt.tensorflow import randomness
 from tensorflow_helpers import normal, same_bits
 
@@ -50,8 +51,15 @@ def failure_of(step, data):
     return first_finding(caught.value.trace)
 
 
+def failure_at_exit(step, data, folder):
+    for batch in data:
+        step(batch)
+    assert exits.run_last_checks()
+    return first_finding(folder)
+
+
 @both_ways
-def test_the_step_of_birth_is_found(wrap, pace, tmp_path):
+def test_the_step_of_birth_is_found(wrap, size, tmp_path):
     finding = failure_of(watch(wrap(Training().step), tmp_path), batches(9, bad=[5]))
     assert (finding["cause"], finding["step"], finding["samples"]) == ("singular-gradient", 5, [2])
     assert finding["location"]["line"] == marked_line("norm")
@@ -86,11 +94,11 @@ def test_a_rerun_leaves_the_random_stream_alone(wrap, on_failure, tmp_path):
         total = tf.Variable(0.0)
 
         def step(x):
-            total.assign_add(1.0)
+            total.assign(total + tf.math.log(x))
             return tf.math.log(x), tf.random.normal([2], seed=1), tf.random.uniform([2])
 
         step = watcher(wrap(step))
-        return [step(tf.constant(x))[1:] for x in (1.0, 2.0, 0.0, 3.0)]
+        return [step(tf.constant(x))[1:] for x in (1.0, 2.0, -1.0, 3.0)]
 
     assert same_bits(draws(lambda f: f), draws(lambda f: watch(f, tmp_path, on_failure=on_failure)))
     assert first_finding(tmp_path)["step"] == 2
@@ -119,13 +127,13 @@ def fails_on_a_rare_draw():
     return step
 
 
-def test_eager_draws_are_given_again(tmp_path, late):
+def test_eager_draws_are_given_again(tmp_path, large):
     tf.random.set_seed(None)
     finding = failure_of(watch(fails_on_a_rare_draw(), tmp_path), [1.0] * 2000)
     assert finding["cause"] == "log-of-nonpositive"
 
 
-def test_the_option_makes_a_functions_draws_repeatable(tmp_path, late, monkeypatch):
+def test_the_option_makes_a_functions_draws_repeatable(tmp_path, large, monkeypatch):
     tf.random.set_seed(None)
     monkeypatch.setattr(randomness, "_is_on", False)
     nanhunt.tensorflow.repeatable_random()
@@ -143,7 +151,7 @@ def test_draws_that_cannot_be_repeated_are_disclosed(tmp_path):
 
 
 @both_ways
-def test_a_step_that_takes_from_an_iterator(wrap, late, tmp_path):
+def test_a_step_that_takes_from_an_iterator(wrap, large, tmp_path):
     training = Training()
     data = iter(tf.data.Dataset.from_tensor_slices(np.stack(list(batches(9, bad=[3])))).prefetch(2))
     finding = failure_of(watch(wrap(lambda it: training.step(next(it))), tmp_path), [data] * 6)
@@ -167,7 +175,7 @@ def test_a_function_that_loops_over_a_dataset(tmp_path):
 
 
 @pytest.mark.parametrize("size", [1, 5000], ids=["kept with the step", "forces a snapshot"])
-def test_a_change_between_steps_is_part_of_the_rerun(size, late, tmp_path):
+def test_a_change_between_steps_is_part_of_the_rerun(size, large, tmp_path):
     divisor, total = tf.Variable(tf.ones(size)), tf.Variable(tf.zeros(size))
     step = watch(tf.function(lambda: total.assign_add(1 / (divisor - total))[0]), tmp_path)
     divisor.assign(divisor * 8)
@@ -207,13 +215,16 @@ def test_the_positions_in_a_ragged_batch_are_not_taken_for_rows(tmp_path):
     step = watch(lambda items: tf.reduce_sum(tf.gather(table, items.values)), tmp_path)
     with pytest.raises(tf.errors.InvalidArgumentError):
         step(tf.ragged.constant([[0, 1, 2], [7]]))
+    assert exits.run_last_checks()
     finding = first_finding(tmp_path)
     assert (finding["cause"], finding["samples"]) == ("index-out-of-range", None)
 
 
 def test_a_returned_mask_is_quiet_until_it_holds_nan(tmp_path):
     step = watch(lambda x: tf.where(x > 0, tf.sqrt(x - 1), -np.inf), tmp_path)
-    finding = failure_of(step, [tf.constant([-1.0, value]) for value in (2.0, 3.0, 0.5)])
+    finding = failure_at_exit(
+        step, [tf.constant([-1.0, x]) for x in (2.0, 3.0, 0.5, 2.0)], tmp_path
+    )
     assert (finding["cause"], finding["step"]) == ("domain-error", 2)
 
 
@@ -232,6 +243,17 @@ def test_without_snapshots_a_compiled_step_leaves_its_batch(tmp_path):
             step(batch)
     assert [entry["role"] for entry in read_graph(caught.value.trace)["inputs"]] == ["batch"]
     assert bisect(caught.value.trace)["verdict"] == "inconclusive"
+
+
+def trained_on(measure):
+    weight = tf.Variable(1.0)
+
+    def step(batch):
+        with tf.GradientTape() as tape:
+            loss = weight * measure(batch)
+        weight.assign_sub(0.01 * tape.gradient(loss, weight))
+
+    return step
 
 
 def table_with_a_zero():
@@ -266,7 +288,7 @@ def test_a_nan_from_a_map_function_is_blamed_on_its_line(name, tmp_path):
         seen.append(tf.nest.flatten(batch)[0])
         return tf.reduce_mean(seen[-1])
 
-    finding = failure_of(watch(step, tmp_path), PIPELINES[name](table_with_a_zero()))
+    finding = failure_of(watch(trained_on(step), tmp_path), PIPELINES[name](table_with_a_zero()))
     assert (finding["cause"], finding["phase"]) == ("log-of-nonpositive", "input")
     assert finding["location"]["line"] == marked_line("logarithm")
     assert finding["samples"] == np.flatnonzero(np.isinf(seen[-1]).any(1)).tolist()
@@ -292,7 +314,7 @@ def test_a_generator_is_read_again_only_if_the_training_ends(on_failure, cause, 
         yield from (1.0, 2.0, 0.0, 3.0)
 
     rows = tf.data.Dataset.from_generator(generate, output_signature=tf.TensorSpec([]))
-    step = watch(lambda x: tf.reduce_mean(x), tmp_path, on_failure=on_failure)
+    step = watch(trained_on(tf.reduce_mean), tmp_path, on_failure=on_failure)
     with contextlib.suppress(nanhunt.NonFiniteError):
         for batch in rows.map(logarithm).batch(2):
             step(batch)
@@ -303,6 +325,6 @@ def test_an_unrelated_pipeline_is_not_blamed(tmp_path):
     other = iter(table_with_a_zero().map(logarithm).batch(8))
     batch = np.ones((8, 3), "float32")
     batch[5, 1] = -np.inf
-    finding = failure_of(watch(lambda x: tf.reduce_mean(x), tmp_path), [batch])
+    finding = failure_of(watch(trained_on(tf.reduce_mean), tmp_path), [batch])
     assert finding["cause"] == "nonfinite-input"
     assert next(other).shape == (8, 3)

@@ -28,7 +28,13 @@ from nanhunt.tensorflow.lowering import FETCH, OPAQUE, Argument, Lowerer, passed
 from nanhunt.tensorflow.notes import Differentiation
 from nanhunt.tensorflow.origin import Origin, Run
 from nanhunt.tensorflow.tensors import TensorType, VariableKey
-from nanhunt.tensorflow.traits import STATEFUL_DRAWS, Traits, traits_of
+from nanhunt.tensorflow.traits import (
+    COMPARISONS,
+    FINITENESS_TESTS,
+    STATEFUL_DRAWS,
+    Traits,
+    traits_of,
+)
 from nanhunt.tensorflow.values import Buffer, Call, Value
 
 # Their result is their first operand, at most in another shape.
@@ -87,7 +93,9 @@ class Builder:
         self.argument_names: dict[int, str] = {}
         self.captures: set[int] = set()
         self.differentiations: list[tuple[list[Value], list[Gradient]]] = []
+        # What Python read, and what was tested or compared, with NaN or Inf in it.
         self.bad_fetches: list[Value] = []
+        self.bad_tests: list[Value] = []
         # The latest op that raised.
         self.failed: tuple[Call, Exception] | None = None
         self.devices: set[str] = set()
@@ -218,6 +226,9 @@ class Builder:
             return
         real = list(event.inputs)
         operands = [self.value_of(tensor) for tensor in real]
+        if kind in FINITENESS_TESTS or kind in COMPARISONS or kind == "StringFormat":
+            bad = [x for x in operands if x and x.is_bad and not x.buffer.is_constant]
+            (self.bad_fetches if kind == "StringFormat" else self.bad_tests).extend(bad)
         for position, access in event.variables.items():
             real[position], operands[position] = access.before, self.variable(access).current
         if event.error is not None:
@@ -329,7 +340,7 @@ class Builder:
             self._opaque_call(event, "it communicates with other replicas")
             return
         self.note_draws(traits)
-        interpreter = Interpreter(tap, self.note, event.earlier_calls, is_second_run=True)
+        interpreter = Interpreter(tap, self.note, event.first)
         try:
             results = interpreter.call(event.function, inputs, event.origin, event.run)
         except tf.errors.OpError as error:

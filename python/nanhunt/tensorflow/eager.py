@@ -23,7 +23,7 @@ from nanhunt.tensorflow.log import ArgumentsEvent, CallEvent, ConstantEvent, Fet
 from nanhunt.tensorflow.notes import Differentiation
 from nanhunt.tensorflow.origin import Origin, Run, is_plumbing, role_in, thread, unlogged
 from nanhunt.tensorflow.step import Step
-from nanhunt.tensorflow.traits import Traits, traits_of
+from nanhunt.tensorflow.traits import FirstRun, Traits, traits_of
 from nanhunt.trace.source import is_user_file
 
 Original = Callable[..., Any]
@@ -53,10 +53,8 @@ class Purpose(Enum):
             # A second run would shuffle anew.
             return True
         if self is Purpose.BLOCK:
-            return (
-                traits.calls_python or traits.has_unseeded_draws
-            ) and not traits.has_seeded_draws
-        return self is Purpose.RERUN and (traits.calls_python or traits.has_draws)
+            return traits.has_unseeded_draws and not traits.has_seeded_draws
+        return self is Purpose.RERUN and not traits.repeats_natively
 
 
 class EagerLog:
@@ -92,7 +90,7 @@ class EagerLog:
         return outputs
 
     def call(
-        self, function: Function, inputs: Sequence[Tensor], native: Original, earlier_calls: int
+        self, function: Function, inputs: Sequence[Tensor], native: Original, first: FirstRun
     ) -> Any:
         step, traits, origin = self.step, traits_of(function), self._origin()
         run = self.last_run = Run()
@@ -104,11 +102,11 @@ class EagerLog:
                 step.guard(self._note_arguments, function, inputs)
             if self.purpose.interprets(traits, len(variables) < len(traits.handle_positions)):
                 step.interpreted(traits, is_first_run=self.purpose is not Purpose.RERUN)
-                interpreter = Interpreter(step.tap, step.note, earlier_calls, is_second_run=False)
+                interpreter = Interpreter(step.tap, step.note, first)
                 with internals.untaped():
                     results = interpreter.call(function, inputs, origin, run)
                     return [self._own_copy(result, origin) for result in results] or None
-            event = CallEvent(function, inputs, origin, run, variables, earlier_calls)
+            event = CallEvent(function, inputs, origin, run, variables, first)
             try:
                 results = native()
                 event.outputs = list(results or ())
@@ -133,7 +131,7 @@ class EagerLog:
         self.step.add(FetchEvent(tensor, self._origin()))
 
     def tape_begins(self) -> None:
-        return
+        self.step.has_tape = True
 
     def takeover(self, function: Function, traits: Traits) -> Original | None:
         """What to call in place of a function that is a step of its own."""
@@ -200,20 +198,6 @@ def _eager_constant(original: Original, value: Any, *args: Any, **kwargs: Any) -
     return tensor
 
 
-def _fetch(original: Original, tensor: Tensor) -> Any:
-    log = thread.log
-    if log is not None:
-        with unlogged():
-            log.step.guard(log.fetched, tensor)
-    return original(tensor)
-
-
-def _tape_begin(original: Original, tape: Any) -> Any:
-    if thread.log is not None and tf.executing_eagerly():
-        thread.log.tape_begins()
-    return original(tape)
-
-
 class _Hooks:
     """In place for as long as any thread has a log open."""
 
@@ -242,7 +226,5 @@ _HOOKS: dict[str, Original] = {
     "fast_path": _fast_path,
     "execute": _execute,
     "eager_constant": _eager_constant,
-    "fetch": _fetch,
-    "tape_begin": _tape_begin,
 }
 _hooks = _Hooks()

@@ -4,6 +4,7 @@ These hooks stay for the life of the process, since a function may be traced lon
 that is recorded. They change no graph and no result.
 """
 
+import functools
 import itertools
 import os
 import warnings
@@ -13,7 +14,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from nanhunt.tensorflow import internals
+from nanhunt import runlog
+from nanhunt.tensorflow import internals, observers, tensors
 from nanhunt.tensorflow.internals import Tensor
 from nanhunt.tensorflow.notes import Differentiation, Output, notes_for
 from nanhunt.tensorflow.origin import Role, Run, acting, role_in, thread
@@ -144,6 +146,8 @@ def _differentiate(work: Callable[[], Any], targets: Any, sources: Any) -> Any:
         [getattr(source, "handle", source) for source in sources],
         [_parts_of(gradient) for gradient in gradients],
     )
+    handles = (each for each in found.sources if isinstance(each, internals.EagerTensor))
+    tensors.trained.update(filter(None, map(tensors.variable_key, handles)))
     if graph is not None:
         parts = [_in_graph(part, graph) for part in found.parts()]
         notes_for(graph).differentiations.append(found.with_parts(parts))
@@ -171,6 +175,7 @@ def tape_gradient(
     original: Original, tape: Any, targets: Any, sources: Any, *args: Any, **kwargs: Any
 ) -> Any:
     if _is_unwatched() and thread.step is None:
+        observers.unseen_gradients()
         return original(tape, targets, sources, *args, **kwargs)
     return _differentiate(
         lambda: original(tape, targets, sources, *args, **kwargs), targets, sources
@@ -185,8 +190,14 @@ def graph_gradient(original: Original, ys: Any, xs: Any, *args: Any, **kwargs: A
     return _differentiate(lambda: original(ys, xs, *args, **kwargs), targets, sources)
 
 
+@functools.cache
+def _admit_sessions() -> None:
+    runlog.note_blind(SESSIONS_UNSUPPORTED, "tensorflow")
+
+
 def session_run(original: Original, *args: Any, **kwargs: Any) -> Any:
     warnings.warn(SESSIONS_UNSUPPORTED, RuntimeWarning, stacklevel=3)
+    _admit_sessions()
     if thread.log is not None:
         thread.log.step.note(SESSIONS_UNSUPPORTED)
     return original(*args, **kwargs)

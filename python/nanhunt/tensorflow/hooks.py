@@ -3,6 +3,7 @@
 import os
 import threading
 
+from nanhunt.catch import sandbox
 from nanhunt.private import EVERYTHING
 from nanhunt.tensorflow import gradient_hooks, internals, observers
 from nanhunt.tensorflow.randomness import repeatable_random
@@ -26,6 +27,7 @@ def prepare() -> None:
         _is_installed = True
         for place, hook in (*gradient_hooks.HOOKS.items(), *observers.HOOKS):
             internals.replace(place, hook)
+        sandbox.REPLACEMENTS.update(observers.WRITERS)
         if os.environ.get("NANHUNT_REPEATABLE_RANDOM", "0") != "0":
             repeatable_random()
 

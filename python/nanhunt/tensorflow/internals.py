@@ -6,9 +6,8 @@
 import dataclasses
 import gc
 import os
-import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
@@ -72,6 +71,7 @@ _PLACES = {
         f"{_KERNELS}.custom_gradient:_graph_mode_decorator", LINKS
     ),
     "session_run": names.place("tensorflow.python.client.session:BaseSession.run", SESSIONS),
+    "python_call": names.place(f"{_KERNELS}.script_ops:FuncRegistry.__call__", CHECKS),
     "next_element": names.place(f"{_DATA}.ops.iterator_ops:OwnedIterator._next_internal", CHECKS),
     **{
         name: names.place(f"{_KERNELS}.gen_random_ops:{name}", DRAWS)
@@ -85,16 +85,8 @@ _register_gradient_rule = names.find(
     f"{_RUNTIME}:TFE_Py_RegisterGradientFunction", LINKS, lambda rule: None
 )
 
-# The eager ops that change the variable whose handle is their first argument.
-_WRITE = re.compile(r"assign_.*variable_op|resource_(scatter|strided)_.*|rng_read_and_skip")
-WRITES = {
-    name: (module, name)
-    for kind in ("resource_variable", "state", "array", "stateful_random")
-    for module in [names.find(f"{_KERNELS}:gen_{kind}_ops", CHECKS)]
-    for name in vars(module)
-    if _WRITE.fullmatch(name) and not name.endswith("_fallback")
-}
-_PLACES.update(WRITES)
+# What writes files without Python's seeing it. A release that lacks one has nothing to stop.
+FILE_SYSTEM = "tensorflow.python.lib.io._pywrap_file_io"
 
 EagerTensor = names.find(f"{_OPS}:EagerTensor")
 Variable = names.find(f"{_KERNELS}.resource_variable_ops:BaseResourceVariable")
@@ -117,7 +109,6 @@ _numpy = names.find(f"{_OPS}:_EagerTensorBase._numpy")
 _runtime = names.find(f"{_EAGER}.context:context")
 _runtime_handle = names.getter(f"{_EAGER}.context:Context._handle")
 _seed_generator = names.getter(f"{_EAGER}.context:Context._rng", CHECKS, None)
-_CallOptions = names.find(f"{_EAGER}.context:FunctionCallOptions", CHECKS)
 _definition_named = names.find(f"{_EAGER}.context:get_function_def")
 anonymous_name = names.find(f"{_EAGER}.context:anonymous_name")
 global_seed = names.find(f"{_EAGER}.context:global_seed", DRAWS)
@@ -139,6 +130,12 @@ graph_of = names.getter(f"{_FUNCTIONS}.atomic_function:AtomicFunction._cached_gr
 definition_of = names.getter(f"{_FUNCTIONS}.atomic_function:AtomicFunction.cached_definition")
 _from_definition = names.find(f"{_FUNCTIONS}.atomic_function:from_function_def")
 _function_named = names.find(f"{_OPS}:Graph._get_function")
+_read_only = names.find(
+    "tensorflow.python.framework.auto_control_deps_utils:"
+    "get_read_only_resource_input_indices_graph",
+    Loss("`watch` also checks and copies the variables that a function only reads"),
+    lambda graph: (),
+)
 _op_maker = names.getter(f"{_OPS}:Graph._create_op_internal")
 _TF_FUNCTION = f"{_FUNCTIONS}.polymorphic_function:Function"
 _TfFunction = names.find(_TF_FUNCTION, RETRACING)
@@ -321,18 +318,22 @@ def callee_graph(graph: Graph, op: Operation, attribute: str, position: int) -> 
     return None if function is None else graph_of(function)
 
 
-@contextmanager
-def separate_kernels() -> Iterator[None]:
-    """Functions that run inside get kernels, and so random streams, apart from their usual ones."""
-    runtime = _runtime()
-    usual = runtime.function_call_options
-    config = tf.compat.v1.ConfigProto.FromString(usual.config_proto_serialized)
-    config.graph_options.timeline_step += 1
-    runtime.function_call_options = _CallOptions(usual.executor_type, config)
-    try:
-        yield
-    finally:
-        runtime.function_call_options = usual
+def read_only_positions(function: Function) -> Collection[int]:
+    """Of the resources among its arguments."""
+    graph = graph_of(function)
+    return () if graph is None else _read_only(graph)
+
+
+def structured_results(function: Function, results: Sequence[Tensor] | None) -> Any:
+    """As the tf.function returns them."""
+    graph, following = graph_of(function), iter(results or ())
+    if graph is None:
+        return results
+    return tf.nest.map_structure(
+        lambda part: None if part is None else next(following, None),
+        graph.structured_outputs,
+        expand_composites=True,
+    )
 
 
 def must_compile(definition: Any) -> bool:

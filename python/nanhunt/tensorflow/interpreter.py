@@ -15,10 +15,14 @@ from nanhunt.tensorflow.log import ConstantEvent, FetchEvent, Node, OpEvent, Tap
 from nanhunt.tensorflow.notes import Output
 from nanhunt.tensorflow.origin import Origin, Pass, Role, Run
 from nanhunt.tensorflow.program import Instruction, Program, programs
-from nanhunt.tensorflow.traits import CALLEES, DATASET_LOOP_CALLEES, STATEFUL_DRAWS
+from nanhunt.tensorflow.traits import (
+    CALLEES,
+    DATASET_LOOP_CALLEES,
+    OUTPUT_PREFIXES,
+    STATEFUL_DRAWS,
+    FirstRun,
+)
 
-# What a second run of a function must not show or save again.
-_OUTPUT_PREFIXES = ("Print", "Write", "Save", "Flush", "ImportEvent", "MergeV2Checkpoints")
 _NO_LINKS = (
     "A function was traced before nanhunt was set up, and could not be traced again, so its "
     "gradient ops show the line of `tape.gradient`. Call nanhunt.tensorflow.prepare() before its "
@@ -39,13 +43,14 @@ class _Frame:
 
 
 class Interpreter:
-    def __init__(
-        self, tap: Tap, note: Callable[[str], None], earlier_calls: int, is_second_run: bool
-    ) -> None:
+    def __init__(self, tap: Tap, note: Callable[[str], None], first: FirstRun) -> None:
         self._tap = tap
         self._note = note
-        self._streams = Streams(earlier_calls)
-        self._is_second_run = is_second_run
+        self._streams = Streams(first.earlier_calls)
+        self._is_second_run = first.is_over
+        self._python_results = {
+            token: iter(results) for token, results in first.python_results.items() if first.is_over
+        }
 
     def call(
         self, function: Function, inputs: Sequence[Tensor], origin: Origin, run: Run
@@ -89,7 +94,7 @@ class Interpreter:
         run = frame.own.run_of(name)
         if kind in ("Identity", "IdentityN", "NoOp"):
             return inputs
-        if self._is_second_run and kind.startswith(_OUTPUT_PREFIXES):
+        if self._is_second_run and kind.startswith(OUTPUT_PREFIXES):
             return inputs[: instruction.output_count]
         if kind == "FakeParam":
             return [tf.zeros([], tf.as_dtype(instruction.attrs["dtype"]))]
@@ -119,6 +124,11 @@ class Interpreter:
     def _kernel(self, instruction: Instruction, inputs: list[Tensor], is_compiled: bool) -> Any:
         if instruction.kind in STATEFUL_DRAWS:
             return self._streams.draw(instruction, inputs)
+        if "PyFunc" in instruction.kind:
+            # The user's Python is not run again.
+            for results in self._python_results.get(instruction.attrs["token"].decode(), ()):
+                pairs = zip(results, instruction.attrs["Tout"], strict=False)
+                return [tf.convert_to_tensor(x, tf.as_dtype(dtype)) for x, dtype in pairs]
         if is_compiled:
             return run_as_compiled(instruction, inputs)
         attrs = instruction.flat_attrs

@@ -9,7 +9,7 @@ from nanhunt.tensorflow.internals import Function, Tensor
 from nanhunt.tensorflow.notes import Differentiation
 from nanhunt.tensorflow.origin import Origin, Run
 from nanhunt.tensorflow.tensors import VariableKey
-from nanhunt.tensorflow.traits import writes_variable
+from nanhunt.tensorflow.traits import FirstRun, writes_variable
 
 _READS = frozenset({"ReadVariableOp", "ResourceGather", "ResourceGatherNd"})
 
@@ -64,7 +64,7 @@ class CallEvent:
     origin: Origin
     run: Run
     variables: dict[int, Access]
-    earlier_calls: int
+    first: FirstRun
     outputs: Sequence[Tensor] = ()
     error: Exception | None = None
 

@@ -18,6 +18,7 @@ class StateVariable(NamedTuple):
     role: str
     # None if Python has no object for it.
     handle: Tensor | None
+    is_metric: bool = False
 
 
 def keras_classes(*paths: str) -> tuple[type, ...]:
@@ -64,8 +65,9 @@ def find_state(used: Iterable[VariableKey]) -> dict[VariableKey, StateVariable]:
     keys = dict.fromkeys(used)
     if not keys:
         return {}
-    optimizer_classes = keras_classes("optimizers.Optimizer")
-    owner_classes = (tf.Module, *keras_classes("layers.Layer"), *optimizer_classes)
+    optimizer_classes = keras_classes("optimizers.Optimizer", "optimizers.legacy.Optimizer")
+    metric_classes = keras_classes("metrics.Metric")
+    owner_classes = (tf.Module, *keras_classes("layers.Layer"), *optimizer_classes, *metric_classes)
     variable_classes = (internals.Variable, *keras_classes("Variable"))
     objects = list(internals.live_objects((*variable_classes, *owner_classes)))
     variables: dict[VariableKey, Any] = {}
@@ -75,12 +77,14 @@ def find_state(used: Iterable[VariableKey]) -> dict[VariableKey, StateVariable]:
         if key is not None and (key not in variables or hasattr(item, "path")):
             variables[key] = item
     optimized: set[VariableKey | None] = set()
+    measuring: set[VariableKey | None] = set()
     directly_used = set(keys)
     for owner in objects:
         owned = list(map(_key_of, variables_of(owner))) if isinstance(owner, owner_classes) else []
         if directly_used.intersection(owned):
             keys.update(dict.fromkeys(key for key in owned if key is not None))
             optimized.update(owned if isinstance(owner, optimizer_classes) else ())
+        measuring.update(owned if isinstance(owner, metric_classes) else ())
 
     called = {key: name for name, key in reversed(list(_python_names()))}
     names, state = UniqueNames(), {}
@@ -91,7 +95,7 @@ def find_state(used: Iterable[VariableKey]) -> dict[VariableKey, StateVariable]:
             name = called.get(key, name)
         role = "parameter" if getattr(variable, "trainable", False) else "buffer"
         role = "optimizer" if key in optimized else role
-        state[key] = StateVariable(names.take(name), role, handle_of(variable))
+        state[key] = StateVariable(names.take(name), role, handle_of(variable), key in measuring)
     return state
 
 

@@ -1,17 +1,31 @@
 """Tells `watch` what is done to variables and random streams, in a step and between steps."""
 
+import copy
+import os
 import weakref
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, Protocol
 
+import numpy as np
 import tensorflow as tf
 
+from nanhunt.catch.sandbox import replaying
 from nanhunt.tensorflow import internals
 from nanhunt.tensorflow.internals import Function, Tensor
+from nanhunt.tensorflow.interpreter import Interpreter
+from nanhunt.tensorflow.log import Tap
 from nanhunt.tensorflow.notes import Differentiation
-from nanhunt.tensorflow.origin import thread
-from nanhunt.tensorflow.traits import Traits, traits_of
+from nanhunt.tensorflow.origin import Origin, Run, thread, unlogged
+from nanhunt.tensorflow.traits import (
+    COMPARISONS,
+    FINITENESS_TESTS,
+    OUTPUT_PREFIXES,
+    FirstRun,
+    Traits,
+    traits_of,
+    writes_variable,
+)
 
 Original = Callable[..., Any]
 
@@ -23,13 +37,23 @@ EAGER_DRAWS = {
     "multinomial": "Multinomial",
     "random_shuffle": "RandomShuffle",
 }
+_NOTED = (
+    FINITENESS_TESTS | COMPARISONS | {"Mul", "ReadVariableOp", "ResourceGather", "StringFormat"}
+)
 
 
 class StepObserver(Protocol):
-    def before_write(self, handle: Tensor) -> None: ...
+    def before_write(self, inputs: Sequence[Tensor]) -> None: ...
 
-    def before_call(self, traits: Traits, inputs: Sequence[Tensor]) -> int:
-        """Gives the number of calls that came before this one when the step first ran."""
+    def after_op(self, kind: str, inputs: Sequence[Tensor], result: Any) -> None: ...
+
+    def before_call(self, traits: Traits, inputs: Sequence[Tensor]) -> FirstRun: ...
+
+    def after_call(self, traits: Traits, results: Sequence[Tensor]) -> None: ...
+
+    def tape_begins(self) -> None: ...
+
+    def fetched(self, tensor: Tensor) -> None: ...
 
     def differentiated(self, found: Differentiation) -> None: ...
 
@@ -37,31 +61,65 @@ class StepObserver(Protocol):
         """A random draw or a dataset's element, which a re-run has to be given again."""
 
 
-class WriteListener(Protocol):
-    def written(self, handles: Sequence[Tensor]) -> None: ...
+class Listener(Protocol):
+    """It hears of all threads."""
+
+    def will_write(self, handles: Sequence[Tensor], inputs: Sequence[Tensor]) -> None: ...
+
+    def unseen_gradients(self) -> None: ...
 
 
-# They hear of every write, from any thread.
-listeners: weakref.WeakSet[WriteListener] = weakref.WeakSet()
+listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
+# Where the results of Python functions are kept, by token, while their tf.function runs.
+_python_results: dict[str, list[Any]] = {}
 
 
-def _announce(handles: Sequence[Tensor]) -> None:
-    if thread.step is not None and len(listeners) == 1:
-        return
-    for listener in tuple(listeners):
-        listener.written(handles)
+def unseen_gradients() -> None:
+    for listener in () if thread.is_called_back else tuple(listeners):
+        listener.unseen_gradients()
 
 
-def write(original: Original, *args: Any, **kwargs: Any) -> Any:
-    handle = args[0] if args else kwargs.get("resource", kwargs.get("ref"))
-    if isinstance(handle, internals.EagerTensor) and tf.executing_eagerly():
-        if thread.step is not None:
-            thread.step.before_write(handle)
-        _announce([handle])
-    return original(*args, **kwargs)
+def _announce(handles: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+    for listener in () if replaying() else tuple(listeners):
+        if listener is not thread.step:
+            listener.will_write(handles, inputs)
 
 
-def call_function(original: Original, function: Function, *inputs: Tensor) -> Any:
+@cache
+def _noted_kind(kind: str | bytes) -> str | None:
+    kind = kind.decode() if isinstance(kind, bytes) else kind
+    is_noted = kind in _NOTED or writes_variable(kind) or kind.startswith(OUTPUT_PREFIXES)
+    return kind if is_noted else None
+
+
+def _run_op(kind: str, arguments: Sequence[Any], original: Original, args: Any) -> Any:
+    if kind.startswith(OUTPUT_PREFIXES):
+        return None if replaying() and kind != "Print" else original(*args)
+    step, writes = thread.step, kind not in _NOTED
+    if step is None and not writes:
+        return original(*args)
+    inputs = [each for each in arguments if type(each) is internals.EagerTensor]
+    if writes:
+        if step is not None:
+            step.before_write(inputs)
+        _announce([each for each in inputs if each.dtype == tf.resource], inputs)
+    result = original(*args)
+    if step is not None and not writes:
+        step.after_op(kind, inputs, result)
+    return result
+
+
+def _fast_path(original: Original, *args: Any) -> Any:
+    kind = _noted_kind(args[1])
+    return original(*args) if kind is None else _run_op(kind, args[3:], original, args)
+
+
+def _execute(original: Original, *args: Any) -> Any:
+    kind = _noted_kind(args[2])
+    return original(*args) if kind is None else _run_op(kind, args[3], original, args)
+
+
+def _call_function(original: Original, function: Function, *inputs: Tensor) -> Any:
     if not tf.executing_eagerly():
         return original(function, *inputs)
     try:
@@ -70,23 +128,64 @@ def call_function(original: Original, function: Function, *inputs: Tensor) -> An
         if thread.log is not None:
             thread.log.step.guard.failure = failure
         return original(function, *inputs)
-    native = partial(original, function, *inputs)
     if thread.log is not None and (takeover := thread.log.takeover(function, traits)) is not None:
         return takeover(*inputs)
-    earlier_calls = traits.calls
-    if thread.step is None:
-        traits.calls += 1
-    else:
-        earlier_calls = thread.step.before_call(traits, inputs)
+    if traits.written_positions:
+        _announce([inputs[position] for position in traits.written_positions], inputs)
+    step = thread.step
+    first = FirstRun(traits.calls) if step is None else step.before_call(traits, inputs)
+    traits.calls += not first.is_over
+    if traits.has_gradients and step is None and thread.log is None:
+        unseen_gradients()
+    tokens = () if first.is_over or not (step or thread.log) else traits.python_tokens
+    _python_results.update({token: first.python_results.setdefault(token, []) for token in tokens})
     try:
-        return (
-            native()
-            if thread.log is None
-            else thread.log.call(function, inputs, native, earlier_calls)
-        )
+        if thread.log is not None:
+            results = thread.log.call(function, inputs, partial(original, function, *inputs), first)
+        elif first.is_over and not traits.repeats_natively:
+            interpreter = Interpreter(Tap(lambda event: None), lambda note: None, first)
+            results = interpreter.call(function, inputs, Origin(), Run()) or None
+        else:
+            results = original(function, *inputs)
     finally:
-        if traits.writes_variables or traits.consumes:
-            _announce(traits.handles(inputs))
+        first.is_over = True
+        for token in tokens:
+            _python_results.pop(token, None)
+    if step is not None:
+        step.after_call(traits, results or ())
+    return results
+
+
+def _python_call(original: Original, registry: Any, token: str, *args: Any) -> Any:
+    kept = _python_results.get(token)
+    # TensorFlow may run it on the step's thread. What it does inside is no part of the graph.
+    before = thread.step, thread.is_called_back
+    thread.step, thread.is_called_back = None, True
+    try:
+        result = original(registry, token, *args)
+    finally:
+        thread.step, thread.is_called_back = before
+    if kept is not None:
+        parts = tf.nest.flatten(result)
+        kept.append([copy.copy(x) if isinstance(x, np.ndarray) else x for x in parts])
+    return result
+
+
+def _fetch(original: Original, tensor: Tensor) -> Any:
+    log, step = thread.log, thread.step
+    if log is not None:
+        with unlogged():
+            log.step.guard(log.fetched, tensor)
+    if step is not None:
+        step.fetched(tensor)
+    return original(tensor)
+
+
+def _tape_begin(original: Original, tape: Any) -> Any:
+    for observer in (thread.log, thread.step) if tf.executing_eagerly() else ():
+        if observer is not None:
+            observer.tape_begins()
+    return original(tape)
 
 
 def _taken_once(kind: str, original: Original, *args: Any, **kwargs: Any) -> Any:
@@ -95,9 +194,32 @@ def _taken_once(kind: str, original: Original, *args: Any, **kwargs: Any) -> Any
     return thread.step.take_once(kind, partial(original, *args, **kwargs))
 
 
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    return
+
+
 HOOKS: list[tuple[str, Original]] = [
-    ("call_function", call_function),
+    ("fast_path", _fast_path),
+    ("execute", _execute),
+    ("call_function", _call_function),
+    ("python_call", _python_call),
+    ("fetch", _fetch),
+    ("tape_begin", _tape_begin),
     ("next_element", partial(_taken_once, "IteratorGetNext")),
-    *((place, write) for place in internals.WRITES),
     *((place, partial(_taken_once, kind)) for place, kind in EAGER_DRAWS.items()),
 ]
+# For the sandbox. The ops that write are left out where they would run.
+WRITERS: dict[str, Original] = {
+    **{
+        f"{internals.FILE_SYSTEM}:{name}": _nothing
+        for name in (
+            *("DeleteFile", "DeleteRecursively", "CreateDir", "RecursivelyCreateDir"),
+            *("CopyFile", "RenameFile", "WriteStringToFile"),
+        )
+    },
+    f"{internals.FILE_SYSTEM}:WritableFile": lambda original, _, mode: original(os.devnull, mode),
+    "tensorflow:io.gfile.GFile.write": _nothing,
+    "tensorflow:io.TFRecordWriter.write": _nothing,
+    "tensorflow:io.TFRecordWriter.__init__": lambda new, own, *_, **__: new(own, os.devnull),
+    "tensorflow:train.CheckpointManager.save": _nothing,
+}

@@ -87,6 +87,8 @@ class _Thread(threading.local):
     graph: Any = None
     # The watched step that is running.
     step: StepObserver | None = None
+    # Whether a graph has called the Python that is running.
+    is_called_back = False
 
 
 thread = _Thread()

@@ -1,9 +1,11 @@
-"""The inputs, outputs and symptom of a finished step."""
+"""The inputs, outputs and faults of a finished step."""
 
+import math
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from nanhunt.step.rule import Reading, read_outputs, spoils_state
 from nanhunt.tensorflow import internals, tensors
 from nanhunt.tensorflow.batch import find_batch
 from nanhunt.tensorflow.builder import Gradient, VariableState, leaf_of
@@ -11,12 +13,16 @@ from nanhunt.tensorflow.names import find_state, handle_of
 from nanhunt.tensorflow.origin import Line, Stack
 from nanhunt.tensorflow.step import Step
 from nanhunt.tensorflow.tensors import VariableKey
-from nanhunt.tensorflow.updates import Updates, is_loss_scaling
+from nanhunt.tensorflow.traits import writes_variable
+from nanhunt.tensorflow.updates import Updates, downstream, is_loss_scaling
 from nanhunt.tensorflow.values import Buffer, Call, Value
 from nanhunt.trace.counts import Counts
 from nanhunt.trace.names import UniqueNames
 
-_SYMPTOM_ORDER = ("loss", "gradient", "state", "returned", "fetched")
+# They hand on what they are given, so labels that pass through them are still the labels.
+_MOVES = frozenset(
+    {"Cast", "StridedSlice", "Slice", "GatherV2", "ConcatV2", "Pack", "Unpack", "Transpose", "Fill"}
+)
 # A function may run a whole epoch. Of its further losses only the bad ones are outputs.
 _MAX_LOSSES = 16
 _NATIVE_ONLY = (
@@ -53,34 +59,64 @@ class Outcome:
         self._state = find_state(builder.variables)
         self._batch = find_batch(step, builder)
 
-        state = self._state_outputs()
+        # The names of bad outputs that are placeholders, and of state that is only a result.
+        self.placeholders: set[str] = set()
+        self._result_like: set[str] = set()
+        # The variable that holds a hand-written loss scale.
+        self.scale_key: VariableKey | None = None
+        self._is_scaled = False
+
+        targets, gradients = self._differentiated()
+        sources = {each.source for each in gradients if isinstance(each.source, VariableKey)}
+        self._written = {
+            key: state.current.buffer
+            for key, state in builder.variables.items()
+            if state.current is not None and state.current is not state.initial
+        }
+        self._trained = sources | (tensors.trained & self._written.keys())
+        new_parameters = {
+            self._written[key]: self._state[key].name
+            for key in self._trained & self._written.keys()
+        }
+        flowing = {each.given.buffer for each in gradients if each.source in sources}
+        self.updates = Updates(builder.calls, flowing, new_parameters, self.places)
+        self._suspect = self._suspect_buffers()
+        state = self._state_outputs(downstream(builder.calls, new_parameters))
         for name, value, axis in self._batch.values():
             self.inputs.append(Input(self.input_names.take(name), "batch", value, axis))
-        targets, gradients = self._differentiated()
-        new_parameters = {
-            state[gradient.source].value.buffer: self._state[gradient.source].name
-            for gradient in gradients
-            if isinstance(gradient.source, VariableKey) and gradient.source in state
-        }
-        flowing = {each.given.buffer for each in gradients if isinstance(each.source, VariableKey)}
-        self.updates = Updates(builder.calls, flowing, new_parameters, self.places)
-        spoiled = {key for key, output in state.items() if output.is_symptom}
-        gradient_outputs, excused = self._gradient_outputs(gradients, spoiled)
-        for output in (*self._losses(targets, bool(excused)), *gradient_outputs, *state.values()):
+
+        stopped_at = [] if builder.differentiations else self._before_gradient()
+        losses = self._losses(targets or stopped_at)
+        self._trains = bool(self._trained or stopped_at)
+        self._goes_ahead = bool(new_parameters) and not self._is_guarded(
+            flowing.union(output.value.buffer for output in losses), set(new_parameters)
+        )
+        self._has_scaler = self._is_scaled and self.updates.tested_gradients
+        is_spoiled = any(output.is_symptom for output in (*losses, *state))
+        self.is_routine_skip = (
+            self._has_scaler and not is_spoiled and step.options.excuses_gradients
+        )
+        for output in (*losses, *self._gradient_outputs(gradients), *state):
             self._add(output)
-        self._add_returned(excused)
+        self.is_routine_skip &= any(each.value.is_bad for each in gradients)
+        self._add_returned(downstream(builder.calls, flowing if self.is_routine_skip else ()))
         self._add_notes()
 
-    def symptom(self) -> dict[str, str] | None:
-        if self.raised is not None:
-            return {"kind": "raised", "name": self.raised[0].kind}
-        for role in _SYMPTOM_ORDER:
-            for output in self.outputs:
-                if output.role == role and output.is_symptom:
-                    return {"kind": role, "name": output.name}
-        if isinstance(self._step.error, Exception):
-            return {"kind": "raised", "name": type(self._step.error).__name__}
-        return None
+    def reading(self) -> Reading:
+        """Where nothing is trained, a loss and its gradients are results like any other."""
+        outputs = [
+            output._replace(role="returned")
+            if output.name in self._result_like
+            or (output.role in ("loss", "gradient") and not self._trains)
+            else output
+            for output in self.outputs
+        ]
+        facts = {
+            "trains": self._trains,
+            "updates": self._goes_ahead,
+            "has_scaler": self._has_scaler,
+        }
+        return read_outputs(outputs, self.raised and self.raised[0].kind, self._step.error, **facts)
 
     def places(self, stack: Stack) -> list[tuple[str, str]]:
         entries: Any = stack
@@ -105,9 +141,14 @@ class Outcome:
             error = error.__cause__ or error.__context__
         return None
 
-    def _state_outputs(self) -> dict[VariableKey, Output]:
-        outputs = {}
-        for key, (name, role, handle) in self._state.items():
+    def _state_outputs(self, from_new_parameters: set[Buffer]) -> list[Output]:
+        outputs = []
+        read = {
+            value.buffer
+            for call in self.builder.calls
+            for value in call.operands[1 if writes_variable(call.kind) else 0 :]
+        }
+        for key, (name, role, handle, is_metric) in self._state.items():
             self.input_names.take(name)
             state, real = self.builder.variables.get(key), self._step.final.get(key)
             if state is None and handle is not None:
@@ -117,10 +158,59 @@ class Outcome:
             if state is None or state.initial is None or state.current is None:
                 continue
             self.inputs.append(Input(name, role, state.initial))
+            name, before, new = f"new.{name}", state.initial.buffer, state.current.buffer
             counts = state.current.counts if real is None else tensors.count(real)
-            went_bad = _went_bad(state.initial.buffer.counts, counts)
-            outputs[key] = Output(f"new.{name}", "state", state.current, counts, went_bad)
+            if role == "parameter" and key in self._written and key not in self._trained:
+                role = "buffer"
+            is_set = new is not before and self._is_set_on_purpose(new, counts)
+            is_used = (is_metric or before in read) and not is_set
+            is_symptom = spoils_state(role, before.counts, counts, is_used)
+            if is_metric or (role == "buffer" and new in from_new_parameters):
+                # A metric, or an average of the weights. Only its first NaN is news.
+                self._result_like.add(name)
+                is_symptom &= not state.initial.is_bad
+            elif role == "buffer" and counts and counts.bad and not is_used:
+                self.placeholders.add(name)
+            excused = bool(counts and counts.nan) and not is_symptom
+            outputs.append(Output(name, "state", state.current, counts, is_symptom, excused))
         return outputs
+
+    def _is_set_on_purpose(self, buffer: Buffer, counts: Counts | None) -> bool:
+        """Whether its NaN and Inf come from constants. Only the compiler's are not in `buffer`."""
+        if counts and counts.nan:
+            return buffer.has_nan and self._source_of(buffer).is_constant
+        return buffer.has_inf and (buffer not in self._suspect or buffer.producer is None)
+
+    def _source_of(self, buffer: Buffer) -> Buffer:
+        """Where its NaN and Inf come from, if they were only moved."""
+        while buffer.producer and buffer.producer.kind in _MOVES and not buffer.producer.is_birth:
+            bad = {value.buffer for value in buffer.producer.operands if value.is_bad}
+            if len(bad) != 1:
+                break
+            (buffer,) = bad
+        return buffer
+
+    def _before_gradient(self) -> list[Value]:
+        """The bad loss at which a step that had begun a tape stopped."""
+        returned = [self._value_of(item) for _, item in self._step.returned]
+        seen = [*self.builder.bad_tests, *self.builder.bad_fetches, *filter(None, returned)]
+        bad = [x for x in seen if x.is_bad and self._source_of(x.buffer).producer is not None]
+        scalars = [value for value in bad if value.buffer.size == 1]
+        return (scalars or (bad if self._step.error else []))[:1] if self._step.has_tape else []
+
+    def _is_guarded(self, faults: set[Buffer], new_parameters: set[Buffer]) -> bool:
+        """Whether the update hangs on a test of a bad loss or gradient, as with `tf.where`."""
+        calls = self.builder.calls
+        tested = downstream(calls, faults) & {value.buffer for value in self.builder.bad_tests}
+        answers = [
+            result.buffer
+            for call in calls
+            if any(value.buffer in tested for value in call.operands)
+            for result in call.results
+            if not result.buffer.dtype.is_inexact
+        ]
+        is_branched = any(call.kind in ("If", "Case") for call in calls) and bool(answers)
+        return is_branched or not downstream(calls, answers).isdisjoint(new_parameters)
 
     def _differentiated(self) -> tuple[list[Value], list[Gradient]]:
         """The gradient of an input matters only to a program that trains nothing."""
@@ -134,44 +224,54 @@ class Outcome:
             gradients += wanted
         return targets, gradients
 
-    def _losses(self, targets: list[Value], discarded: bool) -> list[Output]:
+    def _losses(self, targets: list[Value]) -> list[Output]:
         named = [self._value_of(loss) for loss in self._step.losses]
         losses: list[Value] = [value for value in named if value is not None]
         for target in () if losses else targets:
-            target = self._before_scaling(target, discarded)
+            target = self._before_scaling(target)
             if target not in losses and (len(losses) < _MAX_LOSSES or target.is_bad):
                 losses.append(target)
         return [Output("loss", "loss", loss, loss.counts, loss.is_bad) for loss in losses]
 
-    def _before_scaling(self, target: Value, discarded: bool) -> Value:
+    def _before_scaling(self, target: Value) -> Value:
         """The product with a loss scale is allowed to overflow."""
         producer = target.buffer.producer
         if producer is None or producer.kind != "Mul":
             return target
-        if not (is_loss_scaling(producer, self.places) or (discarded and target.is_bad)):
+        loss = next((value for value in producer.operands if value.buffer.producer), None)
+        factors = [_uncast(value.buffer) for value in producer.operands if value is not loss]
+        is_by_hand = self.updates.tested_gradients and any(map(self._is_loss_scale, factors))
+        if loss is None or not (is_by_hand or is_loss_scaling(producer, self.places)):
             return target
-        return next((value for value in producer.operands if value.buffer.producer), target)
+        self._is_scaled = True
+        return loss
 
-    def _gradient_outputs(
-        self, gradients: list[Gradient], spoiled: set[VariableKey]
-    ) -> tuple[list[Output], set[Buffer]]:
+    def _is_loss_scale(self, factor: Buffer) -> bool:
+        """A variable that the step sets anew, or else a power of two that comes from outside."""
+        for key, state in self.builder.variables.items():
+            if state.initial and state.initial.buffer is factor and key not in self._trained:
+                self.scale_key = key if key in self._written else self.scale_key
+        size = factor.counts and factor.counts.max_abs or 0
+        is_given = factor.producer is None and not factor.is_constant and factor.size == 1
+        return is_given and (
+            self.scale_key is not None or (size > 1 and math.frexp(size)[0] == 0.5)
+        )
+
+    def _gradient_outputs(self, gradients: list[Gradient]) -> list[Output]:
         """Of several gradients of one source: the first bad one, or else the last."""
         chosen: dict[VariableKey | int, Gradient] = {}
         for gradient in gradients:
             earlier = chosen.get(gradient.source)
             if earlier is None or not earlier.value.is_bad:
                 chosen[gradient.source] = gradient
-        may_excuse = self.updates.tested_gradients and self._step.options.excuses_gradients
-        outputs, excused = [], set()
-        for source, gradient in chosen.items():
-            value = gradient.value
-            is_excused = value.is_bad and may_excuse and source not in spoiled
-            if is_excused:
-                excused.add(gradient.given.buffer)
-            name = f"grad.{self._source_name(gradient)}"
-            is_symptom = value.is_bad and not is_excused
-            outputs.append(Output(name, "gradient", value, value.counts, is_symptom, is_excused))
-        return outputs, excused
+        outputs = []
+        for gradient in chosen.values():
+            name, value = f"grad.{self._source_name(gradient)}", gradient.value
+            excused = value.is_bad and self.is_routine_skip
+            outputs.append(
+                Output(name, "gradient", value, value.counts, value.is_bad and not excused, excused)
+            )
+        return outputs
 
     def _source_name(self, gradient: Gradient) -> str:
         source = gradient.source
@@ -191,24 +291,26 @@ class Outcome:
         item = item.values if isinstance(item, tf.IndexedSlices) else item
         return self.builder.value_of(item) if isinstance(item, internals.EagerTensor) else None
 
-    def _add_returned(self, excused: set[Buffer]) -> None:
+    def _add_returned(self, discarded: set[Buffer]) -> None:
+        """A norm of the gradients that a loss scaler has `discarded` is as harmless as they are."""
+        builder = self.builder
         returned = [(name, "returned", self._value_of(item)) for name, item in self._step.returned]
-        if not self.builder.differentiations:
-            fetched = dict.fromkeys(self.builder.bad_fetches)
-            returned += [("fetched", "fetched", value) for value in fetched]
-        suspect = self._suspect_buffers() if returned else set()
-        if excused:
-            # A norm of the discarded gradients is as harmless as they are.
-            excused = excused | {
-                value.buffer for call in self.updates.scopes for value in call.results
-            }
+        known = {output.value.buffer for output in self.outputs if output.role != "state"}
+        fetched = [x for x in dict.fromkeys(builder.bad_fetches) if x.buffer not in known]
+        returned += [("fetched", "fetched", value) for value in fetched]
+        metrics = (x.initial for key, x in builder.variables.items() if self._state[key].is_metric)
+        stale = downstream(builder.calls, (x.buffer for x in metrics if x and x.is_bad))
         for name, role, value in returned:
             if value is not None:
-                is_excused = value.is_bad and value.buffer in excused
-                counts, buffer = value.counts, value.buffer
-                is_news = bool(counts and counts.nan) or buffer in suspect or not buffer.has_inf
-                is_symptom = value.is_bad and is_news and not is_excused
-                self._add(Output(name, role, value, counts, is_symptom, is_excused))
+                counts, buffer, is_bad = value.counts, value.buffer, value.is_bad
+                is_passed_on = self._source_of(buffer).producer is None
+                is_placeholder = is_passed_on and not self._step.counts_data
+                is_placeholder |= not is_passed_on and self._is_set_on_purpose(buffer, counts)
+                excused = is_bad and (buffer in discarded or buffer in stale)
+                is_symptom = is_bad and not (is_placeholder or excused)
+                excused |= is_placeholder and bool(counts and counts.nan)
+                self._add(Output(name, role, value, counts, is_symptom, excused))
+                self.placeholders.update([name] if is_bad and is_placeholder else ())
 
     def _suspect_buffers(self) -> set[Buffer]:
         """Those whose infinities do not all come from constants and starting state."""
@@ -223,8 +325,8 @@ class Outcome:
         if step.error is not None and self.raised is None:
             error = f"{type(step.error).__name__}: {step.error}".splitlines()[0].rstrip(": ")
             step.note(f"The step ended early, outside any op, with {error}")
-        if any(output.excused for output in self.outputs):
-            step.note("Gradients held NaN or Inf; the program tested them and went on.")
+        if self.is_routine_skip:
+            step.note("Gradients held NaN or Inf, and a loss scaler left out the update.")
         if self.builder.unpinned:
             step.note(f"{self.builder.unpinned} operands were not pinned, for lack of room.")
         failing = [output.value.buffer for output in self.outputs if output.is_symptom]
@@ -233,8 +335,7 @@ class Outcome:
             step.note(_NATIVE_ONLY)
 
 
-def _went_bad(before: Counts | None, after: Counts | None) -> bool:
-    """NaN in state is always a failure, and Inf only where it is new."""
-    if after is None:
-        return False
-    return after.nan > 0 or after.inf > (before.inf if before else 0)
+def _uncast(buffer: Buffer) -> Buffer:
+    while buffer.producer is not None and buffer.producer.kind == "Cast":
+        buffer = buffer.producer.operands[0].buffer
+    return buffer

@@ -23,7 +23,7 @@ from nanhunt.tensorflow.origin import Origin, Role, Run
 from nanhunt.tensorflow.outcome import Input, Outcome
 from nanhunt.tensorflow.program import programs
 from nanhunt.tensorflow.step import Step
-from nanhunt.tensorflow.traits import traits_of
+from nanhunt.tensorflow.traits import FirstRun, traits_of
 from nanhunt.tensorflow.values import Value
 from nanhunt.trace.source import is_user_file
 
@@ -322,7 +322,7 @@ def _interpret(builder: Builder, search: _Search, group: list[Element], componen
 
     def apply(stage: Map, element: Element) -> Element:
         inputs = [*element, *stage[1]]
-        return Interpreter(tap, builder.note, 0, is_second_run=True).call(
+        return Interpreter(tap, builder.note, FirstRun(0, is_over=True)).call(
             stage[0], inputs, _INPUT, Run()
         )
 

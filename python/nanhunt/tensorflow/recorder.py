@@ -4,6 +4,7 @@ import os
 import socket
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import tensorflow as tf
 
 import nanhunt
 from nanhunt.step.recorder import RecorderOptions
+from nanhunt.step.rule import Reading
 from nanhunt.tensorflow import internals, tensors
 from nanhunt.tensorflow.eager import EagerLog, Purpose
 from nanhunt.tensorflow.export import build_graph
@@ -73,8 +75,8 @@ class TensorFlowRecorder:
     def op_count(self) -> int:
         return self.step.op_count
 
-    def symptom(self) -> dict[str, str] | None:
-        return self.outcome().symptom()
+    def reading(self) -> Reading:
+        return self.outcome().reading()
 
     def outcome(self) -> Outcome:
         if self._undo is not None:
@@ -91,7 +93,7 @@ class TensorFlowRecorder:
 
     def graph(self) -> Graph:
         outcome = self.outcome()
-        symptom = outcome.symptom()
+        symptom = outcome.reading().symptom
         if symptom is not None and not self._has_traced_batch:
             self._has_traced_batch = True
             with unlogged(), internals.untaped():
@@ -118,6 +120,10 @@ class TensorFlowRecorder:
         summary: Mapping[str, Any] | None = None,
         history: Sequence[Mapping[str, Any]] = (),
     ) -> None:
+        if summary and summary.get("symptom") and self.outcome().is_routine_skip:
+            # The skips have not ended.
+            self.step.options = replace(self.step.options, excuses_gradients=False)
+            self._outcome = None
         graph = self.graph()
         graph.amend(summary, history)
         write_trace(graph, path)

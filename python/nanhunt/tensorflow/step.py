@@ -30,7 +30,9 @@ class Step:
         self.notes: list[str] = []
         self.waiting: list[Event] = []
         self.op_count = 0
-        self.was_interpreted = False
+        self.has_tape = False
+        # Whether data that Python only reads counts, as where a pipeline is all that a program has.
+        self.counts_data = False
         self.failure_ends_training = False
         self.error: BaseException | None = None
         # Each variable's contents when the step ended.
@@ -69,7 +71,6 @@ class Step:
             self.notes.append(sentence)
 
     def interpreted(self, traits: Traits, is_first_run: bool) -> None:
-        self.was_interpreted = True
         if traits.has_seeded_draws or not is_first_run:
             self._builder.note_draws(traits)
 

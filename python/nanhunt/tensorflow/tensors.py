@@ -15,6 +15,7 @@ from nanhunt.trace.dtypes import DType
 from nanhunt.trace.layout import Shape
 
 DTYPES = {tf.as_dtype(dtype.value).as_datatype_enum: dtype for dtype in DType}
+INEXACT = frozenset(number for number, dtype in DTYPES.items() if dtype.is_inexact)
 RESOURCE = tf.resource.as_datatype_enum
 VARIANT = tf.variant.as_datatype_enum
 
@@ -37,8 +38,11 @@ def array_of(tensor: Tensor) -> NDArray[Any]:
 
 
 def count(tensor: Tensor) -> Counts | None:
-    dtype = DTYPES.get(internals.type_number(tensor))
-    return count_array(array_of(tensor)) if dtype is not None and dtype.is_inexact else None
+    return count_array(array_of(tensor)) if is_inexact(tensor) else None
+
+
+def is_inexact(tensor: Tensor) -> bool:
+    return internals.type_number(tensor) in INEXACT
 
 
 def is_bad(tensor: Tensor) -> bool:
@@ -51,6 +55,10 @@ class VariableKey(NamedTuple):
 
     name: str
     type_number: int
+
+
+# The variables that a tape has differentiated. Any variable is `trainable` unless told otherwise.
+trained: set[VariableKey] = set()
 
 
 def variable_key(handle: Tensor) -> VariableKey | None:

@@ -1,13 +1,15 @@
 """What a traced function does, as far as its graph and those that it calls can tell."""
 
+import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import tensorflow as tf
 
 from nanhunt.tensorflow import internals
 from nanhunt.tensorflow.internals import Function, FunctionCache, Tensor
+from nanhunt.tensorflow.notes import Output, complete_notes
 from nanhunt.tensorflow.tensors import RESOURCE
 
 STATEFUL_DRAWS = frozenset(
@@ -39,6 +41,15 @@ _CONSUMING_PREFIXES = (
     *("IteratorGetNext", "MultiDeviceIteratorGetNext", "Queue"),
     *("LookupTableInsert", "LookupTableRemove", "LookupTableImport"),
 )
+# What must not be shown or saved a second time.
+OUTPUT_PREFIXES = (
+    *("Print", "Write", "Save", "Flush", "ImportEvent", "MergeV2Checkpoints"),
+    *("CreateSummaryFileWriter", "CloseSummaryWriter"),
+)
+FINITENESS_TESTS = frozenset({"IsFinite", "IsNan", "IsInf"})
+COMPARISONS = frozenset({"Less", "LessEqual", "Greater", "GreaterEqual", "Equal", "NotEqual"})
+# How TensorFlow names the ops of `tape.gradient` and of `tf.gradients`.
+_GRADIENT_NODE = re.compile(r"(^|/)(gradient_tape/|gradients(_\d+)?/.*_grad(_\d+)?/)")
 _NARROW_TYPES = (tf.float16.as_datatype_enum, tf.bfloat16.as_datatype_enum)
 
 
@@ -47,15 +58,32 @@ def writes_variable(kind: str) -> bool:
 
 
 @dataclass
+class FirstRun:
+    """What a second run of a call needs to know of the first."""
+
+    earlier_calls: int
+    # What its Python functions returned, by their tokens.
+    python_results: dict[str, list[Any]] = field(default_factory=dict)
+    is_over: bool = False
+
+
+@dataclass
 class Traits:
     # The positions of the arguments that are resource handles.
     handle_positions: list[int]
+    # Of those, the ones that it may change.
+    written_positions: list[int]
+    # The position of the result that it differentiates, where that is plain to see.
+    loss_position: int | None
     has_gradients: bool = False
+    tests_finiteness: bool = False
+    has_output: bool = False
     has_narrow_constants: bool = False
     writes_variables: bool = False
     # It takes from an iterator, or changes a queue or a table.
     consumes: bool = False
     calls_python: bool = False
+    python_tokens: set[str] = field(default_factory=set)
     loops_over_dataset: bool = False
     has_collectives: bool = False
     has_seeded_draws: bool = False
@@ -66,6 +94,10 @@ class Traits:
     @property
     def has_draws(self) -> bool:
         return self.has_seeded_draws or self.has_unseeded_draws
+
+    @property
+    def repeats_natively(self) -> bool:
+        return not (self.calls_python or self.has_output or self.has_draws)
 
     def handles(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         return [inputs[position] for position in self.handle_positions]
@@ -89,16 +121,40 @@ def _nodes_under(function: Function, seen: set[str]) -> Iterator[Any]:
                 yield from _nodes_under(internals.callee(function, name), seen)
 
 
+def _loss_position(function: Function) -> int | None:
+    graph = internals.graph_of(function)
+    notes = complete_notes(graph)
+    targets = [
+        target
+        for found in (notes.differentiations if notes else ())
+        if any(
+            isinstance(x, internals.EagerTensor) and x.dtype == tf.resource for x in found.sources
+        )
+        for target in found.targets
+    ]
+    for position, tensor in enumerate(graph.outputs if targets else ()):
+        while Output(tensor.op.name, tensor.value_index) not in targets:
+            if tensor.op.type != "Identity":
+                break
+            tensor = tensor.op.inputs[0]
+        else:
+            return position
+    return None
+
+
 def _survey(function: Function) -> Traits:
     arguments = internals.definition_of(function).signature.input_arg
-    traits = Traits(
-        [place for place, argument in enumerate(arguments) if argument.type == RESOURCE]
-    )
+    handles = [place for place, argument in enumerate(arguments) if argument.type == RESOURCE]
+    written = sorted(set(handles).difference(internals.read_only_positions(function)))
+    notes = complete_notes(internals.graph_of(function))
+    traits = Traits(handles, written, _loss_position(function))
+    traits.has_gradients = bool(notes and notes.differentiations)
     for node in _nodes_under(function, set()):
         kind = node.op
-        traits.has_gradients |= any(
-            part.startswith("gradient") for part in node.name.split("/")[:-1]
-        )
+        traits.has_gradients |= _GRADIENT_NODE.search(node.name) is not None
+        traits.tests_finiteness |= kind in FINITENESS_TESTS
+        traits.has_output |= kind.startswith(OUTPUT_PREFIXES)
+        traits.python_tokens.update([node.attr["token"].s.decode()] if "PyFunc" in kind else ())
         traits.writes_variables |= writes_variable(kind)
         traits.consumes |= kind.startswith(_CONSUMING_PREFIXES)
         traits.calls_python |= "PyFunc" in kind or kind == "GeneratorDataset"

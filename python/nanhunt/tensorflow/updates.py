@@ -1,24 +1,40 @@
-"""Tells from the flow of values which ops update parameters, and whether gradients were tested."""
+"""Tells from the flow of values which ops update parameters, and what guards an update."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from nanhunt.tensorflow.origin import Stack
+from nanhunt.tensorflow.traits import FINITENESS_TESTS
 from nanhunt.tensorflow.values import Buffer, Call
+from nanhunt.trace.source import is_user_file
 
-_FINITENESS_TESTS = frozenset({"IsFinite", "IsNan", "IsInf"})
-_OPTIMIZER_FOLDER = os.path.join("keras", "src", "optimizers", "")
+_OPTIMIZER_FILES = (
+    os.path.join("keras", "src", "optimizers", ""),
+    os.path.join("keras", "src", "mixed_precision", "loss_scale_optimizer.py"),
+)
 
 # The files and functions of a stack.
 Places = Callable[[Stack], list[tuple[str, str]]]
 
 
 def is_loss_scaling(call: Call, places: Places) -> bool:
-    return any(name in ("scale_loss", "get_scaled_loss") for _, name in places(call.origin.stack))
+    return any(
+        name in ("scale_loss", "get_scaled_loss") and is_optimizer_file(file)
+        for file, name in places(call.origin.stack)
+    )
 
 
 def is_optimizer_file(file: str) -> bool:
-    return _OPTIMIZER_FOLDER in file
+    return any(part in file for part in _OPTIMIZER_FILES) and not is_user_file(file)
+
+
+def downstream(calls: Sequence[Call], sources: Iterable[Buffer]) -> set[Buffer]:
+    """The sources, and all that is computed from them."""
+    reached = set(sources)
+    for call in calls if reached else ():
+        if any(value.buffer in reached for value in call.operands):
+            reached.update(value.buffer for value in call.results)
+    return reached
 
 
 class Updates:
@@ -48,7 +64,7 @@ class Updates:
                 by_stack[stack] = in_optimizer and not is_loss_scaling(call, places)
             reads_gradient = any(value.buffer in derived for value in call.operands)
             if reads_gradient:
-                self.tested_gradients |= call.kind in _FINITENESS_TESTS
+                self.tested_gradients |= call.kind in FINITENESS_TESTS
                 made = (value.buffer for value in call.results)
                 derived.update(buffer for buffer in made if buffer not in new_parameters)
             if reads_gradient or by_stack[stack]:

@@ -2,8 +2,6 @@
 
 import contextlib
 import inspect
-import math
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,13 +9,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from nanhunt.catch.adapter import Adapter, Call, Probe, Remembered
+from nanhunt.catch.adapter import Adapter, Call, Held, PendingReading, Remembered
 from nanhunt.catch.options import WatchOptions
 from nanhunt.catch.python_state import PythonState
 from nanhunt.catch.reach import Reach
 from nanhunt.step.guard import Guard
 from nanhunt.step.recorder import Recorder, RecorderOptions, Writable
-from nanhunt.tensorflow import internals, names, observers, tensors
+from nanhunt.step.rule import Reading
+from nanhunt.tensorflow import internals, observers, tensors
 from nanhunt.tensorflow.eager import Purpose
 from nanhunt.tensorflow.hooks import check_hooks, prepare
 from nanhunt.tensorflow.internals import Tensor
@@ -26,9 +25,21 @@ from nanhunt.tensorflow.origin import thread, unlogged
 from nanhunt.tensorflow.recorder import TensorFlowRecorder
 from nanhunt.tensorflow.step import Step
 from nanhunt.tensorflow.tensors import VariableKey
-from nanhunt.tensorflow.traits import Traits
-from nanhunt.tensorflow.watch.check import Check, Tolerance
-from nanhunt.tensorflow.watch.state import Snapshot, State
+from nanhunt.tensorflow.traits import FirstRun, Traits
+from nanhunt.tensorflow.watch.check import Check
+from nanhunt.tensorflow.watch.reviews import Reviews
+from nanhunt.tensorflow.watch.state import Snapshot, State, bytes_of, holds_bad
+
+# An eager step saves what it overwrites up to this much, and beyond that only small variables.
+_MAX_SAVED_BYTES = 16 << 20
+_SMALL_BYTES = 4096
+_MAX_SMALL_CHANGES = 32
+# To save a variable at all takes as long as to copy this much.
+_BYTES_PER_VARIABLE = 128 << 10
+_BEGUN = (
+    "The model is too large to be copied in each step, and its update had begun. Some variables "
+    "are as that left them. With snapshot_every=1 all are from before the step."
+)
 
 
 @dataclass
@@ -39,46 +50,43 @@ class _Past:
     # The small variables that the program changed just before it.
     changed: Snapshot = field(default_factory=Snapshot)
     taken: list[Any] = field(default_factory=list)
-    earlier_calls: list[int] = field(default_factory=list)
+    calls: list[FirstRun] = field(default_factory=list)
+    # How many eager writes a re-run makes, if the step was held.
+    writes: int | None = None
 
 
 class TensorFlowAdapter(Adapter):
-    """It is also the `StepObserver` of the step that it watches, and a `WriteListener`."""
+    """It is also the `StepObserver` of the step that it watches, and a `Listener` between steps."""
 
-    records_live = True
+    framework = "tensorflow"
 
     def __init__(self, function: Any, options: WatchOptions) -> None:
         internals.names.require("watch")
         prepare()
         self._options = options
-        self._state = State()
-        self._tolerance = Tolerance()
-        self._check = Check(self._tolerance)
-        self._guard = Guard()
-        self._snapshot = Snapshot()
-        # During an excursion, the state to come back to.
-        self._present: Snapshot | None = None
+        self._state, self._reviews, self._guard = State(), Reviews(), Guard()
+        self._check = Check(self._state, self._reviews)
         self._past = _Past(Call(function))
-        # In a re-run, what is left of the step's `taken` and `earlier_calls`.
-        self._again: tuple[Iterator[Any], Iterator[int]] | None = None
-        self._met: dict[int, list[Tensor]] = {}
-        self._is_running = self._is_thorough = False
+        self._snapshot, self._reading = Snapshot(), Reading()
+        # The snapshot that a re-run starts from, and the state to come back to after it.
+        self._restored: Snapshot | None = None
+        self._present: Snapshot | None = None
+        # In a re-run: its step, and what is left of the step's `taken` and `calls`.
+        self._again: tuple[_Past, Iterator[Any], Iterator[FirstRun]] | None = None
+        # For each function since the snapshot: its handles, and the variables that it may write.
+        self._met: dict[int, tuple[list[int], list[VariableKey]]] = {}
         # What was written since the last step. None stands for an iterator.
         self._written_outside: set[VariableKey | None] = set()
-        self._changed = Snapshot()
-        self._has_written = self._has_seeded_draws = self._has_collectives = False
-        # What it takes to keep a step, as last measured.
-        self._step_bytes = 0
-        self._loss_scale = 0.0
-        self._hidden_seconds = 0.0
+        self._is_graph = self._is_full = self._is_resumed = self._has_collectives = False
+        self._writes = self._saved_bytes = 0
+        self._batch: list[Any] = []
+        # Where the iterators stood before a step was undone.
+        self._positions = Snapshot()
         observers.listeners.add(self)
 
     @property
     def can_rerun(self) -> bool:  # type: ignore[override]
-        has_state = (
-            self._options.copies_parameters or self._snapshot.variables or not self._has_written
-        )
-        return bool(has_state) and not (self._has_collectives or self._snapshot.is_partial)
+        return not (self._has_collectives or self._snapshot.is_partial)
 
     def accepts(self, call: Call) -> bool:
         if not internals.runs_eagerly():
@@ -86,100 +94,134 @@ class TensorFlowAdapter(Adapter):
             return False
         return tf.executing_eagerly() and thread.step is None and thread.log is None
 
+    def is_graph(self, call: Call) -> bool:
+        kinds = tf.types.experimental.PolymorphicFunction, tf.types.experimental.ConcreteFunction
+        function = getattr(call.function, "__func__", call.function)
+        return isinstance(function, kinds) and not tf.config.functions_run_eagerly()
+
     def discover(self, reach: Reach, python_state: PythonState) -> None:
         check_hooks()
-        self._state.add_objects(reach.objects)
-        scalers = names.keras_classes("mixed_precision.LossScaleOptimizer")
-        self._tolerance.gradients |= bool(reach.instances(scalers))
 
-    def disturbed(self, call: Call) -> bool:
-        if not self._written_outside:
-            return False
-        written, self._written_outside = self._written_outside, set()
-        changed = self._state.small_snapshot(list(written))
-        # Bad values must not pass for a step's doing.
-        if changed is None or any(tensors.is_bad(value) for _, value in changed.variables.values()):
-            return True
-        self._changed = changed
-        return False
+    def bytes_to_copy(self, call: Call) -> int:
+        written = self._written_outside
+        if len(written) > _MAX_SMALL_CHANGES or not all(map(self._is_small, written)):
+            return 0
+        return self._saved_bytes + _BYTES_PER_VARIABLE * len(self._snapshot.variables)
 
-    def snapshot(self, call: Call, recycled: Any) -> Snapshot:
-        if recycled is not None:
-            recycled.variables.clear()
+    def snapshot(self, call: Call, is_full: bool) -> Snapshot:
+        """It fills as the step goes: what is about to be used is still as it was at the start."""
+        self._is_full = is_full or self._options.on_failure == "continue"
+        self._snapshot, self._saved_bytes = Snapshot(), 0
         self._met.clear()
-        self._snapshot = self._state.snapshot() if self._options.copies_parameters else Snapshot()
+        self._written_outside = set()
         return self._snapshot
 
     def remember(self, call: Call) -> Remembered:
-        args, kwargs = _copied(call.args), _copied(dict(call.kwargs))
-        self._past = _Past(Call(call.function, args, kwargs), self._changed)
-        self._changed, self._again = Snapshot(), None
-        return Remembered(self._past, self._step_bytes)
+        past = self._past = _Past(
+            Call(call.function, _copied(call.args), _copied(dict(call.kwargs)))
+        )
+        written, self._written_outside = self._written_outside, set()
+        for key in filter(None, written):
+            if (handle := self._state.handles.get(key)) is not None:
+                past.changed.add_variable(key, handle)
+        self._again = None
+        self._is_graph = self._reviews.may_ask_again = self.is_graph(call)
+        return Remembered(past, sum(map(_bytes_in, _leaves(call))))
 
-    def begin(self, call: Call, thorough: bool) -> None:
-        self._check = Check(self._tolerance)
-        self._is_running, self._is_thorough, self._hidden_seconds = True, thorough, 0.0
+    def begin(self, call: Call) -> None:
+        self._check, self._writes = Check(self._state, self._reviews), 0
+        if self._again is None:
+            self._guard(self._measure_start)
         thread.step = self
 
-    def end(self, result: Any, thorough: bool) -> Probe:
-        thread.step, self._is_running = None, False
+    def invoke(self, call: Call) -> Any:
+        try:
+            return call.function(*call.args, **call.kwargs)
+        except (Exception, SystemExit):
+            self._check.has_raised = True
+            raise
+        finally:
+            self._batch = _leaves(call)
+
+    def end(self, result: Any) -> PendingReading:
+        thread.step, check, state = None, self._check, self._state
         if self._guard.failure is not None:
             raise self._guard.failure
-        # Where a step changes nothing, what it returns is all that there is to check.
-        if thorough or not (self._state.changing and self._check.add_scalars(result)):
-            past = self._past
-            self._step_bytes = _bytes_in((past.call.args, past.call.kwargs, past.taken))
-            with internals.untaped():
-                self._check.add_results(result)
-                if thorough:
-                    self._add_state(self._check)
-        reading = self._check.reading()
-        if (scale := reading.loss_scale) is not None:
-            # The gradients of a compiled step are out of sight, but a scale falls only for them.
-            if scale < self._loss_scale and reading.symptom is None:
-                reading = replace(reading, doubtful_gradients=True)
-            self._loss_scale = scale
-        probe = Probe(reading)
-        probe.hidden_seconds = self._hidden_seconds
-        return probe
+        if self._is_resumed:
+            self._is_resumed = False
+            return PendingReading(replace(self._reading, updates=True, is_inherited=True))
+        if self._again is not None:
+            return PendingReading()
+        state.changing |= check.written
+        state.describe_strangers()
+        check.add_results(self.results_of(self._past.call, result), self._batch)
+        check.add_state(state.measure(check.written | state.unmeasured))
+        self._batch, self._reading = [], self._reviews.note(check.reading())
+        if self._reading.faults and self._options.may_copy_parameters:
+            # Its trace may be wanted when the program has long changed what the step only read.
+            for key, handle in list(state.handles.items()):
+                if key not in state.changing:
+                    self._snapshot.add_variable(key, handle)
+        return PendingReading(self._reading)
 
-    def state_is_bad(self, call: Call | None) -> bool:
-        check = Check(self._tolerance)
-        with unlogged(), internals.untaped():
-            self._add_state(check)
-        return check.reading().bad_state
+    def read_state(self, call: Call | None) -> Reading:
+        state = self._state
+        failed = {fault["name"] for fault in self._reading.faults if fault["kind"] == "state"}
+        faults = [
+            {"kind": "state", "name": name}
+            for key, (_, counts) in state.measure(list(state.handles)).items()
+            for name in [f"new.{state.describe(key).name}"]
+            if counts and ((counts.nan and state.is_trained(key)) or name in failed)
+        ]
+        return Reading(faults)
 
     def is_failure(self, error: Exception) -> bool:
         return isinstance(error, tf.errors.InvalidArgumentError)
 
+    def review(self, reading: Reading, recorder: Recorder, is_later: bool) -> Reading:
+        assert isinstance(recorder, TensorFlowRecorder)
+        reading = self._reviews.review(reading, recorder.outcome(), is_later)
+        self._reading = self._reading if is_later else reading
+        return reading
+
     @contextlib.contextmanager
-    def excursion(self) -> Iterator[None]:
+    def excursion(self, snapshot: Snapshot) -> Iterator[None]:
         present = self._present = self._state.snapshot()
-        for handle, _ in self._snapshot.iterators.values():
+        for handle, _ in snapshot.iterators.values():
             present.add_iterator(handle)
-        with contextlib.ExitStack() as undo:
-            undo.callback(setattr, self, "_present", None)
-            undo.callback(present.restore)
-            undo.enter_context(unlogged())
-            undo.enter_context(internals.same_eager_seeds())
-            if self._has_seeded_draws:
-                undo.enter_context(internals.separate_kernels())
-            yield
+        try:
+            with unlogged(), internals.same_eager_seeds():
+                yield
+        finally:
+            present.restore()
+            self._present = self._again = None
 
     def restore(self, snapshot: Snapshot) -> None:
+        self._restored, self._positions = snapshot, Snapshot()
+        for handle, _ in snapshot.iterators.values() if self._present is None else ():
+            self._positions.add_iterator(handle)
         snapshot.restore()
 
     def recall(self, content: _Past) -> Call:
-        self._again = iter(content.taken), iter(content.earlier_calls)
+        self._again = content, iter(content.taken), iter(content.calls)
         content.changed.restore()
         call = content.call
         return Call(call.function, _copied(call.args), _copied(call.kwargs))
+
+    def skipped_result(self, call: Call, result: Any) -> Any:
+        # An iterator goes on after the bad batch.
+        self._positions.restore()
+        self._state.unmeasured |= self._state.changing
+        self._reviews.is_update_owed = False
+        return result
 
     def start_recording(self, call: Call, options: RecorderOptions) -> Recorder:
         purpose = Purpose.TRAINING if self._present is None else Purpose.RERUN
         # The cheap options save nothing here, where all the work waits until the trace is wanted.
         step = Step(RecorderOptions(excuses_gradients=options.excuses_gradients))
         step.failure_ends_training = self._options.on_failure == "raise"
+        if purpose is Purpose.RERUN and self._restored is not None and self._restored.lost:
+            step.note(_BEGUN)
         step.tap.accesses(list(self._state.handles.values()))
         recorder = TensorFlowRecorder(step, purpose)
         for name, value in self.batch_of(call):
@@ -190,16 +232,9 @@ class TensorFlowAdapter(Adapter):
     def stop_recording(self, recorder: Recorder, result: Any, error: BaseException | None) -> None:
         thread.step = None
         recorder.stop(error)
-        recorder.output("result", result)
-
-    def recording_altered(self, recorder: Recorder) -> bool:
-        return isinstance(recorder, TensorFlowRecorder) and recorder.step.was_interpreted
-
-    def excuses(self, recorder: Recorder) -> bool:
-        check = self._check
-        self._tolerance.gradients |= check.bad_gradients
-        self._tolerance.results.update(check.bad_results)
-        return check.bad_gradients or bool(check.bad_results)
+        recorder.output(
+            "result", self.results_of((self._again[0] if self._again else self._past).call, result)
+        )
 
     def salvage(self, snapshot: Snapshot, content: _Past) -> Writable:
         step = Step(RecorderOptions())
@@ -219,73 +254,144 @@ class TensorFlowAdapter(Adapter):
         except (TypeError, ValueError):
             return [("batch", call.args), *call.kwargs.items()]
 
-    def written(self, handles: Sequence[Tensor]) -> None:
-        if not (self._is_running and thread.step is self):
-            self._written_outside.update(self._state.known_among(handles))
+    def results_of(self, call: Call, result: Any) -> Any:
+        return result
 
-    def before_write(self, handle: Tensor) -> None:
-        self._has_written = True
-        self._guard(self._meet, [handle], True, False)
+    def will_write(self, handles: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+        keys = self._state.known_among(handles)
+        self._written_outside.update(keys)
+        self._state.unmeasured.update(filter(None, keys))
+        is_update = self._reviews.is_update_owed and not tensors.trained.isdisjoint(keys)
+        # An update outside the step may take in the bad gradient that the step gave.
+        if is_update and holds_bad(inputs) and self.listener.resume():
+            self._is_resumed, self._reviews.is_update_owed = True, False
+            self.listener.end()
 
-    def before_call(self, traits: Traits, inputs: Sequence[Tensor]) -> int:
-        self._has_written |= traits.writes_variables
-        self._has_seeded_draws |= traits.has_seeded_draws
-        self._has_collectives |= traits.has_collectives
-        handles, met = traits.handles(inputs), self._met.get(id(traits), ())
-        if list(map(id, handles)) != list(map(id, met)):
-            self._met[id(traits)] = handles
-            self._guard(self._meet, handles, traits.writes_variables, traits.consumes)
+    def unseen_gradients(self) -> None:
+        return
+
+    def before_write(self, inputs: Sequence[Tensor]) -> None:
         if self._again is not None:
-            return next(self._again[1], traits.calls)
-        self._past.earlier_calls.append(traits.calls)
-        traits.calls += 1
-        return traits.calls - 1
+            if self._writes == self._again[0].writes:
+                raise Held
+            self._writes += 1
+            self._meet(inputs)
+        elif reading := self._guard(self._before_first_write, inputs):
+            try:
+                self.listener.must_hold(reading)
+            except Held:
+                # A re-run has to show a NaN that is born in the update.
+                self._past.writes = self._writes - self._check.has_bad_gradients
+                raise
+
+    def after_op(self, kind: str, inputs: Sequence[Tensor], result: Any) -> None:
+        self._guard(self._check.after_op, kind, inputs, result)
+
+    def before_call(self, traits: Traits, inputs: Sequence[Tensor]) -> FirstRun:
+        if self._again is not None:
+            self._meet(traits.handles(inputs))
+            return next(self._again[2], FirstRun(traits.calls, is_over=True))
+        self._has_collectives |= traits.has_collectives
+        if traits.consumes and thread.log is not None:
+            # To record it as it runs would take the place of its native run.
+            self.records_live, thread.log = False, None
+        self._guard(self._before_first_call, traits, inputs)
+        self._past.calls.append(FirstRun(traits.calls))
+        return self._past.calls[-1]
+
+    def after_call(self, traits: Traits, results: Sequence[Tensor]) -> None:
+        self._guard(self._check.add_call, traits, results)
+
+    def tape_begins(self) -> None:
+        self._check.tape_begins()
+
+    def fetched(self, tensor: Tensor) -> None:
+        self._guard(self._check.add_fetched, tensor, internals.shape_of(tensor) == ())
 
     def differentiated(self, found: Differentiation) -> None:
-        began = time.perf_counter()
-        with unlogged(), internals.untaped():
-            self._guard(self._add_gradients, found)
-        self._hidden_seconds += time.perf_counter() - began
+        with unlogged():
+            self._guard(self._check.add_gradients, found)
 
     def take_once(self, kind: str, take: Callable[[], Any]) -> Any:
         if self._again is None:
             self._past.taken.append(take())
             return self._past.taken[-1]
-        taken = next(self._again[0], None)
+        taken = next(self._again[1], None)
         if taken is None:
             return take()
         if thread.log is not None and kind in observers.EAGER_DRAWS.values():
             thread.log.op(kind, (), [], lambda: [taken])
         return taken
 
-    def _meet(self, handles: Sequence[Tensor], writes: bool, consumes: bool) -> None:
-        """What the step is about to use for the first time is still as it was at the snapshot."""
-        snapshots = [self._snapshot] if self._options.copies_parameters else []
-        snapshots += [] if self._present is None else [self._present]
-        for handle in handles:
-            key = self._state.add(handle)
-            if key is not None and writes:
-                self._state.changing.add(key)
-            for snapshot in snapshots:
-                if key is not None:
-                    snapshot.add_variable(key, handle)
-                elif consumes and "Iterator" in internals.describe_handle(handle):
+    def _is_small(self, key: VariableKey | None) -> bool:
+        handle = None if key is None else self._state.handles.get(key)
+        return (
+            key is not None
+            and handle is not None
+            and self._state.size_of(key, handle) <= _SMALL_BYTES
+        )
+
+    def _measure_start(self) -> None:
+        if self._state.unmeasured:
+            keys, self._state.unmeasured = self._state.unmeasured, set()
+            with unlogged():
+                self._check.add_state(self._state.measure(keys), is_start=True)
+
+    def _meet(self, handles: Sequence[Tensor]) -> None:
+        """A re-run may come upon variables that are new to it."""
+        for handle in handles if self._present is not None else ():
+            if self._present is not None and (key := self._state.add(handle)) is not None:
+                self._present.add_variable(key, handle)
+
+    def _before_first_write(self, inputs: Sequence[Tensor]) -> Reading | None:
+        """Saves what an eager op overwrites. Gives a reading if the op carries a fault along."""
+        state, check, snapshot, is_faulty = self._state, self._check, self._snapshot, False
+        self._writes += 1
+        for handle in inputs:
+            if internals.type_number(handle) != tensors.RESOURCE or not (key := state.add(handle)):
+                continue
+            if key not in state.measures:
+                state.measures.update(state.measure([key]))
+            size = 0 if key in snapshot.variables else state.size_of(key, handle)
+            room = _MAX_SAVED_BYTES - self._saved_bytes if self._options.may_copy_parameters else 0
+            is_saved = self._is_full or size <= max(room, _SMALL_BYTES) or check.has_findings
+            is_bad = (key in tensors.trained or not is_saved) and holds_bad(inputs)
+            if is_saved or is_bad:
+                snapshot.add_variable(key, handle)
+                self._saved_bytes += size
+            else:
+                snapshot.lost.add(key)
+            is_faulty |= check.before_write(key, is_bad)
+        return check.reading() if is_faulty else None
+
+    def _before_first_call(self, traits: Traits, inputs: Sequence[Tensor]) -> None:
+        identities = [internals.identity_of(inputs[place]) for place in traits.handle_positions]
+        met = self._met.get(id(traits))
+        if met is None or met[0] != identities:
+            met = self._met[id(traits)] = identities, self._save_for(traits, inputs)
+        self._check.written.update(met[1])
+
+    def _save_for(self, traits: Traits, inputs: Sequence[Tensor]) -> list[VariableKey]:
+        """Gives the variables that the function may write."""
+        state, snapshot, written = self._state, self._snapshot, []
+        may_copy = self._options.may_copy_parameters or self._check.has_bad_gradients
+        for position in traits.handle_positions:
+            handle = inputs[position]
+            if (key := state.add(handle)) is None:
+                if traits.consumes and "Iterator" in internals.describe_handle(handle):
                     snapshot.add_iterator(handle)
-
-    def _add_gradients(self, found: Differentiation) -> None:
-        self._meet(found.sources, writes=False, consumes=False)
-        has_no_copy = not self._options.copies_parameters
-        self._check.add_gradients(found, self._is_thorough or has_no_copy)
-        if has_no_copy and self._check.has_symptom and self._present is None:
-            # The update is still to come, so this is the last chance.
-            self._snapshot.variables = self._state.snapshot().variables
-
-    def _add_state(self, check: Check) -> None:
-        self._state.describe_strangers()
-        check.add_state(self._state.contents(), self._state.described, self._at_snapshot)
-
-    def _at_snapshot(self, key: VariableKey) -> Tensor | None:
-        return self._snapshot.variables.get(key, (None, None))[1]
+            elif traits.writes_variables and position in traits.written_positions:
+                written.append(key)
+                snapshot.is_partial |= not may_copy
+                if may_copy and key not in snapshot.variables:
+                    snapshot.add_variable(key, handle, on_host=True)
+                    self._saved_bytes += state.size_of(key, handle)
+            elif may_copy and self._is_graph and self._is_small(key):
+                # The program may set it between steps, as it does a learning rate.
+                snapshot.add_variable(key, handle)
+        with unlogged():
+            state.measures.update(state.measure(set(written) - state.measures.keys()))
+        return written
 
 
 def _copied(value: Any) -> Any:
@@ -297,11 +403,9 @@ def _copied(value: Any) -> Any:
     return value.copy() if isinstance(value, np.ndarray) else value
 
 
-def _bytes_in(value: Any) -> int:
-    total = 0
-    for _, leaf in tensors.named_leaves("", value):
-        if isinstance(leaf, np.ndarray):
-            total += leaf.nbytes
-        elif isinstance(leaf, internals.EagerTensor):
-            total += math.prod(internals.shape_of(leaf)) * leaf.dtype.size
-    return total
+def _leaves(call: Call) -> list[Any]:
+    return [leaf for _, leaf in tensors.named_leaves("", (call.args, call.kwargs))]
+
+
+def _bytes_in(leaf: Any) -> int:
+    return bytes_of(leaf) if isinstance(leaf, internals.EagerTensor) else getattr(leaf, "nbytes", 0)

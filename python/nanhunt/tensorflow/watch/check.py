@@ -1,205 +1,251 @@
-"""Checks a step for NaN and Inf, and takes the numbers for its history."""
+"""Gathers the facts of a step as it runs, without recording it."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from nanhunt.catch.adapter import Reading
+from nanhunt.step.rule import Reading, spoils_state
 from nanhunt.tensorflow import internals, tensors
 from nanhunt.tensorflow.internals import Tensor
-from nanhunt.tensorflow.names import StateVariable
 from nanhunt.tensorflow.notes import Differentiation
 from nanhunt.tensorflow.tensors import VariableKey
+from nanhunt.tensorflow.traits import COMPARISONS, FINITENESS_TESTS, Traits
+from nanhunt.tensorflow.watch.reviews import Finding, Reviews
+from nanhunt.tensorflow.watch.state import Measure, State, holds_bad, measure
 from nanhunt.trace.counts import Counts
 
-_FLOAT_TYPES = frozenset(number for number, dtype in tensors.DTYPES.items() if dtype.is_float)
+# As Keras names the variables of its optimizers.
 _SETTINGS = {
     "learning_rate": "learning_rate",
     "dynamic_scale": "loss_scale",
     "current_loss_scale": "loss_scale",
 }
+_LOSS, _GRADIENTS = Finding("loss", "loss"), Finding("gradient", "gradients")
 
 
-@dataclass
-class Tolerance:
-    """What a recording has shown to be harmless."""
-
-    gradients: bool = False
-    # Each returned value's name, and whether it may hold NaN as well as Inf.
-    results: dict[str, bool] = field(default_factory=dict)
+def _is_scalar(tensor: Tensor) -> bool:
+    return internals.shape_of(tensor) == () and tensors.is_inexact(tensor)
 
 
-def _is_inexact(tensor: Tensor) -> bool:
-    dtype = tensors.DTYPES.get(internals.type_number(tensor))
-    return dtype is not None and dtype.is_inexact
-
-
-def _is_float_scalar(tensor: Tensor) -> bool:
-    return internals.type_number(tensor) in _FLOAT_TYPES and internals.shape_of(tensor) == ()
-
-
-def _norms(values: Sequence[Tensor]) -> list[float]:
-    """Each is NaN or Inf if its tensor holds one. A device is waited for only once."""
-    norms = [0.0] * len(values)
-    halved_squares = {}
-    for position, value in enumerate(values):
-        if "CPU" in value.device:
-            flat = tensors.array_of(value).reshape(-1)
-            flat = flat.astype(np.float32) if flat.itemsize < 4 else flat
-            with np.errstate(all="ignore"):
-                norms[position] = math.sqrt(abs(np.vdot(flat, flat)))
-        else:
-            with tf.device(value.device):
-                size = tf.abs(value) if value.dtype.is_complex else value
-                halved_squares[position] = tf.nn.l2_loss(tf.cast(size, tf.float32))
-    if halved_squares:
-        totals = tensors.array_of(tf.stack(list(halved_squares.values())))
-        for position, total in zip(halved_squares, totals, strict=True):
-            norms[position] = math.sqrt(2 * float(total))
-    return norms
-
-
-def _measure(values: Sequence[Tensor]) -> Iterator[tuple[float, Counts | None]]:
-    """The norm of each tensor, and its counts if it holds NaN or Inf."""
-    for value, norm in zip(values, _norms(values), strict=True):
-        counts = None if math.isfinite(norm) else tensors.count(value)
-        if counts is not None and not counts.bad:
-            # Only the squares overflowed.
-            scaled = np.abs(tensors.array_of(value)).astype(np.float64) / (counts.max_abs or 1)
-            norm, counts = float(np.linalg.norm(scaled)) * (counts.max_abs or 1), None
-        yield norm, counts
+def _number(tensor: Tensor) -> float:
+    return float(internals.host_array(tensor).real)
 
 
 class Check:
-    def __init__(self, tolerance: Tolerance) -> None:
-        self.has_gradients = False
-        # What would be tolerated next, if the recording finds the step healthy.
-        self.bad_results: dict[str, bool] = {}
-        self.bad_gradients = False
-        self._tolerance = tolerance
-        self._symptoms: dict[str, str] = {}
-        self._numbers: dict[str, Any] = {}
-        self._trains = False
+    def __init__(self, state: State, reviews: Reviews) -> None:
+        self.numbers: dict[str, Any] = {}
+        self.written: set[VariableKey] = set()
+        self.has_raised = False
+        self._state, self._reviews = state, reviews
+        self._findings: dict[Finding, None] = {}
+        self._trains = self._has_tape = self._has_gradients = self._has_scaler = False
+        # Whether an update has begun, and whether it took NaN or Inf in.
+        self._updates = self._is_update_bad = False
+        # The functions whose gradients are out of sight, and whether they left their parameters be.
+        self._graphs: list[Traits] = []
+        self._is_stalled = self._has_stale_metric = False
+        self._read: set[VariableKey] = set()
+        # The buffers that were read and then written, before any gradient.
+        self._running: set[VariableKey] = set()
+        # The bad values that the program read or returned, what it tested, and whether it has
+        # tested anything since a gradient.
+        self._shown: list[Tensor] = []
+        self._tested: list[Tensor] = []
+        self._tests_gradients = False
+        self._product: tuple[Sequence[Tensor], Tensor] | None = None
+        self._scaled_loss: tuple[float, float] | None = None
 
     @property
-    def has_symptom(self) -> bool:
-        return bool(self._symptoms)
+    def has_bad_gradients(self) -> bool:
+        """Or a bad loss."""
+        return _GRADIENTS in self._findings or _LOSS in self._findings
 
-    def add_gradients(self, found: Differentiation, thorough: bool) -> None:
-        trains = any(internals.type_number(each) == tensors.RESOURCE for each in found.sources)
-        if self._trains and not trains:
+    @property
+    def has_findings(self) -> bool:
+        return bool(self._findings)
+
+    def tape_begins(self) -> None:
+        self._has_tape = True
+
+    def after_op(self, kind: str, inputs: Sequence[Tensor], result: Any) -> None:
+        if kind == "Mul":
+            result = result[0] if type(result) is list else result
+            if len(inputs) == 2 and _is_scalar(result):
+                self._product = inputs, result
+        elif kind in FINITENESS_TESTS:
+            self._tested += inputs
+            self._tests_gradients |= self._has_gradients
+        elif kind in COMPARISONS:
+            self._tested += filter(_is_scalar, inputs)
+        elif kind == "StringFormat":
+            for tensor in inputs:
+                self.add_fetched(tensor)
+        elif kind in ("ReadVariableOp", "ResourceGather") and inputs:
+            key = self._state.add(inputs[0])
+            if key is not None and key not in self.written:
+                self._read.add(key)
+
+    def add_fetched(self, tensor: Tensor, is_certain: bool = False) -> None:
+        if tensors.is_inexact(tensor) and (counts := measure([tensor])[0].counts):
+            self._shown.append(tensor)
+            self._add_result("fetched", "fetched", counts, internals.shape_of(tensor), is_certain)
+
+    def add_gradients(self, found: Differentiation) -> None:
+        self._has_gradients = True
+        targets = list(filter(tensors.is_inexact, found.targets))
+        measured = measure([parts[0] for parts in found.gradients if parts])
+        is_bad = any(each.counts for each in measured)
+        if not any(internals.type_number(each) == tensors.RESOURCE for each in found.sources):
+            # The gradient of an input is a result like any other.
+            if is_bad or holds_bad(targets):
+                self._findings[Finding("returned", "gradients")] = None
             return
-        self.has_gradients, self._trains = True, trains
-        targets = [target for target in found.targets if _is_inexact(target)]
-        if any(counts for _, counts in _measure(targets)):
-            # A scaled loss may overflow. The loss itself shows in what the step returns.
-            self._bad_gradient("loss")
-        elif targets and _is_float_scalar(targets[0]):
-            self._numbers["loss"] = float(tensors.array_of(targets[0]))
-        if thorough:
-            measured = list(_measure([parts[0] for parts in found.gradients if parts]))
-            self._numbers["gradient_norm"] = math.hypot(*(norm for norm, _ in measured))
-            if any(counts for _, counts in measured):
-                self._bad_gradient("gradient")
+        self._trains = True
+        self.numbers["gradient_norm"] = math.hypot(*(each.norm for each in measured))
+        if len(targets) == 1 and _is_scalar(targets[0]):
+            self.numbers["loss"] = _number(targets[0])
+            if self._product is not None and self._product[1] is targets[0]:
+                loss, scale = map(_number, self._product[0])
+                is_swapped = math.frexp(loss)[0] == 0.5 != math.frexp(scale)[0]
+                self._scaled_loss = (scale, loss) if is_swapped else (loss, scale)
+        self._findings.update(dict.fromkeys([_LOSS] * holds_bad(targets) + [_GRADIENTS] * is_bad))
 
-    def _bad_gradient(self, kind: str) -> None:
-        self.bad_gradients = True
-        if kind == "loss" or not self._tolerance.gradients:
-            self._symptoms.setdefault(kind, kind if kind == "loss" else "gradients")
+    def add_call(self, traits: Traits, results: Sequence[Tensor]) -> None:
+        if traits.has_gradients:
+            self._graphs.append(traits)
+        loss = None if traits.loss_position is None else results[traits.loss_position]
+        if loss is not None and _is_scalar(loss):
+            self._trains, self.numbers["loss"] = True, _number(loss)
+            if not math.isfinite(self.numbers["loss"]):
+                self._findings[_LOSS] = None
 
-    def add_scalars(self, result: Any) -> bool:
-        """The check of most steps, so it is brief. False if `result` needs `add_results`."""
-        if type(result) is dict:
-            named = list(result.items())
-        else:
-            named = list(enumerate(result if type(result) in (tuple, list) else [result]))
-        numbers = {
-            str(name): float(internals.host_array(item))
-            for name, item in named
-            if type(item) is internals.EagerTensor and _is_float_scalar(item)
-        }
-        if not numbers or not all(map(math.isfinite, numbers.values())):
+    def before_write(self, key: VariableKey, is_bad: bool) -> bool:
+        """For an eager op. Says whether it carries a fault into a parameter."""
+        self.written.add(key)
+        if key in self._read and not self._has_gradients:
+            self._running.add(key)
+        if key not in tensors.trained:
             return False
-        self._note_loss(numbers)
-        return True
+        self._trains = True
+        self._updates |= is_bad or not (self.has_bad_gradients and self._is_guarded())
+        self._is_update_bad |= is_bad
+        if is_bad and not self.has_bad_gradients:
+            self._findings[Finding("state", f"new.{self._state.describe(key).name}")] = None
+        return is_bad or (self._updates and self.has_bad_gradients)
 
-    def add_results(self, result: Any) -> None:
-        converted = (
-            (name, _as_tensor(item)) for name, item in tensors.named_leaves("result", result)
-        )
-        values = {name: value for name, value in converted if value is not None}
-        scalars = {name: value for name, value in values.items() if _is_float_scalar(value)}
-        self._note_loss(
-            {
-                name.removeprefix("result."): float(internals.host_array(value))
-                for name, value in scalars.items()
+    def is_skipping(self) -> bool:
+        """Whether the loss or a gradient is bad, and no update has come of it so far."""
+        return not self._updates and (self.has_bad_gradients or self._stopped_at_loss())
+
+    def add_results(self, result: Any, batch: Sequence[Any] = ()) -> None:
+        leaves = tensors.named_leaves("result", result)
+        own = ((name, _as_tensor(x)) for name, x in leaves if not any(x is y for y in batch))
+        values = {name: value for name, value in own if value is not None}
+        for (name, value), (_, counts) in zip(
+            values.items(), measure([*values.values()]), strict=True
+        ):
+            if counts is not None:
+                self._shown.append(value)
+                shape = internals.shape_of(value)
+                may_be_labels = shape != () and holds_bad(filter(_exists, map(_as_tensor, batch)))
+                self._add_result("returned", name, counts, (), not may_be_labels)
+
+    def add_state(self, measures: Mapping[VariableKey, Measure], is_start: bool = False) -> None:
+        """At the start of a step no infinity is news, and a buffer waits until it is used."""
+        state, known = self._state, self._state.measures
+        for key, now in measures.items():
+            before = now if is_start else known.get(key, now)
+            if now.counts is not None and (state.is_trained(key) or not is_start):
+                self._add_bad_state(key, before.counts, now.counts)
+        trained = [] if is_start else [key for key in self.written if key in tensors.trained]
+        if trained:
+            self._trains = True
+            self._is_stalled = all(measures.get(key) == known.get(key) for key in trained)
+            if not (self._updates or self._is_stalled):
+                self._updates = not (self.has_bad_gradients and self._is_guarded())
+        scale = self._scale()
+        known.update(measures)
+        state.unmeasured.difference_update(measures)
+        if not is_start:
+            self._add_numbers()
+            if self._has_scaler and self._is_stalled and (self._scale() or 0) < (scale or 0):
+                self._findings[_GRADIENTS] = None
+
+    def reading(self) -> Reading:
+        findings, numbers = dict(self._findings), dict(self.numbers)
+        if self._scaled_loss is not None and self._tests_gradients:
+            numbers["loss"], scale = self._scaled_loss
+            numbers.setdefault("loss_scale", scale)
+            numbers["gradient_norm"] /= abs(scale) or 1
+            if math.isfinite(numbers["loss"]):
+                findings.pop(_LOSS, None)
+        if self._stopped_at_loss():
+            self._trains, findings[_LOSS] = True, None
+        if self._has_stale_metric:
+            findings = {each: None for each in findings if each.kind not in ("returned", "fetched")}
+        if self._graphs:
+            # What is loss and what is gradient, and whether it was used, lies inside the graph.
+            is_guarded = self._updates and any(each.tests_finiteness for each in self._graphs)
+            certain = ("state", "gradient") if is_guarded else ("state", "gradient", "loss")
+            findings = {
+                x if x.kind in certain else x._replace(is_certain=False): None for x in findings
             }
-        )
-        for name, (_, counts) in zip(values, _measure(list(values.values())), strict=True):
-            tolerated = self._tolerance.results.get(name)
-            if counts is not None and tolerated not in (True, counts.nan > 0):
-                self.bad_results[name] = counts.nan > 0
-                self._symptoms.setdefault("returned", name)
+            if self._is_stalled and not self.has_bad_gradients:
+                findings[Finding("gradient", "gradients", is_certain=False)] = None
+        updates = self._updates and not (self._graphs and is_guarded and _LOSS in self._findings)
+        facts = Reading((), self._trains, updates, has_scaler=self._has_scaler, **numbers)
+        return self._reviews.reading(facts, list(findings), self._graphs, self._is_update_bad)
 
-    def _note_loss(self, scalars: dict[str, float]) -> None:
-        """It is what a tape differentiated, unless scaled; else what is called so, or the first."""
-        if scalars and ("loss" not in self._numbers or self._tolerance.gradients):
-            self._numbers["loss"] = scalars.get("loss", next(iter(scalars.values())))
+    def _is_guarded(self) -> bool:
+        """Whether the program has noticed its bad loss or gradient, so may well have dropped it."""
+        return holds_bad(x for x in self._tested if self._tests_gradients or _is_scalar(x))
 
-    def add_state(
-        self,
-        contents: Mapping[VariableKey, Tensor | None],
-        described: Mapping[VariableKey, StateVariable],
-        earlier: Callable[[VariableKey], Tensor | None],
-    ) -> None:
-        """An infinity counts only if the `earlier` contents had fewer."""
-        values = {
-            key: value
-            for key, value in contents.items()
-            if value is not None and _is_inexact(value)
-        }
-        norms = {}
-        for key, (norm, counts) in zip(values, _measure(list(values.values())), strict=True):
-            name, role, _ = described.get(key) or (key.name, "buffer", None)
-            if counts is not None and (counts.nan or _has_grown(counts, earlier(key))):
-                self._symptoms.setdefault("state", f"new.{name}")
+    def _stopped_at_loss(self) -> bool:
+        if not self._has_tape or self._has_gradients or self._graphs:
+            return False
+        return holds_bad(x for x in self._tested + self._shown if self.has_raised or _is_scalar(x))
+
+    def _add_result(self, kind: str, name: str, counts: Counts, shape: Any, is_own: bool) -> None:
+        """An infinity may be a mask, and a NaN that is not the step's own a missing label."""
+        pattern = (*map(bool, counts[:3]), shape[1:], len(shape))
+        self._findings[Finding(kind, name, is_own and counts.nan > 0, pattern)] = None
+
+    def _add_bad_state(self, key: VariableKey, before: Counts | None, after: Counts) -> None:
+        name, _, _, is_metric = self._state.describe(key)
+        if is_metric and before is not None:
+            self._has_stale_metric = True
+        elif spoils_state("buffer", before, after, is_used=True):
+            is_certain = is_metric or key in self._running
+            is_certain = self._state.is_trained(key) or (is_certain and after.nan > 0)
+            pattern = tuple(map(bool, after[:3]))
+            kind = "returned" if is_metric else "state"
+            self._findings[Finding(kind, f"new.{name}", is_certain, pattern)] = None
+
+    def _scale(self) -> float | None:
+        key = self._reviews.scale_key
+        return self._state.measures[key].norm if key in self._state.measures else None
+
+    def _add_numbers(self) -> None:
+        norms, numbers = {}, self.numbers
+        for key, (norm, _) in self._state.measures.items():
+            name, role, _, _ = self._state.describe(key)
             if role == "parameter":
                 norms[name] = norm
             elif role == "optimizer" and (setting := _SETTINGS.get(name.rpartition("/")[2])):
-                self._numbers[setting] = norm or self._numbers.get(setting)
+                numbers[setting] = norm or numbers.get(setting)
+                if setting == "loss_scale":
+                    self._reviews.scale_key = key
+        if (scale := self._scale()) is not None:
+            self._has_scaler, numbers["loss_scale"] = True, scale
         if norms:
-            self._numbers.update(parameter_norm=math.hypot(*norms.values()), parameter_norms=norms)
-
-    def add_fetched(self, tensor: Tensor) -> None:
-        if "fetched" not in self._symptoms and _is_inexact(tensor) and tensors.is_bad(tensor):
-            self._symptoms["fetched"] = "fetched"
-
-    def reading(self) -> Reading:
-        if not (self._symptoms or self.bad_gradients):
-            return Reading(**self._numbers)
-        order = (
-            "loss",
-            "gradient",
-            "state",
-            "returned",
-            *(() if self.has_gradients else ("fetched",)),
-        )
-        kind = next((kind for kind in order if kind in self._symptoms), None)
-        return Reading(
-            symptom=None if kind is None else {"kind": kind, "name": self._symptoms[kind]},
-            bad_state="state" in self._symptoms,
-            doubtful_gradients=self.bad_gradients and kind is None,
-            **self._numbers,
-        )
+            numbers.update(parameter_norm=math.hypot(*norms.values()), parameter_norms=norms)
 
 
-def _has_grown(counts: Counts, earlier: Tensor | None) -> bool:
-    before = None if earlier is None else tensors.count(earlier)
-    return before is not None and counts.inf > before.inf
+def _exists(item: Any) -> bool:
+    return item is not None
 
 
 def _as_tensor(item: Any) -> Tensor | None:
@@ -211,4 +257,4 @@ def _as_tensor(item: Any) -> Tensor | None:
     ):
         with tf.device("CPU"):
             item = tf.constant(np.asarray(item))
-    return item if isinstance(item, internals.EagerTensor) and _is_inexact(item) else None
+    return item if isinstance(item, internals.EagerTensor) and tensors.is_inexact(item) else None

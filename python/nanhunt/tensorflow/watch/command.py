@@ -6,46 +6,54 @@ but stays open for what follows from them until the next one shows: by new data,
 """
 
 import contextlib
+import math
 import sys
+import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
 import tensorflow as tf
 
+from nanhunt.catch import exits
 from nanhunt.catch.adapter import Call
-from nanhunt.catch.reporter import Failure
 from nanhunt.catch.watcher import Watcher
 from nanhunt.launch.session import Hook, Session
 from nanhunt.messages import warn_unchecked
 from nanhunt.step.recorder import RecorderOptions
-from nanhunt.tensorflow import internals, tensors
+from nanhunt.tensorflow import internals, observers, tensors
 from nanhunt.tensorflow.eager import EagerLog, Original, Purpose, is_data
 from nanhunt.tensorflow.hooks import prepare
 from nanhunt.tensorflow.internals import Function, Tensor
-from nanhunt.tensorflow.log import ConstantEvent
+from nanhunt.tensorflow.log import ConstantEvent, OpEvent
 from nanhunt.tensorflow.notes import Differentiation
-from nanhunt.tensorflow.origin import role_in, unlogged
+from nanhunt.tensorflow.origin import role_in, thread, unlogged
 from nanhunt.tensorflow.recorder import TensorFlowRecorder
 from nanhunt.tensorflow.step import Step
+from nanhunt.tensorflow.tensors import VariableKey
 from nanhunt.tensorflow.traits import Traits, traits_of, writes_variable
 from nanhunt.tensorflow.updates import is_optimizer_file
 from nanhunt.tensorflow.watch.adapter import TensorFlowAdapter
-from nanhunt.tensorflow.watch.check import Check, Tolerance
-from nanhunt.tensorflow.watch.state import State
+from nanhunt.tensorflow.watch.check import Check
+from nanhunt.tensorflow.watch.reviews import Reviews
+from nanhunt.tensorflow.watch.state import State, holds_bad
 
 _SLICES = frozenset({"StridedSlice", "GatherV2", "Slice"})
 # An optimizer that takes none of this many gradients belongs to something else.
 _MAX_GRADIENTS_PER_UPDATE = 256
+_OTHER_THREAD = (
+    "nanhunt record follows only the thread that imported TensorFlow, and another computes "
+    "gradients. Its steps are not checked. Run it without `nanhunt record`, under nanhunt.watch."
+)
 
 
 @dataclass
 class _Progress:
     """Of the open step."""
 
-    check: Check = field(default_factory=lambda: Check(Tolerance()))
+    check: Check
     # What makes it a step: `training`, `element` or `call`. Each has its own count.
     kind: str | None = None
     gradients: int = 0
@@ -53,12 +61,19 @@ class _Progress:
     # Tensors are numbered as they are made, so this tells those of the step from older ones.
     first_tensor: int | None = None
     error: Exception | None = None
+    result: Any = None
 
 
 class _FunctionAdapter(TensorFlowAdapter):
     def batch_of(self, call: Call) -> list[tuple[str, Any]]:
         function, *inputs = call.args
         return internals.named_arguments(function, inputs)
+
+    def results_of(self, call: Call, result: Any) -> Any:
+        return result and internals.structured_results(call.args[0], result)
+
+    def is_graph(self, call: Call) -> bool:
+        return True
 
 
 class Steps(EagerLog, Hook):
@@ -67,17 +82,22 @@ class Steps(EagerLog, Hook):
         prepare()
         super().__init__(Step(RecorderOptions()), Purpose.TRAINING)
         self._session = session
-        self._now = _Progress()
+        self._state, self._reviews = State(), Reviews()
+        self._now = _Progress(Check(self._state, self._reviews))
         self._counts: Counter[str] = Counter()
-        self._state = State()
         self._watcher: Watcher | None = None
         self._has_optimizer = self._has_gradients = False
+        # Whether the rest of an update has to be left out, as its step was undone.
+        self._drops_update = False
+        self._thread: int | None = threading.get_ident()
         self._open = contextlib.ExitStack()
         self._open.enter_context(self.opened())
+        observers.listeners.add(self)
 
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
-        self._close()
+        if thread.log is self:
+            self._close()
         with unlogged():
             yield
 
@@ -85,34 +105,52 @@ class Steps(EagerLog, Hook):
         self._open.close()
         self._close(is_last=True)
 
+    def will_write(self, handles: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+        return
+
+    def unseen_gradients(self) -> None:
+        if self._thread not in (None, threading.get_ident()) and not self._session.is_suspended:
+            self._thread = None
+            warn_unchecked(_OTHER_THREAD, "tensorflow")
+
     def tape_begins(self) -> None:
-        if self._now.is_complete and not internals.is_under_tape():
+        if not internals.is_under_tape() and self._is_over():
             self._close()
-        self._now.kind, self._now.is_complete = "training", False
+        # A forked child has yet to ask for its last check.
+        exits.before_exit(self._session.finish)
+        super().tape_begins()
+        self._now.check.tape_begins()
+        self._now.kind, self._now.is_complete, self._drops_update = "training", False, False
 
     def differentiated(self, found: Differentiation) -> None:
         super().differentiated(found)
         now = self._now
         with unlogged(), internals.untaped():
-            self.step.guard(now.check.add_gradients, found, True)
+            self.step.guard(now.check.add_gradients, found)
         now.gradients += 1
         self._has_gradients = True
         waits = self._has_optimizer and now.gradients < _MAX_GRADIENTS_PER_UPDATE
         now.is_complete = not (waits or internals.is_under_tape())
 
     def constant(self, value: Any, tensor: Tensor, caller: FrameType) -> None:
-        if self._now.is_complete and is_data(value, tensor, caller):
+        if is_data(value, tensor, caller):
             self._data_arrives()
         super().constant(value, tensor, caller)
 
     def fetched(self, tensor: Tensor) -> None:
         super().fetched(tensor)
-        if not self._has_gradients:
-            self._now.check.add_fetched(tensor)
+        now = self._now
+        if now.first_tensor is not None and internals.identity_of(tensor) >= now.first_tensor:
+            now.check.add_fetched(tensor)
+        if now.check.written and now.is_complete and holds_bad([tensor]):
+            # It may be on its way into a checkpoint.
+            self._close_if_spoiled()
 
     def op(self, kind: str, attrs: Any, inputs: Sequence[Tensor], run: Original) -> Any:
         if kind.startswith("IteratorGetNext"):
             self._element_begins()
+        elif kind.startswith("Save"):
+            self._close_if_spoiled()
         elif self.step.is_full and (self._now.kind != "training" or self._now.is_complete):
             self._close()
         try:
@@ -120,10 +158,12 @@ class Steps(EagerLog, Hook):
         except internals.KERNEL_ERRORS as failure:
             self._raised(internals.public_error(failure))
             raise
-        if outputs and self._now.first_tensor is None:
-            self._now.first_tensor = internals.identity_of(outputs[0])
-        if writes_variable(kind):
-            self._after_write()
+        self._made(outputs)
+        with unlogged():
+            self.step.guard(self._now.check.after_op, kind, inputs, outputs)
+        event = self.step.waiting[-1] if self.step.waiting else None
+        if writes_variable(kind) and isinstance(event, OpEvent) and not self.step.guard.failure:
+            self._after_write(event)
         elif kind in _SLICES and self._cuts_batch(inputs[0], outputs[0]):
             # The rows of a report are those of the batch, not of the dataset.
             self.step.waiting.pop()
@@ -145,20 +185,29 @@ class Steps(EagerLog, Hook):
         is_inference = self._now.kind in (None, "call") and not (
             self._trains or self._counts["element"]
         )
-        if is_step or (is_inference and not traits.writes_variables and self._is_outermost):
+        is_inference &= not traits.writes_variables and self._is_outermost
+        if is_step or is_inference:
             if self._now.kind is not None:
                 self._close()
             self._now.kind, self._now.is_complete = "training" if is_step else "call", True
+            self._drops_update = False
         try:
             results = super().call(function, inputs, *args)
         except tf.errors.OpError as error:
             self._raised(error)
             raise
-        if is_step:
-            self._has_gradients = self._now.check.has_gradients = True
-            self.step.returned = list(tensors.named_leaves("result", list(results or ())))
-        elif traits.writes_variables and self._now.gradients and self._is_outermost:
-            self._now.is_complete = True
+        self._made(results)
+        now = self._now
+        if is_step or is_inference:
+            self._has_gradients |= is_step
+            now.check.add_call(traits, results or ())
+            now.result = results and internals.structured_results(function, results)
+        elif traits.writes_variables:
+            now.is_complete |= now.gradients > 0 and self._is_outermost
+            written = (self._state.add(inputs[place]) for place in traits.written_positions)
+            now.check.written.update(filter(None, written))
+            if self._is_outermost:
+                self._close_if_spoiled()
         return results
 
     @property
@@ -185,8 +234,27 @@ class Steps(EagerLog, Hook):
                 )
             return self._watcher.run(Call(internals.call, (function, *inputs)), number)
 
+    def _made(self, results: Sequence[Tensor] | None) -> None:
+        if results and self._now.first_tensor is None:
+            self._now.first_tensor = internals.identity_of(results[0])
+
+    def _is_over(self) -> bool:
+        """A step that was skipped or has raised gets no update."""
+        now = self._now
+        with unlogged():
+            return now.is_complete or (
+                now.kind == "training" and bool(now.error or now.check.is_skipping())
+            )
+
     def _data_arrives(self) -> None:
-        if self._now.is_complete and self._is_outermost:
+        if self._is_outermost and self._is_over():
+            self._close()
+
+    def _close_if_spoiled(self) -> None:
+        with unlogged():
+            contents = [self.step.tap.contents(key) for key in self._now.check.written]
+            is_spoiled = holds_bad(value for value in contents if value is not None)
+        if is_spoiled:
             self._close()
 
     def _element_begins(self) -> None:
@@ -198,22 +266,36 @@ class Steps(EagerLog, Hook):
 
     def _cuts_batch(self, whole: Tensor, part: Tensor) -> bool:
         now, (old, new) = self._now, (internals.shape_of(each) for each in (whole, part))
-        if (now.kind is not None and not now.is_complete) or not self._is_outermost:
+        if not self._is_outermost or (now.kind is not None and not self._is_over()):
             return False
         if not old or len(old) != len(new) or old[1:] != new[1:] or old[0] <= new[0]:
             return False
         is_older = internals.identity_of(whole) < (now.first_tensor or 0)
         return is_older or (not self._counts and now.kind is None and not tensors.is_bad(part))
 
-    def _after_write(self) -> None:
-        event: Any = self.step.waiting[-1] if self.step.waiting else None
-        if event is None or self.step.guard.failure is not None:
-            return
-        if any(map(is_optimizer_file, self.step.stacks.files(event.origin.stack))):
-            self._has_optimizer = True
-            self._now.is_complete |= self._now.gradients > 0
+    def _after_write(self, event: OpEvent) -> None:
+        now, tap = self._now, self.step.tap
+        in_optimizer = any(map(is_optimizer_file, self.step.stacks.files(event.origin.stack)))
+        self._has_optimizer |= in_optimizer
+        now.is_complete |= in_optimizer and now.gradients > 0
+        is_faulty = False
+        for position, (key, before) in event.variables.items():
+            self._state.add(event.inputs[position])
+            if before is None:
+                tap.initial[key] = event.written[position]
+                continue
+            with unlogged():
+                is_trained = key in tensors.trained
+                is_bad = (is_trained or self._drops_update) and holds_bad(event.inputs)
+                if self._drops_update and (is_bad or is_trained or in_optimizer):
+                    tensors.write_variable(event.inputs[position], before)
+                    self._begin_afresh()
+                else:
+                    is_faulty |= now.check.before_write(key, is_bad)
         is_initialisation = any(access.before is None for access in event.variables.values())
-        if is_initialisation and self._now.kind is None and not self._counts:
+        if is_faulty:
+            self._close()
+        elif is_initialisation and not (now.kind or self._counts or now.check.has_findings):
             # What is built before the first step is starting state.
             self._begin_afresh()
 
@@ -225,7 +307,7 @@ class Steps(EagerLog, Hook):
 
     def _begin_afresh(self) -> None:
         old, self.step = self.step, Step(RecorderOptions(), self.step.stacks)
-        self._now = _Progress()
+        self._now = _Progress(Check(self._state, self._reviews))
         # The constants that were made last belong to the op that comes next.
         while old.waiting and isinstance(old.waiting[-1], ConstantEvent):
             self.step.waiting.insert(0, old.waiting.pop())
@@ -234,43 +316,74 @@ class Steps(EagerLog, Hook):
         step, now, session = self.step, self._now, self._session
         self._begin_afresh()
         if now.kind is None:
-            # Work between steps is laid to the last one, and only if it harms the state or raises.
+            # Work between steps is laid to the last one.
             number = max(self._counts["training"] - 1, 0)
-            is_uncaught = is_last and type(getattr(sys, "last_value", None)) is type(now.error)
-            now.error = now.error if is_uncaught else None
-            if not (step.op_count and (self._counts["training"] or is_last)):
+            if not step.op_count:
                 return
         else:
             number = self._counts[now.kind]
             self._counts[now.kind] += 1
+        if not (now.kind or is_last or self._trains or now.error or now.check.has_findings):
+            return
         if session.skips(number) or not session.claim("tensorflow", now.kind == "training"):
             return
         with unlogged(), internals.untaped():
             try:
-                self._judge(step, now, number)
+                self._judge(step, now, number, is_last)
             except Exception as problem:
                 warn_unchecked(f"nanhunt could not record step {number}: {problem!r}")
 
-    def _judge(self, step: Step, now: _Progress, number: int) -> None:
+    def _judge(self, step: Step, now: _Progress, number: int, is_last: bool) -> None:
+        state, check, session = self._state, now.check, self._session
         step.end(now.error)
-        step.failure_ends_training = True
+        step.failure_ends_training = session.options.on_failure == "raise"
+        step.counts_data = now.kind == "element" and not self._trains
+        recorder = TensorFlowRecorder(step)
         for handle in step.tap.handles.values():
-            self._state.add(handle)
-        self._state.describe_strangers()
-        now.check.add_results([value for _, value in step.returned])
-        now.check.add_state(step.final, self._state.described, step.tap.initial.get)
-        reading, recorder = now.check.reading(), TensorFlowRecorder(step)
-        is_first = number == 0 and now.kind == "training"
-        symptom = recorder.symptom() if reading.symptom or now.error or is_first else None
-        notes = []
-        if now.kind is not None:
-            was_discarded = now.check.bad_gradients and symptom is None
-            noted = replace(reading, symptom=symptom, doubtful_gradients=was_discarded)
-            if (collapse := self._session.note(number, noted)) and symptom is None:
-                step.options = replace(step.options, excuses_gradients=False)
-                recorder, notes = TensorFlowRecorder(step), [collapse]
-                symptom = recorder.symptom()
-        if symptom is not None:
-            self._session.fail(recorder, Failure(number, symptom, notes))
-        elif now.kind is not None and self._session.options.keeps(number):
-            self._session.keep(recorder, number)
+            state.add(handle)
+        state.changing |= check.written
+        state.describe_strangers()
+        if is_last and not (self._trains or now.result is not None):
+            now.result = _still_held(now.first_tensor)
+        check.has_raised = is_last and exits.is_abrupt()
+        step.error = step.error or (SystemExit() if check.has_raised else None)
+        recorder.output("result", now.result)
+        check.add_results(
+            now.result, [x for e in step.waiting[:2] for x in getattr(e, "inputs", ())]
+        )
+        state.measures.update(
+            state.measure(check.written - state.measures.keys(), step.tap.initial)
+        )
+        check.add_state(state.measure(check.written | state.unmeasured, step.final))
+        reading = check.reading()
+        if reading.is_tentative:
+            reading = self._reviews.review(reading, recorder.outcome(), is_later=False)
+        if now.error is not None:
+            reading = reading.adding("raised", type(now.error).__name__)
+        is_new = now.kind is not None or (is_last and not session.policy.log.checked)
+        if not (is_new or reading.faults):
+            return
+        try:
+            if session.judge(number, self._reviews.note(reading), lambda _: recorder, is_new):
+                self._undo(step, check.written)
+        except SystemExit:
+            # So that a checkpoint that is saved on the way out holds no NaN.
+            self._undo(step, check.written)
+            raise
+
+    def _undo(self, step: Step, written: set[VariableKey]) -> None:
+        self._drops_update, self._reviews.is_update_owed = True, False
+        self._state.unmeasured |= written
+        for key in written:
+            if (value := step.tap.initial.get(key)) is not None:
+                tensors.write_variable(step.tap.handles[key], value)
+
+
+def _still_held(first_tensor: int | None) -> dict[str, Tensor]:
+    """What the last step made, and the program's global variables hold at its end."""
+    return {
+        name: value
+        for name, value in list(vars(sys.modules["__main__"]).items())
+        if type(value) is internals.EagerTensor
+        and internals.identity_of(value) >= (first_tensor or math.inf)
+    }

@@ -1,21 +1,67 @@
-"""The variables and iterators of a watched step, and snapshots of them."""
+"""The variables and iterators of a watched step: their norms, and snapshots of them."""
 
 import math
 import weakref
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from nanhunt.tensorflow import internals, names, tensors
 from nanhunt.tensorflow.internals import Tensor
 from nanhunt.tensorflow.names import StateVariable
 from nanhunt.tensorflow.tensors import VariableKey
+from nanhunt.trace.counts import Counts
 
 # Leaves out what an iterator cannot save, such as the position of a random op.
 _IGNORE_EXTERNAL_STATE = 1
-_MAX_SMALL_VARIABLES = 32
-_MAX_SMALL_ELEMENTS = 1024
+
+
+class Measure(NamedTuple):
+    norm: float
+    # Only if it holds NaN or Inf.
+    counts: Counts | None = None
+
+
+def _squares(value: Tensor) -> float | Tensor:
+    if "CPU" in value.device:
+        array = internals.host_array(value)
+        array = array.astype(np.float32) if array.itemsize < 4 else array
+        return float(abs(np.vdot(array, array)))
+    with tf.device(value.device), internals.untaped():
+        size = tf.abs(value) if value.dtype.is_complex else value
+        return 2 * tf.nn.l2_loss(tf.cast(size, tf.float32))
+
+
+def measure(values: Sequence[Tensor]) -> list[Measure]:
+    """A device is waited for only once."""
+    with np.errstate(all="ignore"):
+        sums = list(map(_squares, values))
+    if pending := [total for total in sums if type(total) is not float]:
+        totals = iter(tensors.array_of(tf.stack(pending)).tolist())
+        sums = [total if type(total) is float else next(totals) for total in sums]
+    return [
+        Measure(math.sqrt(total)) if math.isfinite(total) else _measure_closely(value)
+        for value, total in zip(values, sums, strict=True)
+    ]
+
+
+def _measure_closely(value: Tensor) -> Measure:
+    counts = tensors.count(value)
+    if counts is None or counts.bad:
+        return Measure(math.inf, counts)
+    # Only the squares overflowed.
+    scaled = np.abs(tensors.array_of(value)).astype(np.float64) / (counts.max_abs or 1)
+    return Measure(float(np.linalg.norm(scaled)) * (counts.max_abs or 1))
+
+
+def holds_bad(values: Iterable[Tensor]) -> bool:
+    return any(each.counts for each in measure(list(filter(tensors.is_inexact, values))))
+
+
+def bytes_of(tensor: Tensor) -> int:
+    return math.prod(internals.shape_of(tensor)) * tensor.dtype.size
 
 
 class Snapshot:
@@ -24,13 +70,16 @@ class Snapshot:
         self.iterators: dict[int, tuple[Tensor, Tensor]] = {}
         # Whether the step takes from something that cannot be put back.
         self.is_partial = False
+        # The variables that an eager update has overwritten unsaved.
+        self.lost: set[VariableKey] = set()
 
-    def add_variable(self, key: VariableKey, handle: Tensor, will_change: bool = False) -> None:
+    def add_variable(self, key: VariableKey, handle: Tensor, on_host: bool = False) -> None:
+        """Unless `on_host`, it takes no memory until the variable is written."""
         value = None if key in self.variables else tensors.read_variable(handle, key)
         if value is not None:
-            if will_change and key.type_number in tensors.DTYPES:
-                # The next update would make this copy anyway, but out of the pacing's sight.
-                value = internals.run_op("DeepCopy", [value], ("T", key.type_number), 1)[0]
+            if on_host and "CPU" not in value.device:
+                with tf.device("CPU"):
+                    value = internals.run_op("Identity", [value], ("T", key.type_number), 1)[0]
             self.variables[key] = handle, value
 
     def add_iterator(self, handle: Tensor) -> None:
@@ -52,76 +101,78 @@ class Snapshot:
 
 
 class State:
-    """Variables join when they are found from the step's code, or just before their first use."""
+    """Variables join just before their first use, and bring the others of their owners along."""
 
     def __init__(self) -> None:
         self.handles: weakref.WeakValueDictionary[VariableKey, Tensor] = (
             weakref.WeakValueDictionary()
         )
         self.described: dict[VariableKey, StateVariable] = {}
+        # As each variable was last seen.
+        self.measures: dict[VariableKey, Measure] = {}
+        # Those that a step has written, and those that have not been measured since they changed.
         self.changing: set[VariableKey] = set()
+        self.unmeasured: set[VariableKey] = set()
         # By the identities of handles. None for any other resource.
         self._keys: dict[int, VariableKey | None] = {}
-        self._misses = 0
-
-    def add_objects(self, objects: Iterable[Any]) -> None:
-        """Variables, and the layers, modules, optimizers, metrics and generators that have some."""
-        optimizers = names.keras_classes("optimizers.Optimizer")
-        owners = (tf.Module, *names.keras_classes("layers.Layer", "metrics.Metric"), *optimizers)
-        plain = (internals.Variable, *names.keras_classes("Variable"))
-        for item in objects:
-            if issubclass(type(item), owners):
-                self._add_variables(names.variables_of(item), issubclass(type(item), optimizers))
-            elif issubclass(type(item), plain):
-                self._add_variables([item], is_optimizers=False)
-
-    def _add_variables(self, variables: list[Any], is_optimizers: bool) -> None:
-        for variable in variables:
-            handle = names.handle_of(variable)
-            key = None if handle is None else self.add(handle)
-            if key is not None and (is_optimizers or key not in self.described):
-                role = "parameter" if variable.trainable else "buffer"
-                role = "optimizer" if is_optimizers else role
-                self.described[key] = StateVariable(names.own_name(variable), role, None)
+        self._sizes: dict[VariableKey, int] = {}
+        self._strangers: list[VariableKey] = []
+        self._searches = 0
 
     def add(self, handle: Tensor) -> VariableKey | None:
         identity = internals.identity_of(handle)
         if identity not in self._keys:
             key = self._keys[identity] = tensors.variable_key(handle)
-            if key is not None:
-                self.handles.setdefault(key, handle)
+            if key is not None and key not in self.handles:
+                self.handles[key] = handle
+                self.unmeasured.add(key)
+                self._strangers += [] if key in self.described else [key]
         return self._keys[identity]
 
     def known_among(self, handles: Sequence[Tensor]) -> list[VariableKey | None]:
         identities = map(internals.identity_of, handles)
         return [self._keys[identity] for identity in identities if identity in self._keys]
 
-    def small_snapshot(self, keys: Iterable[VariableKey | None]) -> Snapshot | None:
-        """None unless these are a few small variables, such as a learning rate or a metric."""
-        snapshot = Snapshot()
-        for key in keys:
-            if key is None or len(snapshot.variables) == _MAX_SMALL_VARIABLES:
-                return None
-            if (handle := self.handles.get(key)) is not None:
-                snapshot.add_variable(key, handle)
-        sizes = (math.prod(internals.shape_of(value)) for _, value in snapshot.variables.values())
-        return snapshot if sum(sizes) <= _MAX_SMALL_ELEMENTS else None
+    def size_of(self, key: VariableKey, handle: Tensor) -> int:
+        if key not in self._sizes and (value := tensors.read_variable(handle, key)) is not None:
+            self._sizes[key] = bytes_of(value)
+        return self._sizes.get(key, 0)
+
+    def describe(self, key: VariableKey) -> StateVariable:
+        return self.described.get(key) or StateVariable(key.name, "buffer", None)
+
+    def is_trained(self, key: VariableKey) -> bool:
+        """Whether it is a parameter, or the state of an optimizer."""
+        role = self.describe(key).role
+        is_constant_weight = role == "parameter" and key not in self.changing
+        return key in tensors.trained or role == "optimizer" or is_constant_weight
 
     def describe_strangers(self) -> None:
-        """Searches the heap for the owners of unnamed variables, ever more rarely."""
-        strangers = [key for key in self.handles if key not in self.described]
-        self._misses += bool(strangers)
-        if strangers and self._misses & (self._misses - 1) == 0:
-            for key, found in names.find_state(strangers).items():
+        """Searches the heap for the owners of new variables, ever more rarely."""
+        self._searches += bool(self._strangers)
+        if self._strangers and self._searches & (self._searches - 1) == 0:
+            strangers, self._strangers = self._strangers, []
+            for key, found in names.find_state(
+                filter(self.handles.__contains__, strangers)
+            ).items():
                 self.described.setdefault(key, found._replace(handle=None))
                 if found.handle is not None:
                     self.add(found.handle)
 
+    def measure(
+        self, keys: Iterable[VariableKey], contents: Mapping[VariableKey, Tensor | None] = {}
+    ) -> dict[VariableKey, Measure]:
+        values = {}
+        for key in keys:
+            handle = self.handles.get(key) if key.type_number in tensors.INEXACT else None
+            if handle is not None:
+                value = contents[key] if key in contents else tensors.read_variable(handle, key)
+                if value is not None:
+                    values[key] = value
+        return dict(zip(values, measure(list(values.values())), strict=True))
+
     def snapshot(self) -> Snapshot:
         snapshot = Snapshot()
         for key, handle in list(self.handles.items()):
-            snapshot.add_variable(key, handle, key in self.changing)
+            snapshot.add_variable(key, handle)
         return snapshot
-
-    def contents(self) -> dict[VariableKey, Tensor | None]:
-        return {key: tensors.read_variable(handle, key) for key, handle in self.handles.items()}
