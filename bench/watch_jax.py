@@ -2,9 +2,9 @@
 
     python bench/watch_jax.py [STEPS]
 
-Two copies of one training take turns, in random order, one of them watched. The ratio of their CPU
-times takes in all checks and snapshots after the first steps, which compile. Since that ratio is
-noisy, the time that nanhunt spends outside the step is also measured directly.
+Copies of one training take turns, in random order: a plain one, one with `watch` on the compiled
+function, and one with `watch` on a Python function around it. The ratios of their CPU times take in
+all checks and snapshots after the first steps, which compile.
 """
 
 import random
@@ -48,34 +48,24 @@ def fresh_state(width: int, depth: int) -> tuple:
 def measure(name: str, steps: int, folder: str) -> None:
     width, depth, batch = MODELS[name]
     compiled = jax.jit(train_step, donate_argnums=(0, 1))
-    inside = [0.0]
-
-    def timed(params, opt_state, x):
-        began = time.process_time()
-        result = jax.block_until_ready(compiled(params, opt_state, x))
-        inside[0] += time.process_time() - began
-        return result
-
-    functions = {"plain": timed, "watched": nanhunt.watch(timed, path=folder)}
+    functions = {
+        "plain": compiled,
+        "compiled": nanhunt.watch(compiled, path=folder),
+        "python": nanhunt.watch(lambda *args: compiled(*args), path=folder),
+    }
     states = {kind: fresh_state(width, depth) for kind in functions}
-    seconds = dict.fromkeys(functions, 0.0)
-    outside, rng = 0.0, np.random.default_rng(1)
+    seconds, rng = dict.fromkeys(functions, 0.0), np.random.default_rng(1)
     for step in range(WARM_UP + steps):
         x = rng.normal(size=(batch, width)).astype("float32")
-        for kind in random.sample(list(functions), 2):
-            inside[0], began = 0.0, time.process_time()
-            states[kind] = functions[kind](*states[kind], x)[:2]
-            # Waits for what a check has left running.
-            jax.block_until_ready(jnp.zeros(()) + 0)
-            spent = time.process_time() - began
-            if step >= WARM_UP:
-                seconds[kind] += spent
-                outside += (spent - inside[0]) * (1 if kind == "watched" else -1)
+        for kind in random.sample(list(functions), len(functions)):
+            began = time.process_time()
+            states[kind] = jax.block_until_ready(functions[kind](*states[kind], x))[:2]
+            seconds[kind] += (time.process_time() - began) * (step >= WARM_UP)
     plain, leaves = seconds["plain"], jax.tree.leaves(states["plain"])
     print(
         f"{name}: {len(leaves)} tensors, {sum(x.nbytes for x in leaves) / 1e6:.0f} MB of state, "
-        f"{1e3 * plain / steps:.0f} ms a step; watched / plain {seconds['watched'] / plain:.4f}; "
-        f"outside the step {100 * outside / plain:+.2f}%",
+        f"{1e3 * plain / steps:.0f} ms a step; watched / plain {seconds['compiled'] / plain:.3f}; "
+        f"inside Python {seconds['python'] / plain:.3f}",
         flush=True,
     )
 

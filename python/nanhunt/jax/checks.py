@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
 
@@ -98,7 +98,7 @@ class Checker:
         self._rate = next(rates, None)
         # The inputs that `read` looks at.
         earlier = (at for output, at in self.earlier.items() if output in self.roles)
-        self.inputs = sorted({*self.state, *earlier, self._scale, self._rate} - {None})
+        self.inputs = [x for x in {*self.state, *earlier, self._scale, self._rate} if x is not None]
         self._answers: dict[Hashable, Reading] = {}
         self._seen: Counter[Hashable] = Counter()
 
@@ -139,9 +139,9 @@ class Checker:
         if look in self._answers and self._seen[look] not in _ASKED_AT:
             return self._answer(look, reading, unseen, self._answers[look])
         suspected = reading.faults or [{"kind": "gradient", "name": "gradient"}]
+        question = Question(*(getattr(reading, each.name) for each in fields(reading)))
         answer = partial(self._answer, look, reading, unseen)
-        numbers = {name: getattr(reading, name) for name in Reading.__dataclass_fields__}
-        return Question(**numbers | {"faults": suspected, "is_tentative": True}, answer=answer)
+        return replace(question, faults=suspected, is_tentative=True, answer=answer)
 
     def _answer(
         self, look: Hashable, reading: Reading, unseen: list[Symptom], recorded: Reading

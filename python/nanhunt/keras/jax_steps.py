@@ -1,6 +1,7 @@
 """The steps of Keras on its JAX backend, where the trainer threads all variables through a call."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -30,6 +31,7 @@ class _Variables:
             groups.append(("optimizer", model.optimizer.variables))
         if mode != "predict":
             groups.append(("metric", model.metrics_variables))
+        self._groups = [own for _, own in groups]
         unique = UniqueNames()
         self._names = [[unique.take(variable.path) for variable in own] for _, own in groups]
         pairs = zip(groups, self._names, strict=True)
@@ -46,6 +48,11 @@ class _Variables:
     def in_order(self, weights: dict[str, Any], others: dict[str, Any]) -> tuple[list[Any], ...]:
         both = weights | others
         return tuple([both[name] for name in names] for names in self._names)
+
+    def assign(self, state: Sequence[Sequence[Any]]) -> None:
+        for variables, values in zip(self._groups, state, strict=True):
+            for variable, value in zip(variables, values, strict=True):
+                variable.assign(value)
 
 
 class _KerasAdapter(JaxAdapter):
@@ -71,6 +78,12 @@ class _KerasAdapter(JaxAdapter):
             weights, others, outputs = result
             declared.after = _entries(weights | others) + trees.entries(("result",), outputs)
 
+    def skipped_result(self, call: Call, result: Any) -> Any:
+        if result is None and isinstance(call.function, _Step):
+            # `fit` is about to end, and the model's own arrays have been donated.
+            call.function.variables.assign(call.function.hand_over(*call.args[:2]))
+        return super().skipped_result(call, result)
+
 
 def _entries(variables: dict[str, Any]) -> list[trees.Entry]:
     return [trees.Entry((name,), array) for name, array in variables.items()]
@@ -94,32 +107,45 @@ def _batches(iterator: Iterator[Any], most: int) -> list[Any]:
     return [jax.tree.map(lambda stack, at=at: stack[at], given) for at in range(count)]
 
 
+class _Step:
+    def __init__(self, model: Any, mode: str, function: Callable[..., Any]) -> None:
+        self._model, self._mode, self._function = model, mode, function
+        self._state: tuple[list[Any], ...] = ()
+
+    @cached_property
+    def variables(self) -> _Variables:
+        """The model may be built only after its function is."""
+        return _Variables(self._model, self._mode)
+
+    def __call__(self, weights: dict[str, Any], others: dict[str, Any], data: Any) -> Any:
+        is_list = self._model.steps_per_execution > 1
+        batch = internals.BatchList([data]) if is_list and internals.BatchList else data
+        outputs, state = self._function(self.variables.in_order(weights, others), iter([batch]))
+        return *self.variables.by_name(state), outputs
+
+    def hand_over(self, weights: dict[str, Any], others: dict[str, Any]) -> tuple[list[Any], ...]:
+        """Always in the same lists, since the trainer assigns them on its way out."""
+        state = self.variables.in_order(weights, others)
+        self._state = self._state or state
+        for own, values in zip(self._state, state, strict=True):
+            own[:] = values
+        return self._state
+
+
 def stepwise(
     model: Any, mode: str, function: Callable[..., Any], run: Callable[[Call], Any]
 ) -> Callable[..., Any]:
     """Stands in for `model.<mode>_function`, and makes each batch one step."""
-    most = model.steps_per_execution
-    # The model may be built only after its function is.
-    found: list[_Variables] = []
-    # The state as it was last handed to the trainer, and by name.
-    last: list[Any] = [None, None]
-
-    def step(weights: dict[str, Any], others: dict[str, Any], data: Any) -> Any:
-        batch = data if most == 1 or internals.BatchList is None else internals.BatchList([data])
-        outputs, state = function(found[0].in_order(weights, others), iter([batch]))
-        return *found[0].by_name(state), outputs
+    step = _Step(model, mode, function)
 
     def execute(state: Any, iterator: Iterator[Any]) -> Any:
-        if not found:
-            found.append(_Variables(model, mode))
-        weights, others = last[1] if state is last[0] else found[0].by_name(state)
+        weights, others = step.variables.by_name(state)
         results = []
-        for batch in _batches(iterator, most):
+        for batch in _batches(iterator, model.steps_per_execution):
             weights, others, outputs = run(Call(step, (weights, others, batch)))
             results.append(outputs)
         if mode == "predict" and len(results) > 1:
             results.append(jax.tree.map(lambda *parts: jnp.concatenate(parts), *results))
-        last[:] = found[0].in_order(weights, others), (weights, others)
-        return results[-1], last[0]
+        return results[-1], step.hand_over(weights, others)
 
     return execute
