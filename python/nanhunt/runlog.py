@@ -4,7 +4,6 @@
 """
 
 import contextlib
-import functools
 import json
 import os
 import time
@@ -17,7 +16,6 @@ _blind_spots: list[dict[str, Any]] = []
 _process: dict[str, Any] = {}
 
 
-@functools.cache
 def record_settings() -> dict[str, Any]:
     """The options of `nanhunt record`. There are none unless it started this process."""
     return json.loads(os.environ.get("NANHUNT_RECORD", "{}"))

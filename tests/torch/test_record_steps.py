@@ -28,6 +28,7 @@ from torch import nn, optim
 from watch_helpers import loss_of, make_batches, make_model
 model = make_model(dropout=0.3)
 """
+MAKING = "nanhunt: step 2 put NaN or Inf into a gradient; making its trace\n"
 
 
 class Done(NamedTuple):
@@ -240,18 +241,22 @@ def test_loss_scale_that_collapses(record, traces):
     assert "collapsed" in " ".join(bisect(traces)["notes"])
 
 
-def test_hand_written_scaler(record, traces):
+def test_hand_written_scaler_skips_in_silence_unless_the_loss_is_bad(record, traces):
     script = """
-        optimizer = optim.SGD(model.parameters(), lr=0.01)
+        optimizer, scale = optim.SGD(model.parameters(), lr=0.01), 8
+        model.eval()
         for step, (x, weight) in enumerate(make_batches(6, bad=[1, 2])):
             loss = loss_of(model, x / (step != 4), weight)
             optimizer.zero_grad()
-            (loss * 8).backward()
+            (loss * scale).backward()
             if all(parameter.grad.isfinite().all() for parameter in model.parameters()):
                 optimizer.step()
+            else:
+                scale /= 2
     """
-    assert record(script).status == 4
-    assert finding_in(traces, "step", "cause") == (4, "divide-by-zero")
+    done = record(script)
+    assert (done.status, done.output.count("warning"), steps_in(traces)) == (0, 1, [(4, "loss")])
+    assert finding_in(traces, "step", "cause", "handled") == (4, "divide-by-zero", True)
 
 
 def test_only_an_error_that_ends_the_script_counts(record, traces):
@@ -275,8 +280,8 @@ def test_program_without_gradients(record, traces):
         for number in range(5):
             print((model(torch.ones(2)) / (3 - number)).item())
     """
-    assert record(script, set_up="import torch").status == 4
-    assert finding_in(traces, "step", "cause") == (3, "divide-by-zero")
+    record(script, set_up="import torch")
+    assert finding_in(traces, "step", "cause", "handled") == (3, "divide-by-zero", False)
 
 
 def test_compiled_code_runs_eagerly_and_it_says_so(record, traces):
@@ -318,7 +323,7 @@ def test_script_that_uses_nanhunt_itself(record, traces, tmp_path):
         for batch in make_batches(6, bad=[2]):
             step(*batch)
     """)
-    assert done == (4, "")
+    assert done == (4, MAKING)
     assert steps_in(traces) == [(2, "gradient")]
     assert read_graph(tmp_path / "own.h5")["sites"]
 
@@ -333,11 +338,11 @@ def test_swallowed_exit_still_ends_the_script(record, traces):
             except BaseException:
                 print("swallowed")
     """)
-    assert done == (4, "swallowed\n")
+    assert done == (4, MAKING + "swallowed\n")
 
 
-def test_unwritable_folder_does_not_stop_the_training(record, traces):
+def test_a_failure_whose_trace_cannot_be_written_is_still_held(record, traces):
     traces.write_text("a file in the folder's place")
     done = record(INLINE.format(bad=[2]))
-    assert done.status == 0
-    assert done.output.count("could not write step 2") == 1 and "\n8 nan" in done.output
+    assert done.status == 4
+    assert done.output.count("could not write step 2") == 1 and "\n2 " not in done.output

@@ -8,6 +8,7 @@ import dis
 import functools
 import inspect
 import sys
+import traceback
 import weakref
 from collections.abc import Callable
 from types import CodeType, FrameType
@@ -116,6 +117,12 @@ def _region(code: CodeType, backward: int) -> _Region | None:
     if code.co_name == "<module>":
         return None
     return _Region(range(len(code.co_code)), backward, is_loop=False)
+
+
+def has_left(frame: FrameType | None, offset: int) -> bool:
+    """Whether a frame that was at this instruction has since returned, or gone back in a loop."""
+    running = (caller for caller, _ in traceback.walk_stack(sys._getframe()))
+    return frame is None or frame not in running or frame.f_lasti < offset
 
 
 def arguments_of(frame: FrameType) -> dict[str, Any]:

@@ -27,7 +27,7 @@ from nanhunt.torch.dispatch import RecordingMode
 from nanhunt.torch.errors import is_about_numbers
 from nanhunt.torch.hooks import Function, Hooks
 from nanhunt.torch.launch.judge import Judge
-from nanhunt.torch.launch.step_code import Position, StepCode, arguments_of, find_counter
+from nanhunt.torch.launch.step_code import Position, StepCode, arguments_of, find_counter, has_left
 from nanhunt.torch.operators import OperatorInfo, tensors_in
 from nanhunt.torch.ranks import collectives
 from nanhunt.torch.step import Step
@@ -243,11 +243,9 @@ class Steps(Hooks, Hook):
 
     def _arrive(self, position: Position | None, is_forward: bool) -> None:
         """Notes where the program is, which may end one step or begin the first."""
-        if self._tested_at is not None and position is not None:
-            frame, offset = self._tested_at
-            if position.frame is not frame or position.frame.f_lasti < offset:
-                self._leave_if_bad()
         has_gone_round = position is not None and position.is_before_backward
+        if has_gone_round and self._tested_at is not None and has_left(*self._tested_at):
+            self._leave_if_bad()
         if self._may_close and (is_forward or has_gone_round):
             self._close_step()
         if not self._has_begun and (position is not None or (is_forward and self._has_optimizer)):
