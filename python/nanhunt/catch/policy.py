@@ -62,7 +62,8 @@ class _Undecided:
     updates_since: int = 0
     id: int | None = None
     is_routine: bool = False
-    # The traces of the earlier skips in that row.
+    # The first skip of that row, if it is another, and the traces of the earlier ones.
+    first: "_Undecided | None" = None
     written: list[Failure] = field(default_factory=list)
 
 
@@ -133,8 +134,9 @@ class Policy:
             is_aside = reading.has("raised") and not reading.trains
             is_handled = is_aside or skipping.length <= self._longest_skip
             if not (skipping.is_routine or (is_handled and not exits.is_abrupt())):
-                skipping.failure.notes.append("The training did not go on after this step.")
-                return self._fail(skipping)
+                first = self._skipping = skipping.first or skipping
+                first.failure.notes.append("The training did not go on after this step.")
+                return self._fail(first)
             self._go_on(Reading())
         return None if self._bad_result is None else self._fail(self._bad_result)
 
@@ -183,6 +185,7 @@ class Policy:
         skipping = self._skipping = _Undecided(step, _failure_of(step), is_routine=is_routine)
         if earlier is not None:
             skipping.length, skipping.id = earlier.length + 1, earlier.id
+            skipping.first = earlier.first or earlier
             skipping.written = earlier.written + [earlier.failure] * bool(earlier.failure.trace)
         if (sentence := self._limit.note_skip(step.number, reading)) is not None:
             skipping.failure.notes.append(sentence)
