@@ -7,10 +7,17 @@ import tensorflow as tf
 
 import nanhunt
 from helpers import read_graph
+from nanhunt.catch import exits
 
 
 def recording(path):
     return nanhunt.record(path, framework="tensorflow")
+
+
+def end_with_an_error():
+    """As when nothing catches an exception."""
+    exits.note_exit(1)
+    exits.run_last_checks()
 
 
 def normal(*shape, seed=0, dtype="float32"):

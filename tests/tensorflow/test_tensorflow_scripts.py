@@ -11,6 +11,7 @@ import tensorflow as tf
 
 import nanhunt
 from helpers import bisect, first_finding
+from tensorflow_helpers import end_with_an_error
 
 FOLDER = Path(__file__).parents[2] / "bench" / "accuracy" / "tensorflow"
 TRUTHS = json.loads((FOLDER / "truth.json").read_text())
@@ -71,7 +72,7 @@ def test_script(name, monkeypatch, capsys, end_program, tmp_path):
     except nanhunt.NonFiniteError:
         pass
     except tf.errors.InvalidArgumentError:
-        assert end_program()
+        end_with_an_error()
     else:
         # It trains no variable.
         assert end_program()

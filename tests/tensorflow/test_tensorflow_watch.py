@@ -11,7 +11,7 @@ import nanhunt
 from helpers import bisect, faithful_replay, first_finding, marked_line, read_graph, read_summary
 from nanhunt.catch import exits
 from nanhunt.tensorflow import randomness
-from tensorflow_helpers import normal, same_bits
+from tensorflow_helpers import end_with_an_error, normal, same_bits
 
 both_ways = pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "function"])
 
@@ -215,7 +215,7 @@ def test_the_positions_in_a_ragged_batch_are_not_taken_for_rows(tmp_path):
     step = watch(lambda items: tf.reduce_sum(tf.gather(table, items.values)), tmp_path)
     with pytest.raises(tf.errors.InvalidArgumentError):
         step(tf.ragged.constant([[0, 1, 2], [7]]))
-    assert exits.run_last_checks()
+    end_with_an_error()
     finding = first_finding(tmp_path)
     assert (finding["cause"], finding["samples"]) == ("index-out-of-range", None)
 

@@ -51,7 +51,8 @@ def _with_callback(
     @functools.wraps(method)
     def watched(*args: Any, **kwargs: Any) -> Any:
         call = signature.bind(*args, **kwargs)
-        given, framework = call.arguments.get("callbacks"), framework_of(backend_of(call.args[0]))
+        given: Any = call.arguments.get("callbacks")
+        framework = framework_of(backend_of(call.args[0]))
         is_list = isinstance(given, package.callbacks.CallbackList)
         callbacks = given.callbacks if is_list else keras.tree.flatten(given or [])
         # Validation has the callbacks of its `fit`, and a `with` block hides its step.

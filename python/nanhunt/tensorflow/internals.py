@@ -211,6 +211,11 @@ def run_op(kind: str, inputs: Sequence[Tensor], attrs: tuple[Any, ...], count: i
         raise public_error(failure) from None
 
 
+def read_variables(handles: Sequence[Tensor], types: list[int]) -> list[Tensor]:
+    """With one op. It raises unless all have been assigned, and lie on one device."""
+    return run_op("_ReadVariablesOp", handles, ("N", len(types), "dtypes", types), len(types))
+
+
 def public_error(failure: Exception) -> Exception:
     return failure if isinstance(failure, tf.errors.OpError) else _to_public_error(failure)
 

@@ -80,8 +80,9 @@ def unseen_gradients() -> None:
 
 
 def _announce(handles: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+    running: object = thread.step
     for listener in () if replaying() else tuple(listeners):
-        if listener is not thread.step:
+        if listener is not running:
             listener.will_write(handles, inputs)
 
 

@@ -49,7 +49,7 @@ class Check:
         self._is_stalled = self._has_stale_metric = False
         self._read: set[VariableKey] = set()
         # The buffers that were read and then written, before any gradient.
-        self._running: set[VariableKey] = set()
+        self.running: set[VariableKey] = set()
         # The bad values that the program read or returned, what it tested, and whether it has
         # tested anything since a gradient.
         self._shown: list[Tensor] = []
@@ -126,7 +126,7 @@ class Check:
         """For an eager op. Says whether it carries a fault into a parameter."""
         self.written.add(key)
         if key in self._read and not self._has_gradients:
-            self._running.add(key)
+            self.running.add(key)
         if key not in tensors.trained:
             return False
         self._trains = True
@@ -218,7 +218,7 @@ class Check:
         if is_metric and before is not None:
             self._has_stale_metric = True
         elif spoils_state("buffer", before, after, is_used=True):
-            is_certain = is_metric or key in self._running
+            is_certain = is_metric or key in self.running
             is_certain = self._state.is_trained(key) or (is_certain and after.nan > 0)
             pattern = tuple(map(bool, after[:3]))
             kind = "returned" if is_metric else "state"

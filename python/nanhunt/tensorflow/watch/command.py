@@ -58,6 +58,7 @@ class _Progress:
     kind: str | None = None
     gradients: int = 0
     is_complete: bool = False
+    is_updating: bool = False
     # Tensors are numbered as they are made, so this tells those of the step from older ones.
     first_tensor: int | None = None
     error: Exception | None = None
@@ -250,9 +251,10 @@ class Steps(EagerLog, Hook):
         if self._is_outermost and self._is_over():
             self._close()
 
-    def _close_if_spoiled(self) -> None:
+    def _close_if_spoiled(self, keys: set[VariableKey] | None = None) -> None:
+        keys = self._now.check.written if keys is None else keys
         with unlogged():
-            contents = [self.step.tap.contents(key) for key in self._now.check.written]
+            contents = [self.step.tap.contents(key) for key in keys]
             is_spoiled = holds_bad(value for value in contents if value is not None)
         if is_spoiled:
             self._close()
@@ -275,7 +277,8 @@ class Steps(EagerLog, Hook):
 
     def _after_write(self, event: OpEvent) -> None:
         now, tap = self._now, self.step.tap
-        in_optimizer = any(map(is_optimizer_file, self.step.stacks.files(event.origin.stack)))
+        stack: Any = event.origin.stack
+        in_optimizer = any(map(is_optimizer_file, self.step.stacks.files(stack)))
         self._has_optimizer |= in_optimizer
         now.is_complete |= in_optimizer and now.gradients > 0
         is_faulty = False
@@ -295,6 +298,10 @@ class Steps(EagerLog, Hook):
         is_initialisation = any(access.before is None for access in event.variables.values())
         if is_faulty:
             self._close()
+        elif not now.is_updating and not tensors.trained.isdisjoint(now.check.written):
+            # A running statistic that has gone bad stops the update too.
+            now.is_updating = True
+            self._close_if_spoiled(now.check.running)
         elif is_initialisation and not (now.kind or self._counts or now.check.has_findings):
             # What is built before the first step is starting state.
             self._begin_afresh()

@@ -1,5 +1,6 @@
 """The variables and iterators of a watched step: their norms, and snapshots of them."""
 
+import contextlib
 import math
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
@@ -162,14 +163,19 @@ class State:
     def measure(
         self, keys: Iterable[VariableKey], contents: Mapping[VariableKey, Tensor | None] = {}
     ) -> dict[VariableKey, Measure]:
-        values = {}
-        for key in keys:
-            handle = self.handles.get(key) if key.type_number in tensors.INEXACT else None
-            if handle is not None:
-                value = contents[key] if key in contents else tensors.read_variable(handle, key)
-                if value is not None:
-                    values[key] = value
-        return dict(zip(values, measure(list(values.values())), strict=True))
+        found = ((key, self.handles.get(key)) for key in keys if key.type_number in tensors.INEXACT)
+        handles = {key: handle for key, handle in found if handle is not None}
+        if len(handles) > 1 and not contents:
+            with contextlib.suppress(tf.errors.OpError):
+                types = [key.type_number for key in handles]
+                values = internals.read_variables(list(handles.values()), types)
+                return dict(zip(handles, measure(values), strict=True))
+        read = {
+            key: contents[key] if key in contents else tensors.read_variable(handle, key)
+            for key, handle in handles.items()
+        }
+        read = {key: value for key, value in read.items() if value is not None}
+        return dict(zip(read, measure(list(read.values())), strict=True))
 
     def snapshot(self) -> Snapshot:
         snapshot = Snapshot()
