@@ -69,7 +69,8 @@ class Session:
         if self._owner is None or (trains and not self._owner[1]):
             self._owner = framework, trains
             self.policy.framework = framework
-        exits.before_exit(self.finish)
+        if not self._is_exiting:
+            exits.before_exit(self.finish)
         return self._owner[0] == framework
 
     def skips(self, step: int) -> bool:
