@@ -5,6 +5,7 @@ Elsewhere there is one shard.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
@@ -14,6 +15,7 @@ import jax
 import numpy as np
 from jax import lax
 
+from nanhunt.catch.sandbox import replaying, sandbox
 from nanhunt.jax import arrays, internals
 from nanhunt.jax.annotations import unrounded
 from nanhunt.jax.collectives import COLLECTIVES, Joins, Shards
@@ -146,6 +148,8 @@ class Inliner:
             return Shards(self._sizes, positions, emit).collective(name, params, args)
         outputs = [[new_var(aval) for aval in avals] for _ in shards]
         run = partial(internals.bind, primitive, internals.without_shardings(params))
+        if name == "io_callback":
+            run = partial(_call_in_sandbox, params["callback"])
         whole = Eqn(name, args[0], outputs[0], shards[0].parent, run, params)
         if name == "scan" and self._fits(params):
             self._scan(params, args, outputs, shards)
@@ -271,6 +275,13 @@ class Inliner:
             params["jaxpr"], layout.split(args, params["in_specs"], self._joins), shards
         )
         return layout.join(results, params["out_specs"], self._joins)
+
+
+def _call_in_sandbox(callback: Callable[..., Any], *operands: Any) -> Any:
+    """In this thread, since the sandbox does not reach XLA's."""
+    operands = tuple(map(np.asarray, operands))
+    with nullcontext() if replaying() else sandbox():
+        return callback(*operands)
 
 
 def _folded(eqn: Eqn) -> Var | None:
