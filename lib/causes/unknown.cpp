@@ -24,11 +24,11 @@ std::optional<Explanation> unknown(Scene& scene) {
                        .advice = fill_it};
   }
   if (scene.op != kNone && scene.site().kind == OpKind::External) {
-    return Explanation{.headline = "NaN or Inf was written from outside the framework",
+    return Explanation{.headline = "NaN or Inf was written out of the recorder's sight",
                        .label = "first reads the tensor after the write",
                        .advice =
                            "Look at what writes to this tensor's memory before this line: NumPy, "
-                           "an extension or a custom kernel"};
+                           "an extension, a custom kernel, or code outside the recorded step"};
   }
   if (scene.op != kNone && scene.site().kind == OpKind::Opaque) {
     const bool turned = scene.event.kind == Event::Kind::Turn;

@@ -142,8 +142,8 @@ class Hooks:
         thread = args[0]
         # The thread holds `run`, so `run` must not hold the thread.
         if "run" not in vars(thread):
-            weak = weakref.ref(thread)
-            thread.run = self._as_task(lambda: type(weak()).run(weak()))
+            run, weak = type(thread).run, weakref.ref(thread)
+            vars(thread)["run"] = self._as_task(lambda: run(weak()))
         return original(*args, **kwargs)
 
     def _submit(self, original: Function, args: Any, kwargs: Any) -> Any:

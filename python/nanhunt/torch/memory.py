@@ -99,7 +99,7 @@ class Memory:
 
     def glimpse(self, tensor: torch.Tensor) -> None:
         """Notes a tensor that was only viewed."""
-        self._check_origin(tensor)
+        self._check_origin(tensor, tensor.untyped_storage())
         slot = self.slot(tensor.untyped_storage())
         if slot.value is slot.leaf:
             _add_glimpse(slot, tensors.layout_of(tensor))
@@ -147,18 +147,18 @@ class Memory:
         slot.value = self.read(twin).value
         self._take_fingerprint(slot, tensor.untyped_storage())
 
-    def _check_origin(self, tensor: torch.Tensor) -> None:
+    def _check_origin(self, tensor: torch.Tensor, storage: torch.UntypedStorage) -> None:
         """A NaN that an op made where the recorder could not see it is no fault of the data."""
-        if not internals.is_computed(tensor) or not internals.has_own_memory(tensor):
-            return
-        if internals.storage_key(tensor.untyped_storage()) not in self.slots:
+        if internals.storage_key(storage) not in self.slots and internals.is_computed(tensor):
+            tensor = internals.local_part(tensor)
             counts = tensors.count(tensor)
             if counts is not None and counts.bad:
                 self.adopt(tensor, self._here(), _OUT_OF_SIGHT)
 
     def read(self, tensor: torch.Tensor) -> Ref:
-        self._check_origin(tensor)
-        return self.read_place(Place.of(tensor))
+        place = Place.of(tensor)
+        self._check_origin(tensor, place.storage)
+        return self.read_place(place)
 
     def read_place(self, place: Place) -> Ref:
         storage, layout = place

@@ -90,10 +90,10 @@ class ThreadMode(RecordingMode):
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        self.in_forward |= internals.next_node_number() != self._first_node
         step, kwargs = self._open_step(), kwargs or {}
         if step is not None and step.logger is not self._logger:
             self._logger, self._early = step.logger, []
-        self.in_forward |= internals.next_node_number() != self._first_node
         if step is not None and self.in_forward:
             while self._early:
                 self._guard(step.logger.finish, *self._early.pop(0))

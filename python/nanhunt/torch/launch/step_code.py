@@ -1,7 +1,7 @@
 """Tells a script's step from its set-up, data loading and validation, by the code that is running.
 
 The step is the function that calls `backward`, or the loop in it that holds both that call and the
-update.
+update. If the forward pass ran elsewhere, it takes in the code that calls both.
 """
 
 import dis
@@ -41,6 +41,11 @@ class StepCode:
     def __init__(self) -> None:
         # By identity, with the code kept so that its identity stays its own.
         self._known: dict[int, tuple[CodeType, _Region | None, bool]] = {}
+        # The frames that were running when the last forward pass began, and their code.
+        self._forward: set[tuple[int, int]] = set()
+
+    def note_forward(self, frame: FrameType) -> None:
+        self._forward = {(id(x), id(x.f_code)) for x, _ in traceback.walk_stack(frame)}
 
     def locate(self, frame: FrameType | None) -> Position | None:
         """The innermost step on the stack, unless it has called out for data."""
@@ -69,6 +74,13 @@ class StepCode:
 
     def learn(self, frame: FrameType | None) -> None:
         """`frame` computes gradients, perhaps by another name than `backward`."""
+        callers = (caller for caller, _ in traceback.walk_stack(frame))
+        common = next((x for x in callers if (id(x), id(x.f_code)) in self._forward), None)
+        if common is not None and is_user_file(common.f_code.co_filename):
+            code = common.f_code
+            _, region, loads = self._known.get(id(code)) or self._study(code)
+            if region is None and not loads and self.locate(frame) is not None:
+                self._known[id(code)] = code, _region(code, common.f_lasti), False
         if self.locate(frame) is not None:
             return
         while frame is not None and not is_user_file(frame.f_code.co_filename):

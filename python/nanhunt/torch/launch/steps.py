@@ -48,7 +48,7 @@ class _Mode(RecordingMode):
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        step = self._steps.step_for(operator, args, kwargs or {})
+        step = self._steps.step_for(self, operator, args, kwargs or {})
         if step is None:
             return self._pass_by(operator, args, kwargs or {})
         self._logger, self._guard = step.logger, step.guard
@@ -85,6 +85,8 @@ class Steps(Hooks, Hook):
         self._has_optimizer = self._has_trained = self._has_begun = self._uses_loader = False
         self._trainer_step: Function | None = None
         self._mode: _Mode | None = None
+        # The thread that had the training before another took it over, and its mode.
+        self._earlier: tuple[int, _Mode | None] = (0, None)
         self._undo = self.listen(contextlib.nullcontext())
         boundaries.listen(self)
         self._open_step()
@@ -202,8 +204,9 @@ class Steps(Hooks, Hook):
         if self._has_forward and not self._has_raised:
             self._tested_at = self._here()
 
-    def step_for(self, operator: Any, args: Sequence[Any], kwargs: Any) -> Step | None:
-        if self.step is None or not self._is_listening() or internals.is_faking():
+    def step_for(self, mode: _Mode, operator: Any, args: Sequence[Any], kwargs: Any) -> Step | None:
+        is_current = mode is self._mode and self._is_listening()
+        if self.step is None or not is_current or internals.is_faking():
             return None
         where = self.step.attribution
         if where.modules or where.in_backward or where.in_optimizer:
@@ -232,9 +235,9 @@ class Steps(Hooks, Hook):
         if any(step.memory.value_in(x) or self._judge.is_state(x) for x in written):
             return True
         if position is None:
-            return not (self._has_trained or self._has_begun) and self._code.is_script(
-                sys._getframe()
-            )
+            is_open = self._has_forward and not self._has_backward
+            is_open |= not (self._has_trained or self._has_begun)
+            return is_open and self._code.is_script(sys._getframe())
         if position.is_loop and not self._has_forward:
             # A loop that is the step also makes its batch.
             is_gather = info.is_gather and row_numbers(info, args) is not None
@@ -255,7 +258,9 @@ class Steps(Hooks, Hook):
             self._open_step()
         elif self.step and not self._has_forward and len(self.step.memory.calls) > _MAX_IDLE_OPS:
             self._open_step()
-        self._has_forward |= is_forward
+        if is_forward and not self._has_forward:
+            self._has_forward = True
+            self._code.note_forward(sys._getframe(1))
         if position is not None and not position.is_loop and self.step is not None:
             entry, last = (id(position.frame), position.frame.f_lasti), self._entry
             self._entry = entry
@@ -299,7 +304,12 @@ class Steps(Hooks, Hook):
 
     def _install(self, undo: ExitStack) -> None:
         super()._install(undo)
-        self._wrap(undo, (torch.optim.Optimizer, "__init__"), self._make_optimizer, self._move)
+        self._wrap(
+            undo,
+            (torch.optim.Optimizer, "__init__"),
+            self._make_optimizer,
+            self._make_optimizer_elsewhere,
+        )
         self._wrap(undo, (torch.amp.GradScaler, "update"), self._update_scale)
         self._wrap(undo, (torch.cuda.CUDAGraph, "replay"), self._replay_graph)
         self._wrap(undo, internals.NEXT_BATCH, self._load)
@@ -307,34 +317,64 @@ class Steps(Hooks, Hook):
     def _is_listening(self) -> bool:
         return not (self._pauses or self._is_over) and super()._is_listening()
 
-    def _move(self, original: Function, args: Any, kwargs: Any) -> Any:
-        """Follows the training into another thread, or into a forked child."""
-        is_alive = any(thread.ident == self._thread for thread in threading.enumerate())
+    def _take_over(self) -> bool:
+        """Follows the training into this thread, or into a forked child."""
         if self._is_over or self._session.is_suspended:
-            return original(*args, **kwargs)
-        if self._has_trained and is_alive and self._thread != threading.main_thread().ident:
+            return False
+        others = {thread.ident for thread in threading.enumerate()} - {
+            threading.main_thread().ident
+        }
+        if self._has_trained and self._thread in others:
             self._say_once(
                 "nanhunt follows one thread at a time, and several train", warn_unchecked
             )
-            return original(*args, **kwargs)
+            return False
         self._thread_mode().leave()
-        self._thread, self._mode = threading.get_ident(), None
+        self._earlier = self._thread, self._mode
+        self._thread, self._mode = threading.get_ident(), _Mode(self).__enter__()
+        torch.autograd.set_multithreading_enabled(False)
         boundaries.listen(self)
-        self._open_step()
-        if isinstance(args[0], torch.optim.Optimizer):
+        if self.step is None:
+            self._open_step()
+        return True
+
+    def _as_task(self, work: Function) -> Function:
+        task = super()._as_task(work)
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return task(*args, **kwargs)
+            finally:
+                # A thread must not end with a mode on.
+                if self._thread == threading.get_ident() != self._earlier[0] and self._earlier[0]:
+                    self._leave_mode()
+                    boundaries.listen(None)
+                    self._thread, self._mode = self._earlier
+
+        return run
+
+    def _step_for_thread(self) -> Step | None:
+        if self._thread_mode().in_forward and not self._pauses:
+            self._has_forward = True
+            self._has_begun |= self._has_optimizer
+        return None if self._pauses else self.step
+
+    def _make_optimizer_elsewhere(self, original: Function, args: Any, kwargs: Any) -> Any:
+        if self._take_over():
             return self._make_optimizer(original, args, kwargs)
+        return original(*args, **kwargs)
+
+    def _run_backward_elsewhere(self, original: Function, args: Any, kwargs: Any) -> Any:
+        trains = kwargs["accumulate_grad"] or not args[3]
+        if not trains or internals.in_backward_pass() or not self._take_over():
+            return super()._run_backward_elsewhere(original, args, kwargs)
         return boundaries.run_backward(
             lambda *args, **kwargs: self._run_backward(original, args, kwargs), *args, **kwargs
         )
 
-    def _run_backward_elsewhere(self, original: Function, args: Any, kwargs: Any) -> Any:
-        trains = kwargs["accumulate_grad"] or not args[3]
-        if not trains or internals.in_backward_pass() or (self._has_forward and self._has_trained):
-            return super()._run_backward_elsewhere(original, args, kwargs)
-        return self._move(original, args, kwargs)
-
     def _lie_dormant(self) -> None:
         self._thread, self.step, self._has_trained, self._has_forward = 0, None, False, False
+        self._earlier = 0, None
         self._check.begin()
         self._leave_mode()
 
