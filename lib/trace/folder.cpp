@@ -370,6 +370,9 @@ std::optional<int64_t> Run::failed_step() const {
 
 Runs find_runs(const std::vector<std::string>& paths, bool allow_empty) {
   Runs runs = paths.empty() ? default_runs() : named_runs(paths, allow_empty);
+  std::erase_if(runs.last, [&](const Run& run) {
+    return allow_empty && run.log && run.log->never_began && run.traces.empty();
+  });
   if (runs.last.empty() && !allow_empty) {
     require(!paths.empty(), "no trace was named, and there is none at ./", kDefaultFile,
             " or in ./", kDefaultFolder);

@@ -144,7 +144,7 @@ void RunLogReader::take_line(std::string_view line) {
 void RunLogReader::take_event(const std::string& event, const Fields& fields) {
   static const std::set<std::string> known = {"start",   "step",      "undecided", "handled",
                                               "warning", "dismissed", "failure",   "stop",
-                                              "blind",   "end",       "exit"};
+                                              "blind",   "end",       "exit",      "join"};
   if (!known.contains(event)) {
     return;
   }
@@ -165,6 +165,8 @@ void RunLogReader::take_event(const std::string& event, const Fields& fields) {
     auto& reasons = process.blind_by_framework;
     reasons.emplace(reasons.size() < kMostFrameworks ? framework : "",
                     first_line(fields.text("reason"), kLongestMessage));
+  } else if (event == "join") {
+    log_.run = name_of(fields, "run");
   } else if (event == "stop") {
     log_.stopping = log_.stopping.value_or(fields.index("pid"));
   } else if (event == "end") {
@@ -295,6 +297,7 @@ RunLog RunLogReader::finish() {
   }
   if (log.why_blind.empty() && log.checked == 0) {
     log.why_blind = "the program ran no step that nanhunt could check" + how_it_ended_;
+    log.never_began = !how_it_ended_.empty() && log.failures.empty() && log.damage.empty();
   }
   return log;
 }

@@ -27,7 +27,8 @@ struct RunLog {
   std::string run;
   std::optional<double> started;
   int64_t checked = 0;
-  bool complete = true;  // Every process has ended in an orderly way.
+  bool complete = true;      // Every process has ended in an orderly way.
+  bool never_began = false;  // The command failed, for a reason of its own, before its first step.
 
   std::vector<BadStep> failures;  // In the order in which they were noticed.
   std::vector<BadStep> handled;

@@ -13,6 +13,7 @@ _INHERITED = "NANHUNT_RUN"
 
 _logs: dict[str, "RunLog"] = {}
 _blind_spots: list[dict[str, Any]] = []
+_joined: dict[str, Any] = {}
 _process: dict[str, Any] = {}
 
 
@@ -23,7 +24,7 @@ def record_settings() -> dict[str, Any]:
 
 def identity() -> dict[str, Any]:
     """The name and start of the run. Child processes inherit them."""
-    if settings := record_settings():
+    if (settings := record_settings()) and not _joined:
         return {"run": settings["run"], "started": settings["started"]}
     if _INHERITED not in os.environ:
         name = time.strftime("%Y%m%d-%H%M%S-") + os.urandom(4).hex()
@@ -33,10 +34,14 @@ def identity() -> dict[str, Any]:
 
 def join(run: dict[str, Any], rank: int) -> None:
     """Makes this process a rank of a run whose identity the ranks have agreed on."""
+    _process["rank"] = rank
     if run != identity():
         os.environ[_INHERITED] = json.dumps(run)
-        close_all()
-    _process["rank"] = rank
+        if settings := record_settings():
+            log_for(settings["path"])
+        _joined.update(run)
+        for log in set(_logs.values()):
+            log.write("join", run=run["run"])
 
 
 def is_one_file(path: str) -> bool:

@@ -41,7 +41,8 @@ def blind_to(framework):
         (HEALTHY[:-1], 0, "at least 33 steps"),
         ([*HEALTHY, line("spike", size=[1]), {"event": "news"}], 0, "53 steps"),
         ([], 3, "no step"),
-        ([end(0), line("exit", "record", status=1)], 3, "status 1"),
+        ([end(0), line("exit", "record", status=0)], 3, "no step"),
+        ([BLIND, line("exit", "record", status=1)], 3, "a graph was replayed"),
         (FAILED, 3, "step 23 failed"),
         ([*HEALTHY, BLIND], 3, "a graph was replayed"),
         ([blind_to("jax"), *HEALTHY], 0, "53 steps"),
@@ -62,6 +63,21 @@ def test_status_without_a_trace(lines, status, words, options):
     assert got == status
     assert words in report["message"]
     assert words in nanhunt("bisect", "runs", *options).stdout
+
+
+def test_a_command_that_fails_before_its_first_step_counts_as_empty():
+    write_log("runs", [end(0), line("exit", "record", status=1)])
+    status, report = judge()
+    assert (status, "status 1" in report["message"]) == (3, True)
+    assert judge("--allow-empty")[0] == 0
+
+
+def test_the_log_of_another_host_finds_the_traces_of_the_run_that_it_joined():
+    joined = line("join", run="first-host")
+    assert_valid(joined, "run-log")
+    write_log("runs", [joined, *FAILED])
+    write_failing("runs/step.h5", run="first-host", step=23)
+    assert judge()[0] == 1
 
 
 def test_a_log_without_an_end_says_so():
