@@ -207,7 +207,7 @@ REPLACEMENTS: dict[str, Replacement] = {
     "os:open": _open_descriptor,
     "os:write": lambda original, descriptor, data: len(data),
     "subprocess:Popen": _NoProcess,
-    "concurrent.futures:ThreadPoolExecutor.submit": _run_here,
+    "concurrent.futures.thread:ThreadPoolExecutor.submit": _run_here,
     "h5py:File.__init__": _open_hdf5,
     "safetensors.torch:serialize_file": _nothing,
     "safetensors.numpy:serialize_file": _nothing,
