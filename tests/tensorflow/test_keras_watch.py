@@ -173,6 +173,15 @@ def test_a_loss_scaler_that_skips_steps_is_quiet(tmp_path):
     assert bisect(tmp_path)["verdict"] == "clean"
 
 
+def test_a_bad_loss_that_a_loss_scaler_skips_is_handled(end_program, capsys, tmp_path):
+    model, (x, y) = build(), table()
+    model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.01)), "mse")
+    y[9] = np.inf
+    fit(model, (x, y), [watch(tmp_path)])
+    assert not end_program()
+    assert "step 2 put NaN or Inf into the loss" in capsys.readouterr().err
+
+
 def test_a_loss_scale_that_collapses_is_a_failure(tmp_path):
     model = build()
     model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(), 2.0**-5), "mse")

@@ -35,7 +35,7 @@ _MAX_SAVED_BYTES = 16 << 20
 _SMALL_BYTES = 4096
 _MAX_SMALL_CHANGES = 32
 # To save a variable at all takes as long as to copy this much.
-_BYTES_PER_VARIABLE = 128 << 10
+_BYTES_PER_VARIABLE = 512 << 10
 _BEGUN = (
     "The model is too large to be copied in each step, and its update had begun. Some variables "
     "are as that left them. With snapshot_every=1 all are from before the step."

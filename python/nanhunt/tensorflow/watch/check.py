@@ -17,12 +17,6 @@ from nanhunt.tensorflow.watch.reviews import Finding, Reviews
 from nanhunt.tensorflow.watch.state import Measure, State, holds_bad, measure
 from nanhunt.trace.counts import Counts
 
-# As Keras names the variables of its optimizers.
-_SETTINGS = {
-    "learning_rate": "learning_rate",
-    "dynamic_scale": "loss_scale",
-    "current_loss_scale": "loss_scale",
-}
 _LOSS, _GRADIENTS = Finding("loss", "loss"), Finding("gradient", "gradients")
 
 
@@ -157,8 +151,8 @@ class Check:
         """At the start of a step no infinity is news, and a buffer waits until it is used."""
         state, known = self._state, self._state.measures
         for key, now in measures.items():
-            before = now if is_start else known.get(key, now)
             if now.counts is not None and (state.is_trained(key) or not is_start):
+                before = now if is_start else known.get(key, now)
                 self._add_bad_state(key, before.counts, now.counts)
         trained = [] if is_start else [key for key in self.written if key in tensors.trained]
         if trained:
@@ -229,15 +223,11 @@ class Check:
         return self._state.measures[key].norm if key in self._state.measures else None
 
     def _add_numbers(self) -> None:
-        norms, numbers = {}, self.numbers
-        for key, (norm, _) in self._state.measures.items():
-            name, role, _, _ = self._state.describe(key)
-            if role == "parameter":
-                norms[name] = norm
-            elif role == "optimizer" and (setting := _SETTINGS.get(name.rpartition("/")[2])):
-                numbers[setting] = norm or numbers.get(setting)
-                if setting == "loss_scale":
-                    self._reviews.scale_key = key
+        state, known, numbers = self._state, self._state.measures, self.numbers
+        norms = {name: known[key].norm for key, name in state.parameters.items() if key in known}
+        for key, setting in state.settings.items():
+            numbers[setting] = (known[key].norm if key in known else None) or numbers.get(setting)
+            self._reviews.scale_key = key if setting == "loss_scale" else self._reviews.scale_key
         if (scale := self._scale()) is not None:
             self._has_scaler, numbers["loss_scale"] = True, scale
         if norms:

@@ -20,7 +20,11 @@ class Finding(NamedTuple):
     # If not, it may be a placeholder, or a fault of another kind.
     is_certain: bool = True
     # Which of NaN, +Inf and -Inf it holds, so that a known mask hides no other fault.
-    pattern: Hashable = ()
+    pattern: tuple[Hashable, ...] = ()
+
+    @property
+    def has_only_inf(self) -> bool:
+        return self.pattern[:1] == (False,)
 
 
 @dataclass(slots=True)
@@ -54,7 +58,8 @@ class Reviews:
             certain = replace(certain.adding("gradient", "gradients"), is_inherited=True)
         verdict = judge(certain)
         doubts = [each for each in findings if not each.is_certain]
-        if verdict is Verdict.SKIPPED:
+        if verdict is Verdict.SKIPPED and (certain.has("loss") or not graphs):
+            # Bad results add nothing, unless one of them may be a graph's loss.
             doubts = [each for each in doubts if each.kind == "state"]
         if verdict is Verdict.FAILED or not doubts:
             self._last_key = None
@@ -89,9 +94,9 @@ class Reviews:
             self._placeholders.update(x for x in doubts if x.name in outcome.placeholders)
         if is_later and question.key != self._last_key:
             # The later step is unlike it. That leaves open only what would be a placeholder.
-            left = [x for x in question.findings if x not in self._placeholders and x.pattern]
-            left += [x._replace(is_certain=True) for x in question.findings if x.kind == "loss"]
-            is_open = any(x.kind == "state" or not x.pattern[0] for x in doubts if x in left)  # type: ignore[index]
+            left = [x for x in question.findings if x not in self._placeholders]
+            left = [x for x in left if x.is_certain or x.kind != "gradient"]
+            is_open = any(x.kind == "state" or x.has_only_inf for x in doubts if x in left)
             return _with(replace(question, is_tentative=is_open), left, self._has_gone_on(question))
         if judge(answer) is not Verdict.FAILED:
             self._answers[question.key] = answer
@@ -107,11 +112,7 @@ class Reviews:
 
 def _with(facts: Reading, findings: Sequence[Finding], has_recovered: bool = False) -> Reading:
     faults = [{"kind": each.kind, "name": each.name} for each in findings]
-    return (
-        replace(facts, faults=faults, has_recovered=has_recovered)
-        if faults or facts.faults
-        else facts
-    )
+    return replace(facts, faults=faults, has_recovered=has_recovered)
 
 
 def _answered(facts: Reading, answer: Reading) -> Reading:

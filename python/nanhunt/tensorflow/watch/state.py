@@ -1,6 +1,7 @@
 """The variables and iterators of a watched step: their norms, and snapshots of them."""
 
 import contextlib
+import functools
 import math
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,6 +18,12 @@ from nanhunt.trace.counts import Counts
 
 # Leaves out what an iterator cannot save, such as the position of a random op.
 _IGNORE_EXTERNAL_STATE = 1
+# As Keras names the variables of its optimizers.
+_SETTINGS = {
+    "learning_rate": "learning_rate",
+    "dynamic_scale": "loss_scale",
+    "current_loss_scale": "loss_scale",
+}
 
 
 class Measure(NamedTuple):
@@ -25,23 +32,28 @@ class Measure(NamedTuple):
     counts: Counts | None = None
 
 
-def _squares(value: Tensor) -> float | Tensor:
-    if "CPU" in value.device:
-        array = internals.host_array(value)
-        array = array.astype(np.float32) if array.itemsize < 4 else array
-        return float(abs(np.vdot(array, array)))
-    with tf.device(value.device), internals.untaped():
-        size = tf.abs(value) if value.dtype.is_complex else value
-        return 2 * tf.nn.l2_loss(tf.cast(size, tf.float32))
+def _squares(values: Sequence[Tensor]) -> list[float]:
+    """A device is waited for only once."""
+    if not _has_accelerator() or all("CPU" in value.device for value in values):
+        arrays = map(internals.host_array, values)
+        wide = (x if x.itemsize >= 4 else x.astype(np.float32) for x in arrays)
+        with np.errstate(all="ignore"):
+            return [abs(float(np.vdot(x, x).real)) for x in wide]
+    halves = []
+    for value in values:
+        with tf.device(value.device), internals.untaped():
+            size = tf.abs(value) if value.dtype.is_complex else value
+            halves.append(tf.nn.l2_loss(tf.cast(size, tf.float32)))
+    return [2 * half for half in tensors.array_of(tf.stack(halves)).tolist()]
+
+
+@functools.cache
+def _has_accelerator() -> bool:
+    return any(device.device_type != "CPU" for device in tf.config.list_logical_devices())
 
 
 def measure(values: Sequence[Tensor]) -> list[Measure]:
-    """A device is waited for only once."""
-    with np.errstate(all="ignore"):
-        sums = list(map(_squares, values))
-    if pending := [total for total in sums if type(total) is not float]:
-        totals = iter(tensors.array_of(tf.stack(pending)).tolist())
-        sums = [total if type(total) is float else next(totals) for total in sums]
+    sums = _squares(values) if values else []
     return [
         Measure(math.sqrt(total)) if math.isfinite(total) else _measure_closely(value)
         for value, total in zip(values, sums, strict=True)
@@ -119,6 +131,9 @@ class State:
         self._sizes: dict[VariableKey, int] = {}
         self._strangers: list[VariableKey] = []
         self._searches = 0
+        # For the history: the names of the parameters, and what an optimizer's variables stand for.
+        self.parameters: dict[VariableKey, str] = {}
+        self.settings: dict[VariableKey, str] = {}
 
     def add(self, handle: Tensor) -> VariableKey | None:
         identity = internals.identity_of(handle)
@@ -157,6 +172,11 @@ class State:
                 filter(self.handles.__contains__, strangers)
             ).items():
                 self.described.setdefault(key, found._replace(handle=None))
+                setting = _SETTINGS.get(found.name.rpartition("/")[2])
+                if found.role == "parameter":
+                    self.parameters.setdefault(key, found.name)
+                elif found.role == "optimizer" and setting:
+                    self.settings[key] = setting
                 if found.handle is not None:
                     self.add(found.handle)
 
