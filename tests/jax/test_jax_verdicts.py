@@ -131,7 +131,8 @@ WARNED = {
         @nanhunt.watch
         @jax.jit
         def step(state, drive, price):
-            return {"w": descend(state["w"], drive, price + 1)[0], "sum": state["sum"] + 0 / price.min()}
+            new, _ = descend(state["w"], drive, price + 1)
+            return {"w": new, "sum": state["sum"] + 0 / price.min()}
         state = {"w": w, "sum": jnp.zeros(())}
         for batch in batches("loss"):
             state = step(state, *batch)
@@ -162,7 +163,7 @@ QUIET = {
         def step(w, k, *batch):
             gradient = jax.grad(lambda w: k * loss_of(w, *batch))(w.astype("float16"))
             is_good = jnp.isfinite(gradient).all()
-            return choose(is_good, w - 0.01 * gradient.astype("float32") / k, w), choose(is_good, k, k / 2)
+            return choose(is_good, (w - 0.01 * gradient.astype("float32") / k, k), (w, k / 2))
         k = jnp.float32(2**19)
         for batch in batches(count=8):
             w, k = step(w, k, *batch)

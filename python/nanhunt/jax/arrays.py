@@ -29,7 +29,7 @@ def is_key_type(dtype: Any) -> bool:
 def is_array(value: Any) -> bool:
     if isinstance(value, np.ndarray | np.generic):
         return trace_type(value.dtype) is not None
-    return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+    return isinstance(value, jax.Array) and not isinstance(value, (jax.core.Tracer, jax.Ref))
 
 
 def to_host(array: Any) -> Host:

@@ -80,7 +80,7 @@ class Checker:
                 is_fed = is_fed and not isinstance(leaf, float)
             else:
                 continue
-            if is_fed and feeds:
+            if is_fed and feeds and is_inexact(inputs[feeds[at]]):
                 role, self.earlier[at] = "buffer", feeds[at]
             if is_inexact(leaf) and role != "placeholder":
                 self.roles[at] = role

@@ -1,7 +1,7 @@
 """The steps of Keras on its JAX backend, where the trainer threads all variables through a call."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from functools import cache, partial
 from itertools import islice
 from typing import Any
 
@@ -79,9 +79,11 @@ class _KerasAdapter(JaxAdapter):
             declared.after = _entries(weights | others) + trees.entries(("result",), outputs)
 
     def skipped_result(self, call: Call, result: Any) -> Any:
-        if result is None and isinstance(call.function, _Step):
-            # `fit` is about to end, and the model's own arrays have been donated.
-            call.function.variables.assign(call.function.hand_over(*call.args[:2]))
+        if result is None:
+            # `fit` is about to end, and would leave the model with arrays that were donated.
+            self._model.jax_state_sync()
+            variables = _Variables(self._model, self._mode)
+            variables.assign(variables.in_order(*call.args[:2]))
         return super().skipped_result(call, result)
 
 
@@ -107,45 +109,27 @@ def _batches(iterator: Iterator[Any], most: int) -> list[Any]:
     return [jax.tree.map(lambda stack, at=at: stack[at], given) for at in range(count)]
 
 
-class _Step:
-    def __init__(self, model: Any, mode: str, function: Callable[..., Any]) -> None:
-        self._model, self._mode, self._function = model, mode, function
-        self._state: tuple[list[Any], ...] = ()
-
-    @cached_property
-    def variables(self) -> _Variables:
-        """The model may be built only after its function is."""
-        return _Variables(self._model, self._mode)
-
-    def __call__(self, weights: dict[str, Any], others: dict[str, Any], data: Any) -> Any:
-        is_list = self._model.steps_per_execution > 1
-        batch = internals.BatchList([data]) if is_list and internals.BatchList else data
-        outputs, state = self._function(self.variables.in_order(weights, others), iter([batch]))
-        return *self.variables.by_name(state), outputs
-
-    def hand_over(self, weights: dict[str, Any], others: dict[str, Any]) -> tuple[list[Any], ...]:
-        """Always in the same lists, since the trainer assigns them on its way out."""
-        state = self.variables.in_order(weights, others)
-        self._state = self._state or state
-        for own, values in zip(self._state, state, strict=True):
-            own[:] = values
-        return self._state
-
-
 def stepwise(
     model: Any, mode: str, function: Callable[..., Any], run: Callable[[Call], Any]
 ) -> Callable[..., Any]:
     """Stands in for `model.<mode>_function`, and makes each batch one step."""
-    step = _Step(model, mode, function)
+    most = model.steps_per_execution
+    # The model may be built only after its function is.
+    variables = cache(partial(_Variables, model, mode))
+
+    def step(weights: dict[str, Any], others: dict[str, Any], data: Any) -> Any:
+        batch = data if most == 1 or internals.BatchList is None else internals.BatchList([data])
+        outputs, state = function(variables().in_order(weights, others), iter([batch]))
+        return *variables().by_name(state), outputs
 
     def execute(state: Any, iterator: Iterator[Any]) -> Any:
-        weights, others = step.variables.by_name(state)
+        weights, others = variables().by_name(state)
         results = []
-        for batch in _batches(iterator, model.steps_per_execution):
+        for batch in _batches(iterator, most):
             weights, others, outputs = run(Call(step, (weights, others, batch)))
             results.append(outputs)
         if mode == "predict" and len(results) > 1:
             results.append(jax.tree.map(lambda *parts: jnp.concatenate(parts), *results))
-        return results[-1], step.hand_over(weights, others)
+        return results[-1], variables().in_order(weights, others)
 
     return execute
