@@ -61,6 +61,7 @@ class _Form(NamedTuple):
     signature: Signature
     checker: Checker
     donated: set[int]
+    nbytes: int
 
 
 class _Check(PendingReading):
@@ -114,7 +115,7 @@ class JaxAdapter(Adapter):
         return self._look_at(call)[3] in self._graphs
 
     def needs_recording(self, call: Call) -> bool:
-        """To log the calls of Python costs little, and then it never has to run again."""
+        """With a log of its calls, a step of Python never has to run again."""
         return not self.is_graph(call)
 
     def discover(self, reach: Reach, python_state: PythonState) -> None:
@@ -136,9 +137,8 @@ class JaxAdapter(Adapter):
         declared.after += [entry for entry in after if entry.path[0] in changed]
 
     def bytes_to_copy(self, call: Call) -> int:
-        _, (leaves, _), sources, key = self._look_at(call)
-        donates = self._graphs[key].donated and self._options.may_copy_parameters
-        return sum([leaves[at].nbytes for at in sources]) if donates else 0
+        form = self._graphs[self._look_at(call)[3]]
+        return form.nbytes if form.donated and self._options.may_copy_parameters else 0
 
     def snapshot(self, call: Call, is_full: bool) -> dict[int, Any]:
         _, (leaves, _), sources, key = self._look_at(call)
@@ -188,7 +188,7 @@ class JaxAdapter(Adapter):
         self._form, checker = form, form.checker
         checked = {at: leaves[at] for at in checker.roles if not arrays.is_deleted(leaves[at])}
         after = Measures(checked)
-        self._measured = {id(x[0]): x for x in before.values() if isinstance(x[0], jax.Array)}
+        self._measured = {id(x[0]): x for x in before.values() if arrays.is_jax_type(type(x[0]))}
         self._measured.update({id(leaf): (leaf, after, at) for at, leaf in checked.items()})
         # Python that had trained on such inputs has turned back before its backward pass.
         stopped = key in self._trained and not checker.trains
@@ -284,7 +284,7 @@ class JaxAdapter(Adapter):
             sources = {
                 at: places[id(leaf)]
                 for at, leaf in enumerate(leaves)
-                if id(leaf) in places and isinstance(leaf, jax.Array)
+                if id(leaf) in places and arrays.is_jax_type(type(leaf))
             }
             flags = [leaf for leaf in leaves if type(leaf) in (bool, str)]
             self._given = call, flat, sources, (structure, *flags)
@@ -347,7 +347,8 @@ class JaxAdapter(Adapter):
         for at in checker.roles:
             if checker.names[at] == self.reported_loss and checker.trains:
                 checker.loss, checker.roles[at] = at, "loss"
-        return _Form(signature, checker, set())
+        state = (outputs[0][at] for at in checker.earlier | signature.feeds)
+        return _Form(signature, checker, set(), sum(getattr(x, "nbytes", 0) for x in state))
 
     def _conclude(
         self, checker: Checker, old: list[Any], new: list[Any], stopped: bool, reading: Reading

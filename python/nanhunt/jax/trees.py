@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sized
+from functools import lru_cache
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ class Entry(NamedTuple):
     array: Any
 
 
+@lru_cache(maxsize=1 << 14)
 def parse_path(text: str) -> Path:
     """From JAX's spelling, as in `params['dense'].kernel`."""
     path = tuple("".join(groups) for groups in _KEY.findall(text))
