@@ -6,7 +6,8 @@ between the watched function's own start and end is also taken, which leaves nan
 
 import argparse
 import copy
-import functools
+import multiprocessing
+import resource
 import statistics
 import tempfile
 import time
@@ -18,7 +19,7 @@ import transformers
 from torch import nn
 
 import nanhunt
-from nanhunt.torch.watch.backward import BackwardTap
+from nanhunt.torch import boundaries
 
 clock = time.process_time
 
@@ -58,36 +59,37 @@ def make_step(model, loss_of, times):
     return step
 
 
-def time_checks_in_backward():
+def time_checks_in_step():
     """These run inside the step, and must not pass for its own time."""
-    times, tell = [], BackwardTap._tell_listener
+    times, tell = [], boundaries._tell
 
-    @functools.wraps(tell)
     def timed(*args):
         began = clock()
-        tell(*args)
-        times.append(clock() - began)
+        try:
+            return tell(*args)
+        finally:
+            times.append(clock() - began)
 
-    BackwardTap._tell_listener = timed
+    boundaries._tell, boundaries._tell_uncompiled = timed, torch.compiler.disable(timed)
     return times
 
 
-def measure_time(name, steps, warm_up, folder, in_backward):
+def measure_time(name, steps, warm_up, folder, in_step):
     model, batch, loss_of = MODELS[name]()
     plain_times, inner_times, outer_times = [], [], []
     plain = make_step(copy.deepcopy(model), loss_of, plain_times)
     watched = nanhunt.watch(make_step(model, loss_of, inner_times), path=folder)
     for number in range(warm_up + steps):
         if number == warm_up:
-            start_up = sum(outer_times) - sum(inner_times) + sum(in_backward)
-            for times in (plain_times, inner_times, outer_times, in_backward):
+            start_up = sum(outer_times) - sum(inner_times) + sum(in_step)
+            for times in (plain_times, inner_times, outer_times, in_step):
                 times.clear()
         plain(*batch)
         began = clock()
         watched(*batch)
         outer_times.append(clock() - began)
-    own = sum(inner_times) - sum(in_backward)
-    in_backward.clear()
+    own = sum(inner_times) - sum(in_step)
+    in_step.clear()
     print(
         f"{name}: step {statistics.median(plain_times) * 1e3:.0f} ms; "
         f"nanhunt's share {sum(outer_times) / own - 1:.2%}; "
@@ -96,7 +98,7 @@ def measure_time(name, steps, warm_up, folder, in_backward):
     )
 
 
-def measure_memory(steps, folder):
+def measure_memory(steps, folder, in_step):
     model = nn.Sequential(nn.Linear(256, 64), nn.ReLU(), nn.Linear(64, 1))
     times = []
     watched = nanhunt.watch(make_step(model, lambda m, x: m(x).square().mean(), times), path=folder)
@@ -104,9 +106,29 @@ def measure_memory(steps, folder):
     for number in range(1, steps + 1):
         watched(torch.randn(64, 256))
         times.clear()
+        in_step.clear()
         if number % (steps // 5) == 0:
             sizes.append(f"{psutil.Process().memory_info().rss / 2**20:.1f}")
     print(f"resident MiB after each fifth of {steps} steps: {', '.join(sizes)}")
+
+
+def train_for_peak(width, folder):
+    """Gives the peak of resident bytes, and the number of parameters."""
+    model = nn.Sequential(*(nn.Linear(width, width) for _ in range(16)))
+    step = make_step(model, lambda m, x: m(x).square().mean(), [])
+    step = step if folder is None else nanhunt.watch(step, path=folder)
+    for _ in range(6):
+        step(torch.randn(4, width))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return peak, sum(parameter.numel() for parameter in model.parameters())
+
+
+def measure_bytes_per_parameter(folder):
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        (plain, count), (watched, _) = (
+            pool.apply(train_for_peak, (2048, x)) for x in (None, folder)
+        )
+    print(f"{count / 1e6:.0f} M parameters: {(watched - plain) / count:.2f} bytes more for each")
 
 
 def main():
@@ -117,14 +139,13 @@ def main():
     parser.add_argument("--memory-steps", type=int, default=10_000)
     options = parser.parse_args()
     torch.set_num_threads(1)
-    in_backward = time_checks_in_backward()
+    in_step = time_checks_in_step()
     with tempfile.TemporaryDirectory() as folder:
         for name in options.models:
-            measure_time(name, options.steps, options.warm_up, folder, in_backward)
+            measure_time(name, options.steps, options.warm_up, folder, in_step)
         if options.memory_steps:
-            # Its list of times would grow.
-            BackwardTap._tell_listener = BackwardTap._tell_listener.__wrapped__
-            measure_memory(options.memory_steps, folder)
+            measure_memory(options.memory_steps, folder, in_step)
+            measure_bytes_per_parameter(folder)
 
 
 if __name__ == "__main__":

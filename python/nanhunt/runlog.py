@@ -51,6 +51,8 @@ def is_one_file(path: str) -> bool:
 class RunLog:
     def __init__(self, folder: str) -> None:
         self.checked = self.handled = self.warnings = 0
+        self._waiting: list[dict[str, Any]] = []
+        self._next_write = 0.0
         run, settings = identity(), record_settings()
         self._path = settings.get("log") or os.path.join(folder, f"run-{run['run']}.jsonl")
         _process.setdefault("process", f"{os.getpid()}-{os.urandom(4).hex()}")
@@ -64,11 +66,16 @@ class RunLog:
 
     def write(self, event: str, **details: Any) -> None:
         """One write to a file that is opened to append, so that no processes mix their lines."""
-        line = json.dumps({"event": event, **_process, **details}, separators=(",", ":")) + "\n"
+        self._waiting.append({"event": event, **_process, **details})
+        # History can wait a moment, since a write costs as much as all the checks of a small step.
+        if event == "step" and self.checked > 1 and time.monotonic() < self._next_write:
+            return
+        entries, self._waiting, self._next_write = self._waiting, [], time.monotonic() + 2
+        lines = "".join(json.dumps(entry, separators=(",", ":")) + "\n" for entry in entries)
         with contextlib.suppress(OSError):
             os.makedirs(os.path.dirname(self._path), exist_ok=True)
             with open(self._path, "ab", buffering=0) as file:
-                file.write(line.encode())
+                file.write(lines.encode())
 
 
 def log_for(path: str) -> RunLog:

@@ -1,13 +1,12 @@
 """The numbers of earlier steps, in bounded memory, and the limit on skipped steps."""
 
-import json
 import math
 from collections import deque
 from dataclasses import replace
 from typing import Any
 
 from nanhunt.step.rule import Reading
-from nanhunt.trace.json_numbers import to_json_bytes
+from nanhunt.trace.json_numbers import spell_numbers
 
 _FIELDS = (
     "loss",
@@ -59,7 +58,7 @@ class History:
 
     @staticmethod
     def for_log(step: int, reading: Reading) -> dict[str, Any]:
-        return json.loads(to_json_bytes(_json(step, replace(reading, parameter_norms=None))))
+        return spell_numbers(_json(step, reading, _FIELDS[:-1]))
 
     def _age(self, entry: _Entry) -> None:
         if self._aged % self._stride == 0:
@@ -70,8 +69,8 @@ class History:
             self._stride *= 2
 
 
-def _json(step: int, reading: Reading) -> dict[str, Any]:
-    values = {"step": step, **{name: getattr(reading, name) for name in _FIELDS}}
+def _json(step: int, reading: Reading, fields: tuple[str, ...] = _FIELDS) -> dict[str, Any]:
+    values = {"step": step, **{name: getattr(reading, name) for name in fields}}
     return {name: value for name, value in values.items() if value is not None}
 
 

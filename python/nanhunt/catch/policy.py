@@ -165,12 +165,17 @@ class Policy:
             facts = {"checked": log.checked, "trains": reading.trains, "framework": self.framework}
             log.write("step", **History.for_log(step.number, reading), **facts)
 
-    def _tell_of_training(self, reading: Reading) -> None:
+    @staticmethod
+    def note_training() -> None:
         Policy.has_trained = True
         for policy in list(_policies):
             if (result := policy._bad_result) is not None:
                 policy._bad_result = None
                 policy._log_as("warning", result)
+
+    def _tell_of_training(self, reading: Reading) -> None:
+        Policy.note_training()
+        for policy in list(_policies):
             if (skipping := policy._skipping) is not None and policy is not self:
                 skipping.updates_since += reading.updates and not reading.faults
                 if skipping.updates_since >= _UPDATES_THAT_GO_ON:

@@ -147,11 +147,7 @@ def _open(original: Replacement, file: Any, mode: str = "r", *args: Any, **kwarg
 
 
 def _open_descriptor(original: Replacement, path: Any, flags: int, *args: Any, **named: Any) -> Any:
-    return (
-        os.memfd_create("nanhunt")
-        if flags & _WRITES
-        else original(path, flags, *args, **named)
-    )
+    return os.memfd_create("nanhunt") if flags & _WRITES else original(path, flags, *args, **named)
 
 
 def _open_hdf5(original: Replacement, file: Any, name: Any, mode: str = "r", **named: Any) -> None:

@@ -287,6 +287,9 @@ class Watcher:
             if reading.is_tentative and reading.faults:
                 self._tentative = step, reading
                 return None
+        elif Policy.has_trained and not (reading.trains or reading.has("state")):
+            # It would be a warning at most, which is not worth a re-run.
+            return None
         else:
             # The one re-run has to serve for the trace too.
             with rerun(self.adapter, step) as run:

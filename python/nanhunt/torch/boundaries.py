@@ -19,6 +19,7 @@ from torch.optim.optimizer import (
 )
 
 from nanhunt.catch import sandbox
+from nanhunt.catch.policy import Policy
 from nanhunt.private import Place
 from nanhunt.torch import internals
 from nanhunt.torch.hooks import Function, with_closure
@@ -134,6 +135,8 @@ def _before_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
     if _thread.listener is None and not internals.is_recording():
         _thread.listener = next((owner for owner in owners if owner.claims(optimizer)), None)
     if _thread.listener is None:
+        # It may be that only the evaluation is watched.
+        Policy.note_training()
         return None
     _thread.depth += 1
     if _thread.depth > 1:

@@ -52,7 +52,7 @@ class Check:
         self.new_in_buffers: dict[Hashable, tuple[str, Counts]] = {}
         self.updates_by_hand = self.was_state_spoiled = False
         self._losses: list[tuple[torch.Tensor, Any]] = []
-        self._seen_losses: list[torch.Tensor] = []
+        self._seen_losses: list[weakref.ref[torch.Tensor]] = []
         # Faults that an update would now use, and those that the program has cleared.
         self._live: list[Symptom] = []
         self._cleared: list[Symptom] = []
@@ -76,7 +76,7 @@ class Check:
             scale = self.objects.loss_scale()
             scale = internals.constant_factor(loss) if scale is None else scale
             self._losses.append((loss.detach(), None if scale is None else scale.clone()))
-            self._seen_losses.append(self._losses[-1][0])
+            self._seen_losses.append(weakref.ref(loss))
 
     def after_backward(self, computed: Sequence[tuple[Any, Any]] | None) -> None:
         objects = self.objects
@@ -122,7 +122,8 @@ class Check:
         self._unmeasured, self._tester = None, None
         self._live = [fault for fault in self._live if fault["kind"] == "loss"]
         sizes = self._clipped_sizes(parameters)
-        self._add_gradients(sizes or measure((objects.name_of(x), x.grad) for x in parameters))
+        named = ((objects.name_of(x), x.grad) for x in parameters)
+        self._add_gradients(sizes or measure(named, is_state=True))
         # A fused optimizer is told by the scaler to skip the update, and does so by itself.
         is_void = bool(number_in(getattr(optimizer, "found_inf", 0))) or reading.gradient_norm == 0
         carried = [fault for fault in self._carried if fault["kind"] == "loss" or self._live]
@@ -258,7 +259,7 @@ class Check:
     def _add_state(self, is_due: bool, follows_update: bool = False) -> Sizes | None:
         objects, reading, parameters = self.objects, self.reading, None
         self._has_checked_state = True
-        bad = measure((name, table.get(key)) for name, table, key in objects.statistics).bad
+        bad = measure(((x, table.get(key)) for x, table, key in objects.statistics), True).bad
         before: dict[str, Counts] = {}
         if is_due:
             self._state_allowance = 0
@@ -293,18 +294,17 @@ class Check:
         found += [("fetched", "fetched", tensor) for tensor in self.fetches]
         faults, reading = [], self.reading
         for kind, name, tensor in found:
-            part = tensors.plain_part(tensor)
-            if part is None or any(part.is_set_to(loss) for loss in self._seen_losses):
+            is_seen = any(tensor is loss() for loss in self._seen_losses)
+            if is_seen or (part := tensors.plain_part(tensor)) is None:
                 continue
             counts = measure([(name, part)]).bad.get(name)
             # Infinities among finite elements may be a mask.
             is_certain = counts is not None and (counts.nan > 0 or part.numel() == 1)
             if counts is None or (self.has_trained and not is_certain):
                 continue
-            if not any(
-                _is_same(part, other)
-                for other in (*given, *self.objects.buffer_values(), *self.objects.loose)
-            ):
+            # A tensor that outlives the step may be a running minimum, or a graph's own result.
+            loose = () if counts.nan else self.objects.loose
+            if not any(_is_same(part, x) for x in (*given, *self.objects.buffer_values(), *loose)):
                 is_loss = self.has_trained and not reading.trains and tensor.requires_grad
                 faults.append({"kind": "loss" if is_loss and is_certain else kind, "name": name})
                 reading.is_tentative = not is_certain and (reading.is_tentative or len(faults) == 1)

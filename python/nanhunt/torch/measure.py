@@ -27,34 +27,38 @@ class Sizes(NamedTuple):
         return math.hypot(*self.norms) if self.norms else None
 
 
-def measure(named: Iterable[tuple[str, torch.Tensor | None]]) -> Sizes:
+def measure(named: Iterable[tuple[str, torch.Tensor | None]], is_state: bool = False) -> Sizes:
     """It waits for each device once."""
-    groups: dict[Any, list[tuple[str, torch.Tensor]]] = defaultdict(list)
+    groups: dict[Any, tuple[list[str], list[torch.Tensor]]] = defaultdict(lambda: ([], []))
     for name, tensor in named:
-        if tensor is not None and (part := tensors.plain_part(tensor)) is not None:
-            groups[part.device, part.dtype].append((name, part))
+        # Most are gradients or statistics, for which the full test would take too long.
+        is_usual = is_state and type(tensor) is torch.Tensor and tensor.layout is torch.strided
+        part = tensor if is_usual or tensor is None else tensors.plain_part(tensor)
+        if part is not None:
+            names, parts = groups[part.device, part.dtype]
+            names.append(name)
+            parts.append(part)
     sizes = Sizes([], [], {})
-    for (_, dtype), group in groups.items():
-        if dtype.is_floating_point or dtype.is_complex:
-            norms = _norms([part for _, part in group])
-            for (name, part), norm in zip(group, norms, strict=True):
+    for (device, dtype), (names, parts) in groups.items():
+        if (dtype.is_floating_point or dtype.is_complex) and device.type != "meta":
+            norms = _norms(parts)
+            sizes.names.extend(names)
+            sizes.norms.extend(norms)
+            for name, part, norm in zip(names, parts, norms, strict=True):
                 # The squares of finite numbers may overflow.
-                counts = None if math.isfinite(norm) else tensors.count(part)
-                if counts is not None and counts.bad:
+                if not math.isfinite(norm) and (counts := tensors.count(part)) and counts.bad:
                     sizes.bad[name] = counts
-                sizes.names.append(name)
-                sizes.norms.append(norm)
     return sizes
 
 
 def _norms(parts: list[torch.Tensor]) -> list[float]:
     if parts[0].is_cpu and parts[0].dtype in _WIDE:
         # BLAS is several times as fast there as PyTorch's own norm.
-        flat = [x.reshape(-1) for x in parts]
-        return [math.sqrt(x) for x in torch.stack(list(map(torch.dot, flat, flat))).tolist()]
+        flat = [x if x.ndim == 1 else x.reshape(-1) for x in parts]
+        return list(map(math.sqrt, map(torch.Tensor.item, map(torch.dot, flat, flat))))
     parts = [x.float() for x in parts] if parts[0].element_size() == 1 else parts
     wide = torch.float32 if parts[0].dtype is torch.float16 else None
-    return torch.stack(internals.norms_of(parts, 2, dtype=wide)).tolist()
+    return torch.Tensor.tolist(torch.stack(internals.norms_of(parts, 2, dtype=wide)))
 
 
 def number_in(tensor: Any) -> float | None:

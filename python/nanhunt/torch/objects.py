@@ -95,7 +95,9 @@ class Objects:
         for prefix, module in named.values():
             own, buffers, children = internals.module_tables(module)
             self._members += [table.values() for table in (own, children) if table]
-            self.tables += [vars(module), buffers] if buffers else [vars(module)]
+            self.tables += [buffers] if buffers else []
+            # PyTorch's own layers assign nothing else.
+            self.tables += [] if type(module).__module__.startswith("torch.nn.") else [vars(module)]
             self._buffer_tables += [(prefix, module, buffers)] if buffers else []
             if has_statistics(module):
                 self.statistics += [(prefix + key, buffers, key) for key in STATISTICS]
@@ -148,6 +150,10 @@ class Objects:
     def buffer_values(self) -> list[torch.Tensor]:
         return [buffer for *_, buffer in self.buffers()]
 
+    def layer_buffers(self) -> list[torch.Tensor]:
+        """The running statistics of normalisation layers, and their counters."""
+        return [buffer for module, _, _, buffer in self.buffers() if has_statistics(module)]
+
     def changed_buffers(self) -> list[tuple[Hashable, str, torch.Tensor]]:
         """Those that may have changed, running statistics aside. Each has a key and a name."""
         return [
@@ -159,8 +165,9 @@ class Objects:
         ]
 
     def changing_tensors(self, everything: bool) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        """The buffers and the loose tensors that are new, or that a step has been seen to write."""
-        buffers = [x for x in self.buffer_values() if everything or self._may_change(x)]
+        """The other buffers, and the loose tensors, that are new or have been seen to change."""
+        others = (x for module, _, _, x in self.buffers() if not has_statistics(module))
+        buffers = [x for x in others if everything or self._may_change(x)]
         return buffers, [x for x in self.loose if everything or self._has_changed(x)]
 
     def state(self) -> Iterator[tuple[str, str, torch.Tensor]]:

@@ -100,6 +100,12 @@ class RankWatcher(Watcher):
             self._is_agreed = self._vote(fails) if self._needs_votes() else reading.has("gradient")
         return fails or self._is_agreed
 
+    def _is_poisoned(self, call: Call | None) -> bool:
+        """A shard that has gone on with NaN spoils the next step of every rank."""
+        is_own = super()._is_poisoned(call)
+        goes_on = self._options.on_failure == "continue" and self._is_agreed
+        return (goes_on and not self._why_alone and self._vote(is_own)) or is_own
+
     def _needs_votes(self) -> bool:
         """Replicas all see the same gradients, and so stop at the same update by themselves."""
         is_needless = self._world.is_replicated() and self._options.on_failure == "raise"

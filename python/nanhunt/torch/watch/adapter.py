@@ -75,6 +75,8 @@ class TorchAdapter(Adapter):
         self._given: list[torch.Tensor] = []
         self._outer: boundaries.Listener | None = None
         self._updates = 0
+        # The optimizers that have followed the last step. None if it left nothing to update from.
+        self._stepped: set[int] | None = None
         self._is_inside = self._is_outside = self._has_searched = self._returns_masks = False
         self._questioned: dict[Hashable, tuple[str, Counts]] = {}
         # While a step runs again: the recordings whose writes are to be taken back.
@@ -148,10 +150,11 @@ class TorchAdapter(Adapter):
     def claims(self, optimizer: Any) -> bool:
         """The update belongs to the last step if that computed its gradients, or a loss."""
         past, ids = self._past, self._objects.parameter_ids
-        is_ours = not ids.isdisjoint(map(id, optimized_by(optimizer)))
-        is_due = past is not None and (past.outside is not None or not self._updates)
-        if not (is_ours and is_due and past and past.surroundings.has_gradients):
+        if past is None or self._stepped is None or id(optimizer) in self._stepped:
             return False
+        if ids.isdisjoint(map(id, optimized_by(optimizer))):
+            return False
+        self._stepped.add(id(optimizer))
         if self._is_inside or not self.listener.resume():
             return False
         past.outside, self._is_outside, self._outer = optimizer, True, None
@@ -318,6 +321,10 @@ class TorchAdapter(Adapter):
     def _read(self, result: Any, given: list[torch.Tensor]) -> Reading:
         check, past = self._check, self._past
         assert past is not None
+        if past.outside is None:
+            has_loss = any(_is_loss(x) for _, x in tensors.named_tensors("", result))
+            is_unfinished = (check.reading.trains or has_loss) and not self._updates
+            self._stepped = set() if is_unfinished else None
         has_raised = sys.exc_info()[1] is not None
         if not check.reading.trains and not check.tested:
             check.find_tested_loss(has_raised)

@@ -1,7 +1,6 @@
 """A copy of the training's state, which is put back into the very same objects."""
 
 import copy
-import weakref
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -36,9 +35,14 @@ class Snapshot:
         self._shards: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._containers: list[tuple[Any, Any]] = [(x, x.copy()) for x in objects.tables]
         self._parameters = objects.parameters
-        self._gradients = [self._saved_gradient(x) for x in objects.gradients()]
+        gradients = objects.gradients()
+        self._had_gradient = [gradient is not None for gradient in gradients]
+        self._gradients = list(map(self._saved_gradient, gradients)) if is_full else []
 
         buffers, loose = objects.changing_tensors(everything=is_full or is_thorough)
+        # A model may have hundreds of these, which are only ever written in place.
+        self._statistics = [x for x in objects.layer_buffers() if type(x) is torch.Tensor]
+        self._saved_statistics = list(map(torch.clone, self._statistics))
         for tensor in (*named, *buffers, *_small(loose)):
             self._save_tensor(tensor)
         for item in (*objects.schedulers, *objects.scalers):
@@ -63,14 +67,20 @@ class Snapshot:
                 container.update(contents)
         for live, saved in self._storages.values():
             tensors.overwrite(live, saved)
+        for tensor, statistics in zip(self._statistics, self._saved_statistics, strict=True):
+            tensor.data.copy_(statistics)
         for tensor, alias in self._tensors.values():
             if not (tensor.is_set_to(alias) and tensor.dtype == alias.dtype):
                 tensor.data = alias
         for tensor, shard in self._shards.values():
             if not (present := internals.local_part(tensor)).is_set_to(shard):
                 present.data.copy_(shard.data)
-        for parameter, saved in zip(self._parameters, self._gradients, strict=True):
-            parameter.grad = saved if self.has_gradients else _cleared_gradient(parameter, saved)
+        for parameter, gradient in zip(self._parameters, self._gradients, strict=False):
+            parameter.grad = gradient
+        for parameter, had in zip(self._parameters, self._had_gradient, strict=True):
+            if not self.has_gradients and parameter.grad is not None:
+                # What had been accumulated is gone, but nothing of the undone step may stay.
+                parameter.grad = parameter.grad.detach().zero_() if had else None
 
     def saved_version(self, tensor: torch.Tensor) -> torch.Tensor | None:
         _, tensor = self._shards.get(id(tensor), (None, tensor))
@@ -96,8 +106,8 @@ class Snapshot:
             )
 
     def _saved_gradient(self, gradient: torch.Tensor | None) -> Any:
-        if gradient is None or not self.has_gradients:
-            return None if gradient is None else weakref.ref(gradient)
+        if gradient is None:
+            return None
         if not tensors.is_storable(gradient):
             return gradient.clone()
         self._save_tensor(gradient)
@@ -119,10 +129,3 @@ def _small(loose: list[torch.Tensor]) -> Iterable[torch.Tensor]:
         total += nbytes
         if total <= _LOOSE_BYTES:
             yield tensor
-
-
-def _cleared_gradient(parameter: torch.Tensor, earlier: Any) -> torch.Tensor | None:
-    """What had been accumulated is gone, but nothing of the undone step may stay."""
-    if earlier is None or parameter.grad is None:
-        return None
-    return parameter.grad.detach().zero_() if parameter.grad is earlier() else None
