@@ -1,6 +1,5 @@
 """JAX's arrays as the recorder holds them: in NumPy, with a PRNG key as its integers."""
 
-from functools import cache
 from typing import Any
 
 import jax
@@ -52,7 +51,6 @@ def to_bytes(data: Host) -> NDArray[np.uint8]:
     return np.ascontiguousarray(data).reshape(-1).view(np.uint8)
 
 
-@cache
 def is_jax_type(kind: type) -> bool:
     """Asked of every leaf at every step, for which `isinstance` is too slow."""
     return hasattr(kind, "is_deleted") and hasattr(kind, "block_until_ready")
