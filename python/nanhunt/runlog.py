@@ -64,6 +64,12 @@ class RunLog:
     def keeps_history(self) -> bool:
         return not _process.get("rank")
 
+    def shows_training(self) -> bool:
+        """Whether any process of the run has trained."""
+        with contextlib.suppress(OSError), open(self._path, "rb") as file:
+            return any(b'"trains":true' in line for line in file)
+        return False
+
     def write(self, event: str, **details: Any) -> None:
         """One write to a file that is opened to append, so that no processes mix their lines."""
         self._waiting.append({"event": event, **_process, **details})

@@ -15,7 +15,7 @@ from nanhunt.catch.options import WatchOptions
 from nanhunt.catch.ranks.watcher import make_watcher
 from nanhunt.catch.reach import Reach
 from nanhunt.catch.watcher import Watcher
-from nanhunt.frameworks import Framework, choose_framework, framework_of, imported_frameworks
+from nanhunt.frameworks import FRAMEWORKS, Framework, choose_framework, framework_of
 from nanhunt.messages import warn_unchecked
 
 
@@ -113,7 +113,7 @@ class Watched:
 
 
 def _framework_in_reach(call: Call, options: WatchOptions) -> Framework | None:
-    imported = imported_frameworks()
+    imported = [framework for framework in FRAMEWORKS if sys.modules.get(framework.module)]
     if len(imported) == 1:
         return imported[0]
     votes = Reach(call.function, [*call.args, *call.kwargs.values()], options.state).votes

@@ -30,7 +30,7 @@ from nanhunt.catch import exits
 from nanhunt.catch.failure import Failure
 from nanhunt.catch.history import History, SkipLimit
 from nanhunt.catch.options import WatchOptions
-from nanhunt.catch.store import store_for
+from nanhunt.catch.store import Kind, store_for
 from nanhunt.messages import say
 from nanhunt.step.recorder import Writable
 from nanhunt.step.rule import Reading, Verdict, judge
@@ -75,7 +75,7 @@ class Policy:
         self.options = options
         self.framework = framework
         self.history = History()
-        self.store = store_for(options.path, options.max_traces)
+        self.store = store_for(str(options.path), options.max_traces)
         # What is written of a healthy step.
         self.as_kept: Callable[[Writable], Writable] = lambda trace: trace
         self._name: str | None = name
@@ -104,7 +104,7 @@ class Policy:
         """Gives a failure once it is logged and written. A step judged before is not `is_new`."""
         reading = step.reading = step.reading.ignoring(self.options.ignore)
         verdict = judge(reading)
-        if is_new:
+        if is_new and not reading.is_empty:
             self._count(step)
         if reading.trains and (reading.updates or not Policy.has_trained):
             self._tell_of_training(reading)
@@ -138,6 +138,8 @@ class Policy:
                 first.failure.notes.append("The training did not go on after this step.")
                 return self._fail(first)
             self._go_on(Reading())
+        if self._bad_result is not None and self.log.shows_training():
+            Policy.note_training()
         return None if self._bad_result is None else self._fail(self._bad_result)
 
     def keeps(self, number: int) -> bool:
@@ -150,7 +152,7 @@ class Policy:
     def write(self, trace: Writable, failure: Failure) -> None:
         summary = {"step": failure.step, "symptom": failure.symptom, "notes": failure.notes}
         summary |= {"handled": failure.is_handled, "ignored": list(self.options.ignore)}
-        kind = "handled" if failure.is_handled else "failure"
+        kind: Kind = "handled" if failure.is_handled else "failure"
         failure.trace = self.store.write(trace, summary, self.history.before(failure.step), kind)
 
     def _count(self, step: CheckedStep) -> None:

@@ -100,7 +100,9 @@ def _mute(undo: contextlib.ExitStack, stream: Any) -> None:
 
         def write_through(data: Any) -> Any:
             # What another thread left in the buffer would be dropped with the step's.
-            return (write(data), _flush([stream]))[0]
+            count = write(data)
+            _flush([stream])
+            return count
 
         stream.write = write_through
         undo.callback(delattr, stream, "write")

@@ -68,7 +68,8 @@ class Store:
         self._add(path, step, "failure")
 
     def remove(self, path: Path | None) -> None:
-        if path is not None and self._traces.pop(path, None):
+        if path is not None and path in self._traces:
+            del self._traces[path]
             path.unlink(missing_ok=True)
 
     def remove_step(self, step: int) -> None:
@@ -103,7 +104,7 @@ class Store:
 
 
 @functools.cache
-def store_for(path: str | os.PathLike[str], max_traces: int) -> Store:
+def store_for(path: str, max_traces: int) -> Store:
     """The watchers of a process share their limit."""
     return Store(path, max_traces)
 

@@ -8,7 +8,7 @@ from typing import Any
 from nanhunt import runlog
 from nanhunt.catch import exits
 from nanhunt.catch.adapter import Adapter, Call, Held, PendingReading
-from nanhunt.catch.failure import Failure, report
+from nanhunt.catch.failure import Failure, NonFiniteError, report
 from nanhunt.catch.options import WatchOptions
 from nanhunt.catch.policy import CheckedStep, Policy
 from nanhunt.catch.python_state import PythonState, SavedPython
@@ -264,7 +264,13 @@ class Watcher:
             # A device reports its errors late, and after some it answers no more.
             step.error = step.error or problem
             return Reading().adding("raised", type(step.error).__name__)
-        if isinstance(step.error, Exception) and self.adapter.is_failure(step.error):
+        # A watcher inside this one has told of its own failure.
+        is_told = isinstance(step.error, NonFiniteError)
+        if (
+            not is_told
+            and isinstance(step.error, Exception)
+            and self.adapter.is_failure(step.error)
+        ):
             reading = replace(
                 reading.adding("raised", type(step.error).__name__), is_tentative=False
             )

@@ -39,6 +39,8 @@ class Reading:
     is_inherited: bool = False
     # Whether a healthy update followed the skip, within the step.
     has_recovered: bool = False
+    # Whether nothing of the step could be seen, so that it is no evidence of a clean run.
+    is_empty: bool = False
     # Whether only a recording can tell what the faults are, or that they are placeholders.
     is_tentative: bool = False
     # Whether a framework's own loss scaler is in use. One by hand shows only in `loss_scale`.

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from types import FrameType
 from typing import Any
 
+import numpy as np
 import torch
 
 from nanhunt.step.rule import Reading, Symptom, spoils_state
@@ -184,7 +185,7 @@ class Check:
     def end(
         self,
         result: Any = None,
-        given: Iterable[torch.Tensor] = (),
+        given: Any = (),
         earlier: Earlier = lambda buffer: None,
     ) -> Reading:
         """The step may pass through what it was `given`."""
@@ -196,7 +197,7 @@ class Check:
         skipped = [*self._cleared, *self._live, *({"kind": x, "name": x} for x, _ in self.tested)]
         if self._live:
             self._carried, self._marks = self._carried or self._live, self._mark(objects.parameters)
-        results = self._bad_results(result, list(given))
+        results = self._bad_results(result, given)
         if not self._has_checked_state:
             is_lost = bool(results) and not reading.trains
             self._add_state(is_due=is_lost or self._state_allowance >= objects.nbytes)
@@ -289,10 +290,11 @@ class Check:
             if (after.nan > before.nan or after.inf > before.inf) and key not in self.placeholders:
                 self.new_in_buffers[key] = name, after
 
-    def _bad_results(self, result: Any, given: list[torch.Tensor]) -> list[Symptom]:
+    def _bad_results(self, result: Any, given: Any) -> list[Symptom]:
         found = [("returned", *entry) for entry in _named_results("result", result)]
         found += [("fetched", "fetched", tensor) for tensor in self.fetches]
         faults, reading = [], self.reading
+        reading.is_empty = not (found or reading.trains or self.objects.parameters)
         for kind, name, tensor in found:
             is_seen = any(tensor is loss() for loss in self._seen_losses)
             if is_seen or (part := tensors.plain_part(tensor)) is None:
@@ -304,7 +306,8 @@ class Check:
                 continue
             # A tensor that outlives the step may be a running minimum, or a graph's own result.
             loose = () if counts.nan else self.objects.loose
-            if not any(_is_same(part, x) for x in (*given, *self.objects.buffer_values(), *loose)):
+            passed = (tensor for _, tensor in _named_results("", given))
+            if not any(_is_same(part, x) for x in (*passed, *self.objects.buffer_values(), *loose)):
                 is_loss = self.has_trained and not reading.trains and tensor.requires_grad
                 faults.append({"kind": "loss" if is_loss and is_certain else kind, "name": name})
                 reading.is_tentative = not is_certain and (reading.is_tentative or len(faults) == 1)
@@ -318,7 +321,9 @@ class Check:
 
 def _named_results(name: str, value: Any) -> Iterable[tuple[str, torch.Tensor]]:
     if isinstance(value, float):
-        return [] if math.isfinite(value) else [(name, torch.tensor(value))]
+        return [(name, torch.tensor(value, dtype=torch.float64, device="cpu"))]
+    if isinstance(value, np.ndarray | np.floating) and value.dtype.kind == "f":
+        return [(name, torch.from_numpy(np.array(value, np.float64)))]
     if type(value) in (dict, list, tuple):
         items = value.items() if type(value) is dict else enumerate(value)
         return [entry for key, item in items for entry in _named_results(f"{name}.{key}", item)]

@@ -9,8 +9,8 @@ from nanhunt.torch.memory import UNINITIALISED
 from nanhunt.torch.outcome import Outcome
 from nanhunt.torch.ranks.exchanges import describe_exchanges
 from nanhunt.torch.step import Step
-from nanhunt.torch.unread import Reads, bytes_at
-from nanhunt.trace.crop import Piece, plan_pieces
+from nanhunt.torch.unread import Reads
+from nanhunt.trace.crop import Piece, bytes_at, plan_pieces
 from nanhunt.trace.graph import Graph, ReadBytes, Result, ValueId, View
 from nanhunt.trace.layout import Layout
 from nanhunt.trace.names import UniqueNames

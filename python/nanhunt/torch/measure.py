@@ -31,9 +31,11 @@ def measure(named: Iterable[tuple[str, torch.Tensor | None]], is_state: bool = F
     """It waits for each device once."""
     groups: dict[Any, tuple[list[str], list[torch.Tensor]]] = defaultdict(lambda: ([], []))
     for name, tensor in named:
+        if tensor is None:
+            continue
         # Most are gradients or statistics, for which the full test would take too long.
         is_usual = is_state and type(tensor) is torch.Tensor and tensor.layout is torch.strided
-        part = tensor if is_usual or tensor is None else tensors.plain_part(tensor)
+        part = tensor if is_usual else tensors.plain_part(tensor)
         if part is not None:
             names, parts = groups[part.device, part.dtype]
             names.append(name)

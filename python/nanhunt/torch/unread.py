@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nanhunt.torch.log import Call, Ref, Value
+from nanhunt.trace.crop import bytes_at
 from nanhunt.trace.layout import Layout
 
 Mask = NDArray[np.uint8]
@@ -75,13 +76,3 @@ class Reads:
 
 def _blank(leaf: Value) -> Mask:
     return np.zeros(leaf.size * leaf.dtype.itemsize, np.uint8)
-
-
-def bytes_at(mask: Mask, layout: Layout) -> Mask:
-    unit = layout.dtype.itemsize
-    axes = [
-        (size if stride else min(size, 1), stride * unit)
-        for size, stride in zip(layout.shape, layout.strides, strict=True)
-    ]
-    shape, strides = zip(*axes, (unit, 1), strict=True)
-    return np.ndarray(shape, np.uint8, mask, layout.offset * unit, strides)

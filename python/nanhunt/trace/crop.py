@@ -1,7 +1,12 @@
 """Finds the parts of a buffer that a step reads, since a batch is often a view of a dataset."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from nanhunt.trace.layout import Layout
 
@@ -44,6 +49,39 @@ def plan_pieces(layouts: Iterable[Layout], buffer_size: int) -> dict[Layout, Pie
     for group in groups:
         plan.update(dict.fromkeys(group, _smallest_piece(group, buffer_size)))
     return plan
+
+
+def bytes_at(mask: NDArray[np.uint8], layout: Layout) -> NDArray[np.uint8]:
+    unit = layout.dtype.itemsize
+    axes = [
+        (size if stride else min(size, 1), stride * unit)
+        for size, stride in zip(layout.shape, layout.strides, strict=True)
+    ]
+    shape, strides = zip(*axes, (unit, 1), strict=True)
+    return np.ndarray(shape, np.uint8, mask, layout.offset * unit, strides)
+
+
+def slices_of(body: dict[str, Any], position: int) -> list[dict[str, Any]] | None:
+    """The views through which a body reads an input, or None unless each leaves some of it out."""
+    readers = [node for node in body["nodes"] if position in node.get("args", ())]
+    size = math.prod(body["inputs"][position]["shape"])
+    are_slices = all(
+        "strides" in x and x["op"] == "view" and math.prod(x["shape"]) < size for x in readers
+    )
+    return readers if are_slices and position not in body["outputs"] else None
+
+
+def without_unread(data: NDArray[np.uint8], reads: list[tuple[Layout, Any]]) -> NDArray[np.uint8]:
+    """Zeroes the bytes that no read takes in. Each is an operand, and its `slices_of`."""
+    mask = np.zeros_like(data)
+    for layout, slices in reads:
+        taken = np.full(layout.size, slices is None, np.uint8)
+        for view in slices or ():
+            np.ndarray(view["shape"], np.uint8, taken, view["offset"], view["strides"])[...] = 1
+        read = bytes_at(mask, layout)
+        repeated = tuple(axis for axis, size in enumerate(layout.shape) if read.shape[axis] != size)
+        read |= taken.reshape(layout.shape).max(repeated, keepdims=True, initial=0)[..., None]
+    return data * mask
 
 
 def _smallest_piece(group: list[Layout], buffer_size: int) -> Piece:

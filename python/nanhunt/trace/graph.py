@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nanhunt.trace.counts import Counts
+from nanhunt.trace.crop import slices_of, without_unread
 from nanhunt.trace.dtypes import DType
 from nanhunt.trace.json_numbers import to_json
 from nanhunt.trace.layout import Layout
@@ -85,6 +86,8 @@ class Graph:
         self._inputs: list[dict[str, Any]] = []
         self._outputs: list[dict[str, Any]] = []
         self._stored: list[dict[str, Any]] = []
+        # How the ops read each leaf that none has yet read in full.
+        self._reads: dict[ValueId, list[tuple[Layout, Any]]] = {}
         self._raised: dict[str, Any] | None = None
         self._columns = {name: array("q") for name in _INTEGER_COLUMNS}
         self._max_abs = array("d")
@@ -92,10 +95,19 @@ class Graph:
     def add_leaf(self, dtype: DType, size: int, read: ReadBytes | None) -> ValueId:
         """Without `read`, the leaf is memory that nothing has written."""
         leaf: dict[str, Any] = {"dtype": dtype, "size": size}
+        value = _FIRST_LEAF - len(self._leaves)
+
+        def read_used() -> NDArray[np.uint8]:
+            assert read is not None
+            reads = self._reads.get(value, [])
+            is_sliced = any(slices is not None for _, slices in reads)
+            return without_unread(read(), reads) if is_sliced else read()
+
         if read is not None:
-            leaf["tensor"] = self._add_tensor(dtype, size, read)
+            leaf["tensor"] = self._add_tensor(dtype, size, read_used)
+            self._reads[value] = []
         self._leaves.append(leaf)
-        return _FIRST_LEAF - (len(self._leaves) - 1)
+        return value
 
     def add_op(
         self,
@@ -116,7 +128,10 @@ class Graph:
         columns["op_iteration"].append(self.iterations.add(passes, passes) if passes else NONE)
         columns["op_operands"].append(len(operands))
         columns["op_results"].append(len(results))
-        for value, layout in operands:
+        for position, (value, layout) in enumerate(operands):
+            if value in self._reads:
+                slices = None if body is None else slices_of(self.bodies.entries[body], position)
+                self._note_read(View(value, layout), slices)
             columns["operand_value"].append(value)
             columns["operand_layout"].append(self._add_layout(layout))
             columns["operand_offset"].append(layout.offset)
@@ -131,12 +146,15 @@ class Graph:
         self._stored.append({"value": value, "tensor": self._add_tensor(dtype, size, read)})
 
     def add_input(self, name: str, role: str, view: View, batch_axis: int = 0) -> None:
+        if role != "batch":
+            self._note_read(view)
         axis = {"batch_axis": batch_axis} if batch_axis else {}
         self._inputs.append({"name": name, "role": role, "view": view, **axis})
 
     def add_output(
         self, name: str, role: str, view: View, recorded: Counts | None, excused: bool = False
     ) -> None:
+        self._note_read(view)
         output: dict[str, Any] = {"name": name, "role": role, "view": view}
         if recorded is not None:
             output["recorded"] = recorded.json()
@@ -191,6 +209,14 @@ class Graph:
         columns["result_max_abs"] = np.array(self._max_abs, np.float64)
         return columns
 
+    def _note_read(self, view: View, slices: Any = None) -> None:
+        if view.value in self._reads:
+            size = self._leaves[_FIRST_LEAF - view.value]["size"]
+            if slices is None and view.layout.is_dense and view.layout.size == size:
+                del self._reads[view.value]
+            else:
+                self._reads[view.value].append((view.layout, slices))
+
     def _number(self, value: ValueId) -> int:
         return value + len(self._leaves) if value >= 0 else _FIRST_LEAF - value
 
@@ -209,6 +235,7 @@ class Graph:
 
     def _add_result(self, result: Result) -> None:
         columns = self._columns
+        self._reads.pop(NONE if result.base is None else result.base, None)
         counts = result.recorded or Counts(NONE, NONE, NONE)
         columns["result_layout"].append(self._add_layout(result.layout))
         columns["result_offset"].append(result.layout.offset)

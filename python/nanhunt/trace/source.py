@@ -74,12 +74,6 @@ class StackTable:
     def functions(self, stack: Stack) -> list[str]:
         return [self._codes[key].co_name for key in stack[::2]]
 
-    def mentions(self, stack: Stack, words: frozenset[str]) -> bool:
-        """Whether a function on the stack uses one of the words, as a name or a string."""
-        codes = (self._codes[key] for key in stack[::2])
-        used = (word for code in codes for word in (*code.co_names, *code.co_consts))
-        return any(isinstance(word, str) and word in words for word in used)
-
     def describe(self, key: int, instruction: int) -> dict[str, Any]:
         """One entry of the trace's `frames`."""
         code = self._codes[key]
@@ -130,4 +124,6 @@ def user_variables(frame: FrameType | None) -> list[tuple[str, Any]]:
         if is_user_file(frame.f_code.co_filename):
             variables += [*frame.f_locals.items(), *frame.f_globals.items()]
         frame = frame.f_back
-    return [(name, value) for name, value in variables if not str(name).startswith(("_", "@"))]
+    named = (entry for entry in variables if not str(entry[0]).startswith(("__", "@")))
+    # A private name serves only where a value has no other.
+    return sorted(named, key=lambda entry: str(entry[0]).startswith("_"))

@@ -101,6 +101,7 @@ class Judge:
         if step is not None and reading.faults:
             TorchRecorder(step=step).note_fetches([*check.tested, *fetches])
         check.begin()
+        reading.is_empty = False
         skips = self.submit(step, number, self._reviewed(step, reading), is_whole)
         if self._session.crew is not None:
             outline = self._outline if step is None else Outline(step)
@@ -126,7 +127,7 @@ class Judge:
             return self._recorder(step, error)
 
         try:
-            return session.judge(number, reading, step and record, is_new)
+            return session.judge(number, reading, record if step else None, is_new)
         finally:
             if fails and step is not None and session.options.on_failure != "continue":
                 # So that no checkpoint that is saved from here on holds NaN.
@@ -222,6 +223,11 @@ class Judge:
         self.check.distrust_state()
         state = filter(tensors.is_storable, (*objects.parameters, *objects.buffer_values()))
         self._state_keys = set(map(_storage_key, state))
+
+
+def computes(step: Step) -> bool:
+    operands = (ref.value for call in step.memory.calls if call.results for ref in call.operands)
+    return any(value.dtype.is_inexact and not value.is_random for value in operands)
 
 
 def _storage_key(tensor: torch.Tensor) -> int:

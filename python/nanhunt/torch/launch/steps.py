@@ -26,7 +26,7 @@ from nanhunt.torch.batch import row_numbers
 from nanhunt.torch.dispatch import RecordingMode
 from nanhunt.torch.errors import is_about_numbers
 from nanhunt.torch.hooks import Function, Hooks
-from nanhunt.torch.launch.judge import Judge
+from nanhunt.torch.launch.judge import Judge, computes
 from nanhunt.torch.launch.step_code import Position, StepCode, arguments_of, find_counter, has_left
 from nanhunt.torch.operators import OperatorInfo, tensors_in
 from nanhunt.torch.ranks import collectives
@@ -84,6 +84,11 @@ class Steps(Hooks, Hook):
         # What is known of the program.
         self._has_optimizer = self._has_trained = self._has_begun = self._uses_loader = False
         self._trainer_step: Function | None = None
+        # Of the open step, beside its flags: the outermost modules that it has called, and where
+        # its code was when it last read a value or raised, and at its last op.
+        self._called: list[int] = []
+        self._tested_at: tuple[FrameType | None, int] | None = None
+        self._entry: tuple[int, int] | None = None
         self._mode: _Mode | None = None
         # The thread that had the training before another took it over, and its mode.
         self._earlier: tuple[int, _Mode | None] = (0, None)
@@ -476,7 +481,9 @@ class Steps(Hooks, Hook):
             return
         is_step = self._called or (step.memory.calls and (self._check.fetches or self._is_ending))
         if is_step and self._session.claim("pytorch", trains=False):
-            self._work(self._judge.close, step, self._number)
+            # A program may use PyTorch only to make its data.
+            is_counted = bool(self._called) or (bool(self._check.fetches) and computes(step))
+            self._work(self._judge.close, step, self._number, is_counted)
             self._work(self._judge.note_leftovers, step, self._number)
             self._number += bool(self._called)
             self._open_step()
@@ -484,10 +491,7 @@ class Steps(Hooks, Hook):
     def _open_step(self) -> None:
         self._has_forward = self._has_backward = self._has_scaler = self._may_close = False
         self._has_raised = self._is_in_training_mode = False
-        self._called: list[int] = []
-        # Where the step's code was when it last read a value, or when an op raised.
-        self._tested_at: tuple[FrameType | None, int] | None = None
-        self._entry: tuple[int, int] | None = None
+        self._called, self._tested_at, self._entry = [], None, None
         # A program without gradients has its steps counted by what the mode sees.
         is_counting = self._has_trained or self._has_optimizer
         if self._is_over or (is_counting and self._number < self._session.from_step):

@@ -72,7 +72,7 @@ class TorchAdapter(Adapter):
         self._met: list[Any] = []
         self._snapshot: Snapshot | None = None
         self._past: _Past | None = None
-        self._given: list[torch.Tensor] = []
+        self._given: list[Any] = []
         self._outer: boundaries.Listener | None = None
         self._updates = 0
         # The optimizers that have followed the last step. None if it left nothing to update from.
@@ -117,7 +117,7 @@ class TorchAdapter(Adapter):
     def begin(self, call: Call) -> None:
         self._check.begin()
         self._updates, self._is_inside, self._is_outside = 0, True, False
-        self._given = [tensor for _, tensor in tensors.named_tensors("", [call.args, call.kwargs])]
+        self._given = [call.args, dict(call.kwargs)]
         self._outer = boundaries.listen(self)
 
     def invoke(self, call: Call) -> Any:
@@ -318,7 +318,7 @@ class TorchAdapter(Adapter):
         self.records_live = False
         recorder.stop()
 
-    def _read(self, result: Any, given: list[torch.Tensor]) -> Reading:
+    def _read(self, result: Any, given: list[Any]) -> Reading:
         check, past = self._check, self._past
         assert past is not None
         if past.outside is None:
