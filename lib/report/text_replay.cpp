@@ -61,7 +61,7 @@ void write_text(Terminal& out, const ReplayReport& report) {
   print_list(out, "outputs that hold NaN or Inf", report.bad_outputs, report.bad_outputs.size(),
              [](const OutputSummary& output) {
                return cat(output.name, "  ", to_string(output.type), ", ", to_string(output.counts),
-                          output.excused ? "  (its update was skipped)" : "");
+                          output.excused ? "  (excused)" : "");
              });
   print_list(out, "disagreements with the recording", report.disagreements,
              report.disagreement_total, [](const Disagreement& item) { return describe(item); });

@@ -21,7 +21,8 @@ with nanhunt.record("trace.h5") as trace:
 """
 SET_UPS = {
     "torch": "from torch import log, from_numpy as convert; compile = lambda step: step",
-    "tensorflow": "from tensorflow import constant as convert, function as compile, math; log = math.log",
+    "tensorflow": "from tensorflow import constant as convert, function as compile, math\n"
+    "log = math.log",
     "jax": "from jax import jit as compile; from jax.numpy import log, asarray as convert",
 }
 

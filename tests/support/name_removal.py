@@ -104,7 +104,8 @@ class Training:
 
     def _check_traces(self, loss, way, path):
         if way in loss.stops:
-            assert not path.exists()
+            assert not path.is_file() and not list(path.glob("*.h5"))
+            assert way == "block" or not path.exists() or bisect(path)["verdict"] == "inconclusive"
             return
         finding = first_finding(path)
         assert way == "block" or finding["step"] == 3

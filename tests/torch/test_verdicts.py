@@ -117,6 +117,14 @@ FAILED = {
             update(good_loss(x))
         """,
     },
+    "buffer that is written after the update": {
+        "set_up": "model.register_buffer('level', torch.zeros(()))",
+        "step": """
+            update(good_loss(x + model.level))
+            model.level.copy_((price / price).mean() * number)
+        """,
+        "call": "step(number, x, price); torch.save({'weight': model.level}, 'level.pt')",
+    },
     "unknown optimizer": {
         "set_up": """
             class Normalised(optim.SGD):
@@ -127,7 +135,7 @@ FAILED = {
         "step": "update(good_loss(x) * price[2, 0])",
     },
     "distribution refuses NaN": {
-        "step": "update(-torch.distributions.Normal(model(x) * price / price, 1).log_prob(x).mean())"
+        "step": "update(torch.distributions.Normal(model(x) * price / price, 1).log_prob(x).sum())"
     },
     "in a thread": {"step": "update(bad_slope(x, price))", "main": IN_THREAD},
     "each step in a pool": {
@@ -180,6 +188,20 @@ WARNED = {
                 step(number, x, price)
             except IndexError:
                 continue
+        """,
+    },
+    "raises, and starts again with a new optimizer": {
+        "step": """
+            loss = bad_loss(x, price)
+            if not loss.isfinite():
+                raise FloatingPointError
+            update(loss)
+        """,
+        "call": """
+            try:
+                step(number, x, price)
+            except FloatingPointError:
+                globals()["optimizer"] = optim.Adam(model.parameters())
         """,
     },
     "prints a metric": {"step": "update(good_loss(x)); print((price / price).mean().item())"},

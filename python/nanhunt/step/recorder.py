@@ -19,6 +19,8 @@ class RecorderOptions:
     outside_writes: bool = True
     # Whether the gradients of a loss scaler's routine skip are no faults. Off for a bad step.
     excuses_gradients: bool = True
+    # Off where the log only has to show what was read. It cannot then be written as a trace.
+    keeps_overwritten: bool = True
 
 
 CHEAP = RecorderOptions(counts=False, pin_bytes=0, outside_writes=False)

@@ -15,6 +15,7 @@ from nanhunt.torch import bound, internals, tensors
 from nanhunt.torch.measure import Sizes, measure, number_in, variables_near
 from nanhunt.torch.objects import Objects
 from nanhunt.torch.state import optimized_by
+from nanhunt.torch.step import Step
 from nanhunt.trace.counts import Counts
 
 # Gives what a buffer held before the step, if that is known.
@@ -34,8 +35,11 @@ class Check:
     def __init__(self, objects: Objects) -> None:
         self.objects = objects
         self.has_trained = False
-        # Buffers that a recording has shown no op to read.
+        # Buffers that a recording has shown an op to read, and no op to read.
+        self.read_buffers: set[Hashable] = set()
         self.placeholders: set[Hashable] = set()
+        self.changes_buffers = False
+        self._buffer_norms: dict[str, str] = {}
         self._counts: dict[str, Counts] = {}
         self._state_allowance = math.inf
         # What the last step left in the gradients with no update, and the marks of those.
@@ -213,7 +217,10 @@ class Check:
         if self.new_in_buffers and not reading.has("loss", "gradient", "state"):
             names = [name for name, _ in self.new_in_buffers.values()]
             reading.faults += [{"kind": "state", "name": f"new.{name}"} for name in names]
-            reading.is_tentative = True
+            found = self.new_in_buffers.items()
+            reading.is_tentative = not any(
+                x.nan and key in self.read_buffers for key, (_, x) in found
+            )
         else:
             self.new_in_buffers = {}
         self.fetches.clear()
@@ -281,7 +288,10 @@ class Check:
 
     def add_buffers(self, earlier: Earlier = lambda buffer: None) -> None:
         changed = self.objects.changed_buffers()
-        bad = measure((name, tensor) for _, name, tensor in changed).bad
+        sizes = measure((name, tensor) for _, name, tensor in changed)
+        bad, norms = sizes.bad, dict(zip(sizes.names, map(repr, sizes.norms), strict=True))
+        self.changes_buffers |= any(self._buffer_norms.get(x, y) != y for x, y in norms.items())
+        self._buffer_norms = norms
         for key, name, tensor in changed:
             before, after = self._counts.get(name, Counts()), bad.get(name, Counts())
             self._counts[name] = after
@@ -289,6 +299,16 @@ class Check:
                 before = tensors.count(saved) or before
             if (after.nan > before.nan or after.inf > before.inf) and key not in self.placeholders:
                 self.new_in_buffers[key] = name, after
+
+    def note_reads(self, step: Step) -> None:
+        """Learns from a step's log which buffers the model computes from."""
+        calls = (call for call in step.memory.calls if call.results)
+        read = {ref.value for call in calls for ref in call.operands}
+        for module, _, name, buffer in self.objects.buffers():
+            place = step.state.first_places.get((id(module), name))
+            leaf = None if place is None else step.memory.slot(place.storage).leaf
+            if not read.isdisjoint((leaf, step.memory.value_in(buffer))):
+                self.read_buffers.add((id(module), name))
 
     def _bad_results(self, result: Any, given: Any) -> list[Symptom]:
         found = [("returned", *entry) for entry in _named_results("result", result)]

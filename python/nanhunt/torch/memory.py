@@ -233,7 +233,7 @@ class Memory:
 
     def _copy_borrowed(self, slot: Slot, storage: torch.UntypedStorage) -> None:
         for value in (slot.leaf, slot.value):
-            if value is not None and value.borrowed:
+            if value is not None and value.borrowed and self._options.keeps_overwritten:
                 value.contents, value.borrowed = tensors.host_copy(storage), False
 
     def _current(self, slot: Slot, place: Place) -> Value:

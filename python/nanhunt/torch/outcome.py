@@ -164,7 +164,8 @@ class Outcome:
         if not after.bad:
             return True
         was_written = before is None or before.value is not after.ref.value
-        if self._read_values.isdisjoint((after.ref.value, before and before.value)):
+        is_unread = self._read_values.isdisjoint((after.ref.value, before and before.value))
+        if is_unread and key not in self._step.read_buffers:
             self.unread_buffers.add(key)
             return False
         self._read_buffers[key] = after, was_written

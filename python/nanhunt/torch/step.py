@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 from nanhunt.step.guard import Guard
@@ -42,6 +42,8 @@ class Step:
         self.named_losses: list[Observed] = []
         # Names for models and tensors, beside those that the stack shows.
         self.variables: list[tuple[str, Any]] = []
+        # The keys of the buffers that other steps are known to compute from.
+        self.read_buffers: Container[Any] = ()
         self.ran_compiled_code = False
         # Called before compiled code runs, wherever the recording can be stopped.
         self.on_compiled: Callable[[], None] | None = None

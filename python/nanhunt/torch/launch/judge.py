@@ -94,6 +94,8 @@ class Judge:
             if any(id(tensor) not in objects.parameter_ids for tensor in loose):
                 objects.add(loose)
                 self._refresh()
+        if step is not None and check.reading.trains and number < self._session.from_step + 2:
+            check.note_reads(step)
         fetches = [("fetched", tensor) for tensor in check.fetches]
         reading = check.end()
         if step is not None and step.exchanges.scattered_faults() and not reading.faults:
@@ -136,6 +138,16 @@ class Judge:
                     _storage_key(x) for *_, x in self.objects.state() if tensors.is_storable(x)
                 }
                 TorchRecorder(step=step).undo_writes(state)
+
+    def judge_tail(self, step: Step, number: int) -> None:
+        """For what a step wrote to its buffers after its update, which the next log has."""
+        check = self.check
+        check.add_buffers()
+        found, check.new_in_buffers = check.new_in_buffers, {}
+        if found:
+            for module in self.objects.modules:
+                step.state.note_module(module)
+            self.submit(step, number, self._reviewed(step, Reading(trains=True, is_tentative=True)))
 
     def judge_fetch(self, step: Step | None, number: int, tensor: torch.Tensor) -> None:
         """For a result that is read between the steps of a training, such as a metric."""
@@ -213,6 +225,7 @@ class Judge:
             warn(f"nanhunt is not tested with {name}: its steps and its answers may be incomplete")
 
     def _recorder(self, step: Step, error: BaseException | None = None) -> TorchRecorder:
+        step.read_buffers = self.check.read_buffers
         recorder = TorchRecorder(step=step)
         recorder.stop(error)
         return recorder

@@ -125,6 +125,8 @@ class Steps(Hooks, Hook):
             self._close_step()
         elif not self._has_trained:
             self._close_inference_step()
+        else:
+            self._end_last_step()
         self._work(self._judge.finish, max(self._number - 1, 0), self._has_trained)
         self._give_up()
 
@@ -195,8 +197,8 @@ class Steps(Hooks, Hook):
             self._work(self._check.after_update)
 
     def before_saving(self) -> None:
-        if self._is_listening() and self._may_close and self._check.updates_by_hand:
-            self._close_step()
+        if self._is_listening() and (self._check.updates_by_hand or not self._may_close):
+            self._end_last_step()
 
     def fetched(self, name: str, tensor: torch.Tensor, frame: FrameType) -> None:
         if not self._is_listening() or not (self.step is None or internals.is_recording()):
@@ -254,8 +256,8 @@ class Steps(Hooks, Hook):
         has_gone_round = position is not None and position.is_before_backward
         if has_gone_round and self._tested_at is not None and has_left(*self._tested_at):
             self._leave_if_bad()
-        if self._may_close and (is_forward or has_gone_round):
-            self._close_step()
+        if is_forward or has_gone_round:
+            self._end_last_step()
         if not self._has_begun and (position is not None or (is_forward and self._has_optimizer)):
             # What was built so far is starting state.
             self._close_inference_step()
@@ -274,6 +276,13 @@ class Steps(Hooks, Hook):
                 for name, tensor in tensors.named_tensors("", arguments_of(position.frame)):
                     if not tensor.requires_grad:
                         self.step.batch.receive(name, tensor)
+
+    def _end_last_step(self) -> None:
+        if self._may_close:
+            self._close_step()
+        elif self._follows_update and self.step is not None and self.step.memory.calls:
+            self._work(self._judge.judge_tail, self.step, self._number - 1)
+        self._follows_update = False
 
     def _here(self) -> tuple[FrameType | None, int]:
         position = self._code.locate(sys._getframe())
@@ -386,6 +395,8 @@ class Steps(Hooks, Hook):
     def _make_optimizer(self, original: Function, args: Any, kwargs: Any) -> Any:
         with self._paused():
             returned = original(*args, **kwargs)
+        if self._tested_at is not None:
+            self._leave_if_bad()
         if not self._has_backward:
             self._close_inference_step()
             self._number = self._number if self._has_trained else 0
@@ -472,6 +483,7 @@ class Steps(Hooks, Hook):
         self._session.skips(number)
         skips = self._work(self._judge.close, self.step, number, is_whole)
         self._open_step()
+        self._follows_update = True
         return bool(skips)
 
     def _close_inference_step(self) -> None:
@@ -490,7 +502,7 @@ class Steps(Hooks, Hook):
 
     def _open_step(self) -> None:
         self._has_forward = self._has_backward = self._has_scaler = self._may_close = False
-        self._has_raised = self._is_in_training_mode = False
+        self._has_raised = self._is_in_training_mode = self._follows_update = False
         self._called, self._tested_at, self._entry = [], None, None
         # A program without gradients has its steps counted by what the mode sees.
         is_counting = self._has_trained or self._has_optimizer

@@ -15,7 +15,7 @@ from nanhunt.catch.python_state import PythonState
 from nanhunt.catch.reach import Reach
 from nanhunt.messages import warn
 from nanhunt.step.guard import Guard
-from nanhunt.step.recorder import Recorder, RecorderOptions, Writable
+from nanhunt.step.recorder import CHEAP, Recorder, RecorderOptions, Writable
 from nanhunt.step.rule import Reading, Verdict, judge
 from nanhunt.torch import bound, boundaries, internals, tensors
 from nanhunt.torch.check import Check
@@ -78,6 +78,8 @@ class TorchAdapter(Adapter):
         # The optimizers that have followed the last step. None if it left nothing to update from.
         self._stepped: set[int] | None = None
         self._is_inside = self._is_outside = self._has_searched = self._returns_masks = False
+        self._knows_reads = False
+        self._reads: TorchRecorder | None = None
         self._questioned: dict[Hashable, tuple[str, Counts]] = {}
         # While a step runs again: the recordings whose writes are to be taken back.
         self._reruns: list[TorchRecorder] | None = None
@@ -119,6 +121,13 @@ class TorchAdapter(Adapter):
         self._updates, self._is_inside, self._is_outside = 0, True, False
         self._given = [call.args, dict(call.kwargs)]
         self._outer = boundaries.listen(self)
+        is_free = self.records_live and not TorchRecorder.is_running and not has_peers()
+        if self._check.changes_buffers and is_free and not self._knows_reads:
+            # Once, to tell at once a spoiled buffer from a placeholder.
+            self._knows_reads, reads = True, self._recorder(replace(CHEAP, keeps_overwritten=False))
+            reads.step.on_compiled = lambda: self._give_up(reads)
+            reads.start()
+            self._reads = reads
 
     def invoke(self, call: Call) -> Any:
         if self._reruns is None:
@@ -202,6 +211,10 @@ class TorchAdapter(Adapter):
 
     def end(self, result: Any) -> PendingReading:
         boundaries.listen(self._outer)
+        if (reads := self._reads) is not None:
+            self._reads = None
+            reads.stop()
+            self._check.note_reads(reads.step)
         self._is_inside = self._is_outside = False
         given, self._given = self._given, []
         if self._reruns is not None:
@@ -252,7 +265,10 @@ class TorchAdapter(Adapter):
             for parameter in parameters:
                 parameter.grad = None
         self._reruns, self._check = [], Check(objects)
-        self._check.has_trained = kept[1].has_trained
+        self._check.has_trained, self._check.read_buffers = (
+            kept[1].has_trained,
+            kept[1].read_buffers,
+        )
         try:
             yield
         finally:
@@ -279,8 +295,7 @@ class TorchAdapter(Adapter):
         assert self._past is not None
         if self._past.is_lost:
             raise RuntimeError("its update has spoiled the weights; snapshot_every=1 keeps a copy")
-        recorder = TorchRecorder(options)
-        recorder.note_state(self._objects.modules, self._objects.optimizers)
+        recorder = self._recorder(options)
         recorder.note_variables((key, holder.get(key)) for holder, key in self._variables)
         recorder.receive(batch_of(call, self._objects.parameter_ids))
         if self._reruns is not None:
@@ -312,6 +327,12 @@ class TorchAdapter(Adapter):
             if saved is not None and saved.is_cpu:
                 inputs.append((role, name, internals.local_part(saved)))
         return Salvage(inputs)
+
+    def _recorder(self, options: RecorderOptions) -> TorchRecorder:
+        recorder = TorchRecorder(options)
+        recorder.note_state(self._objects.modules, self._objects.optimizers)
+        recorder.step.read_buffers = self._check.read_buffers
+        return recorder
 
     def _give_up(self, recorder: TorchRecorder) -> None:
         """Under the recorder compiled code would run eagerly, and give other bits."""
