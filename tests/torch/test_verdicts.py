@@ -135,7 +135,10 @@ FAILED = {
         "step": "update(good_loss(x) * price[2, 0])",
     },
     "distribution refuses NaN": {
-        "step": "update(torch.distributions.Normal(model(x) * price / price, 1).log_prob(x).sum())"
+        "step": """
+            scaled = x * price / price
+            update(torch.distributions.Categorical(logits=model(scaled)).entropy().sum())
+        """
     },
     "in a thread": {"step": "update(bad_slope(x, price))", "main": IN_THREAD},
     "each step in a pool": {

@@ -111,21 +111,14 @@ class Steps(Hooks, Hook):
 
     def finish(self) -> None:
         step, error, self._is_ending = self.step, getattr(sys, "last_value", None), True
-        if (
-            step
-            and error
-            and self._work(self._judge.judge_lost_peer, step, self._number, error)
-            or self._has_raised
-            or self._leave_if_bad(has_raised=error is not None)
-        ):
-            pass
-        elif error is not None and is_about_numbers(error):
+        if step and error and self._work(self._judge.judge_lost_peer, step, self._number, error):
+            self._give_up()
+        elif error is not None and is_about_numbers(error) and not self._has_raised:
             self._judge_error(step, error)
-        elif self._has_backward and not isinstance(error, KeyboardInterrupt):
-            self._close_step()
-        elif not self._has_trained:
+        elif not self._leave_if_bad(has_raised=error is not None):
+            if self._has_backward and not isinstance(error, KeyboardInterrupt):
+                self._close_step()
             self._close_inference_step()
-        else:
             self._end_last_step()
         self._work(self._judge.finish, max(self._number - 1, 0), self._has_trained)
         self._give_up()
