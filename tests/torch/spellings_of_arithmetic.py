@@ -243,6 +243,11 @@ def long_product(h):
     return h.prod(1)  # <-
 
 
+@fault("overflow", row=1e12)
+def long_product_along_the_last_axis(h):
+    return h.prod(-1)  # <-
+
+
 @fault("overflow", element=1e-30)
 def gradient_of_reciprocal_of_tiny(h):
     return 1 / h  # <-

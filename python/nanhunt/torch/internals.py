@@ -22,6 +22,7 @@ COMPOSITES = Loss("more ops are opaque, above all under `inference_mode`")
 DECOMPOSITIONS = Loss("the ops that have no lowering of their own are opaque")
 ONE_HOT = Loss("an error that `one_hot` raises is not traced to its label")
 SPECTRA = Loss("a recording may change the rounding of singular values and eigenvalues")
+PRODUCTS = Loss("the gradient of a `prod` that has overflowed is opaque")
 NEGATED = Loss("a step that uses a lazily negated view leaves no trace")
 SPARSE = Loss("sparse gradients are not checked", hides_failures=True)
 SCALES = Loss("loss scales are not read, and their collapse may be missed", hides_failures=True)
@@ -61,6 +62,11 @@ function_of = names.getter("torch.autograd.function:BackwardCFunction._forward_c
 _saved_factors = [
     names.getter(f"torch._C:_functions.MulBackward0.{name}", SCALES, None)
     for name in ("_saved_other", "_saved_self")
+]
+
+saved_by_prod = [
+    names.getter(f"torch._C:_functions.ProdBackward1._saved_{name}", PRODUCTS, None)
+    for name in ("self", "result", "dim")
 ]
 
 _KEYS = names.find("torch._C:DispatchKey")

@@ -1,5 +1,6 @@
 """Keeps the bits of a run where PyTorch picks another formula while a dispatch mode is active."""
 
+import ctypes
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -85,6 +86,11 @@ class _NodeHooks:
         with suppress(Exception), torch.no_grad():
             returned = self._node(*incoming)
             logged = list(returned) if isinstance(returned, tuple) else [returned]
+            with internals.unrecorded():
+                is_prod = _NODES[type(self._node).__name__] == "prod"
+                is_spoiled = is_prod and not _is_alike(gradients[0], logged[0])
+            if is_spoiled:
+                logged = [_prod_gradient_by_division(self._node, *incoming)]
         for pair in zip(gradients, logged, strict=False):
             if self._step is not None and pair[0] is not None:
                 self._step.note(self._log, self._step, incoming, *pair)
@@ -101,6 +107,16 @@ class _NodeHooks:
         operands += origin.forward.operands if origin.forward else []
         name = f"aten.{_NODES[type(self._node).__name__]}_backward"
         memory.adopt(real, origin, Lowered(name, "opaque"), operands)
+
+
+def _prod_gradient_by_division(node: Any, incoming: torch.Tensor) -> torch.Tensor:
+    """PyTorch's formula without a mode, which passes on an overflow of the product."""
+    x, product, dim = (read(node) for read in internals.saved_by_prod)
+    if dim is not None and product.ndim < x.ndim:
+        # A negative axis is saved as an unsigned number.
+        dim = ctypes.c_int64(dim).value
+        incoming, product = incoming.unsqueeze(dim), product.unsqueeze(dim)
+    return incoming * (product / x)
 
 
 def _is_alike(a: torch.Tensor, b: torch.Tensor) -> bool:
