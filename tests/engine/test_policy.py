@@ -55,7 +55,8 @@ def follow(steps, folder, **options):
         ("..s", 2, ["failure"]),
         ("..s-", 2, ["failure"]),
         (".s.s", None, ["handled", "handled"]),
-        (".s.ss", 4, ["handled", "failure"]),
+        (".s.ss", 3, ["handled", "failure"]),
+        (".sr", 2, ["failure"]),
         (".sI", 1, ["failure"]),
         (".sF", 2, ["handled", "failure"]),
         ("." + "s" * 60, 50, ["failure"]),
@@ -72,6 +73,11 @@ def test_transitions(steps, failed, told, tmp_path):
 def test_each_kind_is_told_once(tmp_path, capsys):
     follow(".s.s.m.m.r.", tmp_path)
     assert capsys.readouterr().err.count("warning") == 3
+
+
+def test_a_row_of_skips_is_told_by_its_first(tmp_path, capsys):
+    follow(".sss.", tmp_path)
+    assert "step 1" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("patterns", "failed"), [("ret*", None), (["other"], 0)])

@@ -105,7 +105,7 @@ def wait_until(condition):
         (FAILED, 1, 4, 3),
         ([step(0), bad("undecided", 3, id=1)], 1, 4, 3),
         ([], 0, 3, 3),
-        ([], 7, 7, 3),
+        ([], 7, 7, 0),
         ([*HEALTHY, line("blind", reason="out of sight")], 0, 3, 3),
         ([*HEALTHY, "junk"], 0, 2, 2),
         ([*FAILED, "junk"], 0, 4, 2),

@@ -23,7 +23,7 @@ import os
 import weakref
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from nanhunt import runlog
 from nanhunt.catch import exits
@@ -134,9 +134,10 @@ class Policy:
             is_aside = reading.has("raised") and not reading.trains
             is_handled = is_aside or skipping.length <= self._longest_skip
             if not (skipping.is_routine or (is_handled and not exits.is_abrupt())):
-                first = self._skipping = skipping.first or skipping
-                first.failure.notes.append("The training did not go on after this step.")
-                return self._fail(first)
+                # An exception has ended the program itself. Other skips may follow from the first.
+                self._skipping = skipping if reading.has("raised") else skipping.first or skipping
+                self._skipping.failure.notes.append("The training did not go on after this step.")
+                return self._fail(self._skipping)
             self._go_on(Reading())
         if self._bad_result is not None and self.log.shows_training():
             Policy.note_training()
@@ -213,8 +214,9 @@ class Policy:
             return
         if is_recovery:
             self._longest_skip = max(self._longest_skip, skipping.length)
-        self._log_as("handled", skipping)
-        self._tell(skipping.failure, "The program dealt with it, and the training goes on.")
+        first = replace(skipping, failure=(skipping.first or skipping).failure)
+        self._log_as("handled", first)
+        self._tell(first.failure, "The program dealt with it, and the training goes on.")
 
     def _warn(self, step: CheckedStep) -> None:
         result = _Undecided(step, _failure_of(step))
