@@ -154,14 +154,14 @@ def is_usable(model):
     return math.isfinite(model[0].weight.grad.norm().item())
 
 
-@pytest.mark.parametrize(("reader", "excused"), [(log_norm, False), (is_usable, True)])
-def test_logging_a_gradient_is_no_test(reader, excused, model, x, path):
+@pytest.mark.parametrize("reader", [log_norm, is_usable])
+def test_reading_a_gradient_excuses_nothing_without_a_loss_scale(reader, model, x, path):
     optimizer = optim.SGD(model.parameters(), lr=0.1)
     with nanhunt.record(path):
         (model(x) * 0).sqrt().sum().backward()
         if reader(model):
             optimizer.step()
-    assert (read_summary(path)["symptom"] is None) == excused
+    assert read_summary(path)["symptom"] == {"kind": "gradient", "name": "grad.0.weight"}
 
 
 def test_a_test_that_discards_nothing_excuses_nothing(model, x, path):

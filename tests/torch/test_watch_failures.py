@@ -266,6 +266,9 @@ def test_model_that_the_function_cannot_be_seen_to_reach(tmp_path):
     class Hidden:
         __slots__ = ("step",)
 
+    # Another model that is still alive is none of this step's business.
+    other = nn.Parameter(torch.tensor(torch.nan))
+    other.grad = torch.ones(())
     model, hidden = make_model(), Hidden()
     hidden.step = plain_step(model, optim.Adam(model.parameters()))
     error = catch(lambda *batch: hidden.step(*batch), make_batches(9, bad=[6]), tmp_path)

@@ -145,6 +145,10 @@ class Check:
         return reading
 
     @property
+    def losses(self) -> list[torch.Tensor]:
+        return [loss for seen in self._seen_losses if (loss := seen()) is not None]
+
+    @property
     def has_faults(self) -> bool:
         """Whether the loss or the gradients are bad, as far as they have been measured."""
         return bool(self._live or self._cleared)
@@ -258,7 +262,8 @@ class Check:
             if value is not None:
                 reading.loss = value + (reading.loss or 0)
                 # The product with a scale may overflow, as the gradients then do.
-                may_be_scale = math.isinf(value) and is_power and not self.objects.scalers
+                is_narrow = loss.dtype is torch.float16 and not self.objects.scalers
+                may_be_scale = math.isinf(value) and is_power and is_narrow
                 if not math.isfinite(value) and not (may_be_scale and sizes.bad):
                     self._live.append({"kind": "loss", "name": "loss"})
         reading.gradient_norm = sizes.norm

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from nanhunt.torch import internals, tensors
+from nanhunt.torch.nodes import nodes_below
 from nanhunt.torch.state import (
     STATISTICS,
     has_statistics,
@@ -128,11 +129,13 @@ class Objects:
         """Whether a module or an optimizer has other members than at the last `refresh`."""
         return self._sign() != self._signature
 
-    def find_trained(self) -> list[torch.Tensor]:
-        """Searches the heap for parameters with a gradient, unless a known one has some."""
+    def find_trained(self, losses: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+        """The parameters that the losses gave a gradient, unless a known one has some."""
         if any(gradient is not None for gradient in self.gradients()):
             return []
-        return [x for x in live_instances(torch.Tensor) if _is_trainable(x) and x.grad is not None]
+        nodes = nodes_below(loss.grad_fn for loss in losses)
+        leaves = (getattr(node, "variable", None) for node in nodes)
+        return [x for x in leaves if x is not None and _is_trainable(x) and x.grad is not None]
 
     def name_of(self, parameter: torch.Tensor) -> str:
         return self._paths.get(id(parameter), "tensor")

@@ -61,7 +61,7 @@ class Judge:
         self._meet_ranks(None)
         objects = self.objects
         leaves = list(step.state.parameters.values()) if step else []
-        leaves = leaves if step or objects.parameters else objects.find_trained()
+        leaves = leaves if step or objects.parameters else objects.find_trained(self.check.losses)
         trained = [x for x in leaves if isinstance(x, torch.nn.Parameter)]
         if not all(id(x) in objects.found for x in trained):
             objects.add(trained)

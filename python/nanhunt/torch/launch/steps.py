@@ -87,6 +87,7 @@ class Steps(Hooks, Hook):
         # Of the open step, beside its flags: the outermost modules that it has called, and where
         # its code was when it last read a value or raised, and at its last op.
         self._called: list[int] = []
+        self._follows_update: bool = False
         self._tested_at: tuple[FrameType | None, int] | None = None
         self._entry: tuple[int, int] | None = None
         self._mode: _Mode | None = None

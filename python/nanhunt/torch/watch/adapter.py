@@ -394,7 +394,7 @@ class TorchAdapter(Adapter):
         objects, check = self._objects, self._check
         if not self._has_searched and self._reruns is None:
             self._has_searched = True
-            self._meet([tensor for tensor, _ in computed] if computed else objects.find_trained())
+            self._meet([x for x, _ in computed] if computed else objects.find_trained(check.losses))
         check.after_backward(computed)
         if check.updates_by_hand and self._reruns is None:
             is_bad = not (check.reading.gradient_norm or 0) < bound.MAX_GRADIENT_NORM
