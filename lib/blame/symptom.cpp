@@ -48,7 +48,11 @@ bool is_failing(Replay& replay, const Output& output) {
     if (output.role == OutputRole::State) {
       return any(failing_elements(replay, output));
     }
-    return !holds_only_masks(replay, output);
+    // One number is no mask, though it may come from one, as a loss does.
+    const std::optional<RecordedSymptom>& recorded = replay.trace().summary.symptom;
+    const bool is_number = replay.trace().layout(output.view).size() == 1;
+    return (is_number && recorded && recorded->name == output.name) ||
+           !holds_only_masks(replay, output);
   } catch (const Unavailable&) {
     return replay.trace().summary.symptom.has_value();
   }

@@ -102,7 +102,8 @@ class Trace:
         recorder.write(self.path, {"handled": True} if is_warning else None)
         if is_warning:
             _tell_once("a recorded step gave NaN or Inf in a result, beside finite training")
-        if verdict is Verdict.SKIPPED and self.path.suffix != ".json":
+        is_open = verdict is Verdict.SKIPPED or (verdict is Verdict.BAD_RESULT and not is_warning)
+        if is_open and self.path.suffix != ".json":
             _skipped.append(self.path)
         elif reading.trains and verdict is not Verdict.FAILED:
             while _skipped:
