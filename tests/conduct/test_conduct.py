@@ -14,8 +14,15 @@ from kinds import KINDS, Case
 from situations import SITUATIONS
 
 WAYS = ["watch", "record"]
-# These take hundreds of steps, and a quicker program shows the same.
-SLOW = {"healthy_running_minimum", "noisy_gradients", "jax_last_step_gradient", "large_trace"}
+# A quicker program, or test_same_verdict.py, shows much the same.
+SLOW = {
+    *("healthy_running_minimum", "noisy_gradients", "jax_last_step_gradient", "large_trace"),
+    *("jax_skips_bad_loss", "tensorflow_skips_bad_loss", "skips_bad_loss", "retries_cholesky"),
+    *("jax_metric_without_positives", "tensorflow_metric_without_positives", "skips_for_ever"),
+    *("metric_without_positives", "inference_prints_nan", "keras_terminate_on_nan"),
+    *("scaler_finds_its_scale", "scaler_skips_bad_loss", "update_makes_nan", "two_watched_steps"),
+    *("evaluation_absent_class", "lightning_checkpoints", "healthy_random_draws"),
+}
 
 
 def list_checks(folder):

@@ -38,3 +38,11 @@ def test_same_verdict(scenario, framework, way):
     assert verdict_of(bisect(folder).report()) == VERDICTS[scenario], run.stderr
     failed = {"watch": 1, "record": 4, "block": 0}[way]
     assert run.status == (failed if VERDICTS[scenario][0] == "failed" else 0), run.stderr
+
+
+@pytest.mark.parametrize("framework", ["torch", "tensorflow", "jax"])
+def test_a_result_that_only_numpy_reads_is_never_clean(framework):
+    folder, arguments = new_folder(), [framework, "record", "overflow without training", "numpy"]
+    run = execute(["nanhunt", "record", "--", sys.executable, PROGRAM, *arguments], folder)
+    expected = (4, "found") if framework == "torch" else (3, "inconclusive")
+    assert (run.status, bisect(folder).report()["verdict"]) == expected, run.stderr

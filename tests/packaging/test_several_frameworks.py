@@ -16,5 +16,11 @@ def test_framework_is_found_among_several(path):
     with nanhunt.record(path):
         model(x).sum().backward()
     assert read_summary(path)["framework"] == "pytorch"
+    optimizer = torch.optim.SGD(model.parameters())
+
+    def step():
+        model(x).sum().mul(math.nan).backward()
+        optimizer.step()
+
     with pytest.raises(nanhunt.NonFiniteError):
-        nanhunt.watch(lambda: model(x).sum().mul(math.nan).backward(), path=path)()
+        nanhunt.watch(step, path=path)()

@@ -394,8 +394,17 @@ class JaxHook(Capture, Hook):
             session.judge(session.from_step + number, Reading(), None)
         if self._has_missed:
             warn_unchecked(_MISSED, "jax")
-        elif self._bad_result is None and any(x.counts().nan for x in unread - self._judged):
-            warn_unchecked("nanhunt cannot tell whether NumPy has read a NaN that JAX made", "jax")
+        elif self._bad_result is None and self._holds_fault(unread - self._judged):
+            session.warn_unseen_read("jax")
+
+    def _holds_fault(self, results: set[Held]) -> bool:
+        bad = list(filter(_is_bad, results))
+        makers = [call for call in self.calls if not set(call.made).isdisjoint(bad)]
+        if not bad or any(held.counts().nan for held in bad):
+            return bool(bad)
+        # An infinity may be a mask's.
+        named = Declarations(returned=[trees.Entry(("result",), held.array) for held in bad])
+        return bool(_Logged(self._preparation(*makers), bad, named, self._checkers).reading.faults)
 
 
 def _threads_state(call: Call) -> bool:

@@ -19,7 +19,7 @@ from nanhunt.catch.ranks.patience import termination_deferred
 from nanhunt.catch.ranks.watcher import make_watcher
 from nanhunt.catch.ranks.world import World
 from nanhunt.catch.watcher import Watcher
-from nanhunt.messages import say, warn
+from nanhunt.messages import say, warn, warn_unchecked
 from nanhunt.step.recorder import Recorder, Writable
 from nanhunt.step.rule import Reading
 
@@ -79,6 +79,11 @@ class Session:
         self._has_skipped |= is_early
         self._has_checked |= not is_early
         return is_early
+
+    def warn_unseen_read(self, framework: str) -> None:
+        """NumPy reads an array's memory without a call that a hook could see."""
+        text = "nanhunt cannot tell whether NumPy has read a result that holds NaN or Inf"
+        warn_unchecked(text, framework)
 
     def join(self, world: World) -> None:
         self.crew = Crew(world, self.policy, "record")

@@ -10,7 +10,7 @@ import numpy as np
 
 import nanhunt
 
-framework, way, scenario = sys.argv[1:]
+framework, way, scenario, *reader = sys.argv[1:]
 
 
 def loss_of(ops, weight, x):
@@ -105,6 +105,9 @@ for number in range(6):
         result, has_updated = step(batch)
         if trace is not None:
             trace.output("result", result)
-    print(np.asarray(result.tolist() if framework == "torch" else result))
+    if reader == ["numpy"]:
+        print(np.asarray(result))
+    else:
+        print(result.numpy() if framework == "tensorflow" else result.tolist())
     if not has_updated and scenario == "stops on its loss":
         break

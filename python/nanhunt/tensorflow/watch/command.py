@@ -38,7 +38,7 @@ from nanhunt.tensorflow.updates import is_optimizer_file
 from nanhunt.tensorflow.watch.adapter import TensorFlowAdapter
 from nanhunt.tensorflow.watch.check import Check
 from nanhunt.tensorflow.watch.reviews import Reviews
-from nanhunt.tensorflow.watch.state import State, holds_bad
+from nanhunt.tensorflow.watch.state import State, holds_bad, measure
 
 _SLICES = frozenset({"StridedSlice", "GatherV2", "Slice"})
 # An optimizer that takes none of this many gradients belongs to something else.
@@ -87,7 +87,7 @@ class Steps(EagerLog, Hook):
         self._now = _Progress(Check(self._state, self._reviews))
         self._counts: Counter[str] = Counter()
         self._watcher: Watcher | None = None
-        self._has_optimizer = self._has_gradients = False
+        self._has_optimizer = self._has_gradients = self._has_unread_fault = False
         # Whether the rest of an update has to be left out, as its step was undone.
         self._drops_update = False
         self._thread: int | None = threading.get_ident()
@@ -105,6 +105,8 @@ class Steps(EagerLog, Hook):
     def finish(self) -> None:
         self._open.close()
         self._close(is_last=True)
+        if self._has_unread_fault and not (self._trains or self._session.policy.is_undecided):
+            self._session.warn_unseen_read("tensorflow")
 
     def will_write(self, handles: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
         return
@@ -322,6 +324,9 @@ class Steps(EagerLog, Hook):
     def _close(self, is_last: bool = False) -> None:
         step, now, session = self.step, self._now, self._session
         self._begin_afresh()
+        if not (self._trains or self._has_unread_fault or now.check.has_findings):
+            with unlogged(), internals.untaped():
+                self._has_unread_fault = bool(step.guard(_leaves_fault_unread, step))
         if now.kind is None:
             # Work between steps is laid to the last one.
             number = max(self._counts["training"] - 1, 0)
@@ -384,6 +389,22 @@ class Steps(EagerLog, Hook):
         for key in written:
             if (value := step.tap.initial.get(key)) is not None:
                 tensors.write_variable(step.tap.handles[key], value)
+
+
+def _leaves_fault_unread(step: Step) -> bool:
+    """Whether no op has read a NaN, or an infinity that comes from finite operands."""
+    ops = [event for event in step.waiting if isinstance(event, OpEvent)]
+    read = {id(tensor) for op in ops for tensor in op.inputs}
+    unread = [x for op in ops for x in op.outputs if id(x) not in read and tensors.is_inexact(x)]
+    bad = [each.counts for each in measure(unread) if each.counts]
+    if not bad or any(counts.nan for counts in bad):
+        return bool(bad)
+    born: set[int] = set()
+    for op in ops:
+        is_passed_on = not born.isdisjoint(map(id, op.inputs))
+        if holds_bad(op.outputs) and (is_passed_on or not holds_bad(op.inputs)):
+            born.update(map(id, op.outputs))
+    return not born <= read
 
 
 def _still_held(first_tensor: int | None) -> dict[str, Tensor]:
