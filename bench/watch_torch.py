@@ -6,6 +6,7 @@ between the watched function's own start and end is also taken, which leaves nan
 
 import argparse
 import copy
+import itertools
 import multiprocessing
 import resource
 import statistics
@@ -31,8 +32,8 @@ def gpt():
 
 
 def resnet18():
-    batch = torch.randn(8, 3, 32, 32), torch.randint(10, (8,))
-    model = torchvision.models.resnet18(num_classes=10)
+    batch = torch.randn(16, 3, 224, 224), torch.randint(1000, (16,))
+    model = torchvision.models.resnet18()
     return model, batch, lambda m, x, y: nn.functional.cross_entropy(m(x), y)
 
 
@@ -74,12 +75,14 @@ def time_checks_in_step():
     return times
 
 
-def measure_time(name, steps, warm_up, folder, in_step):
+def measure_time(name, seconds, warm_up, folder, in_step):
     model, batch, loss_of = MODELS[name]()
     plain_times, inner_times, outer_times = [], [], []
     plain = make_step(copy.deepcopy(model), loss_of, plain_times)
     watched = nanhunt.watch(make_step(model, loss_of, inner_times), path=folder)
-    for number in range(warm_up + steps):
+    for number in itertools.count():
+        if number > warm_up and sum(plain_times) + sum(outer_times) > seconds:
+            break
         if number == warm_up:
             start_up = sum(outer_times) - sum(inner_times) + sum(in_step)
             for times in (plain_times, inner_times, outer_times, in_step):
@@ -134,15 +137,15 @@ def measure_bytes_per_parameter(folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--steps", type=int, default=400)
-    parser.add_argument("--warm-up", type=int, default=10)
+    parser.add_argument("--seconds", type=float, default=40, help="for each model")
+    parser.add_argument("--warm-up", type=int, default=6)
     parser.add_argument("--memory-steps", type=int, default=10_000)
     options = parser.parse_args()
     torch.set_num_threads(1)
     in_step = time_checks_in_step()
     with tempfile.TemporaryDirectory() as folder:
         for name in options.models:
-            measure_time(name, options.steps, options.warm_up, folder, in_step)
+            measure_time(name, options.seconds, options.warm_up, folder, in_step)
         if options.memory_steps:
             measure_memory(options.memory_steps, folder, in_step)
             measure_bytes_per_parameter(folder)
