@@ -30,13 +30,13 @@ sys.exit(int(sys.argv[2]))
 # It takes each signal at once, so that a second one cannot merge with the first.
 COUNT = """
 import os, signal, sys
-wanted = {int(sys.argv[1]), signal.SIGALRM, signal.SIGUSR2}
+wanted = {int(sys.argv[1]), signal.SIGXCPU, signal.SIGUSR2}
 signal.pthread_sigmask(signal.SIG_BLOCK, wanted)
 print("ready", os.getpid())
 count = 0
 while (number := signal.sigwait(wanted)) != signal.SIGUSR2:
-    count += number != signal.SIGALRM
-    print("done" if number == signal.SIGALRM else "got")
+    count += number != signal.SIGXCPU
+    print("done" if number == signal.SIGXCPU else "got")
 print("count", count)
 """
 FAMILY = """
@@ -189,8 +189,9 @@ def test_each_signal_arrives_once(wrapper, number):
         for send in (os.killpg, os.kill, os.killpg):
             send(process.pid, number)
             assert process.stdout.readline() == "got\n"
-            # Once this one has come through, record is done with the one before.
-            process.send_signal(signal.SIGALRM)
+            # Signals are taken in the order of their numbers, so once this one has come through,
+            # record is done with the one before.
+            process.send_signal(signal.SIGXCPU)
             assert process.stdout.readline() == "done\n"
         process.send_signal(signal.SIGUSR2)
         assert process.stdout.read() == "count 3\n"
