@@ -285,6 +285,9 @@ class JaxHook(Capture, Hook):
         kept = forward.union(behind if is_born else (), firsts)
         return [call for call in self.calls if call in kept]
 
+    def _calls_behind(self, results: list[Held]) -> list[Call]:
+        return self._preparation(*(x for x in self.calls if not set(x.made).isdisjoint(results)))
+
     def _logged(self, step: _Step, variables: list[trees.Entry]) -> _Logged:
         calls = self.calls[: self.calls.index(step.last) + 1]  # type: ignore[arg-type]
         logged = _Logged(calls, step.results, _declarations(step, calls, variables), self._checkers)
@@ -387,9 +390,9 @@ class JaxHook(Capture, Hook):
         read = {held for call in self.calls for held in call.read} | self._judged
         unread = {held for call in self.calls for held in call.made if held not in read}
         if bad := {path: x for path, x in variables.items() if x and x in unread and _is_bad(x)}:
-            makers = [call for call in self.calls if not set(call.made).isdisjoint(bad.values())]
             named = Declarations(returned=[trees.Entry(x, y.array) for x, y in bad.items()])
-            self._judge_results(self._preparation(*makers), list(bad.values()), named)
+            results = list(bad.values())
+            self._judge_results(self._calls_behind(results), results, named)
         for number in range(self._uncounted or (self._count == 0 and not session.skips(0))):
             session.judge(session.from_step + number, Reading(), None)
         if self._has_missed:
@@ -399,12 +402,11 @@ class JaxHook(Capture, Hook):
 
     def _holds_fault(self, results: set[Held]) -> bool:
         bad = list(filter(_is_bad, results))
-        makers = [call for call in self.calls if not set(call.made).isdisjoint(bad)]
         if not bad or any(held.counts().nan for held in bad):
             return bool(bad)
         # An infinity may be a mask's.
         named = Declarations(returned=[trees.Entry(("result",), held.array) for held in bad])
-        return bool(_Logged(self._preparation(*makers), bad, named, self._checkers).reading.faults)
+        return bool(_Logged(self._calls_behind(bad), bad, named, self._checkers).reading.faults)
 
 
 def _threads_state(call: Call) -> bool:
