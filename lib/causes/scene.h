@@ -69,6 +69,10 @@ struct Repair {
   bool must_keep_loss = false;
   // It changes the data, not the program, so it is worth mentioning only if it works.
   bool replaces_rows = false;
+  // It hides the fault at best, so it is never given as the fix.
+  bool is_stopgap = false;
+  // The op whose line is to change; kNone for the line of the finding.
+  int op = kNone;
 };
 
 struct Explanation {

@@ -44,10 +44,42 @@ struct Proof {
   std::string reason;
 };
 
+// A change to the user's program or data.
 struct Fix {
   std::string summary;
   Proof verified;
-  std::string effect;  // What the replay with the fix gave.
+  std::string effect{};             // What the replay with the change gave.
+  std::optional<Frame> location{};  // The line to change.
+  std::string patch{};              // A unified diff of the user's file, or empty.
+};
+
+enum class OriginKind : uint8_t {
+  Input,
+  State,
+  Setting,
+  Rounding,
+  IntegerOverflow,
+  Uninitialised,
+  Op
+};
+inline constexpr std::array<std::string_view, 7> kOriginKindNames = {
+    "input", "state", "setting", "rounding", "integer-overflow", "uninitialised", "op"};
+
+// Where the value first went wrong, while it was still finite.
+struct Origin {
+  OriginKind kind = OriginKind::Op;
+  std::string name;  // Of the input, state or setting; else of the op.
+  std::optional<double> value;
+  std::string label;  // What is wrong there, with values: "999 rounds to 1000 in bfloat16".
+  std::optional<Frame> location;  // For a leaf, the line that reads it.
+  std::optional<int64_t> step;    // Since when it has been so, if that is known.
+  Proof confirmed;  // Whether an ordinary value there keeps the fault from being born.
+
+  struct Hop {
+    OpSummary op;
+    double value = 0;  // The element that the walk followed.
+  };
+  std::vector<Hop> path;  // From the origin up to the birth, which is left out.
 };
 
 using Detail = std::variant<double, std::string, std::vector<double>>;
@@ -84,9 +116,14 @@ struct Finding {
   std::map<std::string, Detail> details;  // The figures in the notes, for programs.
   std::vector<double> growth;             // For a divergence: what grew, step by step.
 
-  Proof confirmed;
+  std::optional<Origin> origin;     // Empty where the birth is the fault, or nothing stands out.
+  std::vector<std::string> limits;  // The walks and searches that stopped at their limit.
+
+  Proof confirmed;  // Proves the place, not the cause.
+  // What removes the fault. Where no cure is known, it says what to look at, and has no proof.
   Fix fix;
-  std::string advice;  // What else to try; never replayed.
+  std::optional<Fix> stopgap;  // Only gets this step through.
+  std::string advice;          // What else to try; never replayed.
 
   std::string trigger;      // For a trap that an audit found: the what-if that springs it.
   std::string fingerprint;  // The same for this fault in every run.
