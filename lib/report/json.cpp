@@ -25,6 +25,9 @@ Json encode(const Frame& frame);
 Json encode(const OpSummary& op);
 Json encode(const OperandSummary& operand);
 Json encode(const Related& related);
+Json encode(const Origin::Hop& hop);
+Json encode(const Origin& origin);
+Json encode(const Fix& fix);
 Json encode(const Finding& finding);
 Json encode(const Warning& warning);
 Json encode(const OutputSummary& output);
@@ -99,6 +102,31 @@ Json encode(const Related& related) {
   return joined({{"role", related.role}, {"label", related.label}}, encode(related.frame));
 }
 
+Json encode(const Origin::Hop& hop) {
+  return {{"op", encode(hop.op)}, {"value", encode(hop.value)}};
+}
+
+Json encode(const Origin& origin) {
+  return {{"kind", name_in(kOriginKindNames, origin.kind)},
+          {"name", origin.name},
+          {"value", encode(origin.value)},
+          {"label", origin.label},
+          {"location", encode(origin.location)},
+          {"step", encode(origin.step)},
+          {"confirmed", outcome(origin.confirmed)},
+          {"reason", or_null(origin.confirmed.reason)},
+          {"path", encode(origin.path)}};
+}
+
+Json encode(const Fix& fix) {
+  return {{"summary", fix.summary},
+          {"verified", outcome(fix.verified)},
+          {"reason", or_null(fix.verified.reason)},
+          {"effect", or_null(fix.effect)},
+          {"location", encode(fix.location)},
+          {"patch", or_null(fix.patch)}};
+}
+
 Json encode(const Finding& finding) {
   Json details = Json::object();
   for (const auto& [name, detail] : finding.details) {
@@ -125,6 +153,7 @@ Json encode(const Finding& finding) {
           {"element", encode(finding.element)},
           {"operands", encode(finding.operands)},
           {"location", encode(finding.location)},
+          {"origin", encode(finding.origin)},
           {"stack", encode(stack)},
           {"related", encode(finding.related)},
           {"samples", encode(finding.samples)},
@@ -132,14 +161,12 @@ Json encode(const Finding& finding) {
           {"symptom", finding.symptom},
           {"path", encode(finding.path)},
           {"notes", finding.notes},
+          {"limits", finding.limits},
           {"details", details},
           {"confirmed", outcome(finding.confirmed)},
           {"reason", or_null(finding.confirmed.reason)},
-          {"fix",
-           {{"summary", finding.fix.summary},
-            {"verified", outcome(finding.fix.verified)},
-            {"reason", or_null(finding.fix.verified.reason)},
-            {"effect", or_null(finding.fix.effect)}}},
+          {"fix", encode(finding.fix)},
+          {"stopgap", encode(finding.stopgap)},
           {"advice", finding.advice},
           {"trigger", or_null(finding.trigger)},
           {"fingerprint", finding.fingerprint}};
