@@ -36,7 +36,7 @@ Action set_up_explain(CLI::App& command) {
     std::vector<CausePage> pages;
     if (options->cause.empty()) {
       for (const Cause& cause : all_causes()) {
-        pages.push_back(page_for(cause.id));
+        pages.push_back(page_for(cause.name));
       }
       std::ranges::sort(pages, {}, &CausePage::id);
     } else {

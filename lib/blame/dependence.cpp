@@ -94,9 +94,13 @@ Dependence::Dependence(BodyValues& values, int slot, size_t arg, bool chosen_onl
   };
   values.replay().charge(element_count(result_shape_) + element_count(arg_shape_));
 
-  using enum Primitive;
-  switch (node.primitive) {
-    case Select:
+  using enum Reads;
+  switch (info(node.primitive).reads) {
+    case Nothing:
+    case Same:
+      broadcast_arg();
+      break;
+    case Chosen:
       broadcast_arg();
       if (arg > 0 && chosen_only) {
         gate_ = zero_elements(values.aligned_arg(slot, 0));
@@ -105,24 +109,24 @@ Dependence::Dependence(BodyValues& values, int slot, size_t arg, bool chosen_onl
         }
       }
       break;
-    case View:
+    case Strided:
       set_pairs(whole_result, {{node.shape, node.strides, node.offset}});
       break;
-    case Fold:
+    case Folded:
       set_pairs({{arg_shape_, node.strides, node.offset}}, whole_arg);
       break;
-    case Bitcast: {
+    case Bytes: {
       const int64_t results = element_count(result_shape_);
       const int64_t args = element_count(arg_shape_);
       const int64_t groups = std::max<int64_t>(std::min(results, args), 1);
       set_groups({groups, results / groups}, {0}, {groups, args / groups}, {0});
       break;
     }
-    case Concat:
+    case Joined:
       set_pairs({box_in(result_shape_, arg_shape_, concat_corner(values.body(), node, arg))},
                 whole_arg);
       break;
-    case Pad: {
+    case Padded: {
       const Layout inner = box_in(result_shape_, values.body().type(node.args[0]).shape, node.low);
       if (arg == 0) {
         set_pairs({inner}, whole_arg);
@@ -133,11 +137,10 @@ Dependence::Dependence(BodyValues& values, int slot, size_t arg, bool chosen_onl
       }
       break;
     }
-    case Gather:
-    case Scatter:
+    case Indexed:
       set_indexing(values, slot, arg);
       break;
-    case Nonzero: {
+    case Found: {
       const Mask is_false = zero_elements(values.arg(slot, 0));
       Map sources{{}, std::vector<int64_t>(element_count(result_shape_), -1)};
       for (size_t i = 0, next = 0; i < is_false.size() && next < sources.listed->size(); ++i) {
@@ -148,38 +151,31 @@ Dependence::Dependence(BodyValues& values, int slot, size_t arg, bool chosen_onl
       set_pairs(whole_result, std::move(sources));
       break;
     }
-    case Reduce:
-    case ArgReduce:
+    case Reduced:
       set_pairs({broadcast(result_shape_, arg_shape_)}, whole_arg);
       break;
-    case Scan:
+    case Prefix:
       form_ = Form::Prefix;
       axis_ = node.axis();
       break;
-    case Argsort:
+    case Axis:
       group_alike(all_axes_but(result_shape_, node.axis()));
       break;
-    case Dot:
+    case RowOrColumn:
       group_alike(all_axes_but(result_shape_, arg == 0 ? rank - 1 : rank - 2));
       break;
-    case Conv:
-    case ConvInputGrad:
-    case ConvWeightGrad:
+    case Window:
       set_convolution(node, arg);
       break;
-    case CtcLoss:
-    case CtcLossGrad:
+    case Sample:
       group_alike({0});
       break;
-    case Fft:
+    case LastAxis:
       group_alike(first_axes(rank - 1));
       break;
-    default:
-      if (info(node.primitive).family == Family::Matrix) {
-        group_alike(first_axes(rank - 2));
-      } else {
-        broadcast_arg();
-      }
+    case Matrix:
+      group_alike(first_axes(rank - 2));
+      break;
   }
 }
 

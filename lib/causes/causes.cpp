@@ -17,58 +17,96 @@ constexpr auto kPages = std::to_array<Page>({
 #include "cause_pages.inc"
 });
 
-// Where several fit, the first wins. The last fits everything.
+using C = CauseId;
 constexpr auto kCauses = std::to_array<Cause>({
-    {"label-out-of-range", rules::label_out_of_range},
-    {"index-out-of-range", rules::index_out_of_range},
-    {"singular-matrix", rules::singular_matrix},
-    {"degenerate-spectrum", rules::degenerate_spectrum},
-    {"infeasible-alignment", rules::infeasible_alignment},
-    {"unsafe-where", rules::unsafe_where},
-    {"masked-multiply", rules::masked_multiply},
-    {"nonfinite-input", rules::nonfinite_input},
-    {"nonfinite-state", rules::nonfinite_state},
-    {"kernel-mismatch", rules::kernel_mismatch},
-    {"divergence", rules::divergence},
-    {"prod-gradient-at-zero", rules::prod_gradient_at_zero},
-    {"custom-gradient", rules::custom_gradient},
-    {"fully-masked-softmax", rules::fully_masked_softmax},
-    {"infinite-mask-arithmetic", rules::infinite_mask_arithmetic},
-    {"empty-reduction", rules::empty_reduction},
-    {"low-precision-overflow", rules::low_precision_overflow},
-    {"low-precision-underflow", rules::low_precision_underflow},
-    {"singular-gradient", rules::singular_gradient},
-    {"exp-overflow", rules::exp_overflow},
-    {"log-of-nonpositive", rules::log_of_nonpositive},
-    {"divide-by-zero", rules::divide_by_zero},
-    {"domain-error", rules::domain_error},
-    {"overflow", rules::overflow},
-    {"unknown", rules::unknown},
+    {C::LabelOutOfRange, "label-out-of-range", rules::label_out_of_range, Culprit::Index},
+    {C::IndexOutOfRange, "index-out-of-range", rules::index_out_of_range, Culprit::Index},
+    {C::SingularMatrix, "singular-matrix", rules::singular_matrix, Culprit::Matrix},
+    {C::DegenerateSpectrum, "degenerate-spectrum", rules::degenerate_spectrum, Culprit::Matrix},
+    {C::InfeasibleAlignment, "infeasible-alignment", rules::infeasible_alignment, Culprit::Formula},
+    {C::UnsafeWhere, "unsafe-where", rules::unsafe_where, Culprit::Formula},
+    {C::MaskedMultiply, "masked-multiply", rules::masked_multiply, Culprit::Formula},
+    {C::NonfiniteInput, "nonfinite-input", rules::nonfinite_input, Culprit::Leaf},
+    {C::NonfiniteState, "nonfinite-state", rules::nonfinite_state, Culprit::Leaf},
+    {C::KernelMismatch, "kernel-mismatch", rules::kernel_mismatch, Culprit::Kernel},
+    {C::Divergence, "divergence", rules::divergence, Culprit::Run},
+    {C::ProdGradientAtZero, "prod-gradient-at-zero", rules::prod_gradient_at_zero,
+     Culprit::Formula},
+    {C::CustomGradient, "custom-gradient", rules::custom_gradient, Culprit::Formula},
+    {C::FullyMaskedSoftmax, "fully-masked-softmax", rules::fully_masked_softmax, Culprit::Formula},
+    {C::InfiniteMaskArithmetic, "infinite-mask-arithmetic", rules::infinite_mask_arithmetic,
+     Culprit::Formula},
+    {C::EmptyReduction, "empty-reduction", rules::empty_reduction, Culprit::Formula},
+    {C::LowPrecisionOverflow, "low-precision-overflow", rules::low_precision_overflow,
+     Culprit::Value},
+    {C::LowPrecisionUnderflow, "low-precision-underflow", rules::low_precision_underflow,
+     Culprit::Value},
+    {C::SingularGradient, "singular-gradient", rules::singular_gradient, Culprit::Value},
+    {C::ExpOverflow, "exp-overflow", rules::exp_overflow, Culprit::Value},
+    {C::LogOfNonpositive, "log-of-nonpositive", rules::log_of_nonpositive, Culprit::Value},
+    {C::DivideByZero, "divide-by-zero", rules::divide_by_zero, Culprit::Value},
+    {C::DomainError, "domain-error", rules::domain_error, Culprit::Value},
+    {C::Overflow, "overflow", rules::overflow, Culprit::Value},
+    {C::Unknown, "unknown", rules::unknown, Culprit::Unexplained},
 });
 
+constexpr bool has_every_row() {
+  for (size_t i = 0; i < kCauses.size(); ++i) {
+    if (static_cast<size_t>(kCauses[i].id) != i) {
+      return false;
+    }
+  }
+  return kCauses.back().id == C::Unknown;
+}
+static_assert(has_every_row());
+
 }  // namespace
+
+bool Cause::is_among(std::initializer_list<CauseId> ids) const {
+  return std::ranges::count(ids, id) > 0;
+}
 
 std::span<const Cause> all_causes() {
   return kCauses;
 }
 
-std::string_view page_of(std::string_view id) {
-  const auto* page = std::ranges::find(kPages, id, &Page::id);
+const Cause& info(CauseId id) {
+  return kCauses[static_cast<size_t>(id)];
+}
+
+const Cause& cause_of(const Finding& finding) {
+  const auto* cause = std::ranges::find(kCauses, finding.cause, &Cause::name);
+  return cause == kCauses.end() ? kCauses.back() : *cause;
+}
+
+std::string_view page_of(std::string_view name) {
+  const auto* page = std::ranges::find(kPages, name, &Page::id);
   return page == kPages.end() ? "" : page->text;
 }
 
-std::pair<std::string, Explanation> name_cause(Scene& scene) {
+void Diagnosis::state(Finding& finding) const {
+  finding.cause = cause->name;
+  finding.headline = explanation.headline;
+  finding.label = explanation.label;
+  finding.notes = explanation.notes;
+  finding.details = explanation.details;
+  finding.related = explanation.related;
+  finding.growth = explanation.growth;
+  finding.advice = explanation.advice;
+}
+
+Diagnosis name_cause(Scene& scene) {
   for (const Cause& cause : kCauses) {
     try {
       if (std::optional<Explanation> explanation = cause.recognise(scene)) {
-        return {std::string(cause.id), std::move(*explanation)};
+        return {&cause, std::move(*explanation)};
       }
     } catch (const Unavailable&) {
       // This rule might have fitted, so a later one would be a guess.
       break;
     }
   }
-  return {"unknown",
+  return {&info(C::Unknown),
           {.headline = "NaN or Inf was born here",
            .advice = "Naming the cause needs values that only a full replay gives"}};
 }

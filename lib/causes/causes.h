@@ -5,17 +5,79 @@
 
 namespace nanhunt {
 
+// In the order of precedence: where several fit, the first wins.
+enum class CauseId : uint8_t {
+  LabelOutOfRange,
+  IndexOutOfRange,
+  SingularMatrix,
+  DegenerateSpectrum,
+  InfeasibleAlignment,
+  UnsafeWhere,
+  MaskedMultiply,
+  NonfiniteInput,
+  NonfiniteState,
+  KernelMismatch,
+  Divergence,
+  ProdGradientAtZero,
+  CustomGradient,
+  FullyMaskedSoftmax,
+  InfiniteMaskArithmetic,
+  EmptyReduction,
+  LowPrecisionOverflow,
+  LowPrecisionUnderflow,
+  SingularGradient,
+  ExpOverflow,
+  LogOfNonpositive,
+  DivideByZero,
+  DomainError,
+  Overflow,
+  Unknown,  // Fits everything, and stays the last.
+};
+
+// What a cause lays the fault to.
+enum class Culprit : uint8_t {
+  Value,    // An element of the op's operands.
+  Index,    // An index or label, whatever the other operands hold.
+  Matrix,   // A matrix as a whole. Whether a library fails on it hangs on its rounding.
+  Formula,  // How the program is written; the values are legitimate.
+  Leaf,     // NaN or Inf that was there when the step began.
+  Run,      // Earlier steps, which mix all rows.
+  Kernel,   // The op's implementation or the device. The replay does not share the fault.
+  Unexplained
+};
+
 struct Cause {
-  std::string_view id;
+  CauseId id;
+  std::string_view name;  // In reports, and of its page.
   std::optional<Explanation> (*recognise)(Scene&);
+  Required<Culprit> culprit;
+
+  bool blames(Culprit wanted) const { return culprit == wanted; }
+  bool is_among(std::initializer_list<CauseId> ids) const;
 };
 
 std::span<const Cause> all_causes();
+const Cause& info(CauseId id);
+// The finding must have been given its cause by this table.
+const Cause& cause_of(const Finding& finding);
 
 // The cause's page in Markdown; empty if there is no such cause.
-std::string_view page_of(std::string_view id);
+std::string_view page_of(std::string_view name);
 
-// The id of the first cause that fits, and what it has to say.
-std::pair<std::string, Explanation> name_cause(Scene& scene);
+struct Diagnosis {
+  const Cause* cause = nullptr;
+  Explanation explanation;
+
+  // Writes all that it has to say into the finding.
+  void state(Finding& finding) const;
+};
+
+// The first cause that fits.
+Diagnosis name_cause(Scene& scene);
+
+// These have no scene, since no replay shows them.
+Diagnosis blame_device(const std::string& device, bool is_hardware);
+// `bound` is the sum of the largest magnitudes that the ranks sent.
+Diagnosis blame_sum_across_ranks(DType dtype, double bound);
 
 }  // namespace nanhunt

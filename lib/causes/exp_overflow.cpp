@@ -8,7 +8,7 @@ std::optional<Explanation> exp_overflow(Scene& scene) {
   const bool has_own_base = scene.is_birth_at({Pow}) && scene.overflowed() &&
                             is_constant(scene.replay, scene.arg_place(0)) &&
                             scene.arg(0).real() > 1;
-  if (!has_own_base && !scene.is_birth_at({Exp, Expm1, Sinh, Cosh})) {
+  if (!has_own_base && !(scene.is_birth() && scene.maths().overflow == Overflow::Exponential)) {
     return std::nullopt;
   }
   const size_t exponent = has_own_base ? 1 : 0;

@@ -122,27 +122,36 @@ int Scene::operand_of_arg(size_t index) const {
 }
 
 std::optional<size_t> Scene::zero_at_pole() {
-  using enum Primitive;
-  if (is_birth_at({Div, Rem}) && arg(1) == 0.0) {
-    return 1;
+  const std::optional<size_t> pole = is_birth() ? maths().pole : std::nullopt;
+  const bool has_pole = pole && (!is(Primitive::Pow) || arg(1).real() < 0);
+  return has_pole && arg(*pole) == 0.0 ? pole : std::nullopt;
+}
+
+bool Scene::left_domain() {
+  if (!is_birth() || !maths().is_bounded() || zero_at_pole()) {
+    return false;
   }
-  const bool has_pole = is_birth_at({Rsqrt, Log}) || (is_birth_at({Pow}) && arg(1).real() < 0);
-  return has_pole && arg(0) == 0.0 ? std::optional<size_t>(0) : std::nullopt;
+  // Below 0, a power with a whole exponent is defined, and can only overflow.
+  return is(Primitive::Pow) ? classify(result()) == kNan
+                            : arg(0).real() <= maths().low || arg(0).real() >= maths().high;
 }
 
 bool Scene::overflowed() {
-  using enum Primitive;
-  if (is_birth_at({Constant})) {
-    return classify(node()->value) == kFinite;
+  if (!is_birth()) {
+    return false;
   }
-  if (is_birth_at({Reduce, Scan, Scatter})) {
-    return node()->combine == Combine::Sum || node()->combine == Combine::Prod;
+  switch (maths().overflow) {
+    case Overflow::Arithmetic:
+    case Overflow::Exponential:
+      return true;
+    case Overflow::BySumOrProduct:
+      return node()->combine == Combine::Sum || node()->combine == Combine::Prod;
+    case Overflow::OffPole:
+      return !zero_at_pole() && !left_domain() && classify(result()) != kNan;
+    case Overflow::Never:
+      break;
   }
-  if (is_birth_at({Div, Pow})) {
-    return !zero_at_pole() && classify(result()) != kNan;
-  }
-  return is_birth_at({Add, Sub, Mul, Hypot, Convert, Exp, Expm1, Sinh, Cosh, Fold}) ||
-         (is_birth() && info(node()->primitive).family == Family::Product);
+  return is(Primitive::Constant) && classify(node()->value) == kFinite;
 }
 
 std::string Scene::what_happened() {

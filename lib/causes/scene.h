@@ -30,6 +30,7 @@ class Scene {
   bool is_birth_at(std::initializer_list<Primitive> primitives) const;
 
   // The rest needs a node, and those that take an argument need an element primitive.
+  const Maths& maths() const { return info(node()->primitive).maths; }
   BodyValues& values() { return *values_; }
   DType dtype() const { return values_->body().type(event.place.slot).dtype; }
   std::complex<double> result() { return values().at(event.place.slot).complex_at(position); }
@@ -40,6 +41,8 @@ class Scene {
   int operand_of_arg(size_t index) const;
   // The argument that is zero where the node has a pole, as a divisor is.
   std::optional<size_t> zero_at_pole();
+  // Whether the first argument lies where the node is not defined, other than at its pole.
+  bool left_domain();
   // Whether a finite result was too large for its type.
   bool overflowed();
 

@@ -8,14 +8,6 @@
 namespace nanhunt::cpu {
 namespace {
 
-bool can_raise(const Node& node) {
-  if (node.primitive == Primitive::Gather || node.primitive == Primitive::Scatter) {
-    return node.out_of_range == OutOfRange::Raise;
-  }
-  return node.primitive == Primitive::Check || node.primitive == Primitive::Nonzero ||
-         node.primitive == Primitive::CtcLoss || node.primitive == Primitive::CtcLossGrad;
-}
-
 bool is_cheap(Primitive primitive) {
   return primitive == Primitive::Add || primitive == Primitive::Sub ||
          primitive == Primitive::Mul || primitive == Primitive::Convert;

@@ -11,14 +11,6 @@ namespace {
 // A value with several readers is computed again for each of them if it is no longer than this.
 constexpr int kMostRepeatedSteps = 10;
 
-bool can_raise(const Node& node) {
-  const bool indexes = node.primitive == Primitive::Gather || node.primitive == Primitive::Scatter;
-  return indexes
-             ? node.out_of_range == OutOfRange::Raise
-             : node.primitive == Primitive::Check || node.primitive == Primitive::Nonzero ||
-                   node.primitive == Primitive::CtcLoss || node.primitive == Primitive::CtcLossGrad;
-}
-
 void require_real(const TensorType& type) {
   if (is_complex(type.dtype)) {
     throw Unsupported("complex numbers");

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "blame/recorded.h"
+#include "causes/causes.h"
 #include "diagnose/bisect.h"
 #include "diagnose/verdict.h"
 #include "finding/wording.h"
@@ -230,24 +231,11 @@ class Pursuit {
                            [](const Contribution& part) { return part.counts.max_abs; });
     const double bound = std::accumulate(sizes.begin(), sizes.end(), 0.0);
     const DTypeInfo& type = info(sum.dtype);
+    blame_sum_across_ranks(sum.dtype, bound).state(finding);
     finding.label = cat("adds finite values from ", counted(std::ssize(all), "rank"),
                         ", and gives ", to_string(finding.op->counts));
     finding.details = {{"largest", type.largest}, {"largest_sent", sizes}};
     finding.confirmed = {std::nullopt, "no rank's trace holds what the others sent"};
-    if (bound < type.largest / 2) {
-      finding.cause = "kernel-mismatch";
-      finding.headline = "a sum across ranks gave NaN or Inf from values too small to overflow";
-      finding.advice = "Suspect the communication library, the network or the hardware";
-    } else if (is_narrow_float(sum.dtype) && bound <= std::numeric_limits<float>::max()) {
-      finding.cause = "low-precision-overflow";
-      finding.headline =
-          cat("a sum across ranks is too large for ", type.name, ", though finite in float32");
-      finding.advice = "Reduce in float32, or divide by the number of ranks before the sum";
-    } else {
-      finding.cause = "overflow";
-      finding.headline = cat("a sum across ranks is too large for ", type.name);
-      finding.advice = "Divide by the number of ranks before the sum, or scale the values down";
-    }
     finding.fix = {finding.advice, finding.confirmed, ""};
   }
 

@@ -68,7 +68,7 @@ class Investigation {
   static void add_rows_of_recurrences(const Group& group, Finding& finding) {
     for (const Fault& other : group.faults) {
       const bool same_op = other.event.place.op == group.faults.front().event.place.op;
-      if (same_op && other.finding.cause == finding.cause && other.finding.samples &&
+      if (same_op && other.cause == group.faults.front().cause && other.finding.samples &&
           finding.samples) {
         std::vector<int64_t> rows;
         std::ranges::set_union(*finding.samples, *other.finding.samples, std::back_inserter(rows));
@@ -123,7 +123,7 @@ class Investigation {
     if (!next) {
       return false;
     }
-    if (next->finding.cause == kFromAnotherRank) {
+    if (next->came_from_another_rank()) {
       meets_other_rank_ = true;
       return false;
     }
@@ -159,7 +159,7 @@ class Investigation {
     }
     const std::optional<Frame>& here = known.finding.location;
     const std::optional<Frame>& there = other.finding.location;
-    if (known.finding.cause != other.finding.cause) {
+    if (known.cause != other.cause) {
       return false;
     }
     return known.event.kind == Event::Kind::Leaf ||
@@ -257,7 +257,8 @@ Report bisect_step(Session& session) {
   if (verdict == Verdict::Found || (verdict == Verdict::Inconclusive && !symptom)) {
     report.findings = findings_of(session, base, symptom);
   }
-  if (!report.findings.empty() && report.findings.front().cause == kFromAnotherRank) {
+  // What a collective brought has no cause in this trace.
+  if (!report.findings.empty() && report.findings.front().cause.empty()) {
     report.arrival = report.findings.front().op->index;
     report.findings.clear();
   }

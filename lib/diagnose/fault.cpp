@@ -163,20 +163,15 @@ Fault describe_fault(Replay& replay, const Trail& trail, const Event& event) {
   Finding& finding = fault.finding;
   if (event.kind != Event::Kind::Raise && trace.summary.collective_at(event.place.op) != nullptr) {
     fault.explanation.unprovable = "it came from another rank";
-    finding.cause = kFromAnotherRank;
   } else {
-    std::tie(finding.cause, fault.explanation) = name_cause(scene);
+    Diagnosis diagnosis = name_cause(scene);
+    diagnosis.state(finding);
+    fault.cause = diagnosis.cause;
+    fault.explanation = std::move(diagnosis.explanation);
   }
   const Explanation& explanation = fault.explanation;
   fault.event = event;
   fault.deliberate = is_deliberate(replay, event);
-  finding.headline = explanation.headline;
-  finding.label = explanation.label;
-  finding.notes = explanation.notes;
-  finding.details = explanation.details;
-  finding.related = explanation.related;
-  finding.growth = explanation.growth;
-  finding.advice = explanation.advice;
   finding.trace = trace.path;
   finding.step = trace.summary.step;
   finding.rank = trace.summary.rank;
@@ -201,7 +196,7 @@ Fault describe_fault(Replay& replay, const Trail& trail, const Event& event) {
       describe_element(replay, shown, finding);
     }
     // An update, like a divergence, mixes all rows.
-    if (finding.phase != Phase::Optimizer && finding.cause != "divergence") {
+    if (finding.phase != Phase::Optimizer && !fault.blames(Culprit::Run)) {
       const bool filled_in = scene.is_birth_at({Primitive::Constant}) && !trail.fills.empty();
       const std::vector<Event>& births = filled_in ? trail.fills : alike;
       add_rows(replay, explanation.shown ? std::vector{shown} : births, fault);
@@ -305,8 +300,8 @@ std::optional<Fault> find_fault(Replay& replay, const Symptom& symptom) {
   std::optional<Fault> earlier;
   if (!fault) {
     earlier = fault_from(replay, starts_of(replay, symptom));
-  } else if (!fault->finding.cause.ends_with("out-of-range")) {
-    earlier = fault->finding.cause == "unknown"
+  } else if (!fault->blames(Culprit::Index)) {
+    earlier = fault->blames(Culprit::Unexplained)
                   ? fault_behind_test(replay, symptom.raised_op)
                   : fault_from(replay, bad_behind(replay, symptom.raised_op, kNan));
   }
@@ -336,7 +331,7 @@ std::optional<Fault> find_recorded_fault(Replay& replay, const std::optional<Sym
     // Whether a nearly singular matrix is refused hangs on the library's rounding.
     if (trace.raised && !symptom) {
       Fault fault = describe_raise(replay, trace.raised->op);
-      return fault.finding.cause == "singular-matrix" ? described(std::move(fault)) : std::nullopt;
+      return fault.blames(Culprit::Matrix) ? described(std::move(fault)) : std::nullopt;
     }
     if (trace.summary.symptom && trace.summary.symptom->kind == "raised" && !trace.raised) {
       const int fetch = last_fetch(trace);
@@ -364,10 +359,8 @@ std::optional<Fault> find_recorded_fault(Replay& replay, const std::optional<Sym
   }
   Fault fault = describe_fault(replay, {}, *event);
   // Otherwise the replay contradicts the recording here, and cannot say why.
-  const bool stands = !replay.has_run() || fault.finding.cause == "kernel-mismatch" ||
-                      fault.finding.cause == kFromAnotherRank ||
-                      fault.finding.cause == "singular-matrix" ||
-                      fault.finding.cause == "degenerate-spectrum";
+  const bool stands = !replay.has_run() || fault.came_from_another_rank() ||
+                      fault.blames(Culprit::Kernel) || fault.blames(Culprit::Matrix);
   if (const std::optional<Counts> recorded = event->kind == Event::Kind::Leaf
                                                  ? std::nullopt
                                                  : trace.result_of(event->value).recorded) {

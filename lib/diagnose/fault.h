@@ -1,21 +1,22 @@
 // One fault of a step: located, named and described, but not yet proved.
 #pragma once
 
-#include "causes/scene.h"
+#include "causes/causes.h"
 
 namespace nanhunt {
 
-// In place of a cause, for what a collective brought. No report shows such a finding.
-inline constexpr std::string_view kFromAnotherRank = "from-another-rank";
-
 struct Fault {
   Finding finding;
+  const Cause* cause = nullptr;  // Null for what a collective brought, which no report shows.
   Explanation explanation;
   Event event;
   bool overflowed = false;
   bool deliberate = false;
   // The ops on the trail at which the same call gave birth beside NaN from elsewhere.
   std::vector<int> births_beside_nan;
+
+  bool came_from_another_rank() const { return cause == nullptr; }
+  bool blames(Culprit culprit) const { return cause != nullptr && cause->blames(culprit); }
 };
 
 // Empty if no op can be blamed. The repairs refer to `replay`, which must outlive them.

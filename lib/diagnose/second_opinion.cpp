@@ -1,5 +1,6 @@
 #include "diagnose/second_opinion.h"
 
+#include "causes/causes.h"
 #include "diagnose/compare.h"
 #include "diagnose/referee.h"
 #include "finding/wording.h"
@@ -7,26 +8,19 @@
 namespace nanhunt {
 namespace {
 
-constexpr const char* kMismatch = "kernel-mismatch";
+bool blames_kernel(const Finding& finding) {
+  return cause_of(finding).blames(Culprit::Kernel);
+}
 
 // What was said of the op's mathematics came from a device that computes it wrongly.
-void blame_device(const Difference& difference, Report& report) {
+void withdraw_cause(const Difference& difference, Report& report) {
   report.findings.resize(1);
   Finding& finding = report.findings.front();
-  finding.cause = kMismatch;
-  finding.headline = cat("the op fails on ", difference.suspect, ", but not in its mathematics");
-  finding.label = "the two devices differ here";
-  finding.related.clear();
-  finding.notes.clear();
-  finding.details.clear();
-  finding.growth.clear();
+  blame_device(difference.suspect, difference.reason == Discord::Hardware).state(finding);
   finding.samples.reset();
   finding.samples_verified.reset();
-  finding.advice =
-      difference.reason == Discord::Hardware
-          ? "Move the training to another device, and have this one tested"
-          : "Try another device, driver or release of CUDA; the trace holds the operands for a bug "
-            "report";
+  finding.origin.reset();
+  finding.stopgap.reset();
   finding.confirmed = {std::nullopt, "the device is at fault"};
   finding.fix = {finding.advice, finding.confirmed, ""};
 }
@@ -38,12 +32,12 @@ void judge_finding(Session& session, Replay& base, Backend& second, Report& repo
   std::string opinion = "mathematics";
   if (difference) {
     if (difference->in_class && difference->suspect == session.backend().name() &&
-        finding.cause != kMismatch) {
-      blame_device(*difference, report);
+        !blames_kernel(finding)) {
+      withdraw_cause(*difference, report);
     }
     opinion = name_in(kDiscordNames, difference->reason);
     finding.notes.push_back("second opinion: " + difference->message);
-  } else if (finding.cause == kMismatch) {
+  } else if (blames_kernel(finding)) {
     opinion = "kernel";
     finding.notes.push_back(cat("second opinion: ", second.name(), " agrees with ",
                                 session.backend().name(),
@@ -92,7 +86,7 @@ void add_second_opinion(Session& session, Replay& base, Report& report) {
   }
   Backend* second = session.second_backend();
   if (second == nullptr) {
-    const bool unexplained = report.findings.empty() || report.findings.front().cause == kMismatch;
+    const bool unexplained = report.findings.empty() || blames_kernel(report.findings.front());
     if (unexplained && trace.summary.device.starts_with("cuda")) {
       report.notes.push_back(cat("the step was recorded on ", trace.summary.device,
                                  "; `--compare cuda` on that GPU gives a second opinion"));
@@ -115,7 +109,7 @@ void add_second_opinion(Session& session, Replay& base, Report& report) {
     return;
   }
   // The op may be right on both, and its operands wrong.
-  if (only_on_replay && report.findings.front().cause != kMismatch) {
+  if (only_on_replay && !blames_kernel(report.findings.front())) {
     compare_whole_step(session, base, *second, report);
   }
 }

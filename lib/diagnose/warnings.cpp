@@ -2,6 +2,7 @@
 
 #include "blame/indexing.h"
 #include "blame/masks.h"
+#include "causes/causes.h"
 #include "finding/wording.h"
 
 namespace nanhunt {
@@ -27,7 +28,7 @@ std::optional<Warning> warning_for(Replay& replay, int op) {
     if (const auto bad = is_silent(node) ? find_bad_indexes(values, slot) : std::nullopt) {
       const int64_t index = values.at(bad->index_slot).integer_at(first_marked(bad->elements));
       return Warning{
-          node.labels ? "label-out-of-range" : "index-out-of-range",
+          std::string(info(node.labels ? CauseId::LabelOutOfRange : CauseId::IndexOutOfRange).name),
           cat(node.labels ? "label " : "index ", index, " is outside [0, ", bad->axis_length,
               ") and was silently ", what_was_done(node), " (", count_marked(bad->elements), " of ",
               bad->elements.size(), "); a kernel that checks its indexes would raise"),

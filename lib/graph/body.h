@@ -49,6 +49,13 @@ struct Node {
   size_t first_index() const { return primitive == Primitive::Scatter ? 2 : 1; }
 };
 
+// Whether the node can stop a step.
+inline bool can_raise(const Node& node) {
+  const Raises raises = info(node.primitive).raises;
+  return raises == Raises::Sometimes ||
+         (raises == Raises::OnBadIndex && node.out_of_range == OutOfRange::Raise);
+}
+
 // Checks the node against its arguments and gives its result's type. Throws Error.
 TensorType infer_type(const Node& node, ArgTypes args);
 

@@ -97,6 +97,12 @@ struct EarlierStep {
   std::map<std::string, double> parameter_norms;
 };
 
+// A hyperparameter of the optimizer, as it was in this step.
+struct Setting {
+  std::string name;
+  double value = 0;
+};
+
 struct ValueInfo {
   DType dtype = DType::Float32;
   int64_t size = 0;
@@ -126,6 +132,7 @@ struct Trace {
 
   std::optional<Raised> raised;
   std::vector<EarlierStep> history;
+  std::vector<Setting> settings;
 
   // Filled by validate(). The members below need a validated trace.
   std::vector<ValueInfo> values;

@@ -224,8 +224,9 @@ class Reducer {
 
   void shrink() {
     // Where the kernel is at fault or unknown, only its real operands show anything.
-    const std::string& cause = fault_.finding.cause;
-    const bool may_change_values = cause != "kernel-mismatch" && cause != "unknown";
+    const Cause& cause = cause_of(fault_.finding);
+    const bool may_change_values =
+        !cause.blames(Culprit::Kernel) && !cause.blames(Culprit::Unexplained);
     drop_history();
     for (int64_t before = INT64_MAX; best_->size() < before;) {
       before = best_->size();
