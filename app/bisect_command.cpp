@@ -29,6 +29,9 @@ Action set_up_bisect(CLI::App& command) {
     options->output.check();
     Settings settings = options->engine.settings();
     settings.second_device = options->compare;
+    if (!options->compare.empty()) {
+      options->output.be_verbose();  // The second opinion is among the notes.
+    }
     settings.replay = !options->no_replay;
     settings.profile = options->output.needs_profile();
     const Report report = bisect_runs(runs, settings);

@@ -88,6 +88,7 @@ void OutputOptions::add_for_findings(CLI::App& command) {
     formats_.emplace_back(format.name);
   }
   add_to(command);
+  command.add_flag("-v,--verbose", verbose_, "Give all that is known of a finding in the text");
   command
       .add_option("--source-root", source_root_,
                   "Give paths relative to this folder (default: the repository)")
@@ -179,10 +180,8 @@ void OutputOptions::write(Report report) const {
       format->write(out, report, context);
     } else if (destination.format == "json") {
       write_json(out, report);
-    } else if (report.is_audit) {
-      write_audit_text(terminal, report);
     } else {
-      write_text(terminal, report);
+      write_text(terminal, report, verbose_ ? Verbosity::Verbose : Verbosity::Brief);
     }
   });
 }

@@ -31,6 +31,7 @@ class OutputOptions {
   // file that the command writes besides.
   void check(const std::string& other = "") const;
   bool needs_profile() const;
+  void be_verbose() { verbose_ = true; }
   const std::string& source_root() const { return source_root_; }
 
   // Gives the findings their fingerprints first.
@@ -58,6 +59,7 @@ class OutputOptions {
   std::string path_;
   std::string color_ = "auto";
   std::vector<std::string> reports_;
+  bool verbose_ = false;
 };
 
 // The one trace that an optional TRACE argument means.

@@ -43,6 +43,14 @@ void write_github(std::ostream& out, const Report& report, const ReportContext& 
   for (const Finding& finding : report.findings) {
     annotate(out, "error", position_of(finding.location, context.sources), finding.cause,
              message_lines(finding, context.sources));
+    // The line to look at is marked too, as the birth may be in another file.
+    if (const std::optional<Origin>& origin = finding.origin) {
+      const std::string position = position_of(origin->location, context.sources);
+      if (!position.empty()) {
+        annotate(out, "notice", position, cat(title_of(*origin), " of ", finding.cause),
+                 {describe(*origin)});
+      }
+    }
   }
   for (const Warning& warning : report.warnings) {
     const std::optional<Frame> frame = warning.op ? warning.op->location : std::nullopt;

@@ -1,8 +1,11 @@
 // The page's text. Its style, its scripts and what they draw are in page/.
+#include <algorithm>
+
 #include "finding/profile.h"
 #include "finding/wording.h"
 #include "report/escape.h"
 #include "report/formats.h"
+#include "report/help.h"
 #include "report/page/page_data.h"
 #include "report/sentences.h"
 
@@ -32,46 +35,104 @@ std::string element(const char* tag, const char* style, std::string_view text) {
   return cat("<", tag, attribute, ">", markup_text(text), "</", tag, ">");
 }
 
-void write_excerpt(std::ostream& out, const Related& excerpt, const SourceRoot& sources) {
+void write_excerpt(std::ostream& out, const Excerpt& excerpt, const SourceRoot& sources) {
+  constexpr std::array<std::string_view, 3> kStyles = {"primary", "origin", "related"};
   const Frame& frame = excerpt.frame;
   const std::string_view code = frame.code;
   const auto [begin, end] = call_span(frame);
   const size_t indent = std::min(code.size() - bare_code(frame).size(), begin);
-  out << "<div class=\"excerpt" << (excerpt.role.empty() ? " primary" : "") << "\">"
+  out << "<div class=\"excerpt " << name_in(kStyles, excerpt.role) << "\">"
       << element("div", "place", place_of(frame, sources)) << "<pre>"
       << markup_text(code.substr(indent, begin - indent))
       << element("mark", "", code.substr(begin, end - begin)) << markup_text(code.substr(end))
       << "</pre>" << element("div", "label", excerpt.label) << "</div>\n";
 }
 
-void write_stop(std::ostream& out, const OpSummary& op, const char* style) {
-  out << "<li class=\"" << style << "\"><a href=\"#ops\" data-op=\"" << op.index << "\">"
-      << element("b", "", op.name)
-      << element("span", "", op.location ? short_place(*op.location) : "")
-      << element("span", "", op.scope)
-      << element("span", "", cat(name_in(kPhaseNames, op.phase), ", ", to_string(op.counts)))
-      << "</a></li>\n";
+void write_help_box(std::ostream& out, const Help& help, const SourceRoot& sources) {
+  constexpr std::array<std::string_view, 4> kStyles = {"fix verified", "fix", "stopgap", "advice"};
+  out << "<div class=\"help " << name_in(kStyles, help.kind) << "\">"
+      << element("b", "", title_of(help) + ":") << ' ' << markup_text(help.text);
+  if (help.location) {
+    out << element("div", "place", place_of(*help.location, sources));
+  }
+  if (const std::vector<ChangedLine> changed = changed_lines(help.patch); !changed.empty()) {
+    out << "<pre>";
+    for (const ChangedLine& line : changed) {
+      out << element(line.is_added ? "ins" : "del", "",
+                     cat(line.number, line.is_added ? " + " : " - ", line.code));
+    }
+    out << "</pre>";
+  }
+  out << element("div", "muted", help.status) << "</div>\n";
+}
+
+// A box on the way from the origin to the symptom.
+struct Stop {
+  const OpSummary* op = nullptr;  // Null for an input, a state or a setting.
+  std::string name;
+  std::string value;
+};
+
+// `role` is that of the first stop of a stretch, and else empty.
+void write_stop(std::ostream& out, const Stop& stop, const std::string& role, const char* style) {
+  const OpSummary* op = stop.op;
+  out << "<li class=\"" << style << "\">"
+      << (op != nullptr ? cat("<a href=\"#ops\" data-op=\"", op->index, "\">") : "<div>")
+      << element("i", "", role) << element("b", "", stop.name);
+  if (op != nullptr) {
+    out << element("span", "", op->location ? short_place(*op->location) : "")
+        << element("span", "", op->scope);
+  }
+  out << element("span", "", stop.value) << (op != nullptr ? "</a>" : "</div>") << "</li>\n";
+}
+
+// Of a long stretch, only the two ends.
+void write_stretch(std::ostream& out, const std::vector<Stop>& stops, const std::string& role,
+                   const char* first_style, const char* style) {
+  for (size_t at = 0; at < stops.size(); ++at) {
+    if (stops.size() > 2 * kStopsAtEachEnd && at == kStopsAtEachEnd) {
+      const size_t last = stops.size() - kStopsAtEachEnd + 1;
+      out << "<li class=\"gap\">" << element("div", "", cat(last - at, " more ops")) << "</li>\n";
+      at = last;
+    }
+    write_stop(out, stops[at], at == 0 ? role : "", at == 0 ? first_style : style);
+  }
+}
+
+std::vector<Stop> stops_before_birth(const Origin& origin) {
+  std::vector<Stop> stops;
+  if (is_leaf(origin) || origin.path.empty()) {
+    stops.push_back({nullptr, origin.name, origin.value ? number(*origin.value) : ""});
+  }
+  for (const auto& [op, value] : origin.path) {
+    stops.push_back({&op, op.name, number(value)});
+  }
+  return stops;
+}
+
+std::vector<Stop> stops_from_birth(const Finding& finding) {
+  std::vector<Stop> stops;
+  const auto add = [&](const OpSummary& op) {
+    stops.push_back(
+        {&op, op.name, cat(name_in(kPhaseNames, op.phase), ", ", to_string(op.counts))});
+  };
+  if (!finding.tensor.empty()) {
+    stops.push_back({nullptr, finding.tensor, "input"});
+  }
+  if (finding.path.empty() && finding.op) {
+    add(*finding.op);
+  }
+  std::ranges::for_each(finding.path, add);
+  return stops;
 }
 
 void write_path(std::ostream& out, const Finding& finding) {
-  std::vector<OpSummary> path = finding.path;
-  if (path.empty() && finding.op) {
-    path.push_back(*finding.op);
+  out << "<h3>From " << (finding.origin ? "origin" : "birth")
+      << " to symptom</h3>\n<ol class=\"path\">\n";
+  if (const std::optional<Origin>& origin = finding.origin) {
+    write_stretch(out, stops_before_birth(*origin), title_of(*origin), "origin", "wrong");
   }
-  out << "<h3>From birth to symptom</h3>\n<ol class=\"path\">\n";
-  if (!finding.tensor.empty()) {
-    out << "<li class=\"birth\"><div>" << element("b", "", finding.tensor)
-        << "<span>input</span></div></li>\n";
-  }
-  const bool long_way = path.size() > 2 * kStopsAtEachEnd;
-  for (size_t stop = 0; stop < path.size(); ++stop) {
-    if (long_way && stop == kStopsAtEachEnd) {
-      const size_t last = path.size() - kStopsAtEachEnd + 1;
-      out << "<li class=\"gap\">" << element("div", "", cat(last - stop, " more ops")) << "</li>\n";
-      stop = last;
-    }
-    write_stop(out, path[stop], stop == 0 && finding.tensor.empty() ? "birth" : "");
-  }
+  write_stretch(out, stops_from_birth(finding), "birth", "birth", "spread");
   out << "<li class=\"symptom\">" << element("div", "", finding.symptom) << "</li>\n</ol>\n";
 }
 
@@ -79,15 +140,13 @@ void write_finding(std::ostream& out, const Finding& finding, size_t index,
                    const SourceRoot& sources) {
   out << "<section class=\"finding\">\n<h2>" << element("code", "cause", finding.cause) << ' '
       << markup_text(finding.headline) << "</h2>\n<div class=\"columns\"><div>\n";
-  for (const Related& excerpt : excerpts_of(finding)) {
+  for (const Excerpt& excerpt : excerpts_of(finding)) {
     write_excerpt(out, excerpt, sources);
   }
-  out << "<div class=\"fix" << (finding.fix.verified.holds == true ? " verified" : "") << "\">"
-      << element("b", "", finding.fix.summary) << element("div", "", status_of(finding.fix));
-  if (finding.advice != finding.fix.summary) {
-    out << element("div", "muted", finding.advice);
+  for (const Help& help : help_for(finding)) {
+    write_help_box(out, help, sources);
   }
-  out << "</div>\n</div><div>\n<dl>\n";
+  out << "</div><div>\n<dl>\n";
   for (const Fact& fact : facts_of(finding)) {
     out << element("dt", "", fact.name) << element("dd", "", fact.text) << '\n';
   }

@@ -13,7 +13,7 @@ std::string attribute(const char* name, std::string_view value) {
 std::string escaped_text_of(const Finding& finding) {
   std::stringstream text;
   Terminal terminal(text, false);
-  write_text(terminal, finding);
+  write_text(terminal, finding, Verbosity::Verbose);
   std::string escaped;
   for (std::string line; std::getline(text, line);) {
     escaped += markup_text(line) + '\n';

@@ -1,37 +1,51 @@
 #include "finding/wording.h"
 #include "report/escape.h"
 #include "report/formats.h"
+#include "report/help.h"
 #include "report/sentences.h"
 
 namespace nanhunt {
 namespace {
 
 // Nothing in a fenced block is markup, and only a fence as long as its own can end it.
-void write_code_block(std::ostream& out, const Related& excerpt, const SourceRoot& sources) {
-  out << "At " << markdown_text(place_of(excerpt.frame, sources) + ": " + excerpt.label) << "\n\n";
-  const std::string code = printable(bare_code(excerpt.frame));
-  if (code.empty()) {
-    return;
-  }
+void write_fenced(std::ostream& out, const char* language, const std::string& lines) {
   std::string fence = "```";
-  while (code.find(fence) != std::string::npos) {
+  while (lines.find(fence) != std::string::npos) {
     fence += fence;
   }
-  out << fence << "python\n" << excerpt.frame.line << "  " << code << '\n' << fence << "\n\n";
+  out << fence << language << '\n' << lines << fence << "\n\n";
+}
+
+void write_code_block(std::ostream& out, const Excerpt& excerpt, const SourceRoot& sources) {
+  out << "At " << markdown_text(place_of(excerpt.frame, sources) + ": " + excerpt.label) << "\n\n";
+  const std::string code = printable(bare_code(excerpt.frame));
+  if (!code.empty()) {
+    write_fenced(out, "python", cat(excerpt.frame.line, "  ", code, "\n"));
+  }
+}
+
+void write_help_paragraph(std::ostream& out, const Help& help, const SourceRoot& sources) {
+  out << "**" << title_of(help) << ":** " << markdown_text(describe(help, sources)) << "\n\n";
+  std::string diff;
+  for (const ChangedLine& line : changed_lines(help.patch)) {
+    diff += cat(line.is_added ? "+" : "-", printable(line.code), "\n");
+  }
+  if (!diff.empty()) {
+    write_fenced(out, "diff", diff);
+  }
 }
 
 void write_finding(std::ostream& out, const Finding& finding, const SourceRoot& sources) {
   out << "### `" << finding.cause << "`: " << markdown_text(finding.headline) << "\n\n";
-  for (const Related& excerpt : excerpts_of(finding)) {
+  for (const Excerpt& excerpt : excerpts_of(finding)) {
     write_code_block(out, excerpt, sources);
   }
   for (const Fact& fact : facts_of(finding)) {
     out << "- **" << fact.name << ":** " << markdown_text(fact.text) << '\n';
   }
-  out << "\n**Fix:** " << markdown_text(cat(finding.fix.summary, " (", status_of(finding.fix), ")"))
-      << "\n\n";
-  if (!finding.advice.empty() && finding.advice != finding.fix.summary) {
-    out << "**Advice:** " << markdown_text(finding.advice) << "\n\n";
+  out << '\n';
+  for (const Help& help : help_for(finding)) {
+    write_help_paragraph(out, help, sources);
   }
   out << "For more on this cause, run `nanhunt explain " << finding.cause << "`.\n\n";
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "finding/wording.h"
+#include "report/help.h"
 #include "report/terminal.h"
 
 namespace nanhunt {
@@ -38,16 +39,8 @@ std::string rows_of(const Finding& finding) {
   return finding.samples_verified == true ? rows + ", checked by replay" : rows;
 }
 
-std::string proof_of(const Finding& finding) {
-  if (!finding.trigger.empty()) {
-    return "confirmed by replay: the what-if has this effect, and the step as recorded does not";
-  }
-  if (!finding.confirmed.holds) {
-    return "not confirmed by replay: " + finding.confirmed.reason;
-  }
-  return *finding.confirmed.holds
-             ? "confirmed by replay: with these elements made harmless, the failure is gone"
-             : "not confirmed: with these elements made harmless, the step still fails";
+bool is_same_call(const Frame& left, const Frame& right) {
+  return left.file == right.file && left.line == right.line && call_span(left) == call_span(right);
 }
 
 }  // namespace
@@ -96,46 +89,97 @@ std::string place_of(const Frame& frame, const SourceRoot& sources) {
 
 std::vector<Fact> facts_of(const Finding& finding) {
   const bool has_element = finding.element && !finding.element->empty();
-  std::vector<Fact> facts = {{"What if", finding.trigger},
-                             {"What happened", finding.location ? "" : finding.label},
-                             {"Step", when_of(finding)},
-                             {"Handled", finding.handled ? kHandledSentence : ""},
-                             {"Scope", finding.op ? finding.op->scope : ""},
-                             {"Tensor", finding.tensor},
-                             {"Op", op_of(finding)},
-                             {"First element", has_element ? to_string(*finding.element) : ""},
-                             {"Batch", rows_of(finding)}};
+  const std::optional<Origin>& origin = finding.origin;
+  const bool is_unplaced = origin && !origin->location;
+  std::vector<Fact> facts = {
+      {"What if", finding.trigger},
+      {"What happened", finding.location ? "" : finding.label},
+      {origin && origin->confirmed.holds == true ? "Origin" : "Possible origin",
+       is_unplaced ? describe(*origin) : ""},
+      {"Step", when_of(finding)},
+      {"Handled", finding.handled ? kHandledSentence : ""},
+      {"Scope", finding.op ? finding.op->scope : ""},
+      {"Tensor", finding.tensor},
+      {"Op", op_of(finding)},
+      {"First element", has_element ? to_string(*finding.element) : ""},
+      {"Batch", rows_of(finding)}};
   for (const std::string& note : finding.notes) {
     facts.push_back({"Note", note});
   }
+  for (const std::string& limit : finding.limits) {
+    facts.push_back({"Limit", limit});
+  }
   facts.push_back({"Effect", finding.symptom});
   facts.push_back({"Proof", proof_of(finding)});
+  facts.push_back({"Proof", origin ? proof_of(*origin) : ""});
   std::erase_if(facts, [](const Fact& fact) { return fact.text.empty(); });
   return facts;
 }
 
-std::string status_of(const Fix& fix) {
-  if (!fix.verified.holds) {
-    return "not verified: " + fix.verified.reason;
+std::string proof_of(const Finding& finding) {
+  if (!finding.trigger.empty()) {
+    return "confirmed by replay: the what-if has this effect, and the step as recorded does not";
   }
-  return (*fix.verified.holds ? "verified by replay: " : "not enough: ") + fix.effect;
+  if (!finding.confirmed.holds) {
+    return "the place is not confirmed by replay: " + finding.confirmed.reason;
+  }
+  return *finding.confirmed.holds ? "the place is confirmed by replay: with these elements made "
+                                    "harmless, the failure is gone"
+                                  : "the place is not confirmed: with these elements made "
+                                    "harmless, the step still fails";
 }
 
-std::vector<Related> excerpts_of(const Finding& finding) {
-  std::vector<Related> excerpts;
-  if (finding.location) {
-    excerpts.push_back({"", *finding.location, finding.label});
+std::string proof_of(const Origin& origin) {
+  if (!origin.confirmed.holds) {
+    return "the origin is not confirmed by replay: " + origin.confirmed.reason;
   }
-  excerpts.insert(excerpts.end(), finding.related.begin(), finding.related.end());
+  return *origin.confirmed.holds
+             ? "the origin is confirmed by replay: with an ordinary value there, the fault is not "
+               "born"
+             : "the origin is not confirmed: with an ordinary value there, the fault is still born";
+}
+
+bool is_leaf(const Origin& origin) {
+  return origin.kind == OriginKind::Input || origin.kind == OriginKind::State ||
+         origin.kind == OriginKind::Setting;
+}
+
+std::string title_of(const Origin& origin) {
+  return origin.confirmed.holds == true ? "origin" : "possible origin";
+}
+
+std::string describe(const Origin& origin) {
+  // An op is known by its line, but the line that reads a leaf does not say which one is meant.
+  const bool needs_name =
+      (is_leaf(origin) || !origin.location) && origin.label.find(origin.name) == std::string::npos;
+  return cat(needs_name ? "`" + origin.name + "`: " : "", origin.label,
+             origin.step ? cat(", since step ", *origin.step) : "");
+}
+
+std::vector<Excerpt> excerpts_of(const Finding& finding) {
+  std::vector<Excerpt> excerpts;
+  if (finding.location) {
+    excerpts.push_back({Excerpt::Role::Birth, *finding.location, finding.label});
+  }
+  const std::optional<Frame> origin = finding.origin ? finding.origin->location : std::nullopt;
+  if (finding.origin && origin) {
+    excerpts.push_back({Excerpt::Role::Origin, *origin,
+                        title_of(*finding.origin) + ": " + describe(*finding.origin)});
+  }
+  for (const Related& related : finding.related) {
+    if (!origin || !is_same_call(related.frame, *origin)) {
+      excerpts.push_back({Excerpt::Role::Related, related.frame, related.label});
+    }
+  }
   const std::string file = excerpts.empty() ? "" : excerpts.front().frame.file;
-  std::ranges::stable_sort(excerpts, {}, [&](const Related& excerpt) {
+  std::ranges::stable_sort(excerpts, {}, [&](const Excerpt& excerpt) {
     return std::tuple(excerpt.frame.file != file, excerpt.frame.file, excerpt.frame.line);
   });
   return excerpts;
 }
 
 bool is_excerpt(const Frame& frame, const Finding& finding) {
-  return std::ranges::any_of(excerpts_of(finding), [&](const Related& excerpt) {
+  return std::ranges::any_of(excerpts_of(finding), [&](const Excerpt& excerpt) {
     return excerpt.frame.line == frame.line && excerpt.frame.file == frame.file;
   });
 }
@@ -149,15 +193,17 @@ std::pair<size_t, size_t> call_span(const Frame& frame) {
 
 std::vector<std::string> message_lines(const Finding& finding, const SourceRoot& sources) {
   std::vector<std::string> lines = {finding.headline};
-  for (const Related& excerpt : excerpts_of(finding)) {
+  for (const Excerpt& excerpt : excerpts_of(finding)) {
     lines.push_back(cat(place_of(excerpt.frame, sources), ": ", excerpt.label));
   }
   for (const Fact& fact : facts_of(finding)) {
     lines.push_back(fact.name + ": " + fact.text);
   }
-  lines.push_back(cat("Fix: ", finding.fix.summary, " (", status_of(finding.fix), ")"));
-  if (!finding.advice.empty() && finding.advice != finding.fix.summary) {
-    lines.push_back("Advice: " + finding.advice);
+  for (const Help& help : help_for(finding)) {
+    lines.push_back(title_of(help) + ": " + describe(help, sources));
+    for (const ChangedLine& line : changed_lines(help.patch)) {
+      lines.push_back(cat(line.number, line.is_added ? " + " : " - ", line.code));
+    }
   }
   return lines;
 }

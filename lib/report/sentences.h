@@ -21,15 +21,28 @@ struct Fact {
   std::string name;
   std::string text;
 };
-// All that is known about the finding, apart from its source lines and its fix.
+// All that is known about the finding, apart from its source lines and its help.
 std::vector<Fact> facts_of(const Finding& finding);
-// As in "verified by replay: the step ends finite".
-std::string status_of(const Fix& fix);
+// What the replay showed of the place of the birth, and of the origin.
+std::string proof_of(const Finding& finding);
+std::string proof_of(const Origin& origin);
+// Whether no op of the step made the value.
+bool is_leaf(const Origin& origin);
+// "origin", or "possible origin" unless a replay has confirmed it.
+std::string title_of(const Origin& origin);
+// As in "`seen`: 2147483647 + 16 wraps around, since step 14".
+std::string describe(const Origin& origin);
 
-// The location, with an empty role, and the related lines, in the order of the source.
-std::vector<Related> excerpts_of(const Finding& finding);
-// Whether the frame's line is one of those. No report holds the text of any other, since a
-// caller's line may have a secret in it.
+struct Excerpt {
+  enum class Role : uint8_t { Birth, Origin, Related };
+  Role role = Role::Related;
+  Frame frame;
+  std::string label;
+};
+// The lines that a finding shows, in the order of the source.
+std::vector<Excerpt> excerpts_of(const Finding& finding);
+// Whether the frame's line is one of those. Apart from the lines to change, no report holds the
+// text of any other, since a caller's line may have a secret in it.
 bool is_excerpt(const Frame& frame, const Finding& finding);
 // The call within a frame's line, in bytes.
 std::pair<size_t, size_t> call_span(const Frame& frame);

@@ -7,11 +7,10 @@
 
 namespace nanhunt {
 
-void write_text(Terminal& out, const Finding& finding);
-void write_text(Terminal& out, const Report& report);
-// Its warnings and notes.
-void write_remarks(Terminal& out, const Report& report);
-void write_audit_text(Terminal& out, const Report& report);
+enum class Verbosity : uint8_t { Brief, Verbose };
+
+void write_text(Terminal& out, const Finding& finding, Verbosity verbosity);
+void write_text(Terminal& out, const Report& report, Verbosity verbosity);
 void write_text(Terminal& out, const ReplayReport& report);
 void write_text(Terminal& out, const TraceOverview& overview);
 void write_text(Terminal& out, const OpDetail& detail);
