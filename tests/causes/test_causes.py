@@ -70,7 +70,7 @@ def test_program_has_its_cause_or_is_clean(name, tmp_path):
 def test_example_is_explained_as_in_its_snapshot(cause, tmp_path):
     name = f"{cause}/example"
     outcome = bisect_stored(name, tmp_path)
-    assert_example_is_explained(cause, outcome)
+    assert_example_is_explained(cause, outcome, PROGRAMS[name].source)
     assert_reports_are_valid(outcome)
     text = outcome.text.replace("trace.json", INDEX[name]["trace"])
     assert_matches_snapshot(cause, text, tmp_path)

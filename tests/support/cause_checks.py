@@ -1,12 +1,12 @@
 """What holds for the programs of the causes' pages, whether run or read from stored traces."""
 
 from cause_near_misses import CLEAN
-from cause_pages import read_page
+from cause_pages import Program, bisect_in, marked_lines, read_page, run_source, with_marked_lines
 from helpers import run_json
 from schema_checks import assert_valid
 
 # Their pages mark the line to change, which is not where the failure shows.
-MENDED_BEFORE_THE_STEP = {"divergence", "nonfinite-state"}
+MENDED_BEFORE_THE_STEP = {"divergence", "exploding-gradient", "nonfinite-state"}
 
 
 def assert_diagnosed(program, outcome):
@@ -22,12 +22,28 @@ def assert_diagnosed(program, outcome):
     assert (outcome.status, outcome.report["verdict"]) == (0, "clean"), outcome.text
 
 
-def assert_example_is_explained(cause, outcome):
+def assert_example_is_explained(cause, outcome, source):
     (finding,) = outcome.report["findings"]
     if cause not in MENDED_BEFORE_THE_STEP:
-        assert finding["location"]["line"] in read_page(cause).marked_lines
+        assert finding["location"]["line"] in marked_lines(source)
     assert finding["confirmed"] is not False
     assert finding["fix"]["verified"] is not False
+
+
+def assert_example_is_diagnosed(cause, example, folder):
+    """For TensorFlow and JAX."""
+    outcome = bisect_in(folder, error=run_source(example.source, folder))
+    if example.page_says:
+        assert example.page_says in " ".join(read_page(cause).text.split())
+        assert_diagnosed(Program(example.source, example.instead), outcome)
+        return
+    assert_diagnosed(Program(example.source, cause), outcome)
+    assert_example_is_explained(cause, outcome, example.source)
+
+
+def assert_fix_cures(cause, example, framework, folder):
+    source = with_marked_lines(example.source, read_page(cause).fixes[framework])
+    assert_diagnosed(Program(source, CLEAN), bisect_in(folder, error=run_source(source, folder)))
 
 
 def assert_reports_are_valid(outcome):

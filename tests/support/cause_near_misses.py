@@ -87,6 +87,19 @@ NEAR_MISSES = {
             {"torch.exp(scores)": "torch.where(scores < 20, torch.exp(scores), scores)"},
         ),
     ],
+    "exploding-gradient": [
+        NearMiss("growth that stays finite", CLEAN, {"range(22)": "range(6)"}),
+        NearMiss(
+            "the forward pass grows",
+            "overflow",
+            {"torch.zeros(1, 2)": "torch.ones(1, 2)", "torch.tanh(": "("},
+        ),
+        NearMiss(
+            "one infinite slope",
+            "singular-gradient",
+            {"range(22)": "range(6)", "state.sum()": "state.sum().sqrt()"},
+        ),
+    ],
     "fully-masked-softmax": [
         NearMiss("one score is left", CLEAN, {"[True, True, True]": "[False, True, True]"}),
         NearMiss(
@@ -229,6 +242,15 @@ NEAR_MISSES = {
         NearMiss("badly conditioned", CLEAN, {"[0.0, 0.0, 1.0]": "[0.0, 0.02, 1.0]"}),
         NearMiss("NaN comes in", "domain-error", {"torch.exp(": "torch.sqrt("}),
     ],
+    "uninitialised-memory": [
+        NearMiss("all is written", CLEAN, {"empty(3, 4)": "empty(2, 4)"}),
+        NearMiss("the rest is not read", CLEAN, {"rows @": "rows[:2] @"}),
+        NearMiss(
+            "NaN is written",
+            "domain-error",
+            {"empty(3, 4)": "empty(2, 4)", "rows[:2] = x": "rows[:2] = (x - 2).sqrt()"},
+        ),
+    ],
     "unknown": [
         NearMiss("the framework's own ops", "divide-by-zero", {"y = inverse(x)": "y = 1 / x"}),
         NearMiss("passed on", "domain-error", {"y = inverse(x)": "y = inverse((x - 1).sqrt())"}),
@@ -245,6 +267,15 @@ NEAR_MISSES = {
             "a mask in the forward pass",
             "masked-multiply",
             {"torch.where(x > 0, root, 0.0)": "root * (x > 0)"},
+        ),
+    ],
+    "value-out-of-range": [
+        NearMiss("on the edge", CLEAN, {"1.0000001": "1.0"}),
+        NearMiss("NaN is refused", "domain-error", {"(p, target)": "((0.5 - p).sqrt(), target)"}),
+        NearMiss(
+            "written by hand",
+            "log-of-nonpositive",
+            {"F.binary_cross_entropy(p, target)": "-(1 - p).log().mean()"},
         ),
     ],
 }

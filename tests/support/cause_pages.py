@@ -5,8 +5,11 @@ import json
 import re
 import subprocess
 import textwrap
+import warnings
 from pathlib import Path
 from typing import NamedTuple
+
+import pytest
 
 from cause_near_misses import CLEAN, NEAR_MISSES
 
@@ -17,22 +20,32 @@ CAUSES = sorted(page.stem for page in PAGES.glob("*.md"))
 MARK = "# <-"
 
 
+def marked_lines(source):
+    return [n for n, line in enumerate(source.splitlines(), start=1) if MARK in line]
+
+
+def with_marked_lines(source, code):
+    """`source`, with `code` in place of its marked lines."""
+    lines, marked = source.splitlines(), marked_lines(source)
+    first, last = marked[0] - 1, marked[-1]
+    indent = re.match(" *", lines[first]).group()
+    lines[first:last] = textwrap.indent(code, indent).splitlines()
+    return "\n".join(lines) + "\n"
+
+
 class Page(NamedTuple):
     text: str
     example: str
     fixes: dict
 
-    @property
-    def marked_lines(self):
-        return [n for n, line in enumerate(self.example.splitlines(), start=1) if MARK in line]
 
-    def with_marked_lines(self, code):
-        """The example, with `code` in place of its marked lines."""
-        lines = self.example.splitlines()
-        first, last = self.marked_lines[0] - 1, self.marked_lines[-1]
-        indent = re.match(" *", lines[first]).group()
-        lines[first:last] = textwrap.indent(code, indent).splitlines()
-        return "\n".join(lines) + "\n"
+class Example(NamedTuple):
+    """A page's example in another framework than PyTorch."""
+
+    source: str
+    # If the cause cannot arise there: the page's words for that, and the program's answer instead.
+    page_says: str = ""
+    instead: str | None = CLEAN
 
 
 def read_page(cause):
@@ -63,6 +76,24 @@ class Outcome(NamedTuple):
         return [finding["cause"] for finding in self.report["findings"]]
 
 
+def run_source(source, folder):
+    """Runs `source` as folder/example.py, and returns the exception that ended it, if any."""
+    script = folder / "example.py"
+    script.write_text(source)
+    variables = {"__name__": "example"}
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
+        patch.chdir(folder)
+        warnings.simplefilter("ignore")
+        try:
+            exec(compile(source, script, "exec"), variables)
+        except Exception as error:
+            return error.with_traceback(None)
+        finally:
+            # A kernel that the program installed stays in PyTorch for as long as its Library lives.
+            variables.clear()
+    return None
+
+
 def bisect_in(folder, *traces, error=None):
     command = ["nanhunt", "bisect", *traces, "--allow-empty", "--report", "json=report.json"]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=120)
@@ -75,7 +106,7 @@ def _programs():
     for cause in CAUSES:
         page = read_page(cause)
         yield f"{cause}/example", Program(page.example, cause)
-        yield f"{cause}/fix", Program(page.with_marked_lines(page.fixes["PyTorch"]), CLEAN)
+        yield f"{cause}/fix", Program(with_marked_lines(page.example, page.fixes["PyTorch"]), CLEAN)
         for miss in NEAR_MISSES.get(cause, ()):
             assert miss.cause != cause
             name = re.sub(r"\W+", "-", miss.name.lower()).strip("-")

@@ -18,7 +18,7 @@ def test_program(name, tmp_path):
     outcome = bisect_in(tmp_path, error=run_program(program.source, tmp_path))
     assert_diagnosed(program, outcome)
     if name.endswith("/example"):
-        assert_example_is_explained(program.cause, outcome)
+        assert_example_is_explained(program.cause, outcome, program.source)
         assert_reports_are_valid(outcome)
         trace = tmp_path / outcome.report["trace"]
         assert_valid(read_summary(trace), "trace", "summary")
