@@ -135,8 +135,9 @@ std::string library_call_of(const Finding& finding) {
     return "";
   }
   const Frame& inner = finding.stack.front();
-  // The wrapper of an operator says nothing that the user's line does not.
-  if (inner.user || inner.function.starts_with("__") || inner.function.starts_with("wrap")) {
+  // A private function, an operator's wrapper or what the user's line calls by name is no news.
+  if (inner.user || inner.function.starts_with("_") || inner.function.starts_with("wrap") ||
+      finding.location->code.find(inner.function + "(") != std::string::npos) {
     return "";
   }
   return cat("inside ", inner.function, " (", short_place(inner), ")");

@@ -77,6 +77,17 @@ def test_example_is_explained_as_in_its_snapshot(cause, tmp_path):
 
 
 @each_cause
+def test_text_has_three_notes_at_most_and_verbose_has_all(cause, tmp_path):
+    brief = bisect_stored(f"{cause}/example", tmp_path)
+    above_help = brief.text[: brief.text.index("\nhelp: ")]
+    assert 0 < len(re.findall(r"^ +=", above_help, re.MULTILINE)) <= 3
+    (finding,) = brief.report["findings"]
+    verbose = bisect_in(tmp_path, "trace.json", "--verbose").text
+    for sentence in (*finding["notes"], *finding["limits"], finding["advice"]):
+        assert sentence in verbose
+
+
+@each_cause
 def test_example_reduces(cause, tmp_path):
     assert_reduces(STORED / cause / "example.json", tmp_path / "small.json")
 
