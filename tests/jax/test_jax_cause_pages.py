@@ -3,6 +3,7 @@
 import jax
 import pytest
 
+import jax_helpers  # noqa: F401
 from cause_checks import assert_example_is_diagnosed, assert_fix_cures
 from cause_pages import CAUSES
 from jax_cause_examples import EXAMPLES
