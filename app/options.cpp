@@ -13,6 +13,7 @@
 #include "progress.h"
 #include "report/fingerprint.h"
 #include "report/formats.h"
+#include "report/patch.h"
 #include "tensor/error.h"
 #include "tensor/paging.h"
 #include "trace/file_kind.h"
@@ -172,6 +173,7 @@ void OutputOptions::write(const std::function<void(Terminal&)>& as_text,
 void OutputOptions::write(Report report) const {
   add_fingerprints(report);
   const ReportContext context{NANHUNT_VERSION, SourceRoot(source_root_), page_for};
+  add_patches(report, context.sources);
   write_each([&](const Destination& destination, std::ostream& out) {
     const auto format =
         std::ranges::find(finding_formats(), destination.format, &FindingFormat::name);

@@ -11,9 +11,9 @@
 namespace nanhunt {
 namespace {
 
-constexpr std::array kTraps = {traps::silent_index, traps::unguarded_where,
+constexpr std::array kTraps = {traps::silent_index,      traps::unguarded_where,
                                traps::emptiable_softmax, traps::little_headroom,
-                               traps::lost_epsilon};
+                               traps::lost_epsilon,      traps::unguarded_maths};
 
 // Adds the step's traps to those of the report. Gives false if the step is not healthy.
 bool audit_step(Session& session, Report& report) {

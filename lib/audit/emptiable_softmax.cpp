@@ -1,6 +1,7 @@
 // A softmax whose mask of -Inf comes from the batch, with nothing to keep one element of a row.
 #include <algorithm>
 
+#include "audit/other_batches.h"
 #include "audit/traps.h"
 
 namespace nanhunt::traps {
@@ -41,22 +42,6 @@ bool has_empty_row(Replay& replay, int op) {
   return false;
 }
 
-// What padding could look like: an extreme of this batch, or a number that the mask compares with.
-std::set<double> padding_values(const Prober& prober, const Input& input,
-                                const std::vector<View>& sources) {
-  const auto [low, high] = std::ranges::minmax(prober.base.read(input.view).values());
-  std::set<double> values = {0, low, high};
-  const DType dtype = prober.trace.type(input.view).dtype;
-  std::vector<View> conditions = sources;
-  std::erase_if(conditions,
-                [&](const View& view) { return prober.trace.type(view).dtype != DType::Bool; });
-  for (const double constant :
-       dtype == DType::Bool ? std::vector{1.0} : prober.constants_in(conditions)) {
-    values.insert(is_float(dtype) ? constant : std::round(constant));
-  }
-  return values;
-}
-
 class SoftmaxProbe {
  public:
   explicit SoftmaxProbe(Prober& prober) : prober_(prober), trace_(prober.trace) {}
@@ -87,19 +72,12 @@ class SoftmaxProbe {
 
  private:
   bool springs(int op, const Input& input, double padding) {
-    Layout row = trace_.layout(input.view);
-    if (!row.shape.empty()) {
-      row.shape[input.batch_axis] = 1;
-    }
-    Poke poke = prober_.poke(input.view.value, row, [&](double) { return padding; });
-    const bool is_flag = trace_.type(input.view).dtype == DType::Bool;
-    poke.description = cat("a row of `", input.name, "` is ", row.size() > 1 ? "all " : "",
-                           is_flag ? (padding == 0 ? "false" : "true") : number(padding));
+    const Poke poke = filled(prober_, input, Rows::First, padding);
     try {
       Replay changed = prober_.preview(poke);
       // Later layers share the mask, and the same replay would blame the first of them again.
       return has_empty_row(changed, op) && replayed_.emplace(input.view.value, padding).second &&
-             prober_.confirm(poke, {"fully-masked-softmax"}) != nullptr;
+             prober_.confirm(poke, {CauseId::FullyMaskedSoftmax}) != nullptr;
     } catch (const Unavailable&) {
       return false;
     }

@@ -63,7 +63,7 @@ void add_headroom(const Prober& prober, Finding& finding) {
 }
 
 bool springs(Prober& prober, const Poke& poke) {
-  Finding* finding = prober.confirm(poke, {"low-precision-overflow"});
+  Finding* finding = prober.confirm(poke, {CauseId::LowPrecisionOverflow});
   if (finding != nullptr) {
     add_headroom(prober, *finding);
   }

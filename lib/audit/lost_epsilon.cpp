@@ -56,7 +56,7 @@ bool springs(Prober& prober, int op, const Epsilon& epsilon, const View& operand
   if (std::ranges::none_of(BodyValues(changed, op).at(epsilon.slot).values(), is_lost)) {
     return false;
   }
-  Finding* finding = prober.confirm(poke, {"low-precision-underflow"});
+  Finding* finding = prober.confirm(poke, {CauseId::LowPrecisionUnderflow});
   if (finding != nullptr && finding->details.emplace("epsilon", epsilon.value).second) {
     finding->notes.push_back(
         cat("the epsilon ", number(epsilon.value), " is 0 in ", info(epsilon.dtype).name));

@@ -2,13 +2,14 @@
 
 #include <algorithm>
 
+#include "diagnose/fixes.h"
 #include "diagnose/profile.h"
-#include "diagnose/proof.h"
 
 namespace nanhunt {
 namespace {
 
 constexpr size_t kMostSources = 64;
+constexpr size_t kMostNamed = 3;
 
 bool is_product(const Node& node) {
   return info(node.primitive).family == Family::Product;
@@ -21,12 +22,10 @@ Trace poked_trace(const Trace& healthy, const Poke& poke, const Replay& changed)
     return changed.is_changed(entry.first) && !trace.is_leaf(entry.first) &&
            !trace.site(trace.producer(entry.first)).is_stored();
   });
-  const int tensor = static_cast<int>(trace.tensors.size());
-  trace.tensors.push_back({poke.buffer, std::nullopt});
-  if (trace.is_leaf(poke.value)) {
-    trace.leaves[poke.value].tensor = tensor;
-  } else {
-    trace.stored[poke.value] = tensor;
+  for (const auto& [value, buffer] : poke.buffers) {
+    const int tensor = static_cast<int>(trace.tensors.size());
+    trace.tensors.push_back({buffer, std::nullopt});
+    (trace.is_leaf(value) ? trace.leaves[value].tensor : trace.stored[value]) = tensor;
   }
   for (Result& result : trace.all_results) {
     result.recorded.reset();
@@ -38,13 +37,50 @@ Trace poked_trace(const Trace& healthy, const Poke& poke, const Replay& changed)
   return trace;
 }
 
-// A program that tests its values first may never get to the op.
-bool branches_before(const Replay& base, const Replay& poked, int op) {
+// A program that tests its values first may never get to the op. How it tests a float is not in
+// the trace, but a count is tested for 0.
+bool branches_before(Replay& base, Replay& poked, int op) {
+  const Trace& trace = base.trace();
+  const auto is_zero_in = [](Replay& replay, const View& view) {
+    return replay.read(view).complex_at(0) == 0.0;
+  };
+  const auto became_zero = [&](const View& view) {
+    return trace.layout(view).size() == 1 && is_zero_in(poked, view) && !is_zero_in(base, view);
+  };
+  for (int earlier = 0; earlier < op; ++earlier) {
+    if (trace.site(earlier).kind == OpKind::Fetch &&
+        std::ranges::any_of(trace.operands(earlier), became_zero)) {
+      return true;
+    }
+  }
   return std::ranges::any_of(poked.decisions(), [&](const auto& decision) {
     const auto before = base.decisions().find(decision.first);
     return decision.first < op && before != base.decisions().end() &&
            before->second != decision.second;
   });
+}
+
+// A body for the op that only passes on its results, as the poke has them.
+OpEdit passing_on(Replay& base, int op, const Poke& poke) {
+  const Trace& trace = base.trace();
+  std::vector<TensorType> inputs;
+  for (const View& operand : trace.operands(op)) {
+    inputs.push_back(trace.type(operand));
+  }
+  OpEdit edit;
+  for (const Result& result : trace.results(op)) {
+    const auto poked = poke.buffers.find(result.view.value);
+    const Tensor buffer =
+        poked == poke.buffers.end() ? base.buffer(result.view.value) : poked->second;
+    edit.extras.push_back({buffer.with_layout(trace.layout(result.view)), {}});
+    inputs.push_back(trace.type(result.view));
+  }
+  auto passing = std::make_shared<Body>(inputs);
+  for (int slot = trace.ops[op].operand_count; slot < passing->input_count(); ++slot) {
+    passing->add_output(slot);
+  }
+  edit.body = std::move(passing);
+  return edit;
 }
 
 }  // namespace
@@ -80,18 +116,24 @@ std::vector<int> Prober::calls(const std::function<bool(int op)>& test) const {
 }
 
 std::vector<View> Prober::sources(const View& view, int depth) const {
-  std::vector<View> views = {view};
+  return sources({view}, depth, [&](int op) { return has_node(trace.body(op), is_product); });
+}
+
+std::vector<View> Prober::sources(const std::vector<View>& starts, int depth,
+                                  const std::function<bool(int op)>& is_end) const {
+  std::vector<View> views;
+  const auto visit = [&](const View& source) {
+    if (std::ranges::count(views, source.value, &View::value) == 0) {
+      views.push_back(source);
+    }
+  };
+  std::ranges::for_each(starts, visit);
   for (size_t next = 0; depth > 0 && next < views.size(); --depth) {
     for (const size_t end = views.size(); next < end && views.size() < kMostSources; ++next) {
       const int op = trace.producer(views[next].value);
-      if (op == kNone || trace.body(op) == nullptr || has_node(trace.body(op), is_product)) {
+      if (op == kNone || trace.body(op) == nullptr || is_end(op)) {
         continue;
       }
-      const auto visit = [&](const View& source) {
-        if (std::ranges::count(views, source.value, &View::value) == 0) {
-          views.push_back(source);
-        }
-      };
       std::ranges::for_each(trace.operands(op), visit);
       const int overwritten = trace.result_of(views[next].value).base;
       if (overwritten != kNone && !trace.is_leaf(overwritten)) {
@@ -129,51 +171,56 @@ std::string Prober::name_of(int value) const {
   return input == nullptr ? "a constant" : "`" + input->name + "`";
 }
 
+std::string Prober::names_of(const Poke& poke) const {
+  std::vector<std::string> names;
+  for (const auto& entry : poke.buffers) {
+    if (const std::string name = name_of(entry.first); std::ranges::count(names, name) == 0) {
+      names.push_back(name);
+    }
+  }
+  return listed(names, kMostNamed);
+}
+
 Poke Prober::poke(int value, const Layout& part,
                   const std::function<double(double)>& change) const {
   const Tensor old = base.buffer(value);
-  Poke poke{value, Tensor::zeros(old.dtype, old.shape()), ""};
-  base.backend().copy(old, poke.buffer);
-  for_each_position(part, [&](int64_t at) { poke.buffer.set(at, change(old.at(at))); });
-  return poke;
+  const Tensor buffer = Tensor::zeros(old.dtype, old.shape());
+  base.backend().copy(old, buffer);
+  for_each_position(part, [&](int64_t at) { buffer.set(at, change(old.at(at))); });
+  return {{{value, buffer}}, ""};
+}
+
+Poke Prober::poke(int value, const Layout& part, const Tensor& contents) const {
+  int64_t next = 0;
+  return poke(value, part, [&](double) { return contents.at(next++); });
 }
 
 Replay Prober::preview(const Poke& poke) const {
   WhatIf edits;
-  const int op = trace.producer(poke.value);
-  if (op == kNone) {
-    edits.leaves[poke.value] = poke.buffer;
-    return {base, std::move(edits)};
+  for (const auto& [value, buffer] : poke.buffers) {
+    if (trace.is_leaf(value)) {
+      edits.leaves[value] = buffer;
+    } else {
+      edits.ops[trace.producer(value)] = passing_on(base, trace.producer(value), poke);
+    }
   }
-  // The op gets a body that only passes its results on.
-  std::vector<TensorType> inputs;
-  for (const View& operand : trace.operands(op)) {
-    inputs.push_back(trace.type(operand));
-  }
-  OpEdit& edit = edits.ops[op];
-  for (const Result& result : trace.results(op)) {
-    const Tensor buffer =
-        result.view.value == poke.value ? poke.buffer : base.buffer(result.view.value);
-    edit.extras.push_back({buffer.with_layout(trace.layout(result.view)), {}});
-    inputs.push_back(trace.type(result.view));
-  }
-  auto passing = std::make_shared<Body>(inputs);
-  for (int slot = trace.ops[op].operand_count; slot < passing->input_count(); ++slot) {
-    passing->add_output(slot);
-  }
-  edit.body = std::move(passing);
   return {base, std::move(edits)};
 }
 
-Finding* Prober::confirm(const Poke& poke, std::initializer_list<std::string_view> causes) {
+Finding* Prober::confirm(const Poke& poke, std::initializer_list<CauseId> causes) {
+  return confirm(poke, [&](const Fault& fault) { return fault.cause->is_among(causes); });
+}
+
+Finding* Prober::confirm(const Poke& poke, const std::function<bool(const Fault&)>& is_expected) {
   const Trace changed = poked_trace(trace, poke, preview(poke));
   Replay replay(changed, base.backend(), {.keep_values = true});
   replay.run();
   try {
     const std::optional<Symptom> symptom = find_symptom(replay);
     std::optional<Fault> fault = symptom ? find_fault(replay, *symptom) : std::nullopt;
-    if (!fault || !fault->finding.op || std::ranges::count(causes, fault->finding.cause) == 0 ||
-        branches_before(base, replay, written_op(changed, fault->finding.op->index))) {
+    if (!fault || !fault->finding.op || fault->came_from_another_rank() ||
+        branches_before(base, replay, written_op(changed, fault->finding.op->index)) ||
+        !is_expected(*fault)) {
       return nullptr;
     }
     // The guilty rows would be those that the poke chose, and the remedy to undo it.
@@ -186,7 +233,7 @@ Finding* Prober::confirm(const Poke& poke, std::initializer_list<std::string_vie
     });
     finding.trigger = poke.description;
     finding.confirmed = {true, ""};
-    finding.fix = choose_fix(replay, {}, *fault);
+    add_fixes(replay, {}, *fault, finding);
     finding.bad_elements = maps_bad_elements_ ? map_bad_elements(replay, finding) : nullptr;
     return add(std::move(finding));
   } catch (const Unavailable&) {

@@ -5,15 +5,16 @@
 
 #include "audit/ranges.h"
 #include "blame/structure.h"
-#include "finding/wording.h"
+#include "diagnose/fault.h"
 
 namespace nanhunt {
 
-// Other contents for one value.
+// Other contents for some values.
 struct Poke {
-  int value = kNone;
-  Tensor buffer;
-  std::string description;  // As in "`x` is 0 at [0, 0]".
+  std::map<int, Tensor> buffers;  // By value.
+  std::string description;        // As in "`x` is 0 at [0, 0]".
+
+  void add(Poke other) { buffers.merge(other.buffers); }
 };
 
 // The healthy step, what is known about it, and the traps that were confirmed so far.
@@ -35,19 +36,26 @@ class Prober {
   // The view and what it is computed from, the nearest first, up to `depth` ops back. It ends at
   // matrix products, whose results can be anything.
   std::vector<View> sources(const View& view, int depth) const;
+  // The same for several views, ending at the ops that pass the test.
+  std::vector<View> sources(const std::vector<View>& starts, int depth,
+                            const std::function<bool(int op)>& is_end) const;
   // The finite constants in the ops that made these views.
   std::vector<double> constants_in(const std::vector<View>& views) const;
   // As in "`x`" or "the result of aten.mul (train.py:7)".
   std::string name_of(int value) const;
+  std::string names_of(const Poke& poke) const;
 
   Poke poke(int value, const Layout& part, const std::function<double(double)>& change) const;
+  // The part gets the first elements of `contents`.
+  Poke poke(int value, const Layout& part, const Tensor& contents) const;
 
   // The step with the poke. It computes nothing until it is read, so a look at one op is cheap.
   Replay preview(const Poke& poke) const;
 
   // Replays the whole step with the poke. If it then fails, and bisect's own blame names one of
   // the causes, that becomes a finding. Gives the finding, or null.
-  Finding* confirm(const Poke& poke, std::initializer_list<std::string_view> causes);
+  Finding* confirm(const Poke& poke, std::initializer_list<CauseId> causes);
+  Finding* confirm(const Poke& poke, const std::function<bool(const Fault&)>& is_expected);
 
   // Keeps one finding for each cause and line. Gives the one that is kept.
   Finding* add(Finding finding);

@@ -76,6 +76,7 @@ class BodyRanges {
     }
   }
 
+  Range of_slot(int slot) const { return slots_[slot]; }
   Range of_output(size_t index) const { return slots_[body_.outputs()[index]]; }
 
  private:
@@ -173,6 +174,8 @@ class BodyRanges {
       case Cos:
       case Sign:
         return {-1, 1};
+      case Erfc:
+        return {kTiny, 2 * kAlmostOne};
       case Cosh:
         return {1};
       case Reduce:
@@ -180,9 +183,19 @@ class BodyRanges {
         return of_reduction(slot, arg(0));
       case Dot:
         return arg(0).low >= 0 && arg(1).low >= 0 ? product(product(arg(0), arg(1)), {1}) : Range{};
-      default:
-        return {};
+      // clang-format off
+      case Floor: case Ceil: case Trunc: case Round: case Sinh: case Cbrt: case Asinh: case Tan:
+      case Asin: case Acos: case Acosh: case Atanh: case Erfinv: case Atan: case Lgamma:
+      case Digamma: case IsFinite: case Signbit: case Not: case Real: case Imag: case Complex:
+      case Rem: case Atan2: case Nextafter: case And: case Or: case Xor: case Shl: case Shr:
+      case Eq: case Ne: case Lt: case Le: case Gt: case Ge: case Fold: case Bitcast: case Scatter:
+      case Conv: case ConvInputGrad: case ConvWeightGrad: case Cholesky: case TriangularSolve:
+      case Lu: case Qr: case Eigh: case Svd: case CtcLoss: case CtcLossGrad: case Fft:
+      case Primitive::Check:
+        // clang-format on
+        break;
     }
+    return {};
   }
 
   const Trace& trace_;
@@ -215,6 +228,10 @@ Range range_of_leaf(Replay& replay, int leaf) {
 }
 
 }  // namespace
+
+Range range_in_op(const Trace& trace, const Place& place, const std::vector<Range>& values) {
+  return BodyRanges(trace, place.op, values).of_slot(place.slot);
+}
 
 std::vector<Range> ranges_of(Replay& replay) {
   const Trace& trace = replay.trace();

@@ -1,7 +1,7 @@
 // What values a tensor could hold with another batch.
 #pragma once
 
-#include "replay/replay.h"
+#include "blame/walk.h"
 
 namespace nanhunt {
 
@@ -15,5 +15,7 @@ struct Range {
 // For each value, by interval arithmetic. Data and state may be anything; constants and buffers
 // stay as they are. An exponential or a sigmoid reaches 0 only in a type that soon rounds it to 0.
 std::vector<Range> ranges_of(Replay& replay);
+// For a tensor inside an op, given those of the values.
+Range range_in_op(const Trace& trace, const Place& place, const std::vector<Range>& values);
 
 }  // namespace nanhunt

@@ -148,7 +148,7 @@ Finding describe_index(Prober& prober, int op, const Suspect& suspect, const Mas
   const Trace& trace = prober.trace;
   const std::string noun = suspect.labels ? "label" : "index";
   Finding finding;
-  finding.cause = noun + "-out-of-range";
+  finding.cause = info(suspect.labels ? CauseId::LabelOutOfRange : CauseId::IndexOutOfRange).name;
   finding.headline =
       cat(suspect.labels ? "a " : "an ", noun, " is out of range, and nothing complained");
   finding.label = cat(noun, " ", index, " is outside [0, ", suspect.length, ") and was silently ",

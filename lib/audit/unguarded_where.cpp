@@ -1,6 +1,7 @@
 // An op with a pole or a limited domain, whose result a selection discards just where it matters.
 #include <algorithm>
 
+#include "audit/singular.h"
 #include "audit/traps.h"
 #include "blame/discarded.h"
 
@@ -14,31 +15,9 @@ constexpr int kMostReplays = 3;
 // How far beyond this batch's values, or the condition's threshold, a later batch may go.
 constexpr double kReach = 8;
 
-bool can_be_singular(const Node& node) {
-  using enum Primitive;
-  constexpr std::array kPrimitives = {Sqrt,  Rsqrt, Cbrt,   Log, Log1p, Div,  Pow,  Asin,  Acos,
-                                      Acosh, Atanh, Erfinv, Exp, Expm1, Sinh, Cosh, Atan2, Hypot};
-  return std::ranges::count(kPrimitives, node.primitive) > 0;
-}
-
-// Whether the value or the slope is not finite at some element.
 bool is_singular(BodyValues& values, int slot) {
-  using enum Primitive;
-  const Primitive primitive = values.body().node(slot).primitive;
-  if (values.replay().backend().scan(values.at(slot)).bad() > 0) {
-    return true;
-  }
-  const std::vector<double> x = values.aligned_arg(slot, 0).values();
-  if (primitive == Pow || primitive == Atan2 || primitive == Hypot) {
-    const std::vector<double> y = values.aligned_arg(slot, 1).values();
-    return !std::ranges::equal(x, y, [&](double first, double second) {
-      return first != 0 || (primitive == Pow ? second >= 1 : second != 0);
-    });
-  }
-  if (primitive == Asin || primitive == Acos || primitive == Acosh) {
-    return std::ranges::count(x, 1) + std::ranges::count(x, -1) > 0;
-  }
-  return (primitive == Sqrt || primitive == Cbrt) && std::ranges::count(x, 0) > 0;
+  return values.replay().backend().scan(values.at(slot)).bad() > 0 ||
+         count_infinite_slopes(values, slot) > 0;
 }
 
 class Selection {
@@ -122,9 +101,7 @@ class Selection {
     const Body& body = *trace_.body(suspect);
     for (const Node& node : body.nodes()) {
       const int operand =
-          can_be_singular(node)
-              ? operand_behind(body, node.args[node.primitive == Primitive::Div ? 1 : 0])
-              : kNone;
+          can_be_singular(node) ? operand_behind(body, node.args[critical_arg(node)]) : kNone;
       if (operand == kNone) {
         continue;
       }
@@ -150,7 +127,7 @@ class Selection {
       return false;
     }
     ++replays_;
-    return prober_.confirm(poke, {"unsafe-where", "masked-multiply"}) != nullptr;
+    return prober_.confirm(poke, {CauseId::UnsafeWhere, CauseId::MaskedMultiply}) != nullptr;
   }
 
   bool looks_sprung(int suspect, const Poke& poke) const {

@@ -44,6 +44,24 @@ bool is_gradient_of_logsumexp(const Trace& trace, int op) {
          (has_node(body, Primitive::Log) || has_node(body, Primitive::Log1p));
 }
 
+// A mask has one finite value.
+bool looks_like_data(const Trace& trace, const Event& leaf) {
+  const int tensor = trace.leaves[leaf.value].tensor;
+  if (tensor == kNone) {
+    return false;
+  }
+  std::vector<double> values = trace.tensors[tensor].tensor.values();
+  std::erase_if(values, [](double value) { return !std::isfinite(value); });
+  return std::ranges::adjacent_find(values, std::not_equal_to{}) != values.end();
+}
+
+// Masks and log-probabilities are made for these.
+bool takes_exponent(const Trace& trace, int op) {
+  return has_node(trace.body(written_op(trace, op)), [](const Node& node) {
+    return node.primitive == Primitive::Exp || node.combine == Combine::LogSumExp;
+  });
+}
+
 }  // namespace
 
 void mark_log_probabilities(const Replay& replay, Trail& trail) {
@@ -85,11 +103,15 @@ bool is_deliberate(const Replay& replay, const Event& event) {
 
 const Event* first_fault(const Replay& replay, const Trail& trail) {
   const Event* state = nullptr;
+  const Event* data = nullptr;
   const Event* fallback = nullptr;
   for (const Event& event : trail.events) {
     if (event.kind == Event::Kind::Turn) {
       // All that came before was deliberate. But no mask is meant to go through a matrix product.
-      return state != nullptr && is_product(replay, event) ? state : &event;
+      if (state != nullptr && is_product(replay, event)) {
+        return state;
+      }
+      return data != nullptr && !takes_exponent(replay.trace(), event.place.op) ? data : &event;
     }
     if (event.kind != Event::Kind::Revival && !is_deliberate(replay, event)) {
       return &event;
@@ -98,6 +120,9 @@ const Event* first_fault(const Replay& replay, const Trail& trail) {
         event.kind == Event::Kind::Leaf ? input_of(replay.trace(), event.value) : nullptr;
     if (input != nullptr && is_state(input->role)) {
       state = &event;
+    }
+    if (event.kind == Event::Kind::Leaf && looks_like_data(replay.trace(), event)) {
+      data = &event;
     }
     if (fallback == nullptr || event.kind == Event::Kind::Revival) {
       fallback = &event;

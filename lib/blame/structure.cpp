@@ -1,6 +1,7 @@
 #include "blame/structure.h"
 
 #include <algorithm>
+#include <set>
 
 namespace nanhunt {
 namespace {
@@ -81,6 +82,32 @@ bool is_plain_product(const Trace& trace, int op) {
   }
   const std::vector<const Node*> arithmetic = arithmetic_of(*trace.body(op));
   return arithmetic.size() == 1 && arithmetic.front()->primitive == Primitive::Mul;
+}
+
+bool is_deep_in_library(const Trace& trace, int op) {
+  // A library's function, such as a norm or a loss, takes a few lines of its own.
+  constexpr size_t kMostLines = 6;
+  const Frame* call = trace.location(op);
+  if (call == nullptr || trace.frames[trace.stacks[trace.site(op).stack].front()].user) {
+    return false;
+  }
+  if (!call->user || trace.site(op).phase == Phase::Optimizer) {
+    const std::vector<Frame> stack = trace.stack(op);
+    return !call->user || std::ranges::find_if(stack, &Frame::user) - stack.begin() > 2;
+  }
+  std::set<std::vector<int>> ways;
+  for (const Site& site : trace.sites) {
+    if (site.stack == kNone) {
+      continue;
+    }
+    const std::vector<int>& stack = trace.stacks[site.stack];
+    const auto user = std::ranges::find_if(stack, [&](int at) { return trace.frames[at].user; });
+    // Nested library calls, not the thin wrappers around single ops.
+    if (user != stack.end() && &trace.frames[*user] == call && user - stack.begin() > 1) {
+      ways.emplace(stack.begin(), user);
+    }
+  }
+  return ways.size() > kMostLines;
 }
 
 int operand_behind(const Body& body, int slot) {

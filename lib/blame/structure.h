@@ -33,6 +33,10 @@ bool is_selection(const Trace& trace, int op);
 // Whether the op is a single product of two tensors.
 bool is_plain_product(const Trace& trace, int op);
 
+// Whether the user's line only calls the library that runs the op, as `optimizer.step()` and
+// `model.fit(...)` do, so that no change to that line reaches it.
+bool is_deep_in_library(const Trace& trace, int op);
+
 // Where a tensor was computed, looking back through views and conversions, also across ops.
 struct Source {
   Place place;         // A node, unless `node` is null.

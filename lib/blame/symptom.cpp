@@ -134,6 +134,31 @@ std::vector<Start> starts_of(Replay& replay, const Symptom& symptom) {
   return starts;
 }
 
+std::vector<Start> bad_behind(Replay& replay, int op, Badness wanted) {
+  const Trace& trace = replay.trace();
+  std::vector<int> pending = {op};
+  std::unordered_set<int> seen;
+  for (size_t next = 0; next < pending.size(); ++next) {
+    for (const View& operand : trace.operands(pending[next])) {
+      const int producer = trace.producer(operand.value);
+      if (!is_inexact(trace.type(operand).dtype)) {
+        if (producer != kNone && seen.insert(producer).second) {
+          pending.push_back(producer);
+        }
+        continue;
+      }
+      Mask classes = classify(replay.read(operand));
+      for (uint8_t& element : classes) {
+        element &= wanted;
+      }
+      if (any(classes)) {
+        return {{operand, std::move(classes)}};
+      }
+    }
+  }
+  return {};
+}
+
 std::optional<double> loss_of(Replay& replay) {
   const Trace& trace = replay.trace();
   const auto loss = std::ranges::find(trace.outputs, OutputRole::Loss, &Output::role);

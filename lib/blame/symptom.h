@@ -18,6 +18,9 @@ std::optional<Symptom> find_symptom(Replay& replay);
 // The bad elements to walk back from. For an op that raised, the NaN in its operands.
 std::vector<Start> starts_of(Replay& replay, const Symptom& symptom);
 
+// For an op that tests a flag or a number: the floats behind it that hold these classes.
+std::vector<Start> bad_behind(Replay& replay, int op, Badness wanted);
+
 // As in "reaches 12 of 14 gradients; the loss is still finite (0.8312)".
 std::string describe(Replay& replay, const Symptom& symptom);
 

@@ -5,8 +5,6 @@
 namespace nanhunt {
 namespace {
 
-constexpr int kNearbyOps = 24;
-
 // Follows a zero to each argument whose contribution was zero throughout.
 class ZeroWalk : public Walk {
  public:
@@ -41,23 +39,19 @@ class ZeroWalk : public Walk {
   }
 };
 
-class OriginWalk : public ZeroWalk {
+class ZeroOriginWalk : public ZeroWalk {
  public:
   using ZeroWalk::ZeroWalk;
 
   std::vector<ZeroOrigin> origins;
 
  private:
-  bool enter(int /*op*/, std::vector<Mask>& /*marks*/) override { return ++visited_ <= kNearbyOps; }
-
   void visit_node(BodyValues& values, int slot, Mask marks) override {
     const Mask made_here = follow_zeros(values, slot, marks, [](int) { return true; });
     if (any(made_here)) {
       origins.push_back({{values.op(), slot}, first_marked(made_here)});
     }
   }
-
-  int visited_ = 0;
 };
 
 class SelectionWalk : public ZeroWalk {
@@ -124,7 +118,7 @@ class SelectionWalk : public ZeroWalk {
 }  // namespace
 
 std::vector<ZeroOrigin> origins_of_zero(Replay& replay, const Place& place, int64_t position) {
-  OriginWalk walk(replay);
+  ZeroOriginWalk walk(replay);
   walk.mark(place, only(position, element_count(replay.body(place.op)->type(place.slot).shape)));
   walk.run();
   return walk.origins;

@@ -11,7 +11,7 @@ struct ZeroOrigin {
   int64_t position = 0;
 };
 
-// The nearby origins of one zero element, the nearest first.
+// The origins of one zero element, the nearest first.
 std::vector<ZeroOrigin> origins_of_zero(Replay& replay, const Place& place, int64_t position);
 
 // If these elements of a gradient are zero because the forward pass discarded them, by a select,

@@ -19,11 +19,14 @@ constexpr auto kPages = std::to_array<Page>({
 
 using C = CauseId;
 constexpr auto kCauses = std::to_array<Cause>({
+    {C::UninitialisedMemory, "uninitialised-memory", rules::uninitialised_memory, Culprit::Leaf},
     {C::LabelOutOfRange, "label-out-of-range", rules::label_out_of_range, Culprit::Index},
     {C::IndexOutOfRange, "index-out-of-range", rules::index_out_of_range, Culprit::Index},
     {C::SingularMatrix, "singular-matrix", rules::singular_matrix, Culprit::Matrix},
     {C::DegenerateSpectrum, "degenerate-spectrum", rules::degenerate_spectrum, Culprit::Matrix},
     {C::InfeasibleAlignment, "infeasible-alignment", rules::infeasible_alignment, Culprit::Formula},
+    {C::ValueOutOfRange, "value-out-of-range", rules::value_out_of_range, Culprit::Value},
+    {C::FullyMaskedSoftmax, "fully-masked-softmax", rules::fully_masked_softmax, Culprit::Formula},
     {C::UnsafeWhere, "unsafe-where", rules::unsafe_where, Culprit::Formula},
     {C::MaskedMultiply, "masked-multiply", rules::masked_multiply, Culprit::Formula},
     {C::NonfiniteInput, "nonfinite-input", rules::nonfinite_input, Culprit::Leaf},
@@ -33,10 +36,10 @@ constexpr auto kCauses = std::to_array<Cause>({
     {C::ProdGradientAtZero, "prod-gradient-at-zero", rules::prod_gradient_at_zero,
      Culprit::Formula},
     {C::CustomGradient, "custom-gradient", rules::custom_gradient, Culprit::Formula},
-    {C::FullyMaskedSoftmax, "fully-masked-softmax", rules::fully_masked_softmax, Culprit::Formula},
     {C::InfiniteMaskArithmetic, "infinite-mask-arithmetic", rules::infinite_mask_arithmetic,
      Culprit::Formula},
     {C::EmptyReduction, "empty-reduction", rules::empty_reduction, Culprit::Formula},
+    {C::ExplodingGradient, "exploding-gradient", rules::exploding_gradient, Culprit::Formula},
     {C::LowPrecisionOverflow, "low-precision-overflow", rules::low_precision_overflow,
      Culprit::Value},
     {C::LowPrecisionUnderflow, "low-precision-underflow", rules::low_precision_underflow,
@@ -93,14 +96,25 @@ void Diagnosis::state(Finding& finding) const {
   finding.related = explanation.related;
   finding.growth = explanation.growth;
   finding.advice = explanation.advice;
+  finding.limits = explanation.limits;
 }
 
 Diagnosis name_cause(Scene& scene) {
   for (const Cause& cause : kCauses) {
     try {
       if (std::optional<Explanation> explanation = cause.recognise(scene)) {
+        if (cause.blames(Culprit::Value) && !explanation->suspect) {
+          explanation->suspect = scene.suspect();
+        }
         return {&cause, std::move(*explanation)};
       }
+    } catch (const LimitMet& limit) {
+      return {&info(C::Unknown),
+              {.headline = "NaN or Inf was born here",
+               .label = scene.what_happened(),
+               .advice = cat("It may be ", cause.name,
+                             "; see its operands with `nanhunt show --op ", scene.op, "`"),
+               .limits = {limit.what()}}};
     } catch (const Unavailable&) {
       // This rule might have fitted, so a later one would be a guess.
       break;

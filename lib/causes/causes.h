@@ -7,11 +7,14 @@ namespace nanhunt {
 
 // In the order of precedence: where several fit, the first wins.
 enum class CauseId : uint8_t {
+  UninitialisedMemory,
   LabelOutOfRange,
   IndexOutOfRange,
   SingularMatrix,
   DegenerateSpectrum,
   InfeasibleAlignment,
+  ValueOutOfRange,
+  FullyMaskedSoftmax,
   UnsafeWhere,
   MaskedMultiply,
   NonfiniteInput,
@@ -20,9 +23,9 @@ enum class CauseId : uint8_t {
   Divergence,
   ProdGradientAtZero,
   CustomGradient,
-  FullyMaskedSoftmax,
   InfiniteMaskArithmetic,
   EmptyReduction,
+  ExplodingGradient,
   LowPrecisionOverflow,
   LowPrecisionUnderflow,
   SingularGradient,
@@ -40,7 +43,7 @@ enum class Culprit : uint8_t {
   Index,    // An index or label, whatever the other operands hold.
   Matrix,   // A matrix as a whole. Whether a library fails on it hangs on its rounding.
   Formula,  // How the program is written; the values are legitimate.
-  Leaf,     // NaN or Inf that was there when the step began.
+  Leaf,     // NaN or Inf that no op of the step made.
   Run,      // Earlier steps, which mix all rows.
   Kernel,   // The op's implementation or the device. The replay does not share the fault.
   Unexplained

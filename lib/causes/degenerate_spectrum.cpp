@@ -9,20 +9,7 @@ namespace {
 
 void add_uneven_jitter(Repairs& repairs, const Trace& trace, int op, int operand, double largest) {
   const double step = std::pow(10, std::ceil(std::log10(std::max(largest, 1e-2))) - 4);
-  const SlotChange add = [step](NodeBuilder& nodes, int slot) {
-    using enum Primitive;
-    if (nodes.type(slot).shape.size() < 2) {
-      return slot;
-    }
-    const int ramp =
-        nodes.with_constant(Mul, nodes.with_constant(Add, nodes.column_numbers(slot), 1), step);
-    return nodes.apply(Add, {slot, nodes.apply(Mul, {nodes.identity(slot), ramp})});
-  };
-  repairs.push_back({cat("Add ", number(step), " × (1, 2, 3, ...) to the diagonal of the matrix"),
-                     [=, &trace](Editor& editor) {
-                       return operand != kNone &&
-                              editor.change_operand(runs_of_call(trace, op), operand, add, false);
-                     }});
+  add_to_diagonal(repairs, trace, op, operand, step, true);
 }
 
 }  // namespace
@@ -78,8 +65,7 @@ std::optional<Explanation> degenerate_spectrum(Scene& scene) {
         cat("this holds for ", failing.size(), " of ", spectra.size(), " matrices"));
   }
   const std::vector<double>& first = spectra[failing.front()];
-  add_uneven_jitter(explanation.repairs, scene.trace, op,
-                    operand_behind(values.body(), node.args[0]),
+  add_uneven_jitter(explanation.repairs, scene.trace, op, matrix_operand(values.body(), node),
                     std::max(-first.front(), first.back()));
   return explanation;
 }

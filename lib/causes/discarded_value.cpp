@@ -5,6 +5,34 @@
 
 namespace nanhunt {
 
+namespace {
+
+// Whether the op at fault takes the log of a softmax or sigmoid that has rounded to 0 or to 1, or
+// of a probability that has rounded just beyond.
+bool logs_lost_probability(const Scene& scene) {
+  const int op = scene.written_op();
+  const Body* body = op == kNone ? nullptr : scene.replay.body(op);
+  for (int slot = body == nullptr ? 0 : body->input_count();
+       body != nullptr && slot < body->slot_count(); ++slot) {
+    const Primitive primitive = body->node(slot).primitive;
+    if (primitive != Primitive::Log && primitive != Primitive::Log1p) {
+      continue;
+    }
+    Elements elements(scene.replay);
+    const Mask classes = classify(elements.tensor({{op, slot}}));
+    if (any(classes)) {
+      const int64_t at = first_marked(classes);
+      const Element argument = elements.arg({{op, slot}, at}, 0);
+      const double excess = info(primitive).maths.low - elements.at(argument);
+      return classes[at] == kNegInf ? has_saturated(elements, argument)
+                                    : excess <= 4 * info(elements.dtype(argument)).epsilon;
+    }
+  }
+  return false;
+}
+
+}  // namespace
+
 const Meeting* discarding_meeting(const Scene& scene) {
   if (!scene.event.only_discarded() || scene.trail.meetings.empty()) {
     return nullptr;
@@ -21,7 +49,11 @@ const Meeting* discarding_meeting(const Scene& scene) {
     return std::tuple(forward != kNone && forward == first_op_on_branch(scene),
                       onward.contains(meeting.place.op), meeting.place.op >= scene.op);
   };
-  return &*std::ranges::max_element(scene.trail.meetings, {}, rank);
+  const Meeting& meeting = *std::ranges::max_element(scene.trail.meetings, {}, rank);
+  // Targets of 0 and 1, or the index of the true class, are not there to discard anything.
+  const bool is_guard = has_node(scene.trace.body(meeting.selection), Primitive::Select) &&
+                        !has_node(scene.trace.body(meeting.selection), Primitive::Gather);
+  return !is_guard && logs_lost_probability(scene) ? nullptr : &meeting;
 }
 
 Explanation explain_discarded(Scene& scene, const Meeting& meeting) {

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "causes/rules.h"
+#include "causes/updates.h"
 
 namespace nanhunt::rules {
 namespace {
@@ -152,8 +153,13 @@ std::optional<Explanation> divergence(Scene& scene) {
       break;
     }
   }
+  explanation.root =
+      root_of_divergence(scene.replay, first_step, loss_ran_away && of_loss.rises >= 2);
   if (!norms.empty()) {
     explanation.notes.push_back(describe_parameters(norms, history));
+  }
+  if (explanation.root) {
+    explanation.advice = explanation.root->advice;
   }
   return explanation;
 }

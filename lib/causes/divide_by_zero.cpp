@@ -3,23 +3,6 @@
 
 namespace nanhunt::rules {
 
-namespace {
-
-// For a divisor that the op computes or holds by itself, as a norm layer does.
-void add_inner_shift(Repairs& repairs, const Scene& scene, size_t arg) {
-  const double epsilon = epsilon_for(scene.dtype());
-  const auto apply = [&trace = scene.trace, op = scene.op, primitive = scene.node()->primitive, arg,
-                      epsilon](Editor& editor) {
-    const auto divides = [primitive](const Node& node) { return node.primitive == primitive; };
-    return editor.change_inside(runs_of_call(trace, op), divides, arg, shifted_by(epsilon));
-  };
-  repairs.push_back(
-      {cat("Add ", number(epsilon), " to what ", plain_name(scene.trace, scene.op), " divides by"),
-       apply});
-}
-
-}  // namespace
-
 std::optional<Explanation> divide_by_zero(Scene& scene) {
   const std::optional<size_t> zero = scene.zero_at_pole();
   if (!zero) {

@@ -26,12 +26,39 @@ bool sums_a_mask(Scene& scene, const Source& sum) {
          source.node->primitive == Primitive::Select;
 }
 
+bool takes_labels(const Body* body) {
+  return has_node(body, [](const Node& node) { return node.labels; });
+}
+
+bool sums_a_loss(const Scene& scene, const Source& total) {
+  return total.place.op != kNone && takes_labels(scene.trace.body(total.place.op));
+}
+
+// A whole batch without a label is a fault of the data, which no count of 1 cures.
+std::optional<Suspect> ignored_label(Scene& scene) {
+  const Source total = source_of_arg(scene.replay, scene.event.place, 0);
+  if (!sums_a_loss(scene, total)) {
+    return std::nullopt;
+  }
+  Elements elements(scene.replay);
+  for (const View& operand : scene.trace.operands(total.place.op)) {
+    if (is_integer(scene.trace.type(operand).dtype) && scene.trace.layout(operand).size() > 0 &&
+        scene.replay.read(operand).at(0) < 0) {
+      return Suspect{elements.of(operand, 0), Suspect::Wrong::Outside, 0, HUGE_VAL};
+    }
+  }
+  return std::nullopt;
+}
+
 // Empty unless the divisor is a count.
 std::string describe_zero_count(Scene& scene) {
   const Source total = source_of_arg(scene.replay, scene.event.place, 0);
   const Source count = source_of_arg(scene.replay, scene.event.place, 1);
   if (scene.arg(0) != 0.0) {
     return "";
+  }
+  if (sums_a_loss(scene, total)) {
+    return "every label is ignored or has weight 0";
   }
   if (count.node == nullptr) {
     const bool is_length =
@@ -46,42 +73,11 @@ std::string describe_zero_count(Scene& scene) {
   if (!is_sum(count)) {
     return "";
   }
-  if (has_node(&scene.values().body(), [](const Node& node) { return node.labels; })) {
-    return "every label is ignored or has weight 0";
-  }
   if (!sums_a_mask(scene, count)) {
     return "";
   }
   return count.node->primitive == Primitive::Scatter ? "the group has no member"
                                                      : "the mask selects nothing";
-}
-
-// For a count that the op takes by itself.
-void add_count_of_one(Repairs& repairs, const Scene& scene) {
-  const Trace& trace = scene.trace;
-  const int op = scene.written_op();
-  const auto apply = [&trace, op](Editor& editor) {
-    const auto divides = [](const Node& node) { return node.primitive == Primitive::Div; };
-    const SlotChange one_for_zero = [](NodeBuilder& nodes, int slot) {
-      return nodes.apply(Primitive::Select, {nodes.with_constant(Primitive::Eq, slot, 0),
-                                             nodes.constant(slot, 1), slot});
-    };
-    const std::vector<int> runs = runs_of_call(trace, op);
-    // The framework may have divided by the count beforehand. The gradient that it scales is 0.
-    const auto is_quotient = [](const Node& node) {
-      return node.primitive == Primitive::Constant && classify(node.value) != kFinite;
-    };
-    const SlotChange zero = [](NodeBuilder& nodes, int slot) {
-      return nodes.apply(Primitive::Select,
-                         {nodes.apply(Primitive::IsFinite, {slot}), slot, nodes.constant(slot, 0)});
-    };
-    const std::vector<int> gradients = gradient_ops_of(trace, runs);
-    return editor.change_inside(runs, divides, 1, one_for_zero) &&
-           editor.change_inside(gradients, divides, 1, one_for_zero) &&
-           editor.change_nodes(gradients, is_quotient, zero);
-  };
-  repairs.push_back(
-      {"Write " + plain_name(trace, op) + " out as a sum divided by max(count, 1)", apply});
 }
 
 }  // namespace
@@ -105,6 +101,11 @@ std::optional<Explanation> empty_reduction(Scene& scene) {
           "variance, use the biased one or make sure of two elements"};
   const std::string what = "the count that " + plain_name(scene.trace, scene.op) + " divides by";
   if (scene.is(Primitive::Div)) {
+    explanation.suspect = ignored_label(scene);
+    if (explanation.suspect) {
+      explanation.advice =
+          "Find out why no label of the batch is left, as when truncation cuts off every answer";
+    }
     add_clamp(explanation.repairs, scene.trace, scene.op, scene.operand_of_arg(1), what, 1,
               INFINITY);
     add_count_of_one(explanation.repairs, scene);

@@ -24,6 +24,7 @@ std::optional<Explanation> exp_overflow(Scene& scene) {
                     number(limit))},
       .details = {{"argument", scene.arg(exponent).real()}, {"limit", limit}}};
   if (!scene.in_gradient()) {
+    add_stable_forms(explanation.repairs, scene.trace, scene.op);
     const std::string what = "the input of " + plain_name(scene.trace, scene.op);
     for (const double bound : {std::floor(limit * 0.9), std::floor(limit / 5)}) {
       const double low = scene.is(Sinh) || scene.is(Cosh) ? -bound : -HUGE_VAL;

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <set>
 
 #include "blame/zeros.h"
 #include "causes/masks.h"
@@ -6,8 +7,6 @@
 
 namespace nanhunt::rules {
 namespace {
-
-constexpr size_t kNearbyOps = 8;
 
 bool finds_peak(const Trace& trace, int op) {
   return has_node(trace.body(op), [](const Node& node) {
@@ -23,7 +22,13 @@ bool is_peak_of(const Trace& trace, int last_op, int value) {
   // The subtraction may read a reshaped copy of the value.
   const int copier = trace.producer(value);
   const bool copied = copier != kNone && is_selection(trace, copier);
-  for (size_t next = 0; next < std::min(ops.size(), kNearbyOps); ++next) {
+  // Nothing that ran before the value was made can be its peak.
+  int earliest = copier;
+  for (const View& operand : copied ? trace.operands(copier) : std::span<const View>{}) {
+    earliest = std::min(earliest, trace.producer(operand.value));
+  }
+  std::set<int> seen;
+  for (size_t next = 0; next < ops.size(); ++next) {
     for (const View& operand : trace.operands(ops[next])) {
       const bool same =
           operand.value == value ||
@@ -31,8 +36,9 @@ bool is_peak_of(const Trace& trace, int last_op, int value) {
       if (same && finds_peak(trace, ops[next])) {
         return true;
       }
-      if (!trace.is_leaf(operand.value)) {
-        ops.push_back(trace.producer(operand.value));
+      if (const int producer = trace.producer(operand.value);
+          producer > earliest && seen.insert(producer).second) {
+        ops.push_back(producer);
       }
     }
   }
@@ -105,6 +111,7 @@ std::optional<Explanation> fully_masked_softmax(Scene& scene) {
   const Trail masks = exp == kNone ? Trail{} : trail_of_masks(scene.replay, exp);
   Scene with_masks(scene.replay, exp == kNone ? scene.trail : masks, scene.event);
   relate_masks(with_masks, explanation);
+  explanation.root = filter_behind_masks(with_masks);
   add_finite_mask(explanation.repairs, with_masks);
   return explanation;
 }

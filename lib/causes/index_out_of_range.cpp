@@ -10,9 +10,9 @@ std::optional<Explanation> index_out_of_range(Scene& scene) {
   }
   Explanation explanation = explain_range_fault(scene, *fault, "index");
   explanation.headline = cat("an index lies outside an axis of length ", fault->length);
-  explanation.advice = fault->looks_one_based
-                           ? "The indexes look 1-based: subtract 1 from them, or enlarge the table"
-                           : "Correct the index where it is made, or enlarge the table";
+  explanation.advice =
+      "If the index is meant, as a token that was added is, enlarge the table; else correct it "
+      "where it is made";
   return explanation;
 }
 

@@ -17,6 +17,7 @@ std::optional<Explanation> log_of_nonpositive(Scene& scene) {
               : "Work with logits or log-probabilities, as log_softmax and the losses on logits do",
       .details = {{"argument", scene.arg(0).real()}}};
   explain_zero(scene, explanation);
+  add_stable_forms(explanation.repairs, scene.trace, scene.written_op());
   add_domain_repairs(explanation.repairs, scene, scene.written_op());
   return explanation;
 }

@@ -1,5 +1,9 @@
 #include "causes/masks.h"
 
+#include <algorithm>
+
+#include "causes/origins.h"
+
 namespace nanhunt {
 
 void relate_masks(const Scene& scene, Explanation& explanation) {
@@ -14,6 +18,47 @@ void relate_masks(const Scene& scene, Explanation& explanation) {
     }
     return;
   }
+}
+
+std::vector<Element> comparisons_behind_fills(const Scene& scene, Elements& elements) {
+  std::vector<Element> found;
+  for (const Event& fill : scene.trail.fills) {
+    const Element condition = elements.arg({fill.place, first_marked(fill.marks)}, 0);
+    const std::optional<Element> comparison = comparison_behind(elements, condition);
+    if (comparison && is_float(elements.arg_tensor(*comparison, 0).dtype) &&
+        suspect_in(elements, *comparison)) {
+      found.push_back(*comparison);
+    }
+  }
+  return found;
+}
+
+std::optional<Root> filter_behind_masks(const Scene& scene) {
+  const std::vector<bool> learned = computed_from(scene.trace, [](const Input* input) {
+    return input != nullptr && input->role == InputRole::Parameter;
+  });
+  // Without parameters, the trace begins at a model's results.
+  const bool has_model =
+      std::ranges::count(scene.trace.inputs, InputRole::Parameter, &Input::role) > 0;
+  Elements elements(scene.replay);
+  for (const Element& comparison : comparisons_behind_fills(scene, elements)) {
+    const int op = comparison.place.op;
+    if (op == scene.op || (has_model && !learned[scene.trace.results(op).front().view.value])) {
+      continue;
+    }
+    BodyValues values(scene.replay, op);
+    Root root{origin_at(scene.trace, OriginKind::Op, op),
+              "Correct this test, so that it leaves at least one element of each row"};
+    root.origin.label = "masks the whole row, as in " +
+                        expression_at(values, comparison.place.slot, comparison.position);
+    root.make_ordinary = [node = elements.node(comparison), op](Editor& editor) {
+      return editor.change_nodes(
+          {op}, [node](const Node& other) { return &other == node; },
+          [](NodeBuilder& nodes, int slot) { return nodes.apply(Primitive::Not, {slot}); });
+    };
+    return root;
+  }
+  return std::nullopt;
 }
 
 }  // namespace nanhunt

@@ -8,4 +8,10 @@ namespace nanhunt {
 // Says where the infinities on the trail were put in.
 void relate_masks(const Scene& scene, Explanation& explanation);
 
+// The comparisons of floats that made the trail's selects fill in their constants.
+std::vector<Element> comparisons_behind_fills(const Scene& scene, Elements& elements);
+
+// A mask that the model computes from its own scores, as top-p does, is meant to leave something.
+std::optional<Root> filter_behind_masks(const Scene& scene);
+
 }  // namespace nanhunt

@@ -8,9 +8,6 @@ std::optional<Explanation> nonfinite_input(Scene& scene) {
   if (scene.event.kind != Event::Kind::Leaf || (input != nullptr && is_state(input->role))) {
     return std::nullopt;
   }
-  if (input == nullptr && scene.trace.leaves[scene.event.value].tensor == kNone) {
-    return std::nullopt;
-  }
   const bool in_batch = input != nullptr && input->role == InputRole::Batch;
   const std::string counts =
       to_string(scene.replay.backend().scan(scene.replay.buffer(scene.event.value)));

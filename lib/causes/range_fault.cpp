@@ -10,6 +10,8 @@ namespace nanhunt {
 
 namespace {
 
+constexpr double kLeastChance = 0.05;
+
 std::string here_and_elsewhere(const Scene& scene, const RangeFault& fault) {
   const std::string& framework = scene.trace.summary.framework;
   if (scene.event.kind != Event::Kind::Raise) {
@@ -52,8 +54,12 @@ std::optional<RangeFault> find_range_fault(Scene& scene) {
         distinct.insert(indexes[i]);
       }
     }
-    const bool one_based = distinct == std::set{static_cast<double>(bad->axis_length)} &&
-                           std::ranges::min(indexes) >= 1;
+    // A new token or class is one too large as well, so only the lack of any 0 tells.
+    const auto length = static_cast<double>(bad->axis_length);
+    const double chance_of_no_zero =
+        std::pow(length / (length + 1), static_cast<double>(indexes.size()));
+    const bool one_based = node.labels && distinct == std::set{length} &&
+                           std::ranges::min(indexes) == 1 && chance_of_no_zero < kLeastChance;
     return RangeFault{
         {scene.event.kind, {scene.op, bad->index_slot}, kNone, std::move(bad->elements)},
         bad->axis_length,
@@ -74,11 +80,15 @@ Explanation explain_range_fault(Scene& scene, const RangeFault& fault, const std
   const int64_t lowest = fault.wraps ? -fault.length : 0;
   Explanation explanation{
       .headline = "",
-      .label = cat(noun, " ", listed(values, 4), " is outside the valid range [", lowest, ", ",
-                   fault.length, ")"),
+      .label = cat(noun, " ", listed(values, 4), values.size() > 1 ? " are" : " is",
+                   " outside the valid range [", lowest, ", ", fault.length, ")"),
       .details = {{"values", fault.values},
                   {"valid_range",
                    std::vector{static_cast<double>(lowest), static_cast<double>(fault.length)}}},
+      .suspect =
+          Suspect{Elements(scene.replay).of(fault.indexes.place, first_marked(fault.indexes.marks)),
+                  Suspect::Wrong::Outside, static_cast<double>(lowest),
+                  static_cast<double>(fault.length - 1)},
       .shown = fault.indexes};
   explanation.notes.push_back(cat(counted(count_marked(fault.indexes.marks), noun), " of ",
                                   fault.indexes.marks.size(), " out of range"));

@@ -30,6 +30,9 @@ std::optional<Explanation> log_of_nonpositive(Scene& scene);
 std::optional<Explanation> divide_by_zero(Scene& scene);
 std::optional<Explanation> domain_error(Scene& scene);
 std::optional<Explanation> overflow(Scene& scene);
+std::optional<Explanation> uninitialised_memory(Scene& scene);
+std::optional<Explanation> value_out_of_range(Scene& scene);
+std::optional<Explanation> exploding_gradient(Scene& scene);
 std::optional<Explanation> unknown(Scene& scene);
 
 }  // namespace nanhunt::rules

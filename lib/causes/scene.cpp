@@ -154,6 +154,19 @@ bool Scene::overflowed() {
   return is(Primitive::Constant) && classify(node()->value) == kFinite;
 }
 
+std::optional<Suspect> Scene::suspect() {
+  if (const std::optional<size_t> pole = zero_at_pole()) {
+    return Suspect{Elements(replay).of(arg_place(*pole), arg_position(*pole)),
+                   Suspect::Wrong::TooSmall};
+  }
+  if (left_domain()) {
+    return Suspect{Elements(replay).of(arg_place(0), arg_position(0)), Suspect::Wrong::Outside,
+                   maths().low, maths().high};
+  }
+  return overflowed() ? std::optional(Suspect{{event.place, position}, Suspect::Wrong::TooLarge})
+                      : std::nullopt;
+}
+
 std::string Scene::what_happened() {
   if (node() == nullptr) {
     return "";

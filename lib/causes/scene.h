@@ -1,11 +1,18 @@
 // What a cause gets to look at, and what it says in return.
 #pragma once
 
+#include "blame/suspect.h"
 #include "blame/symptom.h"
 #include "finding/wording.h"
 #include "replay/edits.h"
 
 namespace nanhunt {
+
+// A search stopped at its limit, so that a rule can say neither that it fits nor that it does not.
+class LimitMet : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
 
 // The event that broke the step, seen at its first bad element.
 class Scene {
@@ -46,6 +53,9 @@ class Scene {
   // Whether a finite result was too large for its type.
   bool overflowed();
 
+  // The finite element that the birth failed on, if there is one.
+  std::optional<Suspect> suspect();
+
   // As in "log(0) is -Inf".
   std::string what_happened();
   // The same for the forward op of a gradient op, if it works by element; with its result.
@@ -74,8 +84,27 @@ struct Repair {
   bool replaces_rows = false;
   // It hides the fault at best, so it is never given as the fix.
   bool is_stopgap = false;
+  // It computes the same function in a way that cannot fail, so it cures whatever the values are.
+  bool is_exact = false;
+  // It computes the same in a wider type.
+  bool widens = false;
   // The op whose line is to change; kNone for the line of the finding.
   int op = kNone;
+  // The same change in the user's source; empty unless that is sure.
+  std::vector<SourceEdit> edits{};
+};
+
+// A finding's origin, with what can be done about it.
+struct Root {
+  Origin origin;
+  std::string advice;  // What to change there.
+  // Puts an ordinary value there, for the proof. Without one, `origin.confirmed` has the reason.
+  std::function<bool(Editor&)> make_ordinary{};
+  std::vector<Repair> repairs{};
+  // The value is legitimate, so a guard on the line that reads it is a cure too.
+  bool may_be_guarded = false;
+  // It is legitimate but large, so a type with room for it is a cure.
+  bool may_be_widened = false;
 };
 
 struct Explanation {
@@ -87,6 +116,11 @@ struct Explanation {
   std::map<std::string, Detail> details{};
   std::vector<Related> related{};
   std::vector<double> growth{};
+
+  // The element to look for the origin of; or the origin, where the rule knows it.
+  std::optional<Suspect> suspect{};
+  std::optional<Root> root{};
+  std::vector<std::string> limits{};
 
   // In place of the scene's event: where the report points, and whose rows it gives.
   std::optional<Event> shown{};

@@ -2,24 +2,6 @@
 #include "causes/slope.h"
 
 namespace nanhunt::rules {
-namespace {
-
-// For a norm or a standard deviation, whose gradient divides by the result.
-void add_inner_epsilon(Repairs& repairs, const Trace& trace, int op) {
-  if (!has_node(trace.body(op), Primitive::Sqrt)) {
-    return;
-  }
-  const double epsilon = epsilon_for(trace.type(trace.results(op).front().view).dtype);
-  const auto is_root = [](const Node& node) { return node.primitive == Primitive::Sqrt; };
-  repairs.push_back({cat("Write ", plain_name(trace, op), " out, and add ", number(epsilon),
-                         " under its square root"),
-                     [=, &trace](Editor& editor) {
-                       return editor.change_inside(runs_of_call(trace, op), is_root, 0,
-                                                   shifted_by(epsilon));
-                     }});
-}
-
-}  // namespace
 
 std::optional<Explanation> singular_gradient(Scene& scene) {
   if (!scene.in_gradient() || !scene.zero_at_pole()) {

@@ -6,8 +6,6 @@
 namespace nanhunt::rules {
 namespace {
 
-constexpr int kOpsSinceFactorisation = 8;
-
 bool factorises(const Node& node) {
   return node.primitive == Primitive::Cholesky || node.primitive == Primitive::Lu;
 }
@@ -24,10 +22,8 @@ std::optional<Place> factorisation_behind(const Scene& scene) {
   const Trace& trace = scene.trace;
   std::vector<int> candidates;
   for (const int last : {scene.written_op(), scene.op}) {
-    for (int op = last; op >= std::max(last - kOpsSinceFactorisation, 0); --op) {
-      if (trace.location(op) == trace.location(last)) {
-        candidates.push_back(op);
-      }
+    for (int op = last; op >= 0 && trace.location(op) == trace.location(last); --op) {
+      candidates.push_back(op);
     }
   }
   // log(det(a)), or a solve with a factor that another call made.
@@ -50,19 +46,24 @@ void add_jitter(Repairs& repairs, const Trace& trace, int op, int operand,
   const double needed = std::max({-2 * spectrum.front(), 1e-6 * spectrum.back(), 1e-6});
   const double least = std::pow(10, std::ceil(std::log10(needed)));
   for (const double jitter : {least, 100 * least}) {
-    const SlotChange add = [jitter](NodeBuilder& nodes, int slot) {
-      if (nodes.type(slot).shape.size() < 2) {
-        return slot;
-      }
-      return nodes.apply(Primitive::Add,
-                         {slot, nodes.with_constant(Primitive::Mul, nodes.identity(slot), jitter)});
-    };
-    repairs.push_back({cat("Add ", number(jitter), " times the identity to the matrix"),
-                       [=, &trace](Editor& editor) {
-                         return operand != kNone &&
-                                editor.change_operand(runs_of_call(trace, op), operand, add, false);
-                       }});
+    add_to_diagonal(repairs, trace, op, operand, jitter, false);
   }
+}
+
+// The log of a solution, say, is none of the matrix's business.
+bool takes_log_of_determinant(Scene& scene, const Place& factorisation,
+                              const std::vector<std::vector<double>>& spectra) {
+  if (scene.is_birth_at({Primitive::Constant, Primitive::Log}) && scene.op == factorisation.op) {
+    return true;
+  }
+  return scene.is_birth_at({Primitive::Log}) &&
+         std::ranges::any_of(spectra, [&](const std::vector<double>& spectrum) {
+           double log_size = 0;
+           for (const double value : spectrum) {
+             log_size += std::log(std::fabs(value));
+           }
+           return std::fabs(log_size - std::log(std::abs(scene.arg(0)))) < 1e-3;
+         });
 }
 
 }  // namespace
@@ -91,7 +92,7 @@ std::optional<Explanation> singular_matrix(Scene& scene) {
   }
   // A regular matrix with a negative determinant is indefinite, and has no log-determinant.
   const bool negative_determinant =
-      failing.empty() && scene.is_birth_at({Primitive::Constant, Primitive::Log});
+      failing.empty() && takes_log_of_determinant(scene, *place, spectra);
   if (failing.empty() && !negative_determinant) {
     return std::nullopt;
   }
@@ -114,8 +115,8 @@ std::optional<Explanation> singular_matrix(Scene& scene) {
                                     " matrices, the first being number ", failing.front()));
   }
   explanation.shown = event_at_matrices(scene, {place->op, node.args[0]}, failing);
-  add_jitter(explanation.repairs, scene.trace, place->op,
-             operand_behind(values.body(), node.args[0]), spectrum);
+  add_jitter(explanation.repairs, scene.trace, place->op, matrix_operand(values.body(), node),
+             spectrum);
   return explanation;
 }
 

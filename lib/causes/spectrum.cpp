@@ -39,6 +39,11 @@ Event event_at_matrices(const Scene& scene, const Place& place,
   return event;
 }
 
+int matrix_operand(const Body& body, const Node& node) {
+  const bool is_sole = body.input_count() == 1 && body.type(0) == body.type(node.args[0]);
+  return is_sole ? 0 : operand_behind(body, node.args[0]);
+}
+
 int find_slot(const Body* body, const NodeTest& test) {
   for (int slot = body == nullptr ? 0 : body->input_count();
        body != nullptr && slot < body->slot_count(); ++slot) {

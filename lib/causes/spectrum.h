@@ -12,6 +12,9 @@ std::vector<std::vector<double>> spectra_of(Backend& backend, const Tensor& matr
 // Marks these matrices of the batch at `place`, so that a report gives their rows.
 Event event_at_matrices(const Scene& scene, const Place& place, const std::vector<int64_t>& chosen);
 
+// The operand that a decomposition's node reads, perhaps made symmetric first; or kNone.
+int matrix_operand(const Body& body, const Node& node);
+
 // The first node of the op that passes the test, or kNone.
 int find_slot(const Body* body, const NodeTest& test);
 

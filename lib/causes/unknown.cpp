@@ -8,21 +8,6 @@ std::optional<Explanation> unknown(Scene& scene) {
                        .label = "raised here",
                        .advice = "The framework's message says what it refused"};
   }
-  const std::string fill_it =
-      "Uninitialised memory, as from `empty`, can hold anything: write all of it, or start from "
-      "zeros";
-  if (scene.event.kind == Event::Kind::Leaf &&
-      scene.trace.leaves[scene.event.value].tensor == kNone) {
-    return Explanation{.headline = "NaN or Inf came from memory that nothing had written",
-                       .label = "leaves part of the tensor unwritten",
-                       .advice = fill_it};
-  }
-  if (scene.op != kNone && scene.site().kind == OpKind::Opaque &&
-      scene.trace.operands(scene.op).empty()) {
-    return Explanation{.headline = "a new tensor held NaN or Inf from the start",
-                       .label = "makes the tensor from no operand",
-                       .advice = fill_it};
-  }
   if (scene.op != kNone && scene.site().kind == OpKind::External) {
     return Explanation{.headline = "NaN or Inf was written out of the recorder's sight",
                        .label = "first reads the tensor after the write",

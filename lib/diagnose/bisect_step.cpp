@@ -1,7 +1,9 @@
 #include <algorithm>
 
 #include "diagnose/agreement.h"
+#include "diagnose/birth_proofs.h"
 #include "diagnose/bisect.h"
+#include "diagnose/fixes.h"
 #include "diagnose/profile.h"
 #include "diagnose/proof.h"
 #include "diagnose/second_opinion.h"
@@ -32,31 +34,35 @@ class Investigation {
     const std::string unprovable = groups_.front().faults.front().explanation.unprovable;
     const Proof all_gone = unprovable.empty() ? uncover() : Proof{std::nullopt, unprovable};
     std::vector<Finding> all;
+    std::vector<const Repair*> cures;
     for (size_t index = 0; index < groups_.size(); ++index) {
-      const Fault& fault = groups_[index].faults.front();
+      Group& group = groups_[index];
+      Fault& fault = group.faults.front();
+      session_.set_task("looking for the origin");
+      add_origin(group.found_in ? *group.found_in : base_, fault);
       Finding finding = fault.finding;
+      if (!limit_.empty()) {
+        finding.limits.push_back(limit_);
+      }
       const WhatIf others = edits_without(index).value_or(WhatIf{});
       finding.confirmed = all_gone;
       if (all_gone.holds == true && groups_.size() > 1) {
         finding.confirmed = prove(base_, others, *edits_without(kAll)).first;
       }
       session_.set_task("trying repairs");
-      finding.fix = unprovable.empty() ? choose_fix(base_, others, fault)
-                                       : Fix{finding.advice, {std::nullopt, unprovable}, ""};
-      if (finding.fix.verified.holds == true && groups_.size() > 1) {
-        finding.fix.effect += " (with the other findings made harmless)";
-      }
-      const auto is_stopgap = [&](const Repair& repair) {
-        return repair.replaces_rows && repair.summary == finding.fix.summary;
-      };
-      if (std::ranges::any_of(fault.explanation.repairs, is_stopgap)) {
-        finding.details.emplace("fix_changes", std::string("data"));
+      if (unprovable.empty()) {
+        cures.push_back(add_fixes(base_, others, fault, finding));
+      } else {
+        finding.fix = untried_fix(base_.trace(), fault, unprovable);
       }
       if (finding.samples && unprovable.empty()) {
         finding.samples_verified = rows_are_guilty(base_, others, fault);
-        add_rows_of_recurrences(groups_[index], finding);
+        add_rows_of_recurrences(group, finding);
       }
       all.push_back(std::move(finding));
+    }
+    if (all.size() > 1) {
+      join_patches(base_, cures, all);
     }
     return all;
   }
@@ -92,7 +98,11 @@ class Investigation {
   // Whether a symptom remains once every fault that can be found is harmless.
   Proof uncover() {
     session_.set_task("confirming");
-    for (int trials = 0; trials < kMostTrials; ++trials) {
+    for (int trials = 0; limit_.empty(); ++trials) {
+      if (trials == kMostTrials) {
+        limit_ = cat("the search for further faults stopped after ", kMostTrials, " replays");
+        break;
+      }
       std::optional<WhatIf> edits = edits_without(kAll);
       if (!edits) {
         return {std::nullopt, "the op is opaque"};
@@ -109,7 +119,7 @@ class Investigation {
     if (meets_other_rank_) {
       return {std::nullopt, "the step also receives NaN or Inf that this trace cannot undo"};
     }
-    return {false, ""};
+    return limit_.empty() ? Proof{false, ""} : Proof{std::nullopt, limit_};
   }
 
   // Gives false if what remains may be the doing of the harmless values themselves.
@@ -127,8 +137,10 @@ class Investigation {
       meets_other_rank_ = true;
       return false;
     }
-    const auto same = std::ranges::find_if(
-        groups_, [&](const Group& group) { return is_recurrence(group.faults.front(), *next); });
+    const bool stands_alone = is_independent(*trial.replay, next->event);
+    const auto same = std::ranges::find_if(groups_, [&](const Group& group) {
+      return is_recurrence(group.faults.front(), *next, stands_alone);
+    });
     if (same != groups_.end()) {
       const bool is_new = std::ranges::none_of(same->faults, [&](const Fault& fault) {
         return fault.event.place.op == next->event.place.op &&
@@ -140,8 +152,12 @@ class Investigation {
       }
       return is_new;
     }
-    if (groups_.size() == kMostFindings || !is_independent(*trial.replay, next->event)) {
+    if (!stands_alone) {
       return false;
+    }
+    if (groups_.size() == kMostFindings) {
+      limit_ = cat("the step has more faults than the ", kMostFindings, " that are listed");
+      return true;
     }
     Group& group = groups_.emplace_back();
     group.faults.push_back(std::move(*next));
@@ -149,12 +165,13 @@ class Investigation {
     return true;
   }
 
-  static bool is_recurrence(const Fault& known, const Fault& other) {
+  static bool is_recurrence(const Fault& known, const Fault& other, bool stands_alone) {
     // What is left of a mask once its NaN is gone, and the next overflow of a value that is too
-    // large.
+    // large. A forward overflow that the first plays no part in needs a cure of its own.
     const bool same_mask = known.event.kind == Event::Kind::Turn && other.deliberate;
-    if (same_mask ||
-        (known.overflowed && other.overflowed && known.finding.samples == other.finding.samples)) {
+    const bool follows = !stands_alone || other.finding.phase != Phase::Forward;
+    if (same_mask || (known.overflowed && other.overflowed && follows &&
+                      known.finding.samples == other.finding.samples)) {
       return true;
     }
     const std::optional<Frame>& here = known.finding.location;
@@ -202,15 +219,40 @@ class Investigation {
   Replay& base_;
   std::vector<Group> groups_;
   bool meets_other_rank_ = false;
+  std::string limit_;  // The one that the search met, if any.
 };
 
-Finding without_proof(const Fault& fault, const std::string& reason) {
+Finding without_proof(Replay& base, Fault& fault, const std::string& reason) {
+  add_origin(base, fault);
   Finding finding = fault.finding;
-  const std::vector<Repair>& repairs = fault.explanation.repairs;
   finding.confirmed = {std::nullopt, reason};
-  const bool has_repair = !repairs.empty() && !repairs.front().replaces_rows;
-  finding.fix = {has_repair ? repairs.front().summary : finding.advice, finding.confirmed, ""};
+  finding.fix = untried_fix(base.trace(), fault, reason);
   return finding;
+}
+
+bool is_in_unwritten_leaf(const Trace& trace, const Fault& fault) {
+  return fault.event.kind == Event::Kind::Leaf && is_unwritten(trace, fault.event.value);
+}
+
+// A trace does not hold what unwritten memory held. If the step fails with NaN there, and only so,
+// that memory is why the run failed.
+std::vector<Finding> findings_in_unwritten_memory(Session& session) {
+  const Trace& trace = session.trace();
+  if (std::ranges::count(trace.leaves, kNone, &Leaf::tensor) == 0) {
+    return {};
+  }
+  ReplayOptions options = session.replay_options();
+  options.keep_values = options.poisons_unwritten = true;
+  Replay poisoned(trace, session.backend(), options);
+  poisoned.run();
+  const std::optional<Symptom> symptom = find_symptom(poisoned);
+  std::optional<Fault> fault = symptom ? find_fault(poisoned, *symptom) : std::nullopt;
+  if (!fault || !is_in_unwritten_leaf(trace, *fault)) {
+    return {};
+  }
+  fault->finding.notes.emplace_back(
+      "what that memory held is not in the trace; the replay puts NaN there");
+  return Investigation(session, poisoned, std::move(*fault)).findings();
 }
 
 std::vector<Finding> findings_of(Session& session, Replay& base,
@@ -218,17 +260,21 @@ std::vector<Finding> findings_of(Session& session, Replay& base,
   const std::string no_proof = base.has_run() ? "the replay itself ends finite" : "--no-replay";
   session.set_task("following the trail");
   try {
-    if (std::optional<Fault> fault = symptom ? find_fault(base, *symptom) : std::nullopt) {
-      if (!base.has_run()) {
-        return {without_proof(*fault, no_proof)};
+    std::optional<Fault> fault = symptom ? find_fault(base, *symptom) : std::nullopt;
+    if (base.has_run() && (!symptom || (fault && is_in_unwritten_leaf(base.trace(), *fault)))) {
+      if (std::vector<Finding> all = findings_in_unwritten_memory(session); !all.empty()) {
+        return all;
       }
-      return Investigation(session, base, std::move(*fault)).findings();
+    }
+    if (fault) {
+      return base.has_run() ? Investigation(session, base, std::move(*fault)).findings()
+                            : std::vector{without_proof(base, *fault, no_proof)};
     }
   } catch (const Unavailable&) {
     // The recorded counts may still place it.
   }
-  if (const std::optional<Fault> fault = find_recorded_fault(base, symptom)) {
-    return {without_proof(*fault, no_proof)};
+  if (std::optional<Fault> fault = find_recorded_fault(base, symptom)) {
+    return {without_proof(base, *fault, no_proof)};
   }
   return {};
 }

@@ -5,13 +5,13 @@
 #include "blame/recorded.h"
 #include "blame/rows.h"
 #include "causes/causes.h"
+#include "causes/discarded_value.h"
 #include "causes/repairs.h"
 #include "diagnose/verdict.h"
 
 namespace nanhunt {
 namespace {
 
-constexpr size_t kMostFlagOps = 64;
 constexpr int64_t kPathEnd = 500;
 
 // The first result of the op that holds NaN or Inf, else its first.
@@ -35,13 +35,7 @@ int first_reader(const Trace& trace, const Trail& trail, int leaf) {
   if (const auto found = trail.first_reader.find(leaf); found != trail.first_reader.end()) {
     return found->second;
   }
-  for (int op = 0; op < trace.op_count(); ++op) {
-    if (std::ranges::count(trace.operands(op), leaf, &View::value) > 0 ||
-        std::ranges::count(trace.results(op), leaf, &Result::base) > 0) {
-      return op;
-    }
-  }
-  return kNone;
+  return first_reader_of(trace, leaf);
 }
 
 void place_at_op(Replay& replay, int op, Finding& finding) {
@@ -96,7 +90,9 @@ void place_at_leaf(Replay& replay, const Trail& trail, const Event& event, Findi
   if (const int reader = first_reader(trace, trail, event.value); reader != kNone) {
     place_at_op(replay, reader, finding);
   }
-  finding.phase = Phase::Input;
+  if (!is_unwritten(trace, event.value)) {
+    finding.phase = Phase::Input;
+  }
   if (const Input* input = input_of(trace, event.value)) {
     finding.tensor = input->name;
     const Layout layout = trace.layout(input->view);
@@ -216,7 +212,7 @@ Fault describe_raise(Replay& replay, int op) {
 // log's.
 std::optional<Fault> fault_of_forward_op(Replay& replay, const Trail& trail, const Event& event) {
   Scene scene(replay, trail, event);
-  if (event.kind != Event::Kind::Birth || event.only_discarded()) {
+  if (event.kind != Event::Kind::Birth || discarding_meeting(scene) != nullptr) {
     return std::nullopt;
   }
   const std::optional<Scene::ForwardValue> forward = scene.forward_value();
@@ -239,27 +235,6 @@ std::optional<Fault> fault_of_forward_op(Replay& replay, const Trail& trail, con
   fault.finding.notes.emplace_back(
       "the forward pass hides the value, but its gradient is not finite either");
   return fault;
-}
-
-// For an op that tests a flag or a number: the floats behind it that hold these classes.
-std::vector<Start> bad_behind(Replay& replay, int op, Badness wanted) {
-  const Trace& trace = replay.trace();
-  std::vector<int> pending = {op};
-  for (size_t next = 0; next < pending.size() && next < kMostFlagOps; ++next) {
-    for (const View& operand : trace.operands(pending[next])) {
-      Mask classes = classify(replay.read(operand));
-      for (uint8_t& element : classes) {
-        element &= wanted;
-      }
-      if (any(classes)) {
-        return {{operand, std::move(classes)}};
-      }
-      if (!is_inexact(trace.type(operand).dtype) && !trace.is_leaf(operand.value)) {
-        pending.push_back(trace.producer(operand.value));
-      }
-    }
-  }
-  return {};
 }
 
 int last_fetch(const Trace& trace) {
@@ -335,7 +310,14 @@ std::optional<Fault> find_recorded_fault(Replay& replay, const std::optional<Sym
     }
     if (trace.summary.symptom && trace.summary.symptom->kind == "raised" && !trace.raised) {
       const int fetch = last_fetch(trace);
-      return fetch == kNone ? std::nullopt : described(fault_behind_test(replay, fetch));
+      if (fetch == kNone) {
+        return std::nullopt;
+      }
+      if (std::optional<Fault> fault = fault_behind_test(replay, fetch)) {
+        return described(std::move(fault));
+      }
+      Fault refusal = describe_raise(replay, fetch);
+      return refusal.blames(Culprit::Value) ? described(std::move(refusal)) : std::nullopt;
     }
   } catch (const Unavailable&) {
     return std::nullopt;

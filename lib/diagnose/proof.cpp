@@ -2,16 +2,13 @@
 
 #include <algorithm>
 
-#include <utility>
-
-#include "causes/repairs.h"
+#include "blame/finiteness_test.h"
 
 namespace nanhunt {
 namespace {
 
 constexpr std::array<double, kScrubWays> kHarmless = {0.5, 0, 1};
 constexpr double kTameLimit = 1e3;
-constexpr double kSameLoss = 1e-5;
 
 // A decision after the last computation, as for a log line, changes nothing in the step.
 int last_computing_op(const Trace& trace) {
@@ -22,7 +19,7 @@ int last_computing_op(const Trace& trace) {
   return op;
 }
 
-std::string reason_to_void(const Replay& base, const Replay& changed) {
+std::string reason_to_void(Replay& base, const Replay& changed) {
   const Trace& trace = base.trace();
   for (int op = 0; op < trace.op_count(); ++op) {
     const bool has_results = !trace.results(op).empty() || (trace.raised && trace.raised->op == op);
@@ -33,7 +30,9 @@ std::string reason_to_void(const Replay& base, const Replay& changed) {
   const int last = last_computing_op(trace);
   for (const auto& [op, values] : changed.decisions()) {
     const auto before = base.decisions().find(op);
-    if (op < last && before != base.decisions().end() && before->second != values) {
+    // A test for NaN or Inf goes the way of every healthy step once the step is finite.
+    if (op < last && before != base.decisions().end() && before->second != values &&
+        !only_tests_finiteness(base, changed, op)) {
       return cat("the program might branch differently at ", op_and_place(trace, op));
     }
   }
@@ -89,54 +88,6 @@ void scrub_leaf(Replay& base, const Event& event, double harmless, Editor& edito
       leaf.set(i, harmless);
     }
   }
-}
-
-bool runs_without_fault(Replay& replay, int op) {
-  try {
-    replay.backend().run(*replay.body(op), replay.operands(op), {});
-    return true;
-  } catch (const KernelFault&) {
-    return false;
-  }
-}
-
-// The event's node in a what-if. A discarded gradient is 0 and plays no part in the birth, so the
-// base gives it, which spares the rest of the forward pass and the backward pass up to here.
-Tensor born_again(Replay& changed, const Event& event) {
-  const Trace& trace = changed.trace();
-  const int op = event.place.op;
-  BodyValues values(changed, op);
-  if (event.only_discarded()) {
-    const std::vector<bool> is_gradient = GradientFlow(trace).slots(op, values.body());
-    for (int input = 0; input < trace.ops[op].operand_count; ++input) {
-      if (is_gradient[input]) {
-        values.provide(input, changed.root().operand(op, input));
-      }
-    }
-  }
-  return values.at(event.place.slot);
-}
-
-// How far the repair moved what was healthy at the op in question.
-std::string describe_movement(Replay& base, Replay& repaired, int op) {
-  const Trace& trace = base.trace();
-  if (op == kNone || trace.results(op).empty()) {
-    return "";
-  }
-  const View& view = trace.results(op).front().view;
-  const std::vector<double> before = base.read(view).values();
-  const std::vector<double> after = repaired.read(view).values();
-  double largest = -1;
-  for (size_t i = 0; i < before.size(); ++i) {
-    if (std::isfinite(before[i]) && std::isfinite(after[i])) {
-      largest = std::max(largest, std::fabs(after[i] - before[i]));
-    }
-  }
-  if (largest < 0) {
-    return "";
-  }
-  return cat("; finite results of ", trace.site(op).name,
-             largest == 0 ? " are unchanged" : " move by at most " + number(largest));
 }
 
 }  // namespace
@@ -201,93 +152,6 @@ bool make_harmless(Replay& base, const Fault& fault, int way, WhatIf& edits) {
     return editor.scrub(entry.first, {is_gradient ? 0 : kHarmless[way], classes,
                                       tames ? kTameLimit : HUGE_VAL, entry.second});
   });
-}
-
-std::optional<bool> rows_are_guilty(Replay& base, const WhatIf& others, const Fault& fault) {
-  const Trace& trace = base.trace();
-  const Repairs& repairs = fault.explanation.repairs;
-  const auto replacement = std::ranges::find_if(repairs, &Repair::replaces_rows);
-  const Event& event = fault.event;
-  const int op = event.place.op;
-  WhatIf edits = others;
-  Editor editor(trace, edits);
-  if (replacement == repairs.end() || !replacement->apply(editor)) {
-    return std::nullopt;
-  }
-  Replay changed(base, std::move(edits));
-  for (int earlier = 0; earlier <= op; ++earlier) {
-    // The program may have cut the batch by lengths that it read from it.
-    if (trace.site(earlier).kind != OpKind::Compute && changed.reads_changed(earlier)) {
-      return std::nullopt;
-    }
-  }
-  try {
-    if (event.kind == Event::Kind::Raise) {
-      return runs_without_fault(changed, op);
-    }
-    if (event.kind != Event::Kind::Leaf &&
-        (event.place.slot == kNone || changed.edits().ops.contains(op) || fault.deliberate ||
-         is_constant(base, event.place))) {
-      return std::nullopt;
-    }
-    const Mask now = classify(event.kind == Event::Kind::Leaf ? changed.buffer(event.value)
-                                                              : born_again(changed, event));
-    for (size_t i = 0; i < now.size(); ++i) {
-      if (event.marks[i] != 0 && (now[i] & event.classes()) != 0) {
-        return false;
-      }
-    }
-    return true;
-  } catch (const Unavailable&) {
-    return std::nullopt;
-  }
-}
-
-Fix choose_fix(Replay& base, const WhatIf& others, const Fault& fault) {
-  Fix first{fault.explanation.advice, {std::nullopt, "no edit of the graph expresses it"}, ""};
-  bool tried = false;
-  const std::optional<double> old_loss = loss_of(base);
-  for (const Repair& repair : fault.explanation.repairs) {
-    WhatIf edits = others;
-    Editor editor(base.trace(), edits);
-    try {
-      if (!repair.apply(editor)) {
-        continue;
-      }
-      auto [proof, trial] = prove(base, others, std::move(edits));
-      Fix fix{repair.summary, proof, ""};
-      if (proof.holds == true) {
-        const std::optional<double> loss = loss_of(*trial.replay);
-        const bool comparable = loss && old_loss && std::isfinite(*old_loss);
-        const bool same =
-            comparable && std::fabs(*loss - *old_loss) <= kSameLoss * std::fabs(*old_loss);
-        if (repair.must_keep_loss && comparable && !same) {
-          continue;
-        }
-        fix.effect = base.trace().raised ? "the op now runs" : "the step ends finite";
-        if (loss) {
-          fix.effect += same ? " and the loss is unchanged" : ", with loss " + number(*loss);
-          fix.effect += comparable && number(*loss) != number(*old_loss) && !same
-                            ? " instead of " + number(*old_loss)
-                            : "";
-        }
-        if (!same && trial.replay->edits().leaves.empty()) {
-          fix.effect += describe_movement(base, *trial.replay,
-                                          written_op(base.trace(), fault.event.place.op));
-        }
-        return fix;
-      }
-      if (proof.holds == false) {
-        fix.effect = "the step still fails: it " + describe(*trial.replay, *trial.symptom);
-      }
-      if (!repair.replaces_rows && !std::exchange(tried, true)) {
-        first = fix;
-      }
-    } catch (const Unavailable&) {
-      continue;  // The repair needs a value that the failed step never had.
-    }
-  }
-  return first;
 }
 
 }  // namespace nanhunt

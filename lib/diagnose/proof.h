@@ -24,11 +24,4 @@ std::pair<Proof, Trial> prove(Replay& base, const WhatIf& others, WhatIf edits);
 inline constexpr int kScrubWays = 3;
 bool make_harmless(Replay& base, const Fault& fault, int way, WhatIf& edits);
 
-// Whether the fault is not born once the finding's rows are replaced by a healthy one. It replays
-// only as far as the birth. Empty where that cannot be tried.
-std::optional<bool> rows_are_guilty(Replay& base, const WhatIf& others, const Fault& fault);
-
-// Tries the repairs in order, on top of `others`, and reports the first that is verified.
-Fix choose_fix(Replay& base, const WhatIf& others, const Fault& fault);
-
 }  // namespace nanhunt

@@ -1,7 +1,8 @@
 #include "diagnose/warnings.h"
 
+#include "blame/elements.h"
 #include "blame/indexing.h"
-#include "blame/masks.h"
+#include "blame/structure.h"
 #include "causes/causes.h"
 #include "finding/wording.h"
 
@@ -26,6 +27,16 @@ std::optional<Warning> warning_for(Replay& replay, int op) {
   for (int slot = body.input_count(); slot < body.slot_count(); ++slot) {
     const Node& node = body.node(slot);
     if (const auto bad = is_silent(node) ? find_bad_indexes(values, slot) : std::nullopt) {
+      // A library goes out of range on purpose with indexes of its own, to drop a write, say.
+      Elements elements(replay);
+      const Element source = elements.behind_copies(
+          elements.of(Place{op, bad->index_slot}, first_marked(bad->elements)));
+      const int maker = source.is_leaf() ? op : source.place.op;
+      const bool is_given = source.is_leaf() && !elements.is_constant(source);
+      const bool is_internal = source.place.op == op && !elements.is_constant(source);
+      if (!is_given && (is_internal || is_deep_in_library(replay.trace(), maker))) {
+        continue;
+      }
       const int64_t index = values.at(bad->index_slot).integer_at(first_marked(bad->elements));
       return Warning{
           std::string(info(node.labels ? CauseId::LabelOutOfRange : CauseId::IndexOutOfRange).name),

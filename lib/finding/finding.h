@@ -44,6 +44,12 @@ struct Proof {
   std::string reason;
 };
 
+// A statement of the user's source, rewritten.
+struct SourceEdit {
+  Frame frame;
+  std::string text;  // In place of the text of the frame's statement.
+};
+
 // A change to the user's program or data.
 struct Fix {
   std::string summary;
@@ -51,6 +57,7 @@ struct Fix {
   std::string effect{};             // What the replay with the change gave.
   std::optional<Frame> location{};  // The line to change.
   std::string patch{};              // A unified diff of the user's file, or empty.
+  std::vector<SourceEdit> edits{};  // What add_patches() makes `patch` from.
 };
 
 enum class OriginKind : uint8_t {

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -29,6 +30,8 @@ std::string name_in(const std::array<std::string_view, kCount>& names, Enum valu
   return std::string(names[static_cast<size_t>(value)]);
 }
 
+struct Statement;
+
 struct Frame {
   std::string file;
   int64_t line = 0;
@@ -38,6 +41,9 @@ struct Frame {
   int64_t begin = 0;
   int64_t end = 0;
   bool user = true;
+  // Null unless the recorder parsed the line. One of the expressions in `calls` made the call.
+  std::shared_ptr<const Statement> statement{};
+  std::vector<int> calls{};
 };
 
 struct Site {

@@ -88,6 +88,7 @@ class Builder {
     add_ending();
     new_.path = old_.path;
     new_.history = plan_.history;
+    new_.settings = old_.settings;
     validate(new_);
     return std::move(cut_);
   }
@@ -130,7 +131,8 @@ class Builder {
       move = [](const Layout& read) { return Layout{read.shape, Shape(read.shape.size(), 0), 0}; };
     }
     moved_[value] = {static_cast<int>(new_.leaves.size()), move};
-    new_.leaves.push_back({data.dtype, data.size(), add_tensor(data)});
+    const bool is_blank = old_.is_leaf(value) && old_.leaves[value].tensor == kNone;
+    new_.leaves.push_back({data.dtype, data.size(), is_blank ? kNone : add_tensor(data)});
 
     const Layout& widest = *std::ranges::max_element(reads, {}, &Layout::size);
     if (const int op = old_.producer(value); op != kNone) {
@@ -152,7 +154,8 @@ class Builder {
       if (stack.empty() || (old_.frames[frame].user && stack.size() <= kMostUserFrames)) {
         const auto [entry, is_new] = frames_.emplace(frame, new_.frames.size());
         if (is_new) {
-          new_.frames.push_back(old_.frames[frame]);
+          // A reproducer is for sharing, and lacks the runs that a patch would have to account for.
+          new_.frames.emplace_back(old_.frames[frame]).statement = nullptr;
         }
         stack.push_back(entry->second);
       }

@@ -106,7 +106,7 @@ class Reducer {
     const int op = fault.finding.op ? fault.finding.op->index : kNone;
     const std::vector<int> function = differentiated_ops(base.trace(), op);
     needed_.insert(function.begin(), function.end());
-    needed_.insert(op);
+    needed_.insert({op, op == kNone ? kNone : written_op(base.trace(), op)});
   }
 
   // Null if no part of the step fails the same way.
@@ -356,6 +356,11 @@ class Reducer {
 Trace reduce_step(Session& session, Reduction& reduction) {
   ReplayOptions options = session.replay_options();
   options.keep_values = true;
+  if (std::ranges::count(session.trace().leaves, kNone, &Leaf::tensor) > 0) {
+    const std::vector<Finding> findings = bisect_step(session).findings;
+    options.poisons_unwritten = !findings.empty() && findings.front().origin &&
+                                findings.front().origin->kind == OriginKind::Uninitialised;
+  }
   Replay base(session.trace(), session.backend(), options);
   base.run();
   session.set_task("following the trail");

@@ -245,6 +245,20 @@ bool Editor::change_nodes(const std::vector<int>& ops, const NodeTest& chosen,
   });
 }
 
+bool Editor::recompute(int op, const std::vector<View>& views,
+                       const std::function<int(NodeBuilder&, int, int)>& result) {
+  if (body(op) == nullptr || body(op)->outputs().size() != 1) {
+    return false;
+  }
+  Rewriter rewriter{.output = [&, first = body(op)->input_count()](NodeBuilder& nodes, int old) {
+    return result(nodes, old, first);
+  }};
+  for (const View& view : views) {
+    rewriter.extras.push_back({{}, view});
+  }
+  return rewrite(op, rewriter);
+}
+
 bool Editor::widen(const std::vector<int>& ops, DType dtype) {
   std::unordered_map<uint64_t, std::shared_ptr<const Body>> done;
   for (const int op : ops) {

@@ -41,6 +41,10 @@ class Editor {
   bool replace_operand(int op, int operand, const Tensor& data);
   // Changes the results of the chosen nodes.
   bool change_nodes(const std::vector<int>& ops, const NodeTest& chosen, const SlotChange& change);
+  // Gives an op with one result another. `result` gets the old one, and the first of the slots
+  // that hold the views.
+  bool recompute(int op, const std::vector<View>& views,
+                 const std::function<int(NodeBuilder&, int old, int first_view)>& result);
   // Adds a whole buffer to a value, for the ops from `first_op` on.
   bool add_to_value(int value, int first_op, const Tensor& amounts);
   bool widen(const std::vector<int>& ops, DType dtype);

@@ -1,6 +1,9 @@
 #include "replay/node_builder.h"
 
+#include <cmath>
 #include <numeric>
+
+#include "tensor/error.h"
 
 namespace nanhunt {
 
@@ -21,6 +24,27 @@ int NodeBuilder::convert(int slot, DType dtype) {
     return slot;
   }
   return body_.add({.primitive = Primitive::Convert, .args = {slot}, .dtype = dtype});
+}
+
+int NodeBuilder::zeros_like(int slot) {
+  return body_.add(
+      {.primitive = Primitive::Constant, .dtype = type(slot).dtype, .shape = type(slot).shape});
+}
+
+int NodeBuilder::reshape(int slot, const Shape& shape) {
+  if (type(slot).shape == shape) {
+    return slot;
+  }
+  require(element_count(type(slot).shape) == element_count(shape), "the sizes differ");
+  return body_.add({.primitive = Primitive::View,
+                    .args = {slot},
+                    .shape = shape,
+                    .strides = row_major_strides(shape)});
+}
+
+int NodeBuilder::reduce(int slot, Combine combine, const Shape& axes) {
+  return body_.add(
+      {.primitive = Primitive::Reduce, .args = {slot}, .axes = axes, .combine = combine});
 }
 
 int NodeBuilder::iota(int64_t size) {
@@ -45,9 +69,7 @@ int NodeBuilder::identity(int like) {
 int NodeBuilder::all(int slot) {
   Shape axes(type(slot).shape.size());
   std::iota(axes.begin(), axes.end(), 0);
-  const int least = body_.add(
-      {.primitive = Primitive::Reduce, .args = {slot}, .axes = axes, .combine = Combine::Min});
-  return apply(Primitive::View, {least});
+  return apply(Primitive::View, {reduce(slot, Combine::Min, axes)});
 }
 
 SlotChange shifted_by(double amount) {
@@ -58,8 +80,8 @@ SlotChange shifted_by(double amount) {
 
 SlotChange clamped_to(double low, double high) {
   return [=](NodeBuilder& nodes, int slot) {
-    return nodes.with_constant(Primitive::Min, nodes.with_constant(Primitive::Max, slot, low),
-                               high);
+    const int raised = std::isinf(low) ? slot : nodes.with_constant(Primitive::Max, slot, low);
+    return std::isinf(high) ? raised : nodes.with_constant(Primitive::Min, raised, high);
   };
 }
 

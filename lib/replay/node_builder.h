@@ -17,6 +17,10 @@ class NodeBuilder {
   int constant(int like, double value);
   int with_constant(Primitive primitive, int slot, double value);
   int convert(int slot, DType dtype);
+  int zeros_like(int slot);
+  int reshape(int slot, const Shape& shape);
+  // The reduced axes stay, with size 1.
+  int reduce(int slot, Combine combine, const Shape& axes);
   // 0, 1, 2, ... along the last axis of `like`, in its element type.
   int column_numbers(int like);
   // The identity matrix that fits the last two axes of `like`.

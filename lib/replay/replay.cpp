@@ -143,7 +143,14 @@ Tensor Replay::at_hand(int value) {
   }
   if (trace_.is_leaf(value)) {
     const Leaf& leaf = trace_.leaves[value];
-    return leaf.tensor == kNone ? Tensor::zeros(leaf.dtype, shape) : stored_tensor(leaf.tensor);
+    if (leaf.tensor != kNone) {
+      return stored_tensor(leaf.tensor);
+    }
+    Tensor blank = Tensor::zeros(leaf.dtype, shape);
+    for (int64_t i = 0; options_.poisons_unwritten && is_float(leaf.dtype) && i < leaf.size; ++i) {
+      blank.set(i, NAN);
+    }
+    return blank;
   }
   return is_pinned(value) ? stored_tensor(trace_.stored.at(value)) : base_->at_hand(value);
 }

@@ -15,6 +15,8 @@ struct ReplayOptions {
   bool keep_values = false;
   // The most work that may be done, in elements. Negative for no limit.
   int64_t work_limit = -1;
+  // Memory that nothing has written reads as NaN where it holds floats, and not as 0.
+  bool poisons_unwritten = false;
   std::function<void(int tensor)> before_stored_use{};
   std::function<void(int done, int total)> on_progress{};
   std::function<void(const Output&, const Tensor&)> on_output{};

@@ -19,6 +19,7 @@ void write_sarif(std::ostream& out, const Report& report, const ReportContext& c
 void write_github(std::ostream& out, const Report& report, const ReportContext& context);
 void write_markdown(std::ostream& out, const Report& report, const ReportContext& context);
 void write_html(std::ostream& out, const Report& report, const ReportContext& context);
+void write_patch(std::ostream& out, const Report& report, const ReportContext& context);
 
 struct FindingFormat {
   std::string_view name;
@@ -32,6 +33,7 @@ inline std::span<const FindingFormat> finding_formats() {
       {"github", write_github},
       {"markdown", write_markdown},
       {"html", write_html},
+      {"patch", write_patch},
   });
   return kFormats;
 }

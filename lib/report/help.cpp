@@ -31,8 +31,8 @@ std::vector<Help> help_for(const Finding& finding) {
     has_more_advice = false;
   }
   if (finding.stopgap) {
-    all.push_back(
-        help_of(Help::Kind::Stopgap, *finding.stopgap, "on replay it gets only this step through"));
+    all.push_back(help_of(Help::Kind::Stopgap, *finding.stopgap,
+                          "it gets this step through, but may only hide the fault"));
   }
   if (has_more_advice) {
     all.push_back({Help::Kind::Advice, finding.advice});

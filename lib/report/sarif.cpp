@@ -4,6 +4,7 @@
 #include "report/fingerprint.h"
 #include "report/formats.h"
 #include "report/json_writing.h"
+#include "report/patch.h"
 #include "report/sentences.h"
 
 namespace nanhunt {
@@ -93,12 +94,35 @@ class SarifRun {
     return entry->second;
   }
 
-  Json location_of(const Frame& frame, bool with_code, const std::string& label = "") const {
-    Json artifact = {
-        {"uri", (frame.file.starts_with('/') ? "file://" : "") + percent_encoded(frame.file)}};
+  Json artifact_of(const Frame& frame) const {
     if (const std::optional<std::string> file = context_.sources.relative(frame)) {
-      artifact = {{"uri", percent_encoded(*file)}, {"uriBaseId", "%SRCROOT%"}};
+      return {{"uri", percent_encoded(*file)}, {"uriBaseId", "%SRCROOT%"}};
     }
+    return {{"uri", (frame.file.starts_with('/') ? "file://" : "") + percent_encoded(frame.file)}};
+  }
+
+  Json fix_of(const Fix& fix) const {
+    std::map<std::string, Json> by_file;
+    for (const SourceEdit& edit : fix.edits) {
+      const Replacement replacement = replacement_of(edit);
+      Json& change = by_file[edit.frame.file];
+      change["artifactLocation"] = artifact_of(edit.frame);
+      change["replacements"].push_back({{"deletedRegion",
+                                         {{"startLine", replacement.line},
+                                          {"startColumn", replacement.column},
+                                          {"endLine", replacement.end_line},
+                                          {"endColumn", replacement.end_column}}},
+                                        {"insertedContent", {{"text", replacement.text}}}});
+    }
+    Json json = {{"description", message_of({fix.summary})}};
+    for (const auto& [file, change] : by_file) {
+      json["artifactChanges"].push_back(change);
+    }
+    return json;
+  }
+
+  Json location_of(const Frame& frame, bool with_code, const std::string& label = "") const {
+    const Json artifact = artifact_of(frame);
     Json region = {{"startLine", std::max<int64_t>(frame.line, 1)}};
     if (frame.end > 0) {
       region["startColumn"] = count_characters(frame.code.substr(0, frame.begin)) + 1;
@@ -146,10 +170,19 @@ class SarifRun {
     Json result = result_of(
         finding.cause, finding.trigger.empty() && !finding.handled ? "error" : "warning",
         message_lines(finding, context_.sources), finding.location, true, finding.fingerprint);
-    for (size_t id = 0; id < finding.related.size(); ++id) {
-      Json related = location_of(finding.related[id].frame, true, finding.related[id].label);
-      related["id"] = id;
+    const auto relate = [&](const Frame& frame, const std::string& label) {
+      Json related = location_of(frame, true, label);
+      related["id"] = result["relatedLocations"].size();
       result["relatedLocations"].push_back(related);
+    };
+    for (const Related& related : finding.related) {
+      relate(related.frame, related.label);
+    }
+    if (finding.origin && finding.origin->location) {
+      relate(*finding.origin->location, "origin: " + finding.origin->label);
+    }
+    if (!finding.fix.edits.empty()) {
+      result["fixes"].push_back(fix_of(finding.fix));
     }
     if (const Json steps = flow_of(finding); steps.size() > 1) {
       const Json thread = {{"locations", steps}};
@@ -160,6 +193,10 @@ class SarifRun {
                             {"rank", finding.rank},
                             {"handled", finding.handled},
                             {"phase", name_in(kPhaseNames, finding.phase)}};
+    // A tool would offer to apply whatever stands among the fixes.
+    if (finding.stopgap) {
+      result["properties"]["stopgap"] = finding.stopgap->summary;
+    }
     return result;
   }
 

@@ -19,6 +19,7 @@ class SourceRoot {
   std::optional<std::string> relative(const Frame& frame) const;
   // The same, or else the path as it was recorded.
   std::string shown(const Frame& frame) const { return relative(frame).value_or(frame.file); }
+  const std::filesystem::path& folder() const { return root_; }
 
  private:
   std::filesystem::path root_;

@@ -1,9 +1,13 @@
 #include "trace/graph_json.h"
 
+#include "trace/statement_json.h"
+
 namespace nanhunt {
 namespace {
 
-Frame parse_frame(const Fields& fields) {
+using Statements = std::vector<std::shared_ptr<const Statement>>;
+
+Frame parse_frame(const Fields& fields, const Statements& statements) {
   Frame frame{fields.text("file"), fields.integer("line"), fields.optional_text("function"),
               fields.optional_text("code")};
   const Shape columns = fields.integers("columns");
@@ -13,6 +17,16 @@ Frame parse_frame(const Fields& fields) {
     frame.end = std::min<int64_t>(columns[1], std::ssize(frame.code));
   }
   frame.user = fields.flag("user", true);
+  if (fields.has("statement")) {
+    const int number = fields.index("statement");
+    require(number >= 0 && number < std::ssize(statements), "there is no statement ", number);
+    frame.statement = statements[number];
+    for (const Json& entry : fields.list("calls")) {
+      const int call = frame.calls.emplace_back(as_index(entry, "calls"));
+      require(call >= 0 && call < std::ssize(frame.statement->expressions),
+              "there is no expression ", call);
+    }
+  }
   return frame;
 }
 
@@ -148,8 +162,13 @@ void parse_tables(const Fields& graph, Trace& trace) {
     const Fields leaf(entry, "a leaf");
     trace.leaves.push_back({leaf.dtype(), leaf.integer("size"), leaf.index("tensor", kNone)});
   }
+  Statements statements;
+  for (const Json& entry : graph.list("statements")) {
+    statements.push_back(
+        std::make_shared<Statement>(parse_statement(Fields(entry, "a statement"))));
+  }
   for (const Json& entry : graph.list("frames")) {
-    trace.frames.push_back(parse_frame(Fields(entry, "a frame")));
+    trace.frames.push_back(parse_frame(Fields(entry, "a frame"), statements));
   }
   for (const Json& entry : graph.list("stacks")) {
     std::vector<int>& stack = trace.stacks.emplace_back();
@@ -189,6 +208,10 @@ void parse_annotations(const Fields& graph, Trace& trace) {
     const Fields raised(graph.at("raised"), "'raised'");
     trace.raised = {raised.index("op"), raised.optional_text("type"),
                     raised.optional_text("message")};
+  }
+  for (const Json& entry : graph.list("settings")) {
+    const Fields setting(entry, "a setting");
+    trace.settings.push_back({setting.text("name"), as_number(setting.at("value"), "value")});
   }
   for (const Json& entry : graph.list("history")) {
     trace.history.push_back(parse_earlier_step(Fields(entry, "an entry of 'history'")));

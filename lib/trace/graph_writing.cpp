@@ -1,5 +1,6 @@
 #include "trace/graph_writing.h"
 
+#include "graph/statement.h"
 #include "trace/attribute_names.h"
 
 namespace nanhunt {
@@ -96,12 +97,45 @@ OrderedJson body_to_json(const Body& body) {
   return json;
 }
 
-OrderedJson frame_to_json(const Frame& frame) {
+OrderedJson expression_to_json(const Expression& expression) {
+  Object fields({{"kind", name_in(Expression::kKindNames, expression.kind)}});
+  if (expression.kind == Expression::Kind::Number) {
+    fields.set("value", to_json(expression.value));
+  }
+  return fields.set("span", {expression.begin, expression.end})
+      .unless("name", expression.name)
+      .unless("keyword", expression.keyword)
+      .unless("arguments", expression.arguments)
+      .unless("lines", Shape{expression.first_line, expression.last_line}, {0, 0})
+      .json();
+}
+
+OrderedJson statement_to_json(const Statement* statement) {
+  OrderedJson json = Object({{"xxh3", statement->file_hash}, {"line", statement->line}})
+                         .set("text", statement->text)
+                         .unless("block_end", statement->block_end)
+                         .unless("spare_name", statement->spare_name)
+                         .unless("imports", statement->imports)
+                         .json();
+  for (const Expression& expression : statement->expressions) {
+    json["expressions"].push_back(expression_to_json(expression));
+  }
+  return json;
+}
+
+// Numbers the frame's statement among those met so far.
+OrderedJson frame_to_json(const Frame& frame, std::vector<const Statement*>& statements) {
+  const int64_t number = std::ranges::find(statements, frame.statement.get()) - statements.begin();
+  if (frame.statement && number == std::ssize(statements)) {
+    statements.push_back(frame.statement.get());
+  }
   return Object({{"file", frame.file}, {"line", frame.line}})
       .unless("function", frame.function)
       .unless("code", frame.code)
       .unless("columns", Shape{frame.begin, frame.end}, {0, 0})
       .unless("user", frame.user, true)
+      .unless<int64_t>("statement", frame.statement ? number : kNone, kNone)
+      .unless("calls", frame.statement ? frame.calls : std::vector<int>{})
       .json();
 }
 
@@ -234,7 +268,10 @@ OrderedJson graph_to_json(const Trace& trace) {
   add_list(graph, "stored", std::map(trace.stored.begin(), trace.stored.end()), [](auto entry) {
     return OrderedJson{{"value", entry.first}, {"tensor", entry.second}};
   });
-  add_list(graph, "frames", trace.frames, frame_to_json);
+  std::vector<const Statement*> statements;
+  add_list(graph, "frames", trace.frames,
+           [&](const Frame& frame) { return frame_to_json(frame, statements); });
+  add_list(graph, "statements", statements, statement_to_json);
   add_list(graph, "stacks", trace.stacks, [](const auto& stack) { return OrderedJson(stack); });
   add_list(graph, "sites", trace.sites, site_to_json);
   add_list(graph, "bodies", trace.bodies, body_to_json);
@@ -244,6 +281,9 @@ OrderedJson graph_to_json(const Trace& trace) {
                           .unless("message", trace.raised->message)
                           .json();
   }
+  add_list(graph, "settings", trace.settings, [](const Setting& setting) {
+    return Object({{"name", setting.name}, {"value", to_json(setting.value)}}).json();
+  });
   add_list(graph, "history", trace.history, step_to_json);
   return graph;
 }

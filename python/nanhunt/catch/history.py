@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +20,7 @@ _FIELDS = (
 _RECENT_STEPS = 256
 _FIRST_STEPS = 16
 _OLDER_STEPS = 256
+_MAX_NORM_CHANGES = 32
 # Gradients that overflow float16 at this scale are themselves beyond 6e7.
 _LEAST_SCALE = 2.0**-10
 _MAX_SKIPS = 50
@@ -37,13 +39,12 @@ class History:
         self._recent: deque[_Entry] = deque()
         self._aged = 0
         self._stride = 1
-        self._has_norms = False
+        self._norms: Mapping[str, float] | None = None
+        self._norm_changes = 0
 
     def add(self, step: int, reading: Reading) -> None:
-        if reading.parameter_norms is not None:
-            # Those of one step are enough to show growth.
-            reading = replace(reading, parameter_norms=None) if self._has_norms else reading
-            self._has_norms = True
+        if reading.parameter_norms is not None and not self._is_news(reading.parameter_norms):
+            reading = replace(reading, parameter_norms=None)
         (self._first if len(self._first) < _FIRST_STEPS else self._recent).append((step, reading))
         if len(self._recent) > _RECENT_STEPS:
             self._age(self._recent.popleft())
@@ -59,6 +60,18 @@ class History:
     @staticmethod
     def for_log(step: int, reading: Reading) -> dict[str, Any]:
         return spell_numbers(_json(step, reading, _FIELDS[:-1]))
+
+    def _is_news(self, norms: Mapping[str, float]) -> bool:
+        """The norm of each parameter is kept at first, and whenever one has grown tenfold."""
+        earlier = self._norms
+        if earlier is not None and (
+            self._norm_changes == _MAX_NORM_CHANGES
+            or not any(norm > 10 * max(earlier.get(name, norm), 1) for name, norm in norms.items())
+        ):
+            return False
+        self._norms = norms
+        self._norm_changes += 1
+        return True
 
     def _age(self, entry: _Entry) -> None:
         if self._aged % self._stride == 0:

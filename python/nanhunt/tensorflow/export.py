@@ -35,6 +35,7 @@ class _Exporter:
         self._stacks: dict[Stack, int] = {}
         self._frames: dict[Any, int] = {}
         self._draws = 0
+        self.graph.settings = outcome.settings
 
         for name, role, value, batch_axis in outcome.inputs:
             self.graph.add_input(name, role, self._view(value), batch_axis)

@@ -12,6 +12,8 @@ from nanhunt.tensorflow.tensors import VariableKey
 from nanhunt.trace.names import UniqueNames
 from nanhunt.trace.source import user_variables
 
+_SETTINGS = ("beta_1", "beta_2", "epsilon", "momentum", "rho", "weight_decay")
+
 
 class StateVariable(NamedTuple):
     name: str
@@ -19,6 +21,8 @@ class StateVariable(NamedTuple):
     # None if Python has no object for it.
     handle: Tensor | None
     is_metric: bool = False
+    # The hyperparameters of the optimizer that owns it, as far as they are plain numbers.
+    settings: tuple[tuple[str, float], ...] = ()
 
 
 def keras_classes(*paths: str) -> tuple[type, ...]:
@@ -76,14 +80,16 @@ def find_state(used: Iterable[VariableKey]) -> dict[VariableKey, StateVariable]:
         # A Keras variable knows its layer, so it wins over the TensorFlow variable inside it.
         if key is not None and (key not in variables or hasattr(item, "path")):
             variables[key] = item
-    optimized: set[VariableKey | None] = set()
+    optimizers: dict[VariableKey | None, tuple[tuple[str, float], ...]] = {}
     measuring: set[VariableKey | None] = set()
     directly_used = set(keys)
     for owner in objects:
         owned = list(map(_key_of, variables_of(owner))) if isinstance(owner, owner_classes) else []
         if directly_used.intersection(owned):
             keys.update(dict.fromkeys(key for key in owned if key is not None))
-            optimized.update(owned if isinstance(owner, optimizer_classes) else ())
+            # A loss scaler's wrapper owns the variables of its optimizer too.
+            for key in owned if isinstance(owner, optimizer_classes) else ():
+                optimizers[key] = max(optimizers.get(key, ()), _settings_of(owner), key=len)
         measuring.update(owned if isinstance(owner, metric_classes) else ())
 
     called = {key: name for name, key in reversed(list(_python_names()))}
@@ -94,9 +100,16 @@ def find_state(used: Iterable[VariableKey]) -> dict[VariableKey, StateVariable]:
         if name.rpartition("/")[2].lower().startswith("variable"):
             name = called.get(key, name)
         role = "parameter" if getattr(variable, "trainable", False) else "buffer"
-        role = "optimizer" if key in optimized else role
-        state[key] = StateVariable(names.take(name), role, handle_of(variable), key in measuring)
+        role = "optimizer" if key in optimizers else role
+        state[key] = StateVariable(
+            names.take(name), role, handle_of(variable), key in measuring, optimizers.get(key, ())
+        )
     return state
+
+
+def _settings_of(optimizer: Any) -> tuple[tuple[str, float], ...]:
+    values = ((name, vars(optimizer).get(name)) for name in _SETTINGS)
+    return tuple((name, float(value)) for name, value in values if isinstance(value, int | float))
 
 
 def _python_names() -> Iterator[tuple[str, VariableKey | None]]:

@@ -57,6 +57,7 @@ class Outcome:
         self.raised = self._raising_call()
         self._output_names = UniqueNames()
         self._state = find_state(builder.variables)
+        self.settings = [setting for each in self._state.values() for setting in each.settings]
         self._batch = find_batch(step, builder)
 
         # The names of bad outputs that are placeholders, and of state that is only a result.
@@ -148,7 +149,7 @@ class Outcome:
             for call in self.builder.calls
             for value in call.operands[1 if writes_variable(call.kind) else 0 :]
         }
-        for key, (name, role, handle, is_metric) in self._state.items():
+        for key, (name, role, handle, is_metric, _) in self._state.items():
             self.input_names.take(name)
             state, real = self.builder.variables.get(key), self._step.final.get(key)
             if state is None and handle is not None:

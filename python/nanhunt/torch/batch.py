@@ -32,6 +32,8 @@ class _Argument(NamedTuple):
 
 class Batch:
     def __init__(self, memory: Memory, state: State) -> None:
+        # For a log of what runs between the steps.
+        self.is_absent = False
         self._memory = memory
         self._state = state
         self._named: list[tuple[str, Place, int]] = []
@@ -89,6 +91,8 @@ class Batch:
         self, state: set[Value], variables: list[tuple[str, Any]], notes: list[str]
     ) -> list[BatchTensor]:
         """`state` has the leaves that cannot be the batch."""
+        if self.is_absent:
+            return []
         if not self._named:
             return self._as_received(state, variables) or list(self._guess(state, variables))
         found = []

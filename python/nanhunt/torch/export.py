@@ -5,6 +5,7 @@ from typing import Any
 
 from nanhunt.torch import tensors
 from nanhunt.torch.log import Call, Lowered, Ref, Value
+from nanhunt.torch.measure import number_in
 from nanhunt.torch.memory import UNINITIALISED
 from nanhunt.torch.outcome import Outcome
 from nanhunt.torch.ranks.exchanges import describe_exchanges
@@ -77,6 +78,9 @@ class _Exporter:
             self.graph.add_input(name, role, self._view(ref), batch_axis)
         for name, role, (ref, counts), _, excused in outcome.outputs:
             self.graph.add_output(name, role, self._view(ref), counts, excused)
+        for settings in step.state.settings.values():
+            numbers = ((name, number_in(value)) for name, value in settings)
+            self.graph.settings += [(name, value) for name, value in numbers if value is not None]
         if step.exchanges.all:
             numbered = [(self._ops[exchange.call], exchange) for exchange in step.exchanges.all]
             self.graph.summary.update(describe_exchanges(numbered))

@@ -9,7 +9,7 @@ import torch
 from nanhunt.step.recorder import RecorderOptions
 from nanhunt.torch import internals, tensors
 from nanhunt.torch.log import Call, Lowered, Observed, Origin, Ref, Value, Written
-from nanhunt.torch.lowering import lower_reinterpretation, lower_resolution
+from nanhunt.torch.lowering import lower_allocation, lower_reinterpretation, lower_resolution
 from nanhunt.trace.counts import Counts
 from nanhunt.trace.dtypes import DType
 from nanhunt.trace.layout import Layout
@@ -198,7 +198,7 @@ class Memory:
             return None
         is_blank = slot.allocated_at is not None and slot.awaited is None
         if is_blank and not self._changed(slot, place.storage):
-            return None
+            return self._allocation(slot, place)
         old = self.read_place(place).value
         self._copy_borrowed(slot, place.storage)
         return old
@@ -255,6 +255,16 @@ class Memory:
             return self._store_op(slot, storage, slot.value.dtype, _OUTSIDE_WRITE, origin)
         return slot.value
 
+    def _allocation(self, slot: Slot, place: Place) -> Value | None:
+        """What remains of new memory beside a write to a part of it. It is never stored."""
+        dtype = place.layout.dtype
+        capacity = place.storage.nbytes() // dtype.itemsize
+        if place.layout.size >= capacity:
+            return None
+        blank = _whole(Value(dtype, capacity))
+        lowered, origin = lower_allocation(dtype, capacity), slot.allocated_at
+        return self._derive(lowered, blank, blank.layout, origin).value
+
     def _make_leaf(self, slot: Slot, place: Place) -> Value:
         storage, layout = place
         leaf = Value(layout.dtype, storage.nbytes() // layout.dtype.itemsize)
@@ -297,9 +307,11 @@ class Memory:
         operand = Ref(source, Layout.row_major(source.dtype, [used]))
         return self._derive(lowered, operand, Layout.row_major(dtype, [size])).value
 
-    def _derive(self, lowered: Lowered, operand: Ref, layout: Layout) -> Ref:
-        """Logs an op that PyTorch did not run, because it only changed a view."""
-        call, source = Call(lowered, self._here(), [operand], []), operand.value
+    def _derive(
+        self, lowered: Lowered, operand: Ref, layout: Layout, origin: Origin | None = None
+    ) -> Ref:
+        """Logs an op that computed nothing, such as a change of a view."""
+        call, source = Call(lowered, origin or self._here(), [operand], []), operand.value
         value = Value(layout.dtype, layout.size, call)
         value.has_nan, value.has_inf, value.owner = source.has_nan, source.has_inf, source.owner
         call.results.append(Written(value, layout))

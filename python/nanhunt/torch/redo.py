@@ -133,6 +133,9 @@ class _Redo:
 
     def _storage(self, value: Value) -> torch.UntypedStorage:
         storage = self.storages.get(value, value.contents)
+        if storage is None and value.producer is None:
+            nbytes = value.size * value.dtype.itemsize
+            return torch.zeros(nbytes, dtype=torch.uint8, device="cpu").untyped_storage()
         assert storage is not None
         return storage
 

@@ -11,6 +11,12 @@ from nanhunt.torch import internals, tensors
 from nanhunt.torch.memory import Memory, Place
 
 STATISTICS = ("running_mean", "running_var")
+_SETTINGS = {
+    "lr": "learning_rate",
+    "eps": "epsilon",
+    "momentum": "momentum",
+    "weight_decay": "weight_decay",
+}
 
 
 def module_tensor_key(module: torch.nn.Module, name: str, tensor: torch.Tensor) -> Hashable:
@@ -36,6 +42,16 @@ def optimized_by(item: Any) -> list[torch.Tensor]:
     return [parameter for group in groups for parameter in group["params"]]
 
 
+def settings_of(optimizer: Any) -> list[tuple[str, Any]]:
+    """The hyperparameters of each group, under the names that all frameworks share."""
+    found = []
+    for group in optimizer.param_groups:
+        found += [(name, group[key]) for key, name in _SETTINGS.items() if key in group]
+        if isinstance(betas := group.get("betas"), tuple | list):
+            found += zip(("beta_1", "beta_2"), betas, strict=False)
+    return found
+
+
 def optimizer_tensors(optimizer: Any) -> Iterator[tuple[Hashable, Any, str, torch.Tensor]]:
     """Each tensor of the optimizer's state, with its key, its parameter and its own name."""
     for parameter, entry in optimizer.state.items():
@@ -50,6 +66,7 @@ class State:
         # Whether `modules` has the outermost ones, also those that are never called.
         self.knows_containers = False
         self.optimizers: dict[int, torch.optim.Optimizer] = {}
+        self.settings: dict[int, list[tuple[str, Any]]] = {}
         self.scalers: dict[int, torch.amp.GradScaler] = {}
         # The tensors that got a gradient or belong to an optimizer, in a module or not.
         self.parameters: dict[int, torch.Tensor] = {}
@@ -71,6 +88,11 @@ class State:
                 self.earlier_gradients[id(parameter)] = Place.of(gradient)
 
     def note_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        # A scheduler changes them, and one that is a tensor in place.
+        self.settings[id(optimizer)] = [
+            (name, value.clone() if isinstance(value, torch.Tensor) else value)
+            for name, value in settings_of(optimizer)
+        ]
         if id(optimizer) not in self.optimizers:
             self.optimizers[id(optimizer)] = optimizer
             for group in optimizer.param_groups:

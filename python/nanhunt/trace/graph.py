@@ -14,6 +14,7 @@ from nanhunt.trace.dtypes import DType
 from nanhunt.trace.json_numbers import to_json
 from nanhunt.trace.layout import Layout
 from nanhunt.trace.names import matches
+from nanhunt.trace.statements import with_statements
 
 FORMAT_VERSION = 1
 NONE = -1
@@ -75,6 +76,8 @@ class Graph:
     def __init__(self) -> None:
         self.summary: dict[str, Any] = {"format": FORMAT_VERSION}
         self.history: list[Mapping[str, Any]] = []
+        # The optimizers' hyperparameters in this step, as names and values.
+        self.settings: list[tuple[str, float]] = []
         self.frames = Table()
         self.stacks = Table()
         self.sites = Table()
@@ -184,17 +187,24 @@ class Graph:
 
     def json(self) -> dict[str, Any]:
         """The fields that both forms of the file share."""
+        frames, statements = with_statements(self.frames.entries, self.stacks.entries)
         graph = {
             "leaves": self._leaves,
             "inputs": [self._with_view_json(entry) for entry in self._inputs],
             "outputs": [self._with_view_json(entry) for entry in self._outputs],
             "stored": [{**entry, "value": self._number(entry["value"])} for entry in self._stored],
-            "frames": self.frames.entries,
+            "frames": frames,
             "stacks": self.stacks.entries,
             "sites": self.sites.entries,
             "bodies": self.bodies.entries,
         }
-        optional = {"raised": self._raised, "history": [dict(step) for step in self.history]}
+        history = [dict(step) for step in self.history]
+        optional = {
+            "statements": statements,
+            "raised": self._raised,
+            "history": history,
+            "settings": [{"name": x, "value": value} for x, value in dict.fromkeys(self.settings)],
+        }
         return graph | {name: value for name, value in optional.items() if value}
 
     def columns(self) -> dict[str, NDArray[Any]]:

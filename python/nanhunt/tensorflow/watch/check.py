@@ -208,7 +208,7 @@ class Check:
         self._findings[Finding(kind, name, is_own and counts.nan > 0, pattern)] = None
 
     def _add_bad_state(self, key: VariableKey, before: Counts | None, after: Counts) -> None:
-        name, _, _, is_metric = self._state.describe(key)
+        name, _, _, is_metric, _ = self._state.describe(key)
         if is_metric and before is not None:
             self._has_stale_metric = True
         elif spoils_state("buffer", before, after, is_used=True):

@@ -11,6 +11,7 @@ from nanhunt.catch.failure import Failure
 from nanhunt.catch.ranks.crew import peer_symptom
 from nanhunt.launch.session import Session
 from nanhunt.messages import say, warn
+from nanhunt.step.recorder import CHEAP
 from nanhunt.step.rule import Reading, Verdict
 from nanhunt.torch import internals, tensors
 from nanhunt.torch.check import Check
@@ -36,6 +37,9 @@ class Judge:
         self._has_checked_set_up = False
         # The collectives of a step whose update runs unrecorded.
         self._outline: Outline | None = None
+        # The last step's log, if it is small, and its scalars: they may be read after its update.
+        self._last: Step | None = None
+        self._last_scalars: dict[int, object] = {}
         # A step without gradients that left a NaN behind, and a weak hold on that.
         self._left_behind: tuple[Step, int, Any] | None = None
 
@@ -80,7 +84,7 @@ class Judge:
         check.add_buffers()
         if check.new_in_buffers or step.logger.bad_fetches or step.exchanges.scattered_faults():
             return False
-        self._outline = Outline(step)
+        self._outline, self._last_scalars = Outline(step), _scalars_of(step)
         return True
 
     def close(self, step: Step | None, number: int, is_whole: bool = True) -> bool:
@@ -104,6 +108,9 @@ class Judge:
             TorchRecorder(step=step).note_fetches([*check.tested, *fetches])
         check.begin()
         reading.is_empty = False
+        if step is not None:
+            self._last_scalars = {} if reading.faults else _scalars_of(step)
+        self._last = step if objects.nbytes <= _SMALL_BYTES and not reading.faults else None
         skips = self.submit(step, number, self._reviewed(step, reading), is_whole)
         if self._session.crew is not None:
             outline = self._outline if step is None else Outline(step)
@@ -147,18 +154,36 @@ class Judge:
         if found:
             for module in self.objects.modules:
                 step.state.note_module(module)
-            self.submit(step, number, self._reviewed(step, Reading(trains=True, is_tentative=True)))
+            self._submit_result(step, number, Reading(trains=True, is_tentative=True))
 
     def judge_fetch(self, step: Step | None, number: int, tensor: torch.Tensor) -> None:
         """For a result that is read between the steps of a training, such as a metric."""
         counts = measure([("", tensor)]).bad.get("")
+        is_result = counts is not None and _storage_key(tensor) in self._last_scalars
+        step = self._last if is_result else step
         value = None if step is None else step.memory.value_in(tensor)
         if counts is not None and step is not None and value is not None and value.producer:
             TorchRecorder(step=step).note_fetches([("fetched", tensor)])
-            self.submit(step, number, self._reviewed(step, Reading().adding("fetched", "fetched")))
+            self._submit_result(step, number, Reading().adding("fetched", "fetched"))
             step.logger.bad_fetches.clear()
-        elif counts is not None and counts.nan and not self.is_state(tensor):
+        elif counts is not None and (counts.nan or is_result) and not self.is_state(tensor):
             self.submit(None, number, Reading().adding("fetched", "fetched"))
+
+    def log_after(self, returned: Any, number: int) -> Step | None:
+        """For a module's call between the steps: a log for what the program does with its results.
+
+        The call itself is not recorded, so NaN or Inf among them is only a warning.
+        """
+        results = [x for _, x in tensors.named_tensors("", returned) if tensors.is_storable(x)]
+        if measure((str(i), tensor) for i, tensor in enumerate(results)).bad:
+            for tensor in results:
+                self.judge_fetch(None, number, tensor)
+            return None
+        step = Step(CHEAP)
+        step.batch.is_absent = True
+        for tensor in results:
+            step.memory.read(tensor)
+        return step
 
     def note_leftovers(self, step: Step, number: int) -> None:
         """A program that never trains has failed if it ends with a NaN that no op has read."""
@@ -179,9 +204,10 @@ class Judge:
         left = self._left_behind
         if left is not None and not has_trained and internals.reserved_storage(left[2]):
             self.submit(*left[:2], self._reviewed(left[0], Reading().adding("fetched", "fetched")))
-        if has_trained:
-            # Whatever has written to it was out of sight.
-            self.submit(None, number, self.check.read_state())
+        # Whatever has written to the state was out of sight. A healthy reading would say that the
+        # program went on after its last exception.
+        if has_trained and (reading := self.check.read_state()).faults:
+            self.submit(None, number, reading)
 
     def is_lost_peer(self, error: BaseException) -> bool:
         return self._session.crew is not None and self._session.crew.world.has_lost_peer(error)
@@ -199,6 +225,14 @@ class Judge:
             # No NaN was seen, so the command has caught nothing. But this much is on record.
             self._session.write(recorder, Failure(number, peer_symptom("a lost rank")))
         return True
+
+    def _submit_result(self, step: Step, number: int, reading: Reading) -> None:
+        # The log that has begun since the last update has no batch yet.
+        step.batch.is_absent = step is not self._last
+        try:
+            self.submit(step, number, self._reviewed(step, reading))
+        finally:
+            step.batch.is_absent = False
 
     def _reviewed(self, step: Step | None, reading: Reading) -> Reading:
         """Only the log tells a placeholder from a bad result or buffer."""
@@ -241,6 +275,15 @@ class Judge:
 def computes(step: Step) -> bool:
     operands = (ref.value for call in step.memory.calls if call.results for ref in call.operands)
     return any(value.dtype.is_inexact and not value.is_random for value in operands)
+
+
+def _scalars_of(step: Step) -> dict[int, object]:
+    """The storages of the single numbers that it computed, with what keeps their keys reserved."""
+    return {
+        key: slot.reservation
+        for key, slot in step.memory.slots.items()
+        if (value := slot.value) and value.size == 1 and value.producer and value.producer.operands
+    }
 
 
 def _storage_key(tensor: torch.Tensor) -> int:

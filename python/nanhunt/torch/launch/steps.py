@@ -35,6 +35,7 @@ from nanhunt.torch.step import Step
 # The log holds on to what its ops read. So many calls without gradients are no step's beginning.
 _MAX_IDLE_CALLS = 8
 _MAX_IDLE_OPS = 200_000
+_MAX_EVALUATION_OPS = 256
 
 
 class _Mode(RecordingMode):
@@ -90,6 +91,8 @@ class Steps(Hooks, Hook):
         self._follows_update: bool = False
         self._tested_at: tuple[FrameType | None, int] | None = None
         self._entry: tuple[int, int] | None = None
+        # What the program computes from the last results of a module that ran between the steps.
+        self._evaluation: Step | None = None
         self._mode: _Mode | None = None
         # The thread that had the training before another took it over, and its mode.
         self._earlier: tuple[int, _Mode | None] = (0, None)
@@ -214,10 +217,24 @@ class Steps(Hooks, Hook):
             return self.step
         try:
             info = operators.describe(operator)
-            return self.step if not info.is_ignored and self._belongs(info, args, kwargs) else None
+            if info.is_ignored:
+                return None
+            if self._belongs(info, args, kwargs):
+                return self.step
+            return self._evaluation if self._follows_evaluation(info, args, kwargs) else None
         except Exception as problem:
             self._fail(problem)
             return None
+
+    def _follows_evaluation(self, info: OperatorInfo, args: Sequence[Any], kwargs: Any) -> bool:
+        log = self._evaluation
+        if log is None or len(log.memory.calls) > _MAX_EVALUATION_OPS:
+            self._evaluation = None
+            return False
+        # A write to any other tensor, such as one that gathers all predictions, would copy that.
+        written = info.written_tensors(info.bind(args, kwargs)) if info.written else []
+        is_known = log.memory.was_used
+        return any(map(is_known, tensors_in(args))) and all(map(is_known, written))
 
     def _belongs(self, info: OperatorInfo, args: Sequence[Any], kwargs: Any) -> bool:
         """For an op outside of modules, backward passes and optimizers."""
@@ -260,7 +277,7 @@ class Steps(Hooks, Hook):
         elif self.step and not self._has_forward and len(self.step.memory.calls) > _MAX_IDLE_OPS:
             self._open_step()
         if is_forward and not self._has_forward:
-            self._has_forward = True
+            self._has_forward, self._evaluation = True, None
             self._code.note_forward(sys._getframe(1))
         if position is not None and not position.is_loop and self.step is not None:
             entry, last = (id(position.frame), position.frame.f_lasti), self._entry
@@ -422,8 +439,7 @@ class Steps(Hooks, Hook):
         elif not self._admit(args[0]):
             with self._paused():
                 returned = original(*args, **kwargs)
-            for _, tensor in tensors.named_tensors("", returned):
-                self._work(self._judge.judge_fetch, None, max(self._number - 1, 0), tensor)
+            self._evaluation = self._work(self._judge.log_after, returned, max(self._number - 1, 0))
             return returned
         return super()._call_module(original, args, kwargs)
 

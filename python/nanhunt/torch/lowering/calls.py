@@ -190,6 +190,12 @@ def lower_resolution(tensor: torch.Tensor) -> Lowered:
 
 
 @lru_cache(maxsize=1024)
+def lower_allocation(dtype: DType, size: int) -> Lowered:
+    """Passes on a leaf that nothing has written, which so gets a line of the source."""
+    body = Body()
+    return Lowered("aten.empty", body=body.finish([body.input(dtype, [size])]).json)
+
+
 def lower_reinterpretation(source: DType, size: int, target: DType) -> tuple[Lowered, int, int]:
     """Reads a buffer as another type. Also gives the sizes of the operand and the result."""
     unit = max(source.itemsize, target.itemsize)

@@ -38,7 +38,10 @@ def draw(op: Op, *args: Any, **options: Any) -> Sym:
 
 
 @rules("normal")
-def normal(op: Op, *args: Any, **options: Any) -> Sym:
+def normal(op: Op, *args: Any, **options: Any) -> Sym | list[Sym]:
+    if not op.draws and len(args) > 1 and isinstance(args[1], Sym):
+        p.check(args[1] >= 0, "the standard deviation must not be negative")
+        return []
     # `normal_` only overwrites its tensor. Otherwise tensors are the mean or the deviation.
     if not op.in_place and any(isinstance(arg, Sym) for arg in args):
         raise BodyError("the draw cannot be told apart from the mean and the deviation")
@@ -50,6 +53,12 @@ def bernoulli(op: Op, x: Sym, chance: Operand | None = None, **options: Any) -> 
     chance = x if chance is None and not op.in_place else chance
     if isinstance(chance, Sym):
         p.check((chance >= 0) & (chance <= 1), "probabilities must be between 0 and 1")
+    return _drawn(op)
+
+
+@rules("poisson")
+def poisson(op: Op, rate: Sym, *args: Any, **options: Any) -> list[Sym]:
+    p.check(rate >= 0, "the rate must not be negative")
     return _drawn(op)
 
 

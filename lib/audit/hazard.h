@@ -1,0 +1,48 @@
+// A log, root, quotient or exponential in the forward pass, and the search for a what-if that
+// makes it fail.
+#pragma once
+
+#include "audit/probe.h"
+
+namespace nanhunt {
+
+class Hazard {
+ public:
+  Hazard(Prober& owner, const Place& at);
+
+  Prober& prober;
+  const Trace& trace;
+  const Place place;
+  const Node& node;
+
+  // What the argument is computed from, the nearest first. Only what depends on the batch is
+  // listed, and nothing beyond a trained layer.
+  std::vector<View> sources;
+  // The results of those layers.
+  std::vector<View> layers;
+  // The nodes on the way from there to the argument.
+  std::vector<Place> steps;
+
+  const Node& node_at(const Place& step) const { return trace.body(step.op)->node(step.slot); }
+  bool has_step(const std::function<bool(const Node&)>& test) const;
+  // Whether the argument's range has a point at which the value or the slope is not finite.
+  bool can_reach_singular_point() const;
+
+  // Whether the op has more such points in the preview than as recorded. It costs no whole replay.
+  bool is_hit(Replay& preview);
+  // How many whole replays springs() may spend from here on.
+  void allow_replays(int64_t count) { replays_left_ = count; }
+  // Whether the poke makes the step fail at this op, which adds a finding.
+  bool springs(const Poke& poke);
+  // For when no poke sprang. Accepts one whose NaN or Inf only met a zero mask afterwards.
+  void settle_for_masked();
+
+ private:
+  bool confirm(const Poke& poke, bool even_if_masked);
+
+  std::optional<int64_t> recorded_slopes_;
+  std::optional<Poke> masked_;
+  int64_t replays_left_ = 0;
+};
+
+}  // namespace nanhunt

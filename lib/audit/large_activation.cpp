@@ -1,0 +1,187 @@
+// An activation that nothing bounds. It overflows an exponential, or drives a softmax or a sigmoid
+// to exactly 0 or 1 ahead of a log, a root or a division.
+#include <algorithm>
+
+#include "audit/layers.h"
+#include "audit/other_batches.h"
+#include "audit/singular.h"
+#include "audit/traps.h"
+
+namespace nanhunt::traps {
+namespace {
+
+constexpr double kGrowthStep = 4;
+constexpr double kMostBatchGrowth = 1024;
+constexpr double kMostLayerGrowth = 1 << 20;
+// Activations grow up to this many times the argument at which exp overflows. That leaves room for
+// a temperature, and stops long before plain arithmetic overflows or loses all its digits.
+constexpr double kMostOverflows = 24;
+constexpr size_t kMostGrownInputs = 4;
+constexpr int64_t kMostSampled = 4096;
+
+Range range_of_sample(const Tensor& tensor) {
+  Range range{HUGE_VAL, -HUGE_VAL};
+  const int64_t step = (tensor.size() / kMostSampled) | 1;
+  for (int64_t at = 0; at < tensor.size(); at += step) {
+    range = {std::fmin(range.low, tensor.at(at)), std::fmax(range.high, tensor.at(at))};
+  }
+  return range;
+}
+
+// What has one sign throughout may be kept so on purpose, as distances are.
+bool has_both_signs(Range range) {
+  return range.low < 0 && range.high > 0;
+}
+
+bool saturates_or_overflows(const Hazard& hazard) {
+  const auto is_bounded = [&](const View& view) {
+    const Range& range = hazard.prober.ranges[view.value];
+    return std::isfinite(range.high - range.low) && is_float(hazard.trace.type(view).dtype);
+  };
+  const bool is_own_exponential =
+      hazard.node.primitive == Primitive::Pow &&
+      !is_constant(hazard.prober.base, {hazard.place.op, hazard.node.args[1]});
+  return is_exponential(hazard.node) || is_own_exponential || hazard.has_step(is_exponential) ||
+         std::ranges::any_of(hazard.sources, is_bounded);
+}
+
+// For a model without layers, such as a * x + b: where the batch is multiplied by what is trained.
+std::vector<View> weighted_sources(const Hazard& hazard) {
+  const Prober& prober = hazard.prober;
+  const auto is_weight = [&](const View& view) {
+    return prober.varies[view.value] && !prober.from_batch[view.value];
+  };
+  const auto multiplies = [](const Node& node) {
+    return node.primitive == Primitive::Mul || info(node.primitive).family == Family::Product;
+  };
+  std::vector<View> weighted = hazard.sources;
+  std::erase_if(weighted, [&](const View& view) {
+    const int op = hazard.trace.producer(view.value);
+    return op == kNone || !has_node(hazard.trace.body(op), multiplies) ||
+           std::ranges::none_of(hazard.trace.operands(op), is_weight);
+  });
+  return weighted;
+}
+
+// Tensors that are scaled together.
+struct Growth {
+  std::vector<View> views;
+  double most = 1;
+  bool may_negate = false;
+};
+
+class GrowthSearch {
+ public:
+  explicit GrowthSearch(Hazard& hazard)
+      : hazard_(hazard),
+        prober_(hazard.prober),
+        activations_(hazard.layers.empty() ? weighted_sources(hazard) : hazard.layers) {}
+
+  bool springs() {
+    // The layers are near the op, so they tell at little cost whether any batch could do it.
+    const Growth layers = growth_of_layers();
+    const std::vector<double> factors = factors_that_hit(layers);
+    if (!layers.views.empty() && factors.empty()) {
+      return false;
+    }
+    const auto batch_springs = [&](const Growth& input) {
+      return springs_with(input, factors_that_hit(input));
+    };
+    return std::ranges::any_of(growths_of_batch(), batch_springs) || springs_with(layers, factors);
+  }
+
+ private:
+  // As larger weights would make them. Two runs of one layer thus stay in step.
+  Growth growth_of_layers() const {
+    const auto is_signed = [&](const View& layer) {
+      const int weights = weights_of_layer(prober_.base, prober_.trace.producer(layer.value));
+      return has_both_signs(range_of_sample(prober_.base.buffer(weights)));
+    };
+    return {hazard_.layers, kMostLayerGrowth, std::ranges::all_of(hazard_.layers, is_signed)};
+  }
+
+  // Data within [0, 1] is taken for pixels, chances or flags, which stay there.
+  std::vector<Growth> growths_of_batch() const {
+    std::vector<Growth> growths;
+    for (const Input* input : batch_behind(prober_.trace, activations_)) {
+      const Range range = range_of_sample(prober_.base.read(input->view));
+      if (is_float(prober_.trace.type(input->view).dtype) && (range.low < 0 || range.high > 1) &&
+          growths.size() < kMostGrownInputs) {
+        growths.push_back({{input->view}, kMostBatchGrowth, has_both_signs(range)});
+      }
+    }
+    return growths;
+  }
+
+  Poke grown(const Growth& growth, double factor) const {
+    Poke poke;
+    for (const View& view : growth.views) {
+      poke.add(prober_.poke(view.value, prober_.trace.layout(view),
+                            [&](double value) { return value * factor; }));
+    }
+    poke.description =
+        cat(prober_.names_of(poke), poke.buffers.size() > 1 ? " are " : " is ",
+            factor < 0 ? "negated and " : "", number(std::fabs(factor)), " times as large");
+    return poke;
+  }
+
+  bool is_too_large(Replay& preview) const {
+    const DType dtype = prober_.trace.body(hazard_.place.op)->type(hazard_.place.slot).dtype;
+    const double limit = kMostOverflows * std::log(info(dtype).largest);
+    try {
+      return std::ranges::any_of(activations_, [&](const View& view) {
+        return preview.backend().scan(preview.read(view)).max_abs > limit;
+      });
+    } catch (const Unavailable&) {
+      return true;
+    }
+  }
+
+  // For each sign the least factor, and then the greatest, at which more of the rows fail.
+  std::vector<double> factors_that_hit(const Growth& growth) const {
+    std::vector<double> least;
+    std::vector<double> greatest;
+    for (const double sign : {1, -1}) {
+      if (growth.views.empty() || (sign < 0 && !growth.may_negate)) {
+        continue;
+      }
+      std::vector<double> hits;
+      for (int power = 1; std::pow(kGrowthStep, power) <= growth.most; ++power) {
+        const double factor = sign * std::pow(kGrowthStep, power);
+        Replay preview = prober_.preview(grown(growth, factor));
+        if (is_too_large(preview)) {
+          break;
+        }
+        if (hazard_.is_hit(preview)) {
+          hits.push_back(factor);
+        }
+      }
+      if (!hits.empty()) {
+        least.push_back(hits.front());
+      }
+      if (hits.size() > 1) {
+        greatest.push_back(hits.back());
+      }
+    }
+    least.insert(least.end(), greatest.begin(), greatest.end());
+    return least;
+  }
+
+  bool springs_with(const Growth& growth, const std::vector<double>& factors) {
+    hazard_.allow_replays(std::ssize(factors));
+    return std::ranges::any_of(
+        factors, [&](double factor) { return hazard_.springs(grown(growth, factor)); });
+  }
+
+  Hazard& hazard_;
+  Prober& prober_;
+  std::vector<View> activations_;
+};
+
+}  // namespace
+
+bool activation_is_large(Hazard& hazard) {
+  return saturates_or_overflows(hazard) && GrowthSearch(hazard).springs();
+}
+
+}  // namespace nanhunt::traps

@@ -1,0 +1,177 @@
+// A division by a count that the batch decides: of a mask, of a group's members, or a length.
+#include <algorithm>
+
+#include "audit/other_batches.h"
+#include "audit/traps.h"
+
+namespace nanhunt::traps {
+namespace {
+
+constexpr int kMostCountReplays = 3;
+
+bool adds_up(const Node& node) {
+  using enum Primitive;
+  const bool combines =
+      node.primitive == Reduce || node.primitive == Scatter || node.primitive == Scan;
+  return (combines && node.combine == Combine::Sum) || node.primitive == Fold ||
+         info(node.primitive).family == Family::Product;
+}
+
+// Exactly one 1 along the last axis. No batch has a row without it.
+bool is_one_hot(const Tensor& tensor) {
+  if (tensor.shape().size() < 2 || tensor.shape().back() < 2 || !holds_only_zero_and_one(tensor)) {
+    return false;
+  }
+  const std::vector<double> values = tensor.values();
+  const int64_t length = tensor.shape().back();
+  for (auto line = values.begin(); line != values.end(); line += length) {
+    if (std::count(line, line + length, 1) != 1) {
+      return false;
+    }
+  }
+  return true;
+}
+
+class CountSearch {
+ public:
+  explicit CountSearch(Hazard& hazard)
+      : hazard_(hazard), prober_(hazard.prober), trace_(hazard.trace) {}
+
+  bool springs() {
+    hazard_.allow_replays(kMostCountReplays);
+    if (!hazard_.has_step(adds_up)) {
+      return length_is_zero();
+    }
+    const std::vector<View> deciding = deciding_views();
+    std::vector<const Input*> inputs = batch_behind(trace_, deciding);
+    std::erase_if(inputs, [&](const Input* input) {
+      return std::ranges::count(hazard_.sources, input->view.value, &View::value) == 0;
+    });
+    for (const Rows rows : {Rows::First, Rows::All}) {
+      if (std::ranges::any_of(inputs, [&](const Input* input) { return empties(*input, rows); })) {
+        return true;
+      }
+    }
+    return std::ranges::any_of(inputs, [&](const Input* input) { return stands_alone(*input); }) ||
+           std::ranges::any_of(deciding, [&](const View& mask) { return fails_test(mask); });
+  }
+
+ private:
+  // The masks that are counted, and the indexes by which something is counted into groups.
+  std::vector<View> deciding_views() const {
+    std::vector<View> views;
+    for (const View& view : hazard_.sources) {
+      if (trace_.type(view).dtype == DType::Bool ||
+          (trace_.is_leaf(view.value) && holds_only_zero_and_one(prober_.base.read(view)))) {
+        views.push_back(view);
+      }
+    }
+    for (const Place& step : hazard_.steps) {
+      const Body& body = *trace_.body(step.op);
+      const bool groups = body.node(step.slot).primitive == Primitive::Scatter;
+      if (groups || body.type(step.slot).dtype == DType::Bool) {
+        std::ranges::copy_if(
+            trace_.operands(step.op), std::back_inserter(views), [&](const View& operand) {
+              return is_integer(trace_.type(operand).dtype) ||
+                     (!groups && has_node(&body, adds_up) && step.op != hazard_.place.op);
+            });
+      }
+    }
+    return views;
+  }
+
+  bool empties(const Input& input, Rows rows) {
+    const Tensor tensor = prober_.base.read(input.view);
+    if (is_one_hot(tensor)) {
+      Poke poke = first_row_repeated(prober_, {&input}, rows == Rows::All ? INT64_MAX : 0);
+      poke.description = cat("all rows of `", input.name, "` are of one class");
+      return hazard_.springs(poke);
+    }
+    const auto with = [&](double value) {
+      return hazard_.springs(filled(prober_, input, rows, value));
+    };
+    // NaN stands for a missing value only in data that has some.
+    return std::ranges::any_of(padding_values(prober_, input, hazard_.sources), with) ||
+           (prober_.base.backend().scan(tensor).nan > 0 && with(NAN));
+  }
+
+  // As for a count of the other rows that have a row's label.
+  bool stands_alone(const Input& input) {
+    const Tensor labels = prober_.base.read(input.view);
+    if (!is_integer(labels.dtype) || labels.size() != row_count(trace_, input)) {
+      return false;
+    }
+    const std::vector<double> held = labels.values();
+    const auto other = std::ranges::find_if(held, [&](double label) { return label != held[0]; });
+    if (other == held.end()) {
+      return false;
+    }
+    Poke poke = prober_.poke(input.view.value, rows_of_input(trace_, input, 1, labels.size() - 1),
+                             [&](double label) { return label == held[0] ? *other : label; });
+    poke.description = cat("no other row of `", input.name, "` is ", number(held[0]));
+    return hazard_.springs(poke);
+  }
+
+  // As for a count of the losses above 0, or of the predictions above a half.
+  bool fails_test(const View& mask) {
+    const int op = trace_.producer(mask.value);
+    if (op == kNone || hazard_.layers.empty()) {
+      return false;
+    }
+    std::vector<View> tested;
+    std::ranges::copy_if(trace_.operands(op), std::back_inserter(tested),
+                         [&](const View& operand) { return prober_.varies[operand.value]; });
+    if (tested.size() != 1 || !is_float(trace_.type(tested[0]).dtype) ||
+        trace_.is_leaf(tested[0].value) || is_softmax(tested[0])) {
+      return false;
+    }
+    // An element that fails the test today shows a value that the tensor can hold.
+    const Mask passes = zero_elements(prober_.base.read(mask));
+    const Tensor values = prober_.base.read(tested[0]);
+    if (std::ssize(passes) != values.size() || !any(passes)) {
+      return false;
+    }
+    const double value = values.at(first_marked(passes));
+    Poke poke = prober_.poke(tested[0].value, values.layout, [&](double) { return value; });
+    poke.description = cat(prober_.name_of(tested[0].value), " is all ", number(value));
+    return hazard_.springs(poke);
+  }
+
+  // Its elements add up to 1, so they cannot all be small.
+  bool is_softmax(const View& view) const {
+    const Body* body = trace_.body(trace_.producer(view.value));
+    return has_node(body, Primitive::Div) && !has_node(body, Primitive::Logistic);
+  }
+
+  // A sum that is divided by whole numbers from the batch.
+  bool length_is_zero() {
+    if (hazard_.node.primitive != Primitive::Div || !hazard_.layers.empty()) {
+      return false;
+    }
+    const Source total = source_of_arg(prober_.base, hazard_.place, 0);
+    const Source length = source_of_arg(prober_.base, hazard_.place, 1);
+    if (total.node == nullptr || !adds_up(*total.node) || length.node != nullptr) {
+      return false;
+    }
+    const auto is_count = [](double value) { return value >= 1 && value == std::round(value); };
+    return std::ranges::any_of(batch_behind(trace_, hazard_.sources), [&](const Input* input) {
+      const Tensor lengths = prober_.base.read(input->view);
+      return input->view.value == length.value && lengths.size() > 1 &&
+             std::ranges::all_of(lengths.values(), is_count) &&
+             hazard_.springs(filled(prober_, *input, Rows::First, 0));
+    });
+  }
+
+  Hazard& hazard_;
+  Prober& prober_;
+  const Trace& trace_;
+};
+
+}  // namespace
+
+bool count_is_zero(Hazard& hazard) {
+  return info(hazard.node.primitive).maths.pole && hazard.can_reach_singular_point() &&
+         CountSearch(hazard).springs();
+}
+
+}  // namespace nanhunt::traps

@@ -1,0 +1,471 @@
+#include "causes/origins.h"
+
+#include <algorithm>
+
+#include "blame/origin.h"
+#include "causes/repairs.h"
+#include "causes/wider.h"
+
+namespace nanhunt {
+namespace {
+
+using Wrong = Suspect::Wrong;
+
+constexpr int64_t kMostHops = 200;
+// Data up to this size may be the long tail of real values. Larger is a sentinel, or unscaled.
+constexpr double kLongTail = 1e3;
+// The settings that frameworks keep as variables, by the last part of their names.
+constexpr std::array<std::string_view, 9> kVariableSettings = {
+    "learning_rate", "weight_decay", "momentum", "b1", "b2", "eps", "beta_1", "beta_2", "epsilon"};
+
+// The elements that are wrong as the suspect is, and an ordinary value to put in their place.
+struct Replacement {
+  bool by_magnitude = true;
+  double low = 0;  // Those from here to `high` stay.
+  double high = HUGE_VAL;
+  double value = 1;
+
+  bool keeps(double x) const {
+    x = by_magnitude ? std::fabs(x) : x;
+    return x >= low && x <= high;
+  }
+};
+
+Replacement replacement_for(Elements& elements, const Suspect& suspect) {
+  const Tensor tensor = elements.tensor(suspect.element);
+  const double value = elements.at(suspect.element);
+  const double step = is_float(tensor.dtype) ? 4 * info(tensor.dtype).epsilon : 1;
+  Replacement replacement;
+  if (suspect.wrong == Wrong::TooLarge) {
+    replacement.high = std::min(std::fabs(value), info(DType::Float32).largest) / 10;
+  } else if (suspect.wrong == Wrong::TooSmall) {
+    replacement.low = std::max(
+        {10 * std::fabs(value), info(tensor.dtype).smallest, is_float(tensor.dtype) ? 0 : step});
+  } else {
+    // The edge itself may be what fails.
+    const double inward = suspect.excess(value) >= 0 && is_float(tensor.dtype) ? step : 0;
+    replacement = {false, suspect.low + inward, suspect.high - inward,
+                   std::isinf(suspect.low)    ? suspect.high - 1
+                   : std::isinf(suspect.high) ? suspect.low + 1
+                                              : (suspect.low + suspect.high) / 2};
+  }
+  std::vector<double> kept = tensor.values();
+  std::erase_if(kept, [&](double x) { return !replacement.keeps(x); });
+  if (!kept.empty()) {
+    const auto middle = kept.begin() + std::ssize(kept) / 2;
+    std::ranges::nth_element(kept, middle);
+    replacement.value = *middle;
+  }
+  return replacement;
+}
+
+std::function<bool(Editor&)> replacing(Elements& elements, const Suspect& suspect) {
+  const Replacement how = replacement_for(elements, suspect);
+  const Element& element = suspect.element;
+  if (element.is_leaf()) {
+    return [&replay = elements.replay, value = element.value, how](Editor& editor) {
+      const Tensor& leaf = editor.leaf(replay, value);
+      for (int64_t i = 0; i < leaf.size(); ++i) {
+        if (!how.keeps(leaf.at(i))) {
+          leaf.set(i, how.value);
+        }
+      }
+      return true;
+    };
+  }
+  const SlotChange replace = [how](NodeBuilder& nodes, int slot) {
+    using enum Primitive;
+    const int exact = nodes.convert(slot, DType::Float64);
+    const int x = how.by_magnitude ? nodes.apply(Abs, {exact}) : exact;
+    const int stays = nodes.apply(
+        And, {nodes.with_constant(Ge, x, how.low), nodes.with_constant(Le, x, how.high)});
+    const bool is_whole = !is_float(nodes.type(slot).dtype);
+    return nodes.apply(
+        Select, {stays, slot, nodes.constant(slot, is_whole ? std::round(how.value) : how.value)});
+  };
+  return [op = element.place.op, node = elements.node(element), replace](Editor& editor) {
+    const auto is_origin = [node](const Node& other) { return &other == node; };
+    return node != nullptr && editor.change_nodes({op}, is_origin, replace);
+  };
+}
+
+class Describer {
+ public:
+  Describer(Elements& elements, const OriginPath& path, const Event& birth)
+      : elements_(elements),
+        trace_(elements.trace),
+        path_(path),
+        birth_(birth),
+        suspect_(path.origin()),
+        element_(suspect_.element),
+        value_(elements.at(element_)),
+        input_(element_.is_leaf() ? input_holding(trace_, element_) : nullptr) {}
+
+  Root describe() {
+    if (path_.kind == OriginKind::Uninitialised) {
+      root_ = root_in_unwritten_memory(elements_.replay, element_.value);
+    } else {
+      root_.origin = origin_at(trace_, path_.kind, op());
+      root_.make_ordinary = replacing(elements_, suspect_);
+    }
+    root_.origin.value = value_;
+    if (input_ != nullptr) {
+      root_.origin.name = input_->name;
+    }
+    switch (path_.kind) {
+      case OriginKind::Input:
+        describe_input();
+        break;
+      case OriginKind::State:
+      case OriginKind::Setting:
+        describe_state_or_setting();
+        break;
+      case OriginKind::Rounding:
+        describe_rounding();
+        break;
+      case OriginKind::IntegerOverflow:
+        describe_wrap();
+        break;
+      case OriginKind::Op:
+        describe_op();
+        break;
+      case OriginKind::Uninitialised:
+        break;
+    }
+    add_hops();
+    return std::move(root_);
+  }
+
+ private:
+  // For a leaf, the op that reads it on the way to the birth.
+  int op() const {
+    const auto made = std::ranges::find_if(
+        path_.suspects, [](const Suspect& suspect) { return !suspect.element.is_leaf(); });
+    return made == path_.suspects.end() ? birth_.place.op : made->element.place.op;
+  }
+
+  std::string expression(const Element& element) const {
+    if (elements_.node(element) == nullptr) {
+      return "a result";
+    }
+    BodyValues values(elements_.replay, element.place.op);
+    return expression_at(values, element.place.slot, element.position);
+  }
+
+  std::string how_wrong() const {
+    if (suspect_.wrong == Wrong::Outside) {
+      return describe_outside(suspect_, value_);
+    }
+    const double typical = typical_size(elements_.tensor(element_));
+    const double ratio = std::fabs(value_) / typical;
+    return number(value_) + (typical > 0 && (ratio > 10 || ratio < 0.1)
+                                 ? ", where the usual size is " + number(typical)
+                                 : "");
+  }
+
+  std::string subject() const {
+    if (input_ == nullptr) {
+      return elements_.is_constant(element_) ? "a constant" : "an element of a constant tensor";
+    }
+    const Layout layout = trace_.layout(input_->view);
+    const Mask own =
+        read_through(layout, only(element_.position, trace_.values[element_.value].size));
+    return cat("`", input_->name, "`",
+               layout.size() > 1 && any(own)
+                   ? " at " + to_string(unravel(first_marked(own), layout.shape))
+                   : "");
+  }
+
+  void describe_op() {
+    root_.origin.label = cat(expression(element_), " is ", how_wrong());
+    root_.advice = "Bound what this line computes, or check what goes into it";
+    if (has_cancelled(elements_, element_)) {
+      root_.origin.label += ": only rounding errors are left";
+      root_.advice =
+          "Subtract before the terms get large, as a variance does that centres its data first";
+    }
+  }
+
+  void describe_input() {
+    root_.origin.label = cat(subject(), " is ", how_wrong());
+    root_.advice =
+        cat("Correct `", input_->name, "` where it is prepared, or leave such samples out");
+    root_.may_be_widened = suspect_.wrong == Wrong::TooLarge && std::fabs(value_) < kLongTail;
+    root_.may_be_guarded =
+        suspect_.wrong == Wrong::TooSmall ||
+        (suspect_.wrong == Wrong::Outside && !is_far_outside(elements_, suspect_));
+  }
+
+  void describe_state_or_setting() {
+    const std::string name = input_ == nullptr ? "" : input_->name;
+    const std::string last = name.substr(name.find_last_of("./") + 1);
+    const Setting* setting = input_ == nullptr || input_->role == InputRole::Constant
+                                 ? setting_with(trace_, value_)
+                                 : nullptr;
+    if (setting != nullptr && trace_.site(op()).phase == Phase::Optimizer) {
+      name_setting(*setting);
+      root_.origin.label = cat("`", setting->name, "` is ", how_wrong());
+      root_.advice = cat("Choose another value for `", setting->name, "`");
+      return;
+    }
+    root_.origin.label = cat(subject(), " is ", how_wrong());
+    if (input_ != nullptr && input_->role == InputRole::Optimizer &&
+        std::ranges::count(kVariableSettings, last) > 0) {
+      root_.origin.kind = OriginKind::Setting;
+      root_.origin.name = last;
+    }
+    if (root_.origin.kind == OriginKind::Setting) {
+      root_.origin.name = input_ == nullptr ? "constant" : root_.origin.name;
+      root_.advice = "Choose another value where it is set";
+      // A table, such as a noise schedule, may well end at 0.
+      root_.may_be_guarded = input_ == nullptr && suspect_.wrong == Wrong::TooSmall &&
+                             !elements_.is_constant(element_);
+      return;
+    }
+    root_.origin.step = since_when();
+    const bool is_free = input_->role == InputRole::Parameter && suspect_.wrong != Wrong::TooLarge;
+    root_.advice = is_free ? cat("Nothing keeps `", name,
+                                 "` in range: learn it through exp, softplus "
+                                 "or a sigmoid, or clamp it after each update")
+                           : cat("Look at what sets and updates `", name, "`",
+                                 root_.origin.step ? cat(", at step ", *root_.origin.step) : "");
+  }
+
+  // The first of the last steps that all had the parameter's norm near to what it is now.
+  std::optional<int64_t> since_when() const {
+    double squares = 0;
+    for (const double value : elements_.replay.read(input_->view).values()) {
+      squares += value * value;
+    }
+    std::optional<int64_t> since;
+    bool has_differed = false;
+    for (const EarlierStep& step : trace_.history) {
+      if (const auto norm = step.parameter_norms.find(input_->name);
+          norm != step.parameter_norms.end()) {
+        const bool is_near =
+            norm->second <= 10 * std::sqrt(squares) && std::sqrt(squares) <= 10 * norm->second;
+        has_differed = has_differed || !is_near;
+        since = is_near ? since.value_or(step.step) : std::optional<int64_t>();
+      }
+    }
+    // A norm that never changed says nothing of one element.
+    return has_differed ? since : std::nullopt;
+  }
+
+  void name_setting(const Setting& setting) {
+    root_.origin.kind = OriginKind::Setting;
+    root_.origin.name = setting.name;
+    root_.origin.value = setting.value;
+  }
+
+  void describe_rounding() {
+    const std::string_view dtype = info(elements_.dtype(element_)).name;
+    root_.origin.label = cat(number(path_.exact), " rounds to ", number(value_), " in ", dtype);
+    root_.advice = cat("Keep this value out of ", dtype);
+    const Setting* setting = setting_with(trace_, path_.exact);
+    if (setting != nullptr && trace_.site(op()).phase == Phase::Optimizer) {
+      name_setting(*setting);
+      root_.origin.label = cat("`", setting->name, "` = ", root_.origin.label);
+      root_.advice = cat("Keep the weights and the optimizer in float32, or give `", setting->name,
+                         "` a value that ", dtype, " can hold");
+    } else if (trace_.site(op()).phase == Phase::Optimizer) {
+      root_.advice =
+          "Keep the weights and the optimizer in float32, and use mixed precision for the forward "
+          "pass";
+    }
+    const std::vector<int> ops = ops_between(trace_, op(), birth_.place.op);
+    const DType wide = is_narrow_float(elements_.dtype(element_)) ? DType::Float32 : DType::Float64;
+    root_.make_ordinary = [ops, wide](Editor& editor) { return editor.widen(ops, wide); };
+  }
+
+  void describe_wrap() {
+    const std::string_view dtype = info(elements_.dtype(element_)).name;
+    const Input* counter = input_;
+    const Node* node = elements_.node(element_);
+    const bool by_element = node != nullptr && info(node->primitive).family == Family::Element;
+    for (size_t arg = 0; by_element && arg < node->args.size(); ++arg) {
+      const Element source = elements_.behind_copies(elements_.arg(element_, arg));
+      const Input* input = source.is_leaf() ? input_holding(trace_, source) : nullptr;
+      if (input != nullptr && input->role != InputRole::Constant && counter == nullptr) {
+        counter = input;
+      }
+    }
+    if (node == nullptr) {
+      root_.origin.label =
+          cat(subject(), " is ", number(value_), ": it has wrapped around in ", dtype);
+    } else {
+      root_.origin.label = cat(expression(element_), " wraps around to ", number(value_),
+                               node->primitive == Primitive::Convert ? "" : cat(" in ", dtype));
+      root_.origin.step = trace_.summary.step;
+    }
+    const char* wider = elements_.dtype(element_) == DType::Int64 ? "float64" : "int64 or a float";
+    root_.origin.name = counter == nullptr ? root_.origin.name : counter->name;
+    root_.advice = counter != nullptr && is_state(counter->role)
+                       ? cat("Keep `", counter->name, "` in ", wider, ", where it is made")
+                       : cat("Convert to ", wider, " before this line computes");
+  }
+
+  // One for each op, with the last element that the walk met in it.
+  void add_hops() {
+    std::vector<Origin::Hop>& hops = root_.origin.path;
+    const std::vector<Suspect>& all = path_.suspects;
+    for (int64_t i = 0; i < std::ssize(all); ++i) {
+      const int at = all[i].element.place.op;
+      const bool is_near_an_end = std::ssize(hops) < kMostHops || i >= std::ssize(all) - kMostHops;
+      const bool is_last_of_op = i + 1 == std::ssize(all) || all[i + 1].element.place.op != at;
+      if (at != kNone && at != birth_.place.op && is_near_an_end && is_last_of_op) {
+        hops.push_back({summarize(trace_, at), elements_.at(all[i].element)});
+      }
+    }
+  }
+
+  Elements& elements_;
+  const Trace& trace_;
+  const OriginPath& path_;
+  const Event& birth_;
+  const Suspect& suspect_;
+  const Element& element_;
+  double value_;
+  const Input* input_;
+  Root root_;
+};
+
+// The same pole or edge waits in float32, only a little further on.
+bool needs_a_guard_anyway(Elements& elements, const Suspect& suspect, const Event& birth) {
+  const bool is_just_outside = suspect.wrong == Wrong::Outside &&
+                               is_float(elements.dtype(suspect.element)) &&
+                               !is_far_outside(elements, suspect);
+  return is_just_outside || elements.trace.site(birth.place.op).phase == Phase::Backward;
+}
+
+void walk_to_root(Replay& replay, const Event& birth, Explanation& explanation) {
+  Elements elements(replay);
+  const Suspect& suspect = *explanation.suspect;
+  OriginSearch search;
+  if (!needs_a_guard_anyway(elements, suspect, birth)) {
+    search = find_rounding(elements, suspect);
+  }
+  if (!search.path && !search.met_limit) {
+    search = find_origin(elements, suspect);
+  }
+  if (search.met_limit) {
+    explanation.limits.push_back(
+        cat("the walk to the origin stopped after ", kMostOriginSteps, " elements"));
+  }
+  if (!search.path) {
+    return;
+  }
+  const int op = search.path->origin().element.place.op;
+  const bool is_birth =
+      search.path->kind == OriginKind::Op && on_same_line(replay.trace(), op, birth.place.op);
+  if (!is_birth) {
+    explanation.root = root_on(elements, *search.path, birth);
+    // An index or a label may well be meant, so the cause knows better what to change.
+    const OriginKind kind = search.path->kind;
+    const bool is_whole = is_integer(elements.dtype(suspect.element));
+    if ((kind == OriginKind::Input && birth.kind == Event::Kind::Raise) ||
+        (is_whole && (kind == OriginKind::Input || kind == OriginKind::Setting))) {
+      explanation.root->advice = explanation.advice;
+    }
+  }
+}
+
+}  // namespace
+
+Root root_on(Elements& elements, const OriginPath& path, const Event& birth) {
+  Root root = Describer(elements, path, birth).describe();
+  const Element& element = path.origin().element;
+  if (path.kind == OriginKind::Rounding && is_narrow_float(elements.dtype(element))) {
+    const Trail none;
+    add_widening(root.repairs, Scene(elements.replay, none, birth),
+                 ops_between(elements.trace, element.place.op, birth.place.op));
+    for (Repair& repair : root.repairs) {
+      if (repair.op != kNone && repair.edits.empty()) {
+        repair.summary =
+            cat("Keep the value in float32 from ", op_and_place(elements.trace, element.place.op),
+                " to ", op_and_place(elements.trace, birth.place.op));
+      }
+      repair.op = element.place.op;
+    }
+  }
+  return root;
+}
+
+void add_root(Replay& replay, const Event& birth, Explanation& explanation) {
+  if (!explanation.suspect) {
+    return;
+  }
+  Elements elements(replay);
+  if (explanation.suspect->wrong == Wrong::Outside &&
+      is_far_outside(elements, *explanation.suspect)) {
+    for (Repair& repair : explanation.repairs) {
+      repair.is_stopgap = true;
+    }
+  }
+  if (!explanation.root) {
+    walk_to_root(replay, birth, explanation);
+  }
+}
+
+Origin origin_at(const Trace& trace, OriginKind kind, int op) {
+  Origin origin;
+  origin.kind = kind;
+  if (op != kNone) {
+    origin.name = trace.site(op).name;
+    origin.location = summarize(trace, op).location;
+  }
+  return origin;
+}
+
+Root root_in_unwritten_memory(Replay& replay, int value) {
+  const Trace& trace = replay.trace();
+  const int op = trace.is_leaf(value) ? first_reader_of(trace, value) : trace.producer(value);
+  Root root{origin_at(trace, OriginKind::Uninitialised, op),
+            "Write all of the tensor before it is read, or start from zeros"};
+  root.origin.label = "allocates memory that may hold anything";
+  root.make_ordinary = [&replay, value, op](Editor& editor) {
+    if (!replay.trace().is_leaf(value)) {
+      return editor.scrub(op, {.limit = 0});
+    }
+    const Tensor& leaf = editor.leaf(replay, value);
+    std::fill_n(leaf.data<std::byte>(), leaf.bytes(), std::byte{0});
+    return true;
+  };
+  root.repairs.push_back({.summary = "Allocate zeros in place of empty memory",
+                          .apply = root.make_ordinary,
+                          .op = op});
+  return root;
+}
+
+std::string describe_outside(const Suspect& suspect, double value) {
+  const bool too_low = value <= suspect.low;
+  const double bound = too_low ? suspect.low : suspect.high;
+  if (suspect.excess(value) == 0) {
+    return number(value) + ", the very edge of the range";
+  }
+  // An epsilon on the way shifts the bound a little.
+  const double shown = std::fabs(bound - std::round(bound)) < 1e-6 ? std::round(bound) : bound;
+  return cat(number(value), ", which is ", too_low ? "below " : "above ", number(shown));
+}
+
+bool on_same_line(const Trace& trace, int op, int other) {
+  const Frame* here = op == kNone ? nullptr : trace.location(op);
+  const Frame* there = other == kNone ? nullptr : trace.location(other);
+  return op == other || (here != nullptr && there != nullptr && here->file == there->file &&
+                         here->line == there->line);
+}
+
+const Setting* setting_with(const Trace& trace, double value) {
+  const Setting* found = nullptr;
+  for (const Setting& setting : trace.settings) {
+    if (std::fabs(setting.value - value) <= 1e-6 * std::fabs(value)) {
+      if (found != nullptr && found->name != setting.name) {
+        return nullptr;
+      }
+      found = &setting;
+    }
+  }
+  return found;
+}
+
+}  // namespace nanhunt

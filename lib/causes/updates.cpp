@@ -1,0 +1,136 @@
+#include "causes/updates.h"
+
+#include <algorithm>
+
+#include "causes/origins.h"
+
+namespace nanhunt {
+namespace {
+
+constexpr std::string_view kRate = "learning_rate";
+constexpr double kRateJump = 20;
+constexpr const char* kEarlierSteps = "it acted in earlier steps, which the trace does not hold";
+
+Root root_in_setting(std::string_view name, double value, const std::string& wrong,
+                     const std::string& advice) {
+  Root root{{}, advice};
+  root.origin.kind = OriginKind::Setting;
+  root.origin.name = name;
+  root.origin.value = value;
+  root.origin.label = cat("`", name, "` is ", number(value), wrong);
+  root.origin.confirmed = {std::nullopt, kEarlierSteps};
+  return root;
+}
+
+std::vector<std::pair<int64_t, double>> rates_of(const Trace& trace) {
+  std::vector<std::pair<int64_t, double>> rates;
+  for (const EarlierStep& step : trace.history) {
+    if (step.learning_rate) {
+      rates.emplace_back(step.step, *step.learning_rate);
+    }
+  }
+  if (const auto now = std::ranges::find(trace.settings, kRate, &Setting::name);
+      now != trace.settings.end()) {
+    rates.emplace_back(trace.summary.step, now->value);
+  }
+  return rates;
+}
+
+std::optional<Root> bad_schedule(const Trace& trace, int64_t began) {
+  const auto rates = rates_of(trace);
+  for (size_t i = 0; i < rates.size(); ++i) {
+    const auto [step, rate] = rates[i];
+    const double before = i == 0 ? 0 : rates[i - 1].second;
+    std::optional<Root> root;
+    if (rate < 0) {
+      root = root_in_setting(kRate, rates.back().second < 0 ? rates.back().second : rate,
+                             ", so each update goes uphill",
+                             "Keep the schedule from going below 0: its total may be smaller than "
+                             "the number of steps that the run takes");
+    } else if (before > 0 && rate >= kRateJump * before && step >= began - 1 &&
+               rates[i - 1].first == step - 1 && step > 1) {
+      root = root_in_setting(kRate, rate, cat(", from ", number(before), " a step before"),
+                             "Remove the jump from the schedule, or restore its state on resuming");
+    }
+    if (root) {
+      root->origin.step = step;
+      return root;
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<Root> bad_setting(const Trace& trace) {
+  for (const Setting& setting : trace.settings) {
+    const bool is_decay =
+        setting.name == "momentum" || setting.name == "beta_1" || setting.name == "beta_2";
+    if (setting.value < 0 || (is_decay && setting.value >= 1)) {
+      return root_in_setting(
+          setting.name, setting.value,
+          is_decay ? ", so old gradients never fade" : ", which is negative",
+          cat("Set `", setting.name, "` to a value ", is_decay ? "in [0, 1)" : "of at least 0"));
+    }
+  }
+  return std::nullopt;
+}
+
+// An adaptive optimizer divides a mean of gradients by the root of a mean of their squares. A
+// narrow type loses the squares first, and the update is then divided by epsilon alone.
+std::optional<Root> lost_second_moment(Replay& replay) {
+  const Trace& trace = replay.trace();
+  const auto is_moment = [&](const Input& input) {
+    return input.role == InputRole::Optimizer && trace.type(input.view).dtype == DType::Float16;
+  };
+  for (size_t i = 0; i < trace.inputs.size(); ++i) {
+    const Input& second = trace.inputs[i];
+    // The first moment of the same parameter is the nearest one before it of the same shape.
+    const auto first =
+        std::find_if(trace.inputs.rend() - static_cast<int64_t>(i), trace.inputs.rend(),
+                     [&](const Input& other) {
+                       return is_moment(other) && trace.type(other.view) == trace.type(second.view);
+                     });
+    if (!is_moment(second) || first == trace.inputs.rend()) {
+      continue;
+    }
+    const std::vector<double> means = replay.read(first->view).values();
+    const std::vector<double> squares = replay.read(second.view).values();
+    int64_t lost = 0;
+    for (size_t at = 0; at < means.size(); ++at) {
+      const bool would_vanish = means[at] * means[at] < 1e3 * info(DType::Float16).smallest;
+      lost += squares[at] == 0 && means[at] != 0 && would_vanish ? 1 : 0;
+    }
+    const auto is_negative = [](double value) { return value < 0; };
+    if (lost > 0 && std::ranges::none_of(squares, is_negative) &&
+        std::ranges::any_of(means, is_negative)) {
+      const int reader = first_reader_of(trace, second.view.value);
+      Root root{origin_at(trace, OriginKind::State, reader),
+                "Keep the weights and the optimizer's state in float32, and use mixed precision "
+                "for the forward pass; a lower learning rate does not help"};
+      root.origin.name = second.name;
+      root.origin.value = 0;
+      root.origin.label = cat("`", second.name, "` has rounded to 0 in float16 at ",
+                              counted(lost, "element"), " whose first moment is not 0");
+      root.origin.confirmed = {std::nullopt, kEarlierSteps};
+      return root;
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::optional<Root> root_of_divergence(Replay& replay, int64_t began, bool overshot) {
+  const Trace& trace = replay.trace();
+  std::optional<Root> root = bad_schedule(trace, began);
+  root = root ? root : bad_setting(trace);
+  root = root ? root : lost_second_moment(replay);
+  const auto rates = rates_of(trace);
+  if (root || !overshot || rates.empty()) {
+    return root;
+  }
+  return root_in_setting(
+      kRate, rates.back().second, ", at which each update overshoots more than the last",
+      "Lower the learning rate, warm it up, clip the gradients, or scale the inputs");
+}
+
+}  // namespace nanhunt

@@ -1,0 +1,107 @@
+#include <algorithm>
+
+#include "blame/origin.h"
+#include "blame/zeros.h"
+#include "causes/masks.h"
+#include "causes/origins.h"
+#include "causes/rules.h"
+
+namespace nanhunt::rules {
+namespace {
+
+std::optional<Suspect> suspect_behind_flag(Elements& elements, const Element& flag) {
+  const std::optional<Element> comparison = comparison_behind(elements, flag);
+  return comparison ? suspect_in(elements, *comparison) : std::nullopt;
+}
+
+// The op checks its own arguments, or the program tested a flag and raised.
+std::optional<Suspect> refused(Scene& scene, Elements& elements) {
+  const Body* body = scene.replay.body(scene.op);
+  if (body == nullptr) {
+    const std::span<const View> flags = scene.trace.operands(scene.op);
+    const bool is_test = scene.site().kind == OpKind::Fetch && flags.size() == 1 &&
+                         scene.trace.layout(flags.front()).size() == 1;
+    return is_test ? suspect_behind_flag(elements, elements.of(flags.front(), 0)) : std::nullopt;
+  }
+  for (int slot = body->input_count(); slot < body->slot_count(); ++slot) {
+    if (body->node(slot).primitive == Primitive::Check) {
+      if (const Mask failed = zero_elements(scene.values().arg(slot, 0)); any(failed)) {
+        const Place flags{scene.op, body->node(slot).args[0]};
+        return suspect_behind_flag(elements, elements.of(flags, first_marked(failed)));
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+// A distribution gives the log-probability -Inf outside its support: as a fill, or as log(false).
+std::optional<Suspect> outside_support(Scene& scene, Elements& elements) {
+  if (scene.event.classes() != kNegInf || scene.event.only_discarded()) {
+    return std::nullopt;
+  }
+  if (scene.is_birth_at({Primitive::Constant}) && is_deliberate(scene.replay, scene.event)) {
+    // Scores that go through a softmax are masked, not refused.
+    const bool is_score = std::ranges::any_of(scene.trail.next, [&](const auto& link) {
+      return link.first > scene.op && has_node(scene.trace.body(link.first), Primitive::Exp);
+    });
+    const std::vector<Element> tests = comparisons_behind_fills(scene, elements);
+    return is_score || tests.empty() ? std::nullopt : suspect_in(elements, tests.back());
+  }
+  if (!scene.is_birth_at({Primitive::Log}) || !scene.zero_at_pole() ||
+      !holds_only_zero_and_one(scene.values().arg(scene.event.place.slot, 0))) {
+    return std::nullopt;
+  }
+  for (const ZeroOrigin& zero :
+       origins_of_zero(scene.replay, scene.arg_place(0), scene.arg_position(0))) {
+    const std::optional<Suspect> suspect =
+        suspect_behind_flag(elements, {zero.place, zero.position});
+    if (suspect && is_float(elements.dtype(suspect->element))) {
+      return suspect;
+    }
+  }
+  return std::nullopt;
+}
+
+// Only for an operand that rounding has pushed just over the edge.
+void add_clamp_to_range(Repairs& repairs, Scene& scene, Elements& elements,
+                        const Suspect& suspect) {
+  const double value = elements.at(suspect.element);
+  for (int operand = 0; operand < scene.trace.ops[scene.op].operand_count; ++operand) {
+    const std::vector<double> values =
+        scene.replay.read(scene.trace.operands(scene.op)[operand]).values();
+    if (suspect.excess(value) > 0 && std::ranges::count(values, value) > 0) {
+      add_clamp(repairs, scene.trace, scene.op, operand,
+                "that argument of " + plain_name(scene.trace, scene.op), suspect.low, suspect.high);
+      return;
+    }
+  }
+}
+
+}  // namespace
+
+std::optional<Explanation> value_out_of_range(Scene& scene) {
+  Elements elements(scene.replay);
+  const bool raised = scene.event.kind == Event::Kind::Raise;
+  const std::optional<Suspect> suspect =
+      raised ? refused(scene, elements) : outside_support(scene, elements);
+  if (!suspect) {
+    return std::nullopt;
+  }
+  const double value = elements.at(suspect->element);
+  const std::string outside = describe_outside(*suspect, value);
+  Explanation explanation{
+      .headline = raised ? "a finite value lies outside the range that an op accepts"
+                         : "a value lies outside the support, so its log-probability is -Inf",
+      .label = raised ? "refuses " + outside : "gives -Inf for " + outside,
+      .advice =
+          "Make the value valid where it is made: a scale by exp or softplus, a probability "
+          "by a loss on logits, and data by its own check",
+      .details = {{"argument", value}, {"valid_range", std::vector{suspect->low, suspect->high}}},
+      .suspect = suspect};
+  if (raised && scene.trace.body(scene.op) != nullptr) {
+    add_clamp_to_range(explanation.repairs, scene, elements, *suspect);
+  }
+  return explanation;
+}
+
+}  // namespace nanhunt::rules
