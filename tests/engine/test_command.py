@@ -372,5 +372,5 @@ def test_explain_lists_the_pages_and_prints_each():
     assert {cause["id"]: cause["page"] for cause in run_json("explain")["causes"]} == pages
     done = nanhunt("explain", "unsafe-where")
     assert done.returncode == 0
-    assert "\n    root = tf.sqrt(" in done.stdout
+    assert "\n    root = tf.where(" in done.stdout
     assert "```" not in done.stdout

@@ -26,7 +26,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     const Report report = bisect_step(session);
     std::ostringstream out;
     Terminal terminal(out, false);
-    write_text(terminal, report);
+    write_text(terminal, report, Verbosity::Verbose);
     write_json(out, report);
   } catch (const Error&) {
     return 0;

@@ -106,7 +106,8 @@ def test_all_ranks_raise_with_one_report(failed):
 @not_on_oldest
 def test_proofs_cross_the_sum_of_the_gradients(failed):
     finding = failed.result(0)["report"]["findings"][0]
-    assert (finding["confirmed"], finding["fix"]["verified"]) == (True, True)
+    assert (finding["confirmed"], finding["stopgap"]["verified"]) == (True, True)
+    assert (finding["origin"]["name"], finding["origin"]["confirmed"]) == ("level", True)
 
 
 def test_traces_are_tagged(failed):

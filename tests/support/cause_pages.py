@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 import subprocess
 import textwrap
@@ -79,7 +80,9 @@ class Outcome(NamedTuple):
 def run_source(source, folder):
     """Runs `source` as folder/example.py, and returns the exception that ended it, if any."""
     script = folder / "example.py"
-    script.write_text(source)
+    script.write_bytes(source.encode())
+    # A file that is saved while a program runs gets no patch.
+    os.utime(script, (1, 1))
     variables = {"__name__": "example"}
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
         patch.chdir(folder)

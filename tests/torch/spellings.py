@@ -21,6 +21,7 @@ class Spelling:
     element: float | None
     row: float | None
     samples: list | None
+    # Whether a change cures it. Else there is only a stopgap.
     fixed: bool
 
     def marked_lines(self):

@@ -37,7 +37,7 @@ def asin_at_one(h):
     return torch.asin(h)  # <-
 
 
-@fault("singular-gradient", row=0)
+@fault("singular-gradient", row=0, fixed=False)
 def hypot_at_origin(h):
     return torch.hypot(h[:, 0], h[:, 1])  # <-
 
@@ -57,7 +57,7 @@ def root_mean_square_of_exact_fit(h, batch):
     return F.mse_loss(h, batch).sqrt()  # <-
 
 
-@fault("singular-gradient", element=0)
+@fault("singular-gradient", element=0, fixed=False)
 def entropy_by_xlogy(h):
     return torch.xlogy(h, h)  # <-
 
@@ -85,12 +85,12 @@ def rms_norm_without_epsilon(h):
     return h * torch.rsqrt(h.square().mean(1, keepdim=True))  # <-
 
 
-@fault("divide-by-zero", element=0)
+@fault("divide-by-zero", element=0, fixed=False)
 def negative_power(h):
     return h**-2  # <-
 
 
-@fault("divide-by-zero", element=0)
+@fault("divide-by-zero", element=0, fixed=False)
 def reciprocal(h):
     return h.reciprocal()  # <-
 
@@ -131,7 +131,7 @@ def decibels(h):
     return 10 * torch.log10(h)  # <-
 
 
-@fault("log-of-nonpositive", element=-1)
+@fault("log-of-nonpositive", element=-1, fixed=False)
 def normal_with_negative_scale(h, batch):
     return Normal(batch, h, validate_args=False).log_prob(batch + 1)  # <-
 
@@ -146,12 +146,12 @@ def log_hidden_by_clamp(h):
     return h.log().clamp(min=-100)  # <-
 
 
-@fault("log-of-nonpositive", element=-1)
+@fault("log-of-nonpositive", element=-1, fixed=False)
 def kl_with_negative_target(h, batch):
     return F.kl_div(h.log_softmax(1), batch, reduction="batchmean")  # <-
 
 
-@fault("domain-error", element=-1)
+@fault("domain-error", element=-1, fixed=False)
 def fractional_power_of_negative(h):
     return h ** (1 / 3)  # <-
 
@@ -166,24 +166,24 @@ def atanh_at_one(h):
     return torch.atanh(h)  # <-
 
 
-@fault("domain-error", element=-0.5)
+@fault("domain-error", element=-0.5, fixed=False)
 def acosh_below_one(h):
     return torch.acosh(1 + h)  # <-
 
 
-@fault("domain-error", element=-1)
+@fault("domain-error", element=-1, fixed=False)
 def root_checked_by_distribution(h):
     mean = h.sqrt()  # <-
     return Normal(mean, 1.0).log_prob(h)
 
 
-@fault("domain-error", element=-1)
+@fault("domain-error", element=-1, fixed=False)
 def root_hidden_by_nan_to_num(h):
     root = h.sqrt()  # <-
     return torch.nan_to_num(root)
 
 
-@fault("domain-error", element=-1)
+@fault("domain-error", element=-1, fixed=False)
 def root_before_binary_cross_entropy(h):
     chance = h.sqrt()  # <-
     return F.binary_cross_entropy(chance, torch.ones_like(chance))
@@ -200,55 +200,55 @@ def written_out_sigmoid(h):
     return 1 / (1 + torch.exp(-h))  # <-
 
 
-@fault("exp-overflow", element=100)
+@fault("exp-overflow", element=100, fixed=False)
 def log_cosh(h):
     return h.cosh().log()  # <-
 
 
-@fault("exp-overflow", element=50)
+@fault("exp-overflow", element=50, fixed=False)
 def power_of_ten(h):
     return torch.pow(10.0, h)  # <-
 
 
-@fault("exp-overflow", element=200)
+@fault("exp-overflow", element=200, fixed=False)
 def power_of_two(h):
     return torch.exp2(h)  # <-
 
 
-@fault("exp-overflow", element=100)
+@fault("exp-overflow", element=100, fixed=False)
 def poisson_loss(h, batch):
     return F.poisson_nll_loss(h, batch)  # <-
 
 
-@fault("exp-overflow", element=100)
+@fault("exp-overflow", element=100, fixed=False)
 def ratio_clipped_too_late(h):
     ratio = h.exp()  # <-
     return ratio.clamp(0.8, 1.2)
 
 
-@fault("overflow", element=1e25)
+@fault("overflow", element=1e25, fixed=False)
 def square_of_outlier(h):
     return h.square()  # <-
 
 
-@fault("overflow", element=3)
+@fault("overflow", element=3, fixed=False)
 def repeated_squaring(h):
     for _ in range(8):
         h = h * h  # <-
     return h
 
 
-@fault("overflow", row=1e12)
+@fault("overflow", row=1e12, fixed=False)
 def long_product(h):
     return h.prod(1)  # <-
 
 
-@fault("overflow", row=1e12)
+@fault("overflow", row=1e12, fixed=False)
 def long_product_along_the_last_axis(h):
     return h.prod(-1)  # <-
 
 
-@fault("overflow", element=1e-30)
+@fault("overflow", element=1e-30, fixed=False)
 def gradient_of_reciprocal_of_tiny(h):
     return 1 / h  # <-
 
@@ -258,22 +258,22 @@ def variance_in_half(h):
     return h.half().pow(2).mean(1).float()  # <-
 
 
-@fault("low-precision-overflow", element=1e5)
+@fault("low-precision-overflow", element=1e5, fixed=False)
 def cast_to_half(h):
     return h.half().float()  # <-
 
 
-@fault("low-precision-overflow", element=15)
+@fault("low-precision-overflow", element=15, fixed=False)
 def exp_in_half(h):
     return h.half().exp().float()  # <-
 
 
-@fault("low-precision-overflow", row=3e4)
+@fault("low-precision-overflow", row=3e4, fixed=False)
 def sum_in_half(h):
     return h.half().sum(1).float()  # <-
 
 
-@fault("low-precision-overflow", element=1000)
+@fault("low-precision-overflow", element=1000, fixed=False)
 def cast_to_float8(h):
     return (h * 100).to(torch.float8_e5m2).float()  # <-
 
@@ -311,47 +311,47 @@ def clamp_margin_lost_in_bfloat16(h):
     return torch.log(1 - chance).float()  # <-
 
 
-@fault("label-out-of-range", element=4)
+@fault("label-out-of-range", element=4, fixed=False)
 def label_equal_to_class_count(h, batch):
     return F.cross_entropy(h, batch[:, 1].long())  # <-
 
 
-@fault("label-out-of-range", element=-1)
+@fault("label-out-of-range", element=-1, fixed=False)
 def ignore_value_that_is_not_ignored(h, batch):
     return F.nll_loss(h.log_softmax(1), batch[:, 1].long())  # <-
 
 
-@fault("label-out-of-range", element=4)
+@fault("label-out-of-range", element=4, fixed=False)
 def one_hot_of_bad_label(h, batch):
     return F.one_hot(batch[:, 1].long(), 4) * h  # <-
 
 
-@fault("label-out-of-range", element=4)
+@fault("label-out-of-range", element=4, fixed=False)
 def margin_loss_with_bad_label(h, batch):
     return F.multi_margin_loss(h, batch[:, 1].long())  # <-
 
 
-@fault("index-out-of-range", element=9)
+@fault("index-out-of-range", element=9, fixed=False)
 def embedding_beyond_table(h, batch):
     return F.embedding(batch.long(), torch.ones(9, 2)).sum(-1) * h  # <-
 
 
-@fault("index-out-of-range", element=4)
+@fault("index-out-of-range", element=4, fixed=False)
 def gather_beyond_axis(h, batch):
     return h.gather(1, batch.long())  # <-
 
 
-@fault("index-out-of-range", element=7)
+@fault("index-out-of-range", element=7, fixed=False)
 def scatter_beyond_axis(h, batch):
     return torch.zeros(6, 4).scatter_add(1, batch.long(), h)  # <-
 
 
-@fault("index-out-of-range", element=9)
+@fault("index-out-of-range", element=9, fixed=False)
 def embedding_bag_beyond_table(h, batch):
     return F.embedding_bag(batch.long(), torch.ones(9, 4)) * h  # <-
 
 
-@fault("nonfinite-input", element=nan)
+@fault("nonfinite-input", element=nan, fixed=False)
 def missing_feature(h):
     return h.tanh()
 
@@ -367,13 +367,13 @@ def cholesky_of_rank_one(h):
     return torch.linalg.cholesky(factors @ factors.mT - 1e-7 * torch.eye(2))  # <-
 
 
-@fault("domain-error", element=-1)
+@fault("domain-error", element=-1, fixed=False)
 def root_before_cholesky(h):
     scales = h.sqrt()  # <-
     return torch.linalg.cholesky(torch.diag_embed(scales))
 
 
-@fault("exp-overflow", element=100)
+@fault("exp-overflow", element=100, fixed=False)
 def weights_before_sampling(h):
     weights = h.exp()  # <-
     return h.gather(1, torch.multinomial(weights, 1))
@@ -401,7 +401,7 @@ def rotation_from_repeated_singular_values(h):
     return (left @ right) * torch.arange(16.0).view(4, 4)
 
 
-@fault("infeasible-alignment", element=3)
+@fault("infeasible-alignment", element=3, fixed=False)
 def target_with_repeats_longer_than_input(h, batch):
     logs = (h.T[..., None] * torch.arange(3.0)).log_softmax(-1)
     lengths = batch[:, 1].ceil().long()

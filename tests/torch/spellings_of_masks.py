@@ -98,7 +98,7 @@ def missing_target_then_where(h, batch):
     return torch.where(target.isnan(), 0.0, error)
 
 
-@fault("unsafe-where", row=-1)
+@fault("fully-masked-softmax", row=-1)
 def softmax_of_padding_row_then_fill(h, batch):
     weights = (h + torch.where(batch < 0, -inf, 0.0)).softmax(-1)  # <-
     return weights.masked_fill(batch < 0, 0) * h
@@ -117,7 +117,7 @@ def root_blended_by_mask(h):
     return mask * root + (1 - mask) * h  # <-
 
 
-@fault("masked-multiply", element=0)
+@fault("masked-multiply", element=0, fixed=False)
 def log_times_mask_by_einsum(h):
     logs = torch.log(h)
     return torch.einsum("bc,bc->b", logs, (h > 0).float())  # <-
@@ -148,13 +148,13 @@ def written_out_softmax(h, batch):
     return powers / powers.sum(-1, keepdim=True) * h
 
 
-@fault("fully-masked-softmax", row=-1)
+@fault("fully-masked-softmax", row=-1, fixed=False)
 def softmax_without_a_peak(h, batch):
     powers = h.masked_fill(batch < 0, -inf).exp()
     return powers / powers.sum(-1, keepdim=True) * h  # <-
 
 
-@fault("fully-masked-softmax", row=-1)
+@fault("fully-masked-softmax", row=-1, fixed=False)
 def logsumexp_of_masked_row(h, batch):
     return h.masked_fill(batch < 0, -inf).logsumexp(-1)  # <-
 
@@ -172,7 +172,7 @@ def logsumexp_of_probabilities_that_the_model_makes_zero(h):
     return start.logsumexp(-1).logsumexp(0)
 
 
-@fault("fully-masked-softmax", row=-1)
+@fault("fully-masked-softmax", row=-1, fixed=False)
 def multihead_attention_of_padding(h, batch):
     attention = torch.nn.MultiheadAttention(1, 1, batch_first=True)
     tokens = h[..., None]
@@ -205,7 +205,7 @@ def difference_of_masked_logs(h, batch):
     return (mine - theirs).exp()  # <-
 
 
-@fault("infinite-mask-arithmetic", element=-1)
+@fault("infinite-mask-arithmetic", element=-1, fixed=False)
 def smoothed_labels_on_masked_logits(h, batch):
     logits = h.masked_fill(batch < 0, -inf)  # <-
     return F.cross_entropy(logits, torch.zeros(6, dtype=torch.long), label_smoothing=0.1)  # <-
@@ -227,7 +227,7 @@ def loss_over_no_positives(h, batch):
     return F.mse_loss(h[batch > 5], batch[batch > 5])  # <-
 
 
-@fault("empty-reduction", samples=None)
+@fault("empty-reduction", samples=None, fixed=False)
 def all_labels_ignored(h):
     return F.cross_entropy(h, torch.full((6,), -100))  # <-
 

@@ -45,7 +45,7 @@ def test_text_states_the_what_if(traps):
     assert done.returncode == 1
     assert done.stdout.startswith("trap[unsafe-where]")
     assert "what if an element of the result of aten.mul" in done.stdout
-    assert done.stdout.splitlines()[-1].startswith("found: 1 trap in step 0")
+    assert done.stdout.splitlines()[-2].startswith("found: 1 trap in step 0")
 
 
 def test_every_trace_is_audited_and_each_trap_given_once(traps):

@@ -28,3 +28,4 @@ def test_spelling(name, path):
     assert finding["samples"] == spelling.samples
     assert finding["confirmed"] is True
     assert (finding["fix"]["verified"] is True) == spelling.fixed
+    assert (finding["stopgap"] is None) == spelling.fixed

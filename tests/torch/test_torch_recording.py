@@ -90,13 +90,12 @@ def test_uninitialised_memory_is_not_blamed_on_the_data(path, is_partly_written,
     with nanhunt.record(path):
         rows = torch.empty(3, 4)  # allocates
         if is_partly_written:
-            rows[:2] = weight  # writes a part
+            rows[:2] = weight
         (rows * weight).sum().backward()
     finding = first_finding(path)
-    assert finding["cause"] == "unknown"
-    assert "Uninitialised memory" in finding["advice"]
-    line = marked_line("writes a part" if is_partly_written else "allocates")
-    assert finding["location"]["line"] == line
+    assert finding["cause"] == "uninitialised-memory"
+    assert finding["location"]["line"] == marked_line("allocates")
+    assert finding["origin"]["confirmed"] is finding["fix"]["verified"] is True
 
 
 def test_uninitialised_memory_that_is_overwritten_is_clean(path, nan_in_new_memory):
@@ -224,7 +223,7 @@ def test_nan_that_python_rejects_is_traced(path):
     x = torch.tensor([-1.0, 1.0])
     with pytest.raises(ValueError, match="constraint"), nanhunt.record(path):
         centre = x.sqrt()  # rejected later
-        torch.distributions.Normal(centre, 1.0)
+        torch.distributions.Normal(centre, 1.0, validate_args=True)
     assert first_finding(path)["location"]["line"] == marked_line("rejected later")
 
 

@@ -1,5 +1,5 @@
 // The demo trace has an unsafe `where` around a square root. These tests offer repairs for it.
-#include "diagnose/proof.h"
+#include "diagnose/fixes.h"
 
 #include <doctest/doctest.h>
 
@@ -30,7 +30,8 @@ class Demo {
   Fix fix_among(std::vector<Repair> repairs) {
     Fault fault = find_fault(base_, find_symptom(base_).value()).value();
     fault.explanation.repairs = std::move(repairs);
-    return choose_fix(base_, {}, fault);
+    add_fixes(base_, {}, fault, fault.finding);
+    return fault.finding.fix;
   }
 
   const Trace& trace() const { return session_.trace(); }

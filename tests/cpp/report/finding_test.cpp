@@ -98,7 +98,7 @@ help: Keep `seen` in int64
    |
    = verified by replay: the step ends finite
 stopgap: Clamp it
-   = on replay it gets only this step through: the loss is 3
+   = it gets this step through, but may only hide the fault: the loss is 3
 )");
 }
 

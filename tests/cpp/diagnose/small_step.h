@@ -1,0 +1,86 @@
+// A step that a test spells out, one primitive for each op and one op for each line.
+#pragma once
+
+#include <nlohmann/json.hpp>
+
+#include "blame/symptom.h"
+#include "diagnose/fault.h"
+#include "diagnose/session.h"
+#include "trace/forms.h"
+
+namespace nanhunt {
+
+class SmallStep {
+ public:
+  using Json = nlohmann::json;
+
+  // All tensors are vectors of one length. Leaves come before ops.
+  int leaf(const std::string& name, const std::string& role, const Json& values,
+           const std::string& dtype = "float32") {
+    const int value = add_value(dtype);
+    length_ = values.size();
+    trace_["tensors"].push_back({{"dtype", dtype}, {"values", values}});
+    trace_["leaves"].push_back({{"dtype", dtype}, {"size", length_}, {"tensor", value}});
+    trace_["inputs"].push_back({{"name", name}, {"role", role}, {"view", view(value)}});
+    return value;
+  }
+
+  int apply(const std::string& primitive, const std::vector<int>& operands) {
+    return add_op({{"op", primitive}}, operands, dtypes_[operands.back()]);
+  }
+  int convert(int operand, const std::string& dtype) {
+    return add_op({{"op", "convert"}, {"dtype", dtype}}, {operand}, dtype);
+  }
+
+  // Takes the last result for the loss, and replays the step.
+  Replay& run() {
+    const int loss = static_cast<int>(dtypes_.size()) - 1;
+    trace_["outputs"].push_back({{"name", "loss"}, {"role", "loss"}, {"view", view(loss)}});
+    Trace trace = read_text_form(trace_.dump());
+    validate(trace);
+    session_ = std::make_unique<Session>(std::move(trace), Settings{});
+    replay_ = std::make_unique<Replay>(session_->trace(), session_->backend(),
+                                       ReplayOptions{.keep_values = true});
+    replay_->run();
+    return *replay_;
+  }
+
+  Session& session() { return *session_; }
+  int op_of(int value) const { return session_->trace().producer(value); }
+
+ private:
+  Json view(int value) const { return {{"value", value}, {"shape", {length_}}}; }
+  Json type(const std::string& dtype) const { return {{"dtype", dtype}, {"shape", {length_}}}; }
+
+  int add_value(std::string dtype) {
+    dtypes_.push_back(std::move(dtype));
+    return static_cast<int>(dtypes_.size()) - 1;
+  }
+
+  int add_op(Json node, const std::vector<int>& operands, const std::string& dtype) {
+    const size_t op = trace_["ops"].size();
+    Json body = {{"outputs", {operands.size()}}};
+    Json views;
+    for (const int operand : operands) {
+      node["args"].push_back(views.size());
+      body["inputs"].push_back(type(dtypes_[operand]));
+      views.push_back(view(operand));
+    }
+    body["nodes"].push_back(node);
+    trace_["bodies"].push_back(body);
+    trace_["frames"].push_back({{"file", "train.py"}, {"line", op + 1}});
+    trace_["stacks"].push_back({op});
+    trace_["sites"].push_back({{"name", node["op"]}, {"phase", "forward"}, {"stack", op}});
+    trace_["ops"].push_back(
+        {{"site", op}, {"body", op}, {"operands", views}, {"results", Json::array({type(dtype)})}});
+    return add_value(dtype);
+  }
+
+  Json trace_ = {{"summary", {{"format", 1}}}};
+  size_t length_ = 0;
+  std::vector<std::string> dtypes_;
+  std::unique_ptr<Session> session_;
+  std::unique_ptr<Replay> replay_;
+};
+
+}  // namespace nanhunt
