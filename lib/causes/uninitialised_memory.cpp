@@ -7,11 +7,11 @@ std::optional<Explanation> uninitialised_memory(Scene& scene) {
   if (scene.event.value == kNone || !is_unwritten(scene.trace, scene.event.value)) {
     return std::nullopt;
   }
-  Root root = root_in_unwritten_memory(scene.replay, scene.event.value);
+  const Root root = root_in_unwritten_memory(scene.replay, scene.event.value);
   return Explanation{.headline = "NaN or Inf came from memory that nothing had written",
                      .label = "leaves part of the tensor unwritten, and that part is read",
                      .advice = root.advice,
-                     .root = std::move(root)};
+                     .root = root};
 }
 
 }  // namespace nanhunt::rules

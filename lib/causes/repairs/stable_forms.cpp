@@ -248,6 +248,7 @@ void add_formula(Repairs& repairs, const Trace& trace, const Formula& found) {
   };
   const auto write = [&](Rewrite& rewrite) {
     std::vector<int> runs;
+    runs.reserve(formulas.size());
     for (const auto& [last, formula] : formulas) {
       runs.push_back(last);
     }

@@ -48,7 +48,6 @@ TEST_CASE("the cause goes by the primitive and by its values") {
 
 TEST_CASE("a clamp is a fix near the domain and a stopgap far from it") {
   for (const auto& [value, is_fix] : {std::pair(1.0000001, true), std::pair(3.0, false)}) {
-    CAPTURE(value);
     SmallStep step;
     step.apply("acos", {step.leaf("x", "batch", {0.5, 0.9, value})});
     const Finding finding = report_on(step).findings.at(0);

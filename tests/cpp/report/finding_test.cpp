@@ -114,10 +114,12 @@ TEST_CASE_FIXTURE(WrappedCounter, "the verbose text has the rest") {
 TEST_CASE_FIXTURE(WrappedCounter, "no format leaves out an origin or a stopgap or a limit") {
   finding.handled = true;
   finding.limits = {"one walk stopped", "another search stopped"};
-  for (const auto& [format, output] : in_every_format()) {
+  for (const auto& entry : in_every_format()) {
+    CAPTURE(entry.first);
+    const std::string& output = entry.second;
     for (const std::string part : {"origin: wraps around", "topgap:", "Clamp it", "zeros(int64)",
                                    "one walk stopped", "another search stopped"}) {
-      CHECK_MESSAGE(has(output, part), (format + " lacks " + part));
+      CHECK_MESSAGE(has(output, part), part);
     }
     CHECK_FALSE(has(output, "cure is known"));
   }
@@ -126,10 +128,12 @@ TEST_CASE_FIXTURE(WrappedCounter, "no format leaves out an origin or a stopgap o
 TEST_CASE_FIXTURE(WrappedCounter, "a fix that is not verified is no cure in any format") {
   for (const Proof& proof : {Proof{false, ""}, Proof{std::nullopt, "no edit expresses it"}}) {
     finding.fix.verified = proof;
-    for (const auto& [format, output] : in_every_format()) {
-      CHECK_MESSAGE(has(output, "o cure is known"), format);
-      CHECK_MESSAGE(has(output, "Look at the counter"), format);
-      CHECK_MESSAGE(!has(output, "verified by replay"), format);
+    for (const auto& entry : in_every_format()) {
+      CAPTURE(entry.first);
+      const std::string& output = entry.second;
+      CHECK(has(output, "o cure is known"));
+      CHECK(has(output, "Look at the counter"));
+      CHECK(!has(output, "verified by replay"));
     }
   }
 }
@@ -141,8 +145,10 @@ TEST_CASE_FIXTURE(WrappedCounter, "an origin without a line or a proof is told a
   origin.confirmed = {std::nullopt, "the op is opaque"};
   finding.origin = origin;
   CHECK(has(text(), "\npossible origin: `seen`: wraps around"));
-  for (const auto& [format, output] : in_every_format()) {
-    CHECK_MESSAGE((has(output, "ossible origin") && has(output, "wraps around")), format);
+  for (const auto& entry : in_every_format()) {
+    CAPTURE(entry.first);
+    const std::string& output = entry.second;
+    CHECK((has(output, "ossible origin") && has(output, "wraps around")));
   }
 }
 
@@ -157,8 +163,10 @@ TEST_CASE_FIXTURE(WrappedCounter, "a patch and an origin stay text") {
   finding.origin = origin;
   finding.fix.patch = "--- a/x\n+++ b/x\n@@ -1 +1 @@\n-a\n+<img>\x1b[2J\n";
   auto all = in_every_format();
-  for (const auto& [format, output] : all) {
-    CHECK_MESSAGE(!has(output, "\x1b"), format);
+  for (const auto& entry : all) {
+    CAPTURE(entry.first);
+    const std::string& output = entry.second;
+    CHECK(!has(output, "\x1b"));
   }
   CHECK_FALSE(has(all["html"] + all["junit"], "<img>"));
 }
