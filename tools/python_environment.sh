@@ -13,8 +13,9 @@ fi
 echo "Installing the packages of $requirements into $environment"
 [ -x "$environment/bin/pip" ] || python3 -m venv "$environment"
 # uv installs the frameworks several times faster than pip, but reads none of pip's settings.
-"$environment/bin/pip" install --quiet --disable-pip-version-check uv
+# It is pinned, since its options change between releases.
+"$environment/bin/pip" install --quiet --disable-pip-version-check uv==0.14.0
 index=${PIP_INDEX_URL:-$("$environment/bin/pip" config get global.index-url 2>/dev/null || true)}
-"$environment/bin/uv" pip install --quiet --native-tls --python "$environment/bin/python" \
+"$environment/bin/uv" pip install --quiet --system-certs --python "$environment/bin/python" \
   ${index:+--default-index "$index"} --requirements "$requirements" ${3:-}
 cp "$requirements" "$installed"
