@@ -53,7 +53,7 @@ def _read(path: str) -> "_File | None":
     status = os.stat(path)
     if status.st_mtime > _STARTED or status.st_size > _MAX_FILE_BYTES:
         return None
-    return _parse(path, status.st_mtime_ns)
+    return _parse(os.path.abspath(path), status.st_mtime_ns)
 
 
 @lru_cache(maxsize=32)
