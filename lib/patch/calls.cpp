@@ -139,9 +139,11 @@ std::optional<Syntax> Calls::find(int op) {
       !is_written(trace_.site(op))) {
     return entry->second;
   }
+  // PyTorch converts a whole model in `_apply`, though `model.half()` reads like a tensor's cast.
   const auto is_layer = [&](int number) {
     const std::string& function = trace_.frames[number].function;
-    return function == "forward" || function == "call" || function == "__call__";
+    return function == "forward" || function == "call" || function == "__call__" ||
+           function == "_apply";
   };
   if (std::ranges::any_of(frames_inside(op), is_layer)) {
     return std::nullopt;

@@ -127,6 +127,19 @@ def test_no_patch_where_the_edit_is_not_sure(rows, body, tmp_path):
     assert finding["fix"]["patch"] is None
 
 
+@pytest.mark.parametrize("cast", ["half()", "to(torch.float16)"])
+def test_no_patch_takes_a_model_for_a_tensor(cast, tmp_path):
+    body = f"""
+        norm = torch.nn.BatchNorm1d(2)
+        norm.running_var = (h.detach().abs().sum(0) + 400).square()
+        norm.{cast}
+        norm.float()
+        return h * norm.running_var
+    """
+    (finding,) = diagnose(program(PYTORCH, ZERO_ROW, body), tmp_path).report["findings"]
+    assert (finding["fix"]["verified"], finding["fix"]["patch"]) == (True, None)
+
+
 def test_stopgap_gets_no_patch(tmp_path):
     (finding,) = diagnose(program(PYTORCH, NEGATIVE, "return h.log()"), tmp_path).report["findings"]
     assert (finding["stopgap"]["verified"], finding["fix"]["verified"]) == (True, None)

@@ -97,6 +97,12 @@ FAILED = {
         """
     },
     "bad loss with finite gradients": {"step": "update(good_loss(x) - price.log().sum())"},
+    "bad loss whose gradients are all zero": {
+        "step": """
+            active = (model(x).abs() + 1).mul(price.min()).relu()
+            update(active.sum() / active.count_nonzero())
+        """
+    },
     "swallows exceptions": {
         "step": """
             try:
@@ -176,6 +182,17 @@ WARNED = {
             loss.backward()
             if not torch.isfinite(loss):
                 optimizer.zero_grad()
+            optimizer.step()
+            optimizer.zero_grad()
+        """
+    },
+    "zeroes the gradients by hand, and steps": {
+        "step": """
+            loss = bad_loss(x, price)
+            loss.backward()
+            if not torch.isfinite(loss):
+                for parameter in model.parameters():
+                    parameter.grad.data.zero_()
             optimizer.step()
             optimizer.zero_grad()
         """

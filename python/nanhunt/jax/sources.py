@@ -68,7 +68,7 @@ class Source:
 
 class Sources(StackTable):
     def __init__(self) -> None:
-        super().__init__(internals.JAX_FOLDER, _is_plumbing)
+        super().__init__(internals.JAX_FOLDER, lambda code: _is_plumbing(code.co_filename))
         # Keyed by identity, so each entry keeps its traceback alive.
         self._raw: dict[int, tuple[Any, _Raw]] = {}
         self._located: dict[tuple[Any, ...], Source] = {}

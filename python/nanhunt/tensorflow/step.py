@@ -25,7 +25,7 @@ class Step:
     def __init__(self, options: RecorderOptions, stacks: StackTable | None = None) -> None:
         self.options = options
         self.guard = Guard()
-        self.stacks = stacks or StackTable(internals.FOLDER, is_plumbing)
+        self.stacks = stacks or StackTable(internals.FOLDER, lambda x: is_plumbing(x.co_filename))
         self.tap = Tap(self.add)
         self.notes: list[str] = []
         self.waiting: list[Event] = []

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -36,6 +36,11 @@ _PLUMBING = tuple(
 _MAX_CANDIDATES = 8
 _MAKER = "nanhunt.thread"
 _thread_keys = itertools.count()
+
+
+def _is_plumbing(code: CodeType) -> bool:
+    # Only `_apply` tells `model.half()` from the cast of a tensor, which a patch may rewrite.
+    return code.co_filename.startswith(_PLUMBING) and code.co_name != "_apply"
 
 
 class _Sighting(NamedTuple):
@@ -72,7 +77,7 @@ def _plain_name(name: str) -> str:
 
 class Attribution:
     def __init__(self) -> None:
-        self.stacks = StackTable(_TORCH_FOLDER, lambda file: file.startswith(_PLUMBING))
+        self.stacks = StackTable(_TORCH_FOLDER, _is_plumbing)
         self.in_optimizer = False
         self._local = threading.local()
         self._home = self._local.thread = _Thread(internals.next_node_number())

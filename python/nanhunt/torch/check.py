@@ -62,6 +62,8 @@ class Check:
         self._live: list[Symptom] = []
         self._cleared: list[Symptom] = []
         self._unmeasured: list[Any] | None = None
+        # Whether a bad loss itself gave gradients of zero. They are then no skip by the program.
+        self._came_as_zeros = False
         self._clipped: tuple[torch.Tensor, dict[int, Any]] | None = None
         self._norms_before: list[float] | None = None
         self.fetches: deque[torch.Tensor] = deque(maxlen=_MAX_FETCHES)
@@ -89,6 +91,9 @@ class Check:
         if computed is None and objects.optimizers:
             # They are measured once, when the program uses them or lets them go.
             self._unmeasured = objects.gradients()
+            self._came_as_zeros = self._is_last_loss_bad() and (
+                measure(zip(objects.names, self._unmeasured, strict=False)).norm == 0
+            )
             return
         pairs = computed or zip(objects.parameters, objects.gradients(), strict=True)
         self._add_gradients(measure((objects.name_of(x), gradient) for x, gradient in pairs))
@@ -129,8 +134,9 @@ class Check:
         sizes = self._clipped_sizes(parameters)
         named = ((objects.name_of(x), x.grad) for x in parameters)
         self._add_gradients(sizes or measure(named, is_state=True))
+        is_zeroed = reading.gradient_norm == 0 and not self._came_as_zeros
         # A fused optimizer is told by the scaler to skip the update, and does so by itself.
-        is_void = bool(number_in(getattr(optimizer, "found_inf", 0))) or reading.gradient_norm == 0
+        is_void = bool(number_in(getattr(optimizer, "found_inf", 0))) or is_zeroed
         carried = [fault for fault in self._carried if fault["kind"] == "loss" or self._live]
         if is_void and (self._live or carried):
             self.before_clearing()
@@ -236,6 +242,10 @@ class Check:
         self._add_state(is_due=True)
         reading, self.reading = self.reading, reading
         return reading
+
+    def _is_last_loss_bad(self) -> bool:
+        """Not asked of a GPU, where it would make the host wait after each backward pass."""
+        return any(x.is_cpu and not math.isfinite(number_in(x) or 0) for x, _ in self._losses[-1:])
 
     def _measure_late(self) -> None:
         gradients, self._unmeasured = self._unmeasured, None

@@ -38,9 +38,9 @@ def is_user_file(file: str, framework_folder: str | None = None) -> bool:
 
 
 class StackTable:
-    """Captures stacks, leaving out nanhunt's frames and the files that `is_plumbing` names."""
+    """Captures stacks, leaving out nanhunt's frames and the code that `is_plumbing` names."""
 
-    def __init__(self, framework_folder: str, is_plumbing: Callable[[str], bool]) -> None:
+    def __init__(self, framework_folder: str, is_plumbing: Callable[[CodeType], bool]) -> None:
         self._framework_folder = framework_folder
         self._is_plumbing = is_plumbing
         # Keyed by identity, because hashing a code object reads all of it.
@@ -65,7 +65,7 @@ class StackTable:
     def _meet(self, code: CodeType) -> bool:
         file = code.co_filename
         self._codes[id(code)] = code
-        self._shown[id(code)] = not (file.startswith(_OWN_FOLDER) or self._is_plumbing(file))
+        self._shown[id(code)] = not (file.startswith(_OWN_FOLDER) or self._is_plumbing(code))
         return self._shown[id(code)]
 
     def files(self, stack: Stack) -> list[str]:
