@@ -94,7 +94,8 @@ cause-traces: frameworks
 	$(IN_VENV) PYTHONPATH=python:tests/support:tests/torch tools/record_cause_traces.py
 
 accuracy: frameworks
-	$(IN_VENV) bench/accuracy/score.py $(dir $(wildcard bench/accuracy/*/truth.json)) --jobs $(JOBS)
+	$(IN_VENV) bench/accuracy/score.py $(dir $(wildcard bench/accuracy/*/truth.json)) --jobs $(JOBS) \
+	  --patches --need solved=0.99 root=0.9 cures=0.4 honest=1 harmless=1 trap=1 quiet=1
 
 fidelity: frameworks
 	status=0; for suite in torch jax tensorflow; do \

@@ -148,9 +148,11 @@ void add_logged_runs(const std::string& folder, Contents& contents) {
   std::ranges::move(found.unreadable, std::back_inserter(contents.unreadable));
 }
 
+// Of one step's traces, `step-3.h5` was written before `step-3-2.h5`, and that before
+// `step-3-10.h5`.
 void sort_traces(Run& run) {
   std::ranges::stable_sort(run.traces, {}, [](const TraceFile& file) {
-    return std::tuple(file.summary.step, file.summary.rank);
+    return std::tuple(file.summary.step, file.summary.rank, file.path.size());
   });
 }
 

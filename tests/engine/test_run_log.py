@@ -107,6 +107,13 @@ def test_a_handled_trace_is_a_finding_that_says_so():
     assert "1 handled fault" in nanhunt("bisect", trace).stdout
 
 
+def test_of_one_steps_traces_the_first_written_counts():
+    write_log("runs", FAILED)
+    names = ("step-000023.h5", "step-000023-2.h5", "step-000023-10.h5")
+    first, *_ = [write_failing(f"runs/{name}", run=RUN, step=23) for name in names]
+    assert judge()[1]["trace"] == first
+
+
 def test_a_failure_comes_before_a_handled_trace_even_without_its_own():
     write_log("runs", [bad("handled", 7), *FAILED])
     write_failing("runs/a.h5", run=RUN, step=7, handled=True)

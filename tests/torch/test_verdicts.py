@@ -197,6 +197,17 @@ WARNED = {
             optimizer.zero_grad()
         """
     },
+    "a scaler skips a bad loss, which is printed": {
+        "set_up": "scaler = torch.amp.GradScaler('cpu', init_scale=4.0)",
+        "step": """
+            optimizer.zero_grad()
+            scaler.scale(loss := bad_loss(x, price)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            return loss.detach()
+        """,
+        "call": "print(step(number, x, price).item())",
+    },
     "skips by hand": {
         "optimizer": "None",
         "step": BY_HAND.format("model.weight.grad.isfinite().all()"),
@@ -304,6 +315,7 @@ def test_warning(name, run):
     told = [*report["warnings"], *report["findings"]]
     assert [(x["step"], x.get("handled", True)) for x in told] == [(4, True)], (report, output)
     assert (calls, output.count("nanhunt: ")) == (9, 1), output
+    assert "unknown" not in [finding["cause"] for finding in report["findings"]]
 
 
 @pytest.mark.parametrize("name", CLEAN)

@@ -40,6 +40,7 @@ class Judge:
         # The last step's log, if it is small, and its scalars: they may be read after its update.
         self._last: Step | None = None
         self._last_scalars: dict[int, object] = {}
+        self._had_bad_loss = False
         # A step without gradients that left a NaN behind, and a weak hold on that.
         self._left_behind: tuple[Step, int, Any] | None = None
 
@@ -107,7 +108,7 @@ class Judge:
         if step is not None and reading.faults:
             TorchRecorder(step=step).note_fetches([*check.tested, *fetches])
         check.begin()
-        reading.is_empty = False
+        reading.is_empty, self._had_bad_loss = False, reading.has("loss")
         if step is not None:
             self._last_scalars = {} if reading.faults else _scalars_of(step)
         self._last = step if objects.nbytes <= _SMALL_BYTES and not reading.faults else None
@@ -158,6 +159,8 @@ class Judge:
 
     def judge_fetch(self, step: Step | None, number: int, tensor: torch.Tensor) -> None:
         """For a result that is read between the steps of a training, such as a metric."""
+        if self._had_bad_loss:
+            return  # That step has been told of, and its own trace says more.
         counts = measure([("", tensor)]).bad.get("")
         is_result = counts is not None and _storage_key(tensor) in self._last_scalars
         step = self._last if is_result else step
