@@ -244,8 +244,7 @@ class Check:
         return reading
 
     def _is_last_loss_bad(self) -> bool:
-        """Not asked of a GPU, where it would make the host wait after each backward pass."""
-        return any(x.is_cpu and not math.isfinite(number_in(x) or 0) for x, _ in self._losses[-1:])
+        return bool(self._losses) and not math.isfinite(number_in(self._losses[-1][0]) or 0)
 
     def _measure_late(self) -> None:
         gradients, self._unmeasured = self._unmeasured, None
