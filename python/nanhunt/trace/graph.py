@@ -46,6 +46,15 @@ class Result(NamedTuple):
     recorded: Counts | None = None
 
 
+class Samples(NamedTuple):
+    """What a loader batched into an input."""
+
+    # The data set's index of each sample; empty if it has none.
+    ids: Sequence[int] = ()
+    # How many rows each sample takes, as a graph takes one for each edge; empty if each takes one.
+    rows: Sequence[int] = ()
+
+
 @dataclass(frozen=True)
 class StoredTensor:
     dtype: DType
@@ -148,11 +157,23 @@ class Graph:
         """Keeps the real contents of a result: a pin, or the result of an opaque op."""
         self._stored.append({"value": value, "tensor": self._add_tensor(dtype, size, read)})
 
-    def add_input(self, name: str, role: str, view: View, batch_axis: int = 0) -> None:
+    def add_input(
+        self,
+        name: str,
+        role: str,
+        view: View,
+        batch_axis: int = 0,
+        *,
+        guessed: bool = False,
+        samples: Samples | None = None,
+    ) -> None:
         if role != "batch":
             self._note_read(view)
-        axis = {"batch_axis": batch_axis} if batch_axis else {}
-        self._inputs.append({"name": name, "role": role, "view": view, **axis})
+        optional: dict[str, Any] = {"batch_axis": batch_axis, "guessed": guessed}
+        if samples is not None:
+            optional |= {"sample_ids": samples.ids, "sample_rows": samples.rows}
+        given = {key: value for key, value in optional.items() if value}
+        self._inputs.append({"name": name, "role": role, "view": view, **given})
 
     def add_output(
         self, name: str, role: str, view: View, recorded: Counts | None, excused: bool = False
