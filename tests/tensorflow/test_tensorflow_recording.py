@@ -400,18 +400,6 @@ def test_a_failure_of_the_recorder_only_warns(monkeypatch, path):
     assert (float(total), path.exists()) == (3, False)
 
 
-def test_a_session_is_refused_in_words(path):
-    with tf.Graph().as_default():
-        total = tf.constant(1.0) + 2
-        session = tf.compat.v1.Session()
-    with (
-        pytest.warns(RuntimeWarning, match="does not record tf.compat.v1.Session"),
-        recording(path),
-    ):
-        assert session.run(total) == 3
-    assert "tf.compat.v1.Session" in read_summary(path)["notes"][0]
-
-
 def test_a_changed_private_api_names_the_supported_versions(monkeypatch):
     hooks.prepare()
     selftest.run_selftest()

@@ -329,6 +329,9 @@ class Watcher:
         failure = failure or self.policy.conclude(is_exiting)
         if failure is None and last is not None and not (self._poisoned_by or last.error):
             reading = self.adapter.read_state(None)
+            if is_exiting and reading.has("raised"):
+                # The program refused a value of its last step after the call.
+                return self._judge(last, reading, is_new=False) or self.policy.conclude(True)
             failure = self._judge(last, reading, is_new=False) if self._fails(reading) else None
         return failure
 

@@ -45,7 +45,7 @@ class Purpose(Enum):
     RERUN = "rerun"
 
     def interprets(self, traits: Traits, has_foreign_handles: bool) -> bool:
-        if traits.has_collectives:
+        if traits.has_collectives or traits.is_session:
             return False
         if traits.consumes and has_foreign_handles:
             return True
@@ -98,7 +98,7 @@ class EagerLog:
             variables = step.guard(step.tap.accesses, inputs)
             if variables is None:
                 return native()
-            if origin.role.phase == "forward":
+            if origin.role.phase == "forward" and not traits.is_session:
                 step.guard(self._note_arguments, function, inputs)
             if self.purpose.interprets(traits, len(variables) < len(traits.handle_positions)):
                 step.interpreted(traits, is_first_run=self.purpose is not Purpose.RERUN)
@@ -110,6 +110,8 @@ class EagerLog:
             try:
                 results = native()
                 event.outputs = list(results or ())
+                named = zip(traits.result_names, event.outputs, strict=False)
+                step.returned += [(f"result.{name}", tensor) for name, tensor in named]
             except tf.errors.OpError as error:
                 event.error = error
                 raise

@@ -4,29 +4,21 @@ These hooks stay for the life of the process, since a function may be traced lon
 that is recorded. They change no graph and no result.
 """
 
-import functools
 import itertools
 import os
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from nanhunt import runlog
 from nanhunt.tensorflow import internals, observers, tensors
 from nanhunt.tensorflow.internals import Tensor
-from nanhunt.tensorflow.notes import Differentiation, Output, notes_for
+from nanhunt.tensorflow.notes import Differentiation, notes_for, output_of
 from nanhunt.tensorflow.origin import Role, Run, acting, role_in, thread
 from nanhunt.trace.source import is_user_file
 
 Original = Callable[..., Any]
-
-SESSIONS_UNSUPPORTED = (
-    "nanhunt does not record tf.compat.v1.Session, so what runs in one is not checked. "
-    "Run the step eagerly or as a tf.function."
-)
 
 _custom_numbers = itertools.count()
 
@@ -143,7 +135,7 @@ def _differentiate(work: Callable[[], Any], targets: Any, sources: Any) -> Any:
         return gradients
     found = Differentiation(
         list(targets),
-        [getattr(source, "handle", source) for source in sources],
+        list(map(_as_tensor, sources)),
         [_parts_of(gradient) for gradient in gradients],
     )
     handles = (each for each in found.sources if isinstance(each, internals.EagerTensor))
@@ -159,6 +151,12 @@ def _differentiate(work: Callable[[], Any], targets: Any, sources: Any) -> Any:
     return gradients
 
 
+def _as_tensor(source: Any) -> Tensor:
+    """A reference variable has no handle."""
+    source = getattr(source, "handle", source)
+    return source.op.outputs[0] if isinstance(source, tf.Variable) else source
+
+
 def _parts_of(gradient: Any) -> list[Tensor]:
     if isinstance(gradient, tf.IndexedSlices):
         return [gradient.values, gradient.indices]
@@ -168,7 +166,7 @@ def _parts_of(gradient: Any) -> list[Tensor]:
 def _in_graph(tensor: Tensor, graph: internals.Graph) -> Any:
     if not tf.is_symbolic_tensor(tensor):
         return tensor if isinstance(tensor, internals.EagerTensor) else None
-    return Output(tensor.op.name, tensor.value_index) if tensor.graph is graph else None
+    return output_of(tensor) if tensor.graph is graph else None
 
 
 def tape_gradient(
@@ -190,19 +188,6 @@ def graph_gradient(original: Original, ys: Any, xs: Any, *args: Any, **kwargs: A
     return _differentiate(lambda: original(ys, xs, *args, **kwargs), targets, sources)
 
 
-@functools.cache
-def _admit_sessions() -> None:
-    runlog.note_blind(SESSIONS_UNSUPPORTED, "tensorflow")
-
-
-def session_run(original: Original, *args: Any, **kwargs: Any) -> Any:
-    warnings.warn(SESSIONS_UNSUPPORTED, RuntimeWarning, stacklevel=3)
-    _admit_sessions()
-    if thread.log is not None:
-        thread.log.step.note(SESSIONS_UNSUPPORTED)
-    return original(*args, **kwargs)
-
-
 HOOKS: dict[str, Original] = {
     "graph_op": graph_op,
     "graph_constant": graph_constant,
@@ -213,5 +198,4 @@ HOOKS: dict[str, Original] = {
     "graph_custom_gradient": custom_gradient,
     "tape_gradient": tape_gradient,
     "graph_gradient": graph_gradient,
-    "session_run": session_run,
 }

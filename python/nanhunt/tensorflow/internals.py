@@ -4,6 +4,7 @@
 """
 
 import dataclasses
+import functools
 import gc
 import os
 import sys
@@ -35,7 +36,7 @@ LINKS = Loss("gradient ops show the line of `tape.gradient`, and their causes ar
 GRAPH_GRADIENTS = Loss("the gradients of `tf.gradients` are not checked", hides_failures=True)
 LITERALS = Loss("reports give a constant as it was rounded, not as it was written")
 RETRACING = Loss("in a function that was traced before nanhunt's first use, reports lack detail")
-SESSIONS = Loss("there is no warning that `tf.compat.v1.Session` is not recorded")
+SESSIONS = Loss("what runs in a `tf.compat.v1.Session` is not checked", hides_failures=True)
 DRAWS = Loss("a step that is run again draws other random numbers, and may not fail again")
 PIPELINES = Loss("a NaN in a batch is not traced into the tf.data pipeline")
 KERAS_NAMES = Loss("reports name no Keras layer or variable")
@@ -46,6 +47,7 @@ _EAGER = "tensorflow.python.eager"
 _FUNCTIONS = f"{_EAGER}.polymorphic_function"
 _KERNELS = "tensorflow.python.ops"
 _DATA = "tensorflow.python.data"
+_SESSION = "tensorflow.python.client.session:BaseSession"
 
 # The functions that are wrapped.
 _PLACES = {
@@ -70,7 +72,9 @@ _PLACES = {
     "graph_custom_gradient": names.place(
         f"{_KERNELS}.custom_gradient:_graph_mode_decorator", LINKS
     ),
-    "session_run": names.place("tensorflow.python.client.session:BaseSession.run", SESSIONS),
+    "session_run": names.place(f"{_SESSION}._call_tf_sessionrun", SESSIONS),
+    "session_partial_run": names.place(f"{_SESSION}._call_tf_sessionprun", SESSIONS),
+    "session_callable": names.place(f"{_SESSION}._make_callable_from_options", SESSIONS),
     "python_call": names.place(f"{_KERNELS}.script_ops:FuncRegistry.__call__", CHECKS),
     "next_element": names.place(f"{_DATA}.ops.iterator_ops:OwnedIterator._next_internal", CHECKS),
     **{
@@ -155,6 +159,13 @@ _function_behind = names.getter(
     f"{_FUNCTIONS}.concrete_function:ConcreteFunction._inference_function", PIPELINES
 )
 
+_run_session = names.find(f"{_SESSION}._call_tf_sessionrun", SESSIONS)
+# A graph's tensor and op as a session takes them.
+session_output = names.find(f"{_OPS}:SymbolicTensor._as_tf_output", SESSIONS)
+_session_target = names.getter(f"{_OPS}:Operation._c_op", SESSIONS)
+_op_name = names.find("tensorflow.python.client.pywrap_tf_session:TF_OperationName", SESSIONS)
+_eager_mode = names.find(f"{_EAGER}.context:eager_mode")
+
 _keras_state = names.later(
     names.find,
     *("keras.src.backend.common.global_state:get_global_attribute", KERAS_NAMES, lambda name: None),
@@ -225,9 +236,15 @@ def gradient_rule_file(kind: str) -> str | None:
     return None if code is None else code.co_filename
 
 
-def runs_eagerly() -> bool:
-    """False once a program has switched to graphs and sessions."""
-    return tf.compat.v1.executing_eagerly_outside_functions()
+@contextmanager
+def eagerly() -> Iterator[None]:
+    """For the recorder's own ops, whatever graph or strategy the program has made its default."""
+    with _empty_graph().as_default(), _eager_mode():
+        _runtime().ensure_initialized()
+        yield
+
+
+_empty_graph = functools.cache(tf.Graph)
 
 
 def handle_of(variable: Any) -> Tensor | None:
@@ -380,6 +397,27 @@ def live_objects(kind: type | tuple[type, ...]) -> Iterator[Any]:
             matching[own] = any(base in own.__mro__ for base in tf.nest.flatten(kind))
         if matching[own]:
             yield item
+
+
+# Sessions
+
+
+def session_names(feeds: Any, fetches: Any, targets: Any) -> tuple[tuple[str, ...], ...]:
+    tensors = (tuple(f"{_op_name(x.oper)}:{x.index}" for x in each) for each in (feeds, fetches))
+    return (*tensors, tuple(map(_op_name, targets)))
+
+
+def run_session(session: Any, feeds: Any, fetches: list[Tensor], targets: list[Operation]) -> Any:
+    """Unseen by the hooks. `feeds` has pairs of a tensor and an array."""
+    fed = {session_output(tensor): array for tensor, array in feeds}
+    ops = list(map(_session_target, targets))
+    return _run_session(session, None, fed, list(map(session_output, fetches)), ops, None)
+
+
+def function_in(graph: Graph, name: str) -> Function:
+    found = _function_named(graph, name)
+    # Those of an imported graph are of an older class.
+    return found if hasattr(found, "call_flat") else _from_definition(found.cached_definition, None)
 
 
 # tf.data

@@ -14,13 +14,14 @@ from nanhunt.tensorflow.internals import Function, Tensor
 from nanhunt.tensorflow.log import ConstantEvent, FetchEvent, Node, OpEvent, Tap
 from nanhunt.tensorflow.notes import Output
 from nanhunt.tensorflow.origin import Origin, Pass, Role, Run
-from nanhunt.tensorflow.program import Instruction, Program, programs
+from nanhunt.tensorflow.program import Instruction, Nodes, Program, programs
 from nanhunt.tensorflow.traits import (
     CALLEES,
     DATASET_LOOP_CALLEES,
     OUTPUT_PREFIXES,
     STATEFUL_DRAWS,
     FirstRun,
+    Subgraph,
 )
 
 _NO_LINKS = (
@@ -31,10 +32,10 @@ _NO_LINKS = (
 
 
 @dataclass
-class _Frame:
+class Frame:
     """One pass through one graph."""
 
-    program: Program
+    program: Nodes
     caller: Origin
     own: Pass
     # In a backward graph, the pass through the forward graph that it differentiates.
@@ -44,7 +45,7 @@ class _Frame:
 
 class Interpreter:
     def __init__(self, tap: Tap, note: Callable[[str], None], first: FirstRun) -> None:
-        self._tap = tap
+        self.tap = tap
         self._note = note
         self._streams = Streams(first.earlier_calls)
         self._is_second_run = first.is_over
@@ -55,6 +56,8 @@ class Interpreter:
     def call(
         self, function: Function, inputs: Sequence[Tensor], origin: Origin, run: Run
     ) -> list[Tensor]:
+        if isinstance(function, Subgraph):
+            return function.interpret(self, inputs, origin)
         return self._call_once(programs.of(function), inputs, origin, run, is_compiled=False)
 
     def _call_once(
@@ -67,11 +70,12 @@ class Interpreter:
     ) -> list[Tensor]:
         forward = _forward_passes(origin, is_loop=False)
         run.passes = [Pass(origin.iteration)]
-        frame = _Frame(program, origin, run.passes[0], forward[0] if forward else None, is_compiled)
+        frame = Frame(program, origin, run.passes[0], forward[0] if forward else None, is_compiled)
         return self._run(frame, inputs)
 
-    def _run(self, frame: _Frame, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def _run(self, frame: Frame, inputs: Sequence[Tensor]) -> list[Tensor]:
         program = frame.program
+        assert isinstance(program, Program)
         frame.is_compiled |= program.is_compiled
         if program.lacks_notes:
             self._note(_NO_LINKS)
@@ -80,16 +84,16 @@ class Interpreter:
             if instruction.differentiation is not None:
                 parts = instruction.differentiation.parts()
                 parts = [values[part] if isinstance(part, Output) else part for part in parts]
-                self._tap.differentiated(instruction.differentiation.with_parts(parts))
+                self.tap.differentiated(instruction.differentiation.with_parts(parts))
             else:
                 operands = [values[name] for name in instruction.inputs]
-                for position, result in enumerate(self._step(frame, instruction, operands)):
+                for position, result in enumerate(self.step(frame, instruction, operands)):
                     values[Output(instruction.name, position)] = result
             for name in instruction.released:
                 del values[name]
         return [values[name] for name in program.results]
 
-    def _step(self, frame: _Frame, instruction: Instruction, inputs: list[Tensor]) -> list[Tensor]:
+    def step(self, frame: Frame, instruction: Instruction, inputs: list[Tensor]) -> list[Tensor]:
         kind, name = instruction.kind, instruction.name
         run = frame.own.run_of(name)
         if kind in ("Identity", "IdentityN", "NoOp"):
@@ -98,10 +102,10 @@ class Interpreter:
             return inputs[: instruction.output_count]
         if kind == "FakeParam":
             return [tf.zeros([], tf.as_dtype(instruction.attrs["dtype"]))]
-        origin = _origin(frame, instruction)
+        origin = origin_of(frame, instruction)
         if kind == "Const":
             literal = frame.program.notes.literals.get(name)
-            self._tap.sink(ConstantEvent(instruction.constant, literal, origin))
+            self.tap.sink(ConstantEvent(instruction.constant, literal, origin))
             return [instruction.constant]
         if kind.endswith("While"):
             return self._loop(frame, instruction, inputs, origin)
@@ -111,15 +115,31 @@ class Interpreter:
             return self._choose_and_call(frame, instruction, inputs, origin)
         node = Node(name, instruction.operand_names, frame.is_compiled)
         event = OpEvent(kind, instruction.flat_attrs, inputs, origin, run, node)
-        self._tap.before_op(event)
+        self.tap.before_op(event)
         try:
             event.outputs = self._kernel(instruction, inputs, frame.is_compiled)
         except tf.errors.OpError as error:
             event.error = error
             raise
         finally:
-            self._tap.after_op(event)
+            self.tap.after_op(event)
         return list(event.outputs)
+
+    def restate(
+        self, frame: Frame, instruction: Instruction, inputs: list[Tensor], results: list[Tensor]
+    ) -> list[Tensor]:
+        """Logs an op with the results that it had in the real run."""
+        name, origin = instruction.name, origin_of(frame, instruction)
+        node, run = Node(name, instruction.operand_names), frame.own.run_of(name)
+        self.tap.sink(
+            OpEvent(instruction.kind, instruction.flat_attrs, inputs, origin, run, node, results)
+        )
+        return results
+
+    def constant(self, value: Any, dtype: Any) -> Tensor:
+        tensor = tf.constant(value, tf.as_dtype(dtype))
+        self.tap.sink(ConstantEvent(tensor, None, Origin()))
+        return tensor
 
     def _kernel(self, instruction: Instruction, inputs: list[Tensor], is_compiled: bool) -> Any:
         if instruction.kind in STATEFUL_DRAWS:
@@ -135,22 +155,22 @@ class Interpreter:
         return internals.run_op(instruction.kind, inputs, attrs, instruction.output_count)
 
     def _choose_and_call(
-        self, frame: _Frame, instruction: Instruction, inputs: list[Tensor], origin: Origin
+        self, frame: Frame, instruction: Instruction, inputs: list[Tensor], origin: Origin
     ) -> list[Tensor]:
-        attribute, position = "f", 0
+        attribute, position, kind = "f", 0, instruction.kind.removeprefix("Stateless")
         if instruction.kind.endswith("If"):
-            chosen = self._test(inputs.pop(0), instruction, origin)
+            chosen = self.test(inputs.pop(0), kind, origin)
             attribute = "then_branch" if _is_true(chosen) else "else_branch"
         elif instruction.kind.endswith("Case"):
             attribute, last = "branches", len(instruction.attrs["branches"]) - 1
-            position = int(self._test(inputs.pop(0), instruction, origin))
+            position = int(self.test(inputs.pop(0), kind, origin))
             position = position if 0 <= position < last else last
         program = frame.program.callee(instruction, attribute, position)
         run = frame.own.run_of(instruction.name)
         return self._call_once(program, inputs, origin, run, frame.is_compiled)
 
     def _loop(
-        self, frame: _Frame, instruction: Instruction, state: list[Tensor], origin: Origin
+        self, frame: Frame, instruction: Instruction, state: list[Tensor], origin: Origin
     ) -> list[Tensor]:
         test, body = (frame.program.callee(instruction, name) for name in ("cond", "body"))
         run = frame.own.run_of(instruction.name)
@@ -162,17 +182,17 @@ class Interpreter:
             iteration = mirrored.iteration if mirrored else (*origin.iteration, len(run.passes))
             inner = origin._replace(iteration=iteration)
             (goes_on,) = self._run(
-                _Frame(test, inner, Pass(iteration), None, frame.is_compiled), state
+                Frame(test, inner, Pass(iteration), None, frame.is_compiled), state
             )
-            if not _is_true(self._test(goes_on, instruction, inner)):
+            if not _is_true(self.test(goes_on, "While", inner)):
                 return state
             run.passes.append(Pass(iteration))
             state = self._run(
-                _Frame(body, inner, run.passes[-1], mirrored, frame.is_compiled), state
+                Frame(body, inner, run.passes[-1], mirrored, frame.is_compiled), state
             )
 
     def _dataset_loop(
-        self, frame: _Frame, instruction: Instruction, inputs: list[Tensor], origin: Origin
+        self, frame: Frame, instruction: Instruction, inputs: list[Tensor], origin: Origin
     ) -> list[Tensor]:
         program = frame.program.callee(instruction, *DATASET_LOOP_CALLEES[instruction.kind])
 
@@ -182,8 +202,8 @@ class Interpreter:
 
         return run_stage(instruction, inputs, body, program.argument_types)
 
-    def _test(self, tensor: Tensor, instruction: Instruction, origin: Origin) -> Any:
-        self._tap.sink(FetchEvent(tensor, origin, instruction.kind.removeprefix("Stateless")))
+    def test(self, tensor: Tensor, kind: str, origin: Origin) -> Any:
+        self.tap.sink(FetchEvent(tensor, origin, kind))
         return tensors.array_of(tensor)
 
 
@@ -198,7 +218,7 @@ def _forward_passes(origin: Origin, is_loop: bool) -> list[Pass]:
     return []
 
 
-def _origin(frame: _Frame, instruction: Instruction) -> Origin:
+def origin_of(frame: Frame, instruction: Instruction) -> Origin:
     program, caller = frame.program, frame.caller
     return Origin(
         _role(frame, instruction),
@@ -208,7 +228,7 @@ def _origin(frame: _Frame, instruction: Instruction) -> Origin:
     )
 
 
-def _role(frame: _Frame, instruction: Instruction) -> Role:
+def _role(frame: Frame, instruction: Instruction) -> Role:
     """From the notes on the node, else from its name, else from the node that called its graph."""
     noted, inherited = frame.program.role(instruction.name), frame.caller.role
     function = inherited.function
@@ -228,6 +248,6 @@ def _role(frame: _Frame, instruction: Instruction) -> Role:
     return inherited._replace(function=function)
 
 
-def _find_run(frame: _Frame, names: list[str]) -> Run | None:
+def _find_run(frame: Frame, names: list[str]) -> Run | None:
     passes = [frame.own] if frame.mirrored is None else [frame.mirrored, frame.own]
     return next((each.runs[name] for name in names for each in passes if name in each.runs), None)

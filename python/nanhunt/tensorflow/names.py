@@ -25,6 +25,10 @@ class StateVariable(NamedTuple):
     settings: tuple[tuple[str, float], ...] = ()
 
 
+# The stand-ins of the variables of sessions.
+mirrored: dict[VariableKey, StateVariable] = {}
+
+
 def keras_classes(*paths: str) -> tuple[type, ...]:
     """Of Keras 3 and of `tf_keras`, as far as they are imported."""
     found = []
@@ -67,8 +71,12 @@ def _key_of(variable: Any) -> VariableKey | None:
 def find_state(used: Iterable[VariableKey]) -> dict[VariableKey, StateVariable]:
     """The variables that a step used, and the others of the models and optimizers that own them."""
     keys = dict.fromkeys(used)
+    names = UniqueNames()
+    state = {key: mirrored[key] for key in keys if key in mirrored}
+    state = {key: each._replace(name=names.take(each.name)) for key, each in state.items()}
+    keys = {key: None for key in keys if key not in state}
     if not keys:
-        return {}
+        return state
     optimizer_classes = keras_classes("optimizers.Optimizer", "optimizers.legacy.Optimizer")
     metric_classes = keras_classes("metrics.Metric")
     owner_classes = (tf.Module, *keras_classes("layers.Layer"), *optimizer_classes, *metric_classes)
@@ -93,7 +101,6 @@ def find_state(used: Iterable[VariableKey]) -> dict[VariableKey, StateVariable]:
         measuring.update(owned if isinstance(owner, metric_classes) else ())
 
     called = {key: name for name, key in reversed(list(_python_names()))}
-    names, state = UniqueNames(), {}
     for key in keys:
         variable = variables.get(key)
         name = own_name(variable) or key.name.rpartition("/")[0] or key.name

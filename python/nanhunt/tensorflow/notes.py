@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from nanhunt.tensorflow.internals import Graph
+from nanhunt.tensorflow.internals import Graph, Tensor
 from nanhunt.tensorflow.origin import Role
 
 _ATTRIBUTE = "nanhunt_notes"
@@ -14,6 +14,10 @@ class Output(NamedTuple):
 
     node: str
     position: int
+
+
+def output_of(tensor: Tensor) -> Output:
+    return Output(tensor.op.name, tensor.value_index)
 
 
 class Differentiation(NamedTuple):

@@ -58,7 +58,7 @@ class StepObserver(Protocol):
     def differentiated(self, found: Differentiation) -> None: ...
 
     def take_once(self, kind: str, take: Callable[[], Any]) -> Any:
-        """A random draw or a dataset's element, which a re-run has to be given again."""
+        """A random draw, a dataset's element or a session's run, which a re-run is given again."""
 
 
 class Listener(Protocol):
@@ -120,7 +120,7 @@ def _execute(original: Original, *args: Any) -> Any:
     return original(*args) if kind is None else _run_op(kind, args[3], original, args)
 
 
-def _call_function(original: Original, function: Function, *inputs: Tensor) -> Any:
+def call_function(original: Original, function: Function, *inputs: Tensor) -> Any:
     if not tf.executing_eagerly():
         return original(function, *inputs)
     try:
@@ -202,7 +202,7 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
 HOOKS: list[tuple[str, Original]] = [
     ("fast_path", _fast_path),
     ("execute", _execute),
-    ("call_function", _call_function),
+    ("call_function", call_function),
     ("python_call", _python_call),
     ("fetch", _fetch),
     ("tape_begin", _tape_begin),

@@ -117,3 +117,10 @@ def unlogged() -> Iterator[None]:
         yield
     finally:
         thread.log = log
+
+
+@contextmanager
+def own_work() -> Iterator[None]:
+    """The block's ops are eager, and neither a log nor a tape hears of them."""
+    with unlogged(), internals.eagerly(), internals.untaped():
+        yield

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 import re
+from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ from nanhunt.tensorflow.internals import Function, Graph, Tensor
 from nanhunt.tensorflow.notes import Differentiation, Notes, Output, complete_notes
 from nanhunt.tensorflow.origin import Line, Role, is_plumbing
 from nanhunt.tensorflow.traits import DATASET_LOOP_CALLEES, callee_names
-from nanhunt.tensorflow.twins import find_twin
+from nanhunt.tensorflow.twins import Twin, find_twin
 
 # `tf.gradients` builds the backward graphs of calls, branches and loops, and names each op after
 # its forward op: gradients/dense/MatMul_grad/MatMul.
@@ -57,39 +58,41 @@ class Instruction:
 
     @cached_property
     def forward_names(self) -> list[str] | None:
-        """What this op's name says that its forward op may be called. None outside gradients."""
-        starts = [match.end() for match in _GRADIENTS.finditer(self.name)]
-        if not starts:
-            return None
-        ends = [match.start() for match in _GRADIENT_OF.finditer(self.name)]
-        return [self.name[start:end] for start in starts for end in reversed(ends) if start < end]
+        return forward_names(self.name)
 
 
-class Program:
-    def __init__(self, function: Function, twin: Graph | None = None) -> None:
-        """`twin` is a second tracing of a graph that has no notes of its own."""
-        self._function = function
-        self._graph = internals.graph_of(function)
+def forward_names(name: str) -> list[str] | None:
+    """What an op's name says that its forward op may be called. None outside gradients."""
+    starts = [match.end() for match in _GRADIENTS.finditer(name)]
+    if not starts:
+        return None
+    ends = [match.start() for match in _GRADIENT_OF.finditer(name)]
+    return [name[start:end] for start in starts for end in reversed(ends) if start < end]
+
+
+def without_gradient_scope(name: str) -> str:
+    """Empty outside gradients."""
+    match = _GRADIENTS.search(name)
+    return "" if match is None else name[match.end() :]
+
+
+class Nodes(ABC):
+    """Where the nodes of a graph come from, and what they call."""
+
+    is_compiled = lacks_notes = False
+
+    def __init__(self, graph: Graph | None, notes: Notes, twin: Twin | None = None) -> None:
+        self.notes = notes
+        self._graph, self._twin = graph, twin
         self._callees: dict[tuple[str, str, int], Program] = {}
         self._stacks: dict[str, tuple[Line, ...]] = {}
-        definition = internals.definition_of(function)
-        self.is_compiled = internals.must_compile(definition)
-        self.arguments = self._argument_outputs(definition)
-        self.argument_types = [argument.type for argument in definition.signature.input_arg]
-        self._twin = find_twin(function, twin)
-        notes = self._twin.notes() if self._twin else complete_notes(self._graph)
-        self.lacks_notes = notes is None and any(
-            node.name.startswith("gradient_tape/") for node in definition.node_def
-        )
-        self.notes = notes or Notes(complete=False)
-        self.instructions, self.results = self._schedule(definition)
 
     def callee(self, instruction: Instruction, attribute: str, position: int = 0) -> Program:
         key = (instruction.name, attribute, position)
         if key not in self._callees:
             name = callee_names(instruction.definition, attribute)[position]
             twin = self._twin and self._twin.callee_graph(*key)
-            self._callees[key] = Program(internals.callee(self._function, name), twin)
+            self._callees[key] = Program(self._function_named(name), twin)
         return self._callees[key]
 
     def stack(self, name: str) -> tuple[Line, ...]:
@@ -113,6 +116,29 @@ class Program:
             return self.notes.scopes.get(name, "")
         return name.rpartition("/")[0]
 
+    @abstractmethod
+    def _function_named(self, name: str) -> Function: ...
+
+
+class Program(Nodes):
+    def __init__(self, function: Function, twin: Graph | None = None) -> None:
+        """`twin` is a second tracing of a graph that has no notes of its own."""
+        graph, found = internals.graph_of(function), find_twin(function, twin)
+        notes = found.notes() if found else complete_notes(graph)
+        super().__init__(graph, notes or Notes(complete=False), found)
+        self._function = function
+        definition = internals.definition_of(function)
+        self.is_compiled = internals.must_compile(definition)
+        self.arguments = self._argument_outputs(definition)
+        self.argument_types = [argument.type for argument in definition.signature.input_arg]
+        self.lacks_notes = notes is None and any(
+            node.name.startswith("gradient_tape/") for node in definition.node_def
+        )
+        self.instructions, self.results = self._schedule(definition)
+
+    def _function_named(self, name: str) -> Function:
+        return internals.callee(self._function, name)
+
     def _argument_outputs(self, definition: Any) -> list[Output]:
         """Under the names that the graph has for them, which are the user's."""
         arguments = definition.signature.input_arg
@@ -125,7 +151,7 @@ class Program:
         known = dict(zip(names, self.arguments, strict=True))
         instructions = {}
         for node in definition.node_def:
-            instruction = instructions[node.name] = _instruction(node)
+            instruction = instructions[node.name] = instruction_of(node)
             for position, spelling in enumerate(_output_spellings(instruction)):
                 known[spelling] = Output(node.name, position)
                 instruction.output_count += 1
@@ -142,7 +168,7 @@ class Program:
         for name, instruction in instructions.items():
             waits[name].update(output.node for output in instruction.inputs)
             waits[name].intersection_update(instructions)
-        ordered = [instructions[name] for name in _in_order(waits, roots)]
+        ordered = [instructions[name] for name in in_order(waits, roots)]
         _mark_dataset_loops(instructions)
         read_later = set(results)
         for instruction in reversed(ordered):
@@ -167,7 +193,7 @@ def _mark_dataset_loops(instructions: dict[str, Instruction]) -> None:
             stage = instructions.get(source) if readers[source] == 1 else None
 
 
-def _in_order(waits: dict[str, set[str]], roots: list[str]) -> list[str]:
+def in_order(waits: dict[str, set[str]], roots: list[str]) -> list[str]:
     """The nodes that the roots need, as nearly as possible in the order of the source code."""
     needed: set[str] = set()
     waiting = [root for root in roots if root in waits]
@@ -194,7 +220,7 @@ def _in_order(waits: dict[str, set[str]], roots: list[str]) -> list[str]:
     return order
 
 
-def _instruction(node: Any) -> Instruction:
+def instruction_of(node: Any) -> Instruction:
     attrs = {}
     for declared in internals.op_definition(node.op).attr:
         value = node.attr.get(declared.name, declared.default_value)

@@ -16,9 +16,8 @@ from nanhunt.step.rule import Reading
 from nanhunt.tensorflow import internals, tensors
 from nanhunt.tensorflow.eager import EagerLog, Purpose
 from nanhunt.tensorflow.export import build_graph
-from nanhunt.tensorflow.gradient_hooks import SESSIONS_UNSUPPORTED
 from nanhunt.tensorflow.hooks import check_hooks, prepare
-from nanhunt.tensorflow.origin import thread, unlogged
+from nanhunt.tensorflow.origin import own_work, thread
 from nanhunt.tensorflow.outcome import Outcome
 from nanhunt.tensorflow.pipeline import trace_bad_batch
 from nanhunt.tensorflow.step import Step
@@ -39,8 +38,6 @@ class TensorFlowRecorder:
     def start(self) -> None:
         if thread.log is not None:
             raise RuntimeError("nanhunt is recording already, and recordings do not nest")
-        if not internals.runs_eagerly():
-            self.step.note(SESSIONS_UNSUPPORTED)
         self._undo = ExitStack()
         self._undo.enter_context(EagerLog(self.step, self._purpose).opened())
 
@@ -85,9 +82,8 @@ class TensorFlowRecorder:
         if failure is not None:
             raise RuntimeError(f"the recorder failed with {failure!r}") from failure
         if self._outcome is None:
-            if internals.runs_eagerly():
-                check_hooks()
-            with unlogged(), internals.untaped():
+            check_hooks()
+            with own_work():
                 self._outcome = Outcome(self.step)
         return self._outcome
 
@@ -96,7 +92,7 @@ class TensorFlowRecorder:
         symptom = outcome.reading().symptom
         if symptom is not None and not self._has_traced_batch:
             self._has_traced_batch = True
-            with unlogged(), internals.untaped():
+            with own_work():
                 trace_bad_batch(outcome, self.step)
         graph = build_graph(outcome, self.step.stacks)
         devices = {":".join(device.split(":")[-2:]).lower() for device in outcome.builder.devices}

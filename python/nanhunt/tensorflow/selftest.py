@@ -10,7 +10,7 @@ from nanhunt.tensorflow.step import Step
 
 
 def run_selftest() -> None:
-    with unlogged(), tf.init_scope(), internals.taped(), tf.device("CPU"):
+    with unlogged(), internals.eagerly(), internals.taped(), tf.device("CPU"):
         weight = tf.Variable(4.0)
 
         def root_and_slope() -> tuple[tf.Tensor, tf.Tensor]:

@@ -11,7 +11,7 @@ from nanhunt.tensorflow.builder import Builder
 from nanhunt.tensorflow.internals import Tensor
 from nanhunt.tensorflow.log import Access, CallEvent, Event, OpEvent, Tap
 from nanhunt.tensorflow.notes import Differentiation
-from nanhunt.tensorflow.origin import is_plumbing, unlogged
+from nanhunt.tensorflow.origin import is_plumbing, own_work
 from nanhunt.tensorflow.tensors import VariableKey
 from nanhunt.tensorflow.traits import Traits
 from nanhunt.trace.source import StackTable, is_user_file
@@ -89,7 +89,7 @@ class Step:
 
     def built(self) -> Builder:
         waiting, self.waiting, self._waiting_elements = self.waiting[::-1], [], 0
-        with unlogged(), internals.untaped():
+        with own_work():
             while waiting:
                 self._builder.feed(waiting.pop())
             for key, contents in self.tap.initial.items():

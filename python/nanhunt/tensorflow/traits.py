@@ -1,6 +1,7 @@
 """What a traced function does, as far as its graph and those that it calls can tell."""
 
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +10,7 @@ import tensorflow as tf
 
 from nanhunt.tensorflow import internals
 from nanhunt.tensorflow.internals import Function, FunctionCache, Tensor
-from nanhunt.tensorflow.notes import Output, complete_notes
+from nanhunt.tensorflow.notes import complete_notes, output_of
 from nanhunt.tensorflow.tensors import RESOURCE
 
 STATEFUL_DRAWS = frozenset(
@@ -75,6 +76,9 @@ class Traits:
     written_positions: list[int]
     # The position of the result that it differentiates, where that is plain to see.
     loss_position: int | None
+    # Whether it is a session's run, and then what the results are called.
+    is_session: bool = False
+    result_names: Sequence[str] = ()
     has_gradients: bool = False
     tests_finiteness: bool = False
     has_output: bool = False
@@ -97,14 +101,44 @@ class Traits:
 
     @property
     def repeats_natively(self) -> bool:
-        return not (self.calls_python or self.has_output or self.has_draws)
+        return self.is_session or not (self.calls_python or self.has_output or self.has_draws)
 
     def handles(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         return [inputs[position] for position in self.handle_positions]
 
+    def add(self, node: Any) -> None:
+        kind = node.op
+        self.has_gradients |= _GRADIENT_NODE.search(node.name) is not None
+        self.tests_finiteness |= kind in FINITENESS_TESTS
+        self.has_output |= kind.startswith(OUTPUT_PREFIXES)
+        self.python_tokens.update([node.attr["token"].s.decode()] if "PyFunc" in kind else ())
+        self.writes_variables |= writes_variable(kind)
+        self.consumes |= kind.startswith(_CONSUMING_PREFIXES)
+        self.calls_python |= "PyFunc" in kind or kind == "GeneratorDataset"
+        self.loops_over_dataset |= kind == "ReduceDataset"
+        self.has_collectives |= kind.startswith(("Collective", "Nccl", "Horovod"))
+        if kind == "Const":
+            self.has_narrow_constants |= node.attr["dtype"].type in _NARROW_TYPES
+        elif kind in STATEFUL_DRAWS:
+            is_seeded = any(name in node.attr and node.attr[name].i for name in ("seed", "seed2"))
+            self.has_seeded_draws |= is_seeded
+            self.has_unseeded_draws |= not is_seeded
+
+
+class Subgraph(ABC):
+    """What a session runs. It stands wherever a traced function does."""
+
+    name = b"__inference_Session.run_0"
+    traits: Traits
+
+    @abstractmethod
+    def interpret(
+        self, interpreter: Any, inputs: Sequence[Tensor], origin: Any
+    ) -> list[Tensor]: ...
+
 
 def traits_of(function: Function) -> Traits:
-    return _SURVEYS.of(function)
+    return function.traits if isinstance(function, Subgraph) else _SURVEYS.of(function)
 
 
 def callee_names(node: Any, attribute: str) -> list[str]:
@@ -112,13 +146,13 @@ def callee_names(node: Any, attribute: str) -> list[str]:
     return [entry.name for entry in value.list.func] or [value.func.name]
 
 
-def _nodes_under(function: Function, seen: set[str]) -> Iterator[Any]:
+def nodes_under(function: Function, seen: set[str]) -> Iterator[Any]:
     for node in internals.definition_of(function).node_def:
         yield node
         for attribute in CALLEES.get(node.op) or DATASET_LOOP_CALLEES.get(node.op, ()):
             for name in set(callee_names(node, attribute)) - seen:
                 seen.add(name)
-                yield from _nodes_under(internals.callee(function, name), seen)
+                yield from nodes_under(internals.callee(function, name), seen)
 
 
 def _loss_position(function: Function) -> int | None:
@@ -133,7 +167,7 @@ def _loss_position(function: Function) -> int | None:
         for target in found.targets
     ]
     for position, tensor in enumerate(graph.outputs if targets else ()):
-        while Output(tensor.op.name, tensor.value_index) not in targets:
+        while output_of(tensor) not in targets:
             if tensor.op.type != "Identity":
                 break
             tensor = tensor.op.inputs[0]
@@ -149,23 +183,8 @@ def _survey(function: Function) -> Traits:
     notes = complete_notes(internals.graph_of(function))
     traits = Traits(handles, written, _loss_position(function))
     traits.has_gradients = bool(notes and notes.differentiations)
-    for node in _nodes_under(function, set()):
-        kind = node.op
-        traits.has_gradients |= _GRADIENT_NODE.search(node.name) is not None
-        traits.tests_finiteness |= kind in FINITENESS_TESTS
-        traits.has_output |= kind.startswith(OUTPUT_PREFIXES)
-        traits.python_tokens.update([node.attr["token"].s.decode()] if "PyFunc" in kind else ())
-        traits.writes_variables |= writes_variable(kind)
-        traits.consumes |= kind.startswith(_CONSUMING_PREFIXES)
-        traits.calls_python |= "PyFunc" in kind or kind == "GeneratorDataset"
-        traits.loops_over_dataset |= kind == "ReduceDataset"
-        traits.has_collectives |= kind.startswith(("Collective", "Nccl", "Horovod"))
-        if kind == "Const":
-            traits.has_narrow_constants |= node.attr["dtype"].type in _NARROW_TYPES
-        elif kind in STATEFUL_DRAWS:
-            is_seeded = any(name in node.attr and node.attr[name].i for name in ("seed", "seed2"))
-            traits.has_seeded_draws |= is_seeded
-            traits.has_unseeded_draws |= not is_seeded
+    for node in nodes_under(function, set()):
+        traits.add(node)
     return traits
 
 

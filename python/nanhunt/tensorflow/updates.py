@@ -11,6 +11,7 @@ from nanhunt.trace.source import is_user_file
 _OPTIMIZER_FILES = (
     os.path.join("keras", "src", "optimizers", ""),
     os.path.join("keras", "src", "mixed_precision", "loss_scale_optimizer.py"),
+    os.path.join("tensorflow", "python", "training", "optimizer.py"),
 )
 
 # The files and functions of a stack.

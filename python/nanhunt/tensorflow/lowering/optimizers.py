@@ -1,6 +1,8 @@
 """The fused updates of `tf.compat.v1.train` and `tf_keras`. Keras 3 spells its updates out."""
 
-from nanhunt.tensorflow.lowering.rules import Op, Rules
+import functools
+
+from nanhunt.tensorflow.lowering.rules import Op, Rule, Rules
 from nanhunt.trace import primitives as p
 from nanhunt.trace.body import Sym
 
@@ -47,3 +49,75 @@ def adam(op: Op, weight: Sym, first: Sym, second: Sym, *rest: Sym) -> list[Sym]:
     second = second + (grad * grad - second) * (1 - beta2)
     step = grad * (1 - beta1) + beta1 * first if op.flag("use_nesterov") else first
     return [weight - step * rate / (p.sqrt(second) + epsilon), first, second]
+
+
+@rules("ResourceApplyAdagrad")
+def old_adagrad(op: Op, weight: Sym, squares: Sym, rate: Sym, grad: Sym) -> list[Sym]:
+    squares = squares + grad * grad if op.flag("update_slots") else squares
+    return [weight - grad * rate * p.rsqrt(squares), squares]
+
+
+@rules("ResourceApplyCenteredRMSProp")
+def centered_rms_prop(op: Op, weight: Sym, mean: Sym, squares: Sym, *rest: Sym) -> list[Sym]:
+    speed, rate, rho, decay, epsilon, grad = rest
+    squares = squares + (grad * grad - squares) * (1 - rho)
+    mean = mean + (grad - mean) * (1 - rho)
+    speed = speed * decay + grad * rate / p.sqrt(squares - mean * mean + epsilon)
+    return [weight - speed, mean, squares, speed]
+
+
+@rules("ResourceApplyAdadelta")
+def adadelta(op: Op, weight: Sym, squares: Sym, steps: Sym, *rest: Sym) -> list[Sym]:
+    rate, rho, epsilon, grad = rest
+    squares = squares * rho + grad * grad * (1 - rho)
+    step = p.sqrt(steps + epsilon) * p.rsqrt(squares + epsilon) * grad
+    return [weight - step * rate, squares, steps * rho + step * step * (1 - rho)]
+
+
+@rules("ResourceApplyAdaMax")
+def ada_max(op: Op, weight: Sym, first: Sym, peak: Sym, *rest: Sym) -> list[Sym]:
+    beta1_power, rate, beta1, beta2, epsilon, grad = rest
+    first = first + (grad - first) * (1 - beta1)
+    peak = p.maximum(beta2 * peak, abs(grad))
+    return [weight - rate / (1 - beta1_power) * (first / (peak + epsilon)), first, peak]
+
+
+@rules("ResourceApplyFtrl", "ResourceApplyFtrlV2")
+def ftrl(op: Op, weight: Sym, squares: Sym, linear: Sym, grad: Sym, *rest: Sym) -> list[Sym]:
+    rate, l1, l2, *shrinkage, power = rest
+    new_squares = squares + grad * grad
+    grad = grad + 2 * shrinkage[0] * weight if shrinkage else grad
+    root, new_root = p.power(squares, -power), p.power(new_squares, -power)
+    if op.flag("multiply_linear_by_lr"):
+        linear = linear + (grad * rate - (new_root - root) * weight)
+        l1, scale = l1 * rate, new_root + 2 * l2 * rate
+    else:
+        linear = linear + (grad - (new_root - root) / rate * weight)
+        scale = new_root / rate + 2 * l2
+    shrunk = (l1 * p.sign(linear) - linear) / scale
+    return [p.select(abs(linear) > l1, shrunk, 0), new_squares, linear]
+
+
+def _on_rows(rule: Rule, variables: int, index_at: int, op: Op, *inputs: Sym) -> list[Sym]:
+    """The optimizers have added up the gradients of a row that appears twice."""
+    wholes, index = inputs[:variables], inputs[index_at]
+    rows = [p.gather(whole, [index]) for whole in wholes]
+    rows = rule(op, *rows, *inputs[variables:index_at], *inputs[index_at + 1 :])
+    return [p.scatter(x, new, [index], "set") for x, new in zip(wholes, rows, strict=True)]
+
+
+# How many variables each takes, and where its indices stand.
+_SPARSE = {
+    "Momentum": (2, 4),
+    "KerasMomentum": (2, 4),
+    "Adagrad": (2, 4),
+    "AdagradV2": (2, 5),
+    "RMSProp": (3, 8),
+    "CenteredRMSProp": (4, 9),
+    "Adadelta": (3, 7),
+    "Ftrl": (3, 4),
+    "FtrlV2": (3, 4),
+}
+for _name, _layout in _SPARSE.items():
+    _dense = rules[f"ResourceApply{_name}"]
+    rules[f"ResourceSparseApply{_name}"] = functools.partial(_on_rows, _dense, *_layout)

@@ -23,6 +23,8 @@ from nanhunt.tensorflow.internals import Tensor
 from nanhunt.tensorflow.notes import Differentiation
 from nanhunt.tensorflow.origin import thread, unlogged
 from nanhunt.tensorflow.recorder import TensorFlowRecorder
+from nanhunt.tensorflow.sessions import runs
+from nanhunt.tensorflow.sessions.variables import write_back
 from nanhunt.tensorflow.step import Step
 from nanhunt.tensorflow.tensors import VariableKey
 from nanhunt.tensorflow.traits import FirstRun, Traits
@@ -53,6 +55,9 @@ class _Past:
     calls: list[FirstRun] = field(default_factory=list)
     # How many eager writes a re-run makes, if the step was held.
     writes: int | None = None
+    # Whether it did nothing but run sessions, so that its Python need not run again.
+    has_only_runs: bool = False
+    has_raised: bool = False
 
 
 class TensorFlowAdapter(Adapter):
@@ -78,6 +83,7 @@ class TensorFlowAdapter(Adapter):
         # What was written since the last step. None stands for an iterator.
         self._written_outside: set[VariableKey | None] = set()
         self._is_graph = self._is_full = self._is_resumed = self._has_collectives = False
+        self._has_sessions = False
         self._writes = self._saved_bytes = 0
         self._batch: list[Any] = []
         # Where the iterators stood before a step was undone.
@@ -89,12 +95,11 @@ class TensorFlowAdapter(Adapter):
         return not (self._has_collectives or self._snapshot.is_partial)
 
     def accepts(self, call: Call) -> bool:
-        if not internals.runs_eagerly():
-            # The first call of `Session.run` says so.
-            return False
-        return tf.executing_eagerly() and thread.step is None and thread.log is None
+        return not tf.inside_function() and thread.step is None and thread.log is None
 
     def is_graph(self, call: Call) -> bool:
+        if self._past.has_only_runs or not tf.executing_eagerly():
+            return True
         kinds = tf.types.experimental.PolymorphicFunction, tf.types.experimental.ConcreteFunction
         function = getattr(call.function, "__func__", call.function)
         return isinstance(function, kinds) and not tf.config.functions_run_eagerly()
@@ -104,7 +109,11 @@ class TensorFlowAdapter(Adapter):
 
     def bytes_to_copy(self, call: Call) -> int:
         written = self._written_outside
-        if len(written) > _MAX_SMALL_CHANGES or not all(map(self._is_small, written)):
+        if (
+            self._has_sessions
+            or len(written) > _MAX_SMALL_CHANGES
+            or not all(map(self._is_small, written))
+        ):
             return 0
         return self._saved_bytes + _BYTES_PER_VARIABLE * len(self._snapshot.variables)
 
@@ -117,6 +126,7 @@ class TensorFlowAdapter(Adapter):
         return self._snapshot
 
     def remember(self, call: Call) -> Remembered:
+        self._is_graph = self._reviews.may_ask_again = self.is_graph(call)
         past = self._past = _Past(
             Call(call.function, _copied(call.args), _copied(dict(call.kwargs)))
         )
@@ -125,7 +135,6 @@ class TensorFlowAdapter(Adapter):
             if (handle := self._state.handles.get(key)) is not None:
                 past.changed.add_variable(key, handle)
         self._again = None
-        self._is_graph = self._reviews.may_ask_again = self.is_graph(call)
         return Remembered(past, sum(map(_bytes_in, _leaves(call))))
 
     def begin(self, call: Call) -> None:
@@ -152,6 +161,9 @@ class TensorFlowAdapter(Adapter):
             return PendingReading(replace(self._reading, updates=True, is_inherited=True))
         if self._again is not None:
             return PendingReading()
+        past, kinds = self._past, set(map(type, self._past.taken))
+        past.has_raised = check.has_raised
+        past.has_only_runs = kinds == {runs.SessionRun} and not (check.has_tape or self._writes)
         state.changing |= check.written
         state.describe_strangers()
         check.add_results(self.results_of(self._past.call, result), self._batch)
@@ -190,7 +202,7 @@ class TensorFlowAdapter(Adapter):
         for handle, _ in snapshot.iterators.values():
             present.add_iterator(handle)
         try:
-            with unlogged(), internals.same_eager_seeds():
+            with unlogged(), _eager(), internals.same_eager_seeds():
                 yield
         finally:
             present.restore()
@@ -205,12 +217,15 @@ class TensorFlowAdapter(Adapter):
     def recall(self, content: _Past) -> Call:
         self._again = content, iter(content.taken), iter(content.calls)
         content.changed.restore()
+        if content.has_only_runs:
+            return Call(runs.replay, (content.taken, content.has_raised))
         call = content.call
         return Call(call.function, _copied(call.args), _copied(call.kwargs))
 
     def skipped_result(self, call: Call, result: Any) -> Any:
         # An iterator goes on after the bad batch.
         self._positions.restore()
+        write_back(self._state.changing)
         self._state.unmeasured |= self._state.changing
         self._reviews.is_update_owed = False
         return result
@@ -292,6 +307,7 @@ class TensorFlowAdapter(Adapter):
             self._meet(traits.handles(inputs))
             return next(self._again[2], FirstRun(traits.calls, is_over=True))
         self._has_collectives |= traits.has_collectives
+        self._has_sessions |= traits.is_session
         if traits.consumes and thread.log is not None:
             # To record it as it runs would take the place of its native run.
             self.records_live, thread.log = False, None
@@ -375,6 +391,7 @@ class TensorFlowAdapter(Adapter):
         """Gives the variables that the function may write."""
         state, snapshot, written = self._state, self._snapshot, []
         may_copy = self._options.may_copy_parameters or self._check.has_bad_gradients
+        may_copy |= traits.is_session
         for position in traits.handle_positions:
             handle = inputs[position]
             if (key := state.add(handle)) is None:
@@ -392,6 +409,11 @@ class TensorFlowAdapter(Adapter):
         with unlogged():
             state.measures.update(state.measure(set(written) - state.measures.keys()))
         return written
+
+
+def _eager() -> contextlib.AbstractContextManager[None]:
+    """A step that is eager already keeps its strategy."""
+    return contextlib.nullcontext() if tf.executing_eagerly() else internals.eagerly()
 
 
 def _copied(value: Any) -> Any:

@@ -58,6 +58,10 @@ class Check:
         return _GRADIENTS in self._findings or _LOSS in self._findings
 
     @property
+    def has_tape(self) -> bool:
+        return self._has_tape
+
+    @property
     def has_findings(self) -> bool:
         return bool(self._findings)
 
@@ -110,7 +114,12 @@ class Check:
     def add_call(self, traits: Traits, results: Sequence[Tensor]) -> None:
         if traits.has_gradients:
             self._graphs.append(traits)
-        loss = None if traits.loss_position is None else results[traits.loss_position]
+        for name, tensor in zip(traits.result_names, results, strict=False):
+            if tensors.is_inexact(tensor) and (counts := measure([tensor])[0].counts):
+                self._add_result("returned", f"result.{name}", counts, (), is_own=False)
+        loss = (
+            None if traits.loss_position is None or not results else results[traits.loss_position]
+        )
         if loss is not None and _is_scalar(loss):
             self._trains, self.numbers["loss"] = True, _number(loss)
             if not math.isfinite(self.numbers["loss"]):
@@ -245,6 +254,6 @@ def _as_tensor(item: Any) -> Tensor | None:
     elif isinstance(item, float | np.floating) or (
         isinstance(item, np.ndarray) and item.dtype.kind == "f"
     ):
-        with tf.device("CPU"):
+        with internals.eagerly(), tf.device("CPU"):
             item = tf.constant(np.asarray(item))
     return item if isinstance(item, internals.EagerTensor) and tensors.is_inexact(item) else None

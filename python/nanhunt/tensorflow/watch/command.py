@@ -29,11 +29,12 @@ from nanhunt.tensorflow.hooks import prepare
 from nanhunt.tensorflow.internals import Function, Tensor
 from nanhunt.tensorflow.log import ConstantEvent, OpEvent
 from nanhunt.tensorflow.notes import Differentiation
-from nanhunt.tensorflow.origin import role_in, thread, unlogged
+from nanhunt.tensorflow.origin import own_work, role_in, thread, unlogged
 from nanhunt.tensorflow.recorder import TensorFlowRecorder
+from nanhunt.tensorflow.sessions.variables import write_back
 from nanhunt.tensorflow.step import Step
 from nanhunt.tensorflow.tensors import VariableKey
-from nanhunt.tensorflow.traits import Traits, traits_of, writes_variable
+from nanhunt.tensorflow.traits import Subgraph, Traits, traits_of, writes_variable
 from nanhunt.tensorflow.updates import is_optimizer_file
 from nanhunt.tensorflow.watch.adapter import TensorFlowAdapter
 from nanhunt.tensorflow.watch.check import Check
@@ -59,6 +60,7 @@ class _Progress:
     gradients: int = 0
     is_complete: bool = False
     is_updating: bool = False
+    has_run_session: bool = False
     # Tensors are numbered as they are made, so this tells those of the step from older ones.
     first_tensor: int | None = None
     error: Exception | None = None
@@ -68,10 +70,13 @@ class _Progress:
 class _FunctionAdapter(TensorFlowAdapter):
     def batch_of(self, call: Call) -> list[tuple[str, Any]]:
         function, *inputs = call.args
-        return internals.named_arguments(function, inputs)
+        return [] if isinstance(function, Subgraph) else internals.named_arguments(function, inputs)
 
     def results_of(self, call: Call, result: Any) -> Any:
-        return result and internals.structured_results(call.args[0], result)
+        function = call.args[0]
+        if isinstance(function, Subgraph):
+            return None
+        return result and internals.structured_results(function, result)
 
     def is_graph(self, call: Call) -> bool:
         return True
@@ -174,7 +179,8 @@ class Steps(EagerLog, Hook):
         return outputs
 
     def takeover(self, function: Function, traits: Traits) -> Original | None:
-        if not traits.writes_variables or not self._is_step(traits):
+        can_be_step = traits.has_gradients if traits.is_session else traits.writes_variables
+        if not can_be_step or not self._is_step(traits):
             return None
         if internals.only_initialises(function) or not self._session.claim("tensorflow"):
             return None
@@ -184,6 +190,8 @@ class Steps(EagerLog, Hook):
 
     def call(self, function: Function, inputs: Sequence[Tensor], *args: Any) -> Any:
         traits = traits_of(function)
+        if traits.is_session:
+            return self._run_session(function, inputs, *args)
         is_step = self._is_step(traits) and traits.has_gradients
         is_inference = self._now.kind in (None, "call") and not (
             self._trains or self._counts["element"]
@@ -236,6 +244,27 @@ class Steps(EagerLog, Hook):
                     _FunctionAdapter(internals.call, self._session.options)
                 )
             return self._watcher.run(Call(internals.call, (function, *inputs)), number)
+
+    def _run_session(self, run: Subgraph, inputs: Sequence[Tensor], *args: Any) -> Any:
+        """A run without gradients hands all its results to Python, so it is judged at once."""
+        is_alone = self._is_outermost and (self._now.kind != "training" or self._is_over())
+        if is_alone:
+            self._close()
+            self._now.kind = None if self._trains else "call"
+        check = self._now.check
+        written = (self._state.add(inputs[place]) for place in run.traits.written_positions)
+        check.written.update(filter(None, written))
+        try:
+            results = super().call(run, inputs, *args)
+            self.step.guard(check.add_call, run.traits, results)
+        except tf.errors.OpError as error:
+            self._raised(error)
+            raise
+        finally:
+            self._now.has_run_session = True
+            if is_alone:
+                self._close()
+        return results
 
     def _made(self, results: Sequence[Tensor] | None) -> None:
         if results and self._now.first_tensor is None:
@@ -324,8 +353,8 @@ class Steps(EagerLog, Hook):
     def _close(self, is_last: bool = False) -> None:
         step, now, session = self.step, self._now, self._session
         self._begin_afresh()
-        if not (self._trains or self._has_unread_fault or now.check.has_findings):
-            with unlogged(), internals.untaped():
+        if step.op_count and not (self._trains or self._has_unread_fault or now.check.has_findings):
+            with own_work():
                 self._has_unread_fault = bool(step.guard(_leaves_fault_unread, step))
         if now.kind is None:
             # Work between steps is laid to the last one.
@@ -339,7 +368,7 @@ class Steps(EagerLog, Hook):
             return
         if session.skips(number) or not session.claim("tensorflow", now.kind == "training"):
             return
-        with unlogged(), internals.untaped():
+        with own_work():
             try:
                 self._judge(step, now, number, is_last)
             except Exception as problem:
@@ -349,7 +378,7 @@ class Steps(EagerLog, Hook):
         state, check, session = self._state, now.check, self._session
         step.end(now.error)
         step.failure_ends_training = session.options.on_failure == "raise"
-        step.counts_data = now.kind == "element" and not self._trains
+        step.counts_data = (now.kind == "element" or now.has_run_session) and not self._trains
         recorder = TensorFlowRecorder(step)
         for handle in step.tap.handles.values():
             state.add(handle)
@@ -389,6 +418,7 @@ class Steps(EagerLog, Hook):
         for key in written:
             if (value := step.tap.initial.get(key)) is not None:
                 tensors.write_variable(step.tap.handles[key], value)
+        write_back(written)
 
 
 def _leaves_fault_unread(step: Step) -> bool:

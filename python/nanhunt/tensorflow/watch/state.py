@@ -13,6 +13,7 @@ import tensorflow as tf
 from nanhunt.tensorflow import internals, names, tensors
 from nanhunt.tensorflow.internals import Tensor
 from nanhunt.tensorflow.names import StateVariable
+from nanhunt.tensorflow.origin import own_work
 from nanhunt.tensorflow.tensors import VariableKey
 from nanhunt.trace.counts import Counts
 
@@ -40,11 +41,12 @@ def _squares(values: Sequence[Tensor]) -> list[float]:
         with np.errstate(all="ignore"):
             return [abs(float(np.vdot(x, x).real)) for x in wide]
     halves = []
-    for value in values:
-        with tf.device(value.device), internals.untaped():
-            size = tf.abs(value) if value.dtype.is_complex else value
-            halves.append(tf.nn.l2_loss(tf.cast(size, tf.float32)))
-    return [2 * half for half in tensors.array_of(tf.stack(halves)).tolist()]
+    with own_work():
+        for value in values:
+            with tf.device(value.device):
+                size = tf.abs(value) if value.dtype.is_complex else value
+                halves.append(tf.nn.l2_loss(tf.cast(size, tf.float32)))
+        return [2 * half for half in tensors.array_of(tf.stack(halves)).tolist()]
 
 
 @functools.cache

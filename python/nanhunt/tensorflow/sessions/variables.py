@@ -1,0 +1,123 @@
+"""Eager variables that hold what a session's variables hold, so that they are checked like any.
+
+Nothing here adds a node: a graph may be final, and the seeds of its ops count its nodes.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from nanhunt.tensorflow import internals, names, tensors
+from nanhunt.tensorflow.internals import Operation, Tensor
+from nanhunt.tensorflow.names import StateVariable
+from nanhunt.tensorflow.tensors import VariableKey
+from nanhunt.tensorflow.updates import is_optimizer_file
+
+VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
+_PASSING = frozenset({"Identity", "ReadVariableOp", "Switch", "Enter"})
+# By what the ops of the optimizers call them.
+_SETTINGS = {
+    **dict.fromkeys(("lr", "alpha"), "learning_rate"),
+    "beta1": "beta_1",
+    "beta2": "beta_2",
+    **{name: name for name in ("epsilon", "momentum", "rho")},
+}
+
+
+def takes_reference(kind: str) -> bool:
+    """Whether an op works on a reference variable itself, and does not only pass it on."""
+    declared = internals.op_definition(kind).input_arg
+    return bool(declared) and declared[0].is_ref and not kind.startswith("Ref")
+
+
+def variable_behind(tensor: Tensor) -> Operation | None:
+    """The variable that a tensor is a handle of, a reference to, or the contents of."""
+    op = tensor.op
+    while op.type not in VARIABLES:
+        # A write to a reference variable gives the reference.
+        is_reference = bool(op.outputs) and op.outputs[0].dtype != op.outputs[0].dtype.base_dtype
+        if not (op.inputs and (op.type in _PASSING or is_reference)):
+            return None
+        op = op.inputs[0].op
+    return op
+
+
+class Mirror:
+    """Of one session. A variable joins when a run that is checked first uses it."""
+
+    def __init__(self, session: Any) -> None:
+        self.handles: dict[Operation, Tensor] = {}
+        self._session = weakref.ref(session)
+        self._readers: dict[Operation, Tensor] = {}
+
+    def add(self, variables: Iterable[Operation], user_names: Mapping[str, str]) -> None:
+        new = [op for op in variables if op not in self.handles]
+        for op in new:
+            is_reference = op.type != "VarHandleOp"
+            self._readers[op] = (op if is_reference else _user(op, "ReadVariableOp")).outputs[0]
+        for op, value in zip(new, self.read(new), strict=True):
+            key = VariableKey(op.name, op.get_attr("dtype").as_datatype_enum)
+            handle = self.handles[op] = tensors.scratch_variable(key, value)
+            own = tensors.variable_key(handle)
+            assert own is not None
+            names.mirrored[own] = _described(op, user_names.get(f"{op.name}:0", op.name))
+            weakref.finalize(self, names.mirrored.pop, own)
+
+    def read(self, variables: Collection[Operation]) -> list[Tensor | None]:
+        """What the session holds now. None for one that has not been initialised."""
+        readers = [self._readers[op] for op in variables]
+        try:
+            arrays = internals.run_session(self._session(), (), readers, []) if readers else []
+        except (tf.errors.FailedPreconditionError, tf.errors.NotFoundError):
+            return [None] if len(readers) == 1 else [self.read([op])[0] for op in variables]
+        return [tf.constant(x, y.dtype.base_dtype) for x, y in zip(arrays, readers, strict=True)]
+
+    def write_back(self, keys: Collection[VariableKey]) -> None:
+        session = self._session()
+        for op, handle in self.handles.items() if session is not None else ():
+            key = tensors.variable_key(handle)
+            if key in keys and key and (value := tensors.read_variable(handle, key)) is not None:
+                assign = _user(op, "AssignVariableOp" if op.type == "VarHandleOp" else "Assign")
+                # The session may have been closed.
+                with contextlib.suppress(tf.errors.CancelledError):
+                    feeds = [(assign.inputs[1], tensors.array_of(value).copy())]
+                    internals.run_session(session, feeds, [], [assign])
+
+
+mirrors: weakref.WeakKeyDictionary[Any, Mirror] = weakref.WeakKeyDictionary()
+
+
+def write_back(keys: Collection[VariableKey]) -> None:
+    """Gives the sessions what an undone step has left in the mirrors."""
+    for mirror in list(mirrors.values()):
+        mirror.write_back(keys)
+
+
+def _user(variable: Operation, kind: str) -> Operation:
+    """An op on the variable that waits for no other. TensorFlow makes them along with it."""
+    for op in sorted(variable.outputs[0].consumers(), key=lambda op: len(op.name)):
+        if op.type == kind and op.inputs[0].op is variable and not op.control_inputs:
+            return op
+    raise LookupError(f"the graph has no {kind} for the variable {variable.name}")
+
+
+def _described(variable: Operation, name: str) -> StateVariable:
+    def is_in(collection: str) -> bool:
+        members = variable.graph.get_collection(collection)
+        return any(getattr(each, "name", None) == f"{variable.name}:0" for each in members)
+
+    keys = tf.compat.v1.GraphKeys
+    role = "parameter" if is_in(keys.TRAINABLE_VARIABLES) else "buffer"
+    if any(is_optimizer_file(frame.filename) for frame in variable.traceback or ()):
+        role = "optimizer"
+    settings = [
+        (_SETTINGS[declared.name], float(str(tf.make_ndarray(tensor.op.get_attr("value")))))
+        for op in variable.outputs[0].consumers()
+        if "Apply" in op.type
+        for declared, tensor in zip(op.op_def.input_arg, op.inputs, strict=True)
+        if declared.name in _SETTINGS and tensor.op.type == "Const"
+    ]
+    return StateVariable(name, role, None, is_in(keys.METRIC_VARIABLES), tuple(settings))
