@@ -167,7 +167,7 @@ Finding describe_index(Prober& prober, int op, const Suspect& suspect, const Mas
                      {"length", static_cast<double>(suspect.length)}};
   if (const auto rows =
           rows_of(prober.base, {{Event::Kind::Birth, {op, suspect.index_slot}, kNone, bad}})) {
-    finding.samples = rows->rows;
+    finding.samples = rows->samples;
   }
   finding.trigger = cat("each such ", noun, " is a valid one instead");
   finding.confirmed = {true, ""};

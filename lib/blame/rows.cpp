@@ -5,6 +5,21 @@
 namespace nanhunt {
 namespace {
 
+// Empty where the rows are known not to be the samples, but not how they are divided among them.
+std::vector<bool> by_sample(const Input& input, std::vector<bool> rows) {
+  if (input.sample_rows.empty()) {
+    const bool fits = input.sample_ids.empty() || input.sample_ids.size() == rows.size();
+    return fits ? std::move(rows) : std::vector<bool>{};
+  }
+  std::vector<bool> samples;
+  auto first = rows.begin();
+  for (const int64_t count : input.sample_rows) {
+    samples.push_back(std::count(first, first + count, true) > 0);
+    first += count;
+  }
+  return samples;
+}
+
 // Nearly every element depends on every row somehow, through a batch statistic or the mean loss.
 // So at each node this follows only the argument that the element is most its own: of those that
 // come from the batch, the widest, then a forward value, then the earliest made.
@@ -24,6 +39,10 @@ class RowWalk : public Walk {
   }
 
   std::set<int64_t> rows;
+  std::set<int64_t> ids;
+  bool lacks_ids = false;
+  bool are_rows = true;
+  std::string guessed_from;
   int64_t batch_size = 0;
   int64_t element_total = 0;
   BatchRows last_element;
@@ -130,17 +149,27 @@ class RowWalk : public Walk {
           hit[i / stride % std::ssize(hit)] = true;
         }
       }
-      for (int64_t row = 0; row < std::ssize(hit); ++row) {
-        if (hit[row]) {
-          rows.insert(row);
-        }
-      }
       if (any(own)) {
-        batch_size = std::max(batch_size, std::ssize(hit));
+        add_samples(input, by_sample(input, std::move(hit)));
         element_total += count_marked(own);
         last_element = {{}, &input, unravel(first_marked(own), layout.shape)};
       }
     }
+  }
+
+  void add_samples(const Input& input, const std::vector<bool>& hit) {
+    for (int64_t sample = 0; sample < std::ssize(hit); ++sample) {
+      if (hit[sample]) {
+        rows.insert(sample);
+        if (!input.sample_ids.empty()) {
+          ids.insert(input.sample_ids[sample]);
+        }
+      }
+    }
+    batch_size = std::max(batch_size, std::ssize(hit));
+    lacks_ids = lacks_ids || input.sample_ids.empty();
+    are_rows = are_rows && input.sample_rows.empty();
+    guessed_from = input.guessed ? input.name : guessed_from;
   }
 
   const std::vector<bool>& from_batch_;
@@ -177,7 +206,10 @@ std::optional<BatchRows> rows_of(Replay& replay, const std::vector<Event>& event
     }
   }
   BatchRows found = walk.element_total == 1 ? walk.last_element : BatchRows{};
-  found.rows.assign(walk.rows.begin(), walk.rows.end());
+  found.samples = {{walk.rows.begin(), walk.rows.end()}, {}, walk.are_rows, walk.guessed_from};
+  if (!walk.lacks_ids) {
+    found.samples.ids.assign(walk.ids.begin(), walk.ids.end());
+  }
   return found;
 }
 

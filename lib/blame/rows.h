@@ -1,14 +1,15 @@
-// Which rows of the batch an element belongs to.
+// Which samples of the batch an element belongs to.
 #pragma once
 
 #include <set>
 
 #include "blame/trail.h"
+#include "finding/finding.h"
 
 namespace nanhunt {
 
 struct BatchRows {
-  std::vector<int64_t> rows;
+  Samples samples;
   // Where the elements all go back to one element of the batch, as a token's do: that element.
   const Input* input = nullptr;
   std::optional<Shape> element;

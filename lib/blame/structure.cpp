@@ -84,6 +84,12 @@ bool is_plain_product(const Trace& trace, int op) {
   return arithmetic.size() == 1 && arithmetic.front()->primitive == Primitive::Mul;
 }
 
+bool only_converts(const Body* body) {
+  return has_node(body, Primitive::Convert) && !has_node(body, [](const Node& node) {
+           return node.primitive != Primitive::Convert && node.primitive != Primitive::View;
+         });
+}
+
 bool is_deep_in_library(const Trace& trace, int op) {
   // A library's function, such as a norm or a loss, takes a few lines of its own.
   constexpr size_t kMostLines = 6;

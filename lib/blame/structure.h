@@ -9,6 +9,7 @@ namespace nanhunt {
 
 bool has_node(const Body* body, const std::function<bool(const Node&)>& test);
 bool has_node(const Body* body, Primitive primitive);
+bool only_converts(const Body* body);
 
 // Tells the gradient that flows through the backward pass from the factors that multiply it.
 class GradientFlow {

@@ -341,6 +341,11 @@ std::optional<Element> comparison_behind(Elements& elements, Element flag) {
     for (size_t arg = 0; arg < node->args.size() && !next; ++arg) {
       const Tensor flags = elements.arg_tensor(flag, arg);
       const std::vector<int64_t> from = elements.sources(flag, arg);
+      // Where it takes every element to decide, no one of them was refused.
+      if (node->primitive == Primitive::Reduce && from.size() > 1 &&
+          (wanted != 0) == (node->combine == Combine::Min || node->combine == Combine::Prod)) {
+        return std::nullopt;
+      }
       const auto same = std::ranges::find(from, wanted, [&](int64_t at) { return flags.at(at); });
       if (same != from.end()) {
         next = elements.arg(flag, arg, *same);

@@ -90,11 +90,27 @@ std::string first_line(const std::string& message) {
   return line.size() <= kLongest ? line : line.substr(0, line.rfind(' ', kLongest)) + " ...";
 }
 
-int raising_op(const Replay& replay) {
+// A what-if passes the program's own test if it changes the outcome, or makes the number finite.
+bool is_still_refused(Replay& replay, int op) {
+  if (!replay.reads_changed(op)) {
+    return true;
+  }
+  const Tensor now = replay.operand(op, 0);
+  const Tensor before = replay.root().operand(op, 0);
+  if (is_inexact(now.dtype)) {
+    return count_bad(now).bad() > 0 || count_bad(before).bad() == 0;
+  }
+  return now.values() == before.values();
+}
+
+int raising_op(Replay& replay) {
   if (replay.stop()) {
     return replay.stop()->op;
   }
   const std::optional<Raised>& raised = replay.trace().raised;
+  if (raised && replay.trace().is_refusal(raised->op)) {
+    return is_still_refused(replay, raised->op) ? raised->op : kNone;
+  }
   // Replay can show that an op no longer raises only by running its body.
   const bool tested = raised && replay.has_run() && replay.body(raised->op) != nullptr;
   return raised && !tested ? raised->op : kNone;
@@ -159,6 +175,32 @@ std::vector<Start> bad_behind(Replay& replay, int op, Badness wanted) {
   return {};
 }
 
+std::vector<Start> nan_tested_in_loop(Replay& replay, int op) {
+  const Trace& trace = replay.trace();
+  std::vector<bool> is_needed(op + 1);
+  is_needed[op] = true;
+  const View* earliest = nullptr;
+  for (int at = op; at >= 0; --at) {
+    // A loop's own tests decide how often its body runs.
+    const bool in_loop = trace.ops[at].iteration != kNone;
+    if (!is_needed[at] && !(in_loop && trace.site(at).kind == OpKind::Fetch)) {
+      continue;
+    }
+    trace.for_each_read(at, [&](int value) {
+      if (!trace.is_leaf(value)) {
+        is_needed[trace.producer(value)] = true;
+      }
+    });
+    const bool is_test = in_loop && !trace.results(at).empty() &&
+                         trace.type(trace.results(at).front().view).dtype == DType::Bool;
+    for (const View& operand : is_test ? trace.operands(at) : std::span<const View>{}) {
+      const std::optional<Counts> counts = replay.known_counts(operand.value);
+      earliest = counts && counts->nan > 0 ? &operand : earliest;
+    }
+  }
+  return earliest == nullptr ? std::vector<Start>{} : std::vector{nan_in(replay, *earliest)};
+}
+
 std::optional<double> loss_of(Replay& replay) {
   const Trace& trace = replay.trace();
   const auto loss = std::ranges::find(trace.outputs, OutputRole::Loss, &Output::role);
@@ -181,8 +223,9 @@ std::string describe(Replay& replay, const Symptom& symptom) {
                  " stopped the replay: ", replay.stop()->message);
     }
     const std::string& message = trace.raised->message;
-    return cat(trace.site(symptom.raised_op).name, " raised ", trace.raised->type, ": ",
-               first_line(message));
+    const bool is_refusal = trace.is_refusal(symptom.raised_op);
+    return cat(is_refusal ? "a check" : trace.site(symptom.raised_op).name, " raised ",
+               trace.raised->type, ": ", first_line(message));
   }
   std::vector<std::string> names;
   names.reserve(symptom.outputs.size() + symptom.inputs.size());

@@ -1,8 +1,14 @@
+#include <algorithm>
+#include <numeric>
+
 #include "causes/rules.h"
 #include "causes/wider.h"
 
 namespace nanhunt::rules {
 namespace {
+
+// Another batch may well give values this many times larger.
+constexpr double kNearLimit = 8;
 
 bool casts_own_constant(const Scene& scene) {
   const Source source = source_of_arg(scene.replay, scene.event.place, 0);
@@ -56,6 +62,58 @@ void advise_on_loss_scale(Scene& scene, Explanation& explanation) {
   explanation.advice = "Use a dynamic loss scale, which skips such a step and backs off";
 }
 
+// The next batch overflows in the next layer that is near the limit, so name them all.
+void advise_on_layers(Scene& scene, Explanation& explanation) {
+  const Trace& trace = scene.trace;
+  if (!scene.replay.has_run() || scene.site().scope.empty()) {
+    return;
+  }
+  std::vector<int> all(trace.op_count());
+  std::iota(all.begin(), all.end(), 0);
+  WhatIf what_if = scene.replay.edits();
+  Editor(trace, what_if).widen(all, DType::Float32);
+  Replay wide(scene.replay.root(), std::move(what_if));
+  wide.run();
+  const DTypeInfo& type = info(scene.dtype());
+  const auto size_of = [&](const View& view) {
+    const std::optional<Counts>& counts = wide.counts(view.value);
+    const bool counts_here = counts && trace.type(view).dtype == scene.dtype();
+    return counts_here ? counts->max_abs : 0;
+  };
+  const auto is_near = [&](const View& view) { return kNearLimit * size_of(view) > type.largest; };
+  // A mask's fill is at the limit on purpose, and so is all that is computed from it.
+  const auto is_fill = [&](double size) { return std::fabs(size / type.largest - 1) < 0.01; };
+  std::vector<std::string> layers;
+  std::vector<double> sizes;
+  for (const int op : all) {
+    const Site& site = trace.site(op);
+    if (site.phase != Phase::Forward || site.scope.empty() || trace.results(op).empty()) {
+      continue;
+    }
+    const View& result = trace.results(op).front().view;
+    const bool grows = is_near(result) && !is_fill(size_of(result)) &&
+                       std::ranges::none_of(trace.operands(op), is_near);
+    if ((grows || op == scene.op) && std::ranges::count(layers, site.scope) == 0) {
+      layers.push_back(site.scope);
+      sizes.push_back(size_of(result));
+    }
+  }
+  std::vector<std::string> quoted;
+  quoted.reserve(layers.size());
+  for (size_t i = 0; i < layers.size(); ++i) {
+    quoted.push_back(cat("`", layers[i], "` (", number(std::round(sizes[i])), ")"));
+  }
+  explanation.details["layers_near_limit"] = layers;
+  explanation.details["their_largest_values"] = sizes;
+  if (layers.size() > 1) {
+    explanation.notes.push_back(cat(layers.size(), " layers come within a factor of ", kNearLimit,
+                                    " of that: ", listed(quoted, quoted.size())));
+  }
+  explanation.advice =
+      cat("Use bfloat16, which has the range of float32, or keep ",
+          layers.size() > 1 ? "all those layers" : "`" + scene.site().scope + "`", " in float32");
+}
+
 }  // namespace
 
 std::optional<Explanation> low_precision_overflow(Scene& scene) {
@@ -75,6 +133,8 @@ std::optional<Explanation> low_precision_overflow(Scene& scene) {
       .details = {{"float32_value", *wide}, {"largest", type.largest}}};
   if (scene.in_gradient()) {
     advise_on_loss_scale(scene, explanation);
+  } else if (scene.site().phase == Phase::Forward && scene.dtype() == DType::Float16) {
+    advise_on_layers(scene, explanation);
   }
   if (scene.is(Primitive::Constant) ||
       (scene.is(Primitive::Convert) && casts_own_constant(scene))) {

@@ -382,8 +382,8 @@ Root root_on(Elements& elements, const OriginPath& path, const Event& birth) {
     for (Repair& repair : root.repairs) {
       if (repair.op != kNone && repair.edits.empty()) {
         repair.summary =
-            cat("Keep the value in float32 from ", op_and_place(elements.trace, element.place.op),
-                " to ", op_and_place(elements.trace, birth.place.op));
+            cat("Keep the value in float32 from ", call_named(elements.trace, element.place.op),
+                " to ", call_named(elements.trace, birth.place.op));
       }
       repair.op = element.place.op;
     }
@@ -449,10 +449,17 @@ std::string describe_outside(const Suspect& suspect, double value) {
 }
 
 bool on_same_line(const Trace& trace, int op, int other) {
-  const Frame* here = op == kNone ? nullptr : trace.location(op);
-  const Frame* there = other == kNone ? nullptr : trace.location(other);
-  return op == other || (here != nullptr && there != nullptr && here->file == there->file &&
-                         here->line == there->line);
+  const std::optional<Frame> here = op == kNone ? std::nullopt : trace.place(op);
+  const std::optional<Frame> there = other == kNone ? std::nullopt : trace.place(other);
+  if (op == other || !here || !there) {
+    return op == other;
+  }
+  const auto same = [](const Frame& a, const Frame& b) {
+    return a.file == b.file && a.line == b.line;
+  };
+  // Under a trainer, the whole model lies behind one line of the user's.
+  return same(*here, *there) &&
+         (same(innermost(*here), innermost(*there)) || !is_deep_in_library(trace, op));
 }
 
 const Setting* setting_with(const Trace& trace, double value) {

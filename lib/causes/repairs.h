@@ -10,6 +10,8 @@ using Repairs = std::vector<Repair>;
 
 // What users call the op: "sqrt" for "aten.sqrt".
 std::string plain_name(const Trace& trace, int op);
+// What a user can change: the call and its line, or the module where that is not the user's code.
+std::string call_named(const Trace& trace, int op);
 // A small number that the type still holds, and whose reciprocal it holds too.
 double epsilon_for(DType dtype);
 

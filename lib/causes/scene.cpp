@@ -206,8 +206,8 @@ std::string Scene::spelled(const std::string& function) const {
 
 void Scene::relate(std::vector<Related>& related, const std::string& role, int other,
                    const std::string& label) const {
-  if (other != kNone && trace.location(other) != nullptr) {
-    related.push_back({role, *trace.location(other), label});
+  if (const std::optional<Frame> place = other == kNone ? std::nullopt : trace.place(other)) {
+    related.push_back({role, *place, label});
   }
 }
 

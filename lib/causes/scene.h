@@ -92,6 +92,8 @@ struct Repair {
   int op = kNone;
   // The same change in the user's source; empty unless that is sure.
   std::vector<SourceEdit> edits{};
+  // It is a setting of the training, which the user can change wherever the op lies.
+  bool is_global = false;
 };
 
 // A finding's origin, with what can be done about it.

@@ -26,6 +26,14 @@ std::optional<Place> factorisation_behind(const Scene& scene) {
       candidates.push_back(op);
     }
   }
+  // A factorisation that is tried again with jitter is given up on another line.
+  if (trace.is_refusal(scene.op)) {
+    for (int op = scene.op; op != kNone && !trace.operands(op).empty();) {
+      const View& status = trace.operands(op).front();
+      candidates.push_back(op);
+      op = is_inexact(trace.type(status).dtype) ? kNone : trace.producer(status.value);
+    }
+  }
   // log(det(a)), or a solve with a factor that another call made.
   if (scene.is_birth_at({Primitive::Log, Primitive::TriangularSolve})) {
     candidates.push_back(source_of_arg(scene.replay, scene.event.place, 0).place.op);

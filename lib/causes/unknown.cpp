@@ -3,6 +3,11 @@
 namespace nanhunt::rules {
 
 std::optional<Explanation> unknown(Scene& scene) {
+  if (scene.event.kind == Event::Kind::Raise && scene.trace.is_refusal(scene.op)) {
+    return Explanation{.headline = "a check of a value raised an error",
+                       .label = "tests the value",
+                       .advice = "The error's message says what was refused"};
+  }
   if (scene.event.kind == Event::Kind::Raise) {
     return Explanation{.headline = "an op raised an error",
                        .label = "raised here",

@@ -15,23 +15,43 @@ std::optional<Suspect> suspect_behind_flag(Elements& elements, const Element& fl
 }
 
 // The op checks its own arguments, or the program tested a flag and raised.
-std::optional<Suspect> refused(Scene& scene, Elements& elements) {
+std::optional<Element> failed_comparison(Scene& scene, Elements& elements) {
   const Body* body = scene.replay.body(scene.op);
   if (body == nullptr) {
     const std::span<const View> flags = scene.trace.operands(scene.op);
     const bool is_test = scene.site().kind == OpKind::Fetch && flags.size() == 1 &&
                          scene.trace.layout(flags.front()).size() == 1;
-    return is_test ? suspect_behind_flag(elements, elements.of(flags.front(), 0)) : std::nullopt;
+    return is_test ? comparison_behind(elements, elements.of(flags.front(), 0)) : std::nullopt;
   }
   for (int slot = body->input_count(); slot < body->slot_count(); ++slot) {
     if (body->node(slot).primitive == Primitive::Check) {
       if (const Mask failed = zero_elements(scene.values().arg(slot, 0)); any(failed)) {
         const Place flags{scene.op, body->node(slot).args[0]};
-        return suspect_behind_flag(elements, elements.of(flags, first_marked(failed)));
+        return comparison_behind(elements, elements.of(flags, first_marked(failed)));
       }
     }
   }
   return std::nullopt;
+}
+
+// All that were refused, for their rows: the elements with the same outcome, or for a test such
+// as `x.min() < 0` the elements of `x`.
+Event refused_elements(Elements& elements, const Element& comparison, const Suspect& suspect) {
+  const Element tested = elements.behind_copies(suspect.element);
+  const double value = elements.at(tested);
+  const bool is_extreme = elements.is(tested, Primitive::Reduce) &&
+                          elements.tensor(tested).size() == 1 &&
+                          (elements.node(tested)->combine == Combine::Min ||
+                           elements.node(tested)->combine == Combine::Max);
+  const std::vector<double> all =
+      (is_extreme ? elements.arg_tensor(tested, 0) : elements.tensor(comparison)).values();
+  Mask marks(all.size());
+  std::ranges::transform(all, marks.begin(), [&](double x) {
+    return is_extreme ? x == value || suspect.excess(x) > 0 : x == all[comparison.position];
+  });
+  const Place place =
+      is_extreme ? Place{tested.place.op, elements.node(tested)->args[0]} : comparison.place;
+  return {Event::Kind::Raise, place, kNone, std::move(marks)};
 }
 
 // A distribution gives the log-probability -Inf outside its support: as a fill, or as log(false).
@@ -82,8 +102,9 @@ void add_clamp_to_range(Repairs& repairs, Scene& scene, Elements& elements,
 std::optional<Explanation> value_out_of_range(Scene& scene) {
   Elements elements(scene.replay);
   const bool raised = scene.event.kind == Event::Kind::Raise;
+  const std::optional<Element> test = raised ? failed_comparison(scene, elements) : std::nullopt;
   const std::optional<Suspect> suspect =
-      raised ? refused(scene, elements) : outside_support(scene, elements);
+      test ? suspect_in(elements, *test) : outside_support(scene, elements);
   if (!suspect) {
     return std::nullopt;
   }
@@ -98,6 +119,9 @@ std::optional<Explanation> value_out_of_range(Scene& scene) {
           "by a loss on logits, and data by its own check",
       .details = {{"argument", value}, {"valid_range", std::vector{suspect->low, suspect->high}}},
       .suspect = suspect};
+  if (test) {
+    explanation.shown = refused_elements(elements, *test, *suspect);
+  }
   if (raised && scene.trace.body(scene.op) != nullptr) {
     add_clamp_to_range(explanation.repairs, scene, elements, *suspect);
   }

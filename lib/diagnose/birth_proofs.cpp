@@ -7,7 +7,10 @@
 namespace nanhunt {
 namespace {
 
-bool runs_without_fault(Replay& replay, int op) {
+bool runs_without_fault(Replay& before, Replay& replay, int op) {
+  if (replay.body(op) == nullptr) {
+    return replay.operand(op, 0).values() != before.operand(op, 0).values();
+  }
   try {
     replay.backend().run(*replay.body(op), replay.operands(op), {});
     return true;
@@ -46,14 +49,8 @@ int64_t bad_results(Replay& replay, const Event& event) {
 
 // Other elements of the same op may have origins of their own, so one that is spared is enough.
 bool is_spared(Replay& before, Replay& after, const Event& event) {
-  const int op = event.place.op;
-  if (event.kind != Event::Kind::Raise) {
-    return bad_results(after, event) < bad_results(before, event);
-  }
-  if (after.body(op) != nullptr) {
-    return runs_without_fault(after, op);
-  }
-  return after.operand(op, 0).values() != before.operand(op, 0).values();
+  return event.kind == Event::Kind::Raise ? runs_without_fault(before, after, event.place.op)
+                                          : bad_results(after, event) < bad_results(before, event);
 }
 
 Proof prove_origin(Replay& replay, const Root& root, const Event& event) {
@@ -95,13 +92,14 @@ std::optional<bool> rows_are_guilty(Replay& base, const WhatIf& others, const Fa
   Replay changed(base, std::move(edits));
   for (int earlier = 0; earlier <= op; ++earlier) {
     // The program may have cut the batch by lengths that it read from it.
-    if (trace.site(earlier).kind != OpKind::Compute && changed.reads_changed(earlier)) {
+    if (trace.site(earlier).kind != OpKind::Compute && !trace.is_refusal(earlier) &&
+        changed.reads_changed(earlier)) {
       return std::nullopt;
     }
   }
   try {
     if (event.kind == Event::Kind::Raise) {
-      return runs_without_fault(changed, op);
+      return runs_without_fault(base, changed, op);
     }
     if (event.kind != Event::Kind::Leaf &&
         (event.place.slot == kNone || changed.edits().ops.contains(op) || fault.deliberate ||

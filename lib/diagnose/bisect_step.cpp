@@ -76,9 +76,12 @@ class Investigation {
       const bool same_op = other.event.place.op == group.faults.front().event.place.op;
       if (same_op && other.cause == group.faults.front().cause && other.finding.samples &&
           finding.samples) {
-        std::vector<int64_t> rows;
-        std::ranges::set_union(*finding.samples, *other.finding.samples, std::back_inserter(rows));
-        finding.samples = std::move(rows);
+        for (const auto list : {&Samples::places, &Samples::ids}) {
+          std::vector<int64_t> both;
+          std::ranges::set_union(*finding.samples.*list, *other.finding.samples.*list,
+                                 std::back_inserter(both));
+          *finding.samples.*list = std::move(both);
+        }
       }
     }
   }
@@ -105,7 +108,10 @@ class Investigation {
       }
       std::optional<WhatIf> edits = edits_without(kAll);
       if (!edits) {
-        return {std::nullopt, "the op is opaque"};
+        const bool is_refusal =
+            base_.trace().is_refusal(groups_.back().faults.back().event.place.op);
+        return {std::nullopt,
+                is_refusal ? "the error is raised outside any op" : "the op is opaque"};
       }
       auto [proof, trial] = prove(base_, {}, std::move(*edits));
       if (proof.holds != false) {

@@ -85,6 +85,31 @@ void describe_element(Replay& replay, const Event& event, Finding& finding) {
   }
 }
 
+void add_members(Replay& replay, const Event& event, Finding& finding) {
+  const Trace& trace = replay.trace();
+  const int op = event.place.op;
+  for (const Mapping& map : trace.site(op).maps) {
+    std::set<int64_t> indexes;
+    if (map.index != kNone) {
+      indexes.insert(map.index);
+    } else if (!trace.results(op).empty()) {
+      const Tensor result = replay.read(trace.results(op).front().view);
+      const Mask bad = std::ssize(event.marks) == result.size() ? event.marks : classify(result);
+      const Shape& shape = result.shape();
+      const bool has_axis = map.axis >= 0 && map.axis < std::ssize(shape);
+      const int64_t stride = has_axis ? row_major_strides(shape)[map.axis] : 0;
+      for (int64_t i = 0; has_axis && i < std::ssize(bad); ++i) {
+        if (bad[i] != 0) {
+          indexes.insert(i / stride % shape[map.axis]);
+        }
+      }
+    }
+    if (!indexes.empty()) {
+      finding.members.push_back({map.kind, {indexes.begin(), indexes.end()}});
+    }
+  }
+}
+
 void place_at_leaf(Replay& replay, const Trail& trail, const Event& event, Finding& finding) {
   const Trace& trace = replay.trace();
   if (const int reader = first_reader(trace, trail, event.value); reader != kNone) {
@@ -109,7 +134,7 @@ void add_rows(Replay& replay, const std::vector<Event>& events, Fault& fault) {
   if (!rows) {
     return;
   }
-  fault.finding.samples = rows->rows;
+  fault.finding.samples = rows->samples;
   if (rows->element && rows->element->size() > 1 && fault.finding.tensor.empty()) {
     fault.finding.notes.push_back(
         cat("its place in the batch is `", rows->input->name, "` at ", to_string(*rows->element)));
@@ -117,7 +142,10 @@ void add_rows(Replay& replay, const std::vector<Event>& events, Fault& fault) {
     fault.finding.details["batch_element"] =
         std::vector<double>(rows->element->begin(), rows->element->end());
   }
-  add_row_replacement(fault.explanation.repairs, replay, rows->rows);
+  const auto is_ragged = [](const Input& input) { return !input.sample_rows.empty(); };
+  if (std::ranges::none_of(replay.trace().inputs, is_ragged)) {
+    add_row_replacement(fault.explanation.repairs, replay, rows->samples.places);
+  }
 }
 
 // The events that are the same fault: other runs of the call, or other inputs of the batch.
@@ -190,6 +218,7 @@ Fault describe_fault(Replay& replay, const Trail& trail, const Event& event) {
     fault.overflowed = scene.overflowed();
     if (shown.kind != Event::Kind::Leaf) {
       describe_element(replay, shown, finding);
+      add_members(replay, shown, finding);
     }
     // An update, like a divergence, mixes all rows.
     if (finding.phase != Phase::Optimizer && !fault.blames(Culprit::Run)) {
@@ -264,6 +293,17 @@ std::optional<Fault> fault_behind_test(Replay& replay, int op) {
   return fault && !fault->deliberate ? fault : std::nullopt;
 }
 
+// A solver rejects the steps that give NaN, and in the end refuses for want of progress.
+std::optional<Fault> fault_behind_rejections(Replay& replay, int op) {
+  std::optional<Fault> fault = fault_from(replay, nan_tested_in_loop(replay, op));
+  if (!fault || fault->event.kind == Event::Kind::Leaf || is_constant(replay, fault->event.place)) {
+    return std::nullopt;
+  }
+  fault->finding.notes.emplace_back(
+      "the NaN decides a test in a loop, on which the check that raised depends");
+  return fault;
+}
+
 }  // namespace
 
 std::optional<Fault> find_fault(Replay& replay, const Symptom& symptom) {
@@ -279,6 +319,9 @@ std::optional<Fault> find_fault(Replay& replay, const Symptom& symptom) {
     earlier = fault->blames(Culprit::Unexplained)
                   ? fault_behind_test(replay, symptom.raised_op)
                   : fault_from(replay, bad_behind(replay, symptom.raised_op, kNan));
+  }
+  if (!earlier && fault && replay.trace().is_refusal(symptom.raised_op)) {
+    earlier = fault_behind_rejections(replay, symptom.raised_op);
   }
   if (earlier) {
     fault = std::move(earlier);

@@ -33,7 +33,7 @@ std::string describe_movement(Replay& base, Replay& repaired, int op) {
   if (largest < 0) {
     return "";
   }
-  return cat("; finite results of ", trace.site(op).name,
+  return cat("; finite results of ", plain_name(trace, op),
              largest == 0 ? " are unchanged" : " move by at most " + number(largest));
 }
 
@@ -66,7 +66,8 @@ std::vector<Candidate> candidates_for(const Trace& trace, const Fault& fault) {
       candidate = {repair, std::nullopt, false};
     }
     // The user cannot change one op of a library's model, and its next layer would fail next.
-    candidate.can_cure = candidate.can_cure && (op == kNone || !is_deep_in_library(trace, op));
+    candidate.can_cure =
+        candidate.can_cure && (op == kNone || repair->is_global || !is_deep_in_library(trace, op));
     return candidate;
   };
   std::vector<Candidate> all;
@@ -119,7 +120,10 @@ std::optional<Outcome> try_repair(Replay& base, const WhatIf& others, const Cand
   if (repair.must_keep_loss && comparable && !same) {
     return std::nullopt;
   }
-  fix.effect = base.trace().raised ? "the op now runs" : "the step ends finite";
+  const std::optional<Raised>& raised = base.trace().raised;
+  fix.effect = !raised                               ? "the step ends finite"
+               : base.trace().is_refusal(raised->op) ? "the check now passes"
+                                                     : "the op now runs";
   if (loss) {
     fix.effect += same ? " and the loss is unchanged" : ", with loss " + number(*loss);
     fix.effect += comparable && number(*loss) != number(*old_loss) && !same

@@ -12,7 +12,8 @@ constexpr double kTameLimit = 1e3;
 
 // A decision after the last computation, as for a log line, changes nothing in the step.
 int last_computing_op(const Trace& trace) {
-  int op = trace.op_count() - 1;
+  // What follows a refusal only words its message.
+  int op = trace.raised ? trace.raised->op : trace.op_count() - 1;
   while (op >= 0 && trace.site(op).kind == OpKind::Fetch) {
     --op;
   }
@@ -23,7 +24,8 @@ std::string reason_to_void(Replay& base, const Replay& changed) {
   const Trace& trace = base.trace();
   for (int op = 0; op < trace.op_count(); ++op) {
     const bool has_results = !trace.results(op).empty() || (trace.raised && trace.raised->op == op);
-    if (trace.body(op) == nullptr && has_results && changed.reads_changed(op)) {
+    if (trace.body(op) == nullptr && has_results && !trace.is_refusal(op) &&
+        changed.reads_changed(op)) {
       return cat("the opaque op ", op_and_place(trace, op), " cannot follow the change");
     }
   }

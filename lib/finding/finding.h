@@ -89,7 +89,23 @@ struct Origin {
   std::vector<Hop> path;  // From the origin up to the birth, which is left out.
 };
 
-using Detail = std::variant<double, std::string, std::vector<double>>;
+// The members of one map in which the fault is born.
+struct Members {
+  MapKind kind = MapKind::Vmap;
+  std::vector<int64_t> indexes;
+};
+
+// The samples in which the fault is born.
+struct Samples {
+  std::vector<int64_t> places;  // In the batch.
+  std::vector<int64_t> ids{};   // In the data set; empty where they are not known.
+  bool are_rows = true;         // Else each takes several rows, as a graph does.
+  std::string guessed_from{};   // The input, if the recorder only guesses that it is the batch.
+
+  bool operator==(const Samples&) const = default;
+};
+
+using Detail = std::variant<double, std::string, std::vector<double>, std::vector<std::string>>;
 
 struct Finding {
   std::string cause;
@@ -100,6 +116,7 @@ struct Finding {
   int64_t rank = 0;
   int64_t world_size = 1;
   Shape iteration;
+  std::vector<Members> members;
   bool handled = false;  // The program went on after it, with finite training.
 
   std::optional<OpSummary> op;
@@ -116,7 +133,7 @@ struct Finding {
 
   std::vector<OpSummary> path;  // From the birth to the symptom.
   std::string symptom;
-  std::optional<std::vector<int64_t>> samples;
+  std::optional<Samples> samples;
   // Whether the fault is not born in a replay with these rows replaced; empty if it was not tried.
   std::optional<bool> samples_verified;
   std::vector<std::string> notes;

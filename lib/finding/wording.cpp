@@ -78,6 +78,10 @@ std::string short_place(const Frame& frame) {
   return cat(frame.file.substr(frame.file.find_last_of("/\\") + 1), ":", frame.line);
 }
 
+const Frame& innermost(const Frame& frame) {
+  return frame.library ? *frame.library : frame;
+}
+
 std::string describe(const Disagreement& disagreement) {
   return cat(disagreement.subject, " gave ", disagreement.recorded, " when recorded, but ",
              disagreement.replayed, " on replay");
@@ -93,9 +97,7 @@ OpSummary summarize(const Trace& trace, int op, const Counts& counts, int value)
   } else if (const Body* body = trace.body(op); body != nullptr && !body->outputs().empty()) {
     summary.type = body->type(body->outputs().front());
   }
-  if (const Frame* frame = trace.location(op)) {
-    summary.location = *frame;
-  }
+  summary.location = trace.place(op);
   return summary;
 }
 
@@ -111,8 +113,8 @@ OpTally tally_ops(const Trace& trace) {
 }
 
 std::string op_and_place(const Trace& trace, int op) {
-  const Frame* frame = trace.location(op);
-  return trace.site(op).name + (frame == nullptr ? "" : " (" + short_place(*frame) + ")");
+  const std::optional<Frame> place = trace.place(op);
+  return trace.site(op).name + (place ? " (" + short_place(innermost(*place)) + ")" : "");
 }
 
 const Input* input_of(const Trace& trace, int value) {

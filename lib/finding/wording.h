@@ -23,6 +23,8 @@ std::string numbered(const std::string& noun, const std::vector<int64_t>& number
 std::string to_string(const Counts& counts);
 // As in "train.py:31".
 std::string short_place(const Frame& frame);
+// The library's line that the frame leads to, or else the frame itself.
+const Frame& innermost(const Frame& frame);
 std::string describe(const Disagreement& disagreement);
 
 // `value` says which result to describe; by default the first.

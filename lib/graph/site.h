@@ -44,6 +44,18 @@ struct Frame {
   // Null unless the recorder parsed the line. One of the expressions in `calls` made the call.
   std::shared_ptr<const Statement> statement{};
   std::vector<int> calls{};
+  // Only from Trace::place(): the innermost line of a library that this line leads to.
+  std::shared_ptr<const Frame> library{};
+};
+
+enum class MapKind : uint8_t { Vmap, Pmap, Replica };
+inline constexpr std::array<std::string_view, 3> kMapKindNames = {"vmap", "pmap", "replica"};
+
+// An op under a map runs for all members along an axis of its results, or else for one of them.
+struct Mapping {
+  MapKind kind = MapKind::Vmap;
+  int axis = kNone;
+  int index = kNone;
 };
 
 struct Site {
@@ -56,6 +68,7 @@ struct Site {
   std::string arguments;
   std::string label;
   std::vector<std::string> operand_names;
+  std::vector<Mapping> maps{};
 
   bool is_stored() const { return kind == OpKind::Opaque || kind == OpKind::External; }
 };

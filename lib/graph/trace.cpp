@@ -1,6 +1,36 @@
 #include "graph/trace.h"
 
+#include <algorithm>
+
 namespace nanhunt {
+namespace {
+
+// Installed code that is no library above a framework: the frameworks, and Keras's names for ops.
+constexpr std::array<std::string_view, 12> kFrameworkPaths = {"torch/",
+                                                              "functorch/",
+                                                              "jax/",
+                                                              "jaxlib/",
+                                                              "tensorflow/",
+                                                              "numpy/",
+                                                              "keras/src/backend/",
+                                                              "keras/src/ops/",
+                                                              "keras/src/utils/",
+                                                              "tf_keras/src/backend.py",
+                                                              "tf_keras/src/utils/",
+                                                              "nanhunt/"};
+
+bool is_in_library(const Frame& frame) {
+  constexpr std::string_view kInstalled = "-packages/";
+  const size_t at = frame.file.rfind(kInstalled);
+  if (frame.user || at == std::string::npos) {
+    return false;
+  }
+  const std::string_view path = std::string_view(frame.file).substr(at + kInstalled.size());
+  return std::ranges::none_of(kFrameworkPaths,
+                              [&](std::string_view own) { return path.starts_with(own); });
+}
+
+}  // namespace
 
 std::vector<Frame> Trace::stack(int op) const {
   std::vector<Frame> found;
@@ -23,6 +53,22 @@ const Frame* Trace::location(int op) const {
     }
   }
   return &frames[numbers.front()];
+}
+
+std::optional<Frame> Trace::place(int op) const {
+  if (location(op) == nullptr) {
+    return std::nullopt;
+  }
+  Frame found = *location(op);
+  for (const int frame : stacks[site(op).stack]) {
+    if (is_in_library(frames[frame])) {
+      found.library = std::make_shared<Frame>(frames[frame]);
+    }
+    if (found.library || frames[frame].user) {
+      break;
+    }
+  }
+  return found;
 }
 
 const Input* Trace::earlier_version(const Output& output) const {

@@ -66,6 +66,9 @@ struct Input {
   InputRole role = InputRole::Constant;
   View view;
   int64_t batch_axis = 0;
+  bool guessed = false;
+  Shape sample_ids{};
+  Shape sample_rows{};  // How many rows each sample takes, where that is not one.
 };
 
 // In the order in which they count as symptoms.
@@ -177,6 +180,12 @@ struct Trace {
   std::vector<Frame> stack(int op) const;
   // The innermost frame in the user's code, else the innermost of all, else null.
   const Frame* location(int op) const;
+  // The location, with the line of a library above the framework if the op lies in one.
+  std::optional<Frame> place(int op) const;
+  // Whether the op is a test of the program's own, on whose outcome it raised.
+  bool is_refusal(int op) const {
+    return raised && raised->op == op && site(op).kind == OpKind::Fetch;
+  }
   // The input of which a state output is the next version, or null.
   const Input* earlier_version(const Output& output) const;
   // Whether the two ops are runs of one call in the source, as in a loop or a checkpoint.

@@ -122,6 +122,22 @@ void validate_op(Trace& trace, int op) {
   validate_signature(trace, op, trace.raised && trace.raised->op == op);
 }
 
+void validate_samples(const Trace& trace, const Input& input) {
+  if (input.sample_rows.empty()) {
+    return;
+  }
+  const Shape& shape = trace.type(input.view).shape;
+  int64_t left = shape.empty() ? 0 : shape[input.batch_axis];
+  for (const int64_t rows : input.sample_rows) {
+    require(rows >= 0 && rows <= left, "a sample of '", input.name, "' cannot have ", rows,
+            " rows");
+    left -= rows;
+  }
+  require(left == 0 &&
+              (input.sample_ids.empty() || input.sample_ids.size() == input.sample_rows.size()),
+          "the samples of '", input.name, "' do not match its rows");
+}
+
 void validate_names(Trace& trace) {
   for (const Input& input : trace.inputs) {
     validate_view(trace, input.view);
@@ -129,6 +145,7 @@ void validate_names(Trace& trace) {
     const int64_t rank = std::ssize(trace.type(input.view).shape);
     require(input.batch_axis >= 0 && input.batch_axis < std::max<int64_t>(rank, 1), "the input '",
             input.name, "' has no axis ", input.batch_axis);
+    validate_samples(trace, input);
     trace.input_by_name.emplace(input.name, static_cast<int>(&input - trace.inputs.data()));
   }
   std::unordered_set<std::string_view> names;
@@ -148,6 +165,8 @@ void validate(Trace& trace) {
   define_leaves(trace);
   if (trace.raised) {
     require_entry(trace.raised->op, trace.ops, "the raising op");
+    require(!trace.is_refusal(trace.raised->op) || !trace.operands(trace.raised->op).empty(),
+            "the test that raised reads nothing");
   }
   for (int op = 0; op < trace.op_count(); ++op) {
     try {

@@ -25,6 +25,7 @@ Json encode(const Frame& frame);
 Json encode(const OpSummary& op);
 Json encode(const OperandSummary& operand);
 Json encode(const Related& related);
+Json encode(const Members& members);
 Json encode(const Origin::Hop& hop);
 Json encode(const Origin& origin);
 Json encode(const Fix& fix);
@@ -82,6 +83,14 @@ Json encode(const Frame& frame) {
           {"user", frame.user}};
 }
 
+Json library_of(const std::optional<Frame>& frame) {
+  return frame && frame->library ? encode(*frame->library) : Json();
+}
+
+Json encode(const Members& members) {
+  return {{"kind", name_in(kMapKindNames, members.kind)}, {"indexes", members.indexes}};
+}
+
 Json encode(const OpSummary& op) {
   Json json =
       joined({{"index", op.index}, {"name", op.name}, {"scope", op.scope}}, type_fields(op.type));
@@ -99,7 +108,10 @@ Json encode(const OperandSummary& operand) {
 }
 
 Json encode(const Related& related) {
-  return joined({{"role", related.role}, {"label", related.label}}, encode(related.frame));
+  return joined({{"role", related.role},
+                 {"label", related.label},
+                 {"library_location", library_of(related.frame)}},
+                encode(related.frame));
 }
 
 Json encode(const Origin::Hop& hop) {
@@ -112,6 +124,7 @@ Json encode(const Origin& origin) {
           {"value", encode(origin.value)},
           {"label", origin.label},
           {"location", encode(origin.location)},
+          {"library_location", library_of(origin.location)},
           {"step", encode(origin.step)},
           {"confirmed", outcome(origin.confirmed)},
           {"reason", or_null(origin.confirmed.reason)},
@@ -138,6 +151,7 @@ Json encode(const Finding& finding) {
       frame.code.clear();
     }
   }
+  const std::optional<Samples>& samples = finding.samples;
   return {{"cause", finding.cause},
           {"message", finding.headline},
           {"label", finding.label},
@@ -145,6 +159,7 @@ Json encode(const Finding& finding) {
           {"phase", name_in(kPhaseNames, finding.phase)},
           {"step", finding.step},
           {"iteration", finding.iteration},
+          {"members", encode(finding.members)},
           {"rank", finding.rank},
           {"handled", finding.handled},
           {"op", encode(finding.op)},
@@ -153,10 +168,13 @@ Json encode(const Finding& finding) {
           {"element", encode(finding.element)},
           {"operands", encode(finding.operands)},
           {"location", encode(finding.location)},
+          {"library_location", library_of(finding.location)},
           {"origin", encode(finding.origin)},
           {"stack", encode(stack)},
           {"related", encode(finding.related)},
-          {"samples", encode(finding.samples)},
+          {"samples", samples ? encode(samples->places) : Json()},
+          {"sample_ids", samples && !samples->ids.empty() ? encode(samples->ids) : Json()},
+          {"samples_guessed", samples && !samples->guessed_from.empty()},
           {"samples_verified", outcome({finding.samples_verified, ""})},
           {"symptom", finding.symptom},
           {"path", encode(finding.path)},

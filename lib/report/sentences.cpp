@@ -14,6 +14,7 @@ std::string when_of(const Finding& finding) {
   if (finding.rank != 0 || finding.world_size > 1) {
     text += cat(", rank ", finding.rank);
   }
+  text += members_of(finding);
   if (!finding.iteration.empty()) {
     text += ", iteration " + to_string(finding.iteration);
   }
@@ -32,7 +33,7 @@ std::string rows_of(const Finding& finding) {
   if (!finding.samples) {
     return "";
   }
-  const std::string rows = numbered("row", *finding.samples);
+  const std::string rows = describe(*finding.samples);
   if (finding.samples_verified == false) {
     return rows + ", but it is born from another row in that place too";
   }
@@ -43,7 +44,43 @@ bool is_same_call(const Frame& left, const Frame& right) {
   return left.file == right.file && left.line == right.line && call_span(left) == call_span(right);
 }
 
+// Moves each label to the library's own line, and keeps the user's lines that lead there.
+std::vector<Excerpt> inside_libraries(const std::vector<Excerpt>& excerpts) {
+  std::vector<Excerpt> moved = excerpts;
+  for (Excerpt& excerpt : moved) {
+    if (const Frame inner = innermost(excerpt.frame); !inner.code.empty()) {
+      excerpt.frame = inner;
+    }
+  }
+  for (const Excerpt& excerpt : excerpts) {
+    const auto is_shown = [&](const Excerpt& other) {
+      return is_same_call(other.frame, excerpt.frame);
+    };
+    if (excerpt.frame.user && std::ranges::none_of(moved, is_shown)) {
+      moved.push_back({Excerpt::Role::Related, excerpt.frame, "leads to the library's line below"});
+    }
+  }
+  return moved;
+}
+
 }  // namespace
+
+std::string members_of(const Finding& finding) {
+  constexpr std::array kNouns = {"vmap member", "device", "replica"};
+  std::string text;
+  for (const Members& members : finding.members) {
+    text += ", " + numbered(kNouns[static_cast<size_t>(members.kind)], members.indexes);
+  }
+  return text;
+}
+
+std::string describe(const Samples& samples) {
+  return cat(
+      numbered(samples.are_rows ? "row" : "sample", samples.places), " of ",
+      samples.guessed_from.empty() ? "the batch"
+                                   : "`" + samples.guessed_from + "` (taken for the batch)",
+      samples.ids.empty() ? "" : " (" + numbered("sample", samples.ids) + " of the data set)");
+}
 
 std::string job_of(const Report& report) {
   return report.is_audit ? "nanhunt audit" : "nanhunt bisect";
@@ -172,6 +209,7 @@ std::vector<Excerpt> excerpts_of(const Finding& finding) {
     }
   }
   const std::string file = excerpts.empty() ? "" : excerpts.front().frame.file;
+  excerpts = inside_libraries(excerpts);
   std::ranges::stable_sort(excerpts, {}, [&](const Excerpt& excerpt) {
     return std::tuple(excerpt.frame.file != file, excerpt.frame.file, excerpt.frame.line);
   });

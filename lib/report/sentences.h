@@ -41,6 +41,11 @@ struct Excerpt {
 };
 // The lines that a finding shows, in the order of the source.
 std::vector<Excerpt> excerpts_of(const Finding& finding);
+
+// As in ", device 2"; empty for an op under no map.
+std::string members_of(const Finding& finding);
+// As in "row 1 of the batch (sample 137 of the data set)".
+std::string describe(const Samples& samples);
 // Whether the frame's line is one of those. Apart from the lines to change, no report holds the
 // text of any other, since a caller's line may have a secret in it.
 bool is_excerpt(const Frame& frame, const Finding& finding);

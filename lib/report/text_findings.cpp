@@ -77,6 +77,7 @@ class FindingPrinter {
     if (finding_.rank != 0 || finding_.world_size > 1) {
       place += cat(", rank ", finding_.rank);
     }
+    place += members_of(finding_);
     if (finding_.op && !finding_.op->scope.empty()) {
       place += ", " + finding_.op->scope;
     }

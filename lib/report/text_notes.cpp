@@ -78,7 +78,7 @@ std::string way_to_symptom(const std::vector<OpSummary>& path) {
 }
 
 std::string from_rows(const Finding& finding) {
-  return finding.samples ? ", from " + numbered("row", *finding.samples) + " of the batch" : "";
+  return finding.samples ? ", from " + describe(*finding.samples) : "";
 }
 
 std::string subject_in_full(const Finding& finding) {
@@ -131,7 +131,8 @@ std::string operands_of(const Finding& finding) {
 }
 
 std::string library_call_of(const Finding& finding) {
-  if (finding.stack.empty() || !finding.location || !finding.location->user) {
+  if (finding.stack.empty() || !finding.location || !finding.location->user ||
+      finding.location->library) {
     return "";
   }
   const Frame& inner = finding.stack.front();

@@ -31,6 +31,12 @@ Frame parse_frame(const Fields& fields, const Statements& statements) {
 }
 
 Site parse_site(const Fields& fields) {
+  std::vector<Mapping> maps;
+  for (const Json& entry : fields.list("maps")) {
+    const Fields map(entry, "an entry of 'maps'");
+    maps.push_back({map.choice<MapKind>("kind", kMapKindNames), map.index("axis", kNone),
+                    map.index("index", kNone)});
+  }
   return {fields.text("name"),
           fields.choice<Phase>("phase", kPhaseNames),
           fields.choice("kind", kOpKindNames, OpKind::Compute),
@@ -39,7 +45,8 @@ Site parse_site(const Fields& fields) {
           fields.optional_text("scope"),
           fields.optional_text("arguments"),
           fields.optional_text("label"),
-          fields.texts("operand_names")};
+          fields.texts("operand_names"),
+          std::move(maps)};
 }
 
 EarlierStep parse_earlier_step(const Fields& fields) {
@@ -192,7 +199,9 @@ void parse_annotations(const Fields& graph, Trace& trace) {
   for (const Json& entry : graph.list("inputs")) {
     const Fields input(entry, "an input");
     trace.inputs.push_back({input.text("name"), input.choice<InputRole>("role", kInputRoleNames),
-                            parse_view(input.at("view"), trace), input.integer("batch_axis", 0)});
+                            parse_view(input.at("view"), trace), input.integer("batch_axis", 0),
+                            input.flag("guessed"), input.integers("sample_ids"),
+                            input.integers("sample_rows")});
   }
   for (const Json& entry : graph.list("outputs")) {
     const Fields output(entry, "an output");

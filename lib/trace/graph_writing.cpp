@@ -140,6 +140,14 @@ OrderedJson frame_to_json(const Frame& frame, std::vector<const Statement*>& sta
 }
 
 OrderedJson site_to_json(const Site& site) {
+  std::vector<OrderedJson> maps;
+  maps.reserve(site.maps.size());
+  for (const Mapping& map : site.maps) {
+    maps.push_back(Object({{"kind", name_in(kMapKindNames, map.kind)}})
+                       .unless("axis", map.axis, kNone)
+                       .unless("index", map.index, kNone)
+                       .json());
+  }
   return Object({{"name", site.name}, {"phase", name_in(kPhaseNames, site.phase)}})
       .unless("stack", site.stack, kNone)
       .unless("scope", site.scope)
@@ -148,6 +156,7 @@ OrderedJson site_to_json(const Site& site) {
       .unless("arguments", site.arguments)
       .unless("label", site.label)
       .unless("operand_names", site.operand_names)
+      .unless("maps", maps)
       .json();
 }
 
@@ -256,6 +265,9 @@ OrderedJson graph_to_json(const Trace& trace) {
     return Object({{"name", input.name}, {"role", name_in(kInputRoleNames, input.role)}})
         .set("view", to_json(trace, input.view))
         .unless("batch_axis", input.batch_axis)
+        .unless("guessed", input.guessed)
+        .unless("sample_ids", input.sample_ids)
+        .unless("sample_rows", input.sample_rows)
         .json();
   });
   add_list(graph, "outputs", trace.outputs, [&](const Output& output) {

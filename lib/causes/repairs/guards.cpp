@@ -289,7 +289,7 @@ void add_guard_by_elements(Repairs& repairs, Scene& scene, const Guarded& guarde
   repairs.push_back(
       {.summary =
            cat("Guard ", guarded.what, ": use ", literal(safe).text, " for the elements that ",
-               op_and_place(scene.trace, guarded.selections.front()), " discards",
+               call_named(scene.trace, guarded.selections.front()), " discards",
                keeps_conditions ? ", and decide that from the input, not the result" : ""),
        .apply = apply,
        .op = guarded.readers.front()});
@@ -309,9 +309,9 @@ void add_guard(Repairs& repairs, Scene& scene, const std::vector<int>& selection
     const bool divides = has_node(trace.body(op), Primitive::Div) && operand == 1;
     guarded.what = divides ? "the divisor" : cat("operand ", operand + 1);
   }
-  const Frame* frame = trace.location(op);
+  const std::optional<Frame> frame = trace.place(op);
   guarded.what +=
-      cat(" of ", plain_name(trace, op), frame == nullptr ? "" : " at " + short_place(*frame));
+      cat(" of ", plain_name(trace, op), frame ? " at " + short_place(innermost(*frame)) : "");
 
   const size_t first = repairs.size();
   if (const std::optional<Condition> condition = shared_condition(trace, guarded)) {

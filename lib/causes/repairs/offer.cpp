@@ -11,8 +11,29 @@ constexpr size_t kLongestCodeInSummary = 160;
 }  // namespace
 
 std::string plain_name(const Trace& trace, int op) {
-  const std::string& name = trace.site(op).name;
-  return name.substr(name.find('.') + 1);
+  std::string_view name = trace.site(op).name;
+  name.remove_prefix(name.find('.') + 1);
+  // PyTorch's kernels are named for the function that users call, with these around it.
+  for (const std::string_view prefix : {"_", "native_", "foreach_"}) {
+    name.remove_prefix(name.starts_with(prefix) ? prefix.size() : 0);
+  }
+  name.remove_suffix(name.ends_with("_forward") ? name.size() - name.rfind('_') : 0);
+  return std::string(name);
+}
+
+std::string call_named(const Trace& trace, int op) {
+  const std::optional<Frame> place = trace.place(op);
+  std::string name = plain_name(trace, op);
+  if (!place || place->library || place->code.find(name) == std::string::npos) {
+    const std::string& scope = trace.site(op).scope;
+    if (place && !scope.empty() && !trace.stack(op).front().user) {
+      return "`" + scope + "`";
+    }
+    name = only_converts(trace.body(op))              ? "the cast"
+           : has_node(trace.body(op), Primitive::Dot) ? "the matrix product"
+                                                      : name;
+  }
+  return name + (place ? " (" + short_place(innermost(*place)) + ")" : "");
 }
 
 double epsilon_for(DType dtype) {
@@ -77,7 +98,7 @@ std::vector<int> with_gradient_ops(const Trace& trace, const std::vector<int>& o
 std::vector<std::string> calls_named(const Trace& trace, const std::vector<int>& ops) {
   std::vector<std::string> names;
   for (const int op : ops) {
-    const std::string name = op_and_place(trace, op);
+    const std::string name = call_named(trace, op);
     if (std::ranges::count(names, name) == 0) {
       names.push_back(name);
     }

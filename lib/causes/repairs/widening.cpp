@@ -15,12 +15,6 @@ bool is_cast(const Syntax& call) {
                         "float16", "asarray", "array", "convert_element_type"});
 }
 
-bool only_converts(const Body* body) {
-  return has_node(body, Primitive::Convert) && !has_node(body, [](const Node& node) {
-           return node.primitive != Primitive::Convert && node.primitive != Primitive::View;
-         });
-}
-
 bool multiplies_matrices(const Trace& trace, int op) {
   return has_node(trace.body(op),
                   [](const Node& node) { return info(node.primitive).family == Family::Product; });
@@ -223,8 +217,8 @@ void add_widening(Repairs& repairs, const Scene& scene, const std::vector<int>& 
   std::vector<int> chosen = ops;
   size_t offered = 0;
   for (int op = scene.op; op != kNone && chosen.size() < kMostWidenedOps;) {
-    if (const size_t calls = calls_named(trace, chosen).size(); calls > offered) {
-      offered = calls;
+    if (const size_t runs = runs_of_calls(trace, chosen).size(); runs > offered) {
+      offered = runs;
       add_widening_of(repairs, trace, chosen);
     }
     const auto next = scene.trail.next.find(op);
@@ -241,7 +235,7 @@ void add_widening(Repairs& repairs, const Scene& scene, const std::vector<int>& 
                          std::erase_if(all, [&](int op) { return trace.site(op).phase < first; });
                          return editor.widen(all, DType::Float32);
                        }});
-    repairs.back().widens = true;
+    repairs.back().widens = repairs.back().is_global = true;
   };
   if (scene.site().phase == Phase::Optimizer) {
     offer_phases("Compute the optimizer's update and keep its state in float32", Phase::Optimizer);
