@@ -284,13 +284,15 @@ std::optional<Fault> fault_from(Replay& replay, const std::vector<Start>& starts
   return fault ? fault : describe_fault(replay, trail, *event);
 }
 
-// What made an argument check raise. An infinity counts only if it is no mask.
+// What made an argument check raise. An infinity counts only if it is no mask, and one number is
+// none.
 std::optional<Fault> fault_behind_test(Replay& replay, int op) {
   if (std::optional<Fault> fault = fault_from(replay, bad_behind(replay, op, kNan))) {
     return fault;
   }
-  std::optional<Fault> fault = fault_from(replay, bad_behind(replay, op, kInf));
-  return fault && !fault->deliberate ? fault : std::nullopt;
+  const std::vector<Start> starts = bad_behind(replay, op, kInf);
+  std::optional<Fault> fault = fault_from(replay, starts);
+  return fault && (!fault->deliberate || starts.front().classes.size() == 1) ? fault : std::nullopt;
 }
 
 // A solver rejects the steps that give NaN, and in the end refuses for want of progress.

@@ -17,7 +17,9 @@ std::string plain_name(const Trace& trace, int op) {
   for (const std::string_view prefix : {"_", "native_", "foreach_"}) {
     name.remove_prefix(name.starts_with(prefix) ? prefix.size() : 0);
   }
-  name.remove_suffix(name.ends_with("_forward") ? name.size() - name.rfind('_') : 0);
+  for (const std::string_view suffix : {"_forward", "_"}) {
+    name.remove_suffix(name.ends_with(suffix) ? suffix.size() : 0);
+  }
   return std::string(name);
 }
 

@@ -1,5 +1,6 @@
 """`nanhunt.watch`: wraps the function that makes a step."""
 
+import contextlib
 import functools
 import sys
 import types
@@ -44,6 +45,8 @@ class Watched:
         self._framework = framework
         self._watcher: Watcher | None = None
         self._stands_aside = bool(runlog.record_settings())
+        if not self._stands_aside:
+            _follow_loaders(framework)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = Call(self._function, args, kwargs)
@@ -110,6 +113,13 @@ class Watched:
             if self._framework is None:
                 self._stands_aside = True
                 cannot_watch(self._options, "its framework is unknown; pass framework=")
+
+
+def _follow_loaders(framework: Framework | None) -> None:
+    """The first batch is loaded before the first call. If this fails, that call says why."""
+    with contextlib.suppress(Exception):
+        if (chosen := framework or choose_framework()).module == "torch":
+            chosen.load().follow_loaders()
 
 
 def _framework_in_reach(call: Call, options: WatchOptions) -> Framework | None:

@@ -1,6 +1,7 @@
 """nanhunt for PyTorch. `docs/pytorch.md` describes how it works."""
 
 from nanhunt.torch.launch.steps import Steps
+from nanhunt.torch.loaders import follow_loaders
 from nanhunt.torch.recorder import TorchRecorder
 from nanhunt.torch.watch.adapter import TorchAdapter
 
@@ -8,4 +9,4 @@ make_recorder = TorchRecorder
 make_adapter = TorchAdapter
 install = Steps
 
-__all__ = ["TorchRecorder", "install", "make_adapter", "make_recorder"]
+__all__ = ["TorchRecorder", "follow_loaders", "install", "make_adapter", "make_recorder"]

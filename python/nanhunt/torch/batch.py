@@ -9,17 +9,12 @@ from nanhunt.torch import internals, tensors
 from nanhunt.torch.log import Ref, Value
 from nanhunt.torch.memory import Memory, Place
 from nanhunt.torch.operators import OperatorInfo
+from nanhunt.torch.samples import BatchTensor, with_samples
 from nanhunt.torch.state import State
 from nanhunt.trace.layout import Layout
 
 # The rows that a step gathers from a larger source are stored in place of that source.
 _DATASET_BYTES = 256 << 10
-
-
-class BatchTensor(NamedTuple):
-    name: str
-    ref: Ref
-    axis: int = 0
 
 
 class _Argument(NamedTuple):
@@ -93,6 +88,18 @@ class Batch:
         """`state` has the leaves that cannot be the batch."""
         if self.is_absent:
             return []
+        others = (
+            Ref(slot.leaf, layout)
+            for slot in self._memory.slots.values()
+            if slot.leaf is not None and slot.leaf not in state and not slot.leaf.is_random
+            for layout in slot.glimpses
+            if layout.dtype is slot.leaf.dtype
+        )
+        return with_samples(self._known(state, variables, notes), () if self._named else others)
+
+    def _known(
+        self, state: set[Value], variables: list[tuple[str, Any]], notes: list[str]
+    ) -> list[BatchTensor]:
         if not self._named:
             return self._as_received(state, variables) or list(self._guess(state, variables))
         found = []
@@ -152,7 +159,7 @@ class Batch:
                 continue
             taken.setdefault(key, []).append(argument)
             name = argument.name or names.get((key, layout), "batch")
-            yield BatchTensor(name, Ref(leaf, layout), axis)
+            yield BatchTensor(name, Ref(leaf, layout), axis, is_guess=True)
 
     @staticmethod
     def _with_passed_axes(seen: list[_Argument], passed: list[_Argument]) -> list[_Argument]:

@@ -21,6 +21,7 @@ from torch.optim.optimizer import (
 from nanhunt.catch import sandbox
 from nanhunt.catch.policy import Policy
 from nanhunt.private import Place
+from nanhunt.step.raises import note_test
 from nanhunt.torch import internals
 from nanhunt.torch.hooks import Function, with_closure
 from nanhunt.torch.operators import tensors_in
@@ -202,6 +203,7 @@ class _Fetch:
             frame = sys._getframe(1)
             is_optimizers = _thread.updating is not None and not torch.is_grad_enabled()
             if not (is_optimizers or frame.f_code.co_filename.startswith(_NOT_FETCHING)):
+                note_test(frame)
                 listener.fetched(self._name, tensor, frame)
         return self._method.__get__(tensor, kind)
 

@@ -65,7 +65,8 @@ class _Exporter:
         self._sites: dict[tuple[Any, ...], int] = {}
         self._frames: dict[tuple[int, int], int] = {}
 
-        calls = step.memory.calls + ([outcome.raised[0]] if outcome.raised else [])
+        # A test that the program raised on is in the log already.
+        calls = list(dict.fromkeys([*step.memory.calls, *(outcome.raised or ())[:1]]))
         calls = _without_unread_garbage(calls, outcome)
         state = (entry.ref for entry in outcome.inputs if entry.role != "batch")
         self._reads = Reads(state, calls, (entry.observed.ref for entry in outcome.outputs))
@@ -74,8 +75,9 @@ class _Exporter:
             self._add_op(call)
         if outcome.raised:
             self.graph.set_raised(self._ops[outcome.raised[0]], outcome.raised[1])
-        for name, role, ref, batch_axis in outcome.inputs:
-            self.graph.add_input(name, role, self._view(ref), batch_axis)
+        for name, role, ref, axis, is_guess, samples in outcome.inputs:
+            view = self._view(ref)
+            self.graph.add_input(name, role, view, axis, guessed=is_guess, samples=samples)
         for name, role, (ref, counts), _, excused in outcome.outputs:
             self.graph.add_output(name, role, self._view(ref), counts, excused)
         for settings in step.state.settings.values():

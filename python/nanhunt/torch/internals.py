@@ -27,6 +27,7 @@ NEGATED = Loss("a step that uses a lazily negated view leaves no trace")
 SPARSE = Loss("sparse gradients are not checked", hides_failures=True)
 SCALES = Loss("loss scales are not read, and their collapse may be missed", hides_failures=True)
 CLIPPING = Loss("the history has the norm of the gradients from after their clipping")
+SAMPLES = Loss("reports give no `sample_ids`")
 RANKS = Loss("each rank of a distributed job is on its own, and `watch` runs no step again")
 SHARDING = Loss("the gradients of FSDP2 are not traced to their parameters")
 SHARDING_RESET = Loss("under FSDP2 `watch` cannot re-run a step that raised")
@@ -91,6 +92,15 @@ is_functorch_wrapper = names.find("torch._C._functorch:is_functorch_wrapped_tens
 _keys_of = names.find("torch._C:_dispatch_keys")
 _has_storage = names.find("torch._C:_has_storage")
 _stored_values = names.find("torch:Tensor._values", SPARSE, lambda tensor: torch.zeros(0))
+
+_LOADING = "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter"
+NEXT_INDEX = names.place("torch.utils.data.dataloader:_BaseDataLoaderIter._next_index", SAMPLES)
+dataset_of = names.getter(f"{_LOADING}._dataset", SAMPLES)
+collate_of = names.getter(f"{_LOADING}._collate_fn", SAMPLES)
+# A loader without workers has none of these: it asks for each batch as it delivers it.
+batches_sent = names.getter(f"{_LOADING}._send_idx", SAMPLES, 0)
+batches_received = names.getter(f"{_LOADING}._rcvd_idx", SAMPLES, 1)
+loads_in_order = names.getter(f"{_LOADING}._in_order", SAMPLES, True)
 
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 for _table in _MODULE_TABLES:

@@ -1,10 +1,14 @@
 """The inputs, outputs and symptom of a finished step."""
 
+import itertools
 import re
 from collections.abc import Hashable
 from functools import cached_property
 from typing import NamedTuple
 
+import torch
+
+from nanhunt.step.raises import Raise, chain_of
 from nanhunt.step.rule import Reading, read_outputs, spoils_state
 from nanhunt.torch import tensors
 from nanhunt.torch.gradients import Gradient
@@ -14,6 +18,7 @@ from nanhunt.torch.names import Names
 from nanhunt.torch.state import STATISTICS, has_statistics
 from nanhunt.torch.step import Step
 from nanhunt.trace.counts import Counts
+from nanhunt.trace.graph import Samples
 from nanhunt.trace.names import UniqueNames
 
 _MAX_TEST_OPS = 32
@@ -27,6 +32,8 @@ class Input(NamedTuple):
     role: str
     ref: Ref
     batch_axis: int = 0
+    is_guess: bool = False
+    samples: Samples | None = None
 
 
 class Output(NamedTuple):
@@ -74,10 +81,13 @@ class Outcome:
         self._add_notes()
 
     def reading(self) -> Reading:
-        step, op = self._step, self.raised and self.raised[0].lowered.name
+        step, op = self._step, None
+        if self.raised is not None:
+            call, error = self.raised
+            op = type(error).__name__ if call.lowered.kind == "fetch" else call.lowered.name
         trains = step.gradients.ran_backward
         updates = trains and any(x.settled and x.observed.bad for x in self._gradients_used())
-        return read_outputs(self.outputs, op or None, step.error, trains=trains, updates=updates)
+        return read_outputs(self.outputs, op, step.error, trains=trains, updates=updates)
 
     def keeps_bad(self, key: Hashable, earlier: Counts) -> bool:
         """Whether the step computes from a buffer that was bad before it, and leaves it so."""
@@ -195,15 +205,13 @@ class Outcome:
     def _results(self) -> list[tuple[str, str, Observed]]:
         step = self._step
         fetched = step.logger.bad_fetches
-        if not fetched and self.raised is None and isinstance(step.error, Exception):
-            fetched = _last_tested(step.memory.calls)
         results = [("returned", *entry) for entry in step.returned]
         return results + [("fetched", "fetched", observed) for observed in fetched]
 
     def _add_batch(self) -> None:
         state = {entry.ref.value for entry in self.inputs}
-        for name, ref, axis in self._step.batch.find(state, self.names.variables, self.notes):
-            self.inputs.append(Input(self.names.inputs.take(name), "batch", ref, axis))
+        for entry in self._step.batch.find(state, self.names.variables, self.notes):
+            self.inputs.append(Input(self.names.inputs.take(entry.name), "batch", *entry[1:]))
 
     def _add_notes(self) -> None:
         step = self._step
@@ -222,16 +230,21 @@ class Outcome:
 
 
 def _raising_call(step: Step) -> tuple[Call, Exception] | None:
-    """The op whose exception ended the step, directly or as the cause of another."""
-    if step.logger.failed is None:
-        return None
-    _, raised = step.logger.failed
-    error = step.error
-    while error is not None:
+    """The op whose exception ended the step, or the test on whose outcome the program raised."""
+    failed = step.logger.failed
+    for error in chain_of(step.error):
+        if not isinstance(error, Exception):
+            continue
+        place = Raise(error)
         # The autograd engine may hand on a copy of the exception.
-        if error is raised or (type(error) is type(raised) and str(error) == str(raised)):
-            return step.logger.failed
-        error = error.__cause__
+        if failed and (type(error), str(error)) == (type(failed[1]), str(failed[1])):
+            return failed
+        tests = (call for call in reversed(step.memory.calls) if call.lowered.kind == "fetch")
+        for call in itertools.islice(tests, _MAX_TEST_OPS):
+            if call.operands and place.follows(call.origin.stack):
+                return call, error
+        if failed and place.gives_up_on(torch.Tensor, failed[0].origin.stack):
+            return failed
     return None
 
 
@@ -279,16 +292,3 @@ def _as_computed(ref: Ref) -> Observed | None:
         if result.value is ref.value and result.counts is not None:
             return Observed(Ref(result.value, result.layout), result.counts)
     return None
-
-
-def _last_tested(calls: list[Call]) -> list[Observed]:
-    """The NaN behind the last test that Python made, as when a distribution rejects its logits."""
-    fetch = next((call for call in reversed(calls) if call.lowered.kind == "fetch"), None)
-    waiting = list(fetch.operands) if fetch else []
-    for ref in waiting:
-        if ref.value.dtype.is_inexact:
-            if ref.value.has_nan:
-                return [_as_computed(ref) or Observed(ref, None)]
-        elif ref.value.producer is not None and len(waiting) < _MAX_TEST_OPS:
-            waiting += ref.value.producer.operands
-    return []

@@ -28,6 +28,7 @@ from nanhunt.torch.errors import is_about_numbers
 from nanhunt.torch.hooks import Function, Hooks
 from nanhunt.torch.launch.judge import Judge, computes
 from nanhunt.torch.launch.step_code import Position, StepCode, arguments_of, find_counter, has_left
+from nanhunt.torch.loaders import follow_loaders
 from nanhunt.torch.operators import OperatorInfo, tensors_in
 from nanhunt.torch.ranks import collectives
 from nanhunt.torch.step import Step
@@ -96,6 +97,7 @@ class Steps(Hooks, Hook):
         self._mode: _Mode | None = None
         # The thread that had the training before another took it over, and its mode.
         self._earlier: tuple[int, _Mode | None] = (0, None)
+        follow_loaders()
         self._undo = self.listen(contextlib.nullcontext())
         boundaries.listen(self)
         self._open_step()
@@ -115,9 +117,10 @@ class Steps(Hooks, Hook):
 
     def finish(self) -> None:
         step, error, self._is_ending = self.step, getattr(sys, "last_value", None), True
+        is_in_step = self._is_in_step(self._tested_at)
         if step and error and self._work(self._judge.judge_lost_peer, step, self._number, error):
             self._give_up()
-        elif error is not None and is_about_numbers(error) and not self._has_raised:
+        elif error is not None and is_about_numbers(error, is_in_step) and not self._has_raised:
             self._judge_error(step, error)
         elif not self._leave_if_bad(has_raised=error is not None):
             if self._has_backward and not isinstance(error, KeyboardInterrupt):
@@ -200,6 +203,9 @@ class Steps(Hooks, Hook):
     def fetched(self, name: str, tensor: torch.Tensor, frame: FrameType) -> None:
         if not self._is_listening() or not (self.step is None or internals.is_recording()):
             return
+        if self._tested_at and self._tested_at[0] and has_left(*self._tested_at):
+            # This read is of something else, and would hide the one on which the step was left.
+            self._leave_if_bad()
         if self._has_trained and not self._has_forward:
             if name != "__bool__" and tensor.numel() == 1 and tensor.is_floating_point():
                 self._work(self._judge.judge_fetch, self.step, max(self._number - 1, 0), tensor)
@@ -307,13 +313,16 @@ class Steps(Hooks, Hook):
             self._check.begin()
             self._open_step()
             return True
-        # Outside the step's own code, a bad loss may be that of an evaluation.
-        is_step = tested_at is not None and (tested_at[0] is not None or self._is_in_training_mode)
+        is_step = self._is_in_step(tested_at)
         if (is_step or has_raised) and self._work(self._check.find_tested_loss, has_raised):
             self._has_backward = True
             self._close_step()
             return True
         return False
+
+    def _is_in_step(self, tested_at: tuple[FrameType | None, int] | None) -> bool:
+        """Outside the step's own code, a test may be that of an evaluation."""
+        return tested_at is not None and (tested_at[0] is not None or self._is_in_training_mode)
 
     def _judge_error(self, step: Step | None, error: BaseException) -> None:
         if self._session.claim("pytorch", self._has_trained):

@@ -20,6 +20,7 @@ from nanhunt.step.rule import Reading, Verdict, judge
 from nanhunt.torch import bound, boundaries, internals, tensors
 from nanhunt.torch.check import Check
 from nanhunt.torch.errors import is_about_numbers
+from nanhunt.torch.loaders import follow_loaders
 from nanhunt.torch.objects import HOLDERS, Objects
 from nanhunt.torch.ranks.groups import has_peers
 from nanhunt.torch.ranks.world import TorchWorld, find_world, unsupported_among
@@ -61,6 +62,7 @@ class TorchAdapter(Adapter):
 
     def __init__(self, function: Any, options: WatchOptions) -> None:
         internals.names.require("watch")
+        follow_loaders()
         self._options = options
         self._objects = Objects()
         self._check = Check(self._objects)

@@ -1,0 +1,83 @@
+"""Finds the read of a tensor whose test led to a `raise`, in any framework."""
+
+from collections import deque
+from collections.abc import Iterator
+from types import FrameType
+
+from nanhunt.step.branches import Branches
+from nanhunt.trace.source import Stack, is_user_file
+
+# A program's other exceptions may be its way to leave a loop.
+_KINDS = (RuntimeError, IndexError, ValueError, AssertionError, ArithmeticError)
+# The test may be a helper's, and the error's message may read further values.
+_TEST_FRAMES = 3
+_tests: deque[Stack] = deque(maxlen=16)
+
+
+def note_test(frame: FrameType | None) -> None:
+    """For a frame that reads a tensor's value."""
+    stack: Stack = ()
+    while frame is not None and len(stack) < 2 * _TEST_FRAMES:
+        stack += (id(frame.f_code), frame.f_lasti)
+        frame = frame.f_back
+    _tests.append(stack)
+
+
+def chain_of(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, and those that it was raised in answer to."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+class Raise:
+    """Where an exception came from."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._is_plain = isinstance(error, _KINDS)
+        # Innermost first, each with the instruction that it was at.
+        self._frames: list[tuple[FrameType, int, Branches]] = []
+        entries, entry = [], error.__traceback__
+        while entry is not None:
+            entries.append(entry)
+            entry = entry.tb_next
+        for entry in reversed(entries[-_TEST_FRAMES:]):
+            branches = Branches(entry.tb_frame.f_code)
+            self._frames.append((entry.tb_frame, entry.tb_lasti, branches))
+            # Only for a helper that does nothing but raise can the caller have made the test.
+            if not branches.always_reaches(entry.tb_lasti):
+                break
+
+    @property
+    def is_statement(self) -> bool:
+        """An operator's exception has no `raise` statement."""
+        return any(branches.is_raise(at) for _, at, branches in self._frames[:1])
+
+    @property
+    def is_users(self) -> bool:
+        return is_user_file(self._frames[-1][0].f_code.co_filename)
+
+    def follows(self, test: Stack) -> bool:
+        """Whether the value that was read with this stack is why the statement ran."""
+        positions = list(zip(test[::2], test[1::2], strict=True))[:_TEST_FRAMES]
+        return self.is_statement and any(
+            key == id(frame.f_code) and branches.decides(tested_at, at)
+            for frame, at, branches in self._frames
+            for key, tested_at in positions
+        )
+
+    def follows_noted_test(self, is_in_step: bool = True) -> bool:
+        """Outside a step the program's own checks are of its results, and no affair of nanhunt."""
+        may_refuse = self.is_statement and (not self.is_users or (is_in_step and self._is_plain))
+        return may_refuse and any(map(self.follows, list(_tests)))
+
+    def gives_up_on(self, tensor: type, op: Stack | None = None) -> bool:
+        """Whether it ends a loop that retries an op, which has this stack, when that raises."""
+        return self.is_statement and any(
+            branches.follows_handler(at)
+            and (op is None or id(frame.f_code) in op[::2])
+            and any(isinstance(x, tensor) for x in frame.f_locals.values())
+            for frame, at, branches in self._frames
+        )
