@@ -132,7 +132,9 @@ class Policy:
         if skipping is not None and is_exiting:
             reading = skipping.step.reading
             is_aside = reading.has("raised") and not reading.trains
-            is_handled = is_aside or skipping.length <= self._longest_skip
+            # A scaler's skips are not the program's choice, and it has gone on after the first.
+            is_scalers = reading.has_scaler and skipping.length > 1
+            is_handled = is_aside or is_scalers or skipping.length <= self._longest_skip
             if not (skipping.is_routine or (is_handled and not exits.is_abrupt())):
                 # An exception has ended the program itself. Other skips may follow from the first.
                 self._skipping = skipping if reading.has("raised") else skipping.first or skipping

@@ -34,7 +34,8 @@ class Branches:
 
     def decides(self, test: int, target: int) -> bool:
         """Whether a branch on the value that `test` gave leads to `target`, and nowhere else."""
-        goal, holders, has_value = self._at(target), set(), True
+        goal, has_value = self._at(target), True
+        holders: set[object] = set()
         for at in range(self._at(test), goal):
             instruction = self._all[at]
             name, argument = instruction.opname, instruction.argval

@@ -1,6 +1,7 @@
 """The element types of a trace."""
 
 from enum import Enum
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ class DType(str, Enum):
     UINT64 = "uint64"
     BOOL = "bool"
 
-    @property
+    @cached_property
     def itemsize(self) -> int:
         return _SIZES_NUMPY_LACKS.get(self) or np.dtype(self.value).itemsize
 
