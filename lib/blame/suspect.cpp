@@ -332,7 +332,14 @@ std::optional<Element> comparison_behind(Elements& elements, Element flag) {
       return std::nullopt;
     }
     if (elements.arg_tensor(flag, 0).dtype != DType::Bool) {
-      return flag;
+      // A branch is chosen by its number, which may be a flag's.
+      const bool may_be_flag = elements.is(flag, Primitive::Eq) || elements.is(flag, Primitive::Ne);
+      const Element number = may_be_flag ? elements.behind_copies(elements.arg(flag, 0)) : flag;
+      if (!may_be_flag || elements.dtype(number) != DType::Bool) {
+        return flag;
+      }
+      flag = number;
+      continue;
     }
     // `all` is false, and `any` true, because of an argument that is so.
     const double wanted =

@@ -216,7 +216,10 @@ class Describer {
     }
     if (root_.origin.kind == OriginKind::Setting) {
       root_.origin.name = input_ == nullptr ? "constant" : root_.origin.name;
-      root_.advice = "Choose another value where it is set";
+      root_.advice =
+          input_ != nullptr || elements_.is_constant(element_)
+              ? "Choose another value where it is set"
+              : "Correct the code that computes this tensor's numbers, outside the framework";
       // A table, such as a noise schedule, may well end at 0.
       root_.may_be_guarded = input_ == nullptr && suspect_.wrong == Wrong::TooSmall &&
                              !elements_.is_constant(element_);

@@ -28,6 +28,11 @@ std::optional<Explanation> unknown(Scene& scene) {
                                     : "gave NaN or Inf from finite operands",
                        .advice = cat("See its operands with `nanhunt show --op ", scene.op, "`")};
   }
+  if (scene.is_birth_at({Primitive::Constant}) && std::isnan(scene.result().real())) {
+    return Explanation{.headline = "a NaN that was written on purpose is computed with",
+                       .label = "fills in NaN",
+                       .advice = "Overwrite the fill or mask it out before it is read"};
+  }
   return Explanation{.headline = "NaN or Inf was born here, for no reason that nanhunt knows",
                      .label = scene.what_happened(),
                      .advice = cat("See its operands with `nanhunt show --op ", scene.op, "`")};

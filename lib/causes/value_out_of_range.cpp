@@ -82,6 +82,16 @@ std::optional<Suspect> outside_support(Scene& scene, Elements& elements) {
   return std::nullopt;
 }
 
+// Others answer a value that fails their test with NaN.
+std::optional<Element> test_behind_nan(Scene& scene, Elements& elements) {
+  if (!scene.is_birth_at({Primitive::Constant}) || scene.event.classes() != kNan ||
+      scene.event.only_discarded()) {
+    return std::nullopt;
+  }
+  const std::vector<Element> tests = comparisons_behind_fills(scene, elements);
+  return tests.empty() ? std::nullopt : std::optional(tests.back());
+}
+
 // Only for an operand that rounding has pushed just over the edge.
 void add_clamp_to_range(Repairs& repairs, Scene& scene, Elements& elements,
                         const Suspect& suspect) {
@@ -102,7 +112,8 @@ void add_clamp_to_range(Repairs& repairs, Scene& scene, Elements& elements,
 std::optional<Explanation> value_out_of_range(Scene& scene) {
   Elements elements(scene.replay);
   const bool raised = scene.event.kind == Event::Kind::Raise;
-  const std::optional<Element> test = raised ? failed_comparison(scene, elements) : std::nullopt;
+  const std::optional<Element> test =
+      raised ? failed_comparison(scene, elements) : test_behind_nan(scene, elements);
   const std::optional<Suspect> suspect =
       test ? suspect_in(elements, *test) : outside_support(scene, elements);
   if (!suspect) {
@@ -112,14 +123,16 @@ std::optional<Explanation> value_out_of_range(Scene& scene) {
   const std::string outside = describe_outside(*suspect, value);
   Explanation explanation{
       .headline = raised ? "a finite value lies outside the range that an op accepts"
+                  : test ? "a finite value fails a test, and NaN is put in for it"
                          : "a value lies outside the support, so its log-probability is -Inf",
-      .label = raised ? "refuses " + outside : "gives -Inf for " + outside,
+      .label =
+          raised ? "refuses " + outside : cat("gives ", test ? "NaN" : "-Inf", " for ", outside),
       .advice =
           "Make the value valid where it is made: a scale by exp or softplus, a probability "
           "by a loss on logits, and data by its own check",
       .details = {{"argument", value}, {"valid_range", std::vector{suspect->low, suspect->high}}},
       .suspect = suspect};
-  if (test) {
+  if (raised && test) {
     explanation.shown = refused_elements(elements, *test, *suspect);
   }
   if (raised && scene.trace.body(scene.op) != nullptr) {

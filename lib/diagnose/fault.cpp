@@ -274,6 +274,21 @@ int last_fetch(const Trace& trace) {
   return op;
 }
 
+// A NaN that is filled in because a test has met NaN or Inf only passes that on.
+std::vector<Start> bad_behind_fill(Replay& replay, const Trail& trail, const Event& event) {
+  if (event.kind != Event::Kind::Birth || event.place.slot == kNone || event.classes() != kNan ||
+      trail.fills.empty() || !is_constant(replay, event.place)) {
+    return {};
+  }
+  Elements elements(replay);
+  const Event& fill = trail.fills.back();
+  const std::optional<Element> test =
+      comparison_behind(elements, elements.arg({fill.place, first_marked(fill.marks)}, 0));
+  const bool has_met_bad =
+      test && test->place.op < fill.place.op && !std::isfinite(elements.at(elements.arg(*test, 0)));
+  return has_met_bad ? bad_behind(replay, test->place.op, kBad) : std::vector<Start>{};
+}
+
 std::optional<Fault> fault_from(Replay& replay, const std::vector<Start>& starts) {
   const Trail trail = follow_trail(replay, starts);
   const Event* event = first_fault(replay, trail);
@@ -281,6 +296,9 @@ std::optional<Fault> fault_from(Replay& replay, const std::vector<Start>& starts
     return std::nullopt;
   }
   std::optional<Fault> fault = fault_of_forward_op(replay, trail, *event);
+  if (const std::vector<Start> tested = bad_behind_fill(replay, trail, *event); !tested.empty()) {
+    fault = fault_from(replay, tested);
+  }
   return fault ? fault : describe_fault(replay, trail, *event);
 }
 

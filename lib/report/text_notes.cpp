@@ -148,6 +148,10 @@ std::string loop_pass_of(const Finding& finding) {
   if (finding.iteration.empty()) {
     return "";
   }
+  if (finding.iteration.size() > 1) {
+    return cat("in iteration ", to_string(finding.iteration),
+               " of the nested loops, outermost first and counted from 0");
+  }
   return cat("on the ", ordinal(finding.iteration.back() + 1), " pass of the loop (iteration ",
              to_string(finding.iteration), ", counted from 0)");
 }
