@@ -1,0 +1,28 @@
+"""Runs a script that uses `nanhunt.watch`, as it is or under the hooks of `nanhunt record`."""
+
+import json
+import multiprocessing
+import textwrap
+
+import pytest
+
+from record_runner import run_script
+
+both_ways = pytest.mark.parametrize("way", ["watch", "record"])
+
+
+def run(folder, way, script, library=""):
+    """Gives the folder of traces. The script can import `library` as an installed module."""
+    installed, traces = folder / "site-packages", folder / "nanhunt-traces"
+    installed.mkdir()
+    (installed / "library.py").write_text("import torch\n" + textwrap.dedent(library))
+    start = f"import sys; sys.path.append({str(installed)!r})\nimport library, nanhunt, torch\n"
+    (folder / "train.py").write_text(start + "torch.manual_seed(0)\n" + script)
+    settings = {"path": str(traces), "run": "r", "started": 1, "log": str(traces / "run-r.jsonl")}
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["nanhunt.torch"])
+    arguments = folder, json.dumps(settings) if way == "record" else None
+    process = context.Process(target=run_script, args=arguments)
+    process.start()
+    process.join(300)
+    return traces
