@@ -10,13 +10,14 @@ IN_VENV = env -u PYTHONDONTWRITEBYTECODE PATH="$(CURDIR)/build:$(VENV)/bin:$$PAT
 CPP_FILES = $(shell find app lib tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
 MARKS = not full
+STACKS ?= --quick
 GPU_ARCHITECTURES ?= 80;90
 PYTEST_OPTIONS = -q -n $(JOBS) -m "$(MARKS)"
 PYTEST = $(IN_VENV) pytest $(PYTEST_OPTIONS)
 
 .PHONY: configure build demo check test test-full test-versions test-build frameworks lint lint-files
 .PHONY: test-cpp test-sanitized test-engine test-torch test-tensorflow test-jax test-conduct test-packaging
-.PHONY: format cause-traces accuracy fidelity fuzz packages wheel gpu-bundle gpu-rehearsal clean
+.PHONY: format cause-traces accuracy stacks fidelity fuzz packages wheel gpu-bundle gpu-rehearsal clean
 .NOTPARALLEL:
 
 configure:
@@ -36,7 +37,7 @@ check: lint test-cpp test-sanitized test-engine
 test: check test-torch test-tensorflow test-jax test-conduct test-packaging
 
 test-full: MARKS = full or not full
-test-full: test lint-files accuracy fidelity
+test-full: test lint-files accuracy stacks fidelity
 
 test-versions: test-build
 	$(IN_VENV) tools/test_versions.py $(VERSIONS) --cache "$(CACHE)/versions" --conda "$(CONDA)" \
@@ -96,6 +97,10 @@ cause-traces: frameworks
 accuracy: frameworks
 	$(IN_VENV) bench/accuracy/score.py $(dir $(wildcard bench/accuracy/*/truth.json)) --jobs $(JOBS) \
 	  --patches --need solved=0.99 root=0.9 cures=0.4 honest=1 harmless=1 trap=1 quiet=1
+
+stacks: frameworks
+	@tools/python_environment.sh "$(VENV)" bench/stacks/libraries.txt
+	$(IN_VENV) bench/stacks/score.py bench/stacks/programs $(STACKS)
 
 fidelity: frameworks
 	status=0; for suite in torch jax tensorflow; do \

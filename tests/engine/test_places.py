@@ -42,7 +42,7 @@ def test_the_framework_is_no_library(tmp_path):
     [
         ({"sample_ids": [9, 4, 70, 2]}, [2], [70], "row 2 of the batch (sample 70 of the data"),
         ({"sample_ids": [9, 4, 5], "sample_rows": [2, 0, 2]}, [2], [5], "sample 2 of the batch"),
-        ({"sample_ids": [9, 4]}, None, None, "(log): makes"),
+        ({"sample_ids": [9, 4]}, None, None, "op 0 (log): "),
         ({"guessed": True}, [2], None, "row 2 of `x` (taken for the batch)"),
     ],
 )

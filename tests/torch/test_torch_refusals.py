@@ -56,7 +56,7 @@ LIBRARY = """
 TRAINING = """
 import torch.nn.functional as F
 model = torch.nn.Linear(3, 1)
-optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
 
 def own(x):
     assert (x > 0).all()
