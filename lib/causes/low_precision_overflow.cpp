@@ -91,9 +91,14 @@ void advise_on_layers(Scene& scene, Explanation& explanation) {
       continue;
     }
     const View& result = trace.results(op).front().view;
-    const bool grows = is_near(result) && !is_fill(size_of(result)) &&
-                       std::ranges::none_of(trace.operands(op), is_near);
-    if ((grows || op == scene.op) && std::ranges::count(layers, site.scope) == 0) {
+    const bool grows = is_near(result) && std::ranges::none_of(trace.operands(op), is_near);
+    if (is_fill(size_of(result)) && op != scene.op) {
+      continue;
+    }
+    if (const auto known = std::ranges::find(layers, site.scope); known != layers.end()) {
+      double& size = sizes[known - layers.begin()];
+      size = std::max(size, size_of(result));
+    } else if (grows || op == scene.op) {
       layers.push_back(site.scope);
       sizes.push_back(size_of(result));
     }

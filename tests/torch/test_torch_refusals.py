@@ -1,8 +1,8 @@
 """Errors about a value are diagnosed from the value, and other errors are left alone."""
 
 import pytest
-from both_ways import both_ways, run
 
+from both_ways import both_ways, run
 from helpers import bisect, first_finding
 
 LIBRARY = """

@@ -1,8 +1,8 @@
 """Which sample of the data set a finding names."""
 
 import pytest
-from both_ways import both_ways, run
 
+from both_ways import both_ways, run
 from helpers import first_finding
 
 TRAINING = """
