@@ -21,7 +21,7 @@ def test_float16_names_every_layer_near_the_limit(path):
     names = [name.rpartition(".")[2] for name in finding["details"]["layers_near_limit"]]
     assert names == ["near", "over", "later"]
     assert finding["details"]["their_largest_values"] == pytest.approx([3e4, 9e4, 2e4], rel=1e-3)
-    assert "over` " in finding["fix"]["summary"] and "mm" not in finding["fix"]["summary"]
+    assert finding["stopgap"]["summary"].startswith("Compute `over` ")
 
 
 @pytest.mark.parametrize(
