@@ -24,7 +24,7 @@ from helpers import (
     replay,
 )
 from jax_helpers import flat, normal, record_call
-from nanhunt.jax import inline, runner
+from nanhunt.jax import runner
 
 ONES = np.ones(4, "float32")
 WITH_ZERO = np.float32([1, 4, 0, 9])
@@ -139,20 +139,6 @@ def test_a_report_gives_the_pass_of_a_while_loop(path):
     finding = first_finding(path)
     assert verdict(finding) == ("overflow", marked_line("grows"), "forward")
     assert finding["iteration"] == [3]
-
-
-def test_loops_beyond_the_limit_become_opaque(path, monkeypatch):
-    monkeypatch.setattr(inline, "MAX_LOOP_OPS", 5)
-    monkeypatch.setattr(runner, "_MAX_WHILE_OPS", 5)
-
-    def loops(x):
-        x = lax.scan(lambda x, _: (x + 1, None), x, length=10)[0]
-        return lax.while_loop(lambda x: x < 30, lambda x: x + 2, x) * 2
-
-    record_call(path, jax.jit(loops), np.float32(0))
-    result = replay(path)
-    assert (result.report["ops"]["opaque"], result.outputs["result"]) == (2, 60)
-    assert len(read_summary(path)["notes"]) == 2
 
 
 @pytest.mark.parametrize("in_scan", [False, True])

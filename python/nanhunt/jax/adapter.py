@@ -8,6 +8,8 @@ that from its own previous step, so only the other inputs have to be kept.
 import contextlib
 import inspect
 import re
+import sys
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -22,10 +24,10 @@ from nanhunt.catch.options import WatchOptions
 from nanhunt.catch.python_state import PythonState
 from nanhunt.catch.reach import Reach
 from nanhunt.catch.sandbox import replaying
-from nanhunt.jax import annotations, arrays, caller, internals, trees
+from nanhunt.jax import annotations, arrays, caller, internals, refusals, trees
 from nanhunt.jax.capture import Capture
-from nanhunt.jax.checks import Checker, Question, is_refusal
-from nanhunt.jax.measures import Measures, is_inexact
+from nanhunt.jax.checks import Checker, Question
+from nanhunt.jax.measures import Measures, has_accelerator, is_inexact
 from nanhunt.jax.outline import Declarations
 from nanhunt.jax.recorder import JaxRecorder, Recording
 from nanhunt.jax.signature import Flat, Signature
@@ -100,6 +102,12 @@ class JaxAdapter(Adapter):
         self._spoiled = Reading()
         self._spoiled_inputs: list[int] = []
         self._versions: tuple[list[Any], list[Any]] | None = None
+        # Of the last step too: its exception, whether that was about a value, and its log.
+        self._error: Exception | None = None
+        self._is_refused = False
+        # Whether a graph has callbacks, whose errors are then raised by their own step.
+        self._waits = False
+        self._log: Callable[[], JaxRecorder | None] = lambda: None
 
     def _clear(self) -> None:
         """Lets go of what only a running step needs."""
@@ -162,10 +170,30 @@ class JaxAdapter(Adapter):
         self._look_at(call)
 
     def invoke(self, call: Call) -> Any:
-        if not replaying():
+        if replaying():
+            return self._invoke_again(call)
+        self._error = None
+        try:
+            result = call.function(*call.args, **call.kwargs)
+            if self._waits:
+                jax.block_until_ready((result, self._slots.read()))
+        except Exception as error:
+            self._error = error
+            raise
+        return result
+
+    def _invoke_again(self, call: Call) -> Any:
+        if self._recorder is None or self._error is None:
+            with internals.without_prints():
+                return jax.block_until_ready(call.function(*call.args, **call.kwargs))
+        # The callback that raised may be one of `jax.debug`'s, and the sandbox keeps them quiet.
+        try:
             return call.function(*call.args, **call.kwargs)
-        with internals.without_prints():
-            return jax.block_until_ready(call.function(*call.args, **call.kwargs))
+        except jax.errors.JaxRuntimeError as error:
+            # JAX's fast path, which a recorded call does not take, raises another type.
+            if type(self._error) is ValueError:
+                raise ValueError(*error.args) from error
+            raise
 
     def end(self, result: Any) -> PendingReading:
         assert self._given is not None
@@ -178,6 +206,11 @@ class JaxAdapter(Adapter):
         self._flat = leaves = outputs[0]
         if replaying():
             return PendingReading()
+        self._is_refused = recorder is not None and recorder.recording().is_refused()
+        self._log = weakref.ref(recorder) if recorder else self._log
+        if recorder is None and refusals.may_refuse(self._error):
+            self._graphs.pop(key, None)
+            return PendingReading(Question(self._raised().faults, is_tentative=True))
         form, inner = self._graphs.get(key), None
         if form is None and recorder is not None:
             form, inner = self._learn(call, key, flat, outputs, recorder), _bad_numbers(recorder)
@@ -202,6 +235,8 @@ class JaxAdapter(Adapter):
         return _Check(after, read, may_lag=bool(form.donated))
 
     def read_state(self, call: Call | None) -> Reading:
+        if call is None and self._throws_at_exit():
+            return self._raised()
         if call is None:
             is_taken = self._versions is None or caller.has_taken(*self._versions)
             return self._spoiled if is_taken else Reading()
@@ -211,13 +246,15 @@ class JaxAdapter(Adapter):
         return self._spoiled if any(x.counts.bad for x in measures.values()) else Reading()
 
     def is_failure(self, error: Exception) -> bool:
-        return is_refusal(error)
+        return self._is_refused
 
     def review(self, reading: Reading, recorder: Recorder, is_later: bool) -> Reading:
-        assert isinstance(reading, Question) and reading.answer is not None
+        assert isinstance(reading, Question) and isinstance(recorder, JaxRecorder)
         if not self.can_rerun:
             return replace(reading, is_tentative=False)
-        return reading.answer(recorder.reading())
+        if reading.answer is not None:
+            return reading.answer(recorder.reading())
+        return recorder.reading() if recorder.recording().is_refused() else Reading(is_empty=True)
 
     @contextlib.contextmanager
     def excursion(self, snapshot: Any) -> Iterator[None]:
@@ -260,7 +297,8 @@ class JaxAdapter(Adapter):
         return self._recorder
 
     def stop_recording(self, recorder: Any, result: Any, error: BaseException | None) -> None:
-        recorder.stop(error)
+        is_thrown = error is None and replaying() and refusals.is_from_checkify(self._error)
+        recorder.stop(refusals.thrown_error(result) if is_thrown else error)
         assert self._given is not None
         self.declare_outputs(recorder.declared, self._given[0], result)
 
@@ -269,6 +307,21 @@ class JaxAdapter(Adapter):
         args, kwargs, _ = content.structure.unflatten(leaves)
         batch = _entries(_arguments(Call(content.function, args, kwargs)))
         return Recording([], Declarations(batch=[(entry, 0) for entry in batch]))
+
+    def _raised(self) -> Reading:
+        return Reading().adding("raised", type(self._error).__name__)
+
+    def _throws_at_exit(self) -> bool:
+        """Whether the program has ended on an error that its last, checkified step returned."""
+        error = getattr(sys, "last_value", None)
+        if self._form is None or self._error is not None or not refusals.is_from_checkify(error):
+            return False
+        # A step that was logged gets the throw added to its log. A graph runs again, with it.
+        recorder = self._log() or JaxRecorder()
+        recorder.start()
+        self._error = refusals.thrown_error(self._form.signature.outputs.unflatten(self._flat))
+        recorder.stop(self._error)
+        return self._error is not None
 
     def _flatten(self, call: Call) -> Flat:
         tree = call.args, dict(call.kwargs), self._slots.read()
@@ -337,6 +390,7 @@ class JaxAdapter(Adapter):
         form = self._forms[path]
         if any(each.is_users_function for each in calls) and all(map(_can_repeat, calls)):
             self._graphs[key] = form
+            self._waits |= not has_accelerator() and any(each.has_callbacks for each in calls)
         else:
             form.checker.is_guarded = True
         return form

@@ -1,7 +1,7 @@
-"""Keeps two facts that JAX drops while it traces a function. Neither changes what is computed.
+"""Keeps three facts that JAX drops while it traces a function. None changes what is computed.
 
-The equations of a hand-written derivative get the stack of the call that they differentiate, and
-a scalar is rounded to a 16-bit type before it reaches the jaxpr.
+The equations of a hand-written derivative get the stack of the call that they differentiate, a
+scalar is rounded to a 16-bit type before it reaches the jaxpr, and a vmap leaves no axis marked.
 """
 
 import functools
@@ -24,6 +24,31 @@ class RuleScope(str):
     """Marks, in a name stack, the equations of a hand-written derivative."""
 
     call_site: Any = None
+
+
+class Vmap(str):
+    """Stands for the name of one vmap in a name stack."""
+
+    size = 0
+    # By the type and shape of its arguments, their mapped axes. None for one that is not mapped.
+    arguments: dict[tuple[Any, tuple[int, ...]], list[int | None]]
+
+
+def _wrap_mapping(original: Callable[..., Any]) -> Callable[..., Any]:
+    def to_elt(trace: Any, get_index: Any, x: Any, axis: Any) -> Any:
+        element, stack = original(trace, get_index, x, axis), internals.current_names()
+        if stack and stack[-1].name == "vmap" and isinstance(x, jax.Array | np.ndarray):
+            vmap = stack[-1].name
+            if not isinstance(vmap, Vmap):
+                vmap = Vmap(vmap)
+                vmap.arguments = {}
+                internals.rename_transform(vmap)
+            axis = axis % x.ndim if isinstance(axis, int) else None
+            vmap.size = vmap.size if axis is None else x.shape[axis]
+            vmap.arguments.setdefault((jax.typeof(x).dtype, x.shape), []).append(axis)
+        return element
+
+    return to_elt
 
 
 def _scope_here() -> RuleScope:
@@ -93,6 +118,8 @@ def install() -> None:
         for owner, name in filter(None, internals.CUSTOM_CALLS):
             setattr(owner, name, _wrap_custom_call(getattr(owner, name)))
         _wrap_rule(internals.CUSTOM_TRANSPOSE, _wrap_transpose)
+        if (place := internals.MAPPED_ARGUMENT) is not None:
+            setattr(*place, _wrap_mapping(getattr(*place)))
     _wrap_rule(internals.CONVERSION_FOLDING, _wrap_folding)
 
 

@@ -18,17 +18,26 @@ from nanhunt.trace.counts import Counts, count_array
 # A watched step must be able to free what is larger.
 _ALWAYS_HELD_BYTES = 1 << 18
 
-_transposes: "weakref.WeakKeyDictionary[Any, bool]" = weakref.WeakKeyDictionary()
+_answers: "weakref.WeakKeyDictionary[Any, dict[Any, bool]]" = weakref.WeakKeyDictionary()
 
 
-def _has_gradients(jaxpr: Any) -> bool:
-    if jaxpr not in _transposes:
-        _transposes[jaxpr] = any(
-            _outermost_transform(eqn.source_info) == "transpose"
-            or any(map(_has_gradients, internals.inner_jaxprs(eqn.params)))
-            for eqn in jaxpr.eqns
-        )
-    return _transposes[jaxpr]
+def _contains(params: Mapping[str, Any], test: Callable[[Any], bool]) -> bool:
+    """It is asked of every call."""
+    for jaxpr in internals.inner_jaxprs(params):
+        answers = _answers.setdefault(jaxpr, {})
+        if test not in answers:
+            answers[test] = internals.contains(jaxpr, test)
+        if answers[test]:
+            return True
+    return False
+
+
+def _is_backward(eqn: Any) -> bool:
+    return _outermost_transform(eqn.source_info) == "transpose"
+
+
+def _may_raise(eqn: Any) -> bool:
+    return eqn.primitive.name in internals.RAISING
 
 
 def _outermost_transform(source_info: Any) -> str | None:
@@ -97,6 +106,7 @@ class Call:
     is_x64: bool = field(default_factory=lambda: jax.config.jax_enable_x64)
     # None if the call raised.
     results: list[Held | None] | None = None
+    error: Exception | None = None
 
     @property
     def read(self) -> list[Held]:
@@ -118,8 +128,13 @@ class Call:
     @property
     def part(self) -> str | None:
         """`jvp` or `transpose` within an uncompiled gradient, and `whole` for a compiled one."""
-        whole = "whole" if any(map(_has_gradients, internals.inner_jaxprs(self.params))) else None
+        whole = "whole" if _contains(self.params, _is_backward) else None
         return _outermost_transform(self.source_info) or whole
+
+    @property
+    def has_callbacks(self) -> bool:
+        """What one raises would otherwise show only when a result is read."""
+        return _contains(self.params, _may_raise)
 
     @property
     def is_users_function(self) -> bool:
@@ -191,8 +206,9 @@ class Capture:
                 return run()
             self._guarded(self._begin, call, args)
             try:
-                results = run()
+                results = jax.block_until_ready(run()) if call.has_callbacks else run()
             except Exception as error:
+                call.error = error
                 self._guarded(self.raised, call, error)
                 raise
             return self._guarded(self._end, call, results) or results

@@ -26,11 +26,6 @@ class Question(Reading):
     answer: Callable[[Reading], Reading] | None = None
 
 
-def is_refusal(error: Exception) -> bool:
-    """JAX raises for bad numbers only where the program has asked it to."""
-    return "FloatingPointError" in type(error).__name__ or "checkify" in type(error).__module__
-
-
 class Checker:
     """Knows what the inputs and outputs of one form of step are, by their positions."""
 

@@ -13,7 +13,7 @@ import numpy as np
 from nanhunt.jax import arrays, kernels
 from nanhunt.jax.arrays import Host
 from nanhunt.jax.lowering import lower
-from nanhunt.jax.program import Fill, Op, Var
+from nanhunt.jax.program import Fill, Loop, Op, Scan, Var
 from nanhunt.jax.sources import Source, Sources
 from nanhunt.jax.values import Birth, Rows, Value
 from nanhunt.step.recorder import RecorderOptions
@@ -54,12 +54,13 @@ class Export:
         options: RecorderOptions,
         label_readers: set[Op],
         scopes: Mapping[Op, str],
+        maps: Mapping[Op, Any],
     ) -> None:
         self.graph = Graph()
         self.unpinned = 0
         self._sources = sources
         self._label_readers = label_readers
-        self._scopes = scopes
+        self._scopes, self._maps = scopes, maps
         self._pin_room = options.pin_bytes
         self._plans: dict[Op, _Plan] = {}
         self._joins: dict[Hashable, int] = {}
@@ -87,10 +88,30 @@ class Export:
         layout = scalar.view.layout._replace(shape=fill.shape, strides=(0,) * len(fill.shape))
         return Value(View(scalar.view.value, layout), data, is_stored=True)
 
-    def fetch(self, name: str, source: Source, value: Value, iteration: tuple[int, ...]) -> None:
-        if value.view is not None:
-            site = self._shared_site(name, source, kind="fetch")
-            self.graph.add_op(site, None, [value.view], [], iteration=iteration)
+    def fetch(
+        self, name: str, source: Source, values: Sequence[Value], iteration: tuple[int, ...]
+    ) -> int | None:
+        """Gives the op's number."""
+        if not (views := [value.view for value in values if value.view is not None]):
+            return None
+        site = self._shared_site(name, source, kind="fetch")
+        return self.graph.add_op(site, None, views, [], iteration=iteration)[0]
+
+    def left_out(
+        self, loop: Loop, operands: Sequence[Value], var: Var, data: Host, at: tuple[int, ...]
+    ) -> Value:
+        """One result of the passes of a loop that are not recorded."""
+        if var.dtype is None:
+            return Value(None, data)
+        name = "scan" if isinstance(loop, Scan) else "while_loop"
+        site = self._shared_site(name, loop.source, kind="opaque")
+        layout, counts = Layout.row_major(var.dtype, var.shape), arrays.count(data, var.dtype)
+        views = [operand.view for operand in operands if operand.view is not None]
+        _, ids = self.graph.add_op(site, None, views, [Result(layout, None, counts)], None, at)
+        value = Value(View(ids[0], layout), data, counts)
+        value.birth = next((operand.birth for operand in operands if operand.birth), None)
+        value.store(self.graph)
+        return value
 
     def op(
         self,
@@ -207,31 +228,31 @@ class Export:
             scope=self._scopes.get(written),
             kind=None if body is not None else "opaque",
             gradient=op.gradient,
+            maps=self._maps.get(op),
         )
         layouts = [
             None if var.dtype is None else Layout.row_major(var.dtype, var.shape)
             for var in op.outputs
         ]
-        fills = [var for eqn in op.eqns for var in eqn.inputs if isinstance(var, Fill)]
-        numbers = [abs(fill.value) for fill in fills]
-        deliberate = Counts(sum(map(math.isnan, numbers)), sum(map(math.isinf, numbers)))
+        deliberate = Counts(sum(map(math.isnan, op.fills)), sum(map(math.isinf, op.fills)))
         plan = self._plans[op] = _Plan(site, body, used, layouts, deliberate)
         return plan
 
     def _shared_site(self, name: str, source: Source, kind: str | None = None) -> int:
-        key = (name, source)
+        key = (name, source, kind)
         if key not in self._joins:
             backward = source.stage == "transposed"
             self._joins[key] = self._site(
                 name,
                 source,
                 phase="backward" if backward else "forward",
-                gradient="accumulate" if backward and kind is None else None,
+                gradient="accumulate" if backward and kind != "fetch" else None,
+                maps=[{"kind": "pmap", "index": device} for device in source.devices],
                 kind=kind,
             )
         return self._joins[key]
 
-    def _site(self, name: str, source: Source, **fields: str | None) -> int:
+    def _site(self, name: str, source: Source, **fields: Any) -> int:
         for frame in source.stack:
             if frame not in self._frames:
                 self._frames[frame] = self.graph.frames.add(self._sources.describe(*frame))

@@ -64,7 +64,9 @@ def _total(flow: Flow, term: Var) -> Var:
             if _is_sum(reader) and is_differentiated(reader) and reader.outputs[0] not in seen:
                 term = reader.outputs[0]
                 break
-    return [var for var in flow.onward(term) if var.size == 1][-1]
+    # A branch may put something else in its place, such as a NaN for a skipped step.
+    onward = (var for var in flow.onward(term)[1:] if all(map(is_differentiated, flow.makers(var))))
+    return [term, *(var for var in onward if var.size == 1)][-1]
 
 
 def find_scaling(flow: Flow, loss: Var) -> tuple[Var, Var] | None:
@@ -96,7 +98,10 @@ def find_gradients(
     for old, new in state.items():
         if old.var in used and old.var.is_inexact and new.var is not old.var:
             near = distances(flow, new.var, lambda op: op.phase != "backward")
-            found = (var for var in near if var.shape == old.var.shape and is_gradient(flow, var))
+            # Under pmap and shard_map it is that of one shard.
+            shapes = old.var.shape, old.var.shape[1:]
+            alike = (var for var in near if var.shape in shapes or var.size != old.var.size)
+            found = (var for var in alike if is_gradient(flow, var))
             if (gradient := next(found, None)) is not None:
                 gradients[old] = gradient
     known = set(gradients.values())

@@ -58,11 +58,20 @@ def _calls(steps: Sequence[Any]) -> Iterator[Any]:
 
 def _continues(first: Eqn, eqn: Eqn) -> bool:
     began, now = first.source, eqn.source
-    if first.kind != "compute" or eqn.kind != "compute":
+    if _stands_alone(first) or _stands_alone(eqn):
+        return False
+    if (began.devices, len(began.vmaps)) != (now.devices, len(now.vmaps)):
         return False
     if (began.call, began.shard, began.stage) != (now.call, now.shard, now.stage):
         return False
     return now.visit is began.visit or now.path != began.path
+
+
+def _stands_alone(eqn: Eqn) -> bool:
+    """One call of a pmap splits and joins all its arguments, which must not seem to mix."""
+    function = eqn.source.function
+    moves_shard = eqn.source.devices and function in ("squeeze", "expand_dims")
+    return eqn.kind != "compute" or eqn.is_callback or function == "shard_map" or bool(moves_shard)
 
 
 class _Grouping:

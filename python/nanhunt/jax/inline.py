@@ -5,7 +5,7 @@ Elsewhere there is one shard.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
@@ -15,15 +15,12 @@ import jax
 import numpy as np
 from jax import lax
 
-from nanhunt.catch.sandbox import replaying, sandbox
-from nanhunt.jax import arrays, internals
+from nanhunt.jax import arrays, internals, refusals
 from nanhunt.jax.annotations import unrounded
 from nanhunt.jax.collectives import COLLECTIVES, Joins, Shards
+from nanhunt.jax.lowering.table import RULES
 from nanhunt.jax.program import Block, Cond, Control, Eqn, Fill, Scan, Var, While, reads
 from nanhunt.jax.sources import Source, Sources
-
-# A longer loop is kept as one opaque op.
-MAX_LOOP_OPS = 2_000_000
 
 # The parameter that holds the jaxpr.
 _CALLS = {
@@ -68,7 +65,8 @@ class Inliner:
     def __init__(self, sources: Sources, leaf: Callable[[Any], Var]) -> None:
         """`leaf` gives the variable of an array that a jaxpr closes over."""
         self.block = Block()
-        self.notes: list[str] = []
+        # What the call that is being added has raised.
+        self.error: Exception | None = None
         self._sources = sources
         self._leaf = leaf
         self._sizes: dict[Any, int] = {}
@@ -144,28 +142,33 @@ class Inliner:
             return [self._shard_map(params, own, shard) for own, shard in pairs]
         if name in COLLECTIVES or name == "axis_index":
             positions = [shard.position for shard in shards]
-            emit = partial(self.function, source=replace(shards[0].parent, function=name))
+            source = replace(shards[0].parent, function=name, devices=())
+            emit = partial(self.function, source=source)
             return Shards(self._sizes, positions, emit).collective(name, params, args)
+        if name not in RULES and (closed := _expansion(primitive, params, args[0], avals)):
+            # Its derivative is linked to the call as a whole.
+            inner = [replace(x, parent=replace(x.parent, in_custom_call=True)) for x in shards]
+            return self._jaxpr(closed, args, inner)
         outputs = [[new_var(aval) for aval in avals] for _ in shards]
-        run = partial(internals.bind, primitive, internals.without_shardings(params))
-        if name == "io_callback":
-            run = partial(_call_in_sandbox, params["callback"])
-        whole = Eqn(name, args[0], outputs[0], shards[0].parent, run, params)
-        if name == "scan" and self._fits(params):
+        if name == "scan":
             self._scan(params, args, outputs, shards)
         elif name == "while":
-            self._while(whole, args, outputs, shards)
+            self._while(params, args, outputs, shards)
         elif name == "cond":
             self._cond(params, args, outputs, shards)
         else:
-            return [self._plain(whole)]
+            run = partial(internals.bind, primitive, internals.without_shardings(params))
+            return [self._plain(Eqn(name, args[0], outputs[0], shards[0].parent, run, params))]
         return outputs
 
     def _plain(self, eqn: Eqn) -> list[Var]:
         if eqn.name in _IDENTITIES:
             return eqn.inputs
-        if all(out.jax_type is None for out in eqn.outputs):
-            # A print or a callback. The real step has run it already.
+        is_effect = all(out.jax_type is None for out in eqn.outputs)
+        if is_effect and not refusals.may_have_raised(eqn, self.error):
+            return eqn.outputs
+        if eqn.is_callback:
+            self.block.steps.append(replace(eqn, run=refusals.callback_runner(eqn, self.error)))
             return eqn.outputs
         if (folded := _folded(eqn)) is not None:
             return [folded]
@@ -190,19 +193,32 @@ class Inliner:
         )
         return replace(eqn, inputs=eqn.inputs + vectors, run=lambda a, *_: eqn.run(a))
 
-    def _nested(self, closed: Any, args: Sharded, shards: list[Shard]) -> tuple[Block, Sharded]:
+    def _nested(
+        self, closed: Any, args: Sharded, shards: list[Shard], branch: tuple[Var, int] | None = None
+    ) -> tuple[Block, Sharded]:
         outer, joins = self.block, self._joins
         self.block, self._joins = Block(), dict(joins)
         try:
-            return self.block, self._jaxpr(closed, args, shards)
+            pairs = zip(self._jaxpr(closed, args, shards), shards, strict=True)
+            return self.block, [self._handed_on(own, shard.parent, branch) for own, shard in pairs]
         finally:
             self.block, self._joins = outer, joins
 
-    def _fits(self, params: Any) -> bool:
-        if params["length"] * _equation_count(params["jaxpr"]) <= MAX_LOOP_OPS:
-            return True
-        self.notes.append(f"A scan of {params['length']} steps is too long to record op by op.")
-        return False
+    def _handed_on(
+        self, variables: list[Var], source: Source, branch: tuple[Var, int] | None = None
+    ) -> list[Var]:
+        """A NaN or Inf that is filled in gets an op, so that it does not pass for an input.
+
+        In a `branch`, given by the index of its cond and its number, that op reads the index.
+        """
+        made = []
+        for var in variables:
+            if isinstance(var, Fill) and not np.isfinite(var.value):
+                own = replace(source, function="cond" if branch else "full", visit=var)
+                index, number = branch or (Fill(np.dtype("int32"), (), 0), 0)
+                (var,) = self.function(partial(_fill_if, var, number), [index], own)
+            made.append(var)
+        return made
 
     def _scan(self, params: Any, args: Sharded, outputs: Sharded, shards: list[Shard]) -> None:
         constants, carries = internals.scan_counts(params)
@@ -212,17 +228,18 @@ class Inliner:
         body, results = self._nested(params["jaxpr"], inner, shards)
         body.params, body.results = _joined(variables, carries), _joined(results, carries)
         inputs = _joined([own[constants:] for own in args], carries)
+        source = _of_all(shards)
         self.block.steps.append(
             Scan(
-                *(inputs, _joined(outputs, carries), [body], shards[0].parent),
+                *(self._handed_on(inputs, source), _joined(outputs, carries), [body], source),
                 carries=carries * len(shards),
                 length=params["length"],
                 reverse=params["reverse"],
             )
         )
 
-    def _while(self, whole: Eqn, args: Sharded, outputs: Sharded, shards: list[Shard]) -> None:
-        params = whole.params
+    def _while(self, params: Any, args: Sharded, outputs: Sharded, shards: list[Shard]) -> None:
+        source = _of_all(shards)
         middle = params["cond_nconsts"]
         end = middle + params["body_nconsts"]
         variables = [[Var(var.jax_type, var.shape) for var in own] for own in outputs]
@@ -233,10 +250,9 @@ class Inliner:
         body, results = self._nested(params["body_jaxpr"], stepped, shards)
         test.results, body.params, body.results = verdicts[0], _joined(variables), _joined(results)
         if test.results[0].shape:
-            self._hold_finished_rows(test, body, whole.source)
-        rest = None if shards[0].position else replace(whole, inputs=args[0][:end] + body.params)
-        inputs = _joined([own[end:] for own in args])
-        self.block.steps.append(While(inputs, _joined(outputs), [test, body], whole.source, rest))
+            self._hold_finished_rows(test, body, source)
+        inputs = self._handed_on(_joined([own[end:] for own in args]), source)
+        self.block.steps.append(While(inputs, _joined(outputs), [test, body], source, len(inputs)))
 
     def _hold_finished_rows(self, test: Block, body: Block, source: Source) -> None:
         """Under vmap a loop runs until all its rows are done, and each keeps its own last value."""
@@ -251,11 +267,12 @@ class Inliner:
 
     def _cond(self, params: Any, args: Sharded, outputs: Sharded, shards: list[Shard]) -> None:
         branches = []
-        for closed in params["branches"]:
-            branch, results = self._nested(closed, [own[1:] for own in args], shards)
+        for number, closed in enumerate(params["branches"]):
+            operands = [own[1:] for own in args]
+            branch, results = self._nested(closed, operands, shards, (args[0][0], number))
             branch.results = _joined(results)
             branches.append(branch)
-        self.block.steps.append(Cond(args[0][:1], _joined(outputs), branches, shards[0].parent))
+        self.block.steps.append(Cond(args[0][:1], _joined(outputs), branches, _of_all(shards)))
 
     def _shard_map(self, params: Any, args: list[Var], caller: Shard) -> list[Var]:
         manual = params.get("newly_manual_axes") or params["manual_axes"]
@@ -264,24 +281,40 @@ class Inliner:
         positions = [dict(zip(sizes, at, strict=True)) for at in np.ndindex(*sizes.values())]
         source = replace(caller.parent, function="shard_map")
         layout = Shards(sizes, positions, partial(self.function, source=source))
-        shards = [
-            Shard(
-                replace(caller.parent, shard=caller.parent.shard * len(positions) + number),
-                caller.position | position,
-            )
-            for number, position in enumerate(positions)
-        ]
+        shards, parent = [], caller.parent
+        for number, position in enumerate(positions):
+            devices = (number,) if len(positions) == params["mesh"].size else ()
+            own = replace(parent, shard=parent.shard * len(positions) + number, devices=devices)
+            shards.append(Shard(own, caller.position | position))
         results = self._jaxpr(
             params["jaxpr"], layout.split(args, params["in_specs"], self._joins), shards
         )
         return layout.join(results, params["out_specs"], self._joins)
 
 
-def _call_in_sandbox(callback: Callable[..., Any], *operands: Any) -> Any:
-    """In this thread, since the sandbox does not reach XLA's."""
-    operands = tuple(map(np.asarray, operands))
-    with nullcontext() if replaying() else sandbox():
-        return callback(*operands)
+def _of_all(shards: list[Shard]) -> Source:
+    return replace(shards[0].parent, devices=()) if len(shards) > 1 else shards[0].parent
+
+
+def _fill_if(fill: Fill, number: int, index: Any) -> Any:
+    filled = lax.full(fill.shape, fill.value, fill.jax_type)
+    return lax.select(index == number, filled, lax.full_like(filled, 0))
+
+
+def _expansion(primitive: Any, params: Any, args: Sequence[Var], avals: Sequence[Any]) -> Any:
+    """The jaxpr of a library's own primitive, if that is defined with those of JAX."""
+    if (function := internals.definition(primitive)) is None:
+        return None
+    # It may need concrete values, as one written with NumPy does.
+    with suppress(Exception):
+        types = [jax.ShapeDtypeStruct(arg.shape, arg.jax_type) for arg in args]
+        closed = jax.make_jaxpr(lambda *operands: function(*operands, **params))(*types)
+        made, wanted = ([(x.shape, x.dtype) for x in own] for own in (closed.out_avals, avals))
+        if made == wanted and not internals.contains(
+            closed.jaxpr, lambda x: x.primitive is primitive
+        ):
+            return closed
+    return None
 
 
 def _folded(eqn: Eqn) -> Var | None:
@@ -334,11 +367,3 @@ def _joined(sharded: Sharded, first: int = 0) -> list[Var]:
 def _communicates(eqn: Any) -> bool:
     inner = (other for jaxpr in internals.inner_jaxprs(eqn.params) for other in jaxpr.eqns)
     return eqn.primitive.name in COLLECTIVES or any(map(_communicates, inner))
-
-
-def _equation_count(closed: Any) -> int:
-    total = 0
-    for eqn in getattr(closed, "jaxpr", closed).eqns:
-        inner = sum(map(_equation_count, internals.inner_jaxprs(eqn.params)))
-        total += max(inner, 1) * (eqn.params["length"] if eqn.primitive.name == "scan" else 1)
-    return total

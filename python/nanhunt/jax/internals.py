@@ -3,6 +3,7 @@
 It also hides how the parameters of a primitive differ between releases.
 """
 
+import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -10,26 +11,31 @@ from typing import Any
 
 import jax
 
-from nanhunt.private import EVERYTHING, WATCH, Loss, Place, PrivateNames
+from nanhunt.private import EVERYTHING, Loss, Place, PrivateNames
 
 JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+
+# The primitives that run Python, which may raise.
+RAISING = frozenset(("pure_callback", "io_callback", "debug_callback", "check"))
 
 names = PrivateNames("jax", "JAX", jax.__version__)
 names.refuse_before((0, 9))
 
 AHEAD_OF_TIME = Loss("functions that were compiled ahead of time go unseen", hides_failures=True)
 FETCHES = Loss("NaN and Inf that Python reads are not noticed", hides_failures=True)
-RULES = Loss("the ops of a hand-written derivative show the line of its call, not their own")
+RULES = Loss("a hand-written derivative shows the line of its call, and a vmap names no member")
 LITERALS = Loss("reports give a 16-bit constant as it was rounded, not as it was written")
 MESHES = Loss("the calls of a step under a device mesh are opaque")
 CALLBACKS = Loss("a step that prints is logged, and its donated state copied, at every call")
+VMAPS = Loss("reports do not name the member of a vmap")
+LOWERINGS = Loss("a library's own primitive is opaque if it has only a lowering")
 KEYS = Loss("the calls that are given a typed PRNG key are opaque")
 
 Literal = names.find("jax._src.core:Literal")
 Scope = names.find("jax._src.source_info_util:Scope")
 inner_jaxprs = names.find("jax._src.core:jaxprs_in_params")
 current_source_info = names.find("jax._src.source_info_util:current")
-is_top_level = names.find("jax._src.core:trace_state_clean", WATCH)
+is_top_level = names.find("jax._src.core:trace_state_clean")
 untransformed = names.find("jax._src.core:eval_context")
 
 # The functions that are wrapped.
@@ -46,6 +52,9 @@ CUSTOM_CALLS = [
 ]
 _SourceInfo = names.find("jax._src.source_info_util:SourceInfo", RULES)
 _source_holder = names.find("jax._src.source_info_util:_source_info_context", RULES)
+
+MAPPED_ARGUMENT = names.place("jax._src.interpreters.batching:to_elt", VMAPS)
+_lowerings = names.find("jax._src.interpreters.mlir:_lowerings", LOWERINGS, {})
 
 _MESH_SETTINGS = [
     (
@@ -127,6 +136,35 @@ def fresh_source(scope: str) -> Iterator[None]:
         yield
     finally:
         _source_holder.context = previous
+
+
+def current_names() -> tuple[Any, ...]:
+    return _source_holder.context.name_stack.stack
+
+
+def rename_transform(name: str) -> None:
+    """Of the innermost one, until it ends."""
+    info = _source_holder.context
+    _source_holder.context = info.replace(name_stack=info.name_stack[:-1].transform(name))
+
+
+def definition(primitive: Any) -> Callable[..., Any] | None:
+    """The function that says what a library's own primitive computes."""
+    rule = getattr(_lowerings.get(primitive), "rule", None)
+    lowered = (
+        inspect.getclosurevars(rule).nonlocals.get("fun") if inspect.isfunction(rule) else None
+    )
+    for function in (lowered, primitive.impl):
+        module = getattr(getattr(function, "func", function), "__module__", None)
+        if callable(function) and module and not module.startswith("jax._src."):
+            return function
+    return None
+
+
+def contains(jaxpr: Any, test: Callable[[Any], bool]) -> bool:
+    """Whether any of its equations passes the test, at any depth."""
+    inner = (other for eqn in jaxpr.eqns for other in inner_jaxprs(eqn.params))
+    return any(map(test, jaxpr.eqns)) or any(contains(other, test) for other in inner)
 
 
 def can_repeat(jaxpr: Any) -> bool:

@@ -1,6 +1,8 @@
 """Runs equations with XLA's own kernels: one at a time, or many in one compiled function."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import jax
@@ -9,7 +11,7 @@ from jax import lax
 
 from nanhunt.jax import arrays, internals
 from nanhunt.jax.arrays import Host
-from nanhunt.jax.program import Eqn, Fill, Op, Scan, Var
+from nanhunt.jax.program import Block, Cond, Eqn, Fill, Loop, Op, Scan, Var, While, reads, walk
 from nanhunt.trace.counts import Counts
 
 # An op's results, and their counts.
@@ -47,8 +49,12 @@ def filled(fill: Fill) -> Host:
         return np.broadcast_to(np.asarray(fill.value).astype(fill.jax_type), fill.shape)
 
 
+def _values(variables: Sequence[Var], known: Mapping[Var, Any]) -> list[Any]:
+    return [filled(var) if isinstance(var, Fill) else known[var] for var in variables]
+
+
 def _run(eqn: Eqn, known: Mapping[Var, Any], traced: bool) -> Sequence[Any]:
-    operands = [filled(var) if isinstance(var, Fill) else known[var] for var in eqn.inputs]
+    operands = _values(eqn.inputs, known)
     if any(var.jax_type == jax.dtypes.float0 for var in eqn.outputs):
         return [np.zeros(var.shape, var.jax_type) for var in eqn.outputs]
     if not traced and eqn.kind == "compute" and eqn.name in _IN_NUMPY:
@@ -72,6 +78,54 @@ def _evaluate(ops: Sequence[Op], known: dict[Var, Any], traced: bool) -> list[li
     return [[known[var] for var in op.outputs] for op in ops]
 
 
+def _trace_block(block: Block, known: dict[Var, Any]) -> list[Any]:
+    for step in block.steps:
+        if isinstance(step, Op):
+            _evaluate([step], known, traced=True)
+        else:
+            known.update(zip(step.outputs, _trace_control(step, known), strict=True))
+    return _values(block.results, known)
+
+
+def _trace_control(step: Loop | Cond, known: dict[Var, Any]) -> list[Any]:
+    inputs = _values(step.inputs, known)
+    if isinstance(step, Cond):
+        return lax.switch(inputs[0], [partial(_trace_block, x, dict(known)) for x in step.blocks])
+    if not isinstance(step, Scan):
+        test, body = partial(trace_test, step, known), partial(trace_pass, step, known)
+        return lax.while_loop(test, body, inputs)
+
+    def one_pass(carry: Any, rows: Any) -> Any:
+        results = trace_pass(step, known, [*carry, *rows])
+        return results[: step.carries], results[step.carries :]
+
+    carry, stacks = inputs[: step.carries], inputs[step.carries :]
+    carry, stacks = lax.scan(one_pass, carry, stacks, step.length, step.reverse)
+    return [*carry, *stacks]
+
+
+def trace_test(loop: Loop, known: dict[Var, Any], carry: Sequence[Any]) -> Any:
+    if not isinstance(loop, While):
+        return True
+    given = dict(zip(loop.body.params, carry, strict=True))
+    return _trace_block(loop.blocks[0], known | given)[0].any()
+
+
+def trace_pass(loop: Loop, known: dict[Var, Any], params: Sequence[Any]) -> list[Any]:
+    known = known | dict(zip(loop.body.params, params, strict=True))
+    # Under vmap the body of a `while_loop` reads the result of its test.
+    return [_trace_block(block, known) for block in loop.blocks][-1]
+
+
+def free_variables(loop: Loop) -> list[Var]:
+    """What a loop reads from outside, beside its inputs."""
+    steps = [step for block in loop.blocks for step in walk(block)]
+    own = {var for step in steps for var in step.outputs}
+    own.update(var for x in (loop, *steps) if isinstance(x, Loop) for var in x.body.params)
+    read = dict.fromkeys(islice(reads(loop), len(loop.inputs), None))
+    return [var for var in read if var not in own and not isinstance(var, Fill)]
+
+
 def _counted(op: Op, results: Sequence[Host]) -> Computed:
     pairs = zip(results, op.outputs, strict=True)
     return results, [arrays.count(result, var.dtype) for result, var in pairs]
@@ -82,17 +136,13 @@ def run_alone(op: Op, operands: Sequence[Host]) -> Computed:
     return _counted(op, results)
 
 
-def outside_inputs(ops: Sequence[Op], results: Sequence[Var] = ()) -> list[Var]:
-    made = {var for op in ops for var in op.outputs}
-    read = dict.fromkeys([*(var for op in ops for var in op.inputs), *results])
-    return [var for var in read if var not in made and not isinstance(var, Fill)]
-
-
 class Fused:
     """Consecutive ops in one compiled function, so that XLA may fuse them as it did in the step."""
 
     def __init__(self, ops: Sequence[Op]) -> None:
-        self.inputs = outside_inputs(ops)
+        made = {var for op in ops for var in op.outputs}
+        read = dict.fromkeys(var for op in ops for var in op.inputs)
+        self.inputs = [var for var in read if var not in made]
         self._ops = ops
         self._compiled = jax.jit(self._trace)
 
@@ -110,8 +160,7 @@ class CompiledScan:
     def __init__(self, scan: Scan) -> None:
         self._scan = scan
         (self._body,) = scan.blocks
-        read = outside_inputs(self._body.steps, self._body.results)
-        self.constants = [var for var in read if var not in self._body.params]
+        self.constants = free_variables(scan)
         self._compiled = jax.jit(self._trace, static_argnums=0)
 
     def _trace(self, length: int, constants: Any, carry: Any, rows: Any) -> Any:
@@ -121,8 +170,7 @@ class CompiledScan:
             variables, given = (*self.constants, *body.params), (*constants, *carry, *row)
             known = dict(zip(variables, given, strict=True))
             results = _evaluate(body.steps, known, traced=True)
-            onward = body.results[:carries]
-            return [filled(var) if isinstance(var, Fill) else known[var] for var in onward], results
+            return _values(body.results[:carries], known), results
 
         return lax.scan(one_pass, carry, rows, length)
 

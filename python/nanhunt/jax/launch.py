@@ -7,7 +7,9 @@ takes in the update that follows. It is run op by op only if it is kept, or hold
 import contextlib
 import math
 import os
+import sys
 import threading
+import traceback
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -17,14 +19,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from nanhunt.catch import exits
-from nanhunt.jax import annotations, caller, internals, trees
+from nanhunt.jax import annotations, caller, internals, refusals, trees
 from nanhunt.jax.capture import Call, Capture, Held
-from nanhunt.jax.checks import Checker, Question, is_refusal
+from nanhunt.jax.checks import Checker, Question
 from nanhunt.jax.measures import Measure, is_inexact
 from nanhunt.jax.outline import Declarations
 from nanhunt.jax.recorder import Recording
 from nanhunt.launch.session import Hook, Session
 from nanhunt.messages import warn_unchecked
+from nanhunt.step.raises import Raise
 from nanhunt.step.rule import Reading
 
 # The limits on what is kept while waiting for a step, and for the update that ends one.
@@ -159,6 +162,11 @@ def _is_bad(held: Held) -> bool:
     return is_inexact(held.array) and not held.is_lost() and held.measure().counts.bad
 
 
+def _has_birth(calls: Sequence[Call]) -> bool:
+    """Of calls that each made NaN or Inf."""
+    return any(not any(map(_is_bad, call.read)) for call in calls)
+
+
 class JaxHook(Capture, Hook):
     def __init__(self, session: Session) -> None:
         internals.names.require("record")
@@ -173,6 +181,7 @@ class JaxHook(Capture, Hook):
         # The values outside the training that have been judged, and the last bad one.
         self._judged: set[Held] = set()
         self._bad_result: _Logged | None = None
+        self._refusals: set[Hashable] = set()
         self._turn, self._thread = threading.Lock(), threading.get_ident()
         self._hooks = contextlib.ExitStack()
         self.install(self._hooks, in_all_threads=True)
@@ -205,6 +214,7 @@ class JaxHook(Capture, Hook):
 
     def finish(self) -> None:
         self._hooks.close()
+        self._guarded(self._finish_on_error)
         self._guarded(self._close, [], True)
         self._guarded(self._finish_results)
 
@@ -246,14 +256,55 @@ class JaxHook(Capture, Hook):
         return others
 
     def raised(self, call: Call, error: Exception) -> None:
-        step = self._step
-        if is_refusal(error) and not (step and step.is_judged) and self._claims():
-            recording = Recording(list(self.calls), Declarations())
-            recording.error = error
-            reading = Reading(trains=step is not None).adding("raised", type(error).__name__)
-            self._judge(self._count - (step is not None), reading, recording)
-            if step is not None:
-                step.is_judged = True
+        if refusals.may_refuse(error):
+            self._judge_refusal(call, error)
+
+    def _finish_on_error(self) -> None:
+        error = getattr(sys, "last_value", None)
+        if (test := refusals.find_read(self.calls, error)) is not None:
+            self._judge_refusal(test, error)
+
+    def _judge_refusal(self, call: Call, error: Any) -> None:
+        """The call raised, or Python did on what it read."""
+        step, calls = self._step, self._calls_before(call)
+        # Once the exception has ended the program, only its traceback has the frames.
+        frames = [x for x, _ in traceback.walk_tb(error.__traceback__) if call.error is None]
+        read = {id(held.array) for each in calls for held in each.read}
+        variables = [x for x in trees.program_variables(*frames[-1:]) if id(x.array) in read]
+        recording = Recording(calls, Declarations(before=variables), error=error)
+        # A program may catch the same error time and again.
+        form = call.params.get("jaxpr"), call.primitive, str(error)
+        if not (self._claims() and (form in self._refusals or recording.is_refused())):
+            return
+        self._refusals = {form} if len(self._refusals) >= _MAX_FORMS else self._refusals | {form}
+        if self._has_trained:
+            is_own = step is not None and (step.last is None or step.last in calls)
+            is_check = step is not None and step.last in calls and call.kind == "fetch"
+            if is_check and Raise(error).is_users and not recording.reading().has("fetched"):
+                # The program's verdict on its finite results, such as too low an accuracy.
+                return
+        else:
+            is_own = any(each.is_users_function and each is not call for each in calls)
+        self._close([])
+        self._count_steps()
+        reading = Reading(trains=self._has_trained).adding("raised", type(error).__name__)
+        self._judge(max(self._count - is_own, 0), reading, recording, call.is_users_function)
+        self._judged.update(held for each in calls for held in each.made)
+
+    def _calls_before(self, last: Call) -> list[Call]:
+        """Those that it depends on."""
+        calls, needed = [last], set(last.read)
+        for call in reversed(self.calls[: self.calls.index(last)]):
+            if not needed.isdisjoint(call.made):
+                calls.append(call)
+                needed.update(call.read)
+        return calls[::-1]
+
+    def _count_steps(self) -> None:
+        """Those without gradients count only if the program never trains."""
+        for number in range(0 if self._has_trained else self._uncounted):
+            self._session.judge(self._session.from_step + number, Reading(), None)
+        self._uncounted = 0
 
     def _claims(self) -> bool:
         return self._session.claim("jax", self._has_trained)
@@ -281,8 +332,7 @@ class JaxHook(Capture, Hook):
             if call not in forward and not bad.isdisjoint(call.made):
                 behind.append(call)
                 bad.update(filter(_is_bad, call.read))
-        is_born = any(not any(map(_is_bad, call.read)) for call in behind)
-        kept = forward.union(behind if is_born else (), firsts)
+        kept = forward.union(behind if _has_birth(behind) else (), firsts)
         return [call for call in self.calls if call in kept]
 
     def _calls_behind(self, results: list[Held]) -> list[Call]:
@@ -302,6 +352,7 @@ class JaxHook(Capture, Hook):
         if not (skips or call.part == "whole"):
             return None
         if not step.is_judged:
+            step.variables = step.variables or _variables_for(call)
             logged = self._logged(step, [])
             reading = logged.reading
             if reading.has("state") and (skips or not caller.may_drop(logged.versions()[0])):
@@ -360,8 +411,11 @@ class JaxHook(Capture, Hook):
     def _judge_fetch(self, call: Call) -> None:
         (held,), step = call.read, self._step
         last = self.calls[-_TEST_CALLS - 1 :] if held.dtype == bool and not held.shape else [call]
-        read = (x for each in last for x in each.read if x is held or not x.shape)
+        # Where nothing trains, an array counts like a number, unless it holds missing data.
+        read = (x for each in last for x in each.read)
+        read = (x for x in read if x is held or not (x.shape and self._has_trained))
         bad = [x for x in read if _is_bad(x) and x not in self._judged]
+        bad = [x for x in bad if x is held or not x.shape or _has_birth(self._calls_behind([x]))]
         if bad := [x for x in bad if step is None or x not in step.results]:
             self._judge_results(self._preparation(*last), bad, Declarations())
 
@@ -393,8 +447,8 @@ class JaxHook(Capture, Hook):
             named = Declarations(returned=[trees.Entry(x, y.array) for x, y in bad.items()])
             results = list(bad.values())
             self._judge_results(self._calls_behind(results), results, named)
-        for number in range(self._uncounted or (self._count == 0 and not session.skips(0))):
-            session.judge(session.from_step + number, Reading(), None)
+        self._uncounted += not (self._count or self._refusals or session.skips(0))
+        self._count_steps()
         if self._has_missed:
             warn_unchecked(_MISSED, "jax")
         elif self._bad_result is None and self._holds_fault(unread - self._judged):
@@ -407,6 +461,14 @@ class JaxHook(Capture, Hook):
         # An infinity may be a mask's.
         named = Declarations(returned=[trees.Entry(("result",), held.array) for held in bad])
         return bool(_Logged(self._calls_behind(bad), bad, named, self._checkers).reading.faults)
+
+
+def _variables_for(call: Call) -> list[trees.Entry]:
+    """Where JAX's own function is the outermost, as under `pmap`, its arguments have no names."""
+    if call.kind != "jit" or not internals.is_from_jax(call.params["jaxpr"].jaxpr):
+        return []
+    given = {id(held.array) for held in call.read}
+    return [entry for entry in trees.program_variables() if id(entry.array) in given]
 
 
 def _threads_state(call: Call) -> bool:

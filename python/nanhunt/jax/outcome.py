@@ -1,15 +1,17 @@
 """Runs a step's program, and judges its outputs by what the real step computed."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from nanhunt.jax import arrays
 from nanhunt.jax.export import Export
-from nanhunt.jax.outline import Outline, Output
-from nanhunt.jax.program import Fill, Var
+from nanhunt.jax.maps import find_maps
+from nanhunt.jax.outline import Input, Outline, Output
+from nanhunt.jax.program import Fill, Loop, Var
 from nanhunt.jax.roles import Roles, fault_kind
-from nanhunt.jax.runner import Runner
+from nanhunt.jax.runner import Runner, Task
 from nanhunt.jax.translation import Translation
 from nanhunt.jax.values import Birth, Value
 from nanhunt.step.recorder import RecorderOptions
@@ -37,6 +39,7 @@ class Outcome:
             self._explain_fusion(differences)
         self.graph = self._runner.export.graph
         self.reading = self._add_outputs()
+        self.refusal, self.has_raised = self._runner.refusal, self._runner.has_raised
         self._add_inputs()
         self.notes += self._runner.notes
         if unpinned := self._runner.export.unpinned:
@@ -45,31 +48,59 @@ class Outcome:
     def _run(self, unfused: Runner | None) -> Runner:
         step, outline = self._step, self._outline
         watched = {output.var for output in outline.outputs}.union(self._roles.unscaled.values())
-        export = Export(step.sources, self._options, outline.label_readers(), outline.scopes())
-        runner = Runner(export, step.leaves, watched, unfused)
+        labels, maps = outline.label_readers(), find_maps(step.program)
+        export = Export(step.sources, self._options, labels, outline.scopes(), maps)
+        task = Task(step.leaves, watched, self._roles.loops, self._suspects(), step.test)
+        runner = Runner(export, task, unfused)
         runner.run(step.program)
         return runner
 
-    def _real_counts(self, output: Output) -> Counts | None:
+    def _suspects(self) -> set[Var]:
+        """A step that hands its state back is judged by that, whatever a loop did on the way."""
+        results = self._roles.trained or [x.var for x in self._outline.outputs]
+        held = ((var, self._step.native.get(var)) for var in results if self._roles.loops)
+        bad = [var for var, own in held if own is not None and own.counts().bad]
+        return self._outline.flow.ancestors(bad, lambda op: True)
+
+    def _real_counts(self, output: Output, runner: Runner) -> Counts | None:
+        if runner.spoiled is not None:
+            return runner.spoiled[1].get(output.var)
         held = self._step.native.get(output.var)
         return None if held is None or held.is_lost() else held.counts()
 
     def _differences(self, runner: Runner) -> list[_Difference]:
         differences = []
-        for output in self._outputs():
-            real, value = self._real_counts(output), runner.value(output.var)
+        for output in self._outputs(runner):
+            real, value = self._real_counts(output, runner), runner.value(output.var)
             if real is not None and value is not None and real.bad != value.counted().bad:
                 differences.append(_Difference(output, real.bad))
         return differences
 
-    def _outputs(self) -> list[Output]:
+    def _outputs(self, runner: Runner) -> list[Output]:
         """An input that was donated out of our sight cannot be stored."""
-        step = self._step
-        return [
-            output
-            for output in self._outline.outputs
-            if output.var not in step.leaves or step.is_readable(output.var)
+        step, outputs = self._step, self._outline.outputs
+        outputs = [x for x in outputs if x.var not in step.leaves or step.is_readable(x.var)]
+        if runner.spoiled is None:
+            return outputs
+        loop = runner.spoiled[0]
+        state = [
+            Output(f"new.{self._input_of(loop, at).name}", "state", loop.outputs[at])
+            for at in self._roles.loops[loop]
         ]
+        return [x for x in outputs if x.partner is None and x.var not in loop.outputs] + state
+
+    def _input_of(self, loop: Loop, at: int) -> Input:
+        """What a pass of a training loop starts from, named after the step's input or result."""
+        outline, var = self._outline, loop.inputs[at]
+        origins, trained = outline.flow.origins(var), self._roles.loops[loop]
+        given = next((entry for entry in outline.inputs if entry.var in origins), None)
+        if at >= loop.carries:
+            given = given or Input(f"batch.{at - loop.carries}", "batch", var, is_guessed=True)
+            return given._replace(batch_axis=max(given.batch_axis - 1, 0))
+        onward = outline.flow.onward(loop.outputs[at])
+        result = next((x.name for x in outline.outputs if x.var in onward), f"result.{at}")
+        name = given.name if given else f"carry.{result.partition('.')[2]}".rstrip(".")
+        return Input(name, trained.get(at, "buffer"), given.var if given else var)
 
     def _explain_fusion(self, differences: list[_Difference]) -> None:
         """XLA contracts and reorders arithmetic across ops, which can make or hide a NaN."""
@@ -106,16 +137,20 @@ class Outcome:
         return f" in {birth.op.name}" + (f" at {frame['file']}:{frame['line']}" if frame else "")
 
     def _add_inputs(self) -> None:
-        for name, role, var, batch_axis in self._outline.inputs:
-            value = self._runner.value(var)
+        inputs = {x.name: (x, self._runner.value(x.var)) for x in self._outline.inputs}
+        for place, start in self._runner.starts.items():
+            entry = self._input_of(*place)
+            inputs[entry.name] = entry, start
+        for (name, role, _, axis, is_guessed), value in inputs.values():
             if value is not None and value.view is not None:
                 # In a step with no fault, the NaN of such state is a placeholder.
                 is_idle = role != "batch" and not self.reading.faults and value.counted().nan
-                self.graph.add_input(name, "constant" if is_idle else role, value.view, batch_axis)
+                role = "constant" if is_idle else role
+                self.graph.add_input(name, role, value.view, axis, guessed=is_guessed)
 
     def _counts(self, output: Output) -> Counts | None:
         """What the real step had, as far as that is known."""
-        real = self._real_counts(output)
+        real = self._real_counts(output, self._runner)
         if real is not None or not self._is_faithful:
             return real
         value = self._runner.value(output.var)
@@ -128,14 +163,24 @@ class Outcome:
         counts = self._counts(output) or arrays.FINITE
         if not counts.bad:
             return None
+        if output.role == "state" and output.partner is None:
+            return "state"
         before = None if output.partner is None else self._step.native[output.partner].counts()
         value = self._runner.value(output.var)
+        is_tested = output.role == "fetched" and output.var not in self._step.fetched
+        if is_tested and output.var.size > 1 and value is not None and value.birth is None:
+            # The program asks whether data is missing.
+            return None
         is_mask = value is not None and value.counted().bad and _is_mask(value.birth)
         # State may also get an infinity from the batch.
         is_mask = is_mask and bool(
             before is None or isinstance(output.var, Fill) or (value and value.birth)
         )
         return fault_kind(self._roles.of(output), before, counts, is_mask and not counts.nan)
+
+    def _is_filled(self, output: Output) -> bool:
+        value = self._runner.value(output.var)
+        return bool(value and value.birth and any(map(math.isnan, value.birth.op.fills)))
 
     def _has_changed(self, new: Var, old: Var) -> bool:
         after, before = self._runner.value(new), self._runner.value(old)
@@ -149,8 +194,11 @@ class Outcome:
 
     def _add_outputs(self) -> Reading:
         roles, outline = self._roles, self._outline
-        outputs = list(map(self._unscaled, self._outputs()))
+        outputs = list(map(self._unscaled, self._outputs(self._runner)))
         kinds = {output: kind for output in outputs if (kind := self._kind(output))}
+        if not {"loss", "gradient"}.isdisjoint(kinds.values()):
+            # The program's own sign that the step went wrong.
+            kinds = {x: y for x, y in kinds.items() if y != "returned" or not self._is_filled(x)}
         found, has_recovered = set(kinds.values()), False
         updates = any(self._has_changed(*pair) for pair in roles.trained.items())
         if roles.loops and not roles.trained:
@@ -160,7 +208,7 @@ class Outcome:
             if "loss" not in found and (updates or self._options.excuses_gradients):
                 kinds = self._without_gradients(kinds, with_results=not updates)
             else:
-                has_recovered, updates = updates and roles.loops, False
+                has_recovered, updates = updates and bool(roles.loops), False
         names, faults = UniqueNames(), []
         for output in outputs:
             value, is_bad = self._runner.value(output.var), self._is_bad(output)
@@ -175,7 +223,7 @@ class Outcome:
                 self.graph.add_output(name, output.role, value.view, counts, is_excused)
             if output in kinds:
                 faults.append({"kind": kinds[output], "name": name})
-        for name, _, var, _ in outline.inputs:
+        for name, _, var, *_ in outline.inputs:
             if var in roles.trained_inputs and self._step.native[var].counts().nan:
                 faults.append({"kind": "state", "name": name})
         return Reading(faults, trains=roles.trains, updates=updates, has_recovered=has_recovered)
@@ -194,5 +242,4 @@ def _is_mask(birth: Birth | None) -> bool:
     """Whether an infinity was there from the start, or an op was told to fill it in."""
     if birth is None:
         return True
-    fills = [var for eqn in birth.op.eqns for var in eqn.inputs if isinstance(var, Fill)]
-    return not birth.op.inputs or any(abs(fill.value) == float("inf") for fill in fills)
+    return not birth.op.inputs or math.inf in birth.op.fills

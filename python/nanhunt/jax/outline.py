@@ -37,6 +37,7 @@ class Input(NamedTuple):
     role: str
     var: Var
     batch_axis: int = 0
+    is_guessed: bool = False
 
 
 class Output(NamedTuple):
@@ -137,10 +138,10 @@ class Outline:
         roles.update((named, "batch") for named in batch if named.var in step.leaves)
         if len(batch) > sum(role == "batch" for role in roles.values()):
             step.notes.append("Part of the batch was computed inside the step, so it has no rows.")
-        names = UniqueNames()
+        names, guessed = UniqueNames(), batch.keys() - self._batch
         self._names = {named: names.take(named.name) for named in roles}
         return [
-            Input(self._names[named], role, named.var, batch.get(named, 0))
+            Input(self._names[named], role, named.var, batch.get(named, 0), named in guessed)
             for named, role in roles.items()
             if step.is_readable(named.var)
         ]
@@ -200,18 +201,20 @@ class Outline:
                 yield Output(named.name, role, named.var)
         # To ask whether a number is finite is to read it.
         asked = self.flow.ancestors(self._step.fetched, lambda op: not op.outputs[0].is_inexact)
-        numbers = [var for op in self.flow.steps for var in op.outputs if var in asked]
-        for var in dict.fromkeys([*self._step.fetched, *(x for x in numbers if x.size == 1)]):
+        tested = [var for op in self.flow.steps for var in op.outputs if var in asked]
+        numbers = [var for var in tested if var.size == 1 or not self.has_gradients]
+        for var in dict.fromkeys([*self._step.fetched, *numbers, *self._step.stopped]):
             if var.is_inexact and var not in known:
                 yield Output("fetched", "fetched", var)
 
     def _unread_results(self) -> list[Named]:
-        made = {result.var for result in self._step.results}
-        return [
-            named
-            for named in self._after
-            if named.var in made and all(op.kind == "fetch" for op in self.flow.readers(named.var))
-        ]
+        """Of compiled functions. Without gradients also of any other call, held or the last."""
+        flow, made = self.flow, {result.var for result in self._step.results}
+        unread = [x for x in self._after if all(op.kind == "fetch" for op in flow.readers(x.var))]
+        if self.has_gradients:
+            return [named for named in unread if named.var in made]
+        computed = [x for x in unread if x.var in made or flow.makers(x.var)]
+        return computed or [Named(("result",), var) for var in self._step.last_results]
 
     def _mark_optimizer(self) -> None:
         """What follows a backward pass, unless it works on the batch or prepares a forward pass."""

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from nanhunt.jax import internals
 from nanhunt.jax.arrays import trace_type
 from nanhunt.jax.sources import Source
 from nanhunt.trace.dtypes import DType
@@ -52,6 +53,10 @@ class Eqn:
     params: Mapping[str, Any] = field(default_factory=dict)
     kind: str = "compute"
 
+    @property
+    def is_callback(self) -> bool:
+        return self.name in internals.RAISING
+
 
 @dataclass(eq=False)
 class Op:
@@ -74,6 +79,11 @@ class Op:
     @property
     def kind(self) -> str:
         return self.eqns[0].kind
+
+    @property
+    def fills(self) -> list[float]:
+        """The magnitudes of its constants."""
+        return [abs(var.value) for eqn in self.eqns for var in eqn.inputs if isinstance(var, Fill)]
 
     def inputs_behind(self, output: Var) -> list[Var]:
         """An inlined function may work on many tensors, each apart from the others."""
@@ -108,12 +118,27 @@ class Control:
 
 
 @dataclass(eq=False)
-class Scan(Control):
+class Loop(Control):
     """The carries come first among the inputs, outputs, and the body's params and results."""
 
     carries: int
+
+    @property
+    def body(self) -> Block:
+        return self.blocks[-1]
+
+    def index(self, passes: Any) -> Any:
+        """Of the pass that follows so many others."""
+        return passes
+
+
+@dataclass(eq=False)
+class Scan(Loop):
     length: int
     reverse: bool
+
+    def index(self, passes: Any) -> Any:
+        return self.length - 1 - passes if self.reverse else passes
 
     def passes(self) -> Iterator[tuple[Var, Var]]:
         (body,) = self.blocks
@@ -123,11 +148,8 @@ class Scan(Control):
 
 
 @dataclass(eq=False)
-class While(Control):
+class While(Loop):
     """The blocks are the test and the body. They share their params."""
-
-    # Runs the rest of the loop at once, from the params to the outputs.
-    rest: Eqn | None
 
     def passes(self) -> Iterator[tuple[Var, Var]]:
         body = self.blocks[1]
@@ -157,8 +179,6 @@ def walk(block: Block) -> Iterator[Any]:
 def reads(step: Any) -> Iterator[Var]:
     """All that a step reads, also inside its blocks."""
     yield from step.inputs
-    if isinstance(step, While) and step.rest is not None:
-        yield from step.rest.inputs
     for block in step.blocks if isinstance(step, Control) else ():
         yield from block.results
         for inner in block.steps:
@@ -190,8 +210,6 @@ class Flow:
     def _add_control(self, step: Control) -> None:
         self.controlling.update(step.inputs)
         self.controlling.update(var for block in step.blocks for var in block.results)
-        if isinstance(step, While) and step.rest is not None:
-            self.controlling.update(step.rest.inputs)
         for giver, receiver in step.passes():
             self._onward[giver].append(receiver)
             self._back[receiver].append(giver)

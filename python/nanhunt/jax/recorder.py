@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 import nanhunt
-from nanhunt.jax import annotations, internals, trees
+from nanhunt.jax import annotations, internals, refusals, trees
 from nanhunt.jax.capture import Call, Capture
 from nanhunt.jax.outcome import Outcome
 from nanhunt.jax.outline import Declarations, Outline
@@ -27,9 +27,14 @@ class Recording:
     """The calls of a finished step. They are run op by op when the trace is first asked for."""
 
     def __init__(
-        self, calls: Sequence[Call], declared: Declarations, is_block: bool = False
+        self,
+        calls: Sequence[Call],
+        declared: Declarations,
+        is_block: bool = False,
+        error: BaseException | None = None,
     ) -> None:
-        self.error: BaseException | None = None
+        """`error` is the exception that ended the step."""
+        self.error, self._test = error, refusals.find_read(calls, error)
         self._calls, self._declared, self._is_block = calls, declared, is_block
         self._structure: tuple[Translation, Outline, Roles] | None = None
         self._outcome: Outcome | None = None
@@ -59,7 +64,7 @@ class Recording:
         if problem is not None:
             _logger.debug("the step could not be run op by op", exc_info=problem)
             obstacle = f"the step could not be run op by op ({_first_line(problem)})"
-        step = Translation(self._calls, obstacle)
+        step = Translation(self._calls, obstacle, self._test)
         outline = Outline(step, self._declared)
         return step, outline, Roles(step, outline)
 
@@ -71,9 +76,23 @@ class Recording:
             except Exception as problem:
                 return Outcome(*self._translate(problem), options)
 
+    def is_refused(self) -> bool:
+        """Whether the exception that ended the step was about a value."""
+        if self._test is None and not refusals.may_refuse(self.error):
+            return False
+        outcome = self.outcome()
+        if self._test is not None:
+            # A program that stops on a bad loss or gradient has that as its symptom.
+            return outcome.refusal is not None and not outcome.reading.has(
+                "loss", "gradient", "state"
+            )
+        # A callback may raise for another reason. What the run cannot show gets no such excuse.
+        return outcome.refusal is not None or not outcome.has_raised
+
     def reading(self) -> Reading:
         reading = self.outcome().reading
-        if not reading.faults and isinstance(self.error, Exception):
+        is_unexplained = not reading.faults and isinstance(self.error, Exception)
+        if is_unexplained or self.is_refused():
             return reading.adding("raised", type(self.error).__name__)
         return reading
 
@@ -88,7 +107,9 @@ class Recording:
             # It is kept as a healthy step, so its skip was routine.
             outcome = self._run(excuses_gradients=True)
         graph, notes = outcome.graph, [*outcome.notes, *internals.names.notes()]
-        if self.error is not None:
+        if self.error is not None and outcome.refusal is not None and self.is_refused():
+            graph.set_raised(outcome.refusal.op, outcome.refusal.error or self.error)
+        elif self.error is not None:
             notes.append(f"The step ended early with {_first_line(self.error)}")
         graph.summary.update(
             framework="jax",
@@ -139,7 +160,7 @@ class JaxRecorder:
         if self._undo is None:
             return
         self._undo.close()
-        self._undo, self._error = None, error
+        self._undo, self._error, self._recording = None, error, None
         if not self.declared.is_call and self.capture.calls:
             self.declared.after = trees.program_variables()
 
@@ -173,10 +194,8 @@ class JaxRecorder:
         if (failure := self.capture.failure) is not None:
             raise RuntimeError(f"the recorder failed with {failure!r}") from failure
         if self._recording is None:
-            self._recording = Recording(
-                self.capture.calls, self.declared, not self.declared.is_call
-            )
-            self._recording.error = self._error
+            is_block = not self.declared.is_call
+            self._recording = Recording(self.capture.calls, self.declared, is_block, self._error)
         return self._recording
 
     def _entries(self, name: str, value: Any) -> list[trees.Entry]:

@@ -1,9 +1,12 @@
 """What each output of a step means for the training. It goes by the data flow, never by names."""
 
+from functools import cached_property
+
 from nanhunt.jax import gradients
 from nanhunt.jax.grouping import MOVES
+from nanhunt.jax.loops import Trained, find_training
 from nanhunt.jax.outline import Outline, Output
-from nanhunt.jax.program import Fill, Op, Scan, Var, While, walk
+from nanhunt.jax.program import Fill, Loop, Op, Var
 from nanhunt.jax.state import is_differentiated
 from nanhunt.jax.translation import Translation
 from nanhunt.step.rule import spoils_state
@@ -66,12 +69,10 @@ class Roles:
         asked = self.learned | self._flow.spread(list(self.losses), lambda op: True)
         return any(var.dtype is DType.BOOL and var.size == 1 for var in asked)
 
-    @property
-    def loops(self) -> bool:
-        """Whether the step holds a whole training loop."""
-        loops = (step for step in walk(self._step.program) if isinstance(step, Scan | While))
-        carried = {var for loop in loops for var in loop.blocks[-1].params} & self.learned
-        return not carried.isdisjoint(self._flow.ancestors(self._read, gradients.only_moves))
+    @cached_property
+    def loops(self) -> dict[Loop, Trained]:
+        """Those that hold a whole training."""
+        return find_training(self._step.program, self._flow)
 
     def of(self, output: Output) -> str:
         if output.partner is not None:

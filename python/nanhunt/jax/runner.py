@@ -1,41 +1,72 @@
 """Runs a program op by op, which unrolls its loops and follows its branches."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import count, groupby, repeat
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain, count, groupby, repeat
+from typing import NamedTuple
 
 import numpy as np
 
-from nanhunt.jax import kernels
+from nanhunt.jax import arrays, kernels, loops
 from nanhunt.jax.arrays import Host
 from nanhunt.jax.export import Export
-from nanhunt.jax.program import Block, Cond, Fill, Op, Scan, Var, While, reads
+from nanhunt.jax.program import Block, Cond, Eqn, Fill, Loop, Op, Scan, Var, reads
 from nanhunt.jax.recomputed import Recomputed
+from nanhunt.jax.refusals import Refused
 from nanhunt.jax.values import Rows, Value
+from nanhunt.step.raises import Raise
+from nanhunt.trace.counts import Counts
 
 # From this many ops on, a loop repays being compiled.
 _LONG_LOOP_OPS = 5_000
-# After this many ops, the rest of a `while_loop` is one opaque op.
+# Of a loop with more ops, only some passes are recorded.
+_MAX_TRAINING_OPS = 20_000
 _MAX_WHILE_OPS = 300_000
+_MAX_SCAN_OPS = 2_000_000
 
 Iteration = tuple[int, ...]
 Ahead = Mapping[Op, kernels.Computed]
 
 
+@dataclass
+class Task:
+    leaves: Mapping[Var, Callable[[], Host]]
+    # The variables whose values are kept.
+    watched: set[Var]
+    training: Mapping[Loop, loops.Trained]
+    # All that the real step's NaN and Inf may have come from.
+    suspects: Collection[Var]
+    # The read on which Python raised.
+    test: Eqn | None
+
+
+class Refusal(NamedTuple):
+    """The op that read the tested values, and the exception unless Python raised it later."""
+
+    op: int
+    values: Sequence[Value]
+    error: Exception | None
+
+
+class _Stop(Exception):  # noqa: N818 (it is no error)
+    """The rest of the program is not recorded."""
+
+
 class Runner:
-    def __init__(
-        self,
-        export: Export,
-        leaves: Mapping[Var, Callable[[], Host]],
-        watched: set[Var],
-        unfused: "Runner | None" = None,
-    ) -> None:
-        """Keeps the values of `watched`. Given an earlier run as `unfused`, it lets XLA fuse."""
+    def __init__(self, export: Export, task: Task, unfused: "Runner | None" = None) -> None:
+        """Given an earlier run as `unfused`, it lets XLA fuse."""
         self.export = export
         self.notes: list[str] = []
         # The results that held NaN or Inf, with whether they held NaN.
         self.bad: dict[tuple[Var, Iteration], bool] = {}
-        self._leaves = leaves
-        self._watched = watched
+        self.refusal: Refusal | None = None
+        self.has_raised = False
+        # If the run ends with the pass that spoiled a training: its loop, and the real counts.
+        self.spoiled: tuple[Loop, dict[Var, Counts | None]] | None = None
+        # By a training loop and the position of its input: the leaf that a pass started from.
+        self.starts: dict[tuple[Loop, int], Value] = {}
+        self._task, self._leaves, self._watched = task, task.leaves, task.watched
         self._unfused = unfused
         self._known: dict[Var, Value | Rows] = {}
         self._seen: dict[Var, Value | Rows] = {}
@@ -45,10 +76,15 @@ class Runner:
         self._scans: dict[Scan, kernels.CompiledScan] = {}
         self._fused: dict[Op, kernels.Fused] = {}
         self._recomputed = Recomputed()
+        self._compiled: dict[Loop, loops.CompiledLoop] = unfused._compiled if unfused else {}
+        # For each training loop that is running, whether this pass spoils it.
+        self._spoils: list[bool] = []
+        self._branches: list[tuple[Cond, Value]] = []
 
     def run(self, program: Block) -> None:
         self._recomputed.prepare(program)
-        self._block(program, ())
+        with suppress(_Stop):
+            self._block(program, ())
 
     def value(self, var: Var) -> Value | None:
         """Of a watched variable or a leaf. None in a branch that was not taken."""
@@ -94,10 +130,8 @@ class Runner:
                     fused = self._fused[step]
                     ahead = fused.run([self._read(var).data for var in fused.inputs])
                 self._op(step, iteration, ahead.get(step))
-            elif isinstance(step, Scan):
-                self._scan(step, iteration)
-            elif isinstance(step, While):
-                self._while(step, iteration)
+            elif isinstance(step, Loop):
+                self._loop(step, iteration)
             else:
                 self._cond(step, iteration)
             for var in finished:
@@ -122,13 +156,22 @@ class Runner:
         operands = [self._read(var) for var in op.inputs]
         self._op_count += 1
         if op.kind == "fetch":
-            self.export.fetch(op.name, op.source, operands[0], iteration)
+            number = self.export.fetch(op.name, op.source, operands, iteration)
+            if op.eqns[0] is self._task.test and number is not None:
+                self.refusal = Refusal(number, operands, None)
             return
         earlier = self._recomputed.find(op, operands)
         if earlier and None not in earlier:
             self._set(op.outputs, [value for value in earlier if value is not None])
             return
-        computed = computed or kernels.run_alone(op, [operand.data for operand in operands])
+        try:
+            computed = computed or kernels.run_alone(op, [operand.data for operand in operands])
+        except Refused as refused:
+            self.has_raised = True
+            self.refusal = self._refuse(op, operands, refused.error, iteration)
+            raise _Stop from None
+        if not op.outputs:
+            return
         if op.kind != "compute":
             pairs = zip(op.outputs, computed[0], strict=True)
             self._set(op.outputs, [self.export.leaf(var, data, op.kind) for var, data in pairs])
@@ -139,6 +182,24 @@ class Runner:
             results = [first or again for first, again in zip(earlier, results, strict=True)]
         self._recomputed.add(op, operands, results)
         self._set(op.outputs, results)
+
+    def _refuse(
+        self, op: Op, operands: list[Value], error: Exception, iteration: Iteration
+    ) -> Refusal | None:
+        """A callback tests its operands, or else it stands in a branch that is there to raise."""
+        name, source = op.name, op.source
+        flags = [x for x in operands if x.data.dtype == bool and not x.data.shape]
+        if op.eqns[-1].name == "check":
+            tested = [flag for flag in flags if flag.data][:1]
+        elif not Raise(error).is_statement:
+            return None
+        elif self._branches and Raise(error).is_unconditional:
+            cond, index = self._branches[-1]
+            name, source, tested = "cond", cond.source, [index]
+        else:
+            tested = [x for x in operands if x.counted().bad][:1] or flags[:1] or operands
+        number = self.export.fetch(name, source, tested, iteration)
+        return None if number is None else Refusal(number, tested, error)
 
     def _compare(self, op: Op, iteration: Iteration, results: Sequence[Value]) -> None:
         """Pins a result that is better fused than not, since a replay would not get it."""
@@ -151,9 +212,107 @@ class Runner:
                 if now is None or now < before:
                     self.export.pin(result)
 
-    def _scan(self, scan: Scan, iteration: Iteration) -> None:
-        (body,) = scan.blocks
-        inputs = [self._get(var) for var in scan.inputs]
+    def _loop(self, loop: Loop, iteration: Iteration) -> None:
+        inputs = [self._get(var) for var in loop.inputs]
+        trained = self._task.training.get(loop)
+        limit = _MAX_SCAN_OPS if isinstance(loop, Scan) else _MAX_WHILE_OPS
+        limit = _MAX_TRAINING_OPS if trained else limit
+        is_long = isinstance(loop, Scan) and loop.length * loops.op_count(loop.body) > limit
+        if is_long or (self._suspects(loop) and not self._spoils):
+            survey = self._survey(loop, inputs, 0)
+            if is_long or survey.is_spoiled:
+                return self._abridge(loop, inputs, survey, iteration)
+        self._spoils += [False] * bool(trained)
+        if isinstance(loop, Scan):
+            self._scan(loop, inputs, iteration)
+            rest = None
+        else:
+            rest = self._while(loop, inputs, iteration, self._op_count + limit)
+        del self._spoils[len(self._spoils) - bool(trained) :]
+        if rest is not None:
+            self._abridge(loop, rest[1], self._survey(loop, rest[1], rest[0]), iteration)
+        return None
+
+    def _suspects(self, loop: Loop) -> list[int]:
+        """The trained carries, if their going bad would be the failure of the step."""
+        trained = self._task.training.get(loop, {}) if all(self._spoils) else {}
+        return [at for at in trained if loop.body.params[at] in self._task.suspects]
+
+    def _survey(self, loop: Loop, inputs: Sequence[Value | Rows], first: int) -> loops.Survey:
+        if loop not in self._compiled:
+            self._compiled[loop] = loops.CompiledLoop(loop)
+        compiled = self._compiled[loop]
+        constants = [self._get(var).data for var in compiled.constants]
+        data = [value.data for value in inputs]
+        return loops.Survey(compiled, constants, data, first, self._suspects(loop))
+
+    def _abridge(
+        self, loop: Loop, inputs: Sequence[Value | Rows], survey: loops.Survey, at: Iteration
+    ) -> None:
+        """Runs the passes that the survey chose, each from the carry that the compiled loop had."""
+        carry = [self._whole(value) for value in inputs[: loop.carries]]
+        stacks, is_training = inputs[loop.carries :], loop in self._task.training
+        done, bad_rows = survey.first, dict[int, Value]()
+        if (note := survey.note(is_training)) not in self.notes:
+            self.notes.append(note)
+        for passes in survey.recorded():
+            if passes > done:
+                carry = self._carry_after(loop, survey, passes, [*carry, *stacks], at, is_training)
+            index, done = loop.index(passes), passes + 1
+            rows = [self._row(loop, place, x, index) for place, x in enumerate(stacks, len(carry))]
+            self._set(loop.body.params, [*carry, *rows])
+            self._spoils += [survey.is_spoiled and done == survey.end] * is_training
+            results = [self._block(block, (*at, index)) for block in loop.blocks][-1]
+            del self._spoils[len(self._spoils) - is_training :]
+            made = [self._whole(result) for result in results]
+            carry = made[: loop.carries]
+            bad_rows |= {place: row for place, row in enumerate(made) if row.counted().bad}
+        if survey.is_spoiled:
+            real = zip(loop.outputs, survey.carry_after(done), strict=False)
+            self.spoiled = loop, {var: arrays.count(data, var.dtype) for var, data in real}
+            self._seen.update(zip(loop.outputs, carry, strict=False))
+        if survey.is_spoiled or survey.has_raised:
+            raise _Stop
+        if survey.end > done:
+            carry = self._carry_after(loop, survey, survey.end, [*carry, *stacks], at, False)
+        for place, data in enumerate(survey.stacked(), loop.carries):
+            operands = [bad_rows[place]] if place in bad_rows else carry[: loop.carries]
+            carry.append(self.export.left_out(loop, operands, loop.outputs[place], data, at))
+        self._set(loop.outputs, carry)
+
+    def _carry_after(
+        self,
+        loop: Loop,
+        survey: loops.Survey,
+        passes: int,
+        inputs: Sequence[Value | Rows],
+        iteration: Iteration,
+        starts_anew: bool,
+    ) -> list[Value]:
+        """A NaN or Inf keeps its way back. If it `starts_anew`, the other carries are leaves."""
+        carry = []
+        for at, data in enumerate(survey.carry_after(passes)):
+            var, old = loop.outputs[at], self._whole(inputs[at])
+            is_bad = (arrays.count(data, var.dtype) or arrays.FINITE).bad
+            if starts_anew and not is_bad:
+                old = self.starts[loop, at] = self.export.leaf(var, data)
+            elif old.data.tobytes() != data.tobytes():
+                others = chain(inputs, map(self._get, self._compiled[loop].constants))
+                operands = [old] if is_bad and old.counted().bad else list(map(self._whole, others))
+                old = self.export.left_out(loop, operands, var, data, iteration)
+            carry.append(old)
+        return carry
+
+    def _row(self, loop: Loop, at: int, stack: Value | Rows, index: int) -> Value:
+        """Where a training is given all its batches, that of the pass is an input of its own."""
+        row = stack.row(index)
+        is_given = loop.inputs[at] in self._leaves or stack in self.starts.values()
+        if is_given and loop in self._task.training:
+            row = self.starts[loop, at] = self.export.leaf(loop.body.params[at], row.data)
+        return row
+
+    def _scan(self, scan: Scan, inputs: Sequence[Value | Rows], iteration: Iteration) -> None:
+        body = scan.body
         carry, stacks = inputs[: scan.carries], inputs[scan.carries :]
         made: list[list[Value]] = [[] for _ in scan.outputs[scan.carries :]]
         trips, self._trips = self._trips, self._trips * max(scan.length, 1)
@@ -184,31 +343,32 @@ class Runner:
         constants = [self._get(var).data for var in compiled.constants]
         return compiled.passes(constants, [value.data for value in inputs])
 
-    def _while(self, loop: While, iteration: Iteration) -> None:
+    def _while(
+        self, loop: Loop, carry: Sequence[Value | Rows], iteration: Iteration, limit: int
+    ) -> tuple[int, Sequence[Value | Rows]] | None:
+        """If it reaches the limit on ops, it gives the number of passes so far, and the carry."""
         test, body = loop.blocks
-        carry = [self._get(var) for var in loop.inputs]
-        limit = self._op_count + _MAX_WHILE_OPS
         for index in count():
             self._set(body.params, carry)
-            if self._op_count > limit and loop.rest is not None:
-                self.notes.append(f"A while loop was recorded op by op for {index} passes only.")
-                rest = loop.rest
-                inputs = [var for var in dict.fromkeys(rest.inputs) if not isinstance(var, Fill)]
-                self._op(Op([rest], inputs, rest.outputs, "while_loop"), iteration, None)
-                return
+            if self._op_count > limit:
+                return index, carry
             verdict = self._whole(self._block(test, (*iteration, index))[0])
-            self.export.fetch("while_loop", loop.source, verdict, (*iteration, index))
+            self.export.fetch("while_loop", loop.source, [verdict], (*iteration, index))
             if not verdict.data.any():
                 break
             carry = self._block(body, (*iteration, index))
         self._set(loop.outputs, carry)
+        return None
 
     def _cond(self, cond: Cond, iteration: Iteration) -> None:
         index = self._read(cond.inputs[0])
-        self.export.fetch("cond", cond.source, index, iteration)
+        self.export.fetch("cond", cond.source, [index], iteration)
         branch = cond.blocks[min(max(int(index.data), 0), len(cond.blocks) - 1)]
+        self._branches.append((cond, index))
         self._set(cond.outputs, self._block(branch, iteration))
+        self._branches.pop()
 
 
 def _is_plain(step: object) -> bool:
-    return isinstance(step, Op) and step.kind != "fetch"
+    eqns = step.eqns if isinstance(step, Op) else ()
+    return bool(eqns) and not any(eqn.kind == "fetch" or eqn.is_callback for eqn in eqns)

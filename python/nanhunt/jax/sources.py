@@ -11,7 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from nanhunt.jax import internals
-from nanhunt.jax.annotations import RULE_BOUNDARY, RuleScope
+from nanhunt.jax.annotations import RULE_BOUNDARY, RuleScope, Vmap
 from nanhunt.trace.source import StackTable, is_user_file
 
 # The identity of a code object and the offset of an instruction, innermost first.
@@ -43,6 +43,13 @@ class Source:
     path: Frames = ()
     visit: object = None
     shard: int = 0
+    # Under a pmap or a shard_map of a whole mesh, the device's place in it.
+    devices: tuple[int, ...] = ()
+
+    @property
+    def vmaps(self) -> list[Vmap]:
+        found = {id(name.name): name.name for name in self.names if isinstance(name.name, Vmap)}
+        return list(found.values())
 
     @cached_property
     def transforms(self) -> list[str]:

@@ -13,13 +13,14 @@ def is_differentiated(op: Op) -> bool:
 
 
 def distances(flow: Flow, start: Var, through: Callable[[Op], bool]) -> dict[Var, int]:
-    """The variables of the same size that `start` is computed from, nearest first."""
+    """The variables of its size, or its shards', that `start` is computed from; nearest first."""
     found = dict.fromkeys(flow.origins(start), 0)
     waiting = list(found)
     for var in waiting:
         maker = flow.maker.get(var)
         for operand in maker.inputs_behind(var) if maker is not None and through(maker) else ():
-            if operand.size == start.size and operand.is_inexact == start.is_inexact:
+            is_alike = operand.size == var.size or flow.maker[var].source.function == "shard_map"
+            if is_alike and operand.is_inexact == start.is_inexact:
                 fresh = [origin for origin in flow.origins(operand) if origin not in found]
                 found.update(dict.fromkeys(fresh, found[var] + 1))
                 waiting += fresh

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from nanhunt.jax import arrays, internals
+from nanhunt.jax import arrays, internals, refusals
 from nanhunt.jax.annotations import unrounded
 from nanhunt.jax.capture import Call, Held
 from nanhunt.jax.inline import Inliner, Shard
@@ -30,8 +30,10 @@ class Named(NamedTuple):
 
 
 class Translation:
-    def __init__(self, calls: Sequence[Call], obstacle: str | None = None) -> None:
-        """An `obstacle` is the reason to make each call one opaque op."""
+    def __init__(
+        self, calls: Sequence[Call], obstacle: str | None = None, test: Call | None = None
+    ) -> None:
+        """An `obstacle` is the reason to make each call one opaque op. Python raised on `test`."""
         self._obstacle = obstacle
         self.sources = Sources()
         self.leaves: dict[Var, Callable[[], arrays.Host]] = {}
@@ -43,12 +45,17 @@ class Translation:
         self.has_opaque_calls = False
         self.fetched: list[Var] = []
         self._inliner = Inliner(self.sources, self._constant)
-        self.program, self.notes = self._inliner.block, self._inliner.notes
+        self.program = self._inliner.block
+        self.notes: list[str] = []
+        # The equation of `test`, and the results of a call that `jax_debug_nans` stopped.
+        self.test: Eqn | None = None
+        self.stopped: list[Var] = []
+        self.last_results: list[Var] = []
         self._vars: dict[Held, Var] = {}
         self._by_identity: dict[int, tuple[Any, Var]] = {}
         self._roots = UniqueNames()
         for call in calls:
-            self._add(call)
+            self._add(call, call is test)
 
     def find(self, array: Any) -> Var | None:
         return self._by_identity.get(id(array), (None, None))[1]
@@ -103,16 +110,19 @@ class Translation:
             return self._var(operand)
         return Fill((aval or jax.typeof(operand)).dtype, (), unrounded(operand))
 
-    def _add(self, call: Call) -> None:
+    def _add(self, call: Call, is_test: bool) -> None:
         source = self.sources.of(call.source_info, Source())
         avals = call.params["jaxpr"].in_avals if call.kind == "jit" else [None] * len(call.operands)
         args = [self._operand(*pair) for pair in zip(call.operands, avals, strict=True)]
         if call.kind == "fetch":
-            if args[0] not in self.leaves and not isinstance(args[0], Fill):
+            is_computed = args[0] not in self.leaves and not isinstance(args[0], Fill)
+            if is_computed or is_test:
                 self.program.steps.append(Eqn("fetch", args, [], source, tuple, kind="fetch"))
+                self.test = self.program.steps[-1] if is_test else self.test
                 self.fetched += args
+            self.last_results = []
             return
-        length = len(self.program.steps)
+        length, self._inliner.error = len(self.program.steps), call.error
         try:
             results: Sequence[Var | None] = self._inline(call, args, source)
             self._inliner.drop_unread_joins([var for var in results if var], length)
@@ -121,27 +131,34 @@ class Translation:
             del self.program.steps[length:]
             self._inliner.block = self.program
             results = self._opaque(call, args, source, str(problem))
+        self.last_results = [var for var in results if var and var.dtype and call.results]
+        if refusals.is_from_debug_nans(call.error):
+            self.stopped += filter(None, results)
         for held, var in zip(call.results or (), results, strict=False):
             if held is not None and var is not None:
                 self._bind(held, var)
-        if call.is_users_function:
+        if call.is_users_function and (results or call.error is None):
             self._add_signature(call, args, results)
 
     def _inline(self, call: Call, args: list[Var], source: Source) -> Sequence[Var | None]:
         if self._obstacle is not None:
             raise ValueError(self._obstacle)
+        if call.error is not None and not refusals.may_refuse(call.error):
+            return []
         if call.kind == "compiled":
             raise ValueError("it was compiled ahead of time; call the jitted function instead")
         if call.kind == "jit":
             return self._inliner.call(call.params["jaxpr"], args, source)
         if call.results is None:
-            return []
-        # An array that was handed on unchanged is the operand in the same place.
-        like = [held or args[at] for at, held in enumerate(call.results)]
-        avals = [
-            jax.ShapeDtypeStruct(x.shape, x.jax_type if isinstance(x, Var) else x.dtype)
-            for x in like
-        ]
+            types = [jax.core.ShapedArray(arg.shape, arg.jax_type) for arg in args]
+            avals = jax.tree.leaves(call.primitive.abstract_eval(*types, **call.params)[0])
+        else:
+            # An array that was handed on unchanged is the operand in the same place.
+            like = [held or args[at] for at, held in enumerate(call.results)]
+            avals = [
+                jax.ShapeDtypeStruct(x.shape, x.jax_type if isinstance(x, Var) else x.dtype)
+                for x in like
+            ]
         return self._inliner.primitive(call.primitive, call.params, [args], avals, [Shard(source)])[
             0
         ]

@@ -4,7 +4,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Sized
 from functools import lru_cache
-from types import FunctionType, ModuleType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -41,9 +41,9 @@ def entries(root: Path, tree: Any) -> list[Entry]:
     ]
 
 
-def program_variables() -> list[Entry]:
+def program_variables(frame: FrameType | None = None) -> list[Entry]:
     """The arrays that the user's code can see from here. An inner name hides an outer one."""
-    return _arrays_in(user_variables(sys._getframe()))
+    return _arrays_in(user_variables(frame or sys._getframe()))
 
 
 def main_variables() -> list[Entry]:

@@ -59,6 +59,16 @@ class Raise:
     def is_users(self) -> bool:
         return is_user_file(self._frames[-1][0].f_code.co_filename)
 
+    @property
+    def is_unconditional(self) -> bool:
+        """Whether the function that raised does nothing else."""
+        return any(branches.always_reaches(at) for _, at, branches in self._frames[:1])
+
+    @property
+    def may_refuse(self) -> bool:
+        """Whether it is a statement, and not the program's own way to leave a loop."""
+        return self.is_statement and (self._is_plain or not self.is_users)
+
     def follows(self, test: Stack) -> bool:
         """Whether the value that was read with this stack is why the statement ran."""
         positions = list(zip(test[::2], test[1::2], strict=True))[:_TEST_FRAMES]
@@ -70,7 +80,7 @@ class Raise:
 
     def follows_noted_test(self, is_in_step: bool = True) -> bool:
         """Outside a step the program's own checks are of its results, and no affair of nanhunt."""
-        may_refuse = self.is_statement and (not self.is_users or (is_in_step and self._is_plain))
+        may_refuse = self.may_refuse and (is_in_step or not self.is_users)
         return may_refuse and any(map(self.follows, list(_tests)))
 
     def gives_up_on(self, tensor: type, op: Stack | None = None) -> bool:
