@@ -231,5 +231,7 @@ def test_products_say_whether_tf32_was_allowed(device, precision, expected, monk
     ):
         request.addfinalizer(partial(setattr, settings, name, getattr(settings, name)))
         setattr(settings, name, value)
-        (node,) = lowering.lower(operators.describe(op), args, {}, [args[0]], []).body["nodes"]
+        info = operators.describe(op)
+        tf32 = lowering.may_use_tf32(info, args)
+        (node,) = lowering.lower(info, args, {}, [args[0]], [], tf32).body["nodes"]
         assert node.get("tf32", False) == expected

@@ -9,8 +9,9 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -43,18 +44,10 @@ def _is_plumbing(code: CodeType) -> bool:
     return code.co_filename.startswith(_PLUMBING) and code.co_name != "_apply"
 
 
-class _Sighting(NamedTuple):
-    # The number that autograd would have given its next node.
-    counter: int
-    info: OperatorInfo
-    origin: Origin
-
-
 @dataclass
 class _Backward:
     """A run of the autograd engine."""
 
-    frame: FrameType
     stack: Stack
     create_graph: bool
     module_depth: int
@@ -66,11 +59,24 @@ class _Thread:
 
     first_node: int = 0
     key: int = field(default_factory=_thread_keys.__next__)
-    sightings: list[_Sighting] = field(default_factory=list)
+    # For each op that was sighted: the number that autograd would have given its next node.
+    counters: list[int] = field(default_factory=list)
+    operators: list[OperatorInfo] = field(default_factory=list)
+    origins: list[Origin] = field(default_factory=list)
     modules: list[torch.nn.Module] = field(default_factory=list)
     backwards: list[_Backward] = field(default_factory=list)
+    # The frame of each module call and backward pass that is running, and the frames from there to
+    # the nearest pass. Those stand still, so an op walks no further.
+    callers: list[tuple[FrameType | None, Stack]] = field(default_factory=lambda: [(None, ())])
 
 
+class _Local(threading.local):
+    def __init__(self, threads: dict[int, _Thread]) -> None:
+        self.thread = _Thread()
+        threads[self.thread.key] = self.thread
+
+
+@cache
 def _plain_name(name: str) -> str:
     return re.sub(r"backward\d*$|forward|_", "", name.lower())
 
@@ -79,82 +85,97 @@ class Attribution:
     def __init__(self) -> None:
         self.stacks = StackTable(_TORCH_FOLDER, _is_plumbing)
         self.in_optimizer = False
-        self._local = threading.local()
-        self._home = self._local.thread = _Thread(internals.next_node_number())
-        self._threads = {self._home.key: self._home}
+        self._threads: dict[int, _Thread] = {}
+        self._local = _Local(self._threads)
+        self._home = self._local.thread
+        self._home.first_node = internals.next_node_number()
         self._sources: dict[tuple[int, int], Origin | None] = {}
 
     @property
-    def _thread(self) -> _Thread:
-        thread = getattr(self._local, "thread", None)
-        if thread is None:
-            thread = self._local.thread = _Thread()
-            self._threads[thread.key] = thread
-        return thread
-
-    @property
     def modules(self) -> list[torch.nn.Module]:
-        return self._thread.modules
+        return self._local.thread.modules
 
     @property
     def in_backward(self) -> bool:
-        return bool(self._thread.backwards)
+        return bool(self._local.thread.backwards)
+
+    def is_inside(self) -> bool:
+        """Whether a module, a backward pass or an optimizer is running."""
+        return len(self._local.thread.callers) > 1 or self.in_optimizer
 
     def note_thread(self, node: Any) -> None:
         """For a new node of any thread but the one that made the step."""
         for _ in nodes_below([node], only_new=True):
-            node.metadata[_MAKER] = self._thread.key
+            node.metadata[_MAKER] = self._local.thread.key
+
+    def enter_module(self, module: torch.nn.Module, frame: FrameType) -> None:
+        thread = self._local.thread
+        thread.callers.append((frame, self.stacks.capture(frame, *thread.callers[-1])))
+        thread.modules.append(module)
+
+    def leave_module(self) -> None:
+        thread = self._local.thread
+        del thread.callers[-1], thread.modules[-1]
 
     @contextmanager
     def backward(self, frame: FrameType, create_graph: bool) -> Iterator[None]:
         """`frame` is the one that calls the engine."""
-        stack = self.stacks.capture(frame)
-        self._thread.backwards.append(_Backward(frame, stack, create_graph, len(self.modules)))
+        thread = self._local.thread
+        thread.backwards.append(
+            _Backward(self.stacks.capture(frame), create_graph, len(thread.modules))
+        )
+        thread.callers.append((frame, ()))
         try:
             yield
         finally:
-            self._thread.backwards.pop()
+            del thread.callers[-1], thread.backwards[-1]
 
-    def made_node(self) -> bool:
-        """Whether autograd has made a node since the last op."""
-        thread = self._thread
-        last = thread.sightings[-1].counter if thread.sightings else thread.first_node
-        return internals.next_node_number() != last
+    def sight_if_differentiated(self, info: OperatorInfo, caller: FrameType) -> None:
+        """For an op that needs an origin only if autograd has made a node since the last one."""
+        thread = self._local.thread
+        last = thread.counters[-1] if thread.counters else thread.first_node
+        if internals.next_node_number() != last:
+            self.sight(info, caller)
 
-    def sight(self, info: OperatorInfo) -> Origin:
+    def sight(self, info: OperatorInfo, caller: FrameType | None = None) -> Origin:
         """The origin of the op that is being dispatched, remembered for its gradient."""
-        origin = self.here()
-        self._thread.sightings.append(_Sighting(internals.next_node_number(), info, origin))
+        thread, origin = self._local.thread, self.here(caller)
+        if origin.gradient != "rule" or torch.is_grad_enabled():
+            thread.counters.append(internals.next_node_number())
+            thread.operators.append(info)
+            thread.origins.append(origin)
         return origin
 
-    def here(self) -> Origin:
-        thread = self._thread
-        # Only the nodes of a pass that is seen have been walked, and so may be touched.
-        node = internals.running_node() if thread.backwards else None
-        if node is not None:
-            return self._in_node(node, thread.backwards[-1])
-        stack = self.stacks.capture(sys._getframe())
+    def here(self, caller: FrameType | None = None) -> Origin:
+        """Given the frame that called the op, it need not walk through nanhunt's own."""
+        thread = self._local.thread
+        frames = self.stacks.capture(caller or sys._getframe(1), *thread.callers[-1])
         scope = thread.modules[-1] if thread.modules else None
-        # Without a node it is a callback at the end of the pass, as DDP's is.
-        if thread.backwards or internals.in_backward_pass():
-            return Origin(stack, scope, "backward")
-        return Origin(stack, scope, "optimizer" if self.in_optimizer else "forward")
+        if thread.backwards:
+            # Only the nodes of a pass that is seen have been walked, and so may be touched.
+            node = internals.running_node()
+            if node is not None:
+                return self._in_node(node, thread, frames)
+            # It is a callback at the end of the pass, as DDP's is.
+            return Origin(frames + thread.backwards[-1].stack, scope, "backward")
+        if internals.in_backward_pass():
+            return Origin(frames, scope, "backward")
+        return Origin(frames, scope, "optimizer" if self.in_optimizer else "forward")
 
-    def _in_node(self, node: Any, backward: _Backward) -> Origin:
+    def _in_node(self, node: Any, thread: _Thread, python_frames: Stack) -> Origin:
+        backward = thread.backwards[-1]
         number = node.metadata.get(_MAKER, self._home.key), internals.node_number(node)
         if number not in self._sources:
             self._sources[number] = self._find_source(node, *number)
         source = self._sources[number] or Origin(backward.stack, None, "backward")
-        is_accumulator = not internals.is_custom_node(node) and hasattr(node, "variable")
+        is_accumulator = type(node).__name__ == "AccumulateGrad"
         scope = node.variable if is_accumulator else source.scope
-
-        python_frames = self.stacks.capture(sys._getframe(), stop=backward.frame)
         if not python_frames:
             gradient = "accumulate" if is_accumulator else "rule"
             return Origin(source.stack, scope, "backward", gradient, source.call, number)
 
-        if len(self.modules) > backward.module_depth:
-            scope = self.modules[-1]
+        if len(thread.modules) > backward.module_depth:
+            scope = thread.modules[-1]
         files = self.stacks.files(python_frames)
         if _CHECKPOINT_FILE in files or (torch.is_grad_enabled() and not backward.create_graph):
             return Origin(python_frames + backward.stack, scope, "forward", "recompute")
@@ -169,21 +190,23 @@ class Attribution:
         thread = self._threads.get(thread_key)
         if thread is None or number < thread.first_node:
             return None
-        first = bisect.bisect_right(thread.sightings, number, key=lambda seen: seen.counter)
+        counters, operators, origins = thread.counters, thread.operators, thread.origins
+        first = bisect.bisect_right(counters, number)
         if "CopySlices" in node.name():
             # This one is made just after its op, an in-place write to a view.
-            earlier = thread.sightings[max(first - _MAX_CANDIDATES, 0) : first]
-            return next((seen.origin for seen in reversed(earlier) if seen.info.written), None)
-        following = thread.sightings[first : first + _MAX_CANDIDATES]
-        candidates = [seen for seen in following if seen.counter == following[0].counter]
-        if not candidates:
+            earlier = reversed(range(max(first - _MAX_CANDIDATES, 0), first))
+            return next((origins[at] for at in earlier if operators[at].written), None)
+        if first == len(counters):
             return None
+        last = min(bisect.bisect_right(counters, counters[first], first), first + _MAX_CANDIDATES)
         if internals.is_custom_node(node):
-            return self._function_source(node, [seen.origin for seen in candidates])
-        name = _plain_name(node.name())
-        named = [seen for seen in candidates if _plain_name(seen.info.base_name) == name]
-        real = [seen for seen in candidates if seen.info.base_name != "detach"]
-        return (named or real or candidates)[0].origin
+            return self._function_source(node, origins[first:last])
+        if last == first + 1:
+            return origins[first]
+        name, candidates = _plain_name(node.name()), range(first, last)
+        named = [at for at in candidates if _plain_name(operators[at].base_name) == name]
+        real = [at for at in candidates if operators[at].base_name != "detach"]
+        return origins[(named or real or candidates)[0]]
 
     def _function_source(self, node: Any, origins: list[Origin]) -> Origin:
         """The call of a custom Function's `apply`, with the first op inside it."""

@@ -1,14 +1,16 @@
 """Turns each operator call into an entry of the log."""
 
 import cmath
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
 import torch
 
 from nanhunt.step.recorder import RecorderOptions
-from nanhunt.torch import internals, lowering, tensors, updates
+from nanhunt.torch import deferred, internals, lowering, tensors, updates
 from nanhunt.torch.attribution import Attribution
 from nanhunt.torch.batch import Batch
 from nanhunt.torch.log import Call, Lowered, Observed, Origin, Ref, Value
@@ -16,7 +18,7 @@ from nanhunt.torch.memory import Memory
 from nanhunt.torch.operators import OperatorInfo, fresh_results, is_scratch_result, tensors_in
 from nanhunt.torch.pins import Pins, is_birth
 from nanhunt.torch.ranks.exchanges import Exchanges
-from nanhunt.torch.redo import Recipe, random_state
+from nanhunt.torch.redo import Recipe, random_state, without_tensors
 
 _MAX_BAD_FETCHES = 16
 
@@ -40,6 +42,19 @@ class Pending:
     random_state: Any = None
 
 
+# A deferred op is a plain tuple, which is made the fastest.
+Begun = Pending | tuple[list[Any], OperatorInfo, Origin, Sequence[Any], dict[str, Any]]
+
+
+def _may_load(info: OperatorInfo, origin: Origin) -> bool:
+    return info.is_gather and origin.phase == "forward" and origin.scope is None
+
+
+def _lower(pending: Pending, results: Any, draws: list[torch.Tensor]) -> Lowered:
+    tf32 = lowering.may_use_tf32(pending.info, pending.args)
+    return lowering.lower(pending.info, pending.args, pending.kwargs, results, draws, tf32)
+
+
 class CallLogger:
     def __init__(
         self, options: RecorderOptions, memory: Memory, attribution: Attribution, batch: Batch
@@ -52,24 +67,31 @@ class CallLogger:
         self.tests_gradients = False
         self.untraceable = False
         self.exchanges = Exchanges(memory, attribution)
+        # Whether the usual op is left to be lowered when the step is written.
+        self._defers = not (options.counts or options.outside_writes)
         self._counts = options.counts
         self._pinning = options.counts and options.pin_bytes > 0
         self._memory = memory
         self._batch = batch
         self._attribution = attribution
         self._exported_result = False
+        self._unclassified: list[Call] = []
 
-    def log_no_op(self, info: OperatorInfo, args: Sequence[Any], returned: Any) -> None:
+    def log_no_op(
+        self, info: OperatorInfo, args: Sequence[Any], returned: Any, caller: FrameType
+    ) -> None:
         """Views and allocations compute nothing."""
-        if self._attribution.made_node():
-            self._attribution.sight(info)
+        self._attribution.sight_if_differentiated(info, caller)
+        if not info.is_source:
+            self._memory.glimpse(
+                args[0] if isinstance(args[0], torch.Tensor) else next(tensors_in(args))
+            )
+            return
         tensor = next(tensors_in(returned if info.is_allocator else args), None)
         if tensor is None or not tensors.is_plain(tensor):
             return
         if info.is_allocator:
             self._memory.allocate(tensor, self._attribution.here())
-        elif info.base_name != "lift_fresh":
-            self._memory.glimpse(tensor)
         elif self._exported_result and tensor.ndim > 0:
             # It may have been computed from that result, so it is no input of the step.
             self._memory.adopt(tensor, self._attribution.here())
@@ -89,21 +111,63 @@ class CallLogger:
             self._memory.slot(tensor.untyped_storage()).exported_at = origin
             self._exported_result |= observed.ref.value.producer is not None
 
-    def begin(self, info: OperatorInfo, args: Sequence[Any], kwargs: dict[str, Any]) -> Pending:
+    def begin(
+        self,
+        info: OperatorInfo,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        caller: FrameType | None = None,
+    ) -> Begun:
+        origin = self._attribution.sight(info, caller)
+        plan = deferred.plan_of(info) if self._defers else None
+        if plan and not (
+            plan.is_indexing and (_may_load(info, origin) or lowering.has_masks(info, args))
+        ):
+            entry = deferred.begin(self._memory, plan, args, kwargs)
+            if entry is not None:
+                return entry, info, origin, args, kwargs
+        pending = self._pending(info, args, kwargs, origin)
+        if info.is_random and not self._counts:
+            pending.random_state = random_state(pending.arguments, pending.inputs)
+        return pending
+
+    def finish(self, begun: Begun, returned: Any) -> None:
+        if isinstance(begun, tuple):
+            entry, info, origin, args, _ = begun
+            call = deferred.log(self._memory, entry, origin, args, returned)
+            if call is not None:
+                self._classify(call, info, args)
+                return
+        self._finish_in_full(self._in_full(begun), returned)
+
+    def fail(self, begun: Begun, error: Exception) -> None:
+        pending = self._in_full(begun)
+        call, sources = self._make_call(pending, _lower(pending, None, []), [])
+        self.pins.pin(sources, pending.old_contents)
+        self.failed = call, error
+
+    def _in_full(self, begun: Begun) -> Pending:
+        """For a deferred op that has turned out to be unusual. What it overwrote has been saved."""
+        if isinstance(begun, Pending):
+            return begun
+        entry, info, origin, args, kwargs = begun
+        pending = self._pending(info, args, kwargs, origin)
+        pending.random_state = deferred.random_state_in(entry)
+        return pending
+
+    def _pending(
+        self, info: OperatorInfo, args: Sequence[Any], kwargs: dict[str, Any], origin: Origin
+    ) -> Pending:
         arguments = info.bind(args, kwargs)
         inputs = [tensors.plain_part(x) for x in tensors_in(list(arguments.values()))]
-        origin = self._attribution.sight(info)
         written = info.written_tensors(arguments)
         pending = Pending(info, args, kwargs, arguments, origin, inputs, written)
         if written:
             self._save_old_contents(pending)
-        if info.is_random and not self._counts:
-            pending.random_state = random_state(arguments, inputs)
         return pending
 
-    def finish(self, pending: Pending, returned: Any) -> None:
-        is_loading = pending.info.is_gather and pending.origin.phase == "forward"
-        is_loading = is_loading and pending.origin.scope is None
+    def _finish_in_full(self, pending: Pending, returned: Any) -> None:
+        is_loading = _may_load(pending.info, pending.origin)
         if is_loading and self._batch.take_rows(pending.info, pending.args, returned):
             return
         fresh = fresh_results(pending.inputs, pending.written, returned)
@@ -111,7 +175,7 @@ class CallLogger:
         if not any(x is not None for x in results) and next(tensors_in(returned), None) is not None:
             return
         draws = lowering.random_draws(pending.info, results)
-        lowered = lowering.lower(pending.info, pending.args, pending.kwargs, results, draws)
+        lowered = _lower(pending, results, draws)
         call, sources = self._make_call(pending, lowered, draws)
         if not self._counts and lowered.body is not None:
             call.recipe = self._recipe(pending, call)
@@ -121,21 +185,36 @@ class CallLogger:
                 self._add_result(call, result, old)
         self._memory.calls.append(call)
         pending.origin.call = call
-
-        in_module = bool(self._attribution.modules)
-        updates.classify(call, pending.info, pending.inputs, in_module)
-        self.tests_gradients |= updates.tests_gradient(call, pending.info, pending.args)
+        updates.note_accumulation(call, pending.info)
+        self._classify(call, pending.info, pending.args)
         if isinstance(returned, float | complex) and not cmath.isfinite(returned):
             fetched = Observed(call.operands[0], tensors.count(pending.args[0]))
             self._note_fetch(fetched)
         if self._pinning and is_birth(call.operands, call.results, pending.arguments.values()):
             self.pins.pin(sources, pending.old_contents)
 
-    def fail(self, pending: Pending, error: Exception) -> None:
-        lowered = lowering.lower(pending.info, pending.args, pending.kwargs, None, [])
-        call, sources = self._make_call(pending, lowered, [])
-        self.pins.pin(sources, pending.old_contents)
-        self.failed = call, error
+    def classify_update(self) -> None:
+        """Says whose parameter each op of an optimizer serves, which only later ops ask."""
+        for call in self._unclassified:
+            updates.classify(deferred.expand(call), ())
+        self._unclassified.clear()
+
+    def complete(self) -> None:
+        """Does all that was put off."""
+        self.classify_update()
+        deferred.lower_deferred(self._memory.calls)
+
+    def _classify(self, call: Call, info: OperatorInfo, args: Sequence[Any]) -> None:
+        origin = call.origin
+        is_outside = origin.gradient is None and origin.phase != "backward"
+        if is_outside and not self._attribution.modules:
+            if self._defers and origin.phase == "optimizer" and info.base_name not in updates.TESTS:
+                self._unclassified.append(call)
+                return
+            self.classify_update()
+            updates.classify(deferred.expand(call), args)
+        if info.base_name in updates.TESTS:
+            self.tests_gradients |= updates.tests_gradient(deferred.expand(call), info, args)
 
     def _note_fetch(self, observed: Observed) -> None:
         if observed.bad and len(self.bad_fetches) < _MAX_BAD_FETCHES:
@@ -178,9 +257,14 @@ class CallLogger:
         refs = dict(zip(call.lowered.used, call.operands, strict=True))
         for position, tensor in enumerate(pending.inputs):
             # A kernel may read what its body does not, such as a workspace.
-            if position not in refs and tensor is not None and self._memory.is_defined(tensor):
+            is_needless = position in refs or (position == 0 and pending.info.reads_only_shape)
+            if not is_needless and tensor is not None and self._memory.is_defined(tensor):
                 refs[position] = pending.refs.get(position) or self._memory.read(tensor)
-        return Recipe(pending.info, pending.args, pending.kwargs, refs, pending.random_state)
+        in_turn = map(refs.get, itertools.count())
+        args = without_tensors(pending.args, in_turn)
+        kwargs = {name: without_tensors(x, in_turn) for name, x in pending.kwargs.items()}
+        settings = torch.is_grad_enabled(), torch.get_default_dtype(), pending.random_state
+        return Recipe(pending.info, args, kwargs, *settings)
 
     def _add_result(self, call: Call, result: torch.Tensor, old: Value | None) -> None:
         tensor = tensors.plain_part(result)

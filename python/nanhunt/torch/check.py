@@ -12,6 +12,7 @@ import torch
 
 from nanhunt.step.rule import Reading, Symptom, spoils_state
 from nanhunt.torch import bound, internals, tensors
+from nanhunt.torch.deferred import expand
 from nanhunt.torch.measure import Sizes, measure, number_in, variables_near
 from nanhunt.torch.objects import Objects
 from nanhunt.torch.state import optimized_by
@@ -316,7 +317,7 @@ class Check:
 
     def note_reads(self, step: Step) -> None:
         """Learns from a step's log which buffers the model computes from."""
-        calls = (call for call in step.memory.calls if call.results)
+        calls = (call for call in map(expand, step.memory.calls) if call.results)
         read = {ref.value for call in calls for ref in call.operands}
         for module, _, name, buffer in self.objects.buffers():
             place = step.state.first_places.get((id(module), name))

@@ -1,8 +1,10 @@
 """The dispatch mode, which sees every operator that the step runs."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
@@ -51,18 +53,25 @@ class RecordingMode(internals.DispatchMode):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        kwargs = kwargs or {}
-        info = self._guard(operators.describe, operator)
+        return self.dispatch(operator, types, args, kwargs or {}, sys._getframe(1))
+
+    def dispatch(
+        self,
+        operator: internals.Operator,
+        types: Sequence[type],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        caller: FrameType,
+    ) -> Any:
+        info = operators.described.get(id(operator)) or self._guard(operators.describe, operator)
         if info is None or info.is_ignored or internals.is_faking():
             return operator(*args, **kwargs)
-        if info.argument_names and any(map(internals.dispatches_by_itself, types)):
+        if types and info.argument_names and any(map(internals.dispatches_by_itself, types)):
             # A subclass goes first; the ops that it runs on plain tensors come back here.
             return NotImplemented
         if info.is_communication:
             return self._communicate(info, args, kwargs)
-        if info.name.startswith("fsdp.") and (
-            expansion := packing.expansion_of(info, info.bind(args, kwargs))
-        ):
+        if info.is_fsdp and (expansion := packing.expansion_of(info, info.bind(args, kwargs))):
             with self:
                 return expansion(**info.bind(args, kwargs))
         expands = info.is_composite and info.base_name not in _WHOLE_COMPOSITES
@@ -71,11 +80,13 @@ class RecordingMode(internals.DispatchMode):
                 return native.call_composite(operator, *args, **kwargs)
         if info.is_view or info.is_allocator:
             returned = operator(*args, **kwargs)
-            self._guard(self._logger.log_no_op, info, args, returned)
+            # A view in a gradient's formula has no gradient, and is not of the batch.
+            if info.is_source or torch.is_grad_enabled() or not internals.in_backward_pass():
+                self._guard(self._logger.log_no_op, info, args, returned, caller)
             return returned
         if info.is_per_tensor:
-            return self._run_per_tensor(info, args, kwargs)
-        return self._run(info, args, kwargs)
+            return self._run_per_tensor(info, args, kwargs, caller)
+        return self._run(info, args, kwargs, caller)
 
     def _communicate(self, info: OperatorInfo, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Waits for a collective at once, so that the log has its result."""
@@ -83,6 +94,7 @@ class RecordingMode(internals.DispatchMode):
         exchanges, guard = self._logger.exchanges, self._guard
         if form is None:
             return info.operator(*args, **kwargs)
+        guard(self._logger.classify_update)
         label = self._numbering.label(info, form, arguments)
         started = guard(exchanges.begin, info, form, arguments, label)
         returned = info.operator(*args, **kwargs)
@@ -101,17 +113,19 @@ class RecordingMode(internals.DispatchMode):
         return returned
 
     def _run_per_tensor(
-        self, info: OperatorInfo, args: Sequence[Any], kwargs: dict[str, Any]
+        self, info: OperatorInfo, args: Sequence[Any], kwargs: dict[str, Any], caller: FrameType
     ) -> Any:
         """One op for each tensor lets a report name the parameter."""
         shares = operators.split_per_tensor(info, args)
         if not shares:
-            return self._run(info, args, kwargs)
-        returned = [self._run(info, share, kwargs) for share in shares]
+            return self._run(info, args, kwargs, caller)
+        returned = [self._run(info, share, kwargs, caller) for share in shares]
         return None if returned[0] is None else [tensor for part in returned for tensor in part]
 
-    def _run(self, info: OperatorInfo, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        pending = self._guard(self._logger.begin, info, args, kwargs)
+    def _run(
+        self, info: OperatorInfo, args: Sequence[Any], kwargs: dict[str, Any], caller: FrameType
+    ) -> Any:
+        pending = self._guard(self._logger.begin, info, args, kwargs, caller)
         try:
             returned = info.operator(*args, **kwargs)
         except Exception as error:

@@ -9,10 +9,10 @@ import torch
 from nanhunt.torch import tensors
 from nanhunt.torch.internals import sharded_versions
 from nanhunt.torch.log import SEVERAL, Observed, Ref, Value
-from nanhunt.torch.memory import Memory
-from nanhunt.torch.nodes import nodes_below
+from nanhunt.torch.memory import UNCOUNTED, Memory
 from nanhunt.torch.operators import tensors_in
 from nanhunt.torch.state import State
+from nanhunt.trace.counts import Counts
 
 
 @dataclass
@@ -39,7 +39,9 @@ class Gradients:
             if observed is not None:
                 self._unscaled[self._memory.read(after).value] = observed
 
-    def before_backward(self, roots: Sequence[Any], are_losses: bool, accumulates: bool) -> None:
+    def before_backward(
+        self, roots: Sequence[Any], nodes: list[Any], are_losses: bool, accumulates: bool
+    ) -> None:
         self.ran_backward = True
         root_tensors = list(tensors_in(roots))
         for root in root_tensors if are_losses else ():
@@ -49,39 +51,50 @@ class Gradients:
                 if loss.ref not in (known.ref for known in self.losses):
                     self.losses.append(loss)
         if accumulates:
-            for parameter in leaves_of(root_tensors):
+            for parameter in _leaves_of(root_tensors, nodes):
                 self._accumulating[id(parameter)] = parameter
                 self._state.note_parameter(parameter)
 
     def after_backward(self) -> None:
-        for parameter in self._accumulating.values():
-            self._note_computed(parameter, parameter.grad)
-        self._accumulating.clear()
+        parameters, self._accumulating = list(self._accumulating.values()), {}
+        for parameter, new in self._observe(parameters, [x.grad for x in parameters]):
+            self._note_computed(parameter, new)
 
     def after_grad(self, inputs: Sequence[Any], gradients: Sequence[Any]) -> None:
-        for parameter, gradient in zip(inputs, gradients, strict=True):
-            if isinstance(parameter, torch.Tensor):
-                self._state.note_parameter(parameter)
-                self._note_computed(parameter, gradient)
+        for parameter in tensors_in(inputs):
+            self._state.note_parameter(parameter)
+        for parameter, new in self._observe(inputs, gradients):
+            self._note_computed(parameter, new)
 
     def before_update(self, optimizer: torch.optim.Optimizer) -> None:
-        for group in optimizer.param_groups:
-            for parameter in group["params"]:
-                new = None if parameter.grad is None else self._memory.observe(parameter.grad)
-                if new is None:
-                    continue
-                old = self.by_parameter.get(id(parameter))
-                if old is None or not (old.settled and old.observed.bad):
-                    self.by_parameter[id(parameter)] = Gradient(parameter, new, settled=True)
-                _claim(new.ref, parameter)
-                for tensor in tensors_in([parameter, *optimizer.state.get(parameter, {}).values()]):
-                    if tensors.is_storable(tensor):
-                        _claim(self._memory.read(tensor), parameter)
+        parameters = [x for group in optimizer.param_groups for x in group["params"]]
+        for parameter, new in self._observe(parameters, [x.grad for x in parameters]):
+            old = self.by_parameter.get(id(parameter))
+            if old is None or not (old.settled and old.observed.bad):
+                self.by_parameter[id(parameter)] = Gradient(parameter, new, settled=True)
+            _claim(new.ref, parameter)
+            for tensor in tensors_in([parameter, *optimizer.state.get(parameter, {}).values()]):
+                if tensors.is_storable(tensor):
+                    _claim(self._memory.read(tensor), parameter)
 
-    def _note_computed(self, parameter: torch.Tensor, gradient: torch.Tensor | None) -> None:
-        new = None if gradient is None else self._memory.observe(gradient)
-        if new is None:
-            return
+    def uncounted(self) -> list[Ref]:
+        found = (gradient.observed for gradient in self.by_parameter.values())
+        return [ref for ref, counts in found if counts is UNCOUNTED]
+
+    def add_counts(self, counted: dict[Ref, Counts | None]) -> None:
+        """From running the kernels again. What was finite in the real step stays so."""
+        for gradient in self.by_parameter.values():
+            ref, counts = gradient.observed.ref, counted.get(gradient.observed.ref)
+            if gradient.observed.counts is UNCOUNTED and counts is not None and not counts.bad:
+                gradient.observed = Observed(ref, counts)
+
+    def _observe(
+        self, parameters: Sequence[Any], gradients: Sequence[Any]
+    ) -> list[tuple[torch.Tensor, Observed]]:
+        pairs = zip(parameters, self._memory.observe_all(gradients), strict=True)
+        return [(x, new) for x, new in pairs if new is not None and isinstance(x, torch.Tensor)]
+
+    def _note_computed(self, parameter: torch.Tensor, new: Observed) -> None:
         _claim(new.ref, parameter)
         old = self.by_parameter.get(id(parameter))
         if old is not None and old.observed.bad and (old.settled or not new.bad):
@@ -94,10 +107,9 @@ def _claim(ref: Ref, parameter: torch.Tensor) -> None:
     ref.value.owner = parameter if ref.layout.size == ref.value.size else SEVERAL
 
 
-def leaves_of(roots: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def _leaves_of(roots: Sequence[torch.Tensor], nodes: list[Any]) -> list[torch.Tensor]:
     """The tensors whose `.grad` a backward pass from `roots` can fill."""
     leaves = [root for root in roots if root.grad_fn is None]
-    nodes = nodes_below(root.grad_fn for root in roots)
     leaves += [node.variable for node in nodes if type(node).__name__ == "AccumulateGrad"]
     shards = sharded_versions()
     return [shards.get(id(leaf), leaf) for leaf in leaves]

@@ -117,11 +117,11 @@ class Hooks:
         if not step.attribution.in_backward:
             is_outermost = not step.attribution.modules
             step.guard(step.batch.note_call, module, args[1:], kwargs, is_outermost)
-        step.attribution.modules.append(module)
+        step.attribution.enter_module(module, sys._getframe())
         try:
             return original(*args, **kwargs)
         finally:
-            step.attribution.modules.pop()
+            step.attribution.leave_module()
 
     def _step_for_thread(self) -> Step | None:
         """The step that takes the ops of another thread, which is the caller."""
@@ -173,16 +173,20 @@ class Hooks:
         if step is None and not internals.is_recording():
             return original(*args, **kwargs)
         roots, _, _, create_graph, inputs = args[:5]
-        nodes = nodes_below(x.grad_fn if isinstance(x, torch.Tensor) else x.node for x in roots)
+        starts = (x.grad_fn if isinstance(x, torch.Tensor) else x.node for x in roots)
+        nodes = list(nodes_below(starts))
         if step is None:
             with native_gradients(nodes, None):
                 return original(*args, **kwargs)
         accumulates = kwargs["accumulate_grad"]
         # `autograd.grad(create_graph=True)` takes a derivative that is part of the model.
         trains = accumulates or not create_graph
-        outermost, frame = not step.attribution.in_backward, sys._getframe()
-        step.note(step.gradients.before_backward, roots, trains and outermost, accumulates)
-        with native_gradients(nodes, step), step.attribution.backward(frame, create_graph):
+        outermost = not step.attribution.in_backward
+        step.note(step.gradients.before_backward, roots, nodes, trains and outermost, accumulates)
+        with (
+            native_gradients(nodes, step),
+            step.attribution.backward(sys._getframe(), create_graph),
+        ):
             returned = original(*args, **kwargs)
         if outermost and accumulates:
             step.note(step.gradients.after_backward)

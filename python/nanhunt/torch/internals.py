@@ -1,5 +1,6 @@
 """All the private names of PyTorch that nanhunt uses, each with what is lost without it."""
 
+import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -15,6 +16,7 @@ from nanhunt.private import CHECKS, RECORD, WATCH, Loss, PrivateNames
 Operator = Any
 
 names = PrivateNames("pytorch", "PyTorch", torch.__version__)
+_storage_keys = itertools.count()
 
 LINKS = Loss("gradient ops show the line of `backward`, and their causes are less exact")
 MODULES = Loss("reports name no module, and `nanhunt record` checks no step", ("record",))
@@ -81,7 +83,6 @@ _svd, _eigh, _eigvals = (
 _all_decompositions = names.find("torch._decomp:decomposition_table", DECOMPOSITIONS, {})
 _core_decompositions = names.find("torch._decomp:core_aten_decompositions", DECOMPOSITIONS, dict)
 
-storage_key = names.getter("torch:UntypedStorage._cdata")
 _revive_storage = names.find("torch:UntypedStorage._new_with_weak_ptr", CHECKS)
 # Such a tensor has no memory, and reading its storage crashes.
 is_zero_tensor = names.find("torch:Tensor._is_zerotensor")
@@ -90,7 +91,7 @@ norms_of = names.find("torch:_foreach_norm", CHECKS)
 negated_view = names.find("torch:_neg_view", NEGATED)
 is_functorch_wrapper = names.find("torch._C._functorch:is_functorch_wrapped_tensor")
 _keys_of = names.find("torch._C:_dispatch_keys")
-_has_storage = names.find("torch._C:_has_storage")
+has_storage = names.find("torch._C:_has_storage")
 _stored_values = names.find("torch:Tensor._values", SPARSE, lambda tensor: torch.zeros(0))
 
 _LOADING = "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter"
@@ -250,21 +251,28 @@ def decomposition_of(operator: Operator) -> Callable[..., Any] | None:
     return _decompositions().get(operator)
 
 
-def reserve_key(storage: torch.UntypedStorage) -> object:
-    """While the result lives no other storage gets this key. It does not keep the data alive."""
+def storage_key(storage: torch.UntypedStorage) -> int:
+    """No other storage ever has it. PyTorch keeps a storage's Python object as long as its data."""
+    return storage.__dict__.setdefault("nanhunt_key", next(_storage_keys))
+
+
+def weak_storage(storage: torch.UntypedStorage) -> object:
     return StorageWeakRef(storage)
 
 
-def reserved_storage(reservation: Any) -> torch.UntypedStorage | None:
+def strong_storage(weak: Any) -> torch.UntypedStorage | None:
     """None once it has been freed."""
-    return _revive_storage(reservation.cdata)
+    return _revive_storage(weak.cdata)
+
+
+def has_python_key(tensor: torch.Tensor) -> bool:
+    """As a subclass has that dispatches by itself."""
+    return _keys_of(tensor).has(_KEYS.Python)
 
 
 def has_own_memory(tensor: torch.Tensor) -> bool:
-    """False for the wrappers of `torch.func` and for subclasses that dispatch by themselves."""
-    if _keys_of(tensor).has(_KEYS.Python):
-        return False
-    return _has_storage(tensor) and not is_functorch_wrapper(tensor)
+    """False for the wrappers of `torch.func`."""
+    return has_storage(tensor) and not is_functorch_wrapper(tensor)
 
 
 def is_freed(tensor: torch.Tensor) -> bool:

@@ -84,6 +84,8 @@ class Call:
     results: list[Written]
     # How to run the real operator again. Only a recording without counts keeps it.
     recipe: Any = None
+    # The metadata of a deferred call's only result.
+    made: Any = None
 
 
 class Observed(NamedTuple):

@@ -1,7 +1,7 @@
 """Turns storages, which change, into values, which do not."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -10,6 +10,8 @@ from nanhunt.step.recorder import RecorderOptions
 from nanhunt.torch import internals, tensors
 from nanhunt.torch.log import Call, Lowered, Observed, Origin, Ref, Value, Written
 from nanhunt.torch.lowering import lower_allocation, lower_reinterpretation, lower_resolution
+from nanhunt.torch.measure import measure
+from nanhunt.torch.tensors import Metadata
 from nanhunt.trace.counts import Counts
 from nanhunt.trace.dtypes import DType
 from nanhunt.trace.layout import Layout
@@ -17,6 +19,7 @@ from nanhunt.trace.layout import Layout
 _OUTSIDE_WRITE = Lowered("write from outside PyTorch", "external")
 _OUT_OF_SIGHT = Lowered("computed out of sight of the recorder", "external")
 UNINITIALISED = Lowered("aten.empty", "opaque")
+UNCOUNTED = Counts()
 
 # A storage above this size, of which a small share is read, is taken for a dataset. It is neither
 # copied nor checked for outside writes.
@@ -41,7 +44,8 @@ class Place(NamedTuple):
 class Slot:
     """What is known of one storage."""
 
-    reservation: object
+    # For `internals.strong_storage`.
+    storage: object
     value: Value | None = None
     # The contents from before the step, if the storage is that old and has been read.
     leaf: Value | None = None
@@ -56,30 +60,44 @@ class Slot:
     # Where it was handed to NumPy: the best guess at where an outside write came from.
     exported_at: Origin | None = None
     # The first views of the leaf that the step used, among which is the batch as it was passed.
-    glimpses: list[Layout] = field(default_factory=list)
+    glimpses: tuple[Layout, ...] = ()
 
 
 class Memory:
     def __init__(self, options: RecorderOptions, here: Callable[[], Origin]) -> None:
         self.calls: list[Call] = []
         self.slots: dict[int, Slot] = {}
+        # The only result of a deferred call gets its slot once that is asked for. One that lasts
+        # would pin a piece of the heap between the large blocks, and so slow down the allocator.
+        self._fresh: dict[int, Call] = {}
+        # Whether `slots` has all results. Otherwise it has at least those of one element.
+        self.lists_results = False
         # Only a copy is safe from an outside write.
         self.copies_leaves = options.outside_writes
         self._options = options
         self._here = here
 
+    def __del__(self) -> None:
+        # Without its cycles the log goes at once, with the tensors that it holds.
+        for call in self.calls:
+            call.results, call.origin.call = [], None
+
     def slot(self, storage: torch.UntypedStorage) -> Slot:
         key = internals.storage_key(storage)
         slot = self.slots.get(key)
         if slot is None:
-            slot = self.slots[key] = Slot(internals.reserve_key(storage))
+            slot = self.slots[key] = Slot(internals.weak_storage(storage))
+            if key in self._fresh:
+                slot.value = result_of(self._fresh.pop(key))
         return slot
 
     def was_used(self, tensor: torch.Tensor) -> bool:
         tensor = internals.local_part(tensor)
-        if not tensors.is_plain(tensor):
-            return False
-        return internals.storage_key(tensor.untyped_storage()) in self.slots
+        return tensors.is_plain(tensor) and self._knows(tensor.untyped_storage())
+
+    def _knows(self, storage: torch.UntypedStorage) -> bool:
+        key = internals.storage_key(storage)
+        return key in self.slots or key in self._fresh
 
     def is_defined(self, tensor: torch.Tensor) -> bool:
         """False for memory that `torch.empty` made, or that an op has just resized."""
@@ -92,13 +110,16 @@ class Memory:
     def value_in(self, tensor: torch.Tensor) -> Value | None:
         """What the step knows the tensor's storage to hold."""
         tensor = internals.local_part(tensor)
-        if not tensors.is_plain(tensor):
-            return None
-        slot = self.slots.get(internals.storage_key(tensor.untyped_storage()))
-        return None if slot is None else slot.value
+        return self.slot(tensor.untyped_storage()).value if self.was_used(tensor) else None
 
     def glimpse(self, tensor: torch.Tensor) -> None:
         """Notes a tensor that was only viewed."""
+        if type(tensor) is torch.nn.Parameter or not internals.has_storage(tensor):
+            return
+        if internals.storage_key(tensor.untyped_storage()) in self._fresh or not tensors.is_plain(
+            tensor
+        ):
+            return
         self._check_origin(tensor, tensor.untyped_storage())
         slot = self.slot(tensor.untyped_storage())
         if slot.value is slot.leaf:
@@ -149,7 +170,7 @@ class Memory:
 
     def _check_origin(self, tensor: torch.Tensor, storage: torch.UntypedStorage) -> None:
         """A NaN that an op made where the recorder could not see it is no fault of the data."""
-        if internals.storage_key(storage) not in self.slots and internals.is_computed(tensor):
+        if not self._knows(storage) and internals.is_computed(tensor):
             tensor = internals.local_part(tensor)
             counts = tensors.count(tensor)
             if counts is not None and counts.bad:
@@ -159,6 +180,49 @@ class Memory:
         place = Place.of(tensor)
         self._check_origin(tensor, place.storage)
         return self.read_place(place)
+
+    def source_of(self, tensor: torch.Tensor, metadata: Metadata) -> Call | Value | None:
+        """What `read` would find, or the call whose result that is. None if it would log an op."""
+        key = internals.storage_key(tensor.untyped_storage())
+        producer = self._fresh.get(key)
+        if producer is not None:
+            made: Metadata = producer.made
+            return producer if made.dtype is metadata.dtype and metadata.end <= made.end else None
+        slot = self.slots.get(key)
+        if slot is None or slot.value is None:
+            is_leaf = (slot is None or slot.allocated_at is None) and tensors.is_plain(tensor)
+            return self.read(tensor).value if is_leaf else None
+        value, layout = slot.value, metadata.layout
+        if value.dtype is not layout.dtype or metadata.end > value.size or slot.allocated_at:
+            return None
+        if value is slot.leaf:
+            _add_glimpse(slot, layout)
+        return value
+
+    def add_result(self, call: Call, tensor: torch.Tensor, metadata: Metadata) -> bool:
+        """For a deferred call. False, with nothing done, unless its result fills new memory."""
+        storage = tensor.untyped_storage()
+        key = internals.storage_key(storage)
+        if key in self._fresh or key in self.slots or not metadata.is_dense:
+            return False
+        self._fresh[key], call.made = call, metadata
+        if self.lists_results or metadata.end == 1:
+            self.slot(storage)
+        return True
+
+    def save_before_write(self, tensor: torch.Tensor) -> None:
+        storage = tensor.untyped_storage()
+        self._copy_borrowed(self.slot(storage), storage)
+
+    def overwrite(self, tensor: torch.Tensor, metadata: Metadata, call: Call) -> Written:
+        """As `commit`, for a deferred call that has come through `save_before_write`."""
+        slot = self.slot(tensor.untyped_storage())
+        old, layout = slot.value, metadata.layout
+        is_whole = old and old.dtype is layout.dtype and old.size == metadata.end
+        if not (is_whole and metadata.is_dense) or slot.allocated_at:
+            return self.commit(tensor, self.prepare_write(tensor), call, None)
+        slot.value = Value(layout.dtype, metadata.end, call)
+        return Written(slot.value, layout)
 
     def read_place(self, place: Place) -> Ref:
         storage, layout = place
@@ -172,13 +236,27 @@ class Memory:
 
     def observe(self, tensor: torch.Tensor) -> Observed | None:
         part = tensors.plain_part(tensor)
-        if part is None:
-            return None
+        return None if part is None else Observed(self._read_resolved(part), tensors.count(part))
+
+    def observe_all(self, given: Sequence[torch.Tensor | None]) -> list[Observed | None]:
+        """Without `counts` it waits for each device once, and finite ones get `UNCOUNTED`."""
+        if self._options.counts:
+            return [None if tensor is None else self.observe(tensor) for tensor in given]
+        parts = [None if tensor is None else tensors.plain_part(tensor) for tensor in given]
+        bad = measure(((str(at), part) for at, part in enumerate(parts)), is_state=True).bad
+        return [
+            None
+            if part is None
+            else Observed(self._read_resolved(part), bad.get(str(at), UNCOUNTED))
+            for at, part in enumerate(parts)
+        ]
+
+    def _read_resolved(self, part: torch.Tensor) -> Ref:
         ref = self.read(part)
         if part.is_conj() or part.is_neg():
             layout = Layout.row_major(ref.layout.dtype, ref.layout.shape)
             ref = self._derive(lower_resolution(part), ref, layout)
-        return Observed(ref, tensors.count(part))
+        return ref
 
     def initial(self, place: Place) -> Ref | None:
         """The contents from before the step, or None if the step made this storage."""
@@ -326,6 +404,14 @@ class Memory:
         return slot.fingerprint is not None and slot.fingerprint != tensors.fingerprint(storage)
 
 
+def result_of(call: Call) -> Value:
+    """Of a call that `add_result` took."""
+    if not call.results:
+        made: Metadata = call.made
+        call.results = [Written(Value(made.layout.dtype, made.end, call), made.layout)]
+    return call.results[0].value
+
+
 def _whole(value: Value) -> Ref:
     return Ref(value, Layout.row_major(value.dtype, [value.size]))
 
@@ -337,4 +423,4 @@ def set_flags(value: Value, counts: Counts | None) -> None:
 
 def _add_glimpse(slot: Slot, layout: Layout) -> None:
     if len(slot.glimpses) < _MAX_GLIMPSES and layout not in slot.glimpses:
-        slot.glimpses.append(layout)
+        slot.glimpses += (layout,)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from nanhunt.torch import internals, tensors
+from nanhunt.torch.deferred import expand
 from nanhunt.torch.log import Lowered
 from nanhunt.torch.step import Step
 
@@ -104,7 +105,7 @@ class _NodeHooks:
             return
         origin = step.attribution.here()
         operands = [memory.read(x) for x in incoming if x is not None]
-        operands += origin.forward.operands if origin.forward else []
+        operands += expand(origin.forward).operands if origin.forward else []
         name = f"aten.{_NODES[type(self._node).__name__]}_backward"
         memory.adopt(real, origin, Lowered(name, "opaque"), operands)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import torch
@@ -41,19 +40,27 @@ class OperatorInfo:
     is_composite: bool = False
     is_view: bool = False
     is_allocator: bool = False
+    # An allocator, or the op that passes on a tensor made from Python's or NumPy's data.
+    is_source: bool = False
     # Does the same to each tensor of its lists.
     is_per_tensor: bool = False
     is_gather: bool = False
+    # Takes only the shape and the type of its first argument.
+    reads_only_shape: bool = False
+    # In training, though its schema does not say so.
+    writes_statistics: bool = False
+    returns_tensors: bool = False
     is_random: bool = False
     # Belongs to `torch.distributed`: a collective, a barrier or a wait.
     is_communication: bool = False
+    is_fsdp: bool = False
 
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         names = self.argument_names or [str(position) for position in range(len(args))]
         return dict(zip(names, args, strict=False), **kwargs)
 
     def written_names(self, arguments: dict[str, Any]) -> tuple[str, ...]:
-        if self.base_name in _BATCH_NORMS and arguments["training"]:
+        if self.writes_statistics and arguments["training"]:
             return ("running_mean", "running_var", *self.written)
         return self.written
 
@@ -62,8 +69,15 @@ class OperatorInfo:
         return [tensor for name in names for tensor in tensors_in(arguments.get(name))]
 
 
-@cache
+# By identity, since an operator's hash is a call of Python. Each entry keeps its operator alive.
+described: dict[int, OperatorInfo] = {}
+
+
 def describe(operator: Operator) -> OperatorInfo:
+    return described.get(id(operator)) or described.setdefault(id(operator), _describe(operator))
+
+
+def _describe(operator: Operator) -> OperatorInfo:
     schema = internals.schema_of(operator)
     if schema is None:
         name = f"higher_order.{operator.name()}"
@@ -89,9 +103,15 @@ def describe(operator: Operator) -> OperatorInfo:
         is_composite=internals.is_composite(operator),
         is_view=operator.is_view or changes_view or base_name in _UNDECLARED_VIEWS,
         is_allocator=base_name in _ALLOCATORS,
+        is_source=base_name in (*_ALLOCATORS, "lift_fresh"),
         is_per_tensor=base_name.startswith(_PER_TENSOR) and not out_arguments,
         is_gather=base_name in ("index", "index_select") and not written,
+        reads_only_shape=base_name.endswith("_like") or base_name.startswith("new_"),
+        writes_statistics=base_name in _BATCH_NORMS,
+        returns_tensors=all("Tensor" in str(x.type) for x in schema.returns)
+        and bool(schema.returns or written),
         is_random=torch.Tag.nondeterministic_seeded in operator.tags,
+        is_fsdp=operator.namespace == "fsdp",
         is_communication=operator.namespace in _COMMUNICATION,
     )
 

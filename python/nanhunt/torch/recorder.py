@@ -94,7 +94,7 @@ class TorchRecorder:
         """Puts back what the step has overwritten of older tensors, or only of these."""
         with internals.unrecorded():
             for key, slot in self.step.memory.slots.items():
-                leaf, live = slot.leaf, internals.reserved_storage(slot.reservation)
+                leaf, live = slot.leaf, internals.strong_storage(slot.storage)
                 is_chosen = storage_keys is None or key in storage_keys
                 was_written = leaf is not None and slot.value not in (leaf, None)
                 if is_chosen and was_written and leaf and leaf.contents and live:
@@ -148,6 +148,7 @@ class TorchRecorder:
             raise RuntimeError(f"the recorder failed with {failure!r}") from failure
         if self._outcome is None:
             with internals.unrecorded():
+                self.step.logger.complete()
                 self.step.exchanges.fill_leaves()
                 problem = None if self._is_counted else self._count()
                 self.step.exchanges.drop_needless_pins()
@@ -169,11 +170,14 @@ class TorchRecorder:
 
     def _count(self) -> str | None:
         self._is_counted = True
-        logger = self.step.logger
+        logger, gradients = self.step.logger, self.step.gradients
         logger.pins = Pins(RecorderOptions().pin_bytes)
         failed = None if logger.failed is None else logger.failed[0]
         try:
-            count_by_redoing(self.step.memory.calls, failed, logger.pins)
+            wanted = gradients.uncounted()
+            gradients.add_counts(
+                count_by_redoing(self.step.memory.calls, failed, logger.pins, wanted)
+            )
         except Exception as problem:
             return f"Some ops have no recorded counts: running them again gave {problem!r}"
         return None

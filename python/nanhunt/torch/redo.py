@@ -1,7 +1,8 @@
 """Counts and pins for a step that was recorded without them, by running its real kernels again."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -11,52 +12,65 @@ from nanhunt.torch.log import Call, Ref, Value, Written
 from nanhunt.torch.memory import set_flags
 from nanhunt.torch.operators import OperatorInfo, fresh_results, is_scratch_result, tensors_in
 from nanhunt.torch.pins import Pins, is_birth
+from nanhunt.torch.tensors import Metadata
+from nanhunt.trace.counts import Counts
 
 
-class _Argument(NamedTuple):
+class Argument(NamedTuple):
     """A tensor among the arguments. Without `ref`, its contents did not matter."""
 
+    metadata: Metadata
     ref: Ref | None
-    shape: Sequence[int]
-    dtype: torch.dtype
-    device: torch.device
-    is_conj: bool
-    is_neg: bool
 
 
+@dataclass(slots=True, eq=False)
 class Recipe:
-    """A call, without its tensors."""
+    """A call, with an `Argument` in place of each tensor."""
 
-    __slots__ = ("args", "grad_enabled", "info", "kwargs", "random_state", "refs")
+    info: OperatorInfo
+    args: list[Any]
+    kwargs: dict[str, Any]
+    grad_enabled: bool
+    default_dtype: torch.dtype
+    random_state: tuple[torch.Generator, torch.Tensor] | None
+    # For a call that is yet to be lowered.
+    results: Sequence[Metadata | None] = ()
+    draws: tuple[Ref, ...] = ()
+    tf32: bool = False
 
-    def __init__(
-        self,
-        info: OperatorInfo,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        refs: dict[int, Ref],
-        random_state: tuple[torch.Generator, torch.Tensor] | None,
-    ) -> None:
-        """`refs` goes by each tensor's position among all the tensors of the call."""
-        self.info = info
-        self.refs = refs
-        self.random_state = random_state
-        self.grad_enabled = torch.is_grad_enabled()
-        found: list[Any] = []
-        self.args = [_without_tensors(value, refs, found) for value in args]
-        self.kwargs = {name: _without_tensors(x, refs, found) for name, x in kwargs.items()}
+    def refs(self) -> list[Ref | None]:
+        return [x.ref for x in arguments_in([*self.args, *self.kwargs.values()])]
+
+    @contextmanager
+    def default_dtype_again(self) -> Iterator[None]:
+        present = torch.get_default_dtype()
+        torch.set_default_dtype(self.default_dtype)
+        try:
+            yield
+        finally:
+            torch.set_default_dtype(present)
 
 
-def _without_tensors(value: Any, refs: dict[int, Ref], found: list[Any]) -> Any:
+def without_tensors(value: Any, refs: Iterator[Ref | None]) -> Any:
+    """`refs` has the contents of each tensor in turn."""
     if isinstance(value, torch.Tensor):
-        ref = refs.get(len(found))
-        found.append(ref)
-        return _Argument(
-            ref, value.shape, value.dtype, value.device, value.is_conj(), value.is_neg()
+        flags = value.is_conj(), value.is_neg()
+        return Argument(
+            Metadata.of_layout(tensors.layout_of(value), value.device, *flags), next(refs)
         )
     if isinstance(value, list | tuple):
-        return [_without_tensors(item, refs, found) for item in value]
+        return [without_tensors(item, refs) for item in value]
     return value
+
+
+def arguments_in(values: list[Any]) -> list[Argument]:
+    found = []
+    for value in values:
+        if type(value) is Argument:
+            found.append(value)
+        elif type(value) is list:
+            found += arguments_in(value)
+    return found
 
 
 def random_state(
@@ -70,25 +84,37 @@ def random_state(
     return generator, generator.get_state()
 
 
-def count_by_redoing(calls: list[Call], failed: Call | None, pins: Pins) -> None:
-    """Fills in the counts of each result. `failed` raised, and gets its operands pinned."""
+def count_by_redoing(
+    calls: list[Call], failed: Call | None, pins: Pins, wanted: Iterable[Ref]
+) -> dict[Ref, Counts | None]:
+    """Fills in the counts of each result, and gives those of `wanted`.
+
+    `failed` raised, and gets its operands pinned.
+    """
     last_uses: dict[Value, int] = {}
     for position, call in enumerate([*calls, *([failed] if failed else [])]):
-        refs = call.recipe.refs.values() if call.recipe else call.operands
+        refs = filter(None, call.recipe.refs()) if call.recipe else call.operands
         used = [*(ref.value for ref in refs), *(result.value for result in call.results)]
         last_uses.update(dict.fromkeys(used, position))
     expiring: dict[int, list[Value]] = {}
     for value, position in last_uses.items():
         expiring.setdefault(position, []).append(value)
 
+    views: dict[Value, list[Ref]] = {}
+    for ref in wanted:
+        views.setdefault(ref.value, []).append(ref)
+
     redo = _Redo(pins)
+    counted: dict[Ref, Counts | None] = {}
     with internals.without_autocast():
         for position, call in enumerate(calls):
             redo.run(call)
             for value in expiring.get(position, ()):
+                counted.update((ref, redo.count(ref)) for ref in views.pop(value, ()))
                 redo.storages.pop(value, None)
     if failed is not None:
         pins.pin(redo.sources(failed), {})
+    return counted | {ref: redo.count(ref) for refs in views.values() for ref in refs}
 
 
 class _Redo:
@@ -109,6 +135,8 @@ class _Redo:
             made = [self._storage(call.operands[0].value) if x is None else x for x in kept]
         for position, (result, storage) in enumerate(zip(call.results, made, strict=True)):
             self.storages[result.value] = storage
+            if call.lowered.body is None and result.value.contents is None:
+                result.value.contents = tensors.host_copy(storage)
             if not is_scratch_result(call.lowered.name, position):
                 counts = tensors.count(tensors.view_of(storage, result.layout))
                 call.results[position] = result._replace(counts=counts)
@@ -124,12 +152,14 @@ class _Redo:
     def sources(self, call: Call) -> list[tuple[Value, torch.UntypedStorage]]:
         return [(ref.value, self._storage(ref.value)) for ref in call.operands]
 
+    def count(self, ref: Ref) -> Counts | None:
+        return tensors.count(tensors.view_of(self._storage(ref.value), ref.layout))
+
     def _count_leaves(self, call: Call) -> None:
         for ref in call.operands:
             if ref.value.producer is None and ref not in self._counted_leaves:
                 self._counted_leaves.add(ref)
-                counts = tensors.count(tensors.view_of(self._storage(ref.value), ref.layout))
-                set_flags(ref.value, counts)
+                set_flags(ref.value, self.count(ref))
 
     def _storage(self, value: Value) -> torch.UntypedStorage:
         storage = self.storages.get(value, value.contents)
@@ -143,11 +173,15 @@ class _Redo:
         info = recipe.info
         # Values never change, so what the op writes to is a copy.
         template = info.bind(recipe.args, recipe.kwargs)
-        targets = [x for name in info.written_names(template) for x in _in(template.get(name))]
+        targets = arguments_in([template.get(name) for name in info.written_names(template)])
         copies = {x.ref.value: self._storage(x.ref.value).clone() for x in targets if x.ref}
         args = [self._with_tensors(value, copies) for value in recipe.args]
         kwargs = {name: self._with_tensors(x, copies) for name, x in recipe.kwargs.items()}
-        with _drawing_again(recipe.random_state), torch.set_grad_enabled(recipe.grad_enabled):
+        with (
+            _drawing_again(recipe.random_state),
+            torch.set_grad_enabled(recipe.grad_enabled),
+            recipe.default_dtype_again(),
+        ):
             returned = info.operator(*args, **kwargs)
         arguments = info.bind(args, kwargs)
         written = info.written_tensors(arguments)
@@ -157,21 +191,23 @@ class _Redo:
     def _with_tensors(self, value: Any, copies: dict[Value, torch.UntypedStorage]) -> Any:
         if isinstance(value, list):
             return [self._with_tensors(item, copies) for item in value]
-        if not isinstance(value, _Argument):
+        if not isinstance(value, Argument):
             return value
-        if value.ref is None:
-            return torch.zeros(value.shape, dtype=value.dtype, device=value.device)
-        source = value.ref.value
-        storage = copies[source] if source in copies else self._storage(source)
-        if storage.device != value.device:
-            storage = tensors.flat_view(storage).to(value.device).untyped_storage()
-        tensor = tensors.view_of(storage, value.ref.layout)
-        tensor = tensor.conj() if value.is_conj else tensor
-        return internals.negated_view(tensor) if value.is_neg else tensor
+        metadata, ref = value
+        if ref is None:
+            # The strides of a result, and so the order of its draws, may follow these.
+            blank = torch.zeros(metadata.end, dtype=metadata.dtype, device=metadata.device)
+            return tensors.view_of(blank.untyped_storage(), metadata.layout)
+        storage = copies[ref.value] if ref.value in copies else self._storage(ref.value)
+        if storage.device != metadata.device:
+            storage = tensors.flat_view(storage).to(metadata.device).untyped_storage()
+        tensor = tensors.view_of(storage, ref.layout)
+        tensor = tensor.conj() if metadata.is_conj else tensor
+        return internals.negated_view(tensor) if metadata.is_neg else tensor
 
 
 def _laid_out_as(result: Written, tensor: torch.Tensor) -> torch.UntypedStorage:
-    """An op that wrote into blank memory has been given a packed tensor of zeros instead."""
+    """An op that wrote into blank memory has been given no more of it than it wrote."""
     storage = tensor.untyped_storage()
     is_whole = storage.nbytes() >= result.value.size * tensor.element_size()
     if is_whole and tensors.layout_of(tensor) == result.layout:
@@ -179,11 +215,6 @@ def _laid_out_as(result: Written, tensor: torch.Tensor) -> torch.UntypedStorage:
     storage = tensor.new_zeros(max(result.value.size, result.layout.end)).untyped_storage()
     tensors.view_of(storage, result.layout).copy_(tensor.detach())
     return storage
-
-
-def _in(value: Any) -> list[_Argument]:
-    items = value if isinstance(value, list) else [value]
-    return [item for item in items if isinstance(item, _Argument)]
 
 
 @contextmanager

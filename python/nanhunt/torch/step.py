@@ -23,8 +23,13 @@ os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_
 
 class _LockingGuard(Guard):
     def __call__(self, work: Callable[..., Any], *args: Any) -> Any:
-        with LOCK:
-            return super().__call__(work, *args)
+        # It runs for each op, so it spares the call of `super`.
+        try:
+            with LOCK:
+                return work(*args) if self.failure is None else None
+        except Exception as failure:
+            self.failure = failure
+            return None
 
 
 class Step:

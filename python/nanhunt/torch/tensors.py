@@ -28,11 +28,57 @@ _SPARSE_LAYOUTS = (
 )
 
 
+# Shapes that change from batch to batch never stop coming.
+_MAX_METADATA = 16384
+
+
+@dataclasses.dataclass(frozen=True, slots=True, eq=False)
+class Metadata:
+    """A tensor without its memory."""
+
+    layout: Layout
+    dtype: torch.dtype
+    device: torch.device
+    # Of the layout, which would work them out each time.
+    end: int
+    is_dense: bool
+    is_conj: bool = False
+    is_neg: bool = False
+
+    @classmethod
+    def of_layout(cls, layout: Layout, device: torch.device, *flags: bool) -> "Metadata":
+        return cls(layout, TORCH_DTYPES[layout.dtype], device, layout.end, layout.is_dense, *flags)
+
+
+_metadata: dict[tuple[Any, ...], Metadata | None] = {}
+
+
+def usual_metadata(tensor: torch.Tensor) -> Metadata | None:
+    """One object for all tensors alike. None for a complex one, and for most that are not plain."""
+    try:
+        key = tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.device
+    except RuntimeError:
+        return None
+    if not internals.has_storage(tensor) or tensor.is_neg() or internals.is_zero_tensor(tensor):
+        return None
+    try:
+        return _metadata[key]
+    except KeyError:
+        if len(_metadata) >= _MAX_METADATA:
+            _metadata.clear()
+    is_usual = tensor.dtype in DTYPES and not (tensor.is_complex() or tensor.is_meta)
+    found = Metadata.of_layout(layout_of(tensor), tensor.device) if is_usual else None
+    return _metadata.setdefault(key, found)
+
+
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether a trace can hold the tensor: a strided view of memory, of a known type."""
     if tensor.layout is not torch.strided or tensor.dtype not in DTYPES:
         return False
-    if tensor.is_meta or tensor.is_nested or torch.nn.parameter.is_lazy(tensor):
+    if tensor.is_meta or tensor.is_nested:
+        return False
+    is_subclass = type(tensor) is not torch.Tensor and type(tensor) is not torch.nn.Parameter
+    if is_subclass and (torch.nn.parameter.is_lazy(tensor) or internals.has_python_key(tensor)):
         return False
     if not internals.has_own_memory(tensor) or internals.is_zero_tensor(tensor):
         return False
@@ -84,7 +130,7 @@ def view_of(storage: torch.UntypedStorage, layout: Layout) -> torch.Tensor:
 
 
 def host_copy(storage: torch.UntypedStorage) -> torch.UntypedStorage:
-    return flat_view(storage).to("cpu", copy=True).untyped_storage()
+    return torch.UntypedStorage(storage.nbytes(), device="cpu").copy_(storage)
 
 
 def overwrite(live: torch.UntypedStorage, saved: torch.UntypedStorage) -> None:

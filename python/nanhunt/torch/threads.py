@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from nanhunt.torch import internals, operators
-from nanhunt.torch.call_logger import Pending
+from nanhunt.torch.call_logger import Begun
 from nanhunt.torch.dispatch import RecordingMode
 from nanhunt.torch.step import LOCK, Step
 
@@ -27,7 +27,7 @@ class ThreadMode(RecordingMode):
         self._undo: ExitStack | None = None
         self._first_node = self._idle_ops = self._depth = 0
         # The last ops before the forward pass, which may turn out to be its first.
-        self._early: list[tuple[Pending, Any]] = []
+        self._early: list[tuple[Begun, Any]] = []
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -97,7 +97,7 @@ class ThreadMode(RecordingMode):
         if step is not None and self.in_forward:
             while self._early:
                 self._guard(step.logger.finish, *self._early.pop(0))
-            return super().__torch_dispatch__(operator, types, args, kwargs)
+            return self.dispatch(operator, types, args, kwargs, sys._getframe(1))
         self._idle_ops += 1
         if (step is None or self._idle_ops >= _MAX_IDLE_OPS) and sys.getprofile() is None:
             sys.setprofile(self._leave_after_op)

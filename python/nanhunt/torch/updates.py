@@ -7,27 +7,29 @@ from typing import Any
 import torch
 
 from nanhunt.torch.log import SEVERAL, Call
-from nanhunt.torch.operators import OperatorInfo
+from nanhunt.torch.operators import OperatorInfo, tensors_in
 
-_FINITENESS_TESTS = {
+_COMPARISONS = ("eq", "ne", "lt")
+TESTS = {
+    *_COMPARISONS,
     *("isnan", "isinf", "isfinite", "isposinf", "isneginf"),
     "_amp_foreach_non_finite_check_and_unscale",
 }
 
 
-def classify(
-    call: Call, info: OperatorInfo, inputs: Sequence[torch.Tensor | None], in_module: bool
-) -> None:
+def note_accumulation(call: Call, info: OperatorInfo) -> None:
+    if call.origin.gradient == "rule" and info.base_name == "add" and _joins_gradients(call):
+        call.origin.gradient = "accumulate"
+
+
+def classify(call: Call, args: Sequence[Any]) -> None:
+    """For an op outside of modules and backward passes."""
     origin = call.origin
-    if origin.gradient == "rule" and info.base_name == "add" and _joins_gradients(call):
-        origin.gradient = "accumulate"
-    if origin.phase == "backward" or origin.gradient is not None or in_module:
-        return
     owners = [ref.value.owner for ref in call.operands if ref.value.owner is not None]
     if not owners:
         return
-    differentiable = any(tensor is not None and tensor.requires_grad for tensor in inputs)
-    if origin.phase == "forward" and differentiable and torch.is_grad_enabled():
+    is_tracked = origin.phase == "forward" and torch.is_grad_enabled()
+    if is_tracked and any(tensor.requires_grad for tensor in tensors_in(args)):
         return
     # Clipping, unscaling and hand-written updates run outside any optimizer.
     origin.phase = "optimizer"
@@ -54,8 +56,8 @@ def _joins_gradients(call: Call) -> bool:
 def tests_gradient(call: Call, info: OperatorInfo, args: Sequence[Any]) -> bool:
     if all(ref.value.owner is None for ref in call.operands):
         return False
-    if info.base_name in ("eq", "ne", "lt"):
+    if info.base_name in _COMPARISONS:
         # `torch.isfinite` is made of comparisons with infinity and with the tensor itself.
         with_infinity = isinstance(args[1], float) and math.isinf(args[1])
         return with_infinity or args[0] is args[1]
-    return info.base_name in _FINITENESS_TESTS
+    return True

@@ -48,8 +48,10 @@ class StackTable:
         self._shown: dict[int, bool] = {}
         self._stacks: dict[Stack, Stack] = {}
 
-    def capture(self, frame: FrameType | None, stop: FrameType | None = None) -> Stack:
-        """The frames from `frame` outward, up to but not including `stop`."""
+    def capture(
+        self, frame: FrameType | None, stop: FrameType | None = None, beyond: Stack = ()
+    ) -> Stack:
+        """The frames from `frame` outward. `beyond` stands for `stop` and those outside it."""
         entries: list[int] = []
         while frame is not None and frame is not stop:
             key = id(frame.f_code)
@@ -59,7 +61,7 @@ class StackTable:
             if shown:
                 entries += (key, frame.f_lasti)
             frame = frame.f_back
-        stack = tuple(entries[: 2 * _MAX_FRAMES])
+        stack = (tuple(entries) + (() if frame is None else beyond))[: 2 * _MAX_FRAMES]
         return self._stacks.setdefault(stack, stack)
 
     def _meet(self, code: CodeType) -> bool:

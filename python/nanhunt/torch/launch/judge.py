@@ -15,6 +15,7 @@ from nanhunt.step.recorder import CHEAP
 from nanhunt.step.rule import Reading, Verdict
 from nanhunt.torch import internals, tensors
 from nanhunt.torch.check import Check
+from nanhunt.torch.deferred import expand
 from nanhunt.torch.log import Observed, Ref
 from nanhunt.torch.measure import measure
 from nanhunt.torch.objects import Objects
@@ -39,7 +40,7 @@ class Judge:
         self._outline: Outline | None = None
         # The last step's log, if it is small, and its scalars: they may be read after its update.
         self._last: Step | None = None
-        self._last_scalars: dict[int, object] = {}
+        self._last_scalars: set[int] = set()
         self._had_bad_loss = False
         # A step without gradients that left a NaN behind, and a weak hold on that.
         self._left_behind: tuple[Step, int, Any] | None = None
@@ -110,7 +111,7 @@ class Judge:
         check.begin()
         reading.is_empty, self._had_bad_loss = False, reading.has("loss")
         if step is not None:
-            self._last_scalars = {} if reading.faults else _scalars_of(step)
+            self._last_scalars = set() if reading.faults else _scalars_of(step)
         self._last = step if objects.nbytes <= _SMALL_BYTES and not reading.faults else None
         skips = self.submit(step, number, self._reviewed(step, reading), is_whole)
         if self._session.crew is not None:
@@ -190,22 +191,22 @@ class Judge:
 
     def note_leftovers(self, step: Step, number: int) -> None:
         """A program that never trains has failed if it ends with a NaN that no op has read."""
-        if self._left_behind is None or internals.reserved_storage(self._left_behind[2]) is None:
+        if self._left_behind is None or internals.strong_storage(self._left_behind[2]) is None:
             self._left_behind = None
-            read = {ref.value for call in step.memory.calls for ref in call.operands}
+            read = {ref.value for call in step.memory.calls for ref in expand(call).operands}
             for slot in step.memory.slots.values():
-                value, storage = slot.value, internals.reserved_storage(slot.reservation)
+                value, storage = slot.value, internals.strong_storage(slot.storage)
                 if value and value.producer and value not in read and storage and storage.nbytes():
                     counts = tensors.count(tensors.flat_view(storage, value.dtype)[: value.size])
                     if counts is not None and counts.nan and not _is_blank(value):
                         whole = Ref(value, Layout.row_major(value.dtype, [value.size]))
                         step.logger.bad_fetches.append(Observed(whole, counts))
-                        self._left_behind = step, number, slot.reservation
+                        self._left_behind = step, number, slot.storage
                         return
 
     def finish(self, number: int, has_trained: bool) -> None:
         left = self._left_behind
-        if left is not None and not has_trained and internals.reserved_storage(left[2]):
+        if left is not None and not has_trained and internals.strong_storage(left[2]):
             self.submit(*left[:2], self._reviewed(left[0], Reading().adding("fetched", "fetched")))
         # Whatever has written to the state was out of sight. A healthy reading would say that the
         # program went on after its last exception.
@@ -276,16 +277,16 @@ class Judge:
 
 
 def computes(step: Step) -> bool:
-    operands = (ref.value for call in step.memory.calls if call.results for ref in call.operands)
+    calls = map(expand, step.memory.calls)
+    operands = (ref.value for call in calls if call.results for ref in call.operands)
     return any(value.dtype.is_inexact and not value.is_random for value in operands)
 
 
-def _scalars_of(step: Step) -> dict[int, object]:
-    """The storages of the single numbers that it computed, with what keeps their keys reserved."""
+def _scalars_of(step: Step) -> set[int]:
+    """The storages of the single numbers that it computed."""
+    made = ((key, slot.value) for key, slot in step.memory.slots.items())
     return {
-        key: slot.reservation
-        for key, slot in step.memory.slots.items()
-        if (value := slot.value) and value.size == 1 and value.producer and value.producer.operands
+        key for key, x in made if x and x.size == 1 and x.producer and expand(x.producer).operands
     }
 
 

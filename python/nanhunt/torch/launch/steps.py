@@ -7,9 +7,7 @@ has raised. Until the program trains, a step ends with a batch, or when a module
 """
 
 import contextlib
-import os
 import sys
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from types import FrameType
@@ -18,19 +16,18 @@ from typing import Any
 import torch
 
 from nanhunt.launch.session import Hook, Session
-from nanhunt.messages import say, warn_unchecked
+from nanhunt.messages import warn_unchecked
 from nanhunt.step.recorder import CHEAP
 from nanhunt.step.rule import Reading, Verdict
-from nanhunt.torch import boundaries, internals, operators, tensors
+from nanhunt.torch import boundaries, internals, tensors
 from nanhunt.torch.batch import row_numbers
-from nanhunt.torch.dispatch import RecordingMode
 from nanhunt.torch.errors import is_about_numbers
-from nanhunt.torch.hooks import Function, Hooks
+from nanhunt.torch.hooks import Function
+from nanhunt.torch.launch.follower import Follower
 from nanhunt.torch.launch.judge import Judge, computes
 from nanhunt.torch.launch.step_code import Position, StepCode, arguments_of, find_counter, has_left
 from nanhunt.torch.loaders import follow_loaders
 from nanhunt.torch.operators import OperatorInfo, tensors_in
-from nanhunt.torch.ranks import collectives
 from nanhunt.torch.step import Step
 
 # The log holds on to what its ops read. So many calls without gradients are no step's beginning.
@@ -39,52 +36,19 @@ _MAX_IDLE_OPS = 200_000
 _MAX_EVALUATION_OPS = 256
 
 
-class _Mode(RecordingMode):
-    """Sends each operator to the step that is open, if it belongs there."""
-
-    def __init__(self, steps: "Steps") -> None:
-        idle = Step(CHEAP)
-        super().__init__(idle.logger, idle.guard)
-        self._steps = steps
-
-    def __torch_dispatch__(
-        self, operator: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        step = self._steps.step_for(self, operator, args, kwargs or {})
-        if step is None:
-            return self._pass_by(operator, args, kwargs or {})
-        self._logger, self._guard = step.logger, step.guard
-        try:
-            return super().__torch_dispatch__(operator, types, args, kwargs)
-        except Exception as error:
-            self._steps.op_raised(step, error)
-            raise
-
-    def _pass_by(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Other ranks may record a collective that this one does not, so it is counted."""
-        info = operators.describe(operator)
-        form = collectives.form_of(info) if info.is_communication else None
-        if form is not None:
-            self._numbering.label(info, form, info.bind(args, kwargs))
-        return operator(*args, **kwargs)
-
-
-class Steps(Hooks, Hook):
+class Steps(Follower, Hook):
     """It is also the `boundaries.Listener` of the thread that trains."""
 
     def __init__(self, session: Session) -> None:
         internals.names.require("record")
-        super().__init__(None)
-        self._session = session
+        super().__init__(session)
         self._judge = Judge(session)
         self._check = self._judge.check
         self._code = StepCode()
         self._number = 0
-        self._pauses = 0
-        self._is_over = self._is_ending = self._is_judged = False
-        self._said: set[str] = set()
+        self._is_ending = self._is_judged = False
         # What is known of the program.
-        self._has_optimizer = self._has_trained = self._has_begun = self._uses_loader = False
+        self._has_optimizer = self._has_begun = self._uses_loader = False
         self._trainer_step: Function | None = None
         # Of the open step, beside its flags: the outermost modules that it has called, and where
         # its code was when it last read a value or raised, and at its last op.
@@ -94,15 +58,10 @@ class Steps(Hooks, Hook):
         self._entry: tuple[int, int] | None = None
         # What the program computes from the last results of a module that ran between the steps.
         self._evaluation: Step | None = None
-        self._mode: _Mode | None = None
-        # The thread that had the training before another took it over, and its mode.
-        self._earlier: tuple[int, _Mode | None] = (0, None)
         follow_loaders()
         self._undo = self.listen(contextlib.nullcontext())
         boundaries.listen(self)
         self._open_step()
-        # A loader's workers inherit all this. A child that trains takes it up again.
-        os.register_at_fork(after_in_child=self._lie_dormant)
 
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
@@ -214,23 +173,12 @@ class Steps(Hooks, Hook):
         if self._has_forward and not self._has_raised:
             self._tested_at = self._here()
 
-    def step_for(self, mode: _Mode, operator: Any, args: Sequence[Any], kwargs: Any) -> Step | None:
-        is_current = mode is self._mode and self._is_listening()
-        if self.step is None or not is_current or internals.is_faking():
-            return None
-        where = self.step.attribution
-        if where.modules or where.in_backward or where.in_optimizer:
+    def _step_for_loose_op(
+        self, info: OperatorInfo, args: Sequence[Any], kwargs: Any
+    ) -> Step | None:
+        if self._belongs(info, args, kwargs):
             return self.step
-        try:
-            info = operators.describe(operator)
-            if info.is_ignored:
-                return None
-            if self._belongs(info, args, kwargs):
-                return self.step
-            return self._evaluation if self._follows_evaluation(info, args, kwargs) else None
-        except Exception as problem:
-            self._fail(problem)
-            return None
+        return self._evaluation if self._follows_evaluation(info, args, kwargs) else None
 
     def _follows_evaluation(self, info: OperatorInfo, args: Sequence[Any], kwargs: Any) -> bool:
         log = self._evaluation
@@ -243,7 +191,6 @@ class Steps(Hooks, Hook):
         return any(map(is_known, tensors_in(args))) and all(map(is_known, written))
 
     def _belongs(self, info: OperatorInfo, args: Sequence[Any], kwargs: Any) -> bool:
-        """For an op outside of modules, backward passes and optimizers."""
         inputs = list(tensors_in([args, list(kwargs.values())]))
         tracked = [x for x in inputs if x.requires_grad] if torch.is_grad_enabled() else []
         reads_parameter = not info.is_view and any(x.is_leaf for x in tracked)
@@ -348,45 +295,6 @@ class Steps(Hooks, Hook):
         self._wrap(undo, (torch.cuda.CUDAGraph, "replay"), self._replay_graph)
         self._wrap(undo, internals.NEXT_BATCH, self._load)
 
-    def _is_listening(self) -> bool:
-        return not (self._pauses or self._is_over) and super()._is_listening()
-
-    def _take_over(self) -> bool:
-        """Follows the training into this thread, or into a forked child."""
-        if self._is_over or self._session.is_suspended:
-            return False
-        others = {thread.ident for thread in threading.enumerate()} - {
-            threading.main_thread().ident
-        }
-        if self._has_trained and self._thread in others:
-            self._say_once(
-                "nanhunt follows one thread at a time, and several train", warn_unchecked
-            )
-            return False
-        self._thread_mode().leave()
-        self._earlier = self._thread, self._mode
-        self._thread, self._mode = threading.get_ident(), _Mode(self).__enter__()
-        torch.autograd.set_multithreading_enabled(False)
-        boundaries.listen(self)
-        if self.step is None:
-            self._open_step()
-        return True
-
-    def _as_task(self, work: Function) -> Function:
-        task = super()._as_task(work)
-
-        def run(*args: Any, **kwargs: Any) -> Any:
-            try:
-                return task(*args, **kwargs)
-            finally:
-                # A thread must not end with a mode on.
-                if self._thread == threading.get_ident() != self._earlier[0] and self._earlier[0]:
-                    self._leave_mode()
-                    boundaries.listen(None)
-                    self._thread, self._mode = self._earlier
-
-        return run
-
     def _step_for_thread(self) -> Step | None:
         if self._thread_mode().in_forward and not self._pauses:
             self._has_forward = True
@@ -398,19 +306,10 @@ class Steps(Hooks, Hook):
             return self._make_optimizer(original, args, kwargs)
         return original(*args, **kwargs)
 
-    def _run_backward_elsewhere(self, original: Function, args: Any, kwargs: Any) -> Any:
-        trains = kwargs["accumulate_grad"] or not args[3]
-        if not trains or internals.in_backward_pass() or not self._take_over():
-            return super()._run_backward_elsewhere(original, args, kwargs)
-        return boundaries.run_backward(
-            lambda *args, **kwargs: self._run_backward(original, args, kwargs), *args, **kwargs
-        )
-
     def _lie_dormant(self) -> None:
-        self._thread, self.step, self._has_trained, self._has_forward = 0, None, False, False
-        self._earlier = 0, None
+        super()._lie_dormant()
+        self._has_forward = False
         self._check.begin()
-        self._leave_mode()
 
     def _make_optimizer(self, original: Function, args: Any, kwargs: Any) -> Any:
         with self._paused():
@@ -530,47 +429,5 @@ class Steps(Hooks, Hook):
             self.step = None
             return
         self.step = Step(CHEAP)
-        if self._mode is None:
-            self._mode = _Mode(self).__enter__()
-
-    def _leave_mode(self) -> None:
-        """Even an idle mode costs time. It can leave only from the top of the stack."""
-        if self._mode is not None and internals.innermost_mode() is self._mode:
-            self._mode.__exit__(None, None, None)
-            self._mode = None
-
-    def _work(self, work: Function, *args: Any) -> Any:
-        """nanhunt's own work, whose failure ends the recording and nothing else."""
-        if self._is_over:
-            return None
-        try:
-            with self._paused(), internals.unrecorded():
-                return work(*args)
-        except Exception as problem:
-            self._fail(problem)
-        except SystemExit:
-            self._give_up()
-            self._is_over = False
-            raise
-        return None
-
-    def _fail(self, problem: Exception) -> None:
-        warn_unchecked(f"nanhunt has stopped recording, and the training goes on: {problem!r}")
-        self._give_up()
-
-    def _give_up(self) -> None:
-        self._is_over, self.step = True, None
-        self._leave_mode()
-
-    def _say_once(self, text: str, tell: Function = say) -> None:
-        if text not in self._said:
-            self._said.add(text)
-            tell(text)
-
-    @contextlib.contextmanager
-    def _paused(self) -> Iterator[None]:
-        self._pauses += 1
-        try:
-            yield
-        finally:
-            self._pauses -= 1
+        self.step.memory.lists_results = not self._has_trained
+        self._enter_mode()

@@ -4,17 +4,27 @@ A hand-written rule comes first, then PyTorch's own decomposition. Failing both,
 """
 
 from nanhunt.torch.lowering.calls import (
+    can_wait,
+    has_masks,
     lower,
     lower_allocation,
     lower_reinterpretation,
     lower_resolution,
+    takes_masks,
 )
-from nanhunt.torch.lowering.randomness import random_draws
+from nanhunt.torch.lowering.cuda_kernels import is_product, may_use_tf32
+from nanhunt.torch.lowering.randomness import has_draws, random_draws
 
 __all__ = [
+    "can_wait",
+    "has_draws",
+    "has_masks",
+    "is_product",
     "lower",
     "lower_allocation",
     "lower_reinterpretation",
     "lower_resolution",
+    "may_use_tf32",
     "random_draws",
+    "takes_masks",
 ]

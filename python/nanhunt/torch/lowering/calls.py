@@ -1,7 +1,4 @@
-"""Lowers one call, once for each signature.
-
-It has to happen while the step runs: if the op turns out to be opaque, its results must be kept.
-"""
+"""Lowers one call, once for each signature."""
 
 import logging
 from collections.abc import Hashable, Sequence
@@ -12,7 +9,7 @@ import torch
 
 from nanhunt.torch import internals, tensors
 from nanhunt.torch.log import Lowered
-from nanhunt.torch.lowering.cuda_kernels import allow_tf32, may_use_tf32
+from nanhunt.torch.lowering.cuda_kernels import allow_tf32
 from nanhunt.torch.lowering.decompose import decompose
 from nanhunt.torch.lowering.linalg import DEPEND_ON_LAYOUT
 from nanhunt.torch.lowering.rules import Op, TensorType
@@ -35,16 +32,32 @@ _logger = logging.getLogger("nanhunt")
 Results = Sequence[torch.Tensor | None] | None
 
 
+def can_wait(info: OperatorInfo) -> bool:
+    """Whether types and shapes are enough to lower it, and its kernel may be run again."""
+    if not info.name.startswith("aten.") or info.base_name in DEPEND_ON_LAYOUT:
+        return False
+    return bool(find_rule(info) or internals.decomposition_of(info.operator))
+
+
+def takes_masks(info: OperatorInfo) -> bool:
+    return info.base_name in _INDEXED_BY_MASKS
+
+
+def has_masks(info: OperatorInfo, args: Sequence[Any]) -> bool:
+    """Its body then depends on their contents."""
+    return takes_masks(info) and bool(_masks(args))
+
+
 def lower(
     info: OperatorInfo,
     args: Sequence[Any],
     kwargs: dict[str, Any],
     results: Results,
     draws: Sequence[torch.Tensor],
+    tf32: bool,
 ) -> Lowered:
     true_counts = _true_counts(info, args)
     signature = _signature([args, list(kwargs.items()), results, true_counts])
-    tf32 = may_use_tf32(info, args)
     key = (info, torch.get_default_dtype(), signature, _is_contiguous(info, args), tf32)
     lowered = _cache.get(key)
     if lowered is None:
@@ -57,10 +70,13 @@ def lower(
 
 
 def _true_counts(info: OperatorInfo, args: Sequence[Any]) -> list[int]:
-    if info.base_name not in _INDEXED_BY_MASKS:
+    if not takes_masks(info):
         return []
-    masks = [index for index in tensors_in(args[1]) if index.dtype in (torch.bool, torch.uint8)]
-    return [int(mask.count_nonzero()) for mask in masks]
+    return [int(mask.count_nonzero()) for mask in _masks(args)]
+
+
+def _masks(args: Sequence[Any]) -> list[torch.Tensor]:
+    return [index for index in tensors_in(args[1]) if index.dtype in (torch.bool, torch.uint8)]
 
 
 def _is_contiguous(info: OperatorInfo, args: Sequence[Any]) -> bool:

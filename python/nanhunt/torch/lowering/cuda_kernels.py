@@ -22,9 +22,13 @@ rules = Rules()
 _PRODUCTS = ("dot", "conv", "conv_input_grad", "conv_weight_grad")
 
 
+def is_product(info: OperatorInfo) -> bool:
+    return info.base_name in products.rules
+
+
 def may_use_tf32(info: OperatorInfo, args: Sequence[Any]) -> bool:
     """Whether PyTorch's settings let this call's kernel round its float32 factors."""
-    if info.base_name not in products.rules or not args[0].is_cuda:
+    if not is_product(info) or not args[0].is_cuda:
         return False
     if args[0].dtype is not torch.float32:
         return False

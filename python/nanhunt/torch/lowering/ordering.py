@@ -20,12 +20,12 @@ from nanhunt.trace.indexing import bisect, positions, take_along_axis
 
 rules = Rules()
 
-_BREAKING_TIES = frozenset({"sort", "topk", "kthvalue", "median", "nanmedian"})
+BREAKING_TIES = frozenset({"sort", "topk", "kthvalue", "median", "nanmedian"})
 
 
 def chosen_positions(name: str, results: Sequence[torch.Tensor | None]) -> list[torch.Tensor]:
     """Nothing for other operators."""
-    if name not in _BREAKING_TIES or len(results) != 2 or results[1] is None:
+    if name not in BREAKING_TIES or len(results) != 2 or results[1] is None:
         return []
     return [results[1].to(torch.int32, memory_format=torch.contiguous_format)]
 

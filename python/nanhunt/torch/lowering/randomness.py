@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from nanhunt.torch import tensors
-from nanhunt.torch.lowering.ordering import chosen_positions
+from nanhunt.torch.lowering.ordering import BREAKING_TIES, chosen_positions
 from nanhunt.torch.lowering.rules import Op, Rules
-from nanhunt.torch.lowering.spectral import chosen_signs
+from nanhunt.torch.lowering.spectral import SIGNED_RESULTS, chosen_signs
 from nanhunt.torch.operators import OperatorInfo
 from nanhunt.trace import composites as c
 from nanhunt.trace import primitives as p
@@ -24,6 +24,10 @@ def random_draws(info: OperatorInfo, results: Sequence[torch.Tensor | None]) -> 
         return chosen_signs(info.base_name, results) or chosen_positions(info.base_name, results)
     dtype = torch.bool if info.base_name == "bernoulli" else drawn.dtype
     return [drawn.to(dtype, copy=True, memory_format=torch.contiguous_format)]
+
+
+def has_draws(info: OperatorInfo) -> bool:
+    return any(info.base_name in names for names in (_DRAWING, SIGNED_RESULTS, BREAKING_TIES))
 
 
 def _drawn(op: Op) -> list[Sym]:

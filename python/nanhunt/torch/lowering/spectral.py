@@ -19,14 +19,14 @@ from nanhunt.trace.indexing import take_along_axis
 rules = Rules()
 
 # Which result holds the vectors, and which the values.
-_SIGNED_RESULTS = {"_linalg_eigh": (1, 0), "_linalg_svd": (0, 1)}
+SIGNED_RESULTS = {"_linalg_eigh": (1, 0), "_linalg_svd": (0, 1)}
 
 
 def chosen_signs(name: str, results: Sequence[torch.Tensor | None]) -> list[torch.Tensor]:
     """The row and the phase of each vector's largest entry; nothing for other operators."""
-    if name not in _SIGNED_RESULTS:
+    if name not in SIGNED_RESULTS:
         return []
-    vectors, values = (results[position] for position in _SIGNED_RESULTS[name])
+    vectors, values = (results[position] for position in SIGNED_RESULTS[name])
     if vectors is None or values is None or vectors.numel() == 0 or values.numel() == 0:
         return []
     vectors = vectors.detach()[..., : values.shape[-1]]

@@ -1,0 +1,190 @@
+"""Keeps a dispatch mode on the thread that trains, and follows it to other threads and forks."""
+
+import abc
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from nanhunt.launch.session import Session
+from nanhunt.messages import say, warn_unchecked
+from nanhunt.step.recorder import CHEAP
+from nanhunt.torch import boundaries, internals, operators
+from nanhunt.torch.dispatch import RecordingMode
+from nanhunt.torch.hooks import Function, Hooks
+from nanhunt.torch.ranks import collectives
+from nanhunt.torch.step import Step
+
+
+class _Mode(RecordingMode):
+    """Sends each operator to the step that is open, if it belongs there."""
+
+    def __init__(self, follower: "Follower") -> None:
+        idle = Step(CHEAP)
+        super().__init__(idle.logger, idle.guard)
+        self._follower = follower
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        step = self._follower.step_for(self, operator, args, kwargs)
+        if step is None:
+            return self._pass_by(operator, args, kwargs)
+        self._logger, self._guard = step.logger, step.guard
+        try:
+            return self.dispatch(operator, types, args, kwargs, sys._getframe(1))
+        except Exception as error:
+            self._follower.op_raised(step, error)
+            raise
+
+    def _pass_by(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Other ranks may record a collective that this one does not, so it is counted."""
+        info = operators.describe(operator)
+        form = collectives.form_of(info) if info.is_communication else None
+        if form is not None:
+            self._numbering.label(info, form, info.bind(args, kwargs))
+        return operator(*args, **kwargs)
+
+
+class Follower(Hooks, boundaries.Listener):
+    """A subclass says where the steps begin and end."""
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(None)
+        self._session = session
+        self._pauses = 0
+        self._is_over = self._has_trained = False
+        self._said: set[str] = set()
+        self._mode: _Mode | None = None
+        # The thread that had the training before another took it over, and its mode.
+        self._earlier: tuple[int, _Mode | None] = (0, None)
+        # A loader's workers inherit all this. A child that trains takes it up again.
+        os.register_at_fork(after_in_child=self._lie_dormant)
+
+    def step_for(self, mode: _Mode, operator: Any, args: Sequence[Any], kwargs: Any) -> Step | None:
+        step = self.step
+        if step is None or mode is not self._mode or not self._is_listening():
+            return None
+        if step.attribution.is_inside():
+            return step
+        try:
+            info = operators.describe(operator)
+            is_real = not (info.is_ignored or internals.is_faking())
+            return self._step_for_loose_op(info, args, kwargs) if is_real else None
+        except Exception as problem:
+            self._fail(problem)
+            return None
+
+    @abc.abstractmethod
+    def op_raised(self, step: Step, error: Exception) -> None: ...
+
+    @abc.abstractmethod
+    def _step_for_loose_op(
+        self, info: operators.OperatorInfo, args: Sequence[Any], kwargs: Any
+    ) -> Step | None:
+        """For an op outside of modules, backward passes and optimizers."""
+
+    @abc.abstractmethod
+    def _open_step(self) -> None: ...
+
+    def _is_listening(self) -> bool:
+        return not (self._pauses or self._is_over) and threading.get_ident() == self._thread
+
+    def _take_over(self) -> bool:
+        """Follows the training into this thread, or into a forked child."""
+        if self._is_over or self._session.is_suspended:
+            return False
+        others = {thread.ident for thread in threading.enumerate()} - {
+            threading.main_thread().ident
+        }
+        if self._has_trained and self._thread in others:
+            self._say_once(
+                "nanhunt follows one thread at a time, and several train", warn_unchecked
+            )
+            return False
+        self._thread_mode().leave()
+        self._earlier = self._thread, self._mode
+        self._thread, self._mode = threading.get_ident(), _Mode(self).__enter__()
+        torch.autograd.set_multithreading_enabled(False)
+        boundaries.listen(self)
+        if self.step is None:
+            self._open_step()
+        return True
+
+    def _as_task(self, work: Function) -> Function:
+        task = super()._as_task(work)
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return task(*args, **kwargs)
+            finally:
+                # A thread must not end with a mode on.
+                if self._thread == threading.get_ident() != self._earlier[0] and self._earlier[0]:
+                    self._leave_mode()
+                    boundaries.listen(None)
+                    self._thread, self._mode = self._earlier
+
+        return run
+
+    def _run_backward_elsewhere(self, original: Function, args: Any, kwargs: Any) -> Any:
+        trains = kwargs["accumulate_grad"] or not args[3]
+        if not trains or internals.in_backward_pass() or not self._take_over():
+            return super()._run_backward_elsewhere(original, args, kwargs)
+        return boundaries.run_backward(
+            lambda *args, **kwargs: self._run_backward(original, args, kwargs), *args, **kwargs
+        )
+
+    def _lie_dormant(self) -> None:
+        self._thread, self.step, self._has_trained, self._earlier = 0, None, False, (0, None)
+        self._leave_mode()
+
+    def _enter_mode(self) -> None:
+        if self._mode is None:
+            self._mode = _Mode(self).__enter__()
+
+    def _leave_mode(self) -> None:
+        """Even an idle mode costs time. It can leave only from the top of the stack."""
+        if self._mode is not None and internals.innermost_mode() is self._mode:
+            self._mode.__exit__(None, None, None)
+            self._mode = None
+
+    def _work(self, work: Function, *args: Any) -> Any:
+        """nanhunt's own work, whose failure ends the recording and nothing else."""
+        if self._is_over:
+            return None
+        try:
+            with self._paused(), internals.unrecorded():
+                return work(*args)
+        except Exception as problem:
+            self._fail(problem)
+        except SystemExit:
+            self._give_up()
+            self._is_over = False
+            raise
+        return None
+
+    def _fail(self, problem: Exception) -> None:
+        warn_unchecked(f"nanhunt has stopped recording, and the training goes on: {problem!r}")
+        self._give_up()
+
+    def _give_up(self) -> None:
+        self._is_over, self.step = True, None
+        self._leave_mode()
+
+    def _say_once(self, text: str, tell: Function = say) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            tell(text)
+
+    @contextlib.contextmanager
+    def _paused(self) -> Iterator[None]:
+        self._pauses += 1
+        try:
+            yield
+        finally:
+            self._pauses -= 1
