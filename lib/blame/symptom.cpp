@@ -175,15 +175,25 @@ std::vector<Start> bad_behind(Replay& replay, int op, Badness wanted) {
   return {};
 }
 
-std::vector<Start> nan_tested_in_loop(Replay& replay, int op) {
+std::vector<Start> nan_that_steered(Replay& replay, int op) {
   const Trace& trace = replay.trace();
   std::vector<bool> is_needed(op + 1);
   is_needed[op] = true;
+  const auto library_of = [&](int at) {
+    const std::optional<Frame> place = trace.place(at);
+    return place && place->library ? place->library->file : "";
+  };
+  const std::string library = library_of(op);
   const View* earliest = nullptr;
   for (int at = op; at >= 0; --at) {
-    // A loop's own tests decide how often its body runs.
-    const bool in_loop = trace.ops[at].iteration != kNone;
-    if (!is_needed[at] && !(in_loop && trace.site(at).kind == OpKind::Fetch)) {
+    const bool is_fetch = trace.site(at).kind == OpKind::Fetch;
+    if (!is_needed[at] && !is_fetch) {
+      continue;
+    }
+    const bool steers =
+        trace.ops[at].iteration != kNone || (!library.empty() && library_of(at) == library);
+    // What a fetch decides is not in the graph.
+    if (!is_needed[at] && !steers) {
       continue;
     }
     trace.for_each_read(at, [&](int value) {
@@ -191,7 +201,7 @@ std::vector<Start> nan_tested_in_loop(Replay& replay, int op) {
         is_needed[trace.producer(value)] = true;
       }
     });
-    const bool is_test = in_loop && !trace.results(at).empty() &&
+    const bool is_test = steers && !trace.results(at).empty() &&
                          trace.type(trace.results(at).front().view).dtype == DType::Bool;
     for (const View& operand : is_test ? trace.operands(at) : std::span<const View>{}) {
       const std::optional<Counts> counts = replay.known_counts(operand.value);

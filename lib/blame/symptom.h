@@ -21,8 +21,9 @@ std::vector<Start> starts_of(Replay& replay, const Symptom& symptom);
 // For an op that tests a flag or a number: the floats behind it that hold these classes.
 std::vector<Start> bad_behind(Replay& replay, int op, Badness wanted);
 
-// The earliest NaN that a loop compares, of all that the op depends on.
-std::vector<Start> nan_tested_in_loop(Replay& replay, int op);
+// The earliest NaN that steered the way to the op: one that a loop tests, or the op's own library
+// file.
+std::vector<Start> nan_that_steered(Replay& replay, int op);
 
 // As in "reaches 12 of 14 gradients; the loss is still finite (0.8312)".
 std::string describe(Replay& replay, const Symptom& symptom);

@@ -446,6 +446,9 @@ std::string describe_outside(const Suspect& suspect, double value) {
   if (suspect.excess(value) == 0) {
     return number(value) + ", the very edge of the range";
   }
+  if (suspect.low == suspect.high) {
+    return cat(number(value), ", which is not ", number(bound));
+  }
   // An epsilon on the way shifts the bound a little.
   const double shown = std::fabs(bound - std::round(bound)) < 1e-6 ? std::round(bound) : bound;
   return cat(number(value), ", which is ", too_low ? "below " : "above ", number(shown));

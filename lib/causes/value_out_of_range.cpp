@@ -34,6 +34,21 @@ std::optional<Element> failed_comparison(Scene& scene, Elements& elements) {
   return std::nullopt;
 }
 
+// A test for equality allows one value alone, or else all but that one.
+std::optional<Suspect> refused_by(Elements& elements, const Element& test) {
+  if (!elements.is(test, Primitive::Eq) && !elements.is(test, Primitive::Ne)) {
+    return suspect_in(elements, test);
+  }
+  const size_t varies = elements.is_constant(elements.arg(test, 0)) ? 1 : 0;
+  const Element side = elements.arg(test, varies);
+  const double other = elements.at(elements.arg(test, 1 - varies));
+  if (!std::isfinite(elements.at(side) - other)) {
+    return std::nullopt;
+  }
+  return Suspect{side, Suspect::Wrong::Outside, other,
+                 elements.at(side) == other ? HUGE_VAL : other};
+}
+
 // All that were refused, for their rows: the elements with the same outcome, or for a test such
 // as `x.min() < 0` the elements of `x`.
 Event refused_elements(Elements& elements, const Element& comparison, const Suspect& suspect) {
@@ -115,7 +130,7 @@ std::optional<Explanation> value_out_of_range(Scene& scene) {
   const std::optional<Element> test =
       raised ? failed_comparison(scene, elements) : test_behind_nan(scene, elements);
   const std::optional<Suspect> suspect =
-      test ? suspect_in(elements, *test) : outside_support(scene, elements);
+      test ? refused_by(elements, *test) : outside_support(scene, elements);
   if (!suspect) {
     return std::nullopt;
   }

@@ -315,12 +315,12 @@ std::optional<Fault> fault_behind_test(Replay& replay, int op) {
 
 // A solver rejects the steps that give NaN, and in the end refuses for want of progress.
 std::optional<Fault> fault_behind_rejections(Replay& replay, int op) {
-  std::optional<Fault> fault = fault_from(replay, nan_tested_in_loop(replay, op));
+  std::optional<Fault> fault = fault_from(replay, nan_that_steered(replay, op));
   if (!fault || fault->event.kind == Event::Kind::Leaf || is_constant(replay, fault->event.place)) {
     return std::nullopt;
   }
   fault->finding.notes.emplace_back(
-      "the NaN decides a test in a loop, on which the check that raised depends");
+      "the NaN decided an earlier test, on the way to the check that raised");
   return fault;
 }
 

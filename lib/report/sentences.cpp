@@ -75,11 +75,14 @@ std::string members_of(const Finding& finding) {
 }
 
 std::string describe(const Samples& samples) {
-  return cat(
-      numbered(samples.are_rows ? "row" : "sample", samples.places), " of ",
-      samples.guessed_from.empty() ? "the batch"
-                                   : "`" + samples.guessed_from + "` (taken for the batch)",
-      samples.ids.empty() ? "" : " (" + numbered("sample", samples.ids) + " of the data set)");
+  std::string remarks = samples.guessed_from.empty() ? "" : "taken for the batch";
+  if (!samples.ids.empty()) {
+    remarks +=
+        cat(remarks.empty() ? "" : "; ", numbered("sample", samples.ids), " of the data set");
+  }
+  return cat(numbered(samples.are_rows ? "row" : "sample", samples.places), " of ",
+             samples.guessed_from.empty() ? "the batch" : "`" + samples.guessed_from + "`",
+             remarks.empty() ? "" : " (" + remarks + ")");
 }
 
 std::string job_of(const Report& report) {

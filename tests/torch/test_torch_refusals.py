@@ -17,6 +17,18 @@ LIBRARY = """
         assert x.min() >= 0
         return x
 
+    def unsigned(x):
+        if not (x == x.abs()).all():
+            raise ValueError("signed")
+        return x
+
+    def solve(x, slope):
+        size = 0.1 / slope(x).norm()
+        if not size.isfinite():
+            size = torch.zeros(())
+        assert size > 0, "the step size has vanished"
+        return x * size
+
     class Refused(Exception):
         pass
 
@@ -82,6 +94,8 @@ REFUSALS = [
     ("library.positive(h)", "value-out-of-range", "positive"),
     ("library.least(h)", "value-out-of-range", "least"),
     ("library.positive(h.sqrt()[:, [2, 0, 1]].nan_to_num(-1))", "value-out-of-range", "positive"),
+    ("library.unsigned(h)", "value-out-of-range", "unsigned"),
+    ("library.solve(h, lambda x: x.log())", "log-of-nonpositive", None),
     ("library.finite(h.log())", "log-of-nonpositive", None),
     ("library.factor(h)", "singular-matrix", "factor"),
     ("library.factor_or_catch(h)", "singular-matrix", "factor_or_catch"),
