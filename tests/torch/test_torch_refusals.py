@@ -60,6 +60,11 @@ LIBRARY = """
                 continue
         raise ValueError("gave up")
 
+    def either(x):
+        if x.shape[1] != 3 or (x < 0).any():
+            raise ValueError("wrong")
+        return x
+
     def configured(x, step):
         if step == 2:
             raise RuntimeError("the option 'inf' is unknown")
@@ -123,6 +128,7 @@ def test_refusal(tmp_path, way, expression, cause, function):
     [
         ("library.positive(x).sum() + model.bias", "x = x[:, :2].sum(1, keepdim=True)"),
         ("library.configured(library.positive(h), step)", "pass"),
+        ("library.either(x).sum() + model.bias", "x = x[:, :1]"),
         ("{0: h, 1: h}[step]", "pass"),
     ],
 )

@@ -11,7 +11,7 @@ from nanhunt.trace.source import Stack, is_user_file
 _KINDS = (RuntimeError, IndexError, ValueError, AssertionError, ArithmeticError)
 # The test may be a helper's, and the error's message may read further values.
 _TEST_FRAMES = 3
-_tests: deque[Stack] = deque(maxlen=16)
+_tests: deque[Stack] = deque(maxlen=32)
 
 
 def note_test(frame: FrameType | None) -> None:
@@ -20,7 +20,14 @@ def note_test(frame: FrameType | None) -> None:
     while frame is not None and len(stack) < 2 * _TEST_FRAMES:
         stack += (id(frame.f_code), frame.f_lasti)
         frame = frame.f_back
-    _tests.append(stack)
+    # A message may print each element of a tensor from one place.
+    if stack not in list(_tests)[-8:]:
+        _tests.append(stack)
+
+
+def forget_tests() -> None:
+    """For a new step, in which another part of the same condition may be what raises."""
+    _tests.clear()
 
 
 def chain_of(error: BaseException | None) -> Iterator[BaseException]:

@@ -203,8 +203,8 @@ class _Fetch:
             frame = sys._getframe(1)
             is_optimizers = _thread.updating is not None and not torch.is_grad_enabled()
             if not (is_optimizers or frame.f_code.co_filename.startswith(_NOT_FETCHING)):
-                note_test(frame)
                 listener.fetched(self._name, tensor, frame)
+                note_test(frame)
         return self._method.__get__(tensor, kind)
 
 

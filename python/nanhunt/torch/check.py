@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from nanhunt.step.raises import forget_tests
 from nanhunt.step.rule import Reading, Symptom, spoils_state
 from nanhunt.torch import bound, internals, tensors
 from nanhunt.torch.deferred import expand
@@ -51,6 +52,7 @@ class Check:
         self.begin()
 
     def begin(self) -> None:
+        forget_tests()
         self.reading = Reading()
         # The tensors of the faults that only the program's own test has shown.
         self.tested: list[tuple[str, torch.Tensor]] = []
