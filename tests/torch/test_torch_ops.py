@@ -114,6 +114,7 @@ CASES = [
     "F.binary_cross_entropy_with_logits(x, y.detach().sigmoid(), pos_weight=v.detach())",
     "F.kl_div(x, y.softmax(1), reduction='sum'), F.soft_margin_loss(x, y.detach().sign())",
     "F.embedding(index, w, padding_idx=1), F.one_hot(index, 7), index.bincount()",
+    "index.float().histc(4, 0, 3), x.detach().histc(5, -1, 1)",
     "x[index], x[:, index], seq[index % 2, :, index], img[:, index, index], x[-index]",
     "x[y[:, 0] > 0], seq[:, y > 0], (x > 0).nonzero(), x.masked_select(v > 0)",
     "x.index_put((index,), v, accumulate=True), x.index_put((y > 0,), v[0])",

@@ -103,6 +103,10 @@ class Attribution:
         """Whether a module, a backward pass or an optimizer is running."""
         return len(self._local.thread.callers) > 1 or self.in_optimizer
 
+    def take_last_node(self) -> None:
+        """For a step that opens inside its first op, for which autograd has made a node already."""
+        self._home.first_node -= 1
+
     def note_thread(self, node: Any) -> None:
         """For a new node of any thread but the one that made the step."""
         for _ in nodes_below([node], only_new=True):

@@ -13,6 +13,7 @@ from nanhunt.step.recorder import RecorderOptions
 from nanhunt.torch import deferred, internals, lowering, tensors, updates
 from nanhunt.torch.attribution import Attribution
 from nanhunt.torch.batch import Batch
+from nanhunt.torch.literals import Literals
 from nanhunt.torch.log import Call, Lowered, Observed, Origin, Ref, Value
 from nanhunt.torch.memory import Memory
 from nanhunt.torch.operators import OperatorInfo, fresh_results, is_scratch_result, tensors_in
@@ -74,7 +75,7 @@ class CallLogger:
         self._memory = memory
         self._batch = batch
         self._attribution = attribution
-        self._exported_result = False
+        self._literals = Literals(memory)
         self._unclassified: list[Call] = []
 
     def log_no_op(
@@ -92,11 +93,8 @@ class CallLogger:
             return
         if info.is_allocator:
             self._memory.allocate(tensor, self._attribution.here())
-        elif self._exported_result and tensor.ndim > 0:
-            # It may have been computed from that result, so it is no input of the step.
-            self._memory.adopt(tensor, self._attribution.here())
         else:
-            self._memory.slot(tensor.untyped_storage()).is_literal = True
+            self._literals.add(tensor, self._attribution.here(), caller)
 
     def log_export(self, name: str, tensor: torch.Tensor) -> None:
         """`tolist` and `numpy`, which read a tensor without an operator."""
@@ -107,9 +105,14 @@ class CallLogger:
         fetch = Lowered(f"Tensor.{name}", "fetch")
         self._memory.calls.append(Call(fetch, origin, [observed.ref], []))
         self._note_fetch(observed)
-        if name == "numpy" and tensors.is_plain(tensor):
-            self._memory.slot(tensor.untyped_storage()).exported_at = origin
-            self._exported_result |= observed.ref.value.producer is not None
+        self._literals.note_export(observed, is_array=name == "numpy")
+        if name == "numpy":
+            self.log_exposure(tensor)
+
+    def log_exposure(self, tensor: torch.Tensor) -> None:
+        """For a tensor whose memory has been handed out. On a GPU each check would be a wait."""
+        if tensor.is_cpu and tensors.is_plain(tensor):
+            self._memory.expose(tensor, self._attribution.here())
 
     def begin(
         self,
@@ -136,7 +139,7 @@ class CallLogger:
             entry, info, origin, args, _ = begun
             call = deferred.log(self._memory, entry, origin, args, returned)
             if call is not None:
-                self._classify(call, info, args)
+                self._classify(call, info, args, returned)
                 return
         self._finish_in_full(self._in_full(begun), returned)
 
@@ -186,10 +189,11 @@ class CallLogger:
         self._memory.calls.append(call)
         pending.origin.call = call
         updates.note_accumulation(call, pending.info)
-        self._classify(call, pending.info, pending.args)
+        self._classify(call, pending.info, pending.args, returned)
         if isinstance(returned, float | complex) and not cmath.isfinite(returned):
             fetched = Observed(call.operands[0], tensors.count(pending.args[0]))
             self._note_fetch(fetched)
+            self._literals.note_export(fetched)
         if self._pinning and is_birth(call.operands, call.results, pending.arguments.values()):
             self.pins.pin(sources, pending.old_contents)
 
@@ -204,8 +208,11 @@ class CallLogger:
         self.classify_update()
         deferred.lower_deferred(self._memory.calls)
 
-    def _classify(self, call: Call, info: OperatorInfo, args: Sequence[Any]) -> None:
+    def _classify(self, call: Call, info: OperatorInfo, args: Sequence[Any], returned: Any) -> None:
         origin = call.origin
+        if info.is_fill and (origin.gradient == "custom" or internals.in_custom_forward()):
+            # An extension's kernel may be about to write its result there.
+            self._memory.expose(returned, origin)
         is_outside = origin.gradient is None and origin.phase != "backward"
         if is_outside and not self._attribution.modules:
             if self._defers and origin.phase == "optimizer" and info.base_name not in updates.TESTS:

@@ -90,7 +90,8 @@ def begin(
         target = args[0]
         if type(target) is list and len(target) != 1:
             return None
-        memory.save_before_write(target[0] if type(target) is list else target)
+        if not memory.save_before_write(target[0] if type(target) is list else target):
+            return None
     return entry
 
 

@@ -76,6 +76,7 @@ class Hooks:
         self._wrap(undo, (torch.UntypedStorage, "resize_"), self._resize_storage)
         for name in ("tolist", "numpy"):
             self._wrap(undo, (torch.Tensor, name), functools.partial(self._export, name))
+        self._wrap(undo, (torch.Tensor, "data_ptr"), self._give_address)
         undo.callback(register_optimizer_step_pre_hook(self._before_optimizer).remove)
         undo.callback(register_optimizer_step_post_hook(self._after_optimizer).remove)
 
@@ -230,6 +231,15 @@ class Hooks:
         if self.step is not None and internals.is_recording():
             self.step.note(self.step.logger.log_export, name, args[0])
         return returned
+
+    def _give_address(self, original: Function, args: Any, kwargs: Any) -> Any:
+        if (
+            self.step is not None
+            and internals.is_recording()
+            and self.step.memory.was_used(args[0])
+        ):
+            self.step.note(self.step.logger.log_exposure, args[0])
+        return original(*args, **kwargs)
 
     def _before_optimizer(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         if not self._is_listening():

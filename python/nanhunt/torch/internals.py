@@ -29,6 +29,7 @@ NEGATED = Loss("a step that uses a lazily negated view leaves no trace")
 SPARSE = Loss("sparse gradients are not checked", hides_failures=True)
 SCALES = Loss("loss scales are not read, and their collapse may be missed", hides_failures=True)
 CLIPPING = Loss("the history has the norm of the gradients from after their clipping")
+EXTENSIONS = Loss("`nanhunt record` does not see an extension write into a tensor of zeros")
 SAMPLES = Loss("reports give no `sample_ids`")
 RANKS = Loss("each rank of a distributed job is on its own, and `watch` runs no step again")
 SHARDING = Loss("the gradients of FSDP2 are not traced to their parameters")
@@ -58,6 +59,7 @@ _scoped_library = names.find("torch.library:_scoped_library", ONE_HOT, None)
 is_any_autocast_enabled = names.find("torch._C:_is_any_autocast_enabled", WATCH)
 without_autocast = names.find("torch._C:_DisableAutocast")
 
+_has_forward_gradients = names.find("torch._C:_is_fwd_grad_enabled", EXTENSIONS, lambda: True)
 next_node_number = names.find("torch._C._autograd:_get_sequence_nr", LINKS, lambda: 0)
 _running_node = names.find("torch._C:_current_autograd_node", LINKS)
 _node_number = names.getter("torch._C:_FunctionBase._sequence_nr", LINKS)
@@ -177,6 +179,11 @@ def is_only_mode() -> bool:
 
 def in_backward_pass() -> bool:
     return _graph_task() != -1
+
+
+def in_custom_forward() -> bool:
+    """Only an `autograd.Function` and inference mode switch forward-mode gradients off."""
+    return not (_has_forward_gradients() or torch.is_inference_mode_enabled())
 
 
 def is_computed(tensor: torch.Tensor) -> bool:

@@ -23,7 +23,7 @@ UNCOUNTED = Counts()
 
 # A storage above this size, of which a small share is read, is taken for a dataset. It is neither
 # copied nor checked for outside writes.
-_DATASET_BYTES = 16 << 20
+DATASET_BYTES = 16 << 20
 _DATASET_SHARE = 1 / 8
 _MAX_GLIMPSES = 8
 
@@ -57,7 +57,7 @@ class Slot:
     allocated_at: Origin | None = None
     # The op that is filling it from another rank, and what to tell once its data is first read.
     awaited: tuple[Lowered, Callable[[Call], None]] | None = None
-    # Where it was handed to NumPy: the best guess at where an outside write came from.
+    # Where it was handed out: the best guess at where an outside write came from.
     exported_at: Origin | None = None
     # The first views of the leaf that the step used, among which is the batch as it was passed.
     glimpses: tuple[Layout, ...] = ()
@@ -139,6 +139,19 @@ class Memory:
         slot = self.slot(tensor.untyped_storage())
         slot.allocated_at, slot.awaited, slot.fingerprint = origin, (op, arrived), None
 
+    def expose(self, tensor: torch.Tensor, origin: Origin) -> None:
+        """Notes memory that may be written from outside, and checks it at each read from now on."""
+        if not tensors.is_plain(tensor):
+            return
+        storage = tensor.untyped_storage()
+        slot = self.slot(storage)
+        is_watched, slot.exported_at = slot.fingerprint is not None, origin
+        if not (is_watched or slot.allocated_at or isinstance(tensor, torch.nn.Parameter)):
+            self.read(tensor)
+            if not slot.is_dataset:
+                self._copy_borrowed(slot, storage)
+                slot.fingerprint = tensors.fingerprint(storage)
+
     def before_resize(self, storage: torch.UntypedStorage) -> None:
         self._copy_borrowed(self.slot(storage), storage)
 
@@ -195,6 +208,8 @@ class Memory:
         value, layout = slot.value, metadata.layout
         if value.dtype is not layout.dtype or metadata.end > value.size or slot.allocated_at:
             return None
+        if slot.fingerprint is not None and self._changed(slot, tensor.untyped_storage()):
+            return None
         if value is slot.leaf:
             _add_glimpse(slot, layout)
         return value
@@ -210,9 +225,12 @@ class Memory:
             self.slot(storage)
         return True
 
-    def save_before_write(self, tensor: torch.Tensor) -> None:
+    def save_before_write(self, tensor: torch.Tensor) -> bool:
+        """False if the write cannot be deferred, since it would be taken for one from outside."""
         storage = tensor.untyped_storage()
-        self._copy_borrowed(self.slot(storage), storage)
+        slot = self.slot(storage)
+        self._copy_borrowed(slot, storage)
+        return slot.fingerprint is None
 
     def overwrite(self, tensor: torch.Tensor, metadata: Metadata, call: Call) -> Written:
         """As `commit`, for a deferred call that has come through `save_before_write`."""
@@ -347,7 +365,7 @@ class Memory:
         storage, layout = place
         leaf = Value(layout.dtype, storage.nbytes() // layout.dtype.itemsize)
         slot.value = slot.leaf = leaf
-        large = storage.nbytes() > _DATASET_BYTES
+        large = storage.nbytes() > DATASET_BYTES
         slot.is_dataset = large and layout.size < leaf.size * _DATASET_SHARE
         if slot.is_dataset:
             leaf.contents, leaf.borrowed = storage, True
@@ -397,7 +415,7 @@ class Memory:
         return Ref(value, layout)
 
     def _take_fingerprint(self, slot: Slot, storage: torch.UntypedStorage) -> None:
-        if self._options.outside_writes and not slot.is_dataset:
+        if (self._options.outside_writes or slot.fingerprint is not None) and not slot.is_dataset:
             slot.fingerprint = tensors.fingerprint(storage)
 
     def _changed(self, slot: Slot, storage: torch.UntypedStorage) -> bool:

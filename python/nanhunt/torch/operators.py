@@ -14,6 +14,7 @@ _ALLOCATORS = {
     *("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"),
     "_efficientzerotensor",
 }
+_FILLS = {"zeros", "zeros_like", "new_zeros", "zero", "full", "full_like", "new_full", "fill"}
 _BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
 _OVERWRITE_SELF = {
     *("copy", "fill", "zero", "bernoulli", "uniform", "normal", "random", "exponential"),
@@ -45,6 +46,7 @@ class OperatorInfo:
     # Does the same to each tensor of its lists.
     is_per_tensor: bool = False
     is_gather: bool = False
+    is_fill: bool = False
     # Takes only the shape and the type of its first argument.
     reads_only_shape: bool = False
     # In training, though its schema does not say so.
@@ -105,6 +107,7 @@ def _describe(operator: Operator) -> OperatorInfo:
         is_allocator=base_name in _ALLOCATORS,
         is_source=base_name in (*_ALLOCATORS, "lift_fresh"),
         is_per_tensor=base_name.startswith(_PER_TENSOR) and not out_arguments,
+        is_fill=base_name in _FILLS,
         is_gather=base_name in ("index", "index_select") and not written,
         reads_only_shape=base_name.endswith("_like") or base_name.startswith("new_"),
         writes_statistics=base_name in _BATCH_NORMS,

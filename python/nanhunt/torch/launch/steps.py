@@ -195,8 +195,11 @@ class Steps(Follower, Hook):
         tracked = [x for x in inputs if x.requires_grad] if torch.is_grad_enabled() else []
         reads_parameter = not info.is_view and any(x.is_leaf for x in tracked)
         position = self._code.locate(sys._getframe())
+        earlier = self.step
         self._arrive(position, is_forward=reads_parameter)
         step = self.step
+        if step is not None and step is not earlier and tracked:
+            step.attribution.take_last_node()
         if step is None or tracked:
             return step is not None
         written = info.written_tensors(info.bind(args, kwargs)) if info.written else []

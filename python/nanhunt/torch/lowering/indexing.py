@@ -242,3 +242,14 @@ def repeat_interleave(op: Op, repeats: Sym, output_size: int | None = None) -> S
     ends = p.scan(repeats, "sum", 0)
     marks = p.scatter(repeats.full(0, [size]), 1, [ends], "sum", out_of_range="drop")
     return p.scan(marks, "sum", 0).to(dtype)
+
+
+@rules("histc")
+def histc(op: Op, x: Sym, bins: int = 100, min: float = 0, max: float = 0) -> Sym:
+    if not min < max:
+        raise BodyError("the range is that of the data")
+    x = x.flatten().widen() if x.dtype.is_float else x.flatten().to(DType.FLOAT64)
+    is_counted = (x >= min) & (x <= max)
+    places = p.select(is_counted, (x - min) * bins / (max - min), 0).to(DType.INT64)
+    counts = op.body.constant(0, op.result.dtype, [bins])
+    return p.scatter(counts, is_counted.to(counts.dtype), [c.clamp(places, 0, bins - 1)], "sum")

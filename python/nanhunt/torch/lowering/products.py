@@ -6,7 +6,8 @@ from typing import Any
 from nanhunt.torch.lowering.rules import Op, Rules, per_axis
 from nanhunt.trace import composites as c
 from nanhunt.trace import primitives as p
-from nanhunt.trace.body import Scalar, Sym
+from nanhunt.trace.body import BodyError, Scalar, Sym
+from nanhunt.trace.dtypes import DType
 
 rules = Rules()
 
@@ -120,3 +121,58 @@ def convolution_backward(
         grad_x = p.conv_input_grad(grad, weight, x.shape, **geometry)
         grad_weight = p.conv_weight_grad(grad, x, weight.shape, **geometry)
     return grad_x, grad_weight, c.total(grad, [0, *range(2, grad.ndim)]).flatten()
+
+
+@rules("_grouped_mm")
+def grouped_mm(
+    op: Op,
+    left: Sym,
+    right: Sym,
+    offs: Sym | None = None,
+    bias: Sym | None = None,
+    out_dtype: Any = None,
+) -> Sym:
+    """The ends of the groups stay an operand, since a what-if may route the rows otherwise."""
+    if bias is not None:
+        raise BodyError("no kernel takes a bias yet")
+    left, right = left.widen(), right.widen()
+    if offs is None:
+        return p.dot(left, right)
+    if left.ndim == 3:
+        return _rows_by_group(right.transposed(), left.transposed(), offs).transposed()
+    if right.ndim == 3:
+        return _rows_by_group(left, right, offs)
+    groups, rows = _tiles(offs, right.shape[0])
+    parts = p.dot(_rows_of(left.transposed(), rows).transposed(), _rows_of(right, rows))
+    return p.scatter(parts.full(0, [offs.size, *parts.shape[1:]]), parts, [groups], "sum")
+
+
+def _rows_by_group(left: Sym, right: Sym, ends: Sym) -> Sym:
+    """Rows after the last group are 0, where the kernel leaves them unwritten."""
+    groups, rows = _tiles(ends, left.shape[0])
+    parts = p.dot(_rows_of(left, rows), p.gather(right, [groups]))
+    blank = parts.full(0, [left.shape[0] + 1, right.shape[2]])
+    return p.scatter(blank, parts, [rows], "set").slice(0, 0, left.shape[0])
+
+
+def _rows_of(x: Sym, rows: Sym) -> Sym:
+    return p.gather(p.pad(x, 0, [0, 0], [1, 0]), [rows])
+
+
+def _tiles(ends: Sym, size: int) -> tuple[Sym, Sym]:
+    """Cuts the groups into tiles of one height, of which there are at most twice as many.
+
+    Gives the group of each tile, and its rows. What fills up a group's last tile is row `size`.
+    """
+    body, count = ends.body, ends.size
+    height = max(-(-size // count), 1)
+    ends = c.clamp(ends.to(DType.INT64), 0, size)
+    starts = p.pad(ends, 0, [1], [-1])
+    needed = (ends - starts + (height - 1)) / height
+    after = p.scan(needed, "sum", 0)
+    tiles = body.iota(count + size // height)
+    passed = (after.slice(0, 0, count - 1).unsqueeze(0) <= tiles.unsqueeze(1)).to(DType.INT64)
+    groups = c.total(passed, [1]).squeeze(1)
+    first = p.gather(starts - (after - needed) * height, [groups]) + tiles * height
+    rows = first.unsqueeze(1) + body.iota(height)
+    return groups, p.select(rows < p.gather(ends, [groups]).unsqueeze(1), rows, size)

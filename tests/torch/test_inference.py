@@ -1,0 +1,90 @@
+"""In a program that never trains, NaN or Inf that it returns, prints, tests or keeps is a failure.
+
+Each script runs in a fork of one process that has imported PyTorch, which saves seconds.
+"""
+
+import json
+import multiprocessing
+
+import pytest
+
+from helpers import bisect
+from record_runner import run_script
+
+# The last call makes `nan` of 0 / 0, and `inf` of the log of 0.
+SCRIPT = """
+import math, numpy as np, torch, nanhunt
+torch.manual_seed(0)
+model, kept = torch.nn.Linear(4, 4).requires_grad_(False), []
+@nanhunt.watch
+def step(x, price):
+    y = model(x)
+    nan = lambda: y * price / price
+    inf = lambda: y + price.log()
+    mask = lambda: y.masked_fill(price == 0, -math.inf)
+    {use}
+def main():
+    for number in range(3):
+        x, price = torch.randn(6, 4), torch.ones(6, 1)
+        price[2] = number != 2
+        {call}
+main()
+"""
+CAUSES = {"nan": "divide-by-zero", "inf": "log-of-nonpositive"}
+# What the step does with the value, and what its caller does.
+USES = {
+    "returned and kept": ("return VALUE", "kept.append(step(x, price))"),
+    "printed": ("print(VALUE)", "step(x, price)"),
+    "formatted": ("print(f'{VALUE.sum():.3f}')", "step(x, price)"),
+    "given to NumPy": ("print(np.asarray(VALUE).shape)", "step(x, price)"),
+    "tested": ("if VALUE.sum() > 0: print('up')", "step(x, price)"),
+    "tested, in a variable": ("z = VALUE; print(bool((z > 0).all()))", "step(x, price)"),
+    "tested by item": ("print(VALUE.isfinite().all().item())", "step(x, price)"),
+    "tested by allclose": ("print(torch.allclose(VALUE, y))", "step(x, price)"),
+    "asserted": ("assert VALUE.isfinite().all()", "step(x, price)"),
+    "kept": ("kept.append(VALUE)", "step(x, price)"),
+    "kept, and read": ("kept.append(VALUE); print(kept[-1].argmax(1))", "step(x, price)"),
+    "saved": ("torch.save(VALUE, 'result.pt')", "step(x, price)"),
+}
+HARMLESS = {
+    "a mask is kept": "kept.append(mask())",
+    "a mask is printed": "print(mask())",
+    "a mask is tested": "print(bool(mask().isinf().any()), (mask() > 0).any().item())",
+    "a placeholder is kept": "kept.append(torch.full((3,), math.nan))",
+    "NaN is replaced": "z = nan(); kept.append(torch.where(z.isnan(), 0, z)); print(kept[-1])",
+    "NaN is replaced in place": "kept.append(nan().nan_to_num_())",
+    "Inf is used up": "kept.append(inf().softmax(0)); print(bool((kept[-1] >= 0).all()))",
+}
+
+
+@pytest.fixture(params=["watch", "record"])
+def run(request, tmp_path):
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["nanhunt.torch"])
+    traces = tmp_path / "nanhunt-traces"
+    settings = {"path": str(traces), "run": "r", "started": 1, "log": str(traces / "run-r.jsonl")}
+
+    def run(use, call="step(x, price)"):
+        (tmp_path / "train.py").write_text(SCRIPT.format(use=use, call=call))
+        given = json.dumps(settings) if request.param == "record" else None
+        process = context.Process(target=run_script, args=(tmp_path, given))
+        process.start()
+        process.join(300)
+        print((tmp_path / "output").read_text())
+        return bisect(traces)
+
+    return run
+
+
+@pytest.mark.parametrize("value", CAUSES)
+@pytest.mark.parametrize("name", USES)
+def test_failure(name, value, run):
+    use, call = USES[name]
+    findings = run(use.replace("VALUE", f"{value}()"), call)["findings"]
+    assert [(x["cause"], x["step"], x["handled"]) for x in findings] == [(CAUSES[value], 2, False)]
+
+
+@pytest.mark.parametrize("name", HARMLESS)
+def test_harmless(name, run):
+    report = run(HARMLESS[name])
+    assert (report["verdict"], report["warnings"]) == ("clean", [])
