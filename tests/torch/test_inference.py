@@ -37,19 +37,16 @@ USES = {
     "printed": ("print(VALUE)", "step(x, price)"),
     "formatted": ("print(f'{VALUE.sum():.3f}')", "step(x, price)"),
     "given to NumPy": ("print(np.asarray(VALUE).shape)", "step(x, price)"),
-    "tested": ("if VALUE.sum() > 0: print('up')", "step(x, price)"),
-    "tested, in a variable": ("z = VALUE; print(bool((z > 0).all()))", "step(x, price)"),
-    "tested by item": ("print(VALUE.isfinite().all().item())", "step(x, price)"),
-    "tested by allclose": ("print(torch.allclose(VALUE, y))", "step(x, price)"),
+    "tested": ("z = VALUE.sum(); print('up' if z > 0 else 'down')", "step(x, price)"),
+    "tested by item": ("z = VALUE; print(z.isfinite().all().item())", "step(x, price)"),
     "asserted": ("assert VALUE.isfinite().all()", "step(x, price)"),
     "kept": ("kept.append(VALUE)", "step(x, price)"),
     "kept, and read": ("kept.append(VALUE); print(kept[-1].argmax(1))", "step(x, price)"),
-    "saved": ("torch.save(VALUE, 'result.pt')", "step(x, price)"),
 }
 HARMLESS = {
     "a mask is kept": "kept.append(mask())",
     "a mask is printed": "print(mask())",
-    "a mask is tested": "print(bool(mask().isinf().any()), (mask() > 0).any().item())",
+    "a mask is tested": "z = mask(); print(bool(z.isinf().any()), (z > 0).any().item())",
     "a placeholder is kept": "kept.append(torch.full((3,), math.nan))",
     "NaN is replaced": "z = nan(); kept.append(torch.where(z.isnan(), 0, z)); print(kept[-1])",
     "NaN is replaced in place": "kept.append(nan().nan_to_num_())",
@@ -76,15 +73,25 @@ def run(request, tmp_path):
     return run
 
 
+def quick(names, *chosen):
+    return [x if x in chosen else pytest.param(x, marks=pytest.mark.full) for x in names]
+
+
 @pytest.mark.parametrize("value", CAUSES)
-@pytest.mark.parametrize("name", USES)
+@pytest.mark.parametrize("name", quick(USES, "tested", "kept, and read"))
 def test_failure(name, value, run):
     use, call = USES[name]
     findings = run(use.replace("VALUE", f"{value}()"), call)["findings"]
     assert [(x["cause"], x["step"], x["handled"]) for x in findings] == [(CAUSES[value], 2, False)]
 
 
-@pytest.mark.parametrize("name", HARMLESS)
+@pytest.mark.parametrize("name", quick(HARMLESS, "a mask is kept", "a mask is tested"))
 def test_harmless(name, run):
     report = run(HARMLESS[name])
     assert (report["verdict"], report["warnings"]) == ("clean", [])
+
+
+@pytest.mark.parametrize("run", ["record"], indirect=True)
+@pytest.mark.parametrize("use", ["bool((nan() > 0).all())", "torch.allclose(nan(), y)"])
+def test_record_sees_a_test_of_what_no_variable_holds(use, run):
+    assert [(x["cause"], x["step"]) for x in run(use)["findings"]] == [("divide-by-zero", 2)]

@@ -346,3 +346,57 @@ def test_a_failure_whose_trace_cannot_be_written_is_still_held(record, traces):
     done = record(INLINE.format(bad=[2]))
     assert done.status == 4
     assert done.output.count("could not write step 2") == 1 and "\n2 " not in done.output
+
+
+EVALUATED = """
+optimizer = optim.SGD(model.parameters(), lr=0.01)
+def validate(rows):
+    for x in rows:
+        with torch.no_grad():
+            score = model.eval()(x)
+            print((score.mean() * 0 / x.abs().max()).item())
+    model.train()
+def train(x, weight):
+    loss = loss_of(model, x, weight)
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+for step, batch in enumerate(make_batches(4)):
+    train(*batch)
+    rows = torch.rand({calls}, 3, 4)
+    {spoil}
+    validate(rows)
+"""
+
+
+@pytest.mark.parametrize(
+    ("calls", "spoil", "cause", "step"),
+    [
+        (2, "rows[1, 2, 0] = math.nan if step == 2 else 1", "nonfinite-input", 2),
+        (2, "rows[1] *= step != 2", "divide-by-zero", 2),
+        # The first time it comes after more ops than the training has paid for.
+        (60, "rows[-1, 2, 0] = math.nan", "nonfinite-input", 1),
+    ],
+)
+def test_evaluation_between_the_steps_gets_a_trace(calls, spoil, cause, step, record, traces):
+    script = EVALUATED.format(calls=calls, spoil=spoil)
+    done = record(script)
+    assert done.status == 0, done.output
+    assert finding_in(traces, "cause", "step", "handled") == (cause, step, True)
+    assert done.output.count("nanhunt: ") == 1
+
+
+def test_a_generator_in_the_forward_pass_is_part_of_it(record, traces):
+    record("""
+        optimizer = optim.SGD(model.parameters(), lr=0.01)
+        def terms(x, weight):
+            yield model(x).mean()
+            yield weight.log().mean()
+        for x, weight in make_batches(4, bad=[2]):
+            sum(terms(x, weight)).backward()
+            optimizer.step()
+    """)
+    assert finding_in(traces, "cause", "code") == (
+        "log-of-nonpositive",
+        "yield weight.log().mean()",
+    )

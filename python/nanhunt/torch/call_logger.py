@@ -20,6 +20,7 @@ from nanhunt.torch.operators import OperatorInfo, fresh_results, is_scratch_resu
 from nanhunt.torch.pins import Pins, is_birth
 from nanhunt.torch.ranks.exchanges import Exchanges
 from nanhunt.torch.redo import Recipe, random_state, without_tensors
+from nanhunt.torch.tested import Tested
 
 _MAX_BAD_FETCHES = 16
 
@@ -67,6 +68,7 @@ class CallLogger:
         # Whether an op has tested the gradients for NaN or Inf.
         self.tests_gradients = False
         self.untraceable = False
+        self.tested = Tested(memory)
         self.exchanges = Exchanges(memory, attribution)
         # Whether the usual op is left to be lowered when the step is written.
         self._defers = not (options.counts or options.outside_writes)
@@ -105,6 +107,7 @@ class CallLogger:
         fetch = Lowered(f"Tensor.{name}", "fetch")
         self._memory.calls.append(Call(fetch, origin, [observed.ref], []))
         self._note_fetch(observed)
+        self.tested.note(self._memory.calls[-1])
         self._literals.note_export(observed, is_array=name == "numpy")
         if name == "numpy":
             self.log_exposure(tensor)
@@ -213,6 +216,8 @@ class CallLogger:
         if info.is_fill and (origin.gradient == "custom" or internals.in_custom_forward()):
             # An extension's kernel may be about to write its result there.
             self._memory.expose(returned, origin)
+        if self._memory.may_be_inference and self.tested.concerns(info):
+            self.tested.note(deferred.expand(call), info, args)
         is_outside = origin.gradient is None and origin.phase != "backward"
         if is_outside and not self._attribution.modules:
             if self._defers and origin.phase == "optimizer" and info.base_name not in updates.TESTS:

@@ -70,8 +70,10 @@ class Check:
         self._clipped: tuple[torch.Tensor, dict[int, Any]] | None = None
         self._norms_before: list[float] | None = None
         self.fetches: deque[torch.Tensor] = deque(maxlen=_MAX_FETCHES)
+        # These count only if a recording shows them to.
+        self._suspects: list[torch.Tensor] = []
         self._tester: FrameType | None = None
-        self._has_checked_state = self.is_update_unsafe = False
+        self._has_checked_state = self.is_update_unsafe = self._has_tested = False
         self._state_allowance += _STATE_BYTES_PER_STEP
 
     def distrust_state(self) -> None:
@@ -123,6 +125,7 @@ class Check:
     def fetched(self, name: str, tensor: torch.Tensor, frame: FrameType) -> None:
         if self._unmeasured is None:
             self._tester = frame
+        self._has_tested |= tensor.dtype is torch.bool
         if name != "__bool__" and (tensor.numel() == 1 or not self.has_trained):
             self.fetches.append(tensor)
 
@@ -174,6 +177,10 @@ class Check:
                 if self.reading.updates:
                     self.reading.faults, self._live = [*self.reading.faults, *self._live], []
         return self.reading
+
+    def suspect(self, held: list[torch.Tensor]) -> None:
+        """Where nothing trains: what the step has kept, and the variables around its last test."""
+        self._suspects = [*held, *variables_near(self._tester if self._has_tested else None)]
 
     def find_tested_loss(self, has_raised: bool = False) -> bool:
         """Looks for what has made the program leave a step before its backward pass."""
@@ -237,6 +244,7 @@ class Check:
         else:
             self.new_in_buffers = {}
         self.fetches.clear()
+        self._suspects = []
         self._tester = None
         return reading
 
@@ -348,7 +356,13 @@ class Check:
                 is_loss = self.has_trained and not reading.trains and tensor.requires_grad
                 faults.append({"kind": "loss" if is_loss and is_certain else kind, "name": name})
                 reading.is_tentative = not is_certain and (reading.is_tentative or len(faults) == 1)
+        if not (faults or reading.trains) and measure(("", x) for x in self._new(given)).bad:
+            faults, reading.is_tentative = [{"kind": "fetched", "name": "fetched"}], True
         return faults
+
+    def _new(self, given: Any) -> list[torch.Tensor]:
+        known = (*self.objects.buffer_values(), *(x for _, x in _named_results("", given)))
+        return [x for x in self._suspects if not any(x is other for other in known)]
 
     @staticmethod
     def _mark(parameters: Iterable[torch.Tensor]) -> list[Any]:

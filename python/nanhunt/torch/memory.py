@@ -70,8 +70,8 @@ class Memory:
         # The only result of a deferred call gets its slot once that is asked for. One that lasts
         # would pin a piece of the heap between the large blocks, and so slow down the allocator.
         self._fresh: dict[int, Call] = {}
-        # Whether `slots` has all results. Otherwise it has at least those of one element.
-        self.lists_results = False
+        # If so, `slots` has all results. Otherwise it has at least those of one element.
+        self.may_be_inference = options.counts
         # Only a copy is safe from an outside write.
         self.copies_leaves = options.outside_writes
         self._options = options
@@ -221,7 +221,7 @@ class Memory:
         if key in self._fresh or key in self.slots or not metadata.is_dense:
             return False
         self._fresh[key], call.made = call, metadata
-        if self.lists_results or metadata.end == 1:
+        if self.may_be_inference or metadata.end == 1:
             self.slot(storage)
         return True
 

@@ -149,12 +149,20 @@ class TorchRecorder:
         if self._outcome is None:
             with internals.unrecorded():
                 self.step.logger.complete()
+                self._note_tested()
                 self.step.exchanges.fill_leaves()
                 problem = None if self._is_counted else self._count()
                 self.step.exchanges.drop_needless_pins()
                 self._outcome = Outcome(self.step)
                 self._outcome.notes += [problem] if problem else []
         return self._outcome
+
+    def _note_tested(self) -> None:
+        """In a step that has nothing else to show for it."""
+        step, found = self.step, self.step.logger.tested.found
+        has_more = step.error or step.named_losses or any(x.bad for _, x in step.returned)
+        if found and not (has_more or step.gradients.ran_backward or step.logger.bad_fetches):
+            step.logger.bad_fetches.append(found)
 
     def _observe(self, name: str, value: Any) -> list[tuple[str, Observed]]:
         self._outcome = None

@@ -1,7 +1,7 @@
 """Checks each step that `nanhunt record` has cut out, and hands it to the session with its log."""
 
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from nanhunt.step.rule import Reading, Verdict
 from nanhunt.torch import internals, tensors
 from nanhunt.torch.check import Check
 from nanhunt.torch.deferred import expand
+from nanhunt.torch.launch.evaluation import Evaluation
 from nanhunt.torch.log import Observed, Ref
 from nanhunt.torch.measure import measure
 from nanhunt.torch.objects import Objects
@@ -24,6 +25,7 @@ from nanhunt.torch.ranks.world import find_world, unsupported_among
 from nanhunt.torch.recorder import TorchRecorder
 from nanhunt.torch.step import Step
 from nanhunt.trace.layout import Layout
+from nanhunt.trace.source import Stack
 
 # Recording an update copies the parameters and the moments, which a smaller model can afford.
 _SMALL_BYTES = 8 << 20
@@ -33,6 +35,7 @@ class Judge:
     def __init__(self, session: Session) -> None:
         self.objects = Objects()
         self.check = Check(self.objects)
+        self.evaluation = Evaluation()
         self._session = session
         self._state_keys: set[int] = set()
         self._has_checked_set_up = False
@@ -42,8 +45,10 @@ class Judge:
         self._last: Step | None = None
         self._last_scalars: set[int] = set()
         self._had_bad_loss = False
-        # A step without gradients that left a NaN behind, and a weak hold on that.
+        # A step without gradients that left NaN or Inf behind, and a weak hold on that.
         self._left_behind: tuple[Step, int, Any] | None = None
+        # The lines whose infinities have turned out to be masks.
+        self._masks: set[Stack] = set()
 
     def forget_objects(self) -> None:
         """A new optimizer may mean a new model, and the old one must be free to go."""
@@ -87,6 +92,7 @@ class Judge:
         if check.new_in_buffers or step.logger.bad_fetches or step.exchanges.scattered_faults():
             return False
         self._outline, self._last_scalars = Outline(step), _scalars_of(step)
+        self.evaluation.note_step(step)
         return True
 
     def close(self, step: Step | None, number: int, is_whole: bool = True) -> bool:
@@ -106,9 +112,12 @@ class Judge:
         reading = check.end()
         if step is not None and step.exchanges.scattered_faults() and not reading.faults:
             reading = reading.adding("gradient", "sent_gradients")
+        if step is not None and step.logger.tested.found and not (reading.faults or reading.trains):
+            reading = reading.adding("fetched", "fetched")
         if step is not None and reading.faults:
             TorchRecorder(step=step).note_fetches([*check.tested, *fetches])
         check.begin()
+        self.evaluation.note_step(step)
         reading.is_empty, self._had_bad_loss = False, reading.has("loss")
         if step is not None:
             self._last_scalars = set() if reading.faults else _scalars_of(step)
@@ -164,7 +173,8 @@ class Judge:
             return  # That step has been told of, and its own trace says more.
         counts = measure([("", tensor)]).bad.get("")
         is_result = counts is not None and _storage_key(tensor) in self._last_scalars
-        step = self._last if is_result else step
+        log = self.evaluation.log
+        step = self._last if is_result else log if log and log.memory.was_used(tensor) else step
         value = None if step is None else step.memory.value_in(tensor)
         if counts is not None and step is not None and value is not None and value.producer:
             TorchRecorder(step=step).note_fetches([("fetched", tensor)])
@@ -173,36 +183,35 @@ class Judge:
         elif counts is not None and (counts.nan or is_result) and not self.is_state(tensor):
             self.submit(None, number, Reading().adding("fetched", "fetched"))
 
-    def log_after(self, returned: Any, number: int) -> Step | None:
-        """For a module's call between the steps: a log for what the program does with its results.
-
-        The call itself is not recorded, so NaN or Inf among them is only a warning.
-        """
-        results = [x for _, x in tensors.named_tensors("", returned) if tensors.is_storable(x)]
-        if measure((str(i), tensor) for i, tensor in enumerate(results)).bad:
-            for tensor in results:
-                self.judge_fetch(None, number, tensor)
-            return None
-        step = Step(CHEAP)
-        step.batch.is_absent = True
-        for tensor in results:
-            step.memory.read(tensor)
-        return step
+    def judge_call(self, log: Step | None, returned: Any, number: int) -> None:
+        """For a module's call between the steps. NaN among its results is only a warning."""
+        named = [x for x in tensors.named_tensors("", returned) if tensors.is_storable(x[1])]
+        bad = measure(named).bad
+        spoiled = [x for name, x in named if name in bad and bad[name].nan]
+        was_recorded, self.evaluation.log = log is not None, log
+        for tensor in spoiled[:1] if log else spoiled:
+            self.judge_fetch(None, number, tensor)
+        if log is None and not bad:
+            log = Step(CHEAP)
+            log.batch.is_absent = True
+            for _, tensor in named:
+                log.memory.read(tensor)
+        self.evaluation.end(log, bool(spoiled), was_recorded)
 
     def note_leftovers(self, step: Step, number: int) -> None:
-        """A program that never trains has failed if it ends with a NaN that no op has read."""
-        if self._left_behind is None or internals.strong_storage(self._left_behind[2]) is None:
-            self._left_behind = None
-            read = {ref.value for call in step.memory.calls for ref in expand(call).operands}
-            for slot in step.memory.slots.values():
-                value, storage = slot.value, internals.strong_storage(slot.storage)
-                if value and value.producer and value not in read and storage and storage.nbytes():
-                    counts = tensors.count(tensors.flat_view(storage, value.dtype)[: value.size])
-                    if counts is not None and counts.nan and not _is_blank(value):
-                        whole = Ref(value, Layout.row_major(value.dtype, [value.size]))
-                        step.logger.bad_fetches.append(Observed(whole, counts))
-                        self._left_behind = step, number, slot.storage
-                        return
+        """A program that never trains has failed if it ends with unused NaN or Inf."""
+        if self._left_behind is not None and internals.strong_storage(self._left_behind[2]):
+            return
+        self._left_behind = None
+        for observed, storage in _leftovers(step):
+            producer, counts = observed.ref.value.producer, observed.counts
+            assert producer is not None and counts is not None
+            if counts.nan or producer.origin.stack not in self._masks:
+                step.logger.bad_fetches[:] = [observed]
+                if counts.nan or self._recorder(step).reading().faults:
+                    self._left_behind = step, number, storage
+                    return
+                self._masks.add(producer.origin.stack)
 
     def finish(self, number: int, has_trained: bool) -> None:
         left = self._left_behind
@@ -232,11 +241,12 @@ class Judge:
 
     def _submit_result(self, step: Step, number: int, reading: Reading) -> None:
         # The log that has begun since the last update has no batch yet.
-        step.batch.is_absent = step is not self._last
+        was_absent = step.batch.is_absent
+        step.batch.is_absent |= step is not self._last and step is not self.evaluation.log
         try:
             self.submit(step, number, self._reviewed(step, reading))
         finally:
-            step.batch.is_absent = False
+            step.batch.is_absent = was_absent
 
     def _reviewed(self, step: Step | None, reading: Reading) -> Reading:
         """Only the log tells a placeholder from a bad result or buffer."""
@@ -280,6 +290,20 @@ def computes(step: Step) -> bool:
     calls = map(expand, step.memory.calls)
     operands = (ref.value for call in calls if call.results for ref in call.operands)
     return any(value.dtype.is_inexact and not value.is_random for value in operands)
+
+
+def _leftovers(step: Step) -> Iterator[tuple[Observed, object]]:
+    """The results with NaN or Inf that are still held, and from which no number was computed."""
+    calls = map(expand, step.memory.calls)
+    using = (call for call in calls if any(x.value.dtype.is_inexact for x in call.results))
+    used = {ref.value for call in using for ref in call.operands}
+    for slot in list(step.memory.slots.values()):
+        value, storage = slot.value, internals.strong_storage(slot.storage)
+        if value and value.producer and value not in used and storage and storage.nbytes():
+            counts = tensors.count(tensors.flat_view(storage, value.dtype)[: value.size])
+            if counts is not None and counts.bad and not _is_blank(value):
+                whole = Ref(value, Layout.row_major(value.dtype, [value.size]))
+                yield Observed(whole, counts), slot.storage
 
 
 def _scalars_of(step: Step) -> set[int]:

@@ -47,23 +47,27 @@ class StepCode:
     def note_forward(self, frame: FrameType) -> None:
         self._forward = {(id(x), id(x.f_code)) for x, _ in traceback.walk_stack(frame)}
 
-    def locate(self, frame: FrameType | None) -> Position | None:
-        """The innermost step on the stack, unless it has called out for data."""
+    def locate(self, frame: FrameType | None, in_forward: bool = False) -> Position | None:
+        """The innermost step on the stack, unless it has called out for data.
+
+        A generator gives data, but in the midst of a forward pass it may as well run the model.
+        """
         while frame is not None:
             _, region, loads = self._known.get(id(frame.f_code)) or self._study(frame.f_code)
             if region is not None and frame.f_lasti in region.inside:
                 return Position(frame, region.is_loop, frame.f_lasti < region.backward)
-            if loads:
+            if loads and not (in_forward and _is_generator(frame.f_code)):
                 return None
             frame = frame.f_back
         return None
 
-    def is_script(self, frame: FrameType | None) -> bool:
+    def is_script(self, frame: FrameType | None, in_forward: bool) -> bool:
         """Whether the user's own code is computing something, other than data or a model."""
         is_users = False
         while frame is not None:
             code = frame.f_code
-            if (self._known.get(id(code)) or self._study(code))[2]:
+            loads = (self._known.get(id(code)) or self._study(code))[2]
+            if loads and not (in_forward and _is_generator(code)):
                 return False
             # The log would keep a second copy of a model that is being loaded or moved.
             is_users = is_users or is_user_file(code.co_filename)
@@ -96,10 +100,13 @@ class StepCode:
             region = _region(code, next(iter(_uses(code, "backward")), 0))
         elif code.co_name in _STEP_FUNCTIONS:
             region = _Region(range(len(code.co_code)), len(code.co_code), is_loop=False)
-        is_generator = code.co_flags & inspect.CO_GENERATOR and code.co_name != "<genexpr>"
-        loads = bool(is_generator) or code.co_name in _LOADING_FUNCTIONS
+        loads = _is_generator(code) or code.co_name in _LOADING_FUNCTIONS
         self._known[id(code)] = code, region, loads
         return self._known[id(code)]
+
+
+def _is_generator(code: CodeType) -> bool:
+    return bool(code.co_flags & inspect.CO_GENERATOR) and code.co_name != "<genexpr>"
 
 
 def _uses(code: CodeType, attribute: str) -> list[int]:

@@ -33,7 +33,6 @@ from nanhunt.torch.step import Step
 # The log holds on to what its ops read. So many calls without gradients are no step's beginning.
 _MAX_IDLE_CALLS = 8
 _MAX_IDLE_OPS = 200_000
-_MAX_EVALUATION_OPS = 256
 
 
 class Steps(Follower, Hook):
@@ -56,8 +55,7 @@ class Steps(Follower, Hook):
         self._follows_update: bool = False
         self._tested_at: tuple[FrameType | None, int] | None = None
         self._entry: tuple[int, int] | None = None
-        # What the program computes from the last results of a module that ran between the steps.
-        self._evaluation: Step | None = None
+        self._evaluation = self._judge.evaluation
         follow_loaders()
         self._undo = self.listen(contextlib.nullcontext())
         boundaries.listen(self)
@@ -92,6 +90,7 @@ class Steps(Follower, Hook):
     def op_raised(self, step: Step, error: Exception) -> None:
         """The program may catch it, but by the time that shows, the state may have moved on."""
         is_logged = step.logger.failed is not None and step.logger.failed[1] is error
+        is_logged &= not self._evaluation.is_running
         if is_logged and is_about_numbers(error) and not self._judge.is_lost_peer(error):
             self._has_raised, self._tested_at = True, self._here()
             self._judge_error(step, error)
@@ -99,7 +98,7 @@ class Steps(Follower, Hook):
             step.error = None
 
     def before_backward(self, losses: list[torch.Tensor]) -> None:
-        if not self._is_listening():
+        if not self._is_training():
             return
         if self._may_close and self.step is None:
             # With no mode and no module, nothing has shown that a new step began.
@@ -115,7 +114,7 @@ class Steps(Follower, Hook):
         self._work(self._check.before_backward, losses)
 
     def after_backward(self, computed: Sequence[tuple[Any, Any]] | None) -> None:
-        if not self._is_listening():
+        if not self._is_training():
             return
         self._work(self._judge.after_backward, self.step, computed)
         if not (self._has_scaler or self._optimizer_depth):
@@ -124,7 +123,7 @@ class Steps(Follower, Hook):
             self._may_close = not self._has_optimizer or any(x.observed.bad for x in gradients)
 
     def before_clearing(self) -> None:
-        if self._is_listening():
+        if self._is_training():
             self._work(self._check.before_clearing)
             self._may_close |= self._check.has_faults and not self._has_scaler
 
@@ -132,7 +131,7 @@ class Steps(Follower, Hook):
         self._work(self._check.after_clipping, parameters, norm)
 
     def before_update(self, optimizer: Any) -> bool:
-        if not self._is_listening():
+        if not self._is_training():
             return False
         self._has_optimizer, self._may_close = True, False
         self._work(self._judge.meet, optimizer)
@@ -150,17 +149,17 @@ class Steps(Follower, Hook):
 
     def after_update(self, optimizer: Any) -> None:
         is_judged, self._is_judged = self._is_judged, False
-        if self._is_listening() and not (self._has_scaler or is_judged):
+        if self._is_training() and not (self._has_scaler or is_judged):
             self._close_step()
-        elif self._is_listening():
+        elif self._is_training():
             self._work(self._check.after_update)
 
     def before_saving(self) -> None:
-        if self._is_listening() and (self._check.updates_by_hand or not self._may_close):
+        if self._is_training() and (self._check.updates_by_hand or not self._may_close):
             self._end_last_step()
 
     def fetched(self, name: str, tensor: torch.Tensor, frame: FrameType) -> None:
-        if not self._is_listening() or not (self.step is None or internals.is_recording()):
+        if not self._is_training() or not (self.step is None or internals.is_recording()):
             return
         if self._tested_at and self._tested_at[0] and has_left(*self._tested_at):
             # This read is of something else, and would hide the one on which the step was left.
@@ -176,25 +175,18 @@ class Steps(Follower, Hook):
     def _step_for_loose_op(
         self, info: OperatorInfo, args: Sequence[Any], kwargs: Any
     ) -> Step | None:
-        if self._belongs(info, args, kwargs):
-            return self.step
-        return self._evaluation if self._follows_evaluation(info, args, kwargs) else None
-
-    def _follows_evaluation(self, info: OperatorInfo, args: Sequence[Any], kwargs: Any) -> bool:
-        log = self._evaluation
-        if log is None or len(log.memory.calls) > _MAX_EVALUATION_OPS:
-            self._evaluation = None
-            return False
-        # A write to any other tensor, such as one that gathers all predictions, would copy that.
-        written = info.written_tensors(info.bind(args, kwargs)) if info.written else []
-        is_known = log.memory.was_used
-        return any(map(is_known, tensors_in(args))) and all(map(is_known, written))
+        if not self._belongs(info, args, kwargs):
+            return self._evaluation.log_for(info, args, kwargs)
+        if info.written:
+            # It may change a weight that the evaluation's log only borrows.
+            self._evaluation.log = None
+        return self.step
 
     def _belongs(self, info: OperatorInfo, args: Sequence[Any], kwargs: Any) -> bool:
         inputs = list(tensors_in([args, list(kwargs.values())]))
         tracked = [x for x in inputs if x.requires_grad] if torch.is_grad_enabled() else []
         reads_parameter = not info.is_view and any(x.is_leaf for x in tracked)
-        position = self._code.locate(sys._getframe())
+        position = self._code.locate(sys._getframe(), self._is_in_forward)
         earlier = self.step
         self._arrive(position, is_forward=reads_parameter)
         step = self.step
@@ -209,14 +201,17 @@ class Steps(Follower, Hook):
         if any(step.memory.value_in(x) or self._judge.is_state(x) for x in written):
             return True
         if position is None:
-            is_open = self._has_forward and not self._has_backward
-            is_open |= not (self._has_trained or self._has_begun)
-            return is_open and self._code.is_script(sys._getframe())
+            is_open = self._is_in_forward or not (self._has_trained or self._has_begun)
+            return is_open and self._code.is_script(sys._getframe(), self._is_in_forward)
         if position.is_loop and not self._has_forward:
             # A loop that is the step also makes its batch.
             is_gather = info.is_gather and row_numbers(info, args) is not None
             return not (is_gather or written or not inputs or info.base_name == "lift_fresh")
         return True
+
+    @property
+    def _is_in_forward(self) -> bool:
+        return self._has_forward and not self._has_backward
 
     def _arrive(self, position: Position | None, is_forward: bool) -> None:
         """Notes where the program is, which may end one step or begin the first."""
@@ -233,7 +228,7 @@ class Steps(Follower, Hook):
         elif self.step and not self._has_forward and len(self.step.memory.calls) > _MAX_IDLE_OPS:
             self._open_step()
         if is_forward and not self._has_forward:
-            self._has_forward, self._evaluation = True, None
+            self._has_forward, self._evaluation.log = True, None
             self._code.note_forward(sys._getframe(1))
         if position is not None and not position.is_loop and self.step is not None:
             entry, last = (id(position.frame), position.frame.f_lasti), self._entry
@@ -252,7 +247,7 @@ class Steps(Follower, Hook):
         self._follows_update = False
 
     def _here(self) -> tuple[FrameType | None, int]:
-        position = self._code.locate(sys._getframe())
+        position = self._code.locate(sys._getframe(), self._is_in_forward)
         return (None, 0) if position is None else (position.frame, position.frame.f_lasti)
 
     def _leave_if_bad(self, has_raised: bool = False) -> bool:
@@ -299,7 +294,7 @@ class Steps(Follower, Hook):
         self._wrap(undo, internals.NEXT_BATCH, self._load)
 
     def _step_for_thread(self) -> Step | None:
-        if self._thread_mode().in_forward and not self._pauses:
+        if self._thread_mode().in_forward and not (self._pauses or self._evaluation.is_running):
             self._has_forward = True
             self._has_begun |= self._has_optimizer
         return None if self._pauses else self.step
@@ -317,6 +312,8 @@ class Steps(Follower, Hook):
     def _make_optimizer(self, original: Function, args: Any, kwargs: Any) -> Any:
         with self._paused():
             returned = original(*args, **kwargs)
+        if self._evaluation.is_running:
+            return returned
         if self._tested_at is not None:
             self._leave_if_bad()
         if not self._has_backward:
@@ -331,7 +328,7 @@ class Steps(Follower, Hook):
 
     def _load(self, original: Function, args: Any, kwargs: Any) -> Any:
         self._uses_loader = True
-        if not (self._tested_at and self._leave_if_bad()):
+        if self._is_training() and not (self._tested_at and self._leave_if_bad()):
             self._close_step() if self._may_close else self._close_inference_step()
         with self._paused():
             return original(*args, **kwargs)
@@ -348,11 +345,27 @@ class Steps(Follower, Hook):
             if self._may_close and torch.is_grad_enabled():
                 self._close_step()
         elif not self._admit(args[0]):
-            with self._paused():
-                returned = original(*args, **kwargs)
-            self._evaluation = self._work(self._judge.log_after, returned, max(self._number - 1, 0))
-            return returned
+            return self._evaluate(original, args, kwargs)
         return super()._call_module(original, args, kwargs)
+
+    def _evaluate(self, original: Function, args: Any, kwargs: Any) -> Any:
+        training, log = self.step, self._evaluation.begin()
+        self.step, self._evaluation.is_running = log or training, True
+        try:
+            with self._paused() if log is None else contextlib.nullcontext():
+                returned = (
+                    super()._call_module(original, args, kwargs)
+                    if log
+                    else original(*args, **kwargs)
+                )
+        finally:
+            self.step, self._evaluation.is_running = None if self._is_over else training, False
+        self._work(self._judge.judge_call, log, returned, max(self._number - 1, 0))
+        return returned
+
+    def _is_training(self) -> bool:
+        """Whether an event is the training's, and not of a module that is being evaluated."""
+        return self._is_listening() and not self._evaluation.is_running
 
     def _admit(self, module: torch.nn.Module) -> bool:
         """Whether an outermost call is part of a step, and not of validation or of loading."""
@@ -432,5 +445,5 @@ class Steps(Follower, Hook):
             self.step = None
             return
         self.step = Step(CHEAP)
-        self.step.memory.lists_results = not self._has_trained
+        self.step.memory.may_be_inference = not self._has_trained
         self._enter_mode()

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from types import FrameType
@@ -11,6 +12,7 @@ import torch
 
 from nanhunt.catch.adapter import Adapter, Call, Held, PendingReading, Remembered
 from nanhunt.catch.options import WatchOptions
+from nanhunt.catch.policy import Policy
 from nanhunt.catch.python_state import PythonState
 from nanhunt.catch.reach import Reach
 from nanhunt.messages import warn
@@ -21,6 +23,7 @@ from nanhunt.torch import bound, boundaries, internals, tensors
 from nanhunt.torch.check import Check
 from nanhunt.torch.errors import is_about_numbers
 from nanhunt.torch.loaders import follow_loaders
+from nanhunt.torch.measure import tensors_held_by
 from nanhunt.torch.objects import HOLDERS, Objects
 from nanhunt.torch.ranks.groups import has_peers
 from nanhunt.torch.ranks.world import TorchWorld, find_world, unsupported_among
@@ -75,6 +78,8 @@ class TorchAdapter(Adapter):
         self._snapshot: Snapshot | None = None
         self._past: _Past | None = None
         self._given: list[Any] = []
+        # What the step's variables held before it, while nothing trains.
+        self._held: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         self._outer: boundaries.Listener | None = None
         self._updates = 0
         # The optimizers that have followed the last step. None if it left nothing to update from.
@@ -122,6 +127,7 @@ class TorchAdapter(Adapter):
         self._check.begin()
         self._updates, self._is_inside, self._is_outside = 0, True, False
         self._given = [call.args, dict(call.kwargs)]
+        self._held = self._held_now()
         self._outer = boundaries.listen(self)
         is_free = self.records_live and not TorchRecorder.is_running and not has_peers()
         if self._check.changes_buffers and is_free and not self._knows_reads:
@@ -314,7 +320,8 @@ class TorchAdapter(Adapter):
         with internals.unrecorded():
             if not check.reading.trains:
                 check.find_tested_loss(has_raised=error is not None)
-            recorder.note_fetches([*check.tested, *(("fetched", x) for x in check.fetches)])
+            fetched = (*check.fetches, *self._newly_held())
+            recorder.note_fetches([*check.tested, *(("fetched", x) for x in fetched)])
         if _is_loss(result) and not check.reading.trains and not check.tested:
             recorder.loss(result)
         else:
@@ -336,6 +343,16 @@ class TorchAdapter(Adapter):
         recorder.step.read_buffers = self._check.read_buffers
         return recorder
 
+    def _may_train(self) -> bool:
+        return Policy.has_trained or self._check.has_trained or bool(self._objects.optimizers)
+
+    def _held_now(self) -> "weakref.WeakValueDictionary[int, torch.Tensor]":
+        values = () if self._may_train() else (holder.get(key) for holder, key in self._variables)
+        return weakref.WeakValueDictionary((id(x), x) for y in values for x in tensors_held_by(y))
+
+    def _newly_held(self) -> list[torch.Tensor]:
+        return [tensor for key, tensor in self._held_now().items() if key not in self._held]
+
     def _give_up(self, recorder: TorchRecorder) -> None:
         """Under the recorder compiled code would run eagerly, and give other bits."""
         self.records_live = False
@@ -349,6 +366,8 @@ class TorchAdapter(Adapter):
             is_unfinished = (check.reading.trains or has_loss) and not self._updates
             self._stepped = set() if is_unfinished else None
         has_raised = sys.exc_info()[1] is not None
+        if not self._may_train():
+            check.suspect(self._newly_held())
         if not check.reading.trains and not check.tested:
             check.find_tested_loss(has_raised)
         reading = check.end(result, given, past.snapshot.saved_version)

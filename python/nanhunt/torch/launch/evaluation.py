@@ -1,0 +1,49 @@
+"""The module calls between the steps of a training, and what is computed from their results."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from nanhunt.step.recorder import CHEAP
+from nanhunt.torch.operators import OperatorInfo, tensors_in
+from nanhunt.torch.step import Step
+
+_MAX_LATER_OPS = 256
+# Each bad result that is recorded is run again, to tell it from a placeholder.
+_MAX_REVIEWS = 8
+
+
+class Evaluation:
+    """It records no more ops than the training has, until it has missed a bad result."""
+
+    def __init__(self) -> None:
+        # The last call, or else only its results, and the ops that have followed.
+        self.log: Step | None = None
+        self.is_running = False
+        self._allowance: float = 0
+        self._reviews = self._call_ops = 0
+
+    def note_step(self, step: Step | None) -> None:
+        self._allowance += 0 if step is None else len(step.memory.calls)
+
+    def begin(self) -> Step | None:
+        """A log for the call, if it is to be recorded."""
+        self.log = None
+        return Step(CHEAP) if self._allowance > 0 and self._reviews < _MAX_REVIEWS else None
+
+    def end(self, log: Step | None, is_bad: bool, was_recorded: bool) -> None:
+        self.log, self._call_ops = None if is_bad else log, len(log.memory.calls) if log else 0
+        self._allowance -= self._call_ops
+        self._reviews += is_bad and was_recorded
+        if is_bad and not was_recorded:
+            self._allowance = float("inf")
+
+    def log_for(self, info: OperatorInfo, args: Sequence[Any], kwargs: Any) -> Step | None:
+        """For an op that belongs to no step."""
+        log = self.log
+        if log is None or len(log.memory.calls) > self._call_ops + _MAX_LATER_OPS:
+            self.log = None
+            return None
+        # A write to any other tensor, such as one that gathers all predictions, would copy that.
+        written = info.written_tensors(info.bind(args, kwargs)) if info.written else []
+        is_known = log.memory.was_used
+        return log if any(map(is_known, tensors_in(args))) and all(map(is_known, written)) else None
