@@ -30,24 +30,18 @@ std::string here_and_elsewhere(const Scene& scene, const RangeFault& fault) {
              : "here the op raised; another device may give NaN or zeros instead";
 }
 
-}  // namespace
-
-std::optional<RangeFault> find_range_fault(Scene& scene) {
-  const bool raised =
-      scene.event.kind == Event::Kind::Raise && scene.trace.body(scene.op) != nullptr;
-  if (!raised && !scene.is_birth_at({Primitive::Gather})) {
-    return std::nullopt;
-  }
-  const Body& body = scene.values().body();
+std::optional<RangeFault> range_fault_in(Scene& scene, BodyValues& values) {
+  const Body& body = values.body();
   for (int slot = body.input_count(); slot < body.slot_count(); ++slot) {
     const Node& node = body.node(slot);
-    const bool suspect = raised ? is_indexing(node) && node.out_of_range == OutOfRange::Raise
-                                : slot == scene.event.place.slot;
-    std::optional<BadIndexes> bad = suspect ? find_bad_indexes(scene.values(), slot) : std::nullopt;
+    const bool may_raise = node.out_of_range == OutOfRange::Raise || values.op() != scene.op;
+    const bool suspect = scene.event.kind == Event::Kind::Raise ? is_indexing(node) && may_raise
+                                                                : slot == scene.event.place.slot;
+    std::optional<BadIndexes> bad = suspect ? find_bad_indexes(values, slot) : std::nullopt;
     if (!bad) {
       continue;
     }
-    const std::vector<double> indexes = scene.values().at(bad->index_slot).values();
+    const std::vector<double> indexes = values.at(bad->index_slot).values();
     std::set<double> distinct;
     for (size_t i = 0; i < indexes.size(); ++i) {
       if (bad->elements[i] != 0) {
@@ -61,7 +55,7 @@ std::optional<RangeFault> find_range_fault(Scene& scene) {
     const bool one_based = node.labels && distinct == std::set{length} &&
                            std::ranges::min(indexes) == 1 && chance_of_no_zero < kLeastChance;
     return RangeFault{
-        {scene.event.kind, {scene.op, bad->index_slot}, kNone, std::move(bad->elements)},
+        {scene.event.kind, {values.op(), bad->index_slot}, kNone, std::move(bad->elements)},
         bad->axis_length,
         node.labels,
         node.wrap,
@@ -69,6 +63,28 @@ std::optional<RangeFault> find_range_fault(Scene& scene) {
         {distinct.begin(), distinct.end()}};
   }
   return std::nullopt;
+}
+
+}  // namespace
+
+std::optional<RangeFault> find_range_fault(Scene& scene) {
+  const Trace& trace = scene.trace;
+  if (scene.event.kind != Event::Kind::Raise) {
+    return scene.is_birth_at({Primitive::Gather}) ? range_fault_in(scene, scene.values())
+                                                  : std::nullopt;
+  }
+  if (!trace.is_refusal(scene.op)) {
+    return trace.body(scene.op) == nullptr ? std::nullopt : range_fault_in(scene, scene.values());
+  }
+  // A check may be compiled into the op that it guards, as checkify's is.
+  Elements elements(scene.replay);
+  const std::optional<Element> test =
+      comparison_behind(elements, elements.of(trace.operands(scene.op).front(), 0));
+  if (!test) {
+    return std::nullopt;
+  }
+  BodyValues values(scene.replay, test->place.op);
+  return range_fault_in(scene, values);
 }
 
 Explanation explain_range_fault(Scene& scene, const RangeFault& fault, const std::string& noun) {

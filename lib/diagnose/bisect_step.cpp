@@ -319,6 +319,13 @@ Report bisect_step(Session& session) {
   }
   if (base.has_run()) {
     report.warnings = silent_index_warnings(base);
+    // An index that a check has refused did not pass silently.
+    std::erase_if(report.warnings, [&](const Warning& warning) {
+      return std::ranges::any_of(report.findings, [&](const Finding& finding) {
+        return finding.cause == warning.cause && finding.op && warning.op &&
+               finding.op->index == warning.op->index;
+      });
+    });
     if (const std::vector<Disagreement> all = disagreements(base); !all.empty()) {
       report.notes.push_back(cat("replay and recording differ in ",
                                  counted(std::ssize(all), "place"), "; first, ",

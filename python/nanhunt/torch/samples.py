@@ -33,6 +33,7 @@ def with_samples(found: list[BatchTensor], others: Iterable[Ref]) -> list[BatchT
         if len({loaded.ids for loaded, _ in each}) == 1 and _is_telling(each[0][1])
     }
     loaded_leaves: dict[Ref, BatchTensor] = {}
+    source_of: dict[Ref, Loaded] = {}
     for ref, each in matches.items():
         sources = {loaded.ids: (loaded, field) for loaded, field in each if loaded.ids in used}
         if len(sources) != 1:
@@ -42,14 +43,27 @@ def with_samples(found: list[BatchTensor], others: Iterable[Ref]) -> list[BatchT
         if division is not None and (entry or _is_telling(field) or _is_bad(field)):
             name = entry.name if entry and entry.name != "batch" else field.name
             loaded_leaves[ref] = BatchTensor(name, ref, division[0], False, division[1])
+            source_of[ref] = used[loaded.ids]
     values = {ref.value for ref in loaded_leaves}
-    rest = [x for x in found if x.ref not in loaded_leaves]
-    rest = [x for x in rest if not (x.is_guess and x.ref.value in values)]
-    if len(used) == 1 and loaded_leaves:
+    rest = []
+    for call in _by_call(found):
         # What was computed from the batch before the step still has its rows.
-        (loaded,) = used.values()
-        rest = [_as_derived(entry, loaded) for entry in rest]
+        beside = {source_of[x.ref] for x in call if x.ref in source_of}
+        beside = beside or {x for x in source_of.values() if call[0].is_guess}
+        for entry in call:
+            if not (entry.ref in loaded_leaves or (entry.is_guess and entry.ref.value in values)):
+                rest.append(_as_derived(entry, *beside) if len(beside) == 1 else entry)
     return [*loaded_leaves.values(), *rest]
+
+
+def _by_call(found: list[BatchTensor]) -> list[list[BatchTensor]]:
+    """In an accumulated step, an argument's name comes again with each batch."""
+    calls: list[list[BatchTensor]] = []
+    for entry in found:
+        if not calls or any(entry.name == other.name for other in calls[-1]):
+            calls.append([])
+        calls[-1].append(entry)
+    return calls
 
 
 def _as_derived(entry: BatchTensor, loaded: Loaded) -> BatchTensor:
