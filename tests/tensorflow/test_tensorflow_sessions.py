@@ -223,3 +223,55 @@ def test_a_mask_that_is_fetched_is_no_failure(old_graph, tmp_path):
         step = watch(lambda batch: masked.eval({x: batch}), tmp_path)
         assert np.isinf([step(rows(number)) for number in range(3)]).any()
     assert not exits.run_last_checks()
+
+
+def iterator_of(kind, data, session):
+    """Gives its element, and what each run has to be fed."""
+    if kind == "one-shot":
+        return v1.data.make_one_shot_iterator(data).get_next(), {}
+    iterator = v1.data.make_initializable_iterator(data)
+    session.run(iterator.initializer)
+    if kind == "initializable":
+        return iterator.get_next(), {}
+    handle = v1.placeholder(tf.string, [])
+    types, shapes = v1.data.get_output_types(data), v1.data.get_output_shapes(data)
+    element = v1.data.Iterator.from_string_handle(handle, types, shapes).get_next()
+    return element, {handle: session.run(iterator.string_handle())}
+
+
+def train_on(kind, data, model, folder):
+    session = v1.Session()
+    element, feeds = iterator_of(kind, data, session)
+    update = v1.train.GradientDescentOptimizer(0.01).minimize(model(element))
+    session.run(v1.global_variables_initializer())
+    step = watch(lambda: session.run(update, feeds), folder)
+    for _ in range(5):
+        step()
+
+
+each_iterator = pytest.mark.parametrize("kind", ["one-shot", "initializable", "feedable"])
+TABLE = np.concatenate([rows(number, bad=3) for number in range(5)])
+
+
+@each_iterator
+def test_a_nan_is_followed_into_a_map_function(kind, old_graph, tmp_path):
+    data = tf.data.Dataset.from_tensor_slices(TABLE).map(lambda x: x / tf.reduce_sum(x))  # shares
+    with pytest.raises(nanhunt.NonFiniteError):
+        train_on(kind, data.batch(4), lambda x: tf.reduce_sum(x * weights("w", 6)), tmp_path)
+    finding = first_finding(tmp_path)
+    assert (finding["phase"], finding["step"], finding["samples"]) == ("input", 3, [2])
+    assert finding["location"]["line"] == marked_line("shares")
+
+
+@each_iterator
+def test_the_element_of_a_run_that_raised_is_found_again(kind, old_graph, tmp_path):
+    def classifier(x):
+        labels = tf.cast(x[:, 0], tf.int32) - 1
+        logits = tf.nn.dropout(x, 0.5) @ weights("w", 6, 2)
+        return tf.reduce_sum(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
+
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        train_on(kind, tf.data.Dataset.from_tensor_slices(TABLE).batch(4), classifier, tmp_path)
+    end_with_an_error()
+    finding = first_finding(tmp_path)
+    assert (finding["cause"], finding["step"], finding["samples"]) == ("label-out-of-range", 3, [2])

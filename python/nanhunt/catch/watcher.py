@@ -365,6 +365,8 @@ class Watcher:
         try:
             if step.recorder is not None:
                 return self.policy.keep(step.recorder, step.number)
+            if not self.adapter.can_rerun:
+                raise RuntimeError("it cannot be run again")
             with rerun(self.adapter, step, RecorderOptions()) as run:
                 if run.error is not None:
                     raise RuntimeError(repr(run.error))

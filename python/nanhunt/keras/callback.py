@@ -91,7 +91,7 @@ class Watch(WithoutBatchHooks, keras.callbacks.Callback):
         if loop is not None and not loop.has_begun:
             loop.has_begun = True
             iterations = getattr(self._given_model.optimizer, "iterations", None)
-            loop.watcher.next_step += 0 if iterations is None else int(iterations)
+            loop.watcher.next_step += 0 if iterations is None else int(iterations.numpy())
 
     def on_train_end(self, logs: Logs = None) -> None:
         if (watcher := self._end("train")) is not None:

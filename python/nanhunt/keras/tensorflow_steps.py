@@ -63,7 +63,7 @@ def stepwise(model: Any, mode: str, function: Callable[..., Any], run: Run) -> C
 
     def legacy_steps(data: Any) -> Any:
         setting = model.steps_per_execution
-        count = 1 if setting is None else int(setting)
+        count = 1 if setting is None else int(setting.numpy())
         if count == 1:
             return steps(data, 1, _on_one_batch(function, data.element_spec))
         setting.assign(1)

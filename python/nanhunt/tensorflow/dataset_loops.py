@@ -2,13 +2,11 @@
 
 from collections.abc import Callable, Iterator
 
-import tensorflow as tf
-
 from nanhunt.tensorflow import internals, tensors
+from nanhunt.tensorflow.datasets import Element, read
 from nanhunt.tensorflow.internals import Tensor
 from nanhunt.tensorflow.program import Instruction
 
-Element = list[Tensor]
 # Interprets the op's function on these inputs, as the pass with this number.
 Body = Callable[[Element, int], Element]
 
@@ -20,7 +18,7 @@ def run_stage(
     state_size = len(instruction.attrs.get("Tstate", ()))
     source, state, captures = inputs[0], inputs[1 : 1 + state_size], inputs[1 + state_size :]
     if isinstance(source, internals.EagerTensor):
-        source = _read(source, argument_types[state_size : len(argument_types) - len(captures)])
+        source = read(source, argument_types[state_size : len(argument_types) - len(captures)])
     elements = enumerate(source)
 
     def scan(state: Element) -> Iterator[Element]:
@@ -40,14 +38,3 @@ def run_stage(
     for number, element in elements:
         state = body([*state, *element, *captures], number)
     return state
-
-
-def _read(dataset: Tensor, types: list[int]) -> Iterator[Element]:
-    attrs = ("output_types", types, "output_shapes", [None] * len(types))
-    (iterator,) = internals.run_op("AnonymousIteratorV3", [], attrs, 1)
-    internals.run_op("MakeIterator", [dataset, iterator], (), 0)
-    while True:
-        try:
-            yield internals.run_op("IteratorGetNext", [iterator], attrs, len(types))
-        except tf.errors.OutOfRangeError:
-            return

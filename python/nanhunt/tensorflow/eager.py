@@ -54,7 +54,8 @@ class Purpose(Enum):
             return True
         if self is Purpose.BLOCK:
             return traits.has_unseeded_draws and not traits.has_seeded_draws
-        return self is Purpose.RERUN and not traits.repeats_natively
+        # A replica that raises cancels the others, with errors of their own.
+        return self is Purpose.RERUN and (traits.has_replicas or not traits.repeats_natively)
 
 
 class EagerLog:
@@ -132,6 +133,17 @@ class EagerLog:
     def fetched(self, tensor: Tensor) -> None:
         self.step.add(FetchEvent(tensor, self._origin()))
 
+    def all_reduced(self, values: Sequence[Any], results: Sequence[Any], terms: int | None) -> None:
+        """Its ops ran in a pool of threads. Unless it sums these values alone, it is opaque."""
+        for value, result in zip(values, results, strict=True):
+            inputs, outputs = (
+                tf.nest.flatten(getattr(x, "values", x), True) for x in (value, result)
+            )
+            is_sum = len(inputs) == terms
+            for made in ([each] for each in outputs) if is_sum else [outputs]:
+                kind = "AddN" if is_sum else "CollectiveReduce"
+                self.step.add(OpEvent(kind, (), inputs, self._origin(), Run(), outputs=made))
+
     def tape_begins(self) -> None:
         self.step.has_tape = True
 
@@ -145,7 +157,7 @@ class EagerLog:
 
     def _origin(self) -> Origin:
         stack = self.step.stacks.capture(sys._getframe(1))
-        return Origin(role_in(None), stack, internals.keras_scope())
+        return Origin(role_in(None), stack, internals.keras_scope(), (), thread.replica)
 
     def _note_arguments(self, function: Function, inputs: Sequence[Tensor]) -> None:
         named = internals.named_arguments(function, inputs)
@@ -200,6 +212,14 @@ def _eager_constant(original: Original, value: Any, *args: Any, **kwargs: Any) -
     return tensor
 
 
+def _all_reduce(original: Original, own: Any, how: Any, values: Any, *args: Any) -> Any:
+    results, log = original(own, how, values, *args), thread.log
+    if log is not None and tf.executing_eagerly():
+        is_sum = how == tf.distribute.ReduceOp.SUM
+        log.step.guard(log.all_reduced, values, results, internals.group_size(own) if is_sum else 0)
+    return results
+
+
 class _Hooks:
     """In place for as long as any thread has a log open."""
 
@@ -228,5 +248,6 @@ _HOOKS: dict[str, Original] = {
     "fast_path": _fast_path,
     "execute": _execute,
     "eager_constant": _eager_constant,
+    "all_reduce": _all_reduce,
 }
 _hooks = _Hooks()

@@ -6,9 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nanhunt.tensorflow import internals
+from nanhunt.tensorflow.batch import shares_of
 from nanhunt.tensorflow.lowering import Lowered
 from nanhunt.tensorflow.origin import Line, Stack
-from nanhunt.tensorflow.outcome import Outcome
+from nanhunt.tensorflow.outcome import Input, Outcome
 from nanhunt.tensorflow.values import Buffer, Call, Value
 from nanhunt.trace.graph import Graph, ReadBytes, Result, ValueId, View
 from nanhunt.trace.layout import Layout
@@ -34,11 +35,13 @@ class _Exporter:
         self._sites: dict[tuple[Any, ...], int] = {}
         self._stacks: dict[Stack, int] = {}
         self._frames: dict[Any, int] = {}
+        # Where each replica's share lies in the whole batch.
+        self._shares: dict[Buffer, tuple[Buffer, int]] = {}
         self._draws = 0
         self.graph.settings = outcome.settings
 
-        for name, role, value, batch_axis in outcome.inputs:
-            self.graph.add_input(name, role, self._view(value), batch_axis)
+        for name, role, value, batch_axis, is_guess in self._with_whole_batch(outcome.inputs):
+            self.graph.add_input(name, role, self._view(value), batch_axis, guessed=is_guess)
         for call in outcome.builder.calls:
             self._add_op(call)
         if outcome.raised is not None:
@@ -48,7 +51,26 @@ class _Exporter:
         for name, role, value, counts, _, excused in outcome.outputs:
             self.graph.add_output(name, role, self._view(value), counts, excused)
 
+    def _with_whole_batch(self, inputs: list[Input]) -> list[Input]:
+        """So that a report counts rows as the dataset batched them."""
+        batch = {each.value.buffer: each for each in inputs if each.role == "batch"}
+        wholes = []
+        for shares in shares_of([x.value for x in batch.values()], self._outcome.builder.calls):
+            first, arrays = shares[0], [np.reshape(x.buffer.contents, x.shape) for x in shares]
+            contents, offset = np.concatenate(arrays), 0
+            whole = Buffer(first.buffer.dtype, contents.size, contents=contents)
+            for share in shares:
+                self._shares[share.buffer] = whole, offset
+                offset += share.buffer.size
+            entry = batch[first.buffer]
+            name = entry.name.removesuffix(".0")
+            wholes.append(entry._replace(name=name, value=Value(whole, contents.shape)))
+        return [each for each in inputs if each.value.buffer not in self._shares] + wholes
+
     def _view(self, value: Value) -> View:
+        if value.buffer in self._shares:
+            whole, offset = self._shares[value.buffer]
+            value = Value(whole, value.shape, offset)
         buffer = value.buffer
         if buffer not in self._ids:
             assert buffer.producer is None and buffer.contents is not None
@@ -87,7 +109,7 @@ class _Exporter:
         return self._bodies[lowered]
 
     def _site(self, call: Call) -> int:
-        (phase, gradient, _, _), stack, scope, _ = call.origin
+        (phase, gradient, _, _), stack, scope, _, replica = call.origin
         if gradient == "rule" and call.forward is not None:
             stack, scope = call.forward.origin.stack, call.forward.origin.scope
         elif gradient == "custom" and call.forward is not None:
@@ -97,7 +119,7 @@ class _Exporter:
         if call in self._outcome.updates.scopes:
             phase, scope = "optimizer", self._outcome.updates.scopes[call] or scope
         lowered = call.lowered
-        key = (call.kind, lowered, call.node, stack, scope, phase, gradient)
+        key = (call.kind, lowered, call.node, stack, scope, phase, gradient, replica)
         if key not in self._sites:
             site = {"name": call.kind, "phase": phase, "stack": self._stack(stack)}
             names = call.node.operand_names or lowered.parameter_names
@@ -108,6 +130,7 @@ class _Exporter:
                 "arguments": lowered.arguments(names),
                 "label": call.node.name,
                 "operand_names": lowered.operand_names(names),
+                "maps": replica is not None and [{"kind": "replica", "index": replica}],
             }
             site.update((name, value) for name, value in optional.items() if value)
             self._sites[key] = self.graph.sites.add(site)

@@ -47,6 +47,8 @@ def graph_op(original: Original, graph: internals.Graph, op: Any, *args: Any, **
         notes.roles[op.name] = role
     if scope:
         notes.scopes[op.name] = scope
+    if thread.replica is not None:
+        notes.replicas[op.name] = thread.replica
     return original(graph, op, *args, **kwargs)
 
 

@@ -39,6 +39,7 @@ RETRACING = Loss("in a function that was traced before nanhunt's first use, repo
 SESSIONS = Loss("what runs in a `tf.compat.v1.Session` is not checked", hides_failures=True)
 DRAWS = Loss("a step that is run again draws other random numbers, and may not fail again")
 PIPELINES = Loss("a NaN in a batch is not traced into the tf.data pipeline")
+REPLICAS = Loss("reports name no replica, and eager replicas are not checked")
 KERAS_NAMES = Loss("reports name no Keras layer or variable")
 
 _RUNTIME = "tensorflow.python.pywrap_tfe"
@@ -47,6 +48,7 @@ _EAGER = "tensorflow.python.eager"
 _FUNCTIONS = f"{_EAGER}.polymorphic_function"
 _KERNELS = "tensorflow.python.ops"
 _DATA = "tensorflow.python.data"
+_ALL_REDUCE = "tensorflow.python.distribute.cross_device_ops:CollectiveAllReduce"
 _SESSION = "tensorflow.python.client.session:BaseSession"
 
 # The functions that are wrapped.
@@ -75,6 +77,10 @@ _PLACES = {
     "session_run": names.place(f"{_SESSION}._call_tf_sessionrun", SESSIONS),
     "session_partial_run": names.place(f"{_SESSION}._call_tf_sessionprun", SESSIONS),
     "session_callable": names.place(f"{_SESSION}._make_callable_from_options", SESSIONS),
+    "replica_thread": names.place(
+        "tensorflow.python.distribute.mirrored_run:_MirroredReplicaThread.__init__", REPLICAS
+    ),
+    "all_reduce": names.place(f"{_ALL_REDUCE}._all_reduce_per_replica_values", REPLICAS),
     "python_call": names.place(f"{_KERNELS}.script_ops:FuncRegistry.__call__", CHECKS),
     "next_element": names.place(f"{_DATA}.ops.iterator_ops:OwnedIterator._next_internal", CHECKS),
     **{
@@ -150,7 +156,7 @@ _trace = names.find(f"{_FUNCTIONS}.tracing_compilation:trace_function", RETRACIN
 
 DataIterator = names.find(f"{_DATA}.ops.iterator_ops:OwnedIterator", PIPELINES)
 dataset_of = names.getter(f"{_DATA}.ops.iterator_ops:OwnedIterator._dataset", PIPELINES, None)
-_upstream = names.getter(f"{_DATA}.ops.dataset_ops:UnaryDataset._input_dataset", PIPELINES, None)
+_variant_of = names.getter(f"{_DATA}.ops.dataset_ops:DatasetV2._variant_tensor", PIPELINES, None)
 _upstream_lister = names.getter(f"{_DATA}.ops.dataset_ops:DatasetV2._inputs", PIPELINES)
 _mapper = names.getter(f"{_DATA}.ops.map_op:_MapDataset._map_func", PIPELINES, None)
 _batch_size = names.getter(f"{_DATA}.ops.batch_op:_BatchDataset._batch_size", PIPELINES)
@@ -158,6 +164,8 @@ _to_tensors = names.find(f"{_DATA}.util.structure:to_tensor_list", PIPELINES)
 _function_behind = names.getter(
     f"{_FUNCTIONS}.concrete_function:ConcreteFunction._inference_function", PIPELINES
 )
+
+group_size = names.getter(f"{_ALL_REDUCE}._group_size", REPLICAS, None)
 
 _run_session = names.find(f"{_SESSION}._call_tf_sessionrun", SESSIONS)
 # A graph's tensor and op as a session takes them.
@@ -430,21 +438,14 @@ def is_tracing_dataset() -> bool:
     return graph is not None
 
 
-def stage_of(dataset: Dataset) -> tuple[str, Dataset | None]:
-    """The name of the last transformation, such as `Map`, and the dataset that it reads."""
-    name = type(dataset).__name__.strip("_").removesuffix("Dataset")
-    return name, _upstream(dataset)
+def is_eager_dataset(dataset: Dataset) -> bool:
+    return isinstance(_variant_of(dataset), EagerTensor)
 
 
-def map_function(dataset: Dataset) -> tuple[Function, list[Tensor]]:
-    """The function of a map stage, and the tensors that it captured."""
-    concrete = _mapper(dataset).function
-    return _function_behind(concrete), list(concrete.captured_inputs)
-
-
-def stage_function(dataset: Dataset) -> Function | None:
-    """Of a stage that maps elements to elements or to datasets."""
-    return None if _mapper(dataset) is None else map_function(dataset)[0]
+def map_function(dataset: Dataset) -> tuple[Function, list[Tensor]] | None:
+    """The function of a stage that has one, and the tensors that it captured."""
+    concrete = getattr(_mapper(dataset), "function", None)
+    return concrete and (_function_behind(concrete), list(concrete.captured_inputs))
 
 
 def upstream_datasets(dataset: Dataset) -> list[Dataset]:

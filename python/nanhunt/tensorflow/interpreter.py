@@ -1,7 +1,7 @@
 """Runs a traced function op by op with TensorFlow's own kernels, unrolling loops and branches."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tensorflow as tf
@@ -46,7 +46,7 @@ class Frame:
 class Interpreter:
     def __init__(self, tap: Tap, note: Callable[[str], None], first: FirstRun) -> None:
         self.tap = tap
-        self._note = note
+        self.note = note
         self._streams = Streams(first.earlier_calls)
         self._is_second_run = first.is_over
         self._python_results = {
@@ -78,7 +78,7 @@ class Interpreter:
         assert isinstance(program, Program)
         frame.is_compiled |= program.is_compiled
         if program.lacks_notes:
-            self._note(_NO_LINKS)
+            self.note(_NO_LINKS)
         values: dict[Output, Tensor] = dict(zip(program.arguments, inputs, strict=True))
         for instruction in program.instructions:
             if instruction.differentiation is not None:
@@ -107,6 +107,11 @@ class Interpreter:
             literal = frame.program.notes.literals.get(name)
             self.tap.sink(ConstantEvent(instruction.constant, literal, origin))
             return [instruction.constant]
+        if kind == "JoinReplicas":
+            axis = self.constant(0, "int32")
+            attrs = {**instruction.attrs, "Tidx": internals.type_number(axis)}
+            instruction = replace(instruction, kind="ConcatV2", attrs=attrs)
+            return self.step(frame, instruction, [*inputs, axis])
         if kind.endswith("While"):
             return self._loop(frame, instruction, inputs, origin)
         if instruction.is_dataset_loop:
@@ -225,6 +230,7 @@ def origin_of(frame: Frame, instruction: Instruction) -> Origin:
         program.stack(instruction.name) or caller.stack,
         program.scope(instruction.name) or caller.scope,
         caller.iteration,
+        program.notes.replicas.get(instruction.name) if caller.replica is None else caller.replica,
     )
 
 

@@ -53,10 +53,16 @@ def variables_of(owner: Any) -> list[Any]:
     """Of a layer, model, module, optimizer or metric."""
     try:
         found = owner.variables
-        return list(found() if callable(found) else found)
+        return [x for each in (found() if callable(found) else found) for x in _copies_of(each)]
     except Exception:
         # It may be half built.
         return []
+
+
+def _copies_of(variable: Any) -> list[Any]:
+    """One for each replica."""
+    inner = variable if isinstance(variable, tf.Variable) else internals.variable_behind(variable)
+    return list(inner.values) if isinstance(inner, tf.distribute.DistributedValues) else [variable]
 
 
 def own_name(variable: Any) -> str:

@@ -46,6 +46,7 @@ class Notes:
     complete: bool
     roles: dict[str, Role] = field(default_factory=dict)
     scopes: dict[str, str] = field(default_factory=dict)
+    replicas: dict[str, int] = field(default_factory=dict)
     # Scalar constants from before they were rounded.
     literals: dict[str, float] = field(default_factory=dict)
     differentiations: list[Differentiation] = field(default_factory=list)

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from nanhunt.catch.sandbox import replaying
-from nanhunt.tensorflow import internals
+from nanhunt.tensorflow import datasets, internals
 from nanhunt.tensorflow.internals import Function, Tensor
 from nanhunt.tensorflow.interpreter import Interpreter
 from nanhunt.tensorflow.log import Tap
@@ -136,6 +136,9 @@ def call_function(original: Original, function: Function, *inputs: Tensor) -> An
     step = thread.step
     first = FirstRun(traits.calls) if step is None else step.before_call(traits, inputs)
     traits.calls += not first.is_over
+    for position, element in first.elements.items():
+        iterator = datasets.iterator_with(element, traits.single_takes[position])
+        inputs = (*inputs[:position], iterator, *inputs[position + 1 :])
     if traits.has_gradients and step is None and thread.log is None:
         unseen_gradients()
     tokens = () if first.is_over or not (step or thread.log) else traits.python_tokens
@@ -195,6 +198,19 @@ def _taken_once(kind: str, original: Original, *args: Any, **kwargs: Any) -> Any
     return thread.step.take_once(kind, partial(original, *args, **kwargs))
 
 
+def _replica_thread(original: Original, own: Any, *args: Any, **kwargs: Any) -> None:
+    """A strategy's threads take turns while their caller waits, so they can share its observers."""
+    original(own, *args, **kwargs)
+    function, log, step = own.main_fn, thread.log, thread.step
+
+    def observed(*inputs: Any, **named_inputs: Any) -> Any:
+        thread.log, thread.step = log, step
+        thread.replica = own.replica_id if len(own.devices) > 1 else None
+        return function(*inputs, **named_inputs)
+
+    own.main_fn = observed
+
+
 def _nothing(*args: Any, **kwargs: Any) -> None:
     return
 
@@ -206,6 +222,7 @@ HOOKS: list[tuple[str, Original]] = [
     ("python_call", _python_call),
     ("fetch", _fetch),
     ("tape_begin", _tape_begin),
+    ("replica_thread", _replica_thread),
     ("next_element", partial(_taken_once, "IteratorGetNext")),
     *((place, partial(_taken_once, kind)) for place, kind in EAGER_DRAWS.items()),
 ]

@@ -76,6 +76,7 @@ class Origin(NamedTuple):
     stack: Stack = ()
     scope: str = ""
     iteration: tuple[int, ...] = ()
+    replica: int | None = None
 
 
 class _Thread(threading.local):
@@ -89,6 +90,8 @@ class _Thread(threading.local):
     step: StepObserver | None = None
     # Whether a graph has called the Python that is running.
     is_called_back = False
+    # Which of several replicas the thread runs.
+    replica: int | None = None
 
 
 thread = _Thread()

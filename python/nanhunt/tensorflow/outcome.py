@@ -36,6 +36,7 @@ class Input(NamedTuple):
     role: str
     value: Value
     batch_axis: int = 0
+    is_guess: bool = False
 
 
 class Output(NamedTuple):
@@ -83,8 +84,8 @@ class Outcome:
         self.updates = Updates(builder.calls, flowing, new_parameters, self.places)
         self._suspect = self._suspect_buffers()
         state = self._state_outputs(downstream(builder.calls, new_parameters))
-        for name, value, axis in self._batch.values():
-            self.inputs.append(Input(self.input_names.take(name), "batch", value, axis))
+        for name, *entry in self._batch.values():
+            self.inputs.append(Input(self.input_names.take(name), "batch", *entry))
 
         stopped_at = [] if builder.differentiations else self._before_gradient()
         losses = self._losses(targets or stopped_at)

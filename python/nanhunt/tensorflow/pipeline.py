@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 
 from nanhunt.tensorflow import internals, tensors
 from nanhunt.tensorflow.builder import Builder, leaf_of
-from nanhunt.tensorflow.internals import Dataset, Function, Tensor
+from nanhunt.tensorflow.datasets import SEARCH_SECONDS, Element, Map, Stage, live_stages
+from nanhunt.tensorflow.internals import Function, Tensor
 from nanhunt.tensorflow.interpreter import Interpreter
 from nanhunt.tensorflow.log import OpEvent, Tap
 from nanhunt.tensorflow.origin import Origin, Role, Run
@@ -27,7 +28,6 @@ from nanhunt.tensorflow.traits import FirstRun, traits_of
 from nanhunt.tensorflow.values import Value
 from nanhunt.trace.source import is_user_file
 
-_SEARCH_SECONDS = 20.0
 _MAX_ROWS = 64
 # Of elements that give NaN or Inf, but not the batch's own, as where a map function is random.
 _MAX_STAND_INS = 8
@@ -41,14 +41,12 @@ _PASSING = frozenset(
 _INPUT = Origin(Role("input"))
 _logger = logging.getLogger("nanhunt")
 
-Element = list[Tensor]
-Map = tuple[Function, list[Tensor]]
 Apply = Callable[[Map, Element], Element]
 
 
 @dataclass
 class _Pipeline:
-    source: Dataset
+    source: Stage
     # The map functions before and after the batching, if there is any.
     before: list[Map]
     batch_size: int | None
@@ -88,26 +86,24 @@ def _stack(parts: Sequence[Tensor], run_op: Callable[..., Any]) -> Tensor:
     return run_op("Pack", list(parts), attrs, 1)[0]
 
 
-def _pipelines_of(dataset: Dataset) -> Iterator[_Pipeline]:
+def _pipelines_of(stage: Stage) -> Iterator[_Pipeline]:
     maps: list[Map] = []
     after: list[Map] = []
     size = None
-    while True:
-        stage, upstream = internals.stage_of(dataset)
-        if stage in ("Map", "ParallelMap"):
-            maps.insert(0, internals.map_function(dataset))
-        elif stage in ("Batch", "ParallelBatch") and size is None:
-            size, after, maps = internals.batch_size(dataset), maps, []
-        elif stage not in _PASSING or upstream is None:
+    while len(stage.inputs) == 1:
+        if stage.name in ("Map", "ParallelMap"):
+            maps.insert(0, (stage.function, stage.captures()))
+        elif stage.name in ("Batch", "ParallelBatch") and size is None:
+            size, after, maps = stage.batch_size(), maps, []
+        elif stage.name not in _PASSING:
             break
-        dataset = upstream
+        (stage,) = stage.inputs
     if any(_is_users(function) for function, _ in maps + after):
-        yield _Pipeline(dataset, maps, size, after)
-    if stage == "Zip":
-        for branch in internals.upstream_datasets(dataset):
-            for inner in _pipelines_of(branch):
-                # It matches only if the later maps leave that part of the element alone.
-                yield _Pipeline(inner.source, inner.before, inner.batch_size or size, inner.after)
+        yield _Pipeline(stage, maps, size, after)
+    for branch in stage.inputs if stage.name == "Zip" else ():
+        for inner in _pipelines_of(branch):
+            # It matches only if the later maps leave that part of the element alone.
+            yield _Pipeline(inner.source, inner.before, inner.batch_size or size, inner.after)
 
 
 def _is_users(function: Function) -> bool:
@@ -122,36 +118,20 @@ def _is_users(function: Function) -> bool:
     return False
 
 
-def _has_state(dataset: Dataset) -> bool:
-    """Whether reading it moves on a shuffle's seed, or perhaps a Python generator."""
-    function = internals.stage_function(dataset)
-    if "Shuffle" in internals.stage_of(dataset)[0] or (
-        function and traits_of(function).calls_python
-    ):
-        return True
-    return any(map(_has_state, internals.upstream_datasets(dataset)))
-
-
 def _live_pipelines() -> Iterator[tuple[_Pipeline, bool]]:
     """Each with whether the program is reading it."""
-    read = [internals.dataset_of(each) for each in internals.live_objects(internals.DataIterator)]
-    others = sorted(internals.live_objects(tf.data.Dataset), key=_depth, reverse=True)
     seen = set()
-    for dataset in (*read, *others):
-        for pipeline in () if dataset is None else _pipelines_of(dataset):
-            key = (
-                id(pipeline.source),
-                pipeline.batch_size,
-                *(id(each) for each, _ in pipeline.maps),
-            )
+    for stage, is_read in live_stages():
+        try:
+            pipelines = list(_pipelines_of(stage))
+        except Exception:
+            _logger.debug("cannot follow a pipeline", exc_info=True)
+            continue
+        for pipeline in pipelines:
+            key = (pipeline.source, pipeline.batch_size, *(id(each) for each, _ in pipeline.maps))
             if key not in seen:
                 seen.add(key)
-                yield pipeline, any(dataset is each for each in read)
-
-
-def _depth(dataset: Dataset) -> int:
-    upstream = internals.stage_of(dataset)[1]
-    return 0 if upstream is None else 1 + _depth(upstream)
+                yield pipeline, is_read
 
 
 def _bad_rows(array: NDArray[Any]) -> list[int]:
@@ -236,8 +216,8 @@ class _Search:
 
     def _source_groups(self) -> Iterator[list[Element]]:
         group: list[Element] = []
-        for element in self.pipeline.source:
-            group.append(internals.element_tensors(self.pipeline.source, element))
+        for element in self.pipeline.source.read():
+            group.append(element)
             if len(group) == (self.pipeline.batch_size or 1):
                 yield group
                 group = []
@@ -250,10 +230,10 @@ class _Search:
 def trace_bad_batch(outcome: Outcome, step: Step) -> None:
     """Puts the map functions' ops in front of the step, where they are the birth of its NaN."""
     bad = [each for each in outcome.inputs if each.role == "batch" and each.value.is_bad]
-    deadline = time.monotonic() + _SEARCH_SECONDS
+    deadline = time.monotonic() + SEARCH_SECONDS
     pipelines = list(_live_pipelines()) if bad and internals.names.has(internals.PIPELINES) else []
-    if not step.failure_ends_training and any(_has_state(each.source) for each, _ in pipelines):
-        pipelines = [entry for entry in pipelines if not _has_state(entry[0].source)]
+    if not step.failure_ends_training and any(each.source.has_state for each, _ in pipelines):
+        pipelines = [entry for entry in pipelines if not entry[0].source.has_state]
         step.note(
             "A tf.data pipeline was not searched for the birth of the batch's NaN or Inf: reading "
             "its source again would change what the training gets next."
@@ -270,7 +250,7 @@ def trace_bad_batch(outcome: Outcome, step: Step) -> None:
         else:
             if time.monotonic() > deadline:
                 step.note(
-                    f"A search of {_SEARCH_SECONDS:g} s did not find the bad rows of {entry.name} "
+                    f"A search of {SEARCH_SECONDS:g} s did not find the bad rows of {entry.name} "
                     "in the tf.data pipeline, so they may have been born in a map function."
                 )
 

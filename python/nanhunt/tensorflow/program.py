@@ -15,6 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from nanhunt.tensorflow import internals
+from nanhunt.tensorflow.collectives import local_collectives
 from nanhunt.tensorflow.internals import Function, Graph, Tensor
 from nanhunt.tensorflow.notes import Differentiation, Notes, Output, complete_notes
 from nanhunt.tensorflow.origin import Line, Role, is_plumbing
@@ -160,6 +161,8 @@ class Program(Nodes):
             inputs = [known[name] for name in node.input if not name.startswith("^")]
             instructions[node.name].inputs = inputs
             waits[node.name] = {name[1:] for name in node.input if name.startswith("^")}
+        for group in local_collectives(definition.node_def) or ():
+            _join([instructions[node.name] for node in group])
         results = [known[definition.ret[output.name]] for output in definition.signature.output_arg]
         roots = [result.node for result in results] + list(definition.control_ret.values())
         for instruction in self._differentiations(set(known.values())):
@@ -181,6 +184,16 @@ class Program(Nodes):
             inputs = [part for part in found.parts() if isinstance(part, Output)]
             if known.issuperset(inputs):
                 yield Instruction(f"gradient {number}", "", inputs, 0, differentiation=found)
+
+
+def _join(members: list[Instruction]) -> None:
+    """The first member of a collective gets the operands of all, and the others copy its result."""
+    first, *others = members
+    first.inputs = [member.inputs[0] for member in members]
+    first.kind = "JoinReplicas" if "Gather" in first.kind else "AddN"
+    first.attrs = {"N": len(members), "T": first.attrs["T"]}
+    for other in others:
+        other.kind, other.inputs = "Identity", [Output(first.name, 0)]
 
 
 def _mark_dataset_loops(instructions: dict[str, Instruction]) -> None:

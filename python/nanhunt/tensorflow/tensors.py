@@ -108,6 +108,8 @@ def named_leaves(
         parts = list(value.items())
     elif isinstance(value, list | tuple):
         parts = list(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+    elif isinstance(value, tf.distribute.DistributedValues) and not isinstance(value, tf.Variable):
+        parts = list(enumerate(value.values))
     elif is_composite(value) and splits_composites:
         parts = list(enumerate(tf.nest.flatten(value, expand_composites=True)))
     else:

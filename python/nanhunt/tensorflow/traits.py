@@ -2,6 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from nanhunt.tensorflow import internals
+from nanhunt.tensorflow.collectives import local_collectives
 from nanhunt.tensorflow.internals import Function, FunctionCache, Tensor
 from nanhunt.tensorflow.notes import complete_notes, output_of
 from nanhunt.tensorflow.tensors import RESOURCE
@@ -66,6 +68,8 @@ class FirstRun:
     # What its Python functions returned, by their tokens.
     python_results: dict[str, list[Any]] = field(default_factory=dict)
     is_over: bool = False
+    # By position: the element that it took from an iterator which cannot be put back.
+    elements: dict[int, list[Tensor]] = field(default_factory=dict)
 
 
 @dataclass
@@ -86,9 +90,13 @@ class Traits:
     writes_variables: bool = False
     # It takes from an iterator, or changes a queue or a table.
     consumes: bool = False
+    # The iterators of which each call takes one element, by position, with their types and shapes.
+    single_takes: dict[int, tuple[Any, ...]] = field(default_factory=dict)
     calls_python: bool = False
     python_tokens: set[str] = field(default_factory=set)
     loops_over_dataset: bool = False
+    has_replicas: bool = False
+    # With other processes.
     has_collectives: bool = False
     has_seeded_draws: bool = False
     has_unseeded_draws: bool = False
@@ -116,7 +124,7 @@ class Traits:
         self.consumes |= kind.startswith(_CONSUMING_PREFIXES)
         self.calls_python |= "PyFunc" in kind or kind == "GeneratorDataset"
         self.loops_over_dataset |= kind == "ReduceDataset"
-        self.has_collectives |= kind.startswith(("Collective", "Nccl", "Horovod"))
+        self.has_replicas |= "replica_1/" in node.name
         if kind == "Const":
             self.has_narrow_constants |= node.attr["dtype"].type in _NARROW_TYPES
         elif kind in STATEFUL_DRAWS:
@@ -146,13 +154,18 @@ def callee_names(node: Any, attribute: str) -> list[str]:
     return [entry.name for entry in value.list.func] or [value.func.name]
 
 
-def nodes_under(function: Function, seen: set[str]) -> Iterator[Any]:
+def _functions_under(function: Function, seen: set[str]) -> Iterator[Function]:
+    yield function
     for node in internals.definition_of(function).node_def:
-        yield node
         for attribute in CALLEES.get(node.op) or DATASET_LOOP_CALLEES.get(node.op, ()):
             for name in set(callee_names(node, attribute)) - seen:
                 seen.add(name)
-                yield from nodes_under(internals.callee(function, name), seen)
+                yield from _functions_under(internals.callee(function, name), seen)
+
+
+def nodes_under(function: Function) -> Iterator[Any]:
+    for each in _functions_under(function, set()):
+        yield from internals.definition_of(each).node_def
 
 
 def _loss_position(function: Function) -> int | None:
@@ -176,15 +189,31 @@ def _loss_position(function: Function) -> int | None:
     return None
 
 
+def _single_takes(definition: Any, uses: Counter[str]) -> Iterator[tuple[int, tuple[Any, ...]]]:
+    positions = {each.name: place for place, each in enumerate(definition.signature.input_arg)}
+    for node in definition.node_def:
+        name = node.input[0] if node.op.startswith("IteratorGetNext") else ""
+        if name in positions and uses[name] == 1:
+            types = list(node.attr["output_types"].list.type)
+            shapes = list(map(tf.TensorShape, node.attr["output_shapes"].list.shape))
+            yield positions[name], ("output_types", types, "output_shapes", shapes)
+
+
 def _survey(function: Function) -> Traits:
-    arguments = internals.definition_of(function).signature.input_arg
-    handles = [place for place, argument in enumerate(arguments) if argument.type == RESOURCE]
+    definition = internals.definition_of(function)
+    uses = Counter(name for node in definition.node_def for name in node.input)
+    arguments = enumerate(definition.signature.input_arg)
+    handles = [place for place, each in arguments if each.type == RESOURCE and uses[each.name]]
     written = sorted(set(handles).difference(internals.read_only_positions(function)))
     notes = complete_notes(internals.graph_of(function))
     traits = Traits(handles, written, _loss_position(function))
     traits.has_gradients = bool(notes and notes.differentiations)
-    for node in nodes_under(function, set()):
-        traits.add(node)
+    traits.single_takes = dict(_single_takes(definition, uses))
+    for each in _functions_under(function, set()):
+        nodes = internals.definition_of(each).node_def
+        traits.has_collectives |= local_collectives(nodes) is None
+        for node in nodes:
+            traits.add(node)
     return traits
 
 

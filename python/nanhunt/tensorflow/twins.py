@@ -42,6 +42,7 @@ class Twin:
                 for name, role in own.roles.items()
             },
             scopes={names[name]: scope for name, scope in own.scopes.items()},
+            replicas={names[name]: replica for name, replica in own.replicas.items()},
             literals={names[name]: literal for name, literal in own.literals.items()},
             differentiations=[
                 found.with_parts(list(map(renamed, found.parts())))
@@ -56,7 +57,8 @@ def find_twin(function: Function, candidate: Graph | None) -> Twin | None:
     if graph is None or complete_notes(graph) is not None:
         return None
     traits = traits_of(function)
-    if complete_notes(candidate) is None and (traits.has_gradients or traits.has_narrow_constants):
+    is_worth_it = traits.has_gradients or traits.has_narrow_constants or traits.has_replicas
+    if complete_notes(candidate) is None and is_worth_it:
         try:
             with unlogged(), internals.taped():
                 candidate = internals.trace_again(graph)

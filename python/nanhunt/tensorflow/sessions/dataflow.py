@@ -21,7 +21,7 @@ from nanhunt.tensorflow.program import Instruction, without_gradient_scope
 from nanhunt.tensorflow.sessions import tensor_arrays
 from nanhunt.tensorflow.sessions.plan import Plan
 from nanhunt.tensorflow.sessions.variables import VARIABLES, takes_reference
-from nanhunt.tensorflow.traits import writes_variable
+from nanhunt.tensorflow.traits import STATEFUL_DRAWS, writes_variable
 
 _DEAD: Any = object()
 # The position of the output that control edges leave from.
@@ -179,6 +179,9 @@ class Dataflow:
         if name in self._taken:
             inputs = [self._read(now, name, x) for x in inputs]
             return interpreter.restate(frame, instruction, inputs, self._taken[name])
+        if name in self._schedule.plan.taken and kind not in STATEFUL_DRAWS:
+            # What it gave is lost, and it must not run again.
+            return [_DEAD] * instruction.output_count
         if kind in VARIABLES:
             handle = self._handles[name]
             return [

@@ -1,5 +1,6 @@
 """What a run with certain feeds and fetches does, as far as the graph can tell."""
 
+import re
 import sys
 from collections.abc import Collection, Iterable, Sequence
 
@@ -50,6 +51,7 @@ class Plan(Nodes):
         self.is_observed = not any(op.type in _PLACEHOLDERS for op in ops.values()) and (
             bool(found) or not any(map(_sets_up, ops.values()))
         )
+        self.uses_iterators = any("Iterator" in op.type for op in ops.values())
         # By name: the nodes that can be interpreted, and the nodes that each has to follow.
         self.instructions: dict[str, Instruction] = {}
         self.controls: dict[str, list[str]] = {}
@@ -70,6 +72,11 @@ class Plan(Nodes):
     def name_of(self, tensor: Output) -> str:
         """A name that the user gave is better than `Placeholder_1`."""
         return self.names.get(f"{tensor.node}:{tensor.position}", tensor.node)
+
+    def nodes_named_in(self, message: str) -> list[str]:
+        """An error names its node, which may lie in a branch that the runtime has inlined."""
+        paths = re.findall(r"\{\{node (.*?)\}\}", message)[:1]
+        return [x for x in self.instructions for path in paths if f"{path}/".startswith(f"{x}/")]
 
     def upstream(self, outputs: Iterable[Output]) -> set[str]:
         found: set[str] = set()
@@ -117,7 +124,7 @@ class Plan(Nodes):
         names = (
             name for key in CALLEES.get(op.type, ()) for name in callee_names(op.node_def, key)
         )
-        return [node for name in names for node in nodes_under(self._function_named(name), set())]
+        return [node for name in names for node in nodes_under(self._function_named(name))]
 
     def _writes(self, op: Operation) -> list[Operation]:
         kinds = [op.type, *(node.op for node in self._callee_nodes(op))]

@@ -6,8 +6,10 @@ the loss or a gradient too would change what Grappler may fuse, and so the train
 
 import contextlib
 import functools
+import re
+import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,8 @@ import tensorflow as tf
 from nanhunt.catch.sandbox import replaying
 from nanhunt.messages import warn_unchecked
 from nanhunt.tensorflow import internals, observers, tensors
-from nanhunt.tensorflow.internals import Tensor
+from nanhunt.tensorflow.datasets import SEARCH_SECONDS, Element, graph_feeds, last_stages
+from nanhunt.tensorflow.internals import Operation, Tensor
 from nanhunt.tensorflow.interpreter import Interpreter
 from nanhunt.tensorflow.log import ArgumentsEvent, Tap
 from nanhunt.tensorflow.notes import Output, output_of
@@ -27,6 +30,13 @@ from nanhunt.tensorflow.sessions.variables import Mirror, mirrors
 from nanhunt.tensorflow.traits import STATEFUL_DRAWS, FirstRun, Subgraph
 
 Original = Callable[..., Any]
+
+_OTHER_DRAWS = "The run raised before it gave its random draws, so the trace has other ones."
+_FOUND_AGAIN = (
+    "The run raised before it gave its iterator's element. The trace has the first element of the "
+    "dataset that raises the same error."
+)
+_NOT_FOUND = "The run raised before it gave what it had read, and a search did not find that again."
 
 _plans: weakref.WeakKeyDictionary[Any, dict[Any, "_Known"]] = weakref.WeakKeyDictionary()
 
@@ -91,16 +101,15 @@ class SessionRun(Subgraph):
     ) -> list[Tensor]:
         plan = self.plan
         named = [(plan.name_of(output_of(x)), y) for x, y in zip(plan.feeds, inputs, strict=False)]
-        if self.error is not None and any(op.outputs for op in plan.taken.values()):
-            self._kept = {}
-            raise self.error
+        if self.error is not None:
+            self._kept = self._recovered(self.error, inputs, interpreter.note)
         for output, tensor in self._kept.items():
             kind = plan.instructions[output.node].kind
             if kind not in STATEFUL_DRAWS and not plan.instructions[output.node].inputs:
                 named.append((plan.name_of(output), tensor))
         interpreter.tap.sink(ArgumentsEvent(named, ()))
         wanted = [*map(output_of, plan.fetches), *plan.unfetched]
-        results = self._flow(self._known.whole, interpreter, inputs, wanted, origin)
+        results = self._flow(self._known.whole, interpreter, inputs, self._kept, wanted, origin)
         return [y if x is None else x for x, y in zip(results, self._outputs, strict=False)]
 
     def _flow(
@@ -108,15 +117,47 @@ class SessionRun(Subgraph):
         schedule: Schedule,
         interpreter: Interpreter,
         inputs: Sequence[Tensor],
+        kept: Mapping[Output, Tensor],
         wanted: list[Output],
         origin: Origin,
     ) -> list[Tensor | None]:
         plan = self.plan
         fed = dict(zip(map(output_of, plan.feeds), inputs, strict=False))
         handles = dict(zip((op.name for op in plan.variables), inputs[len(fed) :], strict=True))
-        known = fed | self._kept
-        taken = {name: [known[output_of(x)] for x in op.outputs] for name, op in plan.taken.items()}
+        known = fed | dict(kept)
+        taken = {
+            name: [known[output_of(tensor)] for tensor in op.outputs]
+            for name, op in plan.taken.items()
+            if all(output_of(tensor) in known for tensor in op.outputs)
+        }
         return Dataflow(schedule, interpreter, handles, taken).run(fed, wanted, origin)
+
+    def _recovered(
+        self, error: Exception, inputs: Sequence[Tensor], note: Callable[[str], None]
+    ) -> dict[Output, Tensor]:
+        """A run that raises returns nothing, so its element is searched for by the same error."""
+        plan = self.plan
+        needed = plan.upstream(Output(name, 0) for name in plan.nodes_named_in(str(error)))
+        lost = [op for name, op in plan.taken.items() if name in needed and op.outputs]
+        iterators = [op for op in lost if op.type not in STATEFUL_DRAWS]
+        if len(iterators) < len(lost):
+            note(_OTHER_DRAWS)
+        if not iterators:
+            return {}
+        schedule, outputs = (
+            Schedule(plan, needed, False),
+            list(map(output_of, iterators[0].outputs)),
+        )
+        for element in _elements_like(iterators[0]) if len(iterators) == 1 else ():
+            kept = dict(zip(outputs, element, strict=True))
+            try:
+                self._flow(schedule, _quiet(), inputs, kept, [], Origin())
+            except tf.errors.OpError as other:
+                if _gist(other) in str(error):
+                    note(_FOUND_AGAIN)
+                    return kept
+        note(_NOT_FOUND)
+        raise error
 
     def _run(self, write: Callable[[Tensor, Tensor], Any] = tensors.write_variable) -> list[Tensor]:
         if (native := self._native) is not None:
@@ -151,10 +192,14 @@ class SessionRun(Subgraph):
         self._outputs = copies[: len(plan.fetches)] + [tf.constant(False)] * len(plan.unfetched)
         if plan.unfetched:
             # The mirror still holds the variables from before the run.
-            quiet = Interpreter(_Unheard(), lambda note: None, FirstRun(0, is_over=True))
             with contextlib.suppress(tf.errors.OpError):
                 values = self._flow(
-                    self._known.for_check, quiet, self.inputs, plan.unfetched, Origin()
+                    self._known.for_check,
+                    _quiet(),
+                    self.inputs,
+                    self._kept,
+                    plan.unfetched,
+                    Origin(),
                 )
                 for place, value in enumerate(values, len(plan.fetches)):
                     self._outputs[place] = self._outputs[place] if value is None else value
@@ -166,6 +211,29 @@ class _Unheard(Tap):
 
     def accesses(self, inputs: Sequence[Tensor]) -> dict[int, Any]:
         return {}
+
+
+def _quiet() -> Interpreter:
+    return Interpreter(_Unheard(), lambda note: None, FirstRun(0, is_over=True))
+
+
+def _gist(error: Any) -> str:
+    """Without the names of nodes and source files that TensorFlow puts around it."""
+    return re.sub(r"\{\{.*?\}\}|\[Op:.*", "", error.message).strip().partition("\n")[0].strip()
+
+
+def _elements_like(op: Operation) -> Iterator[Element]:
+    deadline = time.monotonic() + SEARCH_SECONDS
+    for stage in last_stages(op.graph) if op.type.startswith("IteratorGetNext") else ():
+        with contextlib.suppress(tf.errors.OpError):
+            for element in () if stage.has_state else stage.read():
+                pairs = zip(op.outputs, element, strict=False)
+                fits = all(
+                    x.dtype == y.dtype and x.shape.is_compatible_with(y.shape) for x, y in pairs
+                )
+                if not fits or len(element) != len(op.outputs) or time.monotonic() > deadline:
+                    break
+                yield element
 
 
 def _copy_of(array: Any, like: Tensor) -> Tensor:
@@ -220,6 +288,11 @@ def _begin(original: Original, session: Any, *args: Any) -> SessionRun | None:
         if key not in known:
             elements = ([session.graph.as_graph_element(x) for x in names] for names in key)
             known[key] = _Known(Plan(session.graph, *elements))
+        if known[key].plan.uses_iterators:
+            fed = zip(key[0], feeds.values(), strict=True)
+            graph_feeds.setdefault(session.graph, {}).update(
+                () if known[key].plan.is_observed else fed
+            )
         mirror = mirrors.setdefault(session, Mirror(session))
         return SessionRun(known[key], mirror, list(feeds.values()), native)
     return None

@@ -16,7 +16,7 @@ from nanhunt.catch.reach import Reach
 from nanhunt.step.guard import Guard
 from nanhunt.step.recorder import Recorder, RecorderOptions, Writable
 from nanhunt.step.rule import Reading
-from nanhunt.tensorflow import internals, observers, tensors
+from nanhunt.tensorflow import datasets, internals, observers, tensors
 from nanhunt.tensorflow.eager import Purpose
 from nanhunt.tensorflow.hooks import check_hooks, prepare
 from nanhunt.tensorflow.internals import Tensor
@@ -84,6 +84,8 @@ class TensorFlowAdapter(Adapter):
         self._written_outside: set[VariableKey | None] = set()
         self._is_graph = self._is_full = self._is_resumed = self._has_collectives = False
         self._has_sessions = False
+        # The identities of the iterators that cannot be saved.
+        self._unsaveable: set[int] = set()
         self._writes = self._saved_bytes = 0
         self._batch: list[Any] = []
         # Where the iterators stood before a step was undone.
@@ -312,7 +314,7 @@ class TensorFlowAdapter(Adapter):
             # To record it as it runs would take the place of its native run.
             self.records_live, thread.log = False, None
         self._guard(self._before_first_call, traits, inputs)
-        self._past.calls.append(FirstRun(traits.calls))
+        self._past.calls.append(self._take_ahead(traits, inputs))
         return self._past.calls[-1]
 
     def after_call(self, traits: Traits, results: Sequence[Tensor]) -> None:
@@ -387,6 +389,21 @@ class TensorFlowAdapter(Adapter):
             met = self._met[id(traits)] = identities, self._save_for(traits, inputs)
         self._check.written.update(met[1])
 
+    def _save_iterator(self, handle: Tensor, gives_one: bool) -> None:
+        identity = internals.identity_of(handle)
+        if identity in self._unsaveable or not self._snapshot.add_iterator(handle):
+            self._unsaveable.add(identity)
+            self._snapshot.is_partial |= not (gives_one and "CPU" in handle.device)
+
+    def _take_ahead(self, traits: Traits, inputs: Sequence[Tensor]) -> FirstRun:
+        """From an iterator that cannot be saved. The function is given one with that element."""
+        first = FirstRun(traits.calls)
+        for position, attrs in () if self._snapshot.is_partial else traits.single_takes.items():
+            is_unsaved = internals.identity_of(inputs[position]) in self._unsaveable
+            if is_unsaved and (element := datasets.take(inputs[position], attrs)) is not None:
+                first.elements[position] = element
+        return first
+
     def _save_for(self, traits: Traits, inputs: Sequence[Tensor]) -> list[VariableKey]:
         """Gives the variables that the function may write."""
         state, snapshot, written = self._state, self._snapshot, []
@@ -396,7 +413,7 @@ class TensorFlowAdapter(Adapter):
             handle = inputs[position]
             if (key := state.add(handle)) is None:
                 if traits.consumes and "Iterator" in internals.describe_handle(handle):
-                    snapshot.add_iterator(handle)
+                    self._save_iterator(handle, position in traits.single_takes)
             elif traits.writes_variables and position in traits.written_positions:
                 written.append(key)
                 snapshot.is_partial |= not may_copy

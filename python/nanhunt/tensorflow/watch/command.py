@@ -122,7 +122,7 @@ class Steps(EagerLog, Hook):
             warn_unchecked(_OTHER_THREAD, "tensorflow")
 
     def tape_begins(self) -> None:
-        if not internals.is_under_tape() and self._is_over():
+        if not (internals.is_under_tape() or thread.replica) and self._is_over():
             self._close()
         # A forked child has yet to ask for its last check.
         exits.before_exit(self._session.finish)
@@ -227,7 +227,10 @@ class Steps(EagerLog, Hook):
 
     @property
     def _is_outermost(self) -> bool:
-        return not internals.is_under_tape() and role_in(None).phase == "forward"
+        """The replicas after the first belong to its step."""
+        return (
+            not (internals.is_under_tape() or thread.replica) and role_in(None).phase == "forward"
+        )
 
     def _is_step(self, traits: Traits) -> bool:
         """In a program with gradients, a function without any is an update or a metric."""

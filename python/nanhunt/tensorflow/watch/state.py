@@ -97,16 +97,15 @@ class Snapshot:
                     value = internals.run_op("Identity", [value], ("T", key.type_number), 1)[0]
             self.variables[key] = handle, value
 
-    def add_iterator(self, handle: Tensor) -> None:
+    def add_iterator(self, handle: Tensor) -> bool:
+        """Says whether it could be saved."""
         identity = internals.identity_of(handle)
-        if identity not in self.iterators and not self.is_partial:
+        if identity not in self.iterators:
             attrs = ("external_state_policy", _IGNORE_EXTERNAL_STATE)
-            try:
+            with contextlib.suppress(tf.errors.OpError):
                 (saved,) = internals.run_op("SerializeIterator", [handle], attrs, 1)
-            except tf.errors.OpError:
-                self.is_partial = True
-            else:
                 self.iterators[identity] = handle, saved
+        return identity in self.iterators
 
     def restore(self) -> None:
         for handle, value in self.variables.values():
