@@ -3,8 +3,6 @@
 Row 6 of batch 3, which goes to the second replica, is the bad one.
 """
 
-import sys
-
 import keras
 import numpy as np
 import tensorflow as tf
@@ -86,10 +84,14 @@ def weights_of(model):
     return [weight.tobytes() for weight in model.get_weights()]
 
 
-if __name__ == "__main__":
-    way, name = sys.argv[1:]
+def watch(name):
     program, options = PROGRAMS[name], {"path": "traces", "diagnosis_seconds": 0}
-    if way == "watch":
-        kept = program(False, options | {"path": "kept", "keep_every": 4})
-        print("same" if weights_of(kept) == weights_of(program(False, None)) else "different")
-    program(True, options if way == "watch" else None)
+    kept = program(False, options | {"path": "kept", "keep_every": 4})
+    print(
+        "the same" if weights_of(kept) == weights_of(program(False, None)) else "other", "weights"
+    )
+    program(True, options)
+
+
+def record(name):
+    PROGRAMS[name](True, None)

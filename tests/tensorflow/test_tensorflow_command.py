@@ -213,15 +213,3 @@ def test_a_healthy_program_prints_what_it_prints_alone(tmp_path):
     assert (done.returncode, done.stdout) == (0, alone.stdout)
     assert [read_summary(trace)["step"] for trace in sorted(tmp_path.rglob("*.h5"))] == [1, 2, 3]
     assert bisect(tmp_path / "traces")["verdict"] == "clean"
-
-
-@pytest.mark.full
-def test_a_session_is_said_to_be_out_of_scope(tmp_path):
-    (tmp_path / "train.py").write_text(
-        "import tensorflow.compat.v1 as tf\n"
-        "tf.disable_eager_execution()\n"
-        "print(tf.Session().run(tf.log(-1.0)))\n"
-    )
-    done = record(tmp_path, "train.py")
-    assert (done.returncode, done.stdout) == (3, "nan\n")
-    assert "nanhunt does not record tf.compat.v1.Session" in done.stderr

@@ -328,3 +328,20 @@ def test_an_unrelated_pipeline_is_not_blamed(tmp_path):
     finding = failure_of(watch(trained_on(tf.reduce_mean), tmp_path), [batch])
     assert finding["cause"] == "nonfinite-input"
     assert next(other).shape == (8, 3)
+
+
+def test_a_step_that_takes_from_a_generator_is_run_again_on_its_element(tmp_path):
+    training, given = Training(), []
+
+    def source():
+        for batch in batches(6, bad=[3]):
+            given.append(batch)
+            yield batch
+
+    spec = tf.TensorSpec([4, 3])
+    elements = iter(tf.data.Dataset.from_generator(source, output_signature=spec))
+    function = tf.function(lambda iterator: training.step(next(iterator)))
+    finding = failure_of(watch(function, tmp_path, keep_every=2), [elements] * 6)
+    assert (finding["cause"], finding["step"], finding["samples"]) == ("singular-gradient", 3, [2])
+    assert same_bits([next(elements)], [given[4]])
+    assert "grad.weight" in faithful_replay(min(tmp_path.glob("*.h5"))).outputs

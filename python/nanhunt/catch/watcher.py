@@ -293,7 +293,7 @@ class Watcher:
             if reading.is_tentative and reading.faults:
                 self._tentative = step, reading
                 return None
-        elif Policy.has_trained and not (reading.trains or reading.has("state")):
+        elif Policy.has_trained and not (reading.trains or reading.has("state", "raised")):
             # It would be a warning at most, which is not worth a re-run.
             return None
         else:

@@ -1,6 +1,7 @@
 """Turns the events of a step into calls on values: lowers, counts and pins."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -54,10 +55,15 @@ _DRAW_PREFIXES = (
     "Stateful",
 )
 _MAX_FOLDED_ELEMENTS = 64
+_MAX_READS = 32
 _OPTION = "Call nanhunt.tensorflow.repeatable_random() first, or set NANHUNT_REPEATABLE_RANDOM=1."
 _UNSEEDED_DRAWS = (
     "The step has stateful random ops (tf.random.*, tf.nn.dropout) inside a tf.function, and the "
     f"trace has other draws than the run had. {_OPTION}"
+)
+_SESSION_DRAWS = (
+    "The graph has random ops inside a branch, a loop or a function, where a session cannot fetch "
+    "them. The trace may have other draws than the run had."
 )
 _SEEDED_DRAWS = (
     "The step has stateful random ops (tf.random.*, tf.nn.dropout) inside a tf.function. Their "
@@ -96,6 +102,8 @@ class Builder:
         # What Python read, and what was tested or compared, with NaN or Inf in it.
         self.bad_fetches: list[Value] = []
         self.bad_tests: list[Value] = []
+        # Python's latest reads, of which one may have led to an exception.
+        self.reads: deque[Call] = deque(maxlen=_MAX_READS)
         # The latest op that raised.
         self.failed: tuple[Call, Exception] | None = None
         self.devices: set[str] = set()
@@ -149,7 +157,8 @@ class Builder:
     def note_draws(self, traits: Traits) -> None:
         if traits.has_draws:
             self.has_other_draws = True
-            self.note(_UNSEEDED_DRAWS if traits.has_unseeded_draws else _SEEDED_DRAWS)
+            in_function = _UNSEEDED_DRAWS if traits.has_unseeded_draws else _SEEDED_DRAWS
+            self.note(_SESSION_DRAWS if traits.is_session else in_function)
 
     def emit(
         self,
@@ -231,7 +240,9 @@ class Builder:
             (self.bad_fetches if kind == "StringFormat" else self.bad_tests).extend(bad)
         for position, access in event.variables.items():
             real[position], operands[position] = access.before, self.variable(access).current
-        if event.error is not None:
+        if event.error is not None and kind == "Assert" and operands[0] is not None:
+            self._assertion(event, operands[0], event.error)
+        elif event.error is not None:
             self.emit(event, operands, [], real)
             self._pin(operands, real)
         elif kind == "ReadVariableOp":
@@ -240,6 +251,13 @@ class Builder:
             self._assign(event.variables[0], operands[1], event.written[0])
         elif not self._fold(event, operands):
             self._compute(event, operands, real)
+
+    def _assertion(self, event: OpEvent, condition: Value, error: Exception) -> None:
+        """It takes the place of the branch that guards it."""
+        last = self.calls[-1] if self.calls else None
+        if last and last.lowered is FETCH and last.operands[0].buffer is condition.buffer:
+            self.calls.pop()
+        self.failed = Call(event.kind, FETCH, event.origin, [condition], event.node), error
 
     def _alias(self, source: Any, result: Tensor) -> None:
         if isinstance(source, Value):
@@ -368,12 +386,15 @@ class Builder:
 
     def _fetch(self, event: FetchEvent) -> None:
         value = self.lookup(event.tensor)
-        if not isinstance(value, Value) or value.buffer.is_constant:
+        if not isinstance(value, Value):
             return
-        if value.is_bad and event.tested_by is None:
-            self.bad_fetches.append(value)
+        call = Call(event.tested_by or "numpy", FETCH, event.origin, [value])
+        if event.tested_by is None:
+            self.reads.append(call)
+            if value.is_bad and not value.buffer.is_constant:
+                self.bad_fetches.append(value)
         if value.buffer.producer is not None:
-            self.calls.append(Call(event.tested_by or "numpy", FETCH, event.origin, [value]))
+            self.calls.append(call)
 
     def _differentiation(self, found: Differentiation) -> None:
         targets = [self.value_of(target) for target in found.targets if target is not None]

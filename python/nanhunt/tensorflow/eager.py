@@ -147,6 +147,9 @@ class EagerLog:
     def tape_begins(self) -> None:
         self.step.has_tape = True
 
+    def raised(self, error: Exception) -> None:
+        """For a log that does not see its step end."""
+
     def takeover(self, function: Function, traits: Traits) -> Original | None:
         """What to call in place of a function that is a step of its own."""
         return None
@@ -212,6 +215,14 @@ def _eager_constant(original: Original, value: Any, *args: Any, **kwargs: Any) -
     return tensor
 
 
+def _invalid_argument(original: Original, error: Exception, *args: Any, **kwargs: Any) -> None:
+    original(error, *args, **kwargs)
+    # The assertions of `tf.debugging` make theirs in Python, two frames from here.
+    is_assertion = not is_plumbing(sys._getframe(2).f_code.co_filename)
+    if thread.log is not None and is_assertion and tf.executing_eagerly():
+        thread.log.raised(error)
+
+
 def _all_reduce(original: Original, own: Any, how: Any, values: Any, *args: Any) -> Any:
     results, log = original(own, how, values, *args), thread.log
     if log is not None and tf.executing_eagerly():
@@ -249,5 +260,6 @@ _HOOKS: dict[str, Original] = {
     "execute": _execute,
     "eager_constant": _eager_constant,
     "all_reduce": _all_reduce,
+    "invalid_argument": _invalid_argument,
 }
 _hooks = _Hooks()

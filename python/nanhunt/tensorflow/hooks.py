@@ -8,7 +8,7 @@ from nanhunt.private import EVERYTHING
 from nanhunt.tensorflow import gradient_hooks, internals, observers
 from nanhunt.tensorflow.randomness import repeatable_random
 from nanhunt.tensorflow.selftest import run_selftest
-from nanhunt.tensorflow.sessions import runs
+from nanhunt.tensorflow.sessions import hooks as session_hooks
 
 _lock = threading.RLock()
 _is_installed = False
@@ -26,7 +26,11 @@ def prepare() -> None:
         if _is_installed or not internals.names.has(EVERYTHING):
             return
         _is_installed = True
-        for place, hook in (*gradient_hooks.HOOKS.items(), *observers.HOOKS, *runs.HOOKS.items()):
+        for place, hook in (
+            *gradient_hooks.HOOKS.items(),
+            *observers.HOOKS,
+            *session_hooks.HOOKS.items(),
+        ):
             internals.replace(place, hook)
         sandbox.REPLACEMENTS.update(observers.WRITERS)
         if os.environ.get("NANHUNT_REPEATABLE_RANDOM", "0") != "0":

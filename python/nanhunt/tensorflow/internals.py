@@ -6,6 +6,7 @@
 import dataclasses
 import functools
 import gc
+import inspect
 import os
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -48,6 +49,7 @@ _EAGER = "tensorflow.python.eager"
 _FUNCTIONS = f"{_EAGER}.polymorphic_function"
 _KERNELS = "tensorflow.python.ops"
 _DATA = "tensorflow.python.data"
+_REPLICA = "tensorflow.python.distribute.mirrored_run:_MirroredReplicaThread"
 _ALL_REDUCE = "tensorflow.python.distribute.cross_device_ops:CollectiveAllReduce"
 _SESSION = "tensorflow.python.client.session:BaseSession"
 
@@ -65,6 +67,7 @@ _PLACES = {
     "tape_op": names.place(f"{_EAGER}.execute:record_gradient", LINKS),
     "tape_call": names.place(f"{_EAGER}.record:record_operation", LINKS),
     "tape_begin": (tf.GradientTape, "__enter__"),
+    "invalid_argument": (tf.errors.InvalidArgumentError, "__init__"),
     "tape_gradient": names.place(f"{_EAGER}.imperative_grad:imperative_grad"),
     "gradient_rule": names.place(f"{_EAGER}.backprop:_gradient_function", LINKS),
     "graph_gradient": names.place(f"{_KERNELS}.gradients_util:_GradientsHelper", GRAPH_GRADIENTS),
@@ -77,9 +80,7 @@ _PLACES = {
     "session_run": names.place(f"{_SESSION}._call_tf_sessionrun", SESSIONS),
     "session_partial_run": names.place(f"{_SESSION}._call_tf_sessionprun", SESSIONS),
     "session_callable": names.place(f"{_SESSION}._make_callable_from_options", SESSIONS),
-    "replica_thread": names.place(
-        "tensorflow.python.distribute.mirrored_run:_MirroredReplicaThread.__init__", REPLICAS
-    ),
+    "replica_thread": names.place(f"{_REPLICA}.__init__", REPLICAS),
     "all_reduce": names.place(f"{_ALL_REDUCE}._all_reduce_per_replica_values", REPLICAS),
     "python_call": names.place(f"{_KERNELS}.script_ops:FuncRegistry.__call__", CHECKS),
     "next_element": names.place(f"{_DATA}.ops.iterator_ops:OwnedIterator._next_internal", CHECKS),
@@ -165,9 +166,13 @@ _function_behind = names.getter(
     f"{_FUNCTIONS}.concrete_function:ConcreteFunction._inference_function", PIPELINES
 )
 
+replica_function = names.getter(f"{_REPLICA}.main_fn", REPLICAS)
+replica_number = names.getter(f"{_REPLICA}.replica_id", REPLICAS, None)
+replica_devices = names.getter(f"{_REPLICA}.devices", REPLICAS, ())
 group_size = names.getter(f"{_ALL_REDUCE}._group_size", REPLICAS, None)
 
-_run_session = names.find(f"{_SESSION}._call_tf_sessionrun", SESSIONS)
+# It is taken before it is wrapped.
+run_session = names.find(f"{_SESSION}._call_tf_sessionrun", SESSIONS)
 # A graph's tensor and op as a session takes them.
 session_output = names.find(f"{_OPS}:SymbolicTensor._as_tf_output", SESSIONS)
 _session_target = names.getter(f"{_OPS}:Operation._c_op", SESSIONS)
@@ -206,6 +211,9 @@ def replace(place: str, hook: Callable[..., Any]) -> Callable[[], None]:
 
     # AutoGraph would otherwise rewrite the hook, and all that it calls, inside a tf.function.
     hooked.autograph_info__ = None  # type: ignore[attr-defined]
+    # It also rebuilds an error by the signature of its constructor.
+    if inspect.isfunction(original):
+        hooked.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]
     install(hooked)
     return lambda: install(original)
 
@@ -415,11 +423,10 @@ def session_names(feeds: Any, fetches: Any, targets: Any) -> tuple[tuple[str, ..
     return (*tensors, tuple(map(_op_name, targets)))
 
 
-def run_session(session: Any, feeds: Any, fetches: list[Tensor], targets: list[Operation]) -> Any:
-    """Unseen by the hooks. `feeds` has pairs of a tensor and an array."""
+def session_arguments(feeds: Any, fetches: list[Tensor], targets: list[Operation]) -> Any:
+    """For `run_session`. `feeds` has pairs of a tensor and an array."""
     fed = {session_output(tensor): array for tensor, array in feeds}
-    ops = list(map(_session_target, targets))
-    return _run_session(session, None, fed, list(map(session_output, fetches)), ops, None)
+    return None, fed, list(map(session_output, fetches)), list(map(_session_target, targets)), None
 
 
 def function_in(graph: Graph, name: str) -> Function:

@@ -98,6 +98,8 @@ class Interpreter:
         run = frame.own.run_of(name)
         if kind in ("Identity", "IdentityN", "NoOp"):
             return inputs
+        for printed in inputs[1:] if kind == "Print" else ():
+            self.tap.sink(FetchEvent(printed, origin_of(frame, instruction)))
         if self._is_second_run and kind.startswith(OUTPUT_PREFIXES):
             return inputs[: instruction.output_count]
         if kind == "FakeParam":

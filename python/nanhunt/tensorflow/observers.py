@@ -2,21 +2,24 @@
 
 import copy
 import os
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from types import FrameType
 from typing import Any, Protocol
 
 import numpy as np
 import tensorflow as tf
 
 from nanhunt.catch.sandbox import replaying
+from nanhunt.step.raises import note_test
 from nanhunt.tensorflow import datasets, internals
 from nanhunt.tensorflow.internals import Function, Tensor
 from nanhunt.tensorflow.interpreter import Interpreter
 from nanhunt.tensorflow.log import Tap
 from nanhunt.tensorflow.notes import Differentiation
-from nanhunt.tensorflow.origin import Origin, Run, thread, unlogged
+from nanhunt.tensorflow.origin import Origin, Run, is_plumbing, thread, unlogged
 from nanhunt.tensorflow.traits import (
     COMPARISONS,
     FINITENESS_TESTS,
@@ -182,6 +185,12 @@ def _fetch(original: Original, tensor: Tensor) -> Any:
             log.step.guard(log.fetched, tensor)
     if step is not None:
         step.fetched(tensor)
+    # Shapes are of int32.
+    if (log is not None or step is not None) and tensor.dtype != tf.int32:
+        frame: FrameType | None = sys._getframe()
+        while frame is not None and is_plumbing(frame.f_code.co_filename):
+            frame = frame.f_back
+        note_test(frame)
     return original(tensor)
 
 
@@ -201,11 +210,13 @@ def _taken_once(kind: str, original: Original, *args: Any, **kwargs: Any) -> Any
 def _replica_thread(original: Original, own: Any, *args: Any, **kwargs: Any) -> None:
     """A strategy's threads take turns while their caller waits, so they can share its observers."""
     original(own, *args, **kwargs)
-    function, log, step = own.main_fn, thread.log, thread.step
+    if not internals.names.has(internals.REPLICAS):
+        return
+    function, log, step = internals.replica_function(own), thread.log, thread.step
+    number = internals.replica_number(own) if len(internals.replica_devices(own)) > 1 else None
 
     def observed(*inputs: Any, **named_inputs: Any) -> Any:
-        thread.log, thread.step = log, step
-        thread.replica = own.replica_id if len(own.devices) > 1 else None
+        thread.log, thread.step, thread.replica = log, step, number
         return function(*inputs, **named_inputs)
 
     own.main_fn = observed

@@ -9,13 +9,15 @@ from nanhunt.step.rule import Reading, read_outputs, spoils_state
 from nanhunt.tensorflow import internals, tensors
 from nanhunt.tensorflow.batch import find_batch
 from nanhunt.tensorflow.builder import Gradient, VariableState, leaf_of
+from nanhunt.tensorflow.errors import is_static_assertion
 from nanhunt.tensorflow.names import find_state, handle_of
 from nanhunt.tensorflow.origin import Line, Stack
+from nanhunt.tensorflow.refusal import find_refusal
 from nanhunt.tensorflow.step import Step
 from nanhunt.tensorflow.tensors import VariableKey
 from nanhunt.tensorflow.traits import writes_variable
 from nanhunt.tensorflow.updates import Updates, downstream, is_loss_scaling
-from nanhunt.tensorflow.values import Buffer, Call, Value
+from nanhunt.tensorflow.values import Buffer, Value
 from nanhunt.trace.counts import Counts
 from nanhunt.trace.names import UniqueNames
 
@@ -55,7 +57,9 @@ class Outcome:
         self.inputs: list[Input] = []
         self.outputs: list[Output] = []
         self.input_names = UniqueNames()
-        self.raised = self._raising_call()
+        refusal = find_refusal(builder, step.error)
+        self.refuses_shape = refusal.is_of_shape if refusal else is_static_assertion(step.error)
+        self.raised = None if self.refuses_shape else refusal
         self._output_names = UniqueNames()
         self._state = find_state(builder.variables)
         self.settings = [setting for each in self._state.values() for setting in each.settings]
@@ -67,6 +71,7 @@ class Outcome:
         # The variable that holds a hand-written loss scale.
         self.scale_key: VariableKey | None = None
         self._is_scaled = False
+        self._has_gradients = bool(tensors.trained or builder.differentiations or step.has_tape)
 
         targets, gradients = self._differentiated()
         sources = {each.source for each in gradients if isinstance(each.source, VariableKey)}
@@ -118,7 +123,7 @@ class Outcome:
             "updates": self._goes_ahead,
             "has_scaler": self._has_scaler,
         }
-        return read_outputs(outputs, self.raised and self.raised[0].kind, self._step.error, **facts)
+        return read_outputs(outputs, self.raised and self.raised.name, self._step.error, **facts)
 
     def places(self, stack: Stack) -> list[tuple[str, str]]:
         entries: Any = stack
@@ -133,15 +138,6 @@ class Outcome:
             counts = counts._replace(max_abs=None)
         name = self._output_names.take(output.name)
         self.outputs.append(output._replace(name=name, counts=counts))
-
-    def _raising_call(self) -> tuple[Call, Exception] | None:
-        """The op whose exception ended the step. Keras and tf.function raise copies of it."""
-        failed, error = self.builder.failed, self._step.error
-        while failed is not None and error is not None:
-            if type(error) is type(failed[1]):
-                return failed
-            error = error.__cause__ or error.__context__
-        return None
 
     def _state_outputs(self, from_new_parameters: set[Buffer]) -> list[Output]:
         outputs = []
@@ -164,6 +160,8 @@ class Outcome:
             counts = state.current.counts if real is None else tensors.count(real)
             if role == "parameter" and key in self._written and key not in self._trained:
                 role = "buffer"
+            # Where nothing is trained, what a step leaves in a variable is one of its results.
+            is_metric |= not (self._has_gradients or before in read or new is before)
             is_set = new is not before and self._is_set_on_purpose(new, counts)
             is_used = (is_metric or before in read) and not is_set
             is_symptom = spoils_state(role, before.counts, counts, is_used)
@@ -298,7 +296,10 @@ class Outcome:
         builder = self.builder
         returned = [(name, "returned", self._value_of(item)) for name, item in self._step.returned]
         known = {output.value.buffer for output in self.outputs if output.role != "state"}
-        fetched = [x for x in dict.fromkeys(builder.bad_fetches) if x.buffer not in known]
+        tested = () if self._step.has_tape or self._trains or self.raised else self._tested()
+        fetched = [
+            x for x in dict.fromkeys((*builder.bad_fetches, *tested)) if x.buffer not in known
+        ]
         returned += [("fetched", "fetched", value) for value in fetched]
         metrics = (x.initial for key, x in builder.variables.items() if self._state[key].is_metric)
         stale = downstream(builder.calls, (x.buffer for x in metrics if x and x.is_bad))
@@ -313,6 +314,16 @@ class Outcome:
                 excused |= is_placeholder and bool(counts and counts.nan)
                 self._add(Output(name, role, value, counts, is_symptom, excused))
                 self.placeholders.update([name] if is_bad and is_placeholder else ())
+
+    def _tested(self) -> list[Value]:
+        """The NaN and Inf behind the booleans and counts that Python read."""
+        wanted: set[Buffer] = set()
+        found = []
+        for call in reversed(self.builder.calls if self.builder.bad_tests else ()):
+            if call.kind == "numpy" or not wanted.isdisjoint(x.buffer for x in call.results):
+                wanted.update(x.buffer for x in call.operands if not x.buffer.dtype.is_inexact)
+                found += [value for value in call.operands if value in self.builder.bad_tests]
+        return found
 
     def _suspect_buffers(self) -> set[Buffer]:
         """Those whose infinities do not all come from constants and starting state."""

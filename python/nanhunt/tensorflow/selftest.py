@@ -3,7 +3,7 @@
 import tensorflow as tf
 
 from nanhunt.step.recorder import RecorderOptions
-from nanhunt.tensorflow import internals
+from nanhunt.tensorflow import internals, tensors
 from nanhunt.tensorflow.eager import EagerLog, Purpose
 from nanhunt.tensorflow.origin import unlogged
 from nanhunt.tensorflow.step import Step
@@ -24,6 +24,8 @@ def run_selftest() -> None:
             with EagerLog(step, Purpose.TRAINING).opened():
                 function()
             _check(step)
+        # It is no sign that the program trains.
+        tensors.trained.discard(tensors.variable_key(weight.handle))
 
 
 def _check(step: Step) -> None:

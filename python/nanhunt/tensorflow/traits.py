@@ -1,5 +1,6 @@
 """What a traced function does, as far as its graph and those that it calls can tell."""
 
+import os
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -53,6 +54,7 @@ FINITENESS_TESTS = frozenset({"IsFinite", "IsNan", "IsInf"})
 COMPARISONS = frozenset({"Less", "LessEqual", "Greater", "GreaterEqual", "Equal", "NotEqual"})
 # How TensorFlow names the ops of `tape.gradient` and of `tf.gradients`.
 _GRADIENT_NODE = re.compile(r"(^|/)(gradient_tape/|gradients(_\d+)?/.*_grad(_\d+)?/)")
+_DISTRIBUTED_INPUT = os.path.join("distribute", "input_lib.py")
 _NARROW_TYPES = (tf.float16.as_datatype_enum, tf.bfloat16.as_datatype_enum)
 
 
@@ -86,6 +88,7 @@ class Traits:
     has_gradients: bool = False
     tests_finiteness: bool = False
     has_output: bool = False
+    prints: bool = False
     has_narrow_constants: bool = False
     writes_variables: bool = False
     # It takes from an iterator, or changes a queue or a table.
@@ -118,6 +121,7 @@ class Traits:
         kind = node.op
         self.has_gradients |= _GRADIENT_NODE.search(node.name) is not None
         self.tests_finiteness |= kind in FINITENESS_TESTS
+        self.prints |= kind.startswith("Print")
         self.has_output |= kind.startswith(OUTPUT_PREFIXES)
         self.python_tokens.update([node.attr["token"].s.decode()] if "PyFunc" in kind else ())
         self.writes_variables |= writes_variable(kind)
@@ -189,8 +193,15 @@ def _loss_position(function: Function) -> int | None:
     return None
 
 
-def _single_takes(definition: Any, uses: Counter[str]) -> Iterator[tuple[int, tuple[Any, ...]]]:
+def _single_takes(function: Function, uses: Counter[str]) -> Iterator[tuple[int, tuple[Any, ...]]]:
+    definition, graph = internals.definition_of(function), internals.graph_of(function)
     positions = {each.name: place for place, each in enumerate(definition.signature.input_arg)}
+    for node in definition.node_def if graph is not None else ():
+        if node.op == "If" and not positions.keys().isdisjoint(node.input):
+            # A distributed iterator is read a second time only to raise at its end.
+            frames = graph.get_operation_by_name(node.name).traceback or ()
+            if any(frame.filename.endswith(_DISTRIBUTED_INPUT) for frame in frames):
+                uses = uses - Counter(node.input)
     for node in definition.node_def:
         name = node.input[0] if node.op.startswith("IteratorGetNext") else ""
         if name in positions and uses[name] == 1:
@@ -208,7 +219,7 @@ def _survey(function: Function) -> Traits:
     notes = complete_notes(internals.graph_of(function))
     traits = Traits(handles, written, _loss_position(function))
     traits.has_gradients = bool(notes and notes.differentiations)
-    traits.single_takes = dict(_single_takes(definition, uses))
+    traits.single_takes = dict(_single_takes(function, uses))
     for each in _functions_under(function, set()):
         nodes = internals.definition_of(each).node_def
         traits.has_collectives |= local_collectives(nodes) is None

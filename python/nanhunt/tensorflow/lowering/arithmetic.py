@@ -9,10 +9,12 @@ from nanhunt.tensorflow.lowering.rules import Op, Rule, Rules
 from nanhunt.trace import composites as c
 from nanhunt.trace import primitives as p
 from nanhunt.trace import special_functions as special
-from nanhunt.trace.body import Sym, elementwise
+from nanhunt.trace.body import BodyError, Sym, elementwise
 from nanhunt.trace.dtypes import DType
 
 rules = Rules()
+
+_THREE_SLOTS = 8
 
 _PRIMITIVES = {
     **{name: name.lower() for name in ("Abs", "Neg", "Floor", "Ceil", "Exp", "Expm1", "Log")},
@@ -188,6 +190,16 @@ def check_numerics(op: Op, x: Sym) -> Sym:
     if op.kernels != "xla":
         p.check(p.is_finite(x), f"{op.text('message')}: the tensor holds NaN or Inf")
     return x
+
+
+@rules("DebugNumericSummaryV2")
+def numeric_summary(op: Op, x: Sym) -> Sym:
+    """What `enable_check_numerics` checks in a graph: a slot each for -Inf, +Inf and NaN."""
+    if op.attrs["tensor_debug_mode"] != _THREE_SLOTS:
+        raise BodyError("it is another kind of summary")
+    x = x.reshape([x.size])
+    kinds = (p.eq(x, -math.inf), p.eq(x, math.inf), p.ne(x, x))
+    return p.concat([p.reduce(p.select(y, x, 0), "sum", [0]).reshape([1]) for y in kinds], 0)
 
 
 @rules("Assert")

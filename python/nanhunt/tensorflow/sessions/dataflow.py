@@ -7,7 +7,7 @@ loop. A branch that is not taken passes on a dead value.
 import heapq
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,17 +15,23 @@ from typing import Any, NamedTuple
 from nanhunt.tensorflow import internals
 from nanhunt.tensorflow.internals import Tensor
 from nanhunt.tensorflow.interpreter import Frame, Interpreter, origin_of
-from nanhunt.tensorflow.notes import Output
+from nanhunt.tensorflow.log import Tap
+from nanhunt.tensorflow.notes import Output, output_of
 from nanhunt.tensorflow.origin import Origin, Pass
 from nanhunt.tensorflow.program import Instruction, without_gradient_scope
 from nanhunt.tensorflow.sessions import tensor_arrays
 from nanhunt.tensorflow.sessions.plan import Plan
 from nanhunt.tensorflow.sessions.variables import VARIABLES, takes_reference
-from nanhunt.tensorflow.traits import STATEFUL_DRAWS, writes_variable
+from nanhunt.tensorflow.traits import STATEFUL_DRAWS, FirstRun, writes_variable
 
 _DEAD: Any = object()
 # The position of the output that control edges leave from.
 _DONE = -1
+_NOWHERE = Origin()
+_PASSING = frozenset(
+    {"Identity", "PlaceholderWithDefault", "Enter", "Exit", "NextIteration", "LoopCond"}
+    | {"ControlTrigger"}
+)
 
 
 class Reference(NamedTuple):
@@ -60,7 +66,7 @@ class _Pass:
 class Schedule:
     """The edges among some of a plan's nodes."""
 
-    def __init__(self, plan: Plan, names: Collection[str], differentiates: bool) -> None:
+    def __init__(self, plan: Plan, names: Collection[str], differentiates: bool = False) -> None:
         self.plan = plan
         self.instructions: dict[str, Instruction] = {}
         # A note on gradients comes as soon as they exist, and so before their update.
@@ -86,32 +92,49 @@ class Schedule:
         return "" if instruction is None else instruction.kind.removeprefix("Ref")
 
 
+class _Unheard(Tap):
+    def accesses(self, inputs: Sequence[Tensor]) -> dict[int, Any]:
+        return {}
+
+
 class Dataflow:
+    """`inputs` are the plan's arguments, and `kept` is what its taken nodes gave. Without an
+    interpreter, nothing is logged or printed.
+    """
+
     def __init__(
         self,
         schedule: Schedule,
-        interpreter: Interpreter,
-        handles: Mapping[str, Tensor],
-        taken: Mapping[str, list[Tensor]],
+        inputs: Sequence[Tensor],
+        kept: Mapping[Output, Tensor],
+        interpreter: Interpreter | None = None,
     ) -> None:
-        self._schedule, self._interpreter = schedule, interpreter
-        self._handles, self._taken = handles, taken
+        plan, self._schedule = schedule.plan, schedule
+        self._interpreter = interpreter or Interpreter(
+            _Unheard(lambda event: None), lambda note: None, FirstRun(0, is_over=True)
+        )
+        self._fed = dict(zip(map(output_of, plan.feeds), inputs, strict=False))
+        variables = (op.name for op in plan.variables)
+        self._handles = dict(zip(variables, inputs[len(plan.feeds) :], strict=True))
+        known = self._fed | dict(kept)
+        self._taken = {
+            name: [known[output_of(tensor)] for tensor in op.outputs]
+            for name, op in plan.taken.items()
+            if all(output_of(tensor) in known for tensor in op.outputs)
+        }
         self._ready: list[tuple[bool, tuple[int, ...], int, str, _Pass]] = []
         self._numbers = itertools.count()
-        self._fed: Mapping[Output, Tensor] = {}
         self._results: dict[Output, Any] = {}
 
-    def run(
-        self, fed: Mapping[Output, Tensor], wanted: list[Output], origin: Origin
-    ) -> list[Tensor | None]:
+    def run(self, wanted: list[Output], origin: Origin = _NOWHERE) -> list[Tensor | None]:
         """None stands for a result that cannot be computed."""
-        schedule, self._fed = self._schedule, fed
+        schedule = self._schedule
         top = _Pass(Frame(schedule.plan, origin, Pass(origin.iteration), None, False))
         self._results = dict.fromkeys(wanted)
         for name, count in schedule.awaited.items():
             if count == 0:
                 self._make_ready(name, top)
-        for output, tensor in fed.items():
+        for output, tensor in self._fed.items():
             self._send(output, tensor, top)
         while self._ready:
             *_, name, now = heapq.heappop(self._ready)
@@ -271,12 +294,6 @@ class Dataflow:
             instruction, kind=kind, attrs=attrs, output_count=len(definition.output_arg)
         )
         return self._interpreter.step(now.frame, other, operands) or inputs[:1]
-
-
-_PASSING = frozenset(
-    {"Identity", "PlaceholderWithDefault", "Enter", "Exit", "NextIteration", "LoopCond"}
-    | {"ControlTrigger"}
-)
 
 
 def _is_write(instruction: Instruction) -> bool:

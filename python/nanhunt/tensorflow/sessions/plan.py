@@ -1,6 +1,5 @@
 """What a run with certain feeds and fetches does, as far as the graph can tell."""
 
-import re
 import sys
 from collections.abc import Collection, Iterable, Sequence
 
@@ -48,7 +47,7 @@ class Plan(Nodes):
         ops = self._needed([*targets, *(fetch.op for fetch in fetches)])
         found = differentiations_in(graph, ops, self._fed, fetches)
         self.written = list(dict.fromkeys(x for op in ops.values() for x in self._writes(op)))
-        self.is_observed = not any(op.type in _PLACEHOLDERS for op in ops.values()) and (
+        self.is_observable = not any(op.type in _PLACEHOLDERS for op in ops.values()) and (
             bool(found) or not any(map(_sets_up, ops.values()))
         )
         self.uses_iterators = any("Iterator" in op.type for op in ops.values())
@@ -62,7 +61,7 @@ class Plan(Nodes):
         self.unfetched: list[Output] = []
         self.names: dict[str, str] = {}
         self.traits = Traits([], [], None, is_session=True, has_gradients=bool(found))
-        if self.is_observed:
+        if self.is_observable:
             self._add_nodes(ops | self._only_for_losses(found, ops))
             self._add_results(found)
 
@@ -72,11 +71,6 @@ class Plan(Nodes):
     def name_of(self, tensor: Output) -> str:
         """A name that the user gave is better than `Placeholder_1`."""
         return self.names.get(f"{tensor.node}:{tensor.position}", tensor.node)
-
-    def nodes_named_in(self, message: str) -> list[str]:
-        """An error names its node, which may lie in a branch that the runtime has inlined."""
-        paths = re.findall(r"\{\{node (.*?)\}\}", message)[:1]
-        return [x for x in self.instructions for path in paths if f"{path}/".startswith(f"{x}/")]
 
     def upstream(self, outputs: Iterable[Output]) -> set[str]:
         found: set[str] = set()

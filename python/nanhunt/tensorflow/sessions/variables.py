@@ -58,21 +58,27 @@ class Mirror:
         for op in new:
             is_reference = op.type != "VarHandleOp"
             self._readers[op] = (op if is_reference else _user(op, "ReadVariableOp")).outputs[0]
-        for op, value in zip(new, self.read(new), strict=True):
+        for op, value in zip(new, self._read(new), strict=True):
             key = VariableKey(op.name, op.get_attr("dtype").as_datatype_enum)
             handle = self.handles[op] = tensors.scratch_variable(key, value)
             own = tensors.variable_key(handle)
             assert own is not None
             names.mirrored[own] = _described(op, user_names.get(f"{op.name}:0", op.name))
-            weakref.finalize(self, names.mirrored.pop, own)
+            weakref.finalize(self, names.mirrored.pop, own).atexit = False
 
-    def read(self, variables: Collection[Operation]) -> list[Tensor | None]:
-        """What the session holds now. None for one that has not been initialised."""
+    def news_of(self, variables: Iterable[Operation]) -> list[tuple[Tensor, Tensor]]:
+        """Of those that have joined: the handle, and what the session now holds."""
+        known = [op for op in variables if op in self.handles]
+        pairs = zip(known, self._read(known), strict=True)
+        return [(self.handles[op], value) for op, value in pairs if value is not None]
+
+    def _read(self, variables: Collection[Operation]) -> list[Tensor | None]:
+        """None for one that has not been initialised."""
         readers = [self._readers[op] for op in variables]
         try:
-            arrays = internals.run_session(self._session(), (), readers, []) if readers else []
+            arrays = _run(self._session(), (), readers, []) if readers else []
         except (tf.errors.FailedPreconditionError, tf.errors.NotFoundError):
-            return [None] if len(readers) == 1 else [self.read([op])[0] for op in variables]
+            return [None] if len(readers) == 1 else [self._read([op])[0] for op in variables]
         return [tf.constant(x, y.dtype.base_dtype) for x, y in zip(arrays, readers, strict=True)]
 
     def write_back(self, keys: Collection[VariableKey]) -> None:
@@ -84,7 +90,7 @@ class Mirror:
                 # The session may have been closed.
                 with contextlib.suppress(tf.errors.CancelledError):
                     feeds = [(assign.inputs[1], tensors.array_of(value).copy())]
-                    internals.run_session(session, feeds, [], [assign])
+                    _run(session, feeds, [], [assign])
 
 
 mirrors: weakref.WeakKeyDictionary[Any, Mirror] = weakref.WeakKeyDictionary()
@@ -94,6 +100,10 @@ def write_back(keys: Collection[VariableKey]) -> None:
     """Gives the sessions what an undone step has left in the mirrors."""
     for mirror in list(mirrors.values()):
         mirror.write_back(keys)
+
+
+def _run(session: Any, *parts: Any) -> list[Any]:
+    return internals.run_session(session, *internals.session_arguments(*parts))
 
 
 def _user(variable: Operation, kind: str) -> Operation:

@@ -18,6 +18,7 @@ from nanhunt.step.recorder import Recorder, RecorderOptions, Writable
 from nanhunt.step.rule import Reading
 from nanhunt.tensorflow import datasets, internals, observers, tensors
 from nanhunt.tensorflow.eager import Purpose
+from nanhunt.tensorflow.errors import may_refuse_shape, refuses_value
 from nanhunt.tensorflow.hooks import check_hooks, prepare
 from nanhunt.tensorflow.internals import Tensor
 from nanhunt.tensorflow.notes import Differentiation
@@ -83,7 +84,7 @@ class TensorFlowAdapter(Adapter):
         # What was written since the last step. None stands for an iterator.
         self._written_outside: set[VariableKey | None] = set()
         self._is_graph = self._is_full = self._is_resumed = self._has_collectives = False
-        self._has_sessions = False
+        self._has_sessions = self._is_left_unlogged = False
         # The identities of the iterators that cannot be saved.
         self._unsaveable: set[int] = set()
         self._writes = self._saved_bytes = 0
@@ -148,8 +149,9 @@ class TensorFlowAdapter(Adapter):
     def invoke(self, call: Call) -> Any:
         try:
             return call.function(*call.args, **call.kwargs)
-        except (Exception, SystemExit):
+        except (Exception, SystemExit) as error:
             self._check.has_raised = True
+            self._check.is_refusal_unsure = may_refuse_shape(error) and refuses_value(error)
             raise
         finally:
             self._batch = _leaves(call)
@@ -165,7 +167,8 @@ class TensorFlowAdapter(Adapter):
             return PendingReading()
         past, kinds = self._past, set(map(type, self._past.taken))
         past.has_raised = check.has_raised
-        past.has_only_runs = kinds == {runs.SessionRun} and not (check.has_tape or self._writes)
+        is_mixed = tf.executing_eagerly() and (check.has_tape or self._writes)
+        past.has_only_runs = kinds == {runs.SessionRun} and not is_mixed
         state.changing |= check.written
         state.describe_strangers()
         check.add_results(self.results_of(self._past.call, result), self._batch)
@@ -190,7 +193,7 @@ class TensorFlowAdapter(Adapter):
         return Reading(faults)
 
     def is_failure(self, error: Exception) -> bool:
-        return isinstance(error, tf.errors.InvalidArgumentError)
+        return refuses_value(error) and not self._check.is_refusal_unsure
 
     def review(self, reading: Reading, recorder: Recorder, is_later: bool) -> Reading:
         assert isinstance(recorder, TensorFlowRecorder)
@@ -234,6 +237,8 @@ class TensorFlowAdapter(Adapter):
 
     def start_recording(self, call: Call, options: RecorderOptions) -> Recorder:
         purpose = Purpose.TRAINING if self._present is None else Purpose.RERUN
+        self.records_live |= purpose is Purpose.TRAINING
+        self._is_left_unlogged = False
         # The cheap options save nothing here, where all the work waits until the trace is wanted.
         step = Step(RecorderOptions(excuses_gradients=options.excuses_gradients))
         step.failure_ends_training = self._options.on_failure == "raise"
@@ -248,6 +253,7 @@ class TensorFlowAdapter(Adapter):
 
     def stop_recording(self, recorder: Recorder, result: Any, error: BaseException | None) -> None:
         thread.step = None
+        self.records_live &= not self._is_left_unlogged
         recorder.stop(error)
         recorder.output(
             "result", self.results_of((self._again[0] if self._again else self._past).call, result)
@@ -312,7 +318,7 @@ class TensorFlowAdapter(Adapter):
         self._has_sessions |= traits.is_session
         if traits.consumes and thread.log is not None:
             # To record it as it runs would take the place of its native run.
-            self.records_live, thread.log = False, None
+            self._is_left_unlogged, thread.log = True, None
         self._guard(self._before_first_call, traits, inputs)
         self._past.calls.append(self._take_ahead(traits, inputs))
         return self._past.calls[-1]

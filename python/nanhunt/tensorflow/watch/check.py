@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,7 @@ class Check:
     def __init__(self, state: State, reviews: Reviews) -> None:
         self.numbers: dict[str, Any] = {}
         self.written: set[VariableKey] = set()
-        self.has_raised = False
+        self.has_raised = self.is_refusal_unsure = False
         self._state, self._reviews = state, reviews
         self._findings: dict[Finding, None] = {}
         self._trains = self._has_tape = self._has_gradients = self._has_scaler = False
@@ -49,6 +50,8 @@ class Check:
         self._shown: list[Tensor] = []
         self._tested: list[Tensor] = []
         self._tests_gradients = False
+        # What went into booleans since Python last read one.
+        self._compared: list[Tensor] = []
         self._product: tuple[Sequence[Tensor], Tensor] | None = None
         self._scaled_loss: tuple[float, float] | None = None
 
@@ -76,8 +79,10 @@ class Check:
         elif kind in FINITENESS_TESTS:
             self._tested += inputs
             self._tests_gradients |= self._has_gradients
+            self._compared += inputs
         elif kind in COMPARISONS:
             self._tested += filter(_is_scalar, inputs)
+            self._compared += () if self._has_tape else inputs
         elif kind == "StringFormat":
             for tensor in inputs:
                 self.add_fetched(tensor)
@@ -87,6 +92,10 @@ class Check:
                 self._read.add(key)
 
     def add_fetched(self, tensor: Tensor, is_certain: bool = False) -> None:
+        if self._compared and not (self._has_tape or tensors.is_inexact(tensor)):
+            compared, self._compared = filter(tensors.is_inexact, self._compared), []
+            for counts in filter(None, (each.counts for each in measure(list(compared)))):
+                self._add_result("fetched", "fetched", counts, (), is_own=False)
         if tensors.is_inexact(tensor) and (counts := measure([tensor])[0].counts):
             self._shown.append(tensor)
             self._add_result("fetched", "fetched", counts, internals.shape_of(tensor), is_certain)
@@ -200,7 +209,10 @@ class Check:
                 findings[Finding("gradient", "gradients", is_certain=False)] = None
         updates = self._updates and not (self._graphs and is_guarded and _LOSS in self._findings)
         facts = Reading((), self._trains, updates, has_scaler=self._has_scaler, **numbers)
-        return self._reviews.reading(facts, list(findings), self._graphs, self._is_update_bad)
+        reading = self._reviews.reading(facts, list(findings), self._graphs, self._is_update_bad)
+        if self.is_refusal_unsure:
+            return replace(reading.adding("raised", "InvalidArgumentError"), is_tentative=True)
+        return reading
 
     def _is_guarded(self) -> bool:
         """Whether the program has noticed its bad loss or gradient, so may well have dropped it."""

@@ -6,12 +6,11 @@ but stays open for what follows from them until the next one shows: by new data,
 """
 
 import contextlib
-import math
 import sys
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any
 
@@ -25,6 +24,7 @@ from nanhunt.messages import warn_unchecked
 from nanhunt.step.recorder import RecorderOptions
 from nanhunt.tensorflow import internals, observers, tensors
 from nanhunt.tensorflow.eager import EagerLog, Original, Purpose, is_data
+from nanhunt.tensorflow.errors import is_about_values, refuses_value
 from nanhunt.tensorflow.hooks import prepare
 from nanhunt.tensorflow.internals import Function, Tensor
 from nanhunt.tensorflow.log import ConstantEvent, OpEvent
@@ -38,8 +38,9 @@ from nanhunt.tensorflow.traits import Subgraph, Traits, traits_of, writes_variab
 from nanhunt.tensorflow.updates import is_optimizer_file
 from nanhunt.tensorflow.watch.adapter import TensorFlowAdapter
 from nanhunt.tensorflow.watch.check import Check
+from nanhunt.tensorflow.watch.leftovers import leaves_fault_unread, still_held
 from nanhunt.tensorflow.watch.reviews import Reviews
-from nanhunt.tensorflow.watch.state import State, holds_bad, measure
+from nanhunt.tensorflow.watch.state import State, holds_bad
 
 _SLICES = frozenset({"StridedSlice", "GatherV2", "Slice"})
 # An optimizer that takes none of this many gradients belongs to something else.
@@ -61,6 +62,7 @@ class _Progress:
     is_complete: bool = False
     is_updating: bool = False
     has_run_session: bool = False
+    prints: bool = False
     # Tensors are numbered as they are made, so this tells those of the step from older ones.
     first_tensor: int | None = None
     error: Exception | None = None
@@ -109,6 +111,9 @@ class Steps(EagerLog, Hook):
 
     def finish(self) -> None:
         self._open.close()
+        now, error = self._now, getattr(sys, "last_value", None)
+        if now.error is None and refuses_value(error, now.kind is not None and not now.is_complete):
+            now.error = error
         self._close(is_last=True)
         if self._has_unread_fault and not (self._trains or self._session.policy.is_undecided):
             self._session.warn_unseen_read("tensorflow")
@@ -164,7 +169,7 @@ class Steps(EagerLog, Hook):
         try:
             outputs = super().op(kind, attrs, inputs, run)
         except internals.KERNEL_ERRORS as failure:
-            self._raised(internals.public_error(failure))
+            self.raised(internals.public_error(failure))
             raise
         self._made(outputs)
         with unlogged():
@@ -177,6 +182,12 @@ class Steps(EagerLog, Hook):
             self.step.waiting.pop()
             self._data_arrives()
         return outputs
+
+    def raised(self, error: Exception) -> None:
+        if is_about_values(error):
+            self._now.error = error
+        elif isinstance(error, tf.errors.OutOfRangeError) and self._now.kind == "element":
+            self._now.kind = None
 
     def takeover(self, function: Function, traits: Traits) -> Original | None:
         can_be_step = traits.has_gradients if traits.is_session else traits.writes_variables
@@ -205,10 +216,11 @@ class Steps(EagerLog, Hook):
         try:
             results = super().call(function, inputs, *args)
         except tf.errors.OpError as error:
-            self._raised(error)
+            self.raised(error)
             raise
         self._made(results)
         now = self._now
+        now.prints |= traits.prints and not traits.has_draws
         if is_step or is_inference:
             self._has_gradients |= is_step
             now.check.add_call(traits, results or ())
@@ -261,10 +273,11 @@ class Steps(EagerLog, Hook):
             results = super().call(run, inputs, *args)
             self.step.guard(check.add_call, run.traits, results)
         except tf.errors.OpError as error:
-            self._raised(error)
+            self.raised(error)
             raise
         finally:
             self._now.has_run_session = True
+            self._now.prints |= run.traits.prints and not run.traits.has_draws
             if is_alone:
                 self._close()
         return results
@@ -340,12 +353,6 @@ class Steps(EagerLog, Hook):
             # What is built before the first step is starting state.
             self._begin_afresh()
 
-    def _raised(self, error: Exception) -> None:
-        if isinstance(error, tf.errors.InvalidArgumentError):
-            self._now.error = error
-        elif isinstance(error, tf.errors.OutOfRangeError) and self._now.kind == "element":
-            self._now.kind = None
-
     def _begin_afresh(self) -> None:
         old, self.step = self.step, Step(RecorderOptions(), self.step.stacks)
         self._now = _Progress(Check(self._state, self._reviews))
@@ -358,7 +365,7 @@ class Steps(EagerLog, Hook):
         self._begin_afresh()
         if step.op_count and not (self._trains or self._has_unread_fault or now.check.has_findings):
             with own_work():
-                self._has_unread_fault = bool(step.guard(_leaves_fault_unread, step))
+                self._has_unread_fault = bool(step.guard(leaves_fault_unread, step))
         if now.kind is None:
             # Work between steps is laid to the last one.
             number = max(self._counts["training"] - 1, 0)
@@ -387,11 +394,12 @@ class Steps(EagerLog, Hook):
             state.add(handle)
         state.changing |= check.written
         state.describe_strangers()
-        if is_last and not (self._trains or now.result is not None):
-            now.result = _still_held(now.first_tensor)
+        held = still_held(now.first_tensor) if is_last and not self._trains else {}
         check.has_raised = is_last and exits.is_abrupt()
         step.error = step.error or (SystemExit() if check.has_raised else None)
         recorder.output("result", now.result)
+        recorder.output("result", held)
+        check.add_results(held)
         check.add_results(
             now.result, [x for e in step.waiting[:2] for x in getattr(e, "inputs", ())]
         )
@@ -400,9 +408,12 @@ class Steps(EagerLog, Hook):
         )
         check.add_state(state.measure(check.written | state.unmeasured, step.final))
         reading = check.reading()
+        if now.prints and not (self._trains or reading.faults):
+            # What a graph prints is out of sight.
+            reading = replace(reading, faults=recorder.reading().without("raised").faults)
         if reading.is_tentative:
             reading = self._reviews.review(reading, recorder.outcome(), is_later=False)
-        if now.error is not None:
+        if now.error is not None and not recorder.outcome().refuses_shape:
             reading = reading.adding("raised", type(now.error).__name__)
         is_new = now.kind is not None or (is_last and not session.policy.log.checked)
         if not (is_new or reading.faults):
@@ -422,29 +433,3 @@ class Steps(EagerLog, Hook):
             if (value := step.tap.initial.get(key)) is not None:
                 tensors.write_variable(step.tap.handles[key], value)
         write_back(written)
-
-
-def _leaves_fault_unread(step: Step) -> bool:
-    """Whether no op has read a NaN, or an infinity that comes from finite operands."""
-    ops = [event for event in step.waiting if isinstance(event, OpEvent)]
-    read = {id(tensor) for op in ops for tensor in op.inputs}
-    unread = [x for op in ops for x in op.outputs if id(x) not in read and tensors.is_inexact(x)]
-    bad = [each.counts for each in measure(unread) if each.counts]
-    if not bad or any(counts.nan for counts in bad):
-        return bool(bad)
-    born: set[int] = set()
-    for op in ops:
-        is_passed_on = not born.isdisjoint(map(id, op.inputs))
-        if holds_bad(op.outputs) and (is_passed_on or not holds_bad(op.inputs)):
-            born.update(map(id, op.outputs))
-    return not born <= read
-
-
-def _still_held(first_tensor: int | None) -> dict[str, Tensor]:
-    """What the last step made, and the program's global variables hold at its end."""
-    return {
-        name: value
-        for name, value in list(vars(sys.modules["__main__"]).items())
-        if type(value) is internals.EagerTensor
-        and internals.identity_of(value) >= (first_tensor or math.inf)
-    }

@@ -85,6 +85,9 @@ class Reviews:
         return reading
 
     def review(self, question: Reading, outcome: Outcome, is_later: bool) -> Reading:
+        if question.has("raised"):
+            is_shape = outcome.refuses_shape and not is_later
+            return replace(question.without("raised") if is_shape else question, is_tentative=False)
         if not isinstance(question, _Question):
             return replace(question, is_tentative=False)
         self.scale_key = outcome.scale_key or self.scale_key

@@ -1,0 +1,47 @@
+"""Tells the exceptions that refuse a value from a program's others."""
+
+import re
+
+import tensorflow as tf
+
+from nanhunt.step.raises import Raise, chain_of
+
+# What a kernel says of a mistake that no value is to blame for.
+_ABOUT_CODE = re.compile(
+    r"[Ii]ncompatible shapes|size-incompatible|broadcastable|Input to reshape|Can not squeeze|"
+    r"was expected to be an? \w+ tensor|Value for attr|No OpKernel|You must feed|"
+    r"([Dd]imensions?|[Ss]hapes?|[Rr]anks?|depth) [^\n]{0,80}(must|should) (match|be e)|"
+    r"must have the same (first dimension|shape|size|rank)|expected shape|input dim |"
+    r"must be (at least |at most )?(\d+-?[dD]|rank|a scalar|a vector|a matrix)|"
+    r"Invalid reduction dimension|tensors? (to the batch|with different shapes)|"
+    # Python's own, from a generator or a `tf.py_function`.
+    r"\nTraceback \(most"
+)
+_ASSERTION = re.compile(r"assertion failed|did not hold|to be true")
+_FLOATS = re.compile(r"float|\d\.|\bnan\b|\binf\b")
+
+
+def refuses_value(error: BaseException | None, is_in_step: bool = True) -> bool:
+    return isinstance(error, Exception) and any(
+        is_about_values(each) or Raise(each).follows_noted_test(is_in_step)
+        for each in chain_of(error)
+    )
+
+
+def is_about_values(error: BaseException) -> bool:
+    """For an error of TensorFlow's own."""
+    # AutoGraph's come from tracing, when there are no values yet.
+    if not isinstance(error, tf.errors.InvalidArgumentError) or "in user code:" in error.message:
+        return False
+    return bool(_ASSERTION.search(error.message) or not _ABOUT_CODE.search(error.message))
+
+
+def is_static_assertion(error: BaseException | None) -> bool:
+    """Given that no tensor was tested for it, as when a graph is built."""
+    return "did not hold" in str(error) and "assertion failed" not in str(error)
+
+
+def may_refuse_shape(error: BaseException) -> bool:
+    """Whether only a recording can tell if an assertion tested a value or a shape."""
+    text = str(error)
+    return "assertion failed" in text or bool(_ASSERTION.search(text) and not _FLOATS.search(text))

@@ -1,0 +1,72 @@
+"""A run that raises returns nothing, so the element that it took is searched for by its error."""
+
+import contextlib
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from nanhunt.tensorflow.datasets import SEARCH_SECONDS, Element, last_stages
+from nanhunt.tensorflow.internals import Operation, Tensor
+from nanhunt.tensorflow.notes import Output, output_of
+from nanhunt.tensorflow.sessions.dataflow import Dataflow, Schedule
+from nanhunt.tensorflow.sessions.plan import Plan
+from nanhunt.tensorflow.traits import STATEFUL_DRAWS
+
+_OTHER_DRAWS = "The run raised before it gave its random draws, so the trace has other ones."
+_FOUND = (
+    "The run raised before it gave its iterator's element. The trace has the first element of the "
+    "dataset that raises the same error."
+)
+_NOT_FOUND = "The run raised before it gave what it had read, and a search did not find that again."
+
+
+def find_lost(
+    plan: Plan, error: Exception, inputs: Sequence[Tensor], note: Callable[[str], None]
+) -> dict[Output, Tensor] | None:
+    """What the op that raised needs of the run's iterators. None if that cannot be had."""
+    # The node may lie in a branch that the runtime has inlined.
+    paths = [f"{path}/" for path in re.findall(r"\{\{node (.*?)\}\}", str(error))[:1]]
+    raising = [name for name in plan.instructions for path in paths if path.startswith(f"{name}/")]
+    needed = plan.upstream(Output(name, 0) for name in raising)
+    lost = [op for name, op in plan.taken.items() if name in needed and op.outputs]
+    readers = [op for op in lost if op.type not in STATEFUL_DRAWS]
+    if len(readers) < len(lost):
+        note(_OTHER_DRAWS)
+    if not readers:
+        return {}
+    schedule = Schedule(plan, needed)
+    for element in _elements_like(readers[0]) if len(readers) == 1 else ():
+        kept = dict(zip(map(output_of, readers[0].outputs), element, strict=True))
+        try:
+            Dataflow(schedule, inputs, kept).run([])
+        except tf.errors.OpError as other:
+            if _gist(other) in str(error):
+                note(_FOUND)
+                return kept
+    note(_NOT_FOUND)
+    return None
+
+
+def _gist(error: Any) -> str:
+    """Without the names of nodes and source files that TensorFlow puts around it."""
+    return re.sub(r"\{\{.*?\}\}|\[Op:.*", "", error.message).strip().partition("\n")[0].strip()
+
+
+def _elements_like(op: Operation) -> Iterator[Element]:
+    deadline = time.monotonic() + SEARCH_SECONDS
+    for stage in last_stages(op.graph) if op.type.startswith("IteratorGetNext") else ():
+        with contextlib.suppress(tf.errors.OpError):
+            for element in () if stage.has_state else stage.read():
+                if time.monotonic() > deadline or not _fits(element, op.outputs):
+                    break
+                yield element
+
+
+def _fits(element: Element, outputs: Sequence[Tensor]) -> bool:
+    return len(element) == len(outputs) and all(
+        tf.TensorSpec(output.shape, output.dtype).is_compatible_with(part)
+        for part, output in zip(element, outputs, strict=True)
+    )
