@@ -110,6 +110,31 @@ def test_what_enable_check_numerics_refuses_is_followed(way, tmp_path):
     assert (finding["cause"], finding["samples"]) == ("log-of-nonpositive", [2])
 
 
+@pytest.mark.parametrize("way", ["eager", "function", "session"])
+def test_a_refusal_in_a_map_function_is_followed(way, tmp_path):
+    def data():
+        table = np.float32([1, 2, 3, 4, 5, 6, -7, 8])
+        logs = tf.data.Dataset.from_tensor_slices(table).map(lambda x: tf.math.log(x))  # map
+        return logs.map(lambda x: tf.debugging.assert_all_finite(x, "logs")).batch(4)
+
+    def read(step, *args):
+        step = nanhunt.watch(step, path=tmp_path, diagnosis_seconds=0)
+        with pytest.raises(tf.errors.InvalidArgumentError):
+            for _ in range(2):
+                step(*args)
+        end_with_an_error()
+
+    if way == "session":
+        with graph_mode(is_old=True), v1.Session():
+            read(v1.data.make_one_shot_iterator(data()).get_next().eval)
+    else:
+        total = lambda elements: tf.reduce_sum(next(elements))  # noqa: E731
+        read(tf.function(total) if way == "function" else total, iter(data()))
+    finding = first_finding(tmp_path)
+    assert (finding["phase"], finding["step"], finding["samples"]) == ("input", 1, [2])
+    assert finding["location"]["line"] == marked_line("map")
+
+
 MISTAKES = {
     "matmul": lambda x, _: x @ x,
     "add": lambda x, _: x + tf.ones(3),

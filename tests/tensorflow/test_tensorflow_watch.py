@@ -343,5 +343,5 @@ def test_a_step_that_takes_from_a_generator_is_run_again_on_its_element(tmp_path
     function = tf.function(lambda iterator: training.step(next(iterator)))
     finding = failure_of(watch(function, tmp_path, keep_every=2), [elements] * 6)
     assert (finding["cause"], finding["step"], finding["samples"]) == ("singular-gradient", 3, [2])
-    assert same_bits([next(elements)], [given[4]])
+    assert same_bits([*elements], given[4:]) and len(given) == 6
     assert "grad.weight" in faithful_replay(min(tmp_path.glob("*.h5"))).outputs

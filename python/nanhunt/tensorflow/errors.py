@@ -1,6 +1,7 @@
 """Tells the exceptions that refuse a value from a program's others."""
 
 import re
+from typing import Any
 
 import tensorflow as tf
 
@@ -34,6 +35,13 @@ def is_about_values(error: BaseException) -> bool:
     if not isinstance(error, tf.errors.InvalidArgumentError) or "in user code:" in error.message:
         return False
     return bool(_ASSERTION.search(error.message) or not _ABOUT_CODE.search(error.message))
+
+
+def is_same_refusal(own: Any, programs: BaseException | None) -> bool:
+    """Leaves out the names of nodes and source files that TensorFlow puts around a message."""
+    text, is_of_graph, _ = own.message.partition("\n\t [[")
+    lines = re.sub(r"\{\{.*?\}\}|\[Op:.*", "", text).strip().splitlines() or [""]
+    return lines[-1 if is_of_graph else 0].strip() in str(programs)
 
 
 def is_static_assertion(error: BaseException | None) -> bool:

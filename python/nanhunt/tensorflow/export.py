@@ -56,7 +56,10 @@ class _Exporter:
         batch = {each.value.buffer: each for each in inputs if each.role == "batch"}
         wholes = []
         for shares in shares_of([x.value for x in batch.values()], self._outcome.builder.calls):
-            first, arrays = shares[0], [np.reshape(x.buffer.contents, x.shape) for x in shares]
+            first, arrays = (
+                shares[0],
+                [np.asarray(x.buffer.contents).reshape(x.shape) for x in shares],
+            )
             contents, offset = np.concatenate(arrays), 0
             whole = Buffer(first.buffer.dtype, contents.size, contents=contents)
             for share in shares:

@@ -89,8 +89,8 @@ class Outcome:
         self.updates = Updates(builder.calls, flowing, new_parameters, self.places)
         self._suspect = self._suspect_buffers()
         state = self._state_outputs(downstream(builder.calls, new_parameters))
-        for name, *entry in self._batch.values():
-            self.inputs.append(Input(self.input_names.take(name), "batch", *entry))
+        for entry in self._batch.values():
+            self.inputs.append(Input(self.input_names.take(entry.name), "batch", *entry[1:]))
 
         stopped_at = [] if builder.differentiations else self._before_gradient()
         losses = self._losses(targets or stopped_at)

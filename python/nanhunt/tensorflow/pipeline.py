@@ -4,6 +4,7 @@ Nothing watches a pipeline while it runs. After a failure, its source is read ag
 the elements that give the batch's bad rows, and the map functions are interpreted on those.
 """
 
+import contextlib
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -17,12 +18,14 @@ from numpy.typing import NDArray
 from nanhunt.tensorflow import internals, tensors
 from nanhunt.tensorflow.builder import Builder, leaf_of
 from nanhunt.tensorflow.datasets import SEARCH_SECONDS, Element, Map, Stage, live_stages
+from nanhunt.tensorflow.errors import is_same_refusal, refuses_value
 from nanhunt.tensorflow.internals import Function, Tensor
 from nanhunt.tensorflow.interpreter import Interpreter
 from nanhunt.tensorflow.log import OpEvent, Tap
 from nanhunt.tensorflow.origin import Origin, Role, Run
 from nanhunt.tensorflow.outcome import Input, Outcome
 from nanhunt.tensorflow.program import programs
+from nanhunt.tensorflow.refusal import Refusal
 from nanhunt.tensorflow.step import Step
 from nanhunt.tensorflow.traits import FirstRun, traits_of
 from nanhunt.tensorflow.values import Value
@@ -37,6 +40,10 @@ _PASSING = frozenset(
         *("Shuffle", "Repeat", "Prefetch", "Cache", "Take", "Skip", "Shard", "Options", "Filter"),
         *("AssertCardinality", "ShuffleAndRepeat", "Finalize", "Name", "TakeWhile", "IgnoreErrors"),
     }
+)
+_REFUSED = (
+    "The trace has the first elements of the dataset's source for which a map function raises this "
+    "error. Their rows are those of an unshuffled batch."
 )
 _INPUT = Origin(Role("input"))
 _logger = logging.getLogger("nanhunt")
@@ -59,6 +66,18 @@ class _Pipeline:
     @property
     def is_random(self) -> bool:
         return any(traits_of(function).has_draws for function, _ in self.maps)
+
+    def groups(self, deadline: float) -> Iterator[list[Element]]:
+        group: list[Element] = []
+        for element in self.source.read():
+            group.append(element)
+            if len(group) == (self.batch_size or 1):
+                yield group
+                group = []
+            if time.monotonic() > deadline:
+                return
+        if group:
+            yield group
 
     def run(
         self, group: Sequence[Element], apply: Apply, run_op: Callable[..., Any], rows: Any
@@ -196,7 +215,7 @@ class _Search:
         return [placed.get(row, group[row % len(group)]) for row in range(len(self._wanted))]
 
     def _bad_groups(self) -> Iterator[tuple[list[Element], int, NDArray[Any]]]:
-        for group in self._source_groups():
+        for group in self.pipeline.groups(self._deadline):
             batch = self.pipeline.run(group, _natively, internals.run_op, ())
             fitting = {place: tensor for place, tensor in enumerate(batch) if self._fits(tensor)}
             if not fitting:
@@ -213,18 +232,6 @@ class _Search:
             len(kind.shape) == len(self._batch.shape)
             and kind.shape[skipped:] == self._batch.shape[skipped:]
         )
-
-    def _source_groups(self) -> Iterator[list[Element]]:
-        group: list[Element] = []
-        for element in self.pipeline.source.read():
-            group.append(element)
-            if len(group) == (self.pipeline.batch_size or 1):
-                yield group
-                group = []
-            if time.monotonic() > self._deadline:
-                return
-        if group:
-            yield group
 
 
 def trace_bad_batch(outcome: Outcome, step: Step) -> None:
@@ -255,6 +262,41 @@ def trace_bad_batch(outcome: Outcome, step: Step) -> None:
                 )
 
 
+def trace_refused_element(outcome: Outcome, step: Step) -> None:
+    """Puts the map function that refused a value in the place of the iterator that raised."""
+    is_unexplained = outcome.raised is None or outcome.raised.name.startswith("Iterator")
+    if not (is_unexplained and refuses_value(step.error) and "IteratorGetNext" in str(step.error)):
+        return
+    deadline = time.monotonic() + SEARCH_SECONDS
+    for pipeline, _ in _live_pipelines() if internals.names.has(internals.PIPELINES) else ():
+        builder = Builder(step.options, set(), step.note)
+        with contextlib.suppress(tf.errors.OpError):
+            if (group := _refused_group(pipeline, step.error, deadline)) is not None:
+                sources = _add_sources(builder, group, pipeline.batch_size is not None)
+                _interpret(builder, pipeline, group, range(len(group)))
+        if builder.failed is not None:
+            outcome.builder.calls += builder.calls
+            outcome.raised = Refusal(*builder.failed)
+            outcome.inputs = [each for each in outcome.inputs if each.role != "batch"]
+            _add_inputs(sources, outcome)
+            step.note(_REFUSED)
+            return
+
+
+def _refused_group(pipeline: _Pipeline, error: Any, deadline: float) -> list[Element] | None:
+    for group in () if pipeline.source.has_state else pipeline.groups(deadline):
+        try:
+            pipeline.run(group, _natively, internals.run_op, ())
+        except tf.errors.OpError as own:
+            if is_same_refusal(own, error):
+                return group
+    return None
+
+
+def _add_inputs(sources: list[Value], outcome: Outcome) -> None:
+    outcome.inputs += [Input(outcome.input_names.take("dataset"), "batch", x) for x in sources]
+
+
 def _explain(entry: Input, search: _Search, is_read: bool, outcome: Outcome, step: Step) -> bool:
     # Without randomness or shuffled batches, other rows than the batch's own prove nothing.
     may_differ = search.pipeline.after or search.pipeline.is_random
@@ -263,12 +305,11 @@ def _explain(entry: Input, search: _Search, is_read: bool, outcome: Outcome, ste
             return False
         builder = Builder(step.options, set(), step.note)
         sources = _add_sources(builder, group, search.pipeline.batch_size is not None)
-        made = _interpret(builder, search, group, component)
+        made = builder.value_of(_interpret(builder, search.pipeline, group, search.rows)[component])
+        assert made is not None
         if made.is_bad and any(call.is_birth for call in builder.calls):
             _join(entry, made, search, builder, outcome)
-            outcome.inputs += [
-                Input(outcome.input_names.take("dataset"), "batch", each) for each in sources
-            ]
+            _add_inputs(sources, outcome)
             if not is_exact:
                 entry.value.buffer.counts = None
                 step.note(
@@ -297,7 +338,7 @@ def _add_sources(builder: Builder, group: list[Element], is_batched: bool) -> li
     return sources
 
 
-def _interpret(builder: Builder, search: _Search, group: list[Element], component: int) -> Value:
+def _interpret(builder: Builder, pipeline: _Pipeline, group: list[Element], rows: Any) -> Element:
     tap = Tap(builder.feed)
 
     def apply(stage: Map, element: Element) -> Element:
@@ -309,9 +350,7 @@ def _interpret(builder: Builder, search: _Search, group: list[Element], componen
     def run_op(kind: str, inputs: list[Tensor], attrs: tuple[Any, ...], count: int) -> Element:
         return _logged(builder, kind, inputs, attrs)
 
-    made = builder.value_of(search.pipeline.run(group, apply, run_op, search.rows)[component])
-    assert made is not None
-    return made
+    return pipeline.run(group, apply, run_op, rows)
 
 
 def _logged(builder: Builder, kind: str, inputs: list[Tensor], attrs: tuple[Any, ...]) -> Element:

@@ -19,7 +19,7 @@ from nanhunt.tensorflow.export import build_graph
 from nanhunt.tensorflow.hooks import check_hooks, prepare
 from nanhunt.tensorflow.origin import own_work, thread
 from nanhunt.tensorflow.outcome import Outcome
-from nanhunt.tensorflow.pipeline import trace_bad_batch
+from nanhunt.tensorflow.pipeline import trace_bad_batch, trace_refused_element
 from nanhunt.tensorflow.step import Step
 from nanhunt.trace.graph import Graph
 from nanhunt.trace.writer import write_trace
@@ -93,6 +93,7 @@ class TensorFlowRecorder:
         if symptom is not None and not self._has_traced_batch:
             self._has_traced_batch = True
             with own_work():
+                trace_refused_element(outcome, self.step)
                 trace_bad_batch(outcome, self.step)
         graph = build_graph(outcome, self.step.stacks)
         devices = {":".join(device.split(":")[-2:]).lower() for device in outcome.builder.devices}

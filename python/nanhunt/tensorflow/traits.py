@@ -70,7 +70,8 @@ class FirstRun:
     # What its Python functions returned, by their tokens.
     python_results: dict[str, list[Any]] = field(default_factory=dict)
     is_over: bool = False
-    # By position: the element that it took from an iterator which cannot be put back.
+    consumes: bool = False
+    # By position: the element that was taken for it from an iterator.
     elements: dict[int, list[Tensor]] = field(default_factory=dict)
 
 

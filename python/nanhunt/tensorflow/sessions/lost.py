@@ -4,11 +4,11 @@ import contextlib
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import tensorflow as tf
 
 from nanhunt.tensorflow.datasets import SEARCH_SECONDS, Element, last_stages
+from nanhunt.tensorflow.errors import is_same_refusal
 from nanhunt.tensorflow.internals import Operation, Tensor
 from nanhunt.tensorflow.notes import Output, output_of
 from nanhunt.tensorflow.sessions.dataflow import Dataflow, Schedule
@@ -43,16 +43,11 @@ def find_lost(
         try:
             Dataflow(schedule, inputs, kept).run([])
         except tf.errors.OpError as other:
-            if _gist(other) in str(error):
+            if is_same_refusal(other, error):
                 note(_FOUND)
                 return kept
     note(_NOT_FOUND)
     return None
-
-
-def _gist(error: Any) -> str:
-    """Without the names of nodes and source files that TensorFlow puts around it."""
-    return re.sub(r"\{\{.*?\}\}|\[Op:.*", "", error.message).strip().partition("\n")[0].strip()
 
 
 def _elements_like(op: Operation) -> Iterator[Element]:

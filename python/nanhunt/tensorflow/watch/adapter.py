@@ -37,6 +37,7 @@ from nanhunt.tensorflow.watch.state import Snapshot, State, bytes_of, holds_bad
 _MAX_SAVED_BYTES = 16 << 20
 _SMALL_BYTES = 4096
 _MAX_SMALL_CHANGES = 32
+_MAX_TAKEN_BYTES = 1 << 30
 # To save a variable at all takes as long as to copy this much.
 _BYTES_PER_VARIABLE = 512 << 10
 _BEGUN = (
@@ -58,7 +59,7 @@ class _Past:
     writes: int | None = None
     # Whether it did nothing but run sessions, so that its Python need not run again.
     has_only_runs: bool = False
-    has_raised: bool = False
+    error: BaseException | None = None
 
 
 class TensorFlowAdapter(Adapter):
@@ -85,9 +86,7 @@ class TensorFlowAdapter(Adapter):
         self._written_outside: set[VariableKey | None] = set()
         self._is_graph = self._is_full = self._is_resumed = self._has_collectives = False
         self._has_sessions = self._is_left_unlogged = False
-        # The identities of the iterators that cannot be saved.
-        self._unsaveable: set[int] = set()
-        self._writes = self._saved_bytes = 0
+        self._writes = self._saved_bytes = self._taken_bytes = 0
         self._batch: list[Any] = []
         # Where the iterators stood before a step was undone.
         self._positions = Snapshot()
@@ -112,18 +111,16 @@ class TensorFlowAdapter(Adapter):
 
     def bytes_to_copy(self, call: Call) -> int:
         written = self._written_outside
-        if (
-            self._has_sessions
-            or len(written) > _MAX_SMALL_CHANGES
-            or not all(map(self._is_small, written))
-        ):
+        if self._has_sessions or self._taken_bytes > _MAX_TAKEN_BYTES:
+            return 0
+        if len(written) > _MAX_SMALL_CHANGES or not all(map(self._is_small, written)):
             return 0
         return self._saved_bytes + _BYTES_PER_VARIABLE * len(self._snapshot.variables)
 
     def snapshot(self, call: Call, is_full: bool) -> Snapshot:
         """It fills as the step goes: what is about to be used is still as it was at the start."""
         self._is_full = is_full or self._options.on_failure == "continue"
-        self._snapshot, self._saved_bytes = Snapshot(), 0
+        self._snapshot, self._saved_bytes, self._taken_bytes = Snapshot(), 0, 0
         self._met.clear()
         self._written_outside = set()
         return self._snapshot
@@ -151,6 +148,7 @@ class TensorFlowAdapter(Adapter):
             return call.function(*call.args, **call.kwargs)
         except (Exception, SystemExit) as error:
             self._check.has_raised = True
+            self._past.error = error if self._again is None else self._past.error
             self._check.is_refusal_unsure = may_refuse_shape(error) and refuses_value(error)
             raise
         finally:
@@ -166,7 +164,6 @@ class TensorFlowAdapter(Adapter):
         if self._again is not None:
             return PendingReading()
         past, kinds = self._past, set(map(type, self._past.taken))
-        past.has_raised = check.has_raised
         is_mixed = tf.executing_eagerly() and (check.has_tape or self._writes)
         past.has_only_runs = kinds == {runs.SessionRun} and not is_mixed
         state.changing |= check.written
@@ -203,9 +200,9 @@ class TensorFlowAdapter(Adapter):
 
     @contextlib.contextmanager
     def excursion(self, snapshot: Snapshot) -> Iterator[None]:
-        present = self._present = self._state.snapshot()
-        for handle, _ in snapshot.iterators.values():
-            present.add_iterator(handle)
+        present = self._state.snapshot()
+        present.add_iterators_of(snapshot)
+        self._present = present
         try:
             with unlogged(), _eager(), internals.same_eager_seeds():
                 yield
@@ -215,15 +212,15 @@ class TensorFlowAdapter(Adapter):
 
     def restore(self, snapshot: Snapshot) -> None:
         self._restored, self._positions = snapshot, Snapshot()
-        for handle, _ in snapshot.iterators.values() if self._present is None else ():
-            self._positions.add_iterator(handle)
+        if self._present is None:
+            self._positions.add_iterators_of(snapshot)
         snapshot.restore()
 
     def recall(self, content: _Past) -> Call:
         self._again = content, iter(content.taken), iter(content.calls)
         content.changed.restore()
         if content.has_only_runs:
-            return Call(runs.replay, (content.taken, content.has_raised))
+            return Call(runs.replay, (content.taken, content.error is not None))
         call = content.call
         return Call(call.function, _copied(call.args), _copied(call.kwargs))
 
@@ -261,6 +258,7 @@ class TensorFlowAdapter(Adapter):
 
     def salvage(self, snapshot: Snapshot, content: _Past) -> Writable:
         step = Step(RecorderOptions())
+        step.error = content.error
         step.tap.initial.update((key, value) for key, (_, value) in snapshot.variables.items())
         recorder = TensorFlowRecorder(step)
         for name, value in self.batch_of(content.call):
@@ -313,7 +311,9 @@ class TensorFlowAdapter(Adapter):
     def before_call(self, traits: Traits, inputs: Sequence[Tensor]) -> FirstRun:
         if self._again is not None:
             self._meet(traits.handles(inputs))
-            return next(self._again[2], FirstRun(traits.calls, is_over=True))
+            # A function's first call also ran one that initialised its variables.
+            alike = (each for each in self._again[2] if each.consumes == traits.consumes)
+            return next(alike, FirstRun(traits.calls, is_over=True))
         self._has_collectives |= traits.has_collectives
         self._has_sessions |= traits.is_session
         if traits.consumes and thread.log is not None:
@@ -338,11 +338,17 @@ class TensorFlowAdapter(Adapter):
 
     def take_once(self, kind: str, take: Callable[[], Any]) -> Any:
         if self._again is None:
-            self._past.taken.append(take())
+            try:
+                self._past.taken.append(take())
+            except tf.errors.OpError as error:
+                self._past.taken.append(error)
+                raise
             return self._past.taken[-1]
         taken = next(self._again[1], None)
         if taken is None:
             return take()
+        if isinstance(taken, tf.errors.OpError):
+            raise taken
         if thread.log is not None and kind in observers.EAGER_DRAWS.values():
             thread.log.op(kind, (), [], lambda: [taken])
         return taken
@@ -395,19 +401,21 @@ class TensorFlowAdapter(Adapter):
             met = self._met[id(traits)] = identities, self._save_for(traits, inputs)
         self._check.written.update(met[1])
 
-    def _save_iterator(self, handle: Tensor, gives_one: bool) -> None:
-        identity = internals.identity_of(handle)
-        if identity in self._unsaveable or not self._snapshot.add_iterator(handle):
-            self._unsaveable.add(identity)
-            self._snapshot.is_partial |= not (gives_one and "CPU" in handle.device)
-
     def _take_ahead(self, traits: Traits, inputs: Sequence[Tensor]) -> FirstRun:
-        """From an iterator that cannot be saved. The function is given one with that element."""
-        first = FirstRun(traits.calls)
-        for position, attrs in () if self._snapshot.is_partial else traits.single_takes.items():
-            is_unsaved = internals.identity_of(inputs[position]) in self._unsaveable
-            if is_unsaved and (element := datasets.take(inputs[position], attrs)) is not None:
+        """The function is given an iterator with just that element, and so is a re-run."""
+        first = FirstRun(traits.calls, consumes=traits.consumes)
+        for position, attrs in traits.single_takes.items():
+            if not _is_taken_ahead(traits, inputs, position):
+                continue
+            try:
+                element = datasets.take(inputs[position], attrs)
+            except tf.errors.OpError:
+                # A re-run would take the next one.
+                self._snapshot.is_partial = True
+                raise
+            if element is not None:
                 first.elements[position] = element
+                self._taken_bytes += sum(bytes_of(x) for x in element if tensors.type_of(x))
         return first
 
     def _save_for(self, traits: Traits, inputs: Sequence[Tensor]) -> list[VariableKey]:
@@ -418,8 +426,9 @@ class TensorFlowAdapter(Adapter):
         for position in traits.handle_positions:
             handle = inputs[position]
             if (key := state.add(handle)) is None:
-                if traits.consumes and "Iterator" in internals.describe_handle(handle):
-                    self._save_iterator(handle, position in traits.single_takes)
+                is_read = traits.consumes and "Iterator" in internals.describe_handle(handle)
+                if is_read and not _is_taken_ahead(traits, inputs, position):
+                    snapshot.is_partial = snapshot.is_partial or not snapshot.add_iterator(handle)
             elif traits.writes_variables and position in traits.written_positions:
                 written.append(key)
                 snapshot.is_partial |= not may_copy
@@ -432,6 +441,10 @@ class TensorFlowAdapter(Adapter):
         with unlogged():
             state.measures.update(state.measure(set(written) - state.measures.keys()))
         return written
+
+
+def _is_taken_ahead(traits: Traits, inputs: Sequence[Tensor], position: int) -> bool:
+    return position in traits.single_takes and "CPU" in inputs[position].device
 
 
 def _eager() -> contextlib.AbstractContextManager[None]:

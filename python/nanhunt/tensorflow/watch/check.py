@@ -94,8 +94,8 @@ class Check:
     def add_fetched(self, tensor: Tensor, is_certain: bool = False) -> None:
         if self._compared and not (self._has_tape or tensors.is_inexact(tensor)):
             compared, self._compared = filter(tensors.is_inexact, self._compared), []
-            for counts in filter(None, (each.counts for each in measure(list(compared)))):
-                self._add_result("fetched", "fetched", counts, (), is_own=False)
+            for bad in filter(None, (each.counts for each in measure(list(compared)))):
+                self._add_result("fetched", "fetched", bad, (), is_own=False)
         if tensors.is_inexact(tensor) and (counts := measure([tensor])[0].counts):
             self._shown.append(tensor)
             self._add_result("fetched", "fetched", counts, internals.shape_of(tensor), is_certain)

@@ -107,6 +107,11 @@ class Snapshot:
                 self.iterators[identity] = handle, saved
         return identity in self.iterators
 
+    def add_iterators_of(self, other: "Snapshot") -> None:
+        """A generator's can be saved only before its start, and must not be wound back to it."""
+        if not all(self.add_iterator(handle) for handle, _ in other.iterators.values()):
+            raise RuntimeError("an iterator that the step takes from cannot be saved")
+
     def restore(self) -> None:
         for handle, value in self.variables.values():
             tensors.write_variable(handle, value)
