@@ -20,7 +20,8 @@ from helpers import (
     read_summary,
     replay,
 )
-from jax_helpers import record_call
+from jax_helpers import normal, record_call
+from nanhunt.catch import exits
 from nanhunt.jax import runner
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -151,6 +152,28 @@ def test_a_skipped_iteration_is_no_failure(tmp_path):
     train.check()
     finding = first_finding(tmp_path)
     assert (finding["iteration"], finding["handled"]) == ([2_000], True)
+
+
+@pytest.mark.parametrize("chains", [lambda f: f, jax.vmap], ids=["one chain", "two chains"])
+def test_a_sampler_that_rejects_its_divergent_proposals_has_not_failed(tmp_path, chains):
+    energy = jax.value_and_grad(lambda position: (position**8).sum())
+
+    def leap(_, pair):
+        position, momentum = pair
+        return position + 0.3 * momentum, momentum - 0.3 * energy(position + 0.3 * momentum)[1]
+
+    def sample(position, momentum):
+        proposal = lax.fori_loop(0, 9, leap, (position, momentum))[0]
+        change = energy(proposal)[0] - energy(position)[0]
+        return jnp.where(change < 1, proposal, position), change
+
+    run = jax.jit(chains(lambda momenta: lax.scan(sample, jnp.zeros(2), momenta)))
+    run = nanhunt.watch(run, path=tmp_path)
+    momenta = 3 * normal(2, 40, 2)
+    position, changes = run(momenta if chains is jax.vmap else momenta[0])
+    assert not exits.run_last_checks()
+    assert np.isfinite(position).all() and not np.isfinite(changes).all()
+    assert bisect(tmp_path)["verdict"] == "clean"
 
 
 def test_a_healthy_training_is_recorded_by_its_last_iteration(path):

@@ -122,6 +122,20 @@ def test_a_refused_finite_value_is_out_of_range(path, check, wrap):
     assert (finding["cause"], finding["samples"]) == ("value-out-of-range", [2])
 
 
+def by_numpy(y):
+    if np.isnan(np.asarray(y)).any():
+        raise ValueError("bad")
+
+
+@pytest.mark.parametrize("check", [by_numpy, np.asarray_chkfinite])
+def test_a_nan_that_numpy_tests_is_followed(tmp_path, check):
+    step = nanhunt.watch(lambda x: check(jnp.log(x)) is None, path=tmp_path, on_failure="continue")
+    with pytest.raises(ValueError, match=r"bad|NaN"):
+        step(BAD)
+    step(GOOD)
+    assert first_finding(tmp_path)["cause"] == "log-of-nonpositive"
+
+
 def test_a_callback_that_tests_an_array_is_followed(path):
     def validate(y):
         if np.isnan(y).any():

@@ -273,10 +273,38 @@ def test_record_can_ignore_a_result(tmp_path):
 @pytest.mark.full
 @pytest.mark.parametrize(
     ("text", "status"),
-    [("held = jnp.log(-w)", 4), ("print(jnp.log(-w))", 4), ("print(jnp.log(w))", 0)],
+    [
+        ("held = jnp.log(-w)", 4),
+        ("held = np.array(jnp.log(-w))", 4),
+        ("held = jnp.log(jnp.arange(3.0) - 0.5); print(held[1]); jax.jit(lambda x: x + 1)(w)", 4),
+        ("print(jnp.log(-w))", 4),
+        ("print(bool(jnp.isnan(jnp.log(-w)).any()))", 4),
+        ("print(jnp.log(w))", 0),
+        ("logs = 2 * jnp.log(-w); print(jnp.where(w < 0, logs, 0))", 0),
+        ("masked = jnp.where(w < 0, w, -jnp.inf); print(masked, bool(jnp.isinf(masked).any()))", 0),
+        (
+            "x = 2 * jnp.array([1, np.nan]); print(bool(jnp.isnan(x).any()), jnp.nansum(x))",
+            0,
+        ),
+    ],
 )
 def test_record_judges_a_program_that_compiles_nothing(tmp_path, text, status):
     assert run(tmp_path, "record", text).returncode == status
+
+
+@pytest.mark.full
+@by_both_ways
+@pytest.mark.parametrize(
+    "function",
+    [
+        "jax.jit(lambda x: jax.debug.print('{}', jnp.log(x)))",
+        "lambda x: bool(jnp.isnan(jnp.log(x)).any())",
+    ],
+)
+def test_a_nan_that_a_step_only_prints_or_tests_is_a_failure(tmp_path, way, function):
+    done = run(tmp_path, way, f"step = nanhunt.watch({function}); step(w); step(-w); step(w)")
+    assert done.returncode == (4 if way == "record" else 1), done.stderr
+    assert first_finding(tmp_path / "nanhunt-traces")["cause"] == "log-of-nonpositive"
 
 
 @pytest.mark.full

@@ -435,16 +435,22 @@ def _can_repeat(logged: Any) -> bool:
     files = {code.co_filename for code, _ in inner}
     is_wrapped = all(_WRAPPERS.match(file) and not is_user_file(file) for file in files)
     is_whole = logged.results is not None and logged.kind != "compiled"
+    # What a step without gradients prints is its result, which only a log shows.
+    is_whole = is_whole and not logged.shows_results
     return is_wrapped and is_whole and internals.can_repeat(logged.params.get("jaxpr"))
 
 
 def _bad_numbers(recorder: JaxRecorder) -> Hashable:
-    """The kinds of NaN and Inf among the scalars of a step, and in what its Python has read."""
+    """The kinds of NaN and Inf among the scalars of a step, and in what it has read or printed."""
     calls = recorder.capture.calls
     seen = [held for each in calls for held in each.made if not held.shape]
     seen += [each.read[0] for each in calls if each.kind == "fetch"]
+    if any(each.kind == "fetch" for each in calls) and not any(each.part for each in calls):
+        tests = (each for each in calls if any(held.dtype == bool for held in each.made))
+        seen += [held for each in tests for held in each.read]
     with jax.transfer_guard("allow"):
-        return tuple(tuple(map(bool, x.counts()[:3])) for x in seen if x.counts().bad)
+        kinds = [tuple(map(bool, x.counts()[:3])) for x in seen if x.counts().bad]
+    return *kinds, *(each.kind for each in calls if each.has_shown_bad)
 
 
 class _Batches:

@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar
@@ -12,11 +12,12 @@ import jax
 import numpy as np
 
 from nanhunt.jax import arrays, internals
-from nanhunt.jax.measures import Measure, measure
+from nanhunt.jax.measures import Measure, is_inexact, measure
 from nanhunt.trace.counts import Counts, count_array
 
 # A watched step must be able to free what is larger.
 _ALWAYS_HELD_BYTES = 1 << 18
+_SELECTIONS = ("select_n", "max", "min", "clamp", "scatter", "reduce_max", "reduce_min")
 
 _answers: "weakref.WeakKeyDictionary[Any, dict[Any, bool]]" = weakref.WeakKeyDictionary()
 
@@ -38,6 +39,14 @@ def _is_backward(eqn: Any) -> bool:
 
 def _may_raise(eqn: Any) -> bool:
     return eqn.primitive.name in internals.RAISING
+
+
+def _selects(eqn: Any) -> bool:
+    return eqn.primitive.name in _SELECTIONS and eqn.outvars[0].aval.dtype.kind not in "biu"
+
+
+def _prints(eqn: Any) -> bool:
+    return eqn.primitive.name in internals.PRINTING
 
 
 def _outermost_transform(source_info: Any) -> str | None:
@@ -86,6 +95,12 @@ class Held:
             self._counts = count_array(self.data())
         return self._counts or arrays.FINITE
 
+    def has_contents_of(self, array: Any) -> bool:
+        """Whether that is this array, or what NumPy has made of it."""
+        if isinstance(array, jax.Array) or np.shape(array) != self.shape or self.is_lost():
+            return array is self.array
+        return np.array_equal(array, self.data(), equal_nan=True)
+
     def still_holds(self, array: Any) -> bool:
         """A NumPy array may have been written to since it was first read."""
         if isinstance(array, jax.Array):
@@ -107,6 +122,8 @@ class Call:
     # None if the call raised.
     results: list[Held | None] | None = None
     error: Exception | None = None
+    # Whether it gave NaN or Inf to a print or a callback of `jax.debug`.
+    has_shown_bad: bool = False
 
     @property
     def read(self) -> list[Held]:
@@ -135,6 +152,17 @@ class Call:
     def has_callbacks(self) -> bool:
         """What one raises would otherwise show only when a result is read."""
         return _contains(self.params, _may_raise)
+
+    @property
+    def shows_results(self) -> bool:
+        """Whether it prints, and has no gradients."""
+        return self.kind == "jit" and _contains(self.params, _prints) and self.part is None
+
+    @property
+    def replaces_nan(self) -> bool:
+        """Whether it may have made finite results by `where`, `maximum` or the like."""
+        is_selection = getattr(self.primitive, "name", None) in _SELECTIONS
+        return is_selection or self.is_users_function or _contains(self.params, _selects)
 
     @property
     def is_users_function(self) -> bool:
@@ -206,7 +234,7 @@ class Capture:
                 return run()
             self._guarded(self._begin, call, args)
             try:
-                results = jax.block_until_ready(run()) if call.has_callbacks else run()
+                results = _finished(call, run)
             except Exception as error:
                 call.error = error
                 self._guarded(self.raised, call, error)
@@ -260,11 +288,24 @@ class Capture:
         return [others.get(x, y) if x else y for x, y in zip(call.results, results, strict=True)]
 
 
+def _finished(call: Call, run: Callable[[], Sequence[Any]]) -> Sequence[Any]:
+    """It waits for the callbacks of a call, where they matter."""
+    shown, results = _hooks.bad_prints, run()
+    if call.has_callbacks or call.shows_results:
+        jax.block_until_ready(results)
+    if call.shows_results:
+        with suppress(jax.errors.JaxRuntimeError):
+            jax.effects_barrier()
+        call.has_shown_bad = _hooks.bad_prints > shown
+    return results
+
+
 class _Hooks:
     """They are in place for as long as any thread has a capture."""
 
     def __init__(self) -> None:
         self._lock, self._undo, self._users = threading.Lock(), ExitStack(), 0
+        self.bad_prints = 0
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -338,6 +379,14 @@ def _wrap_fetch(original: property) -> property:
     return property(host_value)
 
 
+def _wrap_print(original: Callable[..., Any]) -> Callable[..., Any]:
+    def debug_callback(*args: Any, **params: Any) -> Any:
+        _hooks.bad_prints += any(is_inexact(arg) and measure(arg).counts.bad for arg in args)
+        return original(*args, **params)
+
+    return debug_callback
+
+
 def _without_fast_path(original: Callable[..., Any]) -> Callable[..., Any]:
     def fast_path(*args: Any, **kwargs: Any) -> Any:
         return None if internals.is_watching() else original(*args, **kwargs)
@@ -350,6 +399,7 @@ _WRAPPERS: list[tuple[Any, Callable[[Any], Any]]] = [
     (internals.COMPILED_CALL, _wrap_jit),
     (internals.AHEAD_OF_TIME_CALL, _wrap_ahead_of_time),
     (internals.HOST_VALUE, _wrap_fetch),
+    (internals.DEBUG_CALLBACK, _wrap_print),
     (internals.FAST_PATH, _without_fast_path),
 ]
 _hooks = _Hooks()

@@ -65,8 +65,10 @@ class Inliner:
     def __init__(self, sources: Sources, leaf: Callable[[Any], Var]) -> None:
         """`leaf` gives the variable of an array that a jaxpr closes over."""
         self.block = Block()
-        # What the call that is being added has raised.
+        # What the call that is being added has raised, and whether its prints are to be ops.
         self.error: Exception | None = None
+        self.keeps_prints = False
+        self.fetched: list[Var] = []
         self._sources = sources
         self._leaf = leaf
         self._sizes: dict[Any, int] = {}
@@ -165,6 +167,12 @@ class Inliner:
         if eqn.name in _IDENTITIES:
             return eqn.inputs
         is_effect = all(out.jax_type is None for out in eqn.outputs)
+        for var in eqn.inputs if self.keeps_prints and eqn.name in internals.PRINTING else ():
+            if var.is_inexact and not isinstance(var, Fill):
+                self.block.steps.append(
+                    Eqn("print", [var], [], eqn.source, lambda _: (), kind="fetch")
+                )
+                self.fetched.append(var)
         if is_effect and not refusals.may_have_raised(eqn, self.error):
             return eqn.outputs
         if eqn.is_callback:

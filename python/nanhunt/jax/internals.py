@@ -17,6 +17,7 @@ JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 
 # The primitives that run Python, which may raise.
 RAISING = frozenset(("pure_callback", "io_callback", "debug_callback", "check"))
+PRINTING = frozenset(("debug_callback", "debug_print"))
 
 names = PrivateNames("jax", "JAX", jax.__version__)
 names.refuse_before((0, 9))
@@ -26,7 +27,7 @@ FETCHES = Loss("NaN and Inf that Python reads are not noticed", hides_failures=T
 RULES = Loss("a hand-written derivative shows the line of its call, and a vmap names no member")
 LITERALS = Loss("reports give a 16-bit constant as it was rounded, not as it was written")
 MESHES = Loss("the calls of a step under a device mesh are opaque")
-CALLBACKS = Loss("a step that prints is logged, and its donated state copied, at every call")
+CALLBACKS = Loss("what a step prints is not checked, and its donated state is copied at every call")
 VMAPS = Loss("reports do not name the member of a vmap")
 LOWERINGS = Loss("a library's own primitive is opaque if it has only a lowering")
 KEYS = Loss("the calls that are given a typed PRNG key are opaque")
@@ -184,10 +185,14 @@ def without_prints() -> Iterator[None]:
         yield
 
 
-def is_from_jax(traced: Any) -> bool:
-    """Whether JAX itself defines the function behind a jaxpr or a wrapped function."""
+def file_of(traced: Any) -> str:
+    """That of the function behind a jaxpr or a wrapped function, with its line."""
     info = getattr(traced, "debug_info", None)
-    return JAX_FOLDER in (getattr(info, "func_src_info", None) or "")
+    return (getattr(info, "func_src_info", None) or "").partition(" at ")[2]
+
+
+def is_from_jax(traced: Any) -> bool:
+    return file_of(traced).startswith(JAX_FOLDER)
 
 
 def signature(closed: Any, arguments: int, results: int) -> tuple[list[str], list[str]]:

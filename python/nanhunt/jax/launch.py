@@ -29,11 +29,14 @@ from nanhunt.launch.session import Hook, Session
 from nanhunt.messages import warn_unchecked
 from nanhunt.step.raises import Raise
 from nanhunt.step.rule import Reading
+from nanhunt.trace.source import is_user_file
 
 # The limits on what is kept while waiting for a step, and for the update that ends one.
 _MAX_IDLE_CALLS = 4096
 _MAX_ACCUMULATED = 256
 _MAX_FORMS = 256
+# So many results with NaN are followed, in case the program still holds one at its end.
+_MAX_LOOSE = 16
 # How many calls it may take to ask whether a number is finite.
 _TEST_CALLS = 4
 _SECONDS_FOR_TURN = 60
@@ -117,7 +120,7 @@ class _Logged:
         made = {held for call in calls for held in call.made}
         operands = (operand for call in calls for operand in call.operands)
         self._inputs = [x for x in operands if not (isinstance(x, Held) and x in made)]
-        self._outputs = list(results)
+        self._outputs, self._inner = list(results), any(call.has_shown_bad for call in calls)
         kept = {id(entry.array) for entry in declared.after}
         form = (
             tuple((call.params.get("jaxpr"), call.primitive, len(call.made)) for call in calls),
@@ -135,7 +138,7 @@ class _Logged:
     def reading(self) -> Reading:
         checker = self.checker
         before = _measures(self._inputs, checker.inputs)
-        reading = checker.read(before, _measures(self._outputs, list(checker.roles)))
+        reading = checker.read(before, _measures(self._outputs, list(checker.roles)), self._inner)
         if isinstance(reading, Question) and reading.answer is not None:
             return reading.answer(self.recording.reading())
         return reading
@@ -160,6 +163,10 @@ def _measures(values: Sequence[Any], positions: Sequence[Any]) -> dict[int, Meas
 
 def _is_bad(held: Held) -> bool:
     return is_inexact(held.array) and not held.is_lost() and held.measure().counts.bad
+
+
+def _has_nan(held: Held) -> bool:
+    return _is_bad(held) and held.counts().nan > 0
 
 
 def _has_birth(calls: Sequence[Call]) -> bool:
@@ -294,7 +301,7 @@ class JaxHook(Capture, Hook):
     def _calls_before(self, last: Call) -> list[Call]:
         """Those that it depends on."""
         calls, needed = [last], set(last.read)
-        for call in reversed(self.calls[: self.calls.index(last)]):
+        for call in reversed(self.calls):
             if not needed.isdisjoint(call.made):
                 calls.append(call)
                 needed.update(call.read)
@@ -403,10 +410,12 @@ class JaxHook(Capture, Hook):
                 is_kept = changes_state and self._session.options.keeps(self._count)
                 self._uncounted += not (is_kept or self._session.skips(self._count))
                 self._count += 1
-        if is_kept or any(map(_is_bad, call.made)):
+        if is_kept or call.has_shown_bad or any(map(_is_bad, call.made)):
             self._judge_results(self._preparation(call), call.made, Declarations(), is_kept)
         if self._step is None and not self._has_trained:
-            self.keep_only(self._preparation(call))
+            loose = [held for held in _loose_results(self.calls) if held not in self._judged]
+            kept = {*self._preparation(call), *self._calls_behind(loose[-_MAX_LOOSE:])}
+            self.keep_only([each for each in self.calls if each in kept])
 
     def _judge_fetch(self, call: Call) -> None:
         (held,), step = call.read, self._step
@@ -440,10 +449,12 @@ class JaxHook(Capture, Hook):
             self._judge(self._count, Reading(trains=True).adding("loss", "loss"), last.recording)
         if self._has_trained or not (self.calls and self._claims()):
             return
-        variables = {path: self.find(array) for path, array in trees.main_variables()}
         read = {held for call in self.calls for held in call.read} | self._judged
         unread = {held for call in self.calls for held in call.made if held not in read}
-        if bad := {path: x for path, x in variables.items() if x and x in unread and _is_bad(x)}:
+        left = [*filter(_is_bad, unread), *set(_loose_results(self.calls)) - self._judged]
+        variables = trees.main_variables() if left else []
+        bad = {path: x for path, array in variables for x in left if x.has_contents_of(array)}
+        if bad and self._bad_result is None:
             named = Declarations(returned=[trees.Entry(x, y.array) for x, y in bad.items()])
             results = list(bad.values())
             self._judge_results(self._calls_behind(results), results, named)
@@ -463,9 +474,24 @@ class JaxHook(Capture, Hook):
         return bool(_Logged(self._calls_behind(bad), bad, named, self._checkers).reading.faults)
 
 
+def _loose_results(calls: Sequence[Call]) -> list[Held]:
+    """Those with NaN that the calls made, and that none of them has put right."""
+    mended: set[Held] = set()
+    tainted: dict[Held, None] = {}
+    for call in calls:
+        given = list(filter(_has_nan, call.read))
+        if not given or any(held in tainted for held in given):
+            tainted |= dict.fromkeys(filter(_has_nan, call.made))
+    for call in reversed(calls if tainted else ()):
+        bad = set(filter(_is_bad, call.made))
+        if mended.issuperset(bad) if bad else call.replaces_nan:
+            mended.update(call.read)
+    return [held for held in tainted if held not in mended]
+
+
 def _variables_for(call: Call) -> list[trees.Entry]:
-    """Where JAX's own function is the outermost, as under `pmap`, its arguments have no names."""
-    if call.kind != "jit" or not internals.is_from_jax(call.params["jaxpr"].jaxpr):
+    """Where a library's function is the outermost, as under `pmap`, its arguments say little."""
+    if call.kind != "jit" or is_user_file(internals.file_of(call.params["jaxpr"].jaxpr)):
         return []
     given = {id(held.array) for held in call.read}
     return [entry for entry in trees.program_variables() if id(entry.array) in given]

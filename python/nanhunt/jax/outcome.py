@@ -202,7 +202,9 @@ class Outcome:
         found, has_recovered = set(kinds.values()), False
         updates = any(self._has_changed(*pair) for pair in roles.trained.items())
         if roles.loops and not roles.trained:
-            updates = any(x.var in roles.learned for x in kinds if x.role == "returned")
+            # Unless the loop is spoiled, which is a fault of its state, it has gone on.
+            has_recovered = roles.skips_in_loop
+            updates = not has_recovered
         elif "gradient" in found and "state" not in found:
             # The program has kept them out of its state.
             if "loss" not in found and (updates or self._options.excuses_gradients):

@@ -35,6 +35,7 @@ class Recording:
     ) -> None:
         """`error` is the exception that ended the step."""
         self.error, self._test = error, refusals.find_read(calls, error)
+        calls = calls if self._test is None or self._test in calls else [*calls, self._test]
         self._calls, self._declared, self._is_block = calls, declared, is_block
         self._structure: tuple[Translation, Outline, Roles] | None = None
         self._outcome: Outcome | None = None

@@ -14,7 +14,9 @@ from jax.experimental import checkify, io_callback
 
 from nanhunt.catch.sandbox import replaying, sandbox
 from nanhunt.jax import internals
+from nanhunt.jax.arrays import is_deleted
 from nanhunt.jax.capture import Call, Held
+from nanhunt.jax.measures import is_inexact, measure
 from nanhunt.jax.program import Eqn
 from nanhunt.step.raises import Raise, chain_of
 from nanhunt.trace.source import Stack, is_user_file
@@ -101,7 +103,9 @@ def find_read(calls: Sequence[Call], error: BaseException | None) -> Call | None
     reads = [call for call in calls if call.kind == "fetch"][-_LATEST_READS:] if raises else []
     tests = [x for x in reversed(reads) if any(each.follows(_stack(x)) for each in raises)]
     if not tests:
-        return _find_test_for_nan(calls, error) if reads else None
+        return (
+            (_find_test_for_nan(calls, error) or _read_by_numpy(calls, raises)) if raises else None
+        )
     return next((call for call in tests if call.read[0].dtype == bool), tests[0])
 
 
@@ -117,6 +121,16 @@ def _find_test_for_nan(calls: Sequence[Call], error: BaseException) -> Call | No
             if call.kind == "fetch" and call.read[0].dtype == bool:
                 return call
             about_bad.update(held for held in call.made if held.dtype == bool)
+    return None
+
+
+def _read_by_numpy(calls: Sequence[Call], raises: list[Raise]) -> Call | None:
+    """NumPy reads out of sight. This adds the read of a tested variable with NaN or Inf."""
+    tested = (value for each in raises for value in each.tested_variables())
+    for value in (x for x in tested if is_inexact(x) and not is_deleted(x)):
+        for call in reversed(calls if measure(value).counts.bad else ()):
+            if same := [held for held in call.made if held.has_contents_of(value)]:
+                return Call("fetch", operands=same[:1], source_info=call.source_info, results=[])
     return None
 
 

@@ -43,9 +43,8 @@ class Translation:
         self.arguments: list[Named] = []
         self.results: list[Named] = []
         self.has_opaque_calls = False
-        self.fetched: list[Var] = []
         self._inliner = Inliner(self.sources, self._constant)
-        self.program = self._inliner.block
+        self.program, self.fetched = self._inliner.block, self._inliner.fetched
         self.notes: list[str] = []
         # The equation of `test`, and the results of a call that `jax_debug_nans` stopped.
         self.test: Eqn | None = None
@@ -122,7 +121,8 @@ class Translation:
                 self.fetched += args
             self.last_results = []
             return
-        length, self._inliner.error = len(self.program.steps), call.error
+        length = len(self.program.steps)
+        self._inliner.error, self._inliner.keeps_prints = call.error, call.has_shown_bad
         try:
             results: Sequence[Var | None] = self._inline(call, args, source)
             self._inliner.drop_unread_joins([var for var in results if var], length)

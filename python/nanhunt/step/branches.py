@@ -2,8 +2,10 @@
 
 import bisect
 import dis
+import itertools
 from types import CodeType
 
+_METADATA = ("shape", "ndim", "size", "dtype")
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 
 
@@ -19,6 +21,16 @@ class Branches:
 
     def is_raise(self, offset: int) -> bool:
         return self._all[self._at(offset)].opname == "RAISE_VARARGS"
+
+    def loads(self) -> list[tuple[int, str]]:
+        """Where a variable is read for more than its shape or type, with its name."""
+        return [
+            (load.offset, name)
+            for load, after in itertools.pairwise(self._all)
+            if load.opname.startswith("LOAD_") and after.argval not in _METADATA
+            for name in (load.argval if isinstance(load.argval, tuple) else (load.argval,))
+            if load.opname not in ("LOAD_CONST", "LOAD_ATTR", "LOAD_METHOD")
+        ]
 
     def always_reaches(self, target: int) -> bool:
         return self._leads_only_to(0, self._at(target))

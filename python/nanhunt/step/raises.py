@@ -85,6 +85,13 @@ class Raise:
             for key, tested_at in positions
         )
 
+    def tested_variables(self) -> Iterator[object]:
+        """The values of those whose test is why the statement ran, by whatever means."""
+        for frame, at, branches in self._frames if self.is_statement else ():
+            variables = {**frame.f_globals, **frame.f_locals}
+            names = {name for load, name in branches.loads() if branches.decides(load, at)}
+            yield from (variables[name] for name in names if name in variables)
+
     def follows_noted_test(self, is_in_step: bool = True) -> bool:
         """Outside a step the program's own checks are of its results, and no affair of nanhunt."""
         may_refuse = self.may_refuse and (is_in_step or not self.is_users)
