@@ -154,6 +154,23 @@ def test_a_skipped_iteration_is_no_failure(tmp_path):
     assert (finding["iteration"], finding["handled"]) == ([2_000], True)
 
 
+@pytest.mark.parametrize("members", [lambda f: f, jax.vmap], ids=["one model", "an ensemble"])
+def test_an_update_with_a_bad_loss_is_a_failure_though_the_state_is_finite(tmp_path, members):
+    gradient_of = members(jax.value_and_grad(lambda w, x: (w**2 - jnp.log(x)).sum()))  # offset
+
+    def train(w, data):
+        def body(carry):
+            loss, gradient = gradient_of(carry[1], data[carry[0]])
+            return carry[0] + 1, carry[1] - 1e-4 * gradient, loss.mean()
+
+        return lax.while_loop(lambda x: (x[0] < len(data)) & (x[2] > 0), body, (0, w, jnp.inf))
+
+    with pytest.raises(nanhunt.NonFiniteError) as caught:
+        nanhunt.watch(jax.jit(train), path=tmp_path)(jnp.ones((4, 3)), batches(50, bad=(30,)))
+    (finding,) = caught.value.report["findings"]
+    assert (finding["location"]["line"], finding["iteration"]) == (marked_line("offset"), [30])
+
+
 @pytest.mark.parametrize("chains", [lambda f: f, jax.vmap], ids=["one chain", "two chains"])
 def test_a_sampler_that_rejects_its_divergent_proposals_has_not_failed(tmp_path, chains):
     energy = jax.value_and_grad(lambda position: (position**8).sum())

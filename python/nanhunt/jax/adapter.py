@@ -17,7 +17,6 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from nanhunt.catch.adapter import Adapter, Call, PendingReading, Remembered
 from nanhunt.catch.options import WatchOptions
@@ -25,6 +24,7 @@ from nanhunt.catch.python_state import PythonState
 from nanhunt.catch.reach import Reach
 from nanhunt.catch.sandbox import replaying
 from nanhunt.jax import annotations, arrays, caller, internals, refusals, trees
+from nanhunt.jax.batches import Batches
 from nanhunt.jax.capture import Capture
 from nanhunt.jax.checks import Checker, Question
 from nanhunt.jax.measures import Measures, has_accelerator, is_inexact
@@ -36,10 +36,6 @@ from nanhunt.step.recorder import Recorder, RecorderOptions, Writable
 from nanhunt.step.rule import Reading
 from nanhunt.trace.source import is_user_file
 
-# A larger NumPy batch is copied only if the program has been seen to write to one.
-_ALWAYS_COPIED_BYTES = 1 << 15
-_WARY_STEPS = 3
-_SAMPLES = 16
 _MAX_FORMS = 64
 # What these put around a compiled call may run again.
 _WRAPPERS = re.compile(
@@ -88,7 +84,7 @@ class JaxAdapter(Adapter):
         self.can_rerun = jax.process_count() == 1
         self._options = options
         self._slots = Slots()
-        self._batches = _Batches()
+        self._batches = Batches()
         self._forms: dict[Hashable, _Form] = {}
         # The forms of the calls that are graphs, by their inputs.
         self._graphs: dict[Hashable, _Form] = {}
@@ -451,34 +447,6 @@ def _bad_numbers(recorder: JaxRecorder) -> Hashable:
     with jax.transfer_guard("allow"):
         kinds = [tuple(map(bool, x.counts()[:3])) for x in seen if x.counts().bad]
     return *kinds, *(each.kind for each in calls if each.has_shown_bad)
-
-
-class _Batches:
-    """Copies NumPy arrays, since a loader may fill the same buffer again."""
-
-    def __init__(self) -> None:
-        self._fingerprints: list[tuple[Any, bytes]] = []
-        self._steps = 0
-        self._are_reused = False
-
-    def kept(self, leaves: dict[int, Any]) -> dict[int, Any]:
-        for array, seen in self._fingerprints:
-            self._are_reused |= _fingerprint(array) != seen
-        self._fingerprints.clear()
-        self._steps += 1
-        for at, leaf in leaves.items():
-            if not isinstance(leaf, np.ndarray):
-                continue
-            is_large = leaf.nbytes > _ALWAYS_COPIED_BYTES
-            if is_large and not self._are_reused:
-                self._fingerprints.append((leaf, _fingerprint(leaf)))
-            if not is_large or self._are_reused or self._steps <= _WARY_STEPS:
-                leaves[at] = leaf.copy()
-        return leaves
-
-
-def _fingerprint(array: Any) -> bytes:
-    return array.flat[:: array.size // _SAMPLES + 1].tobytes()
 
 
 def _entries(roots: Mapping[str, Any]) -> list[trees.Entry]:

@@ -30,7 +30,7 @@ class Vmap(str):
     """Stands for the name of one vmap in a name stack."""
 
     size = 0
-    # By the type and shape of its arguments, their mapped axes. None for one that is not mapped.
+    # By the kind and shape of its arguments, their mapped axes. None for one that is not mapped.
     arguments: dict[tuple[Any, tuple[int, ...]], list[int | None]]
 
 
@@ -45,7 +45,7 @@ def _wrap_mapping(original: Callable[..., Any]) -> Callable[..., Any]:
                 internals.rename_transform(vmap)
             axis = axis % x.ndim if isinstance(axis, int) else None
             vmap.size = vmap.size if axis is None else x.shape[axis]
-            vmap.arguments.setdefault((jax.typeof(x).dtype, x.shape), []).append(axis)
+            vmap.arguments.setdefault((getattr(x.dtype, "kind", None), x.shape), []).append(axis)
         return element
 
     return to_elt

@@ -1,6 +1,7 @@
 """Finds the losses and the gradients of a step, which a jaxpr does not mark."""
 
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 
 from nanhunt.jax.grouping import MOVES
 from nanhunt.jax.program import Fill, Flow, Op, Var
@@ -41,7 +42,9 @@ def find_losses(flow: Flow) -> list[Var]:
     for op in ends:
         # The function with a custom derivative goes on after its first op.
         last = _last_of_function(flow, op) if op.source.is_handwritten else op
-        if last.outputs[0].size == 1:
+        # Under vmap each member has a loss of its own.
+        members = [*takewhile("jvp".__ne__, op.source.transforms)].count("vmap")
+        if last.outputs[0].size == 1 or len(last.outputs[0].shape) <= members:
             losses[_total(flow, last.outputs[0])] = op.source.transforms.count("jvp")
     outermost = min(losses.values(), default=0)
     return [loss for loss, depth in losses.items() if depth == outermost and loss not in feeding]
@@ -66,7 +69,7 @@ def _total(flow: Flow, term: Var) -> Var:
                 break
     # A branch may put something else in its place, such as a NaN for a skipped step.
     onward = (var for var in flow.onward(term)[1:] if all(map(is_differentiated, flow.makers(var))))
-    return [term, *(var for var in onward if var.size == 1)][-1]
+    return [term, *(var for var in onward if var.size == term.size)][-1]
 
 
 def find_scaling(flow: Flow, loss: Var) -> tuple[Var, Var] | None:

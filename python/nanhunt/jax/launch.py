@@ -5,36 +5,32 @@ takes in the update that follows. It is run op by op only if it is kept, or hold
 """
 
 import contextlib
-import math
-import os
 import sys
 import threading
 import traceback
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 
 from nanhunt.catch import exits
 from nanhunt.jax import annotations, caller, internals, refusals, trees
 from nanhunt.jax.capture import Call, Capture, Held
-from nanhunt.jax.checks import Checker, Question
-from nanhunt.jax.measures import Measure, is_inexact
+from nanhunt.jax.checks import Checker
 from nanhunt.jax.outline import Declarations
 from nanhunt.jax.recorder import Recording
+from nanhunt.jax.steps import Logged, Step, declarations, has_birth, is_bad, loose_results
 from nanhunt.launch.session import Hook, Session
 from nanhunt.messages import warn_unchecked
 from nanhunt.step.raises import Raise
 from nanhunt.step.rule import Reading
 from nanhunt.trace.source import is_user_file
 
-# The limits on what is kept while waiting for a step, and for the update that ends one.
+# The limit on what is kept while waiting for a step.
 _MAX_IDLE_CALLS = 4096
-_MAX_ACCUMULATED = 256
-_MAX_FORMS = 256
+_MAX_REFUSALS = 256
 # So many results with NaN are followed, in case the program still holds one at its end.
 _MAX_LOOSE = 16
 # How many calls it may take to ask whether a number is finite.
@@ -43,151 +39,20 @@ _SECONDS_FOR_TURN = 60
 _MISSED = "nanhunt has missed a call of JAX, which ran while that of another thread did"
 
 
-class _Step:
-    def __init__(self, number: int, variables: list[trees.Entry], is_compiled: bool) -> None:
-        self.number = number
-        self.variables = variables
-        self.is_compiled = is_compiled
-        # Its last call so far. What follows may be the preparation of the next step.
-        self.last: Call | None = None
-        self.results: list[Held] = []
-        self.passes = 0
-        self.in_backward = False
-        self.is_consumed = self.is_judged = False
-        self._latest_scalar: Held | None = None
-        # The gradients and what is computed from them, and the shapes that those may have.
-        self.learned: set[Held] = set()
-        self.updated: set[Held] = set()
-        self.shapes: set[tuple[int, ...]] = {()}
-
-    def add(self, call: Call, part: str | None) -> None:
-        if part is None:
-            self._add_if_update(call)
-            return
-        if part == "jvp":
-            # This forward pass may yet turn out to be the next step's.
-            self.passes += self.in_backward
-            self.in_backward = False
-            scalars = [held for held in call.made if not held.shape and is_inexact(held.array)]
-            self._latest_scalar = scalars[0] if scalars else self._latest_scalar
-            return
-        if not self.in_backward and self._latest_scalar is not None:
-            self.results.append(self._latest_scalar)
-        self.last, self.in_backward = call, True
-        self.learned.update(call.made)
-        self.shapes.update(held.shape for held in call.made)
-        self.results += call.made
-
-    def _add_if_update(self, call: Call) -> None:
-        reads_gradients = not self.learned.isdisjoint(call.read)
-        if call.kind == "fetch" or not reads_gradients:
-            return
-        # A forward pass on new data, as for an evaluation, has other shapes.
-        sizes = {math.prod(shape) for shape in self.shapes}
-        if all(math.prod(held.shape) in sizes for held in call.arrays) or _is_optimizer(call):
-            self.last = call
-            self.learned.update(call.made)
-            self.updated.update(call.made)
-            self.results += call.made
-            self.is_consumed |= any(held.shape for held in call.made) or self.shapes == {()}
-
-    def ends_before(self, call: Call, part: str | None) -> bool:
-        if part == "whole" or (part == "jvp" and self.is_compiled):
-            return True
-        if part != "jvp":
-            return False
-        # Gradients that are added up belong to one step, until the parameters change.
-        is_alone = self.in_backward and (not self.is_consumed or self.passes >= _MAX_ACCUMULATED)
-        return is_alone or not self.updated.isdisjoint(call.read)
-
-
-def _is_optimizer(call: Call) -> bool:
-    frames = internals.raw_frames(call.source_info.traceback)
-    return any(f"-packages{os.sep}optax{os.sep}" in code.co_filename for code, _ in frames)
-
-
-class _Logged:
-    """Some calls, read as one step."""
-
-    def __init__(
-        self,
-        calls: Sequence[Call],
-        results: Sequence[Held],
-        declared: Declarations,
-        checkers: dict[Hashable, Checker],
-    ) -> None:
-        self.recording = Recording(list(calls), declared)
-        made = {held for call in calls for held in call.made}
-        operands = (operand for call in calls for operand in call.operands)
-        self._inputs = [x for x in operands if not (isinstance(x, Held) and x in made)]
-        self._outputs, self._inner = list(results), any(call.has_shown_bad for call in calls)
-        kept = {id(entry.array) for entry in declared.after}
-        form = (
-            tuple((call.params.get("jaxpr"), call.primitive, len(call.made)) for call in calls),
-            tuple(id(held.array) in kept for held in results),
-            len(self._inputs),
-        )
-        if form not in checkers:
-            if len(checkers) >= _MAX_FORMS:
-                checkers.clear()
-            inputs = [getattr(x, "array", x) for x in self._inputs]
-            checkers[form] = Checker(self.recording, inputs, [held.array for held in results])
-        self.checker = checkers[form]
-
-    @cached_property
-    def reading(self) -> Reading:
-        checker = self.checker
-        before = _measures(self._inputs, checker.inputs)
-        reading = checker.read(before, _measures(self._outputs, list(checker.roles)), self._inner)
-        if isinstance(reading, Question) and reading.answer is not None:
-            return reading.answer(self.recording.reading())
-        return reading
-
-    def versions(self) -> tuple[list[Any], list[Any]]:
-        """The state that the step has spoiled, from before and after."""
-        pairs = self.checker.spoiled(self.reading).items()
-        old = [self._inputs[at].array for _, at in pairs]
-        return old, [self._outputs[at].array for at, _ in pairs]
-
-    def undone(self) -> dict[Held, Any]:
-        """For each result that is state, the array that the step was given."""
-        pairs = ((self._outputs[x], self._inputs[y]) for x, y in self.checker.earlier.items())
-        return {new: old.saved.restored() if old.saved else old.array for new, old in pairs}
-
-
-def _measures(values: Sequence[Any], positions: Sequence[Any]) -> dict[int, Measure]:
-    chosen = {at: values[at] for at in positions}
-    held = {at: x if isinstance(x, Held) else Held(np.asarray(x)) for at, x in chosen.items()}
-    return {at: x.measure() for at, x in held.items() if not x.is_lost()}
-
-
-def _is_bad(held: Held) -> bool:
-    return is_inexact(held.array) and not held.is_lost() and held.measure().counts.bad
-
-
-def _has_nan(held: Held) -> bool:
-    return _is_bad(held) and held.counts().nan > 0
-
-
-def _has_birth(calls: Sequence[Call]) -> bool:
-    """Of calls that each made NaN or Inf."""
-    return any(not any(map(_is_bad, call.read)) for call in calls)
-
-
 class JaxHook(Capture, Hook):
     def __init__(self, session: Session) -> None:
         internals.names.require("record")
         super().__init__()
         annotations.install()
         self._session = session
-        self._step: _Step | None = None
+        self._step: Step | None = None
         self._has_trained = self._has_changed_state = self._has_dropped = self._has_missed = False
         # The number of the next step, and the steps without gradients that are not yet counted.
         self._count = self._uncounted = 0
         self._checkers: dict[Hashable, Checker] = {}
         # The values outside the training that have been judged, and the last bad one.
         self._judged: set[Held] = set()
-        self._bad_result: _Logged | None = None
+        self._bad_result: Logged | None = None
         self._refusals: set[Hashable] = set()
         self._turn, self._thread = threading.Lock(), threading.get_ident()
         self._hooks = contextlib.ExitStack()
@@ -243,7 +108,7 @@ class JaxHook(Capture, Hook):
             self.keep_only([] if part == "whole" else self._forward_calls())
         self._close(variables)
         self.keep_only(self._preparation(call))
-        self._step = _Step(self._count, variables, part == "whole")
+        self._step = Step(self._count, variables, part == "whole")
         self._count, self._bad_result, self._judged = self._count + 1, None, set()
 
     def ended(self, call: Call) -> Mapping[Held, Any] | None:
@@ -252,7 +117,7 @@ class JaxHook(Capture, Hook):
             step.add(call, part)
         if step is not None and step.last is call:
             if part != "transpose" and not self._session.skips(step.number):
-                others = self._judge_early(step, call) if any(map(_is_bad, call.made)) else None
+                others = self._judge_early(step, call) if any(map(is_bad, call.made)) else None
         elif call.kind == "fetch":
             self._judge_fetch(call)
         elif part is None and call.is_users_function:
@@ -283,7 +148,7 @@ class JaxHook(Capture, Hook):
         form = call.params.get("jaxpr"), call.primitive, str(error)
         if not (self._claims() and (form in self._refusals or recording.is_refused())):
             return
-        self._refusals = {form} if len(self._refusals) >= _MAX_FORMS else self._refusals | {form}
+        self._refusals = {form} if len(self._refusals) >= _MAX_REFUSALS else self._refusals | {form}
         if self._has_trained:
             is_own = step is not None and (step.last is None or step.last in calls)
             is_check = step is not None and step.last in calls and call.kind == "fetch"
@@ -318,7 +183,7 @@ class JaxHook(Capture, Hook):
 
     def _judge(self, number: int, reading: Reading, recording: Recording, new: bool = True) -> None:
         if not self._session.skips(number):
-            self._session.judge(number, reading, lambda is_bad: recording, new)  # type: ignore[arg-type, return-value]
+            self._session.judge(number, reading, lambda _: recording, new)  # type: ignore[arg-type, return-value]
 
     def _is_idle(self) -> bool:
         step = self._step
@@ -333,26 +198,26 @@ class JaxHook(Capture, Hook):
         Otherwise their results count as its batch, so that reports can give its rows.
         """
         forward = set(self._forward_calls())
-        bad = set(filter(_is_bad, {held for call in (*firsts, *forward) for held in call.read}))
+        bad = set(filter(is_bad, {held for call in (*firsts, *forward) for held in call.read}))
         behind = []
         for call in reversed(self.calls if bad else ()):
             if call not in forward and not bad.isdisjoint(call.made):
                 behind.append(call)
-                bad.update(filter(_is_bad, call.read))
-        kept = forward.union(behind if _has_birth(behind) else (), firsts)
+                bad.update(filter(is_bad, call.read))
+        kept = forward.union(behind if has_birth(behind) else (), firsts)
         return [call for call in self.calls if call in kept]
 
     def _calls_behind(self, results: list[Held]) -> list[Call]:
         return self._preparation(*(x for x in self.calls if not set(x.made).isdisjoint(results)))
 
-    def _logged(self, step: _Step, variables: list[trees.Entry]) -> _Logged:
+    def _logged(self, step: Step, variables: list[trees.Entry]) -> Logged:
         calls = self.calls[: self.calls.index(step.last) + 1]  # type: ignore[arg-type]
-        logged = _Logged(calls, step.results, _declarations(step, calls, variables), self._checkers)
+        logged = Logged(calls, step.results, declarations(step, calls, variables), self._checkers)
         # Python may have left the update out.
         logged.checker.is_guarded |= not step.is_compiled
         return logged
 
-    def _judge_early(self, step: _Step, call: Call) -> Mapping[Held, Any] | None:
+    def _judge_early(self, step: Step, call: Call) -> Mapping[Held, Any] | None:
         """A result is bad. Most often the program has yet to show whether it takes the update."""
         skips = self._session.options.on_failure == "skip"
         caller.before_saving(partial(self._guarded, self._judge_if_taken))
@@ -370,7 +235,7 @@ class JaxHook(Capture, Hook):
                 return None
             self._settle(step, replace(reading, updates=True), logged)
         # An update outside the compiled call gets zero gradients.
-        bad = (held for held in call.made if held.shape and _is_bad(held))
+        bad = (held for held in call.made if held.shape and is_bad(held))
         return {held: jnp.zeros_like(held.array) for held in bad} if skips else None
 
     def _judge_if_taken(self) -> None:
@@ -380,7 +245,7 @@ class JaxHook(Capture, Hook):
                 if logged.reading.has("state") and caller.has_taken(*logged.versions()):
                     self._settle(step, logged.reading, logged)
 
-    def _settle(self, step: _Step, reading: Reading, logged: _Logged) -> None:
+    def _settle(self, step: Step, reading: Reading, logged: Logged) -> None:
         step.is_judged = True
         caller.before_saving(None)
         self._judge(step.number, reading, logged.recording)
@@ -410,10 +275,10 @@ class JaxHook(Capture, Hook):
                 is_kept = changes_state and self._session.options.keeps(self._count)
                 self._uncounted += not (is_kept or self._session.skips(self._count))
                 self._count += 1
-        if is_kept or call.has_shown_bad or any(map(_is_bad, call.made)):
+        if is_kept or call.has_shown_bad or any(map(is_bad, call.made)):
             self._judge_results(self._preparation(call), call.made, Declarations(), is_kept)
         if self._step is None and not self._has_trained:
-            loose = [held for held in _loose_results(self.calls) if held not in self._judged]
+            loose = [held for held in loose_results(self.calls) if held not in self._judged]
             kept = {*self._preparation(call), *self._calls_behind(loose[-_MAX_LOOSE:])}
             self.keep_only([each for each in self.calls if each in kept])
 
@@ -423,8 +288,8 @@ class JaxHook(Capture, Hook):
         # Where nothing trains, an array counts like a number, unless it holds missing data.
         read = (x for each in last for x in each.read)
         read = (x for x in read if x is held or not (x.shape and self._has_trained))
-        bad = [x for x in read if _is_bad(x) and x not in self._judged]
-        bad = [x for x in bad if x is held or not x.shape or _has_birth(self._calls_behind([x]))]
+        bad = [x for x in read if is_bad(x) and x not in self._judged]
+        bad = [x for x in bad if x is held or not x.shape or has_birth(self._calls_behind([x]))]
         if bad := [x for x in bad if step is None or x not in step.results]:
             self._judge_results(self._preparation(*last), bad, Declarations())
 
@@ -433,8 +298,8 @@ class JaxHook(Capture, Hook):
     ) -> None:
         if not self._claims():
             return
-        self._judged.update(filter(_is_bad, results))
-        logged = _Logged(calls, results, declared, self._checkers)
+        self._judged.update(filter(is_bad, results))
+        logged = Logged(calls, results, declared, self._checkers)
         # The open step answers for its own loss, gradients and state.
         own = ("loss", "gradient", "state") if self._has_trained else ()
         reading = replace(logged.reading.without(*own), trains=False)
@@ -451,7 +316,7 @@ class JaxHook(Capture, Hook):
             return
         read = {held for call in self.calls for held in call.read} | self._judged
         unread = {held for call in self.calls for held in call.made if held not in read}
-        left = [*filter(_is_bad, unread), *set(_loose_results(self.calls)) - self._judged]
+        left = [*filter(is_bad, unread), *set(loose_results(self.calls)) - self._judged]
         variables = trees.main_variables() if left else []
         bad = {path: x for path, array in variables for x in left if x.has_contents_of(array)}
         if bad and self._bad_result is None:
@@ -466,27 +331,12 @@ class JaxHook(Capture, Hook):
             session.warn_unseen_read("jax")
 
     def _holds_fault(self, results: set[Held]) -> bool:
-        bad = list(filter(_is_bad, results))
+        bad = list(filter(is_bad, results))
         if not bad or any(held.counts().nan for held in bad):
             return bool(bad)
         # An infinity may be a mask's.
         named = Declarations(returned=[trees.Entry(("result",), held.array) for held in bad])
-        return bool(_Logged(self._calls_behind(bad), bad, named, self._checkers).reading.faults)
-
-
-def _loose_results(calls: Sequence[Call]) -> list[Held]:
-    """Those with NaN that the calls made, and that none of them has put right."""
-    mended: set[Held] = set()
-    tainted: dict[Held, None] = {}
-    for call in calls:
-        given = list(filter(_has_nan, call.read))
-        if not given or any(held in tainted for held in given):
-            tainted |= dict.fromkeys(filter(_has_nan, call.made))
-    for call in reversed(calls if tainted else ()):
-        bad = set(filter(_is_bad, call.made))
-        if mended.issuperset(bad) if bad else call.replaces_nan:
-            mended.update(call.read)
-    return [held for held in tainted if held not in mended]
+        return bool(Logged(self._calls_behind(bad), bad, named, self._checkers).reading.faults)
 
 
 def _variables_for(call: Call) -> list[trees.Entry]:
@@ -502,13 +352,3 @@ def _threads_state(call: Call) -> bool:
     return first is not None and any(
         (held.shape, held.dtype) == (first.shape, first.dtype) for held in call.made
     )
-
-
-def _declarations(step: _Step, calls: Sequence[Call], variables: list[trees.Entry]) -> Declarations:
-    if variables or not step.updated:
-        return Declarations(before=step.variables, after=variables)
-    # With no variables to name them, the last results of the update stand for the new state.
-    read = {held for call in calls for held in call.read}
-    unread = [held for held in step.results if held in step.updated and held not in read]
-    after = [trees.Entry((f"update{at}",), held.array) for at, held in enumerate(unread)]
-    return Declarations(before=step.variables, after=after, ends_with_after=True)

@@ -61,7 +61,7 @@ def _arguments(vmap: Vmap, steps: list[Any], outer: list[_Axes]) -> Iterator[tup
         for var in (x for x in step.inputs if x not in own and not isinstance(x, Fill)):
             taken = {axes.get(var) for axes in outer}
             seen = [axis for axis in range(len(var.shape)) if axis not in taken]
-            form = var.jax_type, tuple(var.shape[axis] for axis in seen)
+            form = getattr(var.jax_type, "kind", None), tuple(var.shape[axis] for axis in seen)
             axis, *others = set(vmap.arguments.get(form, [None]))
             if axis is not None and not others:
                 alike[form, source.shard, source.stack[len(source.call) :]][var] = seen[axis]

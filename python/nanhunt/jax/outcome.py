@@ -12,6 +12,7 @@ from nanhunt.jax.outline import Input, Outline, Output
 from nanhunt.jax.program import Fill, Loop, Var
 from nanhunt.jax.roles import Roles, fault_kind
 from nanhunt.jax.runner import Runner, Task
+from nanhunt.jax.state import is_differentiated
 from nanhunt.jax.translation import Translation
 from nanhunt.jax.values import Birth, Value
 from nanhunt.step.recorder import RecorderOptions
@@ -50,7 +51,11 @@ class Outcome:
         watched = {output.var for output in outline.outputs}.union(self._roles.unscaled.values())
         labels, maps = outline.label_readers(), find_maps(step.program)
         export = Export(step.sources, self._options, labels, outline.scopes(), maps)
-        task = Task(step.leaves, watched, self._roles.loops, self._suspects(), step.test)
+        losses = {var for loss in outline.losses for var in outline.flow.origins(loss)}
+        losses = {
+            var for var in losses if (op := outline.flow.maker.get(var)) and is_differentiated(op)
+        }
+        task = Task(step.leaves, watched, self._roles.loops, losses, self._suspects(), step.test)
         runner = Runner(export, task, unfused)
         runner.run(step.program)
         return runner
@@ -201,10 +206,10 @@ class Outcome:
             kinds = {x: y for x, y in kinds.items() if y != "returned" or not self._is_filled(x)}
         found, has_recovered = set(kinds.values()), False
         updates = any(self._has_changed(*pair) for pair in roles.trained.items())
-        if roles.loops and not roles.trained:
-            # Unless the loop is spoiled, which is a fault of its state, it has gone on.
-            has_recovered = roles.skips_in_loop
-            updates = not has_recovered
+        if roles.loops and "gradient" not in found:
+            goes_on = updates or not roles.trained
+            updates = goes_on and (self._runner.has_updated_badly or "loss" not in found)
+            has_recovered = goes_on and not updates
         elif "gradient" in found and "state" not in found:
             # The program has kept them out of its state.
             if "loss" not in found and (updates or self._options.excuses_gradients):

@@ -14,7 +14,7 @@ from jax.experimental import checkify, io_callback
 
 from nanhunt.catch.sandbox import replaying, sandbox
 from nanhunt.jax import internals
-from nanhunt.jax.arrays import is_deleted
+from nanhunt.jax.arrays import is_array, is_deleted
 from nanhunt.jax.capture import Call, Held
 from nanhunt.jax.measures import is_inexact, measure
 from nanhunt.jax.program import Eqn
@@ -127,8 +127,8 @@ def _find_test_for_nan(calls: Sequence[Call], error: BaseException) -> Call | No
 def _read_by_numpy(calls: Sequence[Call], raises: list[Raise]) -> Call | None:
     """NumPy reads out of sight. This adds the read of a tested variable with NaN or Inf."""
     tested = (value for each in raises for value in each.tested_variables())
-    for value in (x for x in tested if is_inexact(x) and not is_deleted(x)):
-        for call in reversed(calls if measure(value).counts.bad else ()):
+    for value in (x for x in tested if (type(x) is float or is_array(x)) and not is_deleted(x)):
+        for call in reversed(calls if is_inexact(value) and measure(value).counts.bad else ()):
             if same := [held for held in call.made if held.has_contents_of(value)]:
                 return Call("fetch", operands=same[:1], source_info=call.source_info, results=[])
     return None

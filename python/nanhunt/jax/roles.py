@@ -34,10 +34,6 @@ def fault_kind(role: str, before: Counts | None, after: Counts, is_mask: bool) -
     return None if is_mask else "fetched" if role == "fetched" else "returned"
 
 
-def _only_chooses(op: Op) -> bool:
-    return all(eqn.name in MOVES or eqn.name == "select_n" for eqn in op.eqns)
-
-
 class Roles:
     def __init__(self, step: Translation, outline: Outline) -> None:
         self._step, self._outline = step, outline
@@ -77,15 +73,6 @@ class Roles:
     def loops(self) -> dict[Loop, Trained]:
         """Those that hold a whole training."""
         return find_training(self._step.program, self._flow)
-
-    @property
-    def skips_in_loop(self) -> bool:
-        """Whether a pass of a training loop can leave the parameters as they are."""
-        carries = ((loop.body, at) for loop, trained in self.loops.items() for at in trained)
-        return self.is_guarded or any(
-            body.params[at] in self._flow.ancestors([body.results[at]], _only_chooses)
-            for body, at in carries
-        )
 
     def of(self, output: Output) -> str:
         if output.partner is not None:

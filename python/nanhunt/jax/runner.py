@@ -35,6 +35,7 @@ class Task:
     # The variables whose values are kept.
     watched: set[Var]
     training: Mapping[Loop, loops.Trained]
+    losses: Collection[Var]
     # All that the real step's NaN and Inf may have come from.
     suspects: Collection[Var]
     # The read on which Python raised.
@@ -62,6 +63,9 @@ class Runner:
         self.bad: dict[tuple[Var, Iteration], bool] = {}
         self.refusal: Refusal | None = None
         self.has_raised = False
+        # Whether a training loop has gone ahead with the update of a bad loss.
+        self.has_updated_badly = self._has_bad_loss = False
+        self._bodies = {loop.body: trained for loop, trained in task.training.items()}
         # If the run ends with the pass that spoiled a training: its loop, and the real counts.
         self.spoiled: tuple[Loop, dict[Var, Counts | None]] | None = None
         # By a training loop and the position of its input: the leaf that a pass started from.
@@ -112,6 +116,8 @@ class Runner:
     def _set(self, variables: Sequence[Var], values: Sequence[Value | Rows]) -> None:
         for var, value in zip(variables, values, strict=True):
             self._known[var] = value
+            if self._spoils and var in self._task.losses:
+                self._has_bad_loss |= self._whole(value).counted().bad
             if var in self._watched:
                 # Of the passes of a loop, the first bad one counts, or else the last.
                 earlier = self._seen.get(var)
@@ -136,7 +142,18 @@ class Runner:
                 self._cond(step, iteration)
             for var in finished:
                 del self._known[var]
+        if self._has_bad_loss and block in self._bodies:
+            self._note_update(block)
         return [self._get(var) for var in block.results]
+
+    def _note_update(self, body: Block) -> None:
+        """A pass at any depth may keep the parameters, or under vmap those of one member."""
+        parameters = (at for at, role in self._bodies[body].items() if role == "parameter")
+        pairs = ((self._get(body.params[at]), self._get(body.results[at])) for at in parameters)
+        self._has_bad_loss = any((old.data != new.data).all() for old, new in pairs)
+        if len(self._spoils) == 1:
+            self.has_updated_badly |= self._has_bad_loss
+            self._has_bad_loss = False
 
     def _prepare(self, block: Block) -> None:
         last = {var: at for at, step in enumerate(block.steps) for var in step.outputs}
