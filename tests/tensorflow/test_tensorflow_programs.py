@@ -134,6 +134,33 @@ def test_a_healthy_session_ends_with_the_same_bits(name, tmp_path):
     assert len(traces) > 1 and {bisect(trace)["verdict"] for trace in traces} == {"clean"}
 
 
+LOOKS_FIRST = """
+loss = tf.reduce_mean(tf.exp(x * tf.Variable(0.5)))
+train = tf.train.GradientDescentOptimizer(0.01).minimize(loss)
+with tf.Session() as session:
+    session.run(tf.global_variables_initializer())
+    for step in range(6):
+        feed = {{x: batch(step)}}
+        if not np.isfinite(session.run(loss, feed)):
+            {reaction}
+        session.run(train, feed)
+    print(session.run(loss, {{x: np.full((20, 4), {last})}}))
+"""
+
+
+@pytest.mark.parametrize(
+    ("bad", "reaction", "last", "status"),
+    [(3, "break", 1, CAUGHT), (3, "continue", 1, 0), (None, "break", 1e5, 0)],
+    ids=["stops", "skips", "only the evaluation"],
+)
+def test_a_bad_loss_from_a_run_of_its_own(bad, reaction, last, status, tmp_path):
+    script = f"BAD = {bad}{OLD}{LOOKS_FIRST.format(reaction=reaction, last=last)}"
+    assert record_forked(tmp_path, script)[0] == status
+    finding = first_finding(tmp_path / "traces")
+    assert (finding["cause"], finding.get("handled", False)) == ("exp-overflow", status == 0)
+    assert status == 0 or finding["step"] == 3
+
+
 SPEEDS = """
 import numpy as np
 import tensorflow as tf

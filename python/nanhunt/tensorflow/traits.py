@@ -145,6 +145,10 @@ class Subgraph(ABC):
     traits: Traits
 
     @abstractmethod
+    def losses(self) -> dict[Any, Tensor | None]:
+        """What it differentiates or has fetched, by the node and the size of the fed batch."""
+
+    @abstractmethod
     def interpret(
         self, interpreter: Any, inputs: Sequence[Tensor], origin: Any
     ) -> list[Tensor]: ...

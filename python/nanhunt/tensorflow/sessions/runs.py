@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from nanhunt.messages import warn_unchecked
-from nanhunt.tensorflow import observers, tensors
+from nanhunt.tensorflow import internals, observers, tensors
 from nanhunt.tensorflow.errors import is_about_values
 from nanhunt.tensorflow.internals import Tensor
 from nanhunt.tensorflow.interpreter import Interpreter
@@ -79,6 +79,13 @@ class SessionRun(Subgraph):
             # To the hooks, what it writes is assigned from outside.
             self._run(lambda x, value: tf.raw_ops.AssignVariableOp(resource=x, value=value))
         return self._arrays
+
+    def losses(self) -> dict[Any, Tensor | None]:
+        plan = self._plan
+        found = {target: None for each in plan.differentiations for target in each.targets}
+        found = found or dict(zip(map(output_of, plan.fetches), self._outputs, strict=False))
+        shapes = filter(None, map(internals.shape_of, self._inputs[: len(plan.feeds)]))
+        return {(node, shape[0]): value for shape in shapes for node, value in found.items()}
 
     def call_flat(self, *inputs: Tensor) -> Any:
         return observers.call_function(lambda *_: self._run(tensors.write_variable), self, *inputs)

@@ -22,6 +22,7 @@ from nanhunt.catch.watcher import Watcher
 from nanhunt.launch.session import Hook, Session
 from nanhunt.messages import warn_unchecked
 from nanhunt.step.recorder import RecorderOptions
+from nanhunt.step.rule import Reading
 from nanhunt.tensorflow import internals, observers, tensors
 from nanhunt.tensorflow.eager import EagerLog, Original, Purpose, is_data
 from nanhunt.tensorflow.errors import is_about_values, refuses_value
@@ -63,6 +64,8 @@ class _Progress:
     is_updating: bool = False
     has_run_session: bool = False
     prints: bool = False
+    # The training's losses on a batch, where a session has given them in a run of their own.
+    losses: Sequence[Tensor] = ()
     # Tensors are numbered as they are made, so this tells those of the step from older ones.
     first_tensor: int | None = None
     error: Exception | None = None
@@ -94,6 +97,9 @@ class Steps(EagerLog, Hook):
         self._now = _Progress(Check(self._state, self._reviews))
         self._counts: Counter[str] = Counter()
         self._watcher: Watcher | None = None
+        # The losses that sessions train on, and the last run of one, if that was bad.
+        self._losses: set[Any] = set()
+        self._bad_loss: TensorFlowRecorder | None = None
         self._has_optimizer = self._has_gradients = self._has_unread_fault = False
         # Whether the rest of an update has to be left out, as its step was undone.
         self._drops_update = False
@@ -115,6 +121,10 @@ class Steps(EagerLog, Hook):
         if now.error is None and refuses_value(error, now.kind is not None and not now.is_complete):
             now.error = error
         self._close(is_last=True)
+        if (recorder := self._bad_loss) is not None:
+            # The program has stopped on it, in place of making its next step.
+            reading = Reading(trains=True).adding("loss", "loss")
+            self._session.judge(self._counts["training"], reading, lambda _: recorder, False)
         if self._has_unread_fault and not (self._trains or self._session.policy.is_undecided):
             self._session.warn_unseen_read("tensorflow")
 
@@ -197,6 +207,8 @@ class Steps(EagerLog, Hook):
             return None
         self._close()
         self._has_gradients |= traits.has_gradients
+        self._bad_loss = None
+        self._losses.update(function.losses() if traits.is_session else ())
         return lambda *inputs: self._run_watched(function, inputs)
 
     def call(self, function: Function, inputs: Sequence[Tensor], *args: Any) -> Any:
@@ -277,6 +289,7 @@ class Steps(EagerLog, Hook):
             raise
         finally:
             self._now.has_run_session = True
+            self._now.losses = [x for key, x in run.losses().items() if key in self._losses]
             self._now.prints |= run.traits.prints and not run.traits.has_draws
             if is_alone:
                 self._close()
@@ -415,6 +428,8 @@ class Steps(EagerLog, Hook):
             reading = self._reviews.review(reading, recorder.outcome(), is_later=False)
         if now.error is not None and not recorder.outcome().refuses_shape:
             reading = reading.adding("raised", type(now.error).__name__)
+        if now.losses:
+            self._bad_loss = recorder if holds_bad(now.losses) else None
         is_new = now.kind is not None or (is_last and not session.policy.log.checked)
         if not (is_new or reading.faults):
             return
