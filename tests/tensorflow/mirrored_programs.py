@@ -1,4 +1,4 @@
-"""Trainings on two replicas. It is run as a script, since devices are set once in a process.
+"""Trainings on two replicas. Each is run as a script, since devices are set once in a process.
 
 Row 6 of batch 3, which goes to the second replica, is the bad one.
 """

@@ -5,6 +5,7 @@ import multiprocessing
 import subprocess
 
 import numpy as np
+import pytest
 import tensorflow as tf
 
 import nanhunt
@@ -71,3 +72,8 @@ def record_forked(folder, script, *options):
         status, output = run_forked(folder, script, record.stdout.readline())
         output += record.communicate(f"{status}\n")[0]
     return record.returncode, output
+
+
+def quick_only(names, *quick):
+    """The others are left to the full suite."""
+    return [pytest.param(name, marks=[] if name in quick else [pytest.mark.full]) for name in names]

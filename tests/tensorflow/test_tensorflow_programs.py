@@ -5,7 +5,7 @@ import textwrap
 import pytest
 
 from helpers import bisect, first_finding
-from tensorflow_helpers import record_forked, run_forked
+from tensorflow_helpers import quick_only, record_forked, run_forked
 
 CAUGHT = 4
 OLD = """
@@ -102,9 +102,7 @@ TRAININGS = {
         3,
     ),
 }
-each_training = pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=[pytest.mark.full] if "keras" in x else []) for x in TRAININGS]
-)
+each_training = pytest.mark.parametrize("name", quick_only(TRAININGS, "softmax", "monitored"))
 
 
 def training(name, bad):
@@ -148,6 +146,7 @@ with tf.Session() as session:
 """
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("bad", "reaction", "last", "status"),
     [(3, "break", 1, CAUGHT), (3, "continue", 1, 0), (None, "break", 1e5, 0)],
@@ -197,7 +196,7 @@ NEVER_TRAIN = {
 }
 
 
-@pytest.mark.parametrize("name", NEVER_TRAIN)
+@pytest.mark.parametrize("name", quick_only(NEVER_TRAIN, "held in a list", "tested", "fetched"))
 def test_a_program_that_never_trains_fails_on_a_nan_that_it_uses(name, tmp_path):
     status, output = record_forked(tmp_path, SPEEDS + NEVER_TRAIN[name])
     assert status == CAUGHT, output
@@ -216,7 +215,7 @@ QUIET = {
 }
 
 
-@pytest.mark.parametrize("name", QUIET)
+@pytest.mark.parametrize("name", quick_only(QUIET, "cleaned"))
 def test_a_nan_that_goes_nowhere_is_no_failure(name, tmp_path):
     status, output = record_forked(tmp_path, SPEEDS + QUIET[name])
     assert status == 0, output

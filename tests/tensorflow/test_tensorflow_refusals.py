@@ -184,6 +184,7 @@ def test_record_sees_an_eager_assertion(is_caught, tmp_path):
     assert found == [("value-out-of-range", step, is_caught) for step in (2, 4)[: 1 + is_caught]]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("way", ["tf.function(check)()", "with tf.Graph().as_default(): check()"])
 def test_an_assertion_that_fails_as_a_graph_is_built_stays_the_programs_own(way, tmp_path):
     script = "import tensorflow as tf\ndef check():\n    tf.debugging.assert_equal(tf.size(1), 2)\n"

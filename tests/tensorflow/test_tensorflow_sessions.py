@@ -17,7 +17,14 @@ from helpers import (
 from nanhunt.catch import exits
 from nanhunt.tensorflow import notes, prepare
 from session_programs import Training, graph_mode, rows, v1, weights
-from tensorflow_helpers import end_with_an_error, names_with_role, ops_of, recording, same_bits
+from tensorflow_helpers import (
+    end_with_an_error,
+    names_with_role,
+    ops_of,
+    quick_only,
+    recording,
+    same_bits,
+)
 
 
 @pytest.fixture(params=[True, False], ids=["tensorflow 1", "tensorflow 2"])
@@ -86,7 +93,7 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", quick_only(OPTIMIZERS, "momentum", "centered", "ftrl"))
 def test_dense_and_sparse_updates_are_replayed(name, graph, tmp_path):
     check_replay(Training(programs.embedding, OPTIMIZERS[name]()), tmp_path / "step.h5")
 
