@@ -193,6 +193,26 @@ def test_a_sampler_that_rejects_its_divergent_proposals_has_not_failed(tmp_path,
     assert bisect(tmp_path)["verdict"] == "clean"
 
 
+def test_a_training_that_returns_only_its_predictions_is_still_caught(tmp_path):
+    train = nanhunt.watch(lambda data: by_fori(jnp.array(data))[0]["w"].argmax(), path=tmp_path)
+    with pytest.raises(nanhunt.NonFiniteError) as caught:
+        train(batches(9, bad=(6,)))
+    assert caught.value.report["findings"][0]["iteration"] == [6]
+
+
+def test_a_healthy_training_does_not_run_again(tmp_path):
+    calls = []
+
+    def clipped(w, x):
+        x = jax.pure_callback(lambda x: calls.append(1) or x, x, x)
+        gradient = jax.grad(loss_of)({"w": w}, x)["w"]
+        return w - 1e-3 * jnp.where(jnp.abs(gradient).max() < 9, gradient, 0), None
+
+    train = jax.jit(lambda data: lax.scan(clipped, jnp.ones(3), data)[0])
+    nanhunt.watch(train, path=tmp_path)(batches(5))
+    assert len(calls) == 5
+
+
 def test_a_healthy_training_is_recorded_by_its_last_iteration(path):
     (params, _), losses = record_call(path, jax.jit(by_scan), batches(3_000))
     assert bisect(path)["verdict"] == "clean"

@@ -287,6 +287,22 @@ ENDINGS = {
 }
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("way", ["watch", "record"])
+def test_the_search_of_debug_nans_counts_as_no_step(tmp_path, way):
+    text = """
+        jax.config.update("jax_debug_nans", True)
+        step = nanhunt.watch(eqx.filter_jit(lambda w, x: descend(w, jnp.sqrt(x))))
+        for x in batches:
+            w = step(w, x)
+    """
+    (tmp_path / "train.py").write_text(PROGRAM + textwrap.dedent(text))
+    command = [*["nanhunt", "record", "--"] * (way == "record"), sys.executable, "train.py"]
+    assert subprocess.run(command, cwd=tmp_path, capture_output=True, timeout=300).returncode
+    finding = first_finding(tmp_path / "nanhunt-traces")
+    assert (finding["cause"], finding["step"]) == ("domain-error", 3)
+
+
 @pytest.mark.parametrize("way", ["watch", "record"])
 @pytest.mark.parametrize(
     "name",

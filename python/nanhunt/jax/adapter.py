@@ -180,7 +180,8 @@ class JaxAdapter(Adapter):
 
     def _invoke_again(self, call: Call) -> Any:
         if self._recorder is None or self._error is None:
-            with internals.without_prints():
+            # A recorded call takes the slow path, where JAX may refuse what it had let pass.
+            with internals.without_prints(), jax.debug_nans(False), jax.debug_infs(False):
                 return jax.block_until_ready(call.function(*call.args, **call.kwargs))
         # The callback that raised may be one of `jax.debug`'s, and the sandbox keeps them quiet.
         try:
@@ -209,7 +210,8 @@ class JaxAdapter(Adapter):
             return PendingReading(Question(self._raised().faults, is_tentative=True))
         form, inner = self._graphs.get(key), None
         if form is None and recorder is not None:
-            form, inner = self._learn(call, key, flat, outputs, recorder), _bad_numbers(recorder)
+            form = self._learn(call, key, flat, outputs, recorder)
+            inner = _bad_numbers(recorder, form.checker.is_whole)
         elif form is None or form.signature.outputs != outputs[1]:
             # It raised, or a static argument has made it another graph.
             form = self._form_of(call, flat, outputs, Recording([], Declarations()))
@@ -436,10 +438,12 @@ def _can_repeat(logged: Any) -> bool:
     return is_wrapped and is_whole and internals.can_repeat(logged.params.get("jaxpr"))
 
 
-def _bad_numbers(recorder: JaxRecorder) -> Hashable:
+def _bad_numbers(recorder: JaxRecorder, is_whole: bool) -> Hashable:
     """The kinds of NaN and Inf among the scalars of a step, and in what it has read or printed."""
     calls = recorder.capture.calls
     seen = [held for each in calls for held in each.made if not held.shape]
+    # A whole training may keep its parameters to itself.
+    seen += [held for each in calls if is_whole and each.part == "whole" for held in each.made]
     seen += [each.read[0] for each in calls if each.kind == "fetch"]
     if any(each.kind == "fetch" for each in calls) and not any(each.part for each in calls):
         tests = (each for each in calls if any(held.dtype == bool for held in each.made))

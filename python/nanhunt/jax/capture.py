@@ -326,6 +326,8 @@ class _Hooks:
 def _log(call: Call, args: Iterable[Any], run: Callable[[], Sequence[Any]]) -> Any:
     capture: Any = getattr(_thread, "capture", None) or Capture.of_all_threads
     call.source_info = internals.current_source_info()
+    if internals.is_searching_for_nan(call.source_info.traceback):
+        return run()
     return capture.log(call, args, run)
 
 

@@ -43,6 +43,8 @@ class Checker:
         given.pop(None, None)
         known = {output.var: output for output in reversed(outline.outputs)}
         self.trains, self.is_guarded = roles.trains, roles.is_guarded
+        # Its results are no state that could show a skip, and a re-run would repeat the training.
+        self.is_whole = not roles.trained and bool(roles.loops)
         self.roles: dict[int, str] = {}
         self.names: dict[int, str] = {}
         # For each output that is state, its position among the inputs.
@@ -119,7 +121,7 @@ class Checker:
         hands_over = not self._trained and "gradient" in self.roles.values()
         reading.updates = updates or (hands_over and not faults)
         may_have_skipped = self.trains and not updates and not hands_over and self.is_guarded
-        if not (reading.faults or inner or may_have_skipped):
+        if not (reading.faults or inner or (may_have_skipped and not self.is_whole)):
             return reading
         reading.is_inherited = reading.has("state") and any(x.bad for x in spoiled.values())
         with_nan = [fault for at, fault in faults.items() if after[at].counts.nan]

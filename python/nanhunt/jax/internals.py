@@ -185,6 +185,14 @@ def without_prints() -> Iterator[None]:
         yield
 
 
+def is_searching_for_nan(traceback: Any) -> bool:
+    """Once `jax_debug_nans` has stopped a call, JAX runs its function again without compiling."""
+    is_on = jax.config.jax_debug_nans or jax.config.jax_debug_infs
+    return is_on and any(
+        code.co_name == "maybe_recursive_nan_check" for code, _ in raw_frames(traceback)
+    )
+
+
 def file_of(traced: Any) -> str:
     """That of the function behind a jaxpr or a wrapped function, with its line."""
     info = getattr(traced, "debug_info", None)
