@@ -102,7 +102,7 @@ struct Samples {
   bool are_rows = true;         // Else each takes several rows, as a graph does.
   std::string guessed_from{};   // The input, if the recorder only guesses that it is the batch.
 
-  bool operator==(const Samples&) const = default;
+  bool operator==(const Samples& other) const { return places == other.places; }
 };
 
 using Detail = std::variant<double, std::string, std::vector<double>, std::vector<std::string>>;

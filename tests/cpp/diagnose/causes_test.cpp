@@ -41,7 +41,7 @@ TEST_CASE("the cause goes by the primitive and by its values") {
     step.apply(row.primitive, {step.leaf("x", "batch", {0.5, row.value}, row.dtype)});
     const Finding finding = report_on(step).findings.at(0);
     CHECK(finding.cause == row.cause);
-    CHECK(finding.samples == std::vector<int64_t>{1});
+    CHECK(finding.samples == Samples{{1}});
     CHECK(finding.confirmed.holds == true);
   }
 }
