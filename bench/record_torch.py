@@ -13,7 +13,7 @@ import tempfile
 import time
 
 # With the number of steps that are timed.
-MODELS = {"tiny-qwen2": 100, "smollm2-lora": 6, "resnet18": 3, "gpt2": 3}
+MODELS = {"tiny-qwen2": 200, "smollm2-lora": 8, "smollm2-lora-short": 12, "resnet18": 3, "gpt2": 3}
 WAYS = ("record", "logger", "detect_anomaly")
 # `record` also records the update of the first two steps.
 WARM_UP = 2
@@ -36,7 +36,10 @@ def language_model(name):
         heads = {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True}
         config = transformers.LlamaConfig(num_hidden_layers=30, **sizes, **heads)
         lora = peft.LoraConfig(r=8, lora_dropout=0.05, target_modules=["q_proj", "v_proj"])
-        model, shape = peft.get_peft_model(transformers.LlamaForCausalLM(config), lora), (2, 32)
+        model, shape = (
+            peft.get_peft_model(transformers.LlamaForCausalLM(config), lora),
+            (2, 32) if name.endswith("short") else (4, 64),
+        )
     tokens = torch.randint(config.vocab_size, shape)
     return model.train(), lambda: model(input_ids=tokens, labels=tokens).loss
 

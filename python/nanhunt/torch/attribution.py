@@ -85,6 +85,7 @@ class Attribution:
     def __init__(self) -> None:
         self.stacks = StackTable(_TORCH_FOLDER, _is_plumbing)
         self.in_optimizer = False
+        self._updater: tuple[FrameType | None, Stack] = None, ()
         self._threads: dict[int, _Thread] = {}
         self._local = _Local(self._threads)
         self._home = self._local.thread
@@ -144,7 +145,8 @@ class Attribution:
     def sight(self, info: OperatorInfo, caller: FrameType | None = None) -> Origin:
         """The origin of the op that is being dispatched, remembered for its gradient."""
         thread, origin = self._local.thread, self.here(caller)
-        if origin.gradient != "rule" or torch.is_grad_enabled():
+        # A custom Function's forward pass runs without gradients too, but has a node.
+        if torch.is_grad_enabled() or not (origin.gradient == "rule" or self.in_optimizer):
             thread.counters.append(internals.next_node_number())
             thread.operators.append(info)
             thread.origins.append(origin)
@@ -153,6 +155,8 @@ class Attribution:
     def here(self, caller: FrameType | None = None) -> Origin:
         """Given the frame that called the op, it need not walk through nanhunt's own."""
         thread = self._local.thread
+        if self.in_optimizer and caller is not None and len(thread.callers) == 1:
+            return Origin(self._stack_in_optimizer(caller), None, "optimizer")
         frames = self.stacks.capture(caller or sys._getframe(1), *thread.callers[-1])
         scope = thread.modules[-1] if thread.modules else None
         if thread.backwards:
@@ -165,6 +169,16 @@ class Attribution:
         if internals.in_backward_pass():
             return Origin(frames, scope, "backward")
         return Origin(frames, scope, "optimizer" if self.in_optimizer else "forward")
+
+    def _stack_in_optimizer(self, caller: FrameType) -> Stack:
+        """Most of its ops come from one frame, and those beyond that stand still."""
+        frame, beyond = self._updater
+        if frame is not caller:
+            frame, beyond = self._updater = caller, self.stacks.capture(caller.f_back)
+        return self.stacks.capture(caller, caller.f_back, beyond)
+
+    def set_in_optimizer(self, in_optimizer: bool) -> None:
+        self.in_optimizer, self._updater = in_optimizer, (None, ())
 
     def _in_node(self, node: Any, thread: _Thread, python_frames: Stack) -> Origin:
         backward = thread.backwards[-1]

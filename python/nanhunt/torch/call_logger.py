@@ -146,6 +146,11 @@ class CallLogger:
                 return
         self._finish_in_full(self._in_full(begun), returned)
 
+    def log(
+        self, info: OperatorInfo, args: Any, kwargs: Any, caller: FrameType, returned: Any
+    ) -> None:
+        self.finish(self.begin(info, args, kwargs, caller), returned)
+
     def fail(self, begun: Begun, error: Exception) -> None:
         pending = self._in_full(begun)
         call, sources = self._make_call(pending, _lower(pending, None, []), [])

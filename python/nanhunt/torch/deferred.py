@@ -102,7 +102,7 @@ def log(memory: Memory, entry: list[Any], origin: Origin, args: Any, returned: A
     if plan.info.written:
         is_list = type(args[0]) is list
         returned, entry[0] = (args[0][0], entry[_HEAD][0]) if is_list else (args[0], entry[_HEAD])
-        call.results = [memory.overwrite(returned, entry[0], call)]
+        memory.overwrite(call, returned, entry[0])
     elif type(returned) is torch.Tensor:
         metadata = entry[0] = usual_metadata(returned)
         if metadata is None or not memory.add_result(call, returned, metadata):

@@ -79,7 +79,7 @@ class RecordingMode(internals.DispatchMode):
             with self:
                 return native.call_composite(operator, *args, **kwargs)
         if info.is_view or info.is_allocator:
-            returned = operator(*args, **kwargs)
+            returned = info.call(*args, **kwargs)
             # A view in a gradient's formula has no gradient, and is not of the batch.
             if info.is_source or torch.is_grad_enabled() or not internals.in_backward_pass():
                 self._guard(self._logger.log_no_op, info, args, returned, caller)
@@ -125,11 +125,16 @@ class RecordingMode(internals.DispatchMode):
     def _run(
         self, info: OperatorInfo, args: Sequence[Any], kwargs: dict[str, Any], caller: FrameType
     ) -> Any:
-        pending = self._guard(self._logger.begin, info, args, kwargs, caller)
+        logger, guard = self._logger, self._guard
+        # An op that changes nothing can as well be looked at afterwards, in one go.
+        begun = None if info.is_pure else guard(logger.begin, info, args, kwargs, caller)
         try:
-            returned = info.operator(*args, **kwargs)
+            returned = info.call(*args, **kwargs)
         except Exception as error:
-            self._guard(self._logger.fail, pending, error)
+            guard(logger.fail, begun or guard(logger.begin, info, args, kwargs, caller), error)
             raise
-        self._guard(self._logger.finish, pending, returned)
+        if begun is None:
+            guard(logger.log, info, args, kwargs, caller, returned)
+        else:
+            guard(logger.finish, begun, returned)
         return returned

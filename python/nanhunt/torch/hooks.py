@@ -275,4 +275,4 @@ class Hooks:
 
     def _set_in_optimizer(self, in_optimizer: bool) -> None:
         if self.step is not None:
-            self.step.attribution.in_optimizer = in_optimizer
+            self.step.attribution.set_in_optimizer(in_optimizer)

@@ -228,19 +228,27 @@ class Memory:
     def save_before_write(self, tensor: torch.Tensor) -> bool:
         """False if the write cannot be deferred, since it would be taken for one from outside."""
         storage = tensor.untyped_storage()
+        if internals.storage_key(storage) in self._fresh:
+            return True
         slot = self.slot(storage)
         self._copy_borrowed(slot, storage)
         return slot.fingerprint is None
 
-    def overwrite(self, tensor: torch.Tensor, metadata: Metadata, call: Call) -> Written:
-        """As `commit`, for a deferred call that has come through `save_before_write`."""
-        slot = self.slot(tensor.untyped_storage())
+    def overwrite(self, call: Call, tensor: torch.Tensor, metadata: Metadata) -> None:
+        """Adds the result of a deferred call that has come through `save_before_write`."""
+        storage = tensor.untyped_storage()
+        key = internals.storage_key(storage)
+        if key in self._fresh and self._fresh[key].made is metadata:
+            self._fresh[key], call.made = call, metadata
+            return
+        slot = self.slot(storage)
         old, layout = slot.value, metadata.layout
         is_whole = old and old.dtype is layout.dtype and old.size == metadata.end
-        if not (is_whole and metadata.is_dense) or slot.allocated_at:
-            return self.commit(tensor, self.prepare_write(tensor), call, None)
-        slot.value = Value(layout.dtype, metadata.end, call)
-        return Written(slot.value, layout)
+        if is_whole and metadata.is_dense and not slot.allocated_at:
+            call.made = metadata
+            slot.value = result_of(call)
+        else:
+            call.results = [self.commit(tensor, self.prepare_write(tensor), call, None)]
 
     def read_place(self, place: Place) -> Ref:
         storage, layout = place

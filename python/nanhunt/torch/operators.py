@@ -1,6 +1,6 @@
 """What an operator's schema says about it, and what the schema leaves out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +32,8 @@ class OperatorInfo:
     name: str
     # Shared by the in-place and `out=` forms: `add`. Outside ATen it keeps its namespace.
     base_name: str
+    # Runs the operator, for ATen's without a frame of Python.
+    call: Callable[..., Any]
     argument_names: tuple[str, ...] = ()
     written: tuple[str, ...] = ()
     # The written arguments whose old contents do not matter.
@@ -53,6 +55,8 @@ class OperatorInfo:
     writes_statistics: bool = False
     returns_tensors: bool = False
     is_random: bool = False
+    # One of ATen's that writes to no tensor and draws no numbers.
+    is_pure: bool = False
     # Belongs to `torch.distributed`: a collective, a barrier or a wait.
     is_communication: bool = False
     is_fsdp: bool = False
@@ -83,7 +87,7 @@ def _describe(operator: Operator) -> OperatorInfo:
     schema = internals.schema_of(operator)
     if schema is None:
         name = f"higher_order.{operator.name()}"
-        return OperatorInfo(operator, name, name)
+        return OperatorInfo(operator, name, name, operator)
     short_name = operator.overloadpacket.__name__
     name = f"{operator.namespace}.{short_name}"
     base_name = short_name if operator.namespace == "aten" else name
@@ -91,11 +95,14 @@ def _describe(operator: Operator) -> OperatorInfo:
         base_name = base_name.removesuffix("_")
     written = [arg for arg in schema.arguments if arg.alias_info and arg.alias_info.is_write]
     out_arguments = tuple(arg.name for arg in written if arg.is_out)
+    is_aten = operator.namespace == "aten"
+    is_random = torch.Tag.nondeterministic_seeded in operator.tags
     changes_view = torch.Tag.inplace_view in operator.tags
     return OperatorInfo(
         operator,
         name,
         base_name,
+        operator.op if is_aten else operator,
         argument_names=tuple(arg.name for arg in schema.arguments),
         written=tuple(arg.name for arg in written),
         overwritten=out_arguments
@@ -113,7 +120,8 @@ def _describe(operator: Operator) -> OperatorInfo:
         writes_statistics=base_name in _BATCH_NORMS,
         returns_tensors=all("Tensor" in str(x.type) for x in schema.returns)
         and bool(schema.returns or written),
-        is_random=torch.Tag.nondeterministic_seeded in operator.tags,
+        is_random=is_random,
+        is_pure=is_aten and not (written or is_random or base_name in _BATCH_NORMS),
         is_fsdp=operator.namespace == "fsdp",
         is_communication=operator.namespace in _COMMUNICATION,
     )

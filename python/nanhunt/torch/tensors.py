@@ -57,17 +57,14 @@ def usual_metadata(tensor: torch.Tensor) -> Metadata | None:
     """One object for all tensors alike. None for a complex one, and for most that are not plain."""
     try:
         key = tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.device
+        return None if tensor.is_neg() or not internals.has_storage(tensor) else _metadata[key]
     except RuntimeError:
         return None
-    if not internals.has_storage(tensor) or tensor.is_neg() or internals.is_zero_tensor(tensor):
-        return None
-    try:
-        return _metadata[key]
     except KeyError:
         if len(_metadata) >= _MAX_METADATA:
             _metadata.clear()
     is_usual = tensor.dtype in DTYPES and not (tensor.is_complex() or tensor.is_meta)
-    found = Metadata.of_layout(layout_of(tensor), tensor.device) if is_usual else None
+    found = Metadata.of_layout(_layout_anew(tensor), tensor.device) if is_usual else None
     return _metadata.setdefault(key, found)
 
 
@@ -113,6 +110,11 @@ def named_tensors(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def layout_of(tensor: torch.Tensor) -> Layout:
+    metadata = usual_metadata(tensor)
+    return _layout_anew(tensor) if metadata is None else metadata.layout
+
+
+def _layout_anew(tensor: torch.Tensor) -> Layout:
     dtype, shape = DTYPES[tensor.dtype], tuple(tensor.shape)
     if 0 in shape:
         return Layout.row_major(dtype, shape)

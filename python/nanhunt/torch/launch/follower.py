@@ -48,7 +48,7 @@ class _Mode(RecordingMode):
         form = collectives.form_of(info) if info.is_communication else None
         if form is not None:
             self._numbering.label(info, form, info.bind(args, kwargs))
-        return operator(*args, **kwargs)
+        return info.call(*args, **kwargs)
 
 
 class Follower(Hooks, boundaries.Listener):
