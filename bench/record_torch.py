@@ -1,7 +1,7 @@
 """Times the steps of a script alone, under `nanhunt record`, a bare logger and `detect_anomaly`.
 
 Each way is a process of its own, and they take turns step by step. Times are CPU time, on one
-thread. GPT-2 needs 12 GB of memory.
+thread. GPT-2 needs 12 GB of memory, and LoRA the `peft` of `bench/stacks/libraries.txt`.
 """
 
 import argparse

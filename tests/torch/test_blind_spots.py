@@ -184,12 +184,14 @@ def test_blind_spot_is_not_the_data(name, run):
                 return model(torch.as_tensor(array))
         forward = Converting()
         """,
+        "forward = lambda array: model(torch.from_numpy(array))",
     ],
-    ids=["through NumPy", "converted by the model"],
+    ids=["through NumPy", "converted by the model", "converted by the step"],
 )
 @pytest.mark.full
 def test_bad_data_is_still_the_data(code, run):
-    made = "x = x.sqrt()" + (".numpy()" if "Converting" in code else "")
+    # What leaves PyTorch between the steps is not what the next one computes from.
+    made = "x.tolist(); x = x.sqrt()" + (".numpy()" if "array" in code else "")
     script = SCRIPT.replace("    {call}", f"    {made}\n    {{call}}")
     assert run(code, script)["cause"] == "nonfinite-input"
 

@@ -52,6 +52,11 @@ def _may_load(info: OperatorInfo, origin: Origin) -> bool:
     return info.is_gather and origin.phase == "forward" and origin.scope is None
 
 
+def _reads_indexes(info: OperatorInfo, args: Sequence[Any], origin: Origin) -> bool:
+    """Whether the log of an op depends on more than the types of its indexes."""
+    return _may_load(info, origin) or lowering.has_masks(info, args)
+
+
 def _lower(pending: Pending, results: Any, draws: list[torch.Tensor]) -> Lowered:
     tf32 = lowering.may_use_tf32(pending.info, pending.args)
     return lowering.lower(pending.info, pending.args, pending.kwargs, results, draws, tf32)
@@ -98,7 +103,7 @@ class CallLogger:
         else:
             self._literals.add(tensor, self._attribution.here(), caller)
 
-    def log_export(self, name: str, tensor: torch.Tensor) -> None:
+    def log_export(self, name: str, tensor: torch.Tensor, is_in_step: bool) -> None:
         """`tolist` and `numpy`, which read a tensor without an operator."""
         observed = self._memory.observe(tensor)
         if observed is None:
@@ -108,7 +113,8 @@ class CallLogger:
         self._memory.calls.append(Call(fetch, origin, [observed.ref], []))
         self._note_fetch(observed)
         self.tested.note(self._memory.calls[-1])
-        self._literals.note_export(observed, is_array=name == "numpy")
+        if is_in_step or observed.ref.value.producer is not None:
+            self._literals.note_export(observed, is_array=name == "numpy")
         if name == "numpy":
             self.log_exposure(tensor)
 
@@ -126,9 +132,7 @@ class CallLogger:
     ) -> Begun:
         origin = self._attribution.sight(info, caller)
         plan = deferred.plan_of(info) if self._defers else None
-        if plan and not (
-            plan.is_indexing and (_may_load(info, origin) or lowering.has_masks(info, args))
-        ):
+        if plan and not (plan.is_indexing and _reads_indexes(info, args, origin)):
             entry = deferred.begin(self._memory, plan, args, kwargs)
             if entry is not None:
                 return entry, info, origin, args, kwargs
@@ -201,7 +205,8 @@ class CallLogger:
         if isinstance(returned, float | complex) and not cmath.isfinite(returned):
             fetched = Observed(call.operands[0], tensors.count(pending.args[0]))
             self._note_fetch(fetched)
-            self._literals.note_export(fetched)
+            if fetched.ref.value.producer is not None:
+                self._literals.note_export(fetched)
         if self._pinning and is_birth(call.operands, call.results, pending.arguments.values()):
             self.pins.pin(sources, pending.old_contents)
 

@@ -112,16 +112,15 @@ def log(memory: Memory, entry: list[Any], origin: Origin, args: Any, returned: A
             return None
         entry[0], call.results = [], []
     else:
-        results = entry[0] = [_metadata_of_new(memory, item) for item in returned]
-        if not any(results) or any(
-            x is not None and not y for x, y in zip(returned, results, strict=True)
-        ):
+        entry[0] = [_metadata_of_new(memory, item) for item in returned]
+        made = [item for item in returned if item is not None]
+        if not made or len(list(filter(None, entry[0]))) < len(made):
             return None
-        call.results = [memory.commit(x, None, call, None) for x in returned if x is not None]
+        call.results = [memory.commit(tensor, None, call, None) for tensor in made]
     if plan.has_draws:
         expand(call)
-        made = [returned] if isinstance(returned, torch.Tensor) else returned
-        for draw in map(memory.read, lowering.random_draws(plan.info, made)):
+        results = [returned] if isinstance(returned, torch.Tensor) else returned
+        for draw in map(memory.read, lowering.random_draws(plan.info, results)):
             draw.value.is_random = True
             call.recipe.draws += (draw,)
     memory.calls.append(call)

@@ -229,8 +229,11 @@ class Hooks:
         returned = original(*args, **kwargs)
         # Printing a tensor also gets here, with the modes switched off.
         if self.step is not None and internals.is_recording():
-            self.step.note(self.step.logger.log_export, name, args[0])
+            self.step.note(self.step.logger.log_export, name, args[0], self._is_in_step_code())
         return returned
+
+    def _is_in_step_code(self) -> bool:
+        return True
 
     def _give_address(self, original: Function, args: Any, kwargs: Any) -> Any:
         if (

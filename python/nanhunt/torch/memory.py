@@ -67,13 +67,14 @@ class Memory:
     def __init__(self, options: RecorderOptions, here: Callable[[], Origin]) -> None:
         self.calls: list[Call] = []
         self.slots: dict[int, Slot] = {}
-        # The only result of a deferred call gets its slot once that is asked for. One that lasts
-        # would pin a piece of the heap between the large blocks, and so slow down the allocator.
+        # The only result of a deferred call gets its slot once that is asked for. A slot's weak
+        # reference pins a piece of the heap between the large blocks, which slows the allocator.
         self._fresh: dict[int, Call] = {}
         # If so, `slots` has all results. Otherwise it has at least those of one element.
         self.may_be_inference = options.counts
         # Only a copy is safe from an outside write.
         self.copies_leaves = options.outside_writes
+        self._exposed_leaf_bytes = 0
         self._options = options
         self._here = here
 
@@ -116,9 +117,8 @@ class Memory:
         """Notes a tensor that was only viewed."""
         if type(tensor) is torch.nn.Parameter or not internals.has_storage(tensor):
             return
-        if internals.storage_key(tensor.untyped_storage()) in self._fresh or not tensors.is_plain(
-            tensor
-        ):
+        is_result = internals.storage_key(tensor.untyped_storage()) in self._fresh
+        if is_result or not tensors.is_plain(tensor):
             return
         self._check_origin(tensor, tensor.untyped_storage())
         slot = self.slot(tensor.untyped_storage())
@@ -147,8 +147,9 @@ class Memory:
         slot = self.slot(storage)
         is_watched, slot.exported_at = slot.fingerprint is not None, origin
         if not (is_watched or slot.allocated_at or isinstance(tensor, torch.nn.Parameter)):
-            self.read(tensor)
-            if not slot.is_dataset:
+            # A checkpoint hands out all the weights, which must not be copied.
+            self._exposed_leaf_bytes += storage.nbytes() * self.read(tensor).value.borrowed
+            if slot.value is not slot.leaf or self._exposed_leaf_bytes <= DATASET_BYTES:
                 self._copy_borrowed(slot, storage)
                 slot.fingerprint = tensors.fingerprint(storage)
 

@@ -246,6 +246,12 @@ class Steps(Follower, Hook):
             self._work(self._judge.judge_tail, self.step, self._number - 1)
         self._follows_update = False
 
+    def _is_in_step_code(self) -> bool:
+        position = self._code.locate(sys._getframe())
+        if position is None:
+            return self._is_in_forward or not self._has_trained
+        return position.is_before_backward
+
     def _here(self) -> tuple[FrameType | None, int]:
         position = self._code.locate(sys._getframe(), self._is_in_forward)
         return (None, 0) if position is None else (position.frame, position.frame.f_lasti)
