@@ -317,3 +317,13 @@ def test_a_refusal_that_ends_the_program_is_its_failure(tmp_path, way, name):
     (finding,) = bisect(tmp_path / "nanhunt-traces")["findings"]
     assert (finding["cause"], finding["step"], finding["samples"]) == ("value-out-of-range", 3, [2])
     assert not finding.get("handled")
+
+
+def test_an_index_that_checkify_refuses(path):
+    gradient = jax.value_and_grad(lambda table, ids: table[ids].sum())
+    look_up = jax.jit(checkify.checkify(gradient, checkify.index_checks))
+    with pytest.raises(checkify.JaxRuntimeError), nanhunt.record(path, framework="jax"):
+        error, _results = look_up(GOOD, np.int32([0, 4, 1]))
+        error.throw()
+    report = bisect(path)
+    assert (report["findings"][0]["cause"], report["warnings"]) == ("index-out-of-range", [])

@@ -22,6 +22,11 @@ LIBRARY = """
             raise ValueError("signed")
         return x
 
+    def close(x):
+        if not torch.allclose(x, x.abs()):
+            raise ValueError("not close")
+        return x
+
     def solve(x, slope):
         size = 0.1 / slope(x).norm()
         if not size.isfinite():
@@ -101,6 +106,7 @@ REFUSALS = [
     ("library.positive(h.sqrt()[:, [2, 0, 1]].nan_to_num(-1))", "value-out-of-range", "positive"),
     ("library.unsigned(h)", "value-out-of-range", "unsigned"),
     ("library.solve(h, lambda x: x.log())", "log-of-nonpositive", None),
+    ("library.close(x.sqrt()) * h", "domain-error", None),
     ("library.finite(h.log())", "log-of-nonpositive", None),
     ("library.factor(h)", "singular-matrix", "factor"),
     ("library.factor_or_catch(h)", "singular-matrix", "factor_or_catch"),

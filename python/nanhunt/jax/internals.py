@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from nanhunt.private import EVERYTHING, Loss, Place, PrivateNames
+from nanhunt.private import EVERYTHING, WATCH, Loss, Place, PrivateNames
 
 JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 
@@ -36,7 +36,7 @@ Literal = names.find("jax._src.core:Literal")
 Scope = names.find("jax._src.source_info_util:Scope")
 inner_jaxprs = names.find("jax._src.core:jaxprs_in_params")
 current_source_info = names.find("jax._src.source_info_util:current")
-is_top_level = names.find("jax._src.core:trace_state_clean")
+is_top_level = names.find("jax._src.core:trace_state_clean", WATCH)
 untransformed = names.find("jax._src.core:eval_context")
 
 # The functions that are wrapped.

@@ -89,7 +89,8 @@ def callback_runner(eqn: Eqn, error: Exception | None) -> Callable[..., Any]:
         return [np.asarray(result) for result in results] if types else []
 
     def run(*operands: Any) -> Any:
-        is_traced = not internals.is_top_level()
+        # The callback may have no operand to tell by.
+        is_traced = isinstance(jax.lax.iota(np.int32, 1), jax.core.Tracer)
         return io_callback(call, types, *operands) if is_traced else call(*operands)
 
     return run

@@ -5,6 +5,7 @@ import re
 import torch
 
 from nanhunt.step.raises import Raise, chain_of
+from nanhunt.torch import internals, tensors
 
 # What an operator says of a mistake that no value is to blame for.
 _ABOUT_CODE = re.compile(
@@ -20,7 +21,17 @@ def is_about_numbers(error: BaseException, is_in_step: bool = True) -> bool:
 def _refuses(error: BaseException, is_in_step: bool) -> bool:
     place = Raise(error)
     if place.is_statement:
-        return place.follows_noted_test(is_in_step) or place.gives_up_on(torch.Tensor)
+        is_followed = place.follows_noted_test(is_in_step) or place.gives_up_on(torch.Tensor)
+        # `torch.equal` and `torch.allclose` read a tensor where no hook sees it.
+        may_count = place.may_refuse and (is_in_step or not place.is_users)
+        return is_followed or (may_count and any(map(_holds_nan, place.tested_variables())))
     is_kind = isinstance(error, RuntimeError | IndexError)
     is_kind &= not isinstance(error, torch.OutOfMemoryError)
     return is_kind and not _ABOUT_CODE.search(str(error))
+
+
+def _holds_nan(value: object) -> bool:
+    with internals.unrecorded():
+        is_plain = isinstance(value, torch.Tensor) and tensors.is_plain(value)
+        counts = tensors.count(value) if is_plain else None
+    return counts is not None and counts.nan > 0
