@@ -83,6 +83,10 @@ class Watch(Callback):
         loop.run = run
         self._undo.callback(delattr, loop, "run")
 
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._watcher is not None:
+            self._watcher.note_evaluation(trainer.callback_metrics)
+
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if self._watcher is not None:
             self._watcher.check()

@@ -43,6 +43,14 @@ def test_healthy_training_computes_the_same_bits(trainer, train, tmp_path):
     assert bisect(tmp_path / "traces")["verdict"] == "clean"
 
 
+def test_nan_in_evaluation_is_a_warning(trainer, tmp_path):
+    callback = getattr(nanhunt, trainer).Watch(path=tmp_path / "traces")
+    RUNS[trainer](tmp_path, [callback], held_out=torch.nan)
+    report = bisect(tmp_path / "traces")
+    assert (report["verdict"], report["findings"]) == ("clean", [])
+    assert "eval_loss" in report["warnings"][0]["message"]
+
+
 def test_continue_goes_on_as_if_unwatched(trainer, train, tmp_path):
     weights, steps, _ = train(bad=[8], on_failure="continue")
     assert_identical((weights, steps), RUNS[trainer](tmp_path, [], bad=[8])[:2])

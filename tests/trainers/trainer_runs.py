@@ -7,7 +7,7 @@ import torch
 from watch_helpers import loss_of, make_batches, make_model
 
 
-def run_lightning(folder, callbacks, bad=(), manual=False):
+def run_lightning(folder, callbacks, bad=(), manual=False, held_out=1.0):
     import lightning
 
     class Module(lightning.LightningModule):
@@ -26,7 +26,7 @@ def run_lightning(folder, callbacks, bad=(), manual=False):
             return loss
 
         def validation_step(self, batch, batch_idx):
-            self.log("validation", loss_of(self.net, *batch))
+            self.log("eval_loss", held_out * loss_of(self.net, *batch))
 
         def configure_optimizers(self):
             optimizer = torch.optim.AdamW(self.parameters())
@@ -52,7 +52,7 @@ def run_lightning(folder, callbacks, bad=(), manual=False):
     return module.state_dict(), trainer.global_step, trainer.callback_metrics["loss"]
 
 
-def run_transformers(folder, callbacks, bad=()):
+def run_transformers(folder, callbacks, bad=(), held_out=None):
     import transformers
 
     class Model(torch.nn.Module):
@@ -70,6 +70,8 @@ def run_transformers(folder, callbacks, bad=()):
         num_train_epochs=1,
         learning_rate=1e-2,
         save_strategy="no",
+        eval_strategy="no" if held_out is None else "epoch",
+        label_names=["weight"],
         report_to=[],
         disable_tqdm=True,
         use_cpu=True,
@@ -84,7 +86,10 @@ def run_transformers(folder, callbacks, bad=()):
         def _get_train_sampler(self, *args):
             return torch.utils.data.SequentialSampler(rows)
 
-    trainer = InOrder(Model(), arguments, train_dataset=rows, callbacks=callbacks)
+    others = held_out and [{**row, "x": held_out * row["x"]} for row in rows[:4]]
+    trainer = InOrder(
+        Model(), arguments, train_dataset=rows, eval_dataset=others, callbacks=callbacks
+    )
     loss = trainer.train().training_loss
     return trainer.model.state_dict(), trainer.state.global_step, loss
 

@@ -1,6 +1,7 @@
 """Takes the steps of a function or a trainer through their checks, and hands them to the policy."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -114,6 +115,10 @@ class Watcher:
     def flush(self) -> None:
         """Waits for the check that is owed, as before a trainer's checkpoint."""
         self._tell(self._guarded(self._settle), may_raise=True)
+
+    def note_evaluation(self, metrics: Mapping[str, Any]) -> None:
+        """For the results of a trainer's evaluation, which runs outside the steps."""
+        self._guarded(self._judge_metrics, metrics)
 
     def check(self, is_exiting: bool = False) -> None:
         """Checks all state, and decides all that can be decided now."""
@@ -321,6 +326,17 @@ class Watcher:
             # The next call of a graph does not follow from this one.
             step.error = step.error or Held()
         return failure
+
+    def _judge_metrics(self, metrics: Mapping[str, Any]) -> None:
+        numbers = {
+            name: float(value)
+            for name, value in metrics.items()
+            if isinstance(value, float) or getattr(value, "shape", None) == ()
+        }
+        faults = [{"kind": "returned", "name": x} for x in numbers if not math.isfinite(numbers[x])]
+        if faults and self._poisoned_by is None:
+            checked = CheckedStep(max(self.next_step - 1, 0), Reading(faults), lambda failure: None)
+            self.policy.judge(checked, is_new=False)
 
     def _conclude(self, is_exiting: bool) -> Failure | None:
         failure, last = self._settle(), self._last
