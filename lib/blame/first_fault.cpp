@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "blame/elements.h"
 #include "blame/trail.h"
 #include "finding/wording.h"
 
@@ -7,6 +8,10 @@ namespace nanhunt {
 namespace {
 
 bool is_deliberate_leaf(const Trace& trace, const Event& event) {
+  // Fresh memory may still hold an old mask.
+  if (is_unwritten(trace, event.value)) {
+    return false;
+  }
   const Input* input = input_of(trace, event.value);
   if (input == nullptr || input->role == InputRole::Constant || input->role == InputRole::Buffer) {
     return true;

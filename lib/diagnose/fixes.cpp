@@ -65,9 +65,10 @@ std::vector<Candidate> candidates_for(const Trace& trace, const Fault& fault) {
     if (repair->replaces_rows) {
       candidate = {repair, std::nullopt, false};
     }
+    const bool is_setting = repair->is_global && (!root || root->may_be_widened);
     // The user cannot change one op of a library's model, and its next layer would fail next.
     candidate.can_cure =
-        candidate.can_cure && (op == kNone || repair->is_global || !is_deep_in_library(trace, op));
+        candidate.can_cure && (op == kNone || is_setting || !is_deep_in_library(trace, op));
     return candidate;
   };
   std::vector<Candidate> all;

@@ -65,3 +65,32 @@ def test_members(tmp_path):
     expected = [{"kind": "pmap", "indexes": [5]}, {"kind": "vmap", "indexes": [0, 2]}]
     assert first_finding(path)["members"] == expected
     assert "forward, device 5, vmap members 0 and 2, head" in nanhunt("bisect", path).stdout
+
+
+def test_an_infinity_in_unwritten_memory_is_no_mask(tmp_path):
+    one, two = ({"dtype": "float32", "shape": [size]} for size in (1, 2))
+    written, zeros, product = ({"value": value, "shape": [2]} for value in (3, 2, 4))
+    trace = {
+        "summary": {"format": 1, "symptom": {"kind": "loss", "name": "loss"}},
+        "tensors": [{"dtype": "float32", "values": x} for x in ([1], [1, 0], [-1, "-inf"])],
+        "leaves": [{"dtype": "float32", "size": 2}]
+        + [{"dtype": "float32", "size": n + 1, "tensor": n} for n in (0, 1)],
+        "outputs": [{"name": "loss", "role": "loss", "view": product}],
+        "stored": [{"value": 3, "tensor": 2}],
+        "sites": [{"name": name, "phase": "forward"} for name in ("neg", "mul")],
+        "bodies": [
+            {"inputs": [one], "nodes": [{"op": "neg", "args": [0]}], "outputs": [1]},
+            {"inputs": [two, two], "nodes": [{"op": "mul", "args": [0, 1]}], "outputs": [2]},
+        ],
+        "ops": [
+            {
+                "site": 0,
+                "body": 0,
+                "operands": [{"value": 1, "shape": [1]}],
+                "results": [{**one, "base": 0}],
+            },
+            {"site": 1, "body": 1, "operands": [written, zeros], "results": [two]},
+        ],
+    }
+    (path := tmp_path / "trace.json").write_text(json.dumps(trace))
+    assert first_finding(path)["cause"] == "uninitialised-memory"
