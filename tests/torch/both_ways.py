@@ -11,13 +11,10 @@ from record_runner import run_script
 both_ways = pytest.mark.parametrize("way", ["watch", "record"])
 
 
-def run(folder, way, script, library=""):
-    """Gives the folder of traces. The script can import `library` as an installed module."""
-    installed, traces = folder / "site-packages", folder / "nanhunt-traces"
-    installed.mkdir()
-    (installed / "library.py").write_text("import torch\n" + textwrap.dedent(library))
-    start = f"import sys; sys.path.append({str(installed)!r})\nimport library, nanhunt, torch\n"
-    (folder / "train.py").write_text(start + "torch.manual_seed(0)\n" + script)
+def run_text(folder, way, text):
+    """Gives the folder of traces."""
+    (folder / "train.py").write_text(text)
+    traces = folder / "nanhunt-traces"
     settings = {"path": str(traces), "run": "r", "started": 1, "log": str(traces / "run-r.jsonl")}
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["nanhunt.torch"])
@@ -25,4 +22,14 @@ def run(folder, way, script, library=""):
     process = context.Process(target=run_script, args=arguments)
     process.start()
     process.join(300)
+    print((folder / "output").read_text())
     return traces
+
+
+def run(folder, way, script, library=""):
+    """The script can import `library` as an installed module."""
+    installed = folder / "site-packages"
+    installed.mkdir()
+    (installed / "library.py").write_text("import torch\n" + textwrap.dedent(library))
+    start = f"import sys; sys.path.append({str(installed)!r})\nimport library, nanhunt, torch\n"
+    return run_text(folder, way, start + "torch.manual_seed(0)\n" + script)

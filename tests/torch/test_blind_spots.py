@@ -3,14 +3,12 @@
 Each script runs in a fork of one process that has imported PyTorch, which saves seconds.
 """
 
-import json
-import multiprocessing
 import textwrap
 
 import pytest
 
+from both_ways import run_text
 from helpers import first_finding
-from record_runner import run_script
 
 # Row 1 of the third batch is negative.
 SCRIPT = """
@@ -140,20 +138,9 @@ BLIND_SPOTS = {
 
 @pytest.fixture(params=WAYS)
 def run(request, tmp_path):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["nanhunt.torch"])
-    traces = tmp_path / "nanhunt-traces"
-    settings = {"path": str(traces), "run": "r", "started": 1, "log": str(traces / "run-r.jsonl")}
-
     def run(code, script=SCRIPT):
         text = script.format(code=textwrap.dedent(code), **WAYS[request.param])
-        (tmp_path / "train.py").write_text(text)
-        given = json.dumps(settings) if request.param == "record" else None
-        process = context.Process(target=run_script, args=(tmp_path, given))
-        process.start()
-        process.join(300)
-        print((tmp_path / "output").read_text())
-        return first_finding(traces)
+        return first_finding(run_text(tmp_path, request.param, text))
 
     return run
 

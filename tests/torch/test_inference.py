@@ -3,13 +3,10 @@
 Each script runs in a fork of one process that has imported PyTorch, which saves seconds.
 """
 
-import json
-import multiprocessing
-
 import pytest
 
+from both_ways import run_text
 from helpers import bisect
-from record_runner import run_script
 
 # The last call makes `nan` of 0 / 0, and `inf` of the log of 0.
 SCRIPT = """
@@ -56,19 +53,8 @@ HARMLESS = {
 
 @pytest.fixture(params=["watch", "record"])
 def run(request, tmp_path):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["nanhunt.torch"])
-    traces = tmp_path / "nanhunt-traces"
-    settings = {"path": str(traces), "run": "r", "started": 1, "log": str(traces / "run-r.jsonl")}
-
     def run(use, call="step(x, price)"):
-        (tmp_path / "train.py").write_text(SCRIPT.format(use=use, call=call))
-        given = json.dumps(settings) if request.param == "record" else None
-        process = context.Process(target=run_script, args=(tmp_path, given))
-        process.start()
-        process.join(300)
-        print((tmp_path / "output").read_text())
-        return bisect(traces)
+        return bisect(run_text(tmp_path, request.param, SCRIPT.format(use=use, call=call)))
 
     return run
 

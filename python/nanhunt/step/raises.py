@@ -92,10 +92,12 @@ class Raise:
             names = {name for load, name in branches.loads() if branches.decides(load, at)}
             yield from (variables[name] for name in names if name in variables)
 
-    def follows_noted_test(self, is_in_step: bool = True) -> bool:
+    def counts(self, is_in_step: bool) -> bool:
         """Outside a step the program's own checks are of its results, and no affair of nanhunt."""
-        may_refuse = self.may_refuse and (is_in_step or not self.is_users)
-        return may_refuse and any(map(self.follows, list(_tests)))
+        return self.may_refuse and (is_in_step or not self.is_users)
+
+    def follows_noted_test(self, is_in_step: bool = True) -> bool:
+        return self.counts(is_in_step) and any(map(self.follows, list(_tests)))
 
     def gives_up_on(self, tensor: type, op: Stack | None = None) -> bool:
         """Whether it ends a loop that retries an op, which has this stack, when that raises."""

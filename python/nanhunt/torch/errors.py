@@ -23,8 +23,8 @@ def _refuses(error: BaseException, is_in_step: bool) -> bool:
     if place.is_statement:
         is_followed = place.follows_noted_test(is_in_step) or place.gives_up_on(torch.Tensor)
         # `torch.equal` and `torch.allclose` read a tensor where no hook sees it.
-        may_count = place.may_refuse and (is_in_step or not place.is_users)
-        return is_followed or (may_count and any(map(_holds_nan, place.tested_variables())))
+        variables = place.tested_variables() if place.counts(is_in_step) else ()
+        return is_followed or any(map(_holds_nan, variables))
     is_kind = isinstance(error, RuntimeError | IndexError)
     is_kind &= not isinstance(error, torch.OutOfMemoryError)
     return is_kind and not _ABOUT_CODE.search(str(error))
