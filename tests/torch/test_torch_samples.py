@@ -67,6 +67,8 @@ def test_batch_that_is_copied_or_scaled(tmp_path, way, x):
     "loader",
     [
         "DataLoader(data, 4, collate_fn=by_target)",
+        "DataLoader(data, 4, collate_fn=lambda samples: by_target(samples))",
+        "DataLoader(data, 4, collate_fn=lambda x: x.reverse() or default_collate(x))",
         "DataLoader(data, 4, num_workers=2, multiprocessing_context='fork', in_order=False)",
         "DataLoader(data, 4, collate_fn=lambda samples: default_collate(samples[1:]))",
         "zip(xs.split(4), ys.split(4))",

@@ -8,6 +8,7 @@ import functools
 import inspect
 import itertools
 import operator
+import sys
 import weakref
 from collections import deque
 from collections.abc import Iterator
@@ -19,12 +20,16 @@ import torch
 from torch.utils.data import Subset
 
 from nanhunt.torch import internals, tensors
+from nanhunt.trace.source import is_user_file
 
 _PROBED_ELEMENTS = 256
 _MAX_DEPTH = 4
 _MAX_ITEMS = 64
 # A collate function that calls one of these may not keep the order of the samples.
-_REORDERING = frozenset({"sort", "sorted", "argsort", "shuffle", "randperm", "reversed"})
+_REORDERING = frozenset(
+    {"sort", "sorted", "argsort", "lexsort", "reverse", "reversed"}
+    | {"shuffle", "randperm", "permutation"}
+)
 
 
 class Field(NamedTuple):
@@ -131,12 +136,28 @@ def _may_reorder(collate: Any, depth: int = 0) -> bool:
     if isinstance(collate, functools.partial):
         return _may_reorder(collate.func, depth)
     if inspect.isroutine(collate):
-        return hasattr(collate, "__code__") and _calls_sort(collate.__code__)
+        return hasattr(collate, "__code__") and _calls_sort(collate.__code__, collate.__module__)
     # Trainers wrap the program's function in an object of their own.
     parts = [type(collate).__call__, *getattr(collate, "__dict__", {}).values()]
     return depth < 2 and any(_may_reorder(part, depth + 1) for part in filter(callable, parts))
 
 
-def _calls_sort(code: CodeType) -> bool:
+def _names_in(code: CodeType) -> set[str]:
     inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
-    return not _REORDERING.isdisjoint(code.co_names) or any(map(_calls_sort, inner))
+    return set(code.co_names).union(*map(_names_in, inner))
+
+
+@functools.lru_cache(maxsize=16)
+def _calls_sort(code: CodeType, module: str) -> bool:
+    """Also through the program's own functions that it calls."""
+    waiting = [(code, getattr(sys.modules.get(module), "__dict__", {}))]
+    seen = {code}
+    for code, variables in waiting:
+        names = _names_in(code)
+        if not _REORDERING.isdisjoint(names):
+            return True
+        for helper in filter(inspect.isfunction, map(variables.get, names)):
+            if helper.__code__ not in seen and is_user_file(helper.__code__.co_filename):
+                seen.add(helper.__code__)
+                waiting.append((helper.__code__, helper.__globals__))
+    return False
