@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Tests and times nanhunt on a GPU, in under 8 minutes. It needs CUDA 13, PyTorch and h5py."""
+"""Tests and times nanhunt on a GPU, in at most 10 minutes. It needs CUDA 13, PyTorch and h5py."""
 
 import argparse
 import importlib.util
@@ -31,7 +31,7 @@ class Stage(NamedTuple):
 
 
 def plan(torch_device):
-    """Groups of stages that run side by side. The groups' limits add up to 450 seconds."""
+    """Groups of stages that run side by side. The groups' limits add up to 600 seconds."""
     search_path = f"{os.environ['PATH']}{os.pathsep}/usr/local/cuda/bin"
     sanitizer = shutil.which("compute-sanitizer", path=search_path)
     checks = [Stage("kernels", 240, [*KERNEL_TESTS, "--abort-after=200"])]
@@ -44,7 +44,8 @@ def plan(torch_device):
         return Stage(name, seconds, [sys.executable, BUNDLE / "stages.py", name, torch_device])
 
     checks += [in_python("trainings", 240), in_python("causes", 240)]
-    return [checks, [in_python("replay-time", 100)], [in_python("watch-time", 110)]]
+    hazards = Stage("hazards", 150, [sys.executable, BUNDLE / "hazards.py", torch_device])
+    return [checks, [hazards], [in_python("replay-time", 100)], [in_python("watch-time", 110)]]
 
 
 def environment(rehearse):

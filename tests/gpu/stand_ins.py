@@ -1,0 +1,190 @@
+"""What CUDA, NCCL and Triton do, played on the CPU. Each names the source that it follows."""
+
+import contextlib
+import ctypes
+import math
+import time
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch.multiprocessing.reductions import StorageWeakRef
+
+aten = torch.ops.aten
+# PyTorch holds neither libraries nor backends that were made in Python.
+_kept = []
+_busy_until = 0.0
+
+
+def keep_busy(seconds):
+    """Collectives that start now end no sooner."""
+    global _busy_until
+    _busy_until = time.monotonic() + seconds
+
+
+def nccl():
+    """ProcessGroupNCCL.cpp: a synchronous collective gives no work, and a timeout aborts."""
+    from torch._C._distributed_c10d import Backend
+
+    class Work(dist.Work):
+        def is_completed(self):
+            return time.monotonic() >= _busy_until
+
+        def wait(self, timeout=None):
+            if timeout and time.monotonic() + timeout.total_seconds() < _busy_until:
+                raise dist.DistBackendError("Watchdog caught collective operation timeout")
+            return True
+
+    class LikeNccl(Backend):
+        def getBackendName(self):
+            return "likenccl"
+
+        def allreduce(self, tensors, options):
+            _kept.append(Work())
+            return _kept[-1] if options.asyncOp else None
+
+    def make(store, rank, size, timeout):
+        _kept.append(LikeNccl(rank, size))
+        return _kept[-1]
+
+    dist.Backend.register_backend("likenccl", make, devices=["cpu"])
+    return "likenccl"
+
+
+def start_gloo():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+
+
+class DataParallel(torch.nn.Module):
+    """nn/parallel/data_parallel.py, whose `parallel_apply` gives each replica a thread."""
+
+    def __init__(self, module):
+        super().__init__()
+        self.module = module
+
+    def forward(self, x):
+        import threading
+
+        results = {}
+
+        def work(number, part):
+            results[number] = self.module(part)
+
+        threads = [threading.Thread(target=work, args=pair) for pair in enumerate(x.chunk(2))]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+        return torch.cat([results[0], results[1]])
+
+
+def _at_address(tensor):
+    # Triton's launcher calls the `data_ptr` method of each argument.
+    pointer = ctypes.cast(tensor.data_ptr(), ctypes.POINTER(ctypes.c_float))
+    return np.ctypeslib.as_array(pointer, (tensor.numel(),))
+
+
+def axpb(x, y, a, keep, b):
+    source, target = _at_address(x), _at_address(y)
+    with np.errstate(all="ignore"):
+        target[:] = a * source + b + (target if keep else 0)
+    return y
+
+
+def efficient_attention():
+    """mem_eff_attention/kernel_forward.h pads logsumexp with +Inf to a multiple of 32 rows."""
+
+    def scores(q, k):
+        return q.float() @ k.float().mT * q.shape[-1] ** -0.5
+
+    def forward(q, k, v, bias, with_logsumexp, dropout=0.0, causal=False, scale=None):
+        logsumexp = F.pad(scores(q, k).logsumexp(-1), (0, -q.shape[2] % 32), value=math.inf)
+        mixed = (scores(q, k).softmax(-1) @ v.float()).to(q.dtype)
+        return mixed, logsumexp, torch.tensor(1), torch.tensor(2)
+
+    def backward(grad, q, k, v, bias, mixed, *rest, **options):
+        weights, grad = scores(q, k).softmax(-1), grad.float()
+        shift = (grad * mixed.float()).sum(-1, True)
+        of_scores = weights * (grad @ v.float().mT - shift) * q.shape[-1] ** -0.5
+        gradients = of_scores @ k.float(), of_scores.mT @ q.float(), weights.mT @ grad
+        return *(gradient.to(q.dtype) for gradient in gradients), None
+
+    _kept.append(library := torch.library.Library("aten", "IMPL"))
+    library.impl("_scaled_dot_product_efficient_attention", forward, "CPU")
+    library.impl("_scaled_dot_product_efficient_attention_backward", backward, "CPU")
+
+    def attend(q, k, v, dropout_p):
+        return aten._scaled_dot_product_efficient_attention(q, k, v, None, True, dropout_p)[0]
+
+    return attend
+
+
+class ReduceOverhead:
+    """_inductor/cudagraph_trees.py: a step takes the memory of the last one's gradients away."""
+
+    def __init__(self, model):
+        self.model, self.live = model, []
+        for parameter in model.parameters():
+            parameter.register_post_accumulate_grad_hook(self.note)
+
+    def is_eager(self):
+        return torch._dynamo.eval_frame._stance.stance == "force_eager"
+
+    def note(self, parameter):
+        if not self.is_eager():
+            self.live.append(StorageWeakRef(parameter.grad.untyped_storage()))
+
+    def __call__(self, x):
+        while self.live and not self.is_eager():
+            storage = torch.UntypedStorage._new_with_weak_ptr(self.live.pop().cdata)
+            if storage is not None:
+                message = "accessing tensor output of CUDAGraphs that has been overwritten"
+                torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, message)
+        return self.model(x)
+
+
+def cuda_graphs():
+    """torch/cuda/graphs.py. A replay runs the captured kernels, and dispatches no op."""
+    from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+    from torch.utils._pytree import tree_leaves
+
+    class Capture(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            returned = operator(*args, **(kwargs or {}))
+            if not operator.is_view and operator.namespace == "aten":
+                self.kernels.append((operator, args, kwargs or {}, returned))
+            return returned
+
+    def capture_begin(graph, *args, **kwargs):
+        graph.capture = Capture()
+        graph.capture.kernels = []
+        graph.capture.__enter__()
+
+    def capture_end(graph):
+        graph.capture.__exit__(None, None, None)
+
+    def replay(graph):
+        with _disable_current_modes(), torch.no_grad():
+            for operator, args, kwargs, returned in graph.capture.kernels:
+                results = tree_leaves(operator(*args, **kwargs))
+                for old, new in zip(tree_leaves(returned), results, strict=True):
+                    if isinstance(old, torch.Tensor) and old is not new:
+                        old.data.copy_(new)
+
+    @contextlib.contextmanager
+    def graph(captured):
+        captured.capture_begin()
+        yield
+        captured.capture_end()
+
+    stream = SimpleNamespace(wait_stream=lambda other: None)
+    methods = {"capture_begin": capture_begin, "capture_end": capture_end, "replay": replay}
+    return SimpleNamespace(
+        CUDAGraph=type("CUDAGraph", (), methods),
+        graph=graph,
+        Stream=lambda: stream,
+        current_stream=lambda: stream,
+        stream=contextlib.nullcontext,
+    )
