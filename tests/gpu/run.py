@@ -28,6 +28,7 @@ class Stage(NamedTuple):
     name: str
     seconds: int
     command: list | None  # None if its tool is missing.
+    tool: str = "compute-sanitizer"
 
 
 def plan(torch_device):
@@ -45,7 +46,10 @@ def plan(torch_device):
 
     checks += [in_python("trainings", 240), in_python("causes", 240)]
     hazards = Stage("hazards", 150, [sys.executable, BUNDLE / "hazards.py", torch_device])
-    return [checks, [hazards], [in_python("replay-time", 100)], [in_python("watch-time", 110)]]
+    has_jax = all(map(importlib.util.find_spec, ("jax", "flax", "optax")))
+    with_jax = [sys.executable, BUNDLE / "jax_stage.py", torch_device]
+    frameworks = [hazards, Stage("jax", 150, with_jax if has_jax else None, "JAX with Flax")]
+    return [checks, frameworks, [in_python("replay-time", 100)], [in_python("watch-time", 110)]]
 
 
 def environment(rehearse):
@@ -75,7 +79,7 @@ def keep_small_files(folder, destination):
 def run(stage, variables, results, patience):
     """Gives the outcome in words. Each stage has a process, since a GPU's error can end one."""
     if stage.command is None:
-        return "not run, since compute-sanitizer is missing"
+        return f"not run, since {stage.tool} is missing"
     start = time.monotonic()
     with tempfile.TemporaryDirectory() as folder, open(results / f"{stage.name}.log", "w") as log:
         shutil.copytree(BUNDLE / "docs", Path(folder, "docs"))
