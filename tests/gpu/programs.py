@@ -358,6 +358,8 @@ def main(name, way, device):
     torch.manual_seed(0)
     if device == "cuda":
         torch.cuda.set_device(0)
+    else:
+        stand_ins.gpu()
     try:
         training = globals()[name](device)
         if training is not None:

@@ -2,7 +2,9 @@
 
 import contextlib
 import ctypes
+import functools
 import math
+import threading
 import time
 from types import SimpleNamespace
 
@@ -11,11 +13,47 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 # PyTorch holds neither libraries nor backends that were made in Python.
 _kept = []
 _busy_until = 0.0
+
+
+def gpu():
+    """Has nanhunt treat the CPU as it does a GPU, and gives the CPU's kernels CUDA's asserts.
+
+    driver_types.h, cudaErrorAssert: the launch returns, and the device cannot be used again.
+    """
+    from nanhunt.torch import tensors
+
+    tensors.GPU, failed = "cpu", []
+
+    def launch(operator, kernel, keys, *args, **kwargs):
+        if failed:
+            raise torch.AcceleratorError("CUDA error: device-side assert triggered")
+        try:
+            return kernel.call_boxed(keys, *args, **kwargs)
+        except (IndexError, RuntimeError):
+            failed.append(operator)
+        on_meta = tree_map_only(torch.Tensor, lambda x: x.to("meta"), (args, kwargs))
+        results = operator(*on_meta[0], **on_meta[1])
+        return tree_map_only(torch.Tensor, lambda x: torch.zeros_like(x, device="cpu"), results)
+
+    asserting = (
+        "nll_loss_forward",
+        "index_select",
+        "gather",
+        "binary_cross_entropy",
+        "multinomial",
+    )
+    reading = ("_local_scalar_dense", "aminmax", "addmm", "mm", "dot")
+    _kept.append(library := torch.library.Library("aten", "IMPL"))
+    for operator in (getattr(aten, name).default for name in (*asserting, *reading)):
+        kernel = functools.partial(launch, operator, torch.library.get_kernel(operator, "CPU"))
+        library.impl(operator, kernel, "CPU", with_keyset=True)
 
 
 def keep_busy(seconds):
@@ -65,8 +103,6 @@ class DataParallel(torch.nn.Module):
         self.module = module
 
     def forward(self, x):
-        import threading
-
         results = {}
 
         def work(number, part):
@@ -147,8 +183,6 @@ class ReduceOverhead:
 
 def cuda_graphs():
     """torch/cuda/graphs.py. A replay runs the captured kernels, and dispatches no op."""
-    from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-    from torch.utils._pytree import tree_leaves
 
     class Capture(TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):

@@ -22,7 +22,7 @@ from nanhunt.catch import sandbox
 from nanhunt.catch.policy import Policy
 from nanhunt.private import Place
 from nanhunt.step.raises import note_test
-from nanhunt.torch import internals
+from nanhunt.torch import internals, tensors
 from nanhunt.torch.hooks import Function, with_closure
 from nanhunt.torch.operators import tensors_in
 from nanhunt.torch.state import optimized_by
@@ -85,8 +85,7 @@ def listen(listener: Listener | None) -> Listener | None:
 
 
 def _tell(event: str, *args: Any) -> Any:
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-        # A wait for the device would end the capture.
+    if tensors.is_capturing():
         return None
     listener, changes, _thread.listener = _thread.listener, _thread.changes, None
     try:

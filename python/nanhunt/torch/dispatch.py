@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from nanhunt.torch import internals, native, operators
+from nanhunt.torch import device_asserts, internals, native, operators
 from nanhunt.torch.call_logger import CallLogger
 from nanhunt.torch.operators import OperatorInfo
-from nanhunt.torch.ranks import collectives, packing
+from nanhunt.torch.ranks import collectives, groups, packing
 from nanhunt.torch.ranks.exchanges import Numbering
 
 # Composites that check their operands outside any op, and that have no gradient.
@@ -103,10 +103,9 @@ class RecordingMode(internals.DispatchMode):
         results = collectives.results_of(form, arguments, returned)
         if form.kind not in collectives.POINT_TO_POINT:
             try:
-                returned = collectives.complete(info, returned, results, _COLLECTIVE_SECONDS)
-            except RuntimeError as error:
-                if not collectives.is_impatience(error):
-                    raise
+                seconds = _COLLECTIVE_SECONDS
+                returned = collectives.complete(info, arguments, returned, results, seconds)
+            except groups.Impatience as error:
                 # Another rank may be waiting for what this one does before it waits.
                 guard.failure = error
         guard(exchanges.finish, started, results)
@@ -129,6 +128,9 @@ class RecordingMode(internals.DispatchMode):
         # An op that changes nothing can as well be looked at afterwards, in one go.
         begun = None if info.is_pure else guard(logger.begin, info, args, kwargs, caller)
         try:
+            is_checked = info.base_name in device_asserts.CHECKS
+            if is_checked and (refusal := guard(device_asserts.refusal, info, args, kwargs)):
+                raise refusal
             returned = info.call(*args, **kwargs)
         except Exception as error:
             guard(logger.fail, begun or guard(logger.begin, info, args, kwargs, caller), error)

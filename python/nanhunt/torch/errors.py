@@ -6,6 +6,7 @@ import torch
 
 from nanhunt.step.raises import Raise, chain_of
 from nanhunt.torch import internals, tensors
+from nanhunt.torch.device_asserts import DeviceAssertError
 
 # What an operator says of a mistake that no value is to blame for.
 _ABOUT_CODE = re.compile(
@@ -19,6 +20,8 @@ def is_about_numbers(error: BaseException, is_in_step: bool = True) -> bool:
 
 
 def _refuses(error: BaseException, is_in_step: bool) -> bool:
+    if isinstance(error, DeviceAssertError):
+        return True
     place = Raise(error)
     if place.is_statement:
         is_followed = place.follows_noted_test(is_in_step) or place.gives_up_on(torch.Tensor)

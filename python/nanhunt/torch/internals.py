@@ -20,7 +20,7 @@ _storage_keys = itertools.count()
 
 LINKS = Loss("gradient ops show the line of `backward`, and their causes are less exact")
 MODULES = Loss("reports name no module, and `nanhunt record` checks no step", ("record",))
-COMPOSITES = Loss("more ops are opaque, above all under `inference_mode`")
+COMPOSITES = Loss("more ops are opaque, and `watch` cannot forestall a device-side assert")
 DECOMPOSITIONS = Loss("the ops that have no lowering of their own are opaque")
 ONE_HOT = Loss("an error that `one_hot` raises is not traced to its label")
 SPECTRA = Loss("a recording may change the rounding of singular values and eigenvalues")
@@ -226,13 +226,16 @@ def schema_of(operator: Operator) -> Any:
 
 def is_composite(operator: Operator) -> bool:
     """Whether the operator only calls others. Autograd expands those, unless it is switched off."""
-    name = operator.name()
-    if not (names.has(COMPOSITES) and _has_kernel(name)):
-        return False
     own_kernels = ("CPU", "CUDA", "CompositeExplicitAutograd")
-    if any(_has_kernel_for(name, key) for key in own_kernels):
+    if any(has_kernel(operator, key) for key in own_kernels):
         return False
-    return _has_kernel_for(name, "CompositeImplicitAutograd")
+    return has_kernel(operator, "CompositeImplicitAutograd")
+
+
+def has_kernel(operator: Operator, key: str) -> bool:
+    """Whether one was written for this very dispatch key."""
+    name = operator.name()
+    return names.has(COMPOSITES) and _has_kernel(name) and _has_kernel_for(name, key)
 
 
 def call_composite(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -338,7 +341,8 @@ def constant_factor(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def default_generators(devices: Iterable[torch.device]) -> list[torch.Generator]:
-    on_cuda = sorted(device.index or 0 for device in devices if device.type == "cuda")
+    given = (device.index for device in devices if device.type == "cuda")
+    on_cuda = sorted(torch.cuda.current_device() if index is None else index for index in given)
     return [torch.default_generator, *(torch.cuda.default_generators[index] for index in on_cuda)]
 
 

@@ -27,7 +27,10 @@ _SPARSE_LAYOUTS = (
     torch.sparse_bsc,
 )
 
-
+# The type of device that runs ahead of the host, and whose memory is scarce.
+GPU = "cuda"
+# To count an element takes up to 9 bytes, on its own device.
+_CHUNK_ELEMENTS = 1 << 20
 # Shapes that change from batch to batch never stop coming.
 _MAX_METADATA = 16384
 
@@ -80,6 +83,15 @@ def is_plain(tensor: torch.Tensor) -> bool:
     if not internals.has_own_memory(tensor) or internals.is_zero_tensor(tensor):
         return False
     return not internals.is_freed(tensor)
+
+
+def is_on_gpu(item: torch.Tensor | torch.UntypedStorage) -> bool:
+    return item.device.type == GPU
+
+
+def is_capturing() -> bool:
+    """Whether launches go into a CUDA graph. A wait for the device would end its capture."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def is_storable(tensor: torch.Tensor) -> bool:
@@ -173,24 +185,45 @@ def count(tensor: torch.Tensor) -> Counts | None:
         return None
     if tensor.numel() == 0:
         return Counts(max_abs=0.0)
-    if tensor.is_complex():
-        return _count_complex(tensor)
-    if tensor.element_size() == 1:
-        tensor = tensor.float()
-    lowest, highest = (float(extreme) for extreme in torch.aminmax(tensor))
-    if math.isfinite(lowest) and math.isfinite(highest):
-        return Counts(max_abs=max(abs(lowest), abs(highest)))
-    return Counts(
-        nan=int(tensor.isnan().count_nonzero()),
-        posinf=int(tensor.isposinf().count_nonzero()),
-        neginf=int(tensor.isneginf().count_nonzero()),
-        max_abs=float(tensor.nan_to_num(0, 0, 0).abs().max()),
-    )
+    if tensor.is_floating_point() and tensor.element_size() > 1:
+        lowest, highest = extremes(tensor)
+        if math.isfinite(lowest) and math.isfinite(highest):
+            return Counts(max_abs=max(abs(lowest), abs(highest)))
+    # Each is on the device, so that there is one wait.
+    tallies, sizes = zip(*map(_count_chunk, _chunks(tensor)), strict=True)
+    nan, posinf, neginf = torch.Tensor.tolist(torch.stack(tallies).sum(0))
+    max_abs = None if tensor.is_complex() else float(torch.stack(sizes).max())
+    return Counts(nan, posinf, neginf, max_abs)
 
 
-def _count_complex(tensor: torch.Tensor) -> Counts:
-    real, imaginary = torch.view_as_real(tensor.resolve_conj()).unbind(-1)
-    telling = torch.where(imaginary.isnan() | real.isfinite(), imaginary, real)
-    counts = count(telling)
-    assert counts is not None
-    return counts._replace(max_abs=None)
+def extremes(tensor: torch.Tensor) -> list[Any]:
+    """The least and the greatest element, or NaN twice. It waits for the device once."""
+    if tensor.is_cpu and tensor.is_contiguous():
+        return [torch.Tensor.item(extreme) for extreme in torch.aminmax(tensor)]
+    # `aminmax` copies what is not contiguous.
+    parts = [tensor] if tensor.is_contiguous() else _chunks(tensor)
+    found = torch.stack([extreme for part in parts for extreme in torch.aminmax(part)])
+    return torch.Tensor.tolist(found if len(found) == 2 else torch.stack(torch.aminmax(found)))
+
+
+def _chunks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    if tensor.numel() <= _CHUNK_ELEMENTS:
+        yield tensor
+        return
+    axis = max((x for x in range(tensor.ndim) if tensor.shape[x] > 1), key=tensor.stride)
+    rows = max(_CHUNK_ELEMENTS * tensor.shape[axis] // tensor.numel(), 1)
+    for part in tensor.split(rows, axis):
+        yield from _chunks(part)
+
+
+def _count_chunk(chunk: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Its NaN, +Inf and -Inf, and the size of its largest finite element."""
+    if chunk.is_complex():
+        real, imaginary = torch.view_as_real(chunk.resolve_conj()).unbind(-1)
+        chunk = torch.where(imaginary.isnan() | real.isfinite(), imaginary, real)
+    elif chunk.element_size() == 1:
+        chunk = chunk.float()
+    tallies = [
+        test(chunk).count_nonzero() for test in (torch.isnan, torch.isposinf, torch.isneginf)
+    ]
+    return torch.stack(tallies), chunk.nan_to_num(0, 0, 0).abs_().max()

@@ -89,25 +89,29 @@ def results_of(form: Form, arguments: dict[str, Any], returned: Any) -> list[tor
     return list(tensors_in(returned if form.results is None else arguments[form.results]))
 
 
-def complete(info: OperatorInfo, returned: Any, results: list[torch.Tensor], seconds: float) -> Any:
+def complete(
+    info: OperatorInfo,
+    arguments: dict[str, Any],
+    returned: Any,
+    results: list[torch.Tensor],
+    seconds: float,
+) -> Any:
     """Waits for a collective, and gives what the program is to get in place of `returned`."""
     if not info.name.startswith("c10d."):
         for result in results:
             internals.wait_for_tensor(result)
         return returned
     has_tensors = isinstance(returned, tuple)
-    work = returned[-1] if has_tensors else returned
-    if work is not None:
-        groups.wait_for(work, seconds)
-    if work is None or info.name not in _COPIES_AT_WAIT:
+    work = groups.work_in(returned[-1] if has_tensors else returned)
+    if work is None:
+        return returned
+    group = groups.group_in(arguments["process_group"])
+    device = next(tensors_in(list(arguments.values())), torch.empty(0)).device
+    groups.wait_for(work, group, device, seconds)
+    if info.name not in _COPIES_AT_WAIT:
         return returned
     work = groups.finished_work(results)
     return (returned[0], work) if has_tensors else work
-
-
-def is_impatience(error: RuntimeError) -> bool:
-    """Whether `complete` gave up on a collective that is still under way."""
-    return "Operation timed out" in str(error)
 
 
 class Piece(NamedTuple):

@@ -47,7 +47,7 @@ class Detour(internals.DispatchMode):
         if form is None or form.kind in collectives.POINT_TO_POINT:
             return returned
         results = collectives.results_of(form, arguments, returned)
-        return collectives.complete(info, returned, results, self._seconds)
+        return collectives.complete(info, arguments, returned, results, self._seconds)
 
 
 def _alone(info: OperatorInfo, args: Sequence[Any]) -> Any:

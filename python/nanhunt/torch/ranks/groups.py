@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import functools
+import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -16,6 +17,10 @@ Group = Any
 
 _REDUCTIONS = {0: "sum", 1: "avg", 8: "premul_sum"}
 _UNUSED_TAG = 0x6E616E
+
+
+class Impatience(RuntimeError):
+    """nanhunt has stopped waiting for a collective that is still under way."""
 
 
 def has_peers() -> bool:
@@ -57,8 +62,31 @@ def reduction_in(argument: Any) -> str:
     return _REDUCTIONS.get(number, "other")
 
 
-def wait_for(work: Any, seconds: float) -> None:
-    dist.Work.unbox(work).wait(datetime.timedelta(seconds=seconds))
+def work_in(boxed: Any) -> Any:
+    """None for a synchronous collective of NCCL, which is already in line on the caller's stream."""
+    return None if boxed is None else dist.Work.unbox(boxed)
+
+
+def wait_for(work: Any, group: Group, device: torch.device, seconds: float) -> None:
+    """After `seconds` it raises `Impatience`, and the collective goes on."""
+    config = internals.world.pg_backend_config.get(group, "")
+    backend = dict(x.rpartition(":")[::2] for x in config.split(",")).get(device.type, "gloo")
+    if backend == "gloo":
+        try:
+            work.wait(datetime.timedelta(seconds=seconds))
+        except RuntimeError as error:
+            if "Operation timed out" not in str(error):
+                raise
+            raise Impatience(str(error)) from error
+        return
+    # NCCL and its kind abort the communicator when a wait times out. Others may not be polled.
+    start = time.monotonic()
+    while backend.endswith("ccl") and not work.is_completed():
+        waited = time.monotonic() - start
+        if waited > seconds:
+            raise Impatience(f"Operation timed out: a collective has not ended in {seconds} s")
+        time.sleep(min(waited / 16, 0.1))
+    work.wait()
 
 
 def finished_work(results: list[torch.Tensor]) -> Any:

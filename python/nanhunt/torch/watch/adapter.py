@@ -29,6 +29,7 @@ from nanhunt.torch.ranks.groups import has_peers
 from nanhunt.torch.ranks.world import TorchWorld, find_world, unsupported_among
 from nanhunt.torch.recorder import TorchRecorder
 from nanhunt.torch.state import optimized_by
+from nanhunt.torch.watch import launch_checks
 from nanhunt.torch.watch.arguments import ArgumentKeeper, batch_of, revive
 from nanhunt.torch.watch.salvage import Salvage
 from nanhunt.torch.watch.snapshot import Snapshot
@@ -95,7 +96,8 @@ class TorchAdapter(Adapter):
         return find_world(self._objects)
 
     def accepts(self, call: Call) -> bool:
-        return not (TorchRecorder.is_running or torch.compiler.is_dynamo_compiling())
+        is_busy = TorchRecorder.is_running or torch.compiler.is_dynamo_compiling()
+        return not (is_busy or tensors.is_capturing())
 
     def is_stranger(self, value: Any) -> bool:
         return issubclass(type(value), HOLDERS) and id(value) not in self._objects.found
@@ -129,6 +131,7 @@ class TorchAdapter(Adapter):
         self._given = [call.args, dict(call.kwargs)]
         self._held = self._held_now()
         self._outer = boundaries.listen(self)
+        launch_checks.allow()
         is_free = self.records_live and not TorchRecorder.is_running and not has_peers()
         if self._check.changes_buffers and is_free and not self._knows_reads:
             # Once, to tell at once a spoiled buffer from a placeholder.
@@ -154,6 +157,7 @@ class TorchAdapter(Adapter):
 
     def after_backward(self, computed: Sequence[tuple[Any, Any]] | None) -> None:
         self._guard(self._after_backward, computed)
+        launch_checks.allow()
 
     def before_clearing(self) -> None:
         self._guard(self._check.before_clearing)
@@ -219,6 +223,8 @@ class TorchAdapter(Adapter):
 
     def end(self, result: Any) -> PendingReading:
         boundaries.listen(self._outer)
+        if self._outer is None:
+            launch_checks.stop()
         if (reads := self._reads) is not None:
             self._reads = None
             reads.stop()
@@ -451,6 +457,8 @@ class TorchAdapter(Adapter):
     def _refresh(self) -> None:
         self._objects.refresh()
         self._check.distrust_state()
+        if any(device.type == tensors.GPU for device in self._objects.devices):
+            launch_checks.install()
         for module in self._objects.modules if self._python_state is not None else ():
             # Flags, and what a program anneals: a dropout rate, a momentum.
             changeable = [key for key, value in vars(module).items() if type(value) is float]

@@ -1,0 +1,75 @@
+"""Puts the checks of `device_asserts` in front of CUDA's kernels, for a step that runs natively.
+
+The kernels stay in place once they are installed, and check nothing outside a watched step.
+"""
+
+import functools
+import threading
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from nanhunt.torch import device_asserts, internals, operators, tensors
+from nanhunt.torch.operators import OperatorInfo
+
+# Each check waits for the GPU. So many of each forward pass are made, beside those of the losses.
+_CHECKS_PER_PASS = 16
+
+
+class _Thread(threading.local):
+    # None outside a step.
+    allowance: int | None = None
+
+
+_thread = _Thread()
+
+
+def allow() -> None:
+    """A forward pass may begin."""
+    _thread.allowance = _CHECKS_PER_PASS
+
+
+def stop() -> None:
+    _thread.allowance = None
+
+
+def _launch(info: OperatorInfo, kernel: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    allowance = _thread.allowance
+    is_loss = info.base_name in device_asserts.LOSSES
+    if allowance is None or not (allowance > 0 or is_loss) or tensors.is_capturing():
+        return kernel.call_boxed(keys, *args, **kwargs)
+    # The kernel may call others, which need no second check.
+    _thread.allowance = None
+    try:
+        if (error := device_asserts.refusal(info, args, kwargs)) is not None:
+            raise error
+        return kernel.call_boxed(keys, *args, **kwargs)
+    finally:
+        _thread.allowance = allowance - 1
+
+
+def _checked_operators(key: str) -> Iterator[OperatorInfo]:
+    """The others, such as `embedding`, come down to these."""
+    names = (name + ending for name in device_asserts.CHECKS for ending in ("", "_"))
+    for packet in filter(None, (getattr(torch.ops.aten, name, None) for name in names)):
+        for info in (operators.describe(getattr(packet, x)) for x in packet.overloads()):
+            if not info.out_arguments and internals.has_kernel(info.operator, key):
+                yield info
+
+
+@functools.cache
+def install() -> Any:
+    """Gives the library, whose kernels last as long as it does."""
+    if not hasattr(torch.library, "get_kernel"):
+        return None
+    library, key = torch.library.Library("aten", "IMPL"), tensors.GPU.upper()
+    with warnings.catch_warnings():
+        # PyTorch warns of the first kernel that is overridden.
+        warnings.simplefilter("ignore")
+        for info in _checked_operators(key):
+            launch = functools.partial(_launch, info, torch.library.get_kernel(info.operator, key))
+            library.impl(info.operator, launch, key, with_keyset=True)
+    internals.never_compile(_launch)
+    return library
