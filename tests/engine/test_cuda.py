@@ -58,3 +58,46 @@ def test_the_real_plug_in_loads_where_it_was_built(monkeypatch):
     assert command("--version").stdout.endswith("cpu, cuda\n" if is_built else ": cpu\n")
     done = command("replay", DEMO, "--device", "cuda")
     assert_refused(done, "NVIDIA driver" if is_built else "built without CUDA")
+
+
+def shared_library(path, *options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    linking = ["-shared", f"-Wl,-soname,{path.name}", "-Wl,--no-as-needed", *options]
+    subprocess.run(["c++", *linking, "-x", "c++", os.devnull, "-o", path], check=True)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("prefix", "packages"),
+    [
+        ("on path", "python3.12/site-packages/nvidia/cu13"),
+        ("on path", "python3.10/dist-packages/nvidia/cublas"),
+        ("home/.local", "python3.13/site-packages/nvidia/cu13"),
+        ("own", "python3.11/site-packages/nvidia/cu13"),
+    ],
+)
+def test_cublas_is_found_where_pip_put_it(prefix, packages, tmp_path):
+    own = tmp_path / "own" / "bin" / "nanhunt"
+    own.parent.mkdir(parents=True)
+    shutil.copy(BUILD / "nanhunt", own)
+    # No system has this release, so only the search can find it.
+    cublas = shared_library(tmp_path / "libcublas.so.99")
+    emulator = BUILD / "tests" / "libemulated_cuda.so"
+    plugin = shared_library(
+        tmp_path / "plugin.so", cublas, emulator, f"-Wl,-rpath,{emulator.parent}"
+    )
+    folder = tmp_path / prefix / "lib" / packages / "lib"
+    shared_library(folder / "libcublas.so.98")
+    variables = {
+        "NANHUNT_CUDA_PLUGIN": plugin,
+        "HOME": tmp_path / "home",
+        "PATH": tmp_path / "on path" / "bin",
+    }
+
+    def replay():
+        words = [own, "replay", DEMO, "--device", "cuda"]
+        return subprocess.run(words, env=variables, capture_output=True, text=True)
+
+    assert_refused(replay(), "libcublas.so.99")
+    cublas.rename(folder / cublas.name)
+    assert "emulated-cuda" in replay().stdout

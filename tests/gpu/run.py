@@ -53,15 +53,11 @@ def plan(torch_device):
 
 
 def environment(rehearse):
-    # cuBLAS may be only in the packages that PyTorch brought.
-    nvidia = importlib.util.find_spec("nvidia")
-    packages = nvidia.submodule_search_locations if nvidia else []
-    blas = [path.parent for root in packages for path in Path(root).glob("*/lib/libcublas.so.13")]
     variables = dict(os.environ)
     for name, folders in (
-        ("PATH", [BUNDLE / "bin"]),
+        ("PATH", [BUNDLE / "bin", Path(sys.executable).parent]),
         ("PYTHONPATH", [BUNDLE / "python"]),
-        ("LD_LIBRARY_PATH", [BUNDLE / "lib", *blas]),
+        ("LD_LIBRARY_PATH", [BUNDLE / "lib"]),
     ):
         variables[name] = os.pathsep.join(map(str, [*folders, *filter(None, [os.getenv(name)])]))
     plugin = "libemulated_cuda.so" if rehearse else "nanhunt/libnanhunt_cuda.so"
