@@ -57,6 +57,37 @@ Tensor reduce_to_totals(Work& work, const Formula& terms, const Shape& axes,
   return job.pieces == 1 ? partials : reduce_to_totals(work, Formula(partials), {0}, combiner);
 }
 
+// Whether the order in which terms are combined changes no more than the last bits. In float64, a
+// sum of narrower floats cannot overflow on the way; a product can.
+bool is_associative(Combine combine, DType dtype) {
+  return !is_float(dtype) || combine == Combine::Max || combine == Combine::Min ||
+         (combine == Combine::Sum && dtype != DType::Float64);
+}
+
+void scan_last_axis(Work& work, const Tensor& terms, const Tensor& totals, const Combiner& combiner,
+                    bool in_pieces) {
+  constexpr int64_t kPieceLength = 256;
+  const int64_t length = terms.shape().back();
+  ScanLines job{strided(terms), strided(totals), combiner, terms.size() / length,
+                length,         length,          {}};
+  Tensor carries;
+  if (in_pieces && length > kPieceLength) {
+    Layout pieces = terms.layout;
+    pieces.shape.back() = (length - 1) / kPieceLength;
+    pieces.shape.push_back(kPieceLength);
+    pieces.strides.push_back(pieces.strides.back());
+    pieces.strides.end()[-2] *= kPieceLength;
+    const Layout lines = Layout::row_major({job.lines, (length - 1) / kPieceLength});
+    const Tensor sums = reduce_to_totals(work, Formula(terms.with_layout(pieces)),
+                                         {std::ssize(terms.shape())}, combiner);
+    carries = work.gpu.allocate(terms.dtype, lines.shape);
+    scan_last_axis(work, sums.with_layout(lines), carries, combiner, true);
+    job.piece_length = kPieceLength;
+    job.carries = strided(carries);
+  }
+  launch(work.gpu, job);
+}
+
 }  // namespace
 
 Formula reduce(Work& work, const Formula& terms, const Shape& axes, Combine combine,
@@ -98,15 +129,13 @@ Formula scan(Work& work, const Node& node, const Formula& terms) {
   const bool sums = node.combine == Combine::Sum || node.combine == Combine::LogSumExp;
   const DType dtype =
       sums && is_float(terms.dtype()) ? DType::Float64 : compute_type(terms.dtype());
+  const Shape order = with_axis_last(terms.shape().size(), node.axis());
   const Tensor source = work.stored(work.converted(terms, dtype));
   const Tensor totals = work.gpu.allocate(dtype, terms.shape());
-  const Shape order = with_axis_last(terms.shape().size(), node.axis());
-  const int64_t length = terms.shape()[node.axis()];
-  launch(work.gpu, ScanLines{strided(source.with_layout(reordered(source.layout, order))),
-                             strided(totals.with_layout(reordered(totals.layout, order))),
-                             {node.combine, dtype, node.ignore_nan, work.flush_denormals},
-                             terms.size() / length,
-                             length});
+  scan_last_axis(work, source.with_layout(reordered(source.layout, order)),
+                 totals.with_layout(reordered(totals.layout, order)),
+                 {node.combine, dtype, node.ignore_nan, work.flush_denormals},
+                 is_associative(node.combine, terms.dtype()));
   return work.converted(Formula(totals), terms.dtype());
 }
 

@@ -92,13 +92,15 @@ struct ReduceTerms {
   Strided partials;  // [pieces, results]
 };
 
-// Both tensors are [lines, length].
+// Both tensors are [lines, length]. One thread scans each piece of a line.
 struct ScanLines {
   Strided terms;
   Strided totals;
   Combiner combiner;
   int64_t lines;
   int64_t length;
+  int64_t piece_length;
+  Strided carries;  // [lines, pieces - 1]: the running total at the end of each piece.
 };
 
 // One pass of a stable merge sort, over packed lines whose runs of `run` elements are in order.

@@ -6,12 +6,16 @@ namespace nanhunt::cuda {
 namespace {
 
 __global__ void scan_lines(const __grid_constant__ ScanLines job) {
-  for (int64_t line = thread_number(); line < job.lines; line += thread_count()) {
-    Word total = 0;
-    for (int64_t i = 0; i < job.length; ++i) {
-      const Word term = load(job.terms, line * job.length + i);
+  const int64_t pieces = (job.length + job.piece_length - 1) / job.piece_length;
+  for (int64_t piece = thread_number(); piece < job.lines * pieces; piece += thread_count()) {
+    const int64_t line = piece / pieces * job.length;
+    const int64_t begin = piece % pieces * job.piece_length;
+    const int64_t end = std::min(begin + job.piece_length, job.length);
+    Word total = begin == 0 ? 0 : load(job.carries, piece - piece / pieces - 1);
+    for (int64_t i = begin; i < end; ++i) {
+      const Word term = load(job.terms, line + i);
       total = i == 0 ? term : combine(job.combiner, total, term);
-      store(job.totals, line * job.length + i, total);
+      store(job.totals, line + i, total);
     }
   }
 }
@@ -115,7 +119,7 @@ __global__ void scatter_rows(const __grid_constant__ ScatterRows job) {
 }  // namespace
 
 void launch(Gpu& gpu, const ScanLines& job) {
-  launch_over(gpu, scan_lines, job, job.lines);
+  launch_over(gpu, scan_lines, job, job.lines * divided_up(job.length, job.piece_length));
 }
 
 void launch(Gpu& gpu, const MergeRuns& job) {

@@ -43,6 +43,23 @@ TEST_CASE("CUDA's long float32 sum does not drift") {
   }
 }
 
+TEST_CASE("long lines along axes are scanned in pieces, to the same totals") {
+  for (const Shape& shape : {Shape{257, 2}, Shape{512, 1}, Shape{1000, 3}, Shape{66000, 1}}) {
+    for (const DType dtype : {Float32, Int64}) {
+      const Tensor terms = whole(dtype, shape);
+      if (is_float(dtype)) {
+        terms.set(terms.size() / 2, kInfinity);
+        terms.set(terms.size() * 7 / 8, kNaN);
+      }
+      for (const Combine combine : {Combine::Sum, Combine::Min}) {
+        const Case each{{.primitive = P::Scan, .axes = {0}, .combine = combine}, {terms}};
+        CHECK(difference(evaluate(cuda(), each), evaluate(cpu(1), each)) == "");
+        CHECK(cost_of(body_of(each), each.args).launches >= 4);
+      }
+    }
+  }
+}
+
 TEST_CASE("CUDA does not fuse a product and a sum into one rounding") {
   Body body({{Float32, {}}, {Float32, {}}});
   const int square = body.add({.primitive = P::Mul, .args = {0, 0}});
