@@ -77,6 +77,7 @@ def check_report(name, way, folder):
     )
     (folder / "report.json").write_text(done.stdout)
     if done.returncode == 3 and case.may_be_inconclusive:
+        assert "the bad step begins" in (folder / "output").read_text()
         return "could not tell"
     assert done.returncode == (1 if case.cause else 0), (done.returncode, done.stderr, done.stdout)
     if case.cause is None:

@@ -37,6 +37,7 @@ def spoiled(make, value):
         batch = make()
         if number == BAD:
             batch[ROW] = value
+            print("the bad step begins", flush=True)
         yield (batch,)
 
 

@@ -16,6 +16,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from nanhunt.torch import tensors
+
 aten = torch.ops.aten
 # PyTorch holds neither libraries nor backends that were made in Python.
 _kept = []
@@ -27,8 +29,6 @@ def gpu():
 
     driver_types.h, cudaErrorAssert: the launch returns, and the device cannot be used again.
     """
-    from nanhunt.torch import tensors
-
     tensors.GPU, failed = "cpu", []
 
     def launch(operator, kernel, keys, *args, **kwargs):
@@ -191,21 +191,39 @@ def cuda_graphs():
                 self.kernels.append((operator, args, kwargs or {}, returned))
             return returned
 
-    def capture_begin(graph, *args, **kwargs):
-        graph.capture = Capture()
-        graph.capture.kernels = []
-        graph.capture.__enter__()
+    def pass_wrappers(name, graph):
+        # The real method finds at once that this is no real graph.
+        with contextlib.suppress(AttributeError, TypeError):
+            getattr(torch.cuda.CUDAGraph, name)(graph)
 
-    def capture_end(graph):
-        graph.capture.__exit__(None, None, None)
+    class Graph:
+        def capture_begin(self):
+            pass_wrappers("capture_begin", self)
+            self.capture = Capture()
+            self.capture.kernels = []
+            capturing.append(self.capture.__enter__())
 
-    def replay(graph):
-        with _disable_current_modes(), torch.no_grad():
-            for operator, args, kwargs, returned in graph.capture.kernels:
-                results = tree_leaves(operator(*args, **kwargs))
-                for old, new in zip(tree_leaves(returned), results, strict=True):
-                    if isinstance(old, torch.Tensor) and old is not new:
-                        old.data.copy_(new)
+        def capture_end(self):
+            capturing.pop().__exit__(None, None, None)
+
+        def replay(self):
+            pass_wrappers("replay", self)
+            with _disable_current_modes(), torch.no_grad():
+                for operator, args, kwargs, returned in self.capture.kernels:
+                    results = tree_leaves(operator(*args, **kwargs))
+                    for old, new in zip(tree_leaves(returned), results, strict=True):
+                        if isinstance(old, torch.Tensor) and old is not new:
+                            old.data.copy_(new)
+
+    def read_number(keys, tensor):
+        if capturing:
+            raise torch.AcceleratorError("CUDA error: operation not permitted when capturing")
+        return kernel.call_boxed(keys, tensor)
+
+    capturing, kernel = [], torch.library.get_kernel(aten._local_scalar_dense.default, "CPU")
+    tensors.is_capturing = lambda: bool(capturing)
+    _kept.append(library := torch.library.Library("aten", "IMPL"))
+    library.impl("_local_scalar_dense", read_number, "CPU", with_keyset=True)
 
     @contextlib.contextmanager
     def graph(captured):
@@ -214,9 +232,8 @@ def cuda_graphs():
         captured.capture_end()
 
     stream = SimpleNamespace(wait_stream=lambda other: None)
-    methods = {"capture_begin": capture_begin, "capture_end": capture_end, "replay": replay}
     return SimpleNamespace(
-        CUDAGraph=type("CUDAGraph", (), methods),
+        CUDAGraph=Graph,
         graph=graph,
         Stream=lambda: stream,
         current_stream=lambda: stream,

@@ -16,7 +16,13 @@ from nanhunt.torch.batch import Batch
 from nanhunt.torch.literals import Literals
 from nanhunt.torch.log import Call, Lowered, Observed, Origin, Ref, Value
 from nanhunt.torch.memory import Memory
-from nanhunt.torch.operators import OperatorInfo, fresh_results, is_scratch_result, tensors_in
+from nanhunt.torch.operators import (
+    OperatorInfo,
+    fresh_results,
+    is_scratch_result,
+    tensors_in,
+    without_padding,
+)
 from nanhunt.torch.pins import Pins, is_birth
 from nanhunt.torch.ranks.exchanges import Exchanges
 from nanhunt.torch.redo import Recipe, random_state, without_tensors
@@ -115,13 +121,14 @@ class CallLogger:
         self.tested.note(self._memory.calls[-1])
         if is_in_step or observed.ref.value.producer is not None:
             self._literals.note_export(observed, is_array=name == "numpy")
-        if name == "numpy":
-            self.log_exposure(tensor)
-
-    def log_exposure(self, tensor: torch.Tensor) -> None:
-        """For a tensor whose memory has been handed out. On a GPU each check would be a wait."""
-        if tensor.is_cpu and tensors.is_plain(tensor):
+        if name == "numpy" and tensor.is_cpu:
             self._memory.expose(tensor, self._attribution.here())
+
+    def log_address(self, tensor: torch.Tensor) -> None:
+        """`data_ptr`, by which a kernel that is no operator gets at a tensor."""
+        may_compute = self._attribution.is_inside() or internals.in_custom_forward()
+        if tensors.is_plain(tensor) and (may_compute or self._memory.was_used(tensor)):
+            self._memory.pass_to_kernel(tensor, self._attribution.here())
 
     def begin(
         self,
@@ -270,7 +277,9 @@ class CallLogger:
             tensor = candidates[position]
             assert tensor is not None
             ref = pending.refs.get(position) or self._memory.read(tensor)
-            ref.value.is_random |= position >= len(pending.inputs)
+            if position >= len(pending.inputs):
+                ref.value.is_random = True
+                self._memory.limit_gpu_memory(ref.value)
             call.operands.append(ref)
             sources.append((ref.value, tensor.untyped_storage()))
         return call, sources
@@ -294,9 +303,11 @@ class CallLogger:
             self.untraceable |= not (result.is_meta or internals.is_zero_tensor(result))
             return
         is_opaque = call.lowered.body is None
+        shown = without_padding(call, len(call.results), tensor)
         is_scratch = is_scratch_result(call.lowered.name, len(call.results))
-        counts = tensors.count(tensor) if self._counts and not is_scratch else None
+        counts = tensors.count(shown) if self._counts and not is_scratch else None
         written = self._memory.commit(tensor, old, call, counts)
         if is_opaque:
-            self._memory.keep(written.value, tensor.untyped_storage())
+            self._memory.keep(written.value, shown.untyped_storage())
+            self._memory.limit_gpu_memory(written.value)
         call.results.append(written)

@@ -14,7 +14,7 @@ from nanhunt.step.raises import forget_tests
 from nanhunt.step.rule import Reading, Symptom, spoils_state
 from nanhunt.torch import bound, internals, tensors
 from nanhunt.torch.deferred import expand
-from nanhunt.torch.measure import Sizes, measure, number_in, variables_near
+from nanhunt.torch.measure import Sizes, measure, number_in, number_soon, variables_near
 from nanhunt.torch.objects import Objects
 from nanhunt.torch.state import optimized_by
 from nanhunt.torch.step import Step
@@ -59,7 +59,8 @@ class Check:
         # The buffers that have taken on NaN or Inf, which may be placeholders.
         self.new_in_buffers: dict[Hashable, tuple[str, Counts]] = {}
         self.updates_by_hand = self.was_state_spoiled = False
-        self._losses: list[tuple[torch.Tensor, Any]] = []
+        # Each one's type, what reads its value, and its scale.
+        self._losses: list[tuple[torch.dtype, Callable[[], float | None], Any]] = []
         self._seen_losses: list[weakref.ref[torch.Tensor]] = []
         # Faults that an update would now use, and those that the program has cleared.
         self._live: list[Symptom] = []
@@ -87,7 +88,8 @@ class Check:
         for loss in filter(torch.is_floating_point, losses):
             scale = self.objects.loss_scale()
             scale = internals.constant_factor(loss) if scale is None else scale
-            self._losses.append((loss.detach(), None if scale is None else scale.clone()))
+            scale = None if scale is None else scale.clone()
+            self._losses.append((loss.dtype, number_soon(loss.detach()), scale))
             self._seen_losses.append(weakref.ref(loss))
 
     def after_backward(self, computed: Sequence[tuple[Any, Any]] | None) -> None:
@@ -255,7 +257,7 @@ class Check:
         return reading
 
     def _is_last_loss_bad(self) -> bool:
-        return bool(self._losses) and not math.isfinite(number_in(self._losses[-1][0]) or 0)
+        return bool(self._losses) and not math.isfinite(self._losses[-1][1]() or 0)
 
     def _measure_late(self) -> None:
         gradients, self._unmeasured = self._unmeasured, None
@@ -272,8 +274,8 @@ class Check:
 
     def _add_gradients(self, sizes: Sizes) -> None:
         reading, losses, self._losses = self.reading, self._losses, []
-        for loss, factor in losses:
-            value, scale = number_in(loss), number_in(factor)
+        for dtype, read, factor in losses:
+            value, scale = read(), number_in(factor)
             is_power = scale is not None and math.frexp(scale)[0] == 0.5
             if scale and (self.objects.scalers or (is_power and scale >= _LEAST_PLAIN_SCALE)):
                 reading.loss_scale, value = scale, value and value / scale
@@ -282,7 +284,7 @@ class Check:
             if value is not None:
                 reading.loss = value + (reading.loss or 0)
                 # The product with a scale may overflow, as the gradients then do.
-                is_narrow = loss.dtype is torch.float16 and not self.objects.scalers
+                is_narrow = dtype is torch.float16 and not self.objects.scalers
                 may_be_scale = math.isinf(value) and is_power and is_narrow
                 if not math.isfinite(value) and not (may_be_scale and sizes.bad):
                     self._live.append({"kind": "loss", "name": "loss"})

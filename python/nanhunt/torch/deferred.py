@@ -122,6 +122,7 @@ def log(memory: Memory, entry: list[Any], origin: Origin, args: Any, returned: A
         results = [returned] if isinstance(returned, torch.Tensor) else returned
         for draw in map(memory.read, lowering.random_draws(plan.info, results)):
             draw.value.is_random = True
+            memory.limit_gpu_memory(draw.value)
             call.recipe.draws += (draw,)
     memory.calls.append(call)
     origin.call = call

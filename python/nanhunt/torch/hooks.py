@@ -18,6 +18,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from nanhunt.catch.sandbox import replaying
 from nanhunt.private import Place
 from nanhunt.torch import internals
 from nanhunt.torch.dispatch import RecordingMode, own_composites
@@ -77,6 +78,8 @@ class Hooks:
         for name in ("tolist", "numpy"):
             self._wrap(undo, (torch.Tensor, name), functools.partial(self._export, name))
         self._wrap(undo, (torch.Tensor, "data_ptr"), self._give_address)
+        self._wrap(undo, (torch.cuda.CUDAGraph, "capture_begin"), self._begin_capture)
+        self._wrap(undo, (torch.cuda.CUDAGraph, "replay"), self._replay_graph)
         undo.callback(register_optimizer_step_pre_hook(self._before_optimizer).remove)
         undo.callback(register_optimizer_step_post_hook(self._after_optimizer).remove)
 
@@ -236,13 +239,26 @@ class Hooks:
         return True
 
     def _give_address(self, original: Function, args: Any, kwargs: Any) -> Any:
-        if (
-            self.step is not None
-            and internals.is_recording()
-            and self.step.memory.was_used(args[0])
-        ):
-            self.step.note(self.step.logger.log_exposure, args[0])
+        if self.step is not None and internals.is_recording():
+            self.step.note(self.step.logger.log_address, args[0])
         return original(*args, **kwargs)
+
+    def _begin_capture(self, original: Function, args: Any, kwargs: Any) -> Any:
+        # The recorder waits for the device, which would spoil the capture.
+        self._lose_step("a CUDA graph was captured in the step")
+        return original(*args, **kwargs)
+
+    def _replay_graph(self, original: Function, args: Any, kwargs: Any) -> Any:
+        reason = "nanhunt cannot see into the replay of a CUDA graph"
+        self._lose_step(reason)
+        if replaying():
+            # Nothing could take back what it writes.
+            raise RuntimeError(reason)
+        return original(*args, **kwargs)
+
+    def _lose_step(self, reason: str) -> None:
+        if self.step is not None:
+            self.step.guard.failure = self.step.guard.failure or RuntimeError(reason)
 
     def _before_optimizer(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         if not self._is_listening():

@@ -301,6 +301,14 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor
 
 
+def sharded_like(tensor: Any) -> Callable[[torch.Tensor], torch.Tensor]:
+    """The inverse of `local_part`, which does not hold the tensor."""
+    if not hasattr(tensor, "from_local"):
+        return lambda part: part
+    spread = {"device_mesh": tensor.device_mesh, "placements": tensor.placements}
+    return partial(type(tensor).from_local, **spread, shape=tensor.shape, stride=tensor.stride())
+
+
 def dispatches_by_itself(kind: Any) -> bool:
     """False for a subclass such as Parameter, which a mode is shown when `.data` is read."""
     return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -71,6 +71,21 @@ def number_in(tensor: Any) -> float | None:
     if part is None or part.is_complex():
         return None
     return float(torch.Tensor.item(part.sum() if part.ndim else part))
+
+
+def number_soon(tensor: torch.Tensor) -> Callable[[], float | None]:
+    """`number_in` for later. It then waits for none of the kernels that were launched since."""
+    part = tensors.plain_part(tensor)
+    if part is None or not part.is_cuda:
+        return lambda: number_in(tensor)
+    on_host = (part.sum() if part.ndim else part).to("cpu", non_blocking=True)
+    copied = torch.cuda.current_stream(part.device).record_event()
+
+    def read() -> float | None:
+        copied.synchronize()
+        return number_in(on_host)
+
+    return read
 
 
 def variables_near(frame: FrameType | None) -> Iterator[torch.Tensor]:

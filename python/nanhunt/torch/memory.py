@@ -18,6 +18,7 @@ from nanhunt.trace.layout import Layout
 
 _OUTSIDE_WRITE = Lowered("write from outside PyTorch", "external")
 _OUT_OF_SIGHT = Lowered("computed out of sight of the recorder", "external")
+_KERNEL = Lowered("kernel launched outside PyTorch", "opaque")
 UNINITIALISED = Lowered("aten.empty", "opaque")
 UNCOUNTED = Counts()
 
@@ -26,6 +27,10 @@ UNCOUNTED = Counts()
 DATASET_BYTES = 16 << 20
 _DATASET_SHARE = 1 / 8
 _MAX_GLIMPSES = 8
+# Launches with no op between them look like one, so a result's operands are only its neighbours.
+_MAX_NEIGHBOURS = 16
+# Of the results and draws that only the log needs, so much stays on a GPU.
+_HELD_ON_GPU_BYTES = 16 << 20
 
 
 class Place(NamedTuple):
@@ -59,6 +64,8 @@ class Slot:
     awaited: tuple[Lowered, Callable[[Call], None]] | None = None
     # Where it was handed out: the best guess at where an outside write came from.
     exported_at: Origin | None = None
+    # What the last kernel that was given its address was given, and its own place there.
+    launch: tuple[list[Ref], int] | None = None
     # The first views of the leaf that the step used, among which is the batch as it was passed.
     glimpses: tuple[Layout, ...] = ()
 
@@ -74,7 +81,10 @@ class Memory:
         self.may_be_inference = options.counts
         # Only a copy is safe from an outside write.
         self.copies_leaves = options.outside_writes
-        self._exposed_leaf_bytes = 0
+        self._exposed_leaf_bytes = self._held_on_gpu_bytes = 0
+        # The operands of the kernel that is being launched, and the length of the log by then.
+        self._launch: list[Ref] = []
+        self._launched_at: int | None = None
         self._options = options
         self._here = here
 
@@ -129,7 +139,7 @@ class Memory:
         """Notes uninitialised memory, which a kernel may fill without a trace."""
         storage = tensor.untyped_storage()
         slot = self.slot(storage)
-        slot.allocated_at = origin
+        slot.allocated_at, self._launched_at = origin, None
         self._take_fingerprint(slot, storage)
 
     def expect(
@@ -146,12 +156,34 @@ class Memory:
         storage = tensor.untyped_storage()
         slot = self.slot(storage)
         is_watched, slot.exported_at = slot.fingerprint is not None, origin
-        if not (is_watched or slot.allocated_at or isinstance(tensor, torch.nn.Parameter)):
+        is_update = origin.phase == "optimizer"
+        is_only_read = isinstance(tensor, torch.nn.Parameter) and not is_update
+        if not (is_watched or slot.allocated_at or is_only_read):
             # A checkpoint hands out all the weights, which must not be copied.
             self._exposed_leaf_bytes += storage.nbytes() * self.read(tensor).value.borrowed
-            if slot.value is not slot.leaf or self._exposed_leaf_bytes <= DATASET_BYTES:
+            is_small = self._exposed_leaf_bytes <= DATASET_BYTES
+            if slot.value is not slot.leaf or is_small or is_update:
                 self._copy_borrowed(slot, storage)
                 slot.fingerprint = tensors.fingerprint(storage)
+
+    def pass_to_kernel(self, tensor: torch.Tensor, origin: Origin) -> None:
+        """For a tensor whose address was taken, as Triton takes those of a kernel's arguments.
+
+        The addresses that are taken with no op between are one launch. Whichever of its tensors
+        turns out to have been written is the result of an opaque op on all of them.
+        """
+        if self._launched_at != len(self.calls):
+            self._launch = []
+        slot, launch = self.slot(tensor.untyped_storage()), self._launch
+        if slot.launch is None or slot.launch[0] is not launch:
+            if slot.allocated_at is None or slot.launch is not None:
+                launch.append(self.read(tensor))
+            else:
+                # The allocator may have given it the very bytes that the kernel writes.
+                slot.fingerprint = None
+            self.expose(tensor, origin)
+            slot.launch = launch, len(launch)
+        self._launched_at = len(self.calls)
 
     def before_resize(self, storage: torch.UntypedStorage) -> None:
         self._copy_borrowed(self.slot(storage), storage)
@@ -159,7 +191,7 @@ class Memory:
     def forget_contents(self, storage: torch.UntypedStorage) -> None:
         """For a storage whose memory has been freed, or allocated anew."""
         slot = self.slot(storage)
-        slot.value, slot.allocated_at = None, self._here()
+        slot.value, slot.allocated_at, slot.launch = None, self._here(), None
         self._take_fingerprint(slot, storage)
 
     def adopt(
@@ -301,7 +333,7 @@ class Memory:
         slot = self.slot(place.storage)
         if place.storage.nbytes() == 0:
             return None
-        is_blank = slot.allocated_at is not None and slot.awaited is None
+        is_blank = slot.allocated_at is not None and slot.awaited is None and not slot.launch
         if is_blank and not self._changed(slot, place.storage):
             return self._allocation(slot, place)
         old = self.read_place(place).value
@@ -336,6 +368,13 @@ class Memory:
         value.borrowed = not self.copies_leaves
         value.contents = storage if value.borrowed else tensors.host_copy(storage)
 
+    def limit_gpu_memory(self, value: Value) -> None:
+        """For contents that the program would free, and that only the log then holds."""
+        if value.borrowed and value.contents is not None and tensors.is_on_gpu(value.contents):
+            self._held_on_gpu_bytes += value.contents.nbytes()
+            if self._held_on_gpu_bytes > _HELD_ON_GPU_BYTES:
+                value.contents, value.borrowed = tensors.host_copy(value.contents), False
+
     def _copy_borrowed(self, slot: Slot, storage: torch.UntypedStorage) -> None:
         for value in (slot.leaf, slot.value):
             if value is not None and value.borrowed and self._options.keeps_overwritten:
@@ -348,6 +387,8 @@ class Memory:
             value = self._store_op(slot, storage, layout.dtype, lowered, slot.allocated_at)
             arrived(self.calls[-1])
             return value
+        if slot.launch is not None and (slot.allocated_at or self._changed(slot, storage)):
+            return self._store_launch(slot, place)
         if slot.allocated_at is not None:
             untouched = slot.fingerprint is not None and not self._changed(slot, storage)
             lowered = UNINITIALISED if untouched else _OUTSIDE_WRITE
@@ -355,10 +396,20 @@ class Memory:
         if slot.value is None:
             return self._make_leaf(slot, place)
         known_bytes = slot.value.size * slot.value.dtype.itemsize
-        if layout.end * layout.dtype.itemsize > known_bytes or self._changed(slot, storage):
+        is_larger = layout.end * layout.dtype.itemsize > known_bytes
+        if is_larger or (slot.launch is None and self._changed(slot, storage)):
             origin = slot.exported_at or self._here()
             return self._store_op(slot, storage, slot.value.dtype, _OUTSIDE_WRITE, origin)
         return slot.value
+
+    def _store_launch(self, slot: Slot, place: Place) -> Value:
+        assert slot.launch is not None and slot.exported_at is not None
+        (launch, at), old = slot.launch, slot.value
+        dtype = place.layout.dtype if old is None else old.dtype
+        value = self._store_op(slot, place.storage, dtype, _KERNEL, slot.exported_at)
+        near = launch[max(at - _MAX_NEIGHBOURS, 0) : at + _MAX_NEIGHBOURS]
+        self.calls[-1].operands += [ref for ref in near if ref.value is not old]
+        return value
 
     def _allocation(self, slot: Slot, place: Place) -> Value | None:
         """What remains of new memory beside a write to a part of it. It is never stored."""

@@ -8,6 +8,7 @@ import torch
 
 from nanhunt.torch import internals, tensors
 from nanhunt.torch.internals import Operator
+from nanhunt.torch.log import Call
 
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "set", "resize"}
 _ALLOCATORS = {
@@ -22,6 +23,11 @@ _OVERWRITE_SELF = {
 }
 _COMMUNICATION = ("c10d", "_c10d_functional", "_dtensor")
 _BOOKKEEPING = {"record_stream", "fsdp.record_grad_output_stream"}
+# The efficient attention kernel, and the axis of its output that has the queries.
+_PADDING = {
+    "aten._scaled_dot_product_efficient_attention": 2,
+    "aten._efficient_attention_forward": 1,
+}
 _PER_TENSOR = ("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad", "_amp_foreach_")
 
 
@@ -170,3 +176,12 @@ def fresh_results(
 def is_scratch_result(name: str, position: int) -> bool:
     """Such a result is partly uninitialised, so its counts mean nothing."""
     return name == "aten._ctc_loss" and position == 1
+
+
+def without_padding(call: Call, position: int, result: torch.Tensor) -> torch.Tensor:
+    """A result as a trace has it. One kernel pads its logsumexp with Inf, which nothing reads."""
+    if position != 1 or call.lowered.name not in _PADDING:
+        return result
+    shown = result.detach().clone()
+    shown[..., call.results[0].layout.shape[_PADDING[call.lowered.name]] :] = 0
+    return shown

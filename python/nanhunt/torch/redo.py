@@ -10,7 +10,13 @@ import torch
 from nanhunt.torch import internals, tensors
 from nanhunt.torch.log import Call, Ref, Value, Written
 from nanhunt.torch.memory import set_flags
-from nanhunt.torch.operators import OperatorInfo, fresh_results, is_scratch_result, tensors_in
+from nanhunt.torch.operators import (
+    OperatorInfo,
+    fresh_results,
+    is_scratch_result,
+    tensors_in,
+    without_padding,
+)
 from nanhunt.torch.pins import Pins, is_birth
 from nanhunt.torch.tensors import Metadata
 from nanhunt.trace.counts import Counts
@@ -135,10 +141,11 @@ class _Redo:
             made = [self._storage(call.operands[0].value) if x is None else x for x in kept]
         for position, (result, storage) in enumerate(zip(call.results, made, strict=True)):
             self.storages[result.value] = storage
+            shown = without_padding(call, position, tensors.view_of(storage, result.layout))
             if call.lowered.body is None and result.value.contents is None:
-                result.value.contents = tensors.host_copy(storage)
+                result.value.contents = tensors.host_copy(shown.untyped_storage())
             if not is_scratch_result(call.lowered.name, position):
-                counts = tensors.count(tensors.view_of(storage, result.layout))
+                counts = tensors.count(shown)
                 call.results[position] = result._replace(counts=counts)
                 set_flags(result.value, counts)
             if result.base is not None:

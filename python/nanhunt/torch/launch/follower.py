@@ -13,7 +13,7 @@ import torch
 from nanhunt.launch.session import Session
 from nanhunt.messages import say, warn_unchecked
 from nanhunt.step.recorder import CHEAP
-from nanhunt.torch import boundaries, internals, operators
+from nanhunt.torch import boundaries, internals, operators, tensors
 from nanhunt.torch.dispatch import RecordingMode
 from nanhunt.torch.hooks import Function, Hooks
 from nanhunt.torch.ranks import collectives
@@ -58,7 +58,7 @@ class Follower(Hooks, boundaries.Listener):
         super().__init__(None)
         self._session = session
         self._pauses = 0
-        self._is_over = self._has_trained = False
+        self._is_over = self._has_trained = self._is_capturing = False
         self._said: set[str] = set()
         self._mode: _Mode | None = None
         # The thread that had the training before another took it over, and its mode.
@@ -93,7 +93,19 @@ class Follower(Hooks, boundaries.Listener):
     def _open_step(self) -> None: ...
 
     def _is_listening(self) -> bool:
-        return not (self._pauses or self._is_over) and threading.get_ident() == self._thread
+        if self._pauses or self._is_over or threading.get_ident() != self._thread:
+            return False
+        if self._is_capturing:
+            self._is_capturing = tensors.is_capturing()
+        return not self._is_capturing
+
+    def _begin_capture(self, original: Function, args: Any, kwargs: Any) -> Any:
+        """What a CUDA graph captures does not run, so it is no part of any step."""
+        try:
+            with self._paused():
+                return original(*args, **kwargs)
+        finally:
+            self._is_capturing = True
 
     def _take_over(self) -> bool:
         """Follows the training into this thread, or into a forked child."""

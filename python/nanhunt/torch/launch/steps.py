@@ -296,7 +296,6 @@ class Steps(Follower, Hook):
             self._make_optimizer_elsewhere,
         )
         self._wrap(undo, (torch.amp.GradScaler, "update"), self._update_scale)
-        self._wrap(undo, (torch.cuda.CUDAGraph, "replay"), self._replay_graph)
         self._wrap(undo, internals.NEXT_BATCH, self._load)
 
     def _step_for_thread(self) -> Step | None:
@@ -341,7 +340,7 @@ class Steps(Follower, Hook):
 
     def _replay_graph(self, original: Function, args: Any, kwargs: Any) -> Any:
         self._say_once("nanhunt cannot see the steps that a CUDA graph replays", warn_unchecked)
-        return original(*args, **kwargs)
+        return super()._replay_graph(original, args, kwargs)
 
     def _call_module(self, original: Function, args: Any, kwargs: Any) -> Any:
         where = None if self.step is None else self.step.attribution

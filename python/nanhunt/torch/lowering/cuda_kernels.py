@@ -54,10 +54,10 @@ def _attention_results(op: Op, output: Sym, logsumexp: Sym) -> list[Sym | None]:
     results[0] = output
     wanted = op.results[1]
     if wanted is not None and math.prod(wanted.shape) > 0:
-        # The efficient kernel fills its rows up with Inf, and cuDNN adds an axis.
+        # The efficient kernel pads its rows (see `without_padding`), and cuDNN adds an axis.
         padding = wanted.shape[2] - logsumexp.shape[2]
         if padding:
-            logsumexp = p.pad(logsumexp, math.inf, [0, 0, 0], [0, 0, padding])
+            logsumexp = p.pad(logsumexp, 0, [0, 0, 0], [0, 0, padding])
         results[1] = logsumexp.reshape(wanted.shape)
     return results
 

@@ -63,7 +63,7 @@ def reduction_in(argument: Any) -> str:
 
 
 def work_in(boxed: Any) -> Any:
-    """None for a synchronous collective of NCCL, which is already in line on the caller's stream."""
+    """None for a synchronous collective of NCCL, which is queued on the caller's stream."""
     return None if boxed is None else dist.Work.unbox(boxed)
 
 

@@ -272,11 +272,11 @@ class TorchAdapter(Adapter):
         objects = self._objects
         objects.refresh()
         present = self._take_snapshot(snapshot.has_parameters, is_thorough=True)
-        surroundings, gradients = Surroundings(objects), objects.gradients()
-        parameters, kept = objects.parameters, (self._past, self._check, self._updates, self._outer)
+        surroundings = Surroundings(objects)
+        kept = self._past, self._check, self._updates, self._outer
         if not snapshot.has_gradients:
             # Set aside, so that the re-run neither adds to them nor clears them.
-            for parameter in parameters:
+            for parameter in objects.parameters:
                 parameter.grad = None
         self._reruns, self._check = [], Check(objects)
         self._check.has_trained, self._check.read_buffers = (
@@ -291,8 +291,6 @@ class TorchAdapter(Adapter):
                 recorder.undo_writes()
             self.restore(present)
             surroundings.put_back(objects)
-            for parameter, gradient in zip(parameters, gradients, strict=True):
-                parameter.grad = gradient
             self._past, self._check, self._updates, self._outer = kept
 
     def restore(self, snapshot: Snapshot) -> None:

@@ -1,6 +1,7 @@
 """A copy of the training's state, which is put back into the very same objects."""
 
 import copy
+import weakref
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -11,6 +12,8 @@ from nanhunt.torch.objects import Objects
 
 # Loose tensors are copied, smallest first, up to this. What is larger is taken for a dataset.
 _LOOSE_BYTES = 8 << 20
+# A copy to the host waits for the device, so this much of the buffers is copied where it is.
+_BESIDE_BYTES = 64 << 20
 
 
 class _Stored(NamedTuple):
@@ -18,9 +21,29 @@ class _Stored(NamedTuple):
     copy: torch.UntypedStorage
 
 
+class _Gradient:
+    """A copy on the host. It leaves the gradient's own memory free to go."""
+
+    def __init__(self, gradient: torch.Tensor) -> None:
+        part = internals.local_part(gradient)
+        self._live, self._device = weakref.ref(gradient), part.device
+        self._copy = part.detach().to("cpu", copy=True)
+        self._like = internals.sharded_like(gradient)
+
+    def restored(self) -> torch.Tensor:
+        # DDP's buckets, or the program, may hold the same tensor.
+        live = self._live()
+        if live is None or not tensors.is_storable(live):
+            return self._like(self._copy.to(self._device, copy=True))
+        internals.local_part(live).data.copy_(self._copy)
+        return live
+
+
 class Snapshot:
     """Unless it is full, it leaves out what is as large as the model: parameters, gradients and
     moments. Unless it is thorough, it leaves out what no step has been seen to change.
+
+    A thorough one is taken for a re-run, and has the gradients that this sets aside.
     """
 
     def __init__(
@@ -37,7 +60,10 @@ class Snapshot:
         self._parameters = objects.parameters
         gradients = objects.gradients()
         self._had_gradient = [gradient is not None for gradient in gradients]
-        self._gradients = list(map(self._saved_gradient, gradients)) if is_full else []
+        self._gradients = list(
+            map(self._saved_gradient, gradients if is_full or is_thorough else ())
+        )
+        self._bytes_beside = 0
 
         buffers, loose = objects.changing_tensors(everything=is_full or is_thorough)
         # A model may have hundreds of these, which are only ever written in place.
@@ -76,9 +102,9 @@ class Snapshot:
             if not (present := internals.local_part(tensor)).is_set_to(shard):
                 present.data.copy_(shard.data)
         for parameter, gradient in zip(self._parameters, self._gradients, strict=False):
-            parameter.grad = gradient
+            parameter.grad = gradient.restored() if type(gradient) is _Gradient else gradient
         for parameter, had in zip(self._parameters, self._had_gradient, strict=True):
-            if not self.has_gradients and parameter.grad is not None:
+            if not self._gradients and parameter.grad is not None:
                 # What had been accumulated is gone, but nothing of the undone step may stay.
                 parameter.grad = parameter.grad.detach().zero_() if had else None
 
@@ -99,8 +125,10 @@ class Snapshot:
         live = tensor.untyped_storage()
         key = internals.storage_key(live)
         if key not in self._storages:
-            # A copy to the host would wait for the device, which only a large one is worth.
-            is_large = self.has_parameters or self.has_gradients
+            self._bytes_beside += live.nbytes()
+            is_large = (
+                self.has_parameters or self.has_gradients or self._bytes_beside > _BESIDE_BYTES
+            )
             self._storages[key] = _Stored(
                 live, tensors.host_copy(live) if is_large else live.clone()
             )
@@ -109,9 +137,9 @@ class Snapshot:
         if gradient is None:
             return None
         if not tensors.is_storable(gradient):
-            return gradient.clone()
-        self._save_tensor(gradient)
-        return gradient
+            return gradient.clone() if self.has_gradients else gradient
+        is_copied = self.has_gradients or tensors.is_on_gpu(gradient)
+        return _Gradient(gradient) if is_copied else gradient
 
     def _save_nested(self, value: Any, depth: int = 0) -> None:
         if isinstance(value, torch.Tensor):
