@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import jax
 import numpy as np
 
-from nanhunt.jax import arrays, kernels
+from nanhunt.jax import arrays, devices, kernels
 from nanhunt.jax.arrays import Host
 from nanhunt.jax.lowering import lower
 from nanhunt.jax.program import Fill, Loop, Op, Scan, Var
@@ -214,8 +213,7 @@ class Export:
     def _plan(self, op: Op) -> _Plan:
         try:
             finished = lower(op, op in self._label_readers)
-            # XLA keeps denormals only on a GPU.
-            flushing = {} if jax.default_backend() == "gpu" else {"flush_denormals": True}
+            flushing = {} if devices.keeps_denormals() else {"flush_denormals": True}
             body, used = self.graph.bodies.add(finished.json | flushing), finished.used_inputs
         except BodyError as reason:
             _logger.debug("%s is opaque: %s", op.name, reason)

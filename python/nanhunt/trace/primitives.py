@@ -140,12 +140,12 @@ def argsort(x: Sym, axis: int, descending: bool = False) -> Sym:
     return x.body.node("argsort", [x], DType.INT64, x.shape, attributes)
 
 
-def dot(left: Sym, right: Sym) -> Sym:
+def dot(left: Sym, right: Sym, *, tf32: bool = False) -> Sym:
     fits = left.ndim == right.ndim >= 2 and left.shape[:-2] == right.shape[:-2]
     if not fits or left.shape[-1] != right.shape[-2]:
         raise BodyError(f"cannot multiply {left} by {right}")
     shape = (*left.shape[:-1], right.shape[-1])
-    return left.body.node("dot", unify(left, right), left.dtype, shape)
+    return left.body.node("dot", unify(left, right), left.dtype, shape, {"tf32": tf32 or None})
 
 
 def _conv_shape(
@@ -169,7 +169,7 @@ def _check_conv_gradient(
 
 
 def conv(x: Sym, weight: Sym, **geometry: Any) -> Sym:
-    """`geometry` is `strides`, `dilations`, `low`, `high` and `groups`."""
+    """`geometry` is `strides`, `dilations`, `low`, `high`, `groups` and `tf32`."""
     shape = _conv_shape(x.dtype, x.shape, weight.shape, geometry)
     return x.body.node("conv", unify(x, weight), x.dtype, shape, geometry)
 

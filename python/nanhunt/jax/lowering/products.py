@@ -3,12 +3,19 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
+from jax import lax
+
+from nanhunt.jax import devices
+from nanhunt.jax.arrays import trace_type
 from nanhunt.jax.lowering.moves import dilate
 from nanhunt.jax.lowering.table import Context, rules
 from nanhunt.trace import primitives as p
 from nanhunt.trace.body import Sym
 from nanhunt.trace.composites import conjugate
 from nanhunt.trace.dtypes import DType
+
+_ROUNDED = {"F16": DType.FLOAT16, "BF16": DType.BFLOAT16}
 
 
 def _product_type(eqn: Context, left: Sym, right: Sym) -> DType:
@@ -18,6 +25,30 @@ def _product_type(eqn: Context, left: Sym, right: Sym) -> DType:
         eqn.dtype.is_float and left.dtype.is_float and left.dtype.itemsize > eqn.dtype.itemsize
     )
     return left.dtype if is_narrower and left.dtype is right.dtype else eqn.dtype
+
+
+def _factors(eqn: Context, left: Sym, right: Sym) -> tuple[Sym, Sym, bool]:
+    """As the device rounds them for the equation's precision, and whether it may use TF32."""
+    dtype, precision = _product_type(eqn, left, right), eqn.params.get("precision")
+    rounded: tuple[DType | None, ...] = (None, None)
+    if isinstance(precision, lax.DotAlgorithmPreset) and precision.name != "DEFAULT":
+        # Those that end in _X3 and the like add up several products, for nearly all of float32.
+        kind = "" if "_X" in precision.name else precision.name.partition("_")[0]
+        rounded, tf32 = (_ROUNDED.get(kind),) * 2, kind == "TF32"
+    elif isinstance(precision, lax.DotAlgorithm):
+        types = precision.lhs_precision_type, precision.rhs_precision_type
+        if precision.num_primitive_operations == 1:
+            rounded = tuple(trace_type(np.dtype(own)) for own in types)
+        tf32 = False
+    else:
+        levels = set(precision) if isinstance(precision, tuple) else {lax.Precision.DEFAULT}
+        tf32 = lax.Precision.HIGHEST not in levels and devices.has_tf32()
+        is_one_pass = levels == {lax.Precision.DEFAULT} and devices.current().platform == "tpu"
+        rounded = (DType.BFLOAT16,) * 2 if is_one_pass and left.dtype is DType.FLOAT32 else rounded
+    left, right = (
+        x.to(own or x.dtype).to(dtype) for x, own in zip((left, right), rounded, strict=True)
+    )
+    return left, right, tf32 and dtype is DType.FLOAT32
 
 
 def _as_matrices(x: Sym, batch: Sequence[int], summed: Sequence[int]) -> Sym:
@@ -31,17 +62,17 @@ def _as_matrices(x: Sym, batch: Sequence[int], summed: Sequence[int]) -> Sym:
 @rules("dot_general")
 def dot_general(eqn: Context, left: Sym, right: Sym) -> Sym:
     (left_summed, right_summed), (left_batch, right_batch) = eqn.param("dimension_numbers")
-    dtype = _product_type(eqn, left, right)
-    left = _as_matrices(left.to(dtype), left_batch, left_summed)
-    right = _as_matrices(right.to(dtype), right_batch, right_summed)
-    return p.dot(left, right.transposed()).reshape(eqn.shape).to(eqn.dtype)
+    left, right, tf32 = _factors(eqn, left, right)
+    left = _as_matrices(left, left_batch, left_summed)
+    right = _as_matrices(right, right_batch, right_summed)
+    return p.dot(left, right.transposed(), tf32=tf32).reshape(eqn.shape).to(eqn.dtype)
 
 
 @rules("conv_general_dilated")
 def convolution(eqn: Context, x: Sym, weight: Sym) -> Sym:
     x_order, weight_order, result_order = eqn.param("dimension_numbers")
-    dtype = _product_type(eqn, x, weight)
-    x, weight = x.to(dtype).permute(x_order), weight.to(dtype).permute(weight_order)
+    x, weight, tf32 = _factors(eqn, x, weight)
+    x, weight = x.permute(x_order), weight.permute(weight_order)
     groups, batch_groups = eqn.param("feature_group_count"), eqn.param("batch_group_count")
     if batch_groups > 1:
         groups, (batch, channels, *spatial) = batch_groups, x.shape
@@ -60,9 +91,10 @@ def convolution(eqn: Context, x: Sym, weight: Sym) -> Sym:
             low=[max(amount, 0) for amount in low],
             high=[max(amount, 0) for amount in high],
             groups=groups,
+            tf32=tf32 or None,
         )
 
-    if dtype.is_complex:
+    if x.dtype.is_complex:
         (a, b), (c, d) = ((p.real(z), p.imag(z)) for z in (x, weight))
         result = p.make_complex(convolve(a, c) - convolve(b, d), convolve(a, d) + convolve(b, c))
     else:

@@ -1,42 +1,10 @@
 """The fused attention kernel of the CPU, whose arithmetic those of CUDA share."""
 
-import math
-
 from nanhunt.torch.lowering.rules import Op, Rules
-from nanhunt.trace import composites as c
-from nanhunt.trace import primitives as p
+from nanhunt.trace.attention import attend, gradients
 from nanhunt.trace.body import BodyError, Sym
-from nanhunt.trace.dtypes import DType
-from nanhunt.trace.indexing import positions
 
 rules = Rules()
-
-
-def _for_each_head(x: Sym, heads: int) -> Sym:
-    """Repeats keys or values that several query heads share."""
-    batch, own_heads, *rest = x.shape
-    repeated = x.widen().unsqueeze(2).broadcast([batch, own_heads, heads // own_heads, *rest])
-    return repeated.reshape([batch, heads, *rest])
-
-
-def _for_shared_heads(grad: Sym, like: Sym) -> Sym:
-    batch, own_heads, *rest = like.shape
-    if grad.shape == like.shape:
-        return grad
-    grouped = grad.reshape([batch, own_heads, grad.shape[1] // own_heads, *rest])
-    return c.total(grouped, [2]).squeeze(2)
-
-
-def _scale(query: Sym, scale: float | None) -> float:
-    return 1 / math.sqrt(query.shape[-1]) if scale is None else scale
-
-
-def _scores(query: Sym, key: Sym, is_causal: bool, mask: Sym | None, scale: float | None) -> Sym:
-    keys = _for_each_head(key, query.shape[1])
-    scores = c.scaled(p.dot(query.widen(), keys.transposed()), _scale(query, scale))
-    if is_causal:
-        scores = p.select(positions(scores, -1) <= positions(scores, -2), scores, -math.inf)
-    return scores if mask is None else scores + mask.to(scores.dtype)
 
 
 @rules("_scaled_dot_product_flash_attention_for_cpu")
@@ -52,15 +20,7 @@ def flash_attention(
 ) -> tuple[Sym, Sym]:
     if dropout:
         raise BodyError("the kernel's random draws are unknown")
-    scores = _scores(query, key, is_causal, attn_mask, scale)
-    peak = p.reduce(scores, "max", [-1])
-    # Unlike softmax, the kernel gives zeros for a row that is masked throughout.
-    all_masked = p.eq(peak, -math.inf)
-    peak = p.select(all_masked, 0, peak)
-    weights = p.exp(scores - peak)
-    total = p.select(all_masked, 1, c.total(weights, [-1]))
-    output = p.dot(weights, _for_each_head(value, query.shape[1])) / total
-    return output, (peak + p.log(total)).squeeze(-1)
+    return attend(query, key, value, is_causal, attn_mask, scale)
 
 
 @rules("_scaled_dot_product_flash_attention_for_cpu_backward")
@@ -79,31 +39,3 @@ def flash_attention_backward(
 ) -> tuple[Sym, Sym, Sym]:
     inputs = grad, query, key, value, output, logsumexp
     return gradients(*inputs, is_causal, attn_mask, scale, query.dtype.compute_type)[:3]
-
-
-def gradients(
-    grad: Sym,
-    query: Sym,
-    key: Sym,
-    value: Sym,
-    output: Sym,
-    logsumexp: Sym,
-    is_causal: bool,
-    attn_mask: Sym | None,
-    scale: float | None,
-    factor_type: DType,
-) -> tuple[Sym, Sym, Sym, Sym]:
-    """Of query, key, value and mask. The last is rounded to `factor_type`, and may overflow it."""
-    grad, heads = grad.widen(), query.shape[1]
-    weights = p.exp(_scores(query, key, is_causal, attn_mask, scale) - logsumexp.unsqueeze(-1))
-    grad_weights = p.dot(grad, _for_each_head(value, heads).transposed())
-    grad_scores = weights * (grad_weights - c.total(grad * output.widen(), [-1]))
-    grad_scores = grad_scores.to(factor_type).widen()
-    grad_query = p.dot(grad_scores, _for_each_head(key, heads))
-    grad_key = p.dot(grad_scores.transposed(), query.widen())
-    return (
-        c.scaled(grad_query, _scale(query, scale)),
-        _for_shared_heads(c.scaled(grad_key, _scale(query, scale)), key),
-        _for_shared_heads(p.dot(weights.transposed(), grad), value),
-        grad_scores,
-    )

@@ -14,6 +14,7 @@ from nanhunt.torch.lowering.rules import Op, Rules
 from nanhunt.torch.operators import OperatorInfo
 from nanhunt.trace import composites as c
 from nanhunt.trace import primitives as p
+from nanhunt.trace.attention import gradients
 from nanhunt.trace.body import BodyError, Sym
 from nanhunt.trace.indexing import positions
 
@@ -69,9 +70,7 @@ def _attention_gradients(
     if options.pop("dropout"):
         raise BodyError("the kernel's random draws are unknown")
     logsumexp = logsumexp.slice(2, 0, query.shape[2]).reshape(query.shape[:3])
-    return attention.gradients(
-        grad, query, key, value, output, logsumexp, factor_type=query.dtype, **options
-    )
+    return gradients(grad, query, key, value, output, logsumexp, factor_type=query.dtype, **options)
 
 
 def _flash_mask(query: Sym, key: Sym, is_causal: bool) -> dict[str, Any]:
