@@ -166,7 +166,9 @@ def check_memory(donates):
         f"and {failing:.2f} while it records"
     )
     assert list(Path().rglob("*.h5")), "watch missed the fault"
-    assert jax.default_backend() == "cpu" or max(held, peak, failing) < 0.25, text
+    assert jax.default_backend() == "cpu" or max(held, peak) < 0.25, text
+    # Without donation the step's old and new state stay, beside those of the re-run.
+    assert jax.default_backend() == "cpu" or failing < 0.25 + (not donates), text
     return text
 
 

@@ -129,3 +129,33 @@ def test_a_run_that_ends_before_the_first_recorded_step_is_no_success(tmp_path, 
 def test_a_batch_in_one_argument_with_the_state_is_still_the_batch(tmp_path):
     step = "params, _ = jax.jit(lambda both: whole(*both))((params, x))"
     assert caught(tmp_path, record(tmp_path, step, bad=3)) == ("singular-gradient", "root", 3, [2])
+
+
+EVALUATING = """
+import jax, jax.numpy as jnp, numpy as np
+from nanhunt.jax import arrays, capture, launch, offload
+
+# An accelerator on which these arrays are large, and of whose memory NumPy has no view.
+jax.default_backend, offload.SPARE_BYTES, launch._MAX_IDLE_BYTES = lambda: "gpu", 0, 10_000
+arrays.to_host = np.array
+
+def loss_fn(weight, x):
+    return (x @ weight).mean()
+
+step = jax.jit(lambda weight, x: weight - 0.1 * jax.grad(loss_fn)(weight, x))
+predict = jax.jit(lambda weight, x: x * weight)
+weight = step(jnp.ones(3), jnp.ones((4, 3)))
+spoiled = jnp.log(jnp.arange(-1.0, 11).reshape(4, 3))  # log
+for number in range(60):
+    predict(weight, np.full((41, 3), number, "float32"))
+    assert sum(array.shape == (41, 3) for array in jax.live_arrays()) <= 1
+    assert len(capture.Capture.of_all_threads.calls) < 30
+step(weight, spoiled)
+"""
+
+
+def test_an_evaluation_fills_neither_the_device_nor_the_host(tmp_path):
+    (tmp_path / "train.py").write_text(EVALUATING)
+    command = ["nanhunt", "record", "-o", "traces", "--", sys.executable, "train.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    assert caught(tmp_path, done)[:3] == ("log-of-nonpositive", "log", 1)

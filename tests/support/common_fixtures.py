@@ -68,7 +68,7 @@ def large(monkeypatch):
 def lag(request, monkeypatch):
     """JAX computes behind the program's back. When "busy", a check is never ready unasked."""
     if request.param == "busy":
-        monkeypatch.setattr("nanhunt.jax.measures.has_accelerator", lambda: True)
+        monkeypatch.setattr("jax.default_backend", lambda: "gpu")
         monkeypatch.setattr("nanhunt.jax.measures.Measures.ready", lambda _: False)
 
 

@@ -163,6 +163,17 @@ class Adapter(ABC):
         """What an undone step returns. `restore` and `recall`, which gave `call`, have just run."""
         return result
 
+    def needs_last_step(self) -> bool:
+        """Whether the healthy step that has just been read may yet have to run again."""
+        return True
+
+    def deliver(self, result: Any) -> Any:
+        """The last call of a step. It gives what the program gets, and takes None if that is none.
+
+        Until then a re-run may take the place of the step's results on the device.
+        """
+        return result
+
     @abstractmethod
     def start_recording(self, call: Call, options: RecorderOptions) -> Recorder:
         """Starts a recorder and names the batch. `begin`, `invoke` and `end` follow.

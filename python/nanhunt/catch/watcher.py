@@ -107,7 +107,13 @@ class Watcher:
         self._is_open = False
         if isinstance(error, SystemExit):
             exits.note_exit(error.code)
-        failure, result = self._guarded(self._close_step, result, error) or (None, result)
+        try:
+            failure, result = self._guarded(self._close_step, result, error) or (None, result)
+        except BaseException:
+            self.adapter.deliver(None)
+            raise
+        raises = failure is not None and self._options.on_failure == "raise"
+        result = self.adapter.deliver(None if raises else result)
         if failure is not None:
             self._report(failure, self._options, error is None)
         return result
@@ -260,6 +266,8 @@ class Watcher:
             self._last_kept = step.number
             if not self.policy.store.has_step(step.number):
                 self._keep(step)
+        if step is self._last and not (reading.faults or self.adapter.needs_last_step()):
+            self._last = None
         return failure
 
     def _read(self, step: PastStep, pending: PendingReading) -> Reading:

@@ -6,11 +6,12 @@ that from its own previous step, so only the other inputs have to be kept.
 """
 
 import contextlib
+import gc
 import inspect
 import re
 import sys
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
@@ -27,7 +28,9 @@ from nanhunt.jax import annotations, arrays, caller, internals, refusals, trees
 from nanhunt.jax.batches import Batches
 from nanhunt.jax.capture import Capture
 from nanhunt.jax.checks import Checker, Question
-from nanhunt.jax.measures import Measures, has_accelerator, is_inexact
+from nanhunt.jax.devices import has_accelerator
+from nanhunt.jax.measures import Measures, is_inexact
+from nanhunt.jax.offload import Kept, Leaves, Parked, Ref, weak
 from nanhunt.jax.outline import Declarations
 from nanhunt.jax.recorder import JaxRecorder, Recording
 from nanhunt.jax.signature import Flat, Signature
@@ -50,7 +53,7 @@ class _Inputs:
     slots: Slots
     # Where each input that is state lay among the outputs of the step before.
     sources: dict[int, int]
-    others: dict[int, Any]
+    others: Leaves
 
 
 class _Form(NamedTuple):
@@ -60,6 +63,12 @@ class _Form(NamedTuple):
     checker: Checker
     donated: set[int]
     nbytes: int
+    is_checkified: bool
+
+    @property
+    def state(self) -> Iterable[int]:
+        """Its positions among the outputs."""
+        return self.checker.earlier | self.signature.feeds
 
 
 class _Check(PendingReading):
@@ -90,14 +99,23 @@ class JaxAdapter(Adapter):
         self._graphs: dict[Hashable, _Form] = {}
         self._trained: set[Hashable] = set()
         self._clear()
+        self._on_device, self._parked = Kept(), Parked()
+        # Those of the last snapshot, so that frozen weights are copied only once.
+        self._copies: list[tuple[Ref, arrays.Saved]] = []
         # Of the last step: its form, its outputs, and the arrays that it has measured.
         self._form: _Form | None = None
+        self._outputs: list[Ref] = []
+        self._measured: dict[int, tuple[Ref, Measures, int]] = {}
+        self._is_chained = False
+        self._returned_errors: list[Any] = []
+        # The state that it made, until the program gets that.
+        self._undelivered: list[Any] = []
+        # The outputs of the last re-run.
         self._flat: list[Any] = []
-        self._measured: dict[int, tuple[Any, Measures, int]] = {}
         # The state that a step has spoiled: its faults, its positions, and its two versions.
         self._spoiled = Reading()
         self._spoiled_inputs: list[int] = []
-        self._versions: tuple[list[Any], list[Any]] | None = None
+        self._versions: tuple[list[Ref], list[Ref]] | None = None
         # Of the last step too: its exception, whether that was about a value, and its log.
         self._error: Exception | None = None
         self._is_refused = False
@@ -108,8 +126,8 @@ class JaxAdapter(Adapter):
     def _clear(self) -> None:
         """Lets go of what only a running step needs."""
         self._given: tuple[Call, Flat, dict[int, int], Hashable] | None = None
-        self._kept: list[dict[int, Any]] = []
-        self._before: dict[int, tuple[Any, Measures, int]] = {}
+        self._kept: list[Leaves] = []
+        self._before: dict[int, tuple[Ref, Measures, int]] = {}
         self._recorder: JaxRecorder | None = None
 
     def accepts(self, call: Call) -> bool:
@@ -144,21 +162,29 @@ class JaxAdapter(Adapter):
         form = self._graphs[self._look_at(call)[3]]
         return form.nbytes if form.donated and self._options.may_copy_parameters else 0
 
-    def snapshot(self, call: Call, is_full: bool) -> dict[int, Any]:
+    def snapshot(self, call: Call, is_full: bool) -> Leaves:
         _, (leaves, _), sources, key = self._look_at(call)
         state = {output: leaves[at] for at, output in sources.items()}
+        if not (key in self._graphs and self._graphs[key].donated):
+            return self._keep(state, ())
         # It may outlive many steps, so what is not donated has to leave the device too.
-        at_risk = state if key in self._graphs and self._graphs[key].donated else ()
-        self._kept.append(self._protected(state, at_risk))
-        return self._kept[-1]
+        known = {id(ref()): saved for ref, saved in self._copies if not _is_gone(ref())}
+        self._copies = []
+        kept = self._keep({at: known.get(id(leaf), leaf) for at, leaf in state.items()}, state)
+        copies = ((state[at], x) for at, x in kept.items() if isinstance(x, arrays.Saved))
+        self._copies = [(weak(leaf), saved) for leaf, saved in copies]
+        return kept
 
     def remember(self, call: Call) -> Remembered:
         _, (leaves, structure), sources, key = self._look_at(call)
         others = {at: leaf for at, leaf in enumerate(leaves) if at not in sources}
         if key in self._graphs:
-            others = self._protected(self._batches.kept(others), self._graphs[key].donated)
-        self._kept.append(others)
+            others = self._keep(self._batches.kept(others), self._graphs[key].donated)
+        else:
+            others = self._keep(others, ())
         self._measure_inputs(leaves, structure, sources)
+        if self.can_rerun and has_accelerator():
+            self._on_device.offload()
         nbytes = sum([getattr(leaf, "nbytes", 0) for leaf in others.values()])
         return Remembered(_Inputs(call.function, structure, self._slots, sources, others), nbytes)
 
@@ -200,9 +226,11 @@ class JaxAdapter(Adapter):
         self._clear()
         # A function may also have put its results into a dict that it was given.
         outputs = jax.tree.flatten([result, *self._slots.read(), *call.args], self._slots.is_leaf)
-        self._flat = leaves = outputs[0]
+        leaves = outputs[0]
         if replaying():
+            self._flat = leaves
             return PendingReading()
+        self._outputs, self._is_chained = list(map(weak, leaves)), False
         self._is_refused = recorder is not None and recorder.recording().is_refused()
         self._log = weakref.ref(recorder) if recorder else self._log
         if recorder is None and refusals.may_refuse(self._error):
@@ -219,11 +247,18 @@ class JaxAdapter(Adapter):
         self._form, checker = form, form.checker
         checked = {at: leaves[at] for at in checker.roles if not arrays.is_deleted(leaves[at])}
         after = Measures(checked)
-        self._measured = {id(x[0]): x for x in before.values() if arrays.is_jax_type(type(x[0]))}
-        self._measured.update({id(leaf): (leaf, after, at) for at, leaf in checked.items()})
+        self._measured = {id(x[0]()): x for x in before.values() if isinstance(x[0], weakref.ref)}
+        self._measured.update({id(x): (self._outputs[at], after, at) for at, x in checked.items()})
+        self._returned_errors = refusals.errors_in(result) if form.is_checkified else []
+        self._is_chained = bool(form.donated) and key in self._graphs
+        if self._is_chained and recorder is None and has_accelerator():
+            given = set(map(id, flat[0]))
+            self._undelivered = [leaves[at] for at in form.state if id(leaves[at]) not in given]
         # Python that had trained on such inputs has turned back before its backward pass.
         stopped = key in self._trained and not checker.trains
-        conclude = partial(self._conclude, checker, flat[0], leaves, stopped)
+        conclude = partial(
+            self._conclude, checker, list(map(weak, flat[0])), self._outputs, stopped
+        )
 
         def read() -> Reading:
             earlier = {at: own.values[place] for at, (_, own, place) in before.items()}
@@ -232,11 +267,26 @@ class JaxAdapter(Adapter):
         # Otherwise a late check would keep one more version of the state on the device.
         return _Check(after, read, may_lag=bool(form.donated))
 
+    def needs_last_step(self) -> bool:
+        return self._is_chained or bool(self._returned_errors)
+
+    def deliver(self, result: Any) -> Any:
+        self._undelivered, self._flat = [], []
+        if self._parked:
+            # Nothing of the re-run may be left on the device.
+            gc.collect()
+            trees = self._parked.put_back([result, *self._slots.read()], self._slots.is_leaf)
+            result, *values = trees
+            self._slots.write(values)
+            made = jax.tree.leaves(trees, self._slots.is_leaf) if result is not None else []
+            self._outputs = [*map(weak, made), *self._outputs[len(made) :]] if made else []
+        return result
+
     def read_state(self, call: Call | None) -> Reading:
         if call is None and self._throws_at_exit():
             return self._raised()
         if call is None:
-            is_taken = self._versions is None or caller.has_taken(*self._versions)
+            is_taken = self._versions is None or caller.has_taken(*map(_alive, self._versions))
             return self._spoiled if is_taken else Reading()
         leaves = self._flatten(call)[0]
         state = {at: leaves[at] for at in self._spoiled_inputs if at < len(leaves)}
@@ -256,14 +306,18 @@ class JaxAdapter(Adapter):
 
     @contextlib.contextmanager
     def excursion(self, snapshot: Any) -> Iterator[None]:
-        present, values = self._flat, self._slots.read()
+        values = self._slots.read()
         try:
             yield
         finally:
-            self._flat = present
+            self._flat = []
             self._slots.write(values)
 
     def restore(self, snapshot: Mapping[int, Any]) -> None:
+        if self._undelivered:
+            # A step that donates may have no room for a second state.
+            self._parked.add(self._undelivered)
+            gc.collect()
         self._flat = [snapshot.get(at) for at in range(max(snapshot, default=-1) + 1)]
 
     def recall(self, content: _Inputs) -> Call:
@@ -279,13 +333,14 @@ class JaxAdapter(Adapter):
     def skipped_result(self, call: Call, result: Any) -> Any:
         assert self._form is not None
         inputs, self._spoiled = self._flatten(call)[0], Reading()
+        self._flat, self._outputs = [], []
         if result is None:
-            self._flat = []
             return None
         feeds = self._form.checker.earlier | self._form.signature.feeds
         leaves, structure = jax.tree.flatten(result, self._slots.is_leaf)
         leaves = [inputs[feeds[at]] if at in feeds else leaf for at, leaf in enumerate(leaves)]
-        self._flat = leaves + jax.tree.leaves(self._slots.read(), self._slots.is_leaf)
+        changed = jax.tree.leaves(self._slots.read(), self._slots.is_leaf)
+        self._outputs = list(map(weak, leaves + changed))
         return structure.unflatten(leaves)
 
     def start_recording(self, call: Call, options: RecorderOptions) -> Recorder:
@@ -312,12 +367,12 @@ class JaxAdapter(Adapter):
     def _throws_at_exit(self) -> bool:
         """Whether the program has ended on an error that its last, checkified step returned."""
         error = getattr(sys, "last_value", None)
-        if self._form is None or self._error is not None or not refusals.is_from_checkify(error):
+        if self._error is not None or not refusals.is_from_checkify(error):
             return False
         # A step that was logged gets the throw added to its log. A graph runs again, with it.
         recorder = self._log() or JaxRecorder()
         recorder.start()
-        self._error = refusals.thrown_error(self._form.signature.outputs.unflatten(self._flat))
+        self._error = refusals.thrown_error(self._returned_errors)
         recorder.stop(self._error)
         return self._error is not None
 
@@ -330,7 +385,7 @@ class JaxAdapter(Adapter):
         if self._given is None or self._given[0] is not call:
             leaves, structure = flat = self._flatten(call)
             # Of two places with one array, the first: the result comes before the arguments.
-            outputs = self._flat[::-1]
+            outputs = [ref() for ref in reversed(self._outputs)]
             places = dict(zip(map(id, outputs), range(len(outputs) - 1, -1, -1), strict=True))
             sources = {
                 at: places[id(leaf)]
@@ -342,7 +397,8 @@ class JaxAdapter(Adapter):
         return self._given
 
     def _measure_inputs(self, leaves: list[Any], structure: Any, sources: dict[int, int]) -> None:
-        form, known = self._form, self._measured
+        form = self._form
+        known = {identity: x for identity, x in self._measured.items() if id(x[0]()) == identity}
         if form is not None and form.signature.inputs == structure and form.checker.inputs:
             wanted: Sequence[Any] = form.checker.inputs
         else:
@@ -350,20 +406,22 @@ class JaxAdapter(Adapter):
         if form is not None and form.signature.inputs == structure:
             form.signature.learn(sources)
         new = {at: leaves[at] for at in wanted if id(leaves[at]) not in known}
-        fresh = Measures({at: leaf for at, leaf in new.items() if not arrays.is_deleted(leaf)})
         self._before = {at: known[id(leaves[at])] for at in wanted if at not in new}
-        self._before |= {at: (x, fresh, at) for at, x in new.items() if not arrays.is_deleted(x)}
-        self._measured, self._flat, self._versions = {}, [], None
+        new = {at: leaf for at, leaf in new.items() if not arrays.is_deleted(leaf)}
+        fresh = Measures(new)
+        self._before |= {at: (weak(x), fresh, at) for at, x in new.items()}
+        self._measured, self._outputs, self._versions = {}, [], None
         caller.before_saving(None)
 
-    def _protected(self, leaves: dict[int, Any], at_risk: Any) -> dict[int, Any]:
+    def _keep(self, leaves: dict[int, Any], at_risk: Container[int]) -> Leaves:
+        kept = Leaves(leaves)
         if self._options.may_copy_parameters and self.can_rerun:
-            with jax.transfer_guard("allow"):
-                chosen = (
-                    at for at in leaves if at in at_risk and isinstance(leaves[at], jax.Array)
-                )
-                leaves = leaves | {at: arrays.Saved(leaves[at]) for at in chosen}
-        return leaves
+            chosen = (at for at in leaves if at in at_risk and isinstance(leaves[at], jax.Array))
+            kept.update({at: arrays.Saved(leaves[at]) for at in chosen})
+        if self.can_rerun and has_accelerator():
+            self._on_device.add(kept)
+        self._kept.append(kept)
+        return kept
 
     def _keep_donated(self, capture: Capture) -> None:
         for kept in self._kept:
@@ -400,10 +458,12 @@ class JaxAdapter(Adapter):
             if checker.names[at] == self.reported_loss and checker.trains:
                 checker.loss, checker.roles[at] = at, "loss"
         state = (outputs[0][at] for at in checker.earlier | signature.feeds)
-        return _Form(signature, checker, set(), sum(getattr(x, "nbytes", 0) for x in state))
+        nbytes = sum(getattr(x, "nbytes", 0) for x in state)
+        is_checkified = bool(refusals.errors_in(outputs[1].unflatten(outputs[0])))
+        return _Form(signature, checker, set(), nbytes, is_checkified)
 
     def _conclude(
-        self, checker: Checker, old: list[Any], new: list[Any], stopped: bool, reading: Reading
+        self, checker: Checker, old: list[Ref], new: list[Ref], stopped: bool, reading: Reading
     ) -> Reading:
         """Adds what is known of the code around the step."""
         if isinstance(reading, Question) and (answer := reading.answer) is not None:
@@ -419,11 +479,19 @@ class JaxAdapter(Adapter):
         self._spoiled_inputs = [*pairs.values(), *(checker.state if reading.is_inherited else ())]
         versions = [old[at] for at in pairs.values()], [new[at] for at in pairs]
         is_open = self._options.on_failure != "skip" and not reading.is_inherited
-        if not (is_open and reading.trains and caller.may_drop(versions[0])):
+        if not (is_open and reading.trains and caller.may_drop(_alive(versions[0]))):
             return reading
         self._versions = versions
         caller.before_saving(self.listener.check)
         return caller.as_skipped(reading)
+
+
+def _is_gone(leaf: Any) -> bool:
+    return leaf is None or arrays.is_deleted(leaf)
+
+
+def _alive(references: Iterable[Ref]) -> list[Any]:
+    return [leaf for ref in references if not _is_gone(leaf := ref())]
 
 
 def _can_repeat(logged: Any) -> bool:

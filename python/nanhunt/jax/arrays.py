@@ -64,7 +64,11 @@ class Saved:
     """A copy in host memory, which outlives the donation of its array."""
 
     def __init__(self, array: Any) -> None:
-        self.data = np.array(to_host(array))
+        with jax.transfer_guard("allow"):
+            self.data = to_host(array)
+        # What comes from an accelerator is a copy already.
+        self._shares_memory = any(device.platform == "cpu" for device in array.sharding.device_set)
+        self.data = self.data.copy() if self._shares_memory else self.data
         self.nbytes = self.data.nbytes
         self._type = jax.typeof(array)
         self._sharding = array.sharding if array.committed else None
@@ -72,12 +76,13 @@ class Saved:
     def restored(self) -> Any:
         """With another type or placement, the step would be traced and compiled anew."""
         with jax.transfer_guard("allow"):
-            array = jnp.array(self.data)
+            # Each device gets only its shard, since the whole may not fit on one.
+            array: Any = self.data.copy() if self._shares_memory else self.data
             if is_key_type(self._type.dtype):
-                array = internals.wrap_key(array, self._type.dtype)
+                array = internals.wrap_key(jnp.array(array), self._type.dtype)
             elif self._type.weak_type:
                 array = jnp.full(array.shape, array.dtype.type(0).item()).at[...].set(array)
-            return array if self._sharding is None else jax.device_put(array, self._sharding)
+            return jax.device_put(array, self._sharding)
 
 
 def count(data: Host, dtype: DType | None) -> Counts | None:

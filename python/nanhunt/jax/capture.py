@@ -1,5 +1,6 @@
 """Logs what a program hands to XLA, while it runs as it always does."""
 
+import math
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -11,7 +12,8 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 
-from nanhunt.jax import arrays, internals
+from nanhunt.jax import arrays, internals, offload
+from nanhunt.jax.devices import has_accelerator
 from nanhunt.jax.measures import Measure, is_inexact, measure
 from nanhunt.trace.counts import Counts, count_array
 
@@ -59,7 +61,8 @@ class Held:
 
     def __init__(self, array: Any, is_exact: bool = False, is_weak: bool = False) -> None:
         """Unless it `is_exact`, a NumPy array is narrowed as JAX narrows its arguments."""
-        self._get = weakref.ref(array) if is_weak else lambda: array
+        self._array, self._is_weak = weakref.ref(array) if is_weak else array, is_weak
+        self.sharding = array.sharding if isinstance(array, jax.Array) else None
         self.shape: tuple[int, ...] = tuple(array.shape)
         self.saved: arrays.Saved | None = None
         self._copy: Any = None
@@ -71,7 +74,21 @@ class Held:
 
     @property
     def array(self) -> Any:
-        return self._get()
+        return self._array() if self._is_weak else self._array
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def can_offload(self) -> bool:
+        is_plain = isinstance(self._array, jax.Array) and not arrays.is_key_type(self.dtype)
+        return is_plain and self.array.is_fully_addressable
+
+    def offload(self) -> None:
+        """For an array that the program has let go of. Its copy takes its place."""
+        self.save()
+        self._array = self._copy
 
     def save(self) -> None:
         """Call this before the array is donated."""
@@ -186,6 +203,8 @@ class Capture:
         self.failure: Exception | None = None
         self._saves, self._is_frugal = saves, is_frugal
         self._held: dict[int, Held] = {}
+        # Of all the arrays so far, and of those until the last search for abandoned ones.
+        self.bytes_seen = self._bytes_searched = 0
 
     def find(self, array: Any) -> Held | None:
         held = self._held.get(id(array))
@@ -195,6 +214,7 @@ class Capture:
         held = self.find(array)
         if held is None or not held.still_holds(array):
             held = self._held[id(array)] = Held(array)
+            self.bytes_seen += held.nbytes
         return held
 
     def keep_only(self, calls: list[Call]) -> None:
@@ -260,6 +280,17 @@ class Capture:
         self.starting(call)
         self.calls.append(call)
         self._held.update((id(held.array), held) for held in call.read)
+        has_grown = self.bytes_seen - self._bytes_searched > offload.SPARE_BYTES
+        if has_accelerator() and (has_grown or call.is_users_function):
+            self._offload()
+
+    def _offload(self) -> None:
+        self._bytes_searched = self.bytes_seen
+        kept = [held for held in self._held.values() if held.can_offload]
+        chosen = offload.abandoned([held.array for held in kept])
+        for held in kept:
+            if id(held.array) in chosen:
+                held.offload()
 
     def _operand(self, arg: Any) -> Any:
         if isinstance(arg, int | float | complex) and not isinstance(arg, np.generic):
@@ -282,6 +313,7 @@ class Capture:
             if isinstance(result, jax.Array) and self.find(result) is None:
                 is_weak = is_frugal and result.size * 4 > _ALWAYS_HELD_BYTES
                 held = self._held[id(result)] = Held(result, is_weak=is_weak)
+                self.bytes_seen += held.nbytes
             call.results.append(held)
         if not (others := self.ended(call)):
             return None

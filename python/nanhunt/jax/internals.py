@@ -221,10 +221,11 @@ def raw_frames(traceback: Any) -> list[tuple[Any, int]]:
 
 
 @contextmanager
-def on_one_device(x64: bool) -> Iterator[None]:
+def on_one_device(device: Any, x64: bool) -> Iterator[None]:
     """Lets single primitives run, whatever the program has configured."""
     with ExitStack() as stack:
         stack.enter_context(watching(False))
+        stack.enter_context(jax.default_device(device or jax.config.jax_default_device))
         stack.enter_context(jax.enable_x64(x64))
         stack.enter_context(jax.debug_nans(False))
         stack.enter_context(jax.debug_infs(False))

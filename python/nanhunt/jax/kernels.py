@@ -1,6 +1,7 @@
 """Runs equations with XLA's own kernels: one at a time, or many in one compiled function."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -9,7 +10,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from nanhunt.jax import arrays, internals
+from nanhunt.jax import arrays, devices, internals
 from nanhunt.jax.arrays import Host
 from nanhunt.jax.program import Block, Cond, Eqn, Fill, Loop, Op, Scan, Var, While, reads, walk
 from nanhunt.trace.counts import Counts
@@ -18,6 +19,7 @@ from nanhunt.trace.counts import Counts
 Computed = tuple[Sequence[Host], Sequence[Counts | None]]
 
 _CHUNK_BYTES = 256 << 20
+_ALWAYS_FITS_BYTES = 1 << 20
 
 
 def _broadcast(x: Host, shape: Any, broadcast_dimensions: Any, **_: Any) -> Host:
@@ -131,8 +133,16 @@ def _counted(op: Op, results: Sequence[Host]) -> Computed:
     return results, [arrays.count(result, var.dtype) for result, var in pairs]
 
 
+def _fit_on_device(variables: Iterable[Var]) -> bool:
+    nbytes = sum(var.size * var.dtype.itemsize for var in variables if var.dtype is not None)
+    return nbytes < _ALWAYS_FITS_BYTES or devices.has_room(nbytes)
+
+
 def run_alone(op: Op, operands: Sequence[Host]) -> Computed:
-    (results,) = _evaluate([op], dict(zip(op.inputs, operands, strict=True)), traced=False)
+    """The device holds one equation at a time, and whole, though the step may have sharded it."""
+    fits = all(_fit_on_device((*eqn.inputs, *eqn.outputs)) for eqn in op.eqns)
+    with nullcontext() if fits else jax.default_device(jax.local_devices(backend="cpu")[0]):
+        (results,) = _evaluate([op], dict(zip(op.inputs, operands, strict=True)), traced=False)
     return _counted(op, results)
 
 
@@ -150,6 +160,9 @@ class Fused:
         return _evaluate(self._ops, dict(zip(self.inputs, operands, strict=True)), traced=True)
 
     def run(self, operands: Sequence[Host]) -> dict[Op, Computed]:
+        """Nothing, if the device has no room for all their results at once."""
+        if not _fit_on_device([*self.inputs, *(var for op in self._ops for var in op.outputs)]):
+            return {}
         results = jax.tree.map(np.asarray, self._compiled(operands))
         return {op: _counted(op, own) for op, own in zip(self._ops, results, strict=True)}
 

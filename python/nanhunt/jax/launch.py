@@ -28,8 +28,9 @@ from nanhunt.step.raises import Raise
 from nanhunt.step.rule import Reading
 from nanhunt.trace.source import is_user_file
 
-# The limit on what is kept while waiting for a step.
+# The limits on what is kept while waiting for a step.
 _MAX_IDLE_CALLS = 4096
+_MAX_IDLE_BYTES = 1 << 30
 _MAX_REFUSALS = 256
 # So many results with NaN are followed, in case the program still holds one at its end.
 _MAX_LOOSE = 16
@@ -49,6 +50,8 @@ class JaxHook(Capture, Hook):
         self._has_trained = self._has_changed_state = self._has_dropped = self._has_missed = False
         # The number of the next step, and the steps without gradients that are not yet counted.
         self._count = self._uncounted = 0
+        # What `bytes_seen` was when only the step's own calls were last kept.
+        self._busy_bytes = 0
         self._checkers: dict[Hashable, Checker] = {}
         # The values outside the training that have been judged, and the last bad one.
         self._judged: set[Held] = set()
@@ -125,7 +128,20 @@ class JaxHook(Capture, Hook):
         if len(self.calls) > _MAX_IDLE_CALLS and part is None and self._is_idle():
             self._close([])
             self.keep_only(self.calls[-_MAX_IDLE_CALLS // 2 :])
+        if step is not None and step.last is call:
+            self._busy_bytes = self.bytes_seen
+        elif self.bytes_seen - self._busy_bytes > _MAX_IDLE_BYTES:
+            self._drop_idle_calls()
         return others
+
+    def _drop_idle_calls(self) -> None:
+        """Such as an evaluation's. Those with NaN or Inf stay, since one may be its birth."""
+        last = self._step and self._step.last
+        start = self.calls.index(last) + 1 if last in self.calls else 0
+        idle = self.calls[start : -_TEST_CALLS - 1]
+        dropped = {x for x in idle if x.part is None and not any(map(is_bad, x.made))}
+        self.keep_only([call for call in self.calls if call not in dropped])
+        self._busy_bytes = self.bytes_seen
 
     def raised(self, call: Call, error: Exception) -> None:
         if refusals.may_refuse(error):

@@ -11,11 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from nanhunt.jax.arrays import FINITE
+from nanhunt.jax.devices import has_accelerator
 from nanhunt.trace.counts import Counts, count_array
 from nanhunt.trace.dtypes import DType
 
 # Up to this size, NumPy's lack of fast narrow types costs less than a compilation.
 _SMALL = 1 << 12
+_CHUNK = 1 << 18
 _ARRAYS: Any = (np.ndarray, np.generic, jax.Array)
 _INEXACT = frozenset(jnp.dtype(dtype.value) for dtype in DType if dtype.is_inexact)
 _FAST = frozenset(map(np.dtype, ("float32", "float64")))
@@ -38,9 +40,13 @@ def measure(leaf: Any) -> Measure:
         size = math.sqrt(np.vdot(data, data)) if data.ndim else float(data)
         if math.isfinite(size):
             return Measure(FINITE, size)
+    wide, flat = np.complex128 if data.dtype.kind == "c" else np.float64, data.reshape(-1)
     with np.errstate(all="ignore"):
-        wide = data.astype(np.complex128 if data.dtype.kind == "c" else np.float64)
-        return Measure(count_array(wide), float(np.linalg.norm(wide) if wide.ndim else wide.real))
+        if not data.ndim:
+            return Measure(count_array(flat.astype(wide)), float(data.astype(wide).real))
+        chunks = (flat[at : at + _CHUNK].astype(wide) for at in range(0, flat.size, _CHUNK))
+        size = math.sqrt(sum(np.vdot(chunk, chunk).real for chunk in chunks))
+    return Measure(FINITE if math.isfinite(size) else count_array(data), size)
 
 
 @jax.jit
@@ -52,10 +58,6 @@ def _measure_on_device(leaves: list[Any]) -> Any:
         counts = (jnp.sum(bad, dtype=float) for bad in (x != x, x == jnp.inf, x == -jnp.inf))
         rows.append(jnp.stack([*counts, jnp.sqrt(jnp.sum(x * x)) if x.ndim else x]))
     return jnp.stack(rows)
-
-
-def has_accelerator() -> bool:
-    return jax.default_backend() != "cpu"
 
 
 class Measures:

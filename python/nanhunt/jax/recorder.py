@@ -58,7 +58,11 @@ class Recording:
         return self._outcome
 
     def _on_one_device(self) -> AbstractContextManager[None]:
-        return internals.on_one_device(x64=any(call.is_x64 for call in self._calls))
+        """One of those that ran the step, whose kernels it must use."""
+        own = [call for call in self._calls if call.part or call.is_users_function]
+        local = (x for x in _devices(own or self._calls) if x.process_index == jax.process_index())
+        device = min(local, key=lambda each: (each.platform == "cpu", each.id), default=None)
+        return internals.on_one_device(device, x64=any(call.is_x64 for call in self._calls))
 
     def _translate(self, problem: Exception | None) -> tuple[Translation, Outline, Roles]:
         obstacle = None
@@ -115,7 +119,8 @@ class Recording:
         graph.summary.update(
             framework="jax",
             framework_version=jax.__version__,
-            device=", ".join(sorted(self._devices())) or "cpu",
+            device=", ".join(sorted(f"{x.platform}:{x.id}" for x in _devices(self._calls)))
+            or "cpu",
             host=socket.gethostname(),
             recorder=f"nanhunt {nanhunt.__version__}",
             symptom=reading.symptom,
@@ -125,10 +130,10 @@ class Recording:
         with internals.watching(False):
             write_trace(graph, path)
 
-    def _devices(self) -> set[str]:
-        made = (held.array for call in self._calls for held in call.made)
-        shardings = {array.sharding for array in made if array is not None}
-        return {f"{each.platform}:{each.id}" for own in shardings for each in own.device_set}
+
+def _devices(calls: Sequence[Call]) -> set[Any]:
+    shardings = {held.sharding for call in calls for held in call.made}
+    return {device for own in shardings if own is not None for device in own.device_set}
 
 
 def _first_line(error: BaseException) -> str:

@@ -46,11 +46,17 @@ def may_refuse(error: BaseException | None) -> bool:
     return is_callback or is_from_checkify(error) or is_from_debug_nans(error)
 
 
+def errors_in(tree: Any) -> list[Any]:
+    """Those that a checkified function returns."""
+    leaves = jax.tree.leaves(tree, lambda node: isinstance(node, checkify.Error))
+    return [leaf for leaf in leaves if isinstance(leaf, checkify.Error)]
+
+
 def thrown_error(tree: Any) -> Exception | None:
     """Does what the caller of a checkified function does with its result."""
-    for leaf in jax.tree.leaves(tree, lambda node: isinstance(node, checkify.Error)):
+    for error_value in errors_in(tree):
         try:
-            getattr(leaf, "throw", list)()
+            error_value.throw()
         except checkify.JaxRuntimeError as error:
             return error
     return None

@@ -55,6 +55,8 @@ class Translation:
         self._roots = UniqueNames()
         for call in calls:
             self._add(call, call is test)
+        # It refers back to this, and a cycle would keep the step's arrays on their device.
+        del self._inliner
 
     def find(self, array: Any) -> Var | None:
         return self._by_identity.get(id(array), (None, None))[1]

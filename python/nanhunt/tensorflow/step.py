@@ -14,7 +14,7 @@ from nanhunt.tensorflow.notes import Differentiation
 from nanhunt.tensorflow.origin import is_plumbing, own_work
 from nanhunt.tensorflow.tensors import VariableKey
 from nanhunt.tensorflow.traits import Traits
-from nanhunt.trace.source import StackTable, is_user_file
+from nanhunt.trace.source import StackTable, is_user_file, local_variables
 
 # Beyond these, the waiting events are worked off, so that their tensors can go.
 _MAX_WAITING_ELEMENTS = 1 << 27
@@ -79,7 +79,7 @@ class Step:
         self.tap.differentiated(found)
         while frame is not None and not is_user_file(frame.f_code.co_filename):
             frame = frame.f_back
-        for name, value in (frame.f_locals if frame else {}).items():
+        for name, value in local_variables(frame) if frame else ():
             if type(value) is internals.EagerTensor:
                 self.tensor_names.setdefault(internals.identity_of(value), name)
 

@@ -1,9 +1,11 @@
 """Python stacks: captured cheaply for every op, and described only when a trace is written."""
 
+import inspect
 import itertools
 import linecache
 import os
 import site
+import sys
 import sysconfig
 from collections.abc import Callable
 from functools import cache
@@ -119,12 +121,24 @@ def _position(code: CodeType, instruction: int) -> tuple[int, int | None, int | 
     return code.co_firstlineno, None, None, None
 
 
+def local_variables(frame: FrameType) -> list[tuple[str, Any]]:
+    """Before Python 3.13 a frame keeps the copy that it gives, with tensors that it has dropped."""
+    copy, code, own = frame.f_locals, frame.f_code, dict[str, Any]()
+    variables = list(copy.items())
+    # Beside the frame, a debugger or the program's `locals()` may have it.
+    is_unshared = sys.getrefcount(copy) == sys.getrefcount(own) + 1 and sys.gettrace() is None
+    if type(copy) is dict and code.co_flags & inspect.CO_OPTIMIZED and is_unshared:
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            copy.pop(name, None)
+    return variables
+
+
 def user_variables(frame: FrameType | None) -> list[tuple[str, Any]]:
     """The variables that the user's code can see from `frame` outward, innermost first."""
     variables: list[tuple[str, Any]] = []
     while frame is not None:
         if is_user_file(frame.f_code.co_filename):
-            variables += [*frame.f_locals.items(), *frame.f_globals.items()]
+            variables += [*local_variables(frame), *frame.f_globals.items()]
         frame = frame.f_back
     named = (entry for entry in variables if not str(entry[0]).startswith(("__", "@")))
     # A private name serves only where a value has no other.
