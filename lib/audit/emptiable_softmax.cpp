@@ -24,8 +24,7 @@ bool may_hold_mask(const Prober& prober, int value) {
 }
 
 // Whether an exponential gets a row with no finite element.
-bool has_empty_row(Replay& replay, int op) {
-  BodyValues values(replay, op);
+bool has_empty_row(BodyValues& values) {
   const Body& body = values.body();
   for (int slot = body.input_count(); slot < body.slot_count(); ++slot) {
     if (body.node(slot).primitive != Primitive::Exp || body.type(slot).shape.empty()) {
@@ -76,7 +75,9 @@ class SoftmaxProbe {
     try {
       Replay changed = prober_.preview(poke);
       // Later layers share the mask, and the same replay would blame the first of them again.
-      return has_empty_row(changed, op) && replayed_.emplace(input.view.value, padding).second &&
+      BodyValues values(changed, op);
+      return values.in_any_block([&] { return has_empty_row(values); }) &&
+             replayed_.emplace(input.view.value, padding).second &&
              prober_.confirm(poke, {CauseId::FullyMaskedSoftmax}) != nullptr;
     } catch (const Unavailable&) {
       return false;

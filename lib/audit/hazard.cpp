@@ -145,7 +145,12 @@ bool Hazard::is_hit(Replay& preview) {
   };
   const auto slopes_in = [&](Replay& replay) {
     BodyValues values(replay, place.op);
-    return count_infinite_slopes(values, place.slot);
+    int64_t count = 0;
+    for (const int block : values.blocks()) {
+      values.open(block);
+      count += count_infinite_slopes(values, place.slot);
+    }
+    return count;
   };
   try {
     if (!preview.reads_changed(place.op) ||

@@ -53,7 +53,9 @@ bool springs(Prober& prober, int op, const Epsilon& epsilon, const View& operand
 
   Replay changed = prober.preview(poke);
   const auto is_lost = [&](double sum) { return round_to(epsilon.dtype, sum) == 0; };
-  if (std::ranges::none_of(BodyValues(changed, op).at(epsilon.slot).values(), is_lost)) {
+  BodyValues values(changed, op);
+  if (!values.in_any_block(
+          [&] { return std::ranges::any_of(values.at(epsilon.slot).values(), is_lost); })) {
     return false;
   }
   Finding* finding = prober.confirm(poke, {CauseId::LowPrecisionUnderflow});

@@ -16,8 +16,10 @@ constexpr int kMostReplays = 3;
 constexpr double kReach = 8;
 
 bool is_singular(BodyValues& values, int slot) {
-  return values.replay().backend().scan(values.at(slot)).bad() > 0 ||
-         count_infinite_slopes(values, slot) > 0;
+  return values.in_any_block([&] {
+    return values.replay().backend().scan(values.at(slot)).bad() > 0 ||
+           count_infinite_slopes(values, slot) > 0;
+  });
 }
 
 class Selection {
@@ -133,7 +135,7 @@ class Selection {
   bool looks_sprung(int suspect, const Poke& poke) const {
     Replay changed = prober_.preview(poke);
     BodyValues values(changed, suspect);
-    const Body& body = values.body();
+    const Body& body = values.whole_body();
     try {
       bool singular = false;
       for (int slot = body.input_count(); slot < body.slot_count() && !singular; ++slot) {

@@ -25,7 +25,7 @@ class KeptWalk : public Walk {
         continue;
       }
       Mask passed = marks;
-      if (masks && holds_only_zero_and_one(values.arg(slot, 1 - arg))) {
+      if (masks && values.throughout(node.args[1 - arg], holds_only_zero_and_one)) {
         const Mask zeros = zero_elements(values.aligned_arg(slot, 1 - arg));
         std::ranges::transform(marks, zeros, passed.begin(), std::greater<>());
       }
@@ -35,18 +35,19 @@ class KeptWalk : public Walk {
 
   void visit_stored(int op, const std::vector<Mask>& /*marks*/) override {
     for (const View& operand : trace().operands(op)) {
-      visit_operand(op, operand, Mask(trace().layout(operand).size(), 1));
+      const Layout layout = trace().layout(operand);
+      visit_operand(op, operand.value, layout, Mask(layout.size(), 1));
     }
   }
 
-  void visit_operand(int op, const View& operand, const Mask& marks) override {
+  void visit_operand(int op, int value, const Layout& layout, const Mask& marks) override {
     if (!std::ranges::binary_search(readers_, op)) {
-      mark(operand, marks);
+      mark(value, layout, marks);
       return;
     }
-    Mask& buffer = kept[operand.value];
-    buffer.resize(trace().values[operand.value].size);
-    merge_through(trace().layout(operand), marks, buffer);
+    Mask& buffer = kept[value];
+    buffer.resize(trace().values[value].size);
+    merge_through(layout, marks, buffer);
   }
 
   const std::vector<int>& selections_;

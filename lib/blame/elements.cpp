@@ -10,14 +10,27 @@ namespace {
 constexpr size_t kOpsKept = 4;
 constexpr int64_t kSampleSize = 1 << 16;
 
+constexpr int64_t kMostPeers = 1 << 22;
+constexpr int64_t kSampledBlocks = 16;
+
+void add_sample(const Tensor& tensor, int64_t count, std::vector<double>& sample) {
+  // An odd stride does not keep to one column.
+  const int64_t stride = (tensor.size() / count) | 1;
+  for (int64_t i = 0; i < tensor.size(); i += stride) {
+    sample.push_back(is_complex(tensor.dtype) ? std::abs(tensor.complex_at(i)) : tensor.at(i));
+  }
+}
+
 }  // namespace
 
-BodyValues& Elements::values(int op) {
-  const auto found = std::ranges::find(recent_, op, &BodyValues::op);
+BodyValues& Elements::values(const Place& place) {
+  const auto found = std::ranges::find_if(recent_, [&](const BodyValues& open) {
+    return open.op() == place.op && open.block() == place.block;
+  });
   if (found != recent_.end()) {
     recent_.splice(recent_.begin(), recent_, found);
   } else {
-    recent_.emplace_front(replay, op);
+    recent_.emplace_front(replay, place);
   }
   if (recent_.size() > kOpsKept) {
     recent_.pop_back();
@@ -27,9 +40,34 @@ BodyValues& Elements::values(int op) {
 
 Element Elements::of(const Place& place, int64_t position) {
   if (place.slot < trace.ops[place.op].operand_count) {
-    return of(trace.operands(place.op)[place.slot], position);
+    return of(trace.operands(place.op)[place.slot], whole_position(replay, place, position));
+  }
+  // A block is given its flags, and only the whole body shows where they come from.
+  if (place.block != kNone &&
+      std::ranges::binary_search(Blocks::of(*replay.body(place.op))->flags(), place.slot)) {
+    return {{place.op, place.slot}, position};
   }
   return {place, position};
+}
+
+Element Elements::in_block(const Place& whole, int64_t position) {
+  const Body& body = *replay.body(whole.op);
+  const std::shared_ptr<const Blocks> blocks = Blocks::of(body);
+  if (!blocks) {
+    return {whole, position};
+  }
+  const Shape index = unravel(position, body.type(whole.slot).shape);
+  const std::optional<int> block = blocks->block_holding(whole.slot, index);
+  if (!block) {
+    return {whole, position};
+  }
+  const Place place{whole.op, whole.slot, *block};
+  const Box part = values(place).part(place.slot);
+  int64_t inside = 0;
+  for (size_t axis = 0; axis < index.size(); ++axis) {
+    inside = inside * part.shape[axis] + index[axis] - part.first[axis];
+  }
+  return of(place, inside);
 }
 
 Element Elements::of(const View& view, int64_t position) {
@@ -50,7 +88,7 @@ Element Elements::of(const View& view, int64_t position) {
     }
     const int slot = replay.body(op)->outputs()[value - trace.results(op).front().view.value];
     if (slot >= trace.ops[op].operand_count) {
-      return {{op, slot}, first_marked(written)};
+      return in_block({op, slot}, first_marked(written));
     }
     at = trace.layout(trace.operands(op)[slot]).locate(first_marked(written));
     value = trace.operands(op)[slot].value;
@@ -70,10 +108,54 @@ Tensor Elements::tensor(const Element& element) {
   for (size_t i = 0; i < results.size(); ++i) {
     if (replay.body(element.place.op)->outputs()[i] == element.place.slot &&
         replay.is_pinned(results[i].view.value)) {
-      return replay.read(results[i].view);
+      const Tensor pinned = replay.read(results[i].view);
+      return pinned.with_layout(
+          part_of(pinned.layout, values(element.place).part(element.place.slot)));
     }
   }
-  return values(element.place.op).at(element.place.slot);
+  return values(element.place).at(element.place.slot);
+}
+
+Tensor Elements::peers(const Element& element) {
+  if (element.place.block != kNone) {
+    return sample_of_blocks(element.place);
+  }
+  Tensor all = tensor(element);
+  if (all.size() <= kMostPeers) {
+    return all;
+  }
+  std::vector<double> sample;
+  add_sample(all, kMostPeers / 2, sample);
+  return Tensor::from_values(all.dtype, {std::ssize(sample)}, sample);
+}
+
+Tensor Elements::sample_of_blocks(const Place& place) {
+  Tensor& known = samples_[{place.op, place.slot}];
+  if (known) {
+    return known;
+  }
+  BodyValues inside(replay, place.op);
+  const Body& body = inside.whole_body();
+  const std::shared_ptr<const Blocks> blocks = Blocks::of(body);
+  // Each part once, although several blocks may need it.
+  std::map<Shape, int> by_corner;
+  for (int block = 0; block < blocks->count(); ++block) {
+    if (const std::optional<Box> part = blocks->cut(block).part(place.slot)) {
+      by_corner.emplace(part->first, block);
+    }
+  }
+  // A small tensor is taken whole.
+  const bool is_small = element_count(body.type(place.slot).shape) <= kSampleSize;
+  const int64_t stride = is_small ? 1 : (std::ssize(by_corner) / kSampledBlocks) | 1;
+  std::vector<double> sample;
+  for (int64_t number = 0; const auto& [corner, block] : by_corner) {
+    if (number++ % stride == 0) {
+      inside.open(block);
+      add_sample(inside.at(place.slot), is_small ? kSampleSize : kSampleSize / kSampledBlocks,
+                 sample);
+    }
+  }
+  return known = Tensor::from_values(body.type(place.slot).dtype, {std::ssize(sample)}, sample);
 }
 
 DType Elements::dtype(const Element& element) const {
@@ -95,11 +177,11 @@ bool Elements::is(const Element& element, Primitive primitive) const {
 }
 
 Tensor Elements::arg_tensor(const Element& element, size_t arg) {
-  return values(element.place.op).arg(element.place.slot, arg);
+  return values(element.place).arg(element.place.slot, arg);
 }
 
 std::vector<int64_t> Elements::sources(const Element& element, size_t arg, bool chosen_only) {
-  BodyValues& inside = values(element.place.op);
+  BodyValues& inside = values(element.place);
   const int64_t size = element_count(inside.body().type(element.place.slot).shape);
   const Mask marks = Dependence(inside, element.place.slot, arg, chosen_only)
                          .backward(only(element.position, size));
@@ -113,11 +195,11 @@ std::vector<int64_t> Elements::sources(const Element& element, size_t arg, bool 
 }
 
 Element Elements::arg(const Element& element, size_t arg, int64_t position) {
-  return of(Place{element.place.op, node(element)->args[arg]}, position);
+  return of(element.place.with_slot(node(element)->args[arg]), position);
 }
 
 Element Elements::arg(const Element& element, size_t arg) {
-  const Body& body = *replay.body(element.place.op);
+  const Body& body = values(element.place).body();
   const Layout aligned = Layout::row_major(body.type(node(element)->args[arg]).shape)
                              .broadcast_to(body.type(element.place.slot).shape);
   return this->arg(element, arg, aligned.locate(element.position));

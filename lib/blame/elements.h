@@ -9,11 +9,11 @@ namespace nanhunt {
 
 struct Element {
   Place place;           // No op for a leaf, and no slot for a result of an op without a body.
-  int64_t position = 0;  // Row-major; in a leaf, in its whole buffer.
+  int64_t position = 0;  // Row-major in the place; in a leaf, in its whole buffer.
   int value = kNone;     // The leaf or the result, where there is no slot.
 
   bool is_leaf() const { return place.op == kNone; }
-  auto key() const { return std::tuple(place.op, place.slot, position, value); }
+  auto key() const { return std::tuple(place.op, place.slot, place.block, position, value); }
 };
 
 // Reads elements, and keeps the values of the last few ops. It throws Unavailable.
@@ -27,8 +27,13 @@ class Elements {
   // The element where it was made: an operand's is that of the op or leaf behind it.
   Element of(const Place& place, int64_t position);
   Element of(const View& view, int64_t position);
+  // An element of a whole node, in the first block that has it.
+  Element in_block(const Place& whole, int64_t position);
 
+  // The tensor that its position counts in.
   Tensor tensor(const Element& element);
+  // What to compare it with: its whole tensor, or an even sample if that is large.
+  Tensor peers(const Element& element);
   double at(const Element& element) { return tensor(element).at(element.position); }
   DType dtype(const Element& element) const;
   // Null for a leaf, or an op without a body.
@@ -50,9 +55,11 @@ class Elements {
   bool is_constant(const Element& element);
 
  private:
-  BodyValues& values(int op);
+  BodyValues& values(const Place& place);
+  Tensor sample_of_blocks(const Place& place);
 
   std::list<BodyValues> recent_;
+  std::map<std::pair<int, int>, Tensor> samples_;  // By op and slot.
 };
 
 // The median of the finite magnitudes that are not 0, or 0 if there is none.

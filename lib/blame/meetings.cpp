@@ -57,13 +57,13 @@ std::optional<Meeting> find_meeting(BodyValues& values, int slot, const Mask& ma
     }
     int selection = kNone;
     if (backward) {
-      selection = selection_behind(values.replay(), flow, {op, factor},
+      selection = selection_behind(values.replay(), flow, values.place(factor),
                                    Dependence(values, slot, arg).backward(met));
     } else if (is_mask(values, factor)) {
       selection = op;
     }
     if (selection != kNone) {
-      return Meeting{{op, slot}, std::move(met), selection};
+      return Meeting{values.place(slot), std::move(met), selection};
     }
   }
   return std::nullopt;
@@ -99,16 +99,16 @@ std::optional<Meeting> find_meeting_in_product(BodyValues& values, int slot, siz
     return std::nullopt;
   }
   if (masks) {
-    return Meeting{{values.op(), node.args[arg]}, std::move(met), values.op()};
+    return Meeting{values.place(node.args[arg]), std::move(met), values.op()};
   }
   Mask met_indexes(all_zero.size());
   merge_through(*own_index, met, met_indexes);
-  const int selection = selection_behind(values.replay(), flow, {values.op(), factor},
+  const int selection = selection_behind(values.replay(), flow, values.place(factor),
                                          read_through(*factor_index, met_indexes));
   if (selection == kNone) {
     return std::nullopt;
   }
-  return Meeting{{values.op(), node.args[arg]}, std::move(met), selection};
+  return Meeting{values.place(node.args[arg]), std::move(met), selection};
 }
 
 }  // namespace nanhunt

@@ -150,7 +150,7 @@ class OriginFinder {
       }
       return std::ranges::none_of(reasons, &Reason::is_wrong) &&
              is_far_outside(elements_, suspect) &&
-             share_of(elements_.tensor(suspect.element), is_outside) <= 0.25;
+             share_of(elements_.peers(suspect.element), is_outside) <= 0.25;
     }
     if (suspect.wrong == Suspect::Wrong::TooSmall || size < kExtreme) {
       return false;
@@ -277,7 +277,7 @@ bool is_far_outside(Elements& elements, const Suspect& suspect) {
   if (!is_float(dtype)) {
     return excess > 0;
   }
-  std::vector<double> inside = elements.tensor(suspect.element).values();
+  std::vector<double> inside = elements.peers(suspect.element).values();
   std::erase_if(inside, [&](double value) { return !(suspect.excess(value) < 0); });
   const double typical =
       typical_size(Tensor::from_values(DType::Float64, {std::ssize(inside)}, inside));

@@ -14,11 +14,18 @@ bool is_set_apart(Replay& replay, int value) {
   if (!replay.is_pinned(value) || trace.body(op) == nullptr || trace.results(op).size() != 1) {
     return false;
   }
-  const std::vector<double> own = BodyValues(replay, op).at(replay.body(op)->outputs()[0]).values();
-  const std::vector<double> pinned = replay.read(trace.result_of(value).view).values();
-  const double typical = typical_size(replay.read(trace.result_of(value).view));
-  return !std::ranges::equal(own, pinned, [&](double computed, double kept) {
+  const Tensor pinned = replay.read(trace.result_of(value).view);
+  const double typical = typical_size(pinned);
+  const auto agree = [&](double computed, double kept) {
     return !(std::fabs(computed - kept) > std::max(std::fabs(computed), typical / 8) / 2);
+  };
+  BodyValues values(replay, op);
+  const int slot = replay.body(op)->outputs()[0];
+  return values.in_any_block([&] {
+    const std::optional<Box> part = values.output_part(values.block(), 0);
+    return part &&
+           !std::ranges::equal(values.at(slot).values(),
+                               pinned.with_layout(part_of(pinned.layout, *part)).values(), agree);
   });
 }
 

@@ -28,11 +28,11 @@ class RowWalk : public Walk {
   RowWalk(Replay& replay, const std::vector<bool>& from_batch)
       : Walk(replay), from_batch_(from_batch), flow_(replay.trace()) {}
 
-  void start_at(const Event& event, Mask marks) {
+  void start_at(const Event& event, const Mask& marks) {
     if (event.kind == Event::Kind::Leaf) {
       visit_leaf(event.value, marks);
     } else if (event.place.slot != kNone) {
-      mark(event.place, std::move(marks));
+      mark(event.place, marks);
     } else if (event.value != kNone) {
       mark(trace().result_of(event.value).view, marks);
     }
@@ -191,6 +191,9 @@ std::optional<BatchRows> rows_of(Replay& replay, const std::vector<Event>& event
   RowWalk walk(replay, from_batch);
   for (const Event& event : events) {
     walk.start_at(event, event.marks);
+    for (const auto& [block, marks] : event.other_blocks) {
+      walk.mark(Place{event.place.op, event.place.slot, block}, marks);
+    }
   }
   walk.run();
   if (walk.rows.empty()) {

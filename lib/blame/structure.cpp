@@ -126,6 +126,7 @@ int operand_behind(const Body& body, int slot) {
 Source source_of(const Replay& replay, Place place) {
   const Trace& trace = replay.trace();
   int value = kNone;
+  place.block = kNone;
   while (true) {
     const Body& body = *replay.body(place.op);
     if (!body.is_input(place.slot)) {
@@ -161,8 +162,7 @@ bool is_constant(const Replay& replay, const Place& place) {
 
 bool is_mask(BodyValues& values, int slot) {
   using enum Primitive;
-  const Tensor& tensor = values.at(slot);
-  if (!holds_only_zero_and_one(tensor)) {
+  if (!values.throughout(slot, holds_only_zero_and_one)) {
     return false;
   }
   const Source source = source_of(values.replay(), {values.op(), slot});
@@ -179,7 +179,9 @@ bool is_mask(BodyValues& values, int slot) {
     case Div:
       return !has_node(values.replay().body(source.place.op), Exp);
     case Max:
-      return count_marked(zero_elements(tensor)) < tensor.size();
+      return !values.throughout(slot, [](const Tensor& part) {
+        return count_marked(zero_elements(part)) == part.size();
+      });
     default:
       return true;
   }

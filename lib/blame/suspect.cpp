@@ -175,7 +175,7 @@ class Step {
     if (value >= 0 || prominence(elements_, element) >= kProminent) {
       return {large(element).suspect, prominence(elements_, element) >= kProminent};
     }
-    const std::vector<double> all = elements_.tensor(element).values();
+    const std::vector<double> all = elements_.peers(element).values();
     const int64_t negative = std::ranges::count_if(all, [](double other) { return other < 0; });
     return {outside(element, 0, HUGE_VAL).suspect, 4 * negative <= std::ssize(all)};
   }
@@ -295,7 +295,7 @@ bool is_ordering(Primitive primitive) {
 }  // namespace
 
 double prominence(Elements& elements, const Element& element) {
-  const double typical = typical_size(elements.tensor(element));
+  const double typical = typical_size(elements.peers(element));
   return typical == 0 ? 1 : std::fabs(elements.at(element)) / typical;
 }
 
@@ -377,8 +377,13 @@ std::optional<Suspect> suspect_in(Elements& elements, const Element& comparison)
   });
   const auto rank = [&](const Element& side) {
     const Element source = elements.behind_copies(side);
+    const Place& place = source.place;
+    const int64_t size =
+        place.block == kNone
+            ? elements.tensor(source).size()
+            : element_count(elements.replay.body(place.op)->type(place.slot).shape);
     return std::tuple(!elements.is_constant(side), source.is_leaf() && from_batch[source.value],
-                      elements.tensor(source).size());
+                      size);
   };
   const size_t varies = rank(sides[1]) > rank(sides[0]) ? 1 : 0;
   const bool first_is_less = (primitive == Lt || primitive == Le) == (elements.at(comparison) != 0);

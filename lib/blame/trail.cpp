@@ -1,6 +1,7 @@
 #include "blame/trail.h"
 
 #include <algorithm>
+#include <climits>
 
 #include "blame/meetings.h"
 #include "blame/revival.h"
@@ -65,6 +66,70 @@ void mark_discarded(Mask& marks, const Mask& elements) {
   });
 }
 
+// The classes of an output as its body computes it, at least where it has marks.
+Mask computed_classes(BodyValues& values, size_t output, const Mask& marks) {
+  const int slot = values.whole_body().outputs()[output];
+  const Layout whole = Layout::row_major(values.whole_body().type(slot).shape);
+  Mask classes(marks.size());
+  for (const int block : values.blocks()) {
+    const std::optional<Box> part = values.output_part(block, output);
+    if (part && any(read_through(part_of(whole, *part), marks))) {
+      values.open(block);
+      merge_through(part_of(whole, *part), classify(values.at(slot)), classes);
+    }
+  }
+  return classes;
+}
+
+// The marks in scores of attention could take memory by the square of the length. They serve to
+// find the rows of the batch, for which one in each row of the block is enough.
+PackedMask packed_for_rows(Replay& replay, const Place& place, const Mask& marks) {
+  const Body& body = *replay.body(place.op);
+  const bool is_inner_only = std::ranges::all_of(body.outputs(), [&](int output) {
+    return element_count(body.type(output).shape) < element_count(body.type(place.slot).shape);
+  });
+  return is_inner_only ? PackedMask::thinned(marks, part_at(replay, place).shape)
+                       : PackedMask(marks);
+}
+
+Mask& marks_of(Event& event) {
+  return event.marks;
+}
+Mask& marks_of(Meeting& meeting) {
+  return meeting.elements;
+}
+// Entries of one slot are the same if these are, and they are found in this order.
+int rank_of(const Event& event) {
+  return event.kind == Event::Kind::Birth ? INT_MAX : static_cast<int>(event.kind);
+}
+int rank_of(const Meeting& meeting) {
+  return meeting.selection;
+}
+
+// Adds to a list that runs from the latest to the earliest, as if the op's body were visited whole.
+template <typename Entry>
+void add_entry(Replay& replay, std::vector<Entry>& list, Entry entry) {
+  const auto order = [](const Entry& one) { return std::pair(-one.place.slot, rank_of(one)); };
+  auto at = list.end();
+  while (entry.place.block != kNone && at != list.begin() && at[-1].place.op == entry.place.op &&
+         at[-1].place.block != kNone && order(at[-1]) >= order(entry)) {
+    --at;
+  }
+  if (at == list.end() || order(*at) != order(entry)) {
+    list.insert(at, std::move(entry));
+    return;
+  }
+  const auto first = [&](Entry& one) {
+    return whole_position(replay, one.place, first_marked(marks_of(one)));
+  };
+  if (first(entry) < first(*at)) {
+    std::swap(entry.place, at->place);
+    std::swap(marks_of(entry), marks_of(*at));
+  }
+  at->other_blocks.emplace_back(entry.place.block,
+                                packed_for_rows(replay, entry.place, marks_of(entry)));
+}
+
 class TrailWalk : public Walk {
  public:
   explicit TrailWalk(Replay& replay) : Walk(replay), flow_(replay.trace()) {}
@@ -106,7 +171,7 @@ class TrailWalk : public Walk {
         continue;
       }
       BodyValues values(replay(), op);
-      const Mask computed = classify(values.at(values.body().outputs()[i]));
+      const Mask computed = computed_classes(values, i, marks[i]);
       Mask unexplained(computed.size());
       for (size_t at = 0; at < computed.size(); ++at) {
         unexplained[at] = computed[at] == kFinite ? marks[i][at] : 0;
@@ -172,8 +237,8 @@ class TrailWalk : public Walk {
             is_constant(replay(), {values.op(), node.args[arg]})) {
           Mask taken = dependence.forward(arg_marks);
           std::ranges::transform(taken, marks, taken.begin(), std::bit_and<>());
-          trail_.fills.push_back(
-              {Event::Kind::Birth, {values.op(), slot}, kNone, std::move(taken)});
+          add_entry(replay(), trail_.fills,
+                    Event{Event::Kind::Birth, values.place(slot), kNone, std::move(taken)});
         }
         follow(node.args[arg], std::move(arg_marks));
       }
@@ -184,7 +249,7 @@ class TrailWalk : public Walk {
     }
     if (auto meeting = find_meeting(values, slot, marks, flow_)) {
       mark_discarded(marks, meeting->elements);
-      trail_.meetings.push_back(std::move(*meeting));
+      add_entry(replay(), trail_.meetings, std::move(*meeting));
     }
     follow_bad_args(values, slot, std::move(marks));
   }
@@ -236,14 +301,14 @@ class TrailWalk : public Walk {
       keep_classes(arg_marks, arg.badness);
       if (auto meeting = find_meeting_in_product(values, slot, arg.index, arg_marks, flow_)) {
         mark_discarded(arg_marks, meeting->elements);
-        trail_.meetings.push_back(std::move(*meeting));
+        add_entry(replay(), trail_.meetings, std::move(*meeting));
       }
       follow(node.args[arg.index], std::move(arg_marks));
     }
-    add_event(Event::Kind::Turn, {values.op(), slot}, kNone, std::move(turned));
+    add_event(Event::Kind::Turn, values.place(slot), kNone, std::move(turned));
     if (any(marks)) {
       follow_swallowed(values, slot, marks);
-      add_event(Event::Kind::Birth, {values.op(), slot}, kNone, std::move(marks));
+      add_event(Event::Kind::Birth, values.place(slot), kNone, std::move(marks));
     }
   }
 
@@ -256,7 +321,7 @@ class TrailWalk : public Walk {
       }
       std::ranges::transform(born, revived->results, born.begin(), std::bit_xor<>());
       const bool makes_nan = (classes(union_of(revived->results)) & kNan) != 0;
-      add_event(makes_nan ? Event::Kind::Turn : Event::Kind::Revival, {values.op(), slot}, kNone,
+      add_event(makes_nan ? Event::Kind::Turn : Event::Kind::Revival, values.place(slot), kNone,
                 std::move(revived->results));
       for (uint8_t& source : revived->sources) {
         source = make(kNegInf, ways(source));
@@ -291,7 +356,7 @@ class TrailWalk : public Walk {
 
   void add_event(Event::Kind kind, const Place& place, int value, Mask marks) {
     if (any(marks)) {
-      trail_.events.push_back({kind, place, value, std::move(marks)});
+      add_entry(replay(), trail_.events, Event{kind, place, value, std::move(marks)});
     }
   }
 
@@ -303,7 +368,31 @@ class TrailWalk : public Walk {
 }  // namespace
 
 uint8_t Event::all_marks() const {
-  return union_of(marks);
+  uint8_t all = union_of(marks);
+  for (const auto& [block, packed] : other_blocks) {
+    all |= packed.all_marks();
+  }
+  return all;
+}
+
+int64_t whole_size(const Replay& replay, const Event& event) {
+  return event.place.block == kNone
+             ? std::ssize(event.marks)
+             : element_count(replay.body(event.place.op)->type(event.place.slot).shape);
+}
+
+Mask whole_marks(Replay& replay, const Event& event) {
+  if (event.place.block == kNone) {
+    return event.marks;
+  }
+  const auto& [op, slot, first_block] = event.place;
+  const Layout whole = Layout::row_major(replay.body(op)->type(slot).shape);
+  Mask marks(whole.size());
+  merge_through(part_of(whole, part_at(replay, event.place)), event.marks, marks);
+  for (const auto& [block, packed] : event.other_blocks) {
+    merge_through(part_of(whole, part_at(replay, {op, slot, block})), packed.unpacked(), marks);
+  }
+  return marks;
 }
 
 Trail follow_trail(Replay& replay, const std::vector<Start>& starts) {

@@ -29,6 +29,10 @@ constexpr uint8_t classes(uint8_t mark) {
 
 }  // namespace trail_mark
 
+// In an op that has blocks, the place of an event is the block with its first element. The marks in
+// the other blocks are packed, by block.
+using OtherBlocks = std::vector<std::pair<int, PackedMask>>;
+
 struct Event {
   enum class Kind : uint8_t {
     Leaf,     // The value was there from the start.
@@ -42,6 +46,7 @@ struct Event {
   Place place;        // No slot where the op has no body, or its body does not explain it.
   int value = kNone;  // The leaf; or the result, where there is no slot.
   Mask marks;         // Of the slot, the result, or the leaf's whole buffer.
+  OtherBlocks other_blocks{};
   bool is_log_probability = false;
 
   uint8_t all_marks() const;
@@ -54,6 +59,7 @@ struct Meeting {
   Place place;
   Mask elements;
   int selection = kNone;  // The op that did the discarding.
+  OtherBlocks other_blocks{};
 };
 
 struct Trail {
@@ -70,6 +76,11 @@ struct Start {
   View view;
   Mask classes;  // The Badness of each element to follow.
 };
+
+// How many elements the event's tensor has in all.
+int64_t whole_size(const Replay& replay, const Event& event);
+// The marks of all those. Only for a tensor that is no larger than an operand or a result.
+Mask whole_marks(Replay& replay, const Event& event);
 
 // Throws Unavailable.
 Trail follow_trail(Replay& replay, const std::vector<Start>& starts);

@@ -19,17 +19,21 @@ int Walk::reached_from(int op) const {
 }
 
 void Walk::mark(const View& view, const Mask& marks) {
+  mark(view.value, trace_.layout(view), marks);
+}
+
+void Walk::mark(int value, const Layout& layout, const Mask& marks) {
   if (!any(marks)) {
     return;
   }
-  Mask& buffer = value_marks_[view.value];
-  buffer.resize(trace_.values[view.value].size);
-  merge_through(trace_.layout(view), marks, buffer);
-  note_reached(view.value);
+  Mask& buffer = value_marks_[value];
+  buffer.resize(trace_.values[value].size);
+  merge_through(layout, marks, buffer);
+  note_reached(value);
 }
 
-void Walk::mark(const Place& place, Mask marks) {
-  merge(std::move(marks), pending_[place.op][place.slot]);
+void Walk::mark(const Place& place, PackedMask marks) {
+  pending_[place.op].emplace(place.block, std::pair(place.slot, std::move(marks)));
 }
 
 void Walk::mark_whole(int value) {
@@ -70,14 +74,40 @@ std::vector<Mask> Walk::take_result_marks(int op) {
 
 void Walk::visit_body(int op, std::vector<Mask> result_marks) {
   BodyValues values(replay_, op);
+  const Body& body = values.whole_body();
+  const auto& given = pending_.at(op);
+  std::vector<int> blocks = values.blocks();
+  // Marks may be given for the whole of a slot although the body has blocks.
+  const bool is_cut = blocks.front() != kNone;
+  if (is_cut && given.contains(kNone)) {
+    blocks.push_back(kNone);
+  }
+  for (const int block : blocks) {
+    slot_marks_.assign(body.slot_count(), {});
+    for (size_t i = 0; i < result_marks.size(); ++i) {
+      const int slot = body.outputs()[i];
+      if (!is_cut) {
+        follow(slot, std::move(result_marks[i]));
+      } else if (block != kNone && !result_marks[i].empty()) {
+        if (const std::optional<Box> part = values.output_part(block, i)) {
+          const Layout whole = Layout::row_major(body.type(slot).shape);
+          follow(slot, read_through(part_of(whole, *part), result_marks[i]));
+        }
+      }
+    }
+    for (auto [entry, end] = given.equal_range(block); entry != end; ++entry) {
+      follow(entry->second.first, entry->second.second.unpacked());
+    }
+    if (!std::ranges::all_of(slot_marks_, &Mask::empty)) {
+      values.open(block);
+      visit_block(values);
+    }
+  }
+}
+
+void Walk::visit_block(BodyValues& values) {
+  const int op = values.op();
   const Body& body = values.body();
-  slot_marks_.assign(body.slot_count(), {});
-  for (size_t i = 0; i < result_marks.size(); ++i) {
-    follow(body.outputs()[i], std::move(result_marks[i]));
-  }
-  for (auto& [slot, marks] : pending_.at(op)) {
-    follow(slot, std::move(marks));
-  }
   for (int slot = body.slot_count(); slot-- > 0;) {
     if (slot_marks_[slot].empty()) {
       continue;
@@ -85,7 +115,9 @@ void Walk::visit_body(int op, std::vector<Mask> result_marks) {
     if (!body.is_input(slot)) {
       visit_node(values, slot, std::move(slot_marks_[slot]));
     } else if (slot < trace_.ops[op].operand_count) {
-      visit_operand(op, trace_.operands(op)[slot], slot_marks_[slot]);
+      const View& operand = trace_.operands(op)[slot];
+      visit_operand(op, operand.value, part_of(trace_.layout(operand), values.part(slot)),
+                    slot_marks_[slot]);
     }
   }
 }

@@ -5,14 +5,9 @@
 
 #include "blame/dependence.h"
 #include "blame/masks.h"
+#include "blame/packed_mask.h"
 
 namespace nanhunt {
-
-// A tensor inside an op.
-struct Place {
-  int op = kNone;
-  int slot = kNone;
-};
 
 class Walk {
  public:
@@ -21,26 +16,28 @@ class Walk {
 
   // Give the elements to start from with these, and then run().
   void mark(const View& view, const Mask& marks);
-  void mark(const Place& place, Mask marks);
+  void mark(const Place& place, const Mask& marks) { mark(place, PackedMask(marks)); }
+  void mark(const Place& place, PackedMask marks);
   void mark_whole(int value);
 
   // Visits each marked op once, the latest first, and then the leaves. Throws Unavailable.
   void run();
 
  protected:
-  // Calls follow() for the arguments to go on with.
+  // Calls follow() for the arguments to go on with. A large op is visited block by block.
   virtual void visit_node(BodyValues& values, int slot, Mask marks) = 0;
   // An op without a body, with marks for each result. Calls mark() for what to go on with.
   virtual void visit_stored(int /*op*/, const std::vector<Mask>& /*marks*/) {}
-  // The marks that reached an operand of the op being visited.
-  virtual void visit_operand(int /*op*/, const View& operand, const Mask& marks) {
-    mark(operand, marks);
+  // The marks that reached the elements at `layout` of a value that the op being visited reads.
+  virtual void visit_operand(int /*op*/, int value, const Layout& layout, const Mask& marks) {
+    mark(value, layout, marks);
   }
   // With marks for the whole buffer.
   virtual void visit_leaf(int /*value*/, const Mask& /*marks*/) {}
   // Comes before an op's nodes, and may change the marks. Gives false to stop at this op.
   virtual bool enter(int /*op*/, std::vector<Mask>& /*result_marks*/) { return true; }
 
+  void mark(int value, const Layout& layout, const Mask& marks);
   // Marks a slot of the op being visited.
   void follow(int slot, Mask marks);
 
@@ -52,12 +49,14 @@ class Walk {
  private:
   std::vector<Mask> take_result_marks(int op);
   void visit_body(int op, std::vector<Mask> result_marks);
+  void visit_block(BodyValues& values);
   void note_reached(int value);
 
   Replay& replay_;
   const Trace& trace_;
   std::map<int, Mask> value_marks_;
-  std::map<int, std::map<int, Mask>> pending_;  // By op, with the marks given for its slots.
+  // By op and then by block, with the marks given for its slots.
+  std::map<int, std::multimap<int, std::pair<int, PackedMask>>> pending_;
   std::vector<Mask> slot_marks_;
   std::unordered_map<int, int> reached_from_;
   int current_ = kNone;

@@ -49,7 +49,7 @@ class ZeroOriginWalk : public ZeroWalk {
   void visit_node(BodyValues& values, int slot, Mask marks) override {
     const Mask made_here = follow_zeros(values, slot, marks, [](int) { return true; });
     if (any(made_here)) {
-      origins.push_back({{values.op(), slot}, first_marked(made_here)});
+      origins.push_back({values.place(slot), first_marked(made_here)});
     }
   }
 };
@@ -119,14 +119,15 @@ class SelectionWalk : public ZeroWalk {
 
 std::vector<ZeroOrigin> origins_of_zero(Replay& replay, const Place& place, int64_t position) {
   ZeroOriginWalk walk(replay);
-  walk.mark(place, only(position, element_count(replay.body(place.op)->type(place.slot).shape)));
+  walk.mark(place, only(position, element_count(part_at(replay, place).shape)));
   walk.run();
   return walk.origins;
 }
 
-int selection_behind(Replay& replay, const GradientFlow& flow, const Place& place, Mask zeros) {
+int selection_behind(Replay& replay, const GradientFlow& flow, const Place& place,
+                     const Mask& zeros) {
   SelectionWalk walk(replay, flow);
-  walk.mark(place, std::move(zeros));
+  walk.mark(place, zeros);
   walk.run();
   return walk.selection();
 }

@@ -16,6 +16,7 @@ std::vector<ZeroOrigin> origins_of_zero(Replay& replay, const Place& place, int6
 
 // If these elements of a gradient are zero because the forward pass discarded them, by a select,
 // by indexing or by a mask of 0 and 1: the op that did it. Else kNone.
-int selection_behind(Replay& replay, const GradientFlow& flow, const Place& place, Mask zeros);
+int selection_behind(Replay& replay, const GradientFlow& flow, const Place& place,
+                     const Mask& zeros);
 
 }  // namespace nanhunt

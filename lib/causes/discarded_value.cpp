@@ -19,13 +19,16 @@ bool logs_lost_probability(const Scene& scene) {
       continue;
     }
     Elements elements(scene.replay);
-    const Mask classes = classify(elements.tensor({{op, slot}}));
-    if (any(classes)) {
-      const int64_t at = first_marked(classes);
-      const Element argument = elements.arg({{op, slot}, at}, 0);
-      const double excess = info(primitive).maths.low - elements.at(argument);
-      return classes[at] == kNegInf ? has_saturated(elements, argument)
-                                    : excess <= 4 * info(elements.dtype(argument)).epsilon;
+    for (const int block : BodyValues(scene.replay, op).blocks()) {
+      const Place place{op, slot, block};
+      const Mask classes = classify(elements.tensor({place}));
+      if (any(classes)) {
+        const int64_t at = first_marked(classes);
+        const Element argument = elements.arg({place, at}, 0);
+        const double excess = info(primitive).maths.low - elements.at(argument);
+        return classes[at] == kNegInf ? has_saturated(elements, argument)
+                                      : excess <= 4 * info(elements.dtype(argument)).epsilon;
+      }
     }
   }
   return false;
@@ -57,8 +60,9 @@ const Meeting* discarding_meeting(const Scene& scene) {
 }
 
 Explanation explain_discarded(Scene& scene, const Meeting& meeting) {
-  Explanation explanation{
-      .headline = "", .shown = Event{Event::Kind::Birth, meeting.place, kNone, meeting.elements}};
+  Explanation explanation{.headline = "",
+                          .shown = Event{Event::Kind::Birth, meeting.place, kNone, meeting.elements,
+                                         meeting.other_blocks}};
   for (const Meeting& other : scene.trail.meetings) {
     if (scene.trace.same_call(other.selection, meeting.selection)) {
       explanation.also_scrub.push_back(other.place.op);

@@ -81,7 +81,7 @@ int exp_of_masked_terms(Scene& scene) {
   const std::vector<ZeroOrigin> origins =
       origins_of_zero(scene.replay, scene.arg_place(*zero), scene.arg_position(*zero));
   const bool all_masked = std::ranges::all_of(origins, [&](const ZeroOrigin& origin) {
-    BodyValues values(scene.replay, origin.place.op);
+    BodyValues values(scene.replay, origin.place);
     return values.body().node(origin.place.slot).primitive == Primitive::Exp &&
            values.arg(origin.place.slot, 0).at(origin.position) == -HUGE_VAL;
   });

@@ -10,7 +10,7 @@ std::optional<Explanation> masked_multiply(Scene& scene) {
   }
   Explanation explanation = explain_discarded(scene, *meeting);
   explanation.headline = "a zero mask does not remove NaN or Inf";
-  BodyValues product(scene.replay, meeting->place.op);
+  BodyValues product(scene.replay, meeting->place);
   const int slot = meeting->place.slot;
   const bool by_element =
       !product.body().is_input(slot) && product.body().node(slot).primitive == Primitive::Mul;

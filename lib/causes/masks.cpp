@@ -46,7 +46,7 @@ std::optional<Root> filter_behind_masks(const Scene& scene) {
     if (op == scene.op || (has_model && !learned[scene.trace.results(op).front().view.value])) {
       continue;
     }
-    BodyValues values(scene.replay, op);
+    BodyValues values(scene.replay, comparison.place);
     Root root{origin_at(scene.trace, OriginKind::Op, op),
               "Correct this test, so that it leaves at least one element of each row"};
     root.origin.label = "masks the whole row, as in " +

@@ -32,7 +32,7 @@ struct Replacement {
 };
 
 Replacement replacement_for(Elements& elements, const Suspect& suspect) {
-  const Tensor tensor = elements.tensor(suspect.element);
+  const Tensor tensor = elements.peers(suspect.element);
   const double value = elements.at(suspect.element);
   const double step = is_float(tensor.dtype) ? 4 * info(tensor.dtype).epsilon : 1;
   Replacement replacement;
@@ -148,7 +148,7 @@ class Describer {
     if (elements_.node(element) == nullptr) {
       return "a result";
     }
-    BodyValues values(elements_.replay, element.place.op);
+    BodyValues values(elements_.replay, element.place);
     return expression_at(values, element.place.slot, element.position);
   }
 
@@ -156,7 +156,7 @@ class Describer {
     if (suspect_.wrong == Wrong::Outside) {
       return describe_outside(suspect_, value_);
     }
-    const double typical = typical_size(elements_.tensor(element_));
+    const double typical = typical_size(elements_.peers(element_));
     const double ratio = std::fabs(value_) / typical;
     return number(value_) + (typical > 0 && (ratio > 10 || ratio < 0.1)
                                  ? ", where the usual size is " + number(typical)

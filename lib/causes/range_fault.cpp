@@ -70,8 +70,11 @@ std::optional<RangeFault> range_fault_in(Scene& scene, BodyValues& values) {
 std::optional<RangeFault> find_range_fault(Scene& scene) {
   const Trace& trace = scene.trace;
   if (scene.event.kind != Event::Kind::Raise) {
-    return scene.is_birth_at({Primitive::Gather}) ? range_fault_in(scene, scene.values())
-                                                  : std::nullopt;
+    if (!scene.is_birth_at({Primitive::Gather})) {
+      return std::nullopt;
+    }
+    BodyValues whole(scene.replay, scene.op);  // All bad indexes count, not one block's.
+    return range_fault_in(scene, whole);
   }
   if (!trace.is_refusal(scene.op)) {
     return trace.body(scene.op) == nullptr ? std::nullopt : range_fault_in(scene, scene.values());

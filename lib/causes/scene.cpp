@@ -86,7 +86,7 @@ Scene::Scene(Replay& on, const Trail& whole_trail, const Event& at)
       op(at.place.op),
       position(any(at.marks) ? first_marked(at.marks) : 0) {
   if (op != kNone && trace.body(op) != nullptr) {
-    values_.emplace(replay, op);
+    values_.emplace(replay, event.place);
   }
 }
 
@@ -180,14 +180,18 @@ std::optional<Scene::ForwardValue> Scene::forward_value() {
       trace.results(forward).empty()) {
     return std::nullopt;
   }
-  BodyValues inside(replay, forward);
-  const Shape& shape = values().body().type(event.place.slot).shape;
-  const int slot = main_slot(inside.body());
-  if (inside.body().is_input(slot) || inside.body().type(slot).shape != shape ||
-      info(inside.body().node(slot).primitive).family != Family::Element) {
+  const Body& body = *replay.body(forward);
+  const int slot = main_slot(body);
+  if (body.is_input(slot) ||
+      body.type(slot).shape != replay.body(op)->type(event.place.slot).shape ||
+      info(body.node(slot).primitive).family != Family::Element) {
     return std::nullopt;
   }
-  return ForwardValue{expression_at(inside, slot, position), inside.at(slot).at(position)};
+  const Element element =
+      Elements(replay).in_block({forward, slot}, whole_position(replay, event.place, position));
+  BodyValues inside(replay, element.place);
+  return ForwardValue{expression_at(inside, slot, element.position),
+                      inside.at(slot).at(element.position)};
 }
 
 std::string Scene::spelled(const std::string& function) const {

@@ -24,7 +24,7 @@ class Scene {
   const Trail& trail;
   const Event& event;
   const int op;            // kNone for a leaf.
-  const int64_t position;  // In the event's tensor.
+  const int64_t position;  // In the event's place.
 
   const Site& site() const { return trace.site(op); }
   int written_op() const { return nanhunt::written_op(trace, op); }
@@ -42,7 +42,7 @@ class Scene {
   DType dtype() const { return values_->body().type(event.place.slot).dtype; }
   std::complex<double> result() { return values().at(event.place.slot).complex_at(position); }
   std::complex<double> arg(size_t index);
-  Place arg_place(size_t index) const { return {op, node()->args[index]}; }
+  Place arg_place(size_t index) const { return event.place.with_slot(node()->args[index]); }
   int64_t arg_position(size_t index) const;
   // The operand that the argument merely views or converts, or kNone.
   int operand_of_arg(size_t index) const;

@@ -75,7 +75,7 @@ std::optional<Slope> true_slope(Scene& scene) {
   const auto operands = trace.operands(forward);
   auto input = std::ranges::find_if(operands, [&](const View& view) {
     return is_float(trace.type(view).dtype) &&
-           trace.layout(view).size() == std::ssize(scene.event.marks);
+           trace.layout(view).size() == whole_size(scene.replay, scene.event);
   });
   const bool aligned = input != operands.end();
   if (!aligned) {
@@ -91,10 +91,11 @@ std::optional<Slope> true_slope(Scene& scene) {
   if (!slope.whole && !aligned) {
     return std::nullopt;
   }
+  const Mask marks = aligned ? whole_marks(scene.replay, scene.event) : Mask{};
   const Probe probe(scene, *input, forward, *loss);
   try {
     for (int64_t i = 0; i < point.size() && (slope.whole || slope.at.size() < 2); ++i) {
-      if (!slope.whole && scene.event.marks[i] == 0) {
+      if (!slope.whole && marks[i] == 0) {
         continue;
       }
       const double step = kStep * std::max(std::fabs(point.at(i)), 1.0);

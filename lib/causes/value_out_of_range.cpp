@@ -54,18 +54,21 @@ std::optional<Suspect> refused_by(Elements& elements, const Element& test) {
 Event refused_elements(Elements& elements, const Element& comparison, const Suspect& suspect) {
   const Element tested = elements.behind_copies(suspect.element);
   const double value = elements.at(tested);
+  const auto shape_of = [&](const Place& place) {
+    return elements.replay.body(place.op)->type(place.slot).shape;
+  };
   const bool is_extreme = elements.is(tested, Primitive::Reduce) &&
-                          elements.tensor(tested).size() == 1 &&
+                          element_count(shape_of(tested.place)) == 1 &&
                           (elements.node(tested)->combine == Combine::Min ||
                            elements.node(tested)->combine == Combine::Max);
-  const std::vector<double> all =
-      (is_extreme ? elements.arg_tensor(tested, 0) : elements.tensor(comparison)).values();
+  const Place place = is_extreme ? Place{tested.place.op, elements.node(tested)->args[0]}
+                                 : Place{comparison.place.op, comparison.place.slot};
+  const std::vector<double> all = elements.tensor({place}).values();
+  const double outcome = elements.at(comparison);
   Mask marks(all.size());
   std::ranges::transform(all, marks.begin(), [&](double x) {
-    return is_extreme ? x == value || suspect.excess(x) > 0 : x == all[comparison.position];
+    return is_extreme ? x == value || suspect.excess(x) > 0 : x == outcome;
   });
-  const Place place =
-      is_extreme ? Place{tested.place.op, elements.node(tested)->args[0]} : comparison.place;
   return {Event::Kind::Raise, place, kNone, std::move(marks)};
 }
 
@@ -83,7 +86,7 @@ std::optional<Suspect> outside_support(Scene& scene, Elements& elements) {
     return is_score || tests.empty() ? std::nullopt : suspect_in(elements, tests.back());
   }
   if (!scene.is_birth_at({Primitive::Log}) || !scene.zero_at_pole() ||
-      !holds_only_zero_and_one(scene.values().arg(scene.event.place.slot, 0))) {
+      !scene.values().throughout(scene.node()->args[0], holds_only_zero_and_one)) {
     return std::nullopt;
   }
   for (const ZeroOrigin& zero :

@@ -30,8 +30,8 @@ std::optional<double> result_in_float32(Scene& scene, const std::vector<int>& op
     return std::nullopt;
   }
   Replay wide(scene.replay.root(), std::move(what_if));
-  // Widening keeps the slots' numbers.
-  return BodyValues(wide, scene.op).at(scene.event.place.slot).at(scene.position);
+  // Widening keeps the slots' numbers, and the blocks.
+  return BodyValues(wide, scene.event.place).at(scene.event.place.slot).at(scene.position);
 }
 
 }  // namespace nanhunt

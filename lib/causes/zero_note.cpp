@@ -11,7 +11,7 @@ void explain_zero(Scene& scene, Explanation& explanation) {
   }
   for (const ZeroOrigin& origin :
        origins_of_zero(scene.replay, scene.arg_place(*zero), scene.arg_position(*zero))) {
-    BodyValues values(scene.replay, origin.place.op);
+    BodyValues values(scene.replay, origin.place);
     const Node& node = values.body().node(origin.place.slot);
     if (origin.place.op != scene.op && info(node.primitive).family == Family::Element &&
         node.primitive != Primitive::Select && node.primitive != Primitive::Convert) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "causes/origins.h"
+#include "kernels/run_in_blocks.h"
 
 namespace nanhunt {
 namespace {
@@ -12,19 +13,30 @@ bool runs_without_fault(Replay& before, Replay& replay, int op) {
     return replay.operand(op, 0).values() != before.operand(op, 0).values();
   }
   try {
-    replay.backend().run(*replay.body(op), replay.operands(op), {});
+    run_in_blocks(replay.backend(), *replay.body(op), replay.operands(op), {});
     return true;
   } catch (const KernelFault&) {
     return false;
   }
 }
 
-// The event's node in a what-if. A discarded gradient is 0 and plays no part in the birth, so the
-// base gives it, which spares the rest of the forward pass and the backward pass up to here.
-Tensor born_again(Replay& changed, const Event& event) {
+bool is_as_bad(const Tensor& tensor, const Mask& marks, Badness classes) {
+  const Mask now = classify(tensor);
+  for (size_t i = 0; i < now.size(); ++i) {
+    if (marks[i] != 0 && (now[i] & classes) != 0) {
+      return true;
+    }
+  }
+  return false;
+}
+
+// Whether the event's node is as bad in a what-if. A discarded gradient is 0 and plays no part in
+// the birth, so the base gives it, which spares the rest of the forward pass and the backward pass
+// up to here.
+bool is_born_again(Replay& changed, const Event& event) {
   const Trace& trace = changed.trace();
   const int op = event.place.op;
-  BodyValues values(changed, op);
+  BodyValues values(changed, event.place);
   if (event.only_discarded()) {
     const std::vector<bool> is_gradient = GradientFlow(trace).slots(op, values.body());
     for (int input = 0; input < trace.ops[op].operand_count; ++input) {
@@ -33,7 +45,12 @@ Tensor born_again(Replay& changed, const Event& event) {
       }
     }
   }
-  return values.at(event.place.slot);
+  const Badness classes = event.classes();
+  return is_as_bad(values.at(event.place.slot), event.marks, classes) ||
+         std::ranges::any_of(event.other_blocks, [&](const auto& other) {
+           values.open(other.first);
+           return is_as_bad(values.at(event.place.slot), other.second.unpacked(), classes);
+         });
 }
 
 int64_t bad_results(Replay& replay, const Event& event) {
@@ -106,14 +123,9 @@ std::optional<bool> rows_are_guilty(Replay& base, const WhatIf& others, const Fa
          is_constant(base, event.place))) {
       return std::nullopt;
     }
-    const Mask now = classify(event.kind == Event::Kind::Leaf ? changed.buffer(event.value)
-                                                              : born_again(changed, event));
-    for (size_t i = 0; i < now.size(); ++i) {
-      if (event.marks[i] != 0 && (now[i] & event.classes()) != 0) {
-        return false;
-      }
-    }
-    return true;
+    return event.kind == Event::Kind::Leaf
+               ? !is_as_bad(changed.buffer(event.value), event.marks, event.classes())
+               : !is_born_again(changed, event);
   } catch (const Unavailable&) {
     return std::nullopt;
   }

@@ -198,8 +198,8 @@ class Investigation {
     if (event.place.slot == kNone || changed.edits().ops.contains(op)) {
       return false;
     }
-    BodyValues now(changed, op);
-    BodyValues before(base_, op);
+    BodyValues now(changed, event.place);
+    BodyValues before(base_, event.place);
     const int slot = event.place.slot;
     const Node& node = now.body().node(slot);
     const std::vector<bool> is_gradient = GradientFlow(base_.trace()).slots(op, now.body());

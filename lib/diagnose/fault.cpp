@@ -62,9 +62,11 @@ void describe_element(Replay& replay, const Event& event, Finding& finding) {
   const int op = event.place.op;
   const Shape shape = finding.op->type ? finding.op->type->shape : Shape{};
   const bool aligned = finding.op->counts.bad() > 0 && any(event.marks) &&
-                       element_count(shape) == std::ssize(event.marks);
+                       element_count(shape) == whole_size(replay, event);
+  const int64_t first =
+      aligned ? whole_position(replay, event.place, first_marked(event.marks)) : 0;
   if (aligned) {
-    finding.element = unravel(first_marked(event.marks), shape);
+    finding.element = unravel(first, shape);
   }
   const bool by_element =
       aligned && trace.body(op) != nullptr && !has_node(trace.body(op), [](const Node& node) {
@@ -79,7 +81,7 @@ void describe_element(Replay& replay, const Event& event, Finding& finding) {
       operand.name = names[i];
     }
     if (by_element && broadcasts_to(operand.type.shape, shape)) {
-      operand.value = replay.read(view).broadcast_to(shape).at(first_marked(event.marks));
+      operand.value = replay.read(view).broadcast_to(shape).at(first);
     }
     finding.operands.push_back(std::move(operand));
   }
@@ -94,7 +96,8 @@ void add_members(Replay& replay, const Event& event, Finding& finding) {
       indexes.insert(map.index);
     } else if (!trace.results(op).empty()) {
       const Tensor result = replay.read(trace.results(op).front().view);
-      const Mask bad = std::ssize(event.marks) == result.size() ? event.marks : classify(result);
+      const Mask bad = whole_size(replay, event) == result.size() ? whole_marks(replay, event)
+                                                                  : classify(result);
       const Shape& shape = result.shape();
       const bool has_axis = map.axis >= 0 && map.axis < std::ssize(shape);
       const int64_t stride = has_axis ? row_major_strides(shape)[map.axis] : 0;
@@ -250,8 +253,9 @@ std::optional<Fault> fault_of_forward_op(Replay& replay, const Trail& trail, con
   }
   const View& result = replay.trace().results(scene.written_op()).front().view;
   Mask classes = classify(replay.read(result));
+  const Mask marks = whole_marks(replay, event);
   for (size_t i = 0; i < classes.size(); ++i) {
-    classes[i] = event.marks[i] != 0 ? classes[i] : 0;
+    classes[i] = marks[i] != 0 ? classes[i] : 0;
   }
   Trail inner = follow_trail(replay, {{result, classes}});
   const Event* birth = first_fault(replay, inner);

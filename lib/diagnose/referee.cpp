@@ -5,6 +5,8 @@
 #include "cpu/cpu_backend.h"
 #include "diagnose/rounding.h"
 #include "finding/wording.h"
+#include "kernels/run_in_blocks.h"
+#include "replay/body_values.h"
 
 namespace nanhunt {
 namespace {
@@ -73,7 +75,7 @@ class Dispute {
           Tensor::zeros(dtype, {trace_.values[view.value].size}).with_layout(trace_.layout(view)));
     }
     try {
-      backend.run(body_, operands_, attempt.results);
+      run_in_blocks(backend, body_, operands_, attempt.results);
     } catch (const KernelFault& fault) {
       attempt.error = fault.what();
     }
@@ -128,23 +130,32 @@ class Dispute {
 
   // Each node gets the same arguments on both devices, for which its rounding has a known bound.
   bool blame_a_node(Difference& difference) {
-    std::vector<Tensor> values = operands_;
-    for (int slot = body_.input_count(); slot < body_.slot_count(); ++slot) {
-      const Node& node = body_.node(slot);
+    BodyValues values(replay_, op_);
+    try {
+      return values.in_any_block([&] { return blame_a_node_in(values, difference); });
+    } catch (const Unavailable&) {
+      return false;
+    } catch (const KernelFault&) {
+      return false;
+    }
+  }
+
+  bool blame_a_node_in(BodyValues& values, Difference& difference) {
+    const Body& body = values.body();
+    for (int slot = body.input_count(); slot < body.slot_count(); ++slot) {
+      const Node& node = body.node(slot);
+      // In a block, a constant may only stand in for a value.
+      if (node.primitive != body_.node(slot).primitive) {
+        continue;
+      }
       std::vector<Tensor> args;
       args.reserve(node.args.size());
       for (const int arg : node.args) {
-        args.push_back(values[arg]);
+        args.push_back(values.at(arg));
       }
-      Tensor second;
-      try {
-        values.push_back(devices_[0]->evaluate(body_, slot, args));
-        second = devices_[1]->evaluate(body_, slot, args);
-      } catch (const KernelFault&) {
-        return false;
-      }
-      if (const std::optional<Gap> gap =
-              gap_beyond_rounding(cpu_, node, args, values[slot], second)) {
+      const Tensor& first = values.at(slot);
+      const Tensor second = devices_[1]->evaluate(body, slot, args);
+      if (const std::optional<Gap> gap = gap_beyond_rounding(cpu_, node, args, first, second)) {
         blame_kernel(node, *gap, evaluate_in_float64(cpu_, node, args).at(gap->position),
                      difference);
         return true;

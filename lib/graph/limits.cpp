@@ -2,6 +2,7 @@
 
 #include <sys/sysinfo.h>
 
+#include "graph/blocks.h"
 #include "tensor/error.h"
 
 namespace nanhunt {
@@ -19,9 +20,12 @@ void require_tensors_fit(const Trace& trace, int64_t memory_bytes) {
     require_fit(element_count(view.type.shape), 1);
   }
   for (const Body& body : trace.bodies) {
+    int64_t largest = 0;
     for (int slot = 0; slot < body.slot_count(); ++slot) {
-      require_fit(element_count(body.type(slot).shape), 1);
+      largest = std::max(largest, element_count(body.type(slot).shape));
     }
+    const auto blocks = largest > memory_bytes ? Blocks::of(body) : nullptr;
+    require_fit(blocks ? blocks->largest() : largest, 1);
   }
 }
 

@@ -3,7 +3,9 @@
 
 #include <set>
 
-#include "reduce/body_cut.h"
+#include "graph/body_cut.h"
+#include "reduce/relocation.h"
+#include "replay/body_values.h"
 
 namespace nanhunt {
 

@@ -87,15 +87,18 @@ class DemandWalk {
       }
     }
     if (body != nullptr) {
-      kept.body.emplace(replay_, op, raises ? plan_.ending.raising_slots : wanted, plan_.window);
+      BodyValues values(replay_, op);
+      const auto indexes = [&](int slot) { return values.at(slot); };
+      kept.body.emplace(*replay_.body(op), raises ? plan_.ending.raising_slots : wanted,
+                        CutOptions{plan_.window, indexes});
     }
     const std::vector<Part> results = parts;
     for (const View& operand : trace_.operands(op)) {
       const Shape& shape = trace_.type(operand).shape;
       // An opaque op is taken to work by element where its shapes allow that.
-      const std::optional<Box> box =
-          kept.body ? kept.body->part_of_input(static_cast<int>(kept.operands.size()))
-                    : part_like(results, shape).value_or(Box::whole(shape));
+      const std::optional<Box> box = kept.body
+                                         ? kept.body->part(static_cast<int>(kept.operands.size()))
+                                         : part_like(results, shape).value_or(Box::whole(shape));
       kept.operands.push_back(box);
       if (box) {
         read(operand, *box);

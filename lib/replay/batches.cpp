@@ -1,6 +1,7 @@
 // How the executor hands ops to its backend: one by one, or to a device in batches.
 #include <algorithm>
 
+#include "kernels/run_in_blocks.h"
 #include "replay/replay.h"
 
 namespace nanhunt {
@@ -32,7 +33,7 @@ std::vector<Completion> Replay::run_batch(std::span<const int> ops) {
   }
   try {
     const Binding binding = bind(op);
-    batch[0].counts = backend_.run(*body(op), binding.operands, binding.destinations);
+    batch[0].counts = run_in_blocks(backend_, *body(op), binding.operands, binding.destinations);
     hold_results(op, binding);
   } catch (const KernelFault& fault) {
     batch[0].fault = fault;
@@ -42,6 +43,7 @@ std::vector<Completion> Replay::run_batch(std::span<const int> ops) {
 
 std::vector<Completion> Replay::run_batch_on_device(std::span<const int> ops) {
   std::vector<Completion> batch;
+  std::vector<Started> started;
   int64_t bytes = 0;
   for (const int op : ops) {
     batch.emplace_back();
@@ -49,7 +51,8 @@ std::vector<Completion> Replay::run_batch_on_device(std::span<const int> ops) {
       batch.back().counts = take_stored_results(op);
     } else {
       const Binding binding = bind(op);
-      device_->start(*body(op), binding.operands, binding.destinations);
+      started.push_back(
+          start_in_blocks(*device_, *body(op), binding.operands, binding.destinations));
       hold_results(op, binding);
     }
     for (const Result& result : trace_.results(op)) {
@@ -63,8 +66,10 @@ std::vector<Completion> Replay::run_batch_on_device(std::span<const int> ops) {
   std::vector<Completion> finished = device_->finish();
   for (size_t i = batch.size(); i-- > 0;) {
     if (body(ops[i]) != nullptr) {
-      batch[i] = std::move(finished.back());
-      finished.pop_back();
+      const size_t count = started.back().count();
+      batch[i] = started.back().joined(std::span(finished).last(count));
+      finished.resize(finished.size() - count);
+      started.pop_back();
     }
   }
   return batch;

@@ -223,12 +223,15 @@ Tensor Replay::converted(Tensor tensor, DType dtype) {
   if (tensor.dtype == dtype) {
     return tensor;
   }
+  // A mask that is broadcast over heads and queries stays small.
+  const Shape shape = tensor.shape();
+  tensor.layout = without_repeats(tensor.layout);
   Body conversion({tensor.type()});
   const int slot = conversion.add({.primitive = Primitive::Convert, .args = {0}, .dtype = dtype});
-  return backend_.evaluate(conversion, slot, std::span(&tensor, 1));
+  return backend_.evaluate(conversion, slot, std::span(&tensor, 1)).broadcast_to(shape);
 }
 
-Tensor Replay::operand(int op, int index) {
+Tensor Replay::operand(int op, int index, const Box* part) {
   const int own_count = trace_.ops[op].operand_count;
   Tensor tensor;
   if (index < own_count) {
@@ -236,6 +239,9 @@ Tensor Replay::operand(int op, int index) {
   } else {
     const ExtraOperand& extra = edits_.ops.at(op).extras[index - own_count];
     tensor = extra.data ? extra.data : read(extra.view);
+  }
+  if (part != nullptr) {
+    tensor.layout = part_of(tensor.layout, *part);
   }
   const Body* code = body(op);
   return code == nullptr ? tensor : converted(std::move(tensor), code->type(index).dtype);

@@ -5,6 +5,7 @@
 #include <functional>
 #include <unordered_set>
 
+#include "graph/box.h"
 #include "kernels/device.h"
 #include "replay/what_if.h"
 
@@ -70,7 +71,7 @@ class Replay {
 
   // The op's body and operands, edits included. Null for an op without a body.
   const Body* body(int op) const;
-  Tensor operand(int op, int index);
+  Tensor operand(int op, int index, const Box* part = nullptr);
   std::vector<Tensor> operands(int op);
 
   // These recompute what is no longer held, and throw Unavailable where they cannot. Like the

@@ -89,7 +89,9 @@ def install_attention(install, kernel, inputs, bias, scale=None):
 @pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_attention(kernel, is_causal, dtype, install, path):
+@pytest.mark.parametrize("block_elements", ["", "30"])
+def test_attention(kernel, is_causal, dtype, block_elements, install, path, monkeypatch):
+    monkeypatch.setenv("NANHUNT_BLOCK_ELEMENTS", block_elements)
     torch.manual_seed(0)
     shared_heads = 4 if kernel == "efficient" else 2
     shapes = [(2, 4, 5, 8), (2, shared_heads, 7, 8), (2, shared_heads, 7, 8)]

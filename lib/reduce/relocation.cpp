@@ -1,4 +1,4 @@
-#include "reduce/box.h"
+#include "reduce/relocation.h"
 
 #include <algorithm>
 
@@ -24,49 +24,6 @@ std::optional<Layout> within_box(const Layout& read, const Layout& dense, const 
 }
 
 }  // namespace
-
-Box Box::element(const Shape& of, int64_t position) {
-  return element_count(of) == 0 ? whole(of) : Box{unravel(position, of), Shape(of.size(), 1)};
-}
-
-Box Box::before_broadcast(const Shape& of) const {
-  Box box = whole(of);
-  const size_t skipped = shape.size() - of.size();
-  for (size_t axis = 0; axis < of.size(); ++axis) {
-    if (of[axis] != 1) {
-      box.set(axis, first[skipped + axis], shape[skipped + axis]);
-    }
-  }
-  return box;
-}
-
-void include(std::optional<Box>& box, const Box& more) {
-  Box both = box.value_or(more);
-  for (size_t axis = 0; axis < more.shape.size(); ++axis) {
-    const int64_t begin = std::min(both.first[axis], more.first[axis]);
-    const int64_t end =
-        std::max(both.first[axis] + both.shape[axis], more.first[axis] + more.shape[axis]);
-    both.set(axis, begin, end - begin);
-  }
-  box = both;
-}
-
-Layout part_of(const Layout& layout, const Box& box) {
-  Layout part{box.shape, layout.strides, layout.offset};
-  for (size_t axis = 0; axis < box.shape.size(); ++axis) {
-    part.offset += box.first[axis] * layout.strides[axis];
-  }
-  return part;
-}
-
-Layout without_repeats(Layout layout) {
-  for (size_t axis = 0; axis < layout.shape.size(); ++axis) {
-    if (layout.strides[axis] == 0) {
-      layout.shape[axis] = std::min<int64_t>(layout.shape[axis], 1);
-    }
-  }
-  return layout;
-}
 
 bool is_large(const Layout& read) {
   return without_repeats(read).size() > kMostElements;

@@ -1,9 +1,6 @@
-#include "reduce/body_cut.h"
+#include "graph/body_cut.h"
 
 #include <algorithm>
-
-#include "blame/indexing.h"
-#include "replay/node_builder.h"
 
 namespace nanhunt {
 namespace {
@@ -36,30 +33,51 @@ int add_view(Body& body, int slot, const Layout& view) {
                    .offset = view.offset});
 }
 
+// Whether the slot is a view of 0, 1, 2, ...
+bool views_iota(const Body& body, int slot) {
+  const auto is = [&](int other, Primitive primitive) {
+    return !body.is_input(other) && body.node(other).primitive == primitive;
+  };
+  return is(slot, Primitive::View) && is(body.node(slot).args[0], Primitive::Iota) &&
+         info(body.type(slot).dtype).bytes >= 4;
+}
+
+int64_t read_count(const Body& body, int slot) {
+  int64_t count = std::ranges::count(body.outputs(), slot);
+  for (const Node& node : body.nodes()) {
+    count += std::ranges::count(node.args, slot);
+  }
+  return count;
+}
+
 }  // namespace
 
-BodyCut::BodyCut(Replay& replay, int op, std::vector<std::pair<int, Box>> wanted,
-                 const Window& window)
-    : old_(replay.body(op)),
-      window_(window),
+BodyCut::BodyCut(const Body& body, std::vector<std::pair<int, Box>> wanted, CutOptions options)
+    : old_(&body),
+      options_(std::move(options)),
       wanted_(std::move(wanted)),
-      needed_(old_->slot_count()) {
+      needed_(body.slot_count()) {
   for (const auto& [slot, box] : wanted_) {
     include(needed_[slot], box);
   }
-  BodyValues values(replay, op);
   for (int slot = old_->slot_count(); slot-- > old_->input_count();) {
     const std::optional<Box>& box = needed_[slot];
-    if (!box) {
+    if (!box || std::ranges::binary_search(options_.given, slot)) {
       continue;
     }
-    const Step& step = steps_[slot] = plan(values, slot, *box);
+    const Step& step = steps_[slot] = plan(slot, *box);
     for (size_t arg = 0; arg < step.args.size(); ++arg) {
       if (const std::optional<Box>& part = step.args[arg]) {
         include(needed_[step.node.args[arg]], *part);
       }
     }
   }
+  options_.indexes = nullptr;  // What it refers to need not outlive the call.
+}
+
+std::optional<Box> BodyCut::part(int slot) const {
+  const auto step = steps_.find(slot);
+  return step == steps_.end() ? needed_[slot] : step->second.made;
 }
 
 const Shape& BodyCut::arg_shape(const Step& step, size_t arg) const {
@@ -67,11 +85,12 @@ const Shape& BodyCut::arg_shape(const Step& step, size_t arg) const {
 }
 
 void BodyCut::contract(Box& box, size_t axis, int64_t length) const {
-  const bool cut = length == window_.length;
-  box.set(axis, cut ? window_.first : 0, cut ? window_.size : length);
+  const Window& window = options_.window;
+  const bool cut = length == window.length;
+  box.set(axis, cut ? window.first : 0, cut ? window.size : length);
 }
 
-BodyCut::Step BodyCut::plan(BodyValues& values, int slot, const Box& box) const {
+BodyCut::Step BodyCut::plan(int slot, const Box& box) const {
   using enum Primitive;
   Step step{old_->node(slot), box, {}, {}};
   Node& node = step.node;
@@ -89,7 +108,7 @@ BodyCut::Step BodyCut::plan(BodyValues& values, int slot, const Box& box) const 
     step.made = Box::whole(node.shape);
   } else if (node.primitive == Primitive::View) {
     const Layout read = part_of({node.shape, node.strides, node.offset}, box);
-    step.args[0] = box_around(read, Layout::row_major(arg_shape(step, 0)));
+    step.args[0] = box_read_by(read, arg_shape(step, 0));
   } else if (family == Family::Axes) {
     plan_axes(step);
   } else if (node.primitive == Dot) {
@@ -98,8 +117,10 @@ BodyCut::Step BodyCut::plan(BodyValues& values, int slot, const Box& box) const 
     plan_convolution(step);
   } else if (node.primitive == Concat && element_count(result) > 0) {
     plan_concat(step);
-  } else if (is_indexing(node)) {
-    plan_indexing(values, step);
+  } else if (node.primitive == Pad) {
+    plan_pad(step);
+  } else if (info(node.primitive).reads == Reads::Indexed) {
+    plan_indexing(step);
   } else if (family == Family::Matrix || node.primitive == Fft) {
     plan_batch(step, node.primitive == Fft ? 1 : 2, result);
   } else if (family == Family::Sequence) {
@@ -173,7 +194,41 @@ void BodyCut::plan_concat(Step& step) const {
   }
 }
 
-void BodyCut::plan_indexing(BodyValues& values, Step& step) const {
+void BodyCut::plan_pad(Step& step) const {
+  Node& node = step.node;
+  Box inner = step.made;
+  for (size_t axis = 0; axis < inner.shape.size(); ++axis) {
+    const int64_t length = arg_shape(step, 0)[axis];
+    const int64_t size = step.made.shape[axis];
+    const int64_t begin = step.made.first[axis] - node.low[axis];
+    const int64_t first = std::clamp<int64_t>(begin, 0, length);
+    inner.set(axis, first, std::clamp(begin + size, first, length) - first);
+    node.low[axis] = std::clamp<int64_t>(-begin, 0, size);
+    node.high[axis] = size - node.low[axis] - inner.shape[axis];
+  }
+  step.args[0] = inner;
+}
+
+// The lowest and the highest index in a part of a slot, where they are known.
+std::optional<std::pair<int64_t, int64_t>> BodyCut::index_range(int slot, const Box& part) const {
+  if (views_iota(*old_, slot)) {
+    const Node& view = old_->node(slot);
+    const Box read = box_read_by(part_of({view.shape, view.strides, view.offset}, part),
+                                 old_->type(view.args[0]).shape);
+    return std::pair(read.first[0], read.first[0] + read.shape[0] - 1);
+  }
+  if (!options_.indexes) {
+    return std::nullopt;
+  }
+  const Tensor all = options_.indexes(slot);
+  const auto [low, high] = std::ranges::minmax(all.with_layout(part_of(all.layout, part)).values());
+  if (low < 0 || high > kMaxElements) {
+    return std::nullopt;
+  }
+  return std::pair(static_cast<int64_t>(low), static_cast<int64_t>(high));
+}
+
+void BodyCut::plan_indexing(Step& step) const {
   const Node& node = step.node;
   const bool gathers = node.primitive == Primitive::Gather;
   const size_t indexed_axes = node.args.size() - node.first_index();
@@ -195,12 +250,11 @@ void BodyCut::plan_indexing(BodyValues& values, Step& step) const {
     const size_t arg = node.first_index() + axis;
     const Box part = indexes.before_broadcast(arg_shape(step, arg));
     step.args[arg] = part;
-    if (gathers && table[axis] > kShortAxis && element_count(part.shape) > 0) {
-      const Tensor& all = values.at(node.args[arg]);
-      const auto [low, high] =
-          std::ranges::minmax(all.with_layout(part_of(all.layout, part)).values());
-      if (low >= 0 && high < static_cast<double>(table[axis])) {
-        source.set(axis, static_cast<int64_t>(low), static_cast<int64_t>(high - low) + 1);
+    const bool is_worth_it = table[axis] > kShortAxis || views_iota(*old_, node.args[arg]);
+    if (gathers && is_worth_it && element_count(part.shape) > 0) {
+      if (const auto range = index_range(node.args[arg], part);
+          range && range->second < table[axis]) {
+        source.set(axis, range->first, range->second - range->first + 1);
       }
     }
   }
@@ -225,6 +279,13 @@ void BodyCut::plan_batch(Step& step, size_t own_axes, const Shape& result) const
   }
 }
 
+Layout BodyCut::moved_view(const Step& step) const {
+  const Node& node = step.node;
+  const Shape& source = arg_shape(step, 0);
+  return read_within(part_of({node.shape, node.strides, node.offset}, step.made), source,
+                     part(node.args[0]).value_or(Box::whole(source)));
+}
+
 Body BodyCut::build() const {
   struct Made {
     int slot;
@@ -232,8 +293,8 @@ Body BodyCut::build() const {
   };
   std::map<int, Made> made;
   std::vector<TensorType> inputs;
-  for (int slot = 0; slot < old_->input_count(); ++slot) {
-    if (const std::optional<Box>& box = needed_[slot]) {
+  for (int slot = 0; slot < old_->slot_count(); ++slot) {
+    if (const std::optional<Box>& box = needed_[slot]; box && !steps_.contains(slot)) {
       made[slot] = {static_cast<int>(inputs.size()), *box};
       inputs.push_back({old_->type(slot).dtype, box->shape});
     }
@@ -249,10 +310,7 @@ Body BodyCut::build() const {
   for (const auto& [slot, step] : steps_) {
     Node node = step.node;
     if (node.primitive == Primitive::View) {
-      const Made& source = made.at(node.args[0]);
-      const Layout read = part_of({node.shape, node.strides, node.offset}, step.made);
-      const Layout moved = relocated(read, Layout::row_major(arg_shape(step, 0)), source.box);
-      made[slot] = {add_view(body, source.slot, moved), step.made};
+      made[slot] = {add_view(body, made.at(node.args[0]).slot, moved_view(step)), step.made};
       continue;
     }
     node.args.clear();
@@ -262,15 +320,77 @@ Body BodyCut::build() const {
       }
     }
     for (size_t axis = 0; axis < step.index_shifts.size(); ++axis) {
-      if (const auto shift = static_cast<double>(step.index_shifts[axis]); shift != 0) {
-        node.args[1 + axis] =
-            NodeBuilder(body).with_constant(Primitive::Sub, node.args[1 + axis], shift);
+      if (const int64_t shift = step.index_shifts[axis]; shift != 0) {
+        int& index = node.args[1 + axis];
+        const int amount = body.add({.primitive = Primitive::Constant,
+                                     .dtype = body.type(index).dtype,
+                                     .value = static_cast<double>(shift),
+                                     .integer = shift});
+        index = body.add({.primitive = Primitive::Sub, .args = {index, amount}});
       }
     }
     made[slot] = {body.add(std::move(node)), step.made};
   }
   for (const auto& [slot, box] : wanted_) {
     body.add_output(take(slot, box));
+  }
+  return body;
+}
+
+bool BodyCut::fits_in_place() const {
+  for (const auto& [slot, step] : steps_) {
+    const std::vector<int>& args = step.node.args;
+    for (size_t arg = 0; arg < args.size() && step.node.primitive != Primitive::View; ++arg) {
+      if (!step.args[arg] || step.args[arg] != part(args[arg])) {
+        return false;
+      }
+    }
+    // Row numbers are shifted by viewing others, which no other reader must see.
+    for (size_t axis = 0; axis < step.index_shifts.size(); ++axis) {
+      const int index = args[1 + axis];
+      if (step.index_shifts[axis] != 0 &&
+          (!views_iota(*old_, index) || read_count(*old_, index) > 1)) {
+        return false;
+      }
+    }
+  }
+  return std::ranges::all_of(wanted_,
+                             [&](const auto& one) { return one.second == part(one.first); });
+}
+
+Body BodyCut::build_in_place() const {
+  const auto type_of = [&](int slot) {
+    const std::optional<Box> box = part(slot);
+    return TensorType{old_->type(slot).dtype, box ? box->shape : Shape{0}};
+  };
+  std::vector<TensorType> inputs;
+  inputs.reserve(old_->input_count());
+  for (int slot = 0; slot < old_->input_count(); ++slot) {
+    inputs.push_back(type_of(slot));
+  }
+  std::vector<int64_t> shifts(old_->slot_count());
+  for (const auto& [slot, step] : steps_) {
+    for (size_t axis = 0; axis < step.index_shifts.size(); ++axis) {
+      shifts[step.node.args[1 + axis]] += step.index_shifts[axis];
+    }
+  }
+  Body body(inputs);
+  body.flush_denormals = old_->flush_denormals;
+  for (int slot = old_->input_count(); slot < old_->slot_count(); ++slot) {
+    const auto step = steps_.find(slot);
+    if (step == steps_.end()) {
+      const TensorType type = type_of(slot);
+      body.add({.primitive = Primitive::Constant, .dtype = type.dtype, .shape = type.shape});
+      continue;
+    }
+    Node node = step->second.node;
+    if (node.primitive == Primitive::View) {
+      const Layout view = moved_view(step->second);
+      node.shape = view.shape;
+      node.strides = view.strides;
+      node.offset = view.offset - shifts[slot];
+    }
+    body.add(std::move(node));
   }
   return body;
 }

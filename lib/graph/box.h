@@ -1,8 +1,6 @@
 // A part of a tensor: one range along each axis.
 #pragma once
 
-#include <functional>
-
 #include "tensor/layout.h"
 
 namespace nanhunt {
@@ -19,6 +17,7 @@ struct Box {
     first[axis] = begin;
     shape[axis] = length;
   }
+  bool holds(const Shape& coordinates) const;
   // The part of a tensor that is broadcast to this part.
   Box before_broadcast(const Shape& of) const;
 
@@ -32,16 +31,10 @@ void include(std::optional<Box>& box, const Box& more);
 Layout part_of(const Layout& layout, const Box& box);
 // The same elements, each once: without the repeats of a broadcast.
 Layout without_repeats(Layout layout);
-// Too many elements to go through one by one.
-bool is_large(const Layout& read);
 
-// The smallest box of the tensor that is laid out as `dense` which holds all that `read` picks.
-Box box_around(const Layout& read, const Layout& dense);
-
-// `read` once its elements have moved. Empty where no strides can express that.
-std::optional<Layout> relocated(const Layout& read, const std::function<int64_t(int64_t)>& moved);
-// `read` once only this box of `dense` is left, in row-major order. Throws Error if it has no
-// strides.
-Layout relocated(const Layout& read, const Layout& dense, const Box& box);
+// A box of a row-major tensor of this shape that holds all that `read` picks from it.
+Box box_read_by(const Layout& read, const Shape& shape);
+// `read` once only `box`, which covers that one, is left of the tensor.
+Layout read_within(const Layout& read, const Shape& shape, const Box& box);
 
 }  // namespace nanhunt
