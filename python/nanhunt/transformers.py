@@ -11,6 +11,7 @@ from typing import Any
 from transformers import Trainer, TrainerCallback
 
 from nanhunt import runlog
+from nanhunt.catch import exits
 from nanhunt.catch.adapter import Call, Held
 from nanhunt.catch.function import cannot_watch, finish_with
 from nanhunt.catch.options import WatchOptions
@@ -83,6 +84,9 @@ class _Training:
         self._trainer = trainer
         self._waiting: tuple[Any, Any] | None = None
         self._is_open = False
+        # Before the watcher's own last check.
+        exits.before_exit(self._end_broken_step)
+        self.unwrap.callback(exits.cancel, self._end_broken_step)
         self._get_batches = self._wrap(trainer, "get_batch_samples", self._note_batches)
         self._training_step = self._wrap(trainer, "training_step", self._run_batch)
         self._update = self._wrap(trainer.optimizer, "step", self._run_update)
@@ -96,6 +100,11 @@ class _Training:
                 self.watcher.end(error=error)
             finally:
                 self._trainer.state.global_step, self._trainer.state.epoch = counts
+
+    def _end_broken_step(self) -> None:
+        """A GPU reports its errors late, and so perhaps in the Trainer's own code."""
+        if isinstance(error := getattr(sys, "last_value", None), Exception):
+            self.end_step(error)
 
     def _wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> Callable[..., Any]:
         original = getattr(owner, name)

@@ -17,6 +17,8 @@ PROGRAMS = Path(__file__).resolve().with_name("programs.py")
 BAD_STEP, BAD_ROW = 4, 5
 ALL_WAYS = ("block", "record", "watch")
 LOG = "log-of-nonpositive"
+# In place of a cause: nanhunt cannot tell, and must say so.
+LOST = "inconclusive"
 # Of the GPU's peak memory, to that of the same program alone.
 MEMORY_LIMIT = 1.15
 
@@ -25,7 +27,6 @@ class Case(NamedTuple):
     # None for a healthy training.
     cause: str | None
     ways: tuple[str, ...] = ALL_WAYS
-    may_be_inconclusive: bool = False
     has_row: bool = True
 
 
@@ -33,6 +34,7 @@ class Case(NamedTuple):
 CASES = {
     "reduce_overhead": Case(LOG, ("watch",)),
     "transformers_label": Case("label-out-of-range", ("callback", "record")),
+    "transformers_late_assert": Case(LOST, ("callback",)),
     "lightning_label": Case("label-out-of-range", ("callback",)),
     "heavy_state": Case(LOG, ("record", "watch")),
     "heavy_logits": Case(LOG, ("record", "watch")),
@@ -42,16 +44,19 @@ CASES = {
     "index": Case("index-out-of-range", ("record", "watch")),
     "probability": Case(LOG, ("record", "watch")),
     "sampling": Case(LOG, ("block", "watch")),
+    "late_assert": Case(LOST, ("record", "watch")),
+    "atomics": Case(LOG, ("watch",), has_row=False),
     "collectives": Case(LOG),
     "slow_collective": Case(None, ("record",)),
     "ddp": Case(LOG, ("record", "watch")),
     "fsdp": Case(LOG, ("record", "watch")),
     "data_parallel": Case(LOG, ("record", "watch")),
+    "data_parallel_gradient": Case("singular-gradient", ("record", "watch")),
     "triton_result": Case(LOG),
     "triton_in_place": Case(LOG),
     "triton_optimizer": Case(LOG, ("record", "watch")),
     "padding": Case("low-precision-overflow", ("block", "record"), has_row=False),
-    "graph": Case(LOG, ("record", "watch"), may_be_inconclusive=True),
+    "graph": Case(LOST, ("record", "watch")),
 }
 
 
@@ -76,13 +81,15 @@ def check_report(name, way, folder):
         ["nanhunt", "bisect", "--format", "json"], cwd=folder, capture_output=True, text=True
     )
     (folder / "report.json").write_text(done.stdout)
-    if done.returncode == 3 and case.may_be_inconclusive:
-        assert "the bad step begins" in (folder / "output").read_text()
-        return "could not tell"
-    assert done.returncode == (1 if case.cause else 0), (done.returncode, done.stderr, done.stdout)
-    if case.cause is None:
-        return "clean"
+    status = {None: 0, LOST: 3}.get(case.cause, 1)
+    assert done.returncode == status, (done.returncode, done.stderr, done.stdout)
     report = json.loads(done.stdout)
+    if case.cause == LOST and way == "record":
+        assert "the bad step begins" in (folder / "output").read_text()
+    elif case.cause == LOST:
+        assert report["step"] == BAD_STEP and report["trace"], report
+    if case.cause in (None, LOST):
+        return report["verdict"]
     found = [(x["cause"], (x["location"] or {}).get("line")) for x in report["findings"]]
     assert found == [(case.cause, line_of_fault(name))], found
     finding = report["findings"][0]

@@ -96,13 +96,28 @@ def sampling(device):
     return trains(model, loss_of), positive_rows(device)
 
 
+def late_assert(device):
+    """Nothing can forestall this one, as nothing can those of compiled code."""
+    model = nn.Linear(4, 4).to(device)
+
+    def loss_of(x):
+        torch._assert_async((x > 0).all())
+        return model(x).mean()
+
+    return trains(model, loss_of), positive_rows(device)
+
+
 def labelled_samples():
     samples = [{"x": torch.randn(4), "labels": number % 3} for number in range(8 * STEPS)]
     samples[8 * BAD + ROW]["labels"] = 3
     return samples
 
 
-def transformers_label(device):
+def transformers_late_assert(device):
+    transformers_label(device, is_late=True)
+
+
+def transformers_label(device, is_late=False):
     import transformers
 
     import nanhunt.transformers
@@ -110,6 +125,10 @@ def transformers_label(device):
     class Classifier(nn.Linear):
         def forward(self, x, labels):
             scores = super().forward(x)
+            if is_late:
+                is_valid, labels = (labels < 3).all(), labels % 3
+                # The last kernel of the backward pass, so that the Trainer's own code meets it.
+                self.weight.register_hook(lambda _: torch._assert_async(is_valid))
             return {"loss": F.cross_entropy(scores, labels)}  # fault of transformers_label
 
     class InOrder(transformers.Trainer):
@@ -209,6 +228,30 @@ def data_parallel(device):
     inner = Logarithm().to(device)
     model = nn.DataParallel(inner, [0, 0]) if device == "cuda" else stand_ins.DataParallel(inner)
     return trains(model, lambda x: model(x).mean()), positive_rows(device)
+
+
+def data_parallel_gradient(device):
+    class Root(nn.Linear):
+        def forward(self, x):
+            return (x * super().forward(x).square()).sqrt()  # fault of data_parallel_gradient
+
+    inner = Root(4, 4).to(device)
+    model = nn.DataParallel(inner, [0, 0]) if device == "cuda" else stand_ins.DataParallel(inner)
+    return trains(model, lambda x: model(x).mean()), positive_rows(device, bad=0)
+
+
+def atomics(device):
+    """No step would give the same bits twice, and the fault lies in the weights as they are."""
+    model, rows = nn.Linear(4, 4).to(device), torch.randint(8, [1 << 16], device=device)
+    model.room = nn.Parameter(torch.tensor(0.01 * BAD - 0.005, device=device))
+    if device == "cpu":
+        model.weight.register_hook(stand_ins.in_any_order)
+
+    def loss_of(x):
+        room = torch.log(model.room)  # fault of atomics
+        return model(x).index_select(0, rows).square().mean() + model.room + 0 * room
+
+    return trains(model, loss_of), ((torch.rand(8, 4, device=device),) for _ in range(STEPS))
 
 
 def axpb_for(device):

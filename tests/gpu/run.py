@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Tests and times nanhunt on a GPU, in at most 10 minutes. It needs CUDA 13, PyTorch and h5py."""
+"""Tests and times nanhunt on a GPU, in at most 11 minutes. It needs CUDA 13, PyTorch and h5py."""
 
 import argparse
 import importlib.util
@@ -32,7 +32,7 @@ class Stage(NamedTuple):
 
 
 def plan(torch_device):
-    """Groups of stages that run side by side. The groups' limits add up to 600 seconds."""
+    """Groups of stages that run side by side. The groups' limits add up to 660 seconds."""
     search_path = f"{os.environ['PATH']}{os.pathsep}/usr/local/cuda/bin"
     sanitizer = shutil.which("compute-sanitizer", path=search_path)
     checks = [Stage("kernels", 240, [*KERNEL_TESTS, "--abort-after=200"])]
@@ -44,12 +44,17 @@ def plan(torch_device):
     def in_python(name, seconds):
         return Stage(name, seconds, [sys.executable, BUNDLE / "stages.py", name, torch_device])
 
-    checks += [in_python("trainings", 240), in_python("causes", 240)]
+    checks += [in_python("trainings", 240), in_python("causes", 240), in_python("ops", 240)]
     hazards = Stage("hazards", 150, [sys.executable, BUNDLE / "hazards.py", torch_device])
     has_jax = all(map(importlib.util.find_spec, ("jax", "flax", "optax")))
     with_jax = [sys.executable, BUNDLE / "jax_stage.py", torch_device]
     frameworks = [hazards, Stage("jax", 150, with_jax if has_jax else None, "JAX with Flax")]
-    return [checks, frameworks, [in_python("replay-time", 100)], [in_python("watch-time", 110)]]
+    timers = (
+        in_python("replay-time", 100),
+        in_python("watch-time", 110),
+        in_python("record-time", 60),
+    )
+    return [checks, frameworks, *([timer] for timer in timers)]
 
 
 def environment(rehearse):

@@ -5,6 +5,7 @@ A stage prints one line for each result, and exits 1 if one of them failed.
 
 import contextlib
 import json
+import multiprocessing
 import os
 import re
 import statistics
@@ -12,18 +13,24 @@ import subprocess
 import sys
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import torch
 
 import nanhunt
+import op_cases
+import stand_ins
 import trainings
+from nanhunt.torch import tensors
+from nanhunt.torch.device_asserts import DeviceAssertError
 
 BUNDLE = Path(__file__).resolve().parent
-# On a GPU a bad index ends the process, and the poor kernel is installed for the CPU.
-RECORDED_ON_THE_CPU = ("index-out-of-range", "label-out-of-range", "kernel-mismatch", "unknown")
+# The poor kernel is installed for the CPU.
+RECORDED_ON_THE_CPU = ("kernel-mismatch", "unknown")
 TARGET = 1.5
+REFUSED = 7
 
 
 def report_of(*words):
@@ -88,6 +95,64 @@ def check_cause(cause, device):
     return f"recorded on {device}"
 
 
+def check_ops(name, device):
+    if device == "cpu":
+        # Its kernels last as long as it does.
+        _library = stand_ins.cuda_kernels()
+    run = op_cases.REPLAYED[name](device)
+    with nanhunt.record("trace.h5") as trace:
+        trace.output("y", results := run())
+    assert not report_of("replay", "--save", "saved")["opaque_ops"]
+    for number, result in enumerate(results):
+        replayed = torch.from_numpy(np.load(f"saved/y.{number}.npy"))
+        tolerance = {"rtol": 1e-3, "atol": 1e-3} if result.is_floating_point() else {}
+        torch.testing.assert_close(replayed, result.cpu(), **tolerance)
+    return f"{len(results)} results agree"
+
+
+def run_alone(name, value, device):
+    """In a process of its own, whose status says whether the kernel refused."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+    try:
+        op_cases.REFUSALS[name].run(value, device).cpu()
+    except (IndexError, RuntimeError):
+        os._exit(REFUSED)
+
+
+def check_refusals(device):
+    """nanhunt must stop no launch that the kernel would have taken."""
+    forks = multiprocessing.get_context("forkserver")
+    forks.set_forkserver_preload(["stages"])
+
+    def is_refused(case):
+        process = forks.Process(target=run_alone, args=(*case, device))
+        process.start()
+        process.join()
+        return process.exitcode == REFUSED
+
+    cases = [(name, value) for name, case in op_cases.REFUSALS.items() for value in case.bad]
+    with ThreadPoolExecutor(min(8, os.cpu_count())) as pool:
+        taken = [
+            x for x, refused in zip(cases, pool.map(is_refused, cases), strict=True) if not refused
+        ]
+    assert not taken, f"the kernels take these: {taken}"
+    return f"the kernels refuse all {len(cases)} values"
+
+
+def check_launches(device):
+    if device == "cpu":
+        tensors.GPU = "cpu"
+    for name, case in op_cases.REFUSALS.items():
+        for value in (*case.good, *case.bad):
+            try:
+                with nanhunt.record("trace.h5"):
+                    case.run(value, device).cpu()
+                assert value in case.good, (name, value)
+            except DeviceAssertError:
+                assert value not in case.good, (name, value)
+    return "nanhunt stops their launches, and no others"
+
+
 def seconds_per_call(work, device, calls):
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
     wait()
@@ -141,6 +206,22 @@ def time_watch(device):
     )
 
 
+def print_step_time(device):
+    training, calls = gpt2(device)
+    seconds_per_call(training.step, device, 3)
+    print(statistics.median(seconds_per_call(training.step, device, calls) for _ in range(3)))
+
+
+def time_record(device):
+    code = f"import sys; sys.path.append({str(BUNDLE)!r}); import stages"
+    plain = [sys.executable, "-c", f"{code}; stages.print_step_time({device!r})"]
+    commands = plain, ["nanhunt", "record", "--", *plain]
+    without, recorded = (float(subprocess.check_output(command)) for command in commands)
+    return (
+        f"{without * 1e3:.1f} ms without, {recorded * 1e3:.1f} ms with, {recorded / without:.2f}x"
+    )
+
+
 def checks_of(stage):
     """By name: a function, and what it takes before the device."""
     if stage == "trainings":
@@ -148,7 +229,11 @@ def checks_of(stage):
     if stage == "causes":
         pages = sorted((BUNDLE / "docs" / "causes").glob("*.md"))
         return {page.stem: (check_cause, page.stem) for page in pages}
-    return {"GPT-2": ({"replay-time": time_replay, "watch-time": time_watch}[stage],)}
+    if stage == "ops":
+        replayed = {name: (check_ops, name) for name in op_cases.REPLAYED}
+        return {**replayed, "refusals": (check_refusals,), "launches": (check_launches,)}
+    timers = {"replay-time": time_replay, "watch-time": time_watch, "record-time": time_record}
+    return {"GPT-2": (timers[stage],)}
 
 
 def main(stage, device):

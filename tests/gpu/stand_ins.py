@@ -4,9 +4,12 @@ import contextlib
 import ctypes
 import functools
 import math
+import os
+import sys
 import threading
 import time
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import torch
@@ -38,6 +41,8 @@ def gpu():
             return kernel.call_boxed(keys, *args, **kwargs)
         except (IndexError, RuntimeError):
             failed.append(operator)
+        if operator is aten._assert_async.default:
+            return None
         on_meta = tree_map_only(torch.Tensor, lambda x: x.to("meta"), (args, kwargs))
         results = operator(*on_meta[0], **on_meta[1])
         return tree_map_only(torch.Tensor, lambda x: torch.zeros_like(x, device="cpu"), results)
@@ -49,9 +54,11 @@ def gpu():
         "binary_cross_entropy",
         "multinomial",
     )
-    reading = ("_local_scalar_dense", "aminmax", "addmm", "mm", "dot")
+    reading = ("_local_scalar_dense", "aminmax", "addmm", "mm", "dot", "nll_loss_backward")
     _kept.append(library := torch.library.Library("aten", "IMPL"))
-    for operator in (getattr(aten, name).default for name in (*asserting, *reading)):
+    for operator in (
+        getattr(aten, name).default for name in (*asserting, "_assert_async", *reading)
+    ):
         kernel = functools.partial(launch, operator, torch.library.get_kernel(operator, "CPU"))
         library.impl(operator, kernel, "CPU", with_keyset=True)
 
@@ -91,8 +98,37 @@ def nccl():
     return "likenccl"
 
 
+def in_any_order(gradient):
+    """Atomic adds change the last bit, and no generator's state says how."""
+    bits = torch.tensor(list(os.urandom(gradient.numel()))).reshape(gradient.shape) % 2
+    return gradient * (1 + bits * 2.0**-23)
+
+
 def start_gloo():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+
+
+class Broadcast(torch.autograd.Function):
+    """nn/parallel/_functions.py and comm.py, with NCCL's copies and sums, which no op shows."""
+
+    @staticmethod
+    def forward(ctx, *parameters):
+        copies = [torch.empty_like(parameter) for parameter in parameters]
+        for copy, parameter in zip(copies, parameters, strict=True):
+            _unseen(copy)[:] = _unseen(parameter)
+        return (*parameters, *copies)
+
+    @staticmethod
+    def backward(ctx, *gradients):
+        half = len(gradients) // 2
+        return tuple(map(_reduce_add, zip(gradients[:half], gradients[half:], strict=True)))
+
+
+def _reduce_add(gradients):
+    parts = [gradient.contiguous() for gradient in gradients]
+    total = torch.empty_like(parts[0])
+    _unseen(total)[:] = sum(map(_unseen, parts))
+    return total
 
 
 class DataParallel(torch.nn.Module):
@@ -103,11 +139,16 @@ class DataParallel(torch.nn.Module):
         self.module = module
 
     def forward(self, x):
-        results = {}
+        def broadcast(parameters, devices, detach):
+            copies = Broadcast.apply(*parameters) if parameters else []
+            return [copies[: len(parameters)], copies[len(parameters) :]]
 
         def work(number, part):
-            results[number] = self.module(part)
+            results[number] = replicas[number](part)
 
+        source = sys.modules[torch.nn.parallel.replicate.__module__]
+        with mock.patch.object(source, "_broadcast_coalesced_reshape", broadcast):
+            replicas, results = source.replicate(self.module, [0, 1]), {}
         threads = [threading.Thread(target=work, args=pair) for pair in enumerate(x.chunk(2))]
         for thread in threads:
             thread.start()
@@ -116,14 +157,19 @@ class DataParallel(torch.nn.Module):
         return torch.cat([results[0], results[1]])
 
 
-def _at_address(tensor):
-    # Triton's launcher calls the `data_ptr` method of each argument.
-    pointer = ctypes.cast(tensor.data_ptr(), ctypes.POINTER(ctypes.c_float))
-    return np.ctypeslib.as_array(pointer, (tensor.numel(),))
+def _floats_at(address, size):
+    return np.ctypeslib.as_array(ctypes.cast(address, ctypes.POINTER(ctypes.c_float)), (size,))
+
+
+def _unseen(tensor):
+    """As C++ gets at it."""
+    address = tensor.untyped_storage().data_ptr() + 4 * tensor.storage_offset()
+    return _floats_at(address, tensor.numel())
 
 
 def axpb(x, y, a, keep, b):
-    source, target = _at_address(x), _at_address(y)
+    """triton/backends/nvidia/driver.py: the launcher calls each argument's `data_ptr`."""
+    source, target = (_floats_at(tensor.data_ptr(), tensor.numel()) for tensor in (x, y))
     with np.errstate(all="ignore"):
         target[:] = a * source + b + (target if keep else 0)
     return y
@@ -239,3 +285,53 @@ def cuda_graphs():
         current_stream=lambda: stream,
         stream=contextlib.nullcontext,
     )
+
+
+def cuda_kernels():
+    """native/cuda/Normalization.cuh for SyncBatchNorm, and the products with `out_dtype`."""
+
+    def per_channel(x):
+        return x.transpose(0, 1).flatten(1).float()
+
+    def along(vector, x):
+        return vector.reshape(-1, *[1] * (x.ndim - 2))
+
+    def statistics(x, eps):
+        variance, mean = torch.var_mean(per_channel(x), 1, correction=0)
+        return mean, (variance + eps).rsqrt()
+
+    def gather(x, means, rstds, running_mean, running_var, momentum, eps, counts):
+        count = mean = squares = 0
+        for its_mean, its_rstd, its_count in zip(means, rstds, counts, strict=True):
+            share = its_count / (count + its_count)
+            squares += (its_rstd**-2 - eps) * its_count + (mean - its_mean) ** 2 * count * share
+            mean, count = mean + (its_mean - mean) * share, count + its_count
+        running_mean.lerp_(mean, momentum)
+        running_var.lerp_(squares / (count - 1), momentum)
+        return mean, (squares / count + eps).rsqrt()
+
+    def normalize(x, weight, bias, mean, rstd, eps):
+        return (x - along(mean, x)) * along(rstd * weight, x) + along(bias, x)
+
+    def sums(grad, x, mean, rstd, *rest):
+        total, overlap = per_channel(grad).sum(1), per_channel(grad * (x - along(mean, x))).sum(1)
+        return total, overlap, overlap * rstd, total.clone()
+
+    def input_gradient(grad, x, mean, rstd, weight, total, overlap, counts):
+        slope = along(rstd**2 * overlap / counts.sum(), x)
+        centred = grad - along(total / counts.sum(), x) - (x - along(mean, x)) * slope
+        return centred * along(weight * rstd, x)
+
+    def product(*operands, **options):
+        *bias, left, right, dtype = operands
+        return left.to(dtype) @ right.to(dtype) + sum(bias)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("batch_norm_stats", statistics, "CPU")
+    library.impl("batch_norm_gather_stats_with_counts", gather, "CPU")
+    library.impl("batch_norm_elemt", normalize, "CPU")
+    library.impl("batch_norm_backward_reduce", sums, "CPU")
+    library.impl("batch_norm_backward_elemt", input_gradient, "CPU")
+    for name in ("mm", "bmm", "addmm"):
+        library.impl(f"{name}.dtype", product, "CPU")
+    return library

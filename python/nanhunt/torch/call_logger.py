@@ -27,6 +27,7 @@ from nanhunt.torch.pins import Pins, is_birth
 from nanhunt.torch.ranks.exchanges import Exchanges
 from nanhunt.torch.redo import Recipe, random_state, without_tensors
 from nanhunt.torch.tested import Tested
+from nanhunt.trace.source import local_variables
 
 _MAX_BAD_FETCHES = 16
 
@@ -56,6 +57,11 @@ Begun = Pending | tuple[list[Any], OperatorInfo, Origin, Sequence[Any], dict[str
 
 def _may_load(info: OperatorInfo, origin: Origin) -> bool:
     return info.is_gather and origin.phase == "forward" and origin.scope is None
+
+
+def _is_in_function(origin: Origin) -> bool:
+    """In an `autograd.Function`, which is where extensions run their kernels."""
+    return origin.gradient == "custom" or internals.in_custom_forward()
 
 
 def _reads_indexes(info: OperatorInfo, args: Sequence[Any], origin: Origin) -> bool:
@@ -105,7 +111,11 @@ class CallLogger:
         if tensor is None or not tensors.is_plain(tensor):
             return
         if info.is_allocator:
-            self._memory.allocate(tensor, self._attribution.here())
+            origin = self._attribution.here()
+            self._memory.allocate(tensor, origin)
+            if _is_in_function(origin):
+                held = tensors_in([value for _, value in local_variables(caller)])
+                self._memory.note_sources(tensor, filter(torch.is_floating_point, held))
         else:
             self._literals.add(tensor, self._attribution.here(), caller)
 
@@ -230,7 +240,7 @@ class CallLogger:
 
     def _classify(self, call: Call, info: OperatorInfo, args: Sequence[Any], returned: Any) -> None:
         origin = call.origin
-        if info.is_fill and (origin.gradient == "custom" or internals.in_custom_forward()):
+        if info.is_fill and _is_in_function(origin):
             # An extension's kernel may be about to write its result there.
             self._memory.expose(returned, origin)
         if self._memory.may_be_inference and self.tested.concerns(info):

@@ -35,7 +35,7 @@ def refusal(
     if info.base_name == "bernoulli" and "p" not in info.argument_names:
         arguments["p"] = first
     # If the shapes or types are wrong, the op says so itself.
-    with suppress(IndexError, RuntimeError), torch.no_grad():
+    with suppress(Exception), torch.no_grad():
         if problem := CHECKS[info.base_name](**arguments):
             reason = "nanhunt stopped the launch, which would have ended in a device-side assert"
             return DeviceAssertError(f"{info.name}: {problem}; {reason}")
@@ -61,6 +61,11 @@ def _along(self: torch.Tensor, dim: int, index: torch.Tensor, **rest: Any) -> st
     return _index(index, self.shape[dim])
 
 
+def _written(self: torch.Tensor, dim: int, index: torch.Tensor, **rest: Any) -> str | None:
+    # The deterministic kernels are those of `index_put`, which takes negative indexes.
+    return _index(index, self.shape[dim], wraps=torch.are_deterministic_algorithms_enabled())
+
+
 def _filled(self: torch.Tensor, dim: int, index: torch.Tensor, **rest: Any) -> str | None:
     return _index(index, self.shape[dim], wraps=True)
 
@@ -74,9 +79,10 @@ def _rows(weight: torch.Tensor, indices: torch.Tensor, **rest: Any) -> str | Non
 
 
 def _indexes(self: torch.Tensor, indices: Sequence[torch.Tensor | None], **rest: Any) -> str | None:
-    given = [pair for pair in zip(indices, self.shape, strict=False) if pair[0] is not None]
+    given = [(x, size) for x, size in zip(indices, self.shape, strict=False) if x is not None]
     # Beside a mask or an empty index, the others may never be read.
-    if any(x.dtype in (torch.bool, torch.uint8) or not x.numel() for x, _ in given):
+    may_be_unread = any(x.dtype in (torch.bool, torch.uint8) or not x.numel() for x, _ in given)
+    if may_be_unread or rest.get("unsafe"):
         return None
     return next(filter(None, (_index(x, size, wraps=True) for x, size in given)), None)
 
@@ -89,6 +95,11 @@ def _labels(self: torch.Tensor, target: torch.Tensor, ignore_index: int, **rest:
 def _classes(self: torch.Tensor, num_classes: int = -1) -> str | None:
     found = _outside(self, 0, math.inf if num_classes == -1 else num_classes - 1)
     return None if found is None else f"class {found} is out of bounds"
+
+
+def _rates(self: torch.Tensor, **rest: Any) -> str | None:
+    found = _outside(self, 0, math.inf)
+    return None if found is None else f"{found} is no rate"
 
 
 def _weights(self: torch.Tensor, **rest: Any) -> str | None:
@@ -105,12 +116,14 @@ LOSSES: dict[str, Check] = {
 CHECKS: dict[str, Check] = {
     **LOSSES,
     **dict.fromkeys(("embedding", "_embedding_bag", "_embedding_bag_forward_only"), _rows),
-    **dict.fromkeys(("gather", "scatter", "scatter_add", "scatter_reduce"), _along),
-    **dict.fromkeys(("index_select", "index_add", "index_copy", "index_reduce"), _along),
+    **dict.fromkeys(("gather", "index_select"), _along),
+    **dict.fromkeys(("scatter", "scatter_add", "scatter_reduce"), _written),
+    **dict.fromkeys(("index_add", "index_copy", "index_reduce"), _written),
     **dict.fromkeys(("index", "index_put", "_index_put_impl"), _indexes),
     **dict.fromkeys(("take", "put"), _flat),
     "index_fill": _filled,
     "one_hot": _classes,
     "multinomial": _weights,
+    "poisson": _rates,
     "bernoulli": lambda self, p=None, **rest: _probability(p),
 }

@@ -9,7 +9,7 @@ import torch
 from nanhunt.torch import tensors
 from nanhunt.torch.log import Lowered, Observed, Origin
 from nanhunt.torch.memory import DATASET_BYTES, Memory
-from nanhunt.trace.source import is_user_file
+from nanhunt.trace.source import is_user_file, local_variables
 
 _COMPUTED = Lowered("computed outside PyTorch", "opaque")
 # As for `torch.full`, its arguments say that the NaN may be a placeholder.
@@ -67,6 +67,6 @@ def _is_in_model(origin: Origin) -> bool:
 
 def _was_given_data(frame: FrameType) -> bool:
     """Some models take arrays, and convert them themselves."""
-    code, variables = frame.f_code, frame.f_locals
+    code, variables = frame.f_code, dict(local_variables(frame))
     given = (variables.get(name) for name in code.co_varnames[: code.co_argcount])
     return any(isinstance(value, np.ndarray | list | dict) for value in given)

@@ -10,7 +10,7 @@ import torch
 
 from nanhunt.torch import internals, tensors
 from nanhunt.trace.counts import Counts
-from nanhunt.trace.source import is_user_file
+from nanhunt.trace.source import is_user_file, local_variables
 
 _WIDE = (torch.float32, torch.float64)
 _MAX_FRAMES = 4
@@ -97,7 +97,7 @@ def variables_near(frame: FrameType | None) -> Iterator[torch.Tensor]:
             return
         if is_user_file(frame.f_code.co_filename):
             frames += 1
-            for value in list(frame.f_locals.values()):
+            for _, value in local_variables(frame):
                 yield from tensors_held_by(value)
         frame = frame.f_back
 

@@ -1,6 +1,6 @@
 """Turns storages, which change, into values, which do not."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -66,6 +66,8 @@ class Slot:
     exported_at: Origin | None = None
     # What the last kernel that was given its address was given, and its own place there.
     launch: tuple[list[Ref], int] | None = None
+    # What an extension, which shows no addresses, may fill it from.
+    sources: Sequence[Ref] = ()
     # The first views of the leaf that the step used, among which is the batch as it was passed.
     glimpses: tuple[Layout, ...] = ()
 
@@ -142,6 +144,18 @@ class Memory:
         slot.allocated_at, self._launched_at = origin, None
         self._take_fingerprint(slot, storage)
 
+    def note_sources(self, tensor: torch.Tensor, candidates: Iterable[torch.Tensor]) -> None:
+        """For what an `autograd.Function` has just allocated, and the tensors that it holds."""
+        slot, sources = self.slot(tensor.untyped_storage()), []
+        for candidate in filter(self.was_used, candidates):
+            other = self.slot(Place.of(candidate).storage)
+            blank = other.allocated_at
+            # Memory from this same call is another result, or a workspace.
+            is_earlier = blank and slot.allocated_at and blank.node != slot.allocated_at.node
+            if not other.awaited and (not blank or is_earlier or internals.is_computed(candidate)):
+                sources.append(self.read(candidate))
+        slot.sources = list(dict.fromkeys(sources))[: 2 * _MAX_NEIGHBOURS]
+
     def expect(
         self, tensor: torch.Tensor, op: Lowered, origin: Origin, arrived: Callable[[Call], None]
     ) -> None:
@@ -191,7 +205,7 @@ class Memory:
     def forget_contents(self, storage: torch.UntypedStorage) -> None:
         """For a storage whose memory has been freed, or allocated anew."""
         slot = self.slot(storage)
-        slot.value, slot.allocated_at, slot.launch = None, self._here(), None
+        slot.value, slot.allocated_at, slot.launch, slot.sources = None, self._here(), None, ()
         self._take_fingerprint(slot, storage)
 
     def adopt(
@@ -391,8 +405,11 @@ class Memory:
             return self._store_launch(slot, place)
         if slot.allocated_at is not None:
             untouched = slot.fingerprint is not None and not self._changed(slot, storage)
-            lowered = UNINITIALISED if untouched else _OUTSIDE_WRITE
-            return self._store_op(slot, storage, layout.dtype, lowered, slot.allocated_at)
+            sources = () if untouched else slot.sources
+            lowered = UNINITIALISED if untouched else _KERNEL if sources else _OUTSIDE_WRITE
+            value = self._store_op(slot, storage, layout.dtype, lowered, slot.allocated_at)
+            self.calls[-1].operands += sources
+            return value
         if slot.value is None:
             return self._make_leaf(slot, place)
         known_bytes = slot.value.size * slot.value.dtype.itemsize

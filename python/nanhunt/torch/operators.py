@@ -16,7 +16,10 @@ _ALLOCATORS = {
     "_efficientzerotensor",
 }
 _FILLS = {"zeros", "zeros_like", "new_zeros", "zero", "full", "full_like", "new_full", "fill"}
-_BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
+_BATCH_NORMS = {
+    *("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"),
+    "batch_norm_gather_stats_with_counts",
+}
 _OVERWRITE_SELF = {
     *("copy", "fill", "zero", "bernoulli", "uniform", "normal", "random", "exponential"),
     *("cauchy", "log_normal", "geometric", "_foreach_copy", "_foreach_zero"),
@@ -72,7 +75,7 @@ class OperatorInfo:
         return dict(zip(names, args, strict=False), **kwargs)
 
     def written_names(self, arguments: dict[str, Any]) -> tuple[str, ...]:
-        if self.writes_statistics and arguments["training"]:
+        if self.writes_statistics and arguments.get("training", True):
             return ("running_mean", "running_var", *self.written)
         return self.written
 

@@ -15,15 +15,18 @@ from nanhunt.torch.gradients import Gradient
 from nanhunt.torch.log import Call, Observed, Ref, Value
 from nanhunt.torch.memory import Place
 from nanhunt.torch.names import Names
+from nanhunt.torch.pins import is_birth
 from nanhunt.torch.state import STATISTICS, has_statistics
 from nanhunt.torch.step import Step
 from nanhunt.trace.counts import Counts
+from nanhunt.trace.dtypes import DType
 from nanhunt.trace.graph import Samples
 from nanhunt.trace.names import UniqueNames
 
 _MAX_TEST_OPS = 32
 # As an op's arguments are written.
 _NOT_FINITE = re.compile(r"\b(inf|nan)\b", re.IGNORECASE)
+_CUBLAS = {f"aten.{name}" for name in ("mm", "addmm", "bmm", "baddbmm")}
 _COPIES = {f"aten.{name}" for name in ("clone", "_to_copy", "copy_", "cat", "stack", "index")}
 
 
@@ -213,6 +216,10 @@ class Outcome:
         for entry in self._step.batch.find(state, self.names.variables, self.notes):
             self.inputs.append(Input(self.names.inputs.take(entry.name), "batch", *entry[1:]))
 
+    def _sums_in_float16(self) -> bool:
+        is_allowed = torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction
+        return is_allowed and any(tensors.is_on_gpu(entry.tensor) for entry in self.names.state)
+
     def _add_notes(self) -> None:
         step = self._step
         if step.error is not None and self.raised is None:
@@ -222,11 +229,22 @@ class Outcome:
             self.notes.append("Gradients held NaN or Inf; a loss scaler discards those.")
         if step.ran_compiled_code:
             self.notes.append("Compiled code ran eagerly, so its rounding and draws may differ.")
+        if any(map(_may_overflow_in_parts, step.memory.calls)) and self._sums_in_float16():
+            self.notes.append(
+                "A float16 product overflowed, and cuBLAS was allowed to add its partial sums in "
+                "float16. If the result fits, set torch.backends.cuda.matmul."
+                "allow_fp16_reduced_precision_reduction = False."
+            )
         if step.logger.pins.skipped:
             skipped = step.logger.pins.skipped
             self.notes.append(f"{skipped} operands were not pinned, for lack of room.")
         if step.logger.untraceable:
             self.notes.append("Nested, quantized or MKL-DNN tensors were left out of the trace.")
+
+
+def _may_overflow_in_parts(call: Call) -> bool:
+    is_product = call.lowered.name in _CUBLAS and call.results[0].layout.dtype is DType.FLOAT16
+    return is_product and is_birth(call.operands, call.results, ())
 
 
 def _raising_call(step: Step) -> tuple[Call, Exception] | None:

@@ -25,7 +25,7 @@ from nanhunt.torch.ranks.world import find_world, unsupported_among
 from nanhunt.torch.recorder import TorchRecorder
 from nanhunt.torch.step import Step
 from nanhunt.trace.layout import Layout
-from nanhunt.trace.source import Stack
+from nanhunt.trace.source import Stack, local_variables
 
 # Recording an update copies the parameters and the moments, which a smaller model can afford.
 _SMALL_BYTES = 8 << 20
@@ -267,7 +267,7 @@ class Judge:
         if self._session.crew is None or self._has_checked_set_up:
             return
         self._has_checked_set_up = item is None
-        callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+        callers = (dict(local_variables(x)).get("self") for x, _ in traceback.walk_stack(None))
         if (name := unsupported_among([item, *callers])) is not None:
             self._has_checked_set_up = True
             warn(f"nanhunt is not tested with {name}: its steps and its answers may be incomplete")

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from nanhunt.trace.source import is_user_file
+from nanhunt.trace.source import is_user_file, local_variables
 
 _STEP_FUNCTIONS = {"training_step"}
 _LOADING_FUNCTIONS = {"__next__", "__getitem__", "__getitems__", "__init__", "_worker_loop"}
@@ -147,7 +147,7 @@ def has_left(frame: FrameType | None, offset: int) -> bool:
 def arguments_of(frame: FrameType) -> dict[str, Any]:
     code = frame.f_code
     count = code.co_argcount + code.co_kwonlyargcount + bool(code.co_flags & inspect.CO_VARARGS)
-    variables = frame.f_locals
+    variables = dict(local_variables(frame))
     return {name: variables.get(name) for name in code.co_varnames[:count]}
 
 
@@ -155,7 +155,7 @@ def find_counter(frame: FrameType | None) -> Callable[[], int | None] | None:
     """Reads `global_step` of the Trainer on the stack: Lightning's, or that of transformers."""
     while frame is not None:
         if str(frame.f_globals.get("__name__")).endswith(_TRAINER_MODULES):
-            caller = frame.f_locals.get("self")
+            caller = dict(local_variables(frame)).get("self")
             if hasattr(caller, "global_step") or hasattr(
                 getattr(caller, "state", 0), "global_step"
             ):

@@ -13,16 +13,27 @@ from nanhunt.trace.indexing import positions, put, take
 
 rules = Rules()
 
+_SATURATED = {DType.INT32: 32, DType.INT64: 64}
+
 
 def _filled(op: Op, value: Operand) -> Sym:
     dtype, shape = op.result
     if isinstance(value, Sym):
-        return _cast(value, dtype).broadcast(shape)
+        is_saturated = not op.on_cpu and value.dtype.is_float and dtype in _SATURATED
+        return (_saturated if is_saturated else _cast)(value, dtype).broadcast(shape)
     return op.body.constant(value, dtype, shape)
 
 
 def _cast(x: Sym, dtype: DType) -> Sym:
     return truth(x) if dtype is DType.BOOL else x.to(dtype)
+
+
+def _saturated(x: Sym, dtype: DType) -> Sym:
+    """CUDA's cast. NaN gives 0, or the least integer if either type has 64 bits."""
+    y = x.body.node("convert", [x], dtype, x.shape, {"dtype": dtype, "saturate": True})
+    if dtype is DType.INT32 and x.dtype is not DType.FLOAT64:
+        return y
+    return p.select(p.ne(x, x), -(2 ** (_SATURATED[dtype] - 1)), y)
 
 
 @rules("zeros", "zeros_like", "new_zeros", "zero")

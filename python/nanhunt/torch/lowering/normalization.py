@@ -1,6 +1,7 @@
 """Layer, group, batch and weight normalization, and their gradients."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from nanhunt.torch.lowering.rules import Op, Rules
 from nanhunt.trace import composites as c
@@ -185,6 +186,74 @@ def cudnn_batch_norm_backward(
 ) -> tuple[Sym, Sym, Sym]:
     _, _, saved_mean, saved_rstd, _, _ = others
     return batch_norm_backward(op, grad, x, weight, None, None, saved_mean, saved_rstd, True, 0, ())
+
+
+@rules("batch_norm_stats")
+def rank_statistics(op: Op, x: Sym, eps: float) -> list[Sym]:
+    """This and the next four are the parts of `SyncBatchNorm`, between its collectives."""
+    return [each.flatten() for each in _statistics(x.widen(), [0, *range(2, x.ndim)], eps)]
+
+
+@rules("batch_norm_gather_stats_with_counts")
+def joint_statistics(
+    op: Op,
+    x: Sym,
+    means: Sym,
+    rstds: Sym,
+    running_mean: Sym | None,
+    running_var: Sym | None,
+    momentum: float,
+    eps: float,
+    counts: Sym,
+) -> list[Sym]:
+    counts = counts.to(means.dtype).unsqueeze(1)
+    count = c.total(counts, [0])
+    mean = c.total(means * counts, [0]) / count
+    spreads, offsets = 1 / rstds, means - mean
+    squares = c.total((spreads * spreads - eps + offsets * offsets) * counts, [0])
+    pairs = (running_mean, mean), (running_var, squares / (count - 1))
+    updated = [
+        momentum * new.flatten() + (1 - momentum) * old.to(mean.dtype)
+        for old, new in pairs
+        if old is not None
+    ]
+    return [*updated, mean.flatten(), p.rsqrt(squares / count + eps).flatten()]
+
+
+@rules("batch_norm_elemt")
+def normalize(
+    op: Op, x: Sym, weight: Sym | None, bias: Sym | None, mean: Sym, rstd: Sym, eps: float
+) -> Sym:
+    shape = _channel_shape(x)
+    normalized = (x.widen() - mean.widen().reshape(shape)) * rstd.widen().reshape(shape)
+    return _affine(normalized, weight, bias, shape)
+
+
+@rules("batch_norm_backward_reduce")
+def rank_gradient_sums(op: Op, grad: Sym, x: Sym, mean: Sym, rstd: Sym, *others: Any) -> list[Sym]:
+    grad, axes = grad.widen(), [0, *range(2, x.ndim)]
+    total = c.total(grad, axes).flatten()
+    overlap = c.total((x.widen() - mean.widen().along(1, x.ndim)) * grad, axes).flatten()
+    return [total, overlap, overlap * rstd.widen(), total]
+
+
+@rules("batch_norm_backward_elemt")
+def joint_input_gradient(
+    op: Op,
+    grad: Sym,
+    x: Sym,
+    mean: Sym,
+    rstd: Sym,
+    weight: Sym | None,
+    total: Sym,
+    overlap: Sym,
+    counts: Sym,
+) -> Sym:
+    x, shape = x.widen(), _channel_shape(x)
+    mean, rstd, total, overlap = (y.widen().reshape(shape) for y in (mean, rstd, total, overlap))
+    count = c.total(counts.flatten().to(x.dtype), [0]).reshape([])
+    grad_x = grad.widen() - total / count - (x - mean) * (overlap * rstd * rstd / count)
+    return _affine(grad_x * rstd, weight, None, shape)
 
 
 @rules("_weight_norm_interface_backward")

@@ -13,8 +13,8 @@ rules = Rules()
 
 
 @rules("mm", "bmm")
-def matmul(op: Op, left: Sym, right: Sym) -> Sym:
-    return p.dot(left, right)
+def matmul(op: Op, left: Sym, right: Sym, out_dtype: Any = None) -> Sym:
+    return p.dot(left, right) if out_dtype is None else p.dot(left.widen(), right.widen())
 
 
 @rules("mv")
@@ -33,7 +33,16 @@ def vdot(op: Op, left: Sym, right: Sym) -> Sym:
 
 
 def _plus_bias(product: Callable[[Op, Sym, Sym], Sym]) -> Callable[..., Sym]:
-    def rule(op: Op, bias: Sym, left: Sym, right: Sym, beta: Scalar = 1, alpha: Scalar = 1) -> Sym:
+    def rule(
+        op: Op,
+        bias: Sym,
+        left: Sym,
+        right: Sym,
+        out_dtype: Any = None,
+        *,
+        beta: Scalar = 1,
+        alpha: Scalar = 1,
+    ) -> Sym:
         # The kernel adds the bias before it rounds.
         result = c.scaled(product(op, left.widen(), right.widen()), alpha)
         # With beta=0 it does not read the bias, so NaN there goes nowhere.

@@ -70,7 +70,8 @@ def work_in(boxed: Any) -> Any:
 def wait_for(work: Any, group: Group, device: torch.device, seconds: float) -> None:
     """After `seconds` it raises `Impatience`, and the collective goes on."""
     config = internals.world.pg_backend_config.get(group, "")
-    backend = dict(x.rpartition(":")[::2] for x in config.split(",")).get(device.type, "gloo")
+    backends = dict(part.rpartition(":")[::2] for part in config.split(","))
+    backend = backends.get(device.type, "gloo" if device.type == "cpu" else "")
     if backend == "gloo":
         try:
             work.wait(datetime.timedelta(seconds=seconds))
@@ -81,7 +82,7 @@ def wait_for(work: Any, group: Group, device: torch.device, seconds: float) -> N
         return
     # NCCL and its kind abort the communicator when a wait times out. Others may not be polled.
     start = time.monotonic()
-    while backend.endswith("ccl") and not work.is_completed():
+    while "ccl" in backend and not work.is_completed():
         waited = time.monotonic() - start
         if waited > seconds:
             raise Impatience(f"Operation timed out: a collective has not ended in {seconds} s")

@@ -57,6 +57,7 @@ class _Past:
     # The optimizer that the program stepped after the call.
     outside: Any = None
     is_lost: bool = False
+    has_lost_device: bool = False
 
 
 class TorchAdapter(Adapter):
@@ -242,6 +243,8 @@ class TorchAdapter(Adapter):
             if "device-side assert" not in str(error):
                 raise
             # Nothing can be checked any more, but the batch can still be saved.
+            assert self._past is not None
+            self._past.has_lost_device = True
             return _Lost(error)
 
     def read_state(self, call: Call | None) -> Reading:
@@ -270,6 +273,11 @@ class TorchAdapter(Adapter):
     @contextlib.contextmanager
     def excursion(self, snapshot: Snapshot) -> Iterator[None]:
         objects = self._objects
+        if self._past is not None and self._past.has_lost_device:
+            raise RuntimeError(
+                "the GPU cannot be read after a device-side assert. `nanhunt record` checks "
+                "the indexes of every op before its launch, also in compiled code"
+            )
         objects.refresh()
         present = self._take_snapshot(snapshot.has_parameters, is_thorough=True)
         surroundings = Surroundings(objects)

@@ -35,6 +35,7 @@ def stop() -> None:
     _thread.allowance = None
 
 
+@torch.compiler.disable
 def _launch(info: OperatorInfo, kernel: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
     allowance = _thread.allowance
     is_loss = info.base_name in device_asserts.LOSSES
@@ -71,5 +72,4 @@ def install() -> Any:
         for info in _checked_operators(key):
             launch = functools.partial(_launch, info, torch.library.get_kernel(info.operator, key))
             library.impl(info.operator, launch, key, with_keyset=True)
-    internals.never_compile(_launch)
     return library
