@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "blame/combined.h"
 #include "blame/indexing.h"
 #include "blame/masks.h"
 
@@ -51,6 +52,10 @@ Shape concat_corner(const Body& body, const Node& node, size_t arg) {
 }
 
 }  // namespace
+
+bool Dependence::Map::is_identity(int64_t target_size) const {
+  return !listed && affine.offset == 0 && affine.size() == target_size && affine.is_row_major();
+}
 
 Mask Dependence::Map::read(const Mask& target) const {
   if (!listed) {
@@ -104,9 +109,7 @@ Dependence::Dependence(BodyValues& values, int slot, size_t arg, bool chosen_onl
       broadcast_arg();
       if (arg > 0 && chosen_only) {
         gate_ = zero_elements(values.aligned_arg(slot, 0));
-        for (uint8_t& is_false : gate_) {
-          is_false ^= arg == 1 ? 1 : 0;
-        }
+        open_gate_ = arg == 1 ? 0 : 1;
       }
       break;
     case Strided:
@@ -180,7 +183,9 @@ Dependence::Dependence(BodyValues& values, int slot, size_t arg, bool chosen_onl
 }
 
 void Dependence::set_pairs(Map to_result, Map to_arg) {
-  form_ = Form::Pairs;
+  const bool reshapes = to_result.is_identity(element_count(result_shape_)) &&
+                        to_arg.is_identity(element_count(arg_shape_));
+  form_ = reshapes ? Form::Same : Form::Pairs;
   result_map_ = std::move(to_result);
   arg_map_ = std::move(to_arg);
 }
@@ -249,7 +254,13 @@ Mask Dependence::carry(const Map& from, const Map& to, const Mask& marks, int64_
   if (form_ == Form::Groups) {
     return to.read(from.spread(marks, group_count_));
   }
-  return form_ == Form::Pairs ? to.spread(from.read(marks), size) : marks;
+  if (form_ != Form::Pairs) {
+    return marks;
+  }
+  if (from.is_identity(std::ssize(marks))) {
+    return to.spread(marks, size);
+  }
+  return to.is_identity(size) ? from.read(marks) : to.spread(from.read(marks), size);
 }
 
 void Dependence::run_along_axis(Mask& marks, bool reverse) const {
@@ -267,8 +278,11 @@ void Dependence::run_along_axis(Mask& marks, bool reverse) const {
 }
 
 void Dependence::apply_gate(Mask& result_marks) const {
-  for (size_t i = 0; i < gate_.size(); ++i) {
-    result_marks[i] *= gate_[i];
+  if (!gate_.empty()) {
+    result_marks = combined(std::move(result_marks), gate_,
+                            [open = open_gate_](uint8_t mark, uint8_t gate) -> uint8_t {
+                              return gate == open ? mark : 0;
+                            });
   }
 }
 

@@ -16,6 +16,8 @@ class Dependence {
   Mask forward(const Mask& arg_marks) const;
   // Each argument element gets the marks of the result elements that it feeds.
   Mask backward(Mask result_marks) const;
+  // Whether both leave marks as they are.
+  bool is_identity() const { return form_ == Form::Same && gate_.empty(); }
 
  private:
   // A function from the elements of one space to the positions of another.
@@ -23,6 +25,7 @@ class Dependence {
     Layout affine;
     std::optional<std::vector<int64_t>> listed{};  // In place of `affine`; -1 leads nowhere.
 
+    bool is_identity(int64_t target_size) const;
     Mask read(const Mask& target) const;
     Mask spread(const Mask& marks, int64_t target_size) const;
   };
@@ -51,7 +54,9 @@ class Dependence {
   Map arg_map_;
   int64_t group_count_ = 0;
   int64_t axis_ = 0;
-  Mask gate_;  // If not empty, 0 for the result elements that ignore this argument.
+  // If not empty, only the result elements that have `open_gate_` here read this argument.
+  Mask gate_;
+  uint8_t open_gate_ = 1;
 };
 
 }  // namespace nanhunt

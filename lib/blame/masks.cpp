@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <functional>
+#include <numeric>
 
+#include "blame/combined.h"
 #include "tensor/runs.h"
 
 namespace nanhunt {
@@ -15,12 +17,29 @@ bool is_marked(uint8_t mark) {
 // Long enough for vector code, and short enough to stop soon after the first mark.
 constexpr int64_t kSearchBlock = 4096;
 
-uint8_t union_of_run(const uint8_t* marks, int64_t count) {
+NANHUNT_SIMD uint8_t union_of_run(const uint8_t* marks, int64_t count) {
   uint8_t all = 0;
   for (int64_t i = 0; i < count; ++i) {
     all |= marks[i];
   }
   return all;
+}
+
+NANHUNT_SIMD void merge_runs(const Layout& flat, int64_t begin, int64_t end, const uint8_t* marks,
+                             uint8_t* buffer) {
+  for_each_run(flat, begin, end, [&](Stretch run) {
+    const uint8_t* __restrict source = marks + run.first;
+    uint8_t* __restrict target = buffer + run.position;
+    if (run.step == 1) {
+      std::transform(source, source + run.length, target, target, std::bit_or<>());
+    } else if (run.step == 0) {
+      *target |= std::accumulate(source, source + run.length, uint8_t{0}, std::bit_or<>());
+    } else {
+      for (int64_t i = 0; i < run.length; ++i) {
+        target[i * run.step] |= source[i];
+      }
+    }
+  });
 }
 
 Mask elements_equal_to(const Tensor& tensor, float wanted) {
@@ -44,28 +63,23 @@ Mask read_through(const Layout& view, const Mask& buffer) {
 }
 
 void merge_through(const Layout& view, const Mask& marks, Mask& buffer) {
-  const uint8_t* next = marks.data();
-  for_each_run(view, [&](int64_t start, int64_t length, int64_t step) {
-    const uint8_t* source = next;
-    uint8_t* target = buffer.data() + start;
-    if (step == 1) {
-      std::transform(source, source + length, target, target, std::bit_or<>());
-    } else if (step == 0) {
-      *target |= union_of_run(source, length);
-    } else {
-      for (int64_t i = 0; i < length; ++i) {
-        target[i * step] |= source[i];
-      }
-    }
-    next += length;
-  });
+  const Layout flat = view.coalesced();
+  const auto merge_range = [&](int64_t begin, int64_t end) {
+    merge_runs(flat, begin, end, marks.data(), buffer.data());
+  };
+  // Threads must not share a position.
+  if (view.size() > kTaskElements && view.is_dense()) {
+    host_threads().split(view.size(), 1, merge_range);
+  } else {
+    merge_range(0, view.size());
+  }
 }
 
 void merge(Mask marks, Mask& into) {
   if (into.empty()) {
     into = std::move(marks);
-  } else {
-    std::transform(marks.begin(), marks.end(), into.begin(), into.begin(), std::bit_or<>());
+  } else if (!marks.empty()) {
+    into = combined(std::move(into), marks, std::bit_or<>());
   }
 }
 
@@ -87,7 +101,12 @@ int64_t count_marked(const Mask& mask) {
 }
 
 int64_t first_marked(const Mask& mask) {
-  return std::ranges::find_if(mask, is_marked) - mask.begin();
+  int64_t start = 0;
+  while (start + kSearchBlock < std::ssize(mask) &&
+         union_of_run(mask.data() + start, kSearchBlock) == 0) {
+    start += kSearchBlock;
+  }
+  return std::find_if(mask.begin() + start, mask.end(), is_marked) - mask.begin();
 }
 
 Mask only(int64_t position, int64_t size) {

@@ -1,5 +1,6 @@
 #include "blame/meetings.h"
 
+#include "blame/combined.h"
 #include "blame/zeros.h"
 
 namespace nanhunt {
@@ -26,9 +27,8 @@ std::optional<Layout> summed_index(const Node& node, const Shape& shape, size_t 
 }
 
 Mask both(const Mask& first, Mask second) {
-  std::transform(first.begin(), first.end(), second.begin(), second.begin(),
-                 [](uint8_t one, uint8_t other) { return std::min(one, other) != 0; });
-  return second;
+  return combined(std::move(second), first,
+                  [](uint8_t one, uint8_t other) -> uint8_t { return std::min(one, other) != 0; });
 }
 
 }  // namespace

@@ -1,8 +1,11 @@
 #include "blame/trail.h"
 
 #include <algorithm>
+#include <atomic>
 #include <climits>
+#include <utility>
 
+#include "blame/combined.h"
 #include "blame/meetings.h"
 #include "blame/revival.h"
 
@@ -36,22 +39,23 @@ inline uint8_t onward_mark(uint8_t mark, uint8_t seen, uint8_t any_sign) {
   return make(seen & wanted, ways(mark));
 }
 
-// Masks are as large as tensors, but most of their blocks hold one mark throughout.
-template <typename Combine>
-Mask combined(Mask marks, const Mask& other, Combine combine) {
-  constexpr size_t kBlock = 256;
-  for (size_t start = 0; start < marks.size(); start += kBlock) {
-    const size_t count = std::min(kBlock, marks.size() - start);
-    uint8_t* first = marks.data() + start;
-    const uint8_t* second = other.data() + start;
-    if (std::equal(first + 1, first + count, first) &&
-        std::equal(second + 1, second + count, second)) {
-      std::fill_n(first, count, combine(*first, *second));
-    } else {
-      std::transform(first, first + count, second, first, combine);
-    }
+NANHUNT_SIMD uint8_t marks_without_nan(const uint8_t* marks, const uint8_t* seen, int64_t count) {
+  uint8_t found = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    found |= marks[i] & ~make(seen[i] & kNan, kDirect | kDiscarded);
   }
-  return marks;
+  return found;
+}
+
+// Whether each mark is on a NaN that has a NaN among the classes `seen` in its sources.
+bool only_passes_nan_on(const Mask& marks, const Mask& seen) {
+  std::atomic<bool> all = true;
+  host_threads().split(std::ssize(marks), 1, [&](int64_t begin, int64_t end) {
+    if (all && marks_without_nan(marks.data() + begin, seen.data() + begin, end - begin) != 0) {
+      all = false;
+    }
+  });
+  return all;
 }
 
 void keep_classes(Mask& marks, const Mask& badness) {
@@ -247,11 +251,59 @@ class TrailWalk : public Walk {
     if (node.primitive == Primitive::Constant && follow_fetched(values.op(), node, marks)) {
       return;
     }
+    if (follow_nan_gradient(values, slot, marks)) {
+      return;
+    }
     if (auto meeting = find_meeting(values, slot, marks, flow_)) {
       mark_discarded(marks, meeting->elements);
       add_entry(replay(), trail_.meetings, std::move(*meeting));
     }
     follow_bad_args(values, slot, std::move(marks));
+  }
+
+  // Most of a trail through the backward pass is NaN that comes with the gradient. It meets no zero
+  // and nothing is born of it, so the other arguments need not even be computed.
+  bool follow_nan_gradient(BodyValues& values, int slot, Mask& marks) {
+    const Node& node = values.body().node(slot);
+    std::vector<BadArg> args;
+    const auto gradients = std::ranges::count_if(node.args, [&](int arg) { return flows_[arg]; });
+    const bool may_meet = node.primitive == Primitive::Mul || node.primitive == Primitive::Div;
+    if (gradients == 0 || (gradients > 1 && may_meet)) {
+      return false;
+    }
+    for (size_t arg = 0; arg < node.args.size(); ++arg) {
+      if (flows_[node.args[arg]]) {
+        args.push_back({arg, Dependence(values, slot, arg), classify(values.arg(slot, arg)), true});
+      }
+    }
+    return follow_nan(values, slot, args, marks);
+  }
+
+  // Gives false, and leaves the marks, unless each is NaN because one of these arguments is.
+  bool follow_nan(BodyValues& values, int slot, const std::vector<BadArg>& args, Mask& marks) {
+    const bool is_plain = args.size() == 1 && args[0].dependence.is_identity();
+    Mask seen;
+    for (size_t i = 0; i < args.size() && !is_plain; ++i) {
+      merge(args[i].dependence.forward(args[i].badness), seen);
+    }
+    if (args.empty() || !only_passes_nan_on(marks, is_plain ? args[0].badness : seen)) {
+      return false;
+    }
+    for (const BadArg& arg : args) {
+      Mask own = &arg == &args.back() ? std::exchange(marks, {}) : marks;
+      follow_arg(values, slot, arg, std::move(own));
+    }
+    return true;
+  }
+
+  void follow_arg(BodyValues& values, int slot, const BadArg& arg, Mask marks) {
+    Mask arg_marks = arg.dependence.backward(std::move(marks));
+    keep_classes(arg_marks, arg.badness);
+    if (auto meeting = find_meeting_in_product(values, slot, arg.index, arg_marks, flow_)) {
+      mark_discarded(arg_marks, meeting->elements);
+      add_entry(replay(), trail_.meetings, std::move(*meeting));
+    }
+    follow(values.body().node(slot).args[arg.index], std::move(arg_marks));
   }
 
   std::vector<BadArg> bad_args(BodyValues& values, int slot) {
@@ -270,6 +322,9 @@ class TrailWalk : public Walk {
   void follow_bad_args(BodyValues& values, int slot, Mask marks) {
     const Node& node = values.body().node(slot);
     const std::vector<BadArg> args = bad_args(values, slot);
+    if (std::ranges::none_of(args, &BadArg::is_gradient) && follow_nan(values, slot, args, marks)) {
+      return;
+    }
     Mask seen;
     Mask seen_in_gradient;
     for (const BadArg& arg : args) {
@@ -297,13 +352,7 @@ class TrailWalk : public Walk {
     marks = combined(std::move(marks), onward,
                      [](uint8_t mark, uint8_t next) -> uint8_t { return next == 0 ? mark : 0; });
     for (const BadArg& arg : args) {
-      Mask arg_marks = arg.dependence.backward(arg.is_gradient ? to_gradient : to_others);
-      keep_classes(arg_marks, arg.badness);
-      if (auto meeting = find_meeting_in_product(values, slot, arg.index, arg_marks, flow_)) {
-        mark_discarded(arg_marks, meeting->elements);
-        add_entry(replay(), trail_.meetings, std::move(*meeting));
-      }
-      follow(node.args[arg.index], std::move(arg_marks));
+      follow_arg(values, slot, arg, arg.is_gradient ? to_gradient : to_others);
     }
     add_event(Event::Kind::Turn, values.place(slot), kNone, std::move(turned));
     if (any(marks)) {
@@ -398,11 +447,8 @@ Mask whole_marks(Replay& replay, const Event& event) {
 Trail follow_trail(Replay& replay, const std::vector<Start>& starts) {
   TrailWalk walk(replay);
   for (const Start& start : starts) {
-    Mask marks = start.classes;
-    for (uint8_t& mark : marks) {
-      mark = make(mark, kDirect);
-    }
-    walk.mark(start.view, marks);
+    walk.mark(start.view, combined(Mask(start.classes.size()), start.classes,
+                                   [](uint8_t, uint8_t own) { return make(own, kDirect); }));
   }
   walk.run();
   Trail trail = walk.finish();

@@ -5,7 +5,7 @@
 #include <type_traits>
 
 #include "cpu/block_kernels.h"
-#include "cpu/simd.h"
+#include "tensor/simd.h"
 
 namespace nanhunt::cpu {
 

@@ -6,6 +6,44 @@
 #include "kernels/attributes.h"
 
 namespace nanhunt::cpu {
+namespace {
+
+// The borders of small planes, such as images, share their cache lines with the inside. So a few
+// planes at a time are filled whole, and then get their inside while they are in the cache.
+bool pad_by_planes(Plan& plan, const Place& from, const Place& scalar, const Shape& low,
+                   const Place& to) {
+  const Shape& shape = to.shape();
+  const int64_t planes =
+      element_count({shape.begin(), std::ranges::mismatch(shape, from.shape()).in1});
+  if (from.size() == 0 || from.dtype != to.dtype || scalar.dtype != to.dtype ||
+      !to.layout.is_row_major() || to.size() / planes > kTaskElements) {
+    return false;
+  }
+  Layout inner = to.layout;
+  for (size_t axis = 0; axis < low.size(); ++axis) {
+    inner = sliced(inner, axis, low[axis], from.shape()[axis]);
+  }
+  plan.add_kernel({from, scalar}, to, [=](ThreadPool& threads, auto args, const Tensor& result) {
+    const Strided source(args[0].layout, result.dtype);
+    const Strided border(args[1].layout.broadcast_to(result.shape()), result.dtype);
+    const Strided target(inner, result.dtype);
+    const int64_t width = target.element_bytes();
+    const int64_t outside = result.size() / planes;
+    const int64_t inside = inner.size() / planes;
+    threads.split(planes, outside, [&](int64_t begin, int64_t end) {
+      std::byte* buffer = result.memory.get();
+      border.read(args[1].memory.get(), 0, (end - begin) * outside,
+                  buffer + (result.layout.offset + begin * outside) * width);
+      const int64_t count = (end - begin) * inside;
+      target.write(
+          buffer, begin * inside, count,
+          source.fetch(args[0].memory.get(), begin * inside, count, thread_scratch(count * width)));
+    });
+  });
+  return true;
+}
+
+}  // namespace
 
 Place Call::result() const {
   return home ? *home : plan.temporary(type.dtype, type.shape);
@@ -117,6 +155,9 @@ Layout sliced(Layout layout, size_t axis, int64_t start, int64_t length) {
 
 void pad_into(Plan& plan, const Place& from, const Place& scalar, const Shape& low,
               const Place& to) {
+  if (pad_by_planes(plan, from, scalar, low, to)) {
+    return;
+  }
   Layout inner = to.layout;
   for (size_t axis = 0; axis < low.size(); ++axis) {
     const int64_t end = low[axis] + from.shape()[axis];

@@ -1,9 +1,9 @@
 // A product of unfolded matrices, on packed copies of them (im2col).
 #include <span>
 
-#include "cpu/simd.h"
 #include "cpu/thin_products.h"
 #include "cpu/unfolded.h"
+#include "tensor/simd.h"
 
 namespace nanhunt::cpu {
 namespace {

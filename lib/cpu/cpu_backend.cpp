@@ -5,10 +5,10 @@
 #include <unordered_map>
 
 #include "cpu/call.h"
-#include "cpu/denormals.h"
 #include "cpu/planner.h"
 #include "cpu/scan.h"
 #include "kernels/attributes.h"
+#include "tensor/denormals.h"
 
 namespace nanhunt {
 namespace cpu {

@@ -1,13 +1,14 @@
 // A matrix product that looks up the elements of its right operand by position. A convolution's
 // unfolded input is many times the size of the input, and this way it is never made.
+#include <cmath>
+
 #include "cpu/unfolded.h"
 
 namespace nanhunt::cpu {
 namespace {
 
-// The kernel's sums fill 12 of the 16 vector registers that AVX2 has.
+// The kernel's sums fill 12 of the 16 vector registers of AVX2, or 24 of the 32 of AVX-512.
 constexpr int64_t kColumns = 6;
-constexpr int64_t kVectors = 2;
 // What the kernel reads of `right` stays in the first-level cache, and the rest in the second.
 constexpr int64_t kDepthTile = 192;
 constexpr int64_t kRowTile = 64;
@@ -56,7 +57,7 @@ void transpose_quads(const auto& from, const auto& to) {
   }
 }
 
-template <typename T, size_t kVectorBytes>
+template <typename T, size_t kVectorBytes, int64_t kVectors>
 class DirectProduct {
  public:
   static void run(const UnfoldedPart& left, const UnfoldedPart& right, const UnfoldedPart& result) {
@@ -80,6 +81,9 @@ class DirectProduct {
         right.rows.part(depths[depth]).list_positions(of_right.rows);
         multiply_panels(panels, rows[row].length, reinterpret_cast<const T*>(right.buffer),
                         of_right, sums, depth > 0);
+        if (is_all_nan(sums, rows[row].length, width)) {
+          break;
+        }
       }
       result.rows.part(rows[row]).list_positions(of_result.rows);
       unpack(sums, of_result, reinterpret_cast<T*>(result.buffer));
@@ -90,6 +94,16 @@ class DirectProduct {
   using Vector [[gnu::vector_size(kVectorBytes), gnu::may_alias]] = T;
   static constexpr int64_t kPanelRows = kVectors * kVectorBytes / sizeof(T);
   static_assert(kRowTile % kPanelRows == 0);
+
+  // No further term can change such sums, and much of a failed step is like that.
+  static bool is_all_nan(const T* sums, int64_t height, int64_t width) {
+    for (int64_t column = 0; column < width; ++column, sums += kRowTile) {
+      if (!std::all_of(sums, sums + height, [](T sum) { return std::isnan(sum); })) {
+        return false;
+      }
+    }
+    return true;
+  }
 
   // A panel holds kPanelRows rows of `left`, column by column.
   static void pack(const T* left, const Positions& at, T* panels) {
@@ -133,15 +147,19 @@ class DirectProduct {
       starts[column] = right + columns[column];
     }
     for (const int64_t row : rows) {
+#pragma GCC unroll 6
       for (int64_t column = 0; column < kColumns; ++column) {
+#pragma GCC unroll 4
         for (int64_t i = 0; i < kVectors; ++i) {
           totals[column][i] += panel[i] * starts[column][row];
         }
       }
       panel += kVectors;
     }
+#pragma GCC unroll 6
     for (int64_t column = 0; column < kColumns; ++column) {
       auto* target = reinterpret_cast<Vector*>(sums + column * kRowTile);
+#pragma GCC unroll 4
       for (int64_t i = 0; i < kVectors; ++i) {
         target[i] = accumulate ? target[i] + totals[column][i] : totals[column][i];
       }
@@ -170,13 +188,13 @@ class DirectProduct {
   }
 };
 
-template <size_t kVectorBytes>
+template <size_t kVectorBytes, int64_t kVectors = 2>
 void multiply_with_vectors(const UnfoldedPart& left, const UnfoldedPart& right,
                            const UnfoldedPart& result) {
   if (result.dtype == DType::Float32) {
-    DirectProduct<float, kVectorBytes>::run(left, right, result);
+    DirectProduct<float, kVectorBytes, kVectors>::run(left, right, result);
   } else {
-    DirectProduct<double, kVectorBytes>::run(left, right, result);
+    DirectProduct<double, kVectorBytes, kVectors>::run(left, right, result);
   }
 }
 
@@ -184,7 +202,11 @@ void multiply_with_vectors(const UnfoldedPart& left, const UnfoldedPart& right,
 [[gnu::flatten, gnu::target("avx512f,fma")]] void multiply_with_avx512(const UnfoldedPart& left,
                                                                        const UnfoldedPart& right,
                                                                        const UnfoldedPart& result) {
-  multiply_with_vectors<64>(left, right, result);
+  if (result.rows.size() > kRowTile / 2) {
+    multiply_with_vectors<64, 4>(left, right, result);
+  } else {
+    multiply_with_vectors<64>(left, right, result);
+  }
 }
 
 [[gnu::flatten, gnu::target("avx2,fma")]] void multiply_with_avx2(const UnfoldedPart& left,

@@ -11,6 +11,9 @@ namespace {
 // Each tile packs its operands anew, so larger tiles are cheaper, but leave fewer tasks to share.
 constexpr int64_t kLargestTile = 1024;
 constexpr int64_t kSmallestTile = 256;
+// Less will do where a tile is still this many multiply-adds, as in a block of attention.
+constexpr int64_t kSmallestDeepTile = 32;
+constexpr int64_t kDeepProducts = int64_t{1} << 24;
 constexpr int64_t kWantedTiles = 4;
 constexpr int64_t kVectorUnit = 16;
 // Multiply-adds that take as long as one element of a plain loop.
@@ -64,8 +67,7 @@ class DotStep {
         counts_(counts),
         rows_(result_.rows(), kLargestTile, kVectorUnit),
         columns_(result_.columns(), kLargestTile, kVectorUnit) {
-    while (tile_count() < kWantedTiles &&
-           std::max(rows_.longest(), columns_.longest()) >= 2 * kSmallestTile) {
+    while (tile_count() < kWantedTiles && is_worth_halving()) {
       if (rows_.longest() >= columns_.longest()) {
         rows_ = Tiling(result_.rows(), divide_up(rows_.longest(), 2), kVectorUnit);
       } else {
@@ -75,13 +77,19 @@ class DotStep {
   }
 
   void operator()(const Frame& frame) const {
-    const int64_t products = rows_.longest() * columns_.longest() * left_.columns();
-    frame.threads.split(tile_count(), products / kProductsPerElement + kProductsPerElement,
+    frame.threads.split(tile_count(), tile_products() / kProductsPerElement + kProductsPerElement,
                         [&](int64_t begin, int64_t end) { run_tiles(frame, begin, end); });
   }
 
  private:
   int64_t tile_count() const { return result_.count() * rows_.count() * columns_.count(); }
+  int64_t tile_products() const { return rows_.longest() * columns_.longest() * left_.columns(); }
+
+  bool is_worth_halving() const {
+    const int64_t smallest =
+        tile_products() >= 2 * kDeepProducts ? kSmallestDeepTile : kSmallestTile;
+    return std::max(rows_.longest(), columns_.longest()) >= 2 * smallest;
+  }
 
   void run_tiles(const Frame& frame, int64_t begin, int64_t end) const {
     const int64_t depth = left_.columns();

@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "cpu/denormals.h"
+#include "tensor/denormals.h"
 
 namespace nanhunt::cpu {
 namespace {

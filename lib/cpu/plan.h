@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "cpu/buffer_pool.h"
-#include "cpu/thread_pool.h"
 #include "tensor/counts.h"
+#include "tensor/thread_pool.h"
 
 namespace nanhunt::cpu {
 

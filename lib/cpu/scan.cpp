@@ -3,8 +3,8 @@
 #include <bit>
 #include <limits>
 
-#include "cpu/simd.h"
 #include "cpu/strided.h"
+#include "tensor/simd.h"
 
 namespace nanhunt::cpu {
 namespace {

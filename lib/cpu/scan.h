@@ -3,8 +3,8 @@
 
 #include <cstddef>
 
-#include "cpu/thread_pool.h"
 #include "tensor/counts.h"
+#include "tensor/thread_pool.h"
 
 namespace nanhunt::cpu {
 

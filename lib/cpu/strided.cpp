@@ -3,7 +3,7 @@
 #include <cstdlib>
 #include <numeric>
 
-#include "cpu/simd.h"
+#include "tensor/simd.h"
 
 namespace nanhunt::cpu {
 namespace {

@@ -4,7 +4,7 @@
 #include <array>
 #include <numeric>
 
-#include "cpu/simd.h"
+#include "tensor/simd.h"
 
 namespace nanhunt::cpu {
 namespace {

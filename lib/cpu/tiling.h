@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cpu/thread_pool.h"
+#include "tensor/thread_pool.h"
 
 namespace nanhunt::cpu {
 

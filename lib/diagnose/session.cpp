@@ -1,6 +1,7 @@
 #include "diagnose/session.h"
 
 #include "replay/precision.h"
+#include "tensor/thread_pool.h"
 #include "trace/read.h"
 
 namespace nanhunt {
@@ -18,6 +19,7 @@ Session::Session(Trace trace, const Settings& settings)
     : settings_(settings),
       backend_(open_backend(settings.device, settings.threads)),
       trace_(std::move(trace)) {
+  set_host_threads(settings.threads);
   if (!settings.second_device.empty()) {
     second_backend_ = open_backend(settings.second_device, settings.threads);
   }

@@ -42,6 +42,7 @@ TEST_CASE("inexact products do not depend on the number of threads") {
                   .dilations = {1}};
   const Cases cases = {
       {{.primitive = P::Dot}, {noise(Float32, {600, 90}), noise(Float32, {90, 530})}},
+      {{.primitive = P::Dot}, {noise(Float32, {130, 4100}), noise(Float32, {4100, 64})}},
       {conv, {noise(Float32, {9, 8, 999}), noise(Float32, {9, 4, 999})}}};
   for (const Case& each : cases) {
     CHECK(difference(evaluate(cpu(3), each), evaluate(cpu(1), each)) == "");

@@ -79,6 +79,16 @@ Cases product_cases() {
   }
   add_conv(cases, Float32, {2, 1, 851}, {17, 1, 2}, {{2}, {1}, {1}, {0}});
   add_conv(cases, Float32, {1, 167, 6}, {67, 167, 5}, {{1}, {1}, {0}, {0}});
+  // The first terms make every sum NaN, or all but the last, which the later terms still change.
+  for (const int64_t spoiled_sites : {9, 8}) {
+    const Tensor x = whole(Float32, {1, 200, 10});
+    for (int64_t site = 0; site < spoiled_sites; ++site) {
+      x.set(site, kNaN);
+    }
+    cases.push_back(
+        {{.primitive = P::Conv, .strides = {1}, .low = {0}, .high = {0}, .dilations = {1}},
+         {x, whole(Float32, {33, 200, 2})}});
+  }
   add_conv(cases, Float32, {0, 2, 5}, {3, 2, 2}, {{1}, {1}, {0}, {0}});
   add_conv(cases, Float32, {1, 2, 2}, {3, 2, 4}, {{1}, {1}, {0}, {0}});
   return cases;

@@ -1,7 +1,7 @@
 // The processor's flush-to-zero mode.
 #pragma once
 
-namespace nanhunt::cpu {
+namespace nanhunt {
 
 #if defined(__x86_64__) || defined(__aarch64__)
 inline constexpr bool kHardwareFlushes = true;
@@ -24,4 +24,4 @@ class DenormalMode {
   bool flush_;
 };
 
-}  // namespace nanhunt::cpu
+}  // namespace nanhunt

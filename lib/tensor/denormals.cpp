@@ -1,4 +1,4 @@
-#include "cpu/denormals.h"
+#include "tensor/denormals.h"
 
 #include <cstdint>
 
@@ -6,7 +6,7 @@
 #include <xmmintrin.h>
 #endif
 
-namespace nanhunt::cpu {
+namespace nanhunt {
 namespace {
 
 #if defined(__x86_64__)
@@ -60,4 +60,4 @@ DenormalMode::~DenormalMode() {
   }
 }
 
-}  // namespace nanhunt::cpu
+}  // namespace nanhunt

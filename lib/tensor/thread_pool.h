@@ -11,7 +11,7 @@
 #include <thread>
 #include <vector>
 
-namespace nanhunt::cpu {
+namespace nanhunt {
 
 // About how many elements make a task worth handing to another thread.
 inline constexpr int64_t kTaskElements = int64_t{1} << 16;
@@ -69,4 +69,8 @@ class ThreadPool {
   std::atomic<int> busy_ = 0;
 };
 
-}  // namespace nanhunt::cpu
+// For the calling thread's work outside a backend, as on masks. It works alone until this is set.
+void set_host_threads(int threads);
+ThreadPool& host_threads();
+
+}  // namespace nanhunt

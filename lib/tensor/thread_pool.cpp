@@ -1,4 +1,4 @@
-#include "cpu/thread_pool.h"
+#include "tensor/thread_pool.h"
 
 #include <chrono>
 #include <exception>
@@ -9,9 +9,9 @@
 #include <sched.h>
 #endif
 
-#include "cpu/denormals.h"
+#include "tensor/denormals.h"
 
-namespace nanhunt::cpu {
+namespace nanhunt {
 namespace {
 
 // OpenBLAS has work buffers for a fixed number of callers.
@@ -36,7 +36,20 @@ void poll_briefly(const Ready& ready) {
   }
 }
 
+thread_local std::unique_ptr<ThreadPool> host_pool;
+
 }  // namespace
+
+void set_host_threads(int threads) {
+  host_pool = std::make_unique<ThreadPool>(threads);
+}
+
+ThreadPool& host_threads() {
+  if (!host_pool) {
+    set_host_threads(1);
+  }
+  return *host_pool;
+}
 
 std::byte* thread_scratch(int64_t bytes) {
   struct alignas(64) Line {
@@ -147,4 +160,4 @@ void ThreadPool::serve() {
   }
 }
 
-}  // namespace nanhunt::cpu
+}  // namespace nanhunt
