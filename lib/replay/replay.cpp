@@ -5,9 +5,6 @@
 namespace nanhunt {
 namespace {
 
-// Enough to hold every value of a small step, so that its diagnosis recomputes nothing.
-constexpr int64_t kSpareBytes = int64_t{256} << 20;
-constexpr int64_t kLargeElements = int64_t{1} << 18;
 constexpr int64_t kMostWork = int64_t{1} << 60;
 constexpr int64_t kWorkPerOp = 10000;
 constexpr int64_t kMultiplyAddsPerElement = 16;
@@ -23,13 +20,6 @@ int64_t total_work(const Body& body) {
 bool same_elements(const Layout& first, const Layout& second) {
   return first == second || (first.offset == second.offset && first.size() == second.size() &&
                              first.is_dense() && second.is_dense());
-}
-
-bool is_large_spoiled_gradient(const Replay& replay, int value) {
-  const Trace& trace = replay.trace();
-  const std::optional<Counts>& counts = replay.counts(value);
-  return !trace.is_leaf(value) && trace.values[value].size >= kLargeElements && counts &&
-         counts->bad() > 0 && trace.site(trace.producer(value)).phase == Phase::Backward;
 }
 
 }  // namespace
@@ -54,6 +44,7 @@ Replay::Replay(const Trace& trace, Backend& backend, ReplayOptions options)
       options_(std::move(options)),
       held_(trace.values.size()),
       changed_(trace.values.size()),
+      versions_(trace.values.size(), kUnedited),
       counts_(trace.values.size()),
       output_counts_(trace.outputs.size()),
       last_needed_op_(trace.op_count()) {
@@ -69,8 +60,10 @@ Replay::Replay(const Trace& trace, Backend& backend, ReplayOptions options)
 Replay::Replay(Replay& base, WhatIf edits) : Replay(base.trace_, base.backend_, base.options_) {
   base_ = &base;
   edits_ = std::move(edits);
+  const int version = ++base.what_if_count_;
   for (const auto& [value, buffer] : edits_.leaves) {
     changed_[value] = true;
+    versions_[value] = version;
     hold(value, buffer, false);
     keep(value);
   }
@@ -78,18 +71,7 @@ Replay::Replay(Replay& base, WhatIf edits) : Replay(base.trace_, base.backend_, 
     const bool changed = edits_.ops.contains(op) || reads_changed(op);
     for (const Result& result : trace_.results(op)) {
       changed_[result.view.value] = changed;
-    }
-  }
-}
-
-template <typename Visit>
-void Replay::for_each_read(int op, Visit&& visit) const {
-  trace_.for_each_read(op, visit);
-  if (const auto edit = edits_.ops.find(op); edit != edits_.ops.end()) {
-    for (const ExtraOperand& extra : edit->second.extras) {
-      if (!extra.data) {
-        visit(extra.view.value);
-      }
+      versions_[result.view.value] = changed ? version : kUnedited;
     }
   }
 }
@@ -124,7 +106,7 @@ bool Replay::is_at_hand(int value) const {
   if (held_[value].memory || trace_.is_leaf(value) || is_pinned(value)) {
     return true;
   }
-  return base_ != nullptr && !changed_[value] && base_->is_at_hand(value);
+  return equals_base(value) && base_->is_at_hand(value);
 }
 
 Tensor Replay::stored_tensor(int tensor) {
@@ -166,37 +148,13 @@ Tensor Replay::for_backend(int value) {
 
 void Replay::hold(int value, const Tensor& buffer, bool owned) {
   if (!held_[value].kept) {
-    held_[value] = {buffer.memory, buffer.dtype, false, owned};
-  }
-}
-
-void Replay::keep(int value) {
-  held_[value].kept = held_[value].memory != nullptr;
-  held_[value].owned = false;
-}
-
-void Replay::keep_while_room(int value, bool make_room) {
-  const auto bytes_of = [&](int other) {
-    return trace_.values[other].size * info(trace_.values[other].dtype).bytes;
-  };
-  if (held_[value].kept || !held_[value].memory ||
-      (!make_room && spare_bytes_ + bytes_of(value) > kSpareBytes)) {
-    return;
-  }
-  keep(value);
-  spare_.push_back(value);
-  spare_bytes_ += bytes_of(value);
-  while (spare_bytes_ > kSpareBytes && spare_.size() > 1) {
-    held_[spare_.front()].kept = false;
-    spare_bytes_ -= bytes_of(spare_.front());
-    released_.push_back(spare_.front());
-    spare_.pop_front();
+    held_[value] = {.memory = buffer.memory, .dtype = buffer.dtype, .owned = owned};
   }
 }
 
 Tensor Replay::buffer(int value) {
   if (!is_at_hand(value)) {
-    if (base_ != nullptr && !changed_[value]) {
+    if (equals_base(value)) {
       return base_->buffer(value);
     }
     const std::vector<int> ops = with_missing_ancestors({trace_.producer(value)});
@@ -351,32 +309,47 @@ void Replay::hold_results(int op, const Binding& binding) {
   }
 }
 
-void Replay::execute(const std::vector<int>& ops, int wanted) {
+void Replay::note_last_uses(const std::vector<int>& ops) {
   last_use_.resize(trace_.values.size(), kNone);
   for (const int op : ops) {
     for_each_read(op, [&](int value) { last_use_[value] = op; });
   }
-  for (std::span<const int> rest = ops; !rest.empty();) {
-    const std::vector<Completion> batch = run_batch(rest);
-    for (size_t i = 0; i < batch.size(); ++i) {
-      if (const std::optional<KernelFault>& fault = batch[i].fault) {
-        drop_results(rest.subspan(i, batch.size() - i));
-        if (wanted != kNone) {
-          throw Unavailable(fault->what());
-        }
-        stop_ = {rest[i], fault->kind, fault->what()};
-        return;
+}
+
+size_t Replay::execute_batch(std::span<const int> ops, int wanted) {
+  const std::vector<Completion> batch = run_batch(ops);
+  for (size_t i = 0; i < batch.size(); ++i) {
+    if (const std::optional<KernelFault>& fault = batch[i].fault) {
+      drop_results(ops.subspan(i, batch.size() - i));
+      if (wanted != kNone) {
+        throw Unavailable(fault->what());
       }
-      if (wanted == kNone) {
-        observe(rest[i], batch[i].counts);
-      }
-      release_dead(rest[i], wanted);
+      stop_ = {ops[i], fault->kind, fault->what()};
+      return 0;
     }
-    rest = rest.subspan(batch.size());
-    if (options_.on_progress) {
-      options_.on_progress(static_cast<int>(ops.size() - rest.size()),
-                           static_cast<int>(ops.size()));
+    if (wanted == kNone) {
+      observe(ops[i], batch[i].counts);
     }
+    release_dead(ops[i], wanted);
+  }
+  return batch.size();
+}
+
+void Replay::report_progress(size_t done, size_t total) const {
+  if (options_.on_progress) {
+    options_.on_progress(static_cast<int>(done), static_cast<int>(total));
+  }
+}
+
+void Replay::execute(const std::vector<int>& ops, int wanted) {
+  note_last_uses(ops);
+  for (size_t done = 0; done < ops.size();) {
+    const size_t count = execute_batch(std::span(ops).subspan(done), wanted);
+    if (count == 0) {
+      return;
+    }
+    done += count;
+    report_progress(done, ops.size());
   }
 }
 
@@ -435,21 +408,19 @@ void Replay::observe(int op, const std::vector<Counts>& counts) {
       }
     }
   }
-  bool any_bad = false;
   for (size_t i = 0; i < trace_.results(op).size(); ++i) {
     const int value = trace_.results(op)[i].view.value;
     counts_[value] = counts[i];
-    any_bad = any_bad || counts[i].bad() > 0;
     observe_outputs(value);
   }
   if (options_.on_op) {
     options_.on_op(op);
   }
-  if (options_.keep_values && any_bad && op <= last_needed_op_) {
-    for_each_read(op, [&](int value) { keep(value); });
-    for (const Result& result : trace_.results(op)) {
-      keep(result.view.value);
-    }
+  if (may_reuse()) {
+    compare_results(op);
+  }
+  if (options_.keep_values && op <= last_needed_op_) {
+    keep_for_blame(op);
   }
 }
 
@@ -465,12 +436,8 @@ void Replay::run() {
   if (base_ != nullptr) {
     for (int value = 0; value < std::ssize(counts_); ++value) {
       counts_[value] = changed_[value] ? std::nullopt : base_->counts_[value];
-      // Blame is done with the spoiled gradients by now, and their memory serves the new ones.
-      if (changed_[value] && is_large_spoiled_gradient(*base_, value) &&
-          !edits_.ops.contains(trace_.producer(value))) {
-        base_->held_[value] = {};
-      }
     }
+    drop_spoiled_gradients_of_base();
     for (const auto& [value, output] : outputs_by_value_) {
       output_counts_[output] = changed_[value] ? std::nullopt : base_->output_counts_[output];
     }
@@ -480,7 +447,11 @@ void Replay::run() {
       observe_outputs(leaf);
     }
   }
-  execute(with_missing_ancestors(ops), kNone);
+  if (may_reuse()) {
+    execute_or_reuse(ops);
+  } else {
+    execute(with_missing_ancestors(ops), kNone);
+  }
   has_run_ = true;
 }
 

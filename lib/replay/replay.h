@@ -40,8 +40,8 @@ struct Stop {
 class Replay {
  public:
   Replay(const Trace& trace, Backend& backend, ReplayOptions options);
-  // A what-if. It recomputes only what depends on its edits, and takes the rest from `base`.
-  // Pins do not apply to what it recomputes.
+  // A what-if. It recomputes only what its edits change, and takes the rest from `base`.
+  // Pins do not apply to what depends on an edit.
   Replay(Replay& base, WhatIf edits);
 
   // Runs the step once, up to the first op that stops.
@@ -83,12 +83,21 @@ class Replay {
   void charge(int64_t work);
 
  private:
+  static constexpr int kUnedited = 0;
+
   struct Held {
     std::shared_ptr<std::byte> memory;
     DType dtype = DType::Float32;
     bool kept = false;                       // It outlives its last use.
+    bool spare = false;                      // It does so only while there is room.
     bool owned = false;                      // It may be overwritten once it is dead.
     std::shared_ptr<std::byte> host_copy{};  // Of memory on a device, once it has been read.
+  };
+
+  // Values kept only while there is room, oldest first.
+  struct Spares {
+    std::deque<int> values;
+    int64_t bytes = 0;
   };
 
   // An op's tensors, in the backend's memory.
@@ -98,7 +107,17 @@ class Replay {
   };
 
   template <typename Visit>
-  void for_each_read(int op, Visit&& visit) const;
+  void for_each_read(int op, Visit&& visit) const {
+    trace_.for_each_read(op, visit);
+    if (const auto edit = edits_.ops.find(op); edit != edits_.ops.end()) {
+      for (const ExtraOperand& extra : edit->second.extras) {
+        if (!extra.data) {
+          visit(extra.view.value);
+        }
+      }
+    }
+  }
+  bool equals_base(int value) const { return base_ != nullptr && versions_[value] == kUnedited; }
   bool is_at_hand(int value) const;
   // In the memory where it happens to be, and in that of the backend.
   Tensor at_hand(int value);
@@ -109,6 +128,10 @@ class Replay {
   std::vector<int> with_missing_ancestors(const std::vector<int>& ops) const;
   // With `wanted` kNone this is the step's own run, else a recomputation of that value.
   void execute(const std::vector<int>& ops, int wanted);
+  void note_last_uses(const std::vector<int>& ops);
+  // Gives how many of the ops it has done, or 0 if one stopped.
+  size_t execute_batch(std::span<const int> ops, int wanted);
+  void report_progress(size_t done, size_t total) const;
   void release_dead(int op, int wanted);
   // Runs the first of the ops, and on a device as many more as are worth one wait.
   std::vector<Completion> run_batch(std::span<const int> ops);
@@ -120,10 +143,22 @@ class Replay {
   Tensor result_buffer(int op, const Result& result, DType dtype, std::vector<Tensor>& operands);
   Tensor converted(Tensor tensor, DType dtype);
 
+  bool may_reuse() const;
+  void execute_or_reuse(const std::vector<int>& ops);
+  // An earlier replay that ran the op on the same bits, or null.
+  const Replay* ran_alike(int op) const;
+  void compare_results(int op);
+  void take_observations(int op, const Replay& other);
+  void remember_if_finite();
+
   void observe(int op, const std::vector<Counts>& counts);
   void observe_outputs(int value);
+
+  static bool is_large_step(const Trace& trace);
   void keep(int value);
   void keep_while_room(int value, bool make_room);
+  void keep_for_blame(int op);
+  void drop_spoiled_gradients_of_base();
 
   const Trace& trace_;
   Backend& backend_;
@@ -134,10 +169,18 @@ class Replay {
 
   std::vector<Held> held_;
   std::vector<bool> changed_;
+  // By value: the number of the first what-if that is known to give these bits, or kUnedited.
+  std::vector<int> versions_;
+  int what_if_count_ = 0;
+  // What the last what-if that ended finite saw, with a few of its values.
+  std::shared_ptr<Replay> last_finite_;
   std::vector<int> last_use_;  // By value, among the ops being executed.
   std::vector<int> released_;  // Values that may have died with the current op.
-  std::deque<int> spare_;      // Values kept only while there is room, oldest first.
-  int64_t spare_bytes_ = 0;
+  bool is_large_step_ = is_large_step(trace_);
+  Spares spares_;
+  // The bad gradients that blame must compute again, with the bytes that this takes.
+  std::unordered_map<int, int64_t> remaking_bytes_;
+  Spares remade_;
   std::unordered_set<int> checked_tensors_;
   int64_t work_ = 0;
 

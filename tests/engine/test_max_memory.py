@@ -42,6 +42,19 @@ def test_limit_is_kept_and_the_answer_is_the_same(large_trace):
     assert peak <= LIMIT < free_peak / 2
 
 
+def test_a_large_step_keeps_only_some_of_its_bad_gradients(tmp_path):
+    batch = np.ones(1_000_000)
+    batch[1234] = -1
+    ops = ["log"] + ["neg"] * 140
+    path = write_chain(
+        tmp_path / "trace.h5", batch, ops, "float64", phase="backward", symptom=BAD_LOSS
+    )
+    report, peak = report_and_peak("bisect", path)
+    (finding,) = report["findings"]
+    assert (finding["op"]["index"], finding["samples"], finding["confirmed"]) == (0, [1234], True)
+    assert peak < len(ops) * batch.nbytes / 2
+
+
 def test_no_place_to_spill(large_trace, tmp_path):
     environment = {**os.environ, "TMPDIR": str(tmp_path / "missing")}
     done = nanhunt("bisect", large_trace, "--max-memory", "250MB", env=environment)

@@ -33,7 +33,9 @@ def assert_refused(done, *words):
         assert str(word) in done.stderr
 
 
-def write_chain(path, batch, primitives, dtype="float32", outputs=("loss",), **summary):
+def write_chain(
+    path, batch, primitives, dtype="float32", outputs=("loss",), phase="forward", **summary
+):
     """One op for each element primitive, applied in turn to the batch. Op n is on line n + 1."""
     data = np.asarray(batch, dtype)
     layout = Layout(DType(dtype), (data.size,), (1,), 0)
@@ -45,7 +47,7 @@ def write_chain(path, batch, primitives, dtype="float32", outputs=("loss",), **s
     for line, name in enumerate(primitives, start=1):
         frame = graph.frames.add({"file": "train.py", "line": line, "code": f"x = {name}(x)"})
         stack = graph.stacks.add([frame])
-        site = graph.sites.add({"name": name, "phase": "forward", "stack": stack})
+        site = graph.sites.add({"name": name, "phase": phase, "stack": stack})
         nodes = [{"op": name, "args": [0]}]
         body = graph.bodies.add({"inputs": inputs, "nodes": nodes, "outputs": [1]})
         _, (value,) = graph.add_op(site, body, [View(value, layout)], [Result(layout)])
