@@ -13,6 +13,12 @@ void explain_zero(Scene& scene, Explanation& explanation) {
        origins_of_zero(scene.replay, scene.arg_place(*zero), scene.arg_position(*zero))) {
     BodyValues values(scene.replay, origin.place);
     const Node& node = values.body().node(origin.place.slot);
+    if (node.primitive == Primitive::Gather && node.out_of_range == OutOfRange::Fill) {
+      explanation.notes.push_back(cat("the zero comes from ",
+                                      op_and_place(scene.trace, origin.place.op),
+                                      ", which reads 0 for an index that is out of range"));
+      return;
+    }
     if (origin.place.op != scene.op && info(node.primitive).family == Family::Element &&
         node.primitive != Primitive::Select && node.primitive != Primitive::Convert) {
       explanation.notes.push_back(

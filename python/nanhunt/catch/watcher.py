@@ -266,6 +266,9 @@ class Watcher:
             self._last_kept = step.number
             if not self.policy.store.has_step(step.number):
                 self._keep(step)
+            if step.is_graph and not reading.faults:
+                # The steps until the next snapshot would keep its tensors alive.
+                step.recorder = None
         if step is self._last and not (reading.faults or self.adapter.needs_last_step()):
             self._last = None
         return failure

@@ -2,7 +2,8 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from nanhunt.step.recorder import RecorderOptions
-from nanhunt.tensorflow import internals, tensors
+from nanhunt.tensorflow import devices, internals, tensors
 from nanhunt.tensorflow.containers import Containers
 from nanhunt.tensorflow.internals import Tensor
 from nanhunt.tensorflow.interpreter import Interpreter
@@ -350,17 +351,17 @@ class Builder:
 
     def _call(self, event: CallEvent) -> None:
         """Interprets a function on copies of its variables. The results stand for the real ones."""
-        traits, tap, inputs = traits_of(event.function), Tap(self.feed), list(event.inputs)
-        for position, access in event.variables.items():
+        traits, tap = traits_of(event.function), Tap(self.feed)
+        for access in event.variables.values():
             self.variable(access)
-            inputs[position] = tap.stand_in(access)
         if traits.has_collectives:
             self._opaque_call(event, "it communicates with other replicas")
             return
         self.note_draws(traits)
         interpreter = Interpreter(tap, self.note, event.first)
         try:
-            results = interpreter.call(event.function, inputs, event.origin, event.run)
+            with _variables_for(event, tap) as inputs:
+                results = interpreter.call(event.function, inputs, event.origin, event.run)
         except tf.errors.OpError as error:
             if event.error is None:
                 self.failed = None
@@ -432,6 +433,26 @@ class Builder:
             )
         )
         return self.value_of(dense)
+
+
+@contextmanager
+def _variables_for(event: CallEvent, tap: Tap) -> Iterator[list[Tensor]]:
+    """Gives the call's inputs, with variables that hold what they held before it."""
+    traits, inputs = traits_of(event.function), list(event.inputs)
+    written = set(traits.written_positions) if event.lends_variables else ()
+    with ExitStack() as undo:
+        for position, (key, before) in event.variables.items():
+            handle = inputs[position]
+            # An accelerator may have no room for a copy of each.
+            if position in written and before is not None and devices.type_of(handle) != "CPU":
+                present = devices.on_host(tensors.read_variable(handle, key))
+                undo.callback(tensors.write_variable, handle, present)
+                tensors.write_variable(handle, before)
+            else:
+                # A session's variables are mirrored on the CPU, wherever their ops ran.
+                device = None if traits.is_session else handle.device
+                inputs[position] = tap.stand_in(Access(key, before), device)
+        yield inputs
 
 
 def leaf_of(tensor: Tensor, source: str) -> Value | None:

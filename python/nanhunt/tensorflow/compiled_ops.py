@@ -3,9 +3,10 @@
 import functools
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from nanhunt.tensorflow import internals, tensors
+from nanhunt.tensorflow import devices, internals, tensors
 from nanhunt.tensorflow.internals import Tensor
 from nanhunt.tensorflow.program import Instruction
 
@@ -17,6 +18,16 @@ _UNCHECKED_UNDER_XLA = (
     *("SparseSoftmaxCrossEntropy", "MatrixInverse", "MatrixSolve", "MatrixTriangularSolve"),
     *("Cholesky", "SelfAdjointEig", "Svd", "FloorDiv", "FloorMod", "Assert", "CheckNumerics"),
 )
+# On a GPU these read zeros for a bad index, where XLA clamps it.
+_GATHERS = ("Gather", "ResourceGather")
+# These may make a denormal, which on a GPU only XLA keeps.
+_UNDERFLOWING = frozenset(
+    {
+        *("Mul", "MulNoNan", "RealDiv", "DivNoNan", "Reciprocal", "Square", "SquaredDifference"),
+        *("Pow", "Exp", "Sigmoid", "Softplus", "Softmax", "Erfc", "Prod", "Cumprod", "Cast"),
+    }
+)
+_LEAST_NORMAL = np.finfo(np.float32).tiny
 
 
 def run_as_compiled(instruction: Instruction, inputs: list[Tensor]) -> list[Tensor]:
@@ -33,7 +44,24 @@ def run_as_compiled(instruction: Instruction, inputs: list[Tensor]) -> list[Tens
         return _compiled(instruction, inputs) if kind != "Assert" else []
     if kind in _GENTLER_UNDER_XLA and tensors.is_bad(results[0]):
         return _compiled(instruction, inputs)
+    if results and devices.type_of(results[0]) == "GPU" and _may_differ(kind, inputs, results[0]):
+        return _compiled(instruction, inputs)
     return results
+
+
+def _may_differ(kind: str, inputs: list[Tensor], result: Tensor) -> bool:
+    """From XLA's, if TensorFlow's GPU kernel gave this result."""
+    may_zero = kind.startswith(_GATHERS) or (kind in _UNDERFLOWING and _can_flush(result))
+    if may_zero and tensors.type_of(result) and not tensors.array_of(result).all():
+        return True
+    if not all(map(tensors.type_of, inputs)):
+        return False
+    sizes = (np.abs(tensors.array_of(tensor)) for tensor in filter(_can_flush, inputs))
+    return any(((size > 0) & (size < _LEAST_NORMAL)).any() for size in sizes)
+
+
+def _can_flush(tensor: Tensor) -> bool:
+    return tensor.dtype in (tf.float32, tf.bfloat16)
 
 
 def _compiled(instruction: Instruction, inputs: list[Tensor]) -> list[Tensor]:

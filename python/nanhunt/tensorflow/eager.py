@@ -96,7 +96,7 @@ class EagerLog:
         step, traits, origin = self.step, traits_of(function), self._origin()
         run = self.last_run = Run()
         with unlogged():
-            variables = step.guard(step.tap.accesses, inputs)
+            variables = step.guard(step.tap.accesses, inputs, set(traits.written_positions))
             if variables is None:
                 return native()
             if origin.role.phase == "forward" and not traits.is_session:
@@ -108,6 +108,7 @@ class EagerLog:
                     results = interpreter.call(function, inputs, origin, run)
                     return [self._own_copy(result, origin) for result in results] or None
             event = CallEvent(function, inputs, origin, run, variables, first)
+            event.lends_variables = self.purpose is Purpose.RERUN and not traits.is_session
             try:
                 results = native()
                 event.outputs = list(results or ())

@@ -1,10 +1,10 @@
 """The log of a step: which ops ran on which tensors. Tensors never change, so none is copied."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from nanhunt.tensorflow import internals, tensors
+from nanhunt.tensorflow import devices, internals, tensors
 from nanhunt.tensorflow.internals import Function, Tensor
 from nanhunt.tensorflow.notes import Differentiation
 from nanhunt.tensorflow.origin import Origin, Run
@@ -65,6 +65,8 @@ class CallEvent:
     run: Run
     variables: dict[int, Access]
     first: FirstRun
+    # Whether it may be interpreted on the variables themselves, which are then put back.
+    lends_variables: bool = False
     outputs: Sequence[Tensor] = ()
     error: Exception | None = None
 
@@ -96,21 +98,39 @@ class Tap:
         self.initial: dict[VariableKey, Tensor | None] = {}
         self._contents: dict[VariableKey, Tensor | None] = {}
         self._stand_ins: dict[int, VariableKey] = {}
+        self._overwritten_bytes = 0
 
-    def stand_in(self, access: Access) -> Tensor:
+    def stand_in(self, access: Access, device: str | None) -> Tensor:
         """A copy of a variable, whose ops are logged as the variable's own."""
         if access.key not in self.handles:
-            handle = self.handles[access.key] = tensors.scratch_variable(*access)
+            handle = self.handles[access.key] = tensors.scratch_variable(*access, device)
             self._stand_ins[internals.identity_of(handle)] = access.key
         return self.handles[access.key]
 
-    def accesses(self, inputs: Sequence[Tensor]) -> dict[int, Access]:
+    def accesses(self, inputs: Sequence[Tensor], written: Container[int] = ()) -> dict[int, Access]:
+        """The variables at the positions in `written` are about to change."""
         found = {}
         for position, tensor in enumerate(inputs):
             if (key := self._key(tensor)) is not None:
                 self.handles.setdefault(key, tensor)
+                if position in written:
+                    self._let_go_of(key)
                 found[position] = Access(key, self.contents(key))
         return found
+
+    def _let_go_of(self, key: VariableKey) -> None:
+        """A variable whose contents are held gets new memory when it is written."""
+        contents = self.contents(key)
+        if contents is not None and devices.type_of(contents) != "CPU":
+            self._overwritten_bytes += tensors.bytes_of(contents)
+            if self._overwritten_bytes > devices.SPARE_BYTES:
+                copy = self._contents[key] = devices.on_host(contents)
+                self.initial[key] = copy if self.initial[key] is contents else self.initial[key]
+
+    def leave_accelerator(self) -> None:
+        """For a step that has ended, and whose variables the next one will write."""
+        for key in self.handles:
+            self._let_go_of(key)
 
     def contents(self, key: VariableKey) -> Tensor | None:
         if key not in self._contents:
@@ -123,7 +143,9 @@ class Tap:
             self._contents.pop(access.key, None)
 
     def before_op(self, event: OpEvent) -> None:
-        if event.kind in _READS or writes_variable(event.kind):
+        if writes_variable(event.kind):
+            event.variables = self.accesses(event.inputs, range(len(event.inputs)))
+        elif event.kind in _READS:
             event.variables = self.accesses(event.inputs)
 
     def after_op(self, event: OpEvent) -> None:

@@ -1,12 +1,13 @@
 """All that is known about one step. The work on it is put off for as long as possible."""
 
 import math
+import weakref
 from types import FrameType
 from typing import Any
 
 from nanhunt.step.guard import Guard
 from nanhunt.step.recorder import RecorderOptions
-from nanhunt.tensorflow import internals
+from nanhunt.tensorflow import devices, internals
 from nanhunt.tensorflow.builder import Builder
 from nanhunt.tensorflow.internals import Tensor
 from nanhunt.tensorflow.log import Access, CallEvent, Event, OpEvent, Tap
@@ -26,7 +27,9 @@ class Step:
         self.options = options
         self.guard = Guard()
         self.stacks = stacks or StackTable(internals.FOLDER, lambda x: is_plumbing(x.co_filename))
-        self.tap = Tap(self.add)
+        # A cycle would keep the step's tensors on their device until Python's collector runs.
+        step = weakref.proxy(self)
+        self.tap = Tap(lambda event: step.add(event))
         self.notes: list[str] = []
         self.waiting: list[Event] = []
         self.op_count = 0
@@ -47,7 +50,7 @@ class Step:
         self.not_batch: set[int] = set()
         self.returned: list[tuple[str, Any]] = []
         self.losses: list[Any] = []
-        self._builder = Builder(options, self.data, self.note)
+        self._builder = Builder(options, self.data, lambda sentence: step.note(sentence))
         self._waiting_elements = 0
 
     @property
@@ -63,7 +66,8 @@ class Step:
         self.waiting.append(event)
         if isinstance(event, OpEvent | CallEvent):
             self.op_count += 1
-            for tensor in event.outputs:
+            written = event.written.values() if isinstance(event, OpEvent) else ()
+            for tensor in (*event.outputs, *written):
                 self._waiting_elements += math.prod(internals.shape_of(tensor) or ())
 
     def note(self, sentence: str) -> None:
@@ -86,6 +90,13 @@ class Step:
     def end(self, error: BaseException | None) -> None:
         self.error = error
         self.final = {key: self.tap.contents(key) for key in self.tap.handles}
+
+    def leave_accelerator(self) -> None:
+        """For a step that has ended, and whose trace may be wanted after later ones."""
+        if devices.has_accelerator():
+            self.built()
+            self.tap.leave_accelerator()
+            self.end(self.error)
 
     def built(self) -> Builder:
         waiting, self.waiting, self._waiting_elements = self.waiting[::-1], [], 0

@@ -1,5 +1,7 @@
 """What the recorder reads from eager tensors and resource handles."""
 
+import contextlib
+import math
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -8,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from nanhunt.tensorflow import internals
+from nanhunt.tensorflow import devices, internals
 from nanhunt.tensorflow.internals import Tensor
 from nanhunt.trace.counts import Counts, count_array
 from nanhunt.trace.dtypes import DType
@@ -31,6 +33,10 @@ def type_of(tensor: Tensor) -> TensorType | None:
     """None for strings, resources and the other types that a trace cannot hold."""
     dtype = DTYPES.get(internals.type_number(tensor))
     return None if dtype is None else TensorType(dtype, internals.shape_of(tensor))
+
+
+def bytes_of(tensor: Tensor) -> int:
+    return math.prod(internals.shape_of(tensor) or ()) * tensor.dtype.size
 
 
 def array_of(tensor: Tensor) -> NDArray[Any]:
@@ -84,13 +90,17 @@ def read_variable(handle: Tensor, key: VariableKey) -> Tensor | None:
 
 def write_variable(handle: Tensor, value: Tensor) -> None:
     attrs = ("dtype", internals.type_number(value), "validate_shape", False)
+    if devices.type_of(value) == "CPU" != devices.type_of(handle):
+        # Otherwise `value` would keep its copy on that device.
+        value = devices.on_host(value)
     internals.run_op("AssignVariableOp", [handle, value], attrs, 0)
 
 
-def scratch_variable(key: VariableKey, value: Tensor | None) -> Tensor:
+def scratch_variable(key: VariableKey, value: Tensor | None, device: str | None) -> Tensor:
     """The handle of a new variable, which lives as long as the handle does."""
     attrs = ("dtype", key.type_number, "shape", None, "shared_name", internals.anonymous_name())
-    (handle,) = internals.run_op("VarHandleOp", [], attrs, 1)
+    with tf.device(device) if device else contextlib.nullcontext():
+        (handle,) = internals.run_op("VarHandleOp", [], attrs, 1)
     if value is not None:
         write_variable(handle, value)
     return handle

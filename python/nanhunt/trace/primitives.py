@@ -148,6 +148,13 @@ def dot(left: Sym, right: Sym, *, tf32: bool = False) -> Sym:
     return left.body.node("dot", unify(left, right), left.dtype, shape, {"tf32": tf32 or None})
 
 
+def allow_tf32(body: dict[str, Any]) -> None:
+    """For a finished body whose products are all of float32."""
+    for node in body["nodes"]:
+        if node["op"] in ("dot", "conv", "conv_input_grad", "conv_weight_grad"):
+            node["tf32"] = True
+
+
 def _conv_shape(
     dtype: DType, x: Sequence[int], weight: Sequence[int], geometry: dict[str, Any]
 ) -> Shape:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import logging
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from nanhunt.tensorflow import internals, tensors
+from nanhunt.tensorflow import devices, internals, tensors
 from nanhunt.tensorflow.internals import Tensor
 from nanhunt.tensorflow.log import OpEvent
 from nanhunt.tensorflow.lowering import (
@@ -34,6 +35,7 @@ from nanhunt.tensorflow.tensors import TensorType
 from nanhunt.tensorflow.values import Value
 from nanhunt.trace.body import Body, BodyError, Scalar, Sym
 from nanhunt.trace.dtypes import DType
+from nanhunt.trace.primitives import allow_tf32
 
 _FAMILIES = (
     *(activations, arithmetic, convolutions, images, indexing, linalg, losses, moves),
@@ -43,6 +45,7 @@ RULES: dict[str, Rule] = {name: rule for family in _FAMILIES for name, rule in f
 
 # Constants up to this size are part of what tells one use of a rule from another.
 _MAX_KEY_ELEMENTS = 64
+_PRODUCTS = ("MatMul", "Einsum", "Conv", "XlaDot")
 _logger = logging.getLogger("nanhunt")
 
 
@@ -95,7 +98,7 @@ class Lowerer:
     ) -> Lowered:
         kernels = _kernels_of(event)
         signature = tuple(None if each is None else _signature(each.value) for each in arguments)
-        key = (event.kind, repr(event.attrs), signature, tuple(results), kernels)
+        key = (event.kind, repr(event.attrs), signature, tuple(results), kernels, _is_on_gpu(event))
         if key in self._known:
             return self._known[key]
         use = _Use(event, arguments, results, kernels)
@@ -122,8 +125,12 @@ def _kernels_of(event: OpEvent) -> Kernels:
         return "cpu"
     if event.node.is_compiled:
         return "xla"
+    return "gpu" if _is_on_gpu(event) else "cpu"
+
+
+def _is_on_gpu(event: OpEvent) -> bool:
     made = [*event.outputs, *event.written.values()]
-    return "gpu" if made and "GPU" in made[0].device else "cpu"
+    return bool(made) and devices.type_of(made[0]) == "GPU"
 
 
 class _Use:
@@ -141,7 +148,10 @@ class _Use:
         self._event = event
         self._arguments = arguments
         attrs = dict(zip(event.attrs[::2], event.attrs[1::2], strict=True))
-        self._op = Op(Body(), attrs, results, kernels, self._array, self._result_array)
+        # A cycle would keep the op's tensors on their device until Python's collector runs.
+        use = weakref.proxy(self)
+        readers = (lambda x: use._array(x)), (lambda position: use._result_array(position))
+        self._op = Op(Body(), attrs, results, kernels, *readers)
         self._inputs: list[Sym | None] = []
         self._declared: list[int] = []
         self._literals: dict[int, Scalar] = {}
@@ -162,8 +172,13 @@ class _Use:
             return opaque
         used = [self._declared[each] for each in finished.used_inputs if each < len(self._declared)]
         shown = {place: array.tolist() for place, array in self.read.items() if array.size <= 8}
-        # XLA on a GPU is the exception, but it is not known here where XLA ran.
-        body = {**finished.json, "flush_denormals": True}
+        is_on_gpu, body = _is_on_gpu(self._event), finished.json
+        # TensorFlow's own kernels are built to flush on every device.
+        if not (is_on_gpu and self._op.kernels == "xla"):
+            body["flush_denormals"] = True
+        is_product = is_on_gpu and any(word in self._event.kind for word in _PRODUCTS)
+        if is_product and self._op.results[0].dtype is DType.FLOAT32 and devices.may_use_tf32():
+            allow_tf32(body)
         return replace(
             opaque,
             kind="compute",

@@ -7,7 +7,7 @@ loop. A branch that is not taken passes on a dead value.
 import heapq
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -93,7 +93,7 @@ class Schedule:
 
 
 class _Unheard(Tap):
-    def accesses(self, inputs: Sequence[Tensor]) -> dict[int, Any]:
+    def accesses(self, inputs: Sequence[Tensor], written: Container[int] = ()) -> dict[int, Any]:
         return {}
 
 

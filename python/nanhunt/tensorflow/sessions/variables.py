@@ -60,7 +60,7 @@ class Mirror:
             self._readers[op] = (op if is_reference else _user(op, "ReadVariableOp")).outputs[0]
         for op, value in zip(new, self._read(new), strict=True):
             key = VariableKey(op.name, op.get_attr("dtype").as_datatype_enum)
-            handle = self.handles[op] = tensors.scratch_variable(key, value)
+            handle = self.handles[op] = tensors.scratch_variable(key, value, "CPU")
             own = tensors.variable_key(handle)
             assert own is not None
             names.mirrored[own] = _described(op, user_names.get(f"{op.name}:0", op.name))
@@ -79,7 +79,9 @@ class Mirror:
             arrays = _run(self._session(), (), readers, []) if readers else []
         except (tf.errors.FailedPreconditionError, tf.errors.NotFoundError):
             return [None] if len(readers) == 1 else [self._read([op])[0] for op in variables]
-        return [tf.constant(x, y.dtype.base_dtype) for x, y in zip(arrays, readers, strict=True)]
+        with tf.device("CPU"):
+            pairs = zip(arrays, readers, strict=True)
+            return [tf.constant(array, reader.dtype.base_dtype) for array, reader in pairs]
 
     def write_back(self, keys: Collection[VariableKey]) -> None:
         session = self._session()

@@ -16,7 +16,7 @@ from nanhunt.catch.reach import Reach
 from nanhunt.step.guard import Guard
 from nanhunt.step.recorder import Recorder, RecorderOptions, Writable
 from nanhunt.step.rule import Reading
-from nanhunt.tensorflow import datasets, internals, observers, tensors
+from nanhunt.tensorflow import datasets, devices, internals, observers, tensors
 from nanhunt.tensorflow.eager import Purpose
 from nanhunt.tensorflow.errors import may_refuse_shape, refuses_value
 from nanhunt.tensorflow.hooks import check_hooks, prepare
@@ -27,17 +27,19 @@ from nanhunt.tensorflow.recorder import TensorFlowRecorder
 from nanhunt.tensorflow.sessions import runs
 from nanhunt.tensorflow.sessions.variables import write_back
 from nanhunt.tensorflow.step import Step
-from nanhunt.tensorflow.tensors import VariableKey
+from nanhunt.tensorflow.tensors import VariableKey, bytes_of
 from nanhunt.tensorflow.traits import FirstRun, Traits
 from nanhunt.tensorflow.watch.check import Check
 from nanhunt.tensorflow.watch.reviews import Reviews
-from nanhunt.tensorflow.watch.state import Snapshot, State, bytes_of, holds_bad
+from nanhunt.tensorflow.watch.state import Snapshot, State, holds_bad
 
 # An eager step saves what it overwrites up to this much, and beyond that only small variables.
 _MAX_SAVED_BYTES = 16 << 20
 _SMALL_BYTES = 4096
 _MAX_SMALL_CHANGES = 32
 _MAX_TAKEN_BYTES = 1 << 30
+# So much of a step's eager draws may stay on an accelerator.
+_MAX_DRAWN_BYTES = 128 << 20
 # To save a variable at all takes as long as to copy this much.
 _BYTES_PER_VARIABLE = 512 << 10
 _BEGUN = (
@@ -87,6 +89,8 @@ class TensorFlowAdapter(Adapter):
         self._is_graph = self._is_full = self._is_resumed = self._has_collectives = False
         self._has_sessions = self._is_left_unlogged = False
         self._writes = self._saved_bytes = self._taken_bytes = 0
+        # Of the batches since the snapshot, and of this step's eager draws.
+        self._batch_bytes = self._drawn_bytes = 0
         self._batch: list[Any] = []
         # Where the iterators stood before a step was undone.
         self._positions = Snapshot()
@@ -121,12 +125,15 @@ class TensorFlowAdapter(Adapter):
         """It fills as the step goes: what is about to be used is still as it was at the start."""
         self._is_full = is_full or self._options.on_failure == "continue"
         self._snapshot, self._saved_bytes, self._taken_bytes = Snapshot(), 0, 0
+        self._batch_bytes = 0
         self._met.clear()
         self._written_outside = set()
         return self._snapshot
 
     def remember(self, call: Call) -> Remembered:
         self._is_graph = self._reviews.may_ask_again = self.is_graph(call)
+        if self._batch_bytes > devices.SPARE_BYTES and devices.has_accelerator():
+            self._move_last_batch(call)
         past = self._past = _Past(
             Call(call.function, _copied(call.args), _copied(dict(call.kwargs)))
         )
@@ -134,8 +141,10 @@ class TensorFlowAdapter(Adapter):
         for key in filter(None, written):
             if (handle := self._state.handles.get(key)) is not None:
                 past.changed.add_variable(key, handle)
-        self._again = None
-        return Remembered(past, sum(map(_bytes_in, _leaves(call))))
+        self._again, self._drawn_bytes = None, 0
+        nbytes = sum(map(_bytes_in, _leaves(call)))
+        self._batch_bytes += nbytes
+        return Remembered(past, nbytes)
 
     def begin(self, call: Call) -> None:
         self._check, self._writes = Check(self._state, self._reviews), 0
@@ -175,7 +184,8 @@ class TensorFlowAdapter(Adapter):
             # Its trace may be wanted when the program has long changed what the step only read.
             for key, handle in list(state.handles.items()):
                 if key not in state.changing:
-                    self._snapshot.add_variable(key, handle)
+                    is_due = key in tensors.trained or state.describe(key).role == "optimizer"
+                    self._snapshot.add_variable(key, handle, on_host=is_due)
         return PendingReading(self._reading)
 
     def read_state(self, call: Call | None) -> Reading:
@@ -296,7 +306,7 @@ class TensorFlowAdapter(Adapter):
             if self._writes == self._again[0].writes:
                 raise Held
             self._writes += 1
-            self._meet(inputs)
+            self._meet(inputs, is_written=True)
         elif reading := self._guard(self._before_first_write, inputs):
             try:
                 self.listener.must_hold(reading)
@@ -310,7 +320,8 @@ class TensorFlowAdapter(Adapter):
 
     def before_call(self, traits: Traits, inputs: Sequence[Tensor]) -> FirstRun:
         if self._again is not None:
-            self._meet(traits.handles(inputs))
+            self._meet([inputs[place] for place in traits.written_positions], is_written=True)
+            self._meet(traits.handles(inputs), is_written=False)
             # A function's first call also ran one that initialised its variables.
             alike = (each for each in self._again[2] if each.consumes == traits.consumes)
             return next(alike, FirstRun(traits.calls, is_over=True))
@@ -339,11 +350,15 @@ class TensorFlowAdapter(Adapter):
     def take_once(self, kind: str, take: Callable[[], Any]) -> Any:
         if self._again is None:
             try:
-                self._past.taken.append(take())
+                taken = take()
             except tf.errors.OpError as error:
                 self._past.taken.append(error)
                 raise
-            return self._past.taken[-1]
+            is_draw = kind in observers.EAGER_DRAWS.values()
+            self._drawn_bytes += bytes_of(taken) if is_draw else 0
+            is_moved = is_draw and self._drawn_bytes > _MAX_DRAWN_BYTES
+            self._past.taken.append(devices.on_host(taken) if is_moved else taken)
+            return taken
         taken = next(self._again[1], None)
         if taken is None:
             return take()
@@ -352,6 +367,16 @@ class TensorFlowAdapter(Adapter):
         if thread.log is not None and kind in observers.EAGER_DRAWS.values():
             thread.log.op(kind, (), [], lambda: [taken])
         return taken
+
+    def _move_last_batch(self, call: Call) -> None:
+        """To the host, but for what the next call is given too."""
+        given, last = set(map(id, _leaves(call))), self._past.call
+
+        def moved(leaf: Any) -> Any:
+            is_numeric = isinstance(leaf, internals.EagerTensor) and tensors.type_of(leaf)
+            return devices.on_host(leaf) if is_numeric and id(leaf) not in given else leaf
+
+        last.args, last.kwargs = _mapped(moved, last.args), _mapped(moved, last.kwargs)
 
     def _is_small(self, key: VariableKey | None) -> bool:
         handle = None if key is None else self._state.handles.get(key)
@@ -367,11 +392,11 @@ class TensorFlowAdapter(Adapter):
             with unlogged():
                 self._check.add_state(self._state.measure(keys), is_start=True)
 
-    def _meet(self, handles: Sequence[Tensor]) -> None:
+    def _meet(self, handles: Sequence[Tensor], is_written: bool) -> None:
         """A re-run may come upon variables that are new to it."""
         for handle in handles if self._present is not None else ():
             if self._present is not None and (key := self._state.add(handle)) is not None:
-                self._present.add_variable(key, handle)
+                self._present.add_variable(key, handle, on_host=is_written)
 
     def _before_first_write(self, inputs: Sequence[Tensor]) -> Reading | None:
         """Saves what an eager op overwrites. Gives a reading if the op carries a fault along."""
@@ -387,8 +412,8 @@ class TensorFlowAdapter(Adapter):
             is_saved = self._is_full or size <= max(room, _SMALL_BYTES) or check.has_findings
             is_bad = (key in tensors.trained or not is_saved) and holds_bad(inputs)
             if is_saved or is_bad:
-                snapshot.add_variable(key, handle)
                 self._saved_bytes += size
+                snapshot.add_variable(key, handle, self._saved_bytes > devices.SPARE_BYTES)
             else:
                 snapshot.lost.add(key)
             is_faulty |= check.before_write(key, is_bad)
@@ -454,11 +479,15 @@ def _eager() -> contextlib.AbstractContextManager[None]:
 
 def _copied(value: Any) -> Any:
     """Tensors never change, but a loader may fill the same array again."""
+    return _mapped(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, value)
+
+
+def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
     if type(value) in (list, tuple):
-        return type(value)(map(_copied, value))
+        return type(value)(_mapped(function, item) for item in value)
     if type(value) is dict:
-        return {key: _copied(item) for key, item in value.items()}
-    return value.copy() if isinstance(value, np.ndarray) else value
+        return {key: _mapped(function, item) for key, item in value.items()}
+    return function(value)
 
 
 def _leaves(call: Call) -> list[Any]:

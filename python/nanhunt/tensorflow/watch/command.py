@@ -433,6 +433,8 @@ class Steps(EagerLog, Hook):
         is_new = now.kind is not None or (is_last and not session.policy.log.checked)
         if not (is_new or reading.faults):
             return
+        if reading.faults:
+            step.leave_accelerator()
         try:
             if session.judge(number, self._reviews.note(reading), lambda _: recorder, is_new):
                 self._undo(step, check.written)

@@ -1,7 +1,6 @@
 """The variables and iterators of a watched step: their norms, and snapshots of them."""
 
 import contextlib
-import functools
 import math
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from nanhunt.tensorflow import internals, names, tensors
+from nanhunt.tensorflow import devices, internals, names, tensors
 from nanhunt.tensorflow.internals import Tensor
 from nanhunt.tensorflow.names import StateVariable
 from nanhunt.tensorflow.origin import own_work
@@ -19,6 +18,8 @@ from nanhunt.trace.counts import Counts
 
 # Leaves out what an iterator cannot save, such as the position of a random op.
 _IGNORE_EXTERNAL_STATE = 1
+# So many elements are converted to float32 at a time.
+_CHUNK = 1 << 23
 # As Keras names the variables of its optimizers.
 _SETTINGS = {
     "learning_rate": "learning_rate",
@@ -35,7 +36,7 @@ class Measure(NamedTuple):
 
 def _squares(values: Sequence[Tensor]) -> list[float]:
     """A device is waited for only once."""
-    if not _has_accelerator() or all("CPU" in value.device for value in values):
+    if not devices.has_accelerator() or all(devices.type_of(x) == "CPU" for x in values):
         arrays = map(internals.host_array, values)
         wide = (x if x.itemsize >= 4 else x.astype(np.float32) for x in arrays)
         with np.errstate(all="ignore"):
@@ -44,14 +45,16 @@ def _squares(values: Sequence[Tensor]) -> list[float]:
     with own_work():
         for value in values:
             with tf.device(value.device):
-                size = tf.abs(value) if value.dtype.is_complex else value
-                halves.append(tf.nn.l2_loss(tf.cast(size, tf.float32)))
+                halves.append(_half_of_squares(value))
         return [2 * half for half in tensors.array_of(tf.stack(halves)).tolist()]
 
 
-@functools.cache
-def _has_accelerator() -> bool:
-    return any(device.device_type != "CPU" for device in tf.config.list_logical_devices())
+def _half_of_squares(value: Tensor) -> Tensor:
+    size = math.prod(internals.shape_of(value))
+    if value.dtype != tf.float32 and size > _CHUNK:
+        flat = tf.reshape(value, [-1])
+        return tf.add_n([_half_of_squares(flat[at : at + _CHUNK]) for at in range(0, size, _CHUNK)])
+    return tf.nn.l2_loss(tf.cast(tf.abs(value) if value.dtype.is_complex else value, tf.float32))
 
 
 def measure(values: Sequence[Tensor]) -> list[Measure]:
@@ -75,10 +78,6 @@ def holds_bad(values: Iterable[Tensor]) -> bool:
     return any(each.counts for each in measure(list(filter(tensors.is_inexact, values))))
 
 
-def bytes_of(tensor: Tensor) -> int:
-    return math.prod(internals.shape_of(tensor)) * tensor.dtype.size
-
-
 class Snapshot:
     def __init__(self) -> None:
         self.variables: dict[VariableKey, tuple[Tensor, Tensor]] = {}
@@ -92,10 +91,7 @@ class Snapshot:
         """Unless `on_host`, it takes no memory until the variable is written."""
         value = None if key in self.variables else tensors.read_variable(handle, key)
         if value is not None:
-            if on_host and "CPU" not in value.device:
-                with tf.device("CPU"):
-                    value = internals.run_op("Identity", [value], ("T", key.type_number), 1)[0]
-            self.variables[key] = handle, value
+            self.variables[key] = handle, devices.on_host(value) if on_host else value
 
     def add_iterator(self, handle: Tensor) -> bool:
         """Says whether it could be saved."""
@@ -157,7 +153,7 @@ class State:
 
     def size_of(self, key: VariableKey, handle: Tensor) -> int:
         if key not in self._sizes and (value := tensors.read_variable(handle, key)) is not None:
-            self._sizes[key] = bytes_of(value)
+            self._sizes[key] = tensors.bytes_of(value)
         return self._sizes.get(key, 0)
 
     def describe(self, key: VariableKey) -> StateVariable:
@@ -206,5 +202,5 @@ class State:
     def snapshot(self) -> Snapshot:
         snapshot = Snapshot()
         for key, handle in list(self.handles.items()):
-            snapshot.add_variable(key, handle)
+            snapshot.add_variable(key, handle, on_host=key in self.changing)
         return snapshot

@@ -9,7 +9,6 @@ import torch
 
 from nanhunt.torch import internals, tensors
 from nanhunt.torch.log import Lowered
-from nanhunt.torch.lowering.cuda_kernels import allow_tf32
 from nanhunt.torch.lowering.decompose import decompose
 from nanhunt.torch.lowering.linalg import DEPEND_ON_LAYOUT
 from nanhunt.torch.lowering.rules import Op, TensorType
@@ -19,6 +18,7 @@ from nanhunt.trace import primitives as p
 from nanhunt.trace.body import Body, BodyError, FinishedBody, Sym
 from nanhunt.trace.composites import conjugate
 from nanhunt.trace.dtypes import DType
+from nanhunt.trace.primitives import allow_tf32
 
 # Step sizes and other scalars change at every step, so signatures never stop coming.
 _MAX_CACHED = 16384

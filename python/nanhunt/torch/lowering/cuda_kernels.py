@@ -20,8 +20,6 @@ from nanhunt.trace.indexing import positions
 
 rules = Rules()
 
-_PRODUCTS = ("dot", "conv", "conv_input_grad", "conv_weight_grad")
-
 
 def is_product(info: OperatorInfo) -> bool:
     return info.base_name in products.rules
@@ -39,12 +37,6 @@ def may_use_tf32(info: OperatorInfo, args: Sequence[Any]) -> bool:
     # From PyTorch 2.9 on, reading the older flag raises once the newer one has been set.
     precision = getattr(newer, "fp32_precision", None)
     return bool(older.allow_tf32) if precision is None else precision == "tf32"
-
-
-def allow_tf32(body: dict[str, Any]) -> None:
-    for node in body["nodes"]:
-        if node["op"] in _PRODUCTS:
-            node["tf32"] = True
 
 
 def _attention_results(op: Op, output: Sym, logsumexp: Sym) -> list[Sym | None]:
