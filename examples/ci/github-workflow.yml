@@ -8,6 +8,8 @@ on:
   workflow_dispatch:
 
 permissions:
+  # In a private repository the upload to code scanning also reads the workflow's run.
+  actions: read
   contents: read
   security-events: write
 
@@ -28,12 +30,13 @@ jobs:
       - name: Train
         run: nanhunt record --keep-every 1000 -- python train.py
 
-      - name: Explain the failure
+      - name: Explain any failure
         id: bisect
-        if: failure()
+        if: ${{ !cancelled() }}
         uses: ./third_party/nanhunt
+      # An alert closes when a later upload lacks it, so a training that ends well uploads too.
       - name: Show it in code scanning
-        if: failure() && steps.bisect.outputs.verdict == 'found'
+        if: success() || steps.bisect.outputs.verdict == 'found'
         uses: github/codeql-action/upload-sarif@v4
         with:
           sarif_file: ${{ steps.bisect.outputs.sarif }}
@@ -43,3 +46,5 @@ jobs:
         with:
           command: audit
           fail-on-finding: false
+          report-folder: nanhunt-audit
+          artifact-name: nanhunt-audit

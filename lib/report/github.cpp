@@ -1,3 +1,6 @@
+#include <algorithm>
+#include <map>
+
 #include "finding/wording.h"
 #include "report/escape.h"
 #include "report/formats.h"
@@ -5,6 +8,9 @@
 
 namespace nanhunt {
 namespace {
+
+// GitHub keeps so many annotations of one level for each step.
+constexpr int64_t kShownPerLevel = 10;
 
 std::string as_data(std::string_view text) {
   return replace_all(printable(text), "%", "%25");
@@ -28,39 +34,66 @@ std::string position_of(const std::optional<Frame>& frame, const SourceRoot& sou
   return position;
 }
 
-void annotate(std::ostream& out, const char* level, const std::string& position,
-              const std::string& title, const std::vector<std::string>& lines) {
-  out << "::" << level << ' ' << position << "title=" << as_property("nanhunt: " + title) << "::";
-  for (const std::string& line : lines) {
-    out << (&line == lines.data() ? "" : "%0A") << as_data(line);
+struct Annotation {
+  std::string level;
+  std::string position;
+  std::string title;
+  std::vector<std::string> lines;
+};
+
+void write(std::ostream& out, const Annotation& annotation) {
+  out << "::" << annotation.level << ' ' << annotation.position
+      << "title=" << as_property("nanhunt: " + annotation.title) << "::";
+  for (const std::string& line : annotation.lines) {
+    out << (&line == annotation.lines.data() ? "" : "%0A") << as_data(line);
   }
   out << '\n';
 }
 
-}  // namespace
-
-void write_github(std::ostream& out, const Report& report, const ReportContext& context) {
+std::vector<Annotation> annotations_of(const Report& report, const SourceRoot& sources) {
+  std::vector<Annotation> annotations;
   for (const Finding& finding : report.findings) {
-    annotate(out, "error", position_of(finding.location, context.sources), finding.cause,
-             message_lines(finding, context.sources));
+    annotations.push_back({level_of(finding), position_of(finding.location, sources), finding.cause,
+                           message_lines(finding, sources)});
     // The line to look at is marked too, as the birth may be in another file.
     if (const std::optional<Origin>& origin = finding.origin) {
-      const std::string position = position_of(origin->location, context.sources);
+      const std::string position = position_of(origin->location, sources);
       if (!position.empty()) {
-        annotate(out, "notice", position, cat(title_of(*origin), " of ", finding.cause),
-                 {describe(*origin)});
+        const std::string title = cat(title_of(*origin), " of ", finding.cause);
+        annotations.push_back({"notice", position, title, {describe(*origin)}});
       }
     }
   }
   for (const Warning& warning : report.warnings) {
     const std::optional<Frame> frame = warning.op ? warning.op->location : std::nullopt;
-    annotate(out, "warning", position_of(frame, context.sources), warning.cause, {warning.message});
+    annotations.push_back(
+        {"warning", position_of(frame, sources), warning.cause, {warning.message}});
   }
   if (report.verdict == Verdict::Inconclusive) {
     std::vector<std::string> lines = {conclusion_of(report)};
     lines.insert(lines.end(), report.notes.begin(), report.notes.end());
-    annotate(out, "error", "", "inconclusive", lines);
-  } else {
+    annotations.push_back({"error", "", "inconclusive", lines});
+  }
+  return annotations;
+}
+
+}  // namespace
+
+void write_github(std::ostream& out, const Report& report, const ReportContext& context) {
+  const std::vector<Annotation> annotations = annotations_of(report, context.sources);
+  std::map<std::string, int64_t> written;
+  for (const Annotation& annotation : annotations) {
+    if (++written[annotation.level] == kShownPerLevel) {
+      const int64_t total = std::ranges::count(annotations, annotation.level, &Annotation::level);
+      if (total > kShownPerLevel) {
+        const std::string text = cat("GitHub shows no more. The other ", total - kShownPerLevel + 1,
+                                     " are in the step's log.");
+        write(out, {annotation.level, "", cat(total, " ", annotation.level, "s"), {text}});
+      }
+    }
+    write(out, annotation);
+  }
+  if (report.verdict != Verdict::Inconclusive) {
     for (const std::string& note : report.notes) {
       out << "note: " << printable(note) << '\n';
     }

@@ -167,9 +167,9 @@ class SarifRun {
   }
 
   Json result_of(const Finding& finding) {
-    Json result = result_of(
-        finding.cause, finding.trigger.empty() && !finding.handled ? "error" : "warning",
-        message_lines(finding, context_.sources), finding.location, true, finding.fingerprint);
+    Json result =
+        result_of(finding.cause, level_of(finding), message_lines(finding, context_.sources),
+                  finding.location, true, finding.fingerprint);
     const auto relate = [&](const Frame& frame, const std::string& label) {
       Json related = location_of(frame, true, label);
       related["id"] = result["relatedLocations"].size();

@@ -123,6 +123,10 @@ std::string conclusion_of(const Report& report) {
              report.accepted.empty() ? "" : cat("; the baseline accepts ", report.accepted.size()));
 }
 
+const char* level_of(const Finding& finding) {
+  return finding.trigger.empty() && !finding.handled ? "error" : "warning";
+}
+
 std::string place_of(const Frame& frame, const SourceRoot& sources) {
   return cat(sources.shown(frame), ":", frame.line);
 }

@@ -14,6 +14,9 @@ std::string job_of(const Report& report);
 // As in "1 fault in step 3 (trace.h5, 958 ops)"; it follows the verdict.
 std::string conclusion_of(const Report& report);
 
+// "error", or "warning" for a trap or a fault that the program has handled.
+const char* level_of(const Finding& finding);
+
 // As in "src/train.py:31".
 std::string place_of(const Frame& frame, const SourceRoot& sources);
 

@@ -244,3 +244,18 @@ def test_path_that_is_no_utf8_leaves_every_format_valid(tmp_path):
     trace = write_log_of_zero(tmp_path / "bad\udcff\udc9b.json")
     assert all("log-of-nonpositive" in report(form, trace) for form in FORMATS)
     assert junit_suite(trace).get("failures") == "1"
+
+
+@pytest.mark.parametrize("count", [10, 12])
+def test_github_says_what_it_does_not_show(tmp_path, count):
+    """It keeps the first ten annotations of each level."""
+    traces = [tmp_path / f"{number}.json" for number in range(count)]
+    for line, path in enumerate(traces, start=1):
+        text = write_log_of_zero(path, batch=(1.5, 10.5), line=line, file=f"{line}.py").read_text()
+        graph = json.loads(text.replace("float32", "float16"))
+        graph["summary"]["symptom"], graph["bodies"][0]["nodes"][0]["op"] = None, "exp"
+        path.write_text(json.dumps(graph))
+    commands = commands_in(nanhunt("audit", *traces, "--format", "github").stdout)
+    assert {level for level, _, _ in commands} == {"warning"}
+    assert sum("line" in properties for _, properties, _ in commands) == count
+    assert ("The other 3 are in" in commands[9][2]) == (count == 12)

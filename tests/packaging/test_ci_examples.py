@@ -1,5 +1,6 @@
 """The GitHub Action and the GitLab job, by running the commands in their files."""
 
+import json
 import os
 import re
 import shutil
@@ -105,12 +106,55 @@ def test_gitlab_job_leaves_its_artifacts_with_and_without_a_trace(tmp_path):
         assert all((tmp_path / path).is_file() for path in job["artifacts"]["paths"])
 
 
+def steps_that_run(fails, verdict):
+    """By GitHub's rules for `if`. The step named `fails` fails, and so does a bisect that finds."""
+    ran, has_failed = [], False
+    for step in yaml.safe_load(WORKFLOW.read_text())["jobs"]["train"]["steps"]:
+        condition = step.get("if", "success()").strip("${} ")
+        for theirs, ours in {
+            "success()": not has_failed,
+            "failure()": has_failed,
+            "!cancelled()": True,
+            "steps.bisect.outputs.verdict": repr(verdict),
+            "||": "or",
+            "&&": "and",
+        }.items():
+            condition = condition.replace(theirs, str(ours))
+        if eval(condition):
+            ran.append(step)
+            has_failed |= step.get("name", "") == fails
+            has_failed |= step.get("id") == "bisect" and verdict != "clean"
+    return ran
+
+
+@pytest.mark.parametrize(
+    ("fails", "verdict", "uploads"),
+    [
+        ("Train", "found", True),
+        (None, "clean", True),
+        # These do not show that an earlier fault is gone.
+        ("Train", "clean", False),
+        ("Train", "inconclusive", False),
+    ],
+)
+def test_sample_workflow_opens_and_closes_alerts(fails, verdict, uploads):
+    steps = steps_that_run(fails, verdict)
+    assert any("upload-sarif" in step.get("uses", "") for step in steps) == uploads
+    own = [step.get("with", {}) for step in steps if step.get("uses", "").endswith("/nanhunt")]
+    # A second artifact of the same name is refused.
+    assert len({inputs.get("artifact-name") for inputs in own}) == len(own) > 0
+    assert yaml.safe_load(WORKFLOW.read_text())["permissions"]["actions"] == "read"
+
+
 def test_sample_workflow_trains_as_it_says(tmp_path):
     steps = yaml.safe_load(WORKFLOW.read_text())["jobs"]["train"]["steps"]
     (tmp_path / "train.py").write_text(TRAINING.replace("0.0]]", "3.0]]") + "print('trained')")
     (train,) = [step["run"] for step in steps if step.get("name") == "Train"]
     done = run_shell(train, tmp_path)
     assert (done.returncode, done.stdout) == (0, "trained\n")
+    done, outputs = run_action(tmp_path)
+    assert (done.returncode, outputs["verdict"]) == (0, "clean")
+    assert json.loads((tmp_path / outputs["sarif"]).read_text())["runs"][0]["results"] == []
 
 
 @pytest.mark.full

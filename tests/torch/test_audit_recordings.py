@@ -76,3 +76,4 @@ def test_audit_has_the_formats_of_bisect(traps):
         assert done.returncode == 1
         assert "unsafe-where" in done.stdout and "an element of the result" in done.stdout
     assert 'data-map="0"' in done.stdout
+    assert nanhunt("audit", traps[0], "--format", "github").stdout.startswith("::warning ")
