@@ -43,6 +43,7 @@ def train(tmp_path, way, loader, bad=29, x="x"):
         "DataLoader(data, 4, shuffle=True)",
         "DataLoader(data, 4, shuffle=True, num_workers=2, multiprocessing_context='fork')",
         "ahead(DataLoader(data, 4, shuffle=True))",
+        "DataLoader(data, 4, shuffle=True, collate_fn=lambda samples: default_collate(samples))",
         "DataLoader(random_split(data, [48, 0])[0], 4, shuffle=True)",
     ],
 )
@@ -69,6 +70,9 @@ def test_batch_that_is_copied_or_scaled(tmp_path, way, x):
         "DataLoader(data, 4, collate_fn=by_target)",
         "DataLoader(data, 4, collate_fn=lambda samples: by_target(samples))",
         "DataLoader(data, 4, collate_fn=lambda x: x.reverse() or default_collate(x))",
+        "DataLoader(data, 4, collate_fn=lambda samples: default_collate(samples[::-1]))",
+        "DataLoader(data, 4, collate_fn=lambda x: [y.roll(1, 0) for y in default_collate(x)], "
+        "num_workers=2, multiprocessing_context='fork')",
         "DataLoader(data, 4, num_workers=2, multiprocessing_context='fork', in_order=False)",
         "DataLoader(data, 4, collate_fn=lambda samples: default_collate(samples[1:]))",
         "zip(xs.split(4), ys.split(4))",

@@ -5,31 +5,22 @@ A batch is known again by a few of its elements, so it may be copied to a device
 
 import contextlib
 import functools
-import inspect
 import itertools
 import operator
-import sys
 import weakref
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import Subset
+from torch.utils.data import Subset, default_collate
 
-from nanhunt.torch import internals, tensors
-from nanhunt.trace.source import is_user_file
+from nanhunt.torch import collation, internals, tensors
 
 _PROBED_ELEMENTS = 256
 _MAX_DEPTH = 4
 _MAX_ITEMS = 64
-# A collate function that calls one of these may not keep the order of the samples.
-_REORDERING = frozenset(
-    {"sort", "sorted", "argsort", "lexsort", "reverse", "reversed"}
-    | {"shuffle", "randperm", "permutation"}
-)
 
 
 class Field(NamedTuple):
@@ -72,6 +63,7 @@ def follow_loaders() -> None:
     assert internals.NEXT_INDEX is not None
     owner, name = internals.NEXT_INDEX
     next_index, next_batch = getattr(owner, name), owner.__next__
+    make_fetcher = internals.Fetcher.__init__
 
     @functools.wraps(next_index)
     def request(iterator: Any) -> Any:
@@ -88,9 +80,17 @@ def follow_loaders() -> None:
             _note(iterator, batch)
         return batch
 
+    @functools.wraps(make_fetcher)
+    def compare(fetcher: Any, *args: Any, **kwargs: Any) -> None:
+        make_fetcher(fetcher, *args, **kwargs)
+        with contextlib.suppress(AttributeError):
+            if fetcher.auto_collation and fetcher.collate_fn is not default_collate:
+                fetcher.collate_fn = collation.Compared(fetcher.collate_fn)
+
     for attribute, wrapper in ((name, request), ("__next__", deliver)):
         internals.never_compile(wrapper)
         setattr(owner, attribute, wrapper)
+    internals.Fetcher.__init__ = compare
 
 
 def _note(iterator: Any, batch: Any) -> None:
@@ -98,7 +98,7 @@ def _note(iterator: Any, batch: Any) -> None:
         _requested.pop(iterator)
         return
     index = _requested[iterator].pop(internals.batches_received(iterator) - 1)
-    if _may_reorder(internals.collate_of(iterator)):
+    if collation.may_reorder(internals.collate_of(iterator)):
         return
     ids, dataset = tuple(map(operator.index, index)), internals.dataset_of(iterator)
     while isinstance(dataset, Subset):
@@ -130,34 +130,3 @@ def _tensors_in(name: str, value: Any, depth: int) -> Iterator[tuple[str, torch.
         items = vars(value).items()
     for key, item in itertools.islice(items, _MAX_ITEMS if depth < _MAX_DEPTH else 0):
         yield from _tensors_in(str(key), item, depth + 1)
-
-
-def _may_reorder(collate: Any, depth: int = 0) -> bool:
-    if isinstance(collate, functools.partial):
-        return _may_reorder(collate.func, depth)
-    if inspect.isroutine(collate):
-        return hasattr(collate, "__code__") and _calls_sort(collate.__code__, collate.__module__)
-    # Trainers wrap the program's function in an object of their own.
-    parts = [type(collate).__call__, *getattr(collate, "__dict__", {}).values()]
-    return depth < 2 and any(_may_reorder(part, depth + 1) for part in filter(callable, parts))
-
-
-def _names_in(code: CodeType) -> set[str]:
-    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
-    return set(code.co_names).union(*map(_names_in, inner))
-
-
-@functools.lru_cache(maxsize=16)
-def _calls_sort(code: CodeType, module: str) -> bool:
-    """Also through the program's own functions that it calls."""
-    waiting = [(code, getattr(sys.modules.get(module), "__dict__", {}))]
-    seen = {code}
-    for code, variables in waiting:
-        names = _names_in(code)
-        if not _REORDERING.isdisjoint(names):
-            return True
-        for helper in filter(inspect.isfunction, map(variables.get, names)):
-            if helper.__code__ not in seen and is_user_file(helper.__code__.co_filename):
-                seen.add(helper.__code__)
-                waiting.append((helper.__code__, helper.__globals__))
-    return False
