@@ -293,6 +293,28 @@ print(y)
     assert not list(tmp_path.glob("*.h5"))
 
 
+def test_a_graph_keeps_its_gradients_through_a_failure(tmp_path):
+    script = """
+import nanhunt, stand_ins, torch, weakref
+stand_ins.gpu()
+cuda, model = stand_ins.cuda_graphs(), torch.nn.Linear(1, 1)
+optimizer, graph = torch.optim.SGD(model.parameters(), 0.1), cuda.CUDAGraph()
+with cuda.graph(graph):
+    pass
+model(torch.tensor([torch.nan])).backward()
+static = weakref.ref(model.weight.grad)
+@nanhunt.watch(on_failure="continue", diagnosis_seconds=0)
+def step():
+    graph.replay()
+    optimizer.step()
+step()
+print("is the same:", model.weight.grad is static())
+"""
+    run_text(tmp_path, "watch", script)
+    output = (tmp_path / "output").read_text()
+    assert "replay of a CUDA graph" in output and "is the same: True" in output
+
+
 def test_backward_hooks_know_of_a_rerun(tmp_path):
     # On CUDA they run in the engine's own threads, unless those are switched off.
     model, seen = torch.nn.Linear(2, 1), set()

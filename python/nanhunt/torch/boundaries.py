@@ -67,6 +67,7 @@ class _Thread(threading.local):
     updating: Any = None
     depth = 0
     changes = 0
+    replays_graphs = False
     hidden: Sequence[tuple[torch.Tensor, Any]] = ()
 
 
@@ -129,6 +130,16 @@ def _clip(original: Function, parameters: Any, limit: Any, norm: Any, *args: Any
 def _save(original: Function, *args: Any, **kwargs: Any) -> Any:
     _tell_uncompiled("before_saving")
     return original(*args, **kwargs)
+
+
+def _replay_graph(original: Function, *args: Any, **kwargs: Any) -> Any:
+    _thread.replays_graphs = True
+    return original(*args, **kwargs)
+
+
+def replays_graphs() -> bool:
+    """Whether a step of this thread has replayed a CUDA graph, which has its tensors' addresses."""
+    return _thread.replays_graphs
 
 
 def _before_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
@@ -235,6 +246,7 @@ def install() -> None:
     _wrap(internals.RUN_BACKWARD, run_backward)
     _wrap(internals.CLIP, _clip)
     _wrap(internals.OPEN_CHECKPOINT, _save)
+    _wrap((torch.cuda.CUDAGraph, "replay"), _replay_graph)
     for owner in (torch.optim.Optimizer, torch.nn.Module):
         _wrap((owner, "zero_grad"), _clear)
     internals.never_compile(_Fetch.__get__)

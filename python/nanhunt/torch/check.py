@@ -3,7 +3,8 @@
 import math
 import weakref
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
@@ -79,6 +80,16 @@ class Check:
 
     def distrust_state(self) -> None:
         self._state_allowance = math.inf
+
+    @contextmanager
+    def gradients_set_aside(self) -> Iterator[None]:
+        """They may come back as new tensors, which is no change by the program."""
+        is_marked = self._marks == self._mark(self.objects.parameters)
+        try:
+            yield
+        finally:
+            if is_marked:
+                self._marks = self._mark(self.objects.parameters)
 
     def before_backward(self, losses: list[torch.Tensor]) -> None:
         if self._carried and self._marks != self._mark(self.objects.parameters):

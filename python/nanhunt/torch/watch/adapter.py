@@ -272,13 +272,21 @@ class TorchAdapter(Adapter):
 
     @contextlib.contextmanager
     def excursion(self, snapshot: Snapshot) -> Iterator[None]:
-        objects = self._objects
         if self._past is not None and self._past.has_lost_device:
             raise RuntimeError(
                 "the GPU cannot be read after a device-side assert. `nanhunt record` checks "
                 "the indexes of every op before its launch, also in compiled code"
             )
-        objects.refresh()
+        self._objects.refresh()
+        # A graph would go on writing to the memory of these, so they must not be freed.
+        static = self._objects.gradients() if boundaries.replays_graphs() else []
+        with self._check.gradients_set_aside(), self._putting_back(snapshot):
+            yield
+        static.clear()
+
+    @contextlib.contextmanager
+    def _putting_back(self, snapshot: Snapshot) -> Iterator[None]:
+        objects = self._objects
         present = self._take_snapshot(snapshot.has_parameters, is_thorough=True)
         surroundings = Surroundings(objects)
         kept = self._past, self._check, self._updates, self._outer
