@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "audit/traps.h"
+#include "graph/pieces.h"
 
 namespace nanhunt::traps {
 namespace {
@@ -23,10 +24,9 @@ double fullness(const Prober& prober, int value) {
 // Zero and one other number: a mask, whatever its size.
 bool looks_like_mask(const Tensor& tensor) {
   std::set<double> seen;
-  for (const double value : tensor.values()) {
-    if (seen.insert(value).second && seen.size() > 2) {
-      return false;
-    }
+  if (any_value(tensor,
+                [&](double value) { return seen.insert(value).second && seen.size() > 2; })) {
+    return false;
   }
   return seen.contains(0) || seen == std::set{1.0};
 }

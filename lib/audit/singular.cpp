@@ -1,5 +1,7 @@
 #include "audit/singular.h"
 
+#include "graph/pieces.h"
+
 namespace nanhunt {
 
 bool is_exponential(const Node& node) {
@@ -31,18 +33,17 @@ int64_t count_infinite_slopes(BodyValues& values, int slot) {
   if (!maths.singular || (maths.pole && !is_power)) {
     return 0;
   }
-  const std::vector<double> first = values.aligned_arg(slot, 0).values();
-  const std::vector<double> last = values.aligned_arg(slot, node.args.size() - 1).values();
   int64_t count = 0;
-  for (size_t i = 0; i < first.size(); ++i) {
-    if (is_power) {
-      count += first[i] == 0 && last[i] > 0 && last[i] < 1;
-    } else if (maths.is_bounded()) {
-      count += std::isfinite(first[i]) && (first[i] == maths.low || first[i] == maths.high);
-    } else {
-      count += first[i] == 0 && last[i] == 0;
-    }
-  }
+  for_each_pair(values.aligned_arg(slot, 0), values.aligned_arg(slot, node.args.size() - 1),
+                [&](double first, double last) {
+                  if (is_power) {
+                    count += first == 0 && last > 0 && last < 1;
+                  } else if (maths.is_bounded()) {
+                    count += std::isfinite(first) && (first == maths.low || first == maths.high);
+                  } else {
+                    count += first == 0 && last == 0;
+                  }
+                });
   return count;
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "finding/wording.h"
+#include "graph/pieces.h"
 
 namespace nanhunt {
 namespace {
@@ -108,9 +109,7 @@ Tensor Elements::tensor(const Element& element) {
   for (size_t i = 0; i < results.size(); ++i) {
     if (replay.body(element.place.op)->outputs()[i] == element.place.slot &&
         replay.is_pinned(results[i].view.value)) {
-      const Tensor pinned = replay.read(results[i].view);
-      return pinned.with_layout(
-          part_of(pinned.layout, values(element.place).part(element.place.slot)));
+      return part_of(replay.read(results[i].view), values(element.place).part(element.place.slot));
     }
   }
   return values(element.place).at(element.place.slot);

@@ -1,8 +1,10 @@
 #include <algorithm>
+#include <utility>
 
 #include "blame/elements.h"
 #include "blame/trail.h"
 #include "finding/wording.h"
+#include "graph/pieces.h"
 
 namespace nanhunt {
 namespace {
@@ -55,9 +57,10 @@ bool looks_like_data(const Trace& trace, const Event& leaf) {
   if (tensor == kNone) {
     return false;
   }
-  std::vector<double> values = trace.tensors[tensor].tensor.values();
-  std::erase_if(values, [](double value) { return !std::isfinite(value); });
-  return std::ranges::adjacent_find(values, std::not_equal_to{}) != values.end();
+  std::optional<double> seen;
+  return any_value(trace.tensors[tensor].tensor, [&](double value) {
+    return std::isfinite(value) && std::exchange(seen, value).value_or(value) != value;
+  });
 }
 
 // Masks and log-probabilities are made for these.

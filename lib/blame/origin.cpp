@@ -4,6 +4,7 @@
 #include <set>
 
 #include "finding/wording.h"
+#include "graph/pieces.h"
 
 namespace nanhunt {
 namespace {
@@ -56,9 +57,9 @@ double integer_span(DType dtype) {
 }
 
 double share_of(const Tensor& tensor, const std::function<bool(double)>& test) {
-  const std::vector<double> values = tensor.values();
-  return static_cast<double>(std::ranges::count_if(values, test)) /
-         static_cast<double>(std::max<size_t>(values.size(), 1));
+  int64_t count = 0;
+  for_each_value(tensor, [&](double value) { count += test(value) ? 1 : 0; });
+  return static_cast<double>(count) / static_cast<double>(std::max<int64_t>(tensor.size(), 1));
 }
 
 // Where several are found, harder evidence wins.
@@ -238,9 +239,7 @@ class OriginFinder {
 
   bool has_grown(const Input* input, const Tensor& tensor) const {
     double squares = 0;
-    for (const double value : tensor.values()) {
-      squares += value * value;
-    }
+    for_each_value(tensor, [&](double value) { squares += value * value; });
     return input != nullptr && std::ranges::any_of(trace_.history, [&](const EarlierStep& step) {
              const auto norm = step.parameter_norms.find(input->name);
              return norm != step.parameter_norms.end() &&

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "blame/origin.h"
+#include "graph/pieces.h"
 #include "replay/edits.h"
 
 namespace nanhunt {
@@ -16,16 +17,14 @@ bool is_set_apart(Replay& replay, int value) {
   }
   const Tensor pinned = replay.read(trace.result_of(value).view);
   const double typical = typical_size(pinned);
-  const auto agree = [&](double computed, double kept) {
-    return !(std::fabs(computed - kept) > std::max(std::fabs(computed), typical / 8) / 2);
+  const auto differ = [&](double computed, double kept) {
+    return std::fabs(computed - kept) > std::max(std::fabs(computed), typical / 8) / 2;
   };
   BodyValues values(replay, op);
   const int slot = replay.body(op)->outputs()[0];
   return values.in_any_block([&] {
     const std::optional<Box> part = values.output_part(values.block(), 0);
-    return part &&
-           !std::ranges::equal(values.at(slot).values(),
-                               pinned.with_layout(part_of(pinned.layout, *part)).values(), agree);
+    return part && any_pair(values.at(slot), part_of(pinned, *part), differ);
   });
 }
 

@@ -14,12 +14,15 @@ bool is_sum(const Source& source) {
 bool sums_a_mask(Scene& scene, const Source& sum) {
   BodyValues values(scene.replay, sum.place.op);
   const size_t summed = sum.node->primitive == Primitive::Scatter ? 1 : 0;
-  const Tensor& terms = values.arg(sum.place.slot, summed);
-  if (!holds_only_zero_and_one(terms)) {
+  const int terms = sum.node->args[summed];
+  if (values.in_any_block([&] { return !holds_only_zero_and_one(values.at(terms)); })) {
     return false;
   }
   const Source source = source_of_arg(scene.replay, sum.place, summed);
-  if (source.node == nullptr || count_marked(zero_elements(terms)) < terms.size()) {
+  const auto has_a_one = [&] {
+    return count_marked(zero_elements(values.at(terms))) < values.at(terms).size();
+  };
+  if (source.node == nullptr || values.in_any_block(has_a_one)) {
     return true;
   }
   return !is_inexact(scene.replay.body(source.place.op)->type(source.place.slot).dtype) ||
@@ -66,8 +69,8 @@ std::string describe_zero_count(Scene& scene) {
     return is_length && is_sum(total) ? "the length is 0" : "";
   }
   if (count.node->primitive == Primitive::Constant && count.node->value == 0.0 && is_sum(total)) {
-    const bool empty =
-        BodyValues(scene.replay, total.place.op).arg(total.place.slot, 0).size() == 0;
+    const Body& body = *scene.replay.body(total.place.op);
+    const bool empty = element_count(body.type(total.node->args[0]).shape) == 0;
     return empty ? "there is no element" : "there is one element, and no degree of freedom";
   }
   if (!is_sum(count)) {

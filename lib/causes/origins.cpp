@@ -5,6 +5,7 @@
 #include "blame/origin.h"
 #include "causes/repairs.h"
 #include "causes/wider.h"
+#include "graph/pieces.h"
 
 namespace nanhunt {
 namespace {
@@ -237,9 +238,8 @@ class Describer {
   // The first of the last steps that all had the parameter's norm near to what it is now.
   std::optional<int64_t> since_when() const {
     double squares = 0;
-    for (const double value : elements_.replay.read(input_->view).values()) {
-      squares += value * value;
-    }
+    for_each_value(elements_.replay.read(input_->view),
+                   [&](double value) { squares += value * value; });
     std::optional<int64_t> since;
     bool has_differed = false;
     for (const EarlierStep& step : trace_.history) {

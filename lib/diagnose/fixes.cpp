@@ -6,6 +6,7 @@
 #include "causes/origins.h"
 #include "causes/repairs.h"
 #include "diagnose/proof.h"
+#include "graph/pieces.h"
 
 namespace nanhunt {
 namespace {
@@ -22,14 +23,12 @@ std::string describe_movement(Replay& base, Replay& repaired, int op) {
     return "";
   }
   const View& view = trace.results(op).front().view;
-  const std::vector<double> before = base.read(view).values();
-  const std::vector<double> after = repaired.read(view).values();
   double largest = -1;
-  for (size_t i = 0; i < before.size(); ++i) {
-    if (std::isfinite(before[i]) && std::isfinite(after[i])) {
-      largest = std::max(largest, std::fabs(after[i] - before[i]));
+  for_each_pair(base.read(view), repaired.read(view), [&](double before, double after) {
+    if (std::isfinite(before) && std::isfinite(after)) {
+      largest = std::max(largest, std::fabs(after - before));
     }
-  }
+  });
   if (largest < 0) {
     return "";
   }

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "finding/wording.h"
+#include "graph/pieces.h"
 #include "trace/npy.h"
 
 namespace nanhunt {
@@ -61,18 +62,19 @@ TensorDetail detail_of(Replay& replay, int value_number, const Layout& layout) {
     return detail;
   }
   detail.counts = replay.backend().scan(tensor);
-  const std::vector<double> values = tensor.values();
-  detail.first_values.assign(values.begin(),
-                             values.begin() + std::min(values.size(), kValuesShown));
-  for (int64_t i = 0; i < std::ssize(values); ++i) {
-    const double value = values[i];
+  int64_t i = 0;
+  for_each_value(tensor, [&](double value) {
+    if (detail.first_values.size() < kValuesShown) {
+      detail.first_values.push_back(value);
+    }
     if (std::isfinite(value)) {
       const auto [low, high] = detail.range.value_or(std::pair{value, value});
       detail.range = {std::min(low, value), std::max(high, value)};
     } else if (detail.first_bad.size() < kValuesShown) {
       detail.first_bad.emplace_back(unravel(i, tensor.shape()), value);
     }
-  }
+    ++i;
+  });
   return detail;
 }
 

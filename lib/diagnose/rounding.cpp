@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "graph/pieces.h"
+
 namespace nanhunt {
 namespace {
 
@@ -24,30 +26,32 @@ constexpr double kOtherClass = 0;
 // If it gives Inf, anything goes.
 template <typename Allowed>
 std::optional<Gap> find_gap(const Tensor& first, const Tensor& second, Allowed&& allowed) {
-  const std::vector<double> left = first.values();
-  const std::vector<double> right = second.values();
   const DTypeInfo& type = info(first.dtype);
   std::optional<Gap> found;
-  for (int64_t i = 0; i < std::ssize(left); ++i) {
-    const Gap gap{i, left[i], right[i]};
+  int64_t next = 0;
+  // A gap in value gives way to a later one in class.
+  any_pair(first, second, [&](double left, double right) {
+    const int64_t i = next++;
+    const Gap gap{i, left, right};
+    bool is_final = false;
     if (!is_inexact(first.dtype)) {
-      const bool is_rounded = std::fabs(gap.first) >= 0x1p53;
-      if (gap.first != gap.second || (is_rounded && first.integer_at(i) != second.integer_at(i))) {
-        return gap;
-      }
+      const bool is_rounded = std::fabs(left) >= 0x1p53;
+      is_final = left != right || (is_rounded && first.integer_at(i) != second.integer_at(i));
     } else if (gap.in_class()) {
-      if (std::isfinite(allowed(i, kOtherClass))) {
-        return gap;
-      }
-    } else if (!found && std::isfinite(gap.first) && gap.first != gap.second) {
+      is_final = std::isfinite(allowed(i, kOtherClass));
+    } else if (!found && std::isfinite(left) && left != right) {
       // Denormals have few digits, so they are judged as the smallest normal value is.
       const double size =
-          std::max({std::fabs(gap.first), std::fabs(gap.second), type.smallest / type.epsilon});
-      if (std::fabs(gap.first - gap.second) > allowed(i, size)) {
+          std::max({std::fabs(left), std::fabs(right), type.smallest / type.epsilon});
+      if (std::fabs(left - right) > allowed(i, size)) {
         found = gap;
       }
     }
-  }
+    if (is_final) {
+      found = gap;
+    }
+    return is_final;
+  });
   return found;
 }
 

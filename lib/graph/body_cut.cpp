@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "graph/pieces.h"
+
 namespace nanhunt {
 namespace {
 
@@ -220,8 +222,7 @@ std::optional<std::pair<int64_t, int64_t>> BodyCut::index_range(int slot, const 
   if (!options_.indexes) {
     return std::nullopt;
   }
-  const Tensor all = options_.indexes(slot);
-  const auto [low, high] = std::ranges::minmax(all.with_layout(part_of(all.layout, part)).values());
+  const auto [low, high] = std::ranges::minmax(part_of(options_.indexes(slot), part).values());
   if (low < 0 || high > kMaxElements) {
     return std::nullopt;
   }

@@ -1,5 +1,7 @@
 #include "kernels/run_in_blocks.h"
 
+#include "graph/pieces.h"
+
 namespace nanhunt {
 namespace {
 
@@ -18,7 +20,7 @@ void launch_blocks(Backend& backend, const Body& body, const Blocks& blocks,
     std::vector<Tensor> parts;
     for (int slot = 0; slot < slot_count; ++slot) {
       if (const std::optional<Box> box = given[slot] ? cut.part(slot) : std::nullopt) {
-        parts.push_back(given[slot].with_layout(part_of(given[slot].layout, *box)));
+        parts.push_back(part_of(given[slot], *box));
       }
     }
     return parts;
@@ -35,8 +37,7 @@ void launch_blocks(Backend& backend, const Body& body, const Blocks& blocks,
     std::vector<size_t> outputs;
     for (size_t output = 0; output < destinations.size(); ++output) {
       if (const std::optional<Box> box = blocks.output_part(block, output)) {
-        const Tensor& whole = destinations[output];
-        targets.push_back(whole.with_layout(part_of(whole.layout, *box)));
+        targets.push_back(part_of(destinations[output], *box));
         outputs.push_back(output);
       }
     }

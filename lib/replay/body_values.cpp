@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "graph/pieces.h"
+
 namespace nanhunt {
 
 BodyValues::BodyValues(Replay& replay, int op, int block)
@@ -60,7 +62,7 @@ Tensor BodyValues::operand(int input) {
     return replay_.operand(op_, input, box ? &*box : nullptr);
   }
   const Tensor& whole = known->second;
-  return box ? whole.with_layout(part_of(whole.layout, *box)) : whole;
+  return box ? part_of(whole, *box) : whole;
 }
 
 Tensor BodyValues::flag(int slot) {

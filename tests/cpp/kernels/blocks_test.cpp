@@ -1,6 +1,7 @@
 // A body that is run or opened in blocks has the values of the whole.
 #include <doctest/doctest.h>
 
+#include "graph/pieces.h"
 #include "kernels/run_in_blocks.h"
 #include "random_body.h"
 
@@ -18,24 +19,20 @@ std::vector<Tensor> values_of_all_slots(const Body& body, std::vector<Tensor> va
   return values;
 }
 
-Tensor part_of_tensor(const Tensor& tensor, const Box& box) {
-  return tensor.with_layout(part_of(tensor.layout, box));
-}
-
 void check_opened(const Body& body, const Blocks& blocks, const std::vector<Tensor>& whole) {
   for (int block = 0; block < blocks.count(); ++block) {
     const BodyCut cut = blocks.cut(block);
     std::vector<Tensor> operands;
     for (int input = 0; input < body.input_count(); ++input) {
       const std::optional<Box> box = cut.part(input);
-      operands.push_back(box ? part_of_tensor(whole[input], *box)
+      operands.push_back(box ? part_of(whole[input], *box)
                              : Tensor::zeros(whole[input].dtype, {0}));
     }
     const std::vector<Tensor> parts = values_of_all_slots(cut.build_in_place(), operands);
     for (int slot = 0; slot < body.slot_count(); ++slot) {
       // Row numbers count from the block's first row.
       if (const std::optional<Box> box = cut.part(slot); box && body.type(slot).dtype != Int64) {
-        REQUIRE(difference(parts[slot], part_of_tensor(whole[slot], *box)) == "");
+        REQUIRE(difference(parts[slot], part_of(whole[slot], *box)) == "");
       }
     }
   }
@@ -173,6 +170,15 @@ TEST_CASE("labels pick the same logits in blocks, and a bad one still raises") {
   const Started started = start_in_blocks(cuda(), body, operands, results, 14);
   std::vector<Completion> completions = cuda().finish();
   CHECK(started.joined(completions).fault.has_value());
+}
+
+TEST_CASE("the pieces of a tensor give its elements in order") {
+  for (const Shape& shape : std::vector<Shape>{{}, {0, 3}, {70001}, {2, 3, 300, 90}, {2, 66000}}) {
+    const Tensor tensor = noise(Float32, shape);
+    std::vector<double> seen;
+    for_each_value(tensor, [&](double value) { seen.push_back(value); });
+    CHECK(seen == tensor.values());
+  }
 }
 
 TEST_CASE("a product with a bias is left whole") {
