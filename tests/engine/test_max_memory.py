@@ -1,23 +1,15 @@
 """`--max-memory` bounds resident memory, and changes no answer."""
 
-import json
 import os
 import resource
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 
+from helpers import report_and_peak
 from small_traces import BAD_LOSS, DEMO, assert_refused, nanhunt, write_chain
 
 LIMIT = 250_000_000
-# A child starts with its parent's peak, so the measuring parent must be small.
-MEASURE = """
-import resource, subprocess, sys
-subprocess.run(sys.argv[1:])
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024, file=sys.stderr)
-"""
 
 
 @pytest.fixture(scope="module")
@@ -26,12 +18,6 @@ def large_trace(tmp_path_factory):
     batch[1234] = 0
     path = tmp_path_factory.mktemp("large") / "trace.h5"
     return write_chain(path, batch, ["log"] + ["neg"] * 24, "float64", symptom=BAD_LOSS)
-
-
-def report_and_peak(*words):
-    command = [sys.executable, "-c", MEASURE, "nanhunt", *map(str, words), "--format", "json"]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
-    return json.loads(done.stdout), int(done.stderr)
 
 
 def test_limit_is_kept_and_the_answer_is_the_same(large_trace):

@@ -10,12 +10,25 @@ from urllib.parse import unquote
 import h5py
 import numpy as np
 
+# A child starts with its parent's peak, so the measuring parent must be small.
+MEASURE = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:])
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024, file=sys.stderr)
+"""
+
 
 def run_json(*args):
     command = ["nanhunt", *map(str, args), "--format", "json"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.returncode in (0, 1, 3), done.stderr
     return json.loads(done.stdout)
+
+
+def report_and_peak(*words):
+    command = [sys.executable, "-c", MEASURE, "nanhunt", *map(str, words), "--format", "json"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    return json.loads(done.stdout), int(done.stderr)
 
 
 class Replay(NamedTuple):

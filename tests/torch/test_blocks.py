@@ -1,15 +1,12 @@
 """Large attention and logits are replayed and blamed in blocks, with the answers of the whole."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 import torch.nn.functional as F
 
 import nanhunt
 from emulated_cuda import NAN_KERNEL, PLAIN
-from helpers import bisect, faithful_replay, run_json
+from helpers import bisect, faithful_replay, report_and_peak, run_json
 from small_traces import assert_refused
 from small_traces import nanhunt as command
 from torch_helpers import assert_same
@@ -18,12 +15,6 @@ SETTING = "NANHUNT_BLOCK_ELEMENTS"
 # A few rows of a head, a head, and a few heads.
 BLOCK_SIZES = (150, 600, 1200)
 SAMPLES, HEADS, LENGTH, FEATURES = 3, 4, 23, 4
-# A child starts with its parent's peak, so the measuring parent must be small.
-MEASURE = """
-import resource, subprocess, sys
-subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL)
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)
-"""
 
 
 def record_attention(path, fault, dtype=torch.float32, grouped=False, shape=None):
@@ -164,8 +155,8 @@ def test_no_score_matrix_is_held_whole(fault, path, monkeypatch):
     shape = (4, 1, 2048, 4)
     record_attention(path, fault, shape=shape)
     monkeypatch.setenv(SETTING, str(2**16))
-    words = [sys.executable, "-c", MEASURE, "nanhunt", "bisect", path, "--threads", "1"]
-    peak = int(subprocess.run(words, capture_output=True, check=True).stdout)
+    report, peak = report_and_peak("bisect", path, "--threads", 1)
+    assert report["findings"][0]["confirmed"]
     assert peak < 4 * shape[0] * shape[2] ** 2
 
 

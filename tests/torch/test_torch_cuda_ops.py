@@ -14,7 +14,14 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.attention.bias import causal_lower_right
 
 import nanhunt
-from helpers import faithful_replay, first_finding, marked_line, replay, sites_named
+from helpers import (
+    faithful_replay,
+    first_finding,
+    marked_line,
+    replay,
+    report_and_peak,
+    sites_named,
+)
 from nanhunt.torch import lowering, operators
 from torch_helpers import assert_same
 
@@ -130,6 +137,23 @@ def test_a_fault_is_followed_through_attention(kernel, install, path):
     finding = first_finding(path)
     assert (finding["cause"], finding["confirmed"]) == ("domain-error", True)
     assert finding["location"]["line"] == marked_line("the fault")
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_long_attention_is_never_held_whole(kernel, install, path, monkeypatch):
+    heads, queries, keys = 6, 1501, 2000
+    query, x = (torch.rand(1, heads, size, 8, dtype=torch.float16) for size in (queries, keys))
+    x[0, 1, -2, 3] = -1
+    leaves = [query.requires_grad_(), x.requires_grad_()]
+    op = install_attention(install, kernel, [*leaves, x.sqrt()], torch.zeros(()))
+    padding = torch.zeros(keys, dtype=x.dtype).expand(1, heads, queries, keys)
+    options = (0.0, True) if kernel == "flash" else (padding, True)
+    with nanhunt.record(path):
+        op(*leaves, x.sqrt(), *options)[0].float().mean().backward()
+    monkeypatch.setenv("NANHUNT_BLOCK_ELEMENTS", str(2**16))
+    report, peak = report_and_peak("bisect", path, "--threads", 1)
+    assert report["findings"][0]["confirmed"]
+    assert peak < 4 * heads * queries * keys
 
 
 def test_attention_with_dropout_keeps_its_results(install, path):
