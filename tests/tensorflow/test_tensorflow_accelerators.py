@@ -13,7 +13,7 @@ from helpers import bisect, faithful_replay, first_finding, read_graph
 from nanhunt.tensorflow import compiled_ops, devices, internals, tensors
 from nanhunt.tensorflow.origin import thread
 from nanhunt.tensorflow.watch import state
-from tensorflow_helpers import normal, recording
+from tensorflow_helpers import normal, record_forked, recording
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -219,3 +219,45 @@ def test_a_bad_label_gives_a_row_of_nan(path):
         trace.output("y", tf.reduce_mean(losses))
     finding = first_finding(path)
     assert (finding["cause"], finding["samples"]) == ("label-out-of-range", [2])
+
+
+SKIPPING = """
+import gc, numpy as np, tensorflow as tf
+from nanhunt.tensorflow import devices, internals
+
+moved, view = set(), internals.host_array
+
+def on_host(tensor):
+    (copy,) = internals.run_op("DeepCopy", [tensor], ("T", internals.type_number(tensor)), 1)
+    moved.add(internals.identity_of(copy))
+    return copy
+
+def address_of(variable):
+    (contents,) = internals.run_op("ReadVariableOp", [variable.handle], ("dtype", 1), 1)
+    return view(contents).ctypes.data
+
+devices.has_accelerator, devices.on_host, devices.SPARE_BYTES = lambda: True, on_host, 0
+devices.type_of = lambda x: "CPU" if internals.identity_of(x) in moved else "GPU"
+internals.host_array = lambda tensor: np.array(view(tensor))
+gc.disable()
+
+weight, moment = tf.Variable(tf.ones(3)), tf.Variable(tf.zeros([2000, 3]))
+addresses = []
+for number in range(7):
+    x = tf.constant(np.full((4, 3), number not in (3, 6), "float32"))
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_mean(tf.sqrt(tf.reduce_sum(x * weight, 1)))
+    gradient = tape.gradient(loss, weight)
+    moment.assign_add(tf.ones([2000, 3]), read_value=False)
+    if number == 6 or tf.reduce_all(tf.math.is_finite(gradient)):
+        weight.assign_sub(0.01 * gradient)
+    addresses.append(address_of(moment))
+    assert number < 1 or addresses[-1] == addresses[1], addresses
+"""
+
+
+def test_record_holds_no_second_state_even_of_a_skipped_step(tmp_path):
+    status, output = record_forked(tmp_path, SKIPPING)
+    assert status == 4, output
+    finding = bisect(tmp_path / "traces")["findings"][0]
+    assert (finding["cause"], finding["step"]) == ("singular-gradient", 6)
