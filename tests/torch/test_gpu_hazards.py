@@ -217,6 +217,30 @@ print("alive", note(), "bad", bool(model.weight.grad.isnan().any()))
     assert f"alive [1, 1, 1, 1, 1] bad {is_bad}" in (tmp_path / "output").read_text()
 
 
+def test_a_refused_step_runs_again_without_its_first_activations(tmp_path):
+    script = """
+import atexit, nanhunt, stand_ins, torch
+from torch.multiprocessing.reductions import StorageWeakRef
+stand_ins.gpu()
+model = torch.nn.Linear(4, 3)
+def count(tensor, storages=[], counts=[]):
+    if tensor is None:
+        return print("alive", counts)
+    storages.append(StorageWeakRef(tensor.untyped_storage()))
+    counts.append(sum(not storage.expired() for storage in storages))
+atexit.register(count, None)
+@nanhunt.watch(diagnosis_seconds=0)
+def step(labels):
+    scores = model(torch.ones(1, 4)).tanh()
+    count(scores)
+    torch.nn.functional.cross_entropy(scores, labels).backward()
+for label in (0, 3):
+    step(torch.tensor([label]))
+"""
+    run_text(tmp_path, "watch", script)
+    assert "alive [1, 1, 1]" in (tmp_path / "output").read_text()
+
+
 def test_large_buffers_are_copied_to_the_host(tmp_path, monkeypatch):
     model, copied, copy = torch.nn.Linear(4, 4), [], tensors.host_copy
     model.register_buffer("queue", torch.zeros(1000))

@@ -13,6 +13,7 @@ from nanhunt.step.recorder import RecorderOptions
 from nanhunt.torch import deferred, internals, lowering, tensors, updates
 from nanhunt.torch.attribution import Attribution
 from nanhunt.torch.batch import Batch
+from nanhunt.torch.launches import Launches
 from nanhunt.torch.literals import Literals
 from nanhunt.torch.log import Call, Lowered, Observed, Origin, Ref, Value
 from nanhunt.torch.memory import Memory
@@ -94,6 +95,7 @@ class CallLogger:
         self._memory = memory
         self._batch = batch
         self._attribution = attribution
+        self._launches = Launches(memory)
         self._literals = Literals(memory)
         self._unclassified: list[Call] = []
 
@@ -113,9 +115,10 @@ class CallLogger:
         if info.is_allocator:
             origin = self._attribution.here()
             self._memory.allocate(tensor, origin)
+            self._launches.end()
             if _is_in_function(origin):
                 held = tensors_in([value for _, value in local_variables(caller)])
-                self._memory.note_sources(tensor, filter(torch.is_floating_point, held))
+                self._launches.note_allocation(tensor, origin, held)
         else:
             self._literals.add(tensor, self._attribution.here(), caller)
 
@@ -138,7 +141,7 @@ class CallLogger:
         """`data_ptr`, by which a kernel that is no operator gets at a tensor."""
         may_compute = self._attribution.is_inside() or internals.in_custom_forward()
         if tensors.is_plain(tensor) and (may_compute or self._memory.was_used(tensor)):
-            self._memory.pass_to_kernel(tensor, self._attribution.here())
+            self._launches.note_address(tensor, self._attribution.here())
 
     def begin(
         self,

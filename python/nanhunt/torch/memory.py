@@ -1,6 +1,6 @@
 """Turns storages, which change, into values, which do not."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -27,8 +27,6 @@ UNCOUNTED = Counts()
 DATASET_BYTES = 16 << 20
 _DATASET_SHARE = 1 / 8
 _MAX_GLIMPSES = 8
-# Launches with no op between them look like one, so a result's operands are only its neighbours.
-_MAX_NEIGHBOURS = 16
 # Of the results and draws that only the log needs, so much stays on a GPU.
 _HELD_ON_GPU_BYTES = 16 << 20
 
@@ -64,10 +62,10 @@ class Slot:
     awaited: tuple[Lowered, Callable[[Call], None]] | None = None
     # Where it was handed out: the best guess at where an outside write came from.
     exported_at: Origin | None = None
-    # What the last kernel that was given its address was given, and its own place there.
-    launch: tuple[list[Ref], int] | None = None
-    # What an extension, which shows no addresses, may fill it from.
-    sources: Sequence[Ref] = ()
+    # The operands of a kernel outside PyTorch that may write to it: see `launches.py`.
+    sources: Callable[[], list[Ref]] | None = None
+    # The launch that was last given its address.
+    launch: object = None
     # The first views of the leaf that the step used, among which is the batch as it was passed.
     glimpses: tuple[Layout, ...] = ()
 
@@ -84,9 +82,6 @@ class Memory:
         # Only a copy is safe from an outside write.
         self.copies_leaves = options.outside_writes
         self._exposed_leaf_bytes = self._held_on_gpu_bytes = 0
-        # The operands of the kernel that is being launched, and the length of the log by then.
-        self._launch: list[Ref] = []
-        self._launched_at: int | None = None
         self._options = options
         self._here = here
 
@@ -141,20 +136,8 @@ class Memory:
         """Notes uninitialised memory, which a kernel may fill without a trace."""
         storage = tensor.untyped_storage()
         slot = self.slot(storage)
-        slot.allocated_at, self._launched_at = origin, None
+        slot.allocated_at = origin
         self._take_fingerprint(slot, storage)
-
-    def note_sources(self, tensor: torch.Tensor, candidates: Iterable[torch.Tensor]) -> None:
-        """For what an `autograd.Function` has just allocated, and the tensors that it holds."""
-        slot, sources = self.slot(tensor.untyped_storage()), []
-        for candidate in filter(self.was_used, candidates):
-            other = self.slot(Place.of(candidate).storage)
-            blank = other.allocated_at
-            # Memory from this same call is another result, or a workspace.
-            is_earlier = blank and slot.allocated_at and blank.node != slot.allocated_at.node
-            if not other.awaited and (not blank or is_earlier or internals.is_computed(candidate)):
-                sources.append(self.read(candidate))
-        slot.sources = list(dict.fromkeys(sources))[: 2 * _MAX_NEIGHBOURS]
 
     def expect(
         self, tensor: torch.Tensor, op: Lowered, origin: Origin, arrived: Callable[[Call], None]
@@ -180,32 +163,13 @@ class Memory:
                 self._copy_borrowed(slot, storage)
                 slot.fingerprint = tensors.fingerprint(storage)
 
-    def pass_to_kernel(self, tensor: torch.Tensor, origin: Origin) -> None:
-        """For a tensor whose address was taken, as Triton takes those of a kernel's arguments.
-
-        The addresses that are taken with no op between are one launch. Whichever of its tensors
-        turns out to have been written is the result of an opaque op on all of them.
-        """
-        if self._launched_at != len(self.calls):
-            self._launch = []
-        slot, launch = self.slot(tensor.untyped_storage()), self._launch
-        if slot.launch is None or slot.launch[0] is not launch:
-            if slot.allocated_at is None or slot.launch is not None:
-                launch.append(self.read(tensor))
-            else:
-                # The allocator may have given it the very bytes that the kernel writes.
-                slot.fingerprint = None
-            self.expose(tensor, origin)
-            slot.launch = launch, len(launch)
-        self._launched_at = len(self.calls)
-
     def before_resize(self, storage: torch.UntypedStorage) -> None:
         self._copy_borrowed(self.slot(storage), storage)
 
     def forget_contents(self, storage: torch.UntypedStorage) -> None:
         """For a storage whose memory has been freed, or allocated anew."""
         slot = self.slot(storage)
-        slot.value, slot.allocated_at, slot.launch, slot.sources = None, self._here(), None, ()
+        slot.value, slot.allocated_at, slot.launch, slot.sources = None, self._here(), None, None
         self._take_fingerprint(slot, storage)
 
     def adopt(
@@ -347,7 +311,7 @@ class Memory:
         slot = self.slot(place.storage)
         if place.storage.nbytes() == 0:
             return None
-        is_blank = slot.allocated_at is not None and slot.awaited is None and not slot.launch
+        is_blank = slot.allocated_at is not None and slot.awaited is None and slot.launch is None
         if is_blank and not self._changed(slot, place.storage):
             return self._allocation(slot, place)
         old = self.read_place(place).value
@@ -375,6 +339,7 @@ class Memory:
             value.has_nan |= base.has_nan
             value.has_inf |= base.has_inf
         slot.value, slot.allocated_at = value, None
+        slot.sources = slot.launch = None
         self._take_fingerprint(slot, storage)
         return Written(value, layout, base, counts)
 
@@ -401,31 +366,26 @@ class Memory:
             value = self._store_op(slot, storage, layout.dtype, lowered, slot.allocated_at)
             arrived(self.calls[-1])
             return value
-        if slot.launch is not None and (slot.allocated_at or self._changed(slot, storage)):
-            return self._store_launch(slot, place)
         if slot.allocated_at is not None:
-            untouched = slot.fingerprint is not None and not self._changed(slot, storage)
-            sources = () if untouched else slot.sources
-            lowered = UNINITIALISED if untouched else _KERNEL if sources else _OUTSIDE_WRITE
-            value = self._store_op(slot, storage, layout.dtype, lowered, slot.allocated_at)
-            self.calls[-1].operands += sources
-            return value
+            if slot.fingerprint is not None and not self._changed(slot, storage):
+                return self._store_op(slot, storage, layout.dtype, UNINITIALISED, slot.allocated_at)
+            origin = slot.allocated_at if slot.launch is None else slot.exported_at
+            return self._store_write(slot, storage, layout.dtype, origin)
         if slot.value is None:
             return self._make_leaf(slot, place)
         known_bytes = slot.value.size * slot.value.dtype.itemsize
-        is_larger = layout.end * layout.dtype.itemsize > known_bytes
-        if is_larger or (slot.launch is None and self._changed(slot, storage)):
-            origin = slot.exported_at or self._here()
-            return self._store_op(slot, storage, slot.value.dtype, _OUTSIDE_WRITE, origin)
+        if layout.end * layout.dtype.itemsize > known_bytes or self._changed(slot, storage):
+            return self._store_write(slot, storage, slot.value.dtype, slot.exported_at)
         return slot.value
 
-    def _store_launch(self, slot: Slot, place: Place) -> Value:
-        assert slot.launch is not None and slot.exported_at is not None
-        (launch, at), old = slot.launch, slot.value
-        dtype = place.layout.dtype if old is None else old.dtype
-        value = self._store_op(slot, place.storage, dtype, _KERNEL, slot.exported_at)
-        near = launch[max(at - _MAX_NEIGHBOURS, 0) : at + _MAX_NEIGHBOURS]
-        self.calls[-1].operands += [ref for ref in near if ref.value is not old]
+    def _store_write(
+        self, slot: Slot, storage: torch.UntypedStorage, dtype: DType, origin: Origin | None
+    ) -> Value:
+        """Logs a write that no op of PyTorch made."""
+        old, sources = slot.value, None if slot.sources is None else slot.sources()
+        lowered = _OUTSIDE_WRITE if sources is None else _KERNEL
+        value = self._store_op(slot, storage, dtype, lowered, origin or self._here())
+        self.calls[-1].operands += [ref for ref in sources or () if ref.value is not old]
         return value
 
     def _allocation(self, slot: Slot, place: Place) -> Value | None:

@@ -4,7 +4,7 @@ import contextlib
 import sys
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from types import FrameType
 from typing import Any
 
@@ -31,6 +31,7 @@ from nanhunt.torch.recorder import TorchRecorder
 from nanhunt.torch.state import optimized_by
 from nanhunt.torch.watch import launch_checks
 from nanhunt.torch.watch.arguments import ArgumentKeeper, batch_of, revive
+from nanhunt.torch.watch.past import Past
 from nanhunt.torch.watch.salvage import Salvage
 from nanhunt.torch.watch.snapshot import Snapshot
 from nanhunt.torch.watch.surroundings import Surroundings
@@ -42,22 +43,6 @@ _SYNC_FLAG = "require_backward_grad_sync"
 _SMALL_BYTES = 4 << 20
 # And up to this size after a skipped step, in case the program loads other weights and ends.
 _MODEST_BYTES = 64 << 20
-
-
-@dataclass(slots=True)
-class _Past:
-    """A step's call, and how far it got. Its updates are numbered from 0."""
-
-    call: Call
-    surroundings: Surroundings
-    snapshot: Snapshot
-    held_at: int | None = None
-    # The first update from before which the snapshot has the parameters.
-    copied_at: int | None = None
-    # The optimizer that the program stepped after the call.
-    outside: Any = None
-    is_lost: bool = False
-    has_lost_device: bool = False
 
 
 class TorchAdapter(Adapter):
@@ -78,7 +63,7 @@ class TorchAdapter(Adapter):
         # What the steps led to, and a search from the function will not find again.
         self._met: list[Any] = []
         self._snapshot: Snapshot | None = None
-        self._past: _Past | None = None
+        self._past: Past | None = None
         self._given: list[Any] = []
         # What the step's variables held before it, while nothing trains.
         self._held: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
@@ -122,7 +107,7 @@ class TorchAdapter(Adapter):
     def remember(self, call: Call) -> Remembered:
         assert self._snapshot is not None
         held = self._arguments.hold(call, self._objects.parameter_ids)
-        self._past = _Past(held, Surroundings(self._objects), self._snapshot)
+        self._past = Past(held, Surroundings(self._objects), self._snapshot)
         self._past.copied_at = 0 if self._snapshot.has_parameters else None
         return Remembered(self._past)
 
@@ -272,11 +257,8 @@ class TorchAdapter(Adapter):
 
     @contextlib.contextmanager
     def excursion(self, snapshot: Snapshot) -> Iterator[None]:
-        if self._past is not None and self._past.has_lost_device:
-            raise RuntimeError(
-                "the GPU cannot be read after a device-side assert. `nanhunt record` checks "
-                "the indexes of every op before its launch, also in compiled code"
-            )
+        if self._past is not None:
+            self._past.make_room()
         self._objects.refresh()
         # A graph would go on writing to the memory of these, so they must not be freed.
         static = self._objects.gradients() if boundaries.replays_graphs() else []
@@ -314,7 +296,7 @@ class TorchAdapter(Adapter):
             snapshot.restore()
         self._objects.refresh()
 
-    def recall(self, content: _Past) -> Call:
+    def recall(self, content: Past) -> Call:
         self._past = content
         content.surroundings.put_back(self._objects)
         return revive(content.call)
@@ -347,7 +329,7 @@ class TorchAdapter(Adapter):
         else:
             recorder.output("result", result)
 
-    def salvage(self, snapshot: Snapshot, content: _Past) -> Writable:
+    def salvage(self, snapshot: Snapshot, content: Past) -> Writable:
         batch = batch_of(revive(content.call, on_host=True), self._objects.parameter_ids)
         inputs = [("batch", name, tensor) for name, tensor in batch]
         for role, name, tensor in self._objects.state():
@@ -385,7 +367,8 @@ class TorchAdapter(Adapter):
             has_loss = any(_is_loss(x) for _, x in tensors.named_tensors("", result))
             is_unfinished = (check.reading.trains or has_loss) and not self._updates
             self._stepped = set() if is_unfinished else None
-        has_raised = sys.exc_info()[1] is not None
+        past.raised = sys.exc_info()[1:]
+        has_raised = past.raised[0] is not None
         if not self._may_train():
             check.suspect(self._newly_held())
         if not check.reading.trains and not check.tested:
