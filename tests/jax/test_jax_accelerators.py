@@ -1,6 +1,7 @@
 """What differs on a GPU or TPU, with the CPU standing in. The GPU bundle tries the real thing."""
 
 import gc
+import tracemalloc
 import weakref
 from types import SimpleNamespace
 
@@ -16,6 +17,8 @@ import nanhunt
 from helpers import faithful_replay, first_finding, read_graph, relative_error
 from jax_helpers import normal, record_call
 from nanhunt.jax import arrays, kernels
+from nanhunt.jax.measures import measure
+from nanhunt.trace.dtypes import DType
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -176,6 +179,17 @@ def test_a_block_leaves_no_copy_of_the_local_variables(path, accelerator):
         new, _ = KEEPING(weight, batch(0))
     weight = new
     assert old() is None
+
+
+def test_a_large_result_is_counted_in_chunks():
+    logits = np.ones((1, 64, 1 << 17), jnp.bfloat16)
+    logits[0, 3], logits[0, 9, -1], logits[0, 60, :2] = np.nan, -np.inf, -7
+    tracemalloc.start()
+    counts, measured = arrays.count(logits, DType.BFLOAT16), measure(logits)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert counts == measured.counts == (1 << 17, 0, 1, 7)
+    assert peak < logits.nbytes
 
 
 def nodes_of(path, primitive):

@@ -27,6 +27,12 @@ class Counts(NamedTuple):
 
 def count_array(array: NDArray[Any]) -> Counts:
     """Takes float and complex arrays, also of the narrow types that `ml_dtypes` adds to NumPy."""
+    if array.size > 1 << 20:
+        # In halves, since counting takes several times the memory of what is counted.
+        longest = array.shape.index(max(array.shape))
+        one, other = map(count_array, np.array_split(array, 2, longest))
+        nan, posinf, neginf = (x + y for x, y in zip(one[:3], other[:3], strict=True))
+        return Counts(nan, posinf, neginf, max(one.max_abs or 0.0, other.max_abs or 0.0))
     if array.dtype.kind == "c":
         first_infinite = np.where(np.isinf(array.real), array.real, array.imag)
         with np.errstate(all="ignore"):
