@@ -22,8 +22,15 @@ namespace nanhunt {
 
 namespace {
 
+void limit_memory(double bytes) {
+  require(bytes >= 64e6 && bytes < 0x1p63, "--max-memory must be at least 64MB, and below 8 EiB");
+  limit_resident_memory(static_cast<int64_t>(bytes));
+}
+
+}  // namespace
+
 // CLI11's own AsSizeValue takes only whole numbers.
-CLI::Validator in_bytes() {
+CLI::Validator as_size() {
   std::map<std::string, double> units = {{"b", 1}};
   double decimal = 1;
   double binary = 1;
@@ -33,13 +40,6 @@ CLI::Validator in_bytes() {
   }
   return CLI::AsNumberWithUnit(units).description("");
 }
-
-void limit_memory(double bytes) {
-  require(bytes >= 64e6 && bytes < 0x1p63, "--max-memory must be at least 64MB, and below 8 EiB");
-  limit_resident_memory(static_cast<int64_t>(bytes));
-}
-
-}  // namespace
 
 void EngineOptions::add_to(CLI::App& command) {
   command.add_option("--device", device_, "Where to replay (default: cpu)")
@@ -51,7 +51,7 @@ void EngineOptions::add_to(CLI::App& command) {
   command
       .add_option_function<double>("--max-memory", limit_memory,
                                    "Stay within this much memory, as in 1.5GB, by spilling to disk")
-      ->transform(in_bytes())
+      ->transform(as_size())
       ->type_name("SIZE");
 }
 

@@ -9,6 +9,9 @@
 
 namespace nanhunt {
 
+// Turns a size such as 1.5GB into its number of bytes.
+CLI::Validator as_size();
+
 class EngineOptions {
  public:
   void add_to(CLI::App& command);

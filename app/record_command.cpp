@@ -81,6 +81,17 @@ Action set_up_record(CLI::App& command) {
                   "Which ranks write their tensors: all, or the origin of the failure")
       ->check(CLI::IsMember({"all", "origin"}))
       ->capture_default_str();
+  command
+      .add_option_function<double>(
+          "--max-trace-size",
+          [options](double bytes) {
+            require(bytes >= 1 && bytes < 0x1p63,
+                    "--max-trace-size must be at least 1 byte, and below 8 EiB");
+            options->max_trace_bytes = static_cast<int64_t>(bytes);
+          },
+          "A larger trace keeps tensors only around the birth (default: 4GB)")
+      ->transform(as_size())
+      ->type_name("SIZE");
   command.add_option("COMMAND", options->command, "The training command, after --")->required();
   command.positionals_at_end();
   command.footer(

@@ -21,10 +21,14 @@ bool audit_step(Session& session, Report& report) {
   ReplayOptions options = session.replay_options();
   options.keep_values = true;
   Replay base(trace, session.backend(), options);
-  base.run();
+  if (!trace.is_partial()) {
+    base.run();
+  }
   if (verdict_of(base, find_symptom(base)) != Verdict::Clean) {
     return false;
   }
+  require(!trace.is_partial(), trace.path,
+          " omits tensors to stay within max_trace_bytes, and an audit needs them all");
   session.set_task("trying what-ifs");
   Prober prober(base, session.settings().profile);
   prober.findings = std::move(report.findings);

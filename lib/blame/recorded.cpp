@@ -1,5 +1,6 @@
 #include "blame/recorded.h"
 
+#include <algorithm>
 #include <set>
 
 #include "finding/wording.h"
@@ -34,7 +35,7 @@ std::optional<Counts> recorded_counts(Replay& replay, int value) {
     }
   }
   try {
-    return replay.backend().scan(replay.buffer(value));
+    return counts_of_leaf(replay, value);
   } catch (const Unavailable&) {
     return Counts{};
   }
@@ -46,52 +47,85 @@ bool fills_with_infinity(const Trace& trace, int op) {
   });
 }
 
+RecordedValue recorded_leaf(const Trace& trace, int value, const Counts& counts) {
+  const Input* input = input_of(trace, value);
+  const bool is_fault = counts.nan > 0 || (input != nullptr && input->role == InputRole::Batch);
+  return {counts,
+          {},
+          is_fault ? std::optional<Event>({Event::Kind::Leaf, {}, value, {}}) : std::nullopt};
+}
+
+RecordedValue recorded_result(Replay& replay, const GradientFlow& flow, int value,
+                              const Counts& own) {
+  const Trace& trace = replay.trace();
+  const Result& result = trace.result_of(value);
+  if (!result.recorded || result.recorded->bad() == 0) {
+    return {own, {result.base}, std::nullopt};
+  }
+  const int op = trace.producer(value);
+  std::vector<int> with_nan;
+  std::vector<int> with_infinity;
+  for (const int position : operands_of_result(trace, value)) {
+    const int operand = trace.operands(op)[position].value;
+    const Counts counts = recorded_counts(replay, operand).value_or(Counts{.nan = 1});
+    if (counts.bad() > 0) {
+      (counts.nan > 0 ? with_nan : with_infinity).push_back(operand);
+    }
+  }
+  // Once the incoming gradient is NaN, the factor that it meets is beside the point.
+  const auto is_incoming = [&](int operand) { return flow.is_incoming(op, operand); };
+  if (std::ranges::any_of(with_nan, is_incoming)) {
+    std::erase_if(with_nan, std::not_fn(is_incoming));
+  }
+  RecordedValue found{own, own.nan > 0 && !with_nan.empty() ? with_nan : with_infinity, {}};
+  const bool is_new = found.sources.empty();
+  if (own.nan > 0 ? with_nan.empty() : is_new && !fills_with_infinity(trace, op)) {
+    found.event = {is_new ? Event::Kind::Birth : Event::Kind::Turn, {op, kNone}, value, {}};
+  }
+  return found;
+}
+
 }  // namespace
 
-std::optional<Event> recorded_birth(Replay& replay, const std::vector<const Output*>& outputs) {
+std::map<int, RecordedValue> recorded_trail(Replay& replay, const std::vector<int>& starts) {
   const Trace& trace = replay.trace();
-  std::set<int> pending;
-  for (const Output* output : outputs) {
-    pending.insert(output->view.value);
-  }
-  std::optional<Event> earliest;
+  std::set<int> pending(starts.begin(), starts.end());
+  const GradientFlow flow(trace);
+  std::map<int, RecordedValue> trail;
   while (!pending.empty()) {
     const int value = pending.extract(std::prev(pending.end())).value();
     const std::optional<Counts> own = recorded_counts(replay, value);
     if (!own) {
-      return std::nullopt;
+      return {};
     }
-    if (own->bad() == 0) {
-      continue;
-    }
-    if (trace.is_leaf(value)) {
-      const Input* input = input_of(trace, value);
-      if (own->nan > 0 || (input != nullptr && input->role == InputRole::Batch)) {
-        earliest = {Event::Kind::Leaf, {}, value, {}};
-      }
-      continue;
-    }
-    const Result& result = trace.result_of(value);
-    if (result.recorded->bad() == 0) {
-      pending.insert(result.base);
-      continue;
-    }
-    const int op = trace.producer(value);
-    std::vector<int> with_nan;
-    std::vector<int> with_infinity;
-    for (const View& operand : trace.operands(op)) {
-      const Counts counts = recorded_counts(replay, operand.value).value_or(Counts{.nan = 1});
-      if (counts.bad() > 0) {
-        (counts.nan > 0 ? with_nan : with_infinity).push_back(operand.value);
-      }
-    }
-    const std::vector<int>& sources = own->nan > 0 && !with_nan.empty() ? with_nan : with_infinity;
-    pending.insert(sources.begin(), sources.end());
-    if (own->nan > 0 ? with_nan.empty() : sources.empty() && !fills_with_infinity(trace, op)) {
-      earliest = {sources.empty() ? Event::Kind::Birth : Event::Kind::Turn, {op, kNone}, value, {}};
+    if (own->bad() > 0) {
+      const RecordedValue& found = trail[value] = trace.is_leaf(value)
+                                                      ? recorded_leaf(trace, value, *own)
+                                                      : recorded_result(replay, flow, value, *own);
+      pending.insert(found.sources.begin(), found.sources.end());
     }
   }
-  return earliest;
+  return trail;
+}
+
+std::optional<Event> recorded_birth(Replay& replay, const std::vector<const Output*>& outputs) {
+  std::vector<int> starts;
+  starts.reserve(outputs.size());
+  for (const Output* output : outputs) {
+    starts.push_back(output->view.value);
+  }
+  for (const auto& [value, entry] : recorded_trail(replay, starts)) {
+    if (entry.event) {
+      return entry.event;
+    }
+  }
+  return std::nullopt;
+}
+
+Counts counts_of_leaf(Replay& replay, int leaf) {
+  const Excerpt* excerpt = replay.trace().excerpt_of(leaf);
+  return excerpt != nullptr && excerpt->recorded ? *excerpt->recorded
+                                                 : replay.backend().scan(replay.buffer(leaf));
 }
 
 }  // namespace nanhunt

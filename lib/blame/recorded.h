@@ -5,8 +5,20 @@
 
 namespace nanhunt {
 
-// The earliest event on the way to the outputs that were bad when recorded. It has a value, but no
-// slot and no marks. Empty if nothing was bad, or the counts give out on the way.
+// A value with NaN or Inf on the way to a symptom.
+struct RecordedValue {
+  Counts counts;
+  std::vector<int> sources;    // The values that its NaN or Inf may have come from.
+  std::optional<Event> event;  // If it was born there. It has a value, but no slot and no marks.
+};
+
+// By value. Empty if nothing was bad, or the counts give out on the way.
+std::map<int, RecordedValue> recorded_trail(Replay& replay, const std::vector<int>& starts);
+
+// The earliest event on the way to the outputs that were bad when recorded.
 std::optional<Event> recorded_birth(Replay& replay, const std::vector<const Output*>& outputs);
+
+// Of the whole buffer, whether or not the trace omits it. Throws Unavailable.
+Counts counts_of_leaf(Replay& replay, int leaf);
 
 }  // namespace nanhunt

@@ -28,7 +28,8 @@ bool is_set_apart(Replay& replay, int value) {
   });
 }
 
-// The ops that passed the element on, the op that made it, and all that this is computed from.
+// The ops that passed the element on, the op that made it, and all that this is computed from,
+// as far as the trace has the tensors.
 std::vector<int> with_ancestors(Elements& elements, Element element) {
   Replay& replay = elements.replay;
   const Trace& trace = elements.trace;
@@ -51,7 +52,7 @@ std::vector<int> with_ancestors(Elements& elements, Element element) {
       ops.push_back(op);
       trace.for_each_read(op, [&](int value) {
         if (!trace.is_leaf(value) && !needed[trace.producer(value)] &&
-            !is_set_apart(replay, value)) {
+            !trace.extent_of_op(trace.producer(value)).is_empty() && !is_set_apart(replay, value)) {
           needed[trace.producer(value)] = true;
         }
       });

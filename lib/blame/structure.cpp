@@ -72,6 +72,38 @@ int written_op(const Trace& trace, int op) {
   return op;
 }
 
+std::vector<int> differentiated_ops(const Trace& trace, int op) {
+  if (op == kNone || trace.site(op).gradient != Gradient::Custom ||
+      trace.ops[op].forward == kNone) {
+    return {};
+  }
+  const int first = trace.ops[op].forward;
+  std::vector<bool> has_gradient(trace.op_count());
+  for (const Op& other : trace.ops) {
+    if (other.forward != kNone) {
+      has_gradient[other.forward] = true;
+    }
+  }
+  // Inside the function no op has a gradient of its own.
+  std::vector<int> ops = {first};
+  for (int next = first + 1;
+       next < op && !has_gradient[next] && trace.site(next).phase == Phase::Forward; ++next) {
+    const bool follows = std::ranges::any_of(trace.operands(next), [&](const View& operand) {
+      return std::ranges::binary_search(ops, trace.producer(operand.value));
+    });
+    if (follows && !trace.results(next).empty()) {
+      ops.push_back(next);
+    }
+  }
+  return trace.results(first).empty() ? std::vector<int>{} : ops;
+}
+
+bool broadcasts_to(const Shape& from, const Shape& to) {
+  return from.size() <= to.size() &&
+         std::equal(from.rbegin(), from.rend(), to.rbegin(),
+                    [](int64_t own, int64_t wanted) { return own == 1 || own == wanted; });
+}
+
 bool is_selection(const Trace& trace, int op) {
   return trace.body(op) != nullptr && arithmetic_of(*trace.body(op)).empty();
 }

@@ -18,16 +18,20 @@ class GradientFlow {
 
   // For each slot of the op's body, whether it is computed from the incoming gradient.
   std::vector<bool> slots(int op, const Body& body) const;
-
- private:
+  // The same for a value that the op reads.
   bool is_incoming(int op, int value) const;
 
+ private:
   const Trace& trace_;
   std::vector<bool> flows_;  // By op.
 };
 
 // The op as the user wrote it: for a framework's gradient op, its forward op.
 int written_op(const Trace& trace, int op);
+// The forward ops of the function that a hand-written gradient op belongs to; else none.
+std::vector<int> differentiated_ops(const Trace& trace, int op);
+
+bool broadcasts_to(const Shape& from, const Shape& to);
 
 // Whether the op only picks among its operands' elements, by a mask or by indexes.
 bool is_selection(const Trace& trace, int op);

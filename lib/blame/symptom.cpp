@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "blame/frontier.h"
+#include "blame/recorded.h"
 #include "finding/wording.h"
 
 namespace nanhunt {
@@ -18,7 +20,8 @@ std::optional<Counts> counts_of(const Replay& replay, const Output& output) {
 Mask failing_elements(Replay& replay, const Output& output) {
   Mask badness = classify(replay.read(output.view));
   const Input* before = replay.trace().earlier_version(output);
-  if (before != nullptr && replay.trace().layout(before->view).size() == std::ssize(badness)) {
+  if (before != nullptr && !replay.trace().extent(before->view.value).is_empty() &&
+      replay.trace().layout(before->view).size() == std::ssize(badness)) {
     const Mask old = classify(replay.read(before->view));
     for (size_t i = 0; i < badness.size(); ++i) {
       if (badness[i] != kNan && old[i] != kFinite) {
@@ -68,19 +71,22 @@ std::vector<const Input*> unread_bad_state(Replay& replay) {
   for (const Input& input : trace.inputs) {
     // A gradient left by a skipped step is bad by design.
     if (is_state(input.role) && input.role != InputRole::Gradient && !followed.contains(&input) &&
-        replay.has_run() && replay.backend().scan(replay.read(input.view)).nan > 0) {
+        replay.has_run() && !trace.extent(input.view.value).is_empty() &&
+        replay.backend().scan(replay.read(input.view)).nan > 0) {
       bad.push_back(&input);
     }
   }
   return bad;
 }
 
-Start nan_in(Replay& replay, const View& view) {
-  Mask badness = classify(replay.read(view));
-  for (uint8_t& element : badness) {
-    element &= kNan;
+bool was_recorded_with(Replay& replay, int value, Badness wanted) {
+  const std::optional<Counts> counts =
+      replay.trace().is_leaf(value) ? counts_of_leaf(replay, value) : replay.known_counts(value);
+  if (!counts) {
+    throw Omitted();
   }
-  return {view, std::move(badness)};
+  return ((wanted & kNan) != 0 && counts->nan > 0) ||
+         ((wanted & kInf) != 0 && counts->bad() > counts->nan);
 }
 
 // Some errors list a whole tensor.
@@ -112,7 +118,8 @@ int raising_op(Replay& replay) {
     return is_still_refused(replay, raised->op) ? raised->op : kNone;
   }
   // Replay can show that an op no longer raises only by running its body.
-  const bool tested = raised && replay.has_run() && replay.body(raised->op) != nullptr;
+  const bool tested = raised && replay.has_run() && replay.body(raised->op) != nullptr &&
+                      replay.trace().extent_of_op(raised->op).is_whole();
   return raised && !tested ? raised->op : kNone;
 }
 
@@ -142,10 +149,12 @@ std::optional<Symptom> find_symptom(Replay& replay) {
 std::vector<Start> starts_of(Replay& replay, const Symptom& symptom) {
   std::vector<Start> starts;
   for (const Output* output : symptom.outputs) {
-    starts.push_back({output->view, failing_elements(replay, *output)});
+    const bool is_omitted = !replay.trace().extent(output->view.value).is_whole();
+    starts.push_back(is_omitted ? start_at(replay, output->view, kBad)
+                                : Start{output->view, failing_elements(replay, *output)});
   }
   for (const Input* input : symptom.inputs) {
-    starts.push_back(nan_in(replay, input->view));
+    starts.push_back(start_at(replay, input->view, kNan));
   }
   return starts;
 }
@@ -163,12 +172,12 @@ std::vector<Start> bad_behind(Replay& replay, int op, Badness wanted) {
         }
         continue;
       }
-      Mask classes = classify(replay.read(operand));
-      for (uint8_t& element : classes) {
-        element &= wanted;
-      }
-      if (any(classes)) {
-        return {{operand, std::move(classes)}};
+      Start start = start_at(replay, operand, wanted);
+      const bool is_bad = trace.extent(operand.value).is_whole()
+                              ? any(start.classes)
+                              : was_recorded_with(replay, operand.value, wanted);
+      if (is_bad) {
+        return {std::move(start)};
       }
     }
   }
@@ -208,7 +217,8 @@ std::vector<Start> nan_that_steered(Replay& replay, int op) {
       earliest = counts && counts->nan > 0 ? &operand : earliest;
     }
   }
-  return earliest == nullptr ? std::vector<Start>{} : std::vector{nan_in(replay, *earliest)};
+  return earliest == nullptr ? std::vector<Start>{}
+                             : std::vector{start_at(replay, *earliest, kNan)};
 }
 
 std::optional<double> loss_of(Replay& replay) {

@@ -99,6 +99,21 @@ void Diagnosis::state(Finding& finding) const {
   finding.limits = explanation.limits;
 }
 
+Diagnosis undecided(Scene& scene, const std::string& doubt) {
+  Explanation explanation{
+      .headline = "NaN or Inf was born here",
+      .advice =
+          "Naming the cause needs tensors that the trace omits: record the step again with a "
+          "larger max_trace_bytes",
+      .limits = {doubt + " without tensors that the trace omits"}};
+  try {
+    explanation.label = scene.what_happened();
+  } catch (const Unavailable&) {
+    explanation.label.clear();
+  }
+  return {&info(C::Unknown), std::move(explanation)};
+}
+
 Diagnosis name_cause(Scene& scene) {
   for (const Cause& cause : kCauses) {
     try {
@@ -115,6 +130,8 @@ Diagnosis name_cause(Scene& scene) {
                .advice = cat("It may be ", cause.name,
                              "; see its operands with `nanhunt show --op ", scene.op, "`"),
                .limits = {limit.what()}}};
+    } catch (const Omitted&) {
+      return undecided(scene, cat("`", cause.name, "` can be neither shown nor ruled out"));
     } catch (const Unavailable&) {
       // This rule might have fitted, so a later one would be a guess.
       break;

@@ -77,6 +77,8 @@ struct Diagnosis {
 
 // The first cause that fits.
 Diagnosis name_cause(Scene& scene);
+// For a partial trace. `doubt` is a clause that says what it leaves open.
+Diagnosis undecided(Scene& scene, const std::string& doubt);
 
 // These have no scene, since no replay shows them.
 Diagnosis blame_device(const std::string& device, bool is_hardware);

@@ -62,7 +62,10 @@ Growth growth_of(const Series& series) {
 std::map<std::string, double> parameter_norms(Replay& replay) {
   std::map<std::string, double> norms;
   for (const Input& input : replay.trace().inputs) {
-    if (input.role == InputRole::Parameter) {
+    const Excerpt* excerpt = replay.trace().excerpt_of(input.view.value);
+    if (input.role == InputRole::Parameter && excerpt != nullptr && excerpt->norm) {
+      norms[input.name] = *excerpt->norm;
+    } else if (input.role == InputRole::Parameter) {
       double squares = 0;
       for (const double value : replay.read(input.view).values()) {
         squares += std::isfinite(value) ? value * value : 0;

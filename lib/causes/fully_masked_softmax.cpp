@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <set>
 
+#include "blame/recorded.h"
 #include "blame/zeros.h"
 #include "causes/masks.h"
 #include "causes/rules.h"
@@ -68,6 +69,43 @@ bool revives_infinity(Scene& scene) {
          (scene.event.kind == Event::Kind::Turn && scene.is(Primitive::Div) && scene.arg(1) == 0.0);
 }
 
+bool may_hold_masks(Replay& replay, int op) {
+  const Trace& trace = replay.trace();
+  const auto is_masked = [&](const View& operand) {
+    const std::optional<Counts> counts = trace.is_leaf(operand.value)
+                                             ? counts_of_leaf(replay, operand.value)
+                                             : replay.known_counts(operand.value);
+    return is_inexact(trace.type(operand).dtype) && (!counts || counts->neginf > 0);
+  };
+  return std::ranges::any_of(trace.operands(op), is_masked) ||
+         has_node(trace.body(op), [](const Node& node) { return node.value.real() == -HUGE_VAL; });
+}
+
+// Whether an exp of -Inf leads to the op, other than through a product with an omitted tensor.
+bool follows_masked_exp(Replay& replay, int last_op) {
+  const Trace& trace = replay.trace();
+  std::set<int> pending = {last_op};
+  while (!pending.empty()) {
+    const int op = pending.extract(std::prev(pending.end())).value();
+    const bool ends =
+        !trace.extent_of_op(op).is_whole() && has_node(trace.body(op), [](const Node& node) {
+          return info(node.primitive).family == Family::Product;
+        });
+    if (ends) {
+      continue;
+    }
+    if (has_node(trace.body(op), Primitive::Exp) && may_hold_masks(replay, op)) {
+      return true;
+    }
+    trace.for_each_read(op, [&](int value) {
+      if (!trace.is_leaf(value)) {
+        pending.insert(trace.producer(value));
+      }
+    });
+  }
+  return false;
+}
+
 // For a sum of exp(-Inf), divided by or its log taken: the op with the exp. Else kNone.
 int exp_of_masked_terms(Scene& scene) {
   const std::optional<size_t> zero = scene.zero_at_pole();
@@ -76,6 +114,10 @@ int exp_of_masked_terms(Scene& scene) {
   }
   const Source sum = source_of_arg(scene.replay, scene.event.place, *zero);
   if (sum.node == nullptr || !has_node(scene.trace.body(sum.place.op), Primitive::Reduce)) {
+    return kNone;
+  }
+  // The zero may be older than the tensors of a partial trace, and the graph alone may settle it.
+  if (scene.trace.is_partial() && !follows_masked_exp(scene.replay, sum.place.op)) {
     return kNone;
   }
   const std::vector<ZeroOrigin> origins =

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "blame/zeros.h"
 #include "causes/origins.h"
 #include "causes/repairs.h"
 #include "causes/rules.h"
@@ -16,6 +17,29 @@ bool cancels(Elements& elements, const OriginPath& path) {
   });
 }
 
+bool has_narrow_floats(const Trace& trace) {
+  return std::ranges::any_of(trace.values,
+                             [](const ValueInfo& value) { return is_narrow_float(value.dtype); });
+}
+
+// The search saw only the ops that a partial trace has tensors for. The zero may be older, or the
+// difference of terms that were rounded before those ops.
+void require_whole_search(Scene& scene, size_t zero) {
+  const Trace& trace = scene.trace;
+  const auto hides_rounding = [&](const View& operand) {
+    return is_narrow_float(trace.type(operand).dtype) && !trace.is_leaf(operand.value) &&
+           computable_extent(trace, operand.value).is_empty();
+  };
+  for (const ZeroOrigin& origin :
+       origins_of_zero(scene.replay, scene.arg_place(zero), scene.arg_position(zero))) {
+    const Primitive maker = trace.body(origin.place.op)->node(origin.place.slot).primitive;
+    if ((maker == Primitive::Add || maker == Primitive::Sub) &&
+        std::ranges::any_of(trace.operands(origin.place.op), hides_rounding)) {
+      throw Omitted();
+    }
+  }
+}
+
 std::optional<double> lost_epsilon(const Body& body, const DTypeInfo& type) {
   for (const Node& node : body.nodes()) {
     if (node.primitive == Primitive::Constant && node.value.real() > 0 &&
@@ -29,13 +53,17 @@ std::optional<double> lost_epsilon(const Body& body, const DTypeInfo& type) {
 }  // namespace
 
 std::optional<Explanation> low_precision_underflow(Scene& scene) {
-  if (!scene.zero_at_pole()) {
+  const std::optional<size_t> zero = scene.zero_at_pole();
+  if (!zero) {
     return std::nullopt;
   }
   Elements elements(scene.replay);
   const OriginSearch search = find_rounding(elements, *scene.suspect());
   if (search.met_limit) {
     throw LimitMet(cat("the search for a rounding stopped after ", kMostOriginSteps, " elements"));
+  }
+  if (!search.path && scene.trace.is_partial() && has_narrow_floats(scene.trace)) {
+    require_whole_search(scene, *zero);
   }
   if (!search.path || !is_narrow_float(elements.dtype(search.path->origin().element))) {
     return std::nullopt;

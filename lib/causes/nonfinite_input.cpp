@@ -1,3 +1,4 @@
+#include "blame/recorded.h"
 #include "causes/rules.h"
 
 namespace nanhunt::rules {
@@ -9,8 +10,7 @@ std::optional<Explanation> nonfinite_input(Scene& scene) {
     return std::nullopt;
   }
   const bool in_batch = input != nullptr && input->role == InputRole::Batch;
-  const std::string counts =
-      to_string(scene.replay.backend().scan(scene.replay.buffer(scene.event.value)));
+  const std::string counts = to_string(counts_of_leaf(scene.replay, scene.event.value));
   return Explanation{
       .headline = in_batch ? "the batch already held NaN or Inf"
                            : "a tensor from outside the step already held NaN or Inf",

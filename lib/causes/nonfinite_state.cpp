@@ -1,3 +1,4 @@
+#include "blame/recorded.h"
 #include "causes/rules.h"
 
 namespace nanhunt::rules {
@@ -8,7 +9,10 @@ std::optional<Explanation> nonfinite_state(Scene& scene) {
   if (input == nullptr || !is_state(input->role)) {
     return std::nullopt;
   }
-  const std::string counts = to_string(scene.replay.backend().scan(scene.replay.read(input->view)));
+  const std::string counts =
+      to_string(scene.trace.extent(scene.event.value).is_whole()
+                    ? scene.replay.backend().scan(scene.replay.read(input->view))
+                    : counts_of_leaf(scene.replay, scene.event.value));
   return Explanation{
       .headline = cat("`", input->name, "` already held NaN or Inf when the step began"),
       .label = cat("reads `", input->name, "`, which holds ", counts),

@@ -36,7 +36,8 @@ std::optional<Explanation> prod_gradient_at_zero(Scene& scene) {
       .advice =
           "Multiply the factors before and after each one instead of dividing, as the framework's "
           "own gradient of a product does"};
-  if (const std::optional<Slope> slope = true_slope(scene)) {
+  if (const std::optional<Slope> slope =
+          scene.trace.is_partial() ? std::nullopt : true_slope(scene)) {
     state_slope(*slope, explanation);
   }
   return explanation;

@@ -15,14 +15,14 @@ constexpr double kSingularGrowth = 3;
 // The loss with one position of a value moved, for the ops from `first_op` on.
 class Probe {
  public:
-  Probe(Scene& scene, const View& input, int first_op, const Output& loss)
+  Probe(Scene& scene, const View& input, int first_op, const View& loss)
       : scene_(scene), input_(input), first_op_(first_op), loss_(loss) {}
 
   double loss_with(int64_t element, double amount) const {
     const Trace& trace = scene_.trace;
     const Tensor amounts = Tensor::zeros(DType::Float64, {trace.values[input_.value].size});
     amounts.with_layout(trace.layout(input_)).set(element, amount);
-    std::vector<int> later(std::max(trace.producer(loss_.view.value) + 1 - first_op_, 0));
+    std::vector<int> later(std::max(trace.producer(loss_.value) + 1 - first_op_, 0));
     std::iota(later.begin(), later.end(), first_op_);
 
     WhatIf what_if = scene_.replay.edits();
@@ -36,7 +36,7 @@ class Probe {
             later, [&](int op) { return trace.site(op).is_stored() && moved.reads_changed(op); })) {
       throw Unavailable("an opaque op lies before the loss");
     }
-    const std::vector<double> terms = moved.read(loss_.view).values();
+    const std::vector<double> terms = moved.read(loss_).values();
     return std::accumulate(terms.begin(), terms.end(), 0.0);
   }
 
@@ -55,7 +55,7 @@ class Probe {
   Scene& scene_;
   View input_;
   int first_op_;
-  const Output& loss_;
+  View loss_;
 };
 
 // Drops the digits that the method does not give.
@@ -92,7 +92,11 @@ std::optional<Slope> true_slope(Scene& scene) {
     return std::nullopt;
   }
   const Mask marks = aligned ? whole_marks(scene.replay, scene.event) : Mask{};
-  const Probe probe(scene, *input, forward, *loss);
+  // A partial trace does not reach the loss, so the function's own value stands in for it.
+  const std::vector<int> function =
+      trace.is_partial() ? differentiated_ops(trace, scene.op) : std::vector<int>{};
+  const Probe probe(scene, *input, forward,
+                    function.empty() ? loss->view : trace.results(function.back()).front().view);
   try {
     for (int64_t i = 0; i < point.size() && (slope.whole || slope.at.size() < 2); ++i) {
       if (!slope.whole && marks[i] == 0) {
@@ -106,6 +110,8 @@ std::optional<Slope> true_slope(Scene& scene) {
       slope.at.push_back(point.at(i));
       slope.values.push_back(std::isfinite(coarse) ? tidy(coarse) : coarse);
     }
+  } catch (const Omitted&) {
+    throw;
   } catch (const Unavailable&) {
     return std::nullopt;
   }

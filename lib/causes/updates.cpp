@@ -79,7 +79,8 @@ std::optional<Root> bad_setting(const Trace& trace) {
 std::optional<Root> lost_second_moment(Replay& replay) {
   const Trace& trace = replay.trace();
   const auto is_moment = [&](const Input& input) {
-    return input.role == InputRole::Optimizer && trace.type(input.view).dtype == DType::Float16;
+    return input.role == InputRole::Optimizer && trace.type(input.view).dtype == DType::Float16 &&
+           trace.extent(input.view.value).is_whole();
   };
   for (size_t i = 0; i < trace.inputs.size(); ++i) {
     const Input& second = trace.inputs[i];

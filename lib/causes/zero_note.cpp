@@ -9,8 +9,13 @@ void explain_zero(Scene& scene, Explanation& explanation) {
   if (!zero) {
     return;
   }
-  for (const ZeroOrigin& origin :
-       origins_of_zero(scene.replay, scene.arg_place(*zero), scene.arg_position(*zero))) {
+  std::vector<ZeroOrigin> origins;
+  try {
+    origins = origins_of_zero(scene.replay, scene.arg_place(*zero), scene.arg_position(*zero));
+  } catch (const Omitted&) {
+    return;  // The cause stands without the note.
+  }
+  for (const ZeroOrigin& origin : origins) {
     BodyValues values(scene.replay, origin.place);
     const Node& node = values.body().node(origin.place.slot);
     if (node.primitive == Primitive::Gather && node.out_of_range == OutOfRange::Fill) {

@@ -37,6 +37,30 @@ void compare_outputs(const Replay& replay, std::vector<Disagreement>& found) {
   }
 }
 
+std::string note_on_omissions(const Trace& trace) {
+  const int64_t whole_ops = std::ranges::count_if(trace.extents.of_ops, &Extent::is_whole);
+  if (!trace.omits_tensors() || whole_ops == trace.op_count()) {
+    return "";
+  }
+  if (!trace.is_partial()) {
+    return "the step failed before its update, so the trace omits the optimizer's state, and the "
+           "replay and its proofs end with the gradients";
+  }
+  int64_t omitted = 0;
+  int64_t bytes = 0;
+  for (const auto& [tensor, hash, excerpt] : trace.tensors) {
+    omitted += excerpt ? 1 : 0;
+    bytes += excerpt ? (excerpt->of - tensor.size()) * info(tensor.dtype).bytes : 0;
+  }
+  return cat("to stay within max_trace_bytes the trace omits ", counted(omitted, "tensor"), " (",
+             in_bytes(bytes), "). It has the recorded counts of all ops, and can replay ",
+             whole_ops, " of ", trace.op_count(),
+             trace.summary.symptom
+                 ? ". That costs the proofs of the place and of the fix, the patch, and the search "
+                   "for further faults"
+                 : ", so only those counts say that the step is finite");
+}
+
 }  // namespace
 
 std::vector<Disagreement> disagreements(const Replay& replay) {
@@ -58,7 +82,8 @@ std::vector<Disagreement> disagreements(const Replay& replay) {
   const int raised = trace.raised ? trace.raised->op : kNone;
   if (replay.stop() && replay.stop()->op != raised) {
     add(replay.stop()->op, "no error", "an error (" + replay.stop()->message + ")");
-  } else if (!replay.stop() && raised != kNone && trace.body(raised) != nullptr) {
+  } else if (!replay.stop() && raised != kNone && trace.body(raised) != nullptr &&
+             trace.extent_of_op(raised).is_whole()) {
     add(raised, "an error", "no error");
   }
   compare_outputs(replay, found);
@@ -90,6 +115,9 @@ void note_other_counts(const Replay& replay, std::vector<std::string>& notes) {
 
 std::vector<std::string> notes_on(const Trace& trace) {
   std::vector<std::string> notes = trace.summary.notes;
+  if (std::string note = note_on_omissions(trace); !note.empty()) {
+    notes.push_back(std::move(note));
+  }
   const OpTally tally = tally_ops(trace);
   if (tally.opaque > 0) {
     std::vector<std::string> names;

@@ -103,7 +103,11 @@ std::optional<bool> rows_are_guilty(Replay& base, const WhatIf& others, const Fa
   const int op = event.place.op;
   WhatIf edits = others;
   Editor editor(trace, edits);
-  if (replacement == repairs.end() || !replacement->apply(editor)) {
+  const auto is_omitted = [&](const Input& input) {
+    return input.role == InputRole::Batch && !trace.extent(input.view.value).is_whole();
+  };
+  if (replacement == repairs.end() || std::ranges::any_of(trace.inputs, is_omitted) ||
+      !replacement->apply(editor)) {
     return std::nullopt;
   }
   Replay changed(base, std::move(edits));
@@ -134,13 +138,20 @@ std::optional<bool> rows_are_guilty(Replay& base, const WhatIf& others, const Fa
 void add_origin(Replay& replay, Fault& fault) {
   Explanation& explanation = fault.explanation;
   std::optional<Root>& root = explanation.root;
+  const bool may_replay = !replay.has_work_limit();
   try {
-    if (replay.has_run()) {
+    if (may_replay) {
       add_root(replay, fault.event, explanation);
     }
     if (root) {
       root->origin.confirmed =
-          replay.has_run() ? prove_origin(replay, *root, fault.event) : Proof{{}, "--no-replay"};
+          may_replay ? prove_origin(replay, *root, fault.event) : Proof{{}, "--no-replay"};
+    }
+  } catch (const Omitted& omitted) {
+    if (root) {
+      root->origin.confirmed = {std::nullopt, omitted.what()};
+    } else {
+      explanation.limits.emplace_back("the search for the origin ended at an omitted tensor");
     }
   } catch (const Unavailable&) {
     if (root) {

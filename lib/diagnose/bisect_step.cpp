@@ -233,6 +233,10 @@ Finding without_proof(Replay& base, Fault& fault, const std::string& reason) {
   Finding finding = fault.finding;
   finding.confirmed = {std::nullopt, reason};
   finding.fix = untried_fix(base.trace(), fault, reason);
+  // This proof ends at the birth, so a partial trace may have all that it takes.
+  if (finding.samples && base.trace().is_partial() && !base.has_work_limit()) {
+    finding.samples_verified = rows_are_guilty(base, {}, fault);
+  }
   return finding;
 }
 
@@ -263,7 +267,10 @@ std::vector<Finding> findings_in_unwritten_memory(Session& session) {
 
 std::vector<Finding> findings_of(Session& session, Replay& base,
                                  const std::optional<Symptom>& symptom) {
-  const std::string no_proof = base.has_run() ? "the replay itself ends finite" : "--no-replay";
+  const std::string no_proof = base.has_run() ? "the replay itself ends finite"
+                               : base.has_work_limit()
+                                   ? "--no-replay"
+                                   : "the trace omits tensors to stay within max_trace_bytes";
   session.set_task("following the trail");
   try {
     std::optional<Fault> fault = symptom ? find_fault(base, *symptom) : std::nullopt;
@@ -292,7 +299,7 @@ Report bisect_step(Session& session) {
   ReplayOptions options = session.replay_options();
   options.keep_values = true;
   Replay base(trace, session.backend(), options);
-  if (session.settings().replay) {
+  if (session.settings().replay && !trace.is_partial()) {
     base.run();
   }
 
@@ -332,7 +339,11 @@ Report bisect_step(Session& session) {
                                  describe(all.front())));
     }
   }
-  if (report.verdict == Verdict::Inconclusive && report.arrival == kNone) {
+  if (report.verdict == Verdict::Inconclusive && report.arrival == kNone && trace.is_partial()) {
+    report.notes.emplace_back(
+        "the recorded counts and the tensors that are left do not tell whether or where the step "
+        "failed");
+  } else if (report.verdict == Verdict::Inconclusive && report.arrival == kNone) {
     const std::optional<RecordedSymptom>& recorded = trace.summary.symptom;
     report.notes.push_back(
         symptom ? "on replay, NaN or Inf " + describe(base, *symptom) +

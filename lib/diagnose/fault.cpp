@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "blame/frontier.h"
 #include "blame/recorded.h"
 #include "blame/rows.h"
 #include "causes/causes.h"
@@ -50,12 +51,6 @@ void place_at_op(Replay& replay, int op, Finding& finding) {
   }
 }
 
-bool broadcasts_to(const Shape& from, const Shape& to) {
-  return from.size() <= to.size() &&
-         std::equal(from.rbegin(), from.rend(), to.rbegin(),
-                    [](int64_t own, int64_t wanted) { return own == 1 || own == wanted; });
-}
-
 // Gives the element in the op's own terms, where the bad node has the shape of its result.
 void describe_element(Replay& replay, const Event& event, Finding& finding) {
   const Trace& trace = replay.trace();
@@ -80,7 +75,8 @@ void describe_element(Replay& replay, const Event& event, Finding& finding) {
     if (i < names.size()) {
       operand.name = names[i];
     }
-    if (by_element && broadcasts_to(operand.type.shape, shape)) {
+    if (by_element && broadcasts_to(operand.type.shape, shape) &&
+        !trace.extent(view.value).is_empty()) {
       operand.value = replay.read(view).broadcast_to(shape).at(first);
     }
     finding.operands.push_back(std::move(operand));
@@ -183,7 +179,23 @@ std::vector<OpSummary> path_from(const Replay& replay, const Trail& trail, int f
   return path;
 }
 
-Fault describe_fault(Replay& replay, const Trail& trail, const Event& event) {
+// Whether the event's elements are only those that lie in the excerpt of a tensor.
+bool is_cut_short(Replay& replay, const Event& event) {
+  const Trace& trace = replay.trace();
+  const Extent extent = event.kind == Event::Kind::Leaf ? trace.extent(event.value)
+                                                        : trace.extent_of_op(event.place.op);
+  if (extent.is_whole() || extent.is_empty()) {
+    return false;
+  }
+  const Counts all = event.kind == Event::Kind::Leaf
+                         ? counts_of_leaf(replay, event.value)
+                         : summarize_bad_result(replay, event.place.op).counts;
+  return count_marked(event.marks) < all.bad();
+}
+
+// With a `doubt`, the cause is left open.
+Fault describe_fault(Replay& replay, const Trail& trail, const Event& event,
+                     const std::string& doubt = "") {
   const Trace& trace = replay.trace();
   Scene scene(replay, trail, event);
   Fault fault;
@@ -191,7 +203,7 @@ Fault describe_fault(Replay& replay, const Trail& trail, const Event& event) {
   if (event.kind != Event::Kind::Raise && trace.summary.collective_at(event.place.op) != nullptr) {
     fault.explanation.unprovable = "it came from another rank";
   } else {
-    Diagnosis diagnosis = name_cause(scene);
+    Diagnosis diagnosis = doubt.empty() ? name_cause(scene) : undecided(scene, doubt);
     diagnosis.state(finding);
     fault.cause = diagnosis.cause;
     fault.explanation = std::move(diagnosis.explanation);
@@ -224,10 +236,16 @@ Fault describe_fault(Replay& replay, const Trail& trail, const Event& event) {
       add_members(replay, shown, finding);
     }
     // An update, like a divergence, mixes all rows.
-    if (finding.phase != Phase::Optimizer && !fault.blames(Culprit::Run)) {
+    if (finding.phase != Phase::Optimizer && !fault.blames(Culprit::Run) &&
+        !is_cut_short(replay, shown)) {
       const bool filled_in = scene.is_birth_at({Primitive::Constant}) && !trail.fills.empty();
       const std::vector<Event>& births = filled_in ? trail.fills : alike;
       add_rows(replay, explanation.shown ? std::vector{shown} : births, fault);
+    }
+  } catch (const Omitted&) {
+    if (finding.phase != Phase::Optimizer) {
+      finding.notes.emplace_back(
+          "finding the rows of the batch needs tensors that the trace omits");
     }
   } catch (const Unavailable&) {
     finding.notes.emplace_back("the rows of the batch are known only after a full replay");
@@ -293,17 +311,87 @@ std::vector<Start> bad_behind_fill(Replay& replay, const Trail& trail, const Eve
   return has_met_bad ? bad_behind(replay, test->place.op, kBad) : std::vector<Start>{};
 }
 
-std::optional<Fault> fault_from(Replay& replay, const std::vector<Start>& starts) {
-  const Trail trail = follow_trail(replay, starts);
-  const Event* event = first_fault(replay, trail);
-  if (event == nullptr) {
-    return std::nullopt;
-  }
-  std::optional<Fault> fault = fault_of_forward_op(replay, trail, *event);
-  if (const std::vector<Start> tested = bad_behind_fill(replay, trail, *event); !tested.empty()) {
+std::optional<Fault> fault_from(Replay& replay, const std::vector<Start>& starts);
+
+Fault fault_at(Replay& replay, const Trail& trail, const Event& event) {
+  std::optional<Fault> fault = fault_of_forward_op(replay, trail, event);
+  if (const std::vector<Start> tested = bad_behind_fill(replay, trail, event); !tested.empty()) {
     fault = fault_from(replay, tested);
   }
-  return fault ? fault : describe_fault(replay, trail, *event);
+  return fault ? std::move(*fault) : describe_fault(replay, trail, event);
+}
+
+// A value that was meant to be discarded has a cause of its own, and another cure.
+Fault doubting_discard(Replay& replay, const Trail& trail, const Event& event,
+                       const std::string& reader) {
+  Fault alone = describe_fault(replay, trail, event);
+  if (alone.came_from_another_rank() || alone.blames(Culprit::Unexplained) ||
+      alone.blames(Culprit::Run)) {
+    return alone;
+  }
+  return describe_fault(replay, trail, event,
+                        cat("taken alone it is `", alone.finding.cause, "`, but whether ", reader,
+                            " was meant to discard it is unknown"));
+}
+
+// The trail of a partial trace goes by the recorded counts up to where it has tensors.
+std::optional<Fault> fault_beyond_gap(Replay& replay, const std::vector<Start>& starts) {
+  const Trace& trace = replay.trace();
+  const Frontier frontier = find_frontier(replay, starts);
+  const Trail trail = follow_trail(replay, frontier.starts);
+  const Event* event = first_fault(replay, trail);
+  if (event == nullptr || !is_first_birth(replay, frontier, *event)) {
+    if (frontier.hidden_birth) {
+      throw Omitted();
+    }
+    return std::nullopt;
+  }
+  Fault fault = fault_at(replay, trail, *event);
+  if (frontier.possible_meeting != kNone && !fault.explanation.shown &&
+      !fault.blames(Culprit::Unexplained) && !fault.came_from_another_rank()) {
+    return doubting_discard(replay, trail, *event, op_and_place(trace, frontier.possible_meeting));
+  }
+  if (frontier.gap != kNone) {
+    fault.explanation.limits.push_back(
+        cat("from op ", frontier.gap,
+            " on, the way to the symptom goes by the recorded counts, "
+            "which do not show a further fault or a mask"));
+  }
+  return fault;
+}
+
+std::optional<Fault> fault_from(Replay& replay, const std::vector<Start>& starts) {
+  if (replay.trace().is_partial()) {
+    return fault_beyond_gap(replay, starts);
+  }
+  const Trail trail = follow_trail(replay, starts);
+  const Event* event = first_fault(replay, trail);
+  return event == nullptr ? std::nullopt : std::optional(fault_at(replay, trail, *event));
+}
+
+// For a partial trace in which the trail has given out. Only the place is sure.
+Fault undecided_fault(Replay& replay, const Event& birth) {
+  const Trace& trace = replay.trace();
+  if (birth.kind == Event::Kind::Leaf) {
+    return doubting_discard(replay, {}, birth, "a later op");
+  }
+  try {
+    const Trail trail =
+        follow_trail(replay, {start_at(replay, trace.result_of(birth.value).view, kBad)});
+    if (const Event* event = first_fault(replay, trail)) {
+      return doubting_discard(replay, trail, *event, "a later op");
+    }
+    // The replay is finite here, so the kernel may be to blame.
+    if (trace.extent_of_op(birth.place.op).is_whole()) {
+      if (Fault fault = describe_fault(replay, {}, birth);
+          fault.blames(Culprit::Kernel) || fault.blames(Culprit::Matrix)) {
+        return fault;
+      }
+    }
+  } catch (const Unavailable&) {
+    // The counts still place it.
+  }
+  return describe_fault(replay, {}, birth, "why it was born is unknown");
 }
 
 // What made an argument check raise. An infinity counts only if it is no mask, and one number is
@@ -390,8 +478,16 @@ std::optional<Fault> find_recorded_fault(Replay& replay, const std::optional<Sym
     return std::nullopt;
   }
   const std::optional<Event> event = recorded_birth(replay, outputs_bad_when_recorded(trace));
+  if (!event && trace.raised && trace.is_partial()) {
+    return described(describe_fault(replay, {},
+                                    {Event::Kind::Raise, {trace.raised->op, kNone}, kNone, {}},
+                                    "why it raised is unknown"));
+  }
   if (!event) {
     return std::nullopt;
+  }
+  if (trace.is_partial()) {
+    return described(undecided_fault(replay, *event));
   }
   if (!replay.has_run() && event->kind != Event::Kind::Leaf) {
     try {

@@ -15,15 +15,23 @@ constexpr int64_t kValuesPrinted = 1024;
 
 std::vector<TensorGroup> stored_groups(const Trace& trace) {
   std::vector<TensorGroup> groups;
-  groups.reserve(kInputRoleNames.size() + 2);
+  groups.reserve(kInputRoleNames.size() + 3);
   for (const std::string_view role : kInputRoleNames) {
     groups.push_back({std::string(role)});
   }
   groups.push_back({"pin"});
   groups.push_back({"opaque result"});
-  const auto add = [&](size_t group, int tensor) {
-    ++groups[group].count;
-    groups[group].bytes += trace.tensors[tensor].tensor.bytes();
+  groups.push_back({"omitted"});
+  const auto add = [&](size_t group, int number) {
+    const auto& [tensor, hash, excerpt] = trace.tensors[number];
+    if (!excerpt || tensor.size() > 0) {
+      ++groups[group].count;
+      groups[group].bytes += tensor.bytes();
+    }
+    if (excerpt) {
+      ++groups.back().count;
+      groups.back().bytes += (excerpt->of - tensor.size()) * info(tensor.dtype).bytes;
+    }
   };
   std::vector<InputRole> roles(trace.leaves.size(), InputRole::Constant);
   for (const Input& input : trace.inputs) {
@@ -55,6 +63,10 @@ TensorDetail detail_of(Replay& replay, int value_number, const Layout& layout) {
   TensorDetail detail;
   detail.origin = origin_of(replay.trace(), value_number);
   detail.type = {replay.trace().values[value_number].dtype, layout.shape};
+  if (!replay.trace().extent(value_number).is_whole()) {
+    detail.origin += "; the trace omits it, or what it is computed from";
+    return detail;
+  }
   Tensor tensor;
   try {
     tensor = replay.buffer(value_number).with_layout(layout);
@@ -231,6 +243,8 @@ TensorValues inspect_tensor(Session& session, const TensorChoice& choice) {
                      detail_of(replay, view.value, layout),
                      {},
                      choice.save};
+  require(trace.extent(view.value).is_whole(), trace.path, " omits ", name,
+          ", or what it is computed from, to stay small");
   require(shown.detail.counts.has_value(), "the replay stops before it gets to ", name);
   const Tensor tensor = replay.buffer(view.value).with_layout(layout);
   if (!choice.save.empty()) {

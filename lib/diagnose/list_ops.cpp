@@ -30,7 +30,8 @@ OpList list_ops(Session& session, const OpFilter& filter) {
   const auto lacks_counts = [&](const Result& result) {
     return !result.recorded && is_inexact(trace.type(result.view).dtype);
   };
-  if (filter.nonfinite && std::ranges::any_of(trace.all_results, lacks_counts)) {
+  if (filter.nonfinite && std::ranges::all_of(trace.extents.of_ops, &Extent::is_whole) &&
+      std::ranges::any_of(trace.all_results, lacks_counts)) {
     replay.run();
   }
 

@@ -63,6 +63,7 @@ ReplayReport replay_step(Session& session, const std::string& save_folder) {
   report.step = trace.summary.step;
   report.device = session.backend().name();
   report.ops = tally_ops(trace);
+  report.is_partial = trace.is_partial();
   report.loss = loss_of(replay);
   report.notes = notes_on(trace);
   note_other_counts(replay, report.notes);
@@ -76,9 +77,13 @@ ReplayReport replay_step(Session& session, const std::string& save_folder) {
   report.disagreement_total = static_cast<int>(report.disagreements.size());
   report.disagreements.resize(std::min(report.disagreements.size(), kMostListed));
 
-  const std::optional<Symptom> symptom = find_symptom(replay);
+  // A partial trace does not replay as far as its symptom.
+  std::optional<Replay> recorded;
+  Replay& judged =
+      trace.is_partial() ? recorded.emplace(trace, session.backend(), options) : replay;
+  const std::optional<Symptom> symptom = find_symptom(judged);
   if (symptom) {
-    report.symptom = describe(replay, *symptom);
+    report.symptom = (recorded ? "when recorded, it " : "") + describe(judged, *symptom);
   }
   report.verdict = verdict_of(replay, symptom);
 

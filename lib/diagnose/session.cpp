@@ -1,6 +1,7 @@
 #include "diagnose/session.h"
 
 #include "replay/precision.h"
+#include "tensor/error.h"
 #include "tensor/thread_pool.h"
 #include "trace/read.h"
 
@@ -26,6 +27,9 @@ Session::Session(Trace trace, const Settings& settings)
   if (settings.replay) {
     verify_tensors(trace_);
   }
+  require(!trace_.is_partial() || !(settings.precision || second_backend_), trace_.path,
+          " omits tensors to stay within max_trace_bytes, and ",
+          settings.precision ? "--precision" : "--compare", " needs them all");
   if (settings.precision) {
     widen(trace_, *settings.precision);
   }

@@ -32,6 +32,16 @@ bool is_explained_mask(Replay& replay) {
          recorded->bad() == replayed->bad();
 }
 
+// What a partial trace did not replay is finite only if the recording says so.
+bool lacks_evidence(const Replay& replay) {
+  const Trace& trace = replay.trace();
+  const auto is_uncounted = [&](const Output& output) {
+    return is_inexact(trace.type(output.view).dtype) && !recorded_counts(trace, output);
+  };
+  return trace.is_partial() && (replay.has_run() || trace.outputs.empty() ||
+                                std::ranges::any_of(trace.outputs, is_uncounted));
+}
+
 }  // namespace
 
 std::vector<const Output*> outputs_bad_when_recorded(const Trace& trace) {
@@ -60,7 +70,7 @@ Verdict verdict_of(Replay& replay, const std::optional<Symptom>& symptom) {
       trace.summary.symptom || trace.raised || !outputs_bad_when_recorded(trace).empty();
   if (!symptom) {
     const bool excused = trace.summary.symptom && is_explained_mask(replay);
-    return failed && !excused ? Verdict::Inconclusive : Verdict::Clean;
+    return (failed && !excused) || lacks_evidence(replay) ? Verdict::Inconclusive : Verdict::Clean;
   }
   const auto was_finite = [&](const Output* output) {
     const std::optional<Counts> counts = recorded_counts(trace, *output);

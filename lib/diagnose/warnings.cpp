@@ -58,8 +58,8 @@ std::vector<Warning> silent_index_warnings(Replay& replay) {
   const int end = replay.stop() ? replay.stop()->op : trace.op_count();
   for (int op = 0; op < end; ++op) {
     // A gradient op only repeats the indexes of its forward op.
-    if (trace.body(op) == nullptr || warned[trace.ops[op].site] ||
-        trace.site(op).gradient != Gradient::None ||
+    if (trace.body(op) == nullptr || !trace.extent_of_op(op).is_whole() ||
+        warned[trace.ops[op].site] || trace.site(op).gradient != Gradient::None ||
         std::ranges::none_of(trace.body(op)->nodes(), is_silent)) {
       continue;
     }

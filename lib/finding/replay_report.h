@@ -26,6 +26,7 @@ struct ReplayReport {
   int64_t step = 0;
   std::string device;
   OpTally ops;
+  bool is_partial = false;  // The trace omits tensors, so only some of its ops ran.
   // The ops that a GPU left to the CPU, by what it lacks for them.
   std::map<std::string, int> host_ops;
   std::optional<double> loss;

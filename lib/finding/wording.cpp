@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <iomanip>
 
 namespace nanhunt {
 
@@ -31,6 +32,16 @@ std::string number(std::complex<double> value) {
     return number(value.real());
   }
   return cat("(", number(value.real()), value.imag() < 0 ? "" : "+", number(value.imag()), "i)");
+}
+
+std::string in_bytes(int64_t bytes) {
+  constexpr std::array<const char*, 5> kUnits = {" B", " kB", " MB", " GB", " TB"};
+  auto size = static_cast<double>(bytes);
+  size_t unit = 0;
+  for (; size >= 999.5 && unit + 1 < kUnits.size(); ++unit) {
+    size /= 1000;
+  }
+  return cat(std::setprecision(3), size, kUnits[unit]);
 }
 
 std::string counted(int64_t count, const std::string& noun) {

@@ -13,6 +13,8 @@ namespace nanhunt {
 // Short, but never rounded to a whole number that it is not: 1.0000001 must not read as 1.
 std::string number(double value);
 std::string number(std::complex<double> value);
+// As in "1.55 GB".
+std::string in_bytes(int64_t bytes);
 // As in "1 row" and "3 rows".
 std::string counted(int64_t count, const std::string& noun);
 // As in "a, b and c". Beyond `most` items, the rest are counted.

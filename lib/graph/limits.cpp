@@ -12,8 +12,10 @@ void require_tensors_fit(const Trace& trace, int64_t memory_bytes) {
     require(elements * element_bytes <= memory_bytes, trace.path, " has a tensor of ", elements,
             " elements, which does not fit into ", memory_bytes >> 20, " MiB of memory");
   };
-  for (const ValueInfo& value : trace.values) {
-    require_fit(value.size, info(value.dtype).bytes);
+  for (int value = 0; value < std::ssize(trace.values); ++value) {
+    if (!trace.extent(value).is_empty()) {
+      require_fit(trace.values[value].size, info(trace.values[value].dtype).bytes);
+    }
   }
   // Views and the inside of an op need not be stored, but blame takes a byte for each element.
   for (const ViewType& view : trace.view_types) {

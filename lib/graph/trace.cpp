@@ -32,6 +32,34 @@ bool is_in_library(const Frame& frame) {
 
 }  // namespace
 
+const StoredTensor* Trace::stored_as(int value) const {
+  if (is_leaf(value)) {
+    return leaves[value].tensor == kNone ? nullptr : &tensors[leaves[value].tensor];
+  }
+  const auto found = stored.find(value);
+  return found == stored.end() ? nullptr : &tensors[found->second];
+}
+
+const Excerpt* Trace::excerpt_of(int value) const {
+  const StoredTensor* tensor = stored_as(value);
+  return tensor != nullptr && tensor->excerpt ? &*tensor->excerpt : nullptr;
+}
+
+bool Trace::is_partial() const {
+  if (std::ranges::all_of(extents.of_ops, &Extent::is_whole)) {
+    return false;
+  }
+  const auto precedes_update = [](const Output& output) {
+    return output.role <= OutputRole::Gradient;
+  };
+  const bool failed_before_update =
+      summary.symptom && (summary.symptom->kind == "loss" || summary.symptom->kind == "gradient");
+  return !failed_before_update || raised || std::ranges::none_of(outputs, precedes_update) ||
+         std::ranges::any_of(outputs, [&](const Output& output) {
+           return precedes_update(output) && extents.follows_omission[output.view.value];
+         });
+}
+
 std::vector<Frame> Trace::stack(int op) const {
   std::vector<Frame> found;
   if (site(op).stack != kNone) {

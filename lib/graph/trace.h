@@ -7,6 +7,7 @@
 #include <unordered_map>
 
 #include "graph/body.h"
+#include "graph/extent.h"
 #include "graph/site.h"
 #include "graph/summary.h"
 #include "tensor/counts.h"
@@ -42,9 +43,18 @@ struct Op {
   int result_count = 0;
 };
 
+// Says that a tensor is only a run of a buffer's elements. With none, the buffer is omitted.
+struct Excerpt {
+  int64_t of = 0;  // The size of the buffer.
+  int64_t first = 0;
+  std::optional<Counts> recorded;  // Of the whole buffer, like the norm of its finite elements.
+  std::optional<double> norm;
+};
+
 struct StoredTensor {
   Tensor tensor;  // Flat.
   std::optional<uint64_t> hash;
+  std::optional<Excerpt> excerpt{};
 };
 
 struct Leaf {
@@ -140,6 +150,7 @@ struct Trace {
   // Filled by validate(). The members below need a validated trace.
   std::vector<ValueInfo> values;
   std::unordered_map<std::string, int> input_by_name;
+  Extents extents;
 
   int op_count() const { return static_cast<int>(ops.size()); }
   const Site& site(int op) const { return sites[ops[op].site]; }
@@ -154,6 +165,16 @@ struct Trace {
   bool is_leaf(int value) const { return value < std::ssize(leaves); }
   int producer(int value) const { return values[value].producer; }
   const Result& result_of(int value) const { return all_results[value - leaves.size()]; }
+
+  // The tensor of a leaf, a pin or an opaque result; else null.
+  const StoredTensor* stored_as(int value) const;
+  // The same, if the trace has only part of it or nothing.
+  const Excerpt* excerpt_of(int value) const;
+  bool omits_tensors() const { return !extents.of_values.empty(); }
+  Extent extent(int value) const { return omits_tensors() ? extents.of_values[value] : Extent{}; }
+  Extent extent_of_op(int op) const { return omits_tensors() ? extents.of_ops[op] : Extent{}; }
+  // Whether it omits tensors without which the step cannot be replayed as far as its symptom.
+  bool is_partial() const;
 
   const TensorType& type(const View& view) const { return view_types[view.view_type].type; }
   Layout layout(const View& view) const {

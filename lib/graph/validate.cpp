@@ -31,8 +31,12 @@ void validate_tensor_of(const Trace& trace, int value, int tensor) {
   require_entry(value, trace.values, "value");
   require_entry(tensor, trace.tensors, "tensor");
   const Tensor& data = trace.tensors[tensor].tensor;
-  require(data.dtype == trace.values[value].dtype && data.size() == trace.values[value].size,
-          "tensor ", tensor, " has another type or size than value ", value);
+  const std::optional<Excerpt>& excerpt = trace.tensors[tensor].excerpt;
+  const int64_t size = excerpt ? excerpt->of : data.size();
+  require(data.dtype == trace.values[value].dtype && size == trace.values[value].size, "tensor ",
+          tensor, " has another type or size than value ", value);
+  require(!excerpt || (excerpt->first >= 0 && excerpt->first <= size - data.size()), "tensor ",
+          tensor, " reaches outside the buffer of which it is an excerpt");
 }
 
 void validate_tables(const Trace& trace) {
@@ -182,6 +186,7 @@ void validate(Trace& trace) {
     require_entry(collective.op, trace.ops, "the op of a collective");
   }
   validate_names(trace);
+  trace.extents = find_extents(trace);
 }
 
 }  // namespace nanhunt

@@ -154,6 +154,9 @@ std::string settings_of(const RecordOptions& options, const Identity& identity,
                    {"keep_tensors", options.keep_tensors},
                    {"on_failure", options.on_failure == "stop" ? "raise" : options.on_failure},
                    {"ignore", options.ignore}};
+  if (options.max_trace_bytes) {
+    settings["max_trace_bytes"] = *options.max_trace_bytes;
+  }
   if (options.keep_every) {
     settings["keep_every"] = *options.keep_every;
   }

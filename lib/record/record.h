@@ -11,6 +11,7 @@ struct RecordOptions {
   std::string path = "nanhunt-traces";
   int64_t from_step = 0;
   std::optional<int64_t> keep_every;
+  std::optional<int64_t> max_trace_bytes;
   std::string keep_tensors = "all";
   std::string on_failure = "stop";
   std::vector<std::string> ignore;

@@ -182,7 +182,9 @@ class Builder {
     const auto stored = old_.stored.find(old.view.value);
     const bool opaque = old_.site(old_.producer(old.view.value)).is_stored();
     if (stored != old_.stored.end() && (opaque || plan_.keeps_recording)) {
-      const Tensor& data = old_.tensors[stored->second].tensor;
+      const Tensor data = old_.excerpt_of(old.view.value) == nullptr
+                              ? old_.tensors[stored->second].tensor
+                              : cutter_.replay().buffer(old.view.value);
       new_.stored[value] =
           add_tensor(whole ? data : picked(data, positions_of(part_of(layout, box))));
     }

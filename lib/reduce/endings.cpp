@@ -145,30 +145,4 @@ Ending ending_of(const Trace& trace) {
   return ending;
 }
 
-std::vector<int> differentiated_ops(const Trace& trace, int op) {
-  if (op == kNone || trace.site(op).gradient != Gradient::Custom ||
-      trace.ops[op].forward == kNone) {
-    return {};
-  }
-  const int first = trace.ops[op].forward;
-  std::vector<bool> has_gradient(trace.op_count());
-  for (const Op& other : trace.ops) {
-    if (other.forward != kNone) {
-      has_gradient[other.forward] = true;
-    }
-  }
-  // Inside the function no op has a gradient of its own.
-  std::vector<int> ops = {first};
-  for (int next = first + 1;
-       next < op && !has_gradient[next] && trace.site(next).phase == Phase::Forward; ++next) {
-    const bool follows = std::ranges::any_of(trace.operands(next), [&](const View& operand) {
-      return std::ranges::binary_search(ops, trace.producer(operand.value));
-    });
-    if (follows && !trace.results(next).empty()) {
-      ops.push_back(next);
-    }
-  }
-  return trace.results(first).empty() ? std::vector<int>{} : ops;
-}
-
 }  // namespace nanhunt

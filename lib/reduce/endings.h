@@ -12,7 +12,4 @@ std::vector<Ending> endings_for(Replay& replay, const Fault& fault);
 // The ending that the trace has.
 Ending ending_of(const Trace& trace);
 
-// The forward ops of the function that a hand-written gradient op belongs to; else none.
-std::vector<int> differentiated_ops(const Trace& trace, int op);
-
 }  // namespace nanhunt

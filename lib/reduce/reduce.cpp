@@ -362,7 +362,9 @@ Trace reduce_step(Session& session, Reduction& reduction) {
                                 findings.front().origin->kind == OriginKind::Uninitialised;
   }
   Replay base(session.trace(), session.backend(), options);
-  base.run();
+  if (!session.trace().is_partial()) {
+    base.run();
+  }
   session.set_task("following the trail");
   const Fault fault = first_fault_of(base);
   reduction.cause = fault.finding.cause;

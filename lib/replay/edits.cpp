@@ -291,7 +291,10 @@ bool Editor::touch(int op) {
     inputs.push_back(trace_.type(operand));
   }
   for (const Result& result : trace_.results(op)) {
-    const Tensor& stored = trace_.tensors[trace_.stored.at(result.view.value)].tensor;
+    if (trace_.excerpt_of(result.view.value) != nullptr) {
+      throw Omitted();
+    }
+    const Tensor& stored = trace_.stored_as(result.view.value)->tensor;
     edit.extras.push_back({stored.with_layout(trace_.layout(result.view)), {}});
     inputs.push_back(trace_.type(result.view));
   }

@@ -115,7 +115,8 @@ Tensor Replay::stored_tensor(int tensor) {
     options_.before_stored_use(tensor);
     checked_tensors_.insert(tensor);
   }
-  return trace_.tensors[tensor].tensor;
+  return trace_.tensors[tensor].excerpt ? root().repeated_excerpt(tensor)
+                                        : trace_.tensors[tensor].tensor;
 }
 
 Tensor Replay::at_hand(int value) {
@@ -193,6 +194,10 @@ Tensor Replay::operand(int op, int index, const Box* part) {
   const int own_count = trace_.ops[op].operand_count;
   Tensor tensor;
   if (index < own_count) {
+    if (!trace_.extent(trace_.operands(op)[index].value).is_whole() &&
+        !works_by_element(trace_, op)) {
+      throw Omitted();
+    }
     tensor = read(trace_.operands(op)[index]);
   } else {
     const ExtraOperand& extra = edits_.ops.at(op).extras[index - own_count];
@@ -222,6 +227,9 @@ std::vector<int> Replay::with_missing_ancestors(const std::vector<int>& ops) con
     listed[op] = true;
   }
   for (size_t next = 0; next < all.size(); ++next) {
+    if (trace_.extent_of_op(all[next]).is_empty()) {
+      throw Omitted();
+    }
     for_each_read(all[next], [&](int value) {
       if (!is_at_hand(value) && !listed[trace_.producer(value)]) {
         listed[trace_.producer(value)] = true;
@@ -429,7 +437,8 @@ void Replay::run() {
   // Where the base stopped, it has nothing to offer for the ops that follow.
   const int reached = base_ == nullptr ? 0 : base_->stop_ ? base_->stop_->op : trace_.op_count();
   for (int op = 0; op < trace_.op_count(); ++op) {
-    if (op >= reached || edits_.ops.contains(op) || reads_changed(op)) {
+    if ((op >= reached || edits_.ops.contains(op) || reads_changed(op)) &&
+        trace_.extent_of_op(op).is_whole()) {
       ops.push_back(op);
     }
   }
@@ -443,7 +452,7 @@ void Replay::run() {
     }
   }
   for (int leaf = 0; trace_.is_leaf(leaf); ++leaf) {
-    if (base_ == nullptr || changed_[leaf]) {
+    if ((base_ == nullptr || changed_[leaf]) && trace_.extent(leaf).is_whole()) {
       observe_outputs(leaf);
     }
   }

@@ -25,10 +25,16 @@ struct ReplayOptions {
   std::function<void(int op)> on_op{};
 };
 
-// A value cannot be had: its op stops, or it would take more than the work limit.
+// A value cannot be had: its op stops, the trace omits what it is computed from, or it would take
+// more than the work limit.
 class Unavailable : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
+};
+
+class Omitted : public Unavailable {
+ public:
+  Omitted() : Unavailable("it needs a tensor that the trace omits to stay within its size limit") {}
 };
 
 struct Stop {
@@ -44,7 +50,8 @@ class Replay {
   // Pins do not apply to what depends on an edit.
   Replay(Replay& base, WhatIf edits);
 
-  // Runs the step once, up to the first op that stops.
+  // Runs the step once, up to the first op that stops. It passes over ops that read omitted
+  // tensors.
   void run();
 
   const Trace& trace() const { return trace_; }
@@ -52,6 +59,7 @@ class Replay {
   // The replay without edits. What-ifs are based on it, and never on each other.
   Replay& root() { return base_ == nullptr ? *this : *base_; }
   bool has_run() const { return has_run_; }
+  bool has_work_limit() const { return options_.work_limit >= 0; }
 
   // What run() saw. Counts are empty for what it did not reach.
   const std::optional<Stop>& stop() const { return stop_; }
@@ -123,6 +131,7 @@ class Replay {
   Tensor at_hand(int value);
   Tensor for_backend(int value);
   Tensor stored_tensor(int tensor);
+  Tensor repeated_excerpt(int tensor);
   void hold(int value, const Tensor& buffer, bool owned);
 
   std::vector<int> with_missing_ancestors(const std::vector<int>& ops) const;
@@ -182,6 +191,7 @@ class Replay {
   std::unordered_map<int, int64_t> remaking_bytes_;
   Spares remade_;
   std::unordered_set<int> checked_tensors_;
+  std::deque<std::pair<int, Tensor>> repeated_excerpts_;  // The latest few.
   int64_t work_ = 0;
 
   bool has_run_ = false;

@@ -35,7 +35,7 @@ std::string element(const char* tag, const char* style, std::string_view text) {
   return cat("<", tag, attribute, ">", markup_text(text), "</", tag, ">");
 }
 
-void write_excerpt(std::ostream& out, const Excerpt& excerpt, const SourceRoot& sources) {
+void write_excerpt(std::ostream& out, const SourceExcerpt& excerpt, const SourceRoot& sources) {
   constexpr std::array<std::string_view, 3> kStyles = {"primary", "origin", "related"};
   const Frame& frame = excerpt.frame;
   const std::string_view code = frame.code;
@@ -140,7 +140,7 @@ void write_finding(std::ostream& out, const Finding& finding, size_t index,
                    const SourceRoot& sources) {
   out << "<section class=\"finding\">\n<h2>" << element("code", "cause", finding.cause) << ' '
       << markup_text(finding.headline) << "</h2>\n<div class=\"columns\"><div>\n";
-  for (const Excerpt& excerpt : excerpts_of(finding)) {
+  for (const SourceExcerpt& excerpt : excerpts_of(finding)) {
     write_excerpt(out, excerpt, sources);
   }
   for (const Help& help : help_for(finding)) {

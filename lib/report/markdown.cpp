@@ -16,7 +16,7 @@ void write_fenced(std::ostream& out, const char* language, const std::string& li
   out << fence << language << '\n' << lines << fence << "\n\n";
 }
 
-void write_code_block(std::ostream& out, const Excerpt& excerpt, const SourceRoot& sources) {
+void write_code_block(std::ostream& out, const SourceExcerpt& excerpt, const SourceRoot& sources) {
   out << "At " << markdown_text(place_of(excerpt.frame, sources) + ": " + excerpt.label) << "\n\n";
   const std::string code = printable(bare_code(excerpt.frame));
   if (!code.empty()) {
@@ -37,7 +37,7 @@ void write_help_paragraph(std::ostream& out, const Help& help, const SourceRoot&
 
 void write_finding(std::ostream& out, const Finding& finding, const SourceRoot& sources) {
   out << "### `" << finding.cause << "`: " << markdown_text(finding.headline) << "\n\n";
-  for (const Excerpt& excerpt : excerpts_of(finding)) {
+  for (const SourceExcerpt& excerpt : excerpts_of(finding)) {
     write_code_block(out, excerpt, sources);
   }
   for (const Fact& fact : facts_of(finding)) {

@@ -45,19 +45,20 @@ bool is_same_call(const Frame& left, const Frame& right) {
 }
 
 // Moves each label to the library's own line, and keeps the user's lines that lead there.
-std::vector<Excerpt> inside_libraries(const std::vector<Excerpt>& excerpts) {
-  std::vector<Excerpt> moved = excerpts;
-  for (Excerpt& excerpt : moved) {
+std::vector<SourceExcerpt> inside_libraries(const std::vector<SourceExcerpt>& excerpts) {
+  std::vector<SourceExcerpt> moved = excerpts;
+  for (SourceExcerpt& excerpt : moved) {
     if (const Frame inner = innermost(excerpt.frame); !inner.code.empty()) {
       excerpt.frame = inner;
     }
   }
-  for (const Excerpt& excerpt : excerpts) {
-    const auto is_shown = [&](const Excerpt& other) {
+  for (const SourceExcerpt& excerpt : excerpts) {
+    const auto is_shown = [&](const SourceExcerpt& other) {
       return is_same_call(other.frame, excerpt.frame);
     };
     if (excerpt.frame.user && std::ranges::none_of(moved, is_shown)) {
-      moved.push_back({Excerpt::Role::Related, excerpt.frame, "leads to the library's line below"});
+      moved.push_back(
+          {SourceExcerpt::Role::Related, excerpt.frame, "leads to the library's line below"});
     }
   }
   return moved;
@@ -200,31 +201,31 @@ std::string describe(const Origin& origin) {
              origin.step ? cat(", since step ", *origin.step) : "");
 }
 
-std::vector<Excerpt> excerpts_of(const Finding& finding) {
-  std::vector<Excerpt> excerpts;
+std::vector<SourceExcerpt> excerpts_of(const Finding& finding) {
+  std::vector<SourceExcerpt> excerpts;
   if (finding.location) {
-    excerpts.push_back({Excerpt::Role::Birth, *finding.location, finding.label});
+    excerpts.push_back({SourceExcerpt::Role::Birth, *finding.location, finding.label});
   }
   const std::optional<Frame> origin = finding.origin ? finding.origin->location : std::nullopt;
   if (finding.origin && origin) {
-    excerpts.push_back({Excerpt::Role::Origin, *origin,
+    excerpts.push_back({SourceExcerpt::Role::Origin, *origin,
                         title_of(*finding.origin) + ": " + describe(*finding.origin)});
   }
   for (const Related& related : finding.related) {
     if (!origin || !is_same_call(related.frame, *origin)) {
-      excerpts.push_back({Excerpt::Role::Related, related.frame, related.label});
+      excerpts.push_back({SourceExcerpt::Role::Related, related.frame, related.label});
     }
   }
   const std::string file = excerpts.empty() ? "" : excerpts.front().frame.file;
   excerpts = inside_libraries(excerpts);
-  std::ranges::stable_sort(excerpts, {}, [&](const Excerpt& excerpt) {
+  std::ranges::stable_sort(excerpts, {}, [&](const SourceExcerpt& excerpt) {
     return std::tuple(excerpt.frame.file != file, excerpt.frame.file, excerpt.frame.line);
   });
   return excerpts;
 }
 
 bool is_excerpt(const Frame& frame, const Finding& finding) {
-  return std::ranges::any_of(excerpts_of(finding), [&](const Excerpt& excerpt) {
+  return std::ranges::any_of(excerpts_of(finding), [&](const SourceExcerpt& excerpt) {
     return excerpt.frame.line == frame.line && excerpt.frame.file == frame.file;
   });
 }
@@ -238,7 +239,7 @@ std::pair<size_t, size_t> call_span(const Frame& frame) {
 
 std::vector<std::string> message_lines(const Finding& finding, const SourceRoot& sources) {
   std::vector<std::string> lines = {finding.headline};
-  for (const Excerpt& excerpt : excerpts_of(finding)) {
+  for (const SourceExcerpt& excerpt : excerpts_of(finding)) {
     lines.push_back(cat(place_of(excerpt.frame, sources), ": ", excerpt.label));
   }
   for (const Fact& fact : facts_of(finding)) {

@@ -36,14 +36,14 @@ std::string title_of(const Origin& origin);
 // As in "`seen`: 2147483647 + 16 wraps around, since step 14".
 std::string describe(const Origin& origin);
 
-struct Excerpt {
+struct SourceExcerpt {
   enum class Role : uint8_t { Birth, Origin, Related };
   Role role = Role::Related;
   Frame frame;
   std::string label;
 };
 // The lines that a finding shows, in the order of the source.
-std::vector<Excerpt> excerpts_of(const Finding& finding);
+std::vector<SourceExcerpt> excerpts_of(const Finding& finding);
 
 // As in ", device 2"; empty for an op under no map.
 std::string members_of(const Finding& finding);

@@ -22,7 +22,7 @@ class FindingPrinter {
         is_verbose_(verbosity == Verbosity::Verbose),
         excerpts_(excerpts_of(finding)),
         help_(help_for(finding)) {
-    for (const Excerpt& excerpt : excerpts_) {
+    for (const SourceExcerpt& excerpt : excerpts_) {
       make_room_for(excerpt.frame.line);
     }
     for (const Help& help : help_) {
@@ -87,14 +87,14 @@ class FindingPrinter {
     out_.put(margin_ + "--> ", Tone::Margin).line(place);
   }
 
-  void print_underline(const Excerpt& excerpt) {
+  void print_underline(const SourceExcerpt& excerpt) {
     constexpr std::array kTones = {Tone::Bad, Tone::Caution, Tone::Margin};
     const std::string_view code = excerpt.frame.code;
     const auto [begin, end] = call_span(excerpt.frame);
     out_.put(margin_ + " | ", Tone::Margin)
         .put(std::string(columns_in(code.substr(0, begin)), ' '));
     const std::string marks(columns_in(code.substr(begin, end - begin)),
-                            excerpt.role == Excerpt::Role::Related ? '-' : '^');
+                            excerpt.role == SourceExcerpt::Role::Related ? '-' : '^');
     out_.line(marks + (marks.empty() || excerpt.label.empty() ? "" : " ") + excerpt.label,
               kTones[static_cast<size_t>(excerpt.role)]);
   }
@@ -104,7 +104,7 @@ class FindingPrinter {
       out_.put(margin_ + " | ", Tone::Margin).line(finding_.label, Tone::Bad);
     }
     const Frame* previous = nullptr;
-    for (const Excerpt& excerpt : excerpts_) {
+    for (const SourceExcerpt& excerpt : excerpts_) {
       const Frame& frame = excerpt.frame;
       const bool same_file = previous != nullptr && previous->file == frame.file;
       if (!same_file && (previous != nullptr || !finding_.location)) {
@@ -160,7 +160,7 @@ class FindingPrinter {
   Terminal& out_;
   const Finding& finding_;
   bool is_verbose_;
-  std::vector<Excerpt> excerpts_;
+  std::vector<SourceExcerpt> excerpts_;
   std::vector<Help> help_;
   std::string margin_ = "  ";
 };

@@ -14,16 +14,6 @@ void field(Terminal& out, const std::string& label, const std::string& text) {
   }
 }
 
-std::string in_bytes(int64_t bytes) {
-  constexpr std::array<const char*, 5> kUnits = {" B", " kB", " MB", " GB", " TB"};
-  auto size = static_cast<double>(bytes);
-  size_t unit = 0;
-  for (; size >= 999.5 && unit + 1 < kUnits.size(); ++unit) {
-    size /= 1000;
-  }
-  return cat(std::setprecision(3), size, kUnits[unit]);
-}
-
 std::string op_counts(const TraceOverview& overview) {
   std::vector<std::string> parts;
   for (const auto& [phase, count] : overview.ops_by_phase) {

@@ -80,8 +80,11 @@ void write_text(Terminal& out, const ReplayReport& report) {
         .line(": " + report.symptom + "; `nanhunt bisect` finds where it began");
   } else if (report.verdict == Verdict::Inconclusive) {
     out.put("inconclusive", Tone::Caution);
-    out.line(report.symptom.empty() ? ": the run failed when recorded, but the replay ends finite"
-                                    : ": the run was finite when recorded, but the replay is not");
+    out.line(report.is_partial ? ": the trace omits tensors that the replay needs; `nanhunt "
+                                 "bisect` goes by what it has"
+             : report.symptom.empty()
+                 ? ": the run failed when recorded, but the replay ends finite"
+                 : ": the run was finite when recorded, but the replay is not");
   } else {
     out.put("clean", Tone::Good);
     out.line(report.bad_ops.empty()

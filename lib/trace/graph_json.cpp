@@ -148,6 +148,15 @@ std::optional<Counts> parse_recorded(const Fields& owner) {
   return parse_counts(owner, "recorded");
 }
 
+std::optional<Excerpt> parse_excerpt(const Fields& tensor) {
+  if (!tensor.has("excerpt")) {
+    return std::nullopt;
+  }
+  const Fields fields(tensor.at("excerpt"), "an excerpt");
+  return Excerpt{fields.integer("of"), fields.integer("first", 0), parse_recorded(fields),
+                 fields.number("norm")};
+}
+
 int parse_view_type(const Fields& fields, DType dtype, Trace& trace) {
   const Shape shape = as_integers(fields.at("shape"), "shape");
   validate_shape(shape);

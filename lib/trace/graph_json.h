@@ -15,6 +15,7 @@ class NewerFormat : public Error {
 Summary parse_summary(const Json& json);
 Body parse_body(const Json& json);
 std::optional<Counts> parse_recorded(const Fields& owner);
+std::optional<Excerpt> parse_excerpt(const Fields& tensor);
 
 // Adds an entry to trace.view_types.
 int parse_view_type(const Fields& fields, DType dtype, Trace& trace);

@@ -203,6 +203,13 @@ OrderedJson to_json(const Counts& counts) {
       .json();
 }
 
+OrderedJson to_json(const Excerpt& excerpt) {
+  return Object({{"of", excerpt.of}, {"first", excerpt.first}})
+      .if_known("recorded", excerpt.recorded)
+      .if_known("norm", excerpt.norm)
+      .json();
+}
+
 OrderedJson to_json(const Summary& summary) {
   Object fields({{"format", kTraceFormat}, {"step", summary.step}});
   fields.unless("rank", summary.rank)

@@ -12,6 +12,7 @@ using OrderedJson = nlohmann::ordered_json;
 OrderedJson to_json(double value);
 OrderedJson to_json(std::complex<double> value);
 OrderedJson to_json(const Counts& counts);
+OrderedJson to_json(const Excerpt& excerpt);
 OrderedJson to_json(const Summary& summary);
 // The shape, and the strides and offset where they are not the defaults.
 OrderedJson to_json(const Layout& layout);

@@ -26,7 +26,9 @@ StoredTensor map_tensor(const Fields& fields, const Hdf5File::Bytes& blob) {
   uint64_t hash = 0;
   const auto parsed = std::from_chars(digits.data(), digits.data() + digits.size(), hash, 16);
   require(parsed.ec == std::errc(), "a tensor's hash is no hexadecimal number");
-  return {{dtype, Layout::row_major(shape), {blob.memory, blob.memory.get() + offset}}, hash};
+  return {{dtype, Layout::row_major(shape), {blob.memory, blob.memory.get() + offset}},
+          hash,
+          parse_excerpt(fields)};
 }
 
 // Reads one column into the rows of a table. The first column read decides their number.

@@ -74,6 +74,9 @@ class Hdf5Writer {
                          {"size", tensor.size()},
                          {"offset", offset},
                          {"xxh3", cat(std::hex, std::setw(16), std::setfill('0'), hash)}});
+      if (stored.excerpt) {
+        entries.back()["excerpt"] = to_json(*stored.excerpt);
+      }
       offset += padded(tensor);
     }
     return entries;

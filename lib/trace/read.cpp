@@ -76,7 +76,7 @@ Summary read_summary(const std::string& path) {
 }
 
 void verify_tensor(const Trace& trace, int tensor) {
-  const auto& [data, hash] = trace.tensors[tensor];
+  const auto& [data, hash, excerpt] = trace.tensors[tensor];
   const uint8_t* bytes = data.data<uint8_t>();
   require(!hash || *hash == hash_bytes(bytes, data.bytes()), trace.path, " is damaged: tensor ",
           tensor, " does not match its hash");

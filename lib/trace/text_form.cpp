@@ -16,7 +16,7 @@ StoredTensor parse_tensor(const Fields& fields) {
       tensor.set(i, as_complex(values[i], "values"));
     }
   }
-  return {tensor, std::nullopt};
+  return {tensor, std::nullopt, parse_excerpt(fields)};
 }
 
 Result parse_result(const Fields& fields, Trace& trace) {

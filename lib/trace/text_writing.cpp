@@ -89,6 +89,9 @@ void write_text_form(const Trace& trace, const std::string& path) {
   OrderedJson json = {{"summary", to_json(trace.summary)}};
   for (const StoredTensor& stored : trace.tensors) {
     json["tensors"].push_back(tensor_to_json(stored.tensor));
+    if (stored.excerpt) {
+      json["tensors"].back()["excerpt"] = to_json(*stored.excerpt);
+    }
   }
   json.update(graph_to_json(trace));
   json["ops"] = OrderedJson::array();

@@ -7,12 +7,14 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
+from nanhunt.catch.options import as_trace_limit
 from nanhunt.frameworks import choose_framework, imported_frameworks
 from nanhunt.launch.session import current_session, suspended
 from nanhunt.messages import say, warn
 from nanhunt.private import Unsupported
 from nanhunt.step.recorder import Recorder, make_recorder
 from nanhunt.step.rule import Reading, Verdict, judge
+from nanhunt.trace.graph import MAX_TRACE_BYTES
 from nanhunt.trace.hdf5_writer import amend_summary
 
 
@@ -22,8 +24,14 @@ class Trace:
     Frameworks import each other, so all that are imported listen, and the busiest is written.
     """
 
-    def __init__(self, path: str | os.PathLike[str], framework: str | None = None) -> None:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        framework: str | None = None,
+        max_trace_bytes: int = MAX_TRACE_BYTES,
+    ) -> None:
         self.path = Path(path).absolute()
+        self._max_bytes = as_trace_limit(max_trace_bytes)
         self._frameworks = [choose_framework(framework)] if framework else imported_frameworks()
         self._open: list[Recorder] = []
         self._is_entered = False
@@ -99,7 +107,8 @@ class Trace:
         is_warning = reading.trains and verdict is Verdict.BAD_RESULT
         if self.path in _skipped:
             _skipped.remove(self.path)
-        recorder.write(self.path, {"handled": True} if is_warning else None)
+        handled = {"handled": True} if is_warning else {}
+        recorder.write(self.path, {**handled, "max_bytes": self._max_bytes})
         if is_warning:
             _tell_once("a recorded step gave NaN or Inf in a result, beside finite training")
         is_open = verdict is Verdict.SKIPPED or (verdict is Verdict.BAD_RESULT and not is_warning)
@@ -130,10 +139,15 @@ def _tell_once(text: str) -> None:
     say(f"nanhunt: warning: {text}. Its trace is marked as handled.")
 
 
-def record(path: str | os.PathLike[str] = "trace.h5", *, framework: str | None = None) -> Trace:
+def record(
+    path: str | os.PathLike[str] = "trace.h5",
+    *,
+    framework: str | None = None,
+    max_trace_bytes: int = MAX_TRACE_BYTES,
+) -> Trace:
     """Records a `with` block and writes it, healthy or not, even if it raises.
 
     A path that ends in `.json` gets the text form. `framework` is needed only if the block runs
-    more than one.
+    more than one. A trace beyond `max_trace_bytes` keeps tensors only around the birth.
     """
-    return Trace(path, framework)
+    return Trace(path, framework, max_trace_bytes)

@@ -14,7 +14,7 @@ from torch.distributed import destroy_process_group
 
 import nanhunt
 
-ROWS, WIDTH, CLASSES = 6, 12, 5
+ROWS, CLASSES = 6, 5
 
 
 @dataclass
@@ -24,6 +24,7 @@ class Plan:
     fault: str = ""
     places: list = field(default_factory=list)
     steps: int = 12
+    width: int = 12
     # The options of `watch`, or None to leave it out.
     watch: dict | None = field(default_factory=dict)
     watching_ranks: list | None = None
@@ -34,11 +35,11 @@ class Plan:
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
-        self.up, self.down = nn.Linear(4, WIDTH), nn.Linear(WIDTH, 7)
+        self.up, self.down = nn.Linear(4, plan.width), nn.Linear(plan.width, 7)
         self.norm = nn.BatchNorm1d(7) if "norm" in plan.habits else nn.Identity()
         self.drop = nn.Dropout(0.2)
         self.head = nn.Linear(7, CLASSES)
-        self.gain = nn.Parameter(torch.ones(WIDTH))
+        self.gain = nn.Parameter(torch.ones(plan.width))
 
     def forward(self, x, level, weight):
         hidden = self.up(x).tanh()

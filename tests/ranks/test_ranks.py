@@ -14,6 +14,7 @@ from schema_checks import assert_valid
 TRAINERS = Path(__file__).with_name("rank_trainers.py")
 CAUSES = {"forward": "log-of-nonpositive", "backward": "singular-gradient"}
 CAUSES |= {"label": "label-out-of-range"}
+LIMIT = 300_000
 full = pytest.mark.full
 
 
@@ -271,6 +272,20 @@ def test_a_rank_that_watches_alone_waits_for_nobody(tmp_path):
     job = launch(tmp_path, 2, fault="forward", places=[[1, 4, 2]], **plan)
     assert "rank 0 did not take part" in job.output
     assert_named(job, "forward", [1, 4, 2])
+
+
+@pytest.mark.parametrize(
+    ("way", "parallel", "fault"),
+    [("watch", "ddp", "backward"), ("watch", "fsdp", "forward"), ("record", "fsdp", "backward")],
+)
+def test_each_rank_keeps_the_size_limit(tmp_path, way, parallel, fault):
+    options = {way: {"max_trace_bytes": LIMIT}}
+    job = launch(
+        tmp_path, 2, parallel=parallel, fault=fault, places=[[1, 3, 2]], width=6000, **options
+    )
+    report = assert_named(job, fault, [1, 3, 2])
+    assert "max_trace_bytes" in report["findings"][0]["reason"]
+    assert [(job.traces / name).stat().st_size <= LIMIT for name in job.names()] == [True, True]
 
 
 def test_an_unsupported_set_up_gets_a_warning(tmp_path):

@@ -5,6 +5,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from nanhunt.trace.graph import MAX_TRACE_BYTES
+
 _ON_FAILURE = ("raise", "skip", "continue")
 
 
@@ -25,6 +27,8 @@ class WatchOptions:
     rank_timeout: float = 60
     # Patterns of the names of outputs and state that never count.
     ignore: Sequence[str] = ()
+    # A larger trace keeps tensors only around the birth.
+    max_trace_bytes: int = MAX_TRACE_BYTES
 
     def __post_init__(self) -> None:
         if self.on_failure not in _ON_FAILURE:
@@ -34,6 +38,7 @@ class WatchOptions:
         if not (isinstance(self.rank_timeout, int | float) and 0 < self.rank_timeout < 1e6):
             raise ValueError(f"rank_timeout must be a number of seconds, not {self.rank_timeout!r}")
         _require_integer("max_traces", self.max_traces, least=0)
+        object.__setattr__(self, "max_trace_bytes", as_trace_limit(self.max_trace_bytes))
         _require_integer("first_step", self.first_step, least=0)
         if self.keep_every is not None:
             _require_integer("keep_every", self.keep_every, least=1)
@@ -62,6 +67,13 @@ class WatchOptions:
 
     def keeps(self, step: int) -> bool:
         return self.keep_every is not None and step % self.keep_every == 0
+
+
+def as_trace_limit(value: Any) -> int:
+    """A size is often written as a float, such as 4e9."""
+    value = int(value) if isinstance(value, float) and value.is_integer() else value
+    _require_integer("max_trace_bytes", value, least=1)
+    return value
 
 
 def _require_integer(name: str, value: Any, least: int) -> None:

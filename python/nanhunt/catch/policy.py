@@ -24,6 +24,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from nanhunt import runlog
 from nanhunt.catch import exits
@@ -149,14 +150,17 @@ class Policy:
         return self.options.keeps(number) and self.store.has_room("kept")
 
     def keep(self, trace: Writable, number: int) -> None:
-        summary = {"step": number, "symptom": None, "ignored": list(self.options.ignore)}
+        summary = {"step": number, "symptom": None, **self._contents()}
         self.store.write(self.as_kept(trace), summary, self.history.before(number), "kept")
 
     def write(self, trace: Writable, failure: Failure) -> None:
         summary = {"step": failure.step, "symptom": failure.symptom, "notes": failure.notes}
-        summary |= {"handled": failure.is_handled, "ignored": list(self.options.ignore)}
+        summary |= {"handled": failure.is_handled, "is_held": True, **self._contents()}
         kind: Kind = "handled" if failure.is_handled else "failure"
         failure.trace = self.store.write(trace, summary, self.history.before(failure.step), kind)
+
+    def _contents(self) -> dict[str, Any]:
+        return {"ignored": list(self.options.ignore), "max_bytes": self.options.max_trace_bytes}
 
     def _count(self, step: CheckedStep) -> None:
         log, reading = self.log, step.reading

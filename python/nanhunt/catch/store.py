@@ -12,6 +12,7 @@ from nanhunt import runlog
 from nanhunt.messages import say, warn
 from nanhunt.step.recorder import Writable
 from nanhunt.trace.hdf5_writer import amend_summary
+from nanhunt.trace.sync import sync_folder
 
 Kind = Literal["failure", "handled", "kept"]
 
@@ -101,6 +102,7 @@ class Store:
         finally:
             if hidden.exists():
                 hidden.unlink()
+            sync_folder(self._path)
 
 
 @functools.cache

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -57,6 +57,8 @@ class Export:
     ) -> None:
         self.graph = Graph()
         self.unpinned = 0
+        # Sees each result as it is made.
+        self.on_result: Callable[[Value], None] = lambda value: None
         self._sources = sources
         self._label_readers = label_readers
         self._scopes, self._maps = scopes, maps
@@ -136,10 +138,10 @@ class Export:
             Value(None if layout is None else View(next(fresh), layout), own, counted)
             for layout, own, counted in zip(plan.layouts, data, counts, strict=True)
         ]
-        if plan.body is None:
-            for value in values:
-                if value.view is not None:
-                    value.store(self.graph)
+        for value in values:
+            self.on_result(value)
+            if plan.body is None and value.view is not None:
+                value.store(self.graph)
         if bad := [value for value in values if value.counts is not None and value.counts.bad]:
             self._trace_back(bad, operands, plan, Birth(op, iteration))
         return values
@@ -182,6 +184,7 @@ class Export:
         _, ids = self.graph.add_op(site, self._joins[key], views, results, None, stacked.iteration)
         value = Value(View(ids[0], layout), data, counts)
         value.birth = next((part.birth for part in parts if part.birth), None)
+        self.on_result(value)
         return value
 
     def _trace_back(

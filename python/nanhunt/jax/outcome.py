@@ -1,6 +1,8 @@
 """Runs a step's program, and judges its outputs by what the real step computed."""
 
 import math
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +20,7 @@ from nanhunt.jax.values import Birth, Value
 from nanhunt.step.recorder import RecorderOptions
 from nanhunt.step.rule import Reading
 from nanhunt.trace.counts import Counts
+from nanhunt.trace.graph import ReadBytes, ValueId
 from nanhunt.trace.names import UniqueNames
 
 
@@ -35,6 +38,7 @@ class Outcome:
         self._step, self._outline, self._roles, self._options = step, outline, roles, options
         self.notes = list(step.notes)
         self._runner = self._run(None)
+        self._unfused: Runner | None = None
         self._is_faithful = True
         if differences := self._differences(self._runner):
             self._explain_fusion(differences)
@@ -46,11 +50,25 @@ class Outcome:
         if unpinned := self._runner.export.unpinned:
             self.notes.append(f"{unpinned} operands were not pinned, for lack of room.")
 
-    def _run(self, unfused: Runner | None) -> Runner:
+    def fetch(
+        self, values: Collection[ValueId], take: Callable[[ValueId, ReadBytes], None]
+    ) -> None:
+        """Runs the program once more, for results that the graph does not store."""
+
+        def on_result(value: Value) -> None:
+            if value.view is not None and value.view.value in values:
+                take(value.view.value, partial(arrays.to_bytes, value.data))
+
+        self._run(self._unfused, on_result)
+
+    def _run(
+        self, unfused: Runner | None, on_result: Callable[[Value], None] | None = None
+    ) -> Runner:
         step, outline = self._step, self._outline
         watched = {output.var for output in outline.outputs}.union(self._roles.unscaled.values())
         labels, maps = outline.label_readers(), find_maps(step.program)
         export = Export(step.sources, self._options, labels, outline.scopes(), maps)
+        export.on_result = on_result or export.on_result
         losses = {var for loss in outline.losses for var in outline.flow.origins(loss)}
         losses = {
             var for var in losses if (op := outline.flow.maker.get(var)) and is_differentiated(op)
@@ -112,7 +130,7 @@ class Outcome:
         unfused, fused = self._runner, self._run(self._runner)
         self._is_faithful = len(self._differences(fused)) < len(differences)
         if self._is_faithful:
-            self._runner = fused
+            self._runner, self._unfused = fused, unfused
         made = [output for output, is_real in differences if is_real]
         hidden = [output for output, is_real in differences if not is_real]
         if made:

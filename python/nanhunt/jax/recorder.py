@@ -1,5 +1,6 @@
 """Records one JAX step."""
 
+import copy
 import logging
 import os
 import socket
@@ -18,6 +19,7 @@ from nanhunt.jax.roles import Roles
 from nanhunt.jax.translation import Translation
 from nanhunt.step.recorder import RecorderOptions
 from nanhunt.step.rule import Reading
+from nanhunt.trace.graph import Intermediates
 from nanhunt.trace.writer import write_trace
 
 _logger = logging.getLogger("nanhunt")
@@ -127,7 +129,10 @@ class Recording:
             notes=notes,
         )
         graph.amend(summary, history)
-        with internals.watching(False):
+        # On a copy, since a cycle would keep the outcome's arrays alive.
+        graph = copy.copy(graph)
+        graph.intermediates = Intermediates(outcome.fetch)
+        with internals.watching(False), self._on_one_device():
             write_trace(graph, path)
 
 

@@ -43,7 +43,7 @@ class Session:
     """
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
-        shared = ("path", "on_failure", "keep_every", "keep_tensors", "ignore")
+        shared = ("path", "on_failure", "keep_every", "keep_tensors", "ignore", "max_trace_bytes")
         given = {name: settings[name] for name in shared if name in settings}
         self.options = WatchOptions(max_traces=sys.maxsize, diagnosis_seconds=0, **given)
         # Earlier steps are counted, but run unrecorded and unchecked.

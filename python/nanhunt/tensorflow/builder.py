@@ -27,6 +27,7 @@ from nanhunt.tensorflow.log import (
     Tap,
 )
 from nanhunt.tensorflow.lowering import FETCH, OPAQUE, Argument, Lowerer, passed_on
+from nanhunt.tensorflow.nearby import Nearby
 from nanhunt.tensorflow.notes import Differentiation
 from nanhunt.tensorflow.origin import Origin, Run
 from nanhunt.tensorflow.tensors import TensorType, VariableKey
@@ -109,6 +110,7 @@ class Builder:
         self.failed: tuple[Call, Exception] | None = None
         self.devices: set[str] = set()
         self.unpinned = 0
+        self.nearby = Nearby(options.pin_bytes)
         self.has_other_draws = False
         self.note = note
         self._data = data
@@ -244,8 +246,9 @@ class Builder:
         if event.error is not None and kind == "Assert" and operands[0] is not None:
             self._assertion(event, operands[0], event.error)
         elif event.error is not None:
-            self.emit(event, operands, [], real)
+            call = self.emit(event, operands, [], real)
             self._pin(operands, real)
+            self.nearby.note(call, zip(operands, real, strict=False))
         elif kind == "ReadVariableOp":
             self._alias(operands[0], event.outputs[0])
         elif kind == "AssignVariableOp" and event.variables:
@@ -259,6 +262,7 @@ class Builder:
         if last and last.lowered is FETCH and last.operands[0].buffer is condition.buffer:
             self.calls.pop()
         self.failed = Call(event.kind, FETCH, event.origin, [condition], event.node), error
+        self.nearby.note(self.failed[0], ())
 
     def _alias(self, source: Any, result: Tensor) -> None:
         if isinstance(source, Value):
@@ -325,6 +329,8 @@ class Builder:
         if _is_birth(call, operands):
             call.is_birth = True
             self._pin(operands, real)
+        results = zip(call.results, (tensor for tensor, _ in typed), strict=True)
+        self.nearby.note(call, [*zip(operands, real, strict=False), *results])
 
     def _finish(self, call: Call, results: Sequence[Tensor]) -> None:
         for position, tensor in enumerate(results):

@@ -1,5 +1,7 @@
 """Builds the trace's graph from the calls of a finished step."""
 
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ from nanhunt.tensorflow.lowering import Lowered
 from nanhunt.tensorflow.origin import Line, Stack
 from nanhunt.tensorflow.outcome import Input, Outcome
 from nanhunt.tensorflow.values import Buffer, Call, Value
-from nanhunt.trace.graph import Graph, ReadBytes, Result, ValueId, View
+from nanhunt.trace.graph import Graph, Intermediates, ReadBytes, Result, ValueId, View
 from nanhunt.trace.layout import Layout
 from nanhunt.trace.source import StackTable, describe_line
 
@@ -22,6 +24,15 @@ def build_graph(outcome: Outcome, stacks: StackTable) -> Graph:
 
 def _reader(contents: NDArray[Any]) -> ReadBytes:
     return lambda: np.ascontiguousarray(contents).reshape(-1).view(np.uint8)
+
+
+def _fetch(
+    readers: Mapping[ValueId, ReadBytes],
+    values: Collection[ValueId],
+    take: Callable[[ValueId, ReadBytes], None],
+) -> None:
+    for value in values:
+        take(value, readers[value])
 
 
 class _Exporter:
@@ -50,6 +61,9 @@ class _Exporter:
             self.graph.set_raised(self._ops[call], error)
         for name, role, value, counts, _, excused in outcome.outputs:
             self.graph.add_output(name, role, self._view(value), counts, excused)
+        held = outcome.builder.nearby.held
+        readers = {self._ids[x]: _reader(held[x]) for x in held if x in self._ids}
+        self.graph.intermediates = Intermediates(partial(_fetch, readers), readers.__contains__)
 
     def _with_whole_batch(self, inputs: list[Input]) -> list[Input]:
         """So that a report counts rows as the dataset batched them."""

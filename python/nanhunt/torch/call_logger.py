@@ -157,7 +157,7 @@ class CallLogger:
             if entry is not None:
                 return entry, info, origin, args, kwargs
         pending = self._pending(info, args, kwargs, origin)
-        if info.is_random and not self._counts:
+        if info.is_random:
             pending.random_state = random_state(pending.arguments, pending.inputs)
         return pending
 
@@ -212,7 +212,7 @@ class CallLogger:
         draws = lowering.random_draws(pending.info, results)
         lowered = _lower(pending, results, draws)
         call, sources = self._make_call(pending, lowered, draws)
-        if not self._counts and lowered.body is not None:
+        if lowered.body is not None:
             call.recipe = self._recipe(pending, call)
         old_values = [*pending.old_values, *(None for _ in fresh)]
         for result, old in zip(results, old_values, strict=True):
@@ -298,17 +298,24 @@ class CallLogger:
         return call, sources
 
     def _recipe(self, pending: Pending, call: Call) -> Recipe:
-        refs = dict(zip(call.lowered.used, call.operands, strict=True))
+        refs: dict[int, Ref | None] = dict(zip(call.lowered.used, call.operands, strict=True))
         for position, tensor in enumerate(pending.inputs):
             # A kernel may read what its body does not, such as a workspace.
             is_needless = position in refs or (position == 0 and pending.info.reads_only_shape)
             if not is_needless and tensor is not None and self._memory.is_defined(tensor):
-                refs[position] = pending.refs.get(position) or self._memory.read(tensor)
+                refs[position] = pending.refs.get(position) or self._unread_operand(tensor)
         in_turn = map(refs.get, itertools.count())
         args = without_tensors(pending.args, in_turn)
         kwargs = {name: without_tensors(x, in_turn) for name, x in pending.kwargs.items()}
         settings = torch.is_grad_enabled(), torch.get_default_dtype(), pending.random_state
         return Recipe(pending.info, args, kwargs, *settings)
+
+    def _unread_operand(self, tensor: torch.Tensor) -> Ref | None:
+        """The op has run, so a read now could take its own write for one from outside."""
+        if not self._counts:
+            return self._memory.read(tensor)
+        value = self._memory.value_in(tensor)
+        return None if value is None else Ref(value, tensors.layout_of(tensor))
 
     def _add_result(self, call: Call, result: torch.Tensor, old: Value | None) -> None:
         tensor = tensors.plain_part(result)

@@ -1,6 +1,8 @@
 """Builds the trace's graph from the log of a finished step."""
 
 from collections import defaultdict
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 from nanhunt.torch import tensors
@@ -9,10 +11,11 @@ from nanhunt.torch.measure import number_in
 from nanhunt.torch.memory import UNINITIALISED
 from nanhunt.torch.outcome import Outcome
 from nanhunt.torch.ranks.exchanges import describe_exchanges
+from nanhunt.torch.redo import compute_again
 from nanhunt.torch.step import Step
 from nanhunt.torch.unread import Reads
 from nanhunt.trace.crop import Piece, bytes_at, plan_pieces
-from nanhunt.trace.graph import Graph, ReadBytes, Result, ValueId, View
+from nanhunt.trace.graph import Graph, Intermediates, ReadBytes, Result, ValueId, View
 from nanhunt.trace.layout import Layout
 from nanhunt.trace.names import UniqueNames
 from nanhunt.trace.source import Stack
@@ -38,10 +41,12 @@ def _whole(value: Value) -> Layout:
     return Layout.row_major(value.dtype, [value.size])
 
 
-def _reader(value: Value, piece: Piece, reads: Reads) -> ReadBytes | None:
-    contents, dtype = value.contents, value.dtype
-    if contents is None:
-        return None
+def _all_of(value: Value) -> Piece:
+    return Piece(0, 1, value.size, value.size)
+
+
+def _reader(value: Value, contents: Any, piece: Piece, reads: Reads) -> ReadBytes:
+    dtype = value.dtype
 
     def read() -> Any:
         data, mask = tensors.read_piece(contents, dtype, piece), reads.mask(value)
@@ -51,6 +56,18 @@ def _reader(value: Value, piece: Piece, reads: Reads) -> ReadBytes | None:
         return data * bytes_at(mask, rows).ravel()
 
     return read
+
+
+def _fetch(
+    step: Step,
+    results: list[Value],
+    reads: Reads,
+    numbers: Collection[ValueId],
+    take: Callable[[ValueId, ReadBytes], None],
+) -> None:
+    wanted = {results[number]: number for number in numbers}
+    for value, storage in compute_again(step.memory.calls, wanted, step.exchanges.unpinned):
+        take(wanted[value], _reader(value, storage, _all_of(value), reads))
 
 
 class _Exporter:
@@ -73,6 +90,9 @@ class _Exporter:
         self._add_leaves(calls)
         for call in calls:
             self._add_op(call)
+        self.graph.intermediates = Intermediates(
+            partial(_fetch, step, list(self._results), self._reads)
+        )
         if outcome.raised:
             self.graph.set_raised(self._ops[outcome.raised[0]], outcome.raised[1])
         for name, role, ref, axis, is_guess, samples in outcome.inputs:
@@ -103,8 +123,9 @@ class _Exporter:
             ids: dict[Piece, ValueId] = {}
             for layout, piece in plan_pieces(read, leaf.size).items():
                 if piece not in ids:
-                    reader = _reader(leaf, piece, self._reads)
-                    ids[piece] = self.graph.add_leaf(leaf.dtype, piece.size, reader)
+                    reader = _reader(leaf, leaf.contents, piece, self._reads)
+                    written = None if leaf.contents is None else reader
+                    ids[piece] = self.graph.add_leaf(leaf.dtype, piece.size, written)
                 view = self._leaf_views[Ref(leaf, layout)] = View(
                     ids[piece], piece.relocate(layout)
                 )
@@ -133,8 +154,8 @@ class _Exporter:
         )
         for (value, *_), value_id in zip(call.results, ids, strict=True):
             self._results[value] = value_id
-            read = _reader(value, Piece(0, 1, value.size, value.size), self._reads)
-            if read is not None:
+            if value.contents is not None:
+                read = _reader(value, value.contents, _all_of(value), self._reads)
                 self.graph.store(value_id, value.dtype, value.size, read)
 
     def _body(self, lowered: Lowered) -> int | None:

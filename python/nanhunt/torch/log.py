@@ -82,7 +82,7 @@ class Call:
     origin: Origin
     operands: list[Ref]
     results: list[Written]
-    # How to run the real operator again. Only a recording without counts keeps it.
+    # How to run the real operator again.
     recipe: Any = None
     # The metadata of a deferred call's only result.
     made: Any = None

@@ -1,6 +1,6 @@
 """Counts and pins for a step that was recorded without them, by running its real kernels again."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -99,8 +99,7 @@ def count_by_redoing(
     """
     last_uses: dict[Value, int] = {}
     for position, call in enumerate([*calls, *([failed] if failed else [])]):
-        refs = filter(None, call.recipe.refs()) if call.recipe else call.operands
-        used = [*(ref.value for ref in refs), *(result.value for result in call.results)]
+        used = [*(ref.value for ref in _refs_of(call)), *(result.value for result in call.results)]
         last_uses.update(dict.fromkeys(used, position))
     expiring: dict[int, list[Value]] = {}
     for value, position in last_uses.items():
@@ -123,22 +122,56 @@ def count_by_redoing(
     return counted | {ref: redo.count(ref) for refs in views.values() for ref in refs}
 
 
+def compute_again(
+    calls: list[Call], wanted: Collection[Value], known: Mapping[Value, torch.UntypedStorage]
+) -> Iterator[tuple[Value, torch.UntypedStorage]]:
+    """Runs only the kernels that lead to `wanted`, from the contents that are kept or `known`."""
+    last_uses: dict[Value, Call] = {}
+    needed, chosen = set(wanted), []
+    for call in reversed(calls):
+        values = [result.value for result in call.results]
+        if any(x in needed and x.contents is None and x not in known for x in values):
+            chosen.append(call)
+            for value in (*values, *(ref.value for ref in _refs_of(call))):
+                needed.add(value)
+                last_uses.setdefault(value, call)
+
+    yield from ((value, known[value]) for value in wanted if value in known)
+    redo = _Redo(Pins(0))
+    redo.storages.update(known)
+    with internals.without_autocast():
+        for call in reversed(chosen):
+            for result, storage in zip(call.results, redo.compute(call), strict=True):
+                if result.value.contents is None:
+                    redo.storages[result.value] = storage
+                if result.value in wanted:
+                    yield result.value, storage
+            for value in (*(x.value for x in call.results), *(x.value for x in _refs_of(call))):
+                if last_uses[value] is call:
+                    redo.storages.pop(value, None)
+
+
+def _refs_of(call: Call) -> Iterable[Ref]:
+    return filter(None, call.recipe.refs()) if call.recipe else call.operands
+
+
 class _Redo:
     def __init__(self, pins: Pins) -> None:
         self.storages: dict[Value, torch.UntypedStorage] = {}
         self._pins = pins
         self._counted_leaves: set[Ref] = set()
 
-    def run(self, call: Call) -> None:
-        scalars: list[Any] = []
+    def compute(self, call: Call) -> list[torch.UntypedStorage]:
         if call.recipe is not None:
-            scalars = [*call.recipe.args, *call.recipe.kwargs.values()]
             pairs = zip(call.results, self._execute(call.recipe), strict=True)
-            made = [_laid_out_as(result, tensor) for result, tensor in pairs]
-        else:
-            # Its results were kept, or else it only reads its operand as another type.
-            kept = [result.value.contents for result in call.results]
-            made = [self._storage(call.operands[0].value) if x is None else x for x in kept]
+            return [_laid_out_as(result, tensor) for result, tensor in pairs]
+        # Its results were kept, or else it only reads its operand as another type.
+        kept = [result.value.contents for result in call.results]
+        return [self._storage(call.operands[0].value) if x is None else x for x in kept]
+
+    def run(self, call: Call) -> None:
+        scalars = [*call.recipe.args, *call.recipe.kwargs.values()] if call.recipe else []
+        made = self.compute(call)
         for position, (result, storage) in enumerate(zip(call.results, made, strict=True)):
             self.storages[result.value] = storage
             shown = without_padding(call, position, tensors.view_of(storage, result.layout))

@@ -1,9 +1,15 @@
 """How many elements of a tensor are NaN or infinite."""
 
+import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from nanhunt.trace.dtypes import DType, decode
+
+_CHUNK_ELEMENTS = 1 << 18
 
 
 class Counts(NamedTuple):
@@ -46,3 +52,34 @@ def count_array(array: NDArray[Any]) -> Counts:
     bad = (np.isnan(array), array == np.inf, array == -np.inf)
     nan, posinf, neginf = (int(np.count_nonzero(mask)) for mask in bad)
     return Counts(nan, posinf, neginf, float(np.abs(array[np.isfinite(array)]).max(initial=0)))
+
+
+@np.errstate(all="ignore")
+def measure_bytes(data: NDArray[np.uint8], dtype: DType) -> tuple[Counts, float]:
+    """The counts of an inexact tensor, and the norm of its finite elements."""
+    nan = posinf = neginf = 0
+    largest = norm = 0.0
+    for _, chunk in _chunks(data, dtype):
+        counts = count_array(chunk)
+        nan, posinf, neginf = nan + counts.nan, posinf + counts.posinf, neginf + counts.neginf
+        if counts.max_abs:
+            largest = max(largest, counts.max_abs)
+            finite = chunk[np.isfinite(chunk)] if counts.bad else chunk
+            # Scaled, since the squares of weights that have diverged overflow.
+            scaled = finite.astype(dtype.compute_type.value, copy=False) / counts.max_abs
+            norm = math.hypot(norm, counts.max_abs * math.sqrt(np.vdot(scaled, scaled).real))
+    return Counts(nan, posinf, neginf, largest), norm
+
+
+def first_bad_element(data: NDArray[np.uint8], dtype: DType, is_nan: bool) -> int:
+    """The position of the first NaN, or else of the first infinity. 0 if there is none."""
+    for start, chunk in _chunks(data, dtype):
+        if (found := np.isnan(chunk) if is_nan else np.isinf(chunk)).any():
+            return start + int(found.argmax())
+    return 0
+
+
+def _chunks(data: NDArray[np.uint8], dtype: DType) -> Iterator[tuple[int, NDArray[Any]]]:
+    step = _CHUNK_ELEMENTS * dtype.itemsize
+    for start in range(0, data.size, step):
+        yield start // dtype.itemsize, decode(data[start : start + step], dtype)

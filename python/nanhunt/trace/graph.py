@@ -1,7 +1,7 @@
 """A trace in memory, as a recorder builds it."""
 
 from array import array
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from nanhunt.trace.statements import with_statements
 
 FORMAT_VERSION = 1
 NONE = -1
+MAX_TRACE_BYTES = 4_000_000_000
 
 # The file numbers leaves before results, but recorders meet them in any order. Until the graph is
 # written, results count up from 0 and leaves count down from -2.
@@ -60,10 +61,24 @@ class StoredTensor:
     dtype: DType
     size: int
     read: ReadBytes
+    # If it is only a run of a buffer's elements, or none of them: the file's field of that name.
+    excerpt: Mapping[str, Any] | None = None
 
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
+
+    def json(self) -> dict[str, Any]:
+        excerpt = {} if self.excerpt is None else {"excerpt": dict(self.excerpt)}
+        return {"dtype": self.dtype, "size": self.size, **excerpt}
+
+
+class Intermediates(NamedTuple):
+    """Gives results that the graph does not store, for a trace that has no room for its leaves."""
+
+    # Hands each of the values to the callback, which reads it at once.
+    fetch: Callable[[Collection[ValueId], Callable[[ValueId, ReadBytes], None]], None]
+    has: Callable[[ValueId], bool] = lambda value: True
 
 
 class Table:
@@ -87,6 +102,10 @@ class Graph:
         self.history: list[Mapping[str, Any]] = []
         # The optimizers' hyperparameters in this step, as names and values.
         self.settings: list[tuple[str, float]] = []
+        self.max_bytes = MAX_TRACE_BYTES
+        # Whether the step's update is no part of its failure, even if the graph has its ops.
+        self.is_held = False
+        self.intermediates: Intermediates | None = None
         self.frames = Table()
         self.stacks = Table()
         self.sites = Table()
@@ -94,20 +113,20 @@ class Graph:
         self.layouts = Table()
         self.iterations = Table()
         self.tensors: list[StoredTensor] = []
-        self._leaves: list[dict[str, Any]] = []
-        self._inputs: list[dict[str, Any]] = []
-        self._outputs: list[dict[str, Any]] = []
-        self._stored: list[dict[str, Any]] = []
+        self.leaves: dict[ValueId, dict[str, Any]] = {}
+        self.inputs: list[dict[str, Any]] = []
+        self.outputs: list[dict[str, Any]] = []
+        self.stored: list[dict[str, Any]] = []
         # How the ops read each leaf that none has yet read in full.
         self._reads: dict[ValueId, list[tuple[Layout, Any]]] = {}
-        self._raised: dict[str, Any] | None = None
-        self._columns = {name: array("q") for name in _INTEGER_COLUMNS}
-        self._max_abs = array("d")
+        self.raised: dict[str, Any] | None = None
+        self.op_columns = {name: array("q") for name in _INTEGER_COLUMNS}
+        self.max_abs = array("d")
 
     def add_leaf(self, dtype: DType, size: int, read: ReadBytes | None) -> ValueId:
         """Without `read`, the leaf is memory that nothing has written."""
         leaf: dict[str, Any] = {"dtype": dtype, "size": size}
-        value = _FIRST_LEAF - len(self._leaves)
+        value = _FIRST_LEAF - len(self.leaves)
 
         def read_used() -> NDArray[np.uint8]:
             assert read is not None
@@ -118,7 +137,7 @@ class Graph:
         if read is not None:
             leaf["tensor"] = self._add_tensor(dtype, size, read_used)
             self._reads[value] = []
-        self._leaves.append(leaf)
+        self.leaves[value] = leaf
         return value
 
     def add_op(
@@ -131,8 +150,8 @@ class Graph:
         iteration: Sequence[int] = (),
     ) -> tuple[int, range]:
         """Returns the op's number and the values of its results."""
-        columns = self._columns
-        number, first_value = len(columns["op_site"]), len(self._max_abs)
+        columns = self.op_columns
+        number, first_value = len(columns["op_site"]), len(self.max_abs)
         columns["op_site"].append(site)
         columns["op_body"].append(NONE if body is None else body)
         columns["op_forward"].append(NONE if forward is None else forward)
@@ -155,7 +174,7 @@ class Graph:
 
     def store(self, value: ValueId, dtype: DType, size: int, read: ReadBytes) -> None:
         """Keeps the real contents of a result: a pin, or the result of an opaque op."""
-        self._stored.append({"value": value, "tensor": self._add_tensor(dtype, size, read)})
+        self.stored.append({"value": value, "tensor": self._add_tensor(dtype, size, read)})
 
     def add_input(
         self,
@@ -173,7 +192,7 @@ class Graph:
         if samples is not None:
             optional |= {"sample_ids": samples.ids, "sample_rows": samples.rows}
         given = {key: value for key, value in optional.items() if value}
-        self._inputs.append({"name": name, "role": role, "view": view, **given})
+        self.inputs.append({"name": name, "role": role, "view": view, **given})
 
     def add_output(
         self, name: str, role: str, view: View, recorded: Counts | None, excused: bool = False
@@ -184,25 +203,28 @@ class Graph:
             output["recorded"] = recorded.json()
         if excused:
             output["excused"] = True
-        self._outputs.append(output)
+        self.outputs.append(output)
 
     def set_raised(self, op: int, error: BaseException) -> None:
-        self._raised = {"op": op, "type": type(error).__name__, "message": str(error)}
+        self.raised = {"op": op, "type": type(error).__name__, "message": str(error)}
 
     def amend(
         self, summary: Mapping[str, Any] | None, history: Sequence[Mapping[str, Any]]
     ) -> None:
         """A watcher's fields replace the recorder's, but its notes are added to them.
 
-        Its patterns under `ignored` are not stored, but excuse the outputs that they match.
+        Three of them are not stored. The patterns under `ignored` excuse the outputs that they
+        match, and `max_bytes` and `is_held` say which tensors to write.
         """
         fields = dict(summary or {})
         ignored = fields.pop("ignored", ())
+        self.max_bytes = fields.pop("max_bytes", MAX_TRACE_BYTES)
+        self.is_held = fields.pop("is_held", False)
         self.summary.update(
             fields, notes=[*self.summary.get("notes", ()), *fields.get("notes", ())]
         )
         self.history = list(history)
-        for output in self._outputs:
+        for output in self.outputs:
             if output["role"] not in ("loss", "gradient") and matches(output["name"], ignored):
                 output["excused"] = True
 
@@ -210,10 +232,10 @@ class Graph:
         """The fields that both forms of the file share."""
         frames, statements = with_statements(self.frames.entries, self.stacks.entries)
         graph = {
-            "leaves": self._leaves,
-            "inputs": [self._with_view_json(entry) for entry in self._inputs],
-            "outputs": [self._with_view_json(entry) for entry in self._outputs],
-            "stored": [{**entry, "value": self._number(entry["value"])} for entry in self._stored],
+            "leaves": list(self.leaves.values()),
+            "inputs": [self._with_view_json(entry) for entry in self.inputs],
+            "outputs": [self._with_view_json(entry) for entry in self.outputs],
+            "stored": [{**entry, "value": self._number(entry["value"])} for entry in self.stored],
             "frames": frames,
             "stacks": self.stacks.entries,
             "sites": self.sites.entries,
@@ -222,7 +244,7 @@ class Graph:
         history = [dict(step) for step in self.history]
         optional = {
             "statements": statements,
-            "raised": self._raised,
+            "raised": self.raised,
             "history": history,
             "settings": [{"name": x, "value": value} for x, value in dict.fromkeys(self.settings)],
         }
@@ -231,25 +253,25 @@ class Graph:
     def columns(self) -> dict[str, NDArray[Any]]:
         """The ops, with values numbered as in the file."""
         columns: dict[str, NDArray[Any]] = {
-            name: np.array(column, np.int64) for name, column in self._columns.items()
+            name: np.array(column, np.int64) for name, column in self.op_columns.items()
         }
         for name in ("operand_value", "result_base"):
             ids = columns[name]
-            numbers = np.where(ids >= 0, ids + len(self._leaves), _FIRST_LEAF - ids)
+            numbers = np.where(ids >= 0, ids + len(self.leaves), _FIRST_LEAF - ids)
             columns[name] = np.where(ids == NONE, NONE, numbers)
-        columns["result_max_abs"] = np.array(self._max_abs, np.float64)
+        columns["result_max_abs"] = np.array(self.max_abs, np.float64)
         return columns
 
     def _note_read(self, view: View, slices: Any = None) -> None:
         if view.value in self._reads:
-            size = self._leaves[_FIRST_LEAF - view.value]["size"]
+            size = self.leaves[view.value]["size"]
             if slices is None and view.layout.is_dense and view.layout.size == size:
                 del self._reads[view.value]
             else:
                 self._reads[view.value].append((view.layout, slices))
 
     def _number(self, value: ValueId) -> int:
-        return value + len(self._leaves) if value >= 0 else _FIRST_LEAF - value
+        return value + len(self.leaves) if value >= 0 else _FIRST_LEAF - value
 
     def _with_view_json(self, entry: dict[str, Any]) -> dict[str, Any]:
         value, (_, shape, strides, offset) = entry["view"]
@@ -265,7 +287,7 @@ class Graph:
         return self.layouts.add(entry, layout[:3])
 
     def _add_result(self, result: Result) -> None:
-        columns = self._columns
+        columns = self.op_columns
         self._reads.pop(NONE if result.base is None else result.base, None)
         counts = result.recorded or Counts(NONE, NONE, NONE)
         columns["result_layout"].append(self._add_layout(result.layout))
@@ -274,4 +296,4 @@ class Graph:
         columns["result_nan"].append(counts.nan)
         columns["result_posinf"].append(counts.posinf)
         columns["result_neginf"].append(counts.neginf)
-        self._max_abs.append(NONE if counts.max_abs is None else counts.max_abs)
+        self.max_abs.append(NONE if counts.max_abs is None else counts.max_abs)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from nanhunt.trace.graph import Graph, StoredTensor
 from nanhunt.trace.json_numbers import to_json_bytes
+from nanhunt.trace.sync import sync
 
 _ALIGNMENT = 64
 
@@ -63,6 +64,7 @@ def amend_summary(path: Path, notes: Sequence[str], **changes: Any) -> None:
             _write_json(file, "nanhunt_summary", summary)
         if raw.error is not None:
             raise raw.error
+    sync(path)
 
 
 def _write_parts(file: h5py.File, graph: Graph) -> None:
@@ -109,7 +111,7 @@ def _write_tensors(file: h5py.File, tensors: list[StoredTensor]) -> list[dict[st
         if data.size:
             blob[offset : offset + data.size] = data
         digest = xxhash.xxh3_64_hexdigest(data.data)
-        entries.append(
-            {"dtype": tensor.dtype, "size": tensor.size, "offset": offset, "xxh3": digest}
-        )
+        entries.append({**tensor.json(), "offset": offset, "xxh3": digest})
+        # Or else two tensors would be on the host while the next is read.
+        del data
     return entries

@@ -26,7 +26,7 @@ def _lines(value: Any) -> str:
 
 def _tensor(tensor: StoredTensor) -> dict[str, Any]:
     values = decode(tensor.read(), tensor.dtype).tolist() if tensor.size else []
-    return {"dtype": tensor.dtype, "size": tensor.size, "values": values}
+    return {**tensor.json(), "values": values}
 
 
 def _rows(columns: dict[str, Any], prefix: str) -> Iterator[dict[str, Any]]:

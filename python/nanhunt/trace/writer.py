@@ -1,12 +1,22 @@
-"""Writes a trace so that its path never holds half a file."""
+"""Writes a trace within its size limit, and so that its path never holds half a file."""
 
 import os
 import uuid
 from pathlib import Path
 
+from nanhunt.trace.dtypes import DType
 from nanhunt.trace.graph import Graph
 from nanhunt.trace.hdf5_writer import write_hdf5
+from nanhunt.trace.json_numbers import to_json_bytes
+from nanhunt.trace.sync import sync, sync_folder
 from nanhunt.trace.text_writer import write_text
+from nanhunt.trace.trim import around_birth, without_needless_moments, without_tensors
+
+# The most that a tensor adds to a file beside its elements, and a number takes in the text form.
+_BYTES_PER_TENSOR = 256
+_LONGEST_NUMBER = 25
+# For notes, also those that are added after the file has been written.
+_SPARE_BYTES = 8 << 10
 
 
 def write_trace(graph: Graph, path: str | os.PathLike[str]) -> None:
@@ -14,9 +24,30 @@ def write_trace(graph: Graph, path: str | os.PathLike[str]) -> None:
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
-    write = write_text if path.suffix == ".json" else write_hdf5
     try:
-        write(graph, temporary)
+        _write_within_limit(graph, temporary, is_text=path.suffix == ".json")
+        # Or else a host that dies could leave the name with only a part of the contents.
+        sync(temporary)
         temporary.replace(path)
+        sync_folder(path.parent)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def _write_within_limit(graph: Graph, path: Path, is_text: bool) -> None:
+    def write(version: Graph) -> int:
+        (write_text if is_text else write_hdf5)(version, path)
+        # A summary that is amended is stored a second time.
+        return path.stat().st_size + len(to_json_bytes(graph.summary)) + _SPARE_BYTES
+
+    def cost(dtype: DType, size: int) -> int:
+        unit = (_LONGEST_NUMBER + 2 * dtype.is_complex) << dtype.is_complex
+        return size * (unit if is_text else dtype.itemsize) + _BYTES_PER_TENSOR
+
+    whole = without_needless_moments(graph)
+    least = sum(2 * x.size if is_text else x.nbytes for x in whole.tensors)
+    if least <= graph.max_bytes and write(whole) <= graph.max_bytes:
+        return
+    bare = without_tensors(graph)
+    fixed_bytes = write(bare) + _BYTES_PER_TENSOR // 2 * len(bare.tensors)
+    write(around_birth(graph, fixed_bytes, cost))

@@ -104,6 +104,8 @@ class Exchanges:
         # Only a step that is written needs the leaves that hold the other ranks' parts.
         self._leaves_to_fill: list[Callable[[], None]] = []
         self._needless_pins: list[Value] = []
+        # The results that replay can give, and a second run of the kernels cannot.
+        self.unpinned: dict[Value, torch.UntypedStorage] = {}
 
     def scattered_faults(self) -> list[Exchange]:
         """Bad gradients that were sent to be summed, though perhaps not into this rank's shard."""
@@ -155,7 +157,8 @@ class Exchanges:
 
     def drop_needless_pins(self) -> None:
         for value in self._needless_pins:
-            value.contents = None
+            if value.contents is not None:
+                self.unpinned[value], value.contents = value.contents, None
 
     def _note_arrival(self, label: Label, call: Call) -> None:
         result = call.results[0]

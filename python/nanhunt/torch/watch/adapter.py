@@ -178,13 +178,12 @@ class TorchAdapter(Adapter):
             return not is_real
         self._guard(self._meet, [optimizer])
         reading = self._guard(self._check.before_update, optimizer)
-        if reading is None:
-            return False
-        holds = self._ask(reading)
+        holds = reading is not None and self._ask(reading)
         may_copy = self._options.may_copy_parameters
         if holds and (self._options.on_failure == "skip" or not may_copy):
             return True
-        if may_copy and (holds or self._is_worth_a_copy(optimizer)):
+        past.has_updated = True
+        if may_copy and reading is not None and (holds or self._is_worth_a_copy(optimizer)):
             self._guard(self._copy_parameters)
         return False
 
@@ -378,7 +377,9 @@ class TorchAdapter(Adapter):
         self._questioned = self._questioned or check.new_in_buffers
         if reading.is_tentative and self._returns_masks and not reading.has("state"):
             reading.faults = ()
-        past.is_lost |= check.was_state_spoiled and past.copied_at is None
+        # NaN that is found after an update that was held back was there before the step.
+        is_spoiled = check.was_state_spoiled and (past.has_updated or check.updates_by_hand)
+        past.is_lost |= is_spoiled and past.copied_at is None
         is_skipped = judge(reading) is Verdict.SKIPPED and not self._updates
         is_routine = reading.has_scaler and not reading.has("loss")
         if is_skipped and not is_routine and self._objects.nbytes <= _MODEST_BYTES:

@@ -23,6 +23,7 @@ class Past:
     copied_at: int | None = None
     # The optimizer that the program stepped after the call.
     outside: Any = None
+    has_updated: bool = False
     is_lost: bool = False
     has_lost_device: bool = False
     # What it raised, and the frames of the step that this had left by then.

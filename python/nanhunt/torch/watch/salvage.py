@@ -35,6 +35,6 @@ class Salvage:
         summary: Mapping[str, Any] | None = None,
         history: Sequence[Mapping[str, Any]] = (),
     ) -> None:
-        self._graph.summary.update({**describe_run(), **(summary or {})})
-        self._graph.history = list(history)
+        self._graph.summary.update(describe_run())
+        self._graph.amend(summary, history)
         write_trace(self._graph, path)

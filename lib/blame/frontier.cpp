@@ -1,0 +1,191 @@
+#include "blame/frontier.h"
+
+#include <algorithm>
+#include <set>
+
+#include "blame/recorded.h"
+#include "finding/wording.h"
+
+namespace nanhunt {
+namespace {
+
+constexpr int64_t kLargestMaskOfLoss = int64_t{1} << 16;
+
+using RecordedTrail = std::map<int, RecordedValue>;
+
+Start within_extent(const Trace& trace, Start start) {
+  const Extent extent = trace.extent(start.view.value);
+  if (!extent.is_whole()) {
+    size_t next = 0;
+    for_each_position(trace.layout(start.view), [&](int64_t at) {
+      start.classes[next] = extent.contains(at) ? start.classes[next] : 0;
+      ++next;
+    });
+  }
+  return start;
+}
+
+// A leaf is followed through the view by which `reader` was computed from it.
+View view_of(const Trace& trace, int value, int reader) {
+  if (!trace.is_leaf(value)) {
+    return trace.result_of(value).view;
+  }
+  const std::span<const View> operands = trace.operands(trace.producer(reader));
+  if (const auto operand = std::ranges::find(operands, value, &View::value);
+      operand != operands.end()) {
+    return *operand;
+  }
+  const Input* input = input_of(trace, value);
+  if (input == nullptr) {
+    throw Omitted();
+  }
+  return input->view;
+}
+
+// Where the recording has NaN, another order of arithmetic may give infinities.
+Start worst_elements(Replay& replay, const View& view) {
+  Start with_nan = start_at(replay, view, kNan);
+  return any(with_nan.classes) ? with_nan : start_at(replay, view, kInf);
+}
+
+std::set<int> computable_part(const Trace& trace, const RecordedTrail& trail) {
+  std::set<int> part;
+  for (const auto& [value, entry] : trail) {
+    const bool is_explained =
+        trace.is_leaf(value) ||
+        (!computable_extent(trace, value).is_empty() &&
+         std::ranges::all_of(entry.sources, [&](int source) { return part.contains(source); }));
+    if (is_explained && !trace.extent(value).is_empty()) {
+      part.insert(value);
+    }
+  }
+  return part;
+}
+
+bool may_be_mask(Replay& replay, int value) {
+  const Trace& trace = replay.trace();
+  if (!is_inexact(trace.values[value].dtype)) {
+    return true;
+  }
+  const std::optional<Counts> counts =
+      trace.is_leaf(value) ? counts_of_leaf(replay, value) : replay.known_counts(value);
+  if (counts && (counts->bad() > 0 || (counts->max_abs > 0 && counts->max_abs != 1))) {
+    return false;
+  }
+  return !trace.extent(value).is_whole() || holds_only_zero_and_one(replay.buffer(value));
+}
+
+// Whether the mask may be 0 wherever the product is bad. Empty if the trace omits the mask.
+std::optional<bool> may_cover(Replay& replay, const View& mask, const View& other, int product) {
+  const Trace& trace = replay.trace();
+  const Result& result = trace.result_of(product);
+  const Shape& shape = trace.type(result.view).shape;
+  if (!trace.extent(mask.value).is_whole() || !result.recorded ||
+      !broadcasts_to(trace.type(mask).shape, shape)) {
+    return std::nullopt;
+  }
+  const Mask zeros = zero_elements(replay.read(mask).broadcast_to(shape));
+  if (!trace.extent(other.value).is_whole() || !broadcasts_to(trace.type(other).shape, shape)) {
+    return count_marked(zeros) >= result.recorded->bad();
+  }
+  return std::ranges::equal(classify(replay.read(other).broadcast_to(shape)), zeros,
+                            [](uint8_t bad, uint8_t zero) { return bad == 0 || zero != 0; });
+}
+
+// The gradient of a discarded value is 0 × NaN, and so is its product with a mask. A large factor
+// that reaches 1 is as often a gate, so an omitted one counts only in the first op of the gap.
+bool may_discard(Replay& replay, const GradientFlow& flow, int value, const RecordedValue& entry,
+                 bool is_first) {
+  const Trace& trace = replay.trace();
+  const int op = trace.producer(value);
+  if (trace.site(op).phase == Phase::Backward) {
+    // Once the incoming gradient is bad, the factor that it meets is beside the point.
+    return is_first && std::ranges::none_of(
+                           entry.sources, [&](int source) { return flow.is_incoming(op, source); });
+  }
+  const std::span<const View> operands = trace.operands(op);
+  const bool is_product = operands.size() == 2 && is_plain_product(trace, op);
+  if (!is_product && !(is_first && has_node(trace.body(op), Primitive::Dot))) {
+    return false;
+  }
+  for (size_t at = 0; at < operands.size(); ++at) {
+    const bool is_small = trace.values[operands[at].value].size <= kLargestMaskOfLoss;
+    if (may_be_mask(replay, operands[at].value) &&
+        (!is_product ||
+         may_cover(replay, operands[at], operands[1 - at], value).value_or(is_first || is_small))) {
+      return true;
+    }
+  }
+  return false;
+}
+
+}  // namespace
+
+Start start_at(Replay& replay, const View& view, Badness wanted) {
+  if (replay.trace().extent(view.value).is_empty()) {
+    return {view, {}};
+  }
+  Mask classes = classify(replay.read(view));
+  for (uint8_t& element : classes) {
+    element &= wanted;
+  }
+  return within_extent(replay.trace(), {view, std::move(classes)});
+}
+
+Frontier find_frontier(Replay& replay, const std::vector<Start>& starts) {
+  const Trace& trace = replay.trace();
+  std::vector<int> values(starts.size());
+  std::ranges::transform(starts, values.begin(), [](const Start& x) { return x.view.value; });
+  const RecordedTrail trail = recorded_trail(replay, values);
+  const std::set<int> computable = computable_part(trace, trail);
+
+  Frontier frontier;
+  for (const Start& start : starts) {
+    if (computable.contains(start.view.value) || (trail.empty() && !start.classes.empty())) {
+      frontier.starts.push_back(within_extent(trace, start));
+    }
+  }
+  const GradientFlow flow(trace);
+  std::set<int> started;
+  std::set<int> reached;  // The values in the gap that come from a start.
+  for (const auto& [value, entry] : trail) {
+    if (computable.contains(value)) {
+      continue;
+    }
+    if (entry.event && !frontier.hidden_birth) {
+      frontier.hidden_birth = entry.event;
+    }
+    bool is_first = false;
+    for (const int source : entry.sources) {
+      is_first = is_first || computable.contains(source);
+      if (computable.contains(source) || reached.contains(source)) {
+        reached.insert(value);
+      }
+      if (computable.contains(source) && started.insert(source).second) {
+        frontier.starts.push_back(worst_elements(replay, view_of(trace, source, value)));
+      }
+    }
+    if (is_first && frontier.gap == kNone) {
+      frontier.gap = trace.producer(value);
+    }
+    if (frontier.possible_meeting == kNone && reached.contains(value) &&
+        may_discard(replay, flow, value, entry, is_first)) {
+      frontier.possible_meeting = trace.producer(value);
+    }
+  }
+  return frontier;
+}
+
+bool is_first_birth(const Replay& replay, const Frontier& frontier, const Event& event) {
+  if (!frontier.hidden_birth) {
+    return true;
+  }
+  if (is_deliberate(replay, event)) {
+    return false;
+  }
+  const int hidden = frontier.hidden_birth->place.op;
+  const int op = event.place.op;
+  return op <= hidden || (hidden != kNone && replay.trace().same_call(op, hidden));
+}
+
+}  // namespace nanhunt

@@ -1,0 +1,181 @@
+"""Leaves out the tensors that a trace can do without, or has no room for."""
+
+import copy
+import math
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nanhunt.messages import warn
+from nanhunt.trace.counts import first_bad_element, measure_bytes
+from nanhunt.trace.dataflow import Dataflow
+from nanhunt.trace.dtypes import DType
+from nanhunt.trace.graph import Graph, ReadBytes, StoredTensor, ValueId
+from nanhunt.trace.window import Cost, Window
+
+# Up to this size, an optimizer's state is kept whether or not it is needed.
+_NEGLIGIBLE_BYTES = 1 << 20
+# What is kept all the same where the ops alone exceed the limit.
+_LEAST_ROOM = 1 << 20
+# A value that was computed again counts as the same up to this factor in its largest magnitude.
+_SAME_SIZE = 1.25
+
+
+def without_needless_moments(graph: Graph) -> Graph:
+    """Omits the optimizer's state, unless the update may be at fault."""
+    moments = {x["view"].value for x in graph.inputs if x["role"] == "optimizer"}
+    leaves = [graph.leaves[value] for value in moments]
+    if sum(leaf["size"] * leaf["dtype"].itemsize for leaf in leaves) <= _NEGLIGIBLE_BYTES:
+        return graph
+    flow = Dataflow(graph)
+    early = [x["view"].value for x in graph.outputs if x["role"] in ("loss", "gradient")]
+    failed_early = (graph.summary.get("symptom") or {}).get("kind") in ("loss", "gradient")
+    is_too_large = sum(tensor.nbytes for tensor in graph.tensors) > graph.max_bytes
+    if failed_early and early and graph.raised is None and (graph.is_held or is_too_large):
+        moments -= flow.ancestors(early)
+    else:
+        moments.difference_update(*map(flow.reads, range(flow.op_count)))
+    omitted = {
+        value
+        for value in moments.intersection(flow.stored)
+        # Moments that float16 has rounded to 0 explain a divergence.
+        if flow.size(value) > 1
+        and (flow.dtype(value) is not DType.FLOAT16 or is_too_large)
+        and not flow.counts(value).bad
+    }
+    # A pin would let replay go on with a part of the update.
+    omitted = flow.descendants(omitted)
+    kept = {value: tensor for value, tensor in flow.stored.items() if value not in omitted}
+    return _with_tensors(flow, kept, is_measured=False)
+
+
+def without_tensors(graph: Graph) -> Graph:
+    return _with_tensors(Dataflow(graph), {}, is_measured=False)
+
+
+def around_birth(graph: Graph, fixed_bytes: int, cost: Cost) -> Graph:
+    """`fixed_bytes` is what the file takes without any tensor."""
+    flow, room = Dataflow(graph), graph.max_bytes - fixed_bytes
+    window = Window(flow, room if room > 0 else _LEAST_ROOM, cost)
+    notes = []
+    if room <= 0:
+        notes.append(
+            f"The trace exceeds max_trace_bytes={graph.max_bytes}, since its ops and their counts "
+            f"alone take {fixed_bytes} bytes."
+        )
+    if not window.has_birth:
+        notes.append(
+            f"max_trace_bytes={graph.max_bytes} has no room for the operands of the op at fault. "
+            f"With them the trace takes {fixed_bytes + window.needed_bytes} bytes, and naming "
+            "the cause may take a few times that."
+        )
+    kept: dict[ValueId, StoredTensor] = {}
+    try:
+        _gather(flow, window, kept)
+    except Exception as problem:
+        notes.append(f"The values around the birth could not be computed again: {problem!r}")
+    for note in notes:
+        warn(f"nanhunt: {note}")
+    trimmed = _with_tensors(flow, kept, is_measured=bool(graph.summary.get("symptom")))
+    trimmed.summary = {**graph.summary, "notes": [*graph.summary.get("notes", ()), *notes]}
+    return trimmed
+
+
+def _gather(flow: Dataflow, window: Window, kept: dict[ValueId, StoredTensor]) -> None:
+    """Fills in `kept`, first with what cannot fail."""
+    whole = (x for x in window.kept if x in flow.stored and not window.is_excerpt(x))
+    kept.update((value, flow.stored[value]) for value in whole)
+    first, length = _place_excerpts(flow, window), window.excerpt_length or 0
+
+    def keep(value: ValueId, data: NDArray[np.uint8]) -> None:
+        dtype, size, excerpt = flow.dtype(value), flow.size(value), None
+        if window.is_excerpt(value):
+            data = data[first * dtype.itemsize : (first + length) * dtype.itemsize]
+            size, excerpt = length, {"of": size, "first": first}
+        kept[value] = StoredTensor(dtype, size, partial(np.asarray, data.copy()), excerpt)
+
+    _read(flow, window.kept - kept.keys(), keep)
+
+
+def _place_excerpts(flow: Dataflow, window: Window) -> int:
+    """The position at which they start, a little before the first bad element."""
+    if window.birth is None or window.excerpt_length is None:
+        return 0
+    found = [0]
+
+    def look(value: ValueId, data: NDArray[np.uint8]) -> None:
+        found[0] = first_bad_element(data, flow.dtype(value), flow.counts(value).nan > 0)
+
+    _read(flow, [window.birth], look)
+    length = window.excerpt_length
+    return max(min(found[0] - length // 8, flow.size(window.birth) - length), 0)
+
+
+def _read(
+    flow: Dataflow, values: Collection[ValueId], take: Callable[[ValueId, NDArray[np.uint8]], None]
+) -> None:
+    """Calls `take` with each value and its bytes, which last only that long."""
+
+    def check(value: ValueId, read: ReadBytes) -> None:
+        data = read()
+        if _is_as_recorded(flow, value, data):
+            take(value, data)
+
+    for value in values:
+        if value in flow.stored:
+            take(value, flow.stored[value].read())
+    computed = {value for value in values if value not in flow.stored}
+    if computed and flow.graph.intermediates is not None:
+        flow.graph.intermediates.fetch(computed, check)
+
+
+def _is_as_recorded(flow: Dataflow, value: ValueId, data: NDArray[np.uint8]) -> bool:
+    """A second run may take another way, and its values would then mislead."""
+    dtype, recorded = flow.dtype(value), flow.recorded(value)
+    if data.nbytes != flow.size(value) * dtype.itemsize:
+        return False
+    if recorded is None or flow.base(value) is not None or not dtype.is_float:
+        return True
+    counts, _ = measure_bytes(data, dtype)
+    small, large = sorted((counts.max_abs or 0, recorded.max_abs or 0))
+    has_same_size = recorded.max_abs is None or large <= small * _SAME_SIZE
+    return has_same_size and (counts.nan > 0, counts.bad) == (recorded.nan > 0, recorded.bad)
+
+
+def _with_tensors(flow: Dataflow, kept: Mapping[ValueId, StoredTensor], is_measured: bool) -> Graph:
+    """A copy of the graph. Leaves and opaque results that are not `kept` become empty excerpts."""
+    graph = copy.copy(flow.graph)
+    graph.tensors, graph.stored, graph.leaves = [], [], dict(graph.leaves)
+    for value in sorted(kept.keys() | flow.stored.keys(), key=lambda x: (x >= 0, abs(x))):
+        op, tensor = flow.producer(value), kept.get(value)
+        if tensor is None and op is not None and flow.body(op) is not None:
+            continue
+        if tensor is None:
+            tensor = StoredTensor(flow.dtype(value), 0, _no_bytes, {"of": flow.size(value)})
+        if tensor.excerpt is not None and op is None and is_measured:
+            facts = {**_describe(flow, value), **tensor.excerpt}
+            tensor = StoredTensor(tensor.dtype, tensor.size, tensor.read, facts)
+        if op is None:
+            graph.leaves[value] = {**graph.leaves[value], "tensor": len(graph.tensors)}
+        else:
+            graph.stored.append({"value": value, "tensor": len(graph.tensors)})
+        graph.tensors.append(tensor)
+    return graph
+
+
+def _no_bytes() -> NDArray[np.uint8]:
+    return np.empty(0, np.uint8)
+
+
+def _describe(flow: Dataflow, leaf: ValueId) -> dict[str, Any]:
+    """What diagnosis asks of a leaf as a whole."""
+    if not flow.dtype(leaf).is_inexact:
+        return {}
+    facts: dict[str, Any] = {"recorded": flow.counts(leaf).json()}
+    if flow.graph.history and flow.roles.get(leaf) == "parameter":
+        norm = flow.measure(leaf)[1]
+        facts |= {"norm": norm} if math.isfinite(norm) else {}
+    return facts
