@@ -128,7 +128,7 @@ def main(device, *chosen):
         print(f"{line} ({time.monotonic() - start:.0f} s)", flush=True)
         return line.startswith("ok")
 
-    with ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) * 3 // 4)) as pool:
+    with ThreadPoolExecutor(max(2, len(os.sched_getaffinity(0)) * 3 // 4)) as pool:
         passed = list(pool.map(attempt, pairs))
     failed = [":".join(pair) for pair, is_ok in zip(pairs, passed, strict=True) if not is_ok]
     print(f"{len(failed)} of {len(pairs)} failed", *failed)
