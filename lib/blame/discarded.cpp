@@ -35,7 +35,7 @@ class KeptWalk : public Walk {
 
   void visit_stored(int op, const std::vector<Mask>& /*marks*/) override {
     for (const View& operand : trace().operands(op)) {
-      const Layout layout = trace().layout(operand);
+      const Layout layout = without_repeats(trace().layout(operand));
       visit_operand(op, operand.value, layout, Mask(layout.size(), 1));
     }
   }

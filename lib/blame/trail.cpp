@@ -198,9 +198,12 @@ class TrailWalk : public Walk {
       return;
     }
     std::vector<Mask> badness;
+    std::vector<Layout> layouts;
     uint8_t seen = 0;
     for (const View& operand : trace().operands(op)) {
-      badness.push_back(classify(replay().read(operand)));
+      // A mask may be broadcast over all heads and queries.
+      layouts.push_back(without_repeats(trace().layout(operand)));
+      badness.push_back(classify(replay().buffer(operand.value).with_layout(layouts.back())));
       seen |= union_of(badness.back());
     }
     const bool overwrites = trace().site(op).kind == OpKind::External && badness.size() == 1 &&
@@ -208,7 +211,7 @@ class TrailWalk : public Walk {
     if (overwrites) {
       Mask older = marks;
       keep_classes(older, badness[0]);
-      mark(trace().operands(op)[0], older);
+      mark(trace().operands(op)[0].value, layouts[0], older);
       std::ranges::transform(marks, older, marks.begin(), std::bit_xor<>());
       add_event(Event::Kind::Birth, {op, kNone}, value, std::move(marks));
       return;
@@ -218,7 +221,7 @@ class TrailWalk : public Walk {
       for (uint8_t& element : badness[i]) {
         element = make(element & wanted, ways(all));
       }
-      mark(trace().operands(op)[i], badness[i]);
+      mark(trace().operands(op)[i].value, layouts[i], badness[i]);
     }
     if (wanted != kNan) {
       add_event(seen == 0 ? Event::Kind::Birth : Event::Kind::Turn, {op, kNone}, value,

@@ -190,7 +190,7 @@ bool is_cut_short(Replay& replay, const Event& event) {
   const Counts all = event.kind == Event::Kind::Leaf
                          ? counts_of_leaf(replay, event.value)
                          : summarize_bad_result(replay, event.place.op).counts;
-  return count_marked(event.marks) < all.bad();
+  return count_marked(whole_marks(replay, event)) < all.bad();
 }
 
 // With a `doubt`, the cause is left open.
