@@ -46,10 +46,6 @@ bool can_be_cut(const Node& node) {
          node.primitive == Dot || node.primitive == Check;
 }
 
-bool uses(const Body& body, Primitive primitive) {
-  return std::ranges::count(body.nodes(), primitive, &Node::primitive) > 0;
-}
-
 // A product that is the op's own result is better left whole.
 bool sums_large_product(const Body& body, int64_t large) {
   std::vector<bool> from_product(body.slot_count());
@@ -88,7 +84,8 @@ int64_t block_elements(bool on_gpu) {
 std::shared_ptr<const Blocks> Blocks::of(const Body& body, int64_t elements) {
   const int64_t large = kFewBlocks * elements;
   if (!has_large_inner_value(body, large) || !std::ranges::all_of(body.nodes(), can_be_cut) ||
-      (uses(body, Primitive::Dot) && !sums_large_product(body, large))) {
+      (std::ranges::count(body.nodes(), Primitive::Dot, &Node::primitive) > 0 &&
+       !sums_large_product(body, large))) {
     return nullptr;
   }
   static std::mutex mutex;
@@ -139,9 +136,6 @@ bool Blocks::plan(int64_t elements) {
     total += element_count(pass.counts);
   }
   count_ = static_cast<int>(std::min(total, kMostBlocks));
-  const auto is_cut = [](const Pass& pass) { return element_count(pass.counts) > 1; };
-  saves_temporaries_ = uses(body_, Primitive::Dot) || (uses(body_, Primitive::Reduce) &&
-                                                       std::ranges::count_if(passes_, is_cut) == 1);
   return total > 1 && total <= kMostBlocks && measure();
 }
 

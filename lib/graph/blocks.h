@@ -25,8 +25,6 @@ class Blocks {
   int count() const { return count_; }
   // The most elements that a value in a block has.
   int64_t largest() const { return largest_; }
-  // False where a backend does as well with the whole body, by fusing its nodes.
-  bool saves_temporaries() const { return saves_temporaries_; }
 
   // Empty for a block that makes no part of this output.
   std::optional<Box> output_part(int block, size_t output) const;
@@ -76,7 +74,6 @@ class Blocks {
   std::vector<Pass> passes_;
   int count_ = 0;
   int64_t largest_ = 0;
-  bool saves_temporaries_ = false;
   mutable std::mutex mutex_;
   mutable std::map<Shape, Body> bodies_;
 };

@@ -1,5 +1,7 @@
 #include "kernels/run_in_blocks.h"
 
+#include <algorithm>
+
 #include "graph/pieces.h"
 
 namespace nanhunt {
@@ -57,25 +59,21 @@ void add_counts(const std::vector<Counts>& counts, const std::vector<size_t>& ou
   }
 }
 
-std::shared_ptr<const Blocks> blocks_to_run(const Body& body, int64_t elements) {
-  std::shared_ptr<const Blocks> blocks = Blocks::of(body, elements);
-  return blocks && blocks->saves_temporaries() ? blocks : nullptr;
-}
-
 }  // namespace
 
-std::vector<Counts> run_in_blocks(Backend& backend, const Body& body,
-                                  std::span<const Tensor> operands,
-                                  std::span<const Tensor> destinations) {
-  return run_in_blocks(backend, body, operands, destinations,
-                       block_elements(as_device(backend) != nullptr));
+std::shared_ptr<const Blocks> blocks_to_run(Backend& backend, const Body& body) {
+  const auto uses = [&](Primitive primitive) {
+    return std::ranges::count(body.nodes(), primitive, &Node::primitive) > 0;
+  };
+  // Backends fuse element nodes, and repeat the cheap ones of a norm rather than store them.
+  const bool stores = uses(Primitive::Dot) || (uses(Primitive::Reduce) && uses(Primitive::Exp));
+  return stores ? Blocks::of(body, block_elements(as_device(backend) != nullptr)) : nullptr;
 }
 
-std::vector<Counts> run_in_blocks(Backend& backend, const Body& body,
+std::vector<Counts> run_in_blocks(Backend& backend, const Body& body, const Blocks* blocks,
                                   std::span<const Tensor> operands,
-                                  std::span<const Tensor> destinations, int64_t elements) {
-  const std::shared_ptr<const Blocks> blocks = blocks_to_run(body, elements);
-  if (!blocks) {
+                                  std::span<const Tensor> destinations) {
+  if (blocks == nullptr) {
     return backend.run(body, operands, destinations);
   }
   std::vector<Counts> totals(destinations.size());
@@ -87,11 +85,10 @@ std::vector<Counts> run_in_blocks(Backend& backend, const Body& body,
   return totals;
 }
 
-Started start_in_blocks(Device& device, const Body& body, std::span<const Tensor> operands,
-                        std::span<const Tensor> destinations, int64_t elements) {
+Started start_in_blocks(Device& device, const Body& body, const Blocks* blocks,
+                        std::span<const Tensor> operands, std::span<const Tensor> destinations) {
   Started started{destinations.size()};
-  const std::shared_ptr<const Blocks> blocks = blocks_to_run(body, elements);
-  if (!blocks) {
+  if (blocks == nullptr) {
     device.start(body, operands, destinations);
     return started;
   }

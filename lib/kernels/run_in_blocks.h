@@ -6,14 +6,19 @@
 
 namespace nanhunt {
 
-// As Backend::run.
-std::vector<Counts> run_in_blocks(Backend& backend, const Body& body,
+// The blocks to run a body in on this backend. Null where it does as well with the whole.
+std::shared_ptr<const Blocks> blocks_to_run(Backend& backend, const Body& body);
+
+// As Backend::run, which is what it does without blocks.
+std::vector<Counts> run_in_blocks(Backend& backend, const Body& body, const Blocks* blocks,
                                   std::span<const Tensor> operands,
                                   std::span<const Tensor> destinations);
-// The same, in blocks of a given size.
-std::vector<Counts> run_in_blocks(Backend& backend, const Body& body,
-                                  std::span<const Tensor> operands,
-                                  std::span<const Tensor> destinations, int64_t elements);
+
+inline std::vector<Counts> run_in_blocks(Backend& backend, const Body& body,
+                                         std::span<const Tensor> operands,
+                                         std::span<const Tensor> destinations) {
+  return run_in_blocks(backend, body, blocks_to_run(backend, body).get(), operands, destinations);
+}
 
 // The bodies that a device was given for one.
 struct Started {
@@ -27,8 +32,7 @@ struct Started {
 };
 
 // As Device::start.
-Started start_in_blocks(Device& device, const Body& body, std::span<const Tensor> operands,
-                        std::span<const Tensor> destinations,
-                        int64_t elements = block_elements(true));
+Started start_in_blocks(Device& device, const Body& body, const Blocks* blocks,
+                        std::span<const Tensor> operands, std::span<const Tensor> destinations);
 
 }  // namespace nanhunt

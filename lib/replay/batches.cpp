@@ -51,8 +51,9 @@ std::vector<Completion> Replay::run_batch_on_device(std::span<const int> ops) {
       batch.back().counts = take_stored_results(op);
     } else {
       const Binding binding = bind(op);
-      started.push_back(
-          start_in_blocks(*device_, *body(op), binding.operands, binding.destinations));
+      const auto blocks = blocks_to_run(backend_, *body(op));
+      started.push_back(start_in_blocks(*device_, *body(op), blocks.get(), binding.operands,
+                                        binding.destinations));
       hold_results(op, binding);
     }
     for (const Result& result : trace_.results(op)) {

@@ -39,7 +39,7 @@ void check_opened(const Body& body, const Blocks& blocks, const std::vector<Tens
 }
 
 void check_run(Backend& backend, const Body& body, const std::vector<Tensor>& whole,
-               int64_t elements) {
+               const Blocks& blocks) {
   Device* device = as_device(backend);
   std::vector<Tensor> results;
   for (const int slot : body.outputs()) {
@@ -49,9 +49,9 @@ void check_run(Backend& backend, const Body& body, const std::vector<Tensor>& wh
   const std::span operands = std::span(whole).first(body.input_count());
   std::vector<Counts> counts;
   if (device == nullptr) {
-    counts = run_in_blocks(backend, body, operands, results, elements);
+    counts = run_in_blocks(backend, body, &blocks, operands, results);
   } else {
-    const Started started = start_in_blocks(*device, body, operands, results, elements);
+    const Started started = start_in_blocks(*device, body, &blocks, operands, results);
     std::vector<Completion> completions = device->finish();
     REQUIRE(completions.size() == started.count());
     counts = started.joined(completions).counts;
@@ -66,9 +66,10 @@ void check_run(Backend& backend, const Body& body, const std::vector<Tensor>& wh
 
 void check_blocks(const Body& body, const std::vector<Tensor>& operands, int64_t elements) {
   const std::vector<Tensor> whole = values_of_all_slots(body, operands);
-  check_opened(body, *Blocks::of(body, elements), whole);
+  const auto blocks = Blocks::of(body, elements);
+  check_opened(body, *blocks, whole);
   for (Backend* backend : {&cpu(1), &cpu(3), static_cast<Backend*>(&cuda())}) {
-    check_run(*backend, body, whole, elements);
+    check_run(*backend, body, whole, *blocks);
   }
 }
 
@@ -161,13 +162,14 @@ TEST_CASE("a block of attention grows with the length at most") {
 TEST_CASE("labels pick the same logits in blocks, and a bad one still raises") {
   const Body body = picked_logits(11, 7);
   const std::vector operands = {spoiled(whole(Float32, {11, 7})), whole(Int64, {11, 1}, 0, 6)};
-  REQUIRE(Blocks::of(body, 14));
+  const auto blocks = Blocks::of(body, 14);
+  REQUIRE(blocks);
   check_blocks(body, operands, 14);
 
   operands[1].set(9, 7);
-  CHECK_THROWS_AS(run_in_blocks(cpu(1), body, operands, {}, 14), KernelFault);
+  CHECK_THROWS_AS(run_in_blocks(cpu(1), body, blocks.get(), operands, {}), KernelFault);
   const std::vector results = {cuda().allocate(Float32, {11, 1})};
-  const Started started = start_in_blocks(cuda(), body, operands, results, 14);
+  const Started started = start_in_blocks(cuda(), body, blocks.get(), operands, results);
   std::vector<Completion> completions = cuda().finish();
   CHECK(started.joined(completions).fault.has_value());
 }
