@@ -110,12 +110,13 @@ def train(case, length, path, options):
     batch, step = make(
         torch, case, length, {"device": options.device, "dtype": getattr(torch, options.dtype)}
     )
+    clock = time.process_time if options.cpu_time else time.perf_counter
     for _ in range(2):
-        start = time.perf_counter()
+        start = clock()
         step()
         if on_gpu:
             torch.cuda.synchronize()
-        seconds = time.perf_counter() - start
+        seconds = clock() - start
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
     if on_gpu:
         peak = torch.cuda.max_memory_allocated()
@@ -133,17 +134,18 @@ def bisect(path, options):
     with subprocess.Popen(["nanhunt", "bisect", path, *words], stdout=subprocess.PIPE) as command:
         report = command.stdout.read()
         usage = os.wait4(command.pid, 0)[2]
-    seconds = time.perf_counter() - start
+    seconds = usage.ru_utime + usage.ru_stime if options.cpu_time else time.perf_counter() - start
     return json.loads(report)["findings"][0], seconds, usage.ru_maxrss * 1024
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"of {', '.join(CASES)}; the default is all")
-    parser.add_argument("--lengths", type=int, nargs="+", default=[4096])
+    parser.add_argument("--lengths", type=int, nargs="+", help="4096, or 1024 for logits")
     parser.add_argument("--device", default="cpu", help="of both PyTorch and the replay")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--cpu-time", action="store_true", help="for a machine with other work")
     parser.add_argument("--keep", type=Path, help="a folder to leave the traces in")
     parser.add_argument("--train", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -157,7 +159,7 @@ def main():
     wrong = 0
     with tempfile.TemporaryDirectory() as scratch:
         for case in options.cases or CASES:
-            for length in options.lengths:
+            for length in options.lengths or [1024 if case.startswith("logits") else 4096]:
                 path = (options.keep or Path(scratch)) / f"{case}-{length}.h5"
                 child = [sys.executable, *sys.argv, "--train", case, str(length), path]
                 done = subprocess.run(child, stdout=subprocess.PIPE, check=True)

@@ -23,6 +23,7 @@ from helpers import (
     sites_named,
 )
 from nanhunt.torch import lowering, operators
+from nanhunt.trace import composites, primitives
 from torch_helpers import assert_same
 
 aten = torch.ops.aten
@@ -154,6 +155,32 @@ def test_long_attention_is_never_held_whole(kernel, install, path, monkeypatch):
     report, peak = report_and_peak("bisect", path, "--threads", 1)
     assert report["findings"][0]["confirmed"]
     assert peak < 4 * heads * queries * keys
+
+
+def test_a_fully_masked_row_is_found_inside_attention(install, path, monkeypatch):
+    """The lowerings give zeros for such a row, so this one is swapped for the plain formula."""
+
+    def attend(query, key, value, is_causal, mask, scale):
+        scores = primitives.dot(query, key.transposed()) * scale + mask
+        output = primitives.dot(composites.softmax(scores, [-1]), value)
+        return output, composites.logsumexp(scores, [-1]).squeeze(-1)
+
+    monkeypatch.setattr(lowering.attention, "attend", attend)
+    samples, heads, length = 3, 2, 1760
+    x = torch.rand(samples, heads, length, 8, requires_grad=True)
+    hidden = torch.zeros(samples, 1, length, 1, dtype=torch.bool)
+    hidden[2, 0, 1700] = True
+    op = install_attention(install, "cudnn", [x, x, x], torch.where(hidden, -math.inf, 0.0), 0.5)
+    with nanhunt.record(path) as trace:
+        trace.input("hidden", hidden)
+        mask = torch.where(hidden, -math.inf, 0.0).expand(-1, heads, -1, length)
+        op(x, x, x, mask, True, scale=0.5)[0].mean().backward()  # the masked row
+    monkeypatch.setenv("NANHUNT_BLOCK_ELEMENTS", str(2**16))
+    report, peak = report_and_peak("bisect", path, "--threads", 1)
+    finding = report["findings"][0]
+    assert (finding["cause"], finding["confirmed"]) == ("fully-masked-softmax", True)
+    assert (finding["location"]["line"], finding["samples"]) == (marked_line("the masked row"), [2])
+    assert peak < 4 * samples * heads * length**2
 
 
 def test_attention_with_dropout_keeps_its_results(install, path):
