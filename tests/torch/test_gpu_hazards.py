@@ -1,5 +1,7 @@
 """What only a GPU does, with the programs and the stand-ins of the GPU bundle."""
 
+import contextlib
+import gc
 import math
 from functools import partial
 
@@ -239,6 +241,26 @@ for label in (0, 3):
 """
     run_text(tmp_path, "watch", script)
     assert "alive [1, 1, 1]" in (tmp_path / "output").read_text()
+
+
+def test_a_step_that_ran_out_of_memory_leaves_no_activations_behind(tmp_path):
+    model, activations = torch.nn.Linear(4, 3), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    @nanhunt.watch(path=tmp_path)
+    def step(is_too_large):
+        scores = model(torch.ones(2, 4)).tanh()
+        activations.append(StorageWeakRef(scores.untyped_storage()))
+        if is_too_large:
+            raise torch.OutOfMemoryError
+        scores.sum().backward()
+        optimizer.step()
+
+    for is_too_large in (True, False, False, True, True, False):
+        with contextlib.suppress(torch.OutOfMemoryError):
+            step(is_too_large)
+        gc.collect()
+        assert all(storage.expired() for storage in activations)
 
 
 def test_large_buffers_are_copied_to_the_host(tmp_path, monkeypatch):

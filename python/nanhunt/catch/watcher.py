@@ -269,6 +269,9 @@ class Watcher:
             if step.is_graph and not reading.faults:
                 # The steps until the next snapshot would keep its tensors alive.
                 step.recorder = None
+        if step.error is not None and not reading.faults:
+            # Its frames hold the step's activations, which matters if memory has just run out.
+            step.error = Held()
         if step is self._last and not (reading.faults or self.adapter.needs_last_step()):
             self._last = None
         return failure

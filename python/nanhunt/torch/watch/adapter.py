@@ -366,8 +366,10 @@ class TorchAdapter(Adapter):
             has_loss = any(_is_loss(x) for _, x in tensors.named_tensors("", result))
             is_unfinished = (check.reading.trains or has_loss) and not self._updates
             self._stepped = set() if is_unfinished else None
-        past.raised = sys.exc_info()[1:]
-        has_raised = past.raised[0] is not None
+        error = sys.exc_info()[1]
+        has_raised = error is not None
+        if error is not None:
+            past.note_error(error)
         if not self._may_train():
             check.suspect(self._newly_held())
         if not check.reading.trains and not check.tested:

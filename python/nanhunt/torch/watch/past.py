@@ -3,7 +3,6 @@
 import sys
 import traceback
 from dataclasses import dataclass
-from types import TracebackType
 from typing import Any
 
 from nanhunt.catch.adapter import Call
@@ -26,8 +25,12 @@ class Past:
     has_updated: bool = False
     is_lost: bool = False
     has_lost_device: bool = False
-    # What it raised, and the frames of the step that this had left by then.
-    raised: tuple[BaseException | None, TracebackType | None] = (None, None)
+    # The id of what it raised, and how many frames that had left. The error itself would keep the
+    # activations alive, also where the program goes on after running out of memory.
+    raised: tuple[int, int] | None = None
+
+    def note_error(self, error: BaseException) -> None:
+        self.raised = id(error), len(list(traceback.walk_tb(error.__traceback__)))
 
     def make_room(self) -> None:
         """Before a re-run. It raises if there can be none."""
@@ -36,7 +39,10 @@ class Past:
                 "the GPU cannot be read after a device-side assert. `nanhunt record` checks "
                 "the indexes of every op before its launch, also in compiled code"
             )
-        error, frames = self.raised
-        if error is not None and error is getattr(sys, "last_value", None):
+        error = getattr(sys, "last_value", None)
+        if error is not None and self.raised is not None and self.raised[0] == id(error):
             # It has ended the program, and still holds the activations of a whole forward pass.
+            frames = error.__traceback__
+            for _ in list(traceback.walk_tb(frames))[: -self.raised[1]]:
+                frames = frames.tb_next
             traceback.clear_frames(frames)
