@@ -153,6 +153,25 @@ def test_a_block_gives_up_the_update_before_any_proof(tmp_path):
     assert run_json("replay", trace)["reproduced"]
 
 
+def test_weights_that_no_op_reads_go_before_any_proof(path):
+    training = Training(gate=-1, layers=2)
+    training.layers[0].unused = nn.Linear(4 * WIDTH, WIDTH)
+    finding = first_finding(training.watch(path, max_trace_bytes=2 * LIMIT))
+    assert path.stat().st_size <= 2 * LIMIT
+    assert finding["confirmed"] and finding["fix"]["verified"]
+
+
+def test_a_step_that_cannot_run_again_keeps_its_batch_within_the_limit(path):
+    training = Training(gate=-1)
+    step = training.step
+    training.step = lambda *batch: 1 / (not nanhunt.replaying()) and step(*batch)
+    with pytest.warns(RuntimeWarning):
+        training.watch(path, max_trace_bytes=LIMIT)
+    assert path.stat().st_size <= LIMIT
+    assert stored_bytes(path)["batch"] > 4 * ROWS * WIDTH
+    assert bisect(path)["verdict"] == "inconclusive"
+
+
 @pytest.mark.parametrize("cause", TERMS)
 def test_cause_and_row_within_the_limit(path, cause):
     finding = partial_finding(Training(*TERMS[cause]).watch(path, max_trace_bytes=LIMIT))

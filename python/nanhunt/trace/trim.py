@@ -24,23 +24,27 @@ _LEAST_ROOM = 1 << 20
 _SAME_SIZE = 1.25
 
 
-def without_needless_moments(graph: Graph) -> Graph:
-    """Omits the optimizer's state, unless the update may be at fault."""
+def without_needless_state(graph: Graph) -> Graph:
+    """Omits the optimizer's state, unless the update may be at fault.
+
+    If the trace is too large, it also omits other state that no op reads.
+    """
+    is_too_large = sum(tensor.nbytes for tensor in graph.tensors) > graph.max_bytes
     moments = {x["view"].value for x in graph.inputs if x["role"] == "optimizer"}
     leaves = [graph.leaves[value] for value in moments]
-    if sum(leaf["size"] * leaf["dtype"].itemsize for leaf in leaves) <= _NEGLIGIBLE_BYTES:
+    nbytes = sum(leaf["size"] * leaf["dtype"].itemsize for leaf in leaves)
+    if nbytes <= _NEGLIGIBLE_BYTES and not is_too_large:
         return graph
     flow = Dataflow(graph)
+    needless = {x for x, role in flow.roles.items() if is_too_large and role != "batch"} | moments
+    needless.difference_update(*map(flow.reads, range(flow.op_count)))
     early = [x["view"].value for x in graph.outputs if x["role"] in ("loss", "gradient")]
     failed_early = (graph.summary.get("symptom") or {}).get("kind") in ("loss", "gradient")
-    is_too_large = sum(tensor.nbytes for tensor in graph.tensors) > graph.max_bytes
     if failed_early and early and graph.raised is None and (graph.is_held or is_too_large):
-        moments -= flow.ancestors(early)
-    else:
-        moments.difference_update(*map(flow.reads, range(flow.op_count)))
+        needless |= moments - flow.ancestors(early)
     omitted = {
         value
-        for value in moments.intersection(flow.stored)
+        for value in needless.intersection(flow.stored)
         # Moments that float16 has rounded to 0 explain a divergence.
         if flow.size(value) > 1
         and (flow.dtype(value) is not DType.FLOAT16 or is_too_large)
@@ -49,7 +53,7 @@ def without_needless_moments(graph: Graph) -> Graph:
     # A pin would let replay go on with a part of the update.
     omitted = flow.descendants(omitted)
     kept = {value: tensor for value, tensor in flow.stored.items() if value not in omitted}
-    return _with_tensors(flow, kept, is_measured=False)
+    return _with_tensors(flow, kept, is_measured=is_too_large)
 
 
 def without_tensors(graph: Graph) -> Graph:

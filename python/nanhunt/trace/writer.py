@@ -10,7 +10,7 @@ from nanhunt.trace.hdf5_writer import write_hdf5
 from nanhunt.trace.json_numbers import to_json_bytes
 from nanhunt.trace.sync import sync, sync_folder
 from nanhunt.trace.text_writer import write_text
-from nanhunt.trace.trim import around_birth, without_needless_moments, without_tensors
+from nanhunt.trace.trim import around_birth, without_needless_state, without_tensors
 
 # The most that a tensor adds to a file beside its elements, and a number takes in the text form.
 _BYTES_PER_TENSOR = 256
@@ -44,7 +44,7 @@ def _write_within_limit(graph: Graph, path: Path, is_text: bool) -> None:
         unit = (_LONGEST_NUMBER + 2 * dtype.is_complex) << dtype.is_complex
         return size * (unit if is_text else dtype.itemsize) + _BYTES_PER_TENSOR
 
-    whole = without_needless_moments(graph)
+    whole = without_needless_state(graph)
     least = sum(2 * x.size if is_text else x.nbytes for x in whole.tensors)
     if least <= graph.max_bytes and write(whole) <= graph.max_bytes:
         return
