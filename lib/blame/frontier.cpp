@@ -100,11 +100,18 @@ bool may_discard(Replay& replay, const GradientFlow& flow, int value, const Reco
   const int op = trace.producer(value);
   if (trace.site(op).phase == Phase::Backward) {
     // Once the incoming gradient is bad, the factor that it meets is beside the point.
-    return is_first && std::ranges::none_of(
-                           entry.sources, [&](int source) { return flow.is_incoming(op, source); });
+    const auto is_incoming = [&](int source) { return flow.is_incoming(op, source); };
+    const auto is_forward = [&](int source) {
+      return trace.is_leaf(source) || trace.site(trace.producer(source)).phase != Phase::Backward;
+    };
+    return std::ranges::none_of(entry.sources, is_incoming) &&
+           (is_first || std::ranges::any_of(entry.sources, is_forward));
   }
   const std::span<const View> operands = trace.operands(op);
-  const bool is_product = operands.size() == 2 && is_plain_product(trace, op);
+  if (trace.site(op).phase == Phase::Optimizer || operands.size() != 2) {
+    return false;
+  }
+  const bool is_product = is_plain_product(trace, op);
   if (!is_product && !(is_first && has_node(trace.body(op), Primitive::Dot))) {
     return false;
   }

@@ -231,13 +231,30 @@ def test_a_mask_far_beyond_the_birth(path, masked_row, cause):
     assert ("taken alone it is `domain-error`" in finding["limits"][0]) == (cause == "unknown")
 
 
-def test_a_refused_label(path):
-    training = Training()
+@pytest.mark.parametrize("rows", [ROWS, 1024], ids=["with logits", "without"])
+def test_a_refused_label(path, rows):
+    training = Training(rows=rows)
     training.labels[BAD_ROW] = WIDTH
     with pytest.raises(IndexError), nanhunt.record(path, max_trace_bytes=LIMIT):
         training.step(*training.batch(False))
     finding = partial_finding(path)
     assert (finding["cause"], finding["samples"]) == ("label-out-of-range", [BAD_ROW])
+    assert not any("no room" in note for note in read_summary(path)["notes"])
+
+
+def test_a_discarding_gradient_beyond_the_kept_ops(path):
+    """With the whole trace it is `unsafe-where`, so the batch alone must not get the blame."""
+    layers = Training().layers
+    layers[:-1].requires_grad_(False)
+    x = torch.randn(ROWS, WIDTH)
+    x[BAD_ROW, 0] = math.nan
+    with nanhunt.record(path, max_trace_bytes=LIMIT):
+        h = x
+        for layer in layers:
+            h = layer(h).tanh()
+        h[x.isfinite().all(1)].sum().backward()
+    finding = partial_finding(path)
+    assert finding["cause"] == "unknown" and "was meant to discard it" in finding["limits"][0]
 
 
 def test_a_divergence_has_the_norms_of_the_omitted_weights(tmp_path):

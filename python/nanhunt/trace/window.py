@@ -107,9 +107,10 @@ class Window:
         """A bad index shows without the table that it is for."""
         reads = self._flow.reads(op)
         for value in sorted(reads, key=lambda value: self._bytes([value])):
-            is_kept = self._is_obtainable(value) and self._keep([value])
-            if not is_kept and self.birth is None:
-                self.has_birth, self.needed_bytes = False, self._bytes(reads)
+            self._keep([value] * self._is_obtainable(value))
+        telling = [x for x in reads if self._flow.dtype(x).is_integer] or reads
+        if self.birth is None and not self.kept.issuperset(filter(self._is_obtainable, telling)):
+            self.has_birth, self.needed_bytes = False, self._bytes(telling)
 
     def _factors_if_masked(self, value: ValueId) -> list[ValueId]:
         """They tell whether a mask, however far on, was meant to discard what went bad."""
