@@ -4,6 +4,7 @@
 #include "cpu/scan.h"
 #include "cpu/strided.h"
 #include "cpu/tiling.h"
+#include "cpu/wide_product.h"
 
 namespace nanhunt::cpu {
 namespace {
@@ -34,6 +35,14 @@ class MatrixStack {
   int64_t count() const { return batch_.size(); }
   int64_t rows() const { return matrix_.rows; }
   int64_t columns() const { return matrix_.columns; }
+  DType dtype() const { return matrix_.dtype; }
+  bool has_packed_rows() const { return matrix_.has_packed_rows(); }
+
+  MatrixStack transposed() const {
+    MatrixStack other = *this;
+    other.matrix_ = matrix_.transposed();
+    return other;
+  }
 
   Matrix at(const Frame& frame, int64_t number) const {
     Matrix matrix = matrix_;
@@ -60,18 +69,31 @@ void scan_matrix(const Matrix& matrix, Counts& counts) {
 
 class DotStep {
  public:
-  DotStep(const Place& left, const Place& right, const Place& result, int counts)
-      : left_(left),
-        right_(right),
-        result_(result),
+  // The result has packed rows.
+  DotStep(MatrixStack left, MatrixStack right, MatrixStack result, int counts)
+      : left_(std::move(left)),
+        right_(std::move(right)),
+        result_(std::move(result)),
         counts_(counts),
+        is_wide_(suits_wide_product(result_.dtype(), result_.rows(), result_.columns(),
+                                    left_.columns())),
         rows_(result_.rows(), kLargestTile, kVectorUnit),
-        columns_(result_.columns(), kLargestTile, kVectorUnit) {
-    while (tile_count() < kWantedTiles && is_worth_halving()) {
-      if (rows_.longest() >= columns_.longest()) {
-        rows_ = Tiling(result_.rows(), divide_up(rows_.longest(), 2), kVectorUnit);
+        columns_(result_.columns(), is_wide_ ? kWidestTile : kLargestTile, column_unit()) {
+    // An odd tile would leave half of the threads waiting.
+    if (is_wide_ && columns_.count() > 1 && tile_count() % 2 == 1) {
+      const int64_t width = divide_up(result_.columns(), columns_.count() + 1);
+      columns_ = Tiling(result_.columns(), width, kWidePanel);
+    }
+    for (int64_t before = 0;
+         before < tile_count() && tile_count() < kWantedTiles && is_worth_halving();) {
+      before = tile_count();
+      // The wide product packs only the columns, once for each tile of rows.
+      const bool by_columns =
+          is_wide_ ? columns_.longest() >= 4 * kWidePanel : columns_.longest() > rows_.longest();
+      if (by_columns) {
+        columns_ = Tiling(result_.columns(), divide_up(columns_.longest(), 2), column_unit());
       } else {
-        columns_ = Tiling(result_.columns(), divide_up(columns_.longest(), 2), kVectorUnit);
+        rows_ = Tiling(result_.rows(), divide_up(rows_.longest(), 2), kVectorUnit);
       }
     }
   }
@@ -82,6 +104,7 @@ class DotStep {
   }
 
  private:
+  int64_t column_unit() const { return is_wide_ ? kWidePanel : kVectorUnit; }
   int64_t tile_count() const { return result_.count() * rows_.count() * columns_.count(); }
   int64_t tile_products() const { return rows_.longest() * columns_.longest() * left_.columns(); }
 
@@ -99,8 +122,13 @@ class DotStep {
       const auto [row, height] = rows_[tile / columns_.count() % rows_.count()];
       const int64_t batch = tile / columns_.count() / rows_.count();
       const Matrix out = result_.at(frame, batch).part(row, height, column, width);
-      multiply(left_.at(frame, batch).part(row, height, 0, depth),
-               right_.at(frame, batch).part(0, depth, column, width), out);
+      const Matrix left = left_.at(frame, batch).part(row, height, 0, depth);
+      const Matrix right = right_.at(frame, batch).part(0, depth, column, width);
+      if (is_wide_) {
+        multiply_wide(left, right, out);
+      } else {
+        multiply(left, right, out);
+      }
       if (counts_ != kNotScanned) {
         scan_matrix(out, counts);
       }
@@ -114,6 +142,7 @@ class DotStep {
   MatrixStack right_;
   MatrixStack result_;
   int counts_;
+  bool is_wide_;
   Tiling rows_;
   Tiling columns_;
 };
@@ -144,8 +173,14 @@ Place plan_dot(const Call& call) {
   const Place right = operand(call.args[1]);
   const bool at_home = call.home && call.home->dtype == dtype && suits_blas(call.home->layout);
   Place result = at_home ? *call.home : call.plan.temporary(dtype, call.type.shape);
+  const MatrixStack a(left);
+  const MatrixStack b(right);
+  const MatrixStack c(result);
+  const int counts = call.plan.scan_when_written(result);
   call.plan.add_step({left.buffer, right.buffer, result.buffer},
-                     DotStep(left, right, result, call.plan.scan_when_written(result)));
+                     c.has_packed_rows()
+                         ? DotStep(a, b, c, counts)
+                         : DotStep(b.transposed(), a.transposed(), c.transposed(), counts));
   return result;
 }
 

@@ -48,15 +48,17 @@ constexpr bool kStaysScalar =
     kIsOneOf<Functor, Sinh, Cosh, Cbrt, Asinh, Tan, Asin, Acos, Acosh, Atanh, Erfinv, Atan, Lgamma,
              Digamma, Atan2, Nextafter, Hypot, Rem, Pow, Complex, LogAddExp>;
 
-// libmvec turns scalar where exp underflows, as it does on half of a masked attention score.
+// libmvec turns scalar where exp underflows, as it does on half of a masked attention score, and
+// for NaN.
 struct MaskedExp {
   float operator()(float x) const {
     constexpr float kAlwaysZero = -104;
-    const uint32_t keep = x < kAlwaysZero ? 0 : UINT32_MAX;
+    const uint32_t keep = x >= kAlwaysZero ? UINT32_MAX : 0;
     const auto masked = [&](float y) {
       return std::bit_cast<float>(std::bit_cast<uint32_t>(y) & keep);
     };
-    return masked(Exp{}(masked(x)));
+    const uint32_t nan = std::bit_cast<uint32_t>(x) & (is_nan(x) ? UINT32_MAX : 0);
+    return std::bit_cast<float>(std::bit_cast<uint32_t>(masked(Exp{}(masked(x)))) | nan);
   }
 };
 

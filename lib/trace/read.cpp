@@ -14,7 +14,7 @@
 namespace nanhunt {
 namespace {
 
-constexpr int64_t kBytesPerThread = int64_t{128} << 20;
+constexpr int64_t kBytesPerThread = int64_t{32} << 20;
 
 void require_json(const MappedFile& file) {
   const std::string_view text = file.text();

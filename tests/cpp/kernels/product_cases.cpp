@@ -57,6 +57,9 @@ Cases product_cases() {
   add_dot(cases, Float32, {1100, 2}, {2, 19});
   add_dot(cases, Float32, {17, 3}, {3, 1100});
   add_dot(cases, Float32, {110, 101}, {101, 103});
+  // A remainder in each tile of the wide product.
+  add_dot(cases, Float32, {65, 275}, {275, 83});
+  add_dot(cases, Float32, {64, 64}, {64, 530});
   cases.push_back({{.primitive = P::Dot},
                    {whole(BFloat16, {4, 5}).broadcast_to({3, 4, 5}),
                     whole(BFloat16, {3, 1, 2}).broadcast_to({3, 5, 2})}});
