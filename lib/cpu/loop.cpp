@@ -84,7 +84,7 @@ void LoopTask::compute(int64_t start, int64_t count) {
   for (size_t i = 0; i < loop_.stores.size(); ++i) {
     const Loop::Store& store = loop_.stores[i];
     const std::byte* block = registers_[store.source];
-    if (block != in_place_[i]) {
+    if (block != in_place_[i] && !store.is_only_scanned) {
       store.layout.write(frame_.buffers[store.buffer], start, count, block);
     }
     if (store.counts != kNotScanned) {

@@ -29,6 +29,7 @@ struct Loop {
     Strided layout;
     DType dtype;
     int counts;  // The entry of Frame::counts, or kNotScanned.
+    bool is_only_scanned;
   };
 
   int64_t size = 0;

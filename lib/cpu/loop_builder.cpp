@@ -125,7 +125,8 @@ Loop LoopBuilder::build(const Walk& walk, std::optional<int> kept) {
   loop.instructions = instructions_;
   for (const auto& [value, place] : stores_) {
     loop.stores.push_back({value, place.buffer, Strided(walk.arrange(place.layout), place.dtype),
-                           place.dtype, plan_.scan_when_written(place)});
+                           place.dtype, plan_.scan_when_written(place),
+                           plan_.is_only_scanned(place)});
   }
   assign_scratch(loop, kept);
   return loop;

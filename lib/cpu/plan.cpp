@@ -14,6 +14,11 @@ Plan::Plan(std::span<const Tensor> operands, std::span<const Tensor> destination
   };
   std::ranges::transform(operands, std::back_inserter(operands_), place_of);
   std::ranges::transform(destinations, std::back_inserter(destinations_), place_of);
+  for (size_t number = 0; number < destinations.size(); ++number) {
+    if (!destinations[number] && destinations[number].size() > 0) {
+      only_scanned_.insert(destinations_[number].buffer);
+    }
+  }
 }
 
 int Plan::add_buffer(std::byte* address) {
@@ -101,8 +106,11 @@ bool Plan::accepts(std::span<const Tensor> operands, std::span<const Tensor> des
   const auto same_strides = [](const Tensor& tensor, const Place& place) {
     return tensor.layout.strides == place.layout.strides;
   };
+  const auto same_kind = [&](const Tensor& tensor, const Place& place) {
+    return same_strides(tensor, place) && (tensor.size() == 0 || !tensor == is_only_scanned(place));
+  };
   return std::ranges::equal(operands, operands_, same_strides) &&
-         std::ranges::equal(destinations, destinations_, same_strides);
+         std::ranges::equal(destinations, destinations_, same_kind);
 }
 
 std::vector<Counts> Plan::run(ThreadPool& threads, BufferPool& pool,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <set>
 #include <span>
 #include <vector>
 
@@ -48,6 +49,8 @@ class Plan {
 
   const Place& operand(size_t number) const { return operands_[number]; }
   const std::vector<Place>& destinations() const { return destinations_; }
+  // Whether the place is a destination without memory. Only a loop may store to it.
+  bool is_only_scanned(const Place& place) const { return only_scanned_.contains(place.buffer); }
 
   // Allocated for its first step and freed after its last.
   Place temporary(DType dtype, const Layout& dense);
@@ -88,6 +91,7 @@ class Plan {
 
   std::vector<Place> operands_;
   std::vector<Place> destinations_;
+  std::set<int> only_scanned_;
   // For each destination, the elements that were scanned as they were written.
   std::vector<int64_t> scanned_;
   std::vector<bool> needs_scan_;

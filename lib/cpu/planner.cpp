@@ -1,6 +1,7 @@
 #include "cpu/planner.h"
 
 #include <map>
+#include <utility>
 
 #include "cpu/call.h"
 #include "cpu/reduction.h"
@@ -40,12 +41,18 @@ class Planner {
       }
     }
     for (size_t number = 0; number < plan_.destinations().size(); ++number) {
-      const Place place = stored(body_.outputs()[number]);
       const Place& destination = plan_.destinations()[number];
+      if (plan_.is_only_scanned(destination)) {
+        continue;
+      }
+      const Place place = stored(body_.outputs()[number]);
       // Only this output's home leads into its buffer.
       if (place.buffer != destination.buffer) {
         copy(plan_, place, destination);
       }
+    }
+    for (const int output : body_.outputs()) {
+      scan_if_not_yet(output);
     }
     plan_.finish();
   }
@@ -61,15 +68,21 @@ class Planner {
     std::vector<int> readers;
     std::optional<Place> home;
     std::optional<Place> place;
-    int chain = kNone;  // While it waits.
+    std::vector<Place> scans;  // The destinations without memory that still await it.
+    int chain = kNone;         // While it waits.
   };
 
   void find_readers() {
     for (size_t number = 0; number < plan_.destinations().size(); ++number) {
       Slot& output = slots_[body_.outputs()[number]];
       output.needed = true;
-      output.must_store = true;
-      output.home = plan_.destinations()[number];
+      const Place& destination = plan_.destinations()[number];
+      if (plan_.is_only_scanned(destination)) {
+        output.scans.push_back(destination);
+      } else {
+        output.must_store = true;
+        output.home = destination;
+      }
     }
     for (int slot = body_.slot_count() - 1; slot >= body_.input_count(); --slot) {
       const Node& node = body_.node(slot);
@@ -171,6 +184,22 @@ class Planner {
     return slots_[slot].place.value();
   }
 
+  void scan_if_not_yet(int slot) {
+    if (!slots_[slot].scans.empty()) {
+      LoopBuilder loop(plan_, body_.type(slot).shape, body_.flush_denormals);
+      Registers registers;
+      end_chain(slots_[slot].chain, kNone, loop, registers);
+      scan(slot, loop, registers);
+      loop.emit(loop.natural_order());
+    }
+  }
+
+  void scan(int slot, LoopBuilder& loop, Registers& registers) {
+    for (const Place& destination : std::exchange(slots_[slot].scans, {})) {
+      loop.store(compute(slot, loop, registers), destination);
+    }
+  }
+
   // Gives the slot's register.
   int compute(int slot, LoopBuilder& loop, Registers& registers) {
     // A chain can be too long for recursion.
@@ -220,6 +249,7 @@ class Planner {
     }
     for (const int slot : chain) {
       slots_[slot].chain = kNone;
+      scan(slot, loop, registers);
     }
     store(kept, loop, registers);
   }

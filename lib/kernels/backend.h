@@ -43,8 +43,8 @@ class Backend {
   virtual Tensor evaluate(const Body& body, int slot, std::span<const Tensor> args) = 0;
 
   // The whole body: writes each output to its destination, which overlaps no operand, and scans
-  // it. With no destinations it only runs the checks. Throws KernelFault. A backend may keep a
-  // plan for the body under `body.id()`.
+  // it. With no destinations it only runs the checks. On the host, one with no memory and zero
+  // strides is only scanned. Throws KernelFault. A backend may keep a plan under `body.id()`.
   virtual std::vector<Counts> run(const Body& body, std::span<const Tensor> operands,
                                   std::span<const Tensor> destinations) = 0;
 };

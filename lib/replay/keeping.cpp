@@ -11,7 +11,6 @@ constexpr int64_t kSpareBytes = int64_t{256} << 20;
 constexpr int64_t kLargeStepBytes = 4 * kSpareBytes;
 // The most that is computed to get back a gradient that was not kept.
 constexpr int64_t kRemadeBytes = int64_t{64} << 20;
-constexpr int64_t kLargeElements = int64_t{1} << 18;
 
 int64_t bytes_of(const ValueInfo& value) {
   return value.size * info(value.dtype).bytes;
@@ -24,9 +23,18 @@ bool is_large_spoiled_gradient(const Replay& replay, int value) {
          counts->bad() > 0 && trace.site(trace.producer(value)).phase == Phase::Backward;
 }
 
-bool is_one_pass(const Body* body) {
-  return body != nullptr && std::ranges::none_of(body->nodes(), [](const Node& node) {
-           return info(node.primitive).family > Family::Move;
+// Every layer of attention does so, and blame seldom comes there.
+bool only_adds_mask(const Replay& replay, int op) {
+  const Trace& trace = replay.trace();
+  if (trace.results(op).size() != 1 || !is_one_pass(replay.body(op))) {
+    return false;
+  }
+  const int result = trace.results(op).front().view.value;
+  const Counts own = replay.counts(result).value_or(Counts{});
+  return own.neginf > 0 && own.bad() == own.neginf &&
+         std::ranges::any_of(trace.operands(op), [&](const View& mask) {
+           return trace.values[mask.value].size < trace.values[result].size &&
+                  replay.counts(mask.value).value_or(Counts{}).neginf > 0;
          });
 }
 
@@ -88,7 +96,7 @@ void Replay::keep_for_blame(int op) {
   // A repair before a `where` often leaves its result as it was, and a what-if that can see so
   // stops there.
   const bool discards = reads_bad && base_ == nullptr && is_one_pass(body(op));
-  if (!gives_bad && !discards) {
+  if ((!gives_bad && !discards) || (is_large_step_ && only_adds_mask(*this, op))) {
     return;
   }
   // Fresh memory costs more than a pass over the elements does.

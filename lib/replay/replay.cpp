@@ -24,6 +24,12 @@ bool same_elements(const Layout& first, const Layout& second) {
 
 }  // namespace
 
+bool is_one_pass(const Body* body) {
+  return body != nullptr && std::ranges::none_of(body->nodes(), [](const Node& node) {
+           return info(node.primitive).family > Family::Move || can_raise(node);
+         });
+}
+
 int64_t work_of(const Body& body, int slot) {
   const Node& node = body.node(slot);
   const int64_t size = element_count(body.type(slot).shape);
@@ -325,7 +331,8 @@ void Replay::note_last_uses(const std::vector<int>& ops) {
 }
 
 size_t Replay::execute_batch(std::span<const int> ops, int wanted) {
-  const std::vector<Completion> batch = run_batch(ops);
+  const std::span<const int> fused = wanted == kNone ? fusable_start(ops) : ops.first(0);
+  const std::vector<Completion> batch = fused.empty() ? run_batch(ops) : run_fused(fused);
   for (size_t i = 0; i < batch.size(); ++i) {
     if (const std::optional<KernelFault>& fault = batch[i].fault) {
       drop_results(ops.subspan(i, batch.size() - i));
@@ -351,7 +358,11 @@ void Replay::report_progress(size_t done, size_t total) const {
 
 void Replay::execute(const std::vector<int>& ops, int wanted) {
   note_last_uses(ops);
+  const LateUses late_uses = wanted == kNone ? plan_recomputing(ops) : LateUses{};
   for (size_t done = 0; done < ops.size();) {
+    if (!late_uses.empty()) {
+      recompute_operands(ops[done], late_uses);
+    }
     const size_t count = execute_batch(std::span(ops).subspan(done), wanted);
     if (count == 0) {
       return;
@@ -383,15 +394,20 @@ void Replay::release_dead(int op, int wanted) {
   released_.clear();
 }
 
+bool Replay::has_counts_of_result(const Output& output) const {
+  const int value = output.view.value;
+  return !trace_.is_leaf(value) && !is_pinned(value) &&
+         same_elements(trace_.layout(trace_.result_of(value).view), trace_.layout(output.view));
+}
+
 void Replay::observe_outputs(int value) {
   const auto [first, last] = outputs_by_value_.equal_range(value);
   for (auto entry = first; entry != last; ++entry) {
     const Output& output = trace_.outputs[entry->second];
-    const Layout layout = trace_.layout(output.view);
-    const bool scanned = !trace_.is_leaf(value) && !is_pinned(value) &&
-                         same_elements(trace_.layout(trace_.result_of(value).view), layout);
     const Counts counts =
-        scanned ? *counts_[value] : backend_.scan(at_hand(value).with_layout(layout));
+        has_counts_of_result(output)
+            ? *counts_[value]
+            : backend_.scan(at_hand(value).with_layout(trace_.layout(output.view)));
     output_counts_[entry->second] = counts;
     if (output.role == OutputRole::Loss) {
       keep(value);

@@ -152,6 +152,18 @@ class Replay {
   Tensor result_buffer(int op, const Result& result, DType dtype, std::vector<Tensor>& operands);
   Tensor converted(Tensor tensor, DType dtype);
 
+  // Whether the op makes one large result in one pass over the elements, with no edit or pin.
+  bool is_large_pass(int op) const;
+  // The first ops, if several can run as one body.
+  std::span<const int> fusable_start(std::span<const int> ops) const;
+  bool needs_only_counts(int value, int after_op) const;
+  std::vector<Completion> run_fused(std::span<const int> ops);
+
+  // By value that is dropped before the backward pass, its true last use.
+  using LateUses = std::unordered_map<int, int>;
+  LateUses plan_recomputing(const std::vector<int>& ops);
+  void recompute_operands(int op, const LateUses& late_uses);
+
   bool may_reuse() const;
   void execute_or_reuse(const std::vector<int>& ops);
   // An earlier replay that ran the op on the same bits, or null.
@@ -161,6 +173,7 @@ class Replay {
   void remember_if_finite();
 
   void observe(int op, const std::vector<Counts>& counts);
+  bool has_counts_of_result(const Output& output) const;
   void observe_outputs(int value);
 
   static bool is_large_step(const Trace& trace);
@@ -204,6 +217,12 @@ class Replay {
   int last_needed_op_ = 0;
   int last_gradient_op_ = 0;
 };
+
+// From this size on, a value's memory matters.
+inline constexpr int64_t kLargeElements = int64_t{1} << 18;
+
+// Whether the body only works on elements or moves them, and cannot raise.
+bool is_one_pass(const Body* body);
 
 // What a node costs, in elements.
 int64_t work_of(const Body& body, int slot);

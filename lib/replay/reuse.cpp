@@ -14,6 +14,7 @@ namespace {
 
 // A copy of a replay costs about 100 bytes for each value.
 constexpr size_t kMostRememberedValues = size_t{1} << 17;
+constexpr int64_t kMostRememberedBytes = int64_t{64} << 20;
 
 bool have_same_bits(const Tensor& first, const Tensor& second) {
   return first.type() == second.type() &&
@@ -51,8 +52,8 @@ void Replay::compare_results(int op) {
   for (const Result& result : trace_.results(op)) {
     const int value = result.view.value;
     for (Replay* other : {base_, base_->last_finite_.get()}) {
-      if (other != nullptr && versions_[value] != kUnedited && other->is_at_hand(value) &&
-          have_same_bits(at_hand(value), other->at_hand(value))) {
+      if (other != nullptr && versions_[value] != kUnedited && held_[value].memory &&
+          other->is_at_hand(value) && have_same_bits(at_hand(value), other->at_hand(value))) {
         versions_[value] = other->versions_[value];
         break;
       }
@@ -135,8 +136,11 @@ void Replay::remember_if_finite() {
   // A later what-if can first equal this one at an edit, and needs its loss.
   const auto copy = std::make_shared<Replay>(*this);
   std::ranges::fill(copy->held_, Held{});
+  int64_t room = kMostRememberedBytes;
   for (const int value : spares_.values) {
-    if (edits_.ops.contains(trace_.producer(value))) {
+    const int64_t bytes = trace_.values[value].size * info(held_[value].dtype).bytes;
+    if (edits_.ops.contains(trace_.producer(value)) && bytes <= room) {
+      room -= bytes;
       copy->held_[value] = held_[value];
     }
   }

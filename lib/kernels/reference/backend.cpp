@@ -72,8 +72,11 @@ class ReferenceBackend final : public Backend {
     }
     std::vector<Counts> counts;
     for (size_t i = 0; i < destinations.size(); ++i) {
-      copy(values[body.outputs()[i]], destinations[i]);
-      counts.push_back(scan(destinations[i]));
+      const Tensor& output = values[body.outputs()[i]];
+      if (destinations[i]) {
+        copy(output, destinations[i]);
+      }
+      counts.push_back(scan(destinations[i] ? destinations[i] : output));
     }
     return counts;
   }

@@ -74,6 +74,33 @@ TEST_CASE("factorisations return on values that overflow inside them") {
   }
 }
 
+TEST_CASE("a destination without memory is only scanned") {
+  const TensorType type{Float32, {70, 1000}};
+  Body body({type});
+  const int root = body.add({.primitive = P::Sqrt, .args = {0}});
+  const int sum = body.add({.primitive = P::Reduce, .args = {root}, .axes = {1}});
+  const int scaled = body.add({.primitive = P::Div, .args = {0, sum}});
+  for (const int slot :
+       {0, root, root, sum, scaled, body.add({.primitive = P::Log, .args = {0}})}) {
+    body.add_output(slot);
+  }
+  const Tensor x = spoiled(whole(Float32, type.shape, 0, 3));
+  const auto counts_storing = [&](int chosen) {
+    std::vector<Tensor> destinations;
+    for (const int slot : body.outputs()) {
+      const Shape& shape = body.type(slot).shape;
+      const bool stores = (chosen >> destinations.size() & 1) != 0;
+      destinations.push_back(stores ? cpu(3).allocate(Float32, shape)
+                                    : Tensor{Float32, {shape, {0, 0}, 0}, nullptr});
+    }
+    return cpu(3).run(body, {&x, 1}, destinations);
+  };
+  const std::vector<Counts> expected = counts_storing(63);
+  for (int chosen = 0; chosen < 63; ++chosen) {
+    CHECK(counts_storing(chosen) == expected);
+  }
+}
+
 TEST_CASE("flushing denormals ends with the body") {
   const std::vector<Tensor> tiny = {list(Float32, {1e-38}), list(Float32, {0.5})};
   CHECK(evaluate(cpu(1), {{.primitive = P::Mul}, tiny, {}, true}).at(0) == 0);
