@@ -3,7 +3,6 @@
 //
 // Of GELU's x, 0.5x, tanh(...), 1 + tanh(...) and their product, only x stays.
 #include <algorithm>
-#include <ranges>
 
 #include "replay/replay.h"
 
@@ -51,7 +50,8 @@ Replay::LateUses Replay::plan_recomputing(const std::vector<int>& ops) {
 
   LateUses late_uses;
   std::unordered_map<int, int> needed_until;
-  for (const int op : ops | std::views::reverse) {
+  for (size_t place = ops.size(); place-- > 0;) {
+    const int op = ops[place];
     const int value = trace_.results(op).empty() ? kNone : trace_.results(op).front().view.value;
     if (!chains.contains(value) || !(is_saved[value] || needed_until.contains(value))) {
       continue;
