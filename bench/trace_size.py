@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """What a failing step costs under `nanhunt.watch`, in host memory and on disk.
 
-    python bench/trace_size.py [memory] [size] [limit] [--faults unsafe-where ...]
+    python bench/trace_size.py [memory] [size] [update] [limit] [--faults unsafe-where ...]
 
 The model has 50 million float32 parameters, and trains with AdamW. A missed target exits 1.
 """
@@ -24,6 +24,7 @@ import nanhunt
 
 ROWS, BAD_ROW, BAD_STEP = 32, 5, 3
 MOST_MEMORY, MOST_ON_DISK, LIMIT = 8, 4.5, 40_000_000
+PARTS = ["memory", "size", "update", "limit"]
 
 
 class Fault(NamedTuple):
@@ -169,6 +170,19 @@ def bisect(folder: str) -> tuple[int, dict[str, Any]]:
     return trace.stat().st_size, findings[0] if findings else {}
 
 
+def update_fault(width: int) -> None:
+    """It has no target: the state from before the update must be copied to be recorded."""
+    with tempfile.TemporaryDirectory() as folder:
+        watched = in_child("update-epsilon", width, folder, {})
+        added = watched["peak"] - in_child("update-epsilon", width, None, {})["peak"]
+        (trace,) = Path(folder).glob("*.h5")
+        count = watched["parameters"]
+        print(
+            f"a fault of the update: watch adds {added / count:.0f} B for each parameter, and its "
+            f"trace has {trace.stat().st_size / count:.0f} B"
+        )
+
+
 def gradient_fault(width: int, parts: list[str]) -> bool:
     is_met = True
     with tempfile.TemporaryDirectory() as folder:
@@ -212,7 +226,7 @@ def within_limit(width: int, names: list[str], limit: int) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help="memory, size or limit (default: all)")
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)} (default: all)")
     parser.add_argument("--faults", nargs="+", choices=FAULTS, default=list(FAULTS))
     parser.add_argument("--width", type=int, default=2048, help="of each of the 12 layers")
     parser.add_argument("--limit", type=int, default=LIMIT)
@@ -220,10 +234,12 @@ def main() -> None:
     args = parser.parse_args()
     if args.child:
         return child(*json.loads(args.child))
-    parts = args.parts or ["memory", "size", "limit"]
-    if not set(parts) <= {"memory", "size", "limit"}:
-        parser.error("the parts are memory, size and limit")
-    is_met = parts == ["limit"] or gradient_fault(args.width, parts)
+    parts = args.parts or PARTS
+    if not set(parts) <= set(PARTS):
+        parser.error(f"the parts are {', '.join(PARTS)}")
+    is_met = {"memory", "size"}.isdisjoint(parts) or gradient_fault(args.width, parts)
+    if "update" in parts:
+        update_fault(args.width)
     is_met &= "limit" not in parts or within_limit(args.width, args.faults, args.limit)
     sys.exit(0 if is_met else 1)
 

@@ -1,6 +1,7 @@
 """Traces that stay small: no needless moments, and `max_trace_bytes`."""
 
 import math
+import re
 import subprocess
 import sys
 import tracemalloc
@@ -176,6 +177,14 @@ def test_a_step_that_cannot_run_again_keeps_its_batch_within_the_limit(path):
 def test_cause_and_row_within_the_limit(path, cause):
     finding = partial_finding(Training(*TERMS[cause]).watch(path, max_trace_bytes=LIMIT))
     assert (finding["cause"], finding["samples"]) == (cause, [BAD_ROW])
+
+
+def test_the_limit_that_a_partial_trace_asks_for_is_enough(tmp_path):
+    small = Training(gate=-1).watch(tmp_path / "small.h5", max_trace_bytes=LIMIT)
+    (megabytes,) = re.findall(r"A limit of (\d+) MB", " ".join(bisect(small)["notes"]))
+    whole = Training(gate=-1).watch(tmp_path / "whole.h5", max_trace_bytes=int(megabytes) * 1e6)
+    assert first_finding(whole)["confirmed"]
+    assert whole.stat().st_size > (int(megabytes) - 1) * 1e6
 
 
 def test_every_op_keeps_its_counts(tmp_path):

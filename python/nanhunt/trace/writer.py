@@ -50,4 +50,8 @@ def _write_within_limit(graph: Graph, path: Path, is_text: bool) -> None:
         return
     bare = without_tensors(graph)
     fixed_bytes = write(bare) + _BYTES_PER_TENSOR // 2 * len(bare.tensors)
-    write(around_birth(graph, fixed_bytes, cost))
+    partial = around_birth(graph, fixed_bytes, cost)
+    enough = fixed_bytes + sum(cost(tensor.dtype, tensor.size) for tensor in whole.tensors)
+    megabytes = -(-enough // 1_000_000)
+    partial.summary["notes"].append(f"A limit of {megabytes} MB would keep all that replay needs.")
+    write(partial)
