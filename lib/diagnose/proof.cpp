@@ -85,8 +85,9 @@ std::vector<int> recurrences_of(const Trace& trace, int op) {
 void scrub_leaf(Replay& base, const Event& event, double harmless, Editor& editor) {
   const Tensor& leaf = editor.leaf(base, event.value);
   const Mask badness = classify(leaf);
-  for (int64_t i = 0; i < leaf.size(); ++i) {
-    if ((badness[i] & event.classes()) != 0) {
+  const Badness classes = event.classes();
+  for (int64_t i = 0; i < std::ssize(badness); ++i) {
+    if ((badness[i] & classes) != 0) {
       leaf.set(i, harmless);
     }
   }
