@@ -151,6 +151,25 @@ def test_spoiled_state_is_refused_until_a_checkpoint_is_loaded(tmp_path):
     assert steps_in(tmp_path) == [(2, "loss")]
 
 
+def test_last_update_that_spoils_the_weights_is_not_run_again_from_them(tmp_path, end_program):
+    model = nn.Linear(1000, 1000)
+    optimizer = optim.AdamW(model.parameters())
+
+    @nanhunt.watch(path=tmp_path, diagnosis_seconds=0)
+    def step():
+        optimizer.zero_grad()
+        model(torch.ones(1000)).sum().backward()
+        optimizer.step()
+
+    step()
+    optimizer.state[model.weight]["exp_avg_sq"][3, 4] = -1
+    step()
+    with pytest.warns(RuntimeWarning, match="went bad in its update or after it"):
+        end_program()
+    assert steps_in(tmp_path) == [(1, "state")]
+    assert bisect(tmp_path)["verdict"] == "inconclusive"
+
+
 @pytest.mark.parametrize("by_hand", [False, True])
 def test_a_large_model_is_neither_copied_nor_ruined(by_hand, tmp_path, monkeypatch):
     monkeypatch.setattr("nanhunt.torch.watch.adapter._SMALL_BYTES", 0)

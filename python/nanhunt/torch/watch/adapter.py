@@ -234,7 +234,11 @@ class TorchAdapter(Adapter):
     def read_state(self, call: Call | None) -> Reading:
         self._objects.refresh()
         with internals.unrecorded():
-            return self._check.read_state()
+            reading = self._check.read_state()
+        if (past := self._past) is not None and reading.has("state"):
+            # A re-run would start from these weights, and say that the step had found them bad.
+            past.is_lost |= past.has_updated and past.copied_at is None
+        return reading
 
     def is_failure(self, error: Exception) -> bool:
         return is_about_numbers(error)
@@ -303,7 +307,9 @@ class TorchAdapter(Adapter):
     def start_recording(self, call: Call, options: RecorderOptions) -> Recorder:
         assert self._past is not None
         if self._past.is_lost:
-            raise RuntimeError("its update has spoiled the weights; snapshot_every=1 keeps a copy")
+            raise RuntimeError(
+                "the state went bad in its update or after it; snapshot_every=1 keeps a copy"
+            )
         recorder = self._recorder(options)
         recorder.note_variables((key, holder.get(key)) for holder, key in self._variables)
         recorder.receive(batch_of(call, self._objects.parameter_ids))
