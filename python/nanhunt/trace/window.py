@@ -109,7 +109,8 @@ class Window:
         for value in sorted(reads, key=lambda value: self._bytes([value])):
             self._keep([value] * self._is_obtainable(value))
         telling = [x for x in reads if self._flow.dtype(x).is_integer] or reads
-        if self.birth is None and not self.kept.issuperset(filter(self._is_obtainable, telling)):
+        lacks_room = any(self._is_obtainable(x) and x not in self.kept for x in telling)
+        if self.birth is None and lacks_room:
             self.has_birth, self.needed_bytes = False, self._bytes(telling)
 
     def _factors_if_masked(self, value: ValueId) -> list[ValueId]:
