@@ -43,9 +43,9 @@ View view_of(const Trace& trace, int value, int reader) {
 }
 
 // Where the recording has NaN, another order of arithmetic may give infinities.
-Start worst_elements(Replay& replay, const View& view) {
-  Start with_nan = start_at(replay, view, kNan);
-  return any(with_nan.classes) ? with_nan : start_at(replay, view, kInf);
+Start worst_elements(Replay& replay, const View& view, const Counts& recorded) {
+  Start alike = start_at(replay, view, recorded.nan > 0 ? kNan : kInf);
+  return any(alike.classes) ? alike : start_at(replay, view, kBad);
 }
 
 std::set<int> computable_part(const Trace& trace, const RecordedTrail& trail) {
@@ -126,6 +126,52 @@ bool may_discard(Replay& replay, const GradientFlow& flow, int value, const Reco
   return false;
 }
 
+// By indexing, a slice or a choice, rather than by adding bad elements together.
+bool may_leave_out(const Trace& trace, const RecordedTrail& trail, int value, int source) {
+  const int op = trace.producer(value);
+  const auto is_slice = [&](const View& operand) {
+    return operand.value == source && trace.layout(operand).size() < trace.values[source].size;
+  };
+  const auto chooses = [](const Node& node) {
+    return node.primitive == Primitive::Select || node.primitive == Primitive::Gather ||
+           node.primitive == Primitive::Scatter;
+  };
+  return std::ranges::any_of(trace.operands(op), is_slice) ||
+         (trail.at(value).counts.bad() < trail.at(source).counts.bad() &&
+          has_node(trace.body(op), chooses));
+}
+
+bool is_same_fault(const Trace& trace, const Event& first, const Event& second) {
+  const bool has_leaf = first.kind == Event::Kind::Leaf || second.kind == Event::Kind::Leaf;
+  return has_leaf ? first.kind == second.kind : trace.same_call(first.place.op, second.place.op);
+}
+
+std::optional<Frontier::Choice> find_choice(const Trace& trace, const RecordedTrail& trail,
+                                            const std::set<int>& computable) {
+  // For each value, up to two different births that it may come from.
+  std::map<int, std::vector<const Event*>> births;
+  for (const auto& [value, entry] : trail) {
+    std::vector<const Event*> own;
+    for (const int source : entry.sources) {
+      const std::vector<const Event*>& earlier = births[source];
+      if (earlier.size() == 2 && !computable.contains(value) &&
+          may_leave_out(trace, trail, value, source)) {
+        return Frontier::Choice{trace.producer(value), *earlier[0], *earlier[1]};
+      }
+      for (const Event* birth : earlier) {
+        if (own.empty() || (own.size() == 1 && !is_same_fault(trace, *own[0], *birth))) {
+          own.push_back(birth);
+        }
+      }
+    }
+    if (own.empty() && entry.event) {
+      own.push_back(&*entry.event);
+    }
+    births[value] = std::move(own);
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 Start start_at(Replay& replay, const View& view, Badness wanted) {
@@ -147,6 +193,7 @@ Frontier find_frontier(Replay& replay, const std::vector<Start>& starts) {
   const std::set<int> computable = computable_part(trace, trail);
 
   Frontier frontier;
+  frontier.choice = find_choice(trace, trail, computable);
   for (const Start& start : starts) {
     if (computable.contains(start.view.value) || (trail.empty() && !start.classes.empty())) {
       frontier.starts.push_back(within_extent(trace, start));
@@ -169,7 +216,8 @@ Frontier find_frontier(Replay& replay, const std::vector<Start>& starts) {
         reached.insert(value);
       }
       if (computable.contains(source) && started.insert(source).second) {
-        frontier.starts.push_back(worst_elements(replay, view_of(trace, source, value)));
+        frontier.starts.push_back(
+            worst_elements(replay, view_of(trace, source, value), trail.at(source).counts));
       }
     }
     if (is_first && frontier.gap == kNone) {

@@ -14,6 +14,14 @@ struct Frontier {
   int possible_meeting = kNone;
   // The earliest birth that the counts show and the tensors do not.
   std::optional<Event> hidden_birth;
+
+  // An op in the gap that may have left out all that came from one of two births.
+  struct Choice {
+    int op;
+    Event first;
+    Event second;
+  };
+  std::optional<Choice> choice;
 };
 
 // A start has no classes if the trace omits its value.

@@ -68,8 +68,11 @@ RecordedValue recorded_result(Replay& replay, const GradientFlow& flow, int valu
   for (const int position : operands_of_result(trace, value)) {
     const int operand = trace.operands(op)[position].value;
     const Counts counts = recorded_counts(replay, operand).value_or(Counts{.nan = 1});
-    if (counts.bad() > 0) {
-      (counts.nan > 0 ? with_nan : with_infinity).push_back(operand);
+    if (counts.nan > 0) {
+      with_nan.push_back(operand);
+    }
+    if (counts.bad() > counts.nan) {
+      with_infinity.push_back(operand);
     }
   }
   // Once the incoming gradient is NaN, the factor that it meets is beside the point.
@@ -90,19 +93,25 @@ RecordedValue recorded_result(Replay& replay, const GradientFlow& flow, int valu
 std::map<int, RecordedValue> recorded_trail(Replay& replay, const std::vector<int>& starts) {
   const Trace& trace = replay.trace();
   std::set<int> pending(starts.begin(), starts.end());
+  std::set<int> with_wanted_nan = pending;
   const GradientFlow flow(trace);
   std::map<int, RecordedValue> trail;
   while (!pending.empty()) {
     const int value = pending.extract(std::prev(pending.end())).value();
-    const std::optional<Counts> own = recorded_counts(replay, value);
+    std::optional<Counts> own = recorded_counts(replay, value);
     if (!own) {
       return {};
     }
+    // Such as padding, which was left out before the infinities beside it did their harm.
+    own->nan = with_wanted_nan.contains(value) ? own->nan : 0;
     if (own->bad() > 0) {
       const RecordedValue& found = trail[value] = trace.is_leaf(value)
                                                       ? recorded_leaf(trace, value, *own)
                                                       : recorded_result(replay, flow, value, *own);
       pending.insert(found.sources.begin(), found.sources.end());
+      if (own->nan > 0) {
+        with_wanted_nan.insert(found.sources.begin(), found.sources.end());
+      }
     }
   }
   return trail;

@@ -7,7 +7,7 @@ namespace nanhunt {
 
 // A value with NaN or Inf on the way to a symptom.
 struct RecordedValue {
-  Counts counts;
+  Counts counts;               // Without its NaN, if only its infinities went on.
   std::vector<int> sources;    // The values that its NaN or Inf may have come from.
   std::optional<Event> event;  // If it was born there. It has a value, but no slot and no marks.
 };

@@ -334,13 +334,27 @@ Fault doubting_discard(Replay& replay, const Trail& trail, const Event& event,
                             " was meant to discard it is unknown"));
 }
 
+std::string doubt_about(const Trace& trace, const Frontier::Choice& choice) {
+  const auto name = [&](const Event& birth) {
+    return birth.kind == Event::Kind::Leaf ? "an input" : op_and_place(trace, birth.place.op);
+  };
+  return cat(op_and_place(trace, choice.op), " leaves out some NaN or Inf, and whether that of ",
+             name(choice.first), " or of ", name(choice.second), " gets through is unknown");
+}
+
 // The trail of a partial trace goes by the recorded counts up to where it has tensors.
 std::optional<Fault> fault_beyond_gap(Replay& replay, const std::vector<Start>& starts) {
   const Trace& trace = replay.trace();
   const Frontier frontier = find_frontier(replay, starts);
   const Trail trail = follow_trail(replay, frontier.starts);
   const Event* event = first_fault(replay, trail);
-  if (event == nullptr || !is_first_birth(replay, frontier, *event)) {
+  const bool has_birth = event != nullptr && is_first_birth(replay, frontier, *event);
+  if (frontier.choice) {
+    const std::string doubt = doubt_about(trace, *frontier.choice);
+    return has_birth ? describe_fault(replay, trail, *event, doubt)
+                     : describe_fault(replay, {}, frontier.choice->first, doubt);
+  }
+  if (!has_birth) {
     if (frontier.hidden_birth) {
       throw Omitted();
     }

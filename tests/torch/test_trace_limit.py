@@ -240,6 +240,38 @@ def test_a_mask_far_beyond_the_birth(path, masked_row, cause):
     assert ("taken alone it is `domain-error`" in finding["limits"][0]) == (cause == "unknown")
 
 
+@pytest.mark.parametrize(
+    ("leave_out_padding", "doubt"),
+    [
+        (lambda x: x[torch.arange(1, len(x))], "or of aten.sqrt"),
+        (lambda x: x[1:], "or of aten.sqrt"),
+        (lambda x: torch.where(torch.arange(len(x))[:, None] > 0, x, 0), "meant to discard it"),
+    ],
+    ids=["index", "slice", "where"],
+)
+def test_a_harmless_birth_is_not_taken_for_the_one_beside_it(path, leave_out_padding, doubt):
+    total, count, variance = torch.ones(1024, WIDTH), torch.ones(1024, 1), torch.ones(1024, WIDTH)
+    total[0], count[0], variance[1000, 7] = 0, 0, -1
+    weight = nn.Parameter(torch.ones(WIDTH))
+    with nanhunt.record(path, max_trace_bytes=LIMIT):
+        mean = total / count
+        deviation = variance.sqrt()
+        (leave_out_padding(mean / deviation) * weight).sum().backward()
+    finding = partial_finding(path)
+    assert finding["cause"] == "unknown"
+    assert doubt in finding["limits"][0]
+
+
+def test_an_infinity_is_followed_past_harmless_nan(path):
+    teacher, frequency = torch.ones(1024, WIDTH), torch.ones(1024, 1)
+    teacher[0], frequency[BAD_ROW] = math.nan, 0
+    weight = nn.Parameter(torch.ones(WIDTH))
+    with nanhunt.record(path, max_trace_bytes=LIMIT):
+        target = teacher - frequency.log()
+        (target[torch.arange(1, 1024)] * weight).sum().backward()
+    assert partial_finding(path)["cause"] == "log-of-nonpositive"
+
+
 @pytest.mark.parametrize("rows", [ROWS, 1024], ids=["with logits", "without"])
 def test_a_refused_label(path, rows):
     training = Training(rows=rows)

@@ -1,5 +1,6 @@
 """Reads a finished graph as a dataflow: what each value comes from, and where NaN and Inf went."""
 
+import heapq
 import math
 from collections.abc import Iterable
 from functools import cached_property
@@ -162,11 +163,19 @@ class Dataflow:
     def trail(self) -> dict[ValueId, BadValue]:
         """In the order in which they were made. It must agree with `lib/blame/recorded.cpp`."""
         found: dict[ValueId, BadValue] = {}
-        waiting = self._symptoms()
+        with_wanted_nan = set(self._symptoms())
+        # The latest first, so that all readers of a value have said what they want of it.
+        waiting = sorted(-value for value in with_wanted_nan)
         while waiting:
-            if (value := waiting.pop()) not in found and self.counts(value).bad:
-                found[value] = self._explain(value)
-                waiting += found[value].sources
+            if (value := -heapq.heappop(waiting)) in found:
+                continue
+            own = self.counts(value)
+            own = own if value in with_wanted_nan else own._replace(nan=0)
+            if own.bad:
+                found[value] = self._explain(value, own)
+                with_wanted_nan.update(found[value].sources if own.nan else ())
+                for source in found[value].sources:
+                    heapq.heappush(waiting, -source)
         return dict(sorted(found.items()))
 
     def _layout(self, table: str, row: int) -> Layout:
@@ -216,8 +225,8 @@ class Dataflow:
                     ops += [self._producers[value]] * (len(ops) < _MOST_OPS_OF_TEST)
         return found
 
-    def _explain(self, value: ValueId) -> BadValue:
-        own, op = self.counts(value), self.producer(value)
+    def _explain(self, value: ValueId, own: Counts) -> BadValue:
+        op = self.producer(value)
         if op is None:
             return BadValue([], own.nan > 0 or self.roles.get(value) == "batch")
         if not (self.recorded(value) or Counts()).bad:
@@ -227,7 +236,7 @@ class Dataflow:
         if own.nan and with_nan:
             # Once the incoming gradient is NaN, the factor that it meets is beside the point.
             return BadValue([x for x in with_nan if self._is_incoming(op, x)] or with_nan, False)
-        sources = [x for x in bad if x not in with_nan]
+        sources = [x for x in bad if self.counts(x)._replace(nan=0).bad]
         return BadValue(sources, own.nan > 0 or not (sources or self._fills_infinity(op)))
 
     def _fills_infinity(self, op: int) -> bool:
