@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from tensorflow_op_cases import IMAGE, VOLUME, M, V, assigned, complex_of, data, sparse
+from tensorflow_op_cases import IMAGE, VOLUME, M, V, applied, assigned, complex_of, data, sparse
 
 raw = tf.raw_ops
 
@@ -96,7 +96,38 @@ def _fft3d(x):
     return spectrum, tf.signal.ifft3d(spectrum), tf.signal.irfft3d(tf.signal.rfft3d(x))
 
 
+# How many variables each update takes, and its other inputs, with None for the gradient.
+_UPDATES = {
+    "Adadelta": (3, 0.1, 0.9, 1e-3, None),
+    "Adagrad": (2, 0.1, None),
+    "CenteredRMSProp": (4, 0.1, 0.1, 0.5, 1.0, None),
+    "Ftrl": (3, None, 0.1, 0.01, 0.02, -0.5),
+    "FtrlV2": (3, None, 0.1, 0.01, 0.02, 0.03, -0.5),
+}
+_UPDATES_OF_ROWS = _UPDATES | {
+    "AdagradV2": (2, 0.1, 1e-3, None),
+    "KerasMomentum": (2, 0.1, None, 0.9),
+    "Momentum": (2, 0.1, None, 0.9),
+    "RMSProp": (3, 0.1, 0.9, 0.5, 1e-3, None),
+}
+
+
+def _applied_to_rows(name, slots, *inputs):
+    after = inputs.index(None) + 1
+    return applied(f"ResourceSparseApply{name}", slots, *inputs[:after], [3, 0], *inputs[after:])
+
+
 RAW = {
+    **{f"apply_{x}": (applied(f"ResourceApply{x}", *_UPDATES[x]), M, M) for x in _UPDATES},
+    **{
+        f"apply_{name}_to_rows": (_applied_to_rows(name, *inputs), M, (2, 6))
+        for name, inputs in _UPDATES_OF_ROWS.items()
+    },
+    "apply_AdaMax": (applied("ResourceApplyAdaMax", 3, 0.81, 0.1, 0.9, 0.99, 1e-3, None), M, M),
+    "numeric_summary": (
+        lambda x: raw.DebugNumericSummaryV2(input=x, tensor_debug_mode=8, output_dtype=tf.float32),
+        V,
+    ),
     "old_arithmetic": (
         lambda x, y: [raw.Add(x=x, y=y), raw.Div(x=x, y=y), raw.Inv(x=x), raw.InvGrad(y=x, dy=y)],
         V,
