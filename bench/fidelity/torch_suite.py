@@ -98,6 +98,9 @@ def _compute(
     leaves = [tensor for tensor in _tensors(arguments) if tensor.requires_grad]
     if not roots or not leaves:
         return named
+    if info.name == "linalg.eig":
+        # PyTorch refuses a loss that depends on the eigenvectors' arbitrary phase.
+        roots = roots[:1]
     injector = None if spoiled_round is None else Injector(spoiled_round, seed)
     incoming = [_incoming_gradient(root, injector, seed) for root in roots]
     gradients = torch.autograd.grad(roots, leaves, incoming, allow_unused=True)
