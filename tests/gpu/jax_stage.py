@@ -4,7 +4,6 @@ It prints one line for each result, and exits 1 if one of them failed. Words cho
 """
 
 import gc
-import json
 import logging
 import multiprocessing
 import os
@@ -21,32 +20,9 @@ import numpy as np
 import jax_trainings
 import nanhunt
 from jax_trainings import PERCEPTRON, TRAININGS
+from reports import DEVICES, expect_cause, expect_gradients, report_of
 
-DEVICES = ("cpu", "cuda")
 WATCHED = ("perceptron, AdamW", "cuDNN attention, bfloat16", "convolutions")
-
-
-def report_of(*words):
-    done = subprocess.run(["nanhunt", *words, "--format", "json"], capture_output=True, text=True)
-    Path(f"{words[0]}.json").write_text(done.stdout)
-    assert done.returncode in (0, 1, 3), done.stderr
-    return json.loads(done.stdout)
-
-
-def expect_cause(trace, cause):
-    for device in DEVICES:
-        report = report_of("bisect", str(trace), "--device", device)
-        assert [finding["cause"] for finding in report["findings"]] == [cause], (device, report)
-        assert report["findings"][0]["confirmed"] is not False, (device, report)
-
-
-def gradient_error(gradients, folder):
-    pairs = [
-        (f"{folder}/grad.state.params.{'.'.join(key.key for key in keys)}.npy", np.asarray(want))
-        for keys, want in jax.tree.leaves_with_path(gradients)
-    ]
-    squares = sum(np.square(np.load(file) - want).sum() for file, want in pairs)
-    return np.sqrt(squares / sum(np.square(want).sum() for _, want in pairs))
 
 
 def check_replay(name):
@@ -55,15 +31,11 @@ def check_replay(name):
     gradients = jax.jit(jax.grad(training.loss))(state["params"], batch)
     with nanhunt.record("trace.h5"):
         jax.jit(training.step)(state, batch)
-    errors = []
-    for first, second in (DEVICES, DEVICES[::-1]):
-        report = report_of("replay", "--device", first, "--compare", second, "--save", first)
-        assert report["verdict"] == "clean" and report["reproduced"], report
-        assert report["comparison"]["agree"], report["comparison"]
-        assert not report["opaque_ops"] and not report["host_ops"], report
-        errors.append(gradient_error(gradients, first))
-    assert max(errors) < training.tolerance, errors
-    return "gradients are {:.1e} off on the CPU and {:.1e} on CUDA".format(*errors)
+    by_name = {
+        ".".join(["state.params", *(key.key for key in keys)]): np.asarray(gradient)
+        for keys, gradient in jax.tree.leaves_with_path(gradients)
+    }
+    return expect_gradients(by_name, training.tolerance)
 
 
 def check_watch(name, donates=True):
@@ -76,7 +48,7 @@ def check_watch(name, donates=True):
         step.check()
     except nanhunt.NonFiniteError as error:
         assert error.step == 5, error
-        expect_cause(error.trace, "unsafe-where")
+        expect_cause("unsafe-where", error.trace)
         return "it caught a planted fault"
     raise AssertionError("watch missed the fault")
 
@@ -86,7 +58,7 @@ def check_command():
     done = subprocess.run(command, capture_output=True, text=True)
     traces = list(Path().rglob("*.h5"))
     assert done.returncode == 4 and len(traces) == 1, (traces, done.stderr)
-    expect_cause(traces[0], "unsafe-where")
+    expect_cause("unsafe-where", traces[0])
     return "it caught a planted fault"
 
 
@@ -95,7 +67,7 @@ def check_bad_label():
     batch["labels"] = batch["labels"].at[3].set(16)
     with nanhunt.record("trace.h5"):
         _, loss = jax.jit(PERCEPTRON.step)(state, batch)
-    expect_cause("trace.h5", "label-out-of-range")
+    expect_cause("label-out-of-range", "trace.h5")
     return f"the loss is {loss}"
 
 

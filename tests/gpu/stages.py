@@ -4,7 +4,6 @@ A stage prints one line for each result, and exits 1 if one of them failed.
 """
 
 import contextlib
-import json
 import multiprocessing
 import os
 import re
@@ -25,6 +24,7 @@ import stand_ins
 import trainings
 from nanhunt.torch import tensors
 from nanhunt.torch.device_asserts import DeviceAssertError
+from reports import expect_cause, expect_gradients, report_of
 
 BUNDLE = Path(__file__).resolve().parent
 # The poor kernel is installed for the CPU.
@@ -33,50 +33,23 @@ TARGET = 1.5
 REFUSED = 7
 
 
-def report_of(*words):
-    done = subprocess.run(["nanhunt", *words, "--format", "json"], capture_output=True, text=True)
-    assert done.returncode in (0, 1, 3), done.stderr
-    return json.loads(done.stdout)
-
-
 def record(training):
     with nanhunt.record("trace.h5") as trace:
         trace.input("batch", training.batch)
         training.step()
 
 
-def expect_cause(cause):
-    for device in ("cpu", "cuda"):
-        report = report_of("bisect", "--device", device)
-        assert [finding["cause"] for finding in report["findings"]] == [cause], (device, report)
-        assert report["findings"][0]["confirmed"] is not False, (device, report)
-
-
-def gradient_error(training, folder):
-    pairs = [
-        (np.load(f"{folder}/grad.{name}.npy"), parameter.grad.cpu().double().numpy())
-        for name, parameter in training.model.named_parameters()
-    ]
-    squares = sum(np.square(got - want).sum() for got, want in pairs)
-    return np.sqrt(squares / sum(np.square(want).sum() for _, want in pairs))
-
-
 def check_training(name, device):
     training = trainings.TRAININGS[name](device)
     training.step()
     record(training)
-    errors = []
-    for first, second in (("cpu", "cuda"), ("cuda", "cpu")):
-        report = report_of("replay", "--device", first, "--compare", second, "--save", first)
-        assert report["verdict"] == "clean" and report["reproduced"], report
-        assert report["comparison"]["agree"], report["comparison"]
-        assert not report["opaque_ops"] and not report["host_ops"], report
-        errors.append(gradient_error(training, first))
-    assert max(errors) < training.tolerance, errors
+    parameters = training.model.named_parameters()
+    gradients = {name: parameter.grad.cpu().double().numpy() for name, parameter in parameters}
+    outcome = expect_gradients(gradients, training.tolerance)
     trainings.add_unsafe_where(training)
     record(training)
     expect_cause("unsafe-where")
-    return "gradients are {:.1e} off on the CPU and {:.1e} on CUDA".format(*errors)
+    return outcome
 
 
 def check_cause(cause, device):
