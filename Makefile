@@ -17,7 +17,7 @@ PYTEST = $(IN_VENV) pytest $(PYTEST_OPTIONS)
 
 .PHONY: configure build demo check test test-full test-versions test-build frameworks lint lint-files
 .PHONY: test-cpp test-sanitized test-engine test-torch test-tensorflow test-jax test-conduct test-packaging
-.PHONY: format cause-traces accuracy stacks fidelity fuzz packages wheel gpu-bundle gpu-rehearsal clean
+.PHONY: format cause-traces accuracy spikes stacks fidelity fuzz packages wheel gpu-bundle gpu-rehearsal clean
 .NOTPARALLEL:
 
 configure:
@@ -37,7 +37,7 @@ check: lint test-cpp test-sanitized test-engine
 test: check test-torch test-tensorflow test-jax test-conduct test-packaging
 
 test-full: MARKS = full or not full
-test-full: test lint-files accuracy stacks fidelity
+test-full: test lint-files accuracy spikes stacks fidelity
 
 test-versions: test-build
 	$(IN_VENV) tools/test_versions.py $(VERSIONS) --cache "$(CACHE)/versions" --conda "$(CONDA)" \
@@ -98,6 +98,9 @@ accuracy: frameworks
 	$(IN_VENV) bench/accuracy/score.py $(dir $(wildcard bench/accuracy/*/truth.json)) --jobs $(JOBS) \
 	  --patches --need solved=0.99 root=0.9 cures=0.4 honest=1 harmless=1 trap=1 quiet=1
 
+spikes: frameworks
+	$(IN_VENV) bench/spikes/score.py bench/spikes/programs --jobs $(JOBS)
+
 stacks: frameworks
 	@tools/python_environment.sh "$(VENV)" bench/stacks/libraries.txt
 	$(IN_VENV) bench/stacks/score.py bench/stacks/programs $(STACKS)
@@ -118,6 +121,9 @@ fuzz: frameworks
 	  build/fuzz/tests/fuzz/$${target}_fuzzer build/fuzz/corpus -artifact_prefix=build/fuzz/ \
 	    -max_total_time=$(FUZZ_SECONDS) -max_len=65536 -timeout=20 || exit; \
 	done
+	$(IN_VENV) PYTHONPATH=python:tests/support python tests/fuzz/make_checkpoint_seeds.py build/fuzz/checkpoints
+	build/fuzz/tests/fuzz/checkpoint_fuzzer build/fuzz/checkpoints -artifact_prefix=build/fuzz/ \
+	  -max_total_time=$(FUZZ_SECONDS) -max_len=4096 -timeout=20
 
 packages: test-build wheel
 	cpack --config build/CPackConfig.cmake -B dist

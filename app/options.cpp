@@ -1,5 +1,6 @@
 #include "options.h"
 
+#include <sys/ioctl.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -25,6 +26,16 @@ namespace {
 void limit_memory(double bytes) {
   require(bytes >= 64e6 && bytes < 0x1p63, "--max-memory must be at least 64MB, and below 8 EiB");
   limit_resident_memory(static_cast<int64_t>(bytes));
+}
+
+int64_t terminal_columns() {
+  constexpr int64_t kUsualColumns = 100;
+  winsize size{};
+  if (ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0) {
+    return size.ws_col;
+  }
+  const char* columns = std::getenv("COLUMNS");
+  return columns == nullptr ? kUsualColumns : std::strtol(columns, nullptr, 10);
 }
 
 }  // namespace
@@ -95,6 +106,11 @@ void OutputOptions::add_for_findings(CLI::App& command) {
                   "Give paths relative to this folder (default: the repository)")
       ->check(CLI::ExistingDirectory.description(""))
       ->type_name("DIR");
+}
+
+void OutputOptions::add_for_history(CLI::App& command) {
+  formats_.emplace_back("html");
+  add_to(command);
 }
 
 std::vector<OutputOptions::Destination> OutputOptions::destinations() const {
@@ -188,6 +204,19 @@ void OutputOptions::write(Report report) const {
   });
 }
 
+void OutputOptions::write(const HistoryReport& report) const {
+  write_each([&](const Destination& destination, std::ostream& out) {
+    Terminal terminal(out, wants_color(destination));
+    if (destination.format == "html") {
+      write_html(out, report, NANHUNT_VERSION);
+    } else if (destination.format == "json") {
+      write_json(out, report);
+    } else {
+      write_text(terminal, report, terminal_columns());
+    }
+  });
+}
+
 std::string choose_trace(const std::string& argument) {
   std::error_code ignored;
   if (!argument.empty() && !std::filesystem::is_directory(argument, ignored)) {
@@ -201,6 +230,9 @@ void require_writable(const std::string& path) {
   namespace fs = std::filesystem;
   std::error_code ignored;
   require(!is_trace_or_log(path), path, " is a trace or a run log; it will not be overwritten");
+  const bool has_content = fs::is_regular_file(path, ignored) && !fs::is_empty(path, ignored);
+  require(!has_content || !is_checkpoint(kind_of(path)), path,
+          " is a checkpoint; it will not be overwritten");
   require(!fs::is_directory(path, ignored), path, " cannot be written: it is a folder");
   const fs::path target =
       fs::exists(path, ignored) ? fs::path(path) : fs::absolute(path).parent_path();

@@ -30,6 +30,7 @@ class OutputOptions {
   void add_without_file(CLI::App& command);
   // For a command that gives findings, which have more formats.
   void add_for_findings(CLI::App& command);
+  void add_for_history(CLI::App& command);
   // Refuses a bad --report, or a file that cannot be written, before any long work. `other` is a
   // file that the command writes besides.
   void check(const std::string& other = "") const;
@@ -39,6 +40,7 @@ class OutputOptions {
 
   // Gives the findings their fingerprints first.
   void write(Report report) const;
+  void write(const HistoryReport& report) const;
   template <typename Result>
   void write(const Result& result) const {
     write([&](Terminal& out) { write_text(out, result); },
@@ -68,7 +70,7 @@ class OutputOptions {
 // The one trace that an optional TRACE argument means.
 std::string choose_trace(const std::string& argument);
 
-// Refuses a file that cannot be written, or that is a trace or a run log.
+// Refuses a file that cannot be written, or that is a trace, a run log or a checkpoint.
 void require_writable(const std::string& path);
 
 // Throws Error if there is no such cause.

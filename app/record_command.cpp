@@ -72,6 +72,8 @@ Action set_up_record(CLI::App& command) {
           "Outputs and state with such a name never count; repeatable")
       ->type_name("PATTERN")
       ->trigger_on_parse();
+  command.add_flag("--spikes", options->spikes,
+                   "Also write the step at which the loss jumps or climbs");
   command.add_option("--from-step", options->from_step, "Leave the steps before N unrecorded")
       ->type_name("N");
   command.add_option("--keep-every", options->keep_every, "Also write every Nth healthy step")

@@ -1,3 +1,5 @@
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/scan.h"
 #include "diagnose/inspect.h"
 #include "options.h"
 #include "tensor/error.h"
@@ -19,7 +21,7 @@ struct ShowOptions {
 };
 
 void add_options(CLI::App& command, ShowOptions& options) {
-  command.add_option("TRACE", options.trace, "A trace, or a folder of them");
+  command.add_option("TRACE", options.trace, "A trace, a safetensors file or index, or a folder");
   command.add_flag("--ops", options.ops, "List the ops; the next four options narrow the list");
   command
       .add_option("--scope", options.filter.scope,
@@ -58,14 +60,30 @@ void require_one_question(const ShowOptions& options) {
           "--slice and --save need --op or --tensor");
 }
 
+int show_checkpoint(const ShowOptions& options) {
+  const Settings settings = options.engine.settings();
+  require(!options.lists_ops() && !options.scopes && !options.tensor.op &&
+              !options.picks_tensor() && settings.device == "cpu" && !settings.precision,
+          options.trace,
+          " is a checkpoint, which is checked whole; the options for ops, tensors and replay need "
+          "a trace");
+  options.output.check();
+  const CheckpointScan scan = scan_checkpoint(options.trace, settings.threads);
+  options.output.write(scan);
+  return exit_status(scan.verdict());
+}
+
 }  // namespace
 
 Action set_up_show(CLI::App& command) {
   auto options = std::make_shared<ShowOptions>();
   add_options(command, *options);
 
-  return [options] {
+  return [options]() -> int {
     require_one_question(*options);
+    if (means_checkpoint(options->trace)) {
+      return show_checkpoint(*options);
+    }
     const TensorChoice& tensor = options->tensor;
     const OutputOptions& output = options->output;
     const std::string path = choose_trace(options->trace);

@@ -52,16 +52,17 @@ bool audit_step(Session& session, Report& report) {
 
 Report bisect_instead(const Runs& runs, const Settings& settings) {
   Report report = bisect_runs(runs, settings);
-  report.notes.emplace_back(
-      report.trace.empty()
-          ? "there was no audit"
-          : "a step fails already, so this is what bisect finds; there was no audit");
+  const bool is_spike = !report.findings.empty() && report.findings.front().spike;
+  report.notes.push_back(report.trace.empty()
+                             ? "there was no audit"
+                             : cat("a step ", is_spike ? "is a spike" : "fails already",
+                                   ", so this is what bisect finds; there was no audit"));
   return report;
 }
 
 bool log_forbids_audit(const Run& run) {
-  return run.log &&
-         (!run.log->failures.empty() || !run.log->why_blind.empty() || !run.log->damage.empty());
+  return run.log && (!run.log->failures.empty() || !run.log->spikes.empty() ||
+                     !run.log->why_blind.empty() || !run.log->damage.empty());
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "diagnose/find_fault.h"
 #include "diagnose/fixes.h"
 #include "diagnose/profile.h"
 

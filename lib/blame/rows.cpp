@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "blame/row_claims.h"
+
 namespace nanhunt {
 namespace {
 
@@ -20,13 +22,10 @@ std::vector<bool> by_sample(const Input& input, std::vector<bool> rows) {
   return samples;
 }
 
-// Nearly every element depends on every row somehow, through a batch statistic or the mean loss.
-// So at each node this follows only the argument that the element is most its own: of those that
-// come from the batch, the widest, then a forward value, then the earliest made.
 class RowWalk : public Walk {
  public:
   RowWalk(Replay& replay, const std::vector<bool>& from_batch)
-      : Walk(replay), from_batch_(from_batch), flow_(replay.trace()) {}
+      : Walk(replay), claims_(replay, from_batch) {}
 
   void start_at(const Event& event, const Mask& marks) {
     if (event.kind == Event::Kind::Leaf) {
@@ -48,89 +47,28 @@ class RowWalk : public Walk {
   BatchRows last_element;
 
  private:
-  struct Claim {
-    int64_t width = -1;  // Distinct elements; -1 if nothing in it comes from the batch.
-    bool is_forward = false;
-    int earliness = 0;
-
-    bool operator<(const Claim& other) const {
-      return std::tie(width, is_forward, earliness) <
-             std::tie(other.width, other.is_forward, other.earliness);
-    }
-  };
-
-  Claim claim_of(const View& view) const {
-    if (!from_batch_[view.value]) {
-      return {};
-    }
-    const Layout layout = trace().layout(view);
-    int64_t width = 1;
-    for (size_t axis = 0; axis < layout.shape.size(); ++axis) {
-      width *= layout.strides[axis] == 0 ? 1 : layout.shape[axis];
-    }
-    return {width, true, -view.value};
-  }
-
   bool enter(int op, std::vector<Mask>& /*marks*/) override {
-    const Body* body = trace().body(op) == nullptr ? nullptr : replay().body(op);
-    claims_.assign(body == nullptr ? trace().operands(op).size() : body->slot_count(), {});
-    std::ranges::transform(trace().operands(op), claims_.begin(),
-                           [&](const View& operand) { return claim_of(operand); });
-    const std::vector<bool> flows = body == nullptr ? std::vector<bool>{} : flow_.slots(op, *body);
-    for (int slot = 0; slot < std::ssize(flows); ++slot) {
-      if (body->is_input(slot) || body->node(slot).args.empty()) {
-        claims_[slot].is_forward = claims_[slot].is_forward && !flows[slot];
-        continue;
-      }
-      const Node& node = body->node(slot);
-      const int64_t size = element_count(body->type(slot).shape);
-      Claim claim = claims_[node.args[strongest(node)]];
-      if (claim.width >= 0) {
-        claim.width = node.primitive == Primitive::View ? std::min(claim.width, size) : size;
-      }
-      claims_[slot] = claim;
-    }
+    claims_.enter(op);
     return true;
-  }
-
-  size_t strongest(const Node& node) const {
-    const bool leads = info(node.primitive).family != Family::Element;
-    if (leads && claims_[node.args[0]].width >= 0) {
-      return 0;
-    }
-    return std::ranges::max_element(node.args, std::less<>(),
-                                    [&](int arg) { return claims_[arg]; }) -
-           node.args.begin();
   }
 
   void visit_node(BodyValues& values, int slot, Mask marks) override {
     const Node& node = values.body().node(slot);
     for (size_t arg = 0; arg < node.args.size(); ++arg) {
-      const bool joins = node.primitive == Primitive::Concat ||
-                         (node.primitive == Primitive::Scatter && arg < node.first_index());
-      if (claims_[node.args[arg]].width >= 0 && (joins || arg == strongest(node))) {
+      if (claims_.follows(node, arg)) {
         follow(node.args[arg], Dependence(values, slot, arg, false).backward(marks));
       }
     }
   }
 
-  // With no body, trust the leading axes that an operand shares with the result.
   void visit_stored(int op, const std::vector<Mask>& marks) override {
-    const auto best = std::max_element(claims_.begin(), claims_.end());
-    if (best == claims_.end() || best->width < 0) {
-      return;
-    }
-    const View& operand = trace().operands(op)[best - claims_.begin()];
-    const Shape& from = trace().type(operand).shape;
-    for (size_t i = 0; i < marks.size(); ++i) {
-      const Shape& to = trace().type(trace().results(op)[i].view).shape;
-      const int64_t shared = element_count({to.begin(), std::ranges::mismatch(to, from).in1});
-      if (marks[i].empty()) {
-        continue;
+    const int followed = claims_.followed_operand();
+    for (size_t i = 0; i < marks.size() && followed != kNone; ++i) {
+      const View& operand = trace().operands(op)[followed];
+      if (!marks[i].empty()) {
+        mark(operand, by_leading_axes(marks[i], trace().type(trace().results(op)[i].view).shape,
+                                      trace().type(operand).shape));
       }
-      Mask groups(shared);
-      merge_through({{shared, element_count(to) / shared}, {1, 0}, 0}, marks[i], groups);
-      mark(operand, read_through({{shared, element_count(from) / shared}, {1, 0}, 0}, groups));
     }
   }
 
@@ -172,9 +110,7 @@ class RowWalk : public Walk {
     guessed_from = input.guessed ? input.name : guessed_from;
   }
 
-  const std::vector<bool>& from_batch_;
-  GradientFlow flow_;
-  std::vector<Claim> claims_;
+  RowClaims claims_;
 };
 
 }  // namespace

@@ -50,7 +50,13 @@ constexpr auto kCauses = std::to_array<Cause>({
     {C::DivideByZero, "divide-by-zero", rules::divide_by_zero, Culprit::Value},
     {C::DomainError, "domain-error", rules::domain_error, Culprit::Value},
     {C::Overflow, "overflow", rules::overflow, Culprit::Value},
-    {C::Unknown, "unknown", rules::unknown, Culprit::Unexplained},
+    {C::LearningRateJump, "learning-rate-jump", nullptr, Culprit::Run, rules::learning_rate_jump},
+    {C::StaleSecondMoment, "stale-second-moment", nullptr, Culprit::Run,
+     rules::stale_second_moment},
+    {C::OutlierRows, "outlier-rows", nullptr, Culprit::Value, rules::outlier_rows},
+    {C::AttentionLogitGrowth, "attention-logit-growth", nullptr, Culprit::Run,
+     rules::attention_logit_growth},
+    {C::Unknown, "unknown", rules::unknown, Culprit::Unexplained, rules::unknown_spike},
 });
 
 constexpr bool has_every_row() {
@@ -94,7 +100,6 @@ void Diagnosis::state(Finding& finding) const {
   finding.notes = explanation.notes;
   finding.details = explanation.details;
   finding.related = explanation.related;
-  finding.growth = explanation.growth;
   finding.advice = explanation.advice;
   finding.limits = explanation.limits;
 }
@@ -116,6 +121,9 @@ Diagnosis undecided(Scene& scene, const std::string& doubt) {
 
 Diagnosis name_cause(Scene& scene) {
   for (const Cause& cause : kCauses) {
+    if (cause.recognise == nullptr) {
+      continue;
+    }
     try {
       if (std::optional<Explanation> explanation = cause.recognise(scene)) {
         if (cause.blames(Culprit::Value) && !explanation->suspect) {
@@ -140,6 +148,23 @@ Diagnosis name_cause(Scene& scene) {
   return {&info(C::Unknown),
           {.headline = "NaN or Inf was born here",
            .advice = "Naming the cause needs values that only a full replay gives"}};
+}
+
+void name_cause(SpikeScene& scene, Finding& finding) {
+  for (const Cause& cause : kCauses) {
+    std::optional<SpikeExplanation> found;
+    try {
+      found = cause.recognise_spike == nullptr ? std::nullopt : cause.recognise_spike(scene);
+    } catch (const Unavailable& unavailable) {
+      scene.leave_open(cause.name, unavailable.what());
+    }
+    if (found) {
+      found->explanation.limits = scene.limits;
+      Diagnosis{&cause, found->explanation}.state(finding);
+      found->state(scene.trace, finding);
+      return;
+    }
+  }
 }
 
 }  // namespace nanhunt

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "causes/scene.h"
+#include "causes/spike_scene.h"
 
 namespace nanhunt {
 
@@ -34,6 +35,11 @@ enum class CauseId : uint8_t {
   DivideByZero,
   DomainError,
   Overflow,
+  // Those of a spike.
+  LearningRateJump,
+  StaleSecondMoment,
+  OutlierRows,
+  AttentionLogitGrowth,
   Unknown,  // Fits everything, and stays the last.
 };
 
@@ -51,9 +57,10 @@ enum class Culprit : uint8_t {
 
 struct Cause {
   CauseId id;
-  std::string_view name;  // In reports, and of its page.
-  std::optional<Explanation> (*recognise)(Scene&);
+  std::string_view name;                            // In reports, and of its page.
+  std::optional<Explanation> (*recognise)(Scene&);  // Null if it explains only spikes.
   Required<Culprit> culprit;
+  std::optional<SpikeExplanation> (*recognise_spike)(SpikeScene&) = nullptr;
 
   bool blames(Culprit wanted) const { return culprit == wanted; }
   bool is_among(std::initializer_list<CauseId> ids) const;
@@ -79,6 +86,9 @@ struct Diagnosis {
 Diagnosis name_cause(Scene& scene);
 // For a partial trace. `doubt` is a clause that says what it leaves open.
 Diagnosis undecided(Scene& scene, const std::string& doubt);
+
+// Writes the first cause that fits into the finding, with its place and its proof.
+void name_cause(SpikeScene& scene, Finding& finding);
 
 // These have no scene, since no replay shows them.
 Diagnosis blame_device(const std::string& device, bool is_hardware);

@@ -145,9 +145,6 @@ std::optional<Explanation> divergence(Scene& scene) {
                                   loss_ran_away ? "loss" : "norm of the parameters", " went from ",
                                   number(first), " to ", number(last), " at step ", last_step,
                                   ", about ", number(rate), " times a step"));
-  for (const auto& point : growth.points) {
-    explanation.growth.push_back(point.second);
-  }
   for (const EarlierStep& step : history) {
     if (step.step >= first_step && step.learning_rate) {
       explanation.details["learning_rate"] = *step.learning_rate;

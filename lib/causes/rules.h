@@ -3,6 +3,7 @@
 #pragma once
 
 #include "causes/repairs.h"
+#include "causes/spike_scene.h"
 
 namespace nanhunt::rules {
 
@@ -34,5 +35,11 @@ std::optional<Explanation> uninitialised_memory(Scene& scene);
 std::optional<Explanation> value_out_of_range(Scene& scene);
 std::optional<Explanation> exploding_gradient(Scene& scene);
 std::optional<Explanation> unknown(Scene& scene);
+
+std::optional<SpikeExplanation> learning_rate_jump(SpikeScene& scene);
+std::optional<SpikeExplanation> stale_second_moment(SpikeScene& scene);
+std::optional<SpikeExplanation> outlier_rows(SpikeScene& scene);
+std::optional<SpikeExplanation> attention_logit_growth(SpikeScene& scene);
+std::optional<SpikeExplanation> unknown_spike(SpikeScene& scene);
 
 }  // namespace nanhunt::rules

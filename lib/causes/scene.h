@@ -117,7 +117,6 @@ struct Explanation {
   std::vector<std::string> notes{};
   std::map<std::string, Detail> details{};
   std::vector<Related> related{};
-  std::vector<double> growth{};
 
   // The element to look for the origin of; or the origin, where the rule knows it.
   std::optional<Suspect> suspect{};

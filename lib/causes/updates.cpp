@@ -8,7 +8,9 @@ namespace nanhunt {
 namespace {
 
 constexpr std::string_view kRate = "learning_rate";
-constexpr double kRateJump = 20;
+constexpr double kRateJump = 5;
+// A warm-up that starts again from a tiny rate stays below the rates just before it.
+constexpr size_t kRatesBefore = 8;
 constexpr const char* kEarlierSteps = "it acted in earlier steps, which the trace does not hold";
 
 Root root_in_setting(std::string_view name, double value, const std::string& wrong,
@@ -22,39 +24,49 @@ Root root_in_setting(std::string_view name, double value, const std::string& wro
   return root;
 }
 
-std::vector<std::pair<int64_t, double>> rates_of(const Trace& trace) {
+std::vector<std::pair<int64_t, double>> rates_of(const Trace& trace, size_t group = 0) {
   std::vector<std::pair<int64_t, double>> rates;
   for (const EarlierStep& step : trace.history) {
-    if (step.learning_rate) {
-      rates.emplace_back(step.step, *step.learning_rate);
+    if (group == 0 ? step.learning_rate.has_value() : group <= step.group_rates.size()) {
+      rates.emplace_back(step.step, group == 0 ? *step.learning_rate : step.group_rates[group - 1]);
     }
   }
-  if (const auto now = std::ranges::find(trace.settings, kRate, &Setting::name);
-      now != trace.settings.end()) {
+  if (group > 0) {
+    return rates;
+  }
+  const std::optional<Spike>& spike = trace.summary.spike;
+  if (spike && spike->measure == kRate) {
+    rates.emplace_back(trace.summary.step, spike->value);
+  } else if (const auto now = std::ranges::find(trace.settings, kRate, &Setting::name);
+             now != trace.settings.end()) {
     rates.emplace_back(trace.summary.step, now->value);
   }
   return rates;
 }
 
-std::optional<Root> bad_schedule(const Trace& trace, int64_t began) {
-  const auto rates = rates_of(trace);
+void add_jumps(const Trace& trace, size_t group, std::vector<RateJump>& jumps) {
+  const auto rates = rates_of(trace, group);
+  std::vector<double> positive;
   for (size_t i = 0; i < rates.size(); ++i) {
     const auto [step, rate] = rates[i];
     const double before = i == 0 ? 0 : rates[i - 1].second;
-    std::optional<Root> root;
-    if (rate < 0) {
-      root = root_in_setting(kRate, rates.back().second < 0 ? rates.back().second : rate,
-                             ", so each update goes uphill",
-                             "Keep the schedule from going below 0: its total may be smaller than "
-                             "the number of steps that the run takes");
-    } else if (before > 0 && rate >= kRateJump * before && step >= began - 1 &&
-               rates[i - 1].first == step - 1 && step > 1) {
-      root = root_in_setting(kRate, rate, cat(", from ", number(before), " a step before"),
-                             "Remove the jump from the schedule, or restore its state on resuming");
+    const std::span<const double> recent =
+        std::span(positive).last(std::min(positive.size(), kRatesBefore));
+    const bool leaps = i > 1 && rates[i - 1].first == step - 1 && !recent.empty() &&
+                       rate >= kRateJump * std::ranges::max(recent);
+    if (leaps || (rate < 0 && before >= 0)) {
+      jumps.push_back({step, rate, before, group});
     }
-    if (root) {
-      root->origin.step = step;
-      return root;
+    if (rate > 0) {
+      positive.push_back(rate);
+    }
+  }
+}
+
+std::optional<Root> bad_schedule(const Trace& trace, int64_t began) {
+  for (const RateJump& jump : rate_jumps(trace)) {
+    if (jump.rate < 0 || jump.step >= began - 1) {
+      return root_in(trace, jump);
     }
   }
   return std::nullopt;
@@ -119,6 +131,30 @@ std::optional<Root> lost_second_moment(Replay& replay) {
 }
 
 }  // namespace
+
+std::vector<RateJump> rate_jumps(const Trace& trace) {
+  std::vector<RateJump> jumps;
+  const size_t others = trace.history.empty() ? 0 : trace.history.back().group_rates.size();
+  for (size_t group = 0; group <= others; ++group) {
+    add_jumps(trace, group, jumps);
+  }
+  std::ranges::stable_sort(jumps, {}, &RateJump::step);
+  return jumps;
+}
+
+Root root_in(const Trace& trace, const RateJump& jump) {
+  const double latest = rates_of(trace, jump.group).back().second;
+  Root root =
+      jump.rate < 0
+          ? root_in_setting(kRate, latest < 0 ? latest : jump.rate, ", so each update goes uphill",
+                            "Keep the schedule from going below 0: its total may be smaller than "
+                            "the number of steps that the run takes")
+          : root_in_setting(kRate, jump.rate, cat(", up from ", number(jump.before)),
+                            "Remove the jump from the schedule, or restore its state on resuming");
+  root.origin.step = jump.step;
+  root.origin.label += jump.group == 0 ? "" : cat(", in parameter group ", jump.group);
+  return root;
+}
 
 std::optional<Root> root_of_divergence(Replay& replay, int64_t began, bool overshot) {
   const Trace& trace = replay.trace();

@@ -1,9 +1,21 @@
-// What can be wrong with the updates of a run that diverged.
+// What can be wrong with the updates of a run that diverged or spiked.
 #pragma once
 
 #include "causes/scene.h"
 
 namespace nanhunt {
+
+// A step at which the learning rate leapt up, or turned negative.
+struct RateJump {
+  int64_t step = 0;
+  double rate = 0;
+  double before = 0;
+  size_t group = 0;
+};
+
+// Oldest first.
+std::vector<RateJump> rate_jumps(const Trace& trace);
+Root root_in(const Trace& trace, const RateJump& jump);
 
 // `began` is the step at which the growth began. A loss that `overshot` grew with every update.
 std::optional<Root> root_of_divergence(Replay& replay, int64_t began, bool overshot);

@@ -43,8 +43,9 @@ std::string note_on_omissions(const Trace& trace) {
     return "";
   }
   if (!trace.is_partial()) {
-    return "the step failed before its update, so the trace omits the optimizer's state, and the "
-           "replay and its proofs end with the gradients";
+    return cat(trace.summary.spike ? "the step is large" : "the step failed before its update",
+               ", so the trace omits the optimizer's state, and the replay and its proofs end with "
+               "the gradients");
   }
   int64_t omitted = 0;
   int64_t bytes = 0;
@@ -55,7 +56,8 @@ std::string note_on_omissions(const Trace& trace) {
   return cat("to stay within max_trace_bytes the trace omits ", counted(omitted, "tensor"), " (",
              in_bytes(bytes), "). It has the recorded counts of all ops, and can replay ",
              whole_ops, " of ", trace.op_count(),
-             trace.summary.symptom
+             trace.summary.spike ? ". That costs the what-ifs"
+             : trace.summary.symptom
                  ? ". That costs the proofs of the place and of the fix, the patch, and the search "
                    "for further faults"
                  : ", so only those counts say that the step is finite");

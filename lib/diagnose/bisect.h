@@ -8,6 +8,10 @@
 namespace nanhunt {
 
 Report bisect_step(Session& session);
+// What bisect_step() does with a trace that has a spike.
+Report bisect_spike(Session& session);
+// Explains the earliest of the run's spikes that has a trace, on the rank where it is highest.
+Report bisect_spikes(const Run& run, const Settings& settings);
 
 // Takes the traces that the ranks wrote of one step. It chooses a rank by the recorded counts, and
 // replays only that one.

@@ -87,7 +87,9 @@ Report bisect_traces(const Run& run, const Settings& settings) {
   std::vector<TraceFile> handled;
   std::vector<TraceFile> unhandled;
   for (const TraceFile& file : run.traces) {
-    (file.summary.handled ? handled : unhandled).push_back(file);
+    if (!file.summary.spike) {
+      (file.summary.handled ? handled : unhandled).push_back(file);
+    }
   }
   if (run.log && !run.log->failures.empty()) {
     return bisect_logged_failure(run, run.log->failures.front(), unhandled, settings);
@@ -106,6 +108,9 @@ Report bisect_traces(const Run& run, const Settings& settings) {
   // The unreadable trace may be the one that failed.
   if (!run.unreadable.empty()) {
     fail(run.unreadable.front());
+  }
+  if (!run.spikes().empty()) {
+    return bisect_spikes(run, settings);
   }
   if (run.log && !run.log->why_blind.empty()) {
     return without_trace("a failure could have gone unseen: " + run.log->why_blind);
@@ -134,12 +139,26 @@ void add_bad_steps(const std::vector<BadStep>& steps, int64_t total, const char*
   }
 }
 
-// Higher for the report that the user must see first.
-int weight_of(const Report& report) {
-  if (report.verdict == Verdict::Found) {
-    return report.findings.front().handled ? 1 : 3;
+void add_spikes(const Run& run, Report& report) {
+  for (const BadStep& spike : run.spikes()) {
+    const bool is_shown = !report.findings.empty() && report.findings.front().spike &&
+                          report.findings.front().step == spike.step;
+    if (!is_shown) {
+      report.warnings.push_back(
+          {kSpikeWarning, sentence_on(spike, "is a spike"), std::nullopt, spike.step});
+    }
   }
-  return report.verdict == Verdict::Inconclusive ? 2 : 0;
+}
+
+// In rising order of what the user must see first.
+enum class Weight : uint8_t { Clean, Handled, Spike, Inconclusive, Failure };
+
+Weight weight_of(const Report& report) {
+  if (report.verdict != Verdict::Found) {
+    return report.verdict == Verdict::Clean ? Weight::Clean : Weight::Inconclusive;
+  }
+  const Finding& first = report.findings.front();
+  return first.spike ? Weight::Spike : first.handled ? Weight::Handled : Weight::Failure;
 }
 
 void name_other_runs(const std::vector<const Run*>& runs, const char* which, Report& report) {
@@ -150,6 +169,10 @@ void name_other_runs(const std::vector<const Run*>& runs, const char* which, Rep
     if ((step || is_damaged) && ++count <= kMostRunsNamed) {
       report.notes.push_back(step ? cat(which, " run failed at step ", *step, ": ", name_of(*run))
                                   : "passed over: " + run->log->damage);
+    } else if (const std::vector<BadStep> spikes = run->spikes();
+               !step && !is_damaged && !spikes.empty() && ++count <= kMostRunsNamed) {
+      report.notes.push_back(
+          cat(which, " run had a spike at step ", spikes.front().step, ": ", name_of(*run)));
     }
   }
   if (count > kMostRunsNamed) {
@@ -202,11 +225,11 @@ Report bisect_run(const Run& run, const Settings& settings) {
   if (run.log) {
     add_log(*run.log, report);
   }
+  add_spikes(run, report);
   return report;
 }
 
 Report bisect_runs(const Runs& runs, const Settings& settings) {
-  constexpr int kFoundFailure = 3;
   Report report;
   const Run* chosen = nullptr;
   std::vector<std::string> problems;
@@ -220,14 +243,14 @@ Report bisect_runs(const Runs& runs, const Settings& settings) {
     } catch (const Error& error) {
       problems.emplace_back(error.what());
     }
-    if (weight_of(report) == kFoundFailure) {
+    if (weight_of(report) == Weight::Failure) {
       break;
     }
   }
-  if (!problems.empty() && weight_of(report) < kFoundFailure) {
+  if (!problems.empty() && weight_of(report) < Weight::Failure) {
     fail(problems.front());
   }
-  if (!runs.unwritable.empty() && weight_of(report) < weight_of(without_trace(""))) {
+  if (!runs.unwritable.empty() && weight_of(report) < Weight::Inconclusive) {
     report = without_trace("a failure could have gone unseen: " + runs.unwritable);
     chosen = nullptr;
   }

@@ -3,12 +3,14 @@
 #include "diagnose/agreement.h"
 #include "diagnose/birth_proofs.h"
 #include "diagnose/bisect.h"
+#include "diagnose/find_fault.h"
 #include "diagnose/fixes.h"
 #include "diagnose/profile.h"
 #include "diagnose/proof.h"
 #include "diagnose/second_opinion.h"
 #include "diagnose/verdict.h"
 #include "diagnose/warnings.h"
+#include "history/history.h"
 
 namespace nanhunt {
 namespace {
@@ -296,6 +298,9 @@ std::vector<Finding> findings_of(Session& session, Replay& base,
 
 Report bisect_step(Session& session) {
   const Trace& trace = session.trace();
+  if (trace.summary.spike) {
+    return bisect_spike(session);
+  }
   ReplayOptions options = session.replay_options();
   options.keep_values = true;
   Replay base(trace, session.backend(), options);
@@ -354,6 +359,9 @@ Report bisect_step(Session& session) {
   }
   if (base.has_run()) {
     add_second_opinion(session, base, report);
+  }
+  if (!trace.history.empty()) {
+    report.history = std::make_shared<RunHistory>(history_of(trace, loss_of(base)));
   }
   if (session.settings().profile) {
     add_profile(base, report);

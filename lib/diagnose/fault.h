@@ -19,10 +19,9 @@ struct Fault {
   bool blames(Culprit culprit) const { return cause != nullptr && cause->blames(culprit); }
 };
 
-// Empty if no op can be blamed. The repairs refer to `replay`, which must outlive them.
-std::optional<Fault> find_fault(Replay& replay, const Symptom& symptom);
-
-// For a failure that the replay does not have, or may not look into: goes by the recorded counts.
-std::optional<Fault> find_recorded_fault(Replay& replay, const std::optional<Symptom>& symptom);
+// With a `doubt`, the cause is left open.
+Fault describe_fault(Replay& replay, const Trail& trail, const Event& event,
+                     const std::string& doubt = "");
+Fault describe_raise(Replay& replay, int op);
 
 }  // namespace nanhunt

@@ -47,12 +47,6 @@ class Profiler {
     for (int op = 0; op < trace_.op_count(); ++op) {
       add_op(op);
     }
-    profile_.history = trace_.history;
-    if (const std::optional<double> loss = loss_of(replay_)) {
-      EarlierStep& now = profile_.history.emplace_back();
-      now.step = trace_.summary.step;
-      now.loss = loss;
-    }
     return std::move(profile_);
   }
 

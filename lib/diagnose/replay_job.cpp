@@ -86,6 +86,10 @@ ReplayReport replay_step(Session& session, const std::string& save_folder) {
     report.symptom = (recorded ? "when recorded, it " : "") + describe(judged, *symptom);
   }
   report.verdict = verdict_of(replay, symptom);
+  if (const std::optional<Spike>& spike = trace.summary.spike; spike && !symptom) {
+    report.symptom = "when recorded, " + describe(*spike);
+    report.verdict = Verdict::Found;
+  }
 
   if (!session.settings().second_device.empty()) {
     report.comparison = compare_devices(session, replay, *session.second_backend());

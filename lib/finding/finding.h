@@ -13,6 +13,7 @@
 namespace nanhunt {
 
 struct ElementMap;
+struct RunHistory;
 struct StepProfile;
 
 struct OpSummary {
@@ -117,7 +118,8 @@ struct Finding {
   int64_t world_size = 1;
   Shape iteration;
   std::vector<Members> members;
-  bool handled = false;  // The program went on after it, with finite training.
+  bool handled = false;        // The program went on after it, with finite training.
+  std::optional<Spike> spike;  // Where the step is finite, and only left the run's usual level.
 
   std::optional<OpSummary> op;
   int op_total = 0;
@@ -138,7 +140,6 @@ struct Finding {
   std::optional<bool> samples_verified;
   std::vector<std::string> notes;
   std::map<std::string, Detail> details;  // The figures in the notes, for programs.
-  std::vector<double> growth;             // For a divergence: what grew, step by step.
 
   std::optional<Origin> origin;     // Empty where the birth is the fault, or nothing stands out.
   std::vector<std::string> limits;  // The walks and searches that stopped at their limit.
@@ -165,6 +166,7 @@ struct Warning {
 // What stands for the cause in a warning that the run log lists.
 inline constexpr const char* kHandledWarning = "handled";
 inline constexpr const char* kOutsideTrainingWarning = "outside-training";
+inline constexpr const char* kSpikeWarning = "spike";
 
 enum class Verdict : uint8_t { Clean, Found, Inconclusive };
 inline constexpr std::array<std::string_view, 3> kVerdictNames = {"clean", "found", "inconclusive"};
@@ -203,6 +205,8 @@ struct Report {
   std::vector<Finding> findings;
   std::vector<Warning> warnings;
   std::vector<std::string> notes;
+
+  std::shared_ptr<const RunHistory> history;  // From the trace, if it holds earlier steps.
 
   std::optional<RankRoles> ranks;
   int arrival = kNone;  // The collective op that brought the fault from another rank.

@@ -25,7 +25,6 @@ struct StepProfile {
   std::vector<OpSummary> sites;  // Without a type or counts.
   std::vector<TensorType> types;
   std::vector<ProfiledOp> ops;
-  std::vector<EarlierStep> history;  // It ends with this step, if its loss is known.
 };
 
 }  // namespace nanhunt

@@ -98,6 +98,21 @@ std::string describe(const Disagreement& disagreement) {
              disagreement.replayed, " on replay");
 }
 
+std::string measure_of(const Spike& spike) {
+  std::string words = "the " + spike.measure;
+  std::ranges::replace(words, '_', ' ');
+  return words;
+}
+
+std::string describe(const Spike& spike) {
+  if (spike.measure == "learning_rate") {
+    return cat("the learning rate fell to ", number(spike.value));
+  }
+  const char* verb = spike.is_climb ? " climbed to " : " jumped to ";
+  return cat(measure_of(spike), verb, number(spike.value), ", from about ", number(spike.usual),
+             spike.is_climb ? cat(" at step ", spike.since) : "");
+}
+
 OpSummary summarize(const Trace& trace, int op, const Counts& counts, int value) {
   const Site& site = trace.site(op);
   OpSummary summary{op, site.name, site.scope, site.label, site.phase, {}, counts, {}};

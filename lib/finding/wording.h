@@ -28,6 +28,10 @@ std::string short_place(const Frame& frame);
 // The library's line that the frame leads to, or else the frame itself.
 const Frame& innermost(const Frame& frame);
 std::string describe(const Disagreement& disagreement);
+// As in "the gradient norm".
+std::string measure_of(const Spike& spike);
+// As in "the loss jumped to 4.2, from about 0.6".
+std::string describe(const Spike& spike);
 
 // `value` says which result to describe; by default the first.
 OpSummary summarize(const Trace& trace, int op, const Counts& counts = {}, int value = kNone);

@@ -19,6 +19,15 @@ struct RecordedSymptom {
   std::string name;
 };
 
+// A finite step at which a measure of the run left its usual level. docs/spikes.md has the rule.
+struct Spike {
+  std::string measure;  // "loss", "gradient_norm" or "learning_rate".
+  bool is_climb = false;
+  double value = 0;
+  double usual = 0;
+  int64_t since = 0;  // The last step at the usual level.
+};
+
 // One op of an exchange between ranks. The same group and order name it in each rank's trace.
 struct Collective {
   int op = 0;
@@ -48,8 +57,9 @@ struct Summary {
   std::string host;
   std::string recorder;
   std::optional<RecordedSymptom> symptom;
-  bool handled = false;  // The program went on after the symptom, with finite training.
-  bool reduced = false;  // `nanhunt reduce` cut it from another trace.
+  std::optional<Spike> spike;  // With the symptom "spike".
+  bool handled = false;        // The program went on after the symptom, with finite training.
+  bool reduced = false;        // `nanhunt reduce` cut it from another trace.
   std::optional<int64_t> first_bad_op;
   std::vector<std::string> notes;
 

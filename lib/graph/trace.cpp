@@ -53,7 +53,8 @@ bool Trace::is_partial() const {
     return output.role <= OutputRole::Gradient;
   };
   const bool failed_before_update =
-      summary.symptom && (summary.symptom->kind == "loss" || summary.symptom->kind == "gradient");
+      summary.spike ||
+      (summary.symptom && (summary.symptom->kind == "loss" || summary.symptom->kind == "gradient"));
   return !failed_before_update || raised || std::ranges::none_of(outputs, precedes_update) ||
          std::ranges::any_of(outputs, [&](const Output& output) {
            return precedes_update(output) && extents.follows_omission[output.view.value];

@@ -108,6 +108,8 @@ struct EarlierStep {
   std::optional<double> learning_rate;
   std::optional<double> loss_scale;
   std::map<std::string, double> parameter_norms;
+  std::map<std::string, double> gradient_norms{};
+  std::vector<double> group_rates{};  // Of the groups of parameters after the first.
 };
 
 // A hyperparameter of the optimizer, as it was in this step.

@@ -151,6 +151,7 @@ std::string settings_of(const RecordOptions& options, const Identity& identity,
                    {"run", identity.run},
                    {"started", identity.started},
                    {"from_step", options.from_step},
+                   {"spikes", options.spikes},
                    {"keep_tensors", options.keep_tensors},
                    {"on_failure", options.on_failure == "stop" ? "raise" : options.on_failure},
                    {"ignore", options.ignore}};

@@ -10,6 +10,7 @@ namespace nanhunt {
 struct RecordOptions {
   std::string path = "nanhunt-traces";
   int64_t from_step = 0;
+  bool spikes = false;
   std::optional<int64_t> keep_every;
   std::optional<int64_t> max_trace_bytes;
   std::string keep_tensors = "all";

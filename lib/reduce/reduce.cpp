@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "diagnose/bisect.h"
+#include "diagnose/find_fault.h"
 #include "diagnose/verdict.h"
 #include "reduce/endings.h"
 
@@ -253,6 +254,7 @@ class Reducer {
     plan = unchanged();
     for (EarlierStep& step : plan.history) {
       step.parameter_norms.clear();
+      step.gradient_norms.clear();
     }
     while (adopt({plan}) && plan.history.size() > 1) {
       plan = unchanged();
@@ -354,6 +356,8 @@ class Reducer {
 }  // namespace
 
 Trace reduce_step(Session& session, Reduction& reduction) {
+  require(!session.trace().summary.spike, "the step in ", session.trace().path,
+          " is a spike, whose cause shows only in the whole step; --whole copies it");
   ReplayOptions options = session.replay_options();
   options.keep_values = true;
   if (std::ranges::count(session.trace().leaves, kNone, &Leaf::tensor) > 0) {

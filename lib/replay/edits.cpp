@@ -344,4 +344,18 @@ const Tensor& Editor::leaf(Replay& base, int value) {
   return what_if_.leaves[value] = std::move(copy);
 }
 
+void Editor::copy_rows(Replay& base, int value, const Layout& view, int64_t axis, const Shape& from,
+                       const Shape& to) {
+  const Tensor& edited = leaf(base, value);
+  const auto row_of = [&](const Tensor& buffer, int64_t index) {
+    Layout row = view;
+    row.shape[axis] = 1;
+    row.offset += index * row.strides[axis];
+    return buffer.with_layout(std::move(row));
+  };
+  for (size_t i = 0; i < to.size(); ++i) {
+    base.backend().copy(row_of(base.buffer(value), from[i]), row_of(edited, to[i]));
+  }
+}
+
 }  // namespace nanhunt

@@ -56,6 +56,9 @@ class Editor {
 
   // A private copy of a leaf's buffer, to be written.
   const Tensor& leaf(Replay& base, int value);
+  // In a view of a leaf, overwrites each row of `to` with the one at its place in `from`.
+  void copy_rows(Replay& base, int value, const Layout& view, int64_t axis, const Shape& from,
+                 const Shape& to);
 
  private:
   // Called with the new body after each slot is copied, with its new and its old number.

@@ -19,6 +19,7 @@ void write_sarif(std::ostream& out, const Report& report, const ReportContext& c
 void write_github(std::ostream& out, const Report& report, const ReportContext& context);
 void write_markdown(std::ostream& out, const Report& report, const ReportContext& context);
 void write_html(std::ostream& out, const Report& report, const ReportContext& context);
+void write_html(std::ostream& out, const HistoryReport& report, const std::string& version);
 void write_patch(std::ostream& out, const Report& report, const ReportContext& context);
 
 struct FindingFormat {

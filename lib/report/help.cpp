@@ -22,7 +22,10 @@ Help help_of(Help::Kind kind, const Fix& fix, const std::string& verified) {
 
 std::vector<Help> help_for(const Finding& finding) {
   const Fix& fix = finding.fix;
-  const auto kind = fix.verified.holds == true ? Help::Kind::Cure : Help::Kind::NoCure;
+  // The remedies of a spike are known, though no replay can try them.
+  const auto kind = fix.verified.holds == true ? Help::Kind::Cure
+                    : finding.spike            ? Help::Kind::Advice
+                                               : Help::Kind::NoCure;
   std::vector<Help> all = {help_of(kind, fix, "verified by replay")};
   bool has_more_advice = !finding.advice.empty() && finding.advice != fix.summary;
   // A change that failed on replay must not be the first thing that the reader tries.

@@ -6,34 +6,15 @@
 #include "report/escape.h"
 #include "report/formats.h"
 #include "report/help.h"
+#include "report/html_history.h"
+#include "report/page/frame.h"
 #include "report/page/page_data.h"
 #include "report/sentences.h"
 
 namespace nanhunt {
 namespace {
 
-#include "page_assets.inc"
-
 constexpr size_t kStopsAtEachEnd = 3;
-
-// Two hex digits are a byte, so three are two digits of base 64.
-std::string base64_of_sha256(std::string_view hex) {
-  constexpr std::string_view kDigits =
-      "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
-  const std::string padded = std::string(hex) + "00";
-  std::string text;
-  for (size_t at = 0; at < padded.size(); at += 3) {
-    const size_t bits = std::stoul(padded.substr(at, 3), nullptr, 16);
-    text += {kDigits[bits / 64], kDigits[bits % 64]};
-  }
-  text.back() = '=';
-  return text;
-}
-
-std::string element(const char* tag, const char* style, std::string_view text) {
-  const std::string attribute = *style == '\0' ? "" : cat(" class=\"", style, "\"");
-  return cat("<", tag, attribute, ">", markup_text(text), "</", tag, ">");
-}
 
 void write_excerpt(std::ostream& out, const SourceExcerpt& excerpt, const SourceRoot& sources) {
   constexpr std::array<std::string_view, 3> kStyles = {"primary", "origin", "related"};
@@ -127,6 +108,9 @@ std::vector<Stop> stops_from_birth(const Finding& finding) {
 }
 
 void write_path(std::ostream& out, const Finding& finding) {
+  if (finding.spike) {
+    return;
+  }
   out << "<h3>From " << (finding.origin ? "origin" : "birth")
       << " to symptom</h3>\n<ol class=\"path\">\n";
   if (const std::optional<Origin>& origin = finding.origin) {
@@ -184,10 +168,6 @@ constexpr std::string_view kStepSections = R"(<section>
 <h2>The largest magnitude in each op, against its type's limit</h2>
 <figure id="magnitudes"></figure>
 </section>
-<section>
-<h2>Earlier steps</h2>
-<div class="columns" id="history"></div>
-</section>
 <section id="ops">
 <h2>Ops</h2>
 <div class="tools">
@@ -205,31 +185,21 @@ constexpr std::string_view kStepSections = R"(<section>
 
 void write_html(std::ostream& out, const Report& report, const ReportContext& context) {
   const std::string verdict = name_in(kVerdictNames, report.verdict);
-  out << "<!DOCTYPE html>\n<html lang=\"en\">\n<head>\n<meta charset=\"utf-8\">\n"
-      << "<meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n"
-      << "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; "
-      << "style-src 'unsafe-inline'; script-src 'sha256-" << base64_of_sha256(kScriptSha256)
-      << "'\">\n"
-      << element("title", "",
-                 "nanhunt: " + (report.findings.empty() ? verdict : report.findings[0].cause))
-      << "\n<style>\n"
-      << kStyle << "</style>\n</head>\n<body>\n<header>" << element("h1", "", job_of(report))
-      << "<span class=\"verdict " << verdict << "\">" << verdict << "</span>"
-      << element("span", "", conclusion_of(report)) << "</header>\n<main>\n";
+  write_page_start(out, report.findings.empty() ? verdict : report.findings[0].cause);
+  out << "<header>" << element("h1", "", job_of(report)) << "<span class=\"verdict " << verdict
+      << "\">" << verdict << "</span>" << element("span", "", conclusion_of(report))
+      << "</header>\n<main>\n";
   for (size_t index = 0; index < report.findings.size(); ++index) {
     write_finding(out, report.findings[index], index, context.sources);
   }
   write_remarks(out, report, context.sources);
-  if (report.profile) {
-    out << kStepSections
-        << "<noscript><p>The plots and the op table need JavaScript.</p></noscript>\n";
+  if (report.history && report.profile) {
+    write_earlier_steps(out, *report.history);
   }
-  out << "</main>\n" << element("footer", "muted", "nanhunt " + context.version) << '\n';
   if (report.profile) {
-    out << "<script type=\"application/json\" id=\"data\">" << page_data(report) << "</script>\n"
-        << "<script>" << kScript << "</script>\n";
+    out << kStepSections;
   }
-  out << "</body>\n</html>\n";
+  write_page_end(out, context.version, report.profile ? page_data(report) : "");
 }
 
 }  // namespace nanhunt

@@ -1,12 +1,11 @@
 #include "report/json.h"
 
+#include "report/json_history.h"
 #include "report/json_writing.h"
 #include "report/sentences.h"
 
 namespace nanhunt {
 namespace {
-
-constexpr int kReportVersion = 1;
 
 Json encode(double value) {
   return json_number(value);
@@ -28,6 +27,7 @@ Json encode(const Related& related);
 Json encode(const Members& members);
 Json encode(const Origin::Hop& hop);
 Json encode(const Origin& origin);
+Json encode(const Spike& spike);
 Json encode(const Fix& fix);
 Json encode(const Finding& finding);
 Json encode(const Warning& warning);
@@ -131,6 +131,14 @@ Json encode(const Origin& origin) {
           {"path", encode(origin.path)}};
 }
 
+Json encode(const Spike& spike) {
+  return {{"measure", spike.measure},
+          {"shape", spike.is_climb ? "climb" : "jump"},
+          {"value", encode(spike.value)},
+          {"usual", encode(spike.usual)},
+          {"since", spike.since}};
+}
+
 Json encode(const Fix& fix) {
   return {{"summary", fix.summary},
           {"verified", outcome(fix.verified)},
@@ -162,6 +170,7 @@ Json encode(const Finding& finding) {
           {"members", encode(finding.members)},
           {"rank", finding.rank},
           {"handled", finding.handled},
+          {"spike", encode(finding.spike)},
           {"op", encode(finding.op)},
           {"gradient_of", or_null(finding.gradient_of)},
           {"tensor", or_null(finding.tensor)},
@@ -301,6 +310,7 @@ void write_json(std::ostream& out, const Report& report) {
                 {"traces", {{"found", report.traces_found}, {"replayed", report.traces_replayed}}},
                 {"ranks", report.ranks ? encode(*report.ranks) : Json()},
                 {"findings", encode(report.findings)},
+                {"history", report.history ? lead_up_json(*report.history) : Json()},
                 {"accepted", encode(report.accepted)},
                 {"warnings", encode(report.warnings)},
                 {"notes", report.notes}},

@@ -3,6 +3,8 @@
 
 #include <ostream>
 
+#include "finding/checkpoint.h"
+#include "finding/history.h"
 #include "finding/overview.h"
 #include "finding/replay_report.h"
 
@@ -15,7 +17,9 @@ void write_json(std::ostream& out, const OpDetail& detail);
 void write_json(std::ostream& out, const OpList& list);
 void write_json(std::ostream& out, const ScopeList& list);
 void write_json(std::ostream& out, const TensorValues& tensor);
+void write_json(std::ostream& out, const CheckpointScan& scan);
 void write_json(std::ostream& out, const Reduction& reduction);
+void write_json(std::ostream& out, const HistoryReport& report);
 
 struct CausePage {
   std::string id;

@@ -10,6 +10,8 @@ namespace nanhunt {
 
 using Json = nlohmann::ordered_json;
 
+inline constexpr int kReportVersion = 1;
+
 inline Json json_number(double value) {
   if (std::isnan(value)) {
     return "nan";

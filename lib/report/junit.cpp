@@ -39,8 +39,12 @@ bool is_skipped(const Report& report) {
 }
 
 void write_step_case(std::ostream& out, const Report& report) {
+  const bool has_spike = std::ranges::count(report.warnings, kSpikeWarning, &Warning::cause) > 0;
   out << "    <testcase" << attribute("classname", job_of(report))
-      << attribute("name", report.is_audit ? "no traps" : "no NaN or Inf") << ">\n";
+      << attribute("name", report.is_audit ? "no traps"
+                           : has_spike     ? "no spike"
+                                           : "no NaN or Inf")
+      << ">\n";
   const std::string message = attribute("message", conclusion_of(report));
   if (report.verdict == Verdict::Inconclusive) {
     out << "      <error type=\"inconclusive\"" << message << "/>\n";

@@ -108,6 +108,9 @@ std::string conclusion_of(const Report& report) {
   if (report.verdict == Verdict::Inconclusive) {
     return "the run failed, but no op can be blamed in " + step;
   }
+  if (!report.findings.empty() && report.findings.front().spike) {
+    return "a spike in " + step;
+  }
   if (!report.is_audit) {
     return report.verdict == Verdict::Found
                ? cat(counted(std::ssize(report.findings),
@@ -156,7 +159,7 @@ std::vector<Fact> facts_of(const Finding& finding) {
   }
   facts.push_back({"Effect", finding.symptom});
   facts.push_back({"Proof", proof_of(finding)});
-  facts.push_back({"Proof", origin ? proof_of(*origin) : ""});
+  facts.push_back({"Proof", origin && !finding.spike ? proof_of(*origin) : ""});
   std::erase_if(facts, [](const Fact& fact) { return fact.text.empty(); });
   return facts;
 }
@@ -164,6 +167,11 @@ std::vector<Fact> facts_of(const Finding& finding) {
 std::string proof_of(const Finding& finding) {
   if (!finding.trigger.empty()) {
     return "confirmed by replay: the what-if has this effect, and the step as recorded does not";
+  }
+  if (finding.spike) {
+    return finding.confirmed.holds == true
+               ? "confirmed by replay: the what-if takes most of the spike away"
+               : "not confirmed by replay: " + finding.confirmed.reason;
   }
   if (!finding.confirmed.holds) {
     return "the place is not confirmed by replay: " + finding.confirmed.reason;

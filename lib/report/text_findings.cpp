@@ -82,7 +82,7 @@ class FindingPrinter {
       place += ", " + finding_.op->scope;
     }
     if (finding_.confirmed.holds == true && finding_.trigger.empty()) {
-      place += "; place confirmed by replay";
+      place += finding_.spike ? "; confirmed by replay" : "; place confirmed by replay";
     }
     out_.put(margin_ + "--> ", Tone::Margin).line(place);
   }
@@ -202,6 +202,9 @@ void write_text(Terminal& out, const Report& report, Verbosity verbosity) {
   for (const Finding& finding : report.findings) {
     write_text(out, finding, verbosity);
     out.line();
+  }
+  if (report.history && report.verdict != Verdict::Clean) {
+    write_lead_up(out, *report.history);
   }
   print_remarks(out, report);
   print_verdict(out, report);

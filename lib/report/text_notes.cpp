@@ -10,27 +10,11 @@ namespace {
 
 constexpr size_t kMostNotes = 3;
 constexpr size_t kPathEnds = 3;
-constexpr size_t kPlotWidth = 48;
 
 std::string ordinal(int64_t number) {
   const int64_t last = number % 100 / 10 == 1 ? 0 : number % 10;
   constexpr std::array<const char*, 4> kEndings = {"th", "st", "nd", "rd"};
   return cat(number, kEndings[last >= 1 && last <= 3 ? last : 0]);
-}
-
-// On a log scale.
-std::string plot(const std::vector<double>& values) {
-  constexpr std::array<const char*, 8> kBars = {"▁", "▂", "▃", "▄", "▅", "▆", "▇", "█"};
-  const auto [low, high] = std::ranges::minmax(values);
-  const double span = std::log(high) - std::log(low);
-  const size_t width = std::min(values.size(), kPlotWidth);
-  std::string bars;
-  for (size_t column = 0; column < width; ++column) {
-    const double value = values[column * (values.size() - 1) / std::max<size_t>(width - 1, 1)];
-    const double height = (std::log(value) - std::log(low)) / span;
-    bars += kBars[height > 0 ? std::lround(std::min(height, 1.0) * 7) : 0];
-  }
-  return cat(number(values.front()), " ", bars, " ", number(values.back()), " (log scale)");
 }
 
 // Of a long way, only the two ends.
@@ -116,7 +100,7 @@ Note check_of_rows(const Finding& finding) {
     return {"on replay it is born from another row in that place too, so the data may be innocent",
             Tone::Caution};
   }
-  return {finding.samples_verified == true
+  return {finding.samples_verified == true && !finding.spike
               ? "checked by replay: it is not born from a healthy row in that place"
               : ""};
 }
@@ -172,7 +156,6 @@ void add_notes_of_cause(const Finding& finding, std::vector<Note>& notes) {
   for (const std::string& note : finding.notes) {
     notes.push_back({note});
   }
-  notes.push_back({finding.growth.size() > 1 ? plot(finding.growth) : ""});
 }
 
 std::vector<Note> without_blanks(std::vector<Note> notes) {
@@ -187,7 +170,8 @@ std::vector<Note> chief_notes(const Finding& finding) {
   notes.push_back({subject_and_symptom(finding)});
   // The place line tells of a proof that holds, and the help of a reason that it shares.
   const Proof& proof = finding.confirmed;
-  if (proof.holds == false || (!proof.holds && proof.reason != finding.fix.verified.reason)) {
+  if (proof.holds == false ||
+      (!proof.holds && !finding.spike && proof.reason != finding.fix.verified.reason)) {
     notes.push_back(proof_note(finding));
   }
   notes.push_back({loop_pass_of(finding)});
@@ -212,7 +196,7 @@ std::vector<Note> all_notes(const Finding& finding) {
                              {way_to_symptom(finding.path)},
                              {finding.symptom},
                              proof_note(finding),
-                             {finding.origin ? proof_of(*finding.origin) : ""}});
+                             {finding.origin && !finding.spike ? proof_of(*finding.origin) : ""}});
   return without_blanks(std::move(notes));
 }
 

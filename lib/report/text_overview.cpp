@@ -79,7 +79,9 @@ void write_text(Terminal& out, const TraceOverview& overview) {
             (summary.framework_version.empty() ? "" : " " + summary.framework_version));
   field(out, "device", summary.device + (summary.host.empty() ? "" : " on " + summary.host));
   field(out, "symptom",
-        summary.symptom ? summary.symptom->kind + ": " + summary.symptom->name : "none");
+        summary.spike     ? "spike: " + describe(*summary.spike)
+        : summary.symptom ? summary.symptom->kind + ": " + summary.symptom->name
+                          : "none");
   field(out, "raised", overview.raised);
   field(out, "ops", op_counts(overview));
   for (const auto& [name, count] : overview.ops.opaque_by_name) {

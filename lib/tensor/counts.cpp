@@ -7,19 +7,6 @@
 namespace nanhunt {
 namespace {
 
-// Calls visit with each element, as a double or a complex double.
-template <typename Visit>
-void for_each_inexact(const Tensor& tensor, Visit&& visit) {
-  visit_dtype(tensor.dtype, [&]<typename T>(std::type_identity<T>) {
-    if constexpr (!std::is_integral_v<T>) {
-      using Wide = std::conditional_t<kIsComplex<T>, std::complex<double>, double>;
-      const T* buffer = reinterpret_cast<const T*>(tensor.memory.get());
-      for_each_position(tensor.layout,
-                        [&](int64_t place) { visit(static_cast<Wide>(buffer[place])); });
-    }
-  });
-}
-
 // On the bits and without branches, so that a loop of it is vectorised.
 uint8_t classify_float(float value) {
   constexpr int32_t kInfinity = 0x7F800000;

@@ -35,6 +35,19 @@ inline Badness classify(std::complex<double> value) {
 
 Mask classify(const Tensor& tensor);
 
+// Calls visit with each element, as a double or a complex double.
+template <typename Visit>
+void for_each_inexact(const Tensor& tensor, Visit&& visit) {
+  visit_dtype(tensor.dtype, [&]<typename T>(std::type_identity<T>) {
+    if constexpr (!std::is_integral_v<T>) {
+      using Wide = std::conditional_t<kIsComplex<T>, std::complex<double>, double>;
+      const T* buffer = reinterpret_cast<const T*>(tensor.memory.get());
+      for_each_position(tensor.layout,
+                        [&](int64_t place) { visit(static_cast<Wide>(buffer[place])); });
+    }
+  });
+}
+
 struct Counts {
   int64_t nan = 0;
   int64_t posinf = 0;

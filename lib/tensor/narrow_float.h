@@ -76,4 +76,34 @@ template <typename Bits, int kExponentBits, int kFractionBits, bool kHasInfinity
 inline constexpr bool
     kIsNarrowFloat<NarrowFloat<Bits, kExponentBits, kFractionBits, kHasInfinity>> = true;
 
+// The types below occur only in checkpoints, so they are only ever widened. None has Inf.
+
+// The value of an exponent field and the fraction field below it.
+inline float finite_magnitude(uint32_t fields, int fraction_bits, int bias) {
+  const auto exponent = static_cast<int>(fields >> fraction_bits);
+  const uint32_t one = 1U << fraction_bits;
+  const uint32_t units = fields % one + (exponent > 0 ? one : 0);
+  return std::ldexp(static_cast<float>(units), std::max(exponent, 1) - bias - fraction_bits);
+}
+
+// A float8 whose only NaN has the place of -0, and whose bias is one more than usual.
+template <int kFractionBits>
+float widen_fnuz(uint8_t bits) {
+  const float magnitude = finite_magnitude(bits & 0x7F, kFractionBits, 1 << (6 - kFractionBits));
+  if (bits == 0x80) {
+    return std::numeric_limits<float>::quiet_NaN();
+  }
+  return bits > 0x80 ? -magnitude : magnitude;
+}
+
+// A power of two, with no sign and no zero.
+inline float widen_e8m0(uint8_t bits) {
+  return bits == 0xFF ? std::numeric_limits<float>::quiet_NaN() : std::ldexp(1.0F, bits - 127);
+}
+
+inline float widen_e2m1(uint8_t bits) {
+  const float magnitude = finite_magnitude(bits & 7, 1, 1);
+  return (bits & 8) != 0 ? -magnitude : magnitude;
+}
+
 }  // namespace nanhunt

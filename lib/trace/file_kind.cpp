@@ -1,5 +1,7 @@
 #include "trace/file_kind.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
 #include <filesystem>
@@ -19,6 +21,12 @@ constexpr size_t kHeadBytes = size_t{1} << 16;
 // Nobody writes a larger trace as text, but data sets are larger.
 constexpr size_t kMostSearchedBytes = size_t{32} << 20;
 constexpr std::string_view kBlank = "\xEF\xBB\xBF \t\r\n";
+constexpr const char* kAboutPickles =
+    " is saved with pickle, which can run code and is never loaded. For `nanhunt show`, convert "
+    "each file: safetensors.torch.save_file({k: v.contiguous().clone() for k, v in "
+    "torch.load(FILE, 'cpu', weights_only=True).items()}, 'model.safetensors'). A trainer's file "
+    "needs ['state_dict'] or the like before .items(). The legacy format may need "
+    "weights_only=False, which is only for a file that you trust";
 
 std::string lower_case(std::string_view text) {
   std::string lower(text);
@@ -87,11 +95,77 @@ bool zip_lists_a_trace(std::string_view bytes) {
   return false;
 }
 
+bool has_pickle_suffix(std::string_view name) {
+  return std::ranges::any_of(std::array{".pt", ".pth", ".bin", ".ckpt"},
+                             [&](const char* suffix) { return name.ends_with(suffix); });
+}
+
 FileKind kind_of_archive(const std::string& name, std::string_view bytes) {
-  if (packing_of(bytes) == "zip") {
-    return zip_lists_a_trace(bytes) ? FileKind::PackedTrace : FileKind::Other;
+  const bool is_zip = packing_of(bytes) == "zip";
+  if (is_zip ? zip_lists_a_trace(bytes) : names_a_trace(name)) {
+    return FileKind::PackedTrace;
   }
-  return names_a_trace(name) ? FileKind::PackedTrace : FileKind::Packed;
+  // PyTorch writes a zip file that starts with data.pkl. Its first releases wrote tar files.
+  const bool has_pickle = bytes.substr(0, kHeadBytes).find("/data.pkl") != std::string_view::npos;
+  if (is_zip ? has_pickle || has_pickle_suffix(name)
+             : packing_of(bytes) == "tar" && has_pickle_suffix(name)) {
+    return FileKind::Pickle;
+  }
+  return is_zip ? FileKind::Other : FileKind::Packed;
+}
+
+// The format has no signature, only a header's size in 8 bytes and then that JSON object. No text
+// has the zeros at the size's upper end.
+bool looks_like_safetensors(std::string_view bytes) {
+  constexpr size_t kZerosAt = 6;
+  const std::string_view rest = bytes.substr(std::min(bytes.size(), kZerosAt));
+  return rest.starts_with("\0\0"sv) && starts_an_object(rest.substr(2));
+}
+
+// The opcode that states the protocol, which is from 2 to 5.
+bool looks_like_pickle(std::string_view bytes) {
+  return bytes.size() > 2 && bytes[0] == '\x80' && bytes[1] >= 2 && bytes[1] <= 5;
+}
+
+FileKind kind_by_checkpoint_name(std::string_view name) {
+  if (name.ends_with(".safetensors.index.json")) {
+    return FileKind::ShardIndex;
+  }
+  return name.ends_with(".safetensors") ? FileKind::Safetensors : FileKind::Other;
+}
+
+// For what is no HDF5 file, archive or run log.
+FileKind kind_of_plain_file(const std::string& name, std::string_view bytes) {
+  if (looks_like_text_trace(bytes)) {
+    return FileKind::Candidate;
+  }
+  if (bytes.starts_with("version https://git-lfs.")) {
+    return FileKind::LfsPointer;
+  }
+  if (looks_like_pickle(bytes)) {
+    return FileKind::Pickle;
+  }
+  const std::string_view head = starts_an_object(bytes) ? bytes.substr(0, kHeadBytes) : "";
+  if (const auto shards = after_key(head, "\"weight_map\"", "{")) {
+    const auto has = [&](const char* text) { return shards->find(text) != std::string_view::npos; };
+    return has(".bin\"") && !has(".safetensors\"") ? FileKind::Pickle : FileKind::ShardIndex;
+  }
+  return kind_by_checkpoint_name(name);
+}
+
+void add_checkpoint_file(const std::filesystem::path& path, CheckpointFiles& files) {
+  const std::string name = lower_case(path.filename().string());
+  // What is named as part of a checkpoint must be one, whatever it holds.
+  const FileKind named = kind_by_checkpoint_name(name);
+  const FileKind kind = named == FileKind::Other ? kind_of(path) : named;
+  if (kind == FileKind::Safetensors) {
+    files.safetensors.push_back(path);
+  } else if (kind == FileKind::ShardIndex && name.find(".safetensors.") != std::string::npos) {
+    files.indexes.push_back(path);
+  } else if (kind == FileKind::Pickle ||
+             (kind == FileKind::LfsPointer && has_pickle_suffix(name))) {
+    files.unreadable.push_back(path);
+  }
 }
 
 }  // namespace
@@ -129,6 +203,10 @@ FileKind kind_of(const std::string& path) {
   }
   try {
     const MappedFile file(path);
+    // First, since a header's size can spell another format's signature.
+    if (looks_like_safetensors(file.text())) {
+      return FileKind::Safetensors;
+    }
     if (has_hdf5_signature(file)) {
       return FileKind::Candidate;
     }
@@ -138,14 +216,54 @@ FileKind kind_of(const std::string& path) {
     if (is_json_lines) {
       return looks_like_run_log(name, file.text()) ? FileKind::RunLog : FileKind::Other;
     }
-    return looks_like_text_trace(file.text()) ? FileKind::Candidate : FileKind::Other;
+    return kind_of_plain_file(name, file.text());
   } catch (const Error&) {
     // It is empty or cannot be read, so only the name is left to go by.
     if (is_json_lines && name.starts_with("run-")) {
       return FileKind::RunLog;
     }
-    return has_h5_suffix(name) || name.ends_with(".hdf5") ? FileKind::Candidate : FileKind::Other;
+    return has_h5_suffix(name) || name.ends_with(".hdf5") ? FileKind::Candidate
+                                                          : kind_by_checkpoint_name(name);
   }
+}
+
+void refuse_unreadable_kind(const std::string& path, FileKind kind) {
+  if (kind == FileKind::LfsPointer) {
+    throw NotATrace(path +
+                    " is a Git LFS pointer, not the file itself; `git lfs pull` fetches that");
+  }
+  if (kind == FileKind::Pickle) {
+    throw NotATrace(path + kAboutPickles);
+  }
+}
+
+CheckpointFiles checkpoint_files(const std::string& folder) {
+  namespace fs = std::filesystem;
+  CheckpointFiles files;
+  std::vector<fs::path> paths;
+  std::error_code error;
+  fs::recursive_directory_iterator entry(folder, fs::directory_options::skip_permission_denied,
+                                         error);
+  for (; !error && entry != fs::end(entry); entry.increment(error)) {
+    // .git and .cache hold copies and unfinished downloads.
+    if (std::error_code ignored; entry->path().filename().string().starts_with('.')) {
+      entry.disable_recursion_pending();
+    } else if (!entry->is_directory(ignored)) {
+      paths.push_back(entry->path());
+    } else if (entry->is_symlink(ignored) || access(entry->path().c_str(), R_OK) != 0) {
+      files.unentered.push_back(entry->path());
+    }
+  }
+  require(!error, folder, " cannot be read: ", error.message());
+  // A link with a name comes before the blob that it leads to.
+  std::ranges::sort(paths, {}, [](const fs::path& path) {
+    return std::pair(!path.has_extension(), std::string_view(path.native()));
+  });
+  std::ranges::sort(files.unentered);
+  for (const fs::path& path : paths) {
+    add_checkpoint_file(path, files);
+  }
+  return files;
 }
 
 bool is_trace_or_log(const std::string& path) {

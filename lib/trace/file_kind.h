@@ -1,9 +1,10 @@
-// Telling traces and run logs from other files, by a cheap look at their content.
+// Telling traces, run logs and checkpoints from other files, by a cheap look at their content.
 #pragma once
 
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace nanhunt {
 
@@ -13,9 +14,33 @@ enum class FileKind : uint8_t {
   RunLog,
   PackedTrace,  // An archive that names a trace.
   Packed,       // An archive that does not say what it holds.
+  LfsPointer,   // What Git leaves in place of a large file that it has not fetched.
+  // Checkpoints, even damaged ones.
+  Safetensors,
+  ShardIndex,
+  Pickle,  // Or the index of pickled shards.
 };
 
 FileKind kind_of(const std::string& path);
+
+inline bool is_checkpoint(FileKind kind) {
+  return kind >= FileKind::Safetensors;
+}
+
+// For a pickle or a Git LFS pointer, throws NotATrace with what to do about it.
+void refuse_unreadable_kind(const std::string& path, FileKind kind);
+
+struct CheckpointFiles {
+  std::vector<std::string> indexes;
+  std::vector<std::string> safetensors;
+  std::vector<std::string> unreadable;  // Pickles, and Git LFS pointers to them.
+  std::vector<std::string> unentered;   // Links to folders, and folders that cannot be read.
+
+  bool empty() const { return indexes.empty() && safetensors.empty() && unreadable.empty(); }
+};
+
+// Those in the folder and below it, except hidden ones.
+CheckpointFiles checkpoint_files(const std::string& folder);
 
 // Whether it is a trace, even a damaged or packed one, or a run log.
 bool is_trace_or_log(const std::string& path);

@@ -362,14 +362,6 @@ void put_in_order(std::vector<Run>& runs) {
 
 }  // namespace
 
-std::optional<int64_t> Run::failed_step() const {
-  if (log && !log->failures.empty()) {
-    return log->failures.front().step;
-  }
-  const auto failed = std::ranges::find_if(traces, &TraceFile::is_failure);
-  return failed == traces.end() ? std::nullopt : std::optional(failed->summary.step);
-}
-
 Runs find_runs(const std::vector<std::string>& paths, bool allow_empty) {
   Runs runs = paths.empty() ? default_runs() : named_runs(paths, allow_empty);
   std::erase_if(runs.last, [&](const Run& run) {
@@ -378,7 +370,10 @@ Runs find_runs(const std::vector<std::string>& paths, bool allow_empty) {
   if (runs.last.empty() && !allow_empty) {
     require(!paths.empty(), "no trace was named, and there is none at ./", kDefaultFile,
             " or in ./", kDefaultFolder);
-    fail(paths.front(), " holds no trace and no run log");
+    fail(paths.front(), " holds no trace and no run log",
+         checkpoint_files(paths.front()).empty()
+             ? ""
+             : ", but a checkpoint, which is for `nanhunt show`");
   }
   put_in_order(runs.last);
   put_in_order(runs.earlier);
@@ -415,36 +410,13 @@ Run run_of(RunLog log, const std::string& path) {
   return run;
 }
 
-const TraceFile& most_telling(const Runs& runs) {
-  const auto has_traces = [](const Run& run) { return !run.traces.empty(); };
-  const auto first = std::ranges::find_if(runs.last, has_traces);
-  const Run& run = first == runs.last.end() ? runs.last.front() : *first;
-  const std::vector<TraceFile>& files = run.traces;
-  auto failed = std::ranges::find_if(files, &TraceFile::is_failure);
-  if (const auto step = runs.last.front().failed_step();
-      files.empty() || (step && failed == files.end())) {
-    const Run& lacking = runs.last.front();
-    if (!lacking.unreadable.empty()) {
-      fail(lacking.unreadable.front());
-    }
-    const RunLog log = lacking.log.value_or(RunLog{});
-    require(log.damage.empty(), log.damage);
-    fail("the last run (", log.path, ") has no trace",
-         step ? cat(" of step ", *step, ", which failed") : "");
-  }
-  if (failed == files.end()) {
-    failed = std::ranges::find_if(
-        files, [](const TraceFile& file) { return file.summary.symptom.has_value(); });
-  }
-  const TraceFile& found = failed == files.end() ? files.back() : *failed;
-  if (found.summary.world_size == 1) {
-    return found;
-  }
-  return *std::ranges::min_element(files, {}, [&](const TraceFile& file) {
-    const Summary& summary = file.summary;
-    return std::tuple(summary.step != found.summary.step, summary.handled != found.summary.handled,
-                      !summary.failed_first(), !summary.symptom, summary.is_outline);
+std::vector<RunLog> logs_beside(const RunLog& log) {
+  Contents found;
+  add_files(folder_of(log.path), found, [&](const std::string& name) {
+    return is_log_name(name) && name != fs::path(log.path).filename();
   });
+  std::erase_if(found.logs, [&](const RunLog& other) { return other.run != log.run; });
+  return std::move(found.logs);
 }
 
 }  // namespace nanhunt

@@ -14,7 +14,7 @@ struct TraceFile {
   std::string path;
   Summary summary;
 
-  bool is_failure() const { return summary.symptom && !summary.handled; }
+  bool is_failure() const { return summary.symptom && !summary.handled && !summary.spike; }
 };
 
 struct Run {
@@ -25,6 +25,8 @@ struct Run {
 
   // The first step that the log or a trace calls a failure.
   std::optional<int64_t> failed_step() const;
+  // Those of the log and of the traces, one for each step, the earliest first.
+  std::vector<BadStep> spikes() const;
 };
 
 struct Runs {
@@ -46,9 +48,15 @@ std::string trace_folder(const std::string& path);
 // The log, with the traces that the recorder wrote for that path.
 Run run_of(RunLog log, const std::string& path);
 
-// The earliest trace that failed when recorded, else that was handled, else the last. Among the
-// ranks of that step, one that failed before it received anything bad. Throws Error if the trace
-// that matters is missing.
+// The other logs of its run in the same folder. Each rank may have its own.
+std::vector<RunLog> logs_beside(const RunLog& log);
+
+// Of the ranks' traces of the earliest spike, the one that rose most; null if there is none.
+const TraceFile* first_spike(const std::vector<TraceFile>& files);
+
+// The earliest trace that failed when recorded, else of a spike or handled step, else the last.
+// Among the ranks of that step, one that failed before it received anything bad. Throws Error if
+// the trace that matters is missing.
 const TraceFile& most_telling(const Runs& runs);
 
 }  // namespace nanhunt

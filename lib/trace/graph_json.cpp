@@ -49,20 +49,36 @@ Site parse_site(const Fields& fields) {
           std::move(maps)};
 }
 
-EarlierStep parse_earlier_step(const Fields& fields) {
-  EarlierStep step{fields.integer("step"),
-                   fields.number("loss"),
-                   fields.number("gradient_norm"),
-                   fields.number("parameter_norm"),
-                   fields.number("learning_rate"),
-                   fields.number("loss_scale"),
-                   {}};
-  if (fields.has("parameter_norms")) {
-    for (const auto& [name, norm] : fields.at("parameter_norms").items()) {
-      step.parameter_norms[name] = as_number(norm, "parameter_norms");
+std::map<std::string, double> parse_norms(const Fields& fields, const char* key) {
+  std::map<std::string, double> norms;
+  if (fields.has(key)) {
+    for (const auto& [name, norm] : fields.at(key).items()) {
+      norms[name] = as_number(norm, key);
     }
   }
-  return step;
+  return norms;
+}
+
+EarlierStep parse_earlier_step(const Fields& fields) {
+  std::vector<double> group_rates;
+  for (const Json& rate : fields.list("group_rates")) {
+    group_rates.push_back(as_number(rate, "group_rates"));
+  }
+  return {fields.integer("step"),
+          fields.number("loss"),
+          fields.number("gradient_norm"),
+          fields.number("parameter_norm"),
+          fields.number("learning_rate"),
+          fields.number("loss_scale"),
+          parse_norms(fields, "parameter_norms"),
+          parse_norms(fields, "gradient_norms"),
+          std::move(group_rates)};
+}
+
+Spike parse_spike(const Fields& fields) {
+  return {fields.text("measure"), fields.text("shape") == "climb",
+          as_number(fields.at("value"), "value"), as_number(fields.at("usual"), "usual"),
+          fields.integer("since")};
 }
 
 std::optional<Counts> parse_counts(const Fields& owner, const char* field) {
@@ -133,6 +149,9 @@ Summary parse_summary(const Json& json) {
   if (fields.has("symptom")) {
     const Fields symptom(fields.at("symptom"), "the symptom");
     summary.symptom = {symptom.text("kind"), symptom.optional_text("name")};
+  }
+  if (fields.has("spike")) {
+    summary.spike = parse_spike(Fields(fields.at("spike"), "the spike"));
   }
   summary.handled = fields.flag("handled");
   summary.reduced = fields.flag("reduced");

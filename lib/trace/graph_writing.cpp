@@ -171,6 +171,12 @@ OrderedJson step_to_json(const EarlierStep& step) {
   for (const auto& [name, norm] : step.parameter_norms) {
     json["parameter_norms"][name] = to_json(norm);
   }
+  for (const auto& [name, norm] : step.gradient_norms) {
+    json["gradient_norms"][name] = to_json(norm);
+  }
+  for (const double rate : step.group_rates) {
+    json["group_rates"].push_back(to_json(rate));
+  }
   return json;
 }
 
@@ -222,6 +228,13 @@ OrderedJson to_json(const Summary& summary) {
       .unless("recorder", summary.recorder);
   if (summary.symptom) {
     fields.set("symptom", {{"kind", summary.symptom->kind}, {"name", summary.symptom->name}});
+  }
+  if (const std::optional<Spike>& spike = summary.spike) {
+    fields.set("spike", {{"measure", spike->measure},
+                         {"shape", spike->is_climb ? "climb" : "jump"},
+                         {"value", to_json(spike->value)},
+                         {"usual", to_json(spike->usual)},
+                         {"since", spike->since}});
   }
   if (summary.first_bad_op) {
     fields.set("first_bad_op", *summary.first_bad_op);

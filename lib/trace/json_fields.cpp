@@ -8,6 +8,65 @@ namespace {
 
 constexpr int kMaxNesting = 64;
 
+void require_shallow(int64_t depth) {
+  require(depth <= kMaxNesting, "its JSON nests more than ", kMaxNesting, " deep");
+}
+
+[[noreturn]] void fail_as_malformed(const Json::exception& error) {
+  constexpr size_t kMostBytes = 300;
+  // Drop the library's "[json.exception...] " and the raw input that it quotes.
+  std::string_view message = error.what();
+  message.remove_prefix(message.find("] ") + 2);
+  fail("its JSON is cut short or malformed (",
+       message.substr(0, std::min(message.find("; last read"), kMostBytes)), ")");
+}
+
+class JsonWalker final : public Json::json_sax_t {
+ public:
+  explicit JsonWalker(const JsonVisitor& visit) : visit_(visit) {}
+
+  bool null() override { return take(nullptr); }
+  bool boolean(bool value) override { return take(value); }
+  bool number_integer(int64_t value) override { return take(value); }
+  bool number_unsigned(uint64_t value) override { return take(value); }
+  bool number_float(double value, const std::string& /*text*/) override { return take(value); }
+  bool string(std::string& value) override { return take(std::move(value)); }
+  bool binary(Json::binary_t& value) override { return take(value); }
+  bool start_object(size_t /*size*/) override { return enter(object_); }
+  bool start_array(size_t /*size*/) override { return enter(list_); }
+  bool end_object() override { return leave(); }
+  bool end_array() override { return leave(); }
+  bool key(std::string& name) override {
+    path_.back() = name;
+    return true;
+  }
+  bool parse_error(size_t /*position*/, const std::string& /*token*/,
+                   const Json::exception& error) override {
+    fail_as_malformed(error);
+  }
+
+ private:
+  bool take(const Json& value) {
+    visit_(path_, value);
+    return true;
+  }
+  bool enter(const Json& empty) {
+    take(empty);
+    path_.emplace_back();
+    require_shallow(std::ssize(path_));
+    return true;
+  }
+  bool leave() {
+    path_.pop_back();
+    return true;
+  }
+
+  const JsonVisitor& visit_;
+  const Json object_ = Json::object();
+  const Json list_ = Json::array();
+  JsonPath path_;
+};
+
 // Quotes the bare non-finite numbers, and refuses nesting that would overflow the stack.
 std::string prepare(std::string_view text) {
   constexpr std::array<std::pair<std::string_view, std::string_view>, 3> kSpellings = {
@@ -22,7 +81,7 @@ std::string prepare(std::string_view text) {
         at += text[at] == '\\' ? 1 : 0;
       }
     } else if (letter == '[' || letter == '{') {
-      require(++depth <= kMaxNesting, "its JSON nests more than ", kMaxNesting, " deep");
+      require_shallow(++depth);
     } else if (letter == ']' || letter == '}') {
       --depth;
     } else if (letter == 'N' || letter == 'I' || letter == '-') {
@@ -45,12 +104,15 @@ Json parse_json(std::string_view text) {
   try {
     return Json::parse(prepare(text));
   } catch (const Json::exception& error) {
-    // Drop the library's "[json.exception...] " and the raw input that it quotes.
-    std::string_view message = error.what();
-    message.remove_prefix(message.find("] ") + 2);
-    fail("its JSON is cut short or malformed (", message.substr(0, message.find("; last read")),
-         ")");
+    fail_as_malformed(error);
   }
+}
+
+void walk_json(std::string_view text, const JsonVisitor& visit) {
+  // The library would take it for the end of the text.
+  require(text.find('\0') == std::string_view::npos, "its JSON has a zero byte");
+  JsonWalker walker(visit);
+  Json::sax_parse(text, &walker);
 }
 
 int64_t as_integer(const Json& json, std::string_view what) {

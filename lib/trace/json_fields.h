@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <string_view>
@@ -15,6 +16,13 @@ using Json = nlohmann::json;
 
 // Also takes a byte order mark, and the bare NaN and Infinity that Python writes.
 Json parse_json(std::string_view text);
+
+// The keys that lead to a value. An entry of a list has an empty one.
+using JsonPath = std::vector<std::string>;
+using JsonVisitor = std::function<void(const JsonPath&, const Json&)>;
+// Visits each value in turn and keeps none, so a repeated key is seen twice. An object or a list is
+// visited as an empty one, before its contents.
+void walk_json(std::string_view text, const JsonVisitor& visit);
 
 int64_t as_integer(const Json& json, std::string_view what);
 int as_index(const Json& json, std::string_view what);

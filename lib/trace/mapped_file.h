@@ -1,10 +1,14 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <string>
 #include <string_view>
 
 namespace nanhunt {
+
+// Throws Error, with a whole sentence, unless it is a regular file with something in it.
+int64_t size_of_input(const std::string& path);
 
 // A whole file, read-only in memory.
 struct MappedFile {

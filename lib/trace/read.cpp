@@ -30,6 +30,11 @@ void require_json(const MappedFile& file) {
 template <typename Read>
 auto naming_the_file(const std::string& path, Read read) {
   const MappedFile file(path);
+  const FileKind kind = kind_of(path);
+  refuse_unreadable_kind(path, kind);
+  if (is_checkpoint(kind)) {
+    throw NotATrace(path + " is a checkpoint, not a trace; `nanhunt show` checks its tensors");
+  }
   const std::string_view packing = has_hdf5_signature(file) ? "" : packing_of(file.text());
   require(packing.empty(), path, " is not a nanhunt trace, but packed with ", packing,
           "; unpack it first");

@@ -18,6 +18,7 @@ namespace {
 constexpr int64_t kLargestLog = int64_t{64} << 20;
 constexpr size_t kLongestLine = size_t{1} << 20;
 constexpr size_t kMostOpenEntries = 100'000;
+constexpr size_t kMostWatchers = 1'000'000;
 
 constexpr size_t kMostBadSteps = 100;
 constexpr size_t kMostFrameworks = 8;
@@ -142,9 +143,9 @@ void RunLogReader::take_line(std::string_view line) {
 }
 
 void RunLogReader::take_event(const std::string& event, const Fields& fields) {
-  static const std::set<std::string> known = {"start",   "step",      "undecided", "handled",
-                                              "warning", "dismissed", "failure",   "stop",
-                                              "blind",   "end",       "exit",      "join"};
+  static const std::set<std::string> known = {
+      "start", "watch",     "step",    "history", "norms", "undecided", "handled", "warning",
+      "spike", "dismissed", "failure", "stop",    "blind", "end",       "exit",    "join"};
   if (!known.contains(event)) {
     return;
   }
@@ -153,7 +154,7 @@ void RunLogReader::take_event(const std::string& event, const Fields& fields) {
   }
   Process& process = processes_[name_of(fields, "process")];
   require(processes_.size() <= kMostOpenEntries, "it has over ", kMostOpenEntries, " processes");
-  process.has_rank = process.has_rank || fields.has("rank");
+  process.rank = fields.has("rank") ? fields.integer("rank") : process.rank;
   process.checked = std::max(process.checked, count_of(fields, "checked"));
   const std::string framework = name_of(fields, "framework");
 
@@ -176,12 +177,44 @@ void RunLogReader::take_event(const std::string& event, const Fields& fields) {
   } else if (event == "exit") {
     process.ended = true;
     if (fields.has("signal")) {
-      how_it_ended_ = cat(" before signal ", fields.integer("signal"), " ended it");
+      log_.how_it_ended = cat("signal ", fields.integer("signal"), " ended it");
     } else if (const int64_t status = fields.integer("status", 0); status != 0) {
-      how_it_ended_ = cat(" before it exited with status ", status);
+      log_.how_it_ended = cat("it exited with status ", status);
     }
   } else if (event != "start") {
     take_bad_step(event, fields, process);
+    take_history(event, fields, process);
+  }
+}
+
+LoggedWatcher& RunLogReader::watcher_of(const Fields& fields, Process& process) {
+  const auto [place, is_new] =
+      process.watchers.emplace(fields.integer("watcher", 0), log_.watchers.size());
+  if (is_new) {
+    require(log_.watchers.size() < kMostWatchers, "it has over ", kMostWatchers, " watchers");
+    log_.watchers.emplace_back().process = name_of(fields, "process");
+  }
+  return log_.watchers[place->second];
+}
+
+void RunLogReader::take_history(const std::string& event, const Fields& fields, Process& process) {
+  if (event == "dismissed" || event == "undecided") {
+    return;
+  }
+  LoggedWatcher& watcher = watcher_of(fields, process);
+  if (event == "watch") {
+    watcher.name = first_line(fields.optional_text("name"), kLongestName);
+    watcher.framework = name_of(fields, "framework");
+  } else if (event == "history") {
+    add_history(fields, watcher);
+  } else if (event == "norms") {
+    add_norms(fields, watcher);
+  } else {
+    const BadStep bad = bad_step_of(fields);
+    watcher.events.push_back({event, bad.step, bad.message, std::nullopt});
+    if (fields.has("since")) {
+      watcher.events.back().since = fields.integer("since");
+    }
   }
 }
 
@@ -218,6 +251,8 @@ void RunLogReader::take_bad_step(const std::string& event, const Fields& fields,
   } else if (event == "warning") {
     ++process.warnings;
     add_once(log_.warnings, bad_step_of(fields));
+  } else if (event == "spike" && !fields.flag("quiet")) {
+    add_once(log_.spikes, bad_step_of(fields));
   }
 }
 
@@ -251,7 +286,7 @@ int64_t RunLogReader::total(int64_t Process::*count) const {
   int64_t of_ranks = 0;
   int64_t of_others = 0;
   for (const auto& [name, process] : processes_) {
-    if (process.has_rank) {
+    if (process.rank) {
       of_ranks = std::max(of_ranks, process.*count);
     } else {
       of_others += process.*count;
@@ -273,6 +308,11 @@ RunLog RunLogReader::finish() {
   log.checked = total(&Process::checked);
   log.handled_total = total(&Process::handled);
   log.warning_total = total(&Process::warnings);
+
+  for (LoggedWatcher& watcher : log.watchers) {
+    watcher.rank = processes_.at(watcher.process).rank;
+    std::ranges::for_each(watcher.curves, sort_by_step);
+  }
 
   std::multimap<int64_t, const BadStep*> never_settled;
   for (const auto& [key, entry] : undecided_) {
@@ -296,8 +336,9 @@ RunLog RunLogReader::finish() {
     }
   }
   if (log.why_blind.empty() && log.checked == 0) {
-    log.why_blind = "the program ran no step that nanhunt could check" + how_it_ended_;
-    log.never_began = !how_it_ended_.empty() && log.failures.empty() && log.damage.empty();
+    log.why_blind = "the program ran no step that nanhunt could check" +
+                    (log.how_it_ended.empty() ? "" : " before " + log.how_it_ended);
+    log.never_began = !log.how_it_ended.empty() && log.failures.empty() && log.damage.empty();
   }
   return log;
 }

@@ -9,10 +9,9 @@
 #include <vector>
 
 #include "trace/descriptor.h"
+#include "trace/logged_history.h"
 
 namespace nanhunt {
-
-class Fields;
 
 inline constexpr int kRunLogFormat = 1;
 
@@ -33,12 +32,16 @@ struct RunLog {
   std::vector<BadStep> failures;  // In the order in which they were noticed.
   std::vector<BadStep> handled;
   std::vector<BadStep> warnings;
+  std::vector<BadStep> spikes;
   int64_t handled_total = 0;
   int64_t warning_total = 0;
 
   std::string why_blind;        // Empty unless a failure could have gone unseen.
   std::optional<int> stopping;  // The first process that is ending because of its failure.
   std::string damage;           // Why the rest could not be read, as a whole sentence.
+
+  std::vector<LoggedWatcher> watchers;  // In the order in which they began.
+  std::string how_it_ended;             // As in "signal 9 ended it", unless it ended well.
 };
 
 // Follows a log as it grows.
@@ -57,8 +60,9 @@ class RunLogReader {
     int64_t checked = 0;
     int64_t handled = 0;
     int64_t warnings = 0;
-    bool has_rank = false;
+    std::optional<int64_t> rank;
     bool ended = false;
+    std::map<int64_t, size_t> watchers;  // Their places in the log's list, by their numbers.
     std::set<std::string> trains_with;
     std::map<std::string, std::string> blind_by_framework;
   };
@@ -69,6 +73,8 @@ class RunLogReader {
   void take_event(const std::string& event, const Fields& fields);
   void take_start(const Fields& fields);
   void take_bad_step(const std::string& event, const Fields& fields, Process& process);
+  void take_history(const std::string& event, const Fields& fields, Process& process);
+  LoggedWatcher& watcher_of(const Fields& fields, Process& process);
   void take_unfinished_line();
   int64_t total(int64_t Process::*count) const;
 
@@ -80,7 +86,6 @@ class RunLogReader {
   std::string unfinished_;
   std::map<std::string, Process> processes_;
   std::map<std::pair<std::string, std::string>, BadStep> undecided_;  // By process and id.
-  std::string how_it_ended_;
 };
 
 RunLog read_run_log(const std::string& path);

@@ -1,4 +1,4 @@
-"""The run log, from which `nanhunt record` and `bisect` learn how a run went.
+"""The run log, from which `nanhunt record`, `bisect` and `history` learn how a run went.
 
 `docs/run-log.md` has the format. Nothing heavy is imported here.
 """
@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import time
+from collections import Counter
 from typing import Any
 
 _INHERITED = "NANHUNT_RUN"
@@ -51,18 +52,19 @@ def is_one_file(path: str) -> bool:
 class RunLog:
     def __init__(self, folder: str) -> None:
         self.checked = self.handled = self.warnings = 0
-        self._waiting: list[dict[str, Any]] = []
-        self._next_write = 0.0
+        # As of the last write. Other processes add to it too.
+        self.size = 0
+        # The frameworks that the log knows this process to train with.
+        self.trains_with: set[str] = set()
+        # For `catch.history_log`: those that are still open, and their use of the log by event.
+        self.histories: list[Any] = []
+        self.norm_bytes: Counter[str] = Counter()
         run, settings = identity(), record_settings()
         self._path = settings.get("log") or os.path.join(folder, f"run-{run['run']}.jsonl")
         _process.setdefault("process", f"{os.getpid()}-{os.urandom(4).hex()}")
         self.write("start", format=1, way="record" if settings else "watch", **run)
         for details in _blind_spots:
             self.write("blind", **details)
-
-    @property
-    def keeps_history(self) -> bool:
-        return not _process.get("rank")
 
     def shows_training(self) -> bool:
         """Whether any process of the run has trained."""
@@ -72,16 +74,15 @@ class RunLog:
 
     def write(self, event: str, **details: Any) -> None:
         """One write to a file that is opened to append, so that no processes mix their lines."""
-        self._waiting.append({"event": event, **_process, **details})
-        # History can wait a moment, since a write costs as much as all the checks of a small step.
-        if event == "step" and self.checked > 1 and time.monotonic() < self._next_write:
-            return
-        entries, self._waiting, self._next_write = self._waiting, [], time.monotonic() + 2
-        lines = "".join(json.dumps(entry, separators=(",", ":")) + "\n" for entry in entries)
+        line = json.dumps({"event": event, **_process, **details}, separators=(",", ":")) + "\n"
         with contextlib.suppress(OSError):
             os.makedirs(os.path.dirname(self._path), exist_ok=True)
             with open(self._path, "ab", buffering=0) as file:
-                file.write(lines.encode())
+                file.write(line.encode())
+                if file.tell() < self.size:
+                    # The program has emptied the folder, and the log begins anew.
+                    self.trains_with.clear()
+                self.size = file.tell()
 
 
 def log_for(path: str) -> RunLog:
@@ -103,6 +104,8 @@ def note_blind(reason: str, framework: str | None = None) -> None:
 
 def close_all() -> None:
     for log in set(_logs.values()):
+        for history in list(log.histories):
+            history.close()
         log.write("end", checked=log.checked, handled=log.handled, warnings=log.warnings)
     _logs.clear()
 

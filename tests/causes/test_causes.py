@@ -11,7 +11,7 @@ import pytest
 
 from cause_checks import assert_diagnosed, assert_example_is_explained, assert_reports_are_valid
 from cause_near_misses import NEAR_MISSES
-from cause_pages import CAUSES, PROGRAMS, ROOT, STORED, bisect_in, read_page
+from cause_pages import CAUSES, PROGRAMS, ROOT, SPIKE_CAUSES, STORED, bisect_in, read_page
 from emulated_cuda import PLAIN, REVERSED
 from helpers import bisect, run_json
 from reduce_checks import assert_reduces
@@ -79,7 +79,7 @@ def test_example_is_explained_as_in_its_snapshot(cause, tmp_path):
 @each_cause
 def test_text_has_three_notes_at_most_and_verbose_has_all(cause, tmp_path):
     brief = bisect_stored(f"{cause}/example", tmp_path)
-    above_help = brief.text[: brief.text.index("\nhelp: ")]
+    above_help = re.split(r"\n(?:help|advice): ", brief.text)[0]
     assert 0 < len(re.findall(r"^ +=", above_help, re.MULTILINE)) <= 3
     (finding,) = brief.report["findings"]
     verbose = bisect_in(tmp_path, "trace.json", "--verbose").text
@@ -87,7 +87,7 @@ def test_text_has_three_notes_at_most_and_verbose_has_all(cause, tmp_path):
         assert sentence in verbose
 
 
-@each_cause
+@pytest.mark.parametrize("cause", sorted({*CAUSES} - {*SPIKE_CAUSES}))
 def test_example_reduces(cause, tmp_path):
     assert_reduces(STORED / cause / "example.json", tmp_path / "small.json")
 
@@ -111,5 +111,5 @@ def test_both_devices_name_the_same_cause(cause, emulator):
     assert finding["cause"] == cause
     opinion = {"kernel-mismatch": "kernel", "unknown": None}.get(cause, "mathematics")
     assert finding["details"].get("second_opinion") == (
-        None if finding["phase"] == "input" else opinion
+        None if finding["phase"] == "input" or finding["spike"] else opinion
     )

@@ -6,6 +6,9 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from helpers import first_finding
+from nanhunt import runlog
+from run_logs import bad, line, write_log
+from simulated_runs import simulate
 from small_traces import BAD_LOSS, DEMO, nanhunt, write_chain, write_healthy
 from text_traces import write_log_of_zero, write_with_text_everywhere
 
@@ -33,8 +36,8 @@ def open_report(browser, tmp_path):
     page.on("dialog", problems.append)
     page.on("request", lambda request: request.url == file.as_uri() or problems.append(request.url))
 
-    def open_it(trace, *options):
-        assert nanhunt("bisect", trace, "--format", "html", "-o", file, *options).returncode < 2
+    def open_it(trace, *options, command="bisect"):
+        assert nanhunt(command, trace, "--format", "html", "-o", file, *options).returncode < 2
         page.goto(file.as_uri())
         return page
 
@@ -86,7 +89,7 @@ def test_map_and_history_show_the_traces_numbers(open_report, tmp_path):
     cells = page.locator("[data-map] rect").evaluate_all("all => all.map(r => r.classList[0])")
     assert cells == ["finite", "neginf", "finite", "nan"]
     loss, norm = page.locator("#history figure").all()
-    assert "1e4" in loss.text_content() and "step 4" in norm.text_content()
+    assert "1e4" in loss.text_content() and "step 5" in norm.text_content()
     assert loss.locator("path.values").get_attribute("d").count("L") == 4
 
 
@@ -134,3 +137,49 @@ def test_text_from_the_trace_adds_no_element(open_report, tmp_path):
     assert tags() == plain
     assert page.text_content(".excerpt pre") == text
     assert page.text_content(f"{ROWS} > :nth-child(2)") == text
+
+
+def test_history_page_shows_a_spike_of_one_step_and_what_moved(open_report, tmp_path):
+    def change(step, facts):
+        facts["loss"] = 77 if step == 4001 else facts["loss"]
+        facts["gradient_norms"]["layers.2.bias"] *= 50 if step in (4000, 4001) else 1
+
+    simulate(tmp_path / "run", range(6000), change)
+    runlog.close_all()
+    page = open_report(tmp_path / "run", command="history")
+    assert page.inner_text(".state") == "6000 steps checked; it has ended"
+    assert page.inner_text(".events .moved").startswith("`layers.2.bias` moved first")
+    titles = page.locator(".timeline figcaption").all_text_contents()
+    assert titles == ["Loss", "Gradient norm", "Learning rate"]
+    assert page.locator(".lead-up .legend").first.inner_text() == "layers.2.bias"
+
+    loss = page.locator(".timeline figure").first
+    top = loss.locator("path.values").evaluate("path => path.getBBox().y")
+    assert top == pytest.approx(float(loss.locator(".grid").last.get_attribute("y1")), abs=1)
+    loss.locator("svg").hover(
+        position={"x": float(loss.locator(".born").get_attribute("x1")), "y": 50}
+    )
+    assert loss.locator(".readout").inner_text() == "step 4001 · 77"
+    page.set_viewport_size({"width": 400, "height": 800})
+    page.reload()
+    assert page.evaluate("document.documentElement.scrollWidth") <= 400
+
+
+@pytest.mark.full
+def test_history_page_draws_each_rank_and_adds_no_element_from_the_log(open_report, tmp_path):
+    text = "</script><img src=x onerror=alert(1)>"
+    lines = []
+    for rank in range(8):
+        own = {"process": str(rank), "rank": rank}
+        norms = {"of": "weights", "steps": [0, 1, 2], "norms": {text: [1, 1, 1e9]}}
+        lines += [
+            line("watch", name=text, **own),
+            line("history", step=2, loss=[2, 1, 1, 1, 0, "nan" if rank == 7 else 1], **own),
+            line("norms", step=2, **norms, **own),
+            bad("failure", 2, message=text, **own),
+        ]
+    page = open_report(write_log(tmp_path, lines), command="history")
+    assert page.locator("img").count() == 0
+    assert page.locator(".timeline path.values").count() == 8
+    assert page.locator(".timeline .key").all_text_contents()[::6] == ["rank 7", "2 more"]
+    assert page.locator(".lead-up .legend").first.text_content() == text

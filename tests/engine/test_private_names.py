@@ -14,7 +14,7 @@ from small_traces import nanhunt as command
 PACKAGE = Path(nanhunt.__file__).parent
 PRIVATE_PACKAGES = ("tensorflow.python", "tensorflow.core", "keras.src", "jaxlib")
 # Documented parts of the standard library.
-PUBLIC = {"_replace", "_make", "_fields", "_getframe", "_exit"}
+PUBLIC = {"_asdict", "_replace", "_make", "_fields", "_getframe", "_exit"}
 LOOK_UPS = {"getattr", "hasattr", "setattr", "delattr", "attrgetter", "get"}
 
 

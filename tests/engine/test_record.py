@@ -130,6 +130,7 @@ def test_settings_and_own_lines(path, folder):
         "run": start["run"],
         "started": start["started"],
         "from_step": 0,
+        "spikes": False,
         "keep_tensors": "all",
         "on_failure": "skip",
         "ignore": ["[ab]", "x,*"],

@@ -39,7 +39,7 @@ def blind_to(framework):
     [
         (HEALTHY, 0, "53 steps were checked"),
         (HEALTHY[:-1], 0, "at least 33 steps"),
-        ([*HEALTHY, line("spike", size=[1]), {"event": "news"}], 0, "53 steps"),
+        ([*HEALTHY, line("later", size=[1]), {"event": "news"}], 0, "53 steps"),
         ([], 3, "no step"),
         ([end(0), line("exit", "record", status=0)], 3, "no step"),
         ([BLIND, line("exit", "record", status=1)], 3, "a graph was replayed"),

@@ -75,7 +75,76 @@ with nanhunt.record("trace.h5"):
     loss, gradient = jax.jit(jax.value_and_grad(loss_of))(weight, x)
 """
 
+
+def training(setup, loss, batch, steps):
+    """A run under `watch`. `loss` has the lines that make it from `weight`, `x` and the labels."""
+    labels = "metres" if "metres" in batch[-1] else "y"
+    lines = [
+        "rng = np.random.default_rng(0)",
+        *setup,
+        "state = optimizer.init(weight)",
+        f"def loss_of(weight, x, {labels}):",
+        *(f"    {line}" for line in loss),
+        "    return loss",
+        "@nanhunt.watch(spikes=True)",
+        "@jax.jit",
+        f"def train_step(weight, state, x, {labels}):",
+        f"    loss, gradient = jax.value_and_grad(loss_of)(weight, x, {labels})",
+        "    update, state = optimizer.update(gradient, state)",
+        "    return optax.apply_updates(weight, update), state, loss",
+        f"for step in range({steps}):",
+        *(f"    {line}" for line in batch),
+        f"    weight, state, loss = train_step(weight, state, *map(jnp.float32, (x, {labels})))",
+    ]
+    return Example("\n".join([PRELUDE, *lines, ""]))
+
+
+SQUARED_ERROR = ["loss = jnp.square(x @ weight - y).mean()"]
+
 EXAMPLES = {
+    "attention-logit-growth": training(
+        [
+            "weight = [jnp.float32(0.3 * rng.normal(size=(8, 8))) for _ in range(2)]",
+            "optimizer = optax.adam(lambda step: ((step + 10) / 50) ** 2, b2=0.95)",
+        ],
+        [
+            "q, k = x @ weight[0], x @ weight[1]",
+            "weights = jax.nn.softmax(q @ k.mT)  # <-",
+            "loss = jnp.square(weights @ x - y).mean()",
+        ],
+        ["x = rng.normal(size=(16, 6, 8))", "y = rng.normal(x, 0.3)"],
+        100,
+    ),
+    "learning-rate-jump": training(
+        [
+            "weight = jnp.ones(4)",
+            "schedule = optax.piecewise_constant_schedule(0.01, {45: 100})  # <-",
+            "optimizer = optax.sgd(schedule, momentum=0.9)",
+        ],
+        SQUARED_ERROR,
+        ["x = rng.normal(size=(32, 4))", "y = rng.normal(x.sum(1), 0.1)"],
+        52,
+    ),
+    "outlier-rows": training(
+        ["weight = jnp.ones(4)", "optimizer = optax.sgd(0.01)"],
+        ["loss = jnp.square(x @ weight - metres).mean()  # <-"],
+        [
+            "x = rng.random((32, 4))",
+            "metres = rng.normal(x.sum(1), 0.1)",
+            "metres[[3, 11]] *= 100 if step == 45 else 1",
+        ],
+        50,
+    ),
+    "stale-second-moment": training(
+        ["weight = jnp.zeros(32)", "optimizer = optax.adam(0.05)  # <-"],
+        SQUARED_ERROR,
+        [
+            "x = rng.normal(size=(32, 32))",
+            "x[:, 1:] *= step >= 150",
+            "y = rng.normal(x[:, 0], 0.1)",
+        ],
+        155,
+    ),
     "custom-gradient": step(
         [
             *by_hand("slope", "jax.nn.softplus(x)", "jnp.exp(x) / (1 + jnp.exp(x))"),

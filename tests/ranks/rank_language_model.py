@@ -1,6 +1,7 @@
 """One rank of a small language model's training, written as real scripts are.
 
 `PLAN` gives the parallelism, the script's habits, and the rank, step and row of a zero variance.
+With `spike` the variance is only small, and with `watch` null the step is not watched.
 """
 
 import contextlib
@@ -27,7 +28,7 @@ import nanhunt
 
 plan = json.loads(os.environ["PLAN"])
 parallel, habits, (bad_rank, bad_step, bad_row) = plan["parallel"], plan["habits"], plan["place"]
-ROWS, LENGTH, WIDTH, WORDS, STEPS = 4, 6, 12, 24, 8
+ROWS, LENGTH, WIDTH, WORDS, STEPS = 4, 6, 12, 24, bad_step + 3
 
 
 class Block(nn.Module):
@@ -90,7 +91,7 @@ def make_loader():
     data = TensorDataset(torch.randint(WORDS, (count, LENGTH)), torch.ones(count))
     sampler = DistributedSampler(data, rank=0 if parallel == "tp" else rank, seed=1)
     if rank == bad_rank:
-        data.tensors[1][list(sampler)[bad_step * ROWS + bad_row]] = 0
+        data.tensors[1][list(sampler)[bad_step * ROWS + bad_row]] = 1e-5 * plan.get("spike", 0)
     return DataLoader(data, ROWS, sampler=sampler)
 
 
@@ -120,11 +121,15 @@ model = parallelise(Model())
 forward = torch.compile(model, backend="aot_eager") if "compile" in habits else model
 kernels = {name: True for name in ("foreach", "fused") if name in habits}
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, **kernels)
-scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2)
+scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, gamma=0.9)
 scaler = torch.amp.GradScaler("cpu", enabled="scaler" in habits)
-watched_step = nanhunt.watch(train_step)
+options = plan.get("watch", {})
+watched_step = train_step if options is None else nanhunt.watch(train_step, **options)
 for tokens, spread in make_loader():
     watched_step(tokens, spread)
     if "validate" in habits:
         with torch.no_grad():
             model(tokens, torch.ones(ROWS))
+shards = [x.to_local() if hasattr(x, "to_local") else x for x in model.parameters()]
+with open(f"result-{rank}.json", "w") as file:
+    json.dump([shard.detach().flatten().tolist() for shard in shards], file)

@@ -10,6 +10,7 @@ import pytest
 from helpers import bisect, read_graph, read_summary, replay, run_json
 from rank_runner import WAYS, launch, line_of, not_on_oldest, torchrun
 from schema_checks import assert_valid
+from simulated_runs import history
 
 TRAINERS = Path(__file__).with_name("rank_trainers.py")
 CAUSES = {"forward": "log-of-nonpositive", "backward": "singular-gradient"}
@@ -301,6 +302,17 @@ def test_record_under_torchrun(tmp_path):
     assert job.statuses == [4], job.output
     assert "step 4, backward, rank 1" in job.output and "from row 2 of the batch" in job.output
     assert [read_summary(job.traces / name).get("outline") for name in job.names()] == [True, None]
+
+
+def test_history_under_torchrun(tmp_path):
+    job = torchrun(tmp_path, 3, fault="forward", places=[[1, 9, 2]])
+    for path in (job.traces, max(job.traces.glob("run-*.jsonl"))):
+        run = history(path)
+        (watcher,), (event,) = run["watchers"], run["events"]
+        assert [x["rank"] for x in watcher["ranks"]] == [0, 1, 2]
+        assert all(x["loss"]["steps"] == list(range(10)) for x in watcher["ranks"])
+        assert (event["kind"], event["step"], event["left_first"]["ranks"]) == ("failure", 9, [1])
+        assert event["trace"].endswith("rank-1.h5")
 
 
 @full

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from helpers import bisect
+from helpers import bisect, read_summary
 from rank_runner import WAYS, launch, line_of
 
 SCRIPT = Path(__file__).with_name("rank_language_model.py")
@@ -39,3 +39,31 @@ def test_rank_step_and_row_are_named(tmp_path, way, parallel, habits):
     assert (finding["rank"], finding["step"], finding["samples"]) == (RANK, STEP, [ROW])
     assert finding["cause"] == "divide-by-zero"
     assert finding["location"]["line"] == line_of("fault", SCRIPT)
+
+
+@pytest.mark.parametrize(
+    ("parallel", "habits"),
+    [
+        ("ddp", "zeros validate"),
+        ("fsdp", "checkpoint validate"),
+        slow("ddp", "static_graph checkpoint fused"),
+        slow("ddp", "find_unused_parameters compress"),
+        slow("ddp", "accumulate foreach"),
+        slow("ddp", "compile"),
+        slow("ddp", "scaler"),
+        slow("fsdp", "accumulate fused zeros"),
+        slow("tp", "validate"),
+    ],
+)
+def test_one_rank_writes_a_spike_and_all_go_on(tmp_path, parallel, habits):
+    step = 44
+    plan = {"parallel": parallel, "habits": habits.split(), "place": [RANK, step, ROW], "spike": 1}
+    plain = launch(tmp_path / "plain", 2, script=SCRIPT, watch=None, **plan)
+    ways = {"watch": {"watch": {"spikes": True}}, "record": {"record": {"spikes": True}}}
+    for way, options in ways.items():
+        job = launch(tmp_path / way, 2, script=SCRIPT, **options, **plan)
+        assert job.statuses == [0, 0], job.output
+        assert [job.result(rank) for rank in (0, 1)] == [plain.result(rank) for rank in (0, 1)]
+        summaries = [read_summary(job.traces / name) for name in job.names()]
+        of_loss = [(x["rank"], x["step"]) for x in summaries if x["spike"]["measure"] == "loss"]
+        assert of_loss == [(RANK, step)], job.output

@@ -6,7 +6,13 @@ from helpers import run_json
 from schema_checks import assert_valid
 
 # Their pages mark the line to change, which is not where the failure shows.
-MENDED_BEFORE_THE_STEP = {"divergence", "exploding-gradient", "nonfinite-state"}
+MENDED_BEFORE_THE_STEP = {
+    "divergence",
+    "exploding-gradient",
+    "learning-rate-jump",
+    "nonfinite-state",
+    "stale-second-moment",
+}
 
 
 def assert_diagnosed(program, outcome):

@@ -21,7 +21,26 @@ class NearMiss(NamedTuple):
         return source
 
 
+# The attention's example at a rate at which its loss stays level, from sharp weights.
+SHARP_ATTENTION = {
+    "0.3 * torch.randn(8, 8)": "4 * torch.eye(8)",
+    "((step + 10) / 50) ** 2": "0.02",
+    "range(100)": "range(50)",
+}
+
 NEAR_MISSES = {
+    "attention-logit-growth": [
+        NearMiss(
+            "sharp, and the labels shuffled",
+            "unknown",
+            SHARP_ATTENTION | {"(x, x + 0.3": "(x, x.roll(int(step == 45), 0) + 0.3"},
+        ),
+        NearMiss(
+            "the rate jumps",
+            "learning-rate-jump",
+            {"((step + 10) / 50) ** 2": "0.1 if step < 60 else 20.0", "range(100)": "range(70)"},
+        ),
+    ],
     "custom-gradient": [
         NearMiss("no overflow", CLEAN, {"100.0": "80.0"}),
         NearMiss(
@@ -164,6 +183,18 @@ NEAR_MISSES = {
             {"F.cross_entropy(logits, labels)": "logits.gather(1, labels[:, None]).sum()"},
         ),
     ],
+    "learning-rate-jump": [
+        NearMiss(
+            "a harmless jump, and shuffled labels",
+            "unknown",
+            {"lr=0.01": "lr=0.0001", "x.sum(1)": "x.sum(1).roll(int(step == 50))"},
+        ),
+        NearMiss(
+            "a harmless jump, and an outlier",
+            "outlier-rows",
+            {"lr=0.01": "lr=0.0001", "x.sum(1)": "x.sum(1) + 9 * (step == 46) * torch.eye(32)[5]"},
+        ),
+    ],
     "log-of-nonpositive": [
         NearMiss("tiny but positive", CLEAN, {"120.0": "60.0"}),
         NearMiss(
@@ -215,6 +246,10 @@ NEAR_MISSES = {
             {"model.load_state_dict(state)": "pass", "torch.ones(3, 2)": 'state["weight"]'},
         ),
     ],
+    "outlier-rows": [
+        NearMiss("every row is off", "unknown", {"metres[[3, 11]] *=": "metres *="}),
+        NearMiss("half of the rows are off", "unknown", {"metres[[3, 11]] *=": "metres[::2] *="}),
+    ],
     "overflow": [
         NearMiss("just fits", CLEAN, {"(40,)": "(37,)"}),
         NearMiss("in exp", "exp-overflow", {"gains.prod()": "gains.sum().exp()"}),
@@ -241,6 +276,24 @@ NEAR_MISSES = {
     "singular-matrix": [
         NearMiss("badly conditioned", CLEAN, {"[0.0, 0.0, 1.0]": "[0.0, 0.02, 1.0]"}),
         NearMiss("NaN comes in", "domain-error", {"torch.exp(": "torch.sqrt("}),
+    ],
+    "stale-second-moment": [
+        NearMiss(
+            "the labels are shuffled",
+            "unknown",
+            {
+                "step < 150": "True",
+                "(sensors, sensors[:, 0]": "(sensors, sensors[:, 0].roll(int(step >= 150))",
+            },
+        ),
+        NearMiss(
+            "the weights are overwritten",
+            "unknown",
+            {
+                "if step < 150:\n        sensors": "if step == 150:\n        WEIGHTS\n    sensors",
+                "WEIGHTS": "weight.data *= 1.5",
+            },
+        ),
     ],
     "uninitialised-memory": [
         NearMiss("all is written", CLEAN, {"empty(3, 4)": "empty(2, 4)"}),

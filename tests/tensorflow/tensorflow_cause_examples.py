@@ -52,7 +52,82 @@ with nanhunt.record("trace.h5"):
     train_step(tf.constant([0.0, 1.0]))
 """
 
+
+def training(setup, loss, batch, steps):
+    """A run under `watch`. `loss` has the lines that make it from `weight`, `x` and the labels."""
+    labels = "metres" if "metres" in batch[-1] else "y"
+    lines = [
+        "from keras.optimizers import schedules",
+        "rng = np.random.default_rng(0)",
+        *setup,
+        "optimizer.build([weight])",
+        "@nanhunt.watch(spikes=True)",
+        "@tf.function",
+        f"def train_step(x, {labels}):",
+        "    with tf.GradientTape() as tape:",
+        *(f"        {line}" for line in loss),
+        "    optimizer.apply(tape.gradient(loss, [weight]), [weight])",
+        "    return loss",
+        f"for step in range({steps}):",
+        *(f"    {line}" for line in batch),
+        f"    train_step(np.float32(x), np.float32({labels}))",
+    ]
+    return Example("\n".join([PRELUDE, *lines, ""]))
+
+
+SQUARED_ERROR = ["loss = tf.reduce_mean(tf.square(tf.linalg.matvec(x, weight) - y))"]
+
 EXAMPLES = {
+    "attention-logit-growth": training(
+        [
+            "weight = keras.Variable(0.3 * rng.normal(size=(2, 8, 8)), dtype='float32')",
+            "optimizer = keras.optimizers.Adam(beta_2=0.95)",
+        ],
+        [
+            "q, k = x @ weight[0], x @ weight[1]",
+            "weights = tf.nn.softmax(tf.matmul(q, k, transpose_b=True))  # <-",
+            "loss = tf.reduce_mean(tf.square(weights @ x - y))",
+        ],
+        [
+            "optimizer.learning_rate = ((step + 10) / 50) ** 2",
+            "x = rng.normal(size=(16, 6, 8))",
+            "y = rng.normal(x, 0.3)",
+        ],
+        100,
+    ),
+    "learning-rate-jump": training(
+        [
+            "weight = keras.Variable(tf.ones(4))",
+            "schedule = schedules.PiecewiseConstantDecay([44], [0.01, 3.0])  # <-",
+            "optimizer = keras.optimizers.SGD(schedule, momentum=0.9)",
+        ],
+        SQUARED_ERROR,
+        ["x = rng.normal(size=(32, 4))", "y = rng.normal(x.sum(1), 0.1)"],
+        52,
+    ),
+    "outlier-rows": training(
+        ["weight = keras.Variable(tf.ones(4))", "optimizer = keras.optimizers.SGD(0.01)"],
+        ["loss = tf.reduce_mean(tf.square(tf.linalg.matvec(x, weight) - metres))  # <-"],
+        [
+            "x = rng.random((32, 4))",
+            "metres = rng.normal(x.sum(1), 0.1)",
+            "metres[[3, 11]] *= 100 if step == 45 else 1",
+        ],
+        50,
+    ),
+    "stale-second-moment": training(
+        [
+            "weight = keras.Variable(tf.zeros(32))",
+            "optimizer = keras.optimizers.Adam(0.05)  # <-",
+        ],
+        SQUARED_ERROR,
+        [
+            "x = rng.normal(size=(32, 32))",
+            "x[:, 1:] *= step >= 150",
+            "y = rng.normal(x[:, 0], 0.1)",
+        ],
+        155,
+    ),
     "custom-gradient": step(
         [
             "@tf.custom_gradient",

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import nanhunt
-from helpers import bisect, first_finding, marked_line, read_summary
+from helpers import bisect, first_finding, marked_line, read_graph, read_summary, replay
 from nanhunt.keras import internals as keras_internals
 
 ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
@@ -63,7 +63,7 @@ def test_fit_is_stopped_at_the_bad_batch(steps_per_execution, size, tmp_path):
     finding = first_finding(tmp_path)
     assert (finding["cause"], finding["step"], finding["samples"]) == ("singular-gradient", 4, [1])
     assert finding["location"]["line"] == marked_line("magnitude")
-    assert finding["op"]["scope"] == "net/size" or not ON_TENSORFLOW
+    assert finding["op"]["scope"] == "net/size"
     # The callback is gone, although Keras never told it that the training ended.
     fit(model, table(1))
 
@@ -202,3 +202,29 @@ def test_a_dataset_that_was_built_before_the_callback(tmp_path):
     finding = first_finding(tmp_path)
     assert (finding["cause"], finding["phase"]) == ("divide-by-zero", "input")
     assert (finding["location"]["line"], len(finding["samples"])) == (marked_line("scale"), 1)
+
+
+@pytest.mark.parametrize("way", ["callback", "function"])
+def test_a_spike_is_traced_with_its_update(way, tmp_path):
+    x, y = (np.tile(each, (6, 1))[:164] for each in table())
+    y[162] = 300
+    model = build()
+    rates = keras.optimizers.schedules.InverseTimeDecay(0.01, 10, 1)
+    model.compile(keras.optimizers.Adam(rates), "mse")
+    if way == "callback":
+        model.fit(x, y, 4, 1, 0, [watch(tmp_path, spikes=True)], shuffle=False)
+    else:
+        step = nanhunt.watch(lambda *xy: model.train_on_batch(*xy), path=tmp_path, spikes=True)
+        for batch in zip(np.split(x, 41), np.split(y, 41), strict=True):
+            step(*batch)
+    (trace,) = tmp_path.glob("*.h5")
+    graph, outputs, (kernel,) = read_graph(trace), replay(trace).outputs, model.trainable_weights
+    assert outputs["loss"] == pytest.approx(read_summary(trace)["spike"]["value"], rel=1e-4)
+    assert outputs[f"new.{kernel.path}"] == pytest.approx(kernel.numpy(), rel=1e-5)
+    roles = {each["name"]: each["role"] for each in graph["inputs"]}
+    assert [name for name in roles if roles[name] == "parameter"] == [kernel.path]
+    assert {roles[each.path] for each in model.optimizer.variables} == {"optimizer"}
+    settings = {each["name"]: each["value"] for each in graph["settings"]}
+    assert (settings["learning_rate"], settings["beta_2"]) == pytest.approx((0.002, 0.999))
+    assert graph["history"][10]["learning_rate"] == pytest.approx(0.005)
+    assert list(graph["history"][0]["parameter_norms"]) == [kernel.path]

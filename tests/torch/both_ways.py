@@ -11,14 +11,14 @@ from record_runner import run_script
 both_ways = pytest.mark.parametrize("way", ["watch", "record"])
 
 
-def run_text(folder, way, text):
-    """Gives the folder of traces."""
+def run_text(folder, way, text, **options):
+    """Gives the folder of traces. `options` are those of `nanhunt record`."""
     (folder / "train.py").write_text(text)
     traces = folder / "nanhunt-traces"
     settings = {"path": str(traces), "run": "r", "started": 1, "log": str(traces / "run-r.jsonl")}
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["nanhunt.torch"])
-    arguments = folder, json.dumps(settings) if way == "record" else None
+    arguments = folder, json.dumps(settings | options) if way == "record" else None
     process = context.Process(target=run_script, args=arguments)
     process.start()
     process.join(300)

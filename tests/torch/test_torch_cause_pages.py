@@ -24,5 +24,6 @@ def test_program(name, tmp_path):
         assert_valid(read_summary(trace), "trace", "summary")
         assert_valid(read_graph(trace), "trace", "hdf5_graph")
         # Python 3.10 knows no columns, so its reports underline whole lines.
-        if sys.version_info >= (3, 11):
+        # A training with saturated attention is chaotic, so its figures differ by processor.
+        if sys.version_info >= (3, 11) and program.cause != "attention-logit-growth":
             assert_matches_snapshot(program.cause, outcome.text, tmp_path)

@@ -16,8 +16,6 @@ from torch import nn, optim
 
 import nanhunt
 from helpers import bisect, by_name, first_finding, read_graph, read_summary, run_json
-from nanhunt.catch.history import History
-from nanhunt.step.rule import Reading
 from nanhunt.torch.call_logger import CallLogger
 from nanhunt.torch.check import Check
 from nanhunt.torch.watch.adapter import TorchAdapter
@@ -355,16 +353,6 @@ def test_memory_stays_flat(tmp_path):
     tracemalloc.stop()
     # The history's sample of older steps swings by up to 50 kB as it is thinned.
     assert sizes[1] - sizes[0] < 70_000
-
-
-def test_history_is_bounded_and_keeps_both_ends():
-    history = History()
-    for step in range(20_000):
-        history.add(step, Reading(loss=1.0))
-    steps = [entry["step"] for entry in history.before(20_000)]
-    assert len(steps) < 600
-    assert steps == sorted(set(steps))
-    assert (steps[:3], steps[-2:]) == ([0, 1, 2], [19_998, 19_999])
 
 
 def test_finished_training_is_let_go(tmp_path):

@@ -13,7 +13,7 @@ KERAS_TESTS = Path(__file__).parents[1] / "tensorflow" / "test_keras_watch.py"
 @pytest.mark.parametrize(
     "chosen",
     [
-        "(stopped and prompt) or scaler",
+        "(stopped and prompt) or scaler or spike",
         pytest.param("not dataset", marks=pytest.mark.full),
     ],
     ids=["quick", "all"],

@@ -10,7 +10,7 @@ import nanhunt
 import trainer_runs
 from helpers import bisect, first_finding
 from trainer_runs import RUNS, run_lightning
-from watch_helpers import assert_identical, steps_in
+from watch_helpers import assert_identical, make_batches, steps_in
 
 pytestmark = pytest.mark.filterwarnings("error:nanhunt")
 
@@ -41,6 +41,16 @@ def test_healthy_training_computes_the_same_bits(trainer, train, tmp_path):
     assert_identical(train(keep_every=3), RUNS[trainer](tmp_path, []))
     assert steps_in(tmp_path / "traces") == [(0, None), (3, None)]
     assert bisect(tmp_path / "traces")["verdict"] == "clean"
+
+
+@pytest.mark.parametrize("batch", [72, 73])
+def test_a_spike_is_written_and_changes_no_bit(trainer, tmp_path, batch):
+    batches = make_batches(78)
+    batches[batch][1][2] = 1e6
+    callback = getattr(nanhunt, trainer).Watch(path=tmp_path / "traces", spikes=True)
+    watched = RUNS[trainer](tmp_path, [callback], batches=batches)
+    assert_identical(watched, RUNS[trainer](tmp_path, [], batches=batches))
+    assert steps_in(tmp_path / "traces") == [(36, "spike")]
 
 
 def test_nan_in_evaluation_is_a_warning(trainer, tmp_path):

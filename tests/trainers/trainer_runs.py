@@ -7,7 +7,7 @@ import torch
 from watch_helpers import loss_of, make_batches, make_model
 
 
-def run_lightning(folder, callbacks, bad=(), manual=False, held_out=1.0):
+def run_lightning(folder, callbacks, bad=(), manual=False, held_out=1.0, batches=None):
     import lightning
 
     class Module(lightning.LightningModule):
@@ -47,12 +47,12 @@ def run_lightning(folder, callbacks, bad=(), manual=False, held_out=1.0):
         **habits,
     )
     module = Module()
-    batches = (make_batches(12, bad), make_batches(2))
-    trainer.fit(module, *(torch.utils.data.DataLoader(part, None) for part in batches))
+    parts = (batches or make_batches(12, bad), make_batches(2))
+    trainer.fit(module, *(torch.utils.data.DataLoader(part, None) for part in parts))
     return module.state_dict(), trainer.global_step, trainer.callback_metrics["loss"]
 
 
-def run_transformers(folder, callbacks, bad=(), held_out=None):
+def run_transformers(folder, callbacks, bad=(), held_out=None, batches=None):
     import transformers
 
     class Model(torch.nn.Module):
@@ -78,7 +78,7 @@ def run_transformers(folder, callbacks, bad=(), held_out=None):
     )
     rows = [
         {"x": x, "weight": weight}
-        for batch in make_batches(12, bad)
+        for batch in batches or make_batches(12, bad)
         for x, weight in zip(*batch, strict=True)
     ]
 

@@ -2,8 +2,8 @@
 // Text from the trace enters the page only through textContent.
 
 const data = JSON.parse(document.getElementById("data").textContent);
-const opCount = data.ops.site.length;
-const badCounts = new Map(data.ops.bad.map((op, index) => [op, data.ops.counts[index]]));
+const opCount = data.ops?.site.length;
+const badCounts = new Map(data.ops?.bad.map((op, index) => [op, data.ops.counts[index]]));
 
 function add(parent, tag, className = "", text = "") {
   const child = parent.appendChild(document.createElement(tag));

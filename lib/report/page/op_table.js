@@ -7,9 +7,9 @@ const MOST_PIXELS = 8e6; // Browsers limit the height of an element.
 const search = document.getElementById("search");
 const onlyBad = document.getElementById("only-bad");
 const opWindow = document.getElementById("op-window");
-const siteWords = data.sites.map((site) => Object.values(site).join(" ").toLowerCase());
+const siteWords = data.sites?.map((site) => Object.values(site).join(" ").toLowerCase());
 let matches = [];
-let chosenOp = data.births[0];
+let chosenOp = data.births?.[0];
 
 function addRow(parent, cells, className, role) {
   const row = add(parent, "div", `row ${className}`);
@@ -79,11 +79,14 @@ function revealOp(op) {
   document.getElementById("ops").scrollIntoView();
 }
 
-addRow(document.getElementById("op-head"), OP_COLUMNS, "", "columnheader");
-search.addEventListener("input", filterOps);
-onlyBad.addEventListener("change", filterOps);
-opWindow.addEventListener("scroll", drawRows);
-for (const link of document.querySelectorAll("[data-op]")) {
-  link.addEventListener("click", () => chooseOp(Number(link.dataset.op)));
+// The page of a run's history has no ops.
+if (data.ops) {
+  addRow(document.getElementById("op-head"), OP_COLUMNS, "", "columnheader");
+  search.addEventListener("input", filterOps);
+  onlyBad.addEventListener("change", filterOps);
+  opWindow.addEventListener("scroll", drawRows);
+  for (const link of document.querySelectorAll("[data-op]")) {
+    link.addEventListener("click", () => chooseOp(Number(link.dataset.op)));
+  }
+  chooseOp(chosenOp ?? -1);
 }
-chooseOp(chosenOp ?? -1);

@@ -4,7 +4,7 @@
 
 #include "finding/profile.h"
 #include "finding/wording.h"
-#include "report/json_writing.h"
+#include "report/json_history.h"
 
 namespace nanhunt {
 namespace {
@@ -48,28 +48,18 @@ Json ops_of(const StepProfile& profile) {
           {"counts", bad_counts}};
 }
 
-Json series_of(const StepProfile& profile, std::optional<double> EarlierStep::*field) {
-  Json points = Json::array();
-  for (const EarlierStep& step : profile.history) {
-    if (const std::optional<double> value = step.*field) {
-      points.push_back(Json::array({step.step, rounded(*value)}));
-    }
-  }
-  return points;
-}
-
 }  // namespace
 
 std::string page_data(const Report& report) {
   const StepProfile none;
   const StepProfile& profile = report.profile ? *report.profile : none;
-  Json data = {{"ops", ops_of(profile)},
-               {"sites", Json::array()},
-               {"types", Json::array()},
-               {"births", Json::array()},
-               {"maps", Json::array()},
-               {"loss", series_of(profile, &EarlierStep::loss)},
-               {"gradientNorm", series_of(profile, &EarlierStep::gradient_norm)}};
+  Json data = {
+      {"ops", ops_of(profile)},
+      {"sites", Json::array()},
+      {"types", Json::array()},
+      {"births", Json::array()},
+      {"maps", Json::array()},
+      {"runs", report.history ? Json::array({history_json(*report.history)}) : Json::array()}};
   for (const OpSummary& site : profile.sites) {
     data["sites"].push_back(
         {{"name", printable(site.name)},

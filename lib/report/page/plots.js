@@ -1,5 +1,5 @@
 
-const MARGIN = { left: 56, right: 12, top: 24, bottom: 22 };
+const MARGIN = { left: 64, right: 12, top: 24, bottom: 22 };
 
 function addLegend(figure, entries) {
   const legend = add(figure, "div", "legend");
@@ -104,7 +104,7 @@ function drawMagnitudes(figure) {
   addLegend(figure, [
     ["values", "largest finite magnitude"],
     ["limit", `limit (${named.join(", ")})`],
-    ["nonfinite", "holds NaN or Inf"],
+    ...(paths.nonfinite ? [["nonfinite", "holds NaN or Inf"]] : []),
   ]);
   const readout = add(figure, "div", "readout muted", "Point at an op, and click to find it in the table.");
   const opAt = (event) => {
@@ -115,31 +115,6 @@ function drawMagnitudes(figure) {
     readout.textContent = cellsOf(opAt(event)).filter(Boolean).join(" · ");
   });
   plot.svg.addEventListener("click", (event) => revealOp(opAt(event)));
-}
-
-function drawSeries(figure, title, points) {
-  add(figure, "figcaption", "", title);
-  const finite = points.filter(([, value]) => typeof value === "number");
-  if (points.length < 2 || finite.length === 0) {
-    add(figure, "p", "muted", "The trace does not hold this for earlier steps.");
-    return;
-  }
-  const low = finite.reduce((least, [, value]) => Math.min(least, value), Infinity);
-  const high = finite.reduce((most, [, value]) => Math.max(most, value), -Infinity);
-  const steps = [points[0][0], points.at(-1)[0]];
-  const plot = makePlot(figure, 160, steps, [low, high], low > 0 && high > 100 * low);
-  labelAxis(plot, steps[0], `step ${steps[0]}`, "start");
-  labelAxis(plot, steps[1], `step ${steps[1]}`, "end");
-  const line = finite.map(([step, value]) => `${plot.x(step)} ${plot.y(value)}`);
-  draw(plot.svg, "path", { class: "values", d: `M${line.join("L")}h0` });
-  const broken = points.filter(([, value]) => typeof value !== "number");
-  for (const [step] of broken) {
-    draw(plot.svg, "line", { class: "born", x1: plot.x(step), x2: plot.x(step), y1: 16, y2: plot.floor });
-  }
-  if (broken.length > 0) {
-    const [step, value] = broken.at(-1);
-    draw(plot.svg, "text", { class: "alarm", x: plot.x(step), y: 12, "text-anchor": "end" }, short(value));
-  }
 }
 
 function drawMap(figure, map) {
@@ -170,8 +145,4 @@ function drawMap(figure, map) {
 for (const figure of document.querySelectorAll("[data-map]")) {
   drawMap(figure, data.maps[figure.dataset.map]);
 }
-drawMagnitudes(document.getElementById("magnitudes"));
-// Both figures come first, so that each knows its width.
-const [lossFigure, normFigure] = [0, 1].map(() => add(document.getElementById("history"), "figure"));
-drawSeries(lossFigure, "Loss", data.loss);
-drawSeries(normFigure, "Gradient norm", data.gradientNorm);
+document.querySelectorAll("#magnitudes").forEach(drawMagnitudes);

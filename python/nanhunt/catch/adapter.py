@@ -61,6 +61,9 @@ class Listener(Protocol):
         A question that only this rank may have, after the update, `is_late`.
         """
 
+    def wants_state(self, reading: Reading) -> bool:
+        """Asked before each update too: whether the step is a spike, and so will be run again."""
+
     def resume(self) -> bool:
         """Opens the last step again, for an update outside of it. `end` closes it."""
 
@@ -162,6 +165,14 @@ class Adapter(ABC):
     def skipped_result(self, call: Call, result: Any) -> Any:
         """What an undone step returns. `restore` and `recall`, which gave `call`, have just run."""
         return result
+
+    def state_bytes(self) -> int:
+        """Of the parameters and the optimizer's state, which recording a spike has to copy."""
+        return 0
+
+    def can_rewind(self, content: Any) -> bool:
+        """False for a healthy step whose update has overwritten state of which there is no copy."""
+        return True
 
     def needs_last_step(self) -> bool:
         """Whether the healthy step that has just been read may yet have to run again."""

@@ -24,8 +24,8 @@ def watch(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
     """Wraps a training step, so that the first one that gives NaN or Inf leaves a trace.
 
     It also serves as a decorator, with or without options. Those are `path`, `on_failure`,
-    `keep_every`, `max_traces`, `max_trace_bytes`, `first_step`, `snapshot_every`, `state`,
-    `diagnosis_seconds`, `ignore`, `keep_tensors`, `rank_timeout` and `framework`;
+    `spikes`, `keep_every`, `max_traces`, `max_trace_bytes`, `first_step`, `snapshot_every`,
+    `state`, `diagnosis_seconds`, `ignore`, `keep_tensors`, `rank_timeout` and `framework`;
     `docs/watch.md` describes them.
     """
     name = options.pop("framework", None)

@@ -1,144 +1,151 @@
-"""The numbers of earlier steps, in bounded memory, and the limit on skipped steps."""
+"""The numbers of earlier steps, in bounded memory. Thinning them keeps their extremes."""
 
 import math
 from collections import deque
-from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterable, Mapping
+from itertools import groupby
+from operator import attrgetter, itemgetter
+from typing import Any, NamedTuple
 
 from nanhunt.step.rule import Reading
-from nanhunt.trace.json_numbers import spell_numbers
 
-_FIELDS = (
-    "loss",
-    "gradient_norm",
-    "parameter_norm",
-    "learning_rate",
-    "loss_scale",
-    "parameter_norms",
-)
-_RECENT_STEPS = 256
+MEASURES = ("loss", "gradient_norm", "parameter_norm", "learning_rate", "loss_scale")
+_FIELDS = (*MEASURES, "batch_bytes", "group_rates")
+_fields_of = attrgetter(*_FIELDS)
+# A row has its place in the history, the number of its step, and then the fields.
+Row = tuple[Any, ...]
+COLUMNS = {name: column for column, name in enumerate(MEASURES, start=2)}
+
 _FIRST_STEPS = 16
+_RECENT_STEPS = 256
 _OLDER_STEPS = 256
 _MAX_NORM_CHANGES = 32
-# Gradients that overflow float16 at this scale are themselves beyond 6e7.
-_LEAST_SCALE = 2.0**-10
-_MAX_SKIPS = 50
-# The run log gets 2^7 entries each time that the run doubles in length.
-_LOGGED_BITS = 8
+_NORMS_PER_DOUBLING = 4
+_NORM_DOUBLINGS = 11
 
-_Entry = tuple[int, Reading]
+
+def spans_of(rows: Iterable[Row], length: int) -> list[list[Row]]:
+    return [list(span) for _, span in groupby(rows, lambda row: row[0] // length)]
+
+
+def extremes(span: list[Row], column: int) -> list[Row]:
+    """The rows in which one measure is lowest, is highest, and first is NaN or Inf."""
+    value_of = itemgetter(column)
+    known = [row for row in span if row[column] is not None]
+    if len(known) <= 1:
+        return known
+    bad: list[Row] = []
+    if not math.isfinite(sum(map(value_of, known))):
+        bad = [row for row in known if not math.isfinite(row[column])][:1]
+        known = [row for row in known if math.isfinite(row[column])] or bad
+    return in_order([min(known, key=value_of), max(known, key=value_of), *bad])
+
+
+def thinned(rows: Iterable[Row], length: int) -> list[Row]:
+    """Of each span of that length, the rows that hold an extreme."""
+    spans = spans_of(rows, length)
+    return in_order(row for span in spans for at in COLUMNS.values() for row in extremes(span, at))
+
+
+def in_order(rows: Iterable[Row]) -> list[Row]:
+    return sorted({row[0]: row for row in rows}.values())
+
+
+class NormSample(NamedTuple):
+    row: Row
+    norms: Mapping[str, float]
+
+
+class NormSamples:
+    """The norm of each parameter: the first sample, the latest, and ever fewer between them."""
+
+    def __init__(self) -> None:
+        self._first: list[NormSample] = []
+        # Level k has the latest samples whose count is an odd multiple of 2^k.
+        self._levels: dict[int, deque[NormSample]] = {}
+        self._count = 0
+
+    def add(self, sample: NormSample) -> None:
+        if self._count == 0:
+            self._first = [sample]
+        else:
+            level = min((self._count & -self._count).bit_length(), _NORM_DOUBLINGS)
+            if level not in self._levels:
+                self._levels[level] = deque(maxlen=_NORMS_PER_DOUBLING)
+            self._levels[level].append(sample)
+        self._count += 1
+
+    def all(self) -> list[NormSample]:
+        later = [sample for level in self._levels.values() for sample in level]
+        return self._first + sorted(later, key=lambda sample: sample.row[0])
 
 
 class History:
-    """Keeps the first steps, the latest ones, and an even sample of those between."""
+    """Keeps the first steps, the latest ones, and the extremes of those between."""
 
     def __init__(self) -> None:
-        self._first: list[_Entry] = []
-        self._older: list[_Entry] = []
-        self._recent: deque[_Entry] = deque()
-        self._aged = 0
-        self._stride = 1
-        self._norms: Mapping[str, float] | None = None
-        self._norm_changes = 0
+        self.recent: deque[Row] = deque(maxlen=_RECENT_STEPS)
+        self.weights, self.gradients = NormSamples(), NormSamples()
+        self._first: list[Row] = []
+        self._older: list[Row] = []
+        self._count = 0
+        self._span = 1
+        self._norm_changes: list[NormSample] = []
 
-    def add(self, step: int, reading: Reading) -> None:
-        if reading.parameter_norms is not None and not self._is_news(reading.parameter_norms):
-            reading = replace(reading, parameter_norms=None)
-        (self._first if len(self._first) < _FIRST_STEPS else self._recent).append((step, reading))
-        if len(self._recent) > _RECENT_STEPS:
-            self._age(self._recent.popleft())
+    def add(self, step: int, reading: Reading) -> Row:
+        row = (self._count, step, *_fields_of(reading))
+        self._count += 1
+        if len(self.recent) == _RECENT_STEPS:
+            self._age(self.recent[0])
+        self.recent.append(row)
+        self._add_norms(row, reading)
+        return row
 
-    def before(self, step: int) -> list[dict[str, Any]]:
-        entries = (*self._first, *self._older, *self._recent)
-        return [_json(*entry) for entry in entries if entry[0] < step]
+    def amend(self, reading: Reading) -> Row:
+        """For an update that the program makes after the step has returned."""
+        place, step, *known = self.recent[-1]
+        later = _fields_of(reading)
+        fields = (old if new is None else new for old, new in zip(known, later, strict=True))
+        row = self.recent[-1] = (place, step, *fields)
+        self._add_norms(row, reading)
+        return row
 
-    @staticmethod
-    def is_logged(count: int) -> bool:
-        return count % (1 << max(count.bit_length() - _LOGGED_BITS, 0)) == 0
+    def before(self, step: int, with_all_norms: bool = False) -> list[dict[str, Any]]:
+        norms = {"parameter_norms": self._norm_changes}
+        if with_all_norms:
+            norms["parameter_norms"] = self._norm_changes + self.weights.all()
+            norms["gradient_norms"] = self.gradients.all()
+        sampled = [sample.row for samples in norms.values() for sample in samples]
+        entries = {}
+        for place, *values in in_order((*sampled, *self._first, *self._older, *self.recent)):
+            named = zip(("step", *_FIELDS), values, strict=True)
+            entries[place] = {name: value for name, value in named if value is not None}
+        for name, samples in norms.items():
+            for sample in samples:
+                entries[sample.row[0]][name] = sample.norms
+        return [entry for entry in entries.values() if entry["step"] < step]
 
-    @staticmethod
-    def for_log(step: int, reading: Reading) -> dict[str, Any]:
-        return spell_numbers(_json(step, reading, _FIELDS[:-1]))
+    def _add_norms(self, row: Row, reading: Reading) -> None:
+        if norms := reading.parameter_norms:
+            self.weights.add(sample := NormSample(row, norms))
+            if self._is_news(norms):
+                self._norm_changes.append(sample)
+        # Until the update a gradient may be only part of a sum, and still scaled.
+        is_whole = reading.updates or (reading.faults and not reading.has_scaler)
+        if reading.gradient_norms and is_whole:
+            self.gradients.add(NormSample(row, reading.gradient_norms))
 
     def _is_news(self, norms: Mapping[str, float]) -> bool:
-        """The norm of each parameter is kept at first, and whenever one has grown tenfold."""
-        earlier = self._norms
-        if earlier is not None and (
-            self._norm_changes == _MAX_NORM_CHANGES
-            or not any(norm > 10 * max(earlier.get(name, norm), 1) for name, norm in norms.items())
-        ):
-            return False
-        self._norms = norms
-        self._norm_changes += 1
-        return True
+        """Every trace has the weights' norms at first, and whenever one had grown tenfold."""
+        if not 0 < len(self._norm_changes) < _MAX_NORM_CHANGES:
+            return not self._norm_changes
+        earlier = self._norm_changes[-1].norms
+        return any(x > 10 and x > 10 * earlier.get(name, x) for name, x in norms.items())
 
-    def _age(self, entry: _Entry) -> None:
-        if self._aged % self._stride == 0:
-            self._older.append(entry)
-        self._aged += 1
+    def _age(self, row: Row) -> None:
+        (self._first if len(self._first) < _FIRST_STEPS else self._older).append(row)
         if len(self._older) > _OLDER_STEPS:
-            del self._older[1::2]
-            self._stride *= 2
-
-
-def _json(step: int, reading: Reading, fields: tuple[str, ...] = _FIELDS) -> dict[str, Any]:
-    values = {"step": step, **{name: getattr(reading, name) for name in fields}}
-    return {name: value for name, value in values.items() if value is not None}
-
-
-class SkipLimit:
-    """A program or its loss scaler may skip steps, but not all of them."""
-
-    def __init__(self) -> None:
-        self._scale: float | None = None
-        self._highest: tuple[int, float] | None = None
-        self._has_fallen = self._has_updates = False
-        self._skips = 0
-
-    def is_routine(self, skipped: Reading, later: Reading) -> bool:
-        """Whether a skip is a loss scaler's: the loss is finite, and the scale falls in answer."""
-        if skipped.has("raised", "loss"):
-            return False
-        if skipped.has_scaler or skipped.loss_scale is None:
-            return skipped.has_scaler
-        return self._has_fallen or (later.loss_scale or math.inf) < skipped.loss_scale
-
-    def note_healthy(self, step: int, reading: Reading) -> None:
-        self._note_scale(step, reading)
-        self._has_updates |= reading.updates
-        # The healthy parts of an update that is then skipped are no progress.
-        if reading.updates or not self._has_updates:
-            self._skips = 0
-
-    def note_skip(self, step: int, reading: Reading) -> str | None:
-        """A sentence on why the skips will never end, if with this step that is clear."""
-        scale, fell = reading.loss_scale, self._note_scale(step, reading)
-        if (
-            fell
-            and self._highest
-            and scale is not None
-            and scale < _LEAST_SCALE <= self._highest[1]
-        ):
-            return (
-                f"The loss scale collapsed: it fell from {self._highest[1]:g} after step "
-                f"{self._highest[0]} to {scale:g}, and the gradients are still not finite."
-            )
-        self._skips = 0 if fell else self._skips + 1
-        # While the scale can still fall, the steps may be parts of one accumulated update.
-        is_falling = (reading.has_scaler or self._has_fallen) and (scale or 0) > 1
-        if self._skips >= _MAX_SKIPS * (20 if is_falling else 1):
-            return f"The last {self._skips} steps were all bad, and made no update."
-        return None
-
-    def _note_scale(self, step: int, reading: Reading) -> bool:
-        """Says whether the scale fell after a skip."""
-        scale, earlier = reading.loss_scale, self._scale
-        if scale is None:
-            return False
-        self._scale = scale
-        if self._highest is None or scale >= self._highest[1]:
-            self._highest = step, scale
-        fell = earlier is not None and scale < earlier and (reading.has_scaler or self._skips > 0)
-        self._has_fallen |= fell
-        return fell or (self._has_fallen and earlier is not None and scale < earlier)
+            self._older = thinned(self._older, self._span)
+            while len(self._older) > _OLDER_STEPS // 2:
+                self._span *= 2
+                self._older = thinned(self._older, self._span)

@@ -29,6 +29,8 @@ class WatchOptions:
     ignore: Sequence[str] = ()
     # A larger trace keeps tensors only around the birth.
     max_trace_bytes: int = MAX_TRACE_BYTES
+    # Whether to write the step at which a finite run goes wrong.
+    spikes: bool = False
 
     def __post_init__(self) -> None:
         if self.on_failure not in _ON_FAILURE:
@@ -37,6 +39,8 @@ class WatchOptions:
             raise ValueError(f"keep_tensors must be 'all' or 'origin', not {self.keep_tensors!r}")
         if not (isinstance(self.rank_timeout, int | float) and 0 < self.rank_timeout < 1e6):
             raise ValueError(f"rank_timeout must be a number of seconds, not {self.rank_timeout!r}")
+        if not isinstance(self.spikes, bool):
+            raise ValueError(f"spikes must be True or False, not {self.spikes!r}")
         _require_integer("max_traces", self.max_traces, least=0)
         object.__setattr__(self, "max_trace_bytes", as_trace_limit(self.max_trace_bytes))
         _require_integer("first_step", self.first_step, least=0)

@@ -15,7 +15,8 @@ it there:
     (#) But handled, if the program ends well, and either has gone on after as many skips before,
         or has caught an exception outside the training.
 
-A loss scaler's routine skips take the same way, in silence.
+A loss scaler's routine skips take the same way, in silence. A spike is a healthy step, and changes
+no state.
 """
 
 import itertools
@@ -24,13 +25,18 @@ import weakref
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from nanhunt import runlog
 from nanhunt.catch import exits
 from nanhunt.catch.failure import Failure
-from nanhunt.catch.history import History, SkipLimit
+from nanhunt.catch.history import History
+from nanhunt.catch.history_log import HistoryLog
 from nanhunt.catch.options import WatchOptions
+from nanhunt.catch.skips import SkipLimit
+from nanhunt.catch.spike_policy import SpikePolicy
+from nanhunt.catch.spikes import Detector, Spike
 from nanhunt.catch.store import Kind, store_for
 from nanhunt.messages import say
 from nanhunt.step.recorder import Writable
@@ -39,6 +45,8 @@ from nanhunt.step.rule import Reading, Verdict, judge
 # Of each kind of handled step or warning, so many get a trace where traces are wanted.
 _FIRST_FEW = 3
 _MAX_LOGGED = 100
+# Each is a new line in the history, and a program may number its steps in any way.
+_MAX_RESTARTS = 100
 # One update by another watcher may belong to the same round, after which the program stops.
 _UPDATES_THAT_GO_ON = 2
 
@@ -52,6 +60,8 @@ class CheckedStep:
     reading: Reading
     # Makes the step's trace and gives it to `Policy.write`. It may correct the failure.
     write: Callable[[Failure], None]
+    # The same for a spike, and `Policy.write_spike`.
+    write_spike: Callable[[Spike], Path | None] = lambda spike: None
 
 
 @dataclass
@@ -77,13 +87,17 @@ class Policy:
         self.framework = framework
         self.history = History()
         self.store = store_for(str(options.path), options.max_traces)
+        # The history shows spikes even where none is to be written.
+        self._detector = Detector()
+        self.spikes = SpikePolicy(self.store, self._detector) if options.spikes else None
         # What is written of a healthy step.
         self.as_kept: Callable[[Writable], Writable] = lambda trace: trace
-        self._name: str | None = name
+        self._name = name
+        self._history_log: HistoryLog | None = None
         self._limit = SkipLimit()
         self._skipping: _Undecided | None = None
         self._bad_result: _Undecided | None = None
-        self._longest_skip = 0
+        self._longest_skip = self._restarts = 0
         self._told: set[str] = set()
         self._written: Counter[str] = Counter()
         # Where nothing has to be run again, or the user has asked for that.
@@ -107,6 +121,8 @@ class Policy:
         verdict = judge(reading)
         if is_new and not reading.is_empty:
             self._count(step)
+        elif reading.updates:
+            self._logged().amend(step.number, reading)
         if reading.trains and (reading.updates or not Policy.has_trained):
             self._tell_of_training(reading)
         if verdict is Verdict.FAILED:
@@ -125,6 +141,8 @@ class Policy:
         self._limit.note_healthy(step.number, reading)
         if verdict is Verdict.BAD_RESULT:
             self._warn(step)
+        if is_new and reading.trains:
+            self._look_for_spike(step)
         return None
 
     def conclude(self, is_exiting: bool) -> Failure | None:
@@ -153,26 +171,53 @@ class Policy:
         summary = {"step": number, "symptom": None, **self._contents()}
         self.store.write(self.as_kept(trace), summary, self.history.before(number), "kept")
 
+    def write_spike(self, trace: Writable, spike: Spike) -> Path | None:
+        summary = {"step": spike.step, "symptom": {"kind": "spike", "name": spike.measure}}
+        fields = {name: value for name, value in spike._asdict().items() if name != "step"}
+        summary |= {"spike": fields, **self._contents()}
+        history = self.history.before(spike.step, with_all_norms=True)
+        return self.store.write(trace, summary, history, "spike")
+
     def write(self, trace: Writable, failure: Failure) -> None:
         summary = {"step": failure.step, "symptom": failure.symptom, "notes": failure.notes}
         summary |= {"handled": failure.is_handled, "is_held": True, **self._contents()}
         kind: Kind = "handled" if failure.is_handled else "failure"
-        failure.trace = self.store.write(trace, summary, self.history.before(failure.step), kind)
+        history = self.history.before(failure.step, with_all_norms=not failure.is_handled)
+        failure.trace = self.store.write(trace, summary, history, kind)
 
     def _contents(self) -> dict[str, Any]:
         return {"ignored": list(self.options.ignore), "max_bytes": self.options.max_trace_bytes}
 
+    def _logged(self) -> HistoryLog:
+        """A forked child has a log of its own."""
+        log = self.log
+        if self._history_log is None or self._history_log.log is not log:
+            facts = {"name": self._name, "framework": self.framework}
+            self._history_log = HistoryLog(log, self.history, self, self.store.place, **facts)
+        return self._history_log
+
     def _count(self, step: CheckedStep) -> None:
-        log, reading = self.log, step.reading
-        name, self._name = self._name, None
-        if name is not None:
-            log.write("watch", name=name, framework=self.framework)
+        logged, reading = self._logged(), step.reading
+        if not logged.is_followed_by(step.number, reading) and self._restarts < _MAX_RESTARTS:
+            logged.close()
+            self.history, self._history_log = History(), None
+            self._restarts += 1
+            logged = self._logged()
+        log = logged.log
         log.checked += 1
-        self.history.add(step.number, reading)
-        is_first = log.checked == 1 or (reading.trains and not Policy.has_trained)
-        if is_first or (log.keeps_history and History.is_logged(log.checked)):
+        if log.checked == 1 or (reading.trains and self.framework not in log.trains_with):
             facts = {"checked": log.checked, "trains": reading.trains, "framework": self.framework}
-            log.write("step", **History.for_log(step.number, reading), **facts)
+            log.write("step", step=step.number, **facts)
+            log.trains_with |= {self.framework} if reading.trains else set()
+        logged.add(step.number, reading)
+
+    def _look_for_spike(self, step: CheckedStep) -> None:
+        spike = self._detector.add(step.number, step.reading)
+        if spike is not None:
+            details = {**spike._asdict(), "message": spike.what(), "quiet": self.spikes is None}
+            self._logged().write_event("spike", **details)
+        if self.spikes is not None:
+            self.spikes.follow(spike, step.reading, step.write_spike)
 
     @staticmethod
     def note_training() -> None:
@@ -254,7 +299,7 @@ class Policy:
         count = log.handled if event == "handled" else log.warnings
         if undecided.id is not None or count < _MAX_LOGGED:
             settles = {} if undecided.id is None else {"id": undecided.id}
-            log.write(event, **settles, **undecided.failure.for_log())
+            log.write(event, watcher=self._logged().id, **settles, **undecided.failure.for_log())
         log.handled += undecided.length * (event == "handled")
         log.warnings += event == "warning"
 
@@ -273,7 +318,7 @@ class Policy:
         self._bad_result = None if self._bad_result is culprit else self._bad_result
         failure, log = culprit.failure, self.log
         settles = {} if culprit.id is None else {"id": culprit.id}
-        log.write("failure", **settles, **failure.for_log(), checked=log.checked)
+        self._logged().write_event("failure", **settles, **failure.for_log(), checked=log.checked)
         failure.is_handled = False
         if failure.trace is not None:
             self.store.mark_failed(failure.trace, failure.step, failure.notes)

@@ -1,22 +1,29 @@
 """The state of a step that no framework owns: variables, and random generators."""
 
+import contextlib
 import copy
 import functools
+import itertools
 import operator
 import random
 import types
 from collections import deque
-from collections.abc import Callable, Iterable, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nanhunt.catch.reach import SCALARS, Reach
+from nanhunt.catch.reach import CONTAINERS, SCALARS, Reach
 
 _ABSENT = object()
 # A short list is a box for a counter or a hidden state. A longer one is data, or a log.
 _MAX_BOX_ITEMS = 8
+# A running mean or a window of recent values is small. These are saved before each step.
+_MAX_RUNNING = 16
+_MAX_RUNNING_ITEMS = 1024
+# Arrays beyond this, smallest first, are taken for data that no step writes to.
+_MAX_ARRAY_BYTES = 256 << 20
 
 
 class _Accessor(NamedTuple):
@@ -38,12 +45,15 @@ class PythonState:
         self._keys: list[Any] = []
         self._defaults: list[Any] = []
         self._tracked: set[tuple[int, Any]] = set()
-        self._cells = list(map(_cell_accessor, reach.cells))
+        self._cells = [_cell_accessor(cell) for _, cell in reach.cells]
         self._last: list[Any] = []
         self._accessors: list[_Accessor] = []
         for holder, key in reach.variables:
             self.track(holder, [key])
-        self._accessors += [_box_accessor(box) for box in reach.lists if _is_box(box)]
+        self._mutables: list[Any] = [*reach.containers, *reach.instances(np.ndarray)]
+        self.iterators = reach.instances(Iterator)
+        self.containers = [*reach.containers, *reach.library_attributes]
+        self._accessors += [_box_accessor(box) for box in reach.containers if _is_box(box)]
         generators = reach.instances((random.Random, np.random.RandomState, np.random.Generator))
         for item in (*generators, *named):
             if not isinstance(item, random.SystemRandom):
@@ -78,6 +88,31 @@ class PythonState:
             self._accessors.append(_Accessor(functools.partial(copy.copy, item), refill))
         elif hasattr(item, "__dict__"):
             self.track_scalars(item)
+
+    def track_running_values(self) -> None:
+        """Small arrays and bounded deques, which a step may both read and change in place."""
+        arrays = _writable_arrays(self._mutables)
+        small = [
+            x for x in self._mutables if 0 < (getattr(x, "maxlen", 0) or 0) <= _MAX_RUNNING_ITEMS
+        ]
+        small += [x for x in arrays if x.size <= _MAX_RUNNING_ITEMS]
+        for item in small[:_MAX_RUNNING]:
+            self.track_object(item)
+
+    @contextlib.contextmanager
+    def containers_put_back(self, saved: SavedPython) -> Iterator[None]:
+        """Undoes what is changed meanwhile in containers and NumPy arrays."""
+        items = {id(x): x for x in (*self._mutables, *saved.variables)}.values()
+        arrays = _writable_arrays(items)
+        sizes = itertools.accumulate(x.nbytes for x in arrays)
+        with contextlib.ExitStack() as undo:
+            for array, total in zip(arrays, sizes, strict=True):
+                if total <= _MAX_ARRAY_BYTES:
+                    undo.callback(np.copyto, array, array.copy())
+            for item in items:
+                if type(item) in CONTAINERS:
+                    undo.callback(_put_back, item, item.copy())
+            yield
 
     def save(self) -> SavedPython:
         variables = [cell.get() for cell in self._cells]
@@ -126,8 +161,14 @@ def _cell_accessor(cell: types.CellType) -> _Accessor:
     return _Accessor(get, put)
 
 
-def _is_box(items: list[Any]) -> bool:
-    return 0 < len(items) <= _MAX_BOX_ITEMS
+def _writable_arrays(items: Iterable[Any]) -> list[Any]:
+    """Smallest first. A memory map is a file, and no `np.ndarray` itself."""
+    arrays = (x for x in items if type(x) is np.ndarray and x.flags.writeable)
+    return sorted(arrays, key=operator.attrgetter("nbytes"))
+
+
+def _is_box(items: Any) -> bool:
+    return type(items) is list and 0 < len(items) <= _MAX_BOX_ITEMS
 
 
 def _box_accessor(box: list[Any]) -> _Accessor:
@@ -136,6 +177,14 @@ def _box_accessor(box: list[Any]) -> _Accessor:
             box[: len(items)] = items
 
     return _Accessor(lambda: box[:_MAX_BOX_ITEMS], put)
+
+
+def _put_back(container: Any, contents: Any) -> None:
+    """Another thread may be reading one that the step left alone."""
+    pair = container.copy(), contents
+    now, then = ([*x, *x.values()] if isinstance(x, dict) else x for x in pair)
+    if len(now) != len(then) or any(map(operator.is_not, now, then)):
+        _refill(container, contents)
 
 
 def _refill(container: Any, contents: Any) -> None:

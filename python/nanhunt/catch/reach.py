@@ -7,7 +7,7 @@ import argparse
 import functools
 import sys
 import types
-from collections import Counter, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
@@ -16,11 +16,13 @@ from nanhunt.frameworks import Framework, framework_of
 from nanhunt.trace.source import is_user_file
 
 SCALARS = (bool, int, float, complex, str, bytes, type(None))
+CONTAINERS = (list, set, deque, dict, defaultdict, OrderedDict, Counter)
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
 _MAX_OBJECTS = 20_000
 _MAX_DEPTH = 12
 # A longer container is taken for data, of which the first items are sample enough.
-_MAX_ITEMS = 256
+MAX_ITEMS = 256
+MAX_NESTING = 4
 
 
 def is_user_module(module: Any) -> bool:
@@ -71,8 +73,10 @@ class Reach:
         self.objects: list[Any] = []
         # The variables that the user's code can assign: globals, attributes, items and cells.
         self.variables: list[tuple[dict[Any, Any], Any]] = []
-        self.cells: list[types.CellType] = []
-        self.lists: list[list[Any]] = []
+        self.cells: list[tuple[str, types.CellType]] = []
+        self.containers: list[Any] = []
+        # The `vars` of libraries' objects.
+        self.library_attributes: list[dict[str, Any]] = []
         self.votes: Counter[Framework] = Counter()
         self._seen: dict[int, Any] = {}
         self._waiting: deque[tuple[Any, int]] = deque()
@@ -105,25 +109,27 @@ class Reach:
             return ()
         if issubclass(kind, type):
             return self._visit_class(item)
+        if kind in CONTAINERS:
+            self.containers.append(item)
         if issubclass(kind, dict):
-            keys = list(islice(dict.keys(item), _MAX_ITEMS))
+            keys = list(islice(dict.keys(item), MAX_ITEMS))
             return [*self._track(item, keys), *_attributes(item).values()]
         if kind in (list, set, deque) or issubclass(kind, tuple):
-            if kind is list:
-                self.lists.append(item)
-            return list(islice(item, _MAX_ITEMS))
+            return list(islice(item, MAX_ITEMS))
         return self._visit_object(item)
 
     def _visit_function(self, function: types.FunctionType) -> Iterator[Any]:
         is_users = is_user_file(function.__code__.co_filename)
         yield vars(function).get("__wrapped__")
-        for cell in function.__closure__ or ():
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
             try:
                 yield cell.cell_contents
             except ValueError:
                 continue
             if is_users:
-                self.cells.append(cell)
+                self.cells.append((name, cell))
         if not is_users:
             self._vote(framework_of(function.__module__ or ""), 1)
             return
@@ -157,6 +163,7 @@ class Reach:
         if str(kind.__module__).partition(".")[0] in sys.stdlib_module_names:
             return [attributes.get("__wrapped__")]
         # A library's object may hold the model, but its bookkeeping is not ours to rewind.
+        self.library_attributes.append(attributes)
         return list(_leaves(attributes.values()))
 
     def _track(self, holder: dict[Any, Any], keys: Iterable[Any]) -> list[Any]:
@@ -171,8 +178,8 @@ class Reach:
 
 def _leaves(items: Iterable[Any], depth: int = 0) -> Iterator[Any]:
     """Looks through containers, so that they are not taken for the user's variables."""
-    for item in islice(items, _MAX_ITEMS):
+    for item in islice(items, MAX_ITEMS):
         if not issubclass(type(item), dict | list | tuple):
             yield item
-        elif depth < 4:
+        elif depth < MAX_NESTING:
             yield from _leaves(dict.values(item) if isinstance(item, dict) else item, depth + 1)

@@ -2,19 +2,21 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from nanhunt.catch.adapter import Adapter, Call, Held
 from nanhunt.catch.failure import Failure
 from nanhunt.catch.python_state import PythonState, SavedPython
 from nanhunt.catch.sandbox import sandbox
+from nanhunt.catch.streams import StreamGuard
 from nanhunt.messages import warn
 from nanhunt.step.recorder import Recorder, RecorderOptions, Writable
 from nanhunt.step.rule import Reading, Symptom
 
 # A copy of each leaf would be a copy of the model, and nothing writes to them during a re-run.
 BAD_STEP = RecorderOptions(outside_writes=False, excuses_gradients=False)
+SPIKE = RecorderOptions(outside_writes=False)
 
 NOT_REPRODUCED = (
     "The failure did not reproduce when the step was run again. The trace holds the batch, and "
@@ -33,6 +35,7 @@ class PastStep:
     # For a graph: the call before it, back to the one at which the snapshot was taken.
     earlier: "PastStep | None"
     is_graph: bool
+    batch_bytes: int
     # The live recording, if it had one.
     recorder: Recorder | None = None
     error: BaseException | None = None
@@ -61,19 +64,61 @@ def rerun(
     step: PastStep,
     options: RecorderOptions = BAD_STEP,
     within: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
+    change: Callable[[Call], Call] = lambda call: call,
 ) -> Iterator[Run]:
     """The recording reads the live tensors, so write it inside the block."""
     present = step.python_state.save()
     try:
         with adapter.excursion(step.snapshot):
             step.python_state.load(step.python)
-            call = rewind(adapter, step)
+            call = change(rewind(adapter, step))
             with sandbox(), within():
                 recorder = adapter.start_recording(call, options)
                 error = _run(adapter, call, recorder)
             yield Run(recorder, error)
     finally:
         step.python_state.load(present)
+
+
+@contextlib.contextmanager
+def recording_of(
+    adapter: Adapter,
+    step: PastStep,
+    options: RecorderOptions,
+    within: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
+) -> Iterator[Recorder]:
+    """Of a healthy step: the live one, or else that of a re-run, after which the training must go
+    on as if unwatched. It raises if there can be none.
+    """
+    if step.recorder is not None:
+        yield step.recorder
+        return
+    if not adapter.can_rerun:
+        raise RuntimeError("it cannot be run again")
+    if not adapter.can_rewind(step.content):
+        raise RuntimeError("there is no copy of the state from before its update")
+    state, guard = step.python_state, StreamGuard()
+    python = step.python._replace(variables=list(map(guard.stand_in, step.python.variables)))
+
+    @contextlib.contextmanager
+    def guarded() -> Iterator[None]:
+        # Only once the step's state is loaded, which refills its short lists.
+        with guard.stand_ins_in([*state.containers, *step.python.variables]), within():
+            yield
+
+    with (
+        state.containers_put_back(step.python),
+        guard.next_stops_at(state.iterators),
+        rerun(adapter, replace(step, python=python), options, guarded, guard.stand_ins_for) as run,
+    ):
+        if guard.stopped_at is not None:
+            raise RuntimeError(
+                f"running it again would use its {guard.stopped_at} twice; do that outside the "
+                "step, or use `nanhunt record`"
+            )
+        if run.error is not None:
+            raise RuntimeError(f"running it again gave {run.error!r}")
+        yield run.recorder
 
 
 def _run(adapter: Adapter, call: Call, recorder: Recorder | None) -> BaseException | None:

@@ -28,7 +28,7 @@ _AUDITED = {
     *("socket.connect", "socket.bind", "socket.sendto", "socket.sendmsg"),
     *("subprocess.Popen", "sqlite3.connect"),
 }
-_BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO, io.StringIO)
 _SECONDS_FOR_THREADS = 10
 
 # While a step runs again: the threads that were there before.
@@ -56,7 +56,7 @@ def sandbox() -> Iterator[None]:
                 lambda x, y: getattr(x, y, None), parents, sys.modules.get(module)
             )
             if hasattr(owner, name):
-                _replace(undo, owner, name, replacement)
+                replace_in_rerun(undo, owner, name, replacement)
         _outsiders = set(threading.enumerate()) - {threading.current_thread()}
         try:
             yield
@@ -70,7 +70,9 @@ def sandbox() -> Iterator[None]:
             _outsiders = None
 
 
-def _replace(undo: contextlib.ExitStack, owner: Any, name: str, replacement: Replacement) -> None:
+def replace_in_rerun(
+    undo: contextlib.ExitStack, owner: Any, name: str, replacement: Replacement
+) -> None:
     original = getattr(owner, name)
 
     def choose(*args: Any, **kwargs: Any) -> Any:
@@ -85,7 +87,7 @@ def _replace(undo: contextlib.ExitStack, owner: Any, name: str, replacement: Rep
 
 def _open_streams() -> list[Any]:
     items = gc.get_objects()
-    kinds = {kind for kind in set(map(type, items)) if issubclass(kind, (*_BUFFERED, io.FileIO))}
+    kinds = {kind for kind in set(map(type, items)) if issubclass(kind, _FILES)}
     found = {id(item): item for item in items if type(item) in kinds}
     streams = [item for item in (sys.stdout, sys.stderr) if hasattr(item, "__dict__")]
     for item in found.values():
@@ -106,9 +108,9 @@ def _mute(undo: contextlib.ExitStack, stream: Any) -> None:
 
         stream.write = write_through
         undo.callback(delattr, stream, "write")
-    _replace(undo, stream, "write", lambda original, data: len(data))
+    replace_in_rerun(undo, stream, "write", lambda original, data: len(data))
     if hasattr(stream, "truncate"):
-        _replace(undo, stream, "truncate", _nothing)
+        replace_in_rerun(undo, stream, "truncate", _nothing)
 
 
 def _flush(streams: list[Any]) -> None:

@@ -14,11 +14,11 @@ from nanhunt.step.recorder import Writable
 from nanhunt.trace.hdf5_writer import amend_summary
 from nanhunt.trace.sync import sync_folder
 
-Kind = Literal["failure", "handled", "kept"]
+Kind = Literal["failure", "handled", "spike", "kept"]
 
 
 class Store:
-    """Kept and handled steps never crowd out a failure: the oldest of them makes way."""
+    """No other trace crowds out a failure, and no kept step a spike: the oldest makes way."""
 
     def __init__(self, path: str | os.PathLike[str], max_traces: int) -> None:
         # What the traces of one rank add to their summaries.
@@ -30,12 +30,13 @@ class Store:
 
     def has_room(self, kind: Kind) -> bool:
         if kind == "failure" or self._is_file:
-            rivals = ("failure", "handled") if kind != "failure" else ("failure",)
+            rivals = ("failure", "handled", "spike") if kind != "failure" else ("failure",)
             return sum(other in rivals for other, _ in self._traces.values()) < self._limit
-        return len(self._traces) < self._limit - 1
+        others = [x for x, _ in self._traces.values() if (kind, x) != ("spike", "kept")]
+        return len(others) < self._limit - 1
 
     def has_step(self, step: int) -> bool:
-        return any(number == step and kind == "handled" for kind, number in self._traces.values())
+        return any((kind, step) in self._traces.values() for kind in ("handled", "spike"))
 
     def write(
         self,
@@ -83,7 +84,8 @@ class Store:
         self._traces[path] = kind, step
         runlog.log_for(str(self._path)).write("trace", step=step, file=path.name, kind=kind)
         if len(self._traces) > self._limit:
-            self.remove(next((x for x, (own, _) in self._traces.items() if own != "failure"), None))
+            others = [x for x, (own, _) in self._traces.items() if own != "failure"]
+            self.remove(min(others, key=lambda x: self._traces[x][0] != "kept", default=None))
 
     def _rank_tag(self) -> str:
         digits = len(str(self.place.get("world_size", 1) - 1))

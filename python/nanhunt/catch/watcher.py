@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from nanhunt import runlog
@@ -17,13 +18,16 @@ from nanhunt.catch.reach import Reach
 from nanhunt.catch.rerun import (
     BAD_STEP,
     NOT_REPRODUCED,
+    SPIKE,
     PastStep,
+    recording_of,
     rerun,
     rewind,
     salvage,
     symptom_shown,
 )
 from nanhunt.catch.sandbox import replaying
+from nanhunt.catch.spikes import Spike
 from nanhunt.messages import warn, warn_unchecked
 from nanhunt.step.recorder import CHEAP, Recorder, RecorderOptions
 from nanhunt.step.rule import Reading, Verdict
@@ -48,6 +52,8 @@ class Watcher:
         self.adapter, adapter.listener = adapter, self
         self.next_step = options.first_step
         self.policy = Policy(options, adapter.framework, name)
+        if self.policy.spikes is not None:
+            self.policy.spikes.state_bytes = adapter.state_bytes
         self._options = options
         self._report = report
         self._python_state: PythonState | None = None
@@ -93,6 +99,13 @@ class Watcher:
         if holds and self._options.on_failure == "raise":
             raise Held
         return holds
+
+    def wants_state(self, reading: Reading) -> bool:
+        spikes, step = self.policy.spikes, self._last
+        if spikes is None or step is None:
+            return False
+        reading.batch_bytes = reading.batch_bytes or step.batch_bytes or None
+        return spikes.wants(step.number, reading)
 
     def resume(self) -> bool:
         if self._last is None or self._is_open or self._is_broken or self._poisoned_by:
@@ -188,7 +201,7 @@ class Watcher:
         self._since_snapshot += 1
         self._batch_bytes += nbytes
         step = self._last = PastStep(
-            number, snapshot, content, python_state, python, last, is_graph
+            number, snapshot, content, python_state, python, last, is_graph, nbytes
         )
         has_question = self._tentative and self._tentative[0].number >= number - 1
         if is_kept and (adapter.records_live or not (adapter.can_rerun and is_full)):
@@ -213,6 +226,8 @@ class Watcher:
         self._next_discovery = self._steps_run * 4 + 1
         reach = Reach(call.function, [*call.args, *call.kwargs.values()], self._options.state)
         known = self._python_state = PythonState(reach, self._options.state)
+        if self._options.spikes:
+            known.track_running_values()
         self.adapter.discover(reach, known)
         python = known.save()
         known.news_in(python)
@@ -261,6 +276,7 @@ class Watcher:
             else:
                 self._tentative = self._tentative or (step, reading)
                 reading = replace(reading, faults=())
+        reading.batch_bytes = reading.batch_bytes or step.batch_bytes or None
         failure = self._judge(step, reading, is_new=not self._is_resumed)
         if is_kept and failure is None:
             self._last_kept = step.number
@@ -325,8 +341,8 @@ class Watcher:
         return self._judge(step, reading, is_new=False) if reading.faults else None
 
     def _judge(self, step: PastStep, reading: Reading, is_new: bool) -> Failure | None:
-        checked = CheckedStep(step.number, reading, partial(self._write, step, reading))
-        failure = self.policy.judge(checked, is_new)
+        writers = partial(self._write, step, reading), partial(self._write_spike, step)
+        failure = self.policy.judge(CheckedStep(step.number, reading, *writers), is_new)
         if failure is not None:
             self._tentative = None
             try:
@@ -391,15 +407,13 @@ class Watcher:
             return None if trace is None else self.policy.write(trace, failure)
         return None
 
+    def _write_spike(self, step: PastStep, spike: Spike) -> Path | None:
+        with recording_of(self.adapter, step, SPIKE) as recorder:
+            return self.policy.write_spike(recorder, spike)
+
     def _keep(self, step: PastStep) -> None:
         try:
-            if step.recorder is not None:
-                return self.policy.keep(step.recorder, step.number)
-            if not self.adapter.can_rerun:
-                raise RuntimeError("it cannot be run again")
-            with rerun(self.adapter, step, RecorderOptions()) as run:
-                if run.error is not None:
-                    raise RuntimeError(repr(run.error))
-                self.policy.keep(run.recorder, step.number)
+            with recording_of(self.adapter, step, RecorderOptions()) as recorder:
+                self.policy.keep(recorder, step.number)
         except Exception as problem:
             warn(f"nanhunt could not record step {step.number}: {problem!r}")

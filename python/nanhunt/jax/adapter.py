@@ -7,15 +7,12 @@ that from its own previous step, so only the other inputs have to be kept.
 
 import contextlib
 import gc
-import inspect
-import re
 import sys
 import weakref
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
@@ -29,21 +26,15 @@ from nanhunt.jax.batches import Batches
 from nanhunt.jax.capture import Capture
 from nanhunt.jax.checks import Checker, Question
 from nanhunt.jax.devices import has_accelerator
-from nanhunt.jax.measures import Measures, is_inexact
+from nanhunt.jax.forms import Finished, Form, Forms, bad_numbers
+from nanhunt.jax.measures import Measures, is_counter, is_inexact
 from nanhunt.jax.offload import Kept, Leaves, Parked, Ref, weak
 from nanhunt.jax.outline import Declarations
 from nanhunt.jax.recorder import JaxRecorder, Recording
-from nanhunt.jax.signature import Flat, Signature
+from nanhunt.jax.signature import Flat, arguments_of
 from nanhunt.jax.slots import Slots
 from nanhunt.step.recorder import Recorder, RecorderOptions, Writable
 from nanhunt.step.rule import Reading
-from nanhunt.trace.source import is_user_file
-
-_MAX_FORMS = 64
-# What these put around a compiled call may run again.
-_WRAPPERS = re.compile(
-    r".*[/\\](jax|flax|equinox|keras|nanhunt)[/\\]|<frozen|.*(contextlib|functools)"
-)
 
 
 @dataclass
@@ -54,21 +45,6 @@ class _Inputs:
     # Where each input that is state lay among the outputs of the step before.
     sources: dict[int, int]
     others: Leaves
-
-
-class _Form(NamedTuple):
-    """What is learned from the first step with such inputs and outputs."""
-
-    signature: Signature
-    checker: Checker
-    donated: set[int]
-    nbytes: int
-    is_checkified: bool
-
-    @property
-    def state(self) -> Iterable[int]:
-        """Its positions among the outputs."""
-        return self.checker.earlier | self.signature.feeds
 
 
 class _Check(PendingReading):
@@ -94,16 +70,14 @@ class JaxAdapter(Adapter):
         self._options = options
         self._slots = Slots()
         self._batches = Batches()
-        self._forms: dict[Hashable, _Form] = {}
-        # The forms of the calls that are graphs, by their inputs.
-        self._graphs: dict[Hashable, _Form] = {}
-        self._trained: set[Hashable] = set()
+        self._forms = Forms(JaxAdapter.invoke.__code__, self.reported_loss)
+        self._graphs = self._forms.graphs
         self._clear()
         self._on_device, self._parked = Kept(), Parked()
         # Those of the last snapshot, so that frozen weights are copied only once.
         self._copies: list[tuple[Ref, arrays.Saved]] = []
         # Of the last step: its form, its outputs, and the arrays that it has measured.
-        self._form: _Form | None = None
+        self._form: Form | None = None
         self._outputs: list[Ref] = []
         self._measured: dict[int, tuple[Ref, Measures, int]] = {}
         self._is_chained = False
@@ -145,11 +119,11 @@ class JaxAdapter(Adapter):
 
     def declare_inputs(self, call: Call) -> Declarations:
         """Names what a recorded step is given."""
-        return Declarations(_entries(_arguments(call) | self._slots.named()), is_call=True)
+        return Declarations(_entries(self._slots.named(arguments_of(call))), is_call=True)
 
     def declare_outputs(self, declared: Declarations, call: Call, result: Any) -> None:
-        arguments = _arguments(call)
-        after = _entries(arguments | self._slots.named())
+        arguments = arguments_of(call)
+        after = _entries(self._slots.named(arguments))
         earlier = {(path, id(array)) for path, array in declared.before}
         changed = {path[0] for path, array in after if (path, id(array)) not in earlier}
         # What the step only closes over is a constant.
@@ -233,19 +207,16 @@ class JaxAdapter(Adapter):
         self._outputs, self._is_chained = list(map(weak, leaves)), False
         self._is_refused = recorder is not None and recorder.recording().is_refused()
         self._log = weakref.ref(recorder) if recorder else self._log
+        was_graph = key in self._graphs
         if recorder is None and refusals.may_refuse(self._error):
             self._graphs.pop(key, None)
             return PendingReading(Question(self._raised().faults, is_tentative=True))
-        form, inner = self._graphs.get(key), None
-        if form is None and recorder is not None:
-            form = self._learn(call, key, flat, outputs, recorder)
-            inner = _bad_numbers(recorder, form.checker.is_whole)
-        elif form is None or form.signature.outputs != outputs[1]:
-            # It raised, or a static argument has made it another graph.
-            form = self._form_of(call, flat, outputs, Recording([], Declarations()))
-            self._graphs.pop(key, None)
-        self._form, checker = form, form.checker
-        checked = {at: leaves[at] for at in checker.roles if not arrays.is_deleted(leaves[at])}
+        form = self._form = self._form_of(Finished(call, key, self._slots, flat, outputs), recorder)
+        checker = form.checker
+        inner = bad_numbers(recorder, checker.is_whole) if recorder and not was_graph else None
+        read_numbers = self._forms.start_numbers(key, flat[0], recorder)
+        wanted = form.measured_outputs
+        checked = {at: leaves[at] for at in wanted if not arrays.is_deleted(leaves[at])}
         after = Measures(checked)
         self._measured = {id(x[0]()): x for x in before.values() if isinstance(x[0], weakref.ref)}
         self._measured.update({id(x): (self._outputs[at], after, at) for at, x in checked.items()})
@@ -255,17 +226,21 @@ class JaxAdapter(Adapter):
             given = set(map(id, flat[0]))
             self._undelivered = [leaves[at] for at in form.state if id(leaves[at]) not in given]
         # Python that had trained on such inputs has turned back before its backward pass.
-        stopped = key in self._trained and not checker.trains
+        stopped = key in self._forms.trained and not checker.trains
         conclude = partial(
             self._conclude, checker, list(map(weak, flat[0])), self._outputs, stopped
         )
 
         def read() -> Reading:
             earlier = {at: own.values[place] for at, (_, own, place) in before.items()}
-            return conclude(checker.read(earlier, after.values, inner))
+            numbers = read_numbers(earlier, after.values)
+            return conclude(checker.read(earlier, after.values, numbers, inner))
 
         # Otherwise a late check would keep one more version of the state on the device.
         return _Check(after, read, may_lag=bool(form.donated))
+
+    def state_bytes(self) -> int:
+        return 0 if self._form is None else self._form.nbytes
 
     def needs_last_step(self) -> bool:
         return self._is_chained or bool(self._returned_errors)
@@ -358,7 +333,7 @@ class JaxAdapter(Adapter):
     def salvage(self, snapshot: Any, content: _Inputs) -> Writable | None:
         leaves = [content.others.get(at) for at in range(content.structure.num_leaves)]
         args, kwargs, _ = content.structure.unflatten(leaves)
-        batch = _entries(_arguments(Call(content.function, args, kwargs)))
+        batch = _entries(arguments_of(Call(content.function, args, kwargs)))
         return Recording([], Declarations(batch=[(entry, 0) for entry in batch]))
 
     def _raised(self) -> Reading:
@@ -400,9 +375,9 @@ class JaxAdapter(Adapter):
         form = self._form
         known = {identity: x for identity, x in self._measured.items() if id(x[0]()) == identity}
         if form is not None and form.signature.inputs == structure and form.checker.inputs:
-            wanted: Sequence[Any] = form.checker.inputs
+            wanted = form.measured_inputs
         else:
-            wanted = [at for at, x in enumerate(leaves) if is_inexact(x) or type(x) is int]
+            wanted = [at for at, x in enumerate(leaves) if is_inexact(x) or is_counter(x)]
         if form is not None and form.signature.inputs == structure:
             form.signature.learn(sources)
         new = {at: leaves[at] for at in wanted if id(leaves[at]) not in known}
@@ -429,38 +404,22 @@ class JaxAdapter(Adapter):
                 if (held := capture.find(leaf)) is not None and held.saved is not None:
                     kept[at] = held.saved
 
-    def _learn(
-        self, call: Call, key: Hashable, inputs: Flat, outputs: Flat, recorder: JaxRecorder
-    ) -> _Form:
-        given, calls = set(map(id, inputs[0])), recorder.capture.calls
-        path = key, outputs[1], *(id(leaf) in given for leaf in outputs[0])
-        if path not in self._forms:
-            if len(self._forms) >= _MAX_FORMS:
-                self._forms.clear()
-            form = self._forms[path] = self._form_of(call, inputs, outputs, recorder.recording())
-            donated = {id(held.array) for each in calls for held in each.donated}
-            form.donated.update(at for at, leaf in enumerate(inputs[0]) if id(leaf) in donated)
-            self.can_rerun &= self._options.may_copy_parameters or not donated
-            self._trained.update([key] * form.checker.trains)
-            self._slots = self._slots.without_logs()
-        form = self._forms[path]
-        if any(each.is_users_function for each in calls) and all(map(_can_repeat, calls)):
-            self._graphs[key] = form
-            self._waits |= not has_accelerator() and any(each.has_callbacks for each in calls)
-        else:
-            form.checker.is_guarded = True
+    def _form_of(self, step: Finished, recorder: JaxRecorder | None) -> Form:
+        form = self._graphs.get(step.key)
+        if form is None and recorder is not None:
+            form, is_new = self._forms.learn(step, recorder)
+            calls = recorder.capture.calls
+            if is_new:
+                donates = any(each.donated for each in calls)
+                self.can_rerun &= self._options.may_copy_parameters or not donates
+                self._slots = self._slots.without_logs()
+            if step.key in self._graphs and not has_accelerator():
+                self._waits |= any(each.has_callbacks for each in calls)
+        elif form is None or form.signature.outputs != step.outputs[1]:
+            # It raised, or a static argument has made it another graph.
+            form = self._forms.make(step, Recording([], Declarations()))
+            self._graphs.pop(step.key, None)
         return form
-
-    def _form_of(self, call: Call, inputs: Flat, outputs: Flat, recording: Recording) -> _Form:
-        signature = Signature(inputs, outputs, [*_arguments(call)], self._slots.names())
-        checker = Checker(recording, inputs[0], outputs[0], signature.names, signature.feeds)
-        for at in checker.roles:
-            if checker.names[at] == self.reported_loss and checker.trains:
-                checker.loss, checker.roles[at] = at, "loss"
-        state = (outputs[0][at] for at in checker.earlier | signature.feeds)
-        nbytes = sum(getattr(x, "nbytes", 0) for x in state)
-        is_checkified = bool(refusals.errors_in(outputs[1].unflatten(outputs[0])))
-        return _Form(signature, checker, set(), nbytes, is_checkified)
 
     def _conclude(
         self, checker: Checker, old: list[Ref], new: list[Ref], stopped: bool, reading: Reading
@@ -494,47 +453,5 @@ def _alive(references: Iterable[Ref]) -> list[Any]:
     return [leaf for ref in references if not _is_gone(leaf := ref())]
 
 
-def _can_repeat(logged: Any) -> bool:
-    """Whether a logged call was made by no Python of the user's, and has no lasting effect."""
-    frames = internals.raw_frames(logged.source_info.traceback)
-    inner = takewhile(lambda frame: frame[0] is not JaxAdapter.invoke.__code__, frames)
-    files = {code.co_filename for code, _ in inner}
-    is_wrapped = all(_WRAPPERS.match(file) and not is_user_file(file) for file in files)
-    is_whole = logged.results is not None and logged.kind != "compiled"
-    # What a step without gradients prints is its result, which only a log shows.
-    is_whole = is_whole and not logged.shows_results
-    return is_wrapped and is_whole and internals.can_repeat(logged.params.get("jaxpr"))
-
-
-def _bad_numbers(recorder: JaxRecorder, is_whole: bool) -> Hashable:
-    """The kinds of NaN and Inf among the scalars of a step, and in what it has read or printed."""
-    calls = recorder.capture.calls
-    seen = [held for each in calls for held in each.made if not held.shape]
-    # A whole training may keep its parameters to itself.
-    seen += [held for each in calls if is_whole and each.part == "whole" for held in each.made]
-    seen += [each.read[0] for each in calls if each.kind == "fetch"]
-    if any(each.kind == "fetch" for each in calls) and not any(each.part for each in calls):
-        tests = (each for each in calls if any(held.dtype == bool for held in each.made))
-        seen += [held for each in tests for held in each.read]
-    with jax.transfer_guard("allow"):
-        kinds = [tuple(map(bool, x.counts()[:3])) for x in seen if x.counts().bad]
-    return *kinds, *(each.kind for each in calls if each.has_shown_bad)
-
-
 def _entries(roots: Mapping[str, Any]) -> list[trees.Entry]:
     return [entry for name, tree in roots.items() for entry in trees.entries((name,), tree)]
-
-
-def _arguments(call: Call) -> dict[str, Any]:
-    """By name, in the order in which a pytree has them."""
-    names = _parameter_names(call.function, len(call.args))
-    return dict(zip(names, call.args, strict=True)) | dict(sorted(call.kwargs.items()))
-
-
-def _parameter_names(function: Callable[..., Any], count: int) -> list[str]:
-    try:
-        parameters = list(inspect.signature(function).parameters.values())
-    except (TypeError, ValueError):
-        parameters = []
-    names = [each.name for each in parameters if each.kind < inspect.Parameter.VAR_POSITIONAL]
-    return (names + [f"argument{number}" for number in range(len(names), count)])[:count]

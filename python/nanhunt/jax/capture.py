@@ -3,7 +3,7 @@
 import math
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -158,6 +158,11 @@ class Call:
     @property
     def arrays(self) -> list[Held]:
         return self.read + self.made
+
+    @property
+    def form(self) -> Hashable:
+        """What it shares with the same call in another step."""
+        return self.params.get("jaxpr"), self.primitive, len(self.made)
 
     @property
     def part(self) -> str | None:

@@ -8,6 +8,8 @@ from functools import partial
 from typing import Any
 
 from nanhunt.jax.measures import Measure, is_inexact
+from nanhunt.jax.models import Models
+from nanhunt.jax.numbers.reader import Numbers
 from nanhunt.jax.program import Fill
 from nanhunt.jax.recorder import Recording
 from nanhunt.jax.roles import STATE, fault_kind
@@ -15,8 +17,7 @@ from nanhunt.step.rule import Reading, Symptom
 
 # Steps that look alike may differ inside, so the question is asked again ever more rarely.
 _ASKED_AT = frozenset(16**power for power in range(8))
-# As Optax and Keras name it.
-_RATES = ("hyperparams.learning_rate", "/learning_rate")
+_SAMPLED_STATE = 16
 
 
 @dataclass(slots=True)
@@ -34,6 +35,7 @@ class Checker:
         recording: Recording,
         inputs: Sequence[Any],
         outputs: Sequence[Any],
+        models: Models,
         names: Sequence[str] = (),
         feeds: Mapping[int, int] | None = None,
     ) -> None:
@@ -49,7 +51,8 @@ class Checker:
         self.names: dict[int, str] = {}
         # For each output that is state, its position among the inputs.
         self.earlier: dict[int, int] = {}
-        self.loss = self._gradient_norm = None
+        # The result that is reported as the loss. It may be a mean over many steps.
+        self.loss: int | None = None
         self._trained: list[int] = []
         self._unseen: set[int] = set()
         losses = [step.native[var] for var in roles.losses if var in step.native and var.size == 1]
@@ -66,8 +69,6 @@ class Checker:
                     self._trained += [at] * (var in roles.trained)
                 elif role in ("returned", "fetched") and var in roles.losses:
                     role = "loss"
-                elif roles.is_gradient_norm(output.var):
-                    self._gradient_norm = at
                 is_fed = is_fed and step.has_opaque_calls and not self.trains
             elif names and id(leaf) not in passed and is_inexact(leaf):
                 role, self.names[at] = "returned", names[at]
@@ -83,6 +84,7 @@ class Checker:
                 self.roles[at] = role
             if role == "loss" and var not in roles.unscaled and getattr(leaf, "size", 1) == 1:
                 self.loss = at if self.loss is None else self.loss
+        self._own_loss = self.loss
         self._scale = given.get(roles.scale)
         if isinstance(roles.scale, Fill):
             numbers = {x: at for at, x in enumerate(inputs) if type(x) in (int, float)}
@@ -91,32 +93,36 @@ class Checker:
         input_names = {entry.var: entry.name for entry in outline.inputs}
         self.state = {given[x]: input_names.get(x, "") for x in roles.trained_inputs if x in given}
         self._parameters = {given[var] for var in outline.parameters if var in given}
-        rates = (given.get(var) for var, name in input_names.items() if name.endswith(_RATES))
-        self._rate = next(rates, None)
         # The inputs that `read` looks at.
         earlier = (at for output, at in self.earlier.items() if output in self.roles)
-        self.inputs = [x for x in {*self.state, *earlier, self._scale, self._rate} if x is not None]
+        self.inputs = [x for x in {*self.state, *earlier, self._scale} if x is not None]
+        self._models = models
+        self._sampled = self._trained[:: len(self._trained) // _SAMPLED_STATE + 1]
         self._answers: dict[Hashable, Reading] = {}
         self._seen: Counter[Hashable] = Counter()
 
     def read(
-        self, before: Mapping[int, Measure], after: Mapping[int, Measure], inner: Hashable = None
+        self,
+        before: Mapping[int, Measure],
+        after: Mapping[int, Measure],
+        numbers: Numbers,
+        inner: Hashable = None,
     ) -> Reading:
         """`inner` describes the NaN and Inf that were seen inside a step of Python."""
         updates = any(
             at not in after or before.get(self.earlier[at]) != after[at] for at in self._trained
         )
         faults: dict[int, Symptom] = {}
-        for at, (counts, _) in after.items():
+        for at, (counts, _, _) in after.items():
             if counts.nan or counts.posinf or counts.neginf:
-                old = before.get(self.earlier.get(at, -1))
-                if kind := fault_kind(self.roles[at], old and old.counts, counts, False):
+                old, role = before.get(self.earlier.get(at, -1)), self.roles.get(at, "placeholder")
+                if kind := fault_kind(role, old and old.counts, counts, False):
                     faults[at] = {"kind": kind, "name": self.names[at]}
         spoiled = {at: before[at].counts for at in self.state if at in before}
         inherited = [
             {"kind": "state", "name": self.state[at]} for at, x in spoiled.items() if x.nan
         ]
-        reading = self._with_numbers(before, after, [*faults.values(), *inherited])
+        reading = self._with_numbers(before, after, numbers, [*faults.values(), *inherited])
         # The caller makes the update from the gradients that it gets.
         hands_over = not self._trained and "gradient" in self.roles.values()
         reading.updates = updates or (hands_over and not faults)
@@ -151,21 +157,27 @@ class Checker:
         )
 
     def _with_numbers(
-        self, before: Mapping[int, Measure], after: Mapping[int, Measure], faults: list[Symptom]
+        self,
+        before: Mapping[int, Measure],
+        after: Mapping[int, Measure],
+        numbers: Numbers,
+        faults: list[Symptom],
     ) -> Reading:
         def size(measures: Mapping[int, Measure], at: int | None) -> float | None:
             return measures[at].size if at is not None and at in measures else None
 
+        if numbers.loss is None:
+            numbers = numbers._replace(loss=size(after, self._own_loss))
+        pairs = [(before.get(self.earlier[at]), after.get(at)) for at in self._sampled]
         norms = {self.state[at]: abs(before[at].size) for at in self._parameters if at in before}
         return Reading(
             faults,
             trains=self.trains,
             # A scale that Python keeps to itself cannot be seen to fall.
             has_scaler=self.has_scale and self._scale is None,
-            loss=size(after, self.loss),
-            gradient_norm=size(after, self._gradient_norm),
+            is_new_model=self._models.is_new([(x.size, y.size) for x, y in pairs if x and y]),
+            **numbers._asdict(),
             parameter_norm=math.hypot(*norms.values()) if norms else None,
-            learning_rate=size(before, self._rate),
             loss_scale=size(before, self._scale),
             parameter_norms=norms or None,
         )

@@ -341,12 +341,11 @@ def _folded(eqn: Eqn) -> Var | None:
         with np.errstate(over="ignore"):
             narrow = x.is_inexact and x.dtype is not None and x.dtype.itemsize < 4
             value = np.asarray(x.value).astype(x.jax_type).item() if narrow else x.value
-        return Fill(out.jax_type, out.shape, value)
+        return Fill(out.jax_type, out.shape, value, x)
     # The ones that a backward pass starts from must be seen to flow.
     is_seed = eqn.source.stage == "transposed" and x.value != 0
-    return (
-        Fill(out.jax_type, out.shape, x.value) if eqn.name in _KEEP_FILLS and not is_seed else None
-    )
+    is_kept = eqn.name in _KEEP_FILLS and not is_seed
+    return Fill(out.jax_type, out.shape, x.value, x) if is_kept else None
 
 
 def _drop_unread_joins(block: Block) -> None:

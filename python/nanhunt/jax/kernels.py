@@ -73,10 +73,14 @@ def _run(eqn: Eqn, known: Mapping[Var, Any], traced: bool) -> Sequence[Any]:
     return results if traced else [np.asarray(result) for result in results]
 
 
+def run_equations(eqns: Iterable[Eqn], known: dict[Var, Any], traced: bool) -> dict[Var, Any]:
+    for eqn in eqns:
+        known.update(zip(eqn.outputs, _run(eqn, known, traced), strict=True))
+    return known
+
+
 def _evaluate(ops: Sequence[Op], known: dict[Var, Any], traced: bool) -> list[list[Any]]:
-    for op in ops:
-        for eqn in op.eqns:
-            known.update(zip(eqn.outputs, _run(eqn, known, traced), strict=True))
+    run_equations((eqn for op in ops for eqn in op.eqns), known, traced)
     return [[known[var] for var in op.outputs] for op in ops]
 
 

@@ -18,10 +18,9 @@ import jax.numpy as jnp
 from nanhunt.catch import exits
 from nanhunt.jax import annotations, caller, internals, refusals, trees
 from nanhunt.jax.capture import Call, Capture, Held
-from nanhunt.jax.checks import Checker
 from nanhunt.jax.outline import Declarations
 from nanhunt.jax.recorder import Recording
-from nanhunt.jax.steps import Logged, Step, declarations, has_birth, is_bad, loose_results
+from nanhunt.jax.steps import Checkers, Logged, Step, declarations, has_birth, is_bad, loose_results
 from nanhunt.launch.session import Hook, Session
 from nanhunt.messages import warn_unchecked
 from nanhunt.step.raises import Raise
@@ -52,7 +51,7 @@ class JaxHook(Capture, Hook):
         self._count = self._uncounted = 0
         # What `bytes_seen` was when only the step's own calls were last kept.
         self._busy_bytes = 0
-        self._checkers: dict[Hashable, Checker] = {}
+        self._checkers = Checkers()
         # The values outside the training that have been judged, and the last bad one.
         self._judged: set[Held] = set()
         self._bad_result: Logged | None = None
@@ -264,6 +263,9 @@ class JaxHook(Capture, Hook):
     def _settle(self, step: Step, reading: Reading, logged: Logged) -> None:
         step.is_judged = True
         caller.before_saving(None)
+        if (spikes := self._session.policy.spikes) is not None:
+            nbytes = logged.state_bytes()
+            spikes.state_bytes = lambda: nbytes
         self._judge(step.number, reading, logged.recording)
 
     def _close(self, variables: list[trees.Entry], is_exiting: bool = False) -> None:

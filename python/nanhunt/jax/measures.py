@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from nanhunt.trace.dtypes import DType
 # Up to this size, NumPy's lack of fast narrow types costs less than a compilation.
 _SMALL = 1 << 12
 _CHUNK = 1 << 18
+_SHORT = 16
 _ARRAYS: Any = (np.ndarray, np.generic, jax.Array)
 _INEXACT = frozenset(jnp.dtype(dtype.value) for dtype in DType if dtype.is_inexact)
 _FAST = frozenset(map(np.dtype, ("float32", "float64")))
@@ -27,6 +28,20 @@ class Measure(NamedTuple):
     counts: Counts
     # The value of a scalar, and otherwise the norm.
     size: float
+    # It is the mean only if the array `is_short`.
+    mean: float | None = None
+
+
+def is_short(shape: Sequence[int]) -> bool:
+    """Whether it holds one number, or may hold one for each device or micro-batch."""
+    if len(shape) != 1:
+        return math.prod(shape) == 1
+    return 0 < shape[0] <= _SHORT
+
+
+def is_counter(leaf: Any) -> bool:
+    is_whole = getattr(getattr(leaf, "dtype", None), "kind", None) in ("i", "u")
+    return type(leaf) is int or (is_whole and isinstance(leaf, _ARRAYS) and is_short(leaf.shape))
 
 
 def is_inexact(leaf: Any) -> bool:
@@ -36,17 +51,20 @@ def is_inexact(leaf: Any) -> bool:
 
 def measure(leaf: Any) -> Measure:
     data = np.asarray(leaf)
-    if data.dtype in _FAST:
-        size = math.sqrt(np.vdot(data, data)) if data.ndim else float(data)
-        if math.isfinite(size):
-            return Measure(FINITE, size)
+    mean = None
+    if data.size <= _SHORT and data.dtype.kind != "c" and is_short(data.shape):
+        mean = sum(data.ravel().tolist()) / data.size
+        if not data.ndim and math.isfinite(mean):
+            return Measure(FINITE, mean, mean)
+    if data.dtype in _FAST and math.isfinite(size := math.sqrt(np.vdot(data, data))):
+        return Measure(FINITE, size, mean)
     wide, flat = np.complex128 if data.dtype.kind == "c" else np.float64, data.reshape(-1)
     with np.errstate(all="ignore"):
         if not data.ndim:
-            return Measure(count_array(flat.astype(wide)), float(data.astype(wide).real))
+            return Measure(count_array(flat.astype(wide)), float(data.astype(wide).real), mean)
         chunks = (flat[at : at + _CHUNK].astype(wide) for at in range(0, flat.size, _CHUNK))
         size = math.sqrt(sum(np.vdot(chunk, chunk).real for chunk in chunks))
-    return Measure(FINITE if math.isfinite(size) else count_array(data), size)
+    return Measure(FINITE if math.isfinite(size) else count_array(data), size, mean)
 
 
 @jax.jit
@@ -56,7 +74,8 @@ def _measure_on_device(leaves: list[Any]) -> Any:
         x = jnp.abs(leaf) if jnp.iscomplexobj(leaf) else leaf
         x = x.astype(float)
         counts = (jnp.sum(bad, dtype=float) for bad in (x != x, x == jnp.inf, x == -jnp.inf))
-        rows.append(jnp.stack([*counts, jnp.sqrt(jnp.sum(x * x)) if x.ndim else x]))
+        size = jnp.sqrt(jnp.sum(x * x)) if x.ndim else x
+        rows.append(jnp.stack([*counts, size, jnp.mean(x) if is_short(x.shape) else size]))
     return jnp.stack(rows)
 
 
@@ -97,5 +116,5 @@ class Measures:
         for group, table in self._owed:
             with jax.transfer_guard("allow"):
                 rows = zip(group, np.asarray(table).tolist(), strict=True)
-            self._found.update((at, Measure(Counts(*map(int, x[:3])), x[3])) for at, x in rows)
+            self._found.update((at, Measure(Counts(*map(int, x[:3])), *x[3:])) for at, x in rows)
         return self._found

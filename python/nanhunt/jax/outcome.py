@@ -14,6 +14,7 @@ from nanhunt.jax.outline import Input, Outline, Output
 from nanhunt.jax.program import Fill, Loop, Var
 from nanhunt.jax.roles import Roles, fault_kind
 from nanhunt.jax.runner import Runner, Task
+from nanhunt.jax.scopes import find_scopes
 from nanhunt.jax.state import is_differentiated
 from nanhunt.jax.translation import Translation
 from nanhunt.jax.values import Birth, Value
@@ -67,7 +68,7 @@ class Outcome:
         step, outline = self._step, self._outline
         watched = {output.var for output in outline.outputs}.union(self._roles.unscaled.values())
         labels, maps = outline.label_readers(), find_maps(step.program)
-        export = Export(step.sources, self._options, labels, outline.scopes(), maps)
+        export = Export(step.sources, self._options, labels, find_scopes(outline), maps)
         export.on_result = on_result or export.on_result
         losses = {var for loss in outline.losses for var in outline.flow.origins(loss)}
         losses = {

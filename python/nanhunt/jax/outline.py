@@ -236,15 +236,6 @@ class Outline:
             if sources.mentions_optimizer(op.source) or (has_begun and is_update):
                 op.phase = "optimizer"
 
-    def scopes(self) -> dict[Op, str]:
-        """Where JAX has no scope, as with nnx, an op is placed by the parameter that it reads."""
-        parameters = {entry.var: entry.name for entry in self.inputs if entry.role == "parameter"}
-        scopes = {}
-        for op in self.flow.steps:
-            read = (parameters[var].rpartition(".")[0] for var in op.inputs if var in parameters)
-            scopes[op] = op.source.scope or next(read, "")
-        return scopes
-
     def label_readers(self) -> set[Op]:
         """The gathers that pick one score for each row, by the class that is right for it."""
         readers = set()

@@ -30,15 +30,26 @@ class Var:
     def is_inexact(self) -> bool:
         return self.dtype is not None and self.dtype.is_inexact
 
+    @property
+    def given(self) -> Var:
+        """Itself, unless it only repeats a Python number that a call was given."""
+        return self
+
 
 class Fill(Var):
     """One number everywhere. Bodies hold it as a constant."""
 
-    __slots__ = ("value",)
+    __slots__ = ("_repeats", "value")
 
-    def __init__(self, jax_type: Any, shape: Sequence[int], value: Any) -> None:
+    def __init__(
+        self, jax_type: Any, shape: Sequence[int], value: Any, repeats: Fill | None = None
+    ) -> None:
         super().__init__(jax_type, shape)
-        self.value = value
+        self.value, self._repeats = value, repeats
+
+    @property
+    def given(self) -> Var:
+        return self if self._repeats is None else self._repeats.given
 
 
 @dataclass(eq=False)

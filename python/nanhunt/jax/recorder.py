@@ -13,6 +13,8 @@ import jax
 import nanhunt
 from nanhunt.jax import annotations, internals, refusals, trees
 from nanhunt.jax.capture import Call, Capture
+from nanhunt.jax.numbers.equations import Equations
+from nanhunt.jax.numbers.reader import LogReader
 from nanhunt.jax.outcome import Outcome
 from nanhunt.jax.outline import Declarations, Outline
 from nanhunt.jax.roles import Roles
@@ -51,6 +53,9 @@ class Recording:
                 except Exception as problem:
                     self._structure = self._translate(problem)
         return self._structure
+
+    def equations(self) -> Equations:
+        return Equations(*self.structure())
 
     def outcome(self) -> Outcome:
         if self._outcome is None:
@@ -129,6 +134,8 @@ class Recording:
             notes=notes,
         )
         graph.amend(summary, history)
+        rate = LogReader(self.equations()).read(self._calls).learning_rate
+        graph.settings = [] if rate is None else [("learning_rate", rate)]
         # On a copy, since a cycle would keep the outcome's arrays alive.
         graph = copy.copy(graph)
         graph.intermediates = Intermediates(outcome.fetch)

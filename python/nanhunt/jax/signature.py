@@ -1,10 +1,12 @@
 """The flat inputs and outputs of a watched function: their names, and which of them are state."""
 
-from collections.abc import Mapping, Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
+from nanhunt.catch.adapter import Call
 from nanhunt.jax.trees import parse_path
 
 # A pytree's leaves and its structure.
@@ -98,3 +100,18 @@ class Signature:
 
 def _names(parts: Sequence[Part], roots: Sequence[str]) -> list[str]:
     return [name for part, root in zip(parts, roots, strict=False) for name in part.names(root)]
+
+
+def arguments_of(call: Call) -> dict[str, Any]:
+    """By name, in the order in which a pytree has them."""
+    names = _parameter_names(call.function, len(call.args))
+    return dict(zip(names, call.args, strict=True)) | dict(sorted(call.kwargs.items()))
+
+
+def _parameter_names(function: Callable[..., Any], count: int) -> list[str]:
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    names = [each.name for each in parameters if each.kind < inspect.Parameter.VAR_POSITIONAL]
+    return (names + [f"argument{number}" for number in range(len(names), count)])[:count]

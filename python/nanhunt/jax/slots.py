@@ -3,7 +3,8 @@
 import copy
 import operator
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import jax
 
 from nanhunt.catch.reach import Reach
 from nanhunt.jax import trees
+from nanhunt.trace.names import UniqueNames
 
 
 class _Slot(NamedTuple):
@@ -28,10 +30,14 @@ class Slots:
     def __init__(self, reach: Reach | None = None) -> None:
         self._mutable = _nnx_types()
         self._objects: dict[str, Any] = {}
+        # For each nnx object, by identity, itself and those inside it.
+        self._members: dict[int, set[int]] = {}
         self._variables: list[Any] = []
         self._slots: list[_Slot] = []
         self._sizes: dict[_Slot, int] = {}
+        self._keras_models: list[Any] = []
         if reach is not None:
+            self._keras_models = reach.instances(getattr(sys.modules.get("keras"), "Model", ()))
             self._find_variables(reach.instances(self._mutable))
             self._find_slots(_python_slots(reach))
             self._slots += map(_ref_slot, reach.instances(jax.Ref))
@@ -46,12 +52,14 @@ class Slots:
         found: dict[int, Any] = {}
         for item in objects if nnx is not None else ():
             nodes = [node for _, node in nnx.iter_graph(item)]  # type: ignore[union-attr]
+            self._members[id(item)] = {id(node) for node in nodes if self._is_mutable(node)}
             found.update((id(node), node) for node in nodes if isinstance(node, self._mutable[1]))
         self._variables = list(found.values())
 
     def _find_slots(self, candidates: Iterable[_Slot]) -> None:
         """The outermost variable that holds each array."""
         seen: set[int] = set()
+        names = UniqueNames()
         for slot in candidates:
             try:
                 leaves = jax.tree.leaves(slot.get(), is_leaf=self._is_mutable)
@@ -60,6 +68,8 @@ class Slots:
                 continue
             held = {id(leaf) for leaf in leaves if isinstance(leaf, jax.Array)}
             mutable = {id(leaf) for leaf in leaves if self._is_mutable(leaf)}
+            if (held | mutable) - seen:
+                slot = slot._replace(name=names.take(slot.name))
             if mutable - seen:
                 self._objects[slot.name] = slot.get()
             if held - seen and len(leaves) <= trees.MAX_ITEMS:
@@ -89,8 +99,33 @@ class Slots:
         kinds = [type(variable).__name__ for variable in self._variables]
         return [slot.name for slot in self._slots] + kinds
 
-    def named(self) -> dict[str, Any]:
-        return {slot.name: slot.get() for slot in self._slots} | self._objects
+    def named(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """The arguments, and then the state that is not part of them."""
+        roots = {slot.name: slot.get() for slot in self._slots}
+        covered = self._members_of(list(arguments.values())) if self._objects else set()
+        for name, value in self._objects.items():
+            if not (members := self._members_of(value)) <= covered:
+                roots[name] = value
+                covered |= members
+        roots |= _keras_variables(self._keras_models)
+        names = UniqueNames()
+        return {names.take(name): value for name, value in (*arguments.items(), *roots.items())}
+
+    def _members_of(self, tree: Any) -> set[int]:
+        leaves = filter(self._is_mutable, jax.tree.leaves(tree, self._is_mutable))
+        return set().union(*(self._members.get(id(leaf), [id(leaf)]) for leaf in leaves))
+
+
+def _keras_variables(models: Iterable[Any]) -> dict[str, Any]:
+    """They name the state of a step that calls `train_on_batch`."""
+    values, names = {}, UniqueNames()
+    for model in models:
+        # While `fit` runs, the variables are empty.
+        with suppress(Exception):
+            optimizers = getattr(getattr(model, "optimizer", None), "variables", ())
+            for variable in (*model.variables, *optimizers):
+                values[names.take(variable.path)] = variable.value
+    return values
 
 
 def _ref_slot(ref: Any) -> _Slot:
@@ -98,8 +133,8 @@ def _ref_slot(ref: Any) -> _Slot:
 
 
 def _python_slots(reach: Reach) -> Iterator[_Slot]:
-    for cell in reach.cells:
+    for name, cell in reach.cells:
         get = partial(getattr, cell, "cell_contents")
-        yield _Slot("state", get, partial(setattr, cell, "cell_contents"))
+        yield _Slot(name, get, partial(setattr, cell, "cell_contents"))
     for holder, key in reach.variables:
         yield _Slot(str(key), partial(holder.get, key), partial(operator.setitem, holder, key))

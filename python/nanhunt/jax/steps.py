@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +13,8 @@ from nanhunt.jax import internals, trees
 from nanhunt.jax.capture import Call, Held
 from nanhunt.jax.checks import Checker, Question
 from nanhunt.jax.measures import Measure, is_inexact
+from nanhunt.jax.models import Models
+from nanhunt.jax.numbers.reader import LogReader
 from nanhunt.jax.outline import Declarations
 from nanhunt.jax.recorder import Recording
 from nanhunt.step.rule import Reading
@@ -84,6 +87,14 @@ def _is_optimizer(call: Call) -> bool:
     return any(f"-packages{os.sep}optax{os.sep}" in code.co_filename for code, _ in frames)
 
 
+@dataclass
+class Checkers:
+    """What is known from earlier steps."""
+
+    by_form: dict[Hashable, tuple[Checker, LogReader]] = field(default_factory=dict)
+    models: Models = field(default_factory=Models)
+
+
 class Logged:
     """Some calls, read as one step."""
 
@@ -92,34 +103,43 @@ class Logged:
         calls: Sequence[Call],
         results: Sequence[Held],
         declared: Declarations,
-        checkers: dict[Hashable, Checker],
+        checkers: Checkers,
     ) -> None:
-        self.recording = Recording(list(calls), declared)
+        self._calls = list(calls)
+        self.recording = Recording(self._calls, declared)
         made = {held for call in calls for held in call.made}
         operands = (operand for call in calls for operand in call.operands)
         self._inputs = [x for x in operands if not (isinstance(x, Held) and x in made)]
         self._outputs, self._inner = list(results), any(call.has_shown_bad for call in calls)
         kept = {id(entry.array) for entry in declared.after}
         form = (
-            tuple((call.params.get("jaxpr"), call.primitive, len(call.made)) for call in calls),
+            tuple(call.form for call in calls),
             tuple(id(held.array) in kept for held in results),
             len(self._inputs),
         )
-        if form not in checkers:
-            if len(checkers) >= _MAX_FORMS:
-                checkers.clear()
+        known = checkers.by_form
+        if form not in known:
+            if len(known) >= _MAX_FORMS:
+                known.clear()
             inputs = [getattr(x, "array", x) for x in self._inputs]
-            checkers[form] = Checker(self.recording, inputs, [held.array for held in results])
-        self.checker = checkers[form]
+            checker = Checker(
+                self.recording, inputs, [held.array for held in results], checkers.models
+            )
+            known[form] = checker, LogReader(self.recording.equations())
+        self.checker, self._numbers = known[form]
 
     @cached_property
     def reading(self) -> Reading:
         checker = self.checker
         before = _measures(self._inputs, checker.inputs)
-        reading = checker.read(before, _measures(self._outputs, list(checker.roles)), self._inner)
+        after = _measures(self._outputs, list(checker.roles))
+        reading = checker.read(before, after, self._numbers.read(self._calls), self._inner)
         if isinstance(reading, Question) and reading.answer is not None:
             return reading.answer(self.recording.reading())
         return reading
+
+    def state_bytes(self) -> int:
+        return sum(self._outputs[at].nbytes for at in self.checker.earlier)
 
     def versions(self) -> tuple[list[Any], list[Any]]:
         """The state that the step has spoiled, from before and after."""

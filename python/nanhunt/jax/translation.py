@@ -29,6 +29,14 @@ class Named(NamedTuple):
         return ".".join(self.path)
 
 
+class Place(NamedTuple):
+    """An operand or a result of a call. Fetches do not count as calls."""
+
+    call: int
+    is_result: bool
+    at: int
+
+
 class Translation:
     def __init__(
         self, calls: Sequence[Call], obstacle: str | None = None, test: Call | None = None
@@ -39,6 +47,7 @@ class Translation:
         self.leaves: dict[Var, Callable[[], arrays.Host]] = {}
         # What the real step computed.
         self.native: dict[Var, Held] = {}
+        self.places: dict[Var, Place] = {}
         # Those of the functions that the program compiled itself.
         self.arguments: list[Named] = []
         self.results: list[Named] = []
@@ -53,6 +62,7 @@ class Translation:
         self._vars: dict[Held, Var] = {}
         self._by_identity: dict[int, tuple[Any, Var]] = {}
         self._roots = UniqueNames()
+        self._call_count = 0
         for call in calls:
             self._add(call, call is test)
         # It refers back to this, and a cycle would keep the step's arrays on their device.
@@ -136,9 +146,13 @@ class Translation:
         self.last_results = [var for var in results if var and var.dtype and call.results]
         if refusals.is_from_debug_nans(call.error):
             self.stopped += filter(None, results)
-        for held, var in zip(call.results or (), results, strict=False):
+        for at, arg in enumerate(args):
+            self.places.setdefault(arg, Place(self._call_count, False, at))
+        for at, (held, var) in enumerate(zip(call.results or (), results, strict=False)):
             if held is not None and var is not None:
                 self._bind(held, var)
+                self.places.setdefault(var, Place(self._call_count, True, at))
+        self._call_count += 1
         if call.is_users_function and (results or call.error is None):
             self._add_signature(call, args, results)
 

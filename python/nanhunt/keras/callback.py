@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import keras
+import numpy as np
 
 from nanhunt import runlog
 from nanhunt.catch.adapter import Adapter, Call
@@ -91,7 +92,7 @@ class Watch(WithoutBatchHooks, keras.callbacks.Callback):
         if loop is not None and not loop.has_begun:
             loop.has_begun = True
             iterations = getattr(self._given_model.optimizer, "iterations", None)
-            loop.watcher.next_step += 0 if iterations is None else int(iterations.numpy())
+            loop.watcher.next_step += 0 if iterations is None else int(np.asarray(iterations))
 
     def on_train_end(self, logs: Logs = None) -> None:
         if (watcher := self._end("train")) is not None:

@@ -31,18 +31,18 @@ class _KerasAdapter(TensorFlowAdapter):
     def end(self, result: Any) -> PendingReading:
         pending = super().end(result)
         reading = pending.read()
-        if reading.loss is None and (loss := self._logged_loss(result)) is not None:
+        if (loss := self._logged_loss(result)) is not None:
             reading.loss = float(tf.reduce_mean(loss) if loss.shape.rank else loss)
         return pending
 
     def stop_recording(self, recorder: Recorder, result: Any, error: BaseException | None) -> None:
         super().stop_recording(recorder, result, error)
-        if self._mode == "test" and (loss := self._logged_loss(result)) is not None:
+        if (loss := self._logged_loss(result)) is not None:
             recorder.loss(loss)
 
     def _logged_loss(self, result: Any) -> Any:
-        """Keras' own mean of the loss over the epoch."""
-        loss = result.get("loss") if self._mode != "predict" and isinstance(result, dict) else None
+        """Keras' own mean of the loss over an evaluation."""
+        loss = result.get("loss") if self._mode == "test" and isinstance(result, dict) else None
         return loss if isinstance(loss, tf.Tensor) else None
 
 

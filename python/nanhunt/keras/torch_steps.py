@@ -9,22 +9,7 @@ import nanhunt.torch
 from nanhunt.catch.adapter import Adapter
 from nanhunt.catch.options import WatchOptions
 from nanhunt.keras.batches import Run, run_each, state_of
-
-
-class KerasState(torch.nn.Module):
-    """A Keras model is a module, but lacks the variables of its optimizer, metrics and seeds."""
-
-    def __init__(self, model: Any, mode: str) -> None:
-        super().__init__()
-        seen = {id(parameter) for parameter in model.parameters()}
-        for owner in state_of(model, mode):
-            for variable in owner.variables:
-                if id(variable.value) not in seen:
-                    seen.add(id(variable.value))
-                    name = variable.path.replace(".", "_")
-                    while hasattr(self, name):
-                        name += "_"
-                    self.register_buffer(name, variable.value)
+from nanhunt.torch.keras_state import KerasState
 
 
 def make_adapter(model: Any, mode: str, options: WatchOptions) -> Adapter:
@@ -33,7 +18,8 @@ def make_adapter(model: Any, mode: str, options: WatchOptions) -> Adapter:
 
 def stepwise(model: Any, mode: str, function: Callable[..., Any], run: Run) -> Callable[..., Any]:
     # The watcher finds both modules through the closure.
-    modules = model, KerasState(model, mode)
+    modules = model, KerasState()
+    modules[1].add(state_of(model, mode))
 
     def step(batch: Any) -> Any:
         assert modules

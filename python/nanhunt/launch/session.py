@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from nanhunt import runlog
@@ -18,6 +19,7 @@ from nanhunt.catch.ranks.crew import SECONDS_AFTER_LOSS, Crew
 from nanhunt.catch.ranks.patience import termination_deferred
 from nanhunt.catch.ranks.watcher import make_watcher
 from nanhunt.catch.ranks.world import World
+from nanhunt.catch.spikes import Spike
 from nanhunt.catch.watcher import Watcher
 from nanhunt.messages import say, warn, warn_unchecked
 from nanhunt.step.recorder import Recorder, Writable
@@ -44,7 +46,7 @@ class Session:
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         shared = ("path", "on_failure", "keep_every", "keep_tensors", "ignore", "max_trace_bytes")
-        given = {name: settings[name] for name in shared if name in settings}
+        given = {name: settings[name] for name in (*shared, "spikes") if name in settings}
         self.options = WatchOptions(max_traces=sys.maxsize, diagnosis_seconds=0, **given)
         # Earlier steps are counted, but run unrecorded and unchecked.
         self.from_step: int = settings.get("from_step", 0)
@@ -118,8 +120,11 @@ class Session:
             except Exception as problem:
                 warn(f"nanhunt could not record step {number}: {problem!r}")
 
+        def write_spike(spike: Spike) -> Path | None:
+            return None if record is None else policy.write_spike(record(False), spike)
+
         policy = self.policy
-        failure = policy.judge(CheckedStep(number, reading, write), is_new)
+        failure = policy.judge(CheckedStep(number, reading, write, write_spike), is_new)
         if failure is not None:
             self._report(failure, self.options, True)
         elif is_new and record and policy.keeps(number) and not policy.store.has_step(number):

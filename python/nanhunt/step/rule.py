@@ -45,13 +45,20 @@ class Reading:
     is_tentative: bool = False
     # Whether a framework's own loss scaler is in use. One by hand shows only in `loss_scale`.
     has_scaler: bool = False
+    # Whether it trains no parameter that an earlier step did, as in the next fold or trial.
+    is_new_model: bool = False
     # For the history, as far as they are known. The loss and the norm are not scaled.
     loss: float | None = None
     gradient_norm: float | None = None
     parameter_norm: float | None = None
     learning_rate: float | None = None
+    # Of the parameter groups after the first.
+    group_rates: list[float] | None = None
     loss_scale: float | None = None
+    batch_bytes: int | None = None
+    # By the names of the parameters.
     parameter_norms: Mapping[str, float] | None = None
+    gradient_norms: Mapping[str, float] | None = None
 
     @property
     def symptom(self) -> Symptom | None:

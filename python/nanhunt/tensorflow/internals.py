@@ -84,6 +84,9 @@ _PLACES = {
     "all_reduce": names.place(f"{_ALL_REDUCE}._all_reduce_per_replica_values", REPLICAS),
     "python_call": names.place(f"{_KERNELS}.script_ops:FuncRegistry.__call__", CHECKS),
     "next_element": names.place(f"{_DATA}.ops.iterator_ops:OwnedIterator._next_internal", CHECKS),
+    "next_optional": names.place(
+        f"{_DATA}.ops.iterator_ops:OwnedIterator.get_next_as_optional", CHECKS
+    ),
     **{
         name: names.place(f"{_KERNELS}.gen_random_ops:{name}", DRAWS)
         for name in (

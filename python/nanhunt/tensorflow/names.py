@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from nanhunt.step.keras_optimizers import settings_of
 from nanhunt.tensorflow import internals, tensors
 from nanhunt.tensorflow.internals import Tensor
 from nanhunt.tensorflow.tensors import VariableKey
 from nanhunt.trace.names import UniqueNames
 from nanhunt.trace.source import user_variables
-
-_SETTINGS = ("beta_1", "beta_2", "epsilon", "momentum", "rho", "weight_decay")
 
 
 class StateVariable(NamedTuple):
@@ -53,13 +52,13 @@ def variables_of(owner: Any) -> list[Any]:
     """Of a layer, model, module, optimizer or metric."""
     try:
         found = owner.variables
-        return [x for each in (found() if callable(found) else found) for x in _copies_of(each)]
+        return [x for each in (found() if callable(found) else found) for x in copies_of(each)]
     except Exception:
         # It may be half built.
         return []
 
 
-def _copies_of(variable: Any) -> list[Any]:
+def copies_of(variable: Any) -> list[Any]:
     """One for each replica."""
     inner = variable if isinstance(variable, tf.Variable) else internals.variable_behind(variable)
     return list(inner.values) if isinstance(inner, tf.distribute.DistributedValues) else [variable]
@@ -103,7 +102,7 @@ def find_state(used: Iterable[VariableKey]) -> dict[VariableKey, StateVariable]:
             keys.update(dict.fromkeys(key for key in owned if key is not None))
             # A loss scaler's wrapper owns the variables of its optimizer too.
             for key in owned if isinstance(owner, optimizer_classes) else ():
-                optimizers[key] = max(optimizers.get(key, ()), _settings_of(owner), key=len)
+                optimizers[key] = max(optimizers.get(key, ()), settings_of(owner), key=len)
         measuring.update(owned if isinstance(owner, metric_classes) else ())
 
     called = {key: name for name, key in reversed(list(_python_names()))}
@@ -112,17 +111,14 @@ def find_state(used: Iterable[VariableKey]) -> dict[VariableKey, StateVariable]:
         name = own_name(variable) or key.name.rpartition("/")[0] or key.name
         if name.rpartition("/")[2].lower().startswith("variable"):
             name = called.get(key, name)
-        role = "parameter" if getattr(variable, "trainable", False) else "buffer"
+        # `tf_keras` calls the counter of its steps trainable.
+        is_weight = getattr(variable, "trainable", False) and key.type_number in tensors.INEXACT
+        role = "parameter" if is_weight else "buffer"
         role = "optimizer" if key in optimizers else role
         state[key] = StateVariable(
             names.take(name), role, handle_of(variable), key in measuring, optimizers.get(key, ())
         )
     return state
-
-
-def _settings_of(optimizer: Any) -> tuple[tuple[str, float], ...]:
-    values = ((name, vars(optimizer).get(name)) for name in _SETTINGS)
-    return tuple((name, float(value)) for name, value in values if isinstance(value, int | float))
 
 
 def _python_names() -> Iterator[tuple[str, VariableKey | None]]:

@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from nanhunt.tensorflow.internals import Graph, Tensor
+import tensorflow as tf
+
+from nanhunt.tensorflow.internals import EagerTensor, Graph, Tensor
 from nanhunt.tensorflow.origin import Role
 
 _ATTRIBUTE = "nanhunt_notes"
@@ -28,6 +30,11 @@ class Differentiation(NamedTuple):
     sources: list[Any]
     # For each source: nothing, a dense tensor, or the values and indices of slices.
     gradients: list[list[Any]]
+
+    @property
+    def trains(self) -> bool:
+        """Whether a source is a variable. Not for a session's."""
+        return any(isinstance(x, EagerTensor) and x.dtype == tf.resource for x in self.sources)
 
     def parts(self) -> list[Any]:
         return [*self.targets, *self.sources, *(part for parts in self.gradients for part in parts)]

@@ -45,12 +45,24 @@ _NOTED = (
 )
 
 
+class UpdateObserver(Protocol):
+    # Unless it is None, all eager ops are wanted.
+    update: Any
+
+    def after_op(self, kind: str, arguments: Sequence[Any], results: Any) -> None: ...
+
+
 class StepObserver(Protocol):
+    @property
+    def numbers(self) -> UpdateObserver: ...
+
     def before_write(self, inputs: Sequence[Tensor]) -> None: ...
 
     def after_op(self, kind: str, inputs: Sequence[Tensor], result: Any) -> None: ...
 
-    def before_call(self, traits: Traits, inputs: Sequence[Tensor]) -> FirstRun: ...
+    def before_call(
+        self, function: Function, traits: Traits, inputs: Sequence[Tensor]
+    ) -> FirstRun: ...
 
     def after_call(self, traits: Traits, results: Sequence[Tensor]) -> None: ...
 
@@ -59,6 +71,9 @@ class StepObserver(Protocol):
     def fetched(self, tensor: Tensor) -> None: ...
 
     def differentiated(self, found: Differentiation) -> None: ...
+
+    def has_all_elements(self) -> bool:
+        """Whether it is a re-run that reads no iterator."""
 
     def take_once(self, kind: str, take: Callable[[], Any]) -> Any:
         """A random draw, a dataset's element or a session's run, which a re-run is given again."""
@@ -113,14 +128,23 @@ def _run_op(kind: str, arguments: Sequence[Any], original: Original, args: Any) 
     return result
 
 
+def _op(name: str | bytes, arguments: Sequence[Any], original: Original, args: Any) -> Any:
+    kind, step = _noted_kind(name), thread.step
+    if step is not None and name in ("MakeIterator", b"MakeIterator") and step.has_all_elements():
+        # It would move a shuffled dataset on to its next order.
+        return None
+    result = original(*args) if kind is None else _run_op(kind, arguments, original, args)
+    if step is not None and step.numbers.update is not None:
+        step.numbers.after_op(name.decode() if isinstance(name, bytes) else name, arguments, result)
+    return result
+
+
 def _fast_path(original: Original, *args: Any) -> Any:
-    kind = _noted_kind(args[1])
-    return original(*args) if kind is None else _run_op(kind, args[3:], original, args)
+    return _op(args[1], args[3:], original, args)
 
 
 def _execute(original: Original, *args: Any) -> Any:
-    kind = _noted_kind(args[2])
-    return original(*args) if kind is None else _run_op(kind, args[3], original, args)
+    return _op(args[2], args[3], original, args)
 
 
 def call_function(original: Original, function: Function, *inputs: Tensor) -> Any:
@@ -137,7 +161,7 @@ def call_function(original: Original, function: Function, *inputs: Tensor) -> An
     if traits.written_positions:
         _announce([inputs[position] for position in traits.written_positions], inputs)
     step = thread.step
-    first = FirstRun(traits.calls) if step is None else step.before_call(traits, inputs)
+    first = FirstRun(traits.calls) if step is None else step.before_call(function, traits, inputs)
     traits.calls += not first.is_over
     for position, element in first.elements.items():
         iterator = datasets.iterator_with(element, traits.single_takes[position])
@@ -235,6 +259,7 @@ HOOKS: list[tuple[str, Original]] = [
     ("tape_begin", _tape_begin),
     ("replica_thread", _replica_thread),
     ("next_element", partial(_taken_once, "IteratorGetNext")),
+    ("next_optional", partial(_taken_once, "IteratorGetNextAsOptional")),
     *((place, partial(_taken_once, kind)) for place, kind in EAGER_DRAWS.items()),
 ]
 # For the sandbox. The ops that write are left out where they would run.

@@ -96,6 +96,8 @@ class TensorFlowRecorder:
                 trace_refused_element(outcome, self.step)
                 trace_bad_batch(outcome, self.step)
         graph = build_graph(outcome, self.step.stacks)
+        if self.step.learning_rate is not None:
+            graph.settings = [("learning_rate", self.step.learning_rate), *graph.settings]
         devices = {":".join(device.split(":")[-2:]).lower() for device in outcome.builder.devices}
         is_compiled = any(
             call.node.is_compiled and call.node.name for call in outcome.builder.calls

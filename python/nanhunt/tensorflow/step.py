@@ -38,6 +38,7 @@ class Step:
         self.counts_data = False
         self.failure_ends_training = False
         self.error: BaseException | None = None
+        self.learning_rate: float | None = None
         # Each variable's contents when the step ended.
         self.final: dict[VariableKey, Tensor | None] = {}
         # By the identity of a tensor: that it is data, however it was made; the `id` of the NumPy

@@ -12,8 +12,8 @@ import tensorflow as tf
 
 from nanhunt.tensorflow import internals
 from nanhunt.tensorflow.collectives import local_collectives
-from nanhunt.tensorflow.internals import Function, FunctionCache, Tensor
-from nanhunt.tensorflow.notes import complete_notes, output_of
+from nanhunt.tensorflow.internals import Function, FunctionCache, Operation, Tensor
+from nanhunt.tensorflow.notes import Differentiation, Output, complete_notes, output_of
 from nanhunt.tensorflow.tensors import RESOURCE
 
 STATEFUL_DRAWS = frozenset(
@@ -106,6 +106,8 @@ class Traits:
     has_unseeded_draws: bool = False
     # The calls that the hooks have seen, which tells how far a seeded op's stream has come.
     calls: int = 0
+    # What gives its loss and learning rate, once `watch` has looked. False if that failed.
+    formulas: Any = None
 
     @property
     def has_draws(self) -> bool:
@@ -149,6 +151,10 @@ class Subgraph(ABC):
         """What it differentiates or has fetched, by the node and the size of the fed batch."""
 
     @abstractmethod
+    def outline(self) -> tuple[list[Operation], list[Output], Sequence[Differentiation]]:
+        """Its ops in an order in which they can run, its arguments, and its gradients."""
+
+    @abstractmethod
     def interpret(
         self, interpreter: Any, inputs: Sequence[Tensor], origin: Any
     ) -> list[Tensor]: ...
@@ -180,14 +186,8 @@ def nodes_under(function: Function) -> Iterator[Any]:
 def _loss_position(function: Function) -> int | None:
     graph = internals.graph_of(function)
     notes = complete_notes(graph)
-    targets = [
-        target
-        for found in (notes.differentiations if notes else ())
-        if any(
-            isinstance(x, internals.EagerTensor) and x.dtype == tf.resource for x in found.sources
-        )
-        for target in found.targets
-    ]
+    differentiations = notes.differentiations if notes else ()
+    targets = [target for found in differentiations if found.trains for target in found.targets]
     for position, tensor in enumerate(graph.outputs if targets else ()):
         while output_of(tensor) not in targets:
             if tensor.op.type != "Identity":

@@ -19,10 +19,11 @@ Places = Callable[[Stack], list[tuple[str, str]]]
 
 
 def is_loss_scaling(call: Call, places: Places) -> bool:
-    return any(
-        name in ("scale_loss", "get_scaled_loss") and is_optimizer_file(file)
-        for file, name in places(call.origin.stack)
-    )
+    return any(scales_loss(*place) for place in places(call.origin.stack))
+
+
+def scales_loss(file: str, function: str) -> bool:
+    return function in ("scale_loss", "get_scaled_loss") and is_optimizer_file(file)
 
 
 def is_optimizer_file(file: str) -> bool:

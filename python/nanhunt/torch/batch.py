@@ -82,6 +82,11 @@ class Batch:
                 calls = self._arguments if torch.is_grad_enabled() else self._idle_arguments
                 calls.append(_Argument(name, key, tensors.layout_of(tensor), axis))
 
+    def nbytes(self) -> int:
+        """Of the arguments that are known so far, without the search that `find` makes."""
+        layouts = [x.layout for x in self._arguments] or [x.layout for _, x in self._received]
+        return sum(layout.size * layout.dtype.itemsize for layout in layouts)
+
     def find(
         self, state: set[Value], variables: list[tuple[str, Any]], notes: list[str]
     ) -> list[BatchTensor]:

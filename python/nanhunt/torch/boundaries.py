@@ -127,6 +127,15 @@ def _clip(original: Function, parameters: Any, limit: Any, norm: Any, *args: Any
     return returned
 
 
+def _clip_by_given_norm(
+    original: Function, parameters: Any, max_norm: Any, total_norm: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Nothing says that this norm covers the gradients, so it is told without them."""
+    returned = original(parameters, max_norm, total_norm, *args, **kwargs)
+    _tell_uncompiled("after_clipping", [], total_norm)
+    return returned
+
+
 def _save(original: Function, *args: Any, **kwargs: Any) -> Any:
     _tell_uncompiled("before_saving")
     return original(*args, **kwargs)
@@ -245,6 +254,7 @@ _tell_uncompiled: Callable[..., Any] = torch.compiler.disable(_tell)
 def install() -> None:
     _wrap(internals.RUN_BACKWARD, run_backward)
     _wrap(internals.CLIP, _clip)
+    _wrap((torch.nn.utils, "clip_grads_with_norm_"), _clip_by_given_norm)
     _wrap(internals.OPEN_CHECKPOINT, _save)
     _wrap((torch.cuda.CUDAGraph, "replay"), _replay_graph)
     for owner in (torch.optim.Optimizer, torch.nn.Module):

@@ -14,11 +14,13 @@ import torch
 from nanhunt.step.raises import forget_tests
 from nanhunt.step.rule import Reading, Symptom, spoils_state
 from nanhunt.torch import bound, internals, tensors
+from nanhunt.torch.clipped_norms import ClippedNorms, undo_clipping
 from nanhunt.torch.deferred import expand
 from nanhunt.torch.measure import Sizes, measure, number_in, number_soon, variables_near
 from nanhunt.torch.objects import Objects
 from nanhunt.torch.state import optimized_by
 from nanhunt.torch.step import Step
+from nanhunt.torch.trained import Trained
 from nanhunt.trace.counts import Counts
 
 # Gives what a buffer held before the step, if that is known.
@@ -27,6 +29,7 @@ Earlier = Callable[[torch.Tensor], torch.Tensor | None]
 # All state is checked as often as this allowance pays for. An update that could spoil it is
 # always checked, so this finds only what the program itself has written.
 _STATE_BYTES_PER_STEP = 1 << 18
+_MOST_GROUPS = 64
 _MAX_FETCHES = 32
 # A smaller factor of the loss is a weight, unless it falls after a skip.
 _LEAST_PLAIN_SCALE = 32
@@ -50,6 +53,8 @@ class Check:
         self._marks: list[Any] = []
         self._blamed: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         self._was_bad = False
+        self._clipped_norms = ClippedNorms()
+        self._trained = Trained()
         self.begin()
 
     def begin(self) -> None:
@@ -150,9 +155,13 @@ class Check:
             return Reading()
         self._unmeasured, self._tester = None, None
         self._live = [fault for fault in self._live if fault["kind"] == "loss"]
-        sizes = self._clipped_sizes(parameters)
+        clipped, sizes = self._clipped, self._clipped_sizes(parameters)
         named = ((objects.name_of(x), x.grad) for x in parameters)
         self._add_gradients(sizes or measure(named, is_state=True))
+        if sizes is not None:
+            reading.gradient_norms = self._clipped_norms.sample(named, sizes.norms[0])
+        elif clipped is not None:
+            undo_clipping(reading, number_in(clipped[0]))
         is_zeroed = reading.gradient_norm == 0 and not self._came_as_zeros
         # A fused optimizer is told by the scaler to skip the update, and does so by itself.
         is_void = bool(number_in(getattr(optimizer, "found_inf", 0))) or is_zeroed
@@ -162,9 +171,10 @@ class Check:
             return Reading()
         reading.trains = reading.updates = self.has_trained = True
         reading.is_inherited |= bool(carried)
+        reading.is_new_model |= self._trained.add(optimizer, parameters, objects.parameter_ids)
         reading.faults = [*reading.faults, *carried, *self._live]
         self._live, self._carried = [], []
-        reading.learning_rate = number_in(optimizer.param_groups[0].get("lr"))
+        self._add_rates([group.get("lr") for group in optimizer.param_groups[:_MOST_GROUPS]])
         self.is_update_unsafe = not bound.cannot_overflow(optimizer, reading.gradient_norm)
         self._add_state(is_due=self._state_allowance >= objects.nbytes)
         return reading
@@ -267,6 +277,15 @@ class Check:
         reading, self.reading = self.reading, reading
         return reading
 
+    def _add_rates(self, rates: list[Any]) -> None:
+        """The groups of a step's later optimizers follow those of its first."""
+        reading = self.reading
+        if reading.learning_rate is None:
+            reading.learning_rate = number_in(rates.pop(0))
+        # Reading a rate that is a tensor would wait for the device, once for each group.
+        numbers = (x if isinstance(x, int | float) else 0.0 for x in rates)
+        reading.group_rates = [*(reading.group_rates or ()), *numbers][:_MOST_GROUPS] or None
+
     def _is_last_loss_bad(self) -> bool:
         return bool(self._losses) and not math.isfinite(self._losses[-1][1]() or 0)
 
@@ -300,6 +319,7 @@ class Check:
                 if not math.isfinite(value) and not (may_be_scale and sizes.bad):
                     self._live.append({"kind": "loss", "name": "loss"})
         reading.gradient_norm = sizes.norm
+        reading.gradient_norms = dict(zip(sizes.names, sizes.norms, strict=False)) or None
         self._live += [{"kind": "gradient", "name": f"grad.{name}"} for name in sizes.bad]
 
     def _add_state(self, is_due: bool, follows_update: bool = False) -> Sizes | None:

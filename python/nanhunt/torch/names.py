@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from nanhunt.torch import internals, tensors
+from nanhunt.torch.keras_state import layer_path, role_in_keras, without_prefix
 from nanhunt.torch.state import (
     State,
     live_instances,
@@ -67,9 +68,12 @@ class Names:
             for path, module in root.named_modules(prefix=prefix):
                 # Beside another model, or a loss module, a root needs a name of its own.
                 is_model = root is roots[0] and bool(tensor_names)
-                self._paths.setdefault(id(module), path or ("" if is_model else label))
+                self._paths.setdefault(
+                    id(module), layer_path(module) or path or ("" if is_model else label)
+                )
                 for name, tensor in internals.own_tensors(module):
                     role = "parameter" if isinstance(tensor, torch.nn.Parameter) else "buffer"
+                    role = role_in_keras(module, _join(path, name), tensor) or role
                     key = module_tensor_key(module, name, tensor)
                     self._add(_join(path, name), role, key, tensor)
 
@@ -96,8 +100,7 @@ class Names:
         return None
 
     def _add(self, name: str, role: str, key: Hashable, tensor: torch.Tensor) -> None:
-        # Keras lists its variables, under their own full paths, in such a dict.
-        name = name.rpartition("_torch_params.")[2]
+        name = without_prefix(name)
         if key not in self._keys and tensors.is_storable(tensor):
             self._keys.add(key)
             self.state.append(StateTensor(self.inputs.take(name), role, key, tensor))

@@ -1,5 +1,7 @@
 """The modules, optimizers and other objects that hold a training's state."""
 
+import sys
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 from itertools import chain
 from operator import attrgetter
@@ -12,6 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from nanhunt.torch import internals, tensors
+from nanhunt.torch.keras_state import without_prefix
 from nanhunt.torch.nodes import nodes_below
 from nanhunt.torch.state import (
     STATISTICS,
@@ -20,6 +23,8 @@ from nanhunt.torch.state import (
     optimized_by,
     optimizer_tensors,
 )
+from nanhunt.trace.names import UniqueNames
+from nanhunt.trace.source import user_variables
 
 HOLDERS = (Module, Optimizer, GradScaler, LRScheduler)
 _KINDS = (*HOLDERS, torch.Generator, torch.Tensor)
@@ -81,7 +86,7 @@ class Objects:
 
     def refresh(self) -> None:
         """Looks again at what the objects hold."""
-        self._paths = {}
+        self._paths, earlier = {}, self._paths
         named: dict[int, tuple[str, Module]] = {}
         for root in filter(internals.is_initialised, self._of(Module)):
             for path, module in root.named_modules():
@@ -106,7 +111,7 @@ class Objects:
             for name, parameter in own.items():
                 if parameter is not None:
                     parameters.append(parameter)
-                    self._paths.setdefault(id(parameter), prefix + name)
+                    self._paths.setdefault(id(parameter), without_prefix(prefix + name))
         others = [item for item in attributes if issubclass(type(item), torch.Tensor)]
         others += self._of(torch.Tensor)
         parameters += chain.from_iterable(map(optimized_by, self.optimizers))
@@ -118,6 +123,7 @@ class Objects:
         self.devices = {item.device for item in (*self.parameters, *self.loose)}
         defaults = internals.default_generators(self.devices)
         self.generators = _distinct([*defaults, *self._of(torch.Generator), *generators])
+        self._tell_apart(earlier)
         self.names = list(map(self.name_of, self.parameters))
         state = (*self.parameters, *(tensor for _, tensor in self.optimizer_state()))
         self.nbytes = sum(x.numel() * x.element_size() for x in map(internals.local_part, state))
@@ -136,6 +142,26 @@ class Objects:
         nodes = nodes_below(loss.grad_fn for loss in losses)
         leaves = (getattr(node, "variable", None) for node in nodes)
         return [x for x in leaves if x is not None and _is_trainable(x) and x.grad is not None]
+
+    def _tell_apart(self, earlier: dict[int, str]) -> None:
+        """A parameter outside a module, or whose path another model has too, is named after the
+        user's variable, as in a trace. It keeps that name, for the history.
+        """
+        uses = Counter(self._paths.values())
+        unclear = [x for x in self.parameters if uses[self._paths.get(id(x), "")] != 1]
+        known = {id(x): earlier[id(x)] for x in unclear if id(x) in earlier}
+        if len(set(known.values())) == len(unclear):
+            self._paths |= known
+            return
+        variables = {id(x): name for name, x in reversed(user_variables(sys._getframe()))}
+        roots = [x for x in self._of(Module) if internals.is_initialised(x)]
+        owners = {id(x): root for root in reversed(roots) for x in root.parameters()}
+        unique = UniqueNames()
+        for key in map(id, unclear):
+            name = variables.get(key, "tensor")
+            if (root := owners.get(key)) is not None and key in self._paths:
+                name = f"{variables.get(id(root), type(root).__name__)}.{self._paths[key]}"
+            self._paths[key] = unique.take(name)
 
     def name_of(self, parameter: torch.Tensor) -> str:
         return self._paths.get(id(parameter), "tensor")

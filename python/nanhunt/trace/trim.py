@@ -39,7 +39,8 @@ def without_needless_state(graph: Graph) -> Graph:
     needless = {x for x, role in flow.roles.items() if is_too_large and role != "batch"} | moments
     needless.difference_update(*map(flow.reads, range(flow.op_count)))
     early = [x["view"].value for x in graph.outputs if x["role"] in ("loss", "gradient")]
-    failed_early = (graph.summary.get("symptom") or {}).get("kind") in ("loss", "gradient")
+    kind = (graph.summary.get("symptom") or {}).get("kind")
+    failed_early = kind in ("loss", "gradient", "spike")
     if failed_early and early and graph.raised is None and (graph.is_held or is_too_large):
         needless |= moments - flow.ancestors(early)
     omitted = {

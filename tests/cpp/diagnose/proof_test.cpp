@@ -3,6 +3,7 @@
 
 #include <doctest/doctest.h>
 
+#include "diagnose/find_fault.h"
 #include "diagnose/session.h"
 
 namespace nanhunt {

@@ -3,6 +3,7 @@
 
 #include <cstring>
 
+#include "diagnose/find_fault.h"
 #include "diagnose/proof.h"
 #include "diagnose/session.h"
 

@@ -1,6 +1,7 @@
 """Sees to it that every rank leaves a trace of a failure, and that none exits before that."""
 
 import contextlib
+import math
 import sys
 import threading
 from collections.abc import Callable
@@ -13,6 +14,8 @@ from nanhunt.catch.policy import Policy
 from nanhunt.catch.ranks.channel import Channel, Message
 from nanhunt.catch.ranks.patience import wait_until
 from nanhunt.catch.ranks.world import World
+from nanhunt.catch.spike_policy import MAX_TRACES
+from nanhunt.catch.spikes import QUIET_STEPS, Spike
 from nanhunt.step.recorder import Writable
 
 # For what a listener answers by itself, which takes long only if its process is gone.
@@ -48,6 +51,9 @@ class Crew:
         runlog.join(self.channel.settle("run", runlog.identity()), world.rank)
         self._store.place = {"rank": world.rank, "world_size": world.size}
         policy.as_kept = lambda trace: self.as_stored(trace, failed=False)
+        self._spike_claims: dict[str, bool] = {}
+        if policy.spikes is not None:
+            policy.spikes.claims = self._claims_spike
         self.channel.handlers["failed"] = self._stand_in
 
     def note_passed(self, step: int, outline: Writable) -> None:
@@ -108,6 +114,20 @@ class Crew:
             if not until():
                 channel.add("done", 1)
                 wait_until(may_go, 0 if is_abrupt else self.answer_seconds)
+
+    def _claims_spike(self, spike: Spike) -> bool:
+        """The first rank to see it writes it. All share a gradient, but only one has the rows."""
+        key = f"spike/{spike.measure}/{spike.step // QUIET_STEPS}"
+        if key not in self._spike_claims:
+            self._spike_claims[key] = False
+            with contextlib.suppress(RuntimeError):
+                is_first = self.channel.add(key, 1) == 1
+                count = self.channel.add("spikes", 1) if is_first else math.inf
+                self._spike_claims[key] = count <= MAX_TRACES
+        return self._spike_claims[key]
+
+    def spikes_claimed(self) -> int:
+        return min(self.channel.add("spikes", 0), MAX_TRACES)
 
     def _write(self, trace: Writable, failure: Failure) -> None:
         self._store.remove_step(failure.step)

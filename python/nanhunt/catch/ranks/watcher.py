@@ -1,20 +1,28 @@
 """The watcher of one rank among several. All hold the same update, and run its step again."""
 
+import contextlib
+import os
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from nanhunt.catch.adapter import Adapter, Call, PendingReading
 from nanhunt.catch.diagnosis import Diagnosis, diagnose
 from nanhunt.catch.failure import Failure, report
+from nanhunt.catch.host_memory import lack_of_memory
 from nanhunt.catch.options import WatchOptions
 from nanhunt.catch.ranks.channel import Absent
 from nanhunt.catch.ranks.crew import SECONDS_AFTER_LOSS, Crew, peer_symptom, traces_in
 from nanhunt.catch.ranks.patience import termination_deferred
 from nanhunt.catch.ranks.votes import Votes
 from nanhunt.catch.ranks.world import World
-from nanhunt.catch.rerun import NOT_REPRODUCED, PastStep, Run, rerun, salvage
+from nanhunt.catch.rerun import NOT_REPRODUCED, SPIKE, PastStep, Run, recording_of, rerun, salvage
+from nanhunt.catch.spikes import Spike
 from nanhunt.catch.watcher import Report, Watcher
 from nanhunt.messages import warn
+from nanhunt.step.recorder import Recorder
 from nanhunt.step.rule import Reading, Symptom
 
 # How long a rank that can go no further waits for the others, before it takes them to be stuck.
@@ -55,6 +63,9 @@ class RankWatcher(Watcher):
         self._has_updated = True
         # Whether all ranks know that the open step has failed.
         self._is_agreed = False
+        # How many spikes the ranks have claimed, and whether the open step is one of them.
+        self._spikes = 0
+        self._is_spike = False
         # Why the ranks no longer act together, once they do not.
         self._why_alone: str | None = None
         self._crew.channel.listen()
@@ -85,10 +96,65 @@ class RankWatcher(Watcher):
             self._recent.clear()
             self._crew.channel.leave()
 
+    def wants_state(self, reading: Reading) -> bool:
+        if not self._shares_spikes():
+            return super().wants_state(reading)
+        return self._is_spike and not lack_of_memory(self.adapter.state_bytes() * _ranks_on_host())
+
+    def _shares_spikes(self) -> bool:
+        """A replica can run a step again by itself. Other ranks need each other."""
+        return self._options.spikes and not (self._why_alone or self._world.is_replicated())
+
+    def _judge(self, step: PastStep, reading: Reading, is_new: bool) -> Failure | None:
+        failure = super()._judge(step, reading, is_new)
+        if self._is_spike and failure is None and step is self._last:
+            with contextlib.suppress(Exception), self._rerun_together(step):
+                pass
+        return failure
+
+    def _write_spike(self, step: PastStep, spike: Spike) -> Path | None:
+        alone = partial(self._world.alone, keeps_own_sums=True)
+        if self._is_spike:
+            recording = self._rerun_together(step)
+        elif step.recorder is not None or not self._world.is_sharded():
+            recording = recording_of(self.adapter, step, SPIKE, alone)
+        else:
+            raise RuntimeError("shards run only a step with an update again; use `nanhunt record`")
+        with recording as recorder:
+            return self.policy.write_spike(recorder, spike)
+
+    @contextlib.contextmanager
+    def _rerun_together(self, step: PastStep) -> Iterator[Recorder]:
+        """For a spike that one rank writes."""
+        world, seconds, self._is_spike = self._world, self._options.rank_timeout, False
+        is_able = self.adapter.can_rerun and self.adapter.can_rewind(step.content)
+        try:
+            said = self._votes.exchange(is_able=is_able and step.error is None)
+        except Absent as problem:
+            self._go_alone(problem)
+            raise
+        if not all(message["is_able"] for message in said):
+            raise RuntimeError("not every rank has a copy of the state from before its update")
+        try:
+            world.recover(everywhere=True)
+            world.connect(f"{self._crew.channel.name}/spike-{self._spikes}", seconds)
+            together = partial(world.together, seconds)
+            with recording_of(
+                self.adapter, replace(step, recorder=None), SPIKE, together
+            ) as recorder:
+                yield recorder
+        except Exception:
+            # The others may be waiting for this rank in the rest of the step.
+            world.abandon_step()
+            raise
+        finally:
+            world.recover(everywhere=True)
+            world.disconnect()
+
     def _open_step(self, call: Call, number: int) -> None:
         if self._has_updated:
             self._recent.clear()
-        self._is_agreed = False
+        self._is_agreed = self._is_spike = False
         super()._open_step(call, number)
         assert self._last is not None
         self._recent[self._steps_run] = self._last
@@ -96,8 +162,16 @@ class RankWatcher(Watcher):
 
     def _holds(self, reading: Reading) -> bool:
         fails = super()._holds(reading)
+        shares_spikes = self._shares_spikes()
+        if shares_spikes:
+            # A claim that is made before the vote is known to all ranks after it.
+            super().wants_state(reading)
         if not self._is_agreed:
             self._is_agreed = self._vote(fails) if self._needs_votes() else reading.has("gradient")
+        if shares_spikes and not self._why_alone:
+            with contextlib.suppress(RuntimeError):
+                earlier, self._spikes = self._spikes, self._crew.spikes_claimed()
+                self._is_spike |= self._spikes > earlier
         return fails or self._is_agreed
 
     def _is_poisoned(self, call: Call | None) -> bool:
@@ -236,6 +310,10 @@ class RankWatcher(Watcher):
             crew.write(trace, failure)
         is_lost = world.has_lost_peer(step.error)
         crew.await_others(failure, SECONDS_AFTER_LOSS if is_lost else crew.answer_seconds)
+
+
+def _ranks_on_host() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
 def _close_all() -> None:

@@ -44,8 +44,11 @@ class World(Protocol):
     def together(self, seconds: float) -> AbstractContextManager[None]:
         """For a step that all ranks run again. No collective in it waits longer than `seconds`."""
 
-    def alone(self) -> AbstractContextManager[None]:
-        """For a step that only this rank runs again. A collective that it needs will raise."""
+    def alone(self, keeps_own_sums: bool = False) -> AbstractContextManager[None]:
+        """For a step that only this rank runs again. A collective that it needs will raise.
+
+        If it `keeps_own_sums`, an all-reduce leaves the rank's own part instead.
+        """
 
     def is_origin(self, trace: Writable) -> bool:
         """Whether the recorded step failed by more than what it received."""

@@ -15,10 +15,10 @@ import tensorflow as tf
 from nanhunt.messages import warn_unchecked
 from nanhunt.tensorflow import internals, observers, tensors
 from nanhunt.tensorflow.errors import is_about_values
-from nanhunt.tensorflow.internals import Tensor
+from nanhunt.tensorflow.internals import Operation, Tensor
 from nanhunt.tensorflow.interpreter import Interpreter
 from nanhunt.tensorflow.log import ArgumentsEvent
-from nanhunt.tensorflow.notes import Output, output_of
+from nanhunt.tensorflow.notes import Differentiation, Output, output_of
 from nanhunt.tensorflow.origin import Origin, unlogged
 from nanhunt.tensorflow.sessions.dataflow import Dataflow, Schedule
 from nanhunt.tensorflow.sessions.lost import find_lost
@@ -86,6 +86,12 @@ class SessionRun(Subgraph):
         found = found or dict(zip(map(output_of, plan.fetches), self._outputs, strict=False))
         shapes = filter(None, map(internals.shape_of, self._inputs[: len(plan.feeds)]))
         return {(node, shape[0]): value for shape in shapes for node, value in found.items()}
+
+    def outline(self) -> tuple[list[Operation], list[Output], Sequence[Differentiation]]:
+        plan = self._plan
+        arguments = [*map(output_of, plan.feeds), *(Output(op.name, 0) for op in plan.variables)]
+        ops = list(map(plan.graph.get_operation_by_name, plan.instructions))
+        return ops, arguments, plan.differentiations
 
     def call_flat(self, *inputs: Tensor) -> Any:
         return observers.call_function(lambda *_: self._run(tensors.write_variable), self, *inputs)

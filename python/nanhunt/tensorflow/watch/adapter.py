@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,11 +16,11 @@ from nanhunt.catch.reach import Reach
 from nanhunt.step.guard import Guard
 from nanhunt.step.recorder import Recorder, RecorderOptions, Writable
 from nanhunt.step.rule import Reading
-from nanhunt.tensorflow import datasets, devices, internals, observers, tensors
+from nanhunt.tensorflow import devices, internals, observers, tensors
 from nanhunt.tensorflow.eager import Purpose
 from nanhunt.tensorflow.errors import may_refuse_shape, refuses_value
 from nanhunt.tensorflow.hooks import check_hooks, prepare
-from nanhunt.tensorflow.internals import Tensor
+from nanhunt.tensorflow.internals import Function, Tensor
 from nanhunt.tensorflow.notes import Differentiation
 from nanhunt.tensorflow.origin import thread, unlogged
 from nanhunt.tensorflow.recorder import TensorFlowRecorder
@@ -30,38 +30,19 @@ from nanhunt.tensorflow.step import Step
 from nanhunt.tensorflow.tensors import VariableKey, bytes_of
 from nanhunt.tensorflow.traits import FirstRun, Traits
 from nanhunt.tensorflow.watch.check import Check
+from nanhunt.tensorflow.watch.numbers import Numbers, follow_keras
+from nanhunt.tensorflow.watch.past import Past, bytes_in, copy_of, leaves_of
 from nanhunt.tensorflow.watch.reviews import Reviews
+from nanhunt.tensorflow.watch.saving import Saver
 from nanhunt.tensorflow.watch.state import Snapshot, State, holds_bad
 
-# An eager step saves what it overwrites up to this much, and beyond that only small variables.
-_MAX_SAVED_BYTES = 16 << 20
-_SMALL_BYTES = 4096
 _MAX_SMALL_CHANGES = 32
-_MAX_TAKEN_BYTES = 1 << 30
 # So much of a step's eager draws may stay on an accelerator.
 _MAX_DRAWN_BYTES = 128 << 20
-# To save a variable at all takes as long as to copy this much.
-_BYTES_PER_VARIABLE = 512 << 10
 _BEGUN = (
     "The model is too large to be copied in each step, and its update had begun. Some variables "
     "are as that left them. With snapshot_every=1 all are from before the step."
 )
-
-
-@dataclass
-class _Past:
-    """A step's call, and what it took from outside while it first ran."""
-
-    call: Call
-    # The small variables that the program changed just before it.
-    changed: Snapshot = field(default_factory=Snapshot)
-    taken: list[Any] = field(default_factory=list)
-    calls: list[FirstRun] = field(default_factory=list)
-    # How many eager writes a re-run makes, if the step was held.
-    writes: int | None = None
-    # Whether it did nothing but run sessions, so that its Python need not run again.
-    has_only_runs: bool = False
-    error: BaseException | None = None
 
 
 class TensorFlowAdapter(Adapter):
@@ -75,20 +56,22 @@ class TensorFlowAdapter(Adapter):
         self._options = options
         self._state, self._reviews, self._guard = State(), Reviews(), Guard()
         self._check = Check(self._state, self._reviews)
-        self._past = _Past(Call(function))
-        self._snapshot, self._reading = Snapshot(), Reading()
+        self.numbers: Numbers = self._check.numbers
+        self._saver = Saver(self._state, options.may_copy_parameters)
+        self._past = Past(Call(function), self._saver.snapshot)
+        self._reading = Reading()
+        # The step that is being recorded.
+        self._recorded: Step | None = None
         # The snapshot that a re-run starts from, and the state to come back to after it.
         self._restored: Snapshot | None = None
         self._present: Snapshot | None = None
         # In a re-run: its step, and what is left of the step's `taken` and `calls`.
-        self._again: tuple[_Past, Iterator[Any], Iterator[FirstRun]] | None = None
-        # For each function since the snapshot: its handles, and the variables that it may write.
-        self._met: dict[int, tuple[list[int], list[VariableKey]]] = {}
+        self._again: tuple[Past, Iterator[Any], Iterator[FirstRun]] | None = None
         # What was written since the last step. None stands for an iterator.
         self._written_outside: set[VariableKey | None] = set()
-        self._is_graph = self._is_full = self._is_resumed = self._has_collectives = False
+        self._is_graph = self._is_resumed = self._has_collectives = False
         self._has_sessions = self._is_left_unlogged = False
-        self._writes = self._saved_bytes = self._taken_bytes = 0
+        self._writes = 0
         # Of the batches since the snapshot, and of this step's eager draws.
         self._batch_bytes = self._drawn_bytes = 0
         self._batch: list[Any] = []
@@ -98,7 +81,7 @@ class TensorFlowAdapter(Adapter):
 
     @property
     def can_rerun(self) -> bool:  # type: ignore[override]
-        return not (self._has_collectives or self._snapshot.is_partial)
+        return not (self._has_collectives or self._saver.snapshot.is_partial)
 
     def accepts(self, call: Call) -> bool:
         return not tf.inside_function() and thread.step is None and thread.log is None
@@ -112,42 +95,37 @@ class TensorFlowAdapter(Adapter):
 
     def discover(self, reach: Reach, python_state: PythonState) -> None:
         check_hooks()
+        follow_keras()
 
     def bytes_to_copy(self, call: Call) -> int:
         written = self._written_outside
-        if self._has_sessions or self._taken_bytes > _MAX_TAKEN_BYTES:
+        if self._has_sessions or len(written) > _MAX_SMALL_CHANGES:
             return 0
-        if len(written) > _MAX_SMALL_CHANGES or not all(map(self._is_small, written)):
-            return 0
-        return self._saved_bytes + _BYTES_PER_VARIABLE * len(self._snapshot.variables)
+        return self._saver.cost() if all(map(self._saver.is_small, written)) else 0
 
     def snapshot(self, call: Call, is_full: bool) -> Snapshot:
-        """It fills as the step goes: what is about to be used is still as it was at the start."""
-        self._is_full = is_full or self._options.on_failure == "continue"
-        self._snapshot, self._saved_bytes, self._taken_bytes = Snapshot(), 0, 0
-        self._batch_bytes = 0
-        self._met.clear()
-        self._written_outside = set()
-        return self._snapshot
+        is_full |= self._options.on_failure == "continue"
+        self._saver = Saver(self._state, self._options.may_copy_parameters, is_full)
+        self._batch_bytes, self._written_outside = 0, set()
+        return self._saver.snapshot
 
     def remember(self, call: Call) -> Remembered:
         self._is_graph = self._reviews.may_ask_again = self.is_graph(call)
         if self._batch_bytes > devices.SPARE_BYTES and devices.has_accelerator():
-            self._move_last_batch(call)
-        past = self._past = _Past(
-            Call(call.function, _copied(call.args), _copied(dict(call.kwargs)))
-        )
+            self._past.move_batch_to_host(call)
+        past = self._past = Past(copy_of(call), self._saver.snapshot)
         written, self._written_outside = self._written_outside, set()
         for key in filter(None, written):
             if (handle := self._state.handles.get(key)) is not None:
                 past.changed.add_variable(key, handle)
         self._again, self._drawn_bytes = None, 0
-        nbytes = sum(map(_bytes_in, _leaves(call)))
+        nbytes = bytes_in(call)
         self._batch_bytes += nbytes
         return Remembered(past, nbytes)
 
     def begin(self, call: Call) -> None:
         self._check, self._writes = Check(self._state, self._reviews), 0
+        self.numbers = self._check.numbers
         if self._again is None:
             self._guard(self._measure_start)
         thread.step = self
@@ -161,7 +139,7 @@ class TensorFlowAdapter(Adapter):
             self._check.is_refusal_unsure = may_refuse_shape(error) and refuses_value(error)
             raise
         finally:
-            self._batch = _leaves(call)
+            self._batch = leaves_of(call)
 
     def end(self, result: Any) -> PendingReading:
         thread.step, check, state = None, self._check, self._state
@@ -171,6 +149,7 @@ class TensorFlowAdapter(Adapter):
             self._is_resumed = False
             return PendingReading(replace(self._reading, updates=True, is_inherited=True))
         if self._again is not None:
+            self._note_rate(self._again[0])
             return PendingReading()
         past, kinds = self._past, set(map(type, self._past.taken))
         is_mixed = tf.executing_eagerly() and (check.has_tape or self._writes)
@@ -180,12 +159,15 @@ class TensorFlowAdapter(Adapter):
         check.add_results(self.results_of(self._past.call, result), self._batch)
         check.add_state(state.measure(check.written | state.unmeasured))
         self._batch, self._reading = [], self._reviews.note(check.reading())
+        self._reading.batch_bytes = past.element_bytes() or None
+        past.learning_rate = self._reading.learning_rate
+        self._note_rate(past)
         if self._reading.faults and self._options.may_copy_parameters:
             # Its trace may be wanted when the program has long changed what the step only read.
             for key, handle in list(state.handles.items()):
                 if key not in state.changing:
                     is_due = key in tensors.trained or state.describe(key).role == "optimizer"
-                    self._snapshot.add_variable(key, handle, on_host=is_due)
+                    past.snapshot.add_variable(key, handle, on_host=is_due)
         return PendingReading(self._reading)
 
     def read_state(self, call: Call | None) -> Reading:
@@ -226,13 +208,19 @@ class TensorFlowAdapter(Adapter):
             self._positions.add_iterators_of(snapshot)
         snapshot.restore()
 
-    def recall(self, content: _Past) -> Call:
+    def recall(self, content: Past) -> Call:
         self._again = content, iter(content.taken), iter(content.calls)
         content.changed.restore()
         if content.has_only_runs:
             return Call(runs.replay, (content.taken, content.error is not None))
-        call = content.call
-        return Call(call.function, _copied(call.args), _copied(call.kwargs))
+        return copy_of(content.call)
+
+    def state_bytes(self) -> int:
+        state = self._state
+        return sum(state.size_of(key, handle) for key, handle in list(state.handles.items()))
+
+    def can_rewind(self, content: Past) -> bool:
+        return not content.snapshot.lost
 
     def skipped_result(self, call: Call, result: Any) -> Any:
         # An iterator goes on after the bad batch.
@@ -247,7 +235,7 @@ class TensorFlowAdapter(Adapter):
         self.records_live |= purpose is Purpose.TRAINING
         self._is_left_unlogged = False
         # The cheap options save nothing here, where all the work waits until the trace is wanted.
-        step = Step(RecorderOptions(excuses_gradients=options.excuses_gradients))
+        step = self._recorded = Step(RecorderOptions(excuses_gradients=options.excuses_gradients))
         step.failure_ends_training = self._options.on_failure == "raise"
         if purpose is Purpose.RERUN and self._restored is not None and self._restored.lost:
             step.note(_BEGUN)
@@ -266,9 +254,9 @@ class TensorFlowAdapter(Adapter):
             "result", self.results_of((self._again[0] if self._again else self._past).call, result)
         )
 
-    def salvage(self, snapshot: Snapshot, content: _Past) -> Writable:
+    def salvage(self, snapshot: Snapshot, content: Past) -> Writable:
         step = Step(RecorderOptions())
-        step.error = content.error
+        step.error, step.learning_rate = content.error, content.learning_rate
         step.tap.initial.update((key, value) for key, (_, value) in snapshot.variables.items())
         recorder = TensorFlowRecorder(step)
         for name, value in self.batch_of(content.call):
@@ -318,7 +306,7 @@ class TensorFlowAdapter(Adapter):
     def after_op(self, kind: str, inputs: Sequence[Tensor], result: Any) -> None:
         self._guard(self._check.after_op, kind, inputs, result)
 
-    def before_call(self, traits: Traits, inputs: Sequence[Tensor]) -> FirstRun:
+    def before_call(self, function: Function, traits: Traits, inputs: Sequence[Tensor]) -> FirstRun:
         if self._again is not None:
             self._meet([inputs[place] for place in traits.written_positions], is_written=True)
             self._meet(traits.handles(inputs), is_written=False)
@@ -330,8 +318,9 @@ class TensorFlowAdapter(Adapter):
         if traits.consumes and thread.log is not None:
             # To record it as it runs would take the place of its native run.
             self._is_left_unlogged, thread.log = True, None
-        self._guard(self._before_first_call, traits, inputs)
-        self._past.calls.append(self._take_ahead(traits, inputs))
+        self._guard(self._saver.before_call, traits, inputs, self._check, self._is_graph)
+        self._guard(self.numbers.before_call, function, traits, inputs)
+        self._past.calls.append(self._saver.take_ahead(traits, inputs))
         return self._past.calls[-1]
 
     def after_call(self, traits: Traits, results: Sequence[Tensor]) -> None:
@@ -347,6 +336,9 @@ class TensorFlowAdapter(Adapter):
         with unlogged():
             self._guard(self._check.add_gradients, found)
 
+    def has_all_elements(self) -> bool:
+        return self._again is not None and self._again[0].has_all_elements
+
     def take_once(self, kind: str, take: Callable[[], Any]) -> Any:
         if self._again is None:
             try:
@@ -354,6 +346,7 @@ class TensorFlowAdapter(Adapter):
             except tf.errors.OpError as error:
                 self._past.taken.append(error)
                 raise
+            self._past.elements += [taken] * (kind == "IteratorGetNext")
             is_draw = kind in observers.EAGER_DRAWS.values()
             self._drawn_bytes += bytes_of(taken) if is_draw else 0
             is_moved = is_draw and self._drawn_bytes > _MAX_DRAWN_BYTES
@@ -368,24 +361,6 @@ class TensorFlowAdapter(Adapter):
             thread.log.op(kind, (), [], lambda: [taken])
         return taken
 
-    def _move_last_batch(self, call: Call) -> None:
-        """To the host, but for what the next call is given too."""
-        given, last = set(map(id, _leaves(call))), self._past.call
-
-        def moved(leaf: Any) -> Any:
-            is_numeric = isinstance(leaf, internals.EagerTensor) and tensors.type_of(leaf)
-            return devices.on_host(leaf) if is_numeric and id(leaf) not in given else leaf
-
-        last.args, last.kwargs = _mapped(moved, last.args), _mapped(moved, last.kwargs)
-
-    def _is_small(self, key: VariableKey | None) -> bool:
-        handle = None if key is None else self._state.handles.get(key)
-        return (
-            key is not None
-            and handle is not None
-            and self._state.size_of(key, handle) <= _SMALL_BYTES
-        )
-
     def _measure_start(self) -> None:
         if self._state.unmeasured:
             keys, self._state.unmeasured = self._state.unmeasured, set()
@@ -399,100 +374,21 @@ class TensorFlowAdapter(Adapter):
                 self._present.add_variable(key, handle, on_host=is_written)
 
     def _before_first_write(self, inputs: Sequence[Tensor]) -> Reading | None:
-        """Saves what an eager op overwrites. Gives a reading if the op carries a fault along."""
-        state, check, snapshot, is_faulty = self._state, self._check, self._snapshot, False
+        """Gives a reading if the op carries a fault along."""
         self._writes += 1
-        for handle in inputs:
-            if internals.type_number(handle) != tensors.RESOURCE or not (key := state.add(handle)):
-                continue
-            if key not in state.measures:
-                state.measures.update(state.measure([key]))
-            size = 0 if key in snapshot.variables else state.size_of(key, handle)
-            room = _MAX_SAVED_BYTES - self._saved_bytes if self._options.may_copy_parameters else 0
-            is_saved = self._is_full or size <= max(room, _SMALL_BYTES) or check.has_findings
-            is_bad = (key in tensors.trained or not is_saved) and holds_bad(inputs)
-            if is_saved or is_bad:
-                self._saved_bytes += size
-                snapshot.add_variable(key, handle, self._saved_bytes > devices.SPARE_BYTES)
-            else:
-                snapshot.lost.add(key)
-            is_faulty |= check.before_write(key, is_bad)
-        return check.reading() if is_faulty else None
+        is_faulty = self._saver.before_write(inputs, self._check, self._is_spike)
+        return self._check.reading() if is_faulty else None
 
-    def _before_first_call(self, traits: Traits, inputs: Sequence[Tensor]) -> None:
-        identities = [internals.identity_of(inputs[place]) for place in traits.handle_positions]
-        met = self._met.get(id(traits))
-        if met is None or met[0] != identities:
-            met = self._met[id(traits)] = identities, self._save_for(traits, inputs)
-        self._check.written.update(met[1])
+    def _is_spike(self) -> bool:
+        batch_bytes = self._past.element_bytes() or None
+        return self.listener.wants_state(replace(self._check.so_far(), batch_bytes=batch_bytes))
 
-    def _take_ahead(self, traits: Traits, inputs: Sequence[Tensor]) -> FirstRun:
-        """The function is given an iterator with just that element, and so is a re-run."""
-        first = FirstRun(traits.calls, consumes=traits.consumes)
-        for position, attrs in traits.single_takes.items():
-            if not _is_taken_ahead(traits, inputs, position):
-                continue
-            try:
-                element = datasets.take(inputs[position], attrs)
-            except tf.errors.OpError:
-                # A re-run would take the next one.
-                self._snapshot.is_partial = True
-                raise
-            if element is not None:
-                first.elements[position] = element
-                self._taken_bytes += sum(bytes_of(x) for x in element if tensors.type_of(x))
-        return first
-
-    def _save_for(self, traits: Traits, inputs: Sequence[Tensor]) -> list[VariableKey]:
-        """Gives the variables that the function may write."""
-        state, snapshot, written = self._state, self._snapshot, []
-        may_copy = self._options.may_copy_parameters or self._check.has_bad_gradients
-        may_copy |= traits.is_session
-        for position in traits.handle_positions:
-            handle = inputs[position]
-            if (key := state.add(handle)) is None:
-                is_read = traits.consumes and "Iterator" in internals.describe_handle(handle)
-                if is_read and not _is_taken_ahead(traits, inputs, position):
-                    snapshot.is_partial = snapshot.is_partial or not snapshot.add_iterator(handle)
-            elif traits.writes_variables and position in traits.written_positions:
-                written.append(key)
-                snapshot.is_partial |= not may_copy
-                if may_copy and key not in snapshot.variables:
-                    snapshot.add_variable(key, handle, on_host=True)
-                    self._saved_bytes += state.size_of(key, handle)
-            elif may_copy and self._is_graph and self._is_small(key):
-                # The program may set it between steps, as it does a learning rate.
-                snapshot.add_variable(key, handle)
-        with unlogged():
-            state.measures.update(state.measure(set(written) - state.measures.keys()))
-        return written
-
-
-def _is_taken_ahead(traits: Traits, inputs: Sequence[Tensor], position: int) -> bool:
-    return position in traits.single_takes and "CPU" in inputs[position].device
+    def _note_rate(self, past: Past) -> None:
+        recorded, self._recorded = self._recorded, None
+        if recorded is not None:
+            recorded.learning_rate = past.learning_rate
 
 
 def _eager() -> contextlib.AbstractContextManager[None]:
     """A step that is eager already keeps its strategy."""
     return contextlib.nullcontext() if tf.executing_eagerly() else internals.eagerly()
-
-
-def _copied(value: Any) -> Any:
-    """Tensors never change, but a loader may fill the same array again."""
-    return _mapped(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, value)
-
-
-def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(_mapped(function, item) for item in value)
-    if type(value) is dict:
-        return {key: _mapped(function, item) for key, item in value.items()}
-    return function(value)
-
-
-def _leaves(call: Call) -> list[Any]:
-    return [leaf for _, leaf in tensors.named_leaves("", (call.args, call.kwargs))]
-
-
-def _bytes_in(leaf: Any) -> int:
-    return bytes_of(leaf) if isinstance(leaf, internals.EagerTensor) else getattr(leaf, "nbytes", 0)

@@ -12,8 +12,10 @@ from nanhunt.step.rule import Reading, spoils_state
 from nanhunt.tensorflow import internals, tensors
 from nanhunt.tensorflow.internals import Tensor
 from nanhunt.tensorflow.notes import Differentiation
+from nanhunt.tensorflow.origin import thread
 from nanhunt.tensorflow.tensors import VariableKey
 from nanhunt.tensorflow.traits import COMPARISONS, FINITENESS_TESTS, Traits
+from nanhunt.tensorflow.watch.numbers import Numbers
 from nanhunt.tensorflow.watch.reviews import Finding, Reviews
 from nanhunt.tensorflow.watch.state import Measure, State, holds_bad, measure
 from nanhunt.trace.counts import Counts
@@ -31,7 +33,7 @@ def _number(tensor: Tensor) -> float:
 
 class Check:
     def __init__(self, state: State, reviews: Reviews) -> None:
-        self.numbers: dict[str, Any] = {}
+        self.numbers = Numbers(reviews.rate_signs)
         self.written: set[VariableKey] = set()
         self.has_raised = self.is_refusal_unsure = False
         self._state, self._reviews = state, reviews
@@ -53,7 +55,11 @@ class Check:
         # What went into booleans since Python last read one.
         self._compared: list[Tensor] = []
         self._product: tuple[Sequence[Tensor], Tensor] | None = None
-        self._scaled_loss: tuple[float, float] | None = None
+        # By the identities of their tensors: each loss, and what may be a scale in it.
+        self._losses: dict[int | None, tuple[float, float]] = {}
+        self._gradient_norms: dict[VariableKey, float] = {}
+        # Other fields of the reading.
+        self._facts: dict[str, Any] = {}
 
     @property
     def has_bad_gradients(self) -> bool:
@@ -74,7 +80,7 @@ class Check:
     def after_op(self, kind: str, inputs: Sequence[Tensor], result: Any) -> None:
         if kind == "Mul":
             result = result[0] if type(result) is list else result
-            if len(inputs) == 2 and _is_scalar(result):
+            if len(inputs) == 2 and _is_scalar(result) and thread.role.phase == "forward":
                 self._product = inputs, result
         elif kind in FINITENESS_TESTS:
             self._tested += inputs
@@ -103,21 +109,24 @@ class Check:
     def add_gradients(self, found: Differentiation) -> None:
         self._has_gradients = True
         targets = list(filter(tensors.is_inexact, found.targets))
-        measured = measure([parts[0] for parts in found.gradients if parts])
+        gradients = [parts[0] for parts in found.gradients if parts]
+        measured = measure(gradients)
         is_bad = any(each.counts for each in measured)
-        if not any(internals.type_number(each) == tensors.RESOURCE for each in found.sources):
+        if not found.trains:
             # The gradient of an input is a result like any other.
             if is_bad or holds_bad(targets):
                 self._findings[Finding("returned", "gradients")] = None
             return
         self._trains = True
-        self.numbers["gradient_norm"] = math.hypot(*(each.norm for each in measured))
-        if len(targets) == 1 and _is_scalar(targets[0]):
-            self.numbers["loss"] = _number(targets[0])
-            if self._product is not None and self._product[1] is targets[0]:
-                loss, scale = map(_number, self._product[0])
-                is_swapped = math.frexp(loss)[0] == 0.5 != math.frexp(scale)[0]
-                self._scaled_loss = (scale, loss) if is_swapped else (loss, scale)
+        self.numbers.add_gradients(gradients)
+        sources = (x for x, parts in zip(found.sources, found.gradients, strict=True) if parts)
+        for source, each in zip(sources, measured, strict=True):
+            if internals.type_number(source) == tensors.RESOURCE and (
+                key := self._state.add(source)
+            ):
+                self._gradient_norms[key] = each.norm
+        for target in filter(_is_scalar, targets):
+            self._losses[internals.identity_of(target)] = _number(target), self._scale_in(target)
         self._findings.update(dict.fromkeys([_LOSS] * holds_bad(targets) + [_GRADIENTS] * is_bad))
 
     def add_call(self, traits: Traits, results: Sequence[Tensor]) -> None:
@@ -129,10 +138,16 @@ class Check:
         loss = (
             None if traits.loss_position is None or not results else results[traits.loss_position]
         )
+        total = self.numbers.after_call(results)
         if loss is not None and _is_scalar(loss):
-            self._trains, self.numbers["loss"] = True, _number(loss)
-            if not math.isfinite(self.numbers["loss"]):
+            self._trains, shown = True, _number(loss)
+            if not math.isfinite(shown):
                 self._findings[_LOSS] = None
+            total = shown if total is None or not math.isfinite(shown) else total
+        if total is not None:
+            self._losses[None] = total + self._losses.get(None, (0,))[0], 1
+        if traits.has_gradients:
+            self.numbers.add_gradients(each for each in results if not _is_scalar(each))
 
     def before_write(self, key: VariableKey, is_bad: bool) -> bool:
         """For an eager op. Says whether it carries a fault into a parameter."""
@@ -175,6 +190,8 @@ class Check:
         trained = [] if is_start else [key for key in self.written if key in tensors.trained]
         if trained:
             self._trains = True
+            self._facts["is_new_model"] = state.updated.isdisjoint(trained)
+            state.updated.update(trained)
             self._is_stalled = all(measures.get(key) == known.get(key) for key in trained)
             if not (self._updates or self._is_stalled):
                 self._updates = not (self.has_bad_gradients and self._is_guarded())
@@ -186,14 +203,12 @@ class Check:
             if self._has_scaler and self._is_stalled and (self._scale() or 0) < (scale or 0):
                 self._findings[_GRADIENTS] = None
 
+    def so_far(self) -> Reading:
+        """The numbers of a step that is about to update."""
+        return Reading((), self._trains, updates=True, **self._measured())
+
     def reading(self) -> Reading:
-        findings, numbers = dict(self._findings), dict(self.numbers)
-        if self._scaled_loss is not None and self._tests_gradients:
-            numbers["loss"], scale = self._scaled_loss
-            numbers.setdefault("loss_scale", scale)
-            numbers["gradient_norm"] /= abs(scale) or 1
-            if math.isfinite(numbers["loss"]):
-                findings.pop(_LOSS, None)
+        findings, numbers = dict(self._findings), self._measured()
         if self._stopped_at_loss():
             self._trains, findings[_LOSS] = True, None
         if self._has_stale_metric:
@@ -213,6 +228,24 @@ class Check:
         if self.is_refusal_unsure:
             return replace(reading.adding("raised", "InvalidArgumentError"), is_tentative=True)
         return reading
+
+    def _scale_in(self, target: Tensor) -> float:
+        if self._product is None or self._product[1] is not target:
+            return 1
+        powers = [x for x in map(_number, self._product[0]) if math.frexp(x)[0] == 0.5]
+        return max([1, *powers])
+
+    def _measured(self) -> dict[str, Any]:
+        numbers, scale = {"learning_rate": self.numbers.rate(), **self._facts}, 1.0
+        for loss, factor in self._losses.values():
+            # A factor is a scale only in a program that tests its gradients.
+            scale = factor if self._tests_gradients else 1
+            numbers["loss"] = numbers.get("loss", 0) + loss / scale
+        if self._gradient_norms:
+            names, norms = self._state.parameters, self._gradient_norms
+            numbers["gradient_norm"] = math.hypot(*norms.values()) / scale
+            numbers["gradient_norms"] = {names[x]: norms[x] / scale for x in norms if x in names}
+        return numbers
 
     def _is_guarded(self) -> bool:
         """Whether the program has noticed its bad loss or gradient, so may well have dropped it."""
@@ -244,11 +277,9 @@ class Check:
         return self._state.measures[key].norm if key in self._state.measures else None
 
     def _add_numbers(self) -> None:
-        state, known, numbers = self._state, self._state.measures, self.numbers
+        state, known, numbers = self._state, self._state.measures, self._facts
         norms = {name: known[key].norm for key, name in state.parameters.items() if key in known}
-        for key, setting in state.settings.items():
-            numbers[setting] = (known[key].norm if key in known else None) or numbers.get(setting)
-            self._reviews.scale_key = key if setting == "loss_scale" else self._reviews.scale_key
+        self._reviews.scale_key = state.loss_scale or self._reviews.scale_key
         if (scale := self._scale()) is not None:
             self._has_scaler, numbers["loss_scale"] = True, scale
         if norms:

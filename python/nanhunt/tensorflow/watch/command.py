@@ -40,6 +40,7 @@ from nanhunt.tensorflow.updates import is_optimizer_file
 from nanhunt.tensorflow.watch.adapter import TensorFlowAdapter
 from nanhunt.tensorflow.watch.check import Check
 from nanhunt.tensorflow.watch.leftovers import leaves_fault_unread, still_held
+from nanhunt.tensorflow.watch.numbers import Numbers, follow_keras
 from nanhunt.tensorflow.watch.reviews import Reviews
 from nanhunt.tensorflow.watch.state import State, holds_bad
 
@@ -108,6 +109,10 @@ class Steps(EagerLog, Hook):
         self._open.enter_context(self.opened())
         observers.listeners.add(self)
 
+    @property
+    def numbers(self) -> Numbers:
+        return self._now.check.numbers
+
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
         if thread.log is self:
@@ -142,6 +147,7 @@ class Steps(EagerLog, Hook):
         # A forked child has yet to ask for its last check.
         exits.before_exit(self._session.finish)
         super().tape_begins()
+        follow_keras()
         self._now.check.tape_begins()
         self._now.kind, self._now.is_complete, self._drops_update = "training", False, False
 
@@ -184,6 +190,7 @@ class Steps(EagerLog, Hook):
         self._made(outputs)
         with unlogged():
             self.step.guard(self._now.check.after_op, kind, inputs, outputs)
+            self.numbers.after_op(kind, inputs, outputs)
         event = self.step.waiting[-1] if self.step.waiting else None
         if writes_variable(kind) and isinstance(event, OpEvent) and not self.step.guard.failure:
             self._after_write(event)
@@ -225,6 +232,7 @@ class Steps(EagerLog, Hook):
                 self._close()
             self._now.kind, self._now.is_complete = "training" if is_step else "call", True
             self._drops_update = False
+        self.step.guard(self.numbers.before_call, function, traits, inputs)
         try:
             results = super().call(function, inputs, *args)
         except tf.errors.OpError as error:
@@ -238,6 +246,7 @@ class Steps(EagerLog, Hook):
             now.check.add_call(traits, results or ())
             now.result = results and internals.structured_results(function, results)
         elif traits.writes_variables:
+            self.numbers.after_call(results or ())
             now.is_complete |= now.gradients > 0 and self._is_outermost
             written = (self._state.add(inputs[place]) for place in traits.written_positions)
             now.check.written.update(filter(None, written))
@@ -421,6 +430,7 @@ class Steps(EagerLog, Hook):
         )
         check.add_state(state.measure(check.written | state.unmeasured, step.final))
         reading = check.reading()
+        step.learning_rate = reading.learning_rate
         if now.prints and not (self._trains or reading.faults):
             # What a graph prints is out of sight.
             reading = replace(reading, faults=recorder.reading().without("raised").faults)

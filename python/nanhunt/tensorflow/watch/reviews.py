@@ -42,6 +42,8 @@ class Reviews:
         self.may_ask_again = False
         # Whether a bad gradient has been computed, and no update has used or dropped it yet.
         self.is_update_owed = False
+        # By parameter, the sign of the first rate of an update by hand.
+        self.rate_signs: dict[VariableKey, float] = {}
         self._placeholders: set[Finding] = set()
         self._answers: dict[Hashable, Reading] = {}
         self._asked: Counter[Hashable] = Counter()

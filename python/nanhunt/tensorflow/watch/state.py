@@ -21,11 +21,7 @@ _IGNORE_EXTERNAL_STATE = 1
 # So many elements are converted to float32 at a time.
 _CHUNK = 1 << 23
 # As Keras names the variables of its optimizers.
-_SETTINGS = {
-    "learning_rate": "learning_rate",
-    "dynamic_scale": "loss_scale",
-    "current_loss_scale": "loss_scale",
-}
+_LOSS_SCALES = ("dynamic_scale", "current_loss_scale")
 
 
 class Measure(NamedTuple):
@@ -133,9 +129,11 @@ class State:
         self._sizes: dict[VariableKey, int] = {}
         self._strangers: list[VariableKey] = []
         self._searches = 0
-        # For the history: the names of the parameters, and what an optimizer's variables stand for.
+        # For the history: the names of the parameters, and the variable of an optimizer's scale.
         self.parameters: dict[VariableKey, str] = {}
-        self.settings: dict[VariableKey, str] = {}
+        self.loss_scale: VariableKey | None = None
+        # The parameters that steps have written.
+        self.updated: set[VariableKey] = set()
 
     def add(self, handle: Tensor) -> VariableKey | None:
         identity = internals.identity_of(handle)
@@ -174,11 +172,10 @@ class State:
                 filter(self.handles.__contains__, strangers)
             ).items():
                 self.described.setdefault(key, found._replace(handle=None))
-                setting = _SETTINGS.get(found.name.rpartition("/")[2])
                 if found.role == "parameter":
                     self.parameters.setdefault(key, found.name)
-                elif found.role == "optimizer" and setting:
-                    self.settings[key] = setting
+                elif found.role == "optimizer" and found.name.rpartition("/")[2] in _LOSS_SCALES:
+                    self.loss_scale = key
                 if found.handle is not None:
                     self.add(found.handle)
 

@@ -81,12 +81,18 @@ class Judge:
         if computed is None and step is not None and not objects.optimizers:
             computed = [(x, x.grad) for x in leaves if x.is_leaf]
         self.check.after_backward(computed)
+        if (spikes := self._session.policy.spikes) is not None:
+            spikes.state_bytes = lambda: objects.nbytes
+        self.check.reading.batch_bytes = (step and step.batch.nbytes()) or None
 
     def may_skip_update(self, step: Step, number: int) -> bool:
         """Whether all is well so far, and the update is large and cannot change that."""
         check = self.check
         is_safe = not (check.is_update_unsafe or check.has_faults or check.reading.faults)
-        if not is_safe or self.objects.nbytes <= _SMALL_BYTES or self._session.policy.keeps(number):
+        if not is_safe or self.objects.nbytes <= _SMALL_BYTES:
+            return False
+        policy = self._session.policy
+        if policy.keeps(number) or (policy.spikes and policy.spikes.wants(number, check.reading)):
             return False
         check.add_buffers()
         if check.new_in_buffers or step.logger.bad_fetches or step.exchanges.scattered_faults():

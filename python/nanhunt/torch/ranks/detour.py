@@ -15,10 +15,13 @@ class NeedsOtherRanks(RuntimeError):
 class Detour(internals.DispatchMode):
     """`twins` has a stand-in for each group that can have one. Without it, the rank is alone."""
 
-    def __init__(self, twins: Mapping[str, groups.Group] | None, seconds: float) -> None:
+    def __init__(
+        self, twins: Mapping[str, groups.Group] | None, seconds: float, keeps_own_sums: bool = False
+    ) -> None:
         super().__init__()
         self._twins = twins
         self._seconds = seconds
+        self._keeps_own_sums = keeps_own_sums
 
     def __torch_dispatch__(
         self,
@@ -36,7 +39,7 @@ class Detour(internals.DispatchMode):
         if name is None:
             return operator(*args, **kwargs)
         if self._twins is None:
-            return _alone(info, args)
+            return _alone(info, args, self._keeps_own_sums)
         arguments = info.bind(args, kwargs)
         twin = self._twins.get(groups.group_in(arguments[name]).group_name)
         if twin is not None:
@@ -50,10 +53,10 @@ class Detour(internals.DispatchMode):
         return collectives.complete(info, arguments, returned, results, self._seconds)
 
 
-def _alone(info: OperatorInfo, args: Sequence[Any]) -> Any:
+def _alone(info: OperatorInfo, args: Sequence[Any], keeps_own_sums: bool) -> Any:
     if info.name == "c10d.barrier":
         return groups.finished_work([])
-    if info.name == "c10d.broadcast_":
-        # This is how DDP shares its buffers, which the step has done once already.
+    # A broadcast is how DDP shares its buffers, which the step has done once already.
+    if info.name == "c10d.broadcast_" or (keeps_own_sums and info.name == "c10d.allreduce_"):
         return args[0], groups.finished_work(list(tensors_in(args[0])))
     raise NeedsOtherRanks(f"{info.name} needs the other ranks")

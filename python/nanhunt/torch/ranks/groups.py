@@ -72,7 +72,7 @@ def wait_for(work: Any, group: Group, device: torch.device, seconds: float) -> N
     config = internals.world.pg_backend_config.get(group, "")
     backends = dict(part.rpartition(":")[::2] for part in config.split(","))
     backend = backends.get(device.type, "gloo" if device.type == "cpu" else "")
-    if backend == "gloo":
+    if backend == "gloo" and not work.is_completed():
         try:
             work.wait(datetime.timedelta(seconds=seconds))
         except RuntimeError as error:

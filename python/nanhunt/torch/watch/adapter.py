@@ -22,8 +22,9 @@ from nanhunt.step.rule import Reading, Verdict, judge
 from nanhunt.torch import bound, boundaries, internals, tensors
 from nanhunt.torch.check import Check
 from nanhunt.torch.errors import is_about_numbers
+from nanhunt.torch.keras_state import KerasState
 from nanhunt.torch.loaders import follow_loaders
-from nanhunt.torch.measure import tensors_held_by
+from nanhunt.torch.measure import number_in, tensors_held_by
 from nanhunt.torch.objects import HOLDERS, Objects
 from nanhunt.torch.ranks.groups import has_peers
 from nanhunt.torch.ranks.world import TorchWorld, find_world, unsupported_among
@@ -32,7 +33,7 @@ from nanhunt.torch.state import optimized_by
 from nanhunt.torch.watch import launch_checks
 from nanhunt.torch.watch.arguments import ArgumentKeeper, batch_of, revive
 from nanhunt.torch.watch.past import Past
-from nanhunt.torch.watch.salvage import Salvage
+from nanhunt.torch.watch.salvage import salvage
 from nanhunt.torch.watch.snapshot import Snapshot
 from nanhunt.torch.watch.surroundings import Surroundings
 from nanhunt.trace.counts import Counts
@@ -57,6 +58,7 @@ class TorchAdapter(Adapter):
         self._objects = Objects()
         self._check = Check(self._objects)
         self._guard = Guard()
+        self._keras = KerasState()
         self._arguments = ArgumentKeeper()
         self._python_state: PythonState | None = None
         self._variables: list[tuple[dict[Any, Any], Any]] = []
@@ -91,7 +93,8 @@ class TorchAdapter(Adapter):
     def discover(self, reach: Reach, python_state: PythonState) -> None:
         boundaries.owners.add(self)
         self._objects.found.clear()
-        self._objects.add([*reach.objects, *self._met])
+        self._keras = self._keras.among(reach.objects)
+        self._objects.add([*reach.objects, *self._met, *[self._keras] * self._keras.is_used])
         self._python_state, self._variables = python_state, reach.variables
         self._refresh()
         if self.can_rerun and has_peers():
@@ -109,10 +112,11 @@ class TorchAdapter(Adapter):
         held = self._arguments.hold(call, self._objects.parameter_ids)
         self._past = Past(held, Surroundings(self._objects), self._snapshot)
         self._past.copied_at = 0 if self._snapshot.has_parameters else None
-        return Remembered(self._past)
+        return Remembered(self._past, self._arguments.nbytes)
 
     def begin(self, call: Call) -> None:
         self._check.begin()
+        self._keras.begin()
         self._updates, self._is_inside, self._is_outside = 0, True, False
         self._given = [call.args, dict(call.kwargs)]
         self._held = self._held_now()
@@ -240,6 +244,13 @@ class TorchAdapter(Adapter):
             past.is_lost |= past.has_updated and past.copied_at is None
         return reading
 
+    def state_bytes(self) -> int:
+        return self._objects.nbytes
+
+    def can_rewind(self, content: Past) -> bool:
+        has_updated = content.has_updated or self._check.updates_by_hand
+        return content.copied_at is not None or not has_updated
+
     def is_failure(self, error: Exception) -> bool:
         return is_about_numbers(error)
 
@@ -327,6 +338,7 @@ class TorchAdapter(Adapter):
         with internals.unrecorded():
             if not check.reading.trains:
                 check.find_tested_loss(has_raised=error is not None)
+            recorder.step.state.settings[id(self._keras)] = self._keras.settings()
             fetched = (*check.fetches, *self._newly_held())
             recorder.note_fetches([*check.tested, *(("fetched", x) for x in fetched)])
         if _is_loss(result) and not check.reading.trains and not check.tested:
@@ -335,14 +347,7 @@ class TorchAdapter(Adapter):
             recorder.output("result", result)
 
     def salvage(self, snapshot: Snapshot, content: Past) -> Writable:
-        batch = batch_of(revive(content.call, on_host=True), self._objects.parameter_ids)
-        inputs = [("batch", name, tensor) for name, tensor in batch]
-        for role, name, tensor in self._objects.state():
-            saved = snapshot.saved_version(tensor)
-            saved = tensor if saved is None and not content.is_lost else saved
-            if saved is not None and saved.is_cpu:
-                inputs.append((role, name, internals.local_part(saved)))
-        return Salvage(inputs)
+        return salvage(self._objects, snapshot, content)
 
     def _recorder(self, options: RecorderOptions) -> TorchRecorder:
         recorder = TorchRecorder(options)
@@ -381,6 +386,8 @@ class TorchAdapter(Adapter):
         if not check.reading.trains and not check.tested:
             check.find_tested_loss(has_raised)
         reading = check.end(result, given, past.snapshot.saved_version)
+        if reading.learning_rate is None and reading.trains:
+            reading.learning_rate = number_in(self._keras.rate())
         reading.trains |= has_raised and check.has_trained
         self._questioned = self._questioned or check.new_in_buffers
         if reading.is_tentative and self._returns_masks and not reading.has("state"):
@@ -415,7 +422,7 @@ class TorchAdapter(Adapter):
         check = self._check
         is_small = self._objects.nbytes <= _SMALL_BYTES
         is_risky = is_small or bound.may_overflow(optimizer, check.reading.gradient_norm)
-        return check.is_update_unsafe and is_risky
+        return self.listener.wants_state(check.reading) or (check.is_update_unsafe and is_risky)
 
     def _copy_parameters(self) -> None:
         past = self._past
@@ -431,7 +438,8 @@ class TorchAdapter(Adapter):
         check.after_backward(computed)
         if check.updates_by_hand and self._reruns is None:
             is_bad = not (check.reading.gradient_norm or 0) < bound.MAX_GRADIENT_NORM
-            if is_bad or check.has_faults or objects.nbytes <= _SMALL_BYTES:
+            is_wanted = self.listener.wants_state(check.reading)
+            if is_bad or is_wanted or check.has_faults or objects.nbytes <= _SMALL_BYTES:
                 self._copy_parameters()
 
     def _meet(self, items: list[Any]) -> None:

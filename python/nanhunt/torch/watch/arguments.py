@@ -56,18 +56,22 @@ def map_leaves(change: Callable[[Any], Any], value: Any, depth: int = 0) -> Any:
 
 class ArgumentKeeper:
     def __init__(self) -> None:
+        # Of the last call.
+        self.nbytes = 0
         self._large: dict[int, _Large] = {}
 
     def hold(self, call: Call, parameter_ids: set[int]) -> Call:
-        earlier, self._large = self._large, {}
+        earlier, self._large, self.nbytes = self._large, {}, 0
         copies: dict[int, Any] = {}
 
         def hold_one(item: Any) -> Any:
             if id(item) in parameter_ids or id(item) in copies:
                 return copies.get(id(item), item)
             if isinstance(item, np.ndarray):
+                self.nbytes += item.nbytes
                 return item.copy()
             size = item.nbytes if item.layout is torch.strided else 0
+            self.nbytes += size
             large = earlier.get(id(item)) if size > _REUSED_BYTES else None
             if (
                 large is not None

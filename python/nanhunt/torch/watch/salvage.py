@@ -7,8 +7,12 @@ from typing import Any
 
 import torch
 
-from nanhunt.torch import tensors
+from nanhunt.torch import internals, tensors
+from nanhunt.torch.objects import Objects
 from nanhunt.torch.recorder import describe_run
+from nanhunt.torch.watch.arguments import batch_of, revive
+from nanhunt.torch.watch.past import Past
+from nanhunt.torch.watch.snapshot import Snapshot
 from nanhunt.trace.crop import Piece
 from nanhunt.trace.graph import Graph, View
 from nanhunt.trace.names import UniqueNames
@@ -38,3 +42,14 @@ class Salvage:
         self._graph.summary.update(describe_run())
         self._graph.amend(summary, history)
         write_trace(self._graph, path)
+
+
+def salvage(objects: Objects, snapshot: Snapshot, past: Past) -> Salvage:
+    batch = batch_of(revive(past.call, on_host=True), objects.parameter_ids)
+    inputs = [("batch", name, tensor) for name, tensor in batch]
+    for role, name, tensor in objects.state():
+        saved = snapshot.saved_version(tensor)
+        saved = tensor if saved is None and not past.is_lost else saved
+        if saved is not None and saved.is_cpu:
+            inputs.append((role, name, internals.local_part(saved)))
+    return Salvage(inputs)

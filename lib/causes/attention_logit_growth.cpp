@@ -1,0 +1,43 @@
+#include "blame/elements.h"
+#include "causes/origins.h"
+#include "causes/rules.h"
+
+namespace nanhunt::rules {
+
+std::optional<SpikeExplanation> attention_logit_growth(SpikeScene& scene) {
+  const std::optional<GrownAttention>& grown = scene.grown_attention();
+  // A jump out of the blue is the batch's doing, unless the last update is shown to be at fault.
+  if (!grown || !(grown->has_harmed || scene.is_relieved(scene.taken_back().loss))) {
+    return std::nullopt;
+  }
+  const Attention& attention = grown->attention;
+  SpikeExplanation found{
+      .explanation = {.headline =
+                          "the scores of an attention have grown until its softmax saturates",
+                      .label = cat("scores reach ", roughly(attention.largest_score), ", and ",
+                                   std::lround(100 * attention.saturated),
+                                   "% of the rows give one key nearly all their weight"),
+                      .advice = "Normalise the queries and keys (QK-norm) or cap the scores; a "
+                                "lower learning rate or weight decay slows the growth",
+                      .details = {{"largest_score", attention.largest_score},
+                                  {"saturated_share", attention.saturated}}},
+      .op = attention.op,
+      .confirmed = {std::nullopt,
+                    "the growth lies in earlier steps, which the trace does not hold"}};
+  if (const std::optional<WeightGrowth>& growth = grown->growth) {
+    const Input& weights = *growth->weights;
+    Root root{
+        origin_at(scene.trace, OriginKind::State, first_reader_of(scene.trace, weights.view.value)),
+        found.explanation.advice};
+    root.origin.name = weights.name;
+    root.origin.value = growth->now;
+    root.origin.step = growth->first_step;
+    root.origin.label = cat("the norm of `", weights.name, "` has grown from ",
+                            roughly(growth->first), " to ", roughly(growth->now));
+    root.origin.confirmed = found.confirmed;
+    found.explanation.root = std::move(root);
+  }
+  return found;
+}
+
+}  // namespace nanhunt::rules

@@ -1,0 +1,93 @@
+#include <algorithm>
+
+#include "blame/elements.h"
+#include "causes/origins.h"
+#include "causes/rules.h"
+
+namespace nanhunt::rules {
+namespace {
+
+// From here on, an adaptive optimizer's update is several times its usual size.
+constexpr double kLargeExcess = 3;
+
+// Where no input stands out by size, the rows can be named only in a batch of one input.
+std::optional<Root> root_in_rows(const Trace& trace, const Outliers& outliers) {
+  const std::vector<Batch::Part>& parts = outliers.batch.parts;
+  const Input* input =
+      outliers.input == nullptr && parts.size() == 1 ? parts.front().input : outliers.input;
+  if (input == nullptr) {
+    return std::nullopt;
+  }
+  Root root{origin_at(trace, OriginKind::Input, first_reader_of(trace, input->view.value)), ""};
+  root.origin.name = input->name;
+  root.origin.label = cat("these rows of `", input->name, "` are unlike the others");
+  if (outliers.input != nullptr) {
+    root.origin.value = outliers.extreme;
+    root.origin.label =
+        cat("`", input->name, "` reaches ", roughly(outliers.extreme), " there, and at most ",
+            roughly(outliers.typical_size), " in size elsewhere");
+  }
+  root.origin.confirmed = {outliers.without.value ? std::optional(true) : std::nullopt,
+                           outliers.without.reason};
+  return root;
+}
+
+// Ordinary rows stand out too, where they are the first to meet the harm that the state has taken.
+bool state_is_at_fault(SpikeScene& scene) {
+  return scene.is_of_loss() ? scene.is_relieved(scene.taken_back().loss)
+                            : scene.is_harmed_by_attention();
+}
+
+void note_reach_of_update(SpikeScene& scene, Explanation& explanation) {
+  const std::vector<Update>& updates = scene.updates();
+  const auto worst = std::ranges::max_element(updates, {}, &Update::excess);
+  if (worst != updates.end() && worst->excess >= kLargeExcess) {
+    explanation.notes.push_back(
+        cat("the batch and the state together may spoil the next steps: the root mean of g²/v is ",
+            roughly(worst->excess), " in `", worst->second->name, "`, where about 1 is usual"));
+  }
+}
+
+}  // namespace
+
+std::optional<SpikeExplanation> outlier_rows(SpikeScene& scene) {
+  const std::optional<Outliers>& outliers = scene.outliers();
+  if (!outliers || (outliers->input == nullptr && state_is_at_fault(scene))) {
+    return std::nullopt;
+  }
+  const std::string rows = numbered("row", outliers->rows);
+  const bool is_one = outliers->rows.size() == 1;
+  const std::string what = scene.is_of_gradient() ? "the gradient" : "the loss";
+  SpikeExplanation found{
+      .explanation = {.headline = "a few rows of the batch make most of the rise in " + what,
+                      .label = cat(rows, " of ", outliers->batch.size,
+                                   is_one ? " raises" : " raise", " the loss of the others too"),
+                      .advice = "Look at these samples, and mend them or filter them out; if they "
+                                "are legitimate, use a robust loss or clip the gradients",
+                      .root = root_in_rows(scene.trace, *outliers)},
+      .op = scene.loss_op(),
+      .samples = outliers->batch.samples(outliers->rows),
+      .confirmed = {std::nullopt, outliers->without.reason}};
+  Explanation& explanation = found.explanation;
+  if (const std::optional<double> share = outliers->share) {
+    explanation.details["share"] = *share;
+    explanation.label =
+        *share > 0 && *share < 1.005
+            ? cat(rows, " of ", outliers->batch.size, is_one ? " makes " : " make ",
+                  std::lround(100 * *share), "% of ", what)
+            : cat(rows, " of ", outliers->batch.size, is_one ? " makes" : " make", " the rise");
+  }
+  if (const std::optional<double> without = outliers->without.value) {
+    found.confirmed = {true, ""};
+    explanation.details["without_rows"] = *without;
+    found.stopgap = Fix{cat("Replace ", rows, " with ordinary rows of the batch"), found.confirmed,
+                        cat(measure_of(scene.spike), " is then ", roughly(*without))};
+  }
+  if (!outliers->batch.remark.empty()) {
+    explanation.notes.push_back(outliers->batch.remark);
+  }
+  note_reach_of_update(scene, explanation);
+  return found;
+}
+
+}  // namespace nanhunt::rules

@@ -1,0 +1,199 @@
+// Where no cause fits a spike: what moved most, as a place to start from.
+#include <algorithm>
+
+#include "causes/rules.h"
+#include "causes/updates.h"
+#include "spike/row_shares.h"
+
+namespace nanhunt::rules {
+namespace {
+
+constexpr size_t kMostMovers = 3;
+constexpr double kLeastChange = 0.02;
+constexpr double kLeastGain = 2;
+
+// A parameter or an op, with how much it moved.
+struct Mover {
+  double amount = 0;
+  std::string name;
+  std::string figures;
+  int op = kNone;
+};
+
+std::vector<Mover> largest_of(std::vector<Mover> movers) {
+  std::erase_if(movers, [](const Mover& mover) { return !(mover.amount > 0); });
+  std::ranges::stable_sort(movers, std::greater<>(), &Mover::amount);
+  movers.resize(std::min(movers.size(), kMostMovers));
+  return movers;
+}
+
+// Of the history's norms, the last from before the spike began.
+std::optional<double> norm_before(const SpikeScene& scene, NormsByName which, const Input& input) {
+  std::optional<double> before;
+  for (const auto& [step, norm] : earlier_norms(scene.trace, which, input.name)) {
+    before = step <= scene.spike.since || !before ? norm : before;
+  }
+  return before;
+}
+
+std::vector<Mover> by_norm(SpikeScene& scene) {
+  std::vector<Mover> movers;
+  for (const Input& input : scene.trace.inputs) {
+    if (const std::optional<double> before =
+            norm_before(scene, &EarlierStep::parameter_norms, input)) {
+      const double now = scene.norm_of(input);
+      const double change = std::fabs(now - *before) / std::max(now, *before);
+      movers.push_back({change < kLeastChange ? 0 : std::fabs(now - *before), input.name,
+                        cat("from ", roughly(*before), " to ", roughly(now))});
+    }
+  }
+  return movers;
+}
+
+std::vector<Mover> by_gradient(SpikeScene& scene) {
+  std::vector<Mover> movers;
+  for (const Input& input : scene.trace.inputs) {
+    const auto now = scene.gradient_norms().find(input.name);
+    if (now == scene.gradient_norms().end()) {
+      continue;
+    }
+    const std::optional<double> before = norm_before(scene, &EarlierStep::gradient_norms, input);
+    movers.push_back(
+        {now->second - before.value_or(0), input.name,
+         cat(before ? cat("from ", roughly(*before), " to ") : "", roughly(now->second))});
+  }
+  return movers;
+}
+
+std::vector<Mover> by_update(SpikeScene& scene) {
+  std::vector<Mover> movers;
+  for (const Update& update : scene.updates()) {
+    movers.push_back({update.relative_size, update.parameter->name,
+                      cat("by ", roughly(100 * update.relative_size), "%")});
+  }
+  return movers;
+}
+
+bool amplifies(const Node& node) {
+  using enum Primitive;
+  return info(node.primitive).family == Family::Product || node.primitive == Mul ||
+         node.primitive == Div || node.primitive == Exp;
+}
+
+// The forward ops whose results are largest against their operands.
+std::vector<Mover> by_gain(SpikeScene& scene) {
+  const Trace& trace = scene.trace;
+  const std::vector<bool> from_batch = values_from(trace, InputRole::Batch);
+  const std::vector<bool> from_parameters = values_from(trace, InputRole::Parameter);
+  const auto largest = [&](const View& view) {
+    if (!from_batch[view.value] || !is_float(trace.type(view).dtype) ||
+        !trace.extent(view.value).is_whole()) {
+      return 0.0;
+    }
+    return trace.is_leaf(view.value)
+               ? scene.replay.backend().scan(scene.replay.read(view)).max_abs
+               : scene.replay.known_counts(view.value).value_or(Counts{}).max_abs;
+  };
+  std::vector<Mover> movers;
+  for (int op = 0; op < trace.op_count(); ++op) {
+    // Masks are large on purpose, and so are the logs of small probabilities.
+    if (trace.site(op).phase != Phase::Forward || trace.results(op).empty() ||
+        !from_parameters[trace.results(op).front().view.value] ||
+        !has_node(trace.body(op), amplifies) || has_node(trace.body(op), Primitive::Log)) {
+      continue;
+    }
+    double before = 0;
+    for (const View& operand : trace.operands(op)) {
+      before = std::max(before, largest(operand));
+    }
+    const double after = largest(trace.results(op).front().view);
+    const std::string& scope = trace.site(op).scope;
+    if (before > 0 && after > kLeastGain * before) {
+      movers.push_back({after / before,
+                        op_and_place(trace, op) + (scope.empty() ? "" : " in " + scope),
+                        cat("from ", roughly(before), " to ", roughly(after)), op});
+    }
+  }
+  return movers;
+}
+
+void add_movers(SpikeScene& scene, SpikeExplanation& found) {
+  struct Kind {
+    const char* key;
+    const char* words;
+    std::vector<Mover> (*find)(SpikeScene&);
+  };
+  constexpr auto kKinds = std::to_array<Kind>({
+      {"moved_parameters", "the norms of these parameters moved most: ", by_norm},
+      {"moved_gradients", "the norms of these gradients rose most: ", by_gradient},
+      {"moved_ops", "these ops enlarge their input most: ", by_gain},
+      {"updated_parameters", "this step's update moves these most: ", by_update},
+  });
+  for (const Kind& kind : kKinds) {
+    const std::vector<Mover> movers = kind.find(scene);
+    std::vector<std::string> names;
+    std::vector<std::string> phrases;
+    for (const Mover& mover : largest_of(movers)) {
+      names.push_back(mover.name);
+      phrases.push_back(cat(mover.name, mover.op == kNone ? " (" : " ", mover.figures,
+                            mover.op == kNone ? ")" : ""));
+    }
+    if (!names.empty()) {
+      found.explanation.notes.push_back(kind.words + listed(phrases));
+      found.explanation.details[kind.key] = names;
+    } else if (!movers.empty() && kind.find == by_norm) {
+      found.explanation.notes.emplace_back("no parameter's norm has moved by 2%");
+    }
+  }
+}
+
+void note_last_update(SpikeScene& scene, Explanation& explanation) {
+  if (!scene.is_of_loss() || !scene.is_relieved(scene.taken_back().loss)) {
+    return;
+  }
+  const LineSearch& back = scene.taken_back();
+  const std::optional<Outliers>& outliers = scene.outliers();
+  explanation.notes.push_back(
+      cat(outliers ? cat("the batch and the state together: the harm shows in ",
+                         numbered("row", outliers->rows), ", but ")
+                   : "the last updates did the harm: ",
+          scene.on_replay(last_updates(back.multiple) + " taken back", back.loss)));
+}
+
+int op_of_loss(const Trace& trace) {
+  const auto loss = std::ranges::find(trace.outputs, OutputRole::Loss, &Output::role);
+  return loss == trace.outputs.end() ? kNone : trace.producer(loss->view.value);
+}
+
+}  // namespace
+
+std::optional<SpikeExplanation> unknown_spike(SpikeScene& scene) {
+  SpikeExplanation found{
+      .explanation = {.headline = scene.doubt().empty()
+                                      ? "the run spiked, for no reason that nanhunt knows"
+                                      : "the run spiked, and this trace cannot show why",
+                      .label = "makes the loss",
+                      .advice = "Look at what changed in the data or the program after step " +
+                                std::to_string(scene.spike.since) +
+                                "; `nanhunt history` shows what moved first"},
+      .op = scene.doubt().empty() ? scene.loss_op() : op_of_loss(scene.trace),
+      .confirmed = {std::nullopt, "no cause is known"}};
+  if (!scene.doubt().empty()) {
+    scene.limits = {scene.doubt()};
+  }
+  try {
+    note_last_update(scene, found.explanation);
+    add_movers(scene, found);
+  } catch (const Unavailable& unavailable) {
+    scene.limits.push_back(cat("not all that moved is listed: ", unavailable.what()));
+  }
+  if (const std::vector<RateJump> jumps = rate_jumps(scene.trace); !jumps.empty()) {
+    found.explanation.notes.push_back(cat("the learning rate went from ",
+                                          number(jumps.back().before), " to ",
+                                          number(jumps.back().rate), " at step ", jumps.back().step,
+                                          ", but nothing shows that the spike came from that"));
+  }
+  return found;
+}
+
+}  // namespace nanhunt::rules

@@ -1,0 +1,11 @@
+// Reading a checkpoint's values, a piece at a time.
+#pragma once
+
+#include "finding/checkpoint.h"
+
+namespace nanhunt {
+
+// With `threads` 0, one for each core. Throws Error unless every tensor could be checked.
+CheckpointScan scan_checkpoint(const std::string& path, int threads);
+
+}  // namespace nanhunt

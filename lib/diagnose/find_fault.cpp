@@ -1,0 +1,285 @@
+#include "diagnose/find_fault.h"
+
+#include <algorithm>
+
+#include "blame/frontier.h"
+#include "blame/recorded.h"
+#include "causes/causes.h"
+#include "causes/discarded_value.h"
+#include "causes/repairs.h"
+#include "diagnose/verdict.h"
+
+namespace nanhunt {
+namespace {
+
+// clamp(log(0)) hides the -Inf, and only the gradient of log shows it. The fault is still the
+// log's.
+std::optional<Fault> fault_of_forward_op(Replay& replay, const Trail& trail, const Event& event) {
+  Scene scene(replay, trail, event);
+  if (event.kind != Event::Kind::Birth || discarding_meeting(scene) != nullptr) {
+    return std::nullopt;
+  }
+  const std::optional<Scene::ForwardValue> forward = scene.forward_value();
+  if (!forward || std::isfinite(forward->value)) {
+    return std::nullopt;
+  }
+  const View& result = replay.trace().results(scene.written_op()).front().view;
+  Mask classes = classify(replay.read(result));
+  const Mask marks = whole_marks(replay, event);
+  for (size_t i = 0; i < classes.size(); ++i) {
+    classes[i] = marks[i] != 0 ? classes[i] : 0;
+  }
+  Trail inner = follow_trail(replay, {{result, classes}});
+  const Event* birth = first_fault(replay, inner);
+  if (birth == nullptr || birth->place.op != scene.written_op()) {
+    return std::nullopt;
+  }
+  inner.next = trail.next;
+  inner.next[birth->place.op] = event.place.op;
+  Fault fault = describe_fault(replay, inner, *birth);
+  fault.finding.notes.emplace_back(
+      "the forward pass hides the value, but its gradient is not finite either");
+  return fault;
+}
+
+int last_fetch(const Trace& trace) {
+  int op = trace.op_count() - 1;
+  while (op >= 0 && trace.site(op).kind != OpKind::Fetch) {
+    --op;
+  }
+  return op;
+}
+
+// A NaN that is filled in because a test has met NaN or Inf only passes that on.
+std::vector<Start> bad_behind_fill(Replay& replay, const Trail& trail, const Event& event) {
+  if (event.kind != Event::Kind::Birth || event.place.slot == kNone || event.classes() != kNan ||
+      trail.fills.empty() || !is_constant(replay, event.place)) {
+    return {};
+  }
+  Elements elements(replay);
+  const Event& fill = trail.fills.back();
+  const std::optional<Element> test =
+      comparison_behind(elements, elements.arg({fill.place, first_marked(fill.marks)}, 0));
+  const bool has_met_bad =
+      test && test->place.op < fill.place.op && !std::isfinite(elements.at(elements.arg(*test, 0)));
+  return has_met_bad ? bad_behind(replay, test->place.op, kBad) : std::vector<Start>{};
+}
+
+std::optional<Fault> fault_from(Replay& replay, const std::vector<Start>& starts);
+
+Fault fault_at(Replay& replay, const Trail& trail, const Event& event) {
+  std::optional<Fault> fault = fault_of_forward_op(replay, trail, event);
+  if (const std::vector<Start> tested = bad_behind_fill(replay, trail, event); !tested.empty()) {
+    fault = fault_from(replay, tested);
+  }
+  return fault ? std::move(*fault) : describe_fault(replay, trail, event);
+}
+
+// A value that was meant to be discarded has a cause of its own, and another cure.
+Fault doubting_discard(Replay& replay, const Trail& trail, const Event& event,
+                       const std::string& reader) {
+  Fault alone = describe_fault(replay, trail, event);
+  if (alone.came_from_another_rank() || alone.blames(Culprit::Unexplained) ||
+      alone.blames(Culprit::Run)) {
+    return alone;
+  }
+  return describe_fault(replay, trail, event,
+                        cat("taken alone it is `", alone.finding.cause, "`, but whether ", reader,
+                            " was meant to discard it is unknown"));
+}
+
+std::string doubt_about(const Trace& trace, const Frontier::Choice& choice) {
+  const auto name = [&](const Event& birth) {
+    return birth.kind == Event::Kind::Leaf ? "an input" : op_and_place(trace, birth.place.op);
+  };
+  return cat(op_and_place(trace, choice.op), " leaves out some NaN or Inf, and whether that of ",
+             name(choice.first), " or of ", name(choice.second), " gets through is unknown");
+}
+
+// The trail of a partial trace goes by the recorded counts up to where it has tensors.
+std::optional<Fault> fault_beyond_gap(Replay& replay, const std::vector<Start>& starts) {
+  const Trace& trace = replay.trace();
+  const Frontier frontier = find_frontier(replay, starts);
+  const Trail trail = follow_trail(replay, frontier.starts);
+  const Event* event = first_fault(replay, trail);
+  const bool has_birth = event != nullptr && is_first_birth(replay, frontier, *event);
+  if (frontier.choice) {
+    const std::string doubt = doubt_about(trace, *frontier.choice);
+    return has_birth ? describe_fault(replay, trail, *event, doubt)
+                     : describe_fault(replay, {}, frontier.choice->first, doubt);
+  }
+  if (!has_birth) {
+    if (frontier.hidden_birth) {
+      throw Omitted();
+    }
+    return std::nullopt;
+  }
+  Fault fault = fault_at(replay, trail, *event);
+  if (frontier.possible_meeting != kNone && !fault.explanation.shown &&
+      !fault.blames(Culprit::Unexplained) && !fault.came_from_another_rank()) {
+    return doubting_discard(replay, trail, *event, op_and_place(trace, frontier.possible_meeting));
+  }
+  if (frontier.gap != kNone) {
+    fault.explanation.limits.push_back(
+        cat("from op ", frontier.gap,
+            " on, the way to the symptom goes by the recorded counts, "
+            "which do not show a further fault or a mask"));
+  }
+  return fault;
+}
+
+std::optional<Fault> fault_from(Replay& replay, const std::vector<Start>& starts) {
+  if (replay.trace().is_partial()) {
+    return fault_beyond_gap(replay, starts);
+  }
+  const Trail trail = follow_trail(replay, starts);
+  const Event* event = first_fault(replay, trail);
+  return event == nullptr ? std::nullopt : std::optional(fault_at(replay, trail, *event));
+}
+
+// For a partial trace in which the trail has given out. Only the place is sure.
+Fault undecided_fault(Replay& replay, const Event& birth) {
+  const Trace& trace = replay.trace();
+  if (birth.kind == Event::Kind::Leaf) {
+    return doubting_discard(replay, {}, birth, "a later op");
+  }
+  try {
+    const Trail trail =
+        follow_trail(replay, {start_at(replay, trace.result_of(birth.value).view, kBad)});
+    if (const Event* event = first_fault(replay, trail)) {
+      return doubting_discard(replay, trail, *event, "a later op");
+    }
+    // The replay is finite here, so the kernel may be to blame.
+    if (trace.extent_of_op(birth.place.op).is_whole()) {
+      if (Fault fault = describe_fault(replay, {}, birth);
+          fault.blames(Culprit::Kernel) || fault.blames(Culprit::Matrix)) {
+        return fault;
+      }
+    }
+  } catch (const Unavailable&) {
+    // The counts still place it.
+  }
+  return describe_fault(replay, {}, birth, "why it was born is unknown");
+}
+
+// What made an argument check raise. An infinity counts only if it is no mask, and one number is
+// none.
+std::optional<Fault> fault_behind_test(Replay& replay, int op) {
+  if (std::optional<Fault> fault = fault_from(replay, bad_behind(replay, op, kNan))) {
+    return fault;
+  }
+  const std::vector<Start> starts = bad_behind(replay, op, kInf);
+  std::optional<Fault> fault = fault_from(replay, starts);
+  return fault && (!fault->deliberate || starts.front().classes.size() == 1) ? fault : std::nullopt;
+}
+
+// A solver rejects the steps that give NaN, and in the end refuses for want of progress.
+std::optional<Fault> fault_behind_rejections(Replay& replay, int op) {
+  std::optional<Fault> fault = fault_from(replay, nan_that_steered(replay, op));
+  if (!fault || fault->event.kind == Event::Kind::Leaf || is_constant(replay, fault->event.place)) {
+    return std::nullopt;
+  }
+  fault->finding.notes.emplace_back(
+      "the NaN decided an earlier test, on the way to the check that raised");
+  return fault;
+}
+
+}  // namespace
+
+std::optional<Fault> find_fault(Replay& replay, const Symptom& symptom) {
+  std::optional<Fault> fault;
+  // A bad index is its own fault, whatever else the operands hold.
+  if (symptom.raised_op != kNone) {
+    fault = describe_raise(replay, symptom.raised_op);
+  }
+  std::optional<Fault> earlier;
+  if (!fault) {
+    earlier = fault_from(replay, starts_of(replay, symptom));
+  } else if (!fault->blames(Culprit::Index)) {
+    earlier = fault->blames(Culprit::Unexplained)
+                  ? fault_behind_test(replay, symptom.raised_op)
+                  : fault_from(replay, bad_behind(replay, symptom.raised_op, kNan));
+  }
+  if (!earlier && fault && replay.trace().is_refusal(symptom.raised_op)) {
+    earlier = fault_behind_rejections(replay, symptom.raised_op);
+  }
+  if (earlier) {
+    fault = std::move(earlier);
+  }
+  if (fault) {
+    fault->finding.symptom = describe(replay, symptom);
+  }
+  return fault;
+}
+
+std::optional<Fault> find_recorded_fault(Replay& replay, const std::optional<Symptom>& symptom) {
+  const Trace& trace = replay.trace();
+  const auto described = [&](std::optional<Fault> fault) {
+    if (fault && symptom) {
+      fault->finding.symptom = describe(replay, *symptom);
+    } else if (fault && trace.summary.symptom) {
+      const RecordedSymptom& recorded = *trace.summary.symptom;
+      fault->finding.symptom =
+          cat("when recorded, ", recorded.kind == "raised" ? "the step raised " : "it reached ",
+              recorded.name);
+    }
+    return fault;
+  };
+  try {
+    // Whether a nearly singular matrix is refused hangs on the library's rounding.
+    if (trace.raised && !symptom) {
+      Fault fault = describe_raise(replay, trace.raised->op);
+      return fault.blames(Culprit::Matrix) ? described(std::move(fault)) : std::nullopt;
+    }
+    if (trace.summary.symptom && trace.summary.symptom->kind == "raised" && !trace.raised) {
+      const int fetch = last_fetch(trace);
+      if (fetch == kNone) {
+        return std::nullopt;
+      }
+      if (std::optional<Fault> fault = fault_behind_test(replay, fetch)) {
+        return described(std::move(fault));
+      }
+      Fault refusal = describe_raise(replay, fetch);
+      return refusal.blames(Culprit::Value) ? described(std::move(refusal)) : std::nullopt;
+    }
+  } catch (const Unavailable&) {
+    return std::nullopt;
+  }
+  const std::optional<Event> event = recorded_birth(replay, outputs_bad_when_recorded(trace));
+  if (!event && trace.raised && trace.is_partial()) {
+    return described(describe_fault(replay, {},
+                                    {Event::Kind::Raise, {trace.raised->op, kNone}, kNone, {}},
+                                    "why it raised is unknown"));
+  }
+  if (!event) {
+    return std::nullopt;
+  }
+  if (trace.is_partial()) {
+    return described(undecided_fault(replay, *event));
+  }
+  if (!replay.has_run() && event->kind != Event::Kind::Leaf) {
+    try {
+      const View& result = trace.result_of(event->value).view;
+      if (auto fault = fault_from(replay, {{result, classify(replay.read(result))}})) {
+        fault->finding.notes.emplace_back(
+            "this goes by the recorded counts and the op's own operands; a full bisect may name a "
+            "more specific cause");
+        return described(std::move(fault));
+      }
+    } catch (const Unavailable&) {
+      return described(describe_fault(replay, {}, *event));
+    }
+  }
+  Fault fault = describe_fault(replay, {}, *event);
+  // Otherwise the replay contradicts the recording here, and cannot say why.
+  const bool stands = !replay.has_run() || fault.came_from_another_rank() ||
+                      fault.blames(Culprit::Kernel) || fault.blames(Culprit::Matrix);
+  if (const std::optional<Counts> recorded = event->kind == Event::Kind::Leaf
+                                                 ? std::nullopt
+                                                 : trace.result_of(event->value).recorded) {
+    fault.finding.op = summarize(trace, event->place.op, *recorded, event->value);
+  }
+  return stands ? described(std::move(fault)) : std::nullopt;
+}
+
+}  // namespace nanhunt

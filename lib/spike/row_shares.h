@@ -1,0 +1,24 @@
+// How much of the loss, or of a gradient, each row of the batch makes.
+#pragma once
+
+#include "spike/batch.h"
+
+namespace nanhunt {
+
+// Both lists are empty where no tensor before the sum keeps the rows apart.
+struct RowShares {
+  std::vector<double> own;   // They add up to the part of the loss that rows make.
+  std::vector<double> fair;  // What each would make if all elements that count were equal.
+};
+
+// These throw Unavailable.
+RowShares shares_of_loss(Replay& replay, const Batch& batch, const std::vector<View>& losses);
+// For each row, about the norm of what it adds to the gradient, in an arbitrary unit.
+std::vector<double> shares_of_gradient(Replay& replay, const Batch& batch, const View& gradient);
+
+// For each slot of the op's body, whether it is computed from one of these values.
+std::vector<bool> slots_from(const Trace& trace, int op, const std::vector<bool>& values);
+// For each value, whether it is computed from an input of this role.
+std::vector<bool> values_from(const Trace& trace, InputRole role);
+
+}  // namespace nanhunt

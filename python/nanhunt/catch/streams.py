@@ -1,0 +1,133 @@
+"""Stops a healthy step that runs again at the program's iterators, queues and databases.
+
+What is taken from one, or put into it, cannot be undone.
+"""
+
+import builtins
+import contextlib
+import io
+import operator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import Any, NoReturn
+
+from nanhunt.catch.adapter import Call, Held
+from nanhunt.catch.reach import CONTAINERS, MAX_ITEMS, MAX_NESTING
+from nanhunt.catch.sandbox import replace_in_rerun, replaying
+from nanhunt.frameworks import framework_of
+
+# By name, since a Python may be built without SQLite.
+_STREAMS = {
+    "queue.Queue",
+    "_queue.SimpleQueue",
+    "multiprocessing.queues.Queue",
+    "sqlite3.Connection",
+}
+
+
+class StreamGuard:
+    def __init__(self) -> None:
+        # The type of the stream at which the step was stopped.
+        self.stopped_at: str | None = None
+
+    def stop(self, stream: Any) -> NoReturn:
+        self.stopped_at = type(stream).__name__
+        raise Held
+
+    def stand_in(self, value: Any) -> Any:
+        kind: Any = type(value)
+        if _is_stream(value):
+            return _StandIn(value, self)
+        is_tuple = kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_make"))
+        if not is_tuple or len(value) > MAX_ITEMS:
+            return value
+        items = tuple(map(self.stand_in, value))
+        return value if all(map(operator.is_, items, value)) else tuple.__new__(kind, items)
+
+    def stand_ins_for(self, call: Call) -> Call:
+        named = {name: self.stand_in(value) for name, value in call.kwargs.items()}
+        return Call(call.function, tuple(map(self.stand_in, call.args)), named)
+
+    @contextlib.contextmanager
+    def stand_ins_in(self, containers: Iterable[Any]) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            for container in _with_nested(containers):
+                if isinstance(container, list | deque | dict):
+                    for value in _values_of(container):
+                        if (other := self.stand_in(value)) is not value:
+                            _swap(container, value, other)
+                            undo.callback(_swap, container, other, value)
+            yield
+
+    @contextlib.contextmanager
+    def next_stops_at(self, iterators: list[Any]) -> Iterator[None]:
+        """For those that no variable holds, as a default argument or one bound by `partial`."""
+        known = {id(x) for x in iterators if _is_stream(x)}
+
+        def take(original: Callable[..., Any], iterator: Any, *default: Any) -> Any:
+            return self.stop(iterator) if id(iterator) in known else original(iterator, *default)
+
+        with contextlib.ExitStack() as undo:
+            replace_in_rerun(undo, builtins, "next", take)
+            yield
+
+
+class _StandIn:
+    """Older threads share the variable, and still get the stream."""
+
+    def __init__(self, stream: Any, guard: StreamGuard) -> None:
+        self.__reach: Callable[[], Any] = lambda: guard.stop(stream) if replaying() else stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__reach(), name)
+
+    def __iter__(self) -> Any:
+        return iter(self.__reach())
+
+    def __next__(self) -> Any:
+        return next(self.__reach())
+
+    def __enter__(self) -> Any:
+        return self.__reach().__enter__()
+
+    def __exit__(self, *error: object) -> Any:
+        return self.__reach().__exit__(*error)
+
+
+def _values_of(container: Any) -> list[Any]:
+    return list(islice(container.values() if isinstance(container, dict) else container, MAX_ITEMS))
+
+
+def _with_nested(containers: Iterable[Any]) -> list[Any]:
+    found: dict[int, Any] = {}
+    for _ in range(1 + MAX_NESTING):
+        new = {id(x): x for x in containers if id(x) not in found and _is_container(x)}
+        found |= new
+        containers = [value for x in new.values() for value in _values_of(x)]
+    return list(found.values())
+
+
+def _is_container(value: Any) -> bool:
+    return type(value) in CONTAINERS or issubclass(type(value), tuple)
+
+
+def _swap(container: Any, old: Any, new: Any) -> None:
+    """By identity, since the step may have moved the item."""
+    for key, value in list(
+        container.items() if isinstance(container, dict) else enumerate(container)
+    ):
+        if value is old:
+            container[key] = new
+
+
+def _is_stream(value: Any) -> bool:
+    kind = type(value)
+    if issubclass(kind, io.IOBase):
+        # The sandbox drops what is written.
+        return not (value.closed or value.writable())
+    if not issubclass(kind, Iterator):
+        return any(f"{x.__module__}.{x.__name__}" in _STREAMS for x in kind.__mro__)
+    framework = framework_of(kind.__module__)
+    # TensorFlow's adapter winds its own iterators back.
+    return not (framework and framework.module == "tensorflow")

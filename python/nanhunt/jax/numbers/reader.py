@@ -1,0 +1,163 @@
+"""Reads the numbers of each step: from the log of its calls, or from its arguments and results."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from nanhunt.jax import arrays
+from nanhunt.jax.capture import Call, Held
+from nanhunt.jax.measures import Measure, is_short
+from nanhunt.jax.numbers.equations import Equations
+from nanhunt.jax.numbers.loss import find_loss
+from nanhunt.jax.numbers.rate import Rate
+from nanhunt.jax.program import Fill, Var
+from nanhunt.jax.signature import Flat
+from nanhunt.jax.translation import Place, Translation
+
+_Measured = Mapping[int, Measure]
+
+_logger = logging.getLogger("nanhunt")
+
+
+class Numbers(NamedTuple):
+    loss: float | None = None
+    gradient_norm: float | None = None
+    learning_rate: float | None = None
+    batch_bytes: int | None = None
+
+
+# Takes the measures of a step's inputs and outputs.
+ReadNumbers = Callable[[_Measured, _Measured], Numbers]
+
+
+class _Reader:
+    """No number is worth a failure, so one that cannot be had is None."""
+
+    def __init__(self, equations: Equations, places: Mapping[Var, Place]) -> None:
+        seen = {var: None for var in places if var.dtype and is_short(var.shape)}
+        trains = equations.roles.trains
+        self._loss = _attempt(find_loss, equations, seen) if trains else None
+        self._rate = _attempt(Rate, equations, seen) if trains else None
+        self._norm = next(filter(equations.roles.is_gradient_norm, seen), None)
+        read = [var for part in (self._loss, self._rate) if part for var in part.inputs]
+        self._places = {var: places[var] for var in (*read, self._norm) if var is not None}
+        batch = (x.var for x in equations.outline.inputs if x.role == "batch" and x.var.shape)
+        self._batch = [places[var] for var in batch if var in places]
+
+    def _read(self, number_at: Callable[[Place], Any], batch_bytes: int) -> Numbers:
+        def values(var: Var) -> float:
+            return float(number_at(self._places[var]))
+
+        return Numbers(
+            _attempt(self._loss, values) if self._loss else None,
+            _attempt(values, self._norm) if self._norm else None,
+            _attempt(self._rate, values) if self._rate else None,
+            batch_bytes or None,
+        )
+
+
+def _attempt(work: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return work(*args)
+    except Exception:
+        _logger.debug("a number of the step is not known", exc_info=True)
+        return None
+
+
+class LogReader(_Reader):
+    """For the steps that make the same calls. It sees all that goes in and out of each."""
+
+    def __init__(self, equations: Equations) -> None:
+        super().__init__(equations, equations.step.places)
+
+    def read(self, calls: Sequence[Call]) -> Numbers:
+        calls = [call for call in calls if call.kind != "fetch"]
+
+        def value_at(place: Place) -> Any:
+            call = calls[place.call]
+            return ((call.results or ()) if place.is_result else call.operands)[place.at]
+
+        def number_at(place: Place) -> Any:
+            value = value_at(place)
+            return value.measure().mean if isinstance(value, Held) else value
+
+        with jax.transfer_guard("allow"):
+            return self._read(number_at, sum(value_at(place).nbytes for place in self._batch))
+
+
+class GraphReader(_Reader):
+    """For a compiled step. It sees only its flat inputs and outputs."""
+
+    def __init__(self, equations: Equations, inputs: Flat, outputs: Sequence[Any]) -> None:
+        leaves, structure = inputs
+        arguments = leaves[: len(leaves) - structure.children()[-1].num_leaves]
+        places = _places(equations.step, leaves, outputs) | _passed(equations.step, arguments)
+        super().__init__(equations, places)
+        # The positions that must be measured before and after each step.
+        self.inputs = {x.at for x in self._places.values() if not x.is_result}
+        self.outputs = {x.at for x in self._places.values() if x.is_result}
+        passed = {x.at for x in places.values() if not x.is_result}
+        numbers = ((at, x) for at, x in enumerate(arguments) if type(x) in (int, float))
+        self._static = {at: x for at, x in numbers if at not in passed}
+
+    def start(self, inputs: Sequence[Any]) -> ReadNumbers:
+        """It keeps none of the inputs."""
+        batch_bytes = sum([getattr(inputs[place.at], "nbytes", 0) for place in self._batch])
+        changed = [(old, inputs[at]) for at, old in self._static.items() if inputs[at] is not old]
+
+        def read(before: _Measured, after: _Measured) -> Numbers:
+            numbers = self._read(
+                lambda x: (after if x.is_result else before)[x.at].mean, batch_bytes
+            )
+            if changed and numbers.learning_rate is not None:
+                rate = _attempt(self._recompiled, numbers.learning_rate, changed)
+                return numbers._replace(learning_rate=rate)
+            return numbers
+
+        return read
+
+    def _recompiled(self, rate: float, changed: Sequence[tuple[Any, Any]]) -> float | None:
+        """A static argument is a constant of the graph, and another value makes another graph."""
+        assert self._rate is not None
+        for old, new in changed:
+            if new != old and not np.isclose(self._rate.constants, abs(old), atol=0).any():
+                return None
+            rate = rate if new == old else rate / old * new
+        return rate
+
+
+def _places(step: Translation, inputs: Sequence[Any], outputs: Sequence[Any]) -> dict[Var, Place]:
+    places: dict[Var, Place] = {}
+    for is_result, leaves in enumerate((inputs, outputs)):
+        for at, leaf in enumerate(leaves):
+            if (var := step.find(leaf)) is not None:
+                places.setdefault(var, Place(0, bool(is_result), at))
+    return places
+
+
+def _passed(step: Translation, arguments: Sequence[Any]) -> dict[Var, Place]:
+    """JAX wraps what is not its own array, so that is known only by its order and its value."""
+    waiting = [
+        (at, leaf)
+        for at, leaf in enumerate(arguments)
+        if isinstance(leaf, int | float | np.generic | np.ndarray)
+    ]
+    places = {}
+    for var in (var for var, place in step.places.items() if not place.is_result):
+        if isinstance(var, Fill) or (var in step.leaves and step.native[var].sharding is None):
+            found = next(
+                (x for x, (_, leaf) in enumerate(waiting) if _holds(step, var, leaf)), None
+            )
+            if found is not None:
+                places[var], waiting = Place(0, False, waiting[found][0]), waiting[found + 1 :]
+    return places
+
+
+def _holds(step: Translation, var: Var, leaf: Any) -> bool:
+    if isinstance(var, Fill):
+        return type(leaf) in (bool, int, float) and leaf == var.value
+    is_alike = np.shape(leaf) == var.shape
+    return is_alike and arrays.host_copy(leaf).tobytes() == step.leaves[var]().tobytes()
