@@ -125,7 +125,7 @@ def train(script: Script, way: Way, fault: str | None = None) -> Run:
     if way == "watch":
         command = [*command, "--watch"]
     elif way == "record":
-        command = ["nanhunt", "record", "--", *command]
+        command = ["nanhunt", "record", *([] if fault else ["--spikes"]), "--", *command]
     seconds = SLOW_TIMEOUT_S if script.slow else TIMEOUT_S
     with tempfile.TemporaryDirectory() as folder:
         status, output, errors = execute(command, folder, seconds)
@@ -222,9 +222,9 @@ def mistakes(report: Json, script: Script, fault: Fault, way: Way) -> Iterator[s
 def check_healthy(script: Script) -> Check:
     alone = train(script, "alone")
     ways: list[Way] = ["watch", "record"]
-    problems = [
-        f"{way}: {problem}" for way in ways for problem in disturbances(train(script, way), alone)
-    ]
+    runs = {way: train(script, way) for way in ways}
+    problems = [f"{way}: {x}" for way, run in runs.items() for x in disturbances(run, alone)]
+    problems += [f"{way}: leaves a trace" for way, run in runs.items() if run.traced]
     return Check("quiet", script.path.stem, problems)
 
 
