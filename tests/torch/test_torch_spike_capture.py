@@ -86,6 +86,22 @@ STEPS = {
             losses.append((totals.sum(), len(everything), seen.total(), log.tell()))
             return loss.detach()
     """,
+    "counters of a class and in a slot": """
+        optimizer = torch.optim.Adam(model.parameters())
+        class Count:
+            __slots__ = ("steps",)
+            samples = 0
+        count = Count()
+        count.steps = 0
+        def train_step(x, y):
+            optimizer.zero_grad()
+            loss = loss_of(x, y + 1e-3 * count.steps + 1e-4 * Count.samples)
+            loss.backward()
+            optimizer.step()
+            count.steps += 1
+            Count.samples += len(x)
+            return loss.detach()
+    """,
     "scaler": """
         optimizer = torch.optim.Adam(model.parameters())
         scaler = torch.amp.GradScaler("cpu")
@@ -165,8 +181,35 @@ STREAMS = {
         "generator",
     ),
     "a default": (
-        "def take(source=batches()): return next(source)",
+        "def take(source=batches()): return source.send(None)",
         "x, y = take()",
+        "generator",
+    ),
+    "a keyword's default": (
+        "def take(*, source=batches()): return source.send(None)",
+        "x, y = take()",
+        "generator",
+    ),
+    "a partial": (
+        "import functools, itertools; take = functools.partial(itertools.islice, batches())",
+        "((x, y),) = take(1)",
+        "generator",
+    ),
+    "a bound method": ("take = batches().__next__", "x, y = take()", "generator"),
+    "a class's attribute": (
+        "class Data: source = batches()",
+        "x, y = Data.source.send(None)",
+        "generator",
+    ),
+    "a slot": (
+        "import dataclasses\n@dataclasses.dataclass(frozen=True, slots=True)\n"
+        "class Data: source: object\ndata = Data(batches())",
+        "x, y = data.source.send(None)",
+        "generator",
+    ),
+    "a library's closure": (
+        "take = torch.no_grad()(batches().send)",
+        "x, y = take(None)",
         "generator",
     ),
     "a queue in a library's object": (

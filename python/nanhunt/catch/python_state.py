@@ -6,6 +6,7 @@ import functools
 import itertools
 import operator
 import random
+import sys
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nanhunt.catch.reach import CONTAINERS, SCALARS, Reach
+from nanhunt.catch.reach import CONTAINERS, SCALARS, Reach, slot_of
 
 _ABSENT = object()
 # A short list is a box for a counter or a hidden state. A longer one is data, or a log.
@@ -45,14 +46,16 @@ class PythonState:
         self._keys: list[Any] = []
         self._defaults: list[Any] = []
         self._tracked: set[tuple[int, Any]] = set()
-        self._cells = [_cell_accessor(cell) for _, cell in reach.cells]
+        self._slots = [*reach.slots, *((cell, "cell_contents") for _, cell in reach.cells)]
         self._last: list[Any] = []
         self._accessors: list[_Accessor] = []
         for holder, key in reach.variables:
             self.track(holder, [key])
+        for bar in reach.instances(getattr(sys.modules.get("tqdm.std"), "tqdm", ())):
+            self.track(vars(bar), ["n", "last_print_n"])
         self._mutables: list[Any] = [*reach.containers, *reach.instances(np.ndarray)]
-        self.iterators = reach.instances(Iterator)
         self.containers = [*reach.containers, *reach.library_attributes]
+        self.library_cells = reach.library_cells
         self._accessors += [_box_accessor(box) for box in reach.containers if _is_box(box)]
         generators = reach.instances((random.Random, np.random.RandomState, np.random.Generator))
         for item in (*generators, *named):
@@ -115,7 +118,7 @@ class PythonState:
             yield
 
     def save(self) -> SavedPython:
-        variables = [cell.get() for cell in self._cells]
+        variables = [slot_of(owner, name, _ABSENT) for owner, name in self._slots]
         variables += map(dict.get, self._holders, self._keys, self._defaults)
         others = [accessor.get() for accessor in self._accessors]
         return SavedPython(
@@ -129,9 +132,11 @@ class PythonState:
         return [value for value in changed if type(value) not in SCALARS]
 
     def load(self, saved: SavedPython) -> None:
-        for cell, value in zip(self._cells, saved.variables, strict=False):
-            cell.set(value)
-        variables = saved.variables[len(self._cells) :]
+        for (owner, name), value in zip(self._slots, saved.variables, strict=False):
+            if value is not _ABSENT and value is not slot_of(owner, name, _ABSENT):
+                base: Any = type if issubclass(type(owner), type) else object
+                base.__setattr__(owner, name, value)
+        variables = saved.variables[len(self._slots) :]
         for holder, key, value in zip(self._holders, self._keys, variables, strict=False):
             if value is _ABSENT:
                 holder.pop(key, None)
@@ -145,20 +150,6 @@ class PythonState:
 
 def _attribute_accessor(item: Any, name: str) -> _Accessor:
     return _Accessor(functools.partial(getattr, item, name), functools.partial(setattr, item, name))
-
-
-def _cell_accessor(cell: types.CellType) -> _Accessor:
-    def get() -> Any:
-        try:
-            return cell.cell_contents
-        except ValueError:
-            return _ABSENT
-
-    def put(value: Any) -> None:
-        if value is not _ABSENT:
-            cell.cell_contents = value
-
-    return _Accessor(get, put)
 
 
 def _writable_arrays(items: Iterable[Any]) -> list[Any]:

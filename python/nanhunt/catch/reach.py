@@ -67,6 +67,16 @@ def _attributes(item: Any) -> dict[str, Any]:
     return attributes if isinstance(attributes, dict) else {}
 
 
+def slot_of(owner: Any, name: str, default: Any) -> Any:
+    """Without running any code of the owner's."""
+    if issubclass(type(owner), type):
+        return vars(owner).get(name, default)
+    try:
+        return object.__getattribute__(owner, name)
+    except (AttributeError, ValueError):  # An empty cell raises the second.
+        return default
+
+
 class Reach:
     def __init__(self, function: Any, arguments: Iterable[Any], state: Iterable[Any]) -> None:
         # Everything but scalars, code and containers, nearest first.
@@ -74,7 +84,10 @@ class Reach:
         # The variables that the user's code can assign: globals, attributes, items and cells.
         self.variables: list[tuple[dict[Any, Any], Any]] = []
         self.cells: list[tuple[str, types.CellType]] = []
+        # The attributes that no `vars` gives to assign: a class's, slots, and default arguments.
+        self.slots: list[tuple[Any, str]] = []
         self.containers: list[Any] = []
+        self.library_cells: list[types.CellType] = []
         # The `vars` of libraries' objects.
         self.library_attributes: list[dict[str, Any]] = []
         self.votes: Counter[Framework] = Counter()
@@ -130,21 +143,38 @@ class Reach:
                 continue
             if is_users:
                 self.cells.append((name, cell))
+            else:
+                self.library_cells.append(cell)
         if not is_users:
             self._vote(framework_of(function.__module__ or ""), 1)
             return
         names = sorted(names_in(function.__code__))
-        yield from (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+        if function.__defaults__:
+            self.slots.append((function, "__defaults__"))
+            yield from function.__defaults__
+        yield from self._track(function.__kwdefaults__ or {}, function.__kwdefaults__ or ())
         for value in self._track(function.__globals__, names):
             yield value
             if type(value) is types.ModuleType and is_user_module(value):
                 yield from self._track(vars(value), names)
 
     def _visit_class(self, kind: type) -> list[Any]:
-        written = [base for base in kind.__mro__ if _classify(base)[0]]
-        members = [member for base in written for member in vars(base).values()]
-        plain = (types.FunctionType, staticmethod, classmethod)
-        return [getattr(member, "__func__", member) for member in members if type(member) in plain]
+        found = []
+        for base in (base for base in kind.__mro__ if _classify(base)[0]):
+            for name, member in vars(base).items():
+                if type(member) in (types.FunctionType, staticmethod, classmethod):
+                    found.append(getattr(member, "__func__", member))
+                elif not (name.startswith("__") or hasattr(type(member), "__get__")):
+                    self.slots.append((base, name))
+                    found.append(member)
+        return found
+
+    def _visit_slots(self, item: Any) -> list[Any]:
+        written = (base for base in type(item).__mro__ if _classify(base)[0])
+        members = (member for base in written for member in vars(base).values())
+        names = [x.__name__ for x in members if type(x) is types.MemberDescriptorType]
+        self.slots += [(item, name) for name in names]
+        return [slot_of(item, name, None) for name in names]
 
     def _visit_object(self, item: Any) -> list[Any]:
         kind: type = type(item)
@@ -159,7 +189,7 @@ class Reach:
             inner = [attributes.get("__wrapped__"), *_layers_in(attributes, framework)]
             return [kind, *inner, *self._track(attributes, public)]
         if is_users or kind in _NAMESPACES:
-            return [kind, *self._track(attributes, list(attributes))]
+            return [kind, *self._track(attributes, list(attributes)), *self._visit_slots(item)]
         if str(kind.__module__).partition(".")[0] in sys.stdlib_module_names:
             return [attributes.get("__wrapped__")]
         # A library's object may hold the model, but its bookkeeping is not ours to rewind.

@@ -103,12 +103,12 @@ def recording_of(
     @contextlib.contextmanager
     def guarded() -> Iterator[None]:
         # Only once the step's state is loaded, which refills its short lists.
-        with guard.stand_ins_in([*state.containers, *step.python.variables]), within():
+        containers = [*state.containers, *step.python.variables]
+        with guard.stand_ins_in(containers, state.library_cells), within():
             yield
 
     with (
         state.containers_put_back(step.python),
-        guard.next_stops_at(state.iterators),
         rerun(adapter, replace(step, python=python), options, guarded, guard.stand_ins_for) as run,
     ):
         if guard.stopped_at is not None:

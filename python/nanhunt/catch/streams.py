@@ -3,18 +3,19 @@
 What is taken from one, or put into it, cannot be undone.
 """
 
-import builtins
 import contextlib
+import functools
 import io
 import operator
+import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any, NoReturn
 
 from nanhunt.catch.adapter import Call, Held
-from nanhunt.catch.reach import CONTAINERS, MAX_ITEMS, MAX_NESTING
-from nanhunt.catch.sandbox import replace_in_rerun, replaying
+from nanhunt.catch.reach import CONTAINERS, MAX_ITEMS, MAX_NESTING, slot_of
+from nanhunt.catch.sandbox import replaying
 from nanhunt.frameworks import framework_of
 
 # By name, since a Python may be built without SQLite.
@@ -24,6 +25,7 @@ _STREAMS = {
     "multiprocessing.queues.Queue",
     "sqlite3.Connection",
 }
+_METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
 
 
 class StreamGuard:
@@ -39,6 +41,14 @@ class StreamGuard:
         kind: Any = type(value)
         if _is_stream(value):
             return _StandIn(value, self)
+        if kind in _METHODS and _is_stream(value.__self__):
+            return lambda *args, **named: (
+                self.stop(value.__self__) if replaying() else value(*args, **named)
+            )
+        if kind is functools.partial:
+            parts = value.func, value.args, tuple(value.keywords.items())
+            function, args, named = others = self.stand_in(parts)
+            return value if others is parts else functools.partial(function, *args, **dict(named))
         is_tuple = kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_make"))
         if not is_tuple or len(value) > MAX_ITEMS:
             return value
@@ -47,29 +57,22 @@ class StreamGuard:
 
     def stand_ins_for(self, call: Call) -> Call:
         named = {name: self.stand_in(value) for name, value in call.kwargs.items()}
-        return Call(call.function, tuple(map(self.stand_in, call.args)), named)
+        return Call(self.stand_in(call.function), tuple(map(self.stand_in, call.args)), named)
 
     @contextlib.contextmanager
-    def stand_ins_in(self, containers: Iterable[Any]) -> Iterator[None]:
+    def stand_ins_in(self, containers: Iterable[Any], cells: Iterable[Any]) -> Iterator[None]:
         with contextlib.ExitStack() as undo:
+            for cell in cells:
+                value = slot_of(cell, "cell_contents", None)
+                if (other := self.stand_in(value)) is not value:
+                    cell.cell_contents = other
+                    undo.callback(setattr, cell, "cell_contents", value)
             for container in _with_nested(containers):
                 if isinstance(container, list | deque | dict):
                     for value in _values_of(container):
                         if (other := self.stand_in(value)) is not value:
                             _swap(container, value, other)
                             undo.callback(_swap, container, other, value)
-            yield
-
-    @contextlib.contextmanager
-    def next_stops_at(self, iterators: list[Any]) -> Iterator[None]:
-        """For those that no variable holds, as a default argument or one bound by `partial`."""
-        known = {id(x) for x in iterators if _is_stream(x)}
-
-        def take(original: Callable[..., Any], iterator: Any, *default: Any) -> Any:
-            return self.stop(iterator) if id(iterator) in known else original(iterator, *default)
-
-        with contextlib.ExitStack() as undo:
-            replace_in_rerun(undo, builtins, "next", take)
             yield
 
 
