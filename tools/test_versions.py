@@ -14,7 +14,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parent.parent
 COMMON = "h5py ipython jsonschema pytest pytest-xdist xxhash"
 TORCH_TESTS = ["tests/torch tests/trainers", "tests/ranks"]
-WITH_TORCH = "accelerate expecttest keras torchvision"
+WITH_TORCH = "accelerate expecttest keras mlflow-skinny tensorboard tensorboardX torchvision wandb"
 
 
 class Versions(NamedTuple):

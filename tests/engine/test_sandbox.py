@@ -1,5 +1,6 @@
 """A step that runs again changes nothing outside its process, and still gets to its end."""
 
+import asyncio
 import csv
 import logging
 import os
@@ -7,6 +8,7 @@ import shutil
 import socket
 import sqlite3
 import subprocess
+import sys
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -113,6 +115,28 @@ def test_older_threads_go_on_writing_but_take_no_work(folder):
             pool.submit(append, "new.txt").result()
     assert (Path("other.txt").read_text(), Path("old.txt").read_text()) == ("theirs", "onceagain\n")
     assert not Path("new.txt").exists()
+
+
+def test_another_threads_event_loop_is_refused_and_the_steps_own_runs():
+    loop, calls, started = asyncio.new_event_loop(), [], threading.Event()
+    loop.call_soon(started.set)
+    thread = threading.Thread(target=loop.run_forever, daemon=True)
+    thread.start()
+    started.wait()
+    with sandbox():
+        with pytest.raises(PermissionError, match="runs again"):
+            loop.call_soon_threadsafe(calls.append, "theirs")
+        asyncio.run(asyncio.to_thread(calls.append, "own"))
+    loop.call_soon_threadsafe(loop.stop)
+    thread.join()
+    loop.close()
+    assert calls == ["own"]
+
+
+def test_a_module_that_is_not_imported_is_passed_over(monkeypatch):
+    monkeypatch.delitem(sys.modules, "h5py")
+    with sandbox():
+        assert nanhunt.replaying()
 
 
 def test_nothing_reaches_a_server():

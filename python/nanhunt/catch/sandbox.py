@@ -28,6 +28,15 @@ _AUDITED = {
     *("socket.connect", "socket.bind", "socket.sendto", "socket.sendmsg"),
     *("subprocess.Popen", "sqlite3.connect"),
 }
+# These keep their points in memory, or hand them to an older thread.
+_LOGGERS = (
+    "logging:Handler.handle",
+    "tensorboard.summary.writer.event_file_writer:EventFileWriter.add_event",
+    "tensorboardX.event_file_writer:EventFileWriter.add_event",
+    # `wandb.log` is bound to the public method before the sandbox begins.
+    "wandb.sdk.wandb_run:Run._log",
+    *(f"mlflow.tracking.client:MlflowClient.{name}" for name in ("log_metric", "log_batch")),
+)
 _FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO, io.StringIO)
 _SECONDS_FOR_THREADS = 10
 
@@ -55,8 +64,8 @@ def sandbox() -> Iterator[None]:
             owner = functools.reduce(
                 lambda x, y: getattr(x, y, None), parents, sys.modules.get(module)
             )
-            if hasattr(owner, name):
-                replace_in_rerun(undo, owner, name, replacement)
+            if owner is not None and hasattr(owner, name):
+                _replace(undo, owner, name, replacement)
         _outsiders = set(threading.enumerate()) - {threading.current_thread()}
         try:
             yield
@@ -70,9 +79,7 @@ def sandbox() -> Iterator[None]:
             _outsiders = None
 
 
-def replace_in_rerun(
-    undo: contextlib.ExitStack, owner: Any, name: str, replacement: Replacement
-) -> None:
+def _replace(undo: contextlib.ExitStack, owner: Any, name: str, replacement: Replacement) -> None:
     original = getattr(owner, name)
 
     def choose(*args: Any, **kwargs: Any) -> Any:
@@ -108,9 +115,9 @@ def _mute(undo: contextlib.ExitStack, stream: Any) -> None:
 
         stream.write = write_through
         undo.callback(delattr, stream, "write")
-    replace_in_rerun(undo, stream, "write", lambda original, data: len(data))
+    _replace(undo, stream, "write", lambda original, data: len(data))
     if hasattr(stream, "truncate"):
-        replace_in_rerun(undo, stream, "truncate", _nothing)
+        _replace(undo, stream, "truncate", _nothing)
 
 
 def _flush(streams: list[Any]) -> None:
@@ -169,6 +176,16 @@ def _run_here(original: Any, pool: Any, work: Replacement, /, *args: Any, **kwar
     return future
 
 
+def _call_in_loop(original: Replacement, loop: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """An asyncio loop is woken through a socket, without which the step would wait for ever."""
+    if any(thread.ident == loop._thread_id for thread in _outsiders or ()):
+        _refuse(original)
+    handle = original(loop, *args, **kwargs)
+    with contextlib.suppress(OSError):
+        socket.SocketType.send(loop._csock, b"\0")
+    return handle
+
+
 class _NoProcess(contextlib.AbstractContextManager[Any]):
     """One that has succeeded, and printed nothing."""
 
@@ -208,6 +225,8 @@ REPLACEMENTS: dict[str, Replacement] = {
     "os:write": lambda original, descriptor, data: len(data),
     "subprocess:Popen": _NoProcess,
     "concurrent.futures.thread:ThreadPoolExecutor.submit": _run_here,
+    "asyncio.base_events:BaseEventLoop.call_soon_threadsafe": _call_in_loop,
+    **dict.fromkeys(_LOGGERS, _nothing),
     "h5py:File.__init__": _open_hdf5,
     "safetensors.torch:serialize_file": _nothing,
     "safetensors.numpy:serialize_file": _nothing,
