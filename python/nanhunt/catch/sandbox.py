@@ -39,9 +39,12 @@ _LOGGERS = (
 )
 _FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO, io.StringIO)
 _SECONDS_FOR_THREADS = 10
+_SECONDS_BETWEEN_WAKES = 0.01
 
 # While a step runs again: the threads that were there before.
 _outsiders: set[threading.Thread] | None = None
+# The event loops that the step itself is running, with their timers.
+_loops: dict[Any, Any] = {}
 
 
 def replaying() -> bool:
@@ -176,14 +179,23 @@ def _run_here(original: Any, pool: Any, work: Replacement, /, *args: Any, **kwar
     return future
 
 
+def _run_loop(original: Replacement, loop: Any) -> None:
+    """An asyncio loop is woken through a socket, so without a timer it would wait for ever."""
+
+    def wake() -> None:
+        _loops[loop] = loop.call_later(_SECONDS_BETWEEN_WAKES, wake)
+
+    wake()
+    try:
+        original(loop)
+    finally:
+        _loops.pop(loop).cancel()
+
+
 def _call_in_loop(original: Replacement, loop: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """An asyncio loop is woken through a socket, without which the step would wait for ever."""
-    if any(thread.ident == loop._thread_id for thread in _outsiders or ()):
+    if loop.is_running() and loop not in _loops:
         _refuse(original)
-    handle = original(loop, *args, **kwargs)
-    with contextlib.suppress(OSError):
-        socket.SocketType.send(loop._csock, b"\0")
-    return handle
+    return original(loop, *args, **kwargs)
 
 
 class _NoProcess(contextlib.AbstractContextManager[Any]):
@@ -225,6 +237,7 @@ REPLACEMENTS: dict[str, Replacement] = {
     "os:write": lambda original, descriptor, data: len(data),
     "subprocess:Popen": _NoProcess,
     "concurrent.futures.thread:ThreadPoolExecutor.submit": _run_here,
+    "asyncio.base_events:BaseEventLoop.run_forever": _run_loop,
     "asyncio.base_events:BaseEventLoop.call_soon_threadsafe": _call_in_loop,
     **dict.fromkeys(_LOGGERS, _nothing),
     "h5py:File.__init__": _open_hdf5,
