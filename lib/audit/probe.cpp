@@ -90,9 +90,7 @@ Prober::Prober(Replay& replay, bool maps_bad_elements)
     : base(replay),
       trace(replay.trace()),
       ranges(ranges_of(replay)),
-      from_batch(computed_from(
-          trace,
-          [](const Input* input) { return input != nullptr && input->role == InputRole::Batch; })),
+      from_batch(computed_from(trace, InputRole::Batch)),
       varies(computed_from(trace,
                            [](const Input* input) {
                              return input != nullptr && input->role <= InputRole::Gradient &&

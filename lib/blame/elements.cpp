@@ -87,7 +87,7 @@ Element Elements::of(const View& view, int64_t position) {
     if (trace.body(op) == nullptr) {
       return {{op, kNone}, first_marked(written), value};
     }
-    const int slot = replay.body(op)->outputs()[value - trace.results(op).front().view.value];
+    const int slot = replay.body(op)->outputs()[trace.result_index(value)];
     if (slot >= trace.ops[op].operand_count) {
       return in_block({op, slot}, first_marked(written));
     }

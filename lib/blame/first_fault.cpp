@@ -79,9 +79,7 @@ void mark_log_probabilities(const Replay& replay, Trail& trail) {
     return;
   }
   // A probability that the model computes is 0 by underflow, not by intention.
-  const std::vector<bool> learned = computed_from(trace, [](const Input* input) {
-    return input != nullptr && input->role == InputRole::Parameter;
-  });
+  const std::vector<bool> learned = computed_from(trace, InputRole::Parameter);
   for (Event& event : std::span(trail.events.begin(), turn)) {
     const Node* node = node_of(replay, event);
     event.is_log_probability =

@@ -121,9 +121,7 @@ int64_t row_count(const Trace& trace, const Input& input) {
 }
 
 std::optional<BatchRows> rows_of(Replay& replay, const std::vector<Event>& events) {
-  const std::vector<bool> from_batch = computed_from(replay.trace(), [](const Input* input) {
-    return input != nullptr && input->role == InputRole::Batch;
-  });
+  const std::vector<bool> from_batch = computed_from(replay.trace(), InputRole::Batch);
   RowWalk walk(replay, from_batch);
   for (const Event& event : events) {
     walk.start_at(event, event.marks);

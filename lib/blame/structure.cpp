@@ -178,7 +178,7 @@ Source source_of(const Replay& replay, Place place) {
         trace.result_of(value).base != kNone) {
       return {{producer, kNone}, nullptr, value};
     }
-    const int result = value - trace.results(producer).front().view.value;
+    const int result = trace.result_index(value);
     place = {producer, replay.body(producer)->outputs()[result]};
   }
 }
@@ -236,6 +236,11 @@ std::vector<bool> computed_from(const Trace& trace, const std::function<bool(con
     }
   }
   return derived;
+}
+
+std::vector<bool> computed_from(const Trace& trace, InputRole role) {
+  return computed_from(trace,
+                       [&](const Input* input) { return input != nullptr && input->role == role; });
 }
 
 }  // namespace nanhunt

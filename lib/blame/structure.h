@@ -8,6 +8,7 @@
 namespace nanhunt {
 
 bool has_node(const Body* body, const std::function<bool(const Node&)>& test);
+std::vector<bool> computed_from(const Trace& trace, InputRole role);
 bool has_node(const Body* body, Primitive primitive);
 bool only_converts(const Body* body);
 

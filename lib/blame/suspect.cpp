@@ -372,9 +372,7 @@ std::optional<Suspect> suspect_in(Elements& elements, const Element& comparison)
     return std::nullopt;
   }
   const std::array sides = {elements.arg(comparison, 0), elements.arg(comparison, 1)};
-  const std::vector<bool> from_batch = computed_from(elements.trace, [](const Input* input) {
-    return input != nullptr && input->role == InputRole::Batch;
-  });
+  const std::vector<bool> from_batch = computed_from(elements.trace, InputRole::Batch);
   const auto rank = [&](const Element& side) {
     const Element source = elements.behind_copies(side);
     const Place& place = source.place;

@@ -34,9 +34,7 @@ std::vector<Element> comparisons_behind_fills(const Scene& scene, Elements& elem
 }
 
 std::optional<Root> filter_behind_masks(const Scene& scene) {
-  const std::vector<bool> learned = computed_from(scene.trace, [](const Input* input) {
-    return input != nullptr && input->role == InputRole::Parameter;
-  });
+  const std::vector<bool> learned = computed_from(scene.trace, InputRole::Parameter);
   // Without parameters, the trace begins at a model's results.
   const bool has_model =
       std::ranges::count(scene.trace.inputs, InputRole::Parameter, &Input::role) > 0;

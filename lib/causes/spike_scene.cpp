@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <iomanip>
 
+#include "causes/updates.h"
+
 namespace nanhunt {
 
 void SpikeScene::leave_open(std::string_view cause, const std::string& reason) {
@@ -48,8 +50,7 @@ Updates SpikeScene::updates_with(const std::function<bool(const Update&)>& test)
 const LineSearch& SpikeScene::taken_back() {
   if (!taken_back_) {
     const Updates all = updates_with([](const Update& update) { return update.first != nullptr; });
-    const std::string why_not =
-        doubt().empty() ? "it acted in earlier steps, which the trace does not hold" : doubt();
+    const std::string why_not = doubt().empty() ? kEarlierSteps : doubt();
     taken_back_ = all.empty() ? LineSearch{{std::nullopt, why_not}} : take_back(*this, all);
   }
   return *taken_back_;

@@ -1,9 +1,9 @@
 // Where no cause fits a spike: what moved most, as a place to start from.
 #include <algorithm>
 
+#include "blame/structure.h"
 #include "causes/rules.h"
 #include "causes/updates.h"
-#include "spike/row_shares.h"
 
 namespace nanhunt::rules {
 namespace {
@@ -83,8 +83,8 @@ bool amplifies(const Node& node) {
 // The forward ops whose results are largest against their operands.
 std::vector<Mover> by_gain(SpikeScene& scene) {
   const Trace& trace = scene.trace;
-  const std::vector<bool> from_batch = values_from(trace, InputRole::Batch);
-  const std::vector<bool> from_parameters = values_from(trace, InputRole::Parameter);
+  const std::vector<bool> from_batch = computed_from(trace, InputRole::Batch);
+  const std::vector<bool> from_parameters = computed_from(trace, InputRole::Parameter);
   const auto largest = [&](const View& view) {
     if (!from_batch[view.value] || !is_float(trace.type(view).dtype) ||
         !trace.extent(view.value).is_whole()) {

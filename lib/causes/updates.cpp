@@ -11,7 +11,6 @@ constexpr std::string_view kRate = "learning_rate";
 constexpr double kRateJump = 5;
 // A warm-up that starts again from a tiny rate stays below the rates just before it.
 constexpr size_t kRatesBefore = 8;
-constexpr const char* kEarlierSteps = "it acted in earlier steps, which the trace does not hold";
 
 Root root_in_setting(std::string_view name, double value, const std::string& wrong,
                      const std::string& advice) {

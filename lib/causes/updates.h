@@ -5,6 +5,10 @@
 
 namespace nanhunt {
 
+// Why no replay can confirm an origin.
+inline constexpr const char* kEarlierSteps =
+    "it acted in earlier steps, which the trace does not hold";
+
 // A step at which the learning rate leapt up, or turned negative.
 struct RateJump {
   int64_t step = 0;

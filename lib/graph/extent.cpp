@@ -84,7 +84,7 @@ std::vector<int> operands_of_result(const Trace& trace, int value) {
   std::vector<bool> is_needed(count, true);
   if (body != nullptr) {
     is_needed.assign(body->slot_count(), false);
-    const int output = body->outputs()[value - trace.results(op).front().view.value];
+    const int output = body->outputs()[trace.result_index(value)];
     is_needed[output] = true;
     for (int slot = output; slot >= body->input_count(); --slot) {
       for (size_t arg = 0; is_needed[slot] && arg < body->node(slot).args.size(); ++arg) {

@@ -167,6 +167,8 @@ struct Trace {
   bool is_leaf(int value) const { return value < std::ssize(leaves); }
   int producer(int value) const { return values[value].producer; }
   const Result& result_of(int value) const { return all_results[value - leaves.size()]; }
+  // Its place among the results of its op.
+  int result_index(int value) const { return value - results(producer(value)).front().view.value; }
 
   // The tensor of a leaf, a pin or an opaque result; else null.
   const StoredTensor* stored_as(int value) const;

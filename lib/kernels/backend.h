@@ -47,6 +47,16 @@ class Backend {
   // strides is only scanned. Throws KernelFault. A backend may keep a plan under `body.id()`.
   virtual std::vector<Counts> run(const Body& body, std::span<const Tensor> operands,
                                   std::span<const Tensor> destinations) = 0;
+
+  // The tensor itself if it has that type.
+  Tensor convert(const Tensor& tensor, DType dtype) {
+    if (tensor.dtype == dtype) {
+      return tensor;
+    }
+    Body conversion({tensor.type()});
+    const int slot = conversion.add({.primitive = Primitive::Convert, .args = {0}, .dtype = dtype});
+    return evaluate(conversion, slot, std::span(&tensor, 1));
+  }
 };
 
 }  // namespace nanhunt

@@ -191,9 +191,7 @@ Tensor Replay::converted(Tensor tensor, DType dtype) {
   // A mask that is broadcast over heads and queries stays small.
   const Shape shape = tensor.shape();
   tensor.layout = without_repeats(tensor.layout);
-  Body conversion({tensor.type()});
-  const int slot = conversion.add({.primitive = Primitive::Convert, .args = {0}, .dtype = dtype});
-  return backend_.evaluate(conversion, slot, std::span(&tensor, 1)).broadcast_to(shape);
+  return backend_.convert(tensor, dtype).broadcast_to(shape);
 }
 
 Tensor Replay::operand(int op, int index, const Box* part) {

@@ -53,9 +53,6 @@ Json encode(const std::vector<T>& items) {
   return list;
 }
 
-Json or_null(const std::string& text) {
-  return text.empty() ? Json() : Json(text);
-}
 Json outcome(const Proof& proof) {
   return proof.holds ? Json(*proof.holds) : Json();
 }

@@ -85,7 +85,7 @@ Json event_json(const RunEvent& event) {
           {"message", event.message},
           {"watcher", event.timeline},
           {"ranks", event.ranks},
-          {"trace", event.trace.empty() ? Json() : Json(event.trace)},
+          {"trace", or_null(event.trace)},
           {"lead_up_from", event.has_lead_up() ? Json(event.lead_up_from) : Json()},
           {"notes", lead_up_of(event)},
           {"moves", moves_json(event)},

@@ -25,6 +25,10 @@ inline Json json_number(double value) {
   return value;
 }
 
+inline Json or_null(const std::string& text) {
+  return text.empty() ? Json() : Json(text);
+}
+
 // With an `indent` of -1, on one line.
 inline std::string dump_json(const Json& json, int indent) {
   // A path on the command line need not be UTF-8.

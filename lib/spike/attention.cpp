@@ -31,8 +31,8 @@ class AttentionSearch {
   explicit AttentionSearch(Replay& replay)
       : replay_(replay),
         trace_(replay.trace()),
-        from_batch_(values_from(trace_, InputRole::Batch)),
-        from_parameters_(values_from(trace_, InputRole::Parameter)) {}
+        from_batch_(computed_from(trace_, InputRole::Batch)),
+        from_parameters_(computed_from(trace_, InputRole::Parameter)) {}
 
   std::vector<Layer> layers() const {
     std::vector<Layer> found;

@@ -63,7 +63,7 @@ class MomentSearch {
     const int op = trace_.producer(value);
     const Body& body = *trace_.body(op);
     BodyValues values(step_.replay, op);
-    Ways slots = {{body.outputs()[value - trace_.results(op).front().view.value], ways}};
+    Ways slots = {{body.outputs()[trace_.result_index(value)], ways}};
     for (auto entry = slots.rbegin(); entry != slots.rend(); ++entry) {
       const auto& [slot, own] = *entry;
       const TensorType& type = body.type(slot);

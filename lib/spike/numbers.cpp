@@ -5,17 +5,8 @@
 
 namespace nanhunt {
 
-Tensor converted_to(DType dtype, Backend& backend, const Tensor& tensor) {
-  if (tensor.dtype == dtype) {
-    return tensor;
-  }
-  Body conversion({tensor.type()});
-  const int slot = conversion.add({.primitive = Primitive::Convert, .args = {0}, .dtype = dtype});
-  return backend.evaluate(conversion, slot, std::span(&tensor, 1));
-}
-
 Floats::Floats(Backend& backend, const Tensor& tensor)
-    : tensor_(converted_to(DType::Float32, backend, tensor)) {
+    : tensor_(backend.convert(tensor, DType::Float32)) {
   if (!tensor_.layout.is_row_major()) {
     const Tensor packed = Tensor::zeros(DType::Float32, tensor.shape());
     backend.copy(tensor_, packed);

@@ -22,8 +22,6 @@ class Floats {
   std::span<const float> elements_;
 };
 
-Tensor converted_to(DType dtype, Backend& backend, const Tensor& tensor);
-
 // A few thousand elements at most, from the same positions in all tensors of one size.
 std::vector<double> sample_of(const Tensor& tensor);
 

@@ -76,7 +76,7 @@ class Labeller {
     if (const int producer = trace_.producer(value); producer != kNone) {
       std::set<int>& slots = slots_[producer];
       if (const Body* body = trace_.body(producer)) {
-        slots.insert(body->outputs()[value - trace_.results(producer).front().view.value]);
+        slots.insert(body->outputs()[trace_.result_index(value)]);
       }
     }
   }

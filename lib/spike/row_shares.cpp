@@ -36,8 +36,8 @@ class SumSearch {
       : replay_(replay),
         trace_(replay.trace()),
         batch_(batch),
-        from_batch_(values_from(trace_, InputRole::Batch)),
-        from_parameters_(values_from(trace_, InputRole::Parameter)) {}
+        from_batch_(computed_from(trace_, InputRole::Batch)),
+        from_parameters_(computed_from(trace_, InputRole::Parameter)) {}
 
   std::vector<RowSum> run(const std::vector<View>& totals) {
     for (const View& total : totals) {
@@ -57,7 +57,7 @@ class SumSearch {
       return;
     }
     if (const Body* body = trace_.body(op)) {
-      pending_[{op, body->outputs()[value - trace_.results(op).front().view.value]}] += share;
+      pending_[{op, body->outputs()[trace_.result_index(value)]}] += share;
     }
   }
 
@@ -181,11 +181,6 @@ void add_in_proportion(const std::vector<double>& parts, double share, std::vect
 }
 
 }  // namespace
-
-std::vector<bool> values_from(const Trace& trace, InputRole role) {
-  return computed_from(trace,
-                       [&](const Input* input) { return input != nullptr && input->role == role; });
-}
 
 std::vector<bool> slots_from(const Trace& trace, int op, const std::vector<bool>& values) {
   const Body& body = *trace.body(op);

@@ -18,7 +18,5 @@ std::vector<double> shares_of_gradient(Replay& replay, const Batch& batch, const
 
 // For each slot of the op's body, whether it is computed from one of these values.
 std::vector<bool> slots_from(const Trace& trace, int op, const std::vector<bool>& values);
-// For each value, whether it is computed from an input of this role.
-std::vector<bool> values_from(const Trace& trace, InputRole role);
 
 }  // namespace nanhunt

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "blame/structure.h"
 #include "finding/wording.h"
-#include "spike/row_shares.h"
 
 namespace nanhunt {
 namespace {
@@ -48,7 +48,7 @@ Trace with_raw_gradients(Trace trace) {
         break;
       }
       // A foreach op has the operands of its results in their order.
-      const int index = view.value - trace.results(op).front().view.value;
+      const int index = trace.result_index(view.value);
       const auto operands =
           trace.operands(op).subspan(std::min(index, trace.ops[op].operand_count));
       const auto source = std::ranges::find(operands, trace.type(view).shape,
@@ -177,7 +177,7 @@ std::optional<View> SpikeStep::unscaled(const View& number) const {
       !(has_node(trace.body(op), Primitive::Mul) || has_node(trace.body(op), Primitive::Div))) {
     return std::nullopt;
   }
-  const std::vector<bool> learned = values_from(trace, InputRole::Parameter);
+  const std::vector<bool> learned = computed_from(trace, InputRole::Parameter);
   const auto is_learned = [&](const View& operand) { return learned[operand.value]; };
   const auto inner = std::ranges::find_if(trace.operands(op), is_learned);
   const bool is_alone = std::ranges::count_if(trace.operands(op), is_learned) == 1;

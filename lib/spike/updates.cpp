@@ -123,8 +123,7 @@ void move_parameter(Replay& replay, const Input& parameter, WhatIf& edits, const
     elements[i] = static_cast<float>(before[i] + amount(i, before[i]));
   }
   const Tensor& leaf = Editor(replay.trace(), edits).leaf(replay, parameter.view.value);
-  replay.backend().copy(converted_to(leaf.dtype, replay.backend(), after),
-                        leaf.with_layout(layout));
+  replay.backend().copy(replay.backend().convert(after, leaf.dtype), leaf.with_layout(layout));
 }
 
 WhatIf without_last_update(Replay& replay, const Updates& updates, double multiple) {

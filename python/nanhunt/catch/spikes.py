@@ -2,8 +2,8 @@
 
 import math
 from collections import deque
-from collections.abc import Iterable
 from itertools import islice, pairwise
+from statistics import median_high
 from typing import Literal, NamedTuple
 
 from nanhunt.step.rule import Reading
@@ -139,7 +139,7 @@ class _Series:
 
     def _refresh(self, step: int) -> None:
         values, sizes = list(self._values), sorted(islice(self._sizes, _LEVEL_STEPS))
-        level = self._level = _median(values[:_LEVEL_STEPS])
+        level = self._level = median_high(values[:_LEVEL_STEPS])
         self._first = level if self._count == _BLOCK_STEPS else self._first
         # It lies well below a loss that can be negative.
         self._zero = 2 * self._least - _OFFSET_SHARE * max(self._first - level, 0)
@@ -149,7 +149,7 @@ class _Series:
         if self._count - self._last_quiet >= _FIRST_STEPS:
             self._records.append(self._highest_rise(values))
         # Unlike distances from a mean, those between neighbours do not grow with a trend.
-        distance = _median(abs(x - y) for x, y in pairwise(values[_BLOCK_STEPS:]))
+        distance = median_high(abs(x - y) for x, y in pairwise(values[_BLOCK_STEPS:]))
         # The first few steps may understate the noise.
         doubt = 1 + _FIRST_STEPS / self._count
         # And a long run gives noise many more chances.
@@ -158,7 +158,7 @@ class _Series:
         record, peak = doubt * max(self._records), max(values[_BLOCK_STEPS:_PEAK_STEPS])
         self._limits = [self._limit(test, record, peak) for test in self._jumps]
         if self._climb is not None:
-            self._look_for_climb(self._climb, _Level(level, _median(sizes), step))
+            self._look_for_climb(self._climb, _Level(level, median_high(sizes), step))
 
     def _look_for_climb(self, test: _Test, now: _Level) -> None:
         lowest = self._lowest = min(self._lowest or now, now)
@@ -175,7 +175,7 @@ class _Series:
         """In the block before the last, over the level at its end. Where the loss falls, the
         level at its start lies too high, and would hide the noise.
         """
-        level = _median(values[_BLOCK_STEPS : _BLOCK_STEPS + _LEVEL_STEPS])
+        level = median_high(values[_BLOCK_STEPS : _BLOCK_STEPS + _LEVEL_STEPS])
         block = range(_BLOCK_STEPS, 2 * _BLOCK_STEPS)
         return max(self._rise(values[at], level, self._sizes[at]) for at in block)
 
@@ -235,8 +235,3 @@ class Detector:
         norm = reading.gradient_norm if reading.updates else None
         pairs = (self._loss, reading.loss), (self._norm, norm)
         return [(series, x) for series, x in pairs if x is not None and math.isfinite(x)]
-
-
-def _median(values: Iterable[float]) -> float:
-    ordered = sorted(values)
-    return ordered[len(ordered) // 2]

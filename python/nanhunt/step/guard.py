@@ -1,9 +1,11 @@
 """Keeps a recorder's failures away from the training."""
 
+import logging
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+_logger = logging.getLogger("nanhunt")
 
 
 class Guard:
@@ -18,4 +20,13 @@ class Guard:
                 return work(*args)
             except Exception as failure:
                 self.failure = failure
+        return None
+
+
+def attempt(work: Callable[..., Any], *args: Any) -> Any:
+    """For a number of the history, which is None if it cannot be had. The step is still checked."""
+    try:
+        return work(*args)
+    except Exception:
+        _logger.debug("a number of the step is not known", exc_info=True)
         return None

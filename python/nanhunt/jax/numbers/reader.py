@@ -1,6 +1,5 @@
 """Reads the numbers of each step: from the log of its calls, or from its arguments and results."""
 
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,10 +15,9 @@ from nanhunt.jax.numbers.rate import Rate
 from nanhunt.jax.program import Fill, Var
 from nanhunt.jax.signature import Flat
 from nanhunt.jax.translation import Place, Translation
+from nanhunt.step.guard import attempt
 
 _Measured = Mapping[int, Measure]
-
-_logger = logging.getLogger("nanhunt")
 
 
 class Numbers(NamedTuple):
@@ -39,8 +37,8 @@ class _Reader:
     def __init__(self, equations: Equations, places: Mapping[Var, Place]) -> None:
         seen = {var: None for var in places if var.dtype and is_short(var.shape)}
         trains = equations.roles.trains
-        self._loss = _attempt(find_loss, equations, seen) if trains else None
-        self._rate = _attempt(Rate, equations, seen) if trains else None
+        self._loss = attempt(find_loss, equations, seen) if trains else None
+        self._rate = attempt(Rate, equations, seen) if trains else None
         self._norm = next(filter(equations.roles.is_gradient_norm, seen), None)
         read = [var for part in (self._loss, self._rate) if part for var in part.inputs]
         self._places = {var: places[var] for var in (*read, self._norm) if var is not None}
@@ -52,19 +50,11 @@ class _Reader:
             return float(number_at(self._places[var]))
 
         return Numbers(
-            _attempt(self._loss, values) if self._loss else None,
-            _attempt(values, self._norm) if self._norm else None,
-            _attempt(self._rate, values) if self._rate else None,
+            attempt(self._loss, values) if self._loss else None,
+            attempt(values, self._norm) if self._norm else None,
+            attempt(self._rate, values) if self._rate else None,
             batch_bytes or None,
         )
-
-
-def _attempt(work: Callable[..., Any], *args: Any) -> Any:
-    try:
-        return work(*args)
-    except Exception:
-        _logger.debug("a number of the step is not known", exc_info=True)
-        return None
 
 
 class LogReader(_Reader):
@@ -113,7 +103,7 @@ class GraphReader(_Reader):
                 lambda x: (after if x.is_result else before)[x.at].mean, batch_bytes
             )
             if changed and numbers.learning_rate is not None:
-                rate = _attempt(self._recompiled, numbers.learning_rate, changed)
+                rate = attempt(self._recompiled, numbers.learning_rate, changed)
                 return numbers._replace(learning_rate=rate)
             return numbers
 

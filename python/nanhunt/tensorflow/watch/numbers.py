@@ -1,12 +1,12 @@
 """The loss and the learning rate of a step, for its history. Nothing here is a finding."""
 
-import logging
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from nanhunt.step.guard import attempt
 from nanhunt.step.keras_optimizers import listen_to_rates
 from nanhunt.tensorflow import internals, names, tensors
 from nanhunt.tensorflow.internals import Function, Tensor
@@ -20,17 +20,6 @@ from nanhunt.tensorflow.watch.terms import Flow
 
 # More is no schedule, but a model of scalars that would be computed twice.
 _MAX_PARTS = 256
-
-_logger = logging.getLogger("nanhunt")
-
-
-def _attempt(work: Callable[..., Any], *args: Any) -> Any:
-    """The step is checked with or without these numbers."""
-    try:
-        return work(*args)
-    except Exception:
-        _logger.debug("cannot tell a step's loss or learning rate", exc_info=True)
-        return None
 
 
 class _GraphFormulas:
@@ -70,7 +59,7 @@ class Numbers:
 
     def rate(self) -> float | None:
         factors, parameter = self._rate or Rate(())
-        rate = _attempt(_product, factors) if factors else None
+        rate = attempt(_product, factors) if factors else None
         if rate and parameter is not None:
             # One program subtracts `rate * gradient`, and another adds `-rate * gradient`.
             rate *= self._signs.setdefault(parameter, math.copysign(1, rate))
@@ -83,17 +72,17 @@ class Numbers:
 
     def after_op(self, kind: str, arguments: Sequence[Any], results: Any) -> None:
         if self.update is not None:
-            self.add_rate(_attempt(self.update.after_op, kind, arguments, results))
+            self.add_rate(attempt(self.update.after_op, kind, arguments, results))
 
     def add_rate(self, rate: Rate | None) -> None:
         if rate is not None and self._rate is None:
             self.update = None
-            self._rate = rate._replace(factors=_attempt(_as_they_are, rate.factors) or ())
+            self._rate = rate._replace(factors=attempt(_as_they_are, rate.factors) or ())
 
     def before_call(self, function: Function, traits: Traits, inputs: Sequence[Tensor]) -> None:
         self._call = None
         if traits.formulas is None and (traits.has_gradients or traits.writes_variables):
-            traits.formulas = _attempt(_GraphFormulas, function, traits, inputs) or False
+            traits.formulas = attempt(_GraphFormulas, function, traits, inputs) or False
         if formulas := traits.formulas:
             values = formulas.read("argument", inputs) | formulas.read("before", inputs)
             self._call = formulas, inputs, values
@@ -101,7 +90,7 @@ class Numbers:
     def after_call(self, results: Sequence[Tensor]) -> float | None:
         """Gives the call's loss."""
         call, self._call = self._call, None
-        return call and _attempt(self._evaluate, *call, results)
+        return call and attempt(self._evaluate, *call, results)
 
     def _evaluate(
         self,
