@@ -68,10 +68,11 @@ enum class OriginKind : uint8_t {
   Rounding,
   IntegerOverflow,
   Uninitialised,
+  Compiler,
   Op
 };
-inline constexpr std::array<std::string_view, 7> kOriginKindNames = {
-    "input", "state", "setting", "rounding", "integer-overflow", "uninitialised", "op"};
+inline constexpr std::array<std::string_view, 8> kOriginKindNames = {
+    "input", "state", "setting", "rounding", "integer-overflow", "uninitialised", "compiler", "op"};
 
 // Where the value first went wrong, while it was still finite.
 struct Origin {

@@ -69,6 +69,7 @@ struct Site {
   std::string label;
   std::vector<std::string> operand_names;
   std::vector<Mapping> maps{};
+  int region = kNone;  // The compiled region that its ops belong to.
 
   bool is_stored() const { return kind == OpKind::Opaque || kind == OpKind::External; }
 };

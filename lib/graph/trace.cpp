@@ -71,11 +71,11 @@ std::vector<Frame> Trace::stack(int op) const {
   return found;
 }
 
-const Frame* Trace::location(int op) const {
-  if (site(op).stack == kNone || stacks[site(op).stack].empty()) {
+const Frame* Trace::location_in(int stack) const {
+  if (stack == kNone || stacks[stack].empty()) {
     return nullptr;
   }
-  const std::vector<int>& numbers = stacks[site(op).stack];
+  const std::vector<int>& numbers = stacks[stack];
   for (const int frame : numbers) {
     if (frames[frame].user) {
       return &frames[frame];

@@ -94,6 +94,22 @@ struct Output {
   bool excused = false;
 };
 
+// What a value held in the compiled run. All else in a trace is from the ops run one by one.
+struct CompiledResult {
+  std::string name;
+  View view;
+  Counts recorded;
+};
+
+// Code that a compiler ran as a whole.
+struct Region {
+  std::string name;
+  std::string compiler;
+  int stack = kNone;
+  bool redrawn = false;  // The ops run one by one drew other random numbers.
+  std::vector<CompiledResult> results{};
+};
+
 struct Raised {
   int op = kNone;
   std::string type;
@@ -145,6 +161,7 @@ struct Trace {
   std::vector<View> all_operands;
   std::vector<Result> all_results;
 
+  std::vector<Region> regions;
   std::optional<Raised> raised;
   std::vector<EarlierStep> history;
   std::vector<Setting> settings;
@@ -204,7 +221,8 @@ struct Trace {
   }
   std::vector<Frame> stack(int op) const;
   // The innermost frame in the user's code, else the innermost of all, else null.
-  const Frame* location(int op) const;
+  const Frame* location(int op) const { return location_in(site(op).stack); }
+  const Frame* location_in(int stack) const;
   // The location, with the line of a library above the framework if the op lies in one.
   std::optional<Frame> place(int op) const;
   // Whether the op is a test of the program's own, on whose outcome it raised.

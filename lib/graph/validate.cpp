@@ -52,6 +52,16 @@ void validate_tables(const Trace& trace) {
   }
   for (const Site& site : trace.sites) {
     require_optional_entry(site.stack, trace.stacks, "stack");
+    require_optional_entry(site.region, trace.regions, "region");
+  }
+}
+
+void validate_regions(const Trace& trace) {
+  for (const Region& region : trace.regions) {
+    require_optional_entry(region.stack, trace.stacks, "stack");
+    for (const CompiledResult& result : region.results) {
+      validate_view(trace, result.view);
+    }
   }
 }
 
@@ -186,6 +196,7 @@ void validate(Trace& trace) {
     require_entry(collective.op, trace.ops, "the op of a collective");
   }
   validate_names(trace);
+  validate_regions(trace);
   trace.extents = find_extents(trace);
 }
 

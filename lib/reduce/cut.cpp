@@ -195,6 +195,7 @@ class Builder {
     Site& site = new_.sites.emplace_back(old_.site(op));
     site.stack = site.stack == kNone ? kNone : add_stack(site.stack);
     site.operand_names.clear();
+    site.region = kNone;  // A reproducer fails with no compiler.
     if (kept.body) {
       entry.body = static_cast<int>(new_.bodies.size());
       new_.bodies.push_back(kept.body->build());

@@ -14,6 +14,9 @@ void strip(Trace& trace) {
     site.arguments.clear();
     site.label.clear();
   }
+  for (size_t number = 0; number < trace.regions.size(); ++number) {
+    trace.regions[number].name = cat("region", number + 1);
+  }
   if (trace.raised) {
     trace.raised->message.clear();
   }

@@ -46,6 +46,9 @@ void widen(Trace& trace, DType dtype) {
   for (Result& result : trace.all_results) {
     result.recorded.reset();
   }
+  for (Region& region : trace.regions) {
+    region.results.clear();
+  }
 }
 
 }  // namespace nanhunt

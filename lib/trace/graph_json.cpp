@@ -46,7 +46,8 @@ Site parse_site(const Fields& fields) {
           fields.optional_text("arguments"),
           fields.optional_text("label"),
           fields.texts("operand_names"),
-          std::move(maps)};
+          std::move(maps),
+          fields.index("region", kNone)};
 }
 
 std::map<std::string, double> parse_norms(const Fields& fields, const char* key) {
@@ -123,6 +124,18 @@ DType dtype_of_value(const Trace& trace, int value) {
   require(view_type >= 0 && view_type < std::ssize(trace.view_types), "layout ", view_type,
           " does not exist");
   return trace.view_types[view_type].type.dtype;
+}
+
+Region parse_region(const Fields& fields, Trace& trace) {
+  Region region{fields.text("name"), fields.text("compiler"), fields.index("stack", kNone),
+                fields.flag("redrawn")};
+  for (const Json& entry : fields.list("results")) {
+    const Fields result(entry, "a result of a region");
+    const std::optional<Counts> counts = parse_counts(result, "recorded");
+    require(counts.has_value(), "a result of a region has no 'recorded'");
+    region.results.push_back({result.text("name"), parse_view(result.at("view"), trace), *counts});
+  }
+  return region;
 }
 
 }  // namespace
@@ -240,6 +253,9 @@ void parse_annotations(const Fields& graph, Trace& trace) {
   for (const Json& entry : graph.list("stored")) {
     const Fields stored(entry, "an entry of 'stored'");
     trace.stored[stored.index("value")] = stored.index("tensor");
+  }
+  for (const Json& entry : graph.list("regions")) {
+    trace.regions.push_back(parse_region(Fields(entry, "a region"), trace));
   }
   if (graph.has("raised")) {
     const Fields raised(graph.at("raised"), "'raised'");

@@ -157,6 +157,7 @@ OrderedJson site_to_json(const Site& site) {
       .unless("label", site.label)
       .unless("operand_names", site.operand_names)
       .unless("maps", maps)
+      .unless("region", site.region, kNone)
       .json();
 }
 
@@ -307,6 +308,18 @@ OrderedJson graph_to_json(const Trace& trace) {
   add_list(graph, "stacks", trace.stacks, [](const auto& stack) { return OrderedJson(stack); });
   add_list(graph, "sites", trace.sites, site_to_json);
   add_list(graph, "bodies", trace.bodies, body_to_json);
+  add_list(graph, "regions", trace.regions, [&](const Region& region) {
+    OrderedJson json = Object({{"name", region.name}, {"compiler", region.compiler}})
+                           .unless("stack", region.stack, kNone)
+                           .unless("redrawn", region.redrawn)
+                           .json();
+    add_list(json, "results", region.results, [&](const CompiledResult& result) {
+      return OrderedJson{{"name", result.name},
+                         {"view", to_json(trace, result.view)},
+                         {"recorded", to_json(result.recorded)}};
+    });
+    return json;
+  });
   if (trace.raised) {
     graph["raised"] = Object({{"op", trace.raised->op}})
                           .unless("type", trace.raised->type)

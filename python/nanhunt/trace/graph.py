@@ -117,6 +117,7 @@ class Graph:
         self.inputs: list[dict[str, Any]] = []
         self.outputs: list[dict[str, Any]] = []
         self.stored: list[dict[str, Any]] = []
+        self.regions: list[dict[str, Any]] = []
         # How the ops read each leaf that none has yet read in full.
         self._reads: dict[ValueId, list[tuple[Layout, Any]]] = {}
         self.raised: dict[str, Any] | None = None
@@ -205,6 +206,24 @@ class Graph:
             output["excused"] = True
         self.outputs.append(output)
 
+    def add_region(
+        self, name: str, compiler: str, stack: int | None = None, *, redrawn: bool = False
+    ) -> int:
+        """Code that a compiler ran as a whole. Gives the number for the `region` of its sites."""
+        region: dict[str, Any] = {"name": name, "compiler": compiler, "results": []}
+        if stack is not None:
+            region["stack"] = stack
+        if redrawn:
+            region["redrawn"] = True
+        self.regions.append(region)
+        return len(self.regions) - 1
+
+    def add_compiled_result(self, region: int, name: str, view: View, recorded: Counts) -> None:
+        """What a result of the region, or a value that follows from one, held when compiled."""
+        self._note_read(view)
+        result = {"name": name, "view": view, "recorded": recorded.json()}
+        self.regions[region]["results"].append(result)
+
     def set_raised(self, op: int, error: BaseException) -> None:
         self.raised = {"op": op, "type": type(error).__name__, "message": str(error)}
 
@@ -244,6 +263,10 @@ class Graph:
         history = [dict(step) for step in self.history]
         optional = {
             "statements": statements,
+            "regions": [
+                {**region, "results": [self._with_view_json(x) for x in region["results"]]}
+                for region in self.regions
+            ],
             "raised": self.raised,
             "history": history,
             "settings": [{"name": x, "value": value} for x, value in dict.fromkeys(self.settings)],
