@@ -131,6 +131,7 @@ class Describer {
         describe_op();
         break;
       case OriginKind::Uninitialised:
+      case OriginKind::Compiler:
         break;
     }
     add_hops();

@@ -3,6 +3,7 @@
 #include "diagnose/agreement.h"
 #include "diagnose/birth_proofs.h"
 #include "diagnose/bisect.h"
+#include "diagnose/compiler_finding.h"
 #include "diagnose/find_fault.h"
 #include "diagnose/fixes.h"
 #include "diagnose/profile.h"
@@ -242,6 +243,10 @@ Finding without_proof(Replay& base, Fault& fault, const std::string& reason) {
   return finding;
 }
 
+bool blames_compiler(const Finding& finding) {
+  return finding.origin && finding.origin->kind == OriginKind::Compiler;
+}
+
 bool is_in_unwritten_leaf(const Trace& trace, const Fault& fault) {
   return fault.event.kind == Event::Kind::Leaf && is_unwritten(trace, fault.event.value);
 }
@@ -275,11 +280,15 @@ std::vector<Finding> findings_of(Session& session, Replay& base,
                                    : "the trace omits tensors to stay within max_trace_bytes";
   session.set_task("following the trail");
   try {
-    std::optional<Fault> fault = symptom ? find_fault(base, *symptom) : std::nullopt;
+    std::optional<Finding> compiled = compiler_finding(session, base, symptom);
+    std::optional<Fault> fault = symptom && !compiled ? find_fault(base, *symptom) : std::nullopt;
     if (base.has_run() && (!symptom || (fault && is_in_unwritten_leaf(base.trace(), *fault)))) {
       if (std::vector<Finding> all = findings_in_unwritten_memory(session); !all.empty()) {
         return all;
       }
+    }
+    if (compiled) {
+      return {std::move(*compiled)};
     }
     if (fault) {
       return base.has_run() ? Investigation(session, base, std::move(*fault)).findings()
@@ -338,7 +347,8 @@ Report bisect_step(Session& session) {
                finding.op->index == warning.op->index;
       });
     });
-    if (const std::vector<Disagreement> all = disagreements(base); !all.empty()) {
+    const bool says_so = !report.findings.empty() && blames_compiler(report.findings.front());
+    if (const std::vector<Disagreement> all = disagreements(base); !all.empty() && !says_so) {
       report.notes.push_back(cat("replay and recording differ in ",
                                  counted(std::ssize(all), "place"), "; first, ",
                                  describe(all.front())));

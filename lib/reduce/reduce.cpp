@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "blame/compiled_failure.h"
 #include "diagnose/bisect.h"
 #include "diagnose/find_fault.h"
 #include "diagnose/verdict.h"
@@ -23,6 +24,8 @@ Fault first_fault_of(Replay& replay) {
   const std::string& path = replay.trace().path;
   require(verdict != Verdict::Clean, "the step in ", path,
           " does not fail, so there is nothing to reduce; --whole copies it");
+  require(!find_compiled_failure(replay, symptom), "the step in ", path,
+          " fails only when it is compiled, and no part of it would; --whole copies it");
   std::optional<Fault> fault;
   try {
     fault = symptom && verdict == Verdict::Found ? find_fault(replay, *symptom) : std::nullopt;

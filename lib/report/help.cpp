@@ -22,9 +22,11 @@ Help help_of(Help::Kind kind, const Fix& fix, const std::string& verified) {
 
 std::vector<Help> help_for(const Finding& finding) {
   const Fix& fix = finding.fix;
-  // The remedies of a spike are known, though no replay can try them.
+  // The remedies of a spike and for a compiler are known, though no replay can try them.
+  const bool is_known =
+      finding.spike || (finding.origin && finding.origin->kind == OriginKind::Compiler);
   const auto kind = fix.verified.holds == true ? Help::Kind::Cure
-                    : finding.spike            ? Help::Kind::Advice
+                    : is_known                 ? Help::Kind::Advice
                                                : Help::Kind::NoCure;
   std::vector<Help> all = {help_of(kind, fix, "verified by replay")};
   bool has_more_advice = !finding.advice.empty() && finding.advice != fix.summary;

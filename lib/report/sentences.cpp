@@ -186,6 +186,9 @@ std::string proof_of(const Origin& origin) {
   if (!origin.confirmed.holds) {
     return "the origin is not confirmed by replay: " + origin.confirmed.reason;
   }
+  if (origin.kind == OriginKind::Compiler) {
+    return "the origin is confirmed by replay: with the what-if there, the same results go bad";
+  }
   return *origin.confirmed.holds
              ? "the origin is confirmed by replay: with an ordinary value there, the fault is not "
                "born"

@@ -347,23 +347,23 @@ def inverse_of_rest(a, b):
 
 
 # XLA keeps a fused bfloat16 sum in float32. In older releases it also rewrites by algebra.
-FUSION_MAKES = [(root_of_rest, "bfloat16", (1, -1e-3), "unrounded", "domain-error")]
+FUSION_MAKES = [(root_of_rest, "bfloat16", (1, -1e-3), "unrounded")]
 FUSION_HIDES = [(inverse_of_rest, "bfloat16", (1, 1e-3), "rounded")]
 if jax.__version_info__ < (0, 12):
-    FUSION_MAKES.append((quotient, "float32", (1e-25, 1e-25), "reassociated", "kernel-mismatch"))
+    FUSION_MAKES.append((quotient, "float32", (1e-25, 1e-25), "reassociated"))
 if jax.__version_info__ < (0, 11):
     FUSION_HIDES.append((round_trip, "float32", (100,), "hidden"))
 
 
-@pytest.mark.parametrize(("function", "dtype", "values", "marker", "cause"), FUSION_MAKES)
-def test_a_nan_that_only_fusion_makes_is_placed(function, dtype, values, marker, cause, path):
+@pytest.mark.parametrize(("function", "dtype", "values", "marker"), FUSION_MAKES)
+def test_a_nan_that_only_fusion_makes_is_placed(function, dtype, values, marker, path):
     args = [jnp.full(4, value, dtype) for value in values]
     assert np.isfinite(function(*args)).all()
     assert not np.isfinite(record_call(path, jax.jit(function), *args)).any()
     report = bisect(path)
-    assert "fusion made" in report["notes"][0]
     assert f":{marked_line(marker)}" in report["notes"][0]
-    assert verdict(report["findings"][0])[:2] == (cause, marked_line(marker))
+    assert verdict(report["findings"][0])[:2] == ("kernel-mismatch", marked_line(marker))
+    assert report["findings"][0]["origin"]["kind"] == "compiler"
 
 
 @pytest.mark.parametrize(("function", "dtype", "values", "marker"), FUSION_HIDES)

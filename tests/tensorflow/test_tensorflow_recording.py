@@ -327,17 +327,6 @@ def test_a_fetched_nan_is_a_symptom_and_a_fetched_mask_is_not(path):
     assert first_finding(path)["cause"] == "domain-error"
 
 
-def test_a_nan_that_only_the_compiler_makes_is_inconclusive(path):
-    # XLA turns this into a / (b * b), and the product underflows.
-    function = WAYS["xla"](lambda a, b: a / b / b)
-    with recording(path) as trace:
-        result = function(tf.zeros(64), tf.constant(np.full(64, 1e-30, "float32")))
-        trace.output("result", result)
-    assert np.isnan(result).all()
-    assert "run one by one" in read_summary(path)["notes"][0]
-    assert bisect(path)["verdict"] == "inconclusive"
-
-
 def test_check_numerics_is_followed_back_to_the_birth(path):
     with pytest.raises(tf.errors.InvalidArgumentError), recording(path):
         tf.debugging.check_numerics(tf.sqrt(tf.constant([-1.0, 1.0])) * 2, "doubled")

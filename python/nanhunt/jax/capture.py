@@ -39,6 +39,10 @@ def _is_backward(eqn: Any) -> bool:
     return _outermost_transform(eqn.source_info) == "transpose"
 
 
+def _calls(eqn: Any) -> bool:
+    return any(True for _ in internals.inner_jaxprs(eqn.params))
+
+
 def _may_raise(eqn: Any) -> bool:
     return eqn.primitive.name in internals.RAISING
 
@@ -141,6 +145,16 @@ class Call:
     error: Exception | None = None
     # Whether it gave NaN or Inf to a print or a callback of `jax.debug`.
     has_shown_bad: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.params.get("name") or getattr(self.primitive, "name", "compiled function")
+
+    @property
+    def has_several_equations(self) -> bool:
+        """Whether XLA had anything to fuse."""
+        jaxprs = internals.inner_jaxprs(self.params)
+        return any(len(jaxpr.eqns) > 1 for jaxpr in jaxprs) or _contains(self.params, _calls)
 
     @property
     def read(self) -> list[Held]:

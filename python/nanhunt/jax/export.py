@@ -13,7 +13,7 @@ from nanhunt.jax import arrays, devices, kernels
 from nanhunt.jax.arrays import Host
 from nanhunt.jax.lowering import lower
 from nanhunt.jax.program import Fill, Loop, Op, Scan, Var
-from nanhunt.jax.sources import Source, Sources
+from nanhunt.jax.sources import Frames, Region, Source, Sources
 from nanhunt.jax.values import Birth, Rows, Value
 from nanhunt.step.recorder import RecorderOptions
 from nanhunt.trace import primitives as p
@@ -54,18 +54,21 @@ class Export:
         label_readers: set[Op],
         scopes: Mapping[Op, str],
         maps: Mapping[Op, Any],
+        may_differ: bool,
     ) -> None:
+        """`may_differ` says that a second run need not get the values that the step got."""
         self.graph = Graph()
         self.unpinned = 0
         # Sees each result as it is made.
         self.on_result: Callable[[Value], None] = lambda value: None
-        self._sources = sources
+        self._sources, self._may_differ = sources, may_differ
         self._label_readers = label_readers
         self._scopes, self._maps = scopes, maps
         self._pin_room = options.pin_bytes
         self._plans: dict[Op, _Plan] = {}
         self._joins: dict[Hashable, int] = {}
         self._frames: dict[tuple[int, int], int] = {}
+        self._regions: dict[Region, int] = {}
         self._leaf_count = 0
 
     def leaf(self, var: Var, data: Host, role: str | None = None) -> Value:
@@ -225,6 +228,7 @@ class Export:
         site = self._site(
             op.name,
             written.source,
+            op.source.region,
             phase=op.phase,
             scope=self._scopes.get(written),
             kind=None if body is not None else "opaque",
@@ -246,6 +250,7 @@ class Export:
             self._joins[key] = self._site(
                 name,
                 source,
+                source.region,
                 phase="backward" if backward else "forward",
                 gradient="accumulate" if backward and kind != "fetch" else None,
                 maps=[{"kind": "pmap", "index": device} for device in source.devices],
@@ -253,13 +258,23 @@ class Export:
             )
         return self._joins[key]
 
-    def _site(self, name: str, source: Source, **fields: Any) -> int:
-        for frame in source.stack:
+    def _site(self, name: str, source: Source, region: Region | None, **fields: Any) -> int:
+        site: dict[str, Any] = {"name": name, "stack": self._stack(source.stack)}
+        if region is not None:
+            if region not in self._regions:
+                stack = self._stack(region.stack)
+                self._regions[region] = self.graph.add_region(
+                    region.name, "xla", stack, redrawn=self._may_differ
+                )
+            site["region"] = self._regions[region]
+        return self.graph.sites.add(site | {key: text for key, text in fields.items() if text})
+
+    def _stack(self, stack: Frames) -> int:
+        for frame in stack:
             if frame not in self._frames:
                 self._frames[frame] = self.graph.frames.add(self._sources.describe(*frame))
-        frames = [self._frames[frame] for frame in source.stack]
-        site = {"name": name, "stack": self.graph.stacks.add(frames, tuple(frames))}
-        return self.graph.sites.add(site | {key: text for key, text in fields.items() if text})
+        frames = [self._frames[frame] for frame in stack]
+        return self.graph.stacks.add(frames, tuple(frames))
 
 
 def _with_leading_axis(row: Value) -> Value:

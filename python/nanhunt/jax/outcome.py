@@ -24,6 +24,8 @@ from nanhunt.trace.counts import Counts
 from nanhunt.trace.graph import ReadBytes, ValueId
 from nanhunt.trace.names import UniqueNames
 
+_UNREPEATABLE = ("pure_callback", "io_callback", "rng_uniform")
+
 
 class _Difference(NamedTuple):
     """An output that is finite in only one of the real step and a run of its program."""
@@ -68,7 +70,8 @@ class Outcome:
         step, outline = self._step, self._outline
         watched = {output.var for output in outline.outputs}.union(self._roles.unscaled.values())
         labels, maps = outline.label_readers(), find_maps(step.program)
-        export = Export(step.sources, self._options, labels, find_scopes(outline), maps)
+        may_differ = any(eqn.name in _UNREPEATABLE for op in outline.flow.steps for eqn in op.eqns)
+        export = Export(step.sources, self._options, labels, find_scopes(outline), maps, may_differ)
         export.on_result = on_result or export.on_result
         losses = {var for loss in outline.losses for var in outline.flow.origins(loss)}
         losses = {
@@ -129,21 +132,19 @@ class Outcome:
     def _explain_fusion(self, differences: list[_Difference]) -> None:
         """XLA contracts and reorders arithmetic across ops, which can make or hide a NaN."""
         unfused, fused = self._runner, self._run(self._runner)
-        self._is_faithful = len(self._differences(fused)) < len(differences)
-        if self._is_faithful:
-            self._runner, self._unfused = fused, unfused
+        is_closer = len(self._differences(fused)) < len(differences)
         made = [output for output, is_real in differences if is_real]
         hidden = [output for output, is_real in differences if not is_real]
+        # A NaN that XLA hides must not fail the replay, and one that it makes is for what-ifs.
+        self._is_faithful = is_closer and bool(hidden)
+        if self._is_faithful:
+            self._runner, self._unfused = fused, unfused
         if made:
-            place = self._place(fused.value(made[0].var)) if self._is_faithful else ""
-            found = (
-                f"With fusion it first appears{place}; the trace keeps the fused operands there."
-                if place
-                else "It could not be placed, since looking at the ops changes how they are fused."
-            )
+            self._add_compiled_results()
+        if made and is_closer and (place := self._place(fused.value(made[0].var))):
             self.notes.append(
-                f"XLA's fusion made the NaN or Inf in {made[0].name}: it is in the compiled step, "
-                f"and not when the ops run one by one. {found}"
+                f"Compiled again so that it gives every op's result, the step first has the NaN "
+                f"or Inf of {made[0].name}{place}."
             )
         if hidden:
             self.notes.append(
@@ -151,6 +152,23 @@ class Outcome:
                 "step, and not when the ops run one by one. It then first appears"
                 f"{self._place(unfused.value(hidden[0].var)) or ' in an input'}."
             )
+
+    def _add_compiled_results(self) -> None:
+        """The outputs, and what any other call gave."""
+        runner, step = self._runner, self._step
+        graph, names = runner.export.graph, {x.var: x.name for x in step.results}
+        seen = {
+            var: (names.get(var, "result"), view, held.counts())
+            for var, held in step.native.items()
+            if (view := runner.views.get(var)) and not (runner.spoiled or held.is_lost())
+        }
+        for output in reversed(self._outputs(runner)):
+            real, value = self._real_counts(output, runner), runner.value(output.var)
+            if real is not None and value is not None and value.view is not None:
+                seen[output.var] = output.name, value.view, real
+        for var, result in seen.items():
+            if var.is_inexact and graph.regions:
+                graph.add_compiled_result(len(graph.regions) - 1, *result)
 
     def _place(self, value: Value | None) -> str:
         birth: Birth | None = value.birth if value else None
@@ -208,6 +226,10 @@ class Outcome:
 
     def _has_changed(self, new: Var, old: Var) -> bool:
         after, before = self._runner.value(new), self._runner.value(old)
+        real = None if self._is_faithful else self._step.native.get(new)
+        if real is not None and before is not None and not real.is_lost():
+            # The compiled step may have skipped an update that its ops, one by one, make.
+            return not np.array_equal(real.data(), before.data)
         return after is None or before is None or not np.array_equal(after.data, before.data)
 
     def _unscaled(self, output: Output) -> Output:

@@ -17,6 +17,7 @@ from nanhunt.jax.refusals import Refused
 from nanhunt.jax.values import Rows, Value
 from nanhunt.step.raises import Raise
 from nanhunt.trace.counts import Counts
+from nanhunt.trace.graph import View
 
 # From this many ops on, a loop repays being compiled.
 _LONG_LOOP_OPS = 5_000
@@ -61,6 +62,8 @@ class Runner:
         self.notes: list[str] = []
         # The results that held NaN or Inf, with whether they held NaN.
         self.bad: dict[tuple[Var, Iteration], bool] = {}
+        # Where the variables outside loops are in the trace.
+        self.views: dict[Var, View] = {}
         self.refusal: Refusal | None = None
         self.has_raised = False
         # Whether a training loop has gone ahead with the update of a bad loss.
@@ -140,6 +143,9 @@ class Runner:
                 self._loop(step, iteration)
             else:
                 self._cond(step, iteration)
+            for var in () if iteration else step.outputs:
+                if isinstance(value := self._known.get(var), Value) and value.view is not None:
+                    self.views[var] = value.view
             for var in finished:
                 del self._known[var]
         if self._has_bad_loss and block in self._bodies:

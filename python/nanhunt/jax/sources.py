@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
@@ -23,6 +23,13 @@ _PLUMBING = re.compile(r"<|__|(op|meth|wrapped|wrapper|deferring_binary_op)$|.*_
 _DECORATION = re.compile(r"^_*(operator_(r(?=add|sub|mul|truediv|floordiv|mod|pow|matmul))?)?")
 _OPTIMIZER = re.compile(r"(optax|optimizers?)[/\\.](?!losses|.*\bloss(es)?\.py)")
 _CROSS_ENTROPY = re.compile(r"cross_?entropy|xent|nll", re.IGNORECASE)
+
+
+class Region(NamedTuple):
+    """A call that XLA compiled as a whole."""
+
+    name: str
+    stack: Frames
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +52,7 @@ class Source:
     shard: int = 0
     # Under a pmap or a shard_map of a whole mesh, the device's place in it.
     devices: tuple[int, ...] = ()
+    region: Region | None = None
 
     @property
     def vmaps(self) -> list[Vmap]:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from nanhunt.jax.annotations import unrounded
 from nanhunt.jax.capture import Call, Held
 from nanhunt.jax.inline import Inliner, Shard
 from nanhunt.jax.program import Eqn, Fill, Var
-from nanhunt.jax.sources import Source, Sources
+from nanhunt.jax.sources import Region, Source, Sources
 from nanhunt.jax.trees import Entry, Path, parse_path
 from nanhunt.trace.names import UniqueNames
 
@@ -123,6 +124,8 @@ class Translation:
 
     def _add(self, call: Call, is_test: bool) -> None:
         source = self.sources.of(call.source_info, Source())
+        if call.has_several_equations:
+            source = replace(source, region=Region(call.name, source.stack))
         avals = call.params["jaxpr"].in_avals if call.kind == "jit" else [None] * len(call.operands)
         args = [self._operand(*pair) for pair in zip(call.operands, avals, strict=True)]
         if call.kind == "fetch":
@@ -181,15 +184,14 @@ class Translation:
 
     def _opaque(self, call: Call, args: list[Var], source: Source, reason: str) -> list[Var | None]:
         self.has_opaque_calls = True
-        name = call.params.get("name") or getattr(call.primitive, "name", "compiled function")
         if not any(note.endswith(f": {reason}.") for note in self.notes):
-            self.notes.append(f"The call of {name} is one opaque op: {reason}.")
+            self.notes.append(f"The call of {call.name} is one opaque op: {reason}.")
         results = [
             None if held is None else Var(held.dtype, held.shape) for held in call.results or ()
         ]
         if outputs := [var for var in results if var is not None]:
             run = partial(_recorded_results, call)
-            self.program.steps.append(Eqn(f"call {name}", args, outputs, source, run))
+            self.program.steps.append(Eqn(f"call {call.name}", args, outputs, source, run))
         return results
 
     def _add_signature(self, call: Call, args: list[Var], results: Sequence[Var | None]) -> None:

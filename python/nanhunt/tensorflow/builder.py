@@ -30,6 +30,7 @@ from nanhunt.tensorflow.lowering import FETCH, OPAQUE, Argument, Lowerer, passed
 from nanhunt.tensorflow.nearby import Nearby
 from nanhunt.tensorflow.notes import Differentiation
 from nanhunt.tensorflow.origin import Origin, Run
+from nanhunt.tensorflow.program import function_name
 from nanhunt.tensorflow.tensors import TensorType, VariableKey
 from nanhunt.tensorflow.traits import (
     COMPARISONS,
@@ -383,7 +384,7 @@ class Builder:
             self._alias(value, native)
 
     def _opaque_call(self, event: CallEvent, reason: str) -> None:
-        name = event.function.name.decode().removeprefix("__inference_").rpartition("_")[0]
+        name = function_name(event.function)
         self.note(f"The function {name} could not be interpreted, since {reason}.")
         operands = [self.value_of(tensor) for tensor in event.inputs]
         operands += [self.variable(access).current for access in event.variables.values()]

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from nanhunt.tensorflow import internals
 from nanhunt.tensorflow.batch import shares_of
+from nanhunt.tensorflow.log import Region
 from nanhunt.tensorflow.lowering import Lowered
 from nanhunt.tensorflow.origin import Line, Stack
 from nanhunt.tensorflow.outcome import Input, Outcome
@@ -45,6 +46,7 @@ class _Exporter:
         self._bodies: dict[Lowered, int] = {}
         self._sites: dict[tuple[Any, ...], int] = {}
         self._stacks: dict[Stack, int] = {}
+        self._regions: dict[Region, int] = {}
         self._frames: dict[Any, int] = {}
         # Where each replica's share lies in the whole batch.
         self._shares: dict[Buffer, tuple[Buffer, int]] = {}
@@ -61,6 +63,8 @@ class _Exporter:
             self.graph.set_raised(self._ops[call], error)
         for name, role, value, counts, _, excused in outcome.outputs:
             self.graph.add_output(name, role, self._view(value), counts, excused)
+        for name, value, real in outcome.compiled_results() if self._regions else ():
+            self.graph.add_compiled_result(len(self._regions) - 1, name, self._view(value), real)
         held = outcome.builder.nearby.held
         readers = {self._ids[x]: _reader(held[x]) for x in held if x in self._ids}
         self.graph.intermediates = Intermediates(partial(_fetch, readers), readers.__contains__)
@@ -150,8 +154,20 @@ class _Exporter:
                 "maps": replica is not None and [{"kind": "replica", "index": replica}],
             }
             site.update((name, value) for name, value in optional.items() if value)
+            if call.node.region is not None:
+                site["region"] = self._region(call.node.region)
             self._sites[key] = self.graph.sites.add(site)
         return self._sites[key]
+
+    def _region(self, region: Region) -> int:
+        if region not in self._regions:
+            self._regions[region] = self.graph.add_region(
+                region.name,
+                region.compiler,
+                self._stack(region.stack),
+                redrawn=self._outcome.builder.has_other_draws,
+            )
+        return self._regions[region]
 
     def _stack(self, stack: Stack) -> int:
         if stack not in self._stacks:

@@ -11,7 +11,7 @@ from nanhunt.tensorflow.compiled_ops import run_as_compiled
 from nanhunt.tensorflow.dataset_loops import run_stage
 from nanhunt.tensorflow.draws import Streams
 from nanhunt.tensorflow.internals import Function, Tensor
-from nanhunt.tensorflow.log import ConstantEvent, FetchEvent, Node, OpEvent, Tap
+from nanhunt.tensorflow.log import ConstantEvent, FetchEvent, Node, OpEvent, Region, Tap
 from nanhunt.tensorflow.notes import Output
 from nanhunt.tensorflow.origin import Origin, Pass, Role, Run
 from nanhunt.tensorflow.program import Instruction, Nodes, Program, programs
@@ -40,7 +40,11 @@ class Frame:
     own: Pass
     # In a backward graph, the pass through the forward graph that it differentiates.
     mirrored: Pass | None
-    is_compiled: bool
+    region: Region | None = None
+
+    @property
+    def is_compiled(self) -> bool:
+        return self.region is not None and self.region.compiler == "xla"
 
 
 class Interpreter:
@@ -58,7 +62,9 @@ class Interpreter:
     ) -> list[Tensor]:
         if isinstance(function, Subgraph):
             return function.interpret(self, inputs, origin)
-        return self._call_once(programs.of(function), inputs, origin, run, is_compiled=False)
+        program = programs.of(function)
+        region = Region(program.name, "grappler", origin.stack)
+        return self._call_once(program, inputs, origin, run, region)
 
     def _call_once(
         self,
@@ -66,17 +72,18 @@ class Interpreter:
         inputs: Sequence[Tensor],
         origin: Origin,
         run: Run,
-        is_compiled: bool,
+        region: Region | None,
     ) -> list[Tensor]:
         forward = _forward_passes(origin, is_loop=False)
         run.passes = [Pass(origin.iteration)]
-        frame = Frame(program, origin, run.passes[0], forward[0] if forward else None, is_compiled)
+        frame = Frame(program, origin, run.passes[0], forward[0] if forward else None, region)
         return self._run(frame, inputs)
 
     def _run(self, frame: Frame, inputs: Sequence[Tensor]) -> list[Tensor]:
         program = frame.program
         assert isinstance(program, Program)
-        frame.is_compiled |= program.is_compiled
+        if program.is_compiled and not frame.is_compiled:
+            frame.region = Region(program.name, "xla", frame.caller.stack)
         if program.lacks_notes:
             self.note(_NO_LINKS)
         values: dict[Output, Tensor] = dict(zip(program.arguments, inputs, strict=True))
@@ -120,7 +127,7 @@ class Interpreter:
             return self._dataset_loop(frame, instruction, inputs, origin)
         if kind in CALLEES:
             return self._choose_and_call(frame, instruction, inputs, origin)
-        node = Node(name, instruction.operand_names, frame.is_compiled)
+        node = Node(name, instruction.operand_names, frame.is_compiled, frame.region)
         event = OpEvent(kind, instruction.flat_attrs, inputs, origin, run, node)
         self.tap.before_op(event)
         try:
@@ -174,7 +181,7 @@ class Interpreter:
             position = position if 0 <= position < last else last
         program = frame.program.callee(instruction, attribute, position)
         run = frame.own.run_of(instruction.name)
-        return self._call_once(program, inputs, origin, run, frame.is_compiled)
+        return self._call_once(program, inputs, origin, run, frame.region)
 
     def _loop(
         self, frame: Frame, instruction: Instruction, state: list[Tensor], origin: Origin
@@ -188,15 +195,11 @@ class Interpreter:
             mirrored = forward.pop() if forward else None
             iteration = mirrored.iteration if mirrored else (*origin.iteration, len(run.passes))
             inner = origin._replace(iteration=iteration)
-            (goes_on,) = self._run(
-                Frame(test, inner, Pass(iteration), None, frame.is_compiled), state
-            )
+            (goes_on,) = self._run(Frame(test, inner, Pass(iteration), None, frame.region), state)
             if not _is_true(self.test(goes_on, "While", inner)):
                 return state
             run.passes.append(Pass(iteration))
-            state = self._run(
-                Frame(body, inner, run.passes[-1], mirrored, frame.is_compiled), state
-            )
+            state = self._run(Frame(body, inner, run.passes[-1], mirrored, frame.region), state)
 
     def _dataset_loop(
         self, frame: Frame, instruction: Instruction, inputs: list[Tensor], origin: Origin
@@ -205,7 +208,7 @@ class Interpreter:
 
         def body(arguments: list[Tensor], number: int) -> list[Tensor]:
             inner = origin._replace(iteration=(*origin.iteration, number))
-            return self._call_once(program, arguments, inner, Run(), frame.is_compiled)
+            return self._call_once(program, arguments, inner, Run(), frame.region)
 
         return run_stage(instruction, inputs, body, program.argument_types)
 

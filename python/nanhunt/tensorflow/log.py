@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from nanhunt.tensorflow import devices, internals, tensors
 from nanhunt.tensorflow.internals import Function, Tensor
 from nanhunt.tensorflow.notes import Differentiation
-from nanhunt.tensorflow.origin import Origin, Run
+from nanhunt.tensorflow.origin import Origin, Run, Stack
 from nanhunt.tensorflow.tensors import VariableKey
 from nanhunt.tensorflow.traits import FirstRun, writes_variable
 
@@ -22,12 +22,21 @@ class Access(NamedTuple):
     before: Tensor | None
 
 
+class Region(NamedTuple):
+    """A call of a traced function, whose graph XLA or Grappler rewrites as a whole."""
+
+    name: str
+    compiler: str
+    stack: Stack
+
+
 class Node(NamedTuple):
     """What a graph calls an op and its operands."""
 
     name: str = ""
     operand_names: tuple[str, ...] = ()
     is_compiled: bool = False
+    region: Region | None = None
 
 
 @dataclass(slots=True)

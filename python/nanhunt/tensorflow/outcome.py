@@ -27,10 +27,6 @@ _MOVES = frozenset(
 )
 # A function may run a whole epoch. Of its further losses only the bad ones are outputs.
 _MAX_LOSSES = 16
-_NATIVE_ONLY = (
-    "The compiled step gave NaN or Inf where the same ops, run one by one, do not. Fused "
-    "multiply-adds and reordered arithmetic can do that."
-)
 
 
 class Input(NamedTuple):
@@ -124,6 +120,24 @@ class Outcome:
             "has_scaler": self._has_scaler,
         }
         return read_outputs(outputs, self.raised and self.raised.name, self._step.error, **facts)
+
+    def compiled_results(self) -> list[tuple[str, Value, Counts]]:
+        """What the functions gave and wrote, if any of it is bad only in their native run."""
+        seen = {
+            value.buffer: ("result", value, value.buffer.native_counts)
+            for call in self.builder.calls
+            for value in call.results
+            if value.buffer.native_counts is not None
+        }
+        for name, role, value, counts, *_ in reversed(self.outputs):
+            is_real = role == "state" or value.buffer in seen
+            if is_real and counts is not None and value.buffer.producer is not None:
+                seen[value.buffer] = name, value, counts
+        differs = any(
+            real.bad and not (buffer.has_nan or buffer.has_inf)
+            for buffer, (_, _, real) in seen.items()
+        )
+        return list(seen.values()) if differs else []
 
     def places(self, stack: Stack) -> list[tuple[str, str]]:
         entries: Any = stack
@@ -342,10 +356,6 @@ class Outcome:
             step.note("Gradients held NaN or Inf, and a loss scaler left out the update.")
         if self.builder.unpinned:
             step.note(f"{self.builder.unpinned} operands were not pinned, for lack of room.")
-        failing = [output.value.buffer for output in self.outputs if output.is_symptom]
-        reproduced = any(buffer.has_nan or buffer.has_inf for buffer in failing)
-        if failing and not reproduced and not self.builder.has_other_draws:
-            step.note(_NATIVE_ONLY)
 
 
 def _uncast(buffer: Buffer) -> Buffer:

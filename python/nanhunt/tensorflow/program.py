@@ -25,6 +25,7 @@ from nanhunt.tensorflow.twins import Twin, find_twin
 # `tf.gradients` builds the backward graphs of calls, branches and loops, and names each op after
 # its forward op: gradients/dense/MatMul_grad/MatMul.
 _GRADIENTS = re.compile(r"(?:^|/)gradients(?:_\d+)?/")
+_DECORATION = re.compile(r"^(?:__(?:inference|forward|backward)_)+|(?:_\d+){1,2}$")
 _GRADIENT_OF = re.compile(r"_grad(?:_\d+)?/")
 _MAX_FRAMES = 96
 
@@ -75,6 +76,11 @@ def without_gradient_scope(name: str) -> str:
     """Empty outside gradients."""
     match = _GRADIENTS.search(name)
     return "" if match is None else name[match.end() :]
+
+
+def function_name(function: Function) -> str:
+    """That of the Python function that it was traced from."""
+    return _DECORATION.sub("", function.name.decode())
 
 
 class Nodes(ABC):
@@ -129,6 +135,7 @@ class Program(Nodes):
         super().__init__(graph, notes or Notes(complete=False), found)
         self._function = function
         definition = internals.definition_of(function)
+        self.name = function_name(function)
         self.is_compiled = internals.must_compile(definition)
         self.arguments = self._argument_outputs(definition)
         self.argument_types = [argument.type for argument in definition.signature.input_arg]

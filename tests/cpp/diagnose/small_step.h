@@ -32,6 +32,37 @@ class SmallStep {
     return add_op({{"op", "convert"}, {"dtype", dtype}}, {operand}, dtype);
   }
 
+  // Gives the last op other nodes, of which the last is its result.
+  void replace_nodes(const Json& nodes) {
+    Json& body = trace_["bodies"].back();
+    body["nodes"] = nodes;
+    body["outputs"][0] = body["inputs"].size() + nodes.size() - 1;
+  }
+
+  // For the ops that follow.
+  void begin_backward() { site_["phase"] = "backward"; }
+  void begin_region(const std::string& name, bool redrawn = false) {
+    site_["region"] = trace_["regions"].size();
+    trace_["regions"].push_back({{"name", name}, {"compiler", "xla"}, {"redrawn", redrawn}});
+  }
+  void end_region() { site_.erase("region"); }
+
+  // Says how many NaN a value held in the compiled run.
+  void saw_compiled(int value, int nan) {
+    trace_["summary"]["symptom"] = {{"kind", "loss"}, {"name", "loss"}};
+    trace_["regions"].back()["results"].push_back(
+        {{"name", cat("value", value)}, {"view", view(value)}, {"recorded", {{"nan", nan}}}});
+  }
+
+  // Makes the last op opaque, with this result.
+  void store_opaque(const Json& values) {
+    trace_["sites"].back()["kind"] = "opaque";
+    trace_["ops"].back().erase("body");
+    trace_["stored"].push_back(
+        {{"value", dtypes_.size() - 1}, {"tensor", trace_["tensors"].size()}});
+    trace_["tensors"].push_back({{"dtype", dtypes_.back()}, {"values", values}});
+  }
+
   // Takes the last result for the loss, and replays the step.
   Replay& run() {
     const int loss = static_cast<int>(dtypes_.size()) - 1;
@@ -70,13 +101,15 @@ class SmallStep {
     trace_["bodies"].push_back(body);
     trace_["frames"].push_back({{"file", "train.py"}, {"line", op + 1}});
     trace_["stacks"].push_back({op});
-    trace_["sites"].push_back({{"name", node["op"]}, {"phase", "forward"}, {"stack", op}});
+    site_.update({{"name", node["op"]}, {"stack", op}});
+    trace_["sites"].push_back(site_);
     trace_["ops"].push_back(
         {{"site", op}, {"body", op}, {"operands", views}, {"results", Json::array({type(dtype)})}});
     return add_value(dtype);
   }
 
   Json trace_ = {{"summary", {{"format", 1}}}};
+  Json site_ = {{"phase", "forward"}};
   size_t length_ = 0;
   std::vector<std::string> dtypes_;
   std::unique_ptr<Session> session_;

@@ -129,7 +129,7 @@ class Dataflow:
     def run(self, wanted: list[Output], origin: Origin = _NOWHERE) -> list[Tensor | None]:
         """None stands for a result that cannot be computed."""
         schedule = self._schedule
-        top = _Pass(Frame(schedule.plan, origin, Pass(origin.iteration), None, False))
+        top = _Pass(Frame(schedule.plan, origin, Pass(origin.iteration), None))
         self._results = dict.fromkeys(wanted)
         for name, count in schedule.awaited.items():
             if count == 0:
@@ -259,7 +259,7 @@ class Dataflow:
             iteration = mirrored.iteration if mirrored else (*outer.own.iteration, number)
             loop.passes.append(Pass(iteration))
             origin = outer.caller._replace(iteration=iteration)
-            frame = Frame(outer.program, origin, loop.passes[-1], mirrored, False)
+            frame = Frame(outer.program, origin, loop.passes[-1], mirrored)
             loop.own.append(_Pass(frame, (*loop.position, number), loop))
             for name, values in loop.invariants:
                 self._give(name, values, loop.own[-1])

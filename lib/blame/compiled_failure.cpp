@@ -1,0 +1,262 @@
+#include "blame/compiled_failure.h"
+
+#include <algorithm>
+
+#include "replay/edits.h"
+
+namespace nanhunt {
+namespace {
+
+// Beyond these, the places that remain are not told apart, and a set is given up.
+constexpr size_t kMostNeededPlaces = 4;
+constexpr int kMostWrongPlaces = 3;
+
+std::optional<Counts> counts_of_view(Replay& replay, const View& view) {
+  const Trace& trace = replay.trace();
+  const Result& result = trace.result_of(view.value);
+  const std::optional<Counts> counts = replay.known_counts(view.value);
+  if (!counts || trace.layout(view) == trace.layout(result.view) ||
+      (counts->bad() == 0 && result.base == kNone)) {
+    return counts;
+  }
+  try {
+    return replay.backend().scan(replay.read(view));
+  } catch (const Unavailable&) {
+    return std::nullopt;
+  }
+}
+
+// The ops in regions that the results follow from, in order.
+std::vector<int> compiled_ops_behind(const Trace& trace,
+                                     std::span<const CompiledResult* const> results) {
+  std::vector<bool> is_needed(trace.values.size());
+  for (const CompiledResult* result : results) {
+    is_needed[result->view.value] = true;
+  }
+  std::vector<int> ops;
+  for (int op = trace.op_count() - 1; op >= 0; --op) {
+    if (std::ranges::any_of(trace.results(op),
+                            [&](const Result& result) { return is_needed[result.view.value]; })) {
+      trace.for_each_read(op, [&](int value) { is_needed[value] = true; });
+      if (trace.site(op).region != kNone) {
+        ops.push_back(op);
+      }
+    }
+  }
+  std::ranges::reverse(ops);
+  return ops;
+}
+
+std::vector<const CompiledResult*> results_in_order(const Trace& trace) {
+  std::vector<const CompiledResult*> results;
+  for (const Region& region : trace.regions) {
+    for (const CompiledResult& result : region.results) {
+      if (!trace.is_leaf(result.view.value)) {
+        results.push_back(&result);
+      }
+    }
+  }
+  std::ranges::stable_sort(results, {},
+                           [](const CompiledResult* result) { return result->view.value; });
+  return results;
+}
+
+// An opaque op, a pin or a refusal after a bad result still has what the compiled run gave it.
+bool is_left_by_compiled_run(Replay& base, const CompiledFailure& failure, const Symptom& symptom) {
+  const Trace& trace = base.trace();
+  std::vector<bool> follows(trace.values.size());
+  for (const CompiledResult* result : failure.bad) {
+    follows[result->view.value] = true;
+  }
+  for (int op = 0; op < trace.op_count(); ++op) {
+    bool reads_one = false;
+    trace.for_each_read(op, [&](int value) { reads_one = reads_one || follows[value]; });
+    if (op == symptom.raised_op) {
+      return reads_one && !base.stop();
+    }
+    for (const Result& result : trace.results(op)) {
+      const int value = result.view.value;
+      follows[value] = follows[value] || reads_one;
+      const bool is_own =
+          !trace.site(op).is_stored() && base.counts(value).value_or(Counts{}).bad() > 0;
+      if (follows[value] && base.is_pinned(value) && !is_own && trace.extent(value).is_whole() &&
+          base.backend().scan(base.read(result.view)).bad() > 0) {
+        return true;
+      }
+    }
+  }
+  return false;
+}
+
+// How the bad results of a what-if compare with those of the compiled run.
+enum class Likeness : uint8_t { Fewer, More, Same, SameCounts };
+
+class OptimisationSearch {
+ public:
+  OptimisationSearch(Replay& base, const CompiledFailure& failure)
+      : base_(base), trace_(base.trace()), failure_(failure) {}
+
+  Reproduction run() {
+    std::vector<int> ops = compiled_ops_behind(trace_, failure_.bad);
+    std::erase_if(ops, [&](int op) {
+      return trace_.body(op) == nullptr || !trace_.extent_of_op(op).is_whole();
+    });
+    std::multimap<Likeness, Places, std::greater<>> ranked;
+    for (const std::vector<Optimisation>& set : optimisations_of(base_, ops)) {
+      for (const Optimisation& each : set) {
+        if (std::ranges::count(found_.tried, each.kind) == 0) {
+          found_.tried.push_back(each.kind);
+        }
+      }
+      ranked.emplace(likeness_of(optimised(trace_, set)), by_call(set));
+    }
+    for (auto& [likeness, places] : ranked) {
+      if (likeness == Likeness::Fewer || find_among(std::move(places))) {
+        break;
+      }
+    }
+    return std::move(found_);
+  }
+
+ private:
+  // A compiler treats all runs of a call alike, so they are one place.
+  using Places = std::vector<std::vector<Optimisation>>;
+
+  Places by_call(const std::vector<Optimisation>& set) const {
+    Places places;
+    std::map<std::tuple<int, int, int>, size_t> numbers;
+    for (const Optimisation& each : set) {
+      const std::tuple key(trace_.ops[each.reader.op].site, each.reader.slot, each.arg);
+      const size_t number = numbers.emplace(key, places.size()).first->second;
+      places.resize(numbers.size());
+      places[number].push_back(each);
+    }
+    return places;
+  }
+
+  // The places that are `chosen`, and then all below `end`.
+  static std::vector<Optimisation> gather(const Places& places, const std::vector<size_t>& chosen,
+                                          size_t end) {
+    std::vector<Optimisation> all;
+    for (size_t i = 0; i < chosen.size() + end; ++i) {
+      const auto& place = places[i < chosen.size() ? chosen[i] : i - chosen.size()];
+      all.insert(all.end(), place.begin(), place.end());
+    }
+    return all;
+  }
+
+  Likeness likeness_of(WhatIf edits) {
+    ++found_.replays;
+    Replay trial(base_, std::move(edits));
+    trial.run();
+    bool has_same_counts = true;
+    for (const CompiledResult* result : failure_.bad) {
+      const Counts counts = counts_of_view(trial, result->view).value_or(Counts{});
+      if (counts.bad() == 0) {
+        return Likeness::Fewer;
+      }
+      has_same_counts = has_same_counts && counts.nan == result->recorded.nan &&
+                        counts.bad() == result->recorded.bad();
+    }
+    if (std::ranges::any_of(failure_.finite, [&](const CompiledResult* result) {
+          return counts_of_view(trial, result->view).value_or(Counts{}).bad() > 0;
+        })) {
+      return Likeness::More;
+    }
+    return has_same_counts ? Likeness::SameCounts : Likeness::Same;
+  }
+
+  bool fails_with(const std::vector<Optimisation>& optimisations) {
+    return likeness_of(optimised(trace_, optimisations)) != Likeness::Fewer;
+  }
+
+  // Bisects for the last place that the failure needs, then for the one before it, and so on.
+  // Gives them, and how many places from the start are needed beside them.
+  std::pair<std::vector<size_t>, size_t> narrow(const Places& places) {
+    std::vector<size_t> needed;
+    size_t end = places.size();
+    while (end > 0 && needed.size() < kMostNeededPlaces) {
+      for (size_t too_few = 0; end - too_few > 1;) {
+        const size_t middle = too_few + (end - too_few) / 2;
+        (fails_with(gather(places, needed, middle)) ? end : too_few) = middle;
+      }
+      needed.push_back(--end);
+      if (end > 0 && fails_with(gather(places, needed, 0))) {
+        end = 0;
+      }
+    }
+    return {needed, end};
+  }
+
+  // An edit takes pins away, and the replay's own rounding must not pass for its doing.
+  bool fails_unedited(const WhatIf& edits) {
+    WhatIf control;
+    for (const auto& [op, edit] : edits.ops) {
+      Editor(trace_, control).touch(op);
+    }
+    return likeness_of(std::move(control)) != Likeness::Fewer;
+  }
+
+  bool find_among(Places places) {
+    for (int wrong = 0; wrong < kMostWrongPlaces; ++wrong) {
+      const auto [needed, end] = narrow(places);
+      std::vector<Optimisation> chosen = gather(places, needed, end);
+      const WhatIf edits = optimised(trace_, chosen);
+      const Likeness likeness = likeness_of(edits);
+      if (likeness >= Likeness::Same && !fails_unedited(edits)) {
+        found_.optimisations = std::move(chosen);
+        found_.other_places = static_cast<int>(needed.size() + end) - 1;
+        found_.has_same_counts = likeness == Likeness::SameCounts;
+        return true;
+      }
+      // That is another failure than the one that was seen, and it may hide this one.
+      places.erase(places.begin() + static_cast<std::ptrdiff_t>(needed.front()));
+      if (places.empty() || !fails_with(gather(places, {}, places.size()))) {
+        break;
+      }
+    }
+    return false;
+  }
+
+  Replay& base_;
+  const Trace& trace_;
+  const CompiledFailure& failure_;
+  Reproduction found_;
+};
+
+}  // namespace
+
+std::optional<CompiledFailure> find_compiled_failure(Replay& base,
+                                                     const std::optional<Symptom>& symptom) {
+  const Trace& trace = base.trace();
+  CompiledFailure failure;
+  for (const CompiledResult* result : results_in_order(trace)) {
+    const bool is_bad = result->recorded.bad() > 0;
+    const Result& own = trace.result_of(result->view.value);
+    // What follows a bad result may have been recorded from it, but not so the first.
+    if (is_bad && failure.bad.empty() && own.recorded && own.recorded->bad() > 0 &&
+        trace.layout(own.view) == trace.layout(result->view)) {
+      if (own.recorded->nan > 0) {
+        return std::nullopt;
+      }
+    } else if (const auto counts = counts_of_view(base, result->view);
+               counts && counts->bad() == 0) {
+      (is_bad ? failure.bad : failure.finite).push_back(result);
+    }
+  }
+  if (failure.bad.empty() ||
+      (symptom && base.has_run() && !is_left_by_compiled_run(base, failure, *symptom))) {
+    return std::nullopt;
+  }
+  for (const int op : compiled_ops_behind(trace, std::span(failure.bad).first(1))) {
+    std::erase(failure.regions, trace.site(op).region);
+    failure.regions.insert(failure.regions.begin(), trace.site(op).region);
+  }
+  return failure.regions.empty() ? std::nullopt : std::optional(std::move(failure));
+}
+
+Reproduction reproduce(Replay& base, const CompiledFailure& failure) {
+  return OptimisationSearch(base, failure).run();
+}
+
+}  // namespace nanhunt
