@@ -86,7 +86,7 @@ std::string keeping_out(const Trace& trace, const Optimisation& change) {
                "`");
   }
   const bool fuses = change.kind == FuseMultiplyAdd || change.kind == RecomputeFused;
-  const char* hidden = !is_jax ? "tf.where(tf.math.is_nan(x), x + 1, x)"
+  const char* hidden = !is_jax ? "tf.where(tf.math.is_nan(x), float('nan'), x)"
                        : fuses ? "jnp.where(jnp.isnan(x), jnp.nan, x)"
                                : "jax.lax.optimization_barrier(x)";
   const std::string value =

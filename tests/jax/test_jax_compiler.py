@@ -37,7 +37,7 @@ def log_of_rest(p, hide):
 
 def angle(x, squares, hide):
     length = jnp.sqrt(squares)
-    return jnp.arccos(x / hide(x, length))  # multiply by a reciprocal
+    return jnp.arccosh(x / hide(x, length))  # multiply by a reciprocal
 
 x = np.arange(1, 257, dtype="float32")
 narrow = [jnp.full(4, value, "bfloat16") for value in (1, -1e-3)]

@@ -10,13 +10,13 @@ namespace {
 // Its square rounds up in float32, and a third of 1 rounds up in bfloat16.
 constexpr double kRoundsUp = 1.0002442598342896;
 
-Report report_on(SmallStep& step) {
+Report bisected(SmallStep& step) {
   step.run();
   return bisect_step(step.session());
 }
 
 Finding compiler_fault_of(SmallStep& step) {
-  const Report report = report_on(step);
+  const Report report = bisected(step);
   REQUIRE(report.findings.size() == 1);
   const Finding& finding = report.findings.front();
   CHECK(report.verdict == Verdict::Found);
@@ -220,7 +220,7 @@ TEST_CASE("compiler: with other random draws, only a reproduction blames it") {
   }
   SUBCASE("not reproduced") {
     step.saw_compiled(step.apply("exp", {x}), 1);
-    CHECK(report_on(step).verdict == Verdict::Inconclusive);
+    CHECK(bisected(step).verdict == Verdict::Inconclusive);
   }
 }
 
@@ -231,7 +231,7 @@ TEST_CASE("compiler: an ordinary fault in a region is itself") {
   const int root = RootOfDifference(step, x, x).root;
   step.saw_compiled(root, 1);
   step.saw_compiled(step.apply("acos", {x}), 2);
-  CHECK(report_on(step).findings.at(0).cause == "domain-error");
+  CHECK(bisected(step).findings.at(0).cause == "domain-error");
 }
 
 TEST_CASE("compiler: an opaque op that was given the NaN is not blamed") {
