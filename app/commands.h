@@ -16,6 +16,7 @@ Action set_up_replay(CLI::App& command);
 Action set_up_bisect(CLI::App& command);
 Action set_up_show(CLI::App& command);
 Action set_up_history(CLI::App& command);
+Action set_up_diff(CLI::App& command);
 Action set_up_reduce(CLI::App& command);
 Action set_up_audit(CLI::App& command);
 Action set_up_explain(CLI::App& command);

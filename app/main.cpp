@@ -25,6 +25,7 @@ constexpr auto kSubcommands = std::to_array<Subcommand>({
     {"show", "Show what a trace holds, or check a checkpoint for NaN and Inf", set_up_show},
     {"history", "Show a run's loss, norms and rate over time, and what moved first",
      set_up_history},
+    {"diff", "Find the first difference between two runs that is not rounding", set_up_diff},
     {"reduce", "Cut a failing step down to a small trace that fails the same way", set_up_reduce},
     {"audit", "Find the traps in a healthy step that have not fired yet", set_up_audit},
     {"explain", "Explain a cause, or list them", set_up_explain},

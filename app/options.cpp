@@ -12,6 +12,7 @@
 
 #include "causes/causes.h"
 #include "progress.h"
+#include "report/diff.h"
 #include "report/fingerprint.h"
 #include "report/formats.h"
 #include "report/patch.h"
@@ -57,6 +58,10 @@ void EngineOptions::add_to(CLI::App& command) {
       ->type_name("cpu|cuda[:N]");
   command.add_option("--precision", precision_, "Replay narrower floats in this type")
       ->check(CLI::IsMember({"recorded", "float32", "float64"}));
+  add_limits_to(command);
+}
+
+void EngineOptions::add_limits_to(CLI::App& command) {
   command.add_option("--threads", threads_, "Threads to use (default: one for each core)")
       ->check(CLI::Range(1, 1024));
   command
@@ -101,6 +106,20 @@ void OutputOptions::add_for_findings(CLI::App& command) {
   }
   add_to(command);
   command.add_flag("-v,--verbose", verbose_, "Give all that is known of a finding in the text");
+  add_source_root(command);
+}
+
+void OutputOptions::add_for_diff(CLI::App& command) {
+  for (const FindingFormat& format : finding_formats()) {
+    if (format.write != write_patch) {
+      formats_.emplace_back(format.name);
+    }
+  }
+  add_to(command);
+  add_source_root(command);
+}
+
+void OutputOptions::add_source_root(CLI::App& command) {
   command
       .add_option("--source-root", source_root_,
                   "Give paths relative to this folder (default: the repository)")
@@ -188,7 +207,8 @@ void OutputOptions::write(const std::function<void(Terminal&)>& as_text,
 
 void OutputOptions::write(Report report) const {
   add_fingerprints(report);
-  const ReportContext context{NANHUNT_VERSION, SourceRoot(source_root_), page_for};
+  const ReportContext context{NANHUNT_VERSION, SourceRoot(source_root_),
+                              report.diff ? page_for_difference : page_for};
   add_patches(report, context.sources);
   write_each([&](const Destination& destination, std::ostream& out) {
     const auto format =

@@ -15,6 +15,8 @@ CLI::Validator as_size();
 class EngineOptions {
  public:
   void add_to(CLI::App& command);
+  // Only the threads and the memory.
+  void add_limits_to(CLI::App& command);
   Settings settings() const;
 
  private:
@@ -30,6 +32,7 @@ class OutputOptions {
   void add_without_file(CLI::App& command);
   // For a command that gives findings, which have more formats.
   void add_for_findings(CLI::App& command);
+  void add_for_diff(CLI::App& command);
   void add_for_history(CLI::App& command);
   // Refuses a bad --report, or a file that cannot be written, before any long work. `other` is a
   // file that the command writes besides.
@@ -54,6 +57,7 @@ class OutputOptions {
     std::string format;
     std::string path;  // Empty for standard output.
   };
+  void add_source_root(CLI::App& command);
   std::vector<Destination> destinations() const;
   bool wants_color(const Destination& destination) const;
   void write_each(const std::function<void(const Destination&, std::ostream&)>& write_one) const;

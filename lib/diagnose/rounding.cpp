@@ -15,11 +15,6 @@ constexpr int64_t kLongestChain = 65536;
 // Each factor may be cut to 10 bits of fraction.
 constexpr double kTf32Error = 0x1p-9;
 
-// A narrow float is rounded once, from a result that is far more precise.
-double relative_error(DType dtype) {
-  return info(dtype).epsilon * (is_narrow_float(dtype) ? 2 : kLibraryEpsilons);
-}
-
 constexpr double kOtherClass = 0;
 
 // `allowed` takes a position and the larger magnitude there, or kOtherClass if the classes differ.
@@ -122,6 +117,73 @@ std::optional<Gap> gap_between_sums(Backend& cpu, const Node& node, std::span<co
 }
 
 }  // namespace
+
+// A narrow float is rounded once, from a result that is far more precise.
+double relative_error(DType dtype) {
+  return info(dtype).epsilon * (is_narrow_float(dtype) ? 2 : kLibraryEpsilons);
+}
+
+Tensor as_real(const Tensor& tensor) {
+  if (!is_complex(tensor.dtype)) {
+    return tensor;
+  }
+  Layout parts = tensor.layout;
+  for (int64_t& stride : parts.strides) {
+    stride *= 2;
+  }
+  parts.offset *= 2;
+  parts.shape.push_back(2);
+  parts.strides.push_back(1);
+  return {tensor.dtype == DType::Complex64 ? DType::Float32 : DType::Float64, parts, tensor.memory};
+}
+
+double Distance::relative() const {
+  if (widest && widest->in_class()) {
+    return HUGE_VAL;
+  }
+  return gap == 0 ? 0 : gap / std::max(first, second);
+}
+
+Distance distance(const Tensor& first, const Tensor& second) {
+  Distance found;
+  double widest = 0;
+  int64_t next = 0;
+  for_each_pair(as_real(first), as_real(second), [&](double left, double right) {
+    const Gap gap{next++ / (is_complex(first.dtype) ? 2 : 1), left, right};
+    double width = std::fabs(left - right);
+    if (std::isfinite(width)) {
+      found.gap += width * width;
+      found.first += left * left;
+      found.second += right * right;
+    } else {
+      width = gap.in_class() ? HUGE_VAL : 0;
+    }
+    if (width > widest) {
+      widest = width;
+      found.widest = gap;
+    }
+  });
+  return {std::sqrt(found.gap), std::sqrt(found.first), std::sqrt(found.second), found.widest};
+}
+
+std::optional<Gap> gap_beyond_cast(const Tensor& first, const Tensor& second) {
+  const Tensor left = as_real(first);
+  const Tensor right = as_real(second);
+  const DType narrower =
+      info(left.dtype).epsilon >= info(right.dtype).epsilon ? left.dtype : right.dtype;
+  // One unit in the last place of a narrow type is already much.
+  const double error = !is_narrow_float(narrower)  ? 2 * relative_error(narrower)
+                       : left.dtype != right.dtype ? info(narrower).epsilon
+                                                   : 0;
+  const double floor = is_narrow_float(narrower) ? info(narrower).smallest / info(narrower).epsilon
+                                                 : typical_magnitude(left);
+  std::optional<Gap> gap = find_gap(
+      left, right, [&](int64_t /*i*/, double size) { return error * std::max(size, floor); });
+  if (gap && is_complex(first.dtype)) {
+    gap->position /= 2;
+  }
+  return gap;
+}
 
 Tensor evaluate_in_float64(Backend& cpu, const Node& node, std::span<const Tensor> args) {
   const Node widen{.primitive = Primitive::Convert, .dtype = DType::Float64};

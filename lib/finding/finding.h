@@ -13,6 +13,7 @@
 namespace nanhunt {
 
 struct ElementMap;
+struct RunDiff;
 struct RunHistory;
 struct StepProfile;
 
@@ -151,8 +152,9 @@ struct Finding {
   std::optional<Fix> stopgap;  // Only gets this step through.
   std::string advice;          // What else to try; never replayed.
 
-  std::string trigger;      // For a trap that an audit found: the what-if that springs it.
-  std::string fingerprint;  // The same for this fault in every run.
+  bool is_difference = false;  // Between two runs: it has no symptom and no fix.
+  std::string trigger;         // For a trap that an audit found: the what-if that springs it.
+  std::string fingerprint;     // The same for this fault in every run.
   std::shared_ptr<const ElementMap> bad_elements;  // Only in a report with a profile.
 };
 
@@ -211,6 +213,8 @@ struct Report {
 
   std::optional<RankRoles> ranks;
   int arrival = kNone;  // The collective op that brought the fault from another rank.
+
+  std::shared_ptr<const RunDiff> diff;  // Only in the report of two runs.
 
   bool is_audit = false;
   std::vector<Finding> accepted;               // The traps that a baseline lists.

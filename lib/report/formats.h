@@ -20,6 +20,7 @@ void write_github(std::ostream& out, const Report& report, const ReportContext& 
 void write_markdown(std::ostream& out, const Report& report, const ReportContext& context);
 void write_html(std::ostream& out, const Report& report, const ReportContext& context);
 void write_html(std::ostream& out, const HistoryReport& report, const std::string& version);
+void write_html(std::ostream& out, const RunDiff& diff, const ReportContext& context);
 void write_patch(std::ostream& out, const Report& report, const ReportContext& context);
 
 struct FindingFormat {

@@ -98,7 +98,7 @@ void write_github(std::ostream& out, const Report& report, const ReportContext& 
       out << "note: " << printable(note) << '\n';
     }
   }
-  out << name_in(kVerdictNames, report.verdict) << ": " << printable(conclusion_of(report)) << '\n';
+  out << verdict_of(report) << ": " << printable(conclusion_of(report)) << '\n';
 }
 
 }  // namespace nanhunt

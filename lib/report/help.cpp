@@ -21,6 +21,9 @@ Help help_of(Help::Kind kind, const Fix& fix, const std::string& verified) {
 }  // namespace
 
 std::vector<Help> help_for(const Finding& finding) {
+  if (finding.is_difference) {
+    return {};
+  }
   const Fix& fix = finding.fix;
   // The remedies of a spike and for a compiler are known, though no replay can try them.
   const bool is_known =

@@ -16,19 +16,6 @@ namespace {
 
 constexpr size_t kStopsAtEachEnd = 3;
 
-void write_excerpt(std::ostream& out, const SourceExcerpt& excerpt, const SourceRoot& sources) {
-  constexpr std::array<std::string_view, 3> kStyles = {"primary", "origin", "related"};
-  const Frame& frame = excerpt.frame;
-  const std::string_view code = frame.code;
-  const auto [begin, end] = call_span(frame);
-  const size_t indent = std::min(code.size() - bare_code(frame).size(), begin);
-  out << "<div class=\"excerpt " << name_in(kStyles, excerpt.role) << "\">"
-      << element("div", "place", place_of(frame, sources)) << "<pre>"
-      << markup_text(code.substr(indent, begin - indent))
-      << element("mark", "", code.substr(begin, end - begin)) << markup_text(code.substr(end))
-      << "</pre>" << element("div", "label", excerpt.label) << "</div>\n";
-}
-
 void write_help_box(std::ostream& out, const Help& help, const SourceRoot& sources) {
   constexpr std::array<std::string_view, 4> kStyles = {"fix verified", "fix", "stopgap", "advice"};
   out << "<div class=\"help " << name_in(kStyles, help.kind) << "\">"
@@ -184,11 +171,13 @@ constexpr std::string_view kStepSections = R"(<section>
 }  // namespace
 
 void write_html(std::ostream& out, const Report& report, const ReportContext& context) {
-  const std::string verdict = name_in(kVerdictNames, report.verdict);
+  if (report.diff) {
+    write_html(out, *report.diff, context);
+    return;
+  }
+  const std::string verdict = verdict_of(report);
   write_page_start(out, report.findings.empty() ? verdict : report.findings[0].cause);
-  out << "<header>" << element("h1", "", job_of(report)) << "<span class=\"verdict " << verdict
-      << "\">" << verdict << "</span>" << element("span", "", conclusion_of(report))
-      << "</header>\n<main>\n";
+  write_header(out, job_of(report), verdict, conclusion_of(report));
   for (size_t index = 0; index < report.findings.size(); ++index) {
     write_finding(out, report.findings[index], index, context.sources);
   }

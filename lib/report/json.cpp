@@ -1,5 +1,6 @@
 #include "report/json.h"
 
+#include "report/diff.h"
 #include "report/json_history.h"
 #include "report/json_writing.h"
 #include "report/sentences.h"
@@ -290,6 +291,48 @@ Json side_fields(const TraceOverview& overview, int64_t bytes, const std::option
       {"trace", overview.trace}, {"ops", overview.ops.total}, {"bytes", bytes}, {"op", encode(op)}};
 }
 
+Json side_json(const DifferenceSide& side) {
+  const std::optional<Frame> location = side.op ? side.op->location : std::nullopt;
+  return {{"location", encode(location)},
+          {"library_location", library_of(location)},
+          {"scope", side.op ? side.op->scope : ""},
+          {"op", encode(side.op)},
+          {"input", or_null(side.input)},
+          {"value", encode(side.value)},
+          {"label", side.label}};
+}
+
+Json first_json(const FirstDifference& first) {
+  return {{"kind", name_in(kDifferenceKindNames, first.kind)},
+          {"name", first.name},
+          {"headline", first.headline},
+          {"a", side_json(first.sides[kA])},
+          {"b", side_json(first.sides[kB])},
+          {"element", encode(first.element)},
+          {"confirmed", outcome(first.confirmed)},
+          {"reason", first.confirmed.reason},
+          {"notes", first.notes}};
+}
+
+Json diff_json(const RunDiff& diff) {
+  Json steps = Json::array();
+  for (const ComparedStep& step : diff.steps) {
+    steps.push_back({{"step", step.step},
+                     {"verdict", name_in(kDiffVerdictNames, step.verdict)},
+                     {"drift", encode(step.drift)}});
+  }
+  const bool ends_at_step =
+      !diff.steps.empty() && diff.steps.back().verdict >= DiffVerdict::Different;
+  return {{"verdict", name_in(kDiffVerdictNames, diff.verdict)},
+          {"message", conclusion_of(diff)},
+          {"step", ends_at_step ? Json(diff.steps.back().step) : Json()},
+          {"rank", diff.rank},
+          {"first", diff.first ? first_json(*diff.first) : Json()},
+          {"traces", {{"a", or_null(diff.traces[kA])}, {"b", or_null(diff.traces[kB])}}},
+          {"steps", steps},
+          {"notes", diff.notes}};
+}
+
 void print(std::ostream& out, const Json& fields) {
   out << dump_json(joined({{"report_version", kReportVersion}}, fields), 2) << '\n';
 }
@@ -297,6 +340,10 @@ void print(std::ostream& out, const Json& fields) {
 }  // namespace
 
 void write_json(std::ostream& out, const Report& report) {
+  if (report.diff) {
+    print(out, diff_json(*report.diff));
+    return;
+  }
   print(out,
         joined({{"verdict", name_in(kVerdictNames, report.verdict)},
                 {"message", conclusion_of(report)},

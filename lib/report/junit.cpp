@@ -41,9 +41,10 @@ bool is_skipped(const Report& report) {
 void write_step_case(std::ostream& out, const Report& report) {
   const bool has_spike = std::ranges::count(report.warnings, kSpikeWarning, &Warning::cause) > 0;
   out << "    <testcase" << attribute("classname", job_of(report))
-      << attribute("name", report.is_audit ? "no traps"
-                           : has_spike     ? "no spike"
-                                           : "no NaN or Inf")
+      << attribute("name", report.diff       ? "no difference"
+                           : report.is_audit ? "no traps"
+                           : has_spike       ? "no spike"
+                                             : "no NaN or Inf")
       << ">\n";
   const std::string message = attribute("message", conclusion_of(report));
   if (report.verdict == Verdict::Inconclusive) {
@@ -89,7 +90,7 @@ void write_junit(std::ostream& out, const Report& report, const ReportContext& c
   for (const std::string& note : report.notes) {
     out << "note: " << markup_text(note) << '\n';
   }
-  out << name_in(kVerdictNames, report.verdict) << ": " << markup_text(conclusion_of(report))
+  out << verdict_of(report) << ": " << markup_text(conclusion_of(report))
       << "</system-out>\n  </testsuite>\n</testsuites>\n";
 }
 

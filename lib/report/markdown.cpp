@@ -47,13 +47,15 @@ void write_finding(std::ostream& out, const Finding& finding, const SourceRoot& 
   for (const Help& help : help_for(finding)) {
     write_help_paragraph(out, help, sources);
   }
-  out << "For more on this cause, run `nanhunt explain " << finding.cause << "`.\n\n";
+  if (!finding.is_difference) {
+    out << "For more on this cause, run `nanhunt explain " << finding.cause << "`.\n\n";
+  }
 }
 
 }  // namespace
 
 void write_markdown(std::ostream& out, const Report& report, const ReportContext& context) {
-  out << "## " << job_of(report) << "\n\n**" << name_in(kVerdictNames, report.verdict) << ":** "
+  out << "## " << job_of(report) << "\n\n**" << verdict_of(report) << ":** "
       << markdown_text(conclusion_of(report)) << "\n\n";
   for (const Finding& finding : report.findings) {
     write_finding(out, finding, context.sources);

@@ -61,7 +61,7 @@ class SarifRun {
             {"invocations", Json::array({invocation()})},
             {"columnKind", "unicodeCodePoints"},
             {"results", results},
-            {"properties", {{"verdict", name_in(kVerdictNames, report_.verdict)}}}};
+            {"properties", {{"verdict", verdict_of(report_)}}}};
   }
 
  private:

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "finding/wording.h"
+#include "report/diff.h"
 #include "report/help.h"
 #include "report/terminal.h"
 
@@ -22,7 +23,7 @@ std::string when_of(const Finding& finding) {
 }
 
 std::string op_of(const Finding& finding) {
-  if (!finding.op) {
+  if (!finding.op || finding.is_difference) {
     return "";
   }
   return cat(finding.op->index, " of ", finding.op_total, ": ", op_in_brief(*finding.op),
@@ -41,7 +42,8 @@ std::string rows_of(const Finding& finding) {
 }
 
 bool is_same_call(const Frame& left, const Frame& right) {
-  return left.file == right.file && left.line == right.line && call_span(left) == call_span(right);
+  return left.file == right.file && left.line == right.line && left.code == right.code &&
+         call_span(left) == call_span(right);
 }
 
 // Moves each label to the library's own line, and keeps the user's lines that lead there.
@@ -87,10 +89,18 @@ std::string describe(const Samples& samples) {
 }
 
 std::string job_of(const Report& report) {
-  return report.is_audit ? "nanhunt audit" : "nanhunt bisect";
+  return report.diff ? "nanhunt diff" : report.is_audit ? "nanhunt audit" : "nanhunt bisect";
+}
+
+std::string verdict_of(const Report& report) {
+  return report.diff ? name_in(kDiffVerdictNames, report.diff->verdict)
+                     : name_in(kVerdictNames, report.verdict);
 }
 
 std::string conclusion_of(const Report& report) {
+  if (report.diff) {
+    return conclusion_of(*report.diff);
+  }
   if (!report.why_inconclusive.empty()) {
     return report.why_inconclusive;
   }
@@ -164,7 +174,14 @@ std::vector<Fact> facts_of(const Finding& finding) {
   return facts;
 }
 
+std::string proof_of_difference(const Proof& proof) {
+  return (proof.holds == true ? "confirmed by replay: " : "not confirmed: ") + proof.reason;
+}
+
 std::string proof_of(const Finding& finding) {
+  if (finding.is_difference) {
+    return proof_of_difference(finding.confirmed);
+  }
   if (!finding.trigger.empty()) {
     return "confirmed by replay: the what-if has this effect, and the step as recorded does not";
   }

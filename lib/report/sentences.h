@@ -11,6 +11,8 @@ inline constexpr const char* kHandledSentence =
 
 // As in "nanhunt bisect".
 std::string job_of(const Report& report);
+// As in "found".
+std::string verdict_of(const Report& report);
 // As in "1 fault in step 3 (trace.h5, 958 ops)"; it follows the verdict.
 std::string conclusion_of(const Report& report);
 
@@ -29,6 +31,7 @@ std::vector<Fact> facts_of(const Finding& finding);
 // What the replay showed of the place of the birth, and of the origin.
 std::string proof_of(const Finding& finding);
 std::string proof_of(const Origin& origin);
+std::string proof_of_difference(const Proof& proof);
 // Whether no op of the step made the value.
 bool is_leaf(const Origin& origin);
 // "origin", or "possible origin" unless a replay has confirmed it.

@@ -81,7 +81,7 @@ class FindingPrinter {
     if (finding_.op && !finding_.op->scope.empty()) {
       place += ", " + finding_.op->scope;
     }
-    if (finding_.confirmed.holds == true && finding_.trigger.empty()) {
+    if (finding_.confirmed.holds == true && finding_.trigger.empty() && !finding_.is_difference) {
       place += finding_.spike ? "; confirmed by replay" : "; place confirmed by replay";
     }
     out_.put(margin_ + "--> ", Tone::Margin).line(place);
@@ -115,7 +115,7 @@ class FindingPrinter {
       } else if (frame.line - 1 > previous->line) {
         out_.line("...", Tone::Margin);
       }
-      if (!same_file || frame.line != previous->line) {
+      if (!same_file || frame.line != previous->line || frame.code != previous->code) {
         put_number(frame.line).put("| ", Tone::Margin).line(frame.code);
       }
       print_underline(excerpt);
@@ -178,7 +178,7 @@ void print_remarks(Terminal& out, const Report& report) {
 
 void print_verdict(Terminal& out, const Report& report) {
   constexpr std::array kTones = {Tone::Good, Tone::Bad, Tone::Caution};
-  out.put(name_in(kVerdictNames, report.verdict), kTones[static_cast<size_t>(report.verdict)])
+  out.put(verdict_of(report), kTones[static_cast<size_t>(report.verdict)])
       .put(": " + conclusion_of(report));
   if (report.ranks && !report.ranks->born.empty()) {
     out.put(cat("; born on ", numbered("rank", report.ranks->born), " of ", report.ranks->total));
@@ -208,7 +208,7 @@ void write_text(Terminal& out, const Report& report, Verbosity verbosity) {
   }
   print_remarks(out, report);
   print_verdict(out, report);
-  if (!report.findings.empty()) {
+  if (!report.findings.empty() && !report.diff) {
     out.line(cat(
         "For more, run `nanhunt explain ", report.findings.front().cause, "`",
         verbosity == Verbosity::Brief ? ", or `" + job_of(report) + "` with --verbose" : "", "."));

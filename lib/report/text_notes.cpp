@@ -166,6 +166,9 @@ std::vector<Note> without_blanks(std::vector<Note> notes) {
 }  // namespace
 
 std::vector<Note> chief_notes(const Finding& finding) {
+  if (finding.is_difference) {
+    return all_notes(finding);
+  }
   std::vector<Note> notes = leading_notes(finding);
   notes.push_back({subject_and_symptom(finding)});
   // The place line tells of a proof that holds, and the help of a reason that it shares.
@@ -183,6 +186,12 @@ std::vector<Note> chief_notes(const Finding& finding) {
 }
 
 std::vector<Note> all_notes(const Finding& finding) {
+  if (finding.is_difference) {
+    std::vector<Note> notes;
+    add_notes_of_cause(finding, notes);
+    notes.push_back(proof_note(finding));
+    return notes;
+  }
   std::vector<Note> notes = leading_notes(finding);
   const std::string& forward = finding.gradient_of;
   notes.insert(notes.end(), {{subject_in_full(finding)},

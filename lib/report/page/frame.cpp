@@ -39,6 +39,25 @@ void write_page_start(std::ostream& out, const std::string& title) {
       << kStyle << "</style>\n</head>\n<body>\n";
 }
 
+void write_header(std::ostream& out, const std::string& job, const std::string& verdict,
+                  const std::string& conclusion) {
+  out << "<header>" << element("h1", "", job) << "<span class=\"verdict " << verdict << "\">"
+      << verdict << "</span>" << element("span", "", conclusion) << "</header>\n<main>\n";
+}
+
+void write_excerpt(std::ostream& out, const SourceExcerpt& excerpt, const SourceRoot& sources) {
+  constexpr std::array<std::string_view, 3> kStyles = {"primary", "origin", "related"};
+  const Frame& frame = excerpt.frame;
+  const std::string_view code = frame.code;
+  const auto [begin, end] = call_span(frame);
+  const size_t indent = std::min(code.size() - bare_code(frame).size(), begin);
+  out << "<div class=\"excerpt " << name_in(kStyles, excerpt.role) << "\">"
+      << element("div", "place", place_of(frame, sources)) << "<pre>"
+      << markup_text(code.substr(indent, begin - indent))
+      << element("mark", "", code.substr(begin, end - begin)) << markup_text(code.substr(end))
+      << "</pre>" << element("div", "label", excerpt.label) << "</div>\n";
+}
+
 void write_page_end(std::ostream& out, const std::string& version, const std::string& data) {
   if (!data.empty()) {
     out << "<noscript><p>Parts of this page need JavaScript.</p></noscript>\n";

@@ -50,18 +50,24 @@ function summariseColumns(columnCount) {
   return columns.filter(Boolean);
 }
 
-function drawPhases(plot) {
+function drawPhases(plot, count, phaseOf, labelOf) {
   let lastLabel = -Infinity;
   let previous = "";
-  for (let op = 0; op < opCount; op++) {
-    const phase = data.sites[data.ops.site[op]].phase;
-    if (phase !== previous && plot.x(op) - lastLabel > 90 && plot.x(opCount) - plot.x(op) > 110) {
+  for (let op = 0; op < count; op++) {
+    const phase = phaseOf(op);
+    if (phase !== previous && plot.x(op) - lastLabel > 90 && plot.x(count) - plot.x(op) > 110) {
       lastLabel = plot.x(op);
       draw(plot.svg, "line", { class: "grid", x1: lastLabel, x2: lastLabel, y1: MARGIN.top, y2: plot.floor + 5 });
-      labelAxis(plot, op, `${op} ${phase}`, "start");
+      labelAxis(plot, op, labelOf(op, phase), "start");
     }
     previous = phase;
   }
+}
+
+function drawMark(plot, op, count, text) {
+  const x = plot.x(op + 0.5);
+  draw(plot.svg, "line", { class: "born", x1: x, x2: x, y1: 12, y2: plot.floor });
+  draw(plot.svg, "text", { class: "alarm", x, y: 9, "text-anchor": op > count * 0.9 ? "end" : "middle" }, text);
 }
 
 function drawMagnitudes(figure) {
@@ -77,7 +83,7 @@ function drawMagnitudes(figure) {
   const limits = measured.map((column) => Math.min(column.limit, 3.5e38));
   const high = Math.max(...sizes, ...limits);
   const plot = makePlot(figure, 220, [0, opCount], [low, high], true);
-  drawPhases(plot);
+  drawPhases(plot, opCount, (op) => data.sites[data.ops.site[op]].phase, (op, phase) => `${op} ${phase}`);
 
   const paths = { values: "", limit: "", nonfinite: "" };
   const span = Math.max(plot.inner / columns.length, 1);
@@ -93,10 +99,7 @@ function drawMagnitudes(figure) {
     draw(plot.svg, "path", { class: name === "values" ? "values dots" : name, d });
   }
   for (const op of data.births) {
-    const x = plot.x(op + 0.5);
-    draw(plot.svg, "line", { class: "born", x1: x, x2: x, y1: 12, y2: plot.floor });
-    const anchor = op > opCount * 0.9 ? "end" : "middle";
-    draw(plot.svg, "text", { class: "alarm", x, y: 9, "text-anchor": anchor }, `op ${op}`);
+    drawMark(plot, op, opCount, `op ${op}`);
   }
 
   const types = new Map(data.types.filter((type) => type.limit).map((type) => [type.dtype, type.limit]));

@@ -1,0 +1,29 @@
+#include "diff/diff.h"
+#include "options.h"
+#include "report/diff.h"
+
+namespace nanhunt {
+
+Action set_up_diff(CLI::App& command) {
+  struct Options {
+    Both<std::string> paths;
+    EngineOptions engine;
+    OutputOptions output;
+  };
+  auto options = std::make_shared<Options>();
+  command.add_option("A", options->paths[kA], "A trace, or a folder of kept steps")->required();
+  command.add_option("B", options->paths[kB], "The same of the other run")->required();
+  options->engine.add_limits_to(command);
+  options->output.add_for_diff(command);
+
+  return [options] {
+    options->output.check();
+    Settings settings = options->engine.settings();
+    settings.profile = options->output.needs_profile();
+    const Report report = as_report(diff_runs(options->paths, settings));
+    options->output.write(report);
+    return exit_status(report.verdict);
+  };
+}
+
+}  // namespace nanhunt

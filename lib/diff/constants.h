@@ -1,0 +1,17 @@
+// The bodies of two traces in float64, with the rounding taken out of their constants too.
+#pragma once
+
+#include "diff/pairing.h"
+
+namespace nanhunt {
+
+struct WideBody {
+  Body body;
+  // A constant of it was rounded to float32, from a value that neither trace tells.
+  bool has_rounded_constant = false;
+};
+
+// By side, then by the trace's number for the body.
+Both<std::vector<WideBody>> wide_bodies(const Traces& traces);
+
+}  // namespace nanhunt

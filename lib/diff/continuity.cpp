@@ -1,0 +1,115 @@
+#include "diff/continuity.h"
+
+#include "replay/precision.h"
+
+namespace nanhunt {
+namespace {
+
+// A ReLU or a maximum that falls the other way moves an update by far more than rounding, and a
+// replay in float64 need not show it.
+constexpr double kShareOfUpdate = 0.05;
+
+struct Followed {
+  size_t place;  // In the list of leaves.
+  Tensor before;
+  Tensor now;
+  Tensor replayed{};  // Only while it is in doubt.
+  double unexplained = 0;
+};
+
+Tensor reshaped(Backend& cpu, const Tensor& tensor, const Shape& shape) {
+  Tensor packed = tensor;
+  if (!tensor.layout.is_row_major()) {
+    packed = cpu.allocate(tensor.dtype, tensor.shape());
+    cpu.copy(tensor, packed);
+  }
+  return packed.with_layout({shape, row_major_strides(shape), packed.layout.offset});
+}
+
+void follow_state(const StepPair& previous, const StepPair& step, size_t side,
+                  std::span<const LeafGap> leaves, std::vector<Both<Continuity>>& found) {
+  const Trace& trace = previous.trace(side);
+  Backend& cpu = previous.cpu();
+  std::unordered_map<std::string, const Output*> outputs;
+  for (const Output& output : trace.outputs) {
+    outputs[output.name] = &output;
+  }
+
+  std::unordered_map<std::string, Followed> followed;
+  for (size_t i = 0; i < leaves.size(); ++i) {
+    const Endpoint& leaf = leaves[i].ends[side];
+    const Tensor now = contents_of(step.trace(side), leaf);
+    Tensor before;
+    if (const auto input = trace.input_by_name.find(leaf.input->name);
+        input != trace.input_by_name.end()) {
+      const View& view = trace.inputs[input->second].view;
+      before = contents_of(trace, {view.value, trace.layout(view)});
+      before =
+          before && before.size() == now.size() ? reshaped(cpu, before, now.shape()) : Tensor{};
+    }
+    const auto output = outputs.find("new." + leaf.input->name);
+    if (output != outputs.end() && trace.layout(output->second->view).size() == now.size()) {
+      followed.emplace(output->first, Followed{i, before, now});
+    } else if (before && leaf.role() != InputRole::Gradient) {
+      found[i][side] = gap_beyond_cast(before, now) ? Continuity::Changed : Continuity::Kept;
+    }
+  }
+
+  const auto replay_each = [&](const Trace& version, const auto& visit) {
+    ReplayOptions options = previous.sessions[side]->replay_options();
+    options.on_output = [&](const Output& output, const Tensor& tensor) {
+      if (const auto entry = followed.find(output.name); entry != followed.end()) {
+        visit(entry->second, reshaped(cpu, tensor, entry->second.now.shape()));
+      }
+    };
+    Replay(version, cpu, options).run();
+  };
+  if (followed.empty()) {
+    return;
+  }
+  replay_each(trace, [&](Followed& state, const Tensor& next) {
+    const Distance left = distance(next, state.now);
+    state.unexplained = left.gap - info(as_real(next).dtype).epsilon * left.first;
+    if (state.unexplained > 0) {
+      state.unexplained -=
+          kShareOfUpdate * (state.before ? distance(state.before, next).gap : left.first);
+    }
+    const bool is_in_doubt = state.unexplained > 0;
+    found[state.place][side] = is_in_doubt ? Continuity::Changed : Continuity::Kept;
+    if (is_in_doubt) {
+      state.replayed = cpu.allocate(next.dtype, next.shape());
+      cpu.copy(next, state.replayed);
+    }
+  });
+  std::erase_if(followed, [](const auto& entry) { return !entry.second.replayed; });
+  if (!followed.empty()) {
+    replay_each(in_float64(trace), [&](const Followed& state, const Tensor& exact) {
+      if (state.unexplained <= error_margin(exact.size()) * distance(exact, state.replayed).gap) {
+        found[state.place][side] = Continuity::Kept;
+      }
+    });
+  }
+}
+
+}  // namespace
+
+std::vector<Both<Continuity>> continuity_of(const StepPair& previous, const StepPair& step,
+                                            std::span<const LeafGap> leaves) {
+  std::vector<Both<Continuity>> found(leaves.size());
+  for (const size_t side : kSides) {
+    follow_state(previous, step, side, leaves, found);
+  }
+  return found;
+}
+
+double error_margin(int64_t elements) {
+  return 4 + 256 / std::pow(static_cast<double>(std::max<int64_t>(elements, 1)), 2);
+}
+
+Trace in_float64(const Trace& trace) {
+  Trace wide = trace;
+  widen(wide, DType::Float64);
+  return wide;
+}
+
+}  // namespace nanhunt

@@ -1,0 +1,169 @@
+#include "diff/diff.h"
+
+#include "diff/diff_step.h"
+#include "finding/wording.h"
+#include "trace/folder.h"
+#include "trace/read.h"
+
+namespace nanhunt {
+namespace {
+
+using TracePair = Both<const TraceFile*>;
+
+Run run_at(const std::string& path, RunDiff& diff) {
+  Runs runs = find_runs({path}, false);
+  std::erase_if(runs.last,
+                [](const Run& run) { return run.traces.empty() && run.unreadable.empty(); });
+  require(!runs.last.empty(), path,
+          " holds no trace; record with `--keep-every 1` to keep healthy steps");
+  require(runs.last.size() == 1, path, " holds ", runs.last.size(),
+          " runs in its folders; name one of them");
+  Run& run = runs.last.front();
+  require(run.unreadable.empty(), run.unreadable.empty() ? "" : run.unreadable.front());
+  if (!runs.earlier.empty()) {
+    diff.notes.push_back(cat(path, " holds ", counted(std::ssize(runs.earlier), "earlier run"),
+                             " too; this is about its last"));
+  }
+  std::erase_if(run.traces, [](const TraceFile& file) { return file.summary.is_outline; });
+  return std::move(run);
+}
+
+// By step, and in each by rank.
+std::map<int64_t, std::vector<TracePair>> common_steps(const Both<Run>& runs) {
+  std::map<std::pair<int64_t, int64_t>, TracePair> all;
+  for (const size_t side : kSides) {
+    for (const TraceFile& file : runs[side].traces) {
+      all[{file.summary.step, file.summary.rank}][side] = &file;
+    }
+  }
+  std::map<int64_t, std::vector<TracePair>> common;
+  for (const auto& [place, pair] : all) {
+    if (pair[kA] != nullptr && pair[kB] != nullptr) {
+      common[place.first].push_back(pair);
+    }
+  }
+  return common;
+}
+
+std::string kept_steps(const Run& run) {
+  std::vector<int64_t> steps;
+  for (const TraceFile& file : run.traces) {
+    if (steps.empty() || steps.back() != file.summary.step) {
+      steps.push_back(file.summary.step);
+    }
+  }
+  return steps.empty() ? "no step" : numbered("step", steps);
+}
+
+class RunComparison {
+ public:
+  RunComparison(const Both<std::string>& paths, const Settings& settings) : settings_(settings) {
+    diff_.runs = paths;
+    runs_ = {run_at(paths[kA], diff_), run_at(paths[kB], diff_)};
+  }
+
+  RunDiff run() {
+    std::map<int64_t, std::vector<TracePair>> steps = common_steps(runs_);
+    if (steps.empty() && runs_[kA].traces.size() == 1 && runs_[kB].traces.size() == 1) {
+      const TracePair pair = {runs_[kA].traces.data(), runs_[kB].traces.data()};
+      steps[pair[kA]->summary.step].push_back(pair);
+      diff_.notes.push_back(cat("B's trace is of step ", pair[kB]->summary.step, " on rank ",
+                                pair[kB]->summary.rank));
+    } else if (steps.empty()) {
+      give_up(cat("no step is in both: A has ", kept_steps(runs_[kA]), ", and B has ",
+                  kept_steps(runs_[kB])));
+    }
+    for (auto step = steps.begin(); step != steps.end() && diff_.verdict < DiffVerdict::Different;
+         ++step) {
+      compare_step(step->first, step->second);
+    }
+    for (const size_t side : kSides) {
+      const std::optional<int64_t> failed = runs_[side].failed_step();
+      if (diff_.verdict < DiffVerdict::Different && failed && !steps.contains(*failed) &&
+          runs_[kA].traces.size() + runs_[kB].traces.size() > 2 &&
+          runs_[other(side)].traces.size() > 1) {
+        give_up(cat("no step that both kept differs, but ", kSideNames[side], " failed at step ",
+                    *failed, ", which ", kSideNames[other(side)], " did not keep"));
+      }
+    }
+    if (settings_.profile && shown_.side_by_side) {
+      diff_.ops = shown_.side_by_side();
+    }
+    return diff_;
+  }
+
+ private:
+  struct Rank {
+    std::shared_ptr<StepPair> last;
+    KnownNames names;
+  };
+
+  void give_up(std::string reason) {
+    diff_.verdict = DiffVerdict::Inconclusive;
+    diff_.why_inconclusive = std::move(reason);
+  }
+
+  // The traces are checked against their hashes only once they are known to belong together.
+  StepDiff compare_traces(const TracePair& files, Rank& rank) const {
+    Both<Trace> traces = {read_trace(files[kA]->path), read_trace(files[kB]->path)};
+    const Traces read = {&traces[kA], &traces[kB]};
+    Pairing pairing = pair_up(read, rank.names);
+    if (const std::string reason = why_unrelated(read, pairing); !reason.empty()) {
+      return {.verdict = DiffVerdict::Inconclusive, .why_inconclusive = reason};
+    }
+    // The pairing points at the traces' inputs, which a move leaves where they are.
+    const std::shared_ptr<StepPair> earlier = std::exchange(
+        rank.last, std::make_shared<StepPair>(
+                       Both<std::shared_ptr<Session>>{
+                           std::make_shared<Session>(std::move(traces[kA]), settings_),
+                           std::make_shared<Session>(std::move(traces[kB]), settings_)},
+                       std::move(pairing)));
+    const bool is_next = earlier && earlier->trace(kA).summary.step + 1 == files[kA]->summary.step;
+    return diff_step(*rank.last, {.previous = is_next ? earlier.get() : nullptr,
+                                  .is_seen = earlier != nullptr,
+                                  .has_rounding = diff_.verdict == DiffVerdict::Rounding});
+  }
+
+  void compare_step(int64_t step, const std::vector<TracePair>& ranks) {
+    // A rank's own difference says more than what reached it from another.
+    const auto weight = [](const StepDiff& each) {
+      return each.first ? (each.is_from_peers ? 3 : 4)
+                        : std::min(static_cast<int>(each.verdict), 2);
+    };
+    ComparedStep& compared = diff_.steps.emplace_back(ComparedStep{.step = step});
+    for (const TracePair& files : ranks) {
+      Rank& rank = ranks_[files[kA]->summary.rank];
+      StepDiff found = compare_traces(files, rank);
+      for (const std::string& note : found.notes) {
+        if (std::ranges::count(diff_.notes, note) == 0) {
+          diff_.notes.push_back(note);
+        }
+      }
+      if (&files == ranks.data() || weight(found) > weight(shown_)) {
+        shown_ = std::move(found);
+        compared.verdict = shown_.verdict;
+        compared.drift = shown_.side_by_side ? rank.last->drift : 0;
+        diff_.traces = {files[kA]->path, files[kB]->path};
+        diff_.rank = files[kA]->summary.rank;
+        diff_.world_size = files[kA]->summary.world_size;
+      }
+    }
+    diff_.verdict = std::max(diff_.verdict, shown_.verdict);
+    diff_.first = shown_.first;
+    diff_.why_inconclusive = shown_.first ? "" : shown_.why_inconclusive;
+  }
+
+  const Settings& settings_;
+  Both<Run> runs_;
+  std::map<int64_t, Rank> ranks_;
+  StepDiff shown_;
+  RunDiff diff_;
+};
+
+}  // namespace
+
+RunDiff diff_runs(const Both<std::string>& paths, const Settings& settings) {
+  return RunComparison(paths, settings).run();
+}
+
+}  // namespace nanhunt

@@ -1,0 +1,313 @@
+#include "diff/diff_step.h"
+
+#include "diff/describe.h"
+#include "diff/recorded.h"
+#include "diff/side_by_side.h"
+#include "finding/wording.h"
+
+namespace nanhunt {
+namespace {
+
+// With no common start in sight, rounding is taken to have moved the state no further than this.
+constexpr double kMostUnseenDrift = 0.1;
+constexpr double kMostUnseenDriftOfBuffer = 0.5;
+
+struct Located {
+  Parting parting;
+  Proof confirmed;
+};
+
+class StepComparison {
+ public:
+  StepComparison(StepPair& step, const Past& past)
+      : step_(step),
+        past_(past),
+        leaves_(compare_leaves(step, past)),
+        exact_(compare_outputs(step, Equality::SameOps)),
+        outputs_(exact_) {}
+
+  StepDiff run() {
+    std::optional<PlacedDifference> found = first_difference();
+    result_.side_by_side = [&step = step_,
+                            numbering = std::make_shared<Numbering>(std::move(outputs_.numbering)),
+                            ops = found ? found->ops : Both<int>{kNone, kNone}] {
+      return side_by_side(step, *numbering, ops);
+    };
+    if (found) {
+      result_.verdict = DiffVerdict::Different;
+      result_.first = std::move(found->difference);
+      result_.is_from_peers = found->is_from_peers;
+    } else if (!result_.why_inconclusive.empty()) {
+      result_.verdict = DiffVerdict::Inconclusive;
+    } else if (!has_same_ops() || !leaves_.have_same_bits ||
+               !recorded_alike(step_, exact_.numbering)) {
+      result_.verdict = DiffVerdict::Rounding;
+    }
+    return std::move(result_);
+  }
+
+ private:
+  bool has_same_ops() const { return exact_.agreement == Agreement::Agrees; }
+
+  std::optional<PlacedDifference> first_difference() {
+    if (!leaves_.inputs.empty()) {
+      return at_inputs(leaves_.inputs);
+    }
+    compare_graphs(Equality::SameInFloat64);
+    std::optional<PlacedDifference> found = graph_difference();
+    // Nothing after the first difference counts, since it may follow from that.
+    const auto consider = [&](std::optional<PlacedDifference> next) {
+      const size_t side =
+          next && found && next->ops[kA] != kNone && found->ops[kA] != kNone ? kA : kB;
+      if (next && (!found || (next->ops[side] != kNone && next->ops[side] < found->ops[side]))) {
+        found = std::move(next);
+      }
+    };
+    if (!leaves_.draws.empty() && !(found && is_at_call_of(*found, leaves_.draws.front()))) {
+      consider(at_inputs(leaves_.draws));
+    } else {
+      consider(find_kernel_difference(step_, exact_.numbering, outputs_.numbering,
+                                      leaves_.have_same_bits));
+    }
+    consider(find_lone_failure(step_, outputs_.numbering));
+    if (!found && !leaves_.from_peers.empty()) {
+      found = at_peers();
+    }
+    if (!leaves_.after_unseen_steps.empty()) {
+      weigh_unseen_steps(found);
+    }
+    return found;
+  }
+
+  void compare_graphs(Equality equality) {
+    if (!has_same_ops() || step_.trace(kA).raised || step_.trace(kB).raised) {
+      outputs_ = compare_outputs(step_, equality);
+    }
+  }
+
+  // Another dropout rate gives other draws too.
+  bool is_at_call_of(const PlacedDifference& found, const LeafGap& draw) const {
+    const Trace& trace = step_.trace(kA);
+    const int reader = step_.first_reader[kA][draw.ends[kA].value];
+    return reader != kNone && found.ops[kA] != kNone && trace.location(reader) != nullptr &&
+           trace.location(reader) == trace.location(found.ops[kA]);
+  }
+
+  static Both<int> ops_of(const FirstDifference& difference) {
+    const auto index = [](const DifferenceSide& side) { return side.op ? side.op->index : kNone; };
+    return {index(difference.sides[kA]), index(difference.sides[kB])};
+  }
+
+  PlacedDifference at_inputs(const std::vector<LeafGap>& gaps) const {
+    FirstDifference difference = describe_inputs(step_, gaps);
+    const bool are_paired = std::ranges::all_of(gaps, [](const LeafGap& gap) {
+      return gap.ends[kA].value != kNone && gap.ends[kB].value != kNone;
+    });
+    const Agreement agreement = !are_paired ? Agreement::Unknown
+                                : has_same_ops()
+                                    ? Agreement::Agrees
+                                    : compare_outputs(step_, Equality::SameButConstants).agreement;
+    difference.confirmed = proof_from(agreement, "with A's inputs in B", "the step gives the same");
+    if (!are_paired) {
+      difference.confirmed.reason = "a tensor that one run lacks cannot be put into it";
+    }
+    return {difference, ops_of(difference)};
+  }
+
+  PlacedDifference at_peers() const {
+    PlacedDifference found = at_inputs(leaves_.from_peers);
+    found.difference.kind = DifferenceKind::Input;
+    found.difference.headline =
+        "the other ranks put other values into `" + found.difference.name + "`";
+    found.is_from_peers = true;
+    return found;
+  }
+
+  static Proof proof_from(Agreement agreement, const std::string& change,
+                          const std::string& effect) {
+    if (agreement == Agreement::Unknown) {
+      return {std::nullopt, change + ", the step cannot be replayed to its end"};
+    }
+    return agreement == Agreement::Agrees ? Proof{true, change + ", " + effect}
+                                          : Proof{false, change + ", a difference remains"};
+  }
+
+  Proof confirm(const Parting& parting, Equality equality) const {
+    const std::optional<Substitution> change = substitution_for(step_, parting);
+    if (!change || outputs_.differing.empty()) {
+      return {std::nullopt, "the value of one run has no place in the other"};
+    }
+    // The gradient ops differ as their forward op does, so only the loss can tell.
+    const size_t first = outputs_.differing.front();
+    const bool is_loss = step_.pairing.outputs[first].role == OutputRole::Loss;
+    return proof_from(
+        compare_outputs(step_, equality, *change, is_loss ? std::optional(first) : std::nullopt)
+            .agreement,
+        parting.extra ? cat("without this op in ", kSideNames[*parting.extra])
+                      : "with A's value in B",
+        is_loss ? "the loss is the same" : "the step gives the same");
+  }
+
+  std::optional<Located> locate(Equality equality) const {
+    std::optional<Located> best;
+    for (const Parting& parting : find_partings(step_, outputs_)) {
+      // Without an output that differs, only one op that gives two results is evidence.
+      if (outputs_.agreement != Agreement::Differs && !parting.is_same_op) {
+        continue;
+      }
+      Located next{parting, confirm(parting, equality)};
+      if (next.confirmed.holds == true) {
+        return next;
+      }
+      best = best ? best : next;
+    }
+    return best;
+  }
+
+  bool has_rounded_constants() const {
+    return std::ranges::any_of(kSides, [&](size_t side) {
+      return std::ranges::any_of(step_.bodies[side], &WideBody::has_rounded_constant) ||
+             std::ranges::any_of(step_.pairing.unpaired[side], [&](const Endpoint& leaf) {
+               return step_.matters[side][leaf.value] &&
+                      step_.trace(side).values[leaf.value].dtype == DType::Float32;
+             });
+    });
+  }
+
+  std::optional<PlacedDifference> graph_difference() {
+    if (outputs_.agreement == Agreement::Agrees && !step_.trace(kA).raised &&
+        !step_.trace(kB).raised) {
+      return std::nullopt;
+    }
+    std::optional<Located> located = locate(Equality::SameInFloat64);
+    const bool is_certain =
+        located && located->parting.is_same_op && located->confirmed.holds == true;
+    if (outputs_.agreement == Agreement::Differs && !is_certain && has_rounded_constants()) {
+      compare_graphs(Equality::SameButConstants);
+      if (outputs_.agreement == Agreement::Agrees) {
+        return std::nullopt;
+      }
+      located = locate(Equality::SameButConstants);
+    }
+    if (outputs_.agreement == Agreement::Differs && step_.splits_batch()) {
+      return at_output("the runs split their batch differently, so their ops cannot be aligned");
+    }
+    if (!located) {
+      if (outputs_.agreement == Agreement::Differs) {
+        return at_output(
+            "both runs compute it, but they give out different values or views of them");
+      }
+      result_.why_inconclusive = outputs_.agreement == Agreement::Unknown ? why_unknown() : "";
+      return std::nullopt;
+    }
+    FirstDifference difference = describe_parting(step_, outputs_.numbering, located->parting);
+    difference.confirmed = located->confirmed;
+    const Both<int> ops = ops_of(difference);
+    result_.why_inconclusive = decision_before(ops);
+    if (!result_.why_inconclusive.empty()) {
+      return std::nullopt;
+    }
+    return PlacedDifference{difference, ops};
+  }
+
+  PlacedDifference at_output(const char* reason) const {
+    const OutputPair& output = step_.pairing.outputs[outputs_.differing.front()];
+    FirstDifference difference{.name = output.name,
+                               .headline = "`" + output.name + "` differs",
+                               .confirmed = {std::nullopt, reason}};
+    for (const size_t side : kSides) {
+      const Trace& trace = step_.trace(side);
+      const auto loss = std::ranges::find(trace.outputs, OutputRole::Loss, &Output::role);
+      const bool at_loss = step_.splits_batch() && loss != trace.outputs.end();
+      const int op = trace.producer(at_loss ? loss->view.value : output.ends[side].value);
+      difference.sides[side].label =
+          at_loss ? cat("has ", counted(step_.loss_counts[side], "loss"), " in this step")
+                  : "gives it";
+      if (op != kNone) {
+        difference.sides[side].op = summarize(trace, op);
+      }
+    }
+    return {difference, ops_of(difference)};
+  }
+
+  std::string why_unknown() const {
+    for (const size_t side : kSides) {
+      if (const std::optional<Stop>& stop = outputs_.numbering.stop(side)) {
+        return cat("in float64 and from A's leaves, ", op_and_place(step_.trace(side), stop->op),
+                   " of ", kSideNames[side], " stops (", stop->message,
+                   "); rounding may decide what the program does there");
+      }
+    }
+    return "a trace omits tensors to stay within max_trace_bytes, and all that it holds agrees";
+  }
+
+  // A program that read an integer or a boolean which rounding had changed may have gone another
+  // way.
+  std::string decision_before(const Both<int>& ops) const {
+    const Numbering& numbering = outputs_.numbering;
+    const Trace& trace = step_.trace(kA);
+    Both<Replay> replays = {Replay(trace, step_.cpu(), {.keep_values = true}),
+                            Replay(step_.trace(kB), step_.cpu(), {.keep_values = true})};
+    for (int op = 0; op < (ops[kA] == kNone ? trace.op_count() : ops[kA]); ++op) {
+      for (const View& view : trace.operands(op)) {
+        if (trace.site(op).kind != OpKind::Fetch || is_inexact(trace.type(view).dtype)) {
+          break;
+        }
+        const int twin = numbering.counterpart(kA, view.value, kB);
+        try {
+          if (twin != kNone &&
+              distance(replays[kA].buffer(view.value), replays[kB].buffer(twin)).widest) {
+            return cat("rounding changes what the program reads at ", op_and_place(trace, op),
+                       ", and the runs go different ways after that");
+          }
+        } catch (const Unavailable&) {
+          return "";
+        }
+      }
+    }
+    return "";
+  }
+
+  // A difference in the ops explains one in the state, and so does rounding, if there is any.
+  void weigh_unseen_steps(std::optional<PlacedDifference>& found) {
+    const std::vector<LeafGap>& gaps = leaves_.after_unseen_steps;
+    const Summary& first = step_.trace(kA).summary;
+    const Summary& second = step_.trace(kB).summary;
+    const bool rounds = past_.has_rounding || !has_same_ops() || first.device != second.device ||
+                        first.framework_version != second.framework_version ||
+                        step_.trace(kA).regions.size() != step_.trace(kB).regions.size();
+    const bool is_near =
+        step_.drift <= kMostUnseenDrift && std::ranges::none_of(gaps, [](const LeafGap& gap) {
+          return gap.ends[kA].role() == InputRole::Buffer &&
+                 gap.distance.relative() > kMostUnseenDriftOfBuffer;
+        });
+    const char* advice = "record with `--keep-every 1` to see where";
+    if (found) {
+      found->difference.notes.push_back(
+          "the state differs too, which this may have caused in steps that were not compared");
+    } else if (rounds && (past_.is_seen || is_near)) {
+      result_.notes.push_back(
+          "the state moved apart in steps that were not compared, which is taken for rounding; "
+          "only `--keep-every 1` shows a difference in those");
+    } else {
+      found = at_inputs(gaps);
+      found->difference.notes.push_back(
+          cat("it came about in a step that was not compared; ", advice));
+    }
+  }
+
+  StepPair& step_;
+  const Past& past_;
+  LeafGaps leaves_;
+  OutputComparison exact_;
+  OutputComparison outputs_;
+  StepDiff result_;
+};
+
+}  // namespace
+
+StepDiff diff_step(StepPair& step, const Past& past) {
+  return StepComparison(step, past).run();
+}
+
+}  // namespace nanhunt

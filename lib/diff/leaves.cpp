@@ -1,0 +1,207 @@
+#include "diff/leaves.h"
+
+#include <set>
+
+#include "diff/continuity.h"
+#include "graph/pieces.h"
+
+namespace nanhunt {
+namespace {
+
+// Rounding does not move a count, such as an optimizer's of its steps.
+bool is_count(const Both<Tensor>& contents) {
+  return std::ranges::all_of(contents, [](const Tensor& each) {
+    return !is_inexact(each.dtype) || (each.size() == 1 && each.at(0) == std::round(each.at(0)));
+  });
+}
+
+class LeafComparison {
+ public:
+  LeafComparison(StepPair& step, const Past& past) : step_(step), past_(past) {}
+
+  LeafGaps run() {
+    std::vector<LeafGap> gaps;
+    for (const Both<Endpoint>& pair : step_.pairing.leaves) {
+      if (std::optional<LeafGap> gap = gap_of(pair)) {
+        gaps.push_back(std::move(*gap));
+      } else {
+        step_.shared_leaves.push_back(pair);
+      }
+    }
+    measure_drift(gaps);
+    for (LeafGap& gap : gaps) {
+      sort_gap(std::move(gap));
+    }
+    judge_state();
+    for (const size_t side : kSides) {
+      for (const Endpoint& leaf : step_.pairing.unpaired[side]) {
+        if (counts_alone(side, leaf)) {
+          found_.inputs.emplace_back().ends[side] = leaf;
+        }
+      }
+    }
+    for (auto* list : {&found_.inputs, &found_.draws, &found_.after_unseen_steps}) {
+      std::ranges::stable_sort(*list, {}, [&](const LeafGap& gap) {
+        const size_t side = gap.ends[kA].value == kNone ? kB : kA;
+        return static_cast<unsigned>(step_.first_reader[side][gap.ends[side].value]);
+      });
+    }
+    return found_;
+  }
+
+ private:
+  Both<Tensor> contents(const Both<Endpoint>& pair) const {
+    return {contents_of(step_.trace(kA), pair[kA]), contents_of(step_.trace(kB), pair[kB])};
+  }
+
+  bool matters(const Both<Endpoint>& pair) const {
+    return step_.matters[kA][pair[kA].value] || step_.matters[kB][pair[kB].value];
+  }
+
+  std::optional<LeafGap> gap_of(const Both<Endpoint>& pair) {
+    const InputRole role = pair[kA].role();
+    const bool has_same_bits =
+        pair[kA].layout == pair[kB].layout && content_hash(step_.trace(kA), pair[kA].value) ==
+                                                  content_hash(step_.trace(kB), pair[kB].value);
+    const bool is_kept = is_state(role) && role != InputRole::Gradient;
+    const Both<Tensor> both = contents(pair);
+    if (has_same_bits || !(is_kept || matters(pair)) || !both[kA] || !both[kB]) {
+      return std::nullopt;
+    }
+    const Distance apart = distance(both[kA], both[kB]);
+    if (!apart.widest) {
+      return std::nullopt;
+    }
+    found_.have_same_bits = false;
+    return is_count(both) || gap_beyond_cast(both[kA], both[kB])
+               ? std::optional(LeafGap{pair, apart})
+               : std::nullopt;
+  }
+
+  void measure_drift(const std::vector<LeafGap>& gaps) {
+    Distance all;
+    for (const LeafGap& gap : gaps) {
+      if (gap.ends[kA].role() == InputRole::Parameter) {
+        all.gap = std::hypot(all.gap, gap.distance.gap);
+        all.first = std::hypot(all.first, gap.distance.first);
+        all.second = std::hypot(all.second, gap.distance.second);
+      }
+    }
+    step_.drift = all.relative();
+  }
+
+  bool comes_from_peers(const Endpoint& leaf) const {
+    const int reader = step_.first_reader[kA][leaf.value];
+    return leaf.role() == InputRole::Constant && reader != kNone &&
+           step_.trace(kA).summary.collective_at(reader) != nullptr;
+  }
+
+  // Whether an earlier step made the tensor, as it does the hidden state of a recurrent net.
+  bool is_carried_over(const LeafGap& gap) {
+    const Both<Tensor> both = contents(gap.ends);
+    if (!past_.has_rounding || is_count(both)) {
+      return false;
+    }
+    if (past_.previous != nullptr && std::ranges::all_of(kSides, [&](size_t side) {
+          return earlier_magnitudes(side).contains(count_bad(both[side]).max_abs);
+        })) {
+      return true;
+    }
+    constexpr double kMostDrift = 0.3;
+    return (past_.previous == nullptr || gap.ends[kA].role() != InputRole::Batch) &&
+           both[kA].size() > 1 &&
+           gap.distance.relative() <= std::min(step_.kernel_tolerance(), kMostDrift);
+  }
+
+  // Round ones, like the 1 of a mask, would be there by chance.
+  const std::set<double>& earlier_magnitudes(size_t side) {
+    if (magnitudes_[side].empty()) {
+      for (const Result& result : past_.previous->trace(side).all_results) {
+        const double size = result.recorded.value_or(Counts{}).max_abs;
+        if (size != std::round(size)) {
+          magnitudes_[side].insert(size);
+        }
+      }
+    }
+    return magnitudes_[side];
+  }
+
+  void sort_gap(LeafGap gap) {
+    const InputRole role = gap.ends[kA].role();
+    const bool is_from_peers = comes_from_peers(gap.ends[kA]);
+    const bool is_rounding = role != InputRole::Random && !is_state(role) && is_carried_over(gap);
+    if (role == InputRole::Constant && !is_from_peers && !is_rounding) {
+      return;
+    }
+    step_.shared_leaves.push_back(gap.ends);
+    if (is_from_peers) {
+      if (gap.distance.relative() > step_.kernel_tolerance()) {
+        found_.from_peers.push_back(std::move(gap));
+      }
+    } else if (role == InputRole::Random) {
+      found_.draws.push_back(std::move(gap));
+    } else if (is_state(role) && !is_count(contents(gap.ends)) &&
+               step_.trace(kA).summary.step > 0 && std::isfinite(gap.distance.relative())) {
+      (past_.previous == nullptr ? found_.after_unseen_steps : moved_state_)
+          .push_back(std::move(gap));
+    } else if (!is_rounding) {
+      found_.inputs.push_back(std::move(gap));
+    }
+  }
+
+  // The step before differed by rounding at most. So state that is what that step left does too.
+  void judge_state() {
+    if (moved_state_.empty()) {
+      return;
+    }
+    const std::vector<Both<Continuity>> all = continuity_of(*past_.previous, step_, moved_state_);
+    for (size_t i = 0; i < all.size(); ++i) {
+      LeafGap& gap = moved_state_[i];
+      gap.was_changed = {all[i][kA] == Continuity::Changed, all[i][kB] == Continuity::Changed};
+      // Both programs may change it between steps, as by clamping it or averaging it.
+      const bool is_changed_alike = gap.was_changed[kA] && gap.was_changed[kB] &&
+                                    past_.has_rounding &&
+                                    gap.distance.relative() <= step_.kernel_tolerance();
+      if (std::ranges::count(all[i], Continuity::Unknown) > 0) {
+        found_.after_unseen_steps.push_back(std::move(gap));
+      } else if (!is_changed_alike &&
+                 (gap.was_changed[kA] || gap.was_changed[kB] || !past_.has_rounding)) {
+        found_.inputs.push_back(std::move(gap));
+      }
+    }
+  }
+
+  // Scalars such as a loss scale, zeros, and buffers that stay as they are count only by what they
+  // do to the outputs.
+  bool counts_alone(size_t side, const Endpoint& leaf) const {
+    const Trace& trace = step_.trace(side);
+    const InputRole role = leaf.role();
+    if (role == InputRole::Parameter || !is_state(role) || leaf.layout.size() == 1) {
+      return role == InputRole::Parameter;
+    }
+    const Tensor own = contents_of(trace, leaf);
+    if (own && !any_value(own, [](double value) { return value != 0; })) {
+      return false;
+    }
+    if (role == InputRole::Buffer) {
+      return std::ranges::any_of(trace.outputs, [&](const Output& output) {
+        return output.view.value != leaf.value && trace.earlier_version(output) == leaf.input;
+      });
+    }
+    return role == InputRole::Optimizer || step_.matters[side][leaf.value];
+  }
+
+  StepPair& step_;
+  const Past& past_;
+  LeafGaps found_;
+  std::vector<LeafGap> moved_state_;
+  Both<std::set<double>> magnitudes_;
+};
+
+}  // namespace
+
+LeafGaps compare_leaves(StepPair& step, const Past& past) {
+  return LeafComparison(step, past).run();
+}
+
+}  // namespace nanhunt

@@ -1,0 +1,20 @@
+// Whether two steps give the same from the same leaves.
+#pragma once
+
+#include "diff/numbering.h"
+
+namespace nanhunt {
+
+struct OutputComparison {
+  Numbering numbering;
+  Agreement agreement = Agreement::Agrees;
+  std::vector<size_t> differing{};  // Pairs of outputs: a loss alone, if one differs.
+};
+
+// Computes nothing if the ops alone show that the outputs agree, and stops at the first loss or
+// update that differs. With `only`, it looks at that pair of outputs and no other.
+OutputComparison compare_outputs(const StepPair& step, Equality equality,
+                                 const Substitution& substitution = {},
+                                 std::optional<size_t> only = {});
+
+}  // namespace nanhunt

@@ -1,0 +1,382 @@
+#include "diff/parting.h"
+
+#include <numeric>
+
+#include "replay/edits.h"
+
+namespace nanhunt {
+namespace {
+
+// Weights and masks have many readers.
+constexpr size_t kMostPerOperand = 8;
+constexpr size_t kMostPartings = 3;
+
+// One step's values, by what the other step makes of them.
+class Cone {
+ public:
+  Cone(const StepPair& step, const Numbering& numbering, size_t side)
+      : trace_(step.trace(side)),
+        numbering_(numbering),
+        side_(side),
+        depth_(trace_.values.size()),
+        is_learned_(trace_.values.size()),
+        is_harmless_(trace_.values.size()) {
+    for (const Both<Endpoint>& pair : step.shared_leaves) {
+      const InputRole role = pair[side].role();
+      if (role == InputRole::Parameter || role == InputRole::Optimizer) {
+        is_learned_[pair[side].value] = true;
+      }
+    }
+    for (int op = 0; op < trace_.op_count(); ++op) {
+      for (const Result& result : trace_.results(op)) {
+        const int made = result.view.value;
+        trace_.for_each_read(op, [&](int value) {
+          depth_[made] = std::max(depth_[made], depth_[value] + 1);
+          is_learned_[made] = is_learned_[made] || is_learned_[value];
+        });
+      }
+    }
+    for (int op = trace_.op_count() - 1; op >= 0; --op) {
+      mark_harmless(op);
+    }
+  }
+
+  int depth(int value) const { return depth_[value]; }
+  bool is_harmless(int value) const { return is_harmless_[value]; }
+  bool is_open(int value) const {
+    return !numbering_.is_shared(side_, value) && !is_harmless_[value];
+  }
+
+  // The value of which this one is a copy or a cast.
+  int original(int value) const {
+    const int first = numbering_.counterpart(side_, value, side_);
+    return first == kNone ? value : first;
+  }
+
+  // The open values that lead to `from`, and have no open operand. Tables and masks are often made
+  // in another way to the same end, so with `only_learned` they do not count.
+  std::vector<int> roots(std::vector<int> from, bool only_learned) const {
+    only_learned =
+        only_learned && std::ranges::any_of(from, [&](int value) { return is_learned_[value]; });
+    std::vector<int> found;
+    std::unordered_set<int> seen;
+    while (!from.empty()) {
+      const int value = original(from.back());
+      from.pop_back();
+      if (!seen.insert(trace_.is_leaf(value) ? -1 - value : trace_.producer(value)).second) {
+        continue;
+      }
+      const size_t before = from.size();
+      if (!trace_.is_leaf(value)) {
+        trace_.for_each_read(trace_.producer(value), [&](int operand) {
+          if (is_open(operand) && (!only_learned || is_learned_[operand])) {
+            from.push_back(operand);
+          }
+        });
+      }
+      if (from.size() == before) {
+        found.push_back(value);
+      }
+    }
+    std::ranges::sort(found);
+    return found;
+  }
+
+  // The groups of the shared values that its op reads.
+  std::vector<int> shared_operands(int value) const {
+    std::vector<int> groups;
+    if (!trace_.is_leaf(value)) {
+      trace_.for_each_read(trace_.producer(value), [&](int operand) {
+        if (numbering_.is_shared(side_, operand)) {
+          groups.push_back(numbering_.group(side_, operand));
+        }
+      });
+    }
+    std::ranges::sort(groups);
+    groups.erase(std::ranges::unique(groups).begin(), groups.end());
+    return groups;
+  }
+
+  std::vector<int> open_operands(int value) const {
+    std::vector<int> open;
+    if (!trace_.is_leaf(value)) {
+      trace_.for_each_read(trace_.producer(value), [&](int operand) {
+        if (is_open(operand)) {
+          open.push_back(original(operand));
+        }
+      });
+    }
+    return open;
+  }
+
+  std::string name(int value) const {
+    return trace_.is_leaf(value) ? "" : trace_.site(trace_.producer(value)).name;
+  }
+
+  // Whether the value, or a copy of it, is read by an op of this name.
+  bool is_read_by(int value, const std::string& reader) const {
+    for (int op = std::max(trace_.producer(value), 0); op < trace_.op_count(); ++op) {
+      if (trace_.site(op).name == reader &&
+          std::ranges::any_of(trace_.operands(op),
+                              [&](const View& view) { return original(view.value) == value; })) {
+        return true;
+      }
+    }
+    return false;
+  }
+
+ private:
+  // A value that the other step lacks is only another way there, if a shared one is made of it.
+  void mark_harmless(int op) {
+    const std::span<const Result> results = trace_.results(op);
+    const auto size_of = [&](const Result& result) {
+      return trace_.values[result.view.value].size;
+    };
+    if (results.empty()) {
+      return;
+    }
+    const int chief = std::ranges::max_element(results, {}, size_of)->view.value;
+    const bool is_copy = std::ranges::any_of(trace_.operands(op), [&](const View& view) {
+      return numbering_.number(side_, view.value) == numbering_.number(side_, chief);
+    });
+    if (!is_harmless_[chief] &&
+        (is_copy || !numbering_.is_shared(side_, chief) || numbering_.says_little(side_, chief))) {
+      return;
+    }
+    // What it saves for its gradient is its own affair.
+    for (const Result& result : results) {
+      if (size_of(result) < trace_.values[chief].size) {
+        is_harmless_[result.view.value] = !numbering_.is_shared(side_, result.view.value);
+      }
+      if (result.base != kNone) {
+        is_harmless_[result.base] = !numbering_.is_shared(side_, result.base);
+      }
+    }
+    for (const View& operand : trace_.operands(op)) {
+      if (trace_.layout(operand).size() >= trace_.values[operand.value].size) {
+        is_harmless_[operand.value] = !numbering_.is_shared(side_, operand.value);
+      }
+    }
+  }
+
+  const Trace& trace_;
+  const Numbering& numbering_;
+  size_t side_;
+  std::vector<int> depth_;
+  std::vector<bool> is_learned_;  // It follows from a parameter or an optimizer's state.
+  std::vector<bool> is_harmless_;
+};
+
+class PartingSearch {
+ public:
+  PartingSearch(const StepPair& step, const Numbering& numbering)
+      : step_(step), cones_{Cone(step, numbering, kA), Cone(step, numbering, kB)} {}
+
+  const Cone& cone(size_t side) const { return cones_[side]; }
+
+  std::vector<Parting> from(const Both<std::vector<int>>& ends) const {
+    std::vector<Parting> found;
+    for (const Both<int>& pair :
+         pair_roots({cones_[kA].roots(ends[kA], true), cones_[kB].roots(ends[kB], true)})) {
+      found.push_back(described(descended(pair)));
+    }
+    return found;
+  }
+
+ private:
+  // One op on the same operands comes first, then other ops on the same operands, then ops that
+  // share one. Among the last two, the deepest has the most that agrees before it.
+  std::vector<Both<int>> pair_roots(const Both<std::vector<int>>& roots) const {
+    std::unordered_map<int, std::vector<int>> readers;
+    for (const int root : roots[kB]) {
+      for (const int group : cones_[kB].shared_operands(root)) {
+        if (readers[group].size() < kMostPerOperand) {
+          readers[group].push_back(root);
+        }
+      }
+    }
+    std::vector<std::tuple<int, int, Both<int>>> ranked;
+    for (const int root : roots[kA]) {
+      const std::vector<int> operands = cones_[kA].shared_operands(root);
+      for (const int group : operands) {
+        for (const int twin : readers[group]) {
+          const int rank = cones_[kB].shared_operands(twin) != operands     ? 2
+                           : cones_[kA].name(root) != cones_[kB].name(twin) ? 1
+                                                                            : 0;
+          ranked.emplace_back(rank, rank == 0 ? 0 : -cones_[kA].depth(root), Both<int>{root, twin});
+        }
+      }
+    }
+    ranked.emplace_back(3, 0, Both<int>{deepest(kA, roots[kA]), deepest(kB, roots[kB])});
+    std::ranges::sort(ranked);
+
+    std::vector<Both<int>> pairs;
+    for (const auto& [rank, depth, pair] : ranked) {
+      const auto is_like = [&](const Both<int>& known) {
+        const Trace& trace = step_.trace(kA);
+        return known[kA] == pair[kA] ||
+               (pair[kA] != kNone && !trace.is_leaf(known[kA]) && !trace.is_leaf(pair[kA]) &&
+                trace.same_call(trace.producer(known[kA]), trace.producer(pair[kA])));
+      };
+      if (pairs.size() < kMostPartings && pair != Both<int>{kNone, kNone} &&
+          std::ranges::none_of(pairs, is_like)) {
+        pairs.push_back(pair);
+      }
+    }
+    return pairs;
+  }
+
+  int deepest(size_t side, const std::vector<int>& values) const {
+    return values.empty()
+               ? kNone
+               : std::ranges::max(values, {}, [&](int value) { return cones_[side].depth(value); });
+  }
+
+  bool has_same_body(const Both<int>& pair) const {
+    Both<std::vector<uint64_t>> signatures;
+    for (const size_t side : kSides) {
+      const Trace& trace = step_.trace(side);
+      if (pair[side] == kNone || trace.is_leaf(pair[side])) {
+        return false;
+      }
+      if (const WideBody* wide = step_.wide_body(side, trace.producer(pair[side]))) {
+        std::vector<uint64_t> inputs(wide->body.input_count());
+        std::iota(inputs.begin(), inputs.end(), 0);
+        signatures[side] = BodySignatures().of_outputs(wide->body, inputs);
+      }
+    }
+    return signatures[kA] == signatures[kB] &&
+           cones_[kA].name(pair[kA]) == cones_[kB].name(pair[kB]);
+  }
+
+  // Where the two ops are alike, the difference lies in a table, a mask or a batch that they read.
+  Both<int> descended(Both<int> pair) const {
+    while (has_same_body(pair)) {
+      const Both<std::vector<int>> open = {cones_[kA].open_operands(pair[kA]),
+                                           cones_[kB].open_operands(pair[kB])};
+      if (open[kA].empty() || open[kB].empty()) {
+        for (const size_t side : kSides) {
+          pair[side] = open[side].empty() ? pair[side]
+                                          : deepest(side, cones_[side].roots(open[side], false));
+        }
+        break;
+      }
+      pair = {open[kA].front(), open[kB].front()};
+    }
+    return pair;
+  }
+
+  Parting described(const Both<int>& pair) const {
+    Parting parting{pair};
+    if (pair[kA] == kNone || pair[kB] == kNone) {
+      return parting;
+    }
+    const Both<std::string> names = {cones_[kA].name(pair[kA]), cones_[kB].name(pair[kB])};
+    parting.is_same_op = names[kA] == names[kB];
+    for (const size_t side : kSides) {
+      if (!parting.is_same_op && !parting.extra && !names[side].empty() &&
+          cones_[side].is_read_by(pair[side], names[other(side)])) {
+        parting.extra = side;
+      }
+    }
+    return parting;
+  }
+
+  const StepPair& step_;
+  Both<Cone> cones_;
+};
+
+bool have_one_layout(const Traces& traces, const Both<View>& views) {
+  return signature_of(traces[kA]->layout(views[kA])) ==
+             signature_of(traces[kB]->layout(views[kB])) &&
+         traces[kA]->values[views[kA].value].size == traces[kB]->values[views[kB].value].size;
+}
+
+std::optional<Substitution> without_op(const Trace& trace, size_t side, int op) {
+  Substitution change;
+  for (const int run : runs_of_call(trace, op)) {
+    if (trace.operands(run).empty() || trace.results(run).empty() ||
+        !have_one_layout({&trace, &trace}, {trace.operands(run)[0], trace.results(run)[0].view})) {
+      return std::nullopt;
+    }
+    change.bypassed[side].insert(run);
+  }
+  return change;
+}
+
+}  // namespace
+
+std::vector<Parting> find_partings(const StepPair& step, const OutputComparison& comparison) {
+  const Numbering& numbering = comparison.numbering;
+  const PartingSearch search(step, numbering);
+  Both<std::vector<int>> ends;
+  for (const size_t side : kSides) {
+    const Trace& trace = step.trace(side);
+    for (const size_t index : comparison.differing) {
+      const OutputPair& output = step.pairing.outputs[index];
+      const int value = output.ends[side].value;
+      if (!numbering.is_shared(side, value) &&
+          !(output.role == OutputRole::Gradient && search.cone(side).is_harmless(value))) {
+        ends[side].push_back(value);
+      }
+    }
+    // A step that ended early has no outputs to start from.
+    const std::optional<Stop>& stop = numbering.stop(side);
+    const int last = stop ? stop->op : trace.raised ? trace.raised->op : kNone;
+    if (comparison.differing.empty() && last != kNone) {
+      trace.for_each_read(last, [&](int value) {
+        if (search.cone(side).is_open(value)) {
+          ends[side].push_back(value);
+        }
+      });
+    }
+  }
+  if (comparison.differing.empty() && ends[kA].empty() != ends[kB].empty()) {
+    const size_t side = ends[kA].empty() ? kA : kB;
+    for (const Output& output : step.trace(side).outputs) {
+      if (numbering.number(side, output.view.value) != kNone &&
+          search.cone(side).is_open(output.view.value)) {
+        ends[side].push_back(output.view.value);
+      }
+    }
+  }
+  return search.from(ends);
+}
+
+std::optional<Substitution> substitution_for(const StepPair& step, const Parting& parting) {
+  const auto [a, b] = parting.values;
+  if (a == kNone || b == kNone) {
+    return std::nullopt;
+  }
+  const Trace& first = step.trace(kA);
+  const Trace& second = step.trace(kB);
+  if (parting.extra) {
+    const Trace& trace = step.trace(*parting.extra);
+    return without_op(trace, *parting.extra, trace.producer(parting.values[*parting.extra]));
+  }
+  Substitution change;
+  if (first.is_leaf(a) || second.is_leaf(b)) {
+    const Layout whole = Layout::row_major({first.values[a].size});
+    change.leaves.push_back({Endpoint{a, whole}, Endpoint{b, whole}});
+    return parting.is_same_op && first.values[a].size == second.values[b].size
+               ? std::optional(change)
+               : std::nullopt;
+  }
+  Both<std::vector<int>> runs = {runs_of_call(first, first.producer(a)),
+                                 runs_of_call(second, second.producer(b))};
+  if (runs[kA].size() != runs[kB].size()) {
+    runs = {std::vector{first.producer(a)}, std::vector{second.producer(b)}};
+  }
+  for (size_t i = 0; i < runs[kA].size(); ++i) {
+    if (!std::ranges::equal(first.results(runs[kA][i]), second.results(runs[kB][i]),
+                            [&](const Result& left, const Result& right) {
+                              return have_one_layout(step.traces, {left.view, right.view});
+                            })) {
+      return std::nullopt;
+    }
+    change.results[runs[kB][i]] = runs[kA][i];
+  }
+  return change;
+}
+
+}  // namespace nanhunt

@@ -1,0 +1,147 @@
+#include "diff/side_by_side.h"
+
+#include "finding/wording.h"
+
+namespace nanhunt {
+namespace {
+
+constexpr size_t kMostRows = 2000;
+constexpr int64_t kRowsAroundMark = 20;
+
+int chief_result(const Trace& trace, int op) {
+  return std::ranges::max(
+             trace.results(op), {},
+             [&](const Result& result) { return trace.values[result.view.value].size; })
+      .view.value;
+}
+
+// B's op for each of A's: the one with its value, or else with its name, size and turn.
+std::vector<int> partners_of(const StepPair& step, const Numbering& numbering,
+                             const Both<int>& marked) {
+  const Trace& first = step.trace(kA);
+  const Trace& second = step.trace(kB);
+  std::vector<int> partners(first.op_count(), kNone);
+  std::vector<bool> is_taken(second.op_count());
+  const auto join = [&](int op, int partner) {
+    if (op != kNone && partner != kNone && partners[op] == kNone && !is_taken[partner]) {
+      partners[op] = partner;
+      is_taken[partner] = true;
+    }
+  };
+  join(marked[kA], marked[kB]);
+  std::map<std::tuple<std::string, Phase, int64_t>, Both<std::vector<int>>> alike;
+  for (const size_t side : kSides) {
+    const Trace& trace = step.trace(side);
+    for (int op = 0; op < trace.op_count(); ++op) {
+      if (trace.results(op).empty()) {
+        continue;
+      }
+      const int value = chief_result(trace, op);
+      if (side == kA && numbering.counterpart(kA, value, kA) == value) {
+        const int twin = numbering.counterpart(kA, value, kB);
+        join(op, twin == kNone ? kNone : second.producer(twin));
+      }
+      if (side == kA ? partners[op] == kNone : !is_taken[op]) {
+        alike[{trace.site(op).name, trace.site(op).phase, trace.values[value].size}][side]
+            .push_back(op);
+      }
+    }
+  }
+  for (const auto& [key, ops] : alike) {
+    for (size_t i = 0; i < ops[kA].size() && ops[kA].size() == ops[kB].size(); ++i) {
+      join(ops[kA][i], ops[kB][i]);
+    }
+  }
+  return partners;
+}
+
+// In A's order. An op that only B has stands before the next that it shares.
+std::vector<Both<int>> rows_of(const StepPair& step, const std::vector<int>& partners) {
+  const std::unordered_set<int> paired(partners.begin(), partners.end());
+  std::vector<Both<int>> rows;
+  int next = 0;
+  const auto add_lone_ops = [&](int end) {
+    for (; next < end; ++next) {
+      if (!paired.contains(next) && !step.trace(kB).results(next).empty()) {
+        rows.push_back({kNone, next});
+      }
+    }
+  };
+  for (int op = 0; op < std::ssize(partners); ++op) {
+    add_lone_ops(partners[op]);
+    if (!step.trace(kA).results(op).empty()) {
+      rows.push_back({op, partners[op]});
+    }
+  }
+  add_lone_ops(step.trace(kB).op_count());
+  return rows;
+}
+
+void measure_errors(const StepPair& step, const std::vector<Both<int>>& rows,
+                    std::vector<AlignedOps>& aligned) {
+  std::vector<Both<std::optional<Sketch>>> sketches(rows.size());
+  for (const size_t side : kSides) {
+    std::unordered_map<int, size_t> row_of;
+    for (size_t row = 0; row < rows.size(); ++row) {
+      if (std::ranges::all_of(kSides, [&](size_t each) {
+            return rows[row][each] != kNone && !step.trace(each).results(rows[row][each]).empty();
+          })) {
+        row_of[rows[row][side]] = row;
+      }
+    }
+    std::optional<Replay> replay;
+    ReplayOptions options = step.sessions[side]->replay_options();
+    options.on_op = [&](int op) {
+      if (const auto found = row_of.find(op); found != row_of.end()) {
+        Both<View> views;
+        for (const size_t each : kSides) {
+          views[each] = step.trace(each)
+                            .result_of(chief_result(step.trace(each), rows[found->second][each]))
+                            .view;
+        }
+        const bool has_one_shape =
+            step.trace(kA).type(views[kA]).shape == step.trace(kB).type(views[kB]).shape;
+        sketches[found->second][side] =
+            sketch_of(step.cpu(), has_one_shape ? replay->read(views[side])
+                                                : replay->buffer(views[side].value));
+      }
+    };
+    replay.emplace(step.trace(side), step.cpu(), options).run();
+  }
+  for (size_t row = 0; row < rows.size(); ++row) {
+    const auto& [first, second] = sketches[row];
+    if (first && second && first->size == second->size) {
+      aligned[row].error = distance(*first, *second);
+    }
+  }
+}
+
+}  // namespace
+
+std::vector<AlignedOps> side_by_side(const StepPair& step, const Numbering& numbering,
+                                     const Both<int>& marked) {
+  const std::vector<Both<int>> all = rows_of(step, partners_of(step, numbering, marked));
+  const size_t side = marked[kA] == kNone ? kB : kA;
+  const auto is_marked = [&](const Both<int>& row) {
+    return marked[side] != kNone && row[side] == marked[side];
+  };
+  const int64_t mark = std::ranges::find_if(all, is_marked) - all.begin();
+  std::vector<Both<int>> rows;
+  std::vector<AlignedOps> aligned;
+  for (size_t row = 0; row < all.size(); ++row) {
+    if (row % (all.size() / kMostRows + 1) == 0 ||
+        std::abs(static_cast<int64_t>(row) - mark) <= kRowsAroundMark) {
+      rows.push_back(all[row]);
+      aligned.emplace_back().is_first_difference = is_marked(all[row]);
+      for (const size_t each : kSides) {
+        if (all[row][each] != kNone) {
+          aligned.back().ops[each] = summarize(step.trace(each), all[row][each]);
+        }
+      }
+    }
+  }
+  measure_errors(step, rows, aligned);
+  return aligned;
+}
+
+}  // namespace nanhunt

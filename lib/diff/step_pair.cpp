@@ -1,0 +1,70 @@
+#include "diff/step_pair.h"
+
+namespace nanhunt {
+namespace {
+
+bool is_narrow_body(const Body& body) {
+  for (int slot = 0; slot < body.slot_count(); ++slot) {
+    if (is_narrow_float(body.type(slot).dtype) || (!body.is_input(slot) && body.node(slot).tf32)) {
+      return true;
+    }
+  }
+  return false;
+}
+
+}  // namespace
+
+StepPair::StepPair(Both<std::shared_ptr<Session>> opened, Pairing paired)
+    : sessions(std::move(opened)),
+      traces{&sessions[kA]->trace(), &sessions[kB]->trace()},
+      pairing(std::move(paired)),
+      bodies(wide_bodies(traces)) {
+  for (const size_t side : kSides) {
+    const Trace& own = trace(side);
+    loss_counts[side] = std::ranges::count(own.outputs, OutputRole::Loss, &Output::role);
+    has_narrow_floats |= std::ranges::any_of(own.bodies, is_narrow_body) ||
+                         std::ranges::any_of(own.values, is_narrow_float, &ValueInfo::dtype);
+    matters[side].resize(own.values.size());
+    first_reader[side].resize(own.values.size(), kNone);
+    for (const Output& output : own.outputs) {
+      matters[side][output.view.value] = true;
+    }
+    for (int op = own.op_count() - 1; op >= 0; --op) {
+      const bool is_used = (own.raised && own.raised->op == op) ||
+                           std::ranges::any_of(own.results(op), [&](const Result& result) {
+                             return matters[side][result.view.value];
+                           });
+      own.for_each_read(op, [&](int value) {
+        matters[side][value] = matters[side][value] || is_used;
+        first_reader[side][value] = op;
+      });
+    }
+  }
+}
+
+const WideBody* StepPair::wide_body(size_t side, int op) const {
+  const int body = trace(side).ops[op].body;
+  return body == kNone ? nullptr : &bodies[side][body];
+}
+
+double StepPair::kernel_tolerance() const {
+  constexpr double kGainOnDrift = 30;
+  return (has_narrow_floats ? 0.05 : 1e-4) + kGainOnDrift * drift;
+}
+
+std::vector<Tensor> operands_for(Backend& cpu, const Trace& trace, int op, const Body& body,
+                                 const std::function<Tensor(int value)>& buffer) {
+  std::vector<Tensor> operands;
+  for (const View& view : trace.operands(op)) {
+    const DType dtype = body.type(static_cast<int>(operands.size())).dtype;
+    const Tensor whole = buffer(view.value);
+    const Layout layout = trace.layout(view);
+    // Converting the buffer keeps the strides, and so a product's speed and a broadcast's size.
+    operands.push_back(layout.size() >= whole.size()
+                           ? cpu.convert(whole, dtype).with_layout(layout)
+                           : cpu.convert(whole.with_layout(layout), dtype));
+  }
+  return operands;
+}
+
+}  // namespace nanhunt

@@ -1,0 +1,39 @@
+// One step of each run, made ready to be compared.
+#pragma once
+
+#include "diagnose/session.h"
+#include "diff/constants.h"
+
+namespace nanhunt {
+
+struct StepPair {
+  StepPair(Both<std::shared_ptr<Session>> opened, Pairing paired);
+
+  const Trace& trace(size_t side) const { return *traces[side]; }
+  Backend& cpu() const { return sessions[kA]->backend(); }
+  // Null for an op without a body.
+  const WideBody* wide_body(size_t side, int op) const;
+  // Whether the two make a different number of backward passes, as gradient accumulation does.
+  bool splits_batch() const { return loss_counts[kA] != loss_counts[kB]; }
+  // How far the results of two right kernels may be apart, relative to their norm.
+  double kernel_tolerance() const;
+
+  Both<std::shared_ptr<Session>> sessions;
+  Traces traces;
+  Pairing pairing;
+  Both<std::vector<WideBody>> bodies;
+  Both<std::vector<bool>> matters;      // By value: whether an output is computed from it.
+  Both<std::vector<int>> first_reader;  // By value; kNone if no op reads it.
+  Both<int64_t> loss_counts{};
+  bool has_narrow_floats = false;  // TF32 counts too.
+
+  // Set by compare_leaves(). B reads A's elements in place of its own in these.
+  std::vector<Both<Endpoint>> shared_leaves;
+  double drift = 0;  // How far apart their parameters are, relative to their norm.
+};
+
+// The operands as the body takes them, from each value's whole buffer.
+std::vector<Tensor> operands_for(Backend& cpu, const Trace& trace, int op, const Body& body,
+                                 const std::function<Tensor(int value)>& buffer);
+
+}  // namespace nanhunt
