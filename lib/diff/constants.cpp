@@ -72,10 +72,8 @@ std::vector<double> fetched_floats(const Trace& trace) {
 
 // A constant that Python computed from fetched values moves with their rounding. This gives the
 // factors by which it may then be larger in A.
-std::vector<double> fetched_ratios(const Traces& traces) {
+std::vector<double> fetched_ratios(const Both<std::vector<double>>& fetched) {
   constexpr size_t kMostApart = 16;
-  const Both<std::vector<double>> fetched = {fetched_floats(*traces[kA]),
-                                             fetched_floats(*traces[kB])};
   if (fetched[kA].size() != fetched[kB].size() || fetched[kA] == fetched[kB]) {
     return {};
   }
@@ -103,7 +101,9 @@ std::vector<double> fetched_ratios(const Traces& traces) {
 
 class Constants {
  public:
-  explicit Constants(const Traces& traces) : ratios_(fetched_ratios(traces)) {
+  explicit Constants(const Traces& traces)
+      : fetched_{fetched_floats(*traces[kA]), fetched_floats(*traces[kB])},
+        ratios_(fetched_ratios(fetched_)) {
     for (const size_t side : kSides) {
       for (const Body& body : traces[side]->bodies) {
         for (const Node& node : body.nodes()) {
@@ -136,7 +136,10 @@ class Constants {
       Node node = wide.node(slot);
       if (const Node& own = body.node(slot); is_float_constant(own)) {
         const double magnitude = meant_by(side, std::fabs(own.value.real()), own.dtype);
-        result.has_rounded_constant |= looks_rounded(magnitude, DType::Float32);
+        result.has_rounded_constant |=
+            looks_rounded(magnitude, DType::Float32) ||
+            (fetched_[side].size() > fetched_[other(side)].size() &&
+             !own_[other(side)].contains(magnitude) && !literal_of(magnitude));
         node.value = std::copysign(magnitude, own.value.real());
         node.integer.reset();
       }
@@ -189,6 +192,7 @@ class Constants {
   // What each run's constants may stand for in the other: from exact ones, and from rounded ones.
   Both<std::set<double>> exact_;
   Both<std::set<double>> rough_;
+  Both<std::vector<double>> fetched_;
   std::vector<double> ratios_;
 };
 

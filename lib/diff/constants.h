@@ -7,7 +7,7 @@ namespace nanhunt {
 
 struct WideBody {
   Body body;
-  // A constant of it was rounded to float32, from a value that neither trace tells.
+  // A constant of it was rounded to float32, or may come from a value that the program fetched.
   bool has_rounded_constant = false;
 };
 

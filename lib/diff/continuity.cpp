@@ -1,13 +1,37 @@
 #include "diff/continuity.h"
 
+#include "diff/sketch.h"
 #include "replay/precision.h"
 
 namespace nanhunt {
 namespace {
 
-// A ReLU or a maximum that falls the other way moves an update by far more than rounding, and a
-// replay in float64 need not show it.
-constexpr double kShareOfUpdate = 0.05;
+// A ReLU or the sign of a small gradient that falls the other way moves some elements by a whole
+// update, and a replay in float64 need not show it. Statistics of the forward pass are spared that.
+double share_of_update(const StepPair& step, InputRole role, int64_t elements) {
+  const double share = step.has_narrow_floats ? 0.5 : 0.1;
+  return role == InputRole::Buffer ? share / 2
+                                   : share + 4 / std::sqrt(static_cast<double>(elements));
+}
+
+// By value: whether it is, or is an update by, a gradient that would be 0 but for rounding.
+std::vector<bool> made_of_rounding(const Trace& trace, const Replay& exact) {
+  constexpr double kLeastShrink = 16;
+  std::vector<bool> found(trace.values.size());
+  for (int op = 0; op < trace.op_count(); ++op) {
+    for (const Result& result : trace.results(op)) {
+      const int made = result.view.value;
+      found[made] =
+          result.recorded && exact.counts(made) &&
+          result.recorded->max_abs > kLeastShrink * exact.counts(made).value_or(Counts{}).max_abs;
+      trace.for_each_read(op, [&](int value) {
+        found[made] =
+            found[made] || (found[value] && trace.values[value].size == trace.values[made].size);
+      });
+    }
+  }
+  return found;
+}
 
 struct Followed {
   size_t place;  // In the list of leaves.
@@ -18,11 +42,7 @@ struct Followed {
 };
 
 Tensor reshaped(Backend& cpu, const Tensor& tensor, const Shape& shape) {
-  Tensor packed = tensor;
-  if (!tensor.layout.is_row_major()) {
-    packed = cpu.allocate(tensor.dtype, tensor.shape());
-    cpu.copy(tensor, packed);
-  }
+  const Tensor packed = tensor.layout.is_row_major() ? tensor : packed_copy(cpu, tensor);
   return packed.with_layout({shape, row_major_strides(shape), packed.layout.offset});
 }
 
@@ -62,7 +82,9 @@ void follow_state(const StepPair& previous, const StepPair& step, size_t side,
         visit(entry->second, reshaped(cpu, tensor, entry->second.now.shape()));
       }
     };
-    Replay(version, cpu, options).run();
+    auto replay = std::make_unique<Replay>(version, cpu, options);
+    replay->run();
+    return replay;
   };
   if (followed.empty()) {
     return;
@@ -72,22 +94,28 @@ void follow_state(const StepPair& previous, const StepPair& step, size_t side,
     state.unexplained = left.gap - info(as_real(next).dtype).epsilon * left.first;
     if (state.unexplained > 0) {
       state.unexplained -=
-          kShareOfUpdate * (state.before ? distance(state.before, next).gap : left.first);
+          share_of_update(previous, leaves[state.place].ends[side].role(), next.size()) *
+          (state.before ? distance(state.before, next).gap : left.first);
     }
     const bool is_in_doubt = state.unexplained > 0;
     found[state.place][side] = is_in_doubt ? Continuity::Changed : Continuity::Kept;
     if (is_in_doubt) {
-      state.replayed = cpu.allocate(next.dtype, next.shape());
-      cpu.copy(next, state.replayed);
+      state.replayed = packed_copy(cpu, next);
     }
   });
   std::erase_if(followed, [](const auto& entry) { return !entry.second.replayed; });
-  if (!followed.empty()) {
-    replay_each(in_float64(trace), [&](const Followed& state, const Tensor& exact) {
-      if (state.unexplained <= error_margin(exact.size()) * distance(exact, state.replayed).gap) {
-        found[state.place][side] = Continuity::Kept;
-      }
-    });
+  if (followed.empty()) {
+    return;
+  }
+  const Trace wide = in_float64(trace);
+  const auto exact = replay_each(wide, [&](Followed& state, const Tensor& next) {
+    state.unexplained -= error_margin(next.size()) * distance(next, state.replayed).gap;
+  });
+  const std::vector<bool> is_rounding = made_of_rounding(trace, *exact);
+  for (const auto& [name, state] : followed) {
+    if (state.unexplained <= 0 || is_rounding[outputs.at(name)->view.value]) {
+      found[state.place][side] = Continuity::Kept;
+    }
   }
 }
 

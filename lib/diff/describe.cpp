@@ -30,15 +30,16 @@ void place_ops(const StepPair& step, const Both<int>& ops, FirstDifference& diff
   }
 }
 
-// Ends each side's label with `verb` and its value.
-void add_values(FirstDifference& difference, const char* verb, const Gap& gap, const Shape& shape) {
+// Ends each side's label with its verb and its value.
+void add_values(FirstDifference& difference, const Both<const char*>& verbs, const Gap& gap,
+                const Shape& shape) {
   const Both<std::string> texts = told_apart(gap.first, gap.second);
   difference.element = unravel(gap.position, shape);
   const std::string place =
       element_count(shape) == 1 ? "" : " at " + to_string(*difference.element);
   for (const size_t side : kSides) {
     difference.sides[side].value = side == kA ? gap.first : gap.second;
-    difference.sides[side].label += cat(" ", verb, " ", texts[side], place);
+    difference.sides[side].label += cat(" ", verbs[side], " ", texts[side], place);
   }
 }
 
@@ -49,6 +50,33 @@ std::string call_of(const Trace& trace, int op) {
 
 std::string name_of_leaf(const Endpoint& leaf) {
   return leaf.input == nullptr ? "a constant tensor" : in_backticks(leaf.input->name);
+}
+
+// With its axes of size 1.
+Shape shape_of(const StepPair& step, const Endpoint& leaf) {
+  for (const Trace* trace : step.traces) {
+    if (std::ranges::any_of(trace->inputs,
+                            [&](const Input& input) { return &input == leaf.input; })) {
+      return trace->type(leaf.input->view).shape;
+    }
+  }
+  return leaf.layout.shape;
+}
+
+void add_settings(const StepPair& step, FirstDifference& difference) {
+  const std::vector<Setting>& theirs = step.trace(kB).settings;
+  std::unordered_map<std::string, int> seen;
+  for (const Setting& own : step.trace(kA).settings) {
+    int skipped = seen[own.name]++;
+    const auto found = std::ranges::find_if(
+        theirs, [&](const Setting& each) { return each.name == own.name && skipped-- == 0; });
+    if (found != theirs.end() &&
+        round_to(DType::Float32, found->value) != round_to(DType::Float32, own.value)) {
+      const Both<std::string> texts = told_apart(own.value, found->value);
+      difference.notes.push_back(
+          cat("the optimizer's `", own.name, "` is ", texts[kA], " in A and ", texts[kB], " in B"));
+    }
+  }
 }
 
 std::vector<double> constants_of(const StepPair& step, size_t side, int op) {
@@ -135,6 +163,9 @@ class PartingValues {
  private:
   Tensor buffer(size_t side, int value) {
     const int in_a = numbering_.counterpart(side, value, kA);
+    if (step_.completed_leaves.contains(in_a)) {
+      return step_.completed_leaves.at(in_a);
+    }
     return in_a == kNone ? replays_[side].buffer(value) : replays_[kA].buffer(in_a);
   }
 
@@ -150,6 +181,9 @@ void add_results(const StepPair& step, const Numbering& numbering, const Parting
   try {
     if (parting.extra) {
       const size_t side = *parting.extra;
+      if (!substitution_for(step, parting)) {
+        return;
+      }
       results[side] = values.result(side, parting.values[side]);
       results[other(side)] =
           values.first_operand(side, step.trace(side).producer(parting.values[side]));
@@ -164,10 +198,13 @@ void add_results(const StepPair& step, const Numbering& numbering, const Parting
   if (results[kA].shape() != results[kB].shape() ||
       is_complex(results[kA].dtype) != is_complex(results[kB].dtype)) {
     for (const size_t side : kSides) {
-      difference.sides[side].label += " gives the shape " + to_string(results[side].shape());
+      difference.sides[side].label +=
+          parting.extra ? "" : " gives the shape " + to_string(results[side].shape());
     }
   } else if (const Distance apart = distance(results[kA], results[kB]); apart.widest) {
-    add_values(difference, "gives", *apart.widest, results[kA].shape());
+    add_values(difference,
+               {parting.extra == kB ? "with" : "gives", parting.extra == kA ? "with" : "gives"},
+               *apart.widest, results[kA].shape());
   }
 }
 
@@ -191,16 +228,32 @@ FirstDifference describe_leaves(const StepPair& step, const Parting& parting) {
       contents[side] = contents_of(step.trace(side), gap.ends[side]);
     }
   }
+  // What an op has put in the place of some state is that state.
+  for (const size_t side : kSides) {
+    const Endpoint& theirs = gap.ends[other(side)];
+    const int value = parting.values[side];
+    if (is_state(theirs.role()) && value != kNone && gap.ends[side].input == nullptr &&
+        step.trace(side).values[value].size == step.trace(other(side)).values[theirs.value].size) {
+      gap.ends[side] = {value, theirs.layout, theirs.input};
+      gap.was_changed[side] = true;
+      contents[side] =
+          Replay(step.trace(side), step.cpu(), {}).buffer(value).with_layout(theirs.layout);
+    }
+  }
   if (contents[kA] && contents[kB] && contents[kA].shape() == contents[kB].shape() &&
       is_complex(contents[kA].dtype) == is_complex(contents[kB].dtype)) {
     gap.distance = distance(contents[kA], contents[kB]);
   }
   FirstDifference difference = describe_inputs(step, {&gap, 1});
   for (const size_t side : kSides) {
-    if (const int value = parting.values[side]; value != kNone && gap.ends[side].value == kNone) {
+    if (const int value = parting.values[side];
+        value != kNone && !step.trace(side).is_leaf(value)) {
       const int op = step.trace(side).producer(value);
-      difference.sides[side].op = summarize(step.trace(side), op);
-      difference.sides[side].label = call_of(step.trace(side), op) + " stands in its place";
+      DifferenceSide& own = difference.sides[side];
+      own.op = summarize(step.trace(side), op);
+      own.label = gap.ends[side].value == kNone
+                      ? call_of(step.trace(side), op) + " stands in its place"
+                      : cat("after ", call_of(step.trace(side), op), ", ", own.label);
     }
   }
   return difference;
@@ -221,22 +274,18 @@ FirstDifference describe_inputs(const StepPair& step, std::span<const LeafGap> g
     own.input = leaf.input == nullptr ? "" : leaf.input->name;
     readers[side] = leaf.value == kNone ? kNone : step.first_reader[side][leaf.value];
     if (leaf.value != kNone && !gap.distance.widest) {
-      own.label += " has the shape " +
-                   to_string(leaf.input == nullptr ? leaf.layout.shape
-                                                   : step.trace(side).type(leaf.input->view).shape);
+      own.label += " has the shape " + to_string(shape_of(step, leaf));
     }
     if (gap.was_changed[side]) {
-      difference.notes.push_back(cat("in ", kSideNames[side], " it is not what step ",
-                                     step.trace(side).summary.step - 1,
-                                     " left, so something changed it between the steps"));
+      difference.notes.push_back(
+          cat("in ", kSideNames[side],
+              " it is not what the step before left, so something changed it between the steps"));
     }
   }
   place_ops(step, readers, difference);
   const Endpoint& leaf = gap.ends[owner];
   if (gap.distance.widest) {
-    add_values(
-        difference, "holds", *gap.distance.widest,
-        leaf.input == nullptr ? leaf.layout.shape : step.trace(owner).type(leaf.input->view).shape);
+    add_values(difference, {"holds", "holds"}, *gap.distance.widest, shape_of(step, leaf));
   }
 
   const std::string subject = leaf.role() == InputRole::Random
@@ -283,9 +332,7 @@ FirstDifference describe_parting(const StepPair& step, const Numbering& numberin
     difference.name = step.trace(side).site(ops[side]).name;
     difference.headline =
         cat("only ", kSideNames[side], " has this ", in_backticks(difference.name));
-    if (has_both) {
-      difference.sides[other(side)].label = "goes without it, which";
-    }
+
   } else if (parting.is_same_op) {
     difference.headline =
         cat(in_backticks(difference.name), " ", contrast(step, numbering, ops, difference));
@@ -293,11 +340,16 @@ FirstDifference describe_parting(const StepPair& step, const Numbering& numberin
     difference.headline = cat("A has ", in_backticks(difference.name), " where B has ",
                               in_backticks(step.trace(kB).site(ops[kB]).name));
   }
+  if (parting.extra) {
+    difference.sides[other(*parting.extra)].label.insert(0, "goes straight on to ");
+  }
   if (has_both) {
     add_results(step, numbering, parting, difference);
   }
-  if (parting.extra && !difference.element) {
-    difference.sides[other(*parting.extra)].label = "goes without it";
+  if (std::ranges::any_of(difference.sides, [](const DifferenceSide& own) {
+        return own.op && own.op->phase == Phase::Optimizer;
+      })) {
+    add_settings(step, difference);
   }
   return difference;
 }
@@ -318,7 +370,7 @@ FirstDifference describe_stored(const StepPair& step, const Both<int>& ops, cons
   for (const size_t side : kSides) {
     difference.sides[side].label = call_of(step.trace(side), ops[side]);
   }
-  add_values(difference, "gave", gap, shape);
+  add_values(difference, {"gave", "gave"}, gap, shape);
   difference.confirmed.reason = "the traces hold only this op's results, so it cannot be replayed";
   return difference;
 }

@@ -17,6 +17,41 @@ struct Located {
   Proof confirmed;
 };
 
+bool comes_before(const PlacedDifference& first, const PlacedDifference& second) {
+  for (const size_t side : kSides) {
+    if (first.ops[side] != kNone && second.ops[side] != kNone) {
+      return first.ops[side] < second.ops[side];
+    }
+  }
+  const auto phase_of = [](const PlacedDifference& each) {
+    const auto& [a, b] = each.difference.sides;
+    return a.op ? a.op->phase : b.op ? b.op->phase : Phase::Optimizer;
+  };
+  return phase_of(first) < phase_of(second);
+}
+
+// The large scalar that the loss is multiplied with, or kNone.
+int loss_scale_of(const Trace& trace) {
+  constexpr double kLeastScale = 32;
+  const auto loss = std::ranges::find(trace.outputs, OutputRole::Loss, &Output::role);
+  for (int op = 0; op < trace.op_count() && loss != trace.outputs.end(); ++op) {
+    const std::span<const View> operands = trace.operands(op);
+    if (operands.size() == 2 && operands[0].value == loss->view.value &&
+        trace.values[operands[1].value].size == 1) {
+      const int value = operands[1].value;
+      const Tensor stored = contents_of(trace, {value});
+      const double size = stored ? stored.at(0)
+                          : trace.is_leaf(value)
+                              ? 0
+                              : trace.result_of(value).recorded.value_or(Counts{}).max_abs;
+      if (size >= kLeastScale) {
+        return value;
+      }
+    }
+  }
+  return kNone;
+}
+
 class StepComparison {
  public:
   StepComparison(StepPair& step, const Past& past)
@@ -57,9 +92,7 @@ class StepComparison {
     std::optional<PlacedDifference> found = graph_difference();
     // Nothing after the first difference counts, since it may follow from that.
     const auto consider = [&](std::optional<PlacedDifference> next) {
-      const size_t side =
-          next && found && next->ops[kA] != kNone && found->ops[kA] != kNone ? kA : kB;
-      if (next && (!found || (next->ops[side] != kNone && next->ops[side] < found->ops[side]))) {
+      if (next && (!found || comes_before(*next, *found))) {
         found = std::move(next);
       }
     };
@@ -81,7 +114,24 @@ class StepComparison {
 
   void compare_graphs(Equality equality) {
     if (!has_same_ops() || step_.trace(kA).raised || step_.trace(kB).raised) {
-      outputs_ = compare_outputs(step_, equality);
+      outputs_ = compare_outputs(step_, equality, {.ones = ones_});
+    }
+  }
+
+  // Where only one run scales its loss, no value of the backward pass is shared. So look for the
+  // place without the scale, unless the difference goes with it.
+  void leave_out_loss_scale() {
+    const Both<int> scales = {loss_scale_of(step_.trace(kA)), loss_scale_of(step_.trace(kB))};
+    if (outputs_.agreement != Agreement::Differs ||
+        (scales[kA] == kNone) == (scales[kB] == kNone) ||
+        step_.pairing.outputs[outputs_.differing.front()].role == OutputRole::Loss) {
+      return;
+    }
+    OutputComparison unscaled = compare_outputs(step_, Equality::SameInFloat64, {.ones = scales});
+    is_due_to_scale_ = unscaled.agreement == Agreement::Agrees;
+    if (unscaled.agreement == Agreement::Differs) {
+      outputs_ = std::move(unscaled);
+      ones_ = scales;
     }
   }
 
@@ -133,10 +183,11 @@ class StepComparison {
   }
 
   Proof confirm(const Parting& parting, Equality equality) const {
-    const std::optional<Substitution> change = substitution_for(step_, parting);
+    std::optional<Substitution> change = substitution_for(step_, parting);
     if (!change || outputs_.differing.empty()) {
       return {std::nullopt, "the value of one run has no place in the other"};
     }
+    change->ones = ones_;
     // The gradient ops differ as their forward op does, so only the loss can tell.
     const size_t first = outputs_.differing.front();
     const bool is_loss = step_.pairing.outputs[first].role == OutputRole::Loss;
@@ -150,7 +201,7 @@ class StepComparison {
 
   std::optional<Located> locate(Equality equality) const {
     std::optional<Located> best;
-    for (const Parting& parting : find_partings(step_, outputs_)) {
+    for (const Parting& parting : find_partings(step_, outputs_, is_due_to_scale_)) {
       // Without an output that differs, only one op that gives two results is evidence.
       if (outputs_.agreement != Agreement::Differs && !parting.is_same_op) {
         continue;
@@ -179,6 +230,7 @@ class StepComparison {
         !step_.trace(kB).raised) {
       return std::nullopt;
     }
+    leave_out_loss_scale();
     std::optional<Located> located = locate(Equality::SameInFloat64);
     const bool is_certain =
         located && located->parting.is_same_op && located->confirmed.holds == true;
@@ -202,6 +254,11 @@ class StepComparison {
     }
     FirstDifference difference = describe_parting(step_, outputs_.numbering, located->parting);
     difference.confirmed = located->confirmed;
+    if (is_due_to_scale_) {
+      difference.headline =
+          "`" + difference.name + "` reads gradients that one run has not unscaled";
+      difference.confirmed = {true, "with a loss scale of 1, the step gives the same"};
+    }
     const Both<int> ops = ops_of(difference);
     result_.why_inconclusive = decision_before(ops);
     if (!result_.why_inconclusive.empty()) {
@@ -301,6 +358,8 @@ class StepComparison {
   LeafGaps leaves_;
   OutputComparison exact_;
   OutputComparison outputs_;
+  Both<int> ones_{kNone, kNone};
+  bool is_due_to_scale_ = false;
   StepDiff result_;
 };
 

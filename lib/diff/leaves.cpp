@@ -3,6 +3,7 @@
 #include <set>
 
 #include "diff/continuity.h"
+#include "diff/sketch.h"
 #include "graph/pieces.h"
 
 namespace nanhunt {
@@ -13,6 +14,18 @@ bool is_count(const Both<Tensor>& contents) {
   return std::ranges::all_of(contents, [](const Tensor& each) {
     return !is_inexact(each.dtype) || (each.size() == 1 && each.at(0) == std::round(each.at(0)));
   });
+}
+
+std::vector<bool> positions_read(const Trace& trace, int leaf) {
+  std::vector<bool> is_read(trace.values[leaf].size);
+  std::set<std::pair<int, int64_t>> seen;
+  for (const View& view : trace.all_operands) {
+    if (view.value == leaf && seen.emplace(view.view_type, view.offset).second) {
+      for_each_position(without_repeats(trace.layout(view)),
+                        [&](int64_t position) { is_read[position] = true; });
+    }
+  }
+  return is_read;
 }
 
 class LeafComparison {
@@ -58,15 +71,42 @@ class LeafComparison {
     return step_.matters[kA][pair[kA].value] || step_.matters[kB][pair[kB].value];
   }
 
+  // Each with the other's elements where its own step reads none.
+  Both<Tensor> completed(const Both<Endpoint>& pair) {
+    Both<Tensor> both = contents(pair);
+    const Both<Tensor> given = both;
+    for (const size_t side : kSides) {
+      const std::vector<bool> is_read = positions_read(step_.trace(side), pair[side].value);
+      Tensor whole;
+      int64_t next = 0;
+      for_each_position(pair[side].layout, [&](int64_t position) {
+        const int64_t at = next++;
+        if (!is_read[position] && given[side].at(at) == 0) {
+          whole = whole ? whole
+                        : packed_copy(step_.cpu(), step_.buffer_of_leaf(side, pair[side].value));
+          whole.set(position, given[other(side)].complex_at(at));
+        }
+      });
+      both[side] = whole ? whole.with_layout(pair[side].layout) : both[side];
+      if (whole && side == kA) {
+        step_.completed_leaves[pair[kA].value] = whole;
+      }
+    }
+    return both;
+  }
+
   std::optional<LeafGap> gap_of(const Both<Endpoint>& pair) {
     const InputRole role = pair[kA].role();
     const bool has_same_bits =
         pair[kA].layout == pair[kB].layout && content_hash(step_.trace(kA), pair[kA].value) ==
                                                   content_hash(step_.trace(kB), pair[kB].value);
     const bool is_kept = is_state(role) && role != InputRole::Gradient;
-    const Both<Tensor> both = contents(pair);
+    Both<Tensor> both = contents(pair);
     if (has_same_bits || !(is_kept || matters(pair)) || !both[kA] || !both[kB]) {
       return std::nullopt;
+    }
+    if (!is_state(role)) {
+      both = completed(pair);
     }
     const Distance apart = distance(both[kA], both[kB]);
     if (!apart.widest) {

@@ -39,10 +39,8 @@ Numbering::Numbering(const StepPair& step, Equality equality, Substitution subst
     }
     count_reads(side);
   }
-  for (const auto& [op, source] : substitution_.results) {
-    for (const Result& result : step.trace(kA).results(source)) {
-      ++sides_[kA].reads[result.view.value];
-    }
+  for (const auto& [value, source] : substitution_.results) {
+    ++sides_[kA].reads[source];
   }
   number_leaves();
 }
@@ -133,15 +131,19 @@ bool Numbering::advance(size_t side, bool may_compute) {
     return false;
   }
   const std::span<const Result> results = trace.results(op);
-  const auto source = side == kB ? substitution_.results.find(op) : substitution_.results.end();
-  const bool is_replaced = source != substitution_.results.end();
-  if (is_replaced && sides_[kA].next <= source->second) {
-    return false;
-  }
-
   std::vector<Lookup> found = look_up(side, op);
-  for (size_t i = 0; is_replaced && i < results.size(); ++i) {
-    found[i].number = number(kA, step_->trace(kA).results(source->second)[i].view.value);
+  std::vector<int> sources;
+  for (size_t i = 0; i < results.size(); ++i) {
+    const auto source = substitution_.results.find(results[i].view.value);
+    if (side == kB && source != substitution_.results.end()) {
+      sources.push_back(source->second);
+      found[i].number = number(kA, source->second);
+      if (found[i].number == kNone) {
+        return false;
+      }
+    } else if (results[i].view.value == substitution_.ones[side]) {
+      found[i].number = number_of_one(side);
+    }
   }
   if (substitution_.bypassed[side].contains(op)) {
     found[0].number = number(side, trace.operands(op)[0].value);
@@ -171,10 +173,8 @@ bool Numbering::advance(size_t side, bool may_compute) {
   for (const Lookup& result : found) {
     table_.release(result.number);
   }
-  if (is_replaced) {
-    for (const Result& result : step_->trace(kA).results(source->second)) {
-      finish_read(kA, result.view.value);
-    }
+  for (const int source : sources) {
+    finish_read(kA, source);
   }
   if (is_computed) {
     trace.for_each_read(op, [&](int value) { finish_read(side, value); });
@@ -209,7 +209,8 @@ std::vector<PatchedBuffer> Numbering::run_op(size_t side, int op) {
   const std::vector<Counts> counts = run_in_blocks(cpu, body, operands, destinations);
   for (size_t i = 0; i < results.size(); ++i) {
     const Tensor& made = destinations[i];
-    if (is_rounding_alone(results[i], counts[i])) {
+    // Without its loss scale, all of a backward pass is smaller than it was recorded.
+    if (substitution_.ones[side] == kNone && is_rounding_alone(results[i], counts[i])) {
       std::fill_n(made.memory.get(), made.bytes(), std::byte{});
     }
     buffers.push_back(results[i].base == kNone
@@ -220,13 +221,21 @@ std::vector<PatchedBuffer> Numbering::run_op(size_t side, int op) {
   return buffers;
 }
 
+double Numbering::slack_of_constants() const {
+  // A few roundings to float32, or what drift does to a value that the program fetched.
+  constexpr double kLeast = 2e-6;
+  constexpr double kMost = 1e-3;
+  return equality_ == Equality::SameButConstants
+             ? std::clamp(kGainOnDrift * step_->drift, kLeast, kMost)
+             : 0;
+}
+
 double Numbering::slack_of(size_t side, int op) const {
   const WideBody* wide = step_->wide_body(side, op);
   if (wide == nullptr) {
     return step_->kernel_tolerance();
   }
-  const bool is_rounded = equality_ == Equality::SameButConstants && wide->has_rounded_constant;
-  double slack = is_rounded ? kSlackOfConstants : 0;
+  double slack = wide->has_rounded_constant ? slack_of_constants() : 0;
   step_->trace(side).for_each_read(
       op, [&](int value) { slack = std::max(slack, table_[number(side, value)].slack); });
   return slack;

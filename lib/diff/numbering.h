@@ -24,9 +24,10 @@ enum class Equality : uint8_t {
 
 // A change that should take a difference away.
 struct Substitution {
-  std::unordered_map<int, int> results{};    // B's op gives what this op of A's gives.
+  std::unordered_map<int, int> results{};    // In place of this result of B's, that value of A's.
   Both<std::unordered_set<int>> bypassed{};  // These ops pass on their first operand.
   std::vector<Both<Endpoint>> leaves{};      // B reads A's.
+  Both<int> ones{kNone, kNone};              // These scalars are 1.
 };
 
 enum class Agreement : uint8_t { Unknown, Agrees, Differs };
@@ -54,9 +55,6 @@ class Numbering {
   const std::optional<Stop>& stop(size_t side) const { return sides_[side].stop; }
 
  private:
-  // A few roundings to float32.
-  static constexpr double kSlackOfConstants = 2e-6;
-
   struct Side {
     int next = 0;  // Op.
     int end = 0;
@@ -80,6 +78,7 @@ class Numbering {
   void count_reads(size_t side);
   void number_leaves();
   int number_for(size_t side, const Tensor& buffer, double slack);
+  int number_of_one(size_t side);
   void number_own_leaf(size_t side, int value, bool is_shared);
   void number_shared_leaf(int value, std::span<const Both<Endpoint>> pairs);
 
@@ -91,6 +90,7 @@ class Numbering {
   void compute(size_t side, int op, std::vector<Lookup>& results);
   std::vector<PatchedBuffer> run_op(size_t side, int op);
   double slack_of(size_t side, int op) const;
+  double slack_of_constants() const;
   void assign(size_t side, int value, int number);
   void finish_read(size_t side, int value);
   void sketch_outputs(size_t side, int value);

@@ -2,25 +2,6 @@
 #include "diff/numbering.h"
 
 namespace nanhunt {
-namespace {
-
-// Loss scaling changes no result in float64, so the step is compared without it.
-bool is_loss_scale(const Trace& trace, const Endpoint& leaf) {
-  constexpr double kLeastScale = 64;
-  const Tensor contents = contents_of(trace, leaf);
-  int exponent = 0;
-  return leaf.role() == InputRole::Optimizer && contents && is_float(contents.dtype) &&
-         trace.values[leaf.value].size == 1 && contents.at(0) >= kLeastScale &&
-         std::frexp(contents.at(0), &exponent) == 0.5;
-}
-
-Tensor buffer_of_leaf(const Trace& trace, int value) {
-  const Leaf& leaf = trace.leaves[value];
-  return leaf.tensor == kNone ? Tensor::zeros(leaf.dtype, {leaf.size})
-                              : contents_of(trace, {value, Layout::row_major({leaf.size})});
-}
-
-}  // namespace
 
 void Numbering::number_leaves() {
   std::unordered_map<int, std::vector<Both<Endpoint>>> shared;  // By B's leaf.
@@ -33,22 +14,20 @@ void Numbering::number_leaves() {
   }
   for (const size_t side : kSides) {
     const Trace& trace = step_->trace(side);
-    std::unordered_set<int> scales;
-    for (const Endpoint& leaf : step_->pairing.unpaired[side]) {
-      if (computes() && is_loss_scale(trace, leaf)) {
-        scales.insert(leaf.value);
-      }
-    }
     for (int value = 0; trace.is_leaf(value); ++value) {
-      if (side == kB && shared.contains(value)) {
+      if (value == substitution_.ones[side]) {
+        assign(side, value, number_of_one(side));
+      } else if (side == kB && shared.contains(value)) {
         number_shared_leaf(value, shared.at(value));
-      } else if (scales.contains(value)) {
-        assign(side, value, number_for(side, Tensor::from_values(DType::Float64, {1}, {1}), 0));
       } else {
         number_own_leaf(side, value, side == kA && shared_in_a.contains(value));
       }
     }
   }
+}
+
+int Numbering::number_of_one(size_t side) {
+  return number_for(side, Tensor::from_values(DType::Float64, {1}, {1}), 0);
 }
 
 int Numbering::number_for(size_t side, const Tensor& buffer, double slack) {
@@ -62,7 +41,7 @@ int Numbering::number_for(size_t side, const Tensor& buffer, double slack) {
 
 void Numbering::number_own_leaf(size_t side, int value, bool is_shared) {
   const Trace& trace = step_->trace(side);
-  const Tensor buffer = computes() ? buffer_of_leaf(trace, value) : Tensor{};
+  const Tensor buffer = computes() ? step_->buffer_of_leaf(side, value) : Tensor{};
   const uint64_t signature = content_hash(trace, value);
   int found = table_.find(signature);
   if (is_shared && trace.values[value].size >= kLargeElements) {
@@ -73,9 +52,8 @@ void Numbering::number_own_leaf(size_t side, int value, bool is_shared) {
     found = number_for(side, buffer, 0);
   } else if (found == kNone) {
     // The other run may compute what this one was given.
-    const DType dtype = trace.values[value].dtype;
-    const bool is_rounded = equality_ == Equality::SameButConstants && dtype == DType::Float32;
-    found = number_for(side, buffer, is_rounded ? kSlackOfConstants : 0);
+    const bool is_rounded = trace.values[value].dtype == DType::Float32;
+    found = number_for(side, buffer, is_rounded ? slack_of_constants() : 0);
   }
   table_.remember(signature, found);
   assign(side, value, found);
@@ -92,10 +70,10 @@ void Numbering::number_shared_leaf(int value, std::span<const Both<Endpoint>> pa
     return;
   }
   Backend& cpu = step_->cpu();
-  PatchedBuffer buffer(computes() ? buffer_of_leaf(step_->trace(kB), value) : Tensor{});
+  PatchedBuffer buffer(computes() ? step_->buffer_of_leaf(kB, value) : Tensor{});
   for (const Both<Endpoint>& pair : pairs) {
-    if (const Tensor contents = contents_of(step_->trace(kA), pair[kA]); contents && buffer) {
-      buffer = buffer.with(pair[kB].layout, contents);
+    if (const Tensor whole = step_->buffer_of_leaf(kA, pair[kA].value); whole && buffer) {
+      buffer = buffer.with(pair[kB].layout, whole.with_layout(pair[kA].layout));
     }
   }
   const int found = number_for(kB, buffer.whole(cpu), 0);

@@ -106,13 +106,57 @@ class Matcher {
   std::vector<Both<Item>> pairs_;
 };
 
+// The view of a leaf that the step copies into some state before it updates that, if there is one.
+std::optional<View> loaded_into(const Trace& trace, int updated) {
+  constexpr size_t kMostOps = 64;
+  std::vector<int> values = {updated};
+  for (size_t next = 0; next < values.size() && next < kMostOps; ++next) {
+    const int op = trace.producer(values[next]);
+    const std::span<const View> operands = trace.operands(op);
+    if (trace.body(op) != nullptr && operands.size() == 1 && trace.is_leaf(operands[0].value) &&
+        std::ranges::all_of(trace.body(op)->nodes(), [](const Node& node) {
+          return node.primitive == Primitive::Convert;
+        })) {
+      return operands[0];
+    }
+    for (const int position : operands_of_result(trace, values[next])) {
+      const int value = operands[position].value;
+      if (!trace.is_leaf(value) && trace.values[value].size == trace.values[updated].size &&
+          trace.site(trace.producer(value)).phase != Phase::Backward) {
+        values.push_back(value);
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+// State that the step loads from a checkpoint stands for itself as it is loaded.
 std::vector<Item> leaves_of(const Trace& trace) {
-  std::vector<Item> items;
+  std::vector<bool> is_read(trace.values.size());
   std::vector<bool> is_named(trace.leaves.size());
+  for (int op = 0; op < trace.op_count(); ++op) {
+    trace.for_each_read(op, [&](int value) { is_read[value] = true; });
+  }
   for (const Input& input : trace.inputs) {
     is_named[input.view.value] = true;
-    items.push_back(
-        {endpoint_of(trace, input.view, &input), input.name, static_cast<int>(input.role)});
+  }
+  std::unordered_map<const Input*, View> loaded;
+  for (const Output& output : trace.outputs) {
+    const Input* input = trace.earlier_version(output);
+    if (input != nullptr && !is_read[input->view.value] && !trace.is_leaf(output.view.value)) {
+      const std::optional<View> source = loaded_into(trace, output.view.value);
+      if (source && !is_named[source->value] &&
+          trace.type(*source).shape == trace.type(input->view).shape) {
+        loaded[input] = *source;
+        is_named[source->value] = true;
+      }
+    }
+  }
+
+  std::vector<Item> items;
+  for (const Input& input : trace.inputs) {
+    const View& view = loaded.contains(&input) ? loaded.at(&input) : input.view;
+    items.push_back({endpoint_of(trace, view, &input), input.name, static_cast<int>(input.role)});
   }
   for (int value = 0; trace.is_leaf(value); ++value) {
     if (!is_named[value] && trace.stored_as(value) != nullptr) {

@@ -1,7 +1,9 @@
 #include "diff/parting.h"
 
+#include <climits>
 #include <numeric>
 
+#include "finding/wording.h"
 #include "replay/edits.h"
 
 namespace nanhunt {
@@ -10,11 +12,12 @@ namespace {
 // Weights and masks have many readers.
 constexpr size_t kMostPerOperand = 8;
 constexpr size_t kMostPartings = 3;
+constexpr int kNearbyOps = 3;
 
 // One step's values, by what the other step makes of them.
 class Cone {
  public:
-  Cone(const StepPair& step, const Numbering& numbering, size_t side)
+  Cone(const StepPair& step, const Numbering& numbering, size_t side, bool after_backward)
       : trace_(step.trace(side)),
         numbering_(numbering),
         side_(side),
@@ -39,12 +42,32 @@ class Cone {
     for (int op = trace_.op_count() - 1; op >= 0; --op) {
       mark_harmless(op);
     }
+    for (const Result& result : trace_.all_results) {
+      if (after_backward &&
+          trace_.site(trace_.producer(result.view.value)).phase == Phase::Backward) {
+        is_harmless_[result.view.value] = true;
+      }
+    }
   }
 
   int depth(int value) const { return depth_[value]; }
   bool is_harmless(int value) const { return is_harmless_[value]; }
   bool is_open(int value) const {
+    value = source(value);
     return !numbering_.is_shared(side_, value) && !is_harmless_[value];
+  }
+
+  // The value of which this one is a copy in another layout, or else itself.
+  int source(int value) const {
+    while (!trace_.is_leaf(value) && !numbering_.is_shared(side_, value) && !is_harmless_[value]) {
+      const int op = trace_.producer(value);
+      if (trace_.body(op) == nullptr || !trace_.body(op)->nodes().empty() ||
+          trace_.operands(op).size() != 1 || trace_.result_of(value).base != kNone) {
+        break;
+      }
+      value = trace_.operands(op)[0].value;
+    }
+    return value;
   }
 
   // The value of which this one is a copy or a cast.
@@ -70,7 +93,7 @@ class Cone {
       if (!trace_.is_leaf(value)) {
         trace_.for_each_read(trace_.producer(value), [&](int operand) {
           if (is_open(operand) && (!only_learned || is_learned_[operand])) {
-            from.push_back(operand);
+            from.push_back(source(operand));
           }
         });
       }
@@ -87,8 +110,8 @@ class Cone {
     std::vector<int> groups;
     if (!trace_.is_leaf(value)) {
       trace_.for_each_read(trace_.producer(value), [&](int operand) {
-        if (numbering_.is_shared(side_, operand)) {
-          groups.push_back(numbering_.group(side_, operand));
+        if (numbering_.is_shared(side_, source(operand))) {
+          groups.push_back(numbering_.group(side_, source(operand)));
         }
       });
     }
@@ -97,32 +120,31 @@ class Cone {
     return groups;
   }
 
-  std::vector<int> open_operands(int value) const {
-    std::vector<int> open;
-    if (!trace_.is_leaf(value)) {
-      trace_.for_each_read(trace_.producer(value), [&](int operand) {
-        if (is_open(operand)) {
-          open.push_back(original(operand));
-        }
-      });
-    }
-    return open;
-  }
+  bool is_learned(int value) const { return is_learned_[value]; }
 
   std::string name(int value) const {
     return trace_.is_leaf(value) ? "" : trace_.site(trace_.producer(value)).name;
   }
 
-  // Whether the value, or a copy of it, is read by an op of this name.
-  bool is_read_by(int value, const std::string& reader) const {
-    for (int op = std::max(trace_.producer(value), 0); op < trace_.op_count(); ++op) {
-      if (trace_.site(op).name == reader &&
-          std::ranges::any_of(trace_.operands(op),
-                              [&](const View& view) { return original(view.value) == value; })) {
-        return true;
+  // How far on an op like that one of the other step depends on the value; INT_MAX if none does.
+  int ops_until_like(int value, const Trace& other_trace, int other_value) const {
+    const Site& wanted = other_trace.site(other_trace.producer(other_value));
+    std::vector<bool> follows(trace_.values.size());
+    follows[value] = true;
+    for (int op = trace_.producer(value) + 1; op < trace_.op_count(); ++op) {
+      bool is_reached = false;
+      trace_.for_each_read(op, [&](int operand) { is_reached = is_reached || follows[operand]; });
+      const Site& site = trace_.site(op);
+      for (const Result& result : trace_.results(op)) {
+        follows[result.view.value] = is_reached;
+        if (is_reached && site.name == wanted.name && site.phase == wanted.phase &&
+            (site.scope.ends_with(wanted.scope) || wanted.scope.ends_with(site.scope)) &&
+            trace_.values[result.view.value].size == other_trace.values[other_value].size) {
+          return op - trace_.producer(value);
+        }
       }
     }
-    return false;
+    return INT_MAX;
   }
 
  private:
@@ -169,8 +191,11 @@ class Cone {
 
 class PartingSearch {
  public:
-  PartingSearch(const StepPair& step, const Numbering& numbering)
-      : step_(step), cones_{Cone(step, numbering, kA), Cone(step, numbering, kB)} {}
+  PartingSearch(const StepPair& step, const Numbering& numbering, bool after_backward)
+      : step_(step),
+        numbering_(numbering),
+        cones_{Cone(step, numbering, kA, after_backward),
+               Cone(step, numbering, kB, after_backward)} {}
 
   const Cone& cone(size_t side) const { return cones_[side]; }
 
@@ -252,37 +277,85 @@ class PartingSearch {
   // Where the two ops are alike, the difference lies in a table, a mask or a batch that they read.
   Both<int> descended(Both<int> pair) const {
     while (has_same_body(pair)) {
-      const Both<std::vector<int>> open = {cones_[kA].open_operands(pair[kA]),
-                                           cones_[kB].open_operands(pair[kB])};
-      if (open[kA].empty() || open[kB].empty()) {
+      const std::optional<Both<int>> operands = unlike_operands(pair);
+      if (!operands ||
+          (cones_[kA].is_learned((*operands)[kA]) && cones_[kA].is_harmless((*operands)[kA]))) {
+        break;
+      }
+      Both<bool> is_shared{};
+      for (const size_t side : kSides) {
+        is_shared[side] = numbering_.is_shared(side, (*operands)[side]);
+        if (stands_for_state(*operands, side)) {
+          return *operands;
+        }
+      }
+      if (is_shared[kA] || is_shared[kB]) {
         for (const size_t side : kSides) {
-          pair[side] = open[side].empty() ? pair[side]
-                                          : deepest(side, cones_[side].roots(open[side], false));
+          pair[side] = is_shared[side]
+                           ? pair[side]
+                           : deepest(side, cones_[side].roots({(*operands)[side]}, false));
         }
         break;
       }
-      pair = {open[kA].front(), open[kB].front()};
+      pair = *operands;
     }
     return pair;
   }
 
+  // The first that are not known to be harmless, else the first.
+  std::optional<Both<int>> unlike_operands(const Both<int>& pair) const {
+    Both<std::span<const View>> views;
+    for (const size_t side : kSides) {
+      views[side] = step_.trace(side).operands(step_.trace(side).producer(pair[side]));
+    }
+    std::optional<Both<int>> found;
+    for (size_t i = 0; i < std::min(views[kA].size(), views[kB].size()); ++i) {
+      const Both<int> operands = {cones_[kA].original(views[kA][i].value),
+                                  cones_[kB].original(views[kB][i].value)};
+      if (numbering_.group(kA, operands[kA]) != numbering_.group(kB, operands[kB])) {
+        if (!cones_[kA].is_harmless(operands[kA]) && !cones_[kB].is_harmless(operands[kB])) {
+          return operands;
+        }
+        found = found.value_or(operands);
+      }
+    }
+    return found;
+  }
+
+  // Whether one run reads some state where the other reads what a reset or a load has put there.
+  bool stands_for_state(const Both<int>& operands, size_t side) const {
+    const auto is_state_leaf = [&](size_t own) {
+      const Input* input = input_of(step_.trace(own), operands[own]);
+      return input != nullptr && is_state(input->role);
+    };
+    return is_state_leaf(side) && !is_state_leaf(other(side)) &&
+           !cones_[other(side)].is_learned(operands[other(side)]);
+  }
+
   Parting described(const Both<int>& pair) const {
     Parting parting{pair};
-    if (pair[kA] == kNone || pair[kB] == kNone) {
+    if (pair[kA] == kNone || pair[kB] == kNone || step_.trace(kA).is_leaf(pair[kA]) ||
+        step_.trace(kB).is_leaf(pair[kB])) {
       return parting;
     }
-    const Both<std::string> names = {cones_[kA].name(pair[kA]), cones_[kB].name(pair[kB])};
-    parting.is_same_op = names[kA] == names[kB];
-    for (const size_t side : kSides) {
-      if (!parting.is_same_op && !parting.extra && !names[side].empty() &&
-          cones_[side].is_read_by(pair[side], names[other(side)])) {
-        parting.extra = side;
-      }
+    parting.is_same_op = cones_[kA].name(pair[kA]) == cones_[kB].name(pair[kB]);
+    if (parting.is_same_op &&
+        cones_[kA].shared_operands(pair[kA]) == cones_[kB].shared_operands(pair[kB])) {
+      return parting;
+    }
+    // The run that comes to the other's op a little later has something more before it.
+    const Both<int> ways = {cones_[kA].ops_until_like(pair[kA], step_.trace(kB), pair[kB]),
+                            cones_[kB].ops_until_like(pair[kB], step_.trace(kA), pair[kA])};
+    if (ways[kA] != ways[kB] &&
+        (std::ranges::max(ways) == INT_MAX || std::ranges::min(ways) <= kNearbyOps)) {
+      parting.extra = ways[kA] < ways[kB] ? kA : kB;
+      parting.is_same_op = false;
     }
     return parting;
   }
 
   const StepPair& step_;
+  const Numbering& numbering_;
   Both<Cone> cones_;
 };
 
@@ -306,9 +379,10 @@ std::optional<Substitution> without_op(const Trace& trace, size_t side, int op) 
 
 }  // namespace
 
-std::vector<Parting> find_partings(const StepPair& step, const OutputComparison& comparison) {
+std::vector<Parting> find_partings(const StepPair& step, const OutputComparison& comparison,
+                                   bool after_backward) {
   const Numbering& numbering = comparison.numbering;
-  const PartingSearch search(step, numbering);
+  const PartingSearch search(step, numbering, after_backward);
   Both<std::vector<int>> ends;
   for (const size_t side : kSides) {
     const Trace& trace = step.trace(side);
@@ -357,10 +431,15 @@ std::optional<Substitution> substitution_for(const StepPair& step, const Parting
   Substitution change;
   if (first.is_leaf(a) || second.is_leaf(b)) {
     const Layout whole = Layout::row_major({first.values[a].size});
-    change.leaves.push_back({Endpoint{a, whole}, Endpoint{b, whole}});
-    return parting.is_same_op && first.values[a].size == second.values[b].size
-               ? std::optional(change)
-               : std::nullopt;
+    if (first.values[a].size != second.values[b].size || !first.is_leaf(a)) {
+      return std::nullopt;
+    }
+    if (second.is_leaf(b)) {
+      change.leaves.push_back({Endpoint{a, whole}, Endpoint{b, whole}});
+    } else {
+      change.results[b] = a;
+    }
+    return change;
   }
   Both<std::vector<int>> runs = {runs_of_call(first, first.producer(a)),
                                  runs_of_call(second, second.producer(b))};
@@ -374,7 +453,10 @@ std::optional<Substitution> substitution_for(const StepPair& step, const Parting
                             })) {
       return std::nullopt;
     }
-    change.results[runs[kB][i]] = runs[kA][i];
+    for (size_t result = 0; result < first.results(runs[kA][i]).size(); ++result) {
+      change.results[second.results(runs[kB][i])[result].view.value] =
+          first.results(runs[kA][i])[result].view.value;
+    }
   }
   return change;
 }

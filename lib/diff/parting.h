@@ -13,8 +13,10 @@ struct Parting {
   bool is_same_op = false;
 };
 
-// Walks back from the outputs that differ. The likeliest comes first.
-std::vector<Parting> find_partings(const StepPair& step, const OutputComparison& comparison);
+// Walks back from the outputs that differ. The likeliest comes first. With `after_backward` it
+// stops at the gradients.
+std::vector<Parting> find_partings(const StepPair& step, const OutputComparison& comparison,
+                                   bool after_backward);
 
 // What takes the difference away, in every run of its call. Empty if that cannot be expressed.
 std::optional<Substitution> substitution_for(const StepPair& step, const Parting& parting);

@@ -169,18 +169,20 @@ class KernelSearch {
   std::vector<Both<int>> suspects_;
 };
 
+bool is_bad(const Result& result) {
+  return result.recorded.value_or(Counts{}).bad() > 0;
+}
+
 bool has_failed(const Trace& trace) {
   return (trace.summary.symptom && !trace.summary.spike && trace.summary.failed_itself()) ||
-         std::ranges::any_of(trace.outputs, [](const Output& output) {
-           return output.role <= OutputRole::Gradient &&
-                  output.recorded.value_or(Counts{}).bad() > 0;
+         std::ranges::any_of(trace.outputs, [&](const Output& output) {
+           const int value = output.view.value;
+           return output.role <= OutputRole::Gradient && !trace.is_leaf(value) &&
+                  is_bad(trace.result_of(value));
          });
 }
 
 int first_bad_in_one(const StepPair& step, const Numbering& numbering, size_t side) {
-  const auto is_bad = [](const Result& result) {
-    return result.recorded.value_or(Counts{}).bad() > 0;
-  };
   const Trace& other_trace = step.trace(other(side));
   for (const Result& result : step.trace(side).all_results) {
     const int twin = numbering.counterpart(side, result.view.value, other(side));

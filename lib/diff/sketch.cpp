@@ -120,12 +120,16 @@ bool Sketch::is_uniform() const {
          kNearlyAll * static_cast<double>(size) * (ordinary.squares + huge.squares);
 }
 
+Tensor packed_copy(Backend& cpu, const Tensor& tensor) {
+  Tensor packed = cpu.allocate(tensor.dtype, tensor.shape());
+  cpu.copy(tensor, packed);
+  return packed;
+}
+
 Sketch sketch_of(Backend& cpu, const Tensor& tensor) {
   Tensor wide = cpu.convert(as_real(tensor), DType::Float64);
   if (!wide.layout.is_row_major()) {
-    const Tensor packed = cpu.allocate(wide.dtype, wide.shape());
-    cpu.copy(wide, packed);
-    wide = packed;
+    wide = packed_copy(cpu, wide);
   }
   const int64_t size = wide.size();
   std::vector<Sketch> parts(divide_up(size, kTaskElements));

@@ -30,6 +30,9 @@ struct Sketch {
   bool is_uniform() const;
 };
 
+// Row-major, in memory of its own.
+Tensor packed_copy(Backend& cpu, const Tensor& tensor);
+
 // Of the elements in row-major order.
 Sketch sketch_of(Backend& cpu, const Tensor& tensor);
 

@@ -47,8 +47,16 @@ const WideBody* StepPair::wide_body(size_t side, int op) const {
   return body == kNone ? nullptr : &bodies[side][body];
 }
 
+Tensor StepPair::buffer_of_leaf(size_t side, int value) const {
+  if (side == kA && completed_leaves.contains(value)) {
+    return completed_leaves.at(value);
+  }
+  const Leaf& leaf = trace(side).leaves[value];
+  return leaf.tensor == kNone ? Tensor::zeros(leaf.dtype, {leaf.size})
+                              : contents_of(trace(side), {value, Layout::row_major({leaf.size})});
+}
+
 double StepPair::kernel_tolerance() const {
-  constexpr double kGainOnDrift = 30;
   return (has_narrow_floats ? 0.05 : 1e-4) + kGainOnDrift * drift;
 }
 

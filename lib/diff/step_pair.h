@@ -6,6 +6,9 @@
 
 namespace nanhunt {
 
+// How many times further apart than their parameters two runs' other values are taken to be.
+inline constexpr double kGainOnDrift = 30;
+
 struct StepPair {
   StepPair(Both<std::shared_ptr<Session>> opened, Pairing paired);
 
@@ -13,6 +16,8 @@ struct StepPair {
   Backend& cpu() const { return sessions[kA]->backend(); }
   // Null for an op without a body.
   const WideBody* wide_body(size_t side, int op) const;
+  // Empty if the trace does not hold it all.
+  Tensor buffer_of_leaf(size_t side, int value) const;
   // Whether the two make a different number of backward passes, as gradient accumulation does.
   bool splits_batch() const { return loss_counts[kA] != loss_counts[kB]; }
   // How far the results of two right kernels may be apart, relative to their norm.
@@ -29,6 +34,8 @@ struct StepPair {
 
   // Set by compare_leaves(). B reads A's elements in place of its own in these.
   std::vector<Both<Endpoint>> shared_leaves;
+  // A trace may hold 0 for what its step does not read. These of A's are filled in from B's.
+  std::unordered_map<int, Tensor> completed_leaves;
   double drift = 0;  // How far apart their parameters are, relative to their norm.
 };
 

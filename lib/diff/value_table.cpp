@@ -23,8 +23,7 @@ PatchedBuffer PatchedBuffer::with(const Layout& place, Tensor elements) const {
 const Tensor& PatchedBuffer::whole(Backend& cpu) {
   if (patch_count_ > 0) {
     const DType dtype = patches_->front().second.dtype;
-    const Tensor copy = cpu.allocate(dtype, whole_.shape());
-    cpu.copy(cpu.convert(whole_, dtype), copy);
+    const Tensor copy = packed_copy(cpu, cpu.convert(whole_, dtype));
     for (const auto& [place, elements] : std::span(*patches_).first(patch_count_)) {
       cpu.copy(cpu.convert(elements, dtype), copy.with_layout(place));
     }
