@@ -1,5 +1,7 @@
 #include "diff/diff.h"
 
+#include <cstring>
+
 #include "diff/diff_step.h"
 #include "finding/wording.h"
 #include "trace/folder.h"
@@ -25,18 +27,28 @@ Run run_at(const std::string& path, RunDiff& diff) {
                              " too; this is about its last"));
   }
   std::erase_if(run.traces, [](const TraceFile& file) { return file.summary.is_outline; });
+  std::ranges::stable_sort(run.traces, [](const TraceFile& left, const TraceFile& right) {
+    return left.summary.step != right.summary.step
+               ? left.summary.step < right.summary.step
+               : strverscmp(left.path.c_str(), right.path.c_str()) < 0;
+  });
   return std::move(run);
 }
 
+// The number of a step, and its turn among those with that number. `with` blocks count no steps.
+using StepId = std::pair<int64_t, int>;
+
 // By step, and in each by rank.
-std::map<int64_t, std::vector<TracePair>> common_steps(const Both<Run>& runs) {
-  std::map<std::pair<int64_t, int64_t>, TracePair> all;
+std::map<StepId, std::vector<TracePair>> common_steps(const Both<Run>& runs) {
+  std::map<std::pair<StepId, int64_t>, TracePair> all;
   for (const size_t side : kSides) {
+    std::map<std::pair<int64_t, int64_t>, int> turns;
     for (const TraceFile& file : runs[side].traces) {
-      all[{file.summary.step, file.summary.rank}][side] = &file;
+      const Summary& summary = file.summary;
+      all[{{summary.step, turns[{summary.step, summary.rank}]++}, summary.rank}][side] = &file;
     }
   }
-  std::map<int64_t, std::vector<TracePair>> common;
+  std::map<StepId, std::vector<TracePair>> common;
   for (const auto& [place, pair] : all) {
     if (pair[kA] != nullptr && pair[kB] != nullptr) {
       common[place.first].push_back(pair);
@@ -63,10 +75,10 @@ class RunComparison {
   }
 
   RunDiff run() {
-    std::map<int64_t, std::vector<TracePair>> steps = common_steps(runs_);
+    std::map<StepId, std::vector<TracePair>> steps = common_steps(runs_);
     if (steps.empty() && runs_[kA].traces.size() == 1 && runs_[kB].traces.size() == 1) {
       const TracePair pair = {runs_[kA].traces.data(), runs_[kB].traces.data()};
-      steps[pair[kA]->summary.step].push_back(pair);
+      steps[{pair[kA]->summary.step, 0}].push_back(pair);
       diff_.notes.push_back(cat("B's trace is of step ", pair[kB]->summary.step, " on rank ",
                                 pair[kB]->summary.rank));
     } else if (steps.empty()) {
@@ -75,15 +87,14 @@ class RunComparison {
     }
     for (auto step = steps.begin(); step != steps.end() && diff_.verdict < DiffVerdict::Different;
          ++step) {
-      compare_step(step->first, step->second);
+      compare_step(step->first.first, step->second);
     }
     for (const size_t side : kSides) {
       const std::optional<int64_t> failed = runs_[side].failed_step();
-      if (diff_.verdict < DiffVerdict::Different && failed && !steps.contains(*failed) &&
-          runs_[kA].traces.size() + runs_[kB].traces.size() > 2 &&
-          runs_[other(side)].traces.size() > 1) {
+      if (diff_.verdict < DiffVerdict::Different && failed && !steps.contains({*failed, 0}) &&
+          runs_[side].log) {
         give_up(cat("no step that both kept differs, but ", kSideNames[side], " failed at step ",
-                    *failed, ", which ", kSideNames[other(side)], " did not keep"));
+                    *failed, ", which only one has a trace of"));
       }
     }
     if (settings_.profile && shown_.side_by_side) {

@@ -77,6 +77,11 @@ class StepComparison {
     } else if (!has_same_ops() || !leaves_.have_same_bits ||
                !recorded_alike(step_, exact_.numbering)) {
       result_.verdict = DiffVerdict::Rounding;
+      // The tensors that tell rounding from a difference are not there.
+      if (step_.trace(kA).omits_tensors() || step_.trace(kB).omits_tensors()) {
+        result_.verdict = DiffVerdict::Inconclusive;
+        result_.why_inconclusive = why_unknown();
+      }
     }
     return std::move(result_);
   }
@@ -295,7 +300,8 @@ class StepComparison {
                    "); rounding may decide what the program does there");
       }
     }
-    return "a trace omits tensors to stay within max_trace_bytes, and all that it holds agrees";
+    return "a trace omits tensors to stay within max_trace_bytes, and what it holds shows no "
+           "difference";
   }
 
   // A program that read an integer or a boolean which rounding had changed may have gone another

@@ -16,13 +16,39 @@ bool is_count(const Both<Tensor>& contents) {
   });
 }
 
+// The slices through which the body reads an input; or all of it, if it reads it in another way.
+std::vector<Layout> parts_read(const Body* body, int slot, const Shape& shape) {
+  std::vector<Layout> parts;
+  if (body == nullptr || std::ranges::count(body->outputs(), slot) > 0) {
+    return {Layout::row_major(shape)};
+  }
+  for (const Node& node : body->nodes()) {
+    if (std::ranges::count(node.args, slot) > 0) {
+      parts.push_back(node.primitive == Primitive::View
+                          ? Layout{node.shape, node.strides, node.offset}
+                          : Layout::row_major(shape));
+    }
+  }
+  return parts;
+}
+
 std::vector<bool> positions_read(const Trace& trace, int leaf) {
   std::vector<bool> is_read(trace.values[leaf].size);
-  std::set<std::pair<int, int64_t>> seen;
-  for (const View& view : trace.all_operands) {
-    if (view.value == leaf && seen.emplace(view.view_type, view.offset).second) {
-      for_each_position(without_repeats(trace.layout(view)),
-                        [&](int64_t position) { is_read[position] = true; });
+  std::set<std::tuple<int, size_t, int, int64_t>> seen;
+  for (int op = 0; op < trace.op_count(); ++op) {
+    for (size_t i = 0; i < trace.operands(op).size(); ++i) {
+      const View& view = trace.operands(op)[i];
+      if (view.value != leaf ||
+          !seen.emplace(trace.ops[op].body, i, view.view_type, view.offset).second) {
+        continue;
+      }
+      const Layout layout = trace.layout(view);
+      for (const Layout& part : parts_read(trace.body(op), static_cast<int>(i), layout.shape)) {
+        const std::optional<Layout> direct = layout.compose(part);
+        for_each_position(without_repeats(direct.value_or(part)), [&](int64_t position) {
+          is_read[direct ? position : layout.locate(position)] = true;
+        });
+      }
     }
   }
   return is_read;
@@ -102,7 +128,11 @@ class LeafComparison {
                                                   content_hash(step_.trace(kB), pair[kB].value);
     const bool is_kept = is_state(role) && role != InputRole::Gradient;
     Both<Tensor> both = contents(pair);
-    if (has_same_bits || !(is_kept || matters(pair)) || !both[kA] || !both[kB]) {
+    if (has_same_bits || !(is_kept || matters(pair))) {
+      return std::nullopt;
+    }
+    if (!both[kA] || !both[kB]) {
+      found_.have_same_bits = false;
       return std::nullopt;
     }
     if (!is_state(role)) {
@@ -181,7 +211,8 @@ class LeafComparison {
     } else if (role == InputRole::Random) {
       found_.draws.push_back(std::move(gap));
     } else if (is_state(role) && !is_count(contents(gap.ends)) &&
-               step_.trace(kA).summary.step > 0 && std::isfinite(gap.distance.relative())) {
+               (step_.trace(kA).summary.step > 0 || past_.is_seen) &&
+               std::isfinite(gap.distance.relative())) {
       (past_.previous == nullptr ? found_.after_unseen_steps : moved_state_)
           .push_back(std::move(gap));
     } else if (!is_rounding) {

@@ -132,18 +132,16 @@ std::optional<View> loaded_into(const Trace& trace, int updated) {
 
 // State that the step loads from a checkpoint stands for itself as it is loaded.
 std::vector<Item> leaves_of(const Trace& trace) {
-  std::vector<bool> is_read(trace.values.size());
+  const std::vector<bool> matters = values_that_matter(trace);
   std::vector<bool> is_named(trace.leaves.size());
-  for (int op = 0; op < trace.op_count(); ++op) {
-    trace.for_each_read(op, [&](int value) { is_read[value] = true; });
-  }
+
   for (const Input& input : trace.inputs) {
     is_named[input.view.value] = true;
   }
   std::unordered_map<const Input*, View> loaded;
   for (const Output& output : trace.outputs) {
     const Input* input = trace.earlier_version(output);
-    if (input != nullptr && !is_read[input->view.value] && !trace.is_leaf(output.view.value)) {
+    if (input != nullptr && !matters[input->view.value] && !trace.is_leaf(output.view.value)) {
       const std::optional<View> source = loaded_into(trace, output.view.value);
       if (source && !is_named[source->value] &&
           trace.type(*source).shape == trace.type(input->view).shape) {
@@ -281,6 +279,21 @@ std::string why_unrelated(const Traces& traces, const Pairing& pairing) {
   return "";
 }
 
+std::vector<bool> values_that_matter(const Trace& trace) {
+  std::vector<bool> matters(trace.values.size());
+  for (const Output& output : trace.outputs) {
+    matters[output.view.value] = true;
+  }
+  for (int op = trace.op_count() - 1; op >= 0; --op) {
+    if ((trace.raised && trace.raised->op == op) ||
+        std::ranges::any_of(trace.results(op),
+                            [&](const Result& result) { return matters[result.view.value]; })) {
+      trace.for_each_read(op, [&](int value) { matters[value] = true; });
+    }
+  }
+  return matters;
+}
+
 uint64_t content_hash(const Trace& trace, int value) {
   const ValueInfo& about = trace.values[value];
   uint64_t hash = mixed(static_cast<uint64_t>(about.dtype), about.size);
@@ -290,6 +303,7 @@ uint64_t content_hash(const Trace& trace, int value) {
   }
   if (const Excerpt* excerpt = trace.excerpt_of(value)) {
     hash = mixed(hash, std::bit_cast<uint64_t>(excerpt->recorded.value_or(Counts{}).max_abs));
+    hash = mixed(hash, std::bit_cast<uint64_t>(excerpt->norm.value_or(0)));
   }
   return hash;
 }

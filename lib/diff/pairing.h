@@ -40,6 +40,9 @@ Pairing pair_up(const Traces& traces, KnownNames& known);
 // Why the traces are not of one model; empty if they may be.
 std::string why_unrelated(const Traces& traces, const Pairing& pairing);
 
+// By value: whether an output, or the op that raised, is computed from it.
+std::vector<bool> values_that_matter(const Trace& trace);
+
 // Equal for leaves with the same type and bits.
 uint64_t content_hash(const Trace& trace, int value);
 // The elements of a leaf. Empty if the trace does not hold them all.

@@ -52,9 +52,13 @@ class Cone {
 
   int depth(int value) const { return depth_[value]; }
   bool is_harmless(int value) const { return is_harmless_[value]; }
-  bool is_open(int value) const {
+  // Within one pass, a value may lead to a shared one and still be wrong, as a mean hides an order.
+  bool is_open(int value, int reader) const {
     value = source(value);
-    return !numbering_.is_shared(side_, value) && !is_harmless_[value];
+    const bool is_same_pass =
+        is_learned_[value] && !trace_.is_leaf(value) &&
+        trace_.site(trace_.producer(value)).phase == trace_.site(reader).phase;
+    return !numbering_.is_shared(side_, value) && (!is_harmless_[value] || is_same_pass);
   }
 
   // The value of which this one is a copy in another layout, or else itself.
@@ -72,8 +76,17 @@ class Cone {
 
   // The value of which this one is a copy or a cast.
   int original(int value) const {
-    const int first = numbering_.counterpart(side_, value, side_);
-    return first == kNone ? value : first;
+    while (!trace_.is_leaf(value)) {
+      const std::span<const View> operands = trace_.operands(trace_.producer(value));
+      const auto same = std::ranges::find_if(operands, [&](const View& view) {
+        return numbering_.number(side_, view.value) == numbering_.number(side_, value);
+      });
+      if (same == operands.end()) {
+        break;
+      }
+      value = same->value;
+    }
+    return value;
   }
 
   // The open values that lead to `from`, and have no open operand. Tables and masks are often made
@@ -92,7 +105,7 @@ class Cone {
       const size_t before = from.size();
       if (!trace_.is_leaf(value)) {
         trace_.for_each_read(trace_.producer(value), [&](int operand) {
-          if (is_open(operand) && (!only_learned || is_learned_[operand])) {
+          if (is_open(operand, trace_.producer(value)) && (!only_learned || is_learned_[operand])) {
             from.push_back(source(operand));
           }
         });
@@ -289,7 +302,11 @@ class PartingSearch {
           return *operands;
         }
       }
-      if (is_shared[kA] || is_shared[kB]) {
+      // One of two masks may be shared with another layer, and still be the other's counterpart.
+      const std::string name = cones_[kA].name((*operands)[kA]);
+      const bool are_alike = !name.empty() && name == cones_[kB].name((*operands)[kB]) &&
+                             is_shared[kA] != is_shared[kB];
+      if ((is_shared[kA] || is_shared[kB]) && !are_alike) {
         for (const size_t side : kSides) {
           pair[side] = is_shared[side]
                            ? pair[side]
@@ -399,7 +416,7 @@ std::vector<Parting> find_partings(const StepPair& step, const OutputComparison&
     const int last = stop ? stop->op : trace.raised ? trace.raised->op : kNone;
     if (comparison.differing.empty() && last != kNone) {
       trace.for_each_read(last, [&](int value) {
-        if (search.cone(side).is_open(value)) {
+        if (search.cone(side).is_open(value, last)) {
           ends[side].push_back(value);
         }
       });
@@ -409,7 +426,7 @@ std::vector<Parting> find_partings(const StepPair& step, const OutputComparison&
     const size_t side = ends[kA].empty() ? kA : kB;
     for (const Output& output : step.trace(side).outputs) {
       if (numbering.number(side, output.view.value) != kNone &&
-          search.cone(side).is_open(output.view.value)) {
+          !numbering.is_shared(side, output.view.value)) {
         ends[side].push_back(output.view.value);
       }
     }

@@ -1,5 +1,6 @@
 #include "diff/side_by_side.h"
 
+#include "diagnose/rounding.h"
 #include "finding/wording.h"
 
 namespace nanhunt {
@@ -77,9 +78,20 @@ std::vector<Both<int>> rows_of(const StepPair& step, const std::vector<int>& par
   return rows;
 }
 
+// Some elements from all over the tensor, or all of a small one.
+Tensor sample_of(const Tensor& tensor) {
+  constexpr int64_t kMostElements = 1021;  // A prime, so as to fall in with no axis.
+  const int64_t count = std::min(tensor.size(), kMostElements);
+  std::vector<double> values(count);
+  for (int64_t i = 0; i < count; ++i) {
+    values[i] = tensor.at(i * tensor.size() / count);
+  }
+  return Tensor::from_values(DType::Float64, {count}, values);
+}
+
 void measure_errors(const StepPair& step, const std::vector<Both<int>>& rows,
                     std::vector<AlignedOps>& aligned) {
-  std::vector<Both<std::optional<Sketch>>> sketches(rows.size());
+  std::vector<Both<Tensor>> samples(rows.size());
   for (const size_t side : kSides) {
     std::unordered_map<int, size_t> row_of;
     for (size_t row = 0; row < rows.size(); ++row) {
@@ -99,19 +111,22 @@ void measure_errors(const StepPair& step, const std::vector<Both<int>>& rows,
                             .result_of(chief_result(step.trace(each), rows[found->second][each]))
                             .view;
         }
+        if (step.trace(kA).values[views[kA].value].size !=
+            step.trace(kB).values[views[kB].value].size) {
+          return;
+        }
         const bool has_one_shape =
             step.trace(kA).type(views[kA]).shape == step.trace(kB).type(views[kB]).shape;
-        sketches[found->second][side] =
-            sketch_of(step.cpu(), has_one_shape ? replay->read(views[side])
-                                                : replay->buffer(views[side].value));
+        samples[found->second][side] = sample_of(has_one_shape ? replay->read(views[side])
+                                                               : replay->buffer(views[side].value));
       }
     };
     replay.emplace(step.trace(side), step.cpu(), options).run();
   }
   for (size_t row = 0; row < rows.size(); ++row) {
-    const auto& [first, second] = sketches[row];
-    if (first && second && first->size == second->size) {
-      aligned[row].error = distance(*first, *second);
+    const auto& [first, second] = samples[row];
+    if (first && second && first.size() == second.size()) {
+      aligned[row].error = distance(first, second).relative();
     }
   }
 }

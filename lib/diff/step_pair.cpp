@@ -24,19 +24,15 @@ StepPair::StepPair(Both<std::shared_ptr<Session>> opened, Pairing paired)
     loss_counts[side] = std::ranges::count(own.outputs, OutputRole::Loss, &Output::role);
     has_narrow_floats |= std::ranges::any_of(own.bodies, is_narrow_body) ||
                          std::ranges::any_of(own.values, is_narrow_float, &ValueInfo::dtype);
-    matters[side].resize(own.values.size());
+    matters[side] = values_that_matter(own);
     first_reader[side].resize(own.values.size(), kNone);
-    for (const Output& output : own.outputs) {
-      matters[side][output.view.value] = true;
-    }
     for (int op = own.op_count() - 1; op >= 0; --op) {
-      const bool is_used = (own.raised && own.raised->op == op) ||
-                           std::ranges::any_of(own.results(op), [&](const Result& result) {
-                             return matters[side][result.view.value];
-                           });
+      // A checkpoint or a log may read it first, but says less.
+      const bool is_used = std::ranges::any_of(
+          own.results(op), [&](const Result& result) { return matters[side][result.view.value]; });
       own.for_each_read(op, [&](int value) {
-        matters[side][value] = matters[side][value] || is_used;
-        first_reader[side][value] = op;
+        int& reader = first_reader[side][value];
+        reader = is_used || reader == kNone ? op : reader;
       });
     }
   }

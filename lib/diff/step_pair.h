@@ -27,7 +27,7 @@ struct StepPair {
   Traces traces;
   Pairing pairing;
   Both<std::vector<WideBody>> bodies;
-  Both<std::vector<bool>> matters;      // By value: whether an output is computed from it.
+  Both<std::vector<bool>> matters;      // See values_that_matter().
   Both<std::vector<int>> first_reader;  // By value; kNone if no op reads it.
   Both<int64_t> loss_counts{};
   bool has_narrow_floats = false;  // TF32 counts too.

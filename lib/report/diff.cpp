@@ -46,16 +46,20 @@ std::string conclusion_of(const RunDiff& diff) {
     return diff.why_inconclusive;
   }
   const int64_t last = diff.steps.back().step;
-  const std::string names = cat(" (A: ", diff.runs[kA], ", B: ", diff.runs[kB], ")");
+  const bool ends_at_step = diff.steps.back().verdict >= DiffVerdict::Different;
+  const Both<std::string>& paths = ends_at_step ? diff.traces : diff.runs;
+  const std::string names = cat(" (A: ", paths[kA], ", B: ", paths[kB], ")");
   if (diff.verdict <= DiffVerdict::Rounding) {
-    const std::string steps = diff.steps.size() == 1 ? cat("step ", last)
-                                                     : cat(diff.steps.size(), " steps from ",
-                                                           diff.steps.front().step, " to ", last);
+    const std::string steps =
+        diff.steps.size() == 1 ? cat("step ", last)
+        : diff.steps.front().step == last
+            ? counted(std::ssize(diff.steps), "step")
+            : cat(diff.steps.size(), " steps from ", diff.steps.front().step, " to ", last);
     return cat(diff.verdict == DiffVerdict::Same ? "the same ops and values in "
                                                  : "only rounding differs in ",
                steps, names);
   }
-  if (diff.steps.back().verdict <= DiffVerdict::Rounding) {
+  if (!ends_at_step) {
     return diff.why_inconclusive + names;
   }
   const auto earlier = std::ssize(diff.steps) - 1;
@@ -64,7 +68,7 @@ std::string conclusion_of(const RunDiff& diff) {
   const std::string before = earlier == 0
                                  ? ""
                                  : cat(", after ", counted(earlier, "step"),
-                                       has_rounding ? " with only rounding" : " with none");
+                                       has_rounding ? " with only rounding" : " without any");
   return diff.first ? cat("the first difference is in step ", last, before, names)
                     : cat("step ", last, " cannot be compared: ", diff.why_inconclusive, names);
 }

@@ -11,9 +11,15 @@ import cmarkgfm
 import jsonschema
 import pytest
 
+from diff_traces import write_step
 from helpers import first_finding
 from small_traces import DEMO, assert_refused, nanhunt, write_healthy
-from text_traces import write_inconclusive, write_log_of_zero, write_with_text_everywhere
+from text_traces import (
+    NAME_FIELDS,
+    write_inconclusive,
+    write_log_of_zero,
+    write_with_text_everywhere,
+)
 
 FORMATS = ["text", "json", "junit", "sarif", "github", "markdown", "html"]
 HOSTILE = [
@@ -40,8 +46,8 @@ def trace(tmp_path):
     return tmp_path / "step.json"
 
 
-def report(form, *args, status=1, **options):
-    done = nanhunt("bisect", *args, "--format", form, **options)
+def report(form, *args, status=1, command="bisect", **options):
+    done = nanhunt(command, *args, "--format", form, **options)
     assert (done.returncode, done.stderr) == (status, "")
     return done.stdout
 
@@ -238,6 +244,35 @@ def test_text_stays_text_in_markdown(text, trace):
     assert hostile.tags == plain.tags
     if text.isprintable() and "##" not in text:
         assert hostile.text.count(text) >= 5
+
+
+def test_difference_is_a_finding_in_every_format(tmp_path):
+    (tmp_path / "train.py").write_text("y = mul(y)\ny = add(y)\n")
+    pair = write_step(tmp_path / "a.json", shift=2), write_step(tmp_path / "b.json", shift=1)
+    diff = {"command": "diff"}
+    assert junit_suite(*pair, **diff).find("testcase/failure").get("type") == "different-graph"
+    (result,) = sarif_run(*pair, **diff)["results"]
+    assert (result["ruleId"], place_of(result)["region"]["startLine"]) == ("different-graph", 2)
+    assert result["relatedLocations"][0]["message"]["text"].startswith("A: ")
+    ((level, properties, message),) = commands_in(report("github", *pair, **diff))
+    assert (level, properties["file"], properties["line"]) == ("error", "train.py", "2")
+    assert "B: `add` with the constant 1" in message
+    assert "different:" in Rendered(report("markdown", *pair, **diff)).text
+
+    same = junit_suite(pair[0], pair[0], status=0, **diff)
+    assert (same.get("failures"), same.find("testcase").get("name")) == ("0", "no difference")
+    assert junit_suite(pair[0], DEMO, status=3, **diff).get("errors") == "1"
+
+
+@each_hostile_text
+def test_text_stays_text_in_a_difference(text, tmp_path):
+    words = dict.fromkeys(NAME_FIELDS, text)
+    pair = [write_log_of_zero(tmp_path / f"{n}.json", batch=(n, 0), **words) for n in (1, 2)]
+    for form in FORMATS:
+        output = report(form, *pair, command="diff")
+        assert not re.search("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u202e]", output), form
+        assert len(commands_in(output)) == (form == "github"), form
+        assert form != "html" or ("<img" not in output and "<b>" not in output)
 
 
 def test_path_that_is_no_utf8_leaves_every_format_valid(tmp_path):

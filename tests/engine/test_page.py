@@ -5,6 +5,7 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
+from diff_traces import write_step
 from helpers import first_finding
 from nanhunt import runlog
 from run_logs import bad, line, write_log
@@ -64,6 +65,20 @@ def test_page_shows_the_finding_and_leads_to_its_op(open_report):
     assert page.inner_text(".row.chosen > :first-child") == str(finding["path"][-1]["index"])
     page.check("#only-bad")
     assert 0 < page.locator(f"{ROWS}.bad").count() == page.locator(ROWS).count()
+
+
+def test_page_of_two_runs_has_them_side_by_side_and_the_error_along_the_step(open_report, tmp_path):
+    pair = [write_step(tmp_path / f"{n}.json", shift=n / 100) for n in (1, 2)]
+    page = open_report(*pair, command="diff")
+    assert page.inner_text(".verdict") == "different"
+    left, right = page.locator(".side").all()
+    assert "constant 0.01 " in left.inner_text() and "constant 0.02 " in right.inner_text()
+    assert left.bounding_box()["y"] == right.bounding_box()["y"]
+    errors = [float(cell) for cell in page.locator("#aligned td:last-child").all_text_contents()]
+    assert errors[0] == 0 and errors[1:] == pytest.approx([0.0029, 0.01], rel=0.05)
+    assert page.inner_text("#aligned .first td").startswith("1 add")
+    assert page.get_attribute("#errors .dots", "d").count("M") == 3
+    assert page.text_content("#errors .alarm") == "first difference"
 
 
 @pytest.mark.full
