@@ -13,6 +13,7 @@ Action set_up_diff(CLI::App& command) {
   auto options = std::make_shared<Options>();
   command.add_option("A", options->paths[kA], "A trace, or a folder of kept steps")->required();
   command.add_option("B", options->paths[kB], "The same of the other run")->required();
+  command.footer("Exit status: 0 same or rounding, 1 different, 2 unusable input, 3 inconclusive.");
   options->engine.add_limits_to(command);
   options->output.add_for_diff(command);
 

@@ -22,7 +22,7 @@ bool looks_rounded(double value, DType dtype) {
          few_bits != std::round(few_bits) && value != std::round(value);
 }
 
-// The literal that a float32 was written as, if that is short: 0.9 for 0.899999976.
+// A short decimal that rounds to the same float32.
 std::optional<double> literal_of(double value) {
   constexpr int kMostDigits = 5;
   std::array<char, 32> text{};
@@ -34,11 +34,6 @@ std::optional<double> literal_of(double value) {
   return round_to(DType::Float32, literal) == round_to(DType::Float32, value)
              ? std::optional(literal)
              : std::nullopt;
-}
-
-double unrounded(double magnitude) {
-  return looks_rounded(magnitude, DType::Float32) ? literal_of(magnitude).value_or(magnitude)
-                                                  : magnitude;
 }
 
 std::optional<double> nearest_in(const std::set<double>& values, double value, double tolerance) {
@@ -197,6 +192,10 @@ class Constants {
 };
 
 }  // namespace
+
+double unrounded(double value) {
+  return looks_rounded(value, DType::Float32) ? literal_of(value).value_or(value) : value;
+}
 
 Both<std::vector<WideBody>> wide_bodies(const Traces& traces) {
   const Constants constants(traces);

@@ -11,6 +11,9 @@ struct WideBody {
   bool has_rounded_constant = false;
 };
 
+// The literal that a float32 was written as, as 0.9 for 0.899999976; else the value itself.
+double unrounded(double value);
+
 // By side, then by the trace's number for the body.
 Both<std::vector<WideBody>> wide_bodies(const Traces& traces);
 

@@ -1,6 +1,7 @@
 #include "diff/describe.h"
 
 #include <iomanip>
+#include <utility>
 
 #include "finding/wording.h"
 #include "kernels/run_in_blocks.h"
@@ -66,15 +67,23 @@ Shape shape_of(const StepPair& step, const Endpoint& leaf) {
 void add_settings(const StepPair& step, FirstDifference& difference) {
   const std::vector<Setting>& theirs = step.trace(kB).settings;
   std::unordered_map<std::string, int> seen;
+  bool is_first = true;
   for (const Setting& own : step.trace(kA).settings) {
     int skipped = seen[own.name]++;
     const auto found = std::ranges::find_if(
         theirs, [&](const Setting& each) { return each.name == own.name && skipped-- == 0; });
-    if (found != theirs.end() &&
+    // A rate that is read off a graph may be some other factor.
+    if (found != theirs.end() && own.value >= 0 && found->value >= 0 &&
         round_to(DType::Float32, found->value) != round_to(DType::Float32, own.value)) {
       const Both<std::string> texts = told_apart(own.value, found->value);
-      difference.notes.push_back(
-          cat("the optimizer's `", own.name, "` is ", texts[kA], " in A and ", texts[kB], " in B"));
+      const std::string sentence =
+          cat("the optimizer's `", own.name, "` is ", texts[kA], " in A and ", texts[kB], " in B");
+      if (std::exchange(is_first, false)) {
+        difference.headline = sentence;
+      } else if (sentence != difference.headline &&
+                 std::ranges::count(difference.notes, sentence) == 0) {
+        difference.notes.push_back(sentence);
+      }
     }
   }
 }
@@ -122,7 +131,12 @@ std::string contrast(const StepPair& step, const Numbering& numbering, const Bot
             "in ", kSideNames[side], ", operand ", i, " has the shape ", to_string(layout.shape),
             ", the strides ", to_string(layout.strides), " and the offset ", layout.offset));
       }
-      return "reads another slice, transpose or reshape of a tensor";
+      const auto repeats = [](const Layout& layout) {
+        return without_repeats(layout).size() < layout.size();
+      };
+      return repeats(first.layout(views[kA])) != repeats(second.layout(views[kB]))
+                 ? "broadcasts a tensor in only one run"
+                 : "reads another slice, transpose or reshape of a tensor";
     }
   }
   return "computes something else";
@@ -199,7 +213,7 @@ void add_results(const StepPair& step, const Numbering& numbering, const Parting
       is_complex(results[kA].dtype) != is_complex(results[kB].dtype)) {
     for (const size_t side : kSides) {
       difference.sides[side].label +=
-          parting.extra ? "" : " gives the shape " + to_string(results[side].shape());
+          parting.extra ? "" : " gives a result of the shape " + to_string(results[side].shape());
     }
   } else if (const Distance apart = distance(results[kA], results[kB]); apart.widest) {
     add_values(difference,
@@ -252,7 +266,7 @@ FirstDifference describe_leaves(const StepPair& step, const Parting& parting) {
       DifferenceSide& own = difference.sides[side];
       own.op = summarize(step.trace(side), op);
       own.label = gap.ends[side].value == kNone
-                      ? call_of(step.trace(side), op) + " stands in its place"
+                      ? "has no such tensor, and comes to " + call_of(step.trace(side), op)
                       : cat("after ", call_of(step.trace(side), op), ", ", own.label);
     }
   }

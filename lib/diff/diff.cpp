@@ -1,98 +1,40 @@
 #include "diff/diff.h"
 
-#include <cstring>
+#include <utility>
 
 #include "diff/diff_step.h"
+#include "diff/steps.h"
 #include "finding/wording.h"
-#include "trace/folder.h"
+
 #include "trace/read.h"
 
 namespace nanhunt {
 namespace {
 
-using TracePair = Both<const TraceFile*>;
-
-Run run_at(const std::string& path, RunDiff& diff) {
-  Runs runs = find_runs({path}, false);
-  std::erase_if(runs.last,
-                [](const Run& run) { return run.traces.empty() && run.unreadable.empty(); });
-  require(!runs.last.empty(), path,
-          " holds no trace; record with `--keep-every 1` to keep healthy steps");
-  require(runs.last.size() == 1, path, " holds ", runs.last.size(),
-          " runs in its folders; name one of them");
-  Run& run = runs.last.front();
-  require(run.unreadable.empty(), run.unreadable.empty() ? "" : run.unreadable.front());
-  if (!runs.earlier.empty()) {
-    diff.notes.push_back(cat(path, " holds ", counted(std::ssize(runs.earlier), "earlier run"),
-                             " too; this is about its last"));
-  }
-  std::erase_if(run.traces, [](const TraceFile& file) { return file.summary.is_outline; });
-  std::ranges::stable_sort(run.traces, [](const TraceFile& left, const TraceFile& right) {
-    return left.summary.step != right.summary.step
-               ? left.summary.step < right.summary.step
-               : strverscmp(left.path.c_str(), right.path.c_str()) < 0;
-  });
-  return std::move(run);
-}
-
-// The number of a step, and its turn among those with that number. `with` blocks count no steps.
-using StepId = std::pair<int64_t, int>;
-
-// By step, and in each by rank.
-std::map<StepId, std::vector<TracePair>> common_steps(const Both<Run>& runs) {
-  std::map<std::pair<StepId, int64_t>, TracePair> all;
-  for (const size_t side : kSides) {
-    std::map<std::pair<int64_t, int64_t>, int> turns;
-    for (const TraceFile& file : runs[side].traces) {
-      const Summary& summary = file.summary;
-      all[{{summary.step, turns[{summary.step, summary.rank}]++}, summary.rank}][side] = &file;
-    }
-  }
-  std::map<StepId, std::vector<TracePair>> common;
-  for (const auto& [place, pair] : all) {
-    if (pair[kA] != nullptr && pair[kB] != nullptr) {
-      common[place.first].push_back(pair);
-    }
-  }
-  return common;
-}
-
-std::string kept_steps(const Run& run) {
-  std::vector<int64_t> steps;
-  for (const TraceFile& file : run.traces) {
-    if (steps.empty() || steps.back() != file.summary.step) {
-      steps.push_back(file.summary.step);
-    }
-  }
-  return steps.empty() ? "no step" : numbered("step", steps);
-}
-
 class RunComparison {
  public:
   RunComparison(const Both<std::string>& paths, const Settings& settings) : settings_(settings) {
     diff_.runs = paths;
-    runs_ = {run_at(paths[kA], diff_), run_at(paths[kB], diff_)};
+    runs_ = {run_at(paths[kA], diff_.notes), run_at(paths[kB], diff_.notes)};
   }
 
   RunDiff run() {
-    std::map<StepId, std::vector<TracePair>> steps = common_steps(runs_);
-    if (steps.empty() && runs_[kA].traces.size() == 1 && runs_[kB].traces.size() == 1) {
-      const TracePair pair = {runs_[kA].traces.data(), runs_[kB].traces.data()};
-      steps[{pair[kA]->summary.step, 0}].push_back(pair);
-      diff_.notes.push_back(cat("B's trace is of step ", pair[kB]->summary.step, " on rank ",
-                                pair[kB]->summary.rank));
-    } else if (steps.empty()) {
+    const std::vector<std::vector<TracePair>> steps = common_steps(runs_, diff_.notes);
+    if (steps.empty()) {
       give_up(cat("no step is in both: A has ", kept_steps(runs_[kA]), ", and B has ",
                   kept_steps(runs_[kB])));
     }
     for (auto step = steps.begin(); step != steps.end() && diff_.verdict < DiffVerdict::Different;
          ++step) {
-      compare_step(step->first.first, step->second);
+      compare_step(*step);
     }
     for (const size_t side : kSides) {
       const std::optional<int64_t> failed = runs_[side].failed_step();
-      if (diff_.verdict < DiffVerdict::Different && failed && !steps.contains({*failed, 0}) &&
-          runs_[side].log) {
+      const auto is_failed_step = [&](const std::vector<TracePair>& ranks) {
+        return ranks[0][side]->summary.step == failed;
+      };
+      if (diff_.verdict < DiffVerdict::Different && failed && runs_[side].log &&
+          std::ranges::none_of(steps, is_failed_step)) {
         give_up(cat("no step that both kept differs, but ", kSideNames[side], " failed at step ",
                     *failed, ", which only one has a trace of"));
       }
@@ -135,7 +77,8 @@ class RunComparison {
                                   .has_rounding = diff_.verdict == DiffVerdict::Rounding});
   }
 
-  void compare_step(int64_t step, const std::vector<TracePair>& ranks) {
+  void compare_step(const std::vector<TracePair>& ranks) {
+    const int64_t step = ranks[0][kA]->summary.step;
     // A rank's own difference says more than what reached it from another.
     const auto weight = [](const StepDiff& each) {
       return each.first ? (each.is_from_peers ? 3 : 4)

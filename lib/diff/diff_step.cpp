@@ -8,9 +8,12 @@
 namespace nanhunt {
 namespace {
 
-// With no common start in sight, rounding is taken to have moved the state no further than this.
-constexpr double kMostUnseenDrift = 0.1;
-constexpr double kMostUnseenDriftOfBuffer = 0.5;
+constexpr const char* kSameOutputs = "the step's outputs are the same";
+
+// How far rounding is taken to move the parameters in steps that were not kept, and how far it can.
+constexpr double kUsualDrift = 1e-3;
+constexpr double kUsualNarrowDrift = 0.05;
+constexpr double kMostDrift = 0.5;
 
 struct Located {
   Parting parting;
@@ -50,6 +53,21 @@ int loss_scale_of(const Trace& trace) {
     }
   }
   return kNone;
+}
+
+// Whether a loss is computed from an earlier backward pass.
+bool learns_between_losses(const Trace& trace) {
+  std::vector<bool> follows_backward(trace.values.size());
+  for (int op = 0; op < trace.op_count(); ++op) {
+    bool follows = trace.site(op).phase >= Phase::Backward;
+    trace.for_each_read(op, [&](int value) { follows = follows || follows_backward[value]; });
+    for (const Result& result : trace.results(op)) {
+      follows_backward[result.view.value] = follows;
+    }
+  }
+  return std::ranges::any_of(trace.outputs, [&](const Output& output) {
+    return output.role == OutputRole::Loss && follows_backward[output.view.value];
+  });
 }
 
 class StepComparison {
@@ -162,7 +180,7 @@ class StepComparison {
                                 : has_same_ops()
                                     ? Agreement::Agrees
                                     : compare_outputs(step_, Equality::SameButConstants).agreement;
-    difference.confirmed = proof_from(agreement, "with A's inputs in B", "the step gives the same");
+    difference.confirmed = proof_from(agreement, "with A's inputs in B", kSameOutputs);
     if (!are_paired) {
       difference.confirmed.reason = "a tensor that one run lacks cannot be put into it";
     }
@@ -190,18 +208,19 @@ class StepComparison {
   Proof confirm(const Parting& parting, Equality equality) const {
     std::optional<Substitution> change = substitution_for(step_, parting);
     if (!change || outputs_.differing.empty()) {
-      return {std::nullopt, "the value of one run has no place in the other"};
+      return {std::nullopt, "neither op's result can stand in for the other's"};
     }
     change->ones = ones_;
     // The gradient ops differ as their forward op does, so only the loss can tell.
     const size_t first = outputs_.differing.front();
     const bool is_loss = step_.pairing.outputs[first].role == OutputRole::Loss;
     return proof_from(
-        compare_outputs(step_, equality, *change, is_loss ? std::optional(first) : std::nullopt)
+        compare_outputs(step_, equality, *change, is_loss ? std::optional(first) : std::nullopt,
+                        &outputs_.numbering)
             .agreement,
         parting.extra ? cat("without this op in ", kSideNames[*parting.extra])
                       : "with A's value in B",
-        is_loss ? "the loss is the same" : "the step gives the same");
+        is_loss ? "the loss is the same" : kSameOutputs);
   }
 
   std::optional<Located> locate(Equality equality) const {
@@ -218,6 +237,29 @@ class StepComparison {
       best = best ? best : next;
     }
     return best;
+  }
+
+  // Else one op may have as a constant what the other reads as a rounded tensor.
+  bool reads_only_shared(const Parting& parting) const {
+    return std::ranges::all_of(kSides, [&](size_t side) {
+      const Trace& trace = step_.trace(side);
+      return std::ranges::all_of(
+          trace.operands(trace.producer(parting.values[side])),
+          [&](const View& view) { return outputs_.numbering.is_shared(side, view.value); });
+    });
+  }
+
+  
+
+  std::optional<PlacedDifference> at_split_batch() {
+    if (learns_between_losses(step_.trace(kA)) == learns_between_losses(step_.trace(kB))) {
+      return at_output("the runs split their batch differently, so their ops cannot be aligned");
+    }
+    result_.why_inconclusive =
+        cat("A's step has ", counted(step_.loss_counts[kA], "loss"), " and B's has ",
+            step_.loss_counts[kB],
+            ", and one updates its model between them, so it holds several of the other's steps");
+    return std::nullopt;
   }
 
   bool has_rounded_constants() const {
@@ -237,8 +279,8 @@ class StepComparison {
     }
     leave_out_loss_scale();
     std::optional<Located> located = locate(Equality::SameInFloat64);
-    const bool is_certain =
-        located && located->parting.is_same_op && located->confirmed.holds == true;
+    const bool is_certain = located && located->parting.is_same_op &&
+                            located->confirmed.holds == true && reads_only_shared(located->parting);
     if (outputs_.agreement == Agreement::Differs && !is_certain && has_rounded_constants()) {
       compare_graphs(Equality::SameButConstants);
       if (outputs_.agreement == Agreement::Agrees) {
@@ -247,7 +289,7 @@ class StepComparison {
       located = locate(Equality::SameButConstants);
     }
     if (outputs_.agreement == Agreement::Differs && step_.splits_batch()) {
-      return at_output("the runs split their batch differently, so their ops cannot be aligned");
+      return at_split_batch();
     }
     if (!located) {
       if (outputs_.agreement == Agreement::Differs) {
@@ -262,7 +304,7 @@ class StepComparison {
     if (is_due_to_scale_) {
       difference.headline =
           "`" + difference.name + "` reads gradients that one run has not unscaled";
-      difference.confirmed = {true, "with a loss scale of 1, the step gives the same"};
+      difference.confirmed = {true, cat("with a loss scale of 1, ", kSameOutputs)};
     }
     const Both<int> ops = ops_of(difference);
     result_.why_inconclusive = decision_before(ops);
@@ -339,23 +381,26 @@ class StepComparison {
     const bool rounds = past_.has_rounding || !has_same_ops() || first.device != second.device ||
                         first.framework_version != second.framework_version ||
                         step_.trace(kA).regions.size() != step_.trace(kB).regions.size();
-    const bool is_near =
-        step_.drift <= kMostUnseenDrift && std::ranges::none_of(gaps, [](const LeafGap& gap) {
-          return gap.ends[kA].role() == InputRole::Buffer &&
-                 gap.distance.relative() > kMostUnseenDriftOfBuffer;
-        });
-    const char* advice = "record with `--keep-every 1` to see where";
+    double drift = step_.drift;
+    for (const LeafGap& gap : gaps) {
+      const bool is_reset =
+          gap.ends[kA].role() == InputRole::Buffer && gap.distance.relative() > kMostDrift;
+      drift = is_reset ? std::max(drift, gap.distance.relative()) : drift;
+    }
+    const std::string apart = cat("after steps that were not compared, the state is apart by ",
+                                  number(drift), " of its norm");
+    const char* advice = "; record with `--keep-every 1` to check those steps";
     if (found) {
-      found->difference.notes.push_back(
-          "the state differs too, which this may have caused in steps that were not compared");
-    } else if (rounds && (past_.is_seen || is_near)) {
-      result_.notes.push_back(
-          "the state moved apart in steps that were not compared, which is taken for rounding; "
-          "only `--keep-every 1` shows a difference in those");
-    } else {
+      found->difference.notes.push_back(apart + ", which this may have caused");
+    } else if (!rounds || (!past_.is_seen && drift > kMostDrift)) {
       found = at_inputs(gaps);
-      found->difference.notes.push_back(
-          cat("it came about in a step that was not compared; ", advice));
+      found->difference.notes.push_back(apart + advice);
+    } else if (drift <= (step_.has_narrow_floats ? kUsualNarrowDrift : kUsualDrift)) {
+      result_.notes.push_back(cat(
+          "state that moved apart a little in steps that were not compared is taken for rounding",
+          advice));
+    } else if (result_.why_inconclusive.empty()) {
+      result_.why_inconclusive = apart + ", which rounding may or may not explain" + advice;
     }
   }
 

@@ -1,5 +1,7 @@
 #include "diff/numbering.h"
 
+#include <utility>
+
 #include "kernels/run_in_blocks.h"
 
 namespace nanhunt {
@@ -39,10 +41,36 @@ Numbering::Numbering(const StepPair& step, Equality equality, Substitution subst
     }
     count_reads(side);
   }
+  count_substituted_reads();
+  number_leaves();
+}
+
+void Numbering::count_substituted_reads() {
   for (const auto& [value, source] : substitution_.results) {
     ++sides_[kA].reads[source];
   }
-  number_leaves();
+}
+
+std::optional<Numbering> Numbering::resumed_with(const Substitution& substitution) const {
+  if (!before_update_ || !substitution.leaves.empty()) {
+    return std::nullopt;
+  }
+  const Both<Side>& sides = before_update_->sides_;
+  for (const auto& [value, source] : substitution.results) {
+    if (sides[kB].numbers[value] != kNone || sides[kA].numbers[source] != kNone) {
+      return std::nullopt;
+    }
+  }
+  for (const size_t side : kSides) {
+    if (std::ranges::any_of(substitution.bypassed[side],
+                            [&](int op) { return op < sides[side].next; })) {
+      return std::nullopt;
+    }
+  }
+  Numbering resumed = *before_update_;
+  resumed.substitution_ = substitution;
+  resumed.count_substituted_reads();
+  return resumed;
 }
 
 bool Numbering::computes(size_t side, int op) const {
@@ -347,11 +375,13 @@ bool Numbering::finish_without_computing() {
 }
 
 void Numbering::run(const std::function<bool(size_t output)>& is_settled) {
-  if (computes() &&
-      (!advance_to({start_of_update(step_->trace(kA)), start_of_update(step_->trace(kB))},
-                   is_settled) ||
-       finish_without_computing())) {
-    return;
+  if (computes()) {
+    if (!advance_to({start_of_update(step_->trace(kA)), start_of_update(step_->trace(kB))},
+                    is_settled) ||
+        finish_without_computing()) {
+      return;
+    }
+    before_update_ = std::make_shared<Numbering>(*this);
   }
   advance_to({step_->trace(kA).op_count(), step_->trace(kB).op_count()}, is_settled);
 }

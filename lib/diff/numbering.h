@@ -39,6 +39,10 @@ class Numbering {
   // Goes on until `is_settled` gives true for a pair of outputs, or to the end.
   void run(const std::function<bool(size_t output)>& is_settled = {});
 
+  // A run with a further substitution, from the start of the update on. Empty unless run() got
+  // there and the substitution changes nothing before it.
+  std::optional<Numbering> resumed_with(const Substitution& substitution) const;
+
   // For a pair of outputs, by its place in the pairing.
   Agreement agreement(size_t output) const;
 
@@ -76,6 +80,7 @@ class Numbering {
   bool computes() const { return equality_ >= Equality::SameInFloat64; }
   bool computes(size_t side, int op) const;
   void count_reads(size_t side);
+  void count_substituted_reads();
   void number_leaves();
   int number_for(size_t side, const Tensor& buffer, double slack);
   int number_of_one(size_t side);
@@ -101,6 +106,7 @@ class Numbering {
   BodySignatures signatures_;
   ValueTable table_;
   Both<Side> sides_;
+  std::shared_ptr<const Numbering> before_update_;
   std::vector<size_t> new_outputs_;  // The pairs that `is_settled` has not seen as they are now.
 };
 

@@ -1,6 +1,8 @@
 // The numbers that the two steps start from.
 #include "diff/numbering.h"
 
+#include <utility>
+
 namespace nanhunt {
 
 void Numbering::number_leaves() {
@@ -53,7 +55,12 @@ void Numbering::number_own_leaf(size_t side, int value, bool is_shared) {
   } else if (found == kNone) {
     // The other run may compute what this one was given.
     const bool is_rounded = trace.values[value].dtype == DType::Float32;
-    found = number_for(side, buffer, is_rounded ? slack_of_constants() : 0);
+    const bool is_scalar =
+        is_rounded && buffer && buffer.size() == 1 && std::isfinite(buffer.at(0));
+    found = number_for(
+        side,
+        is_scalar ? Tensor::from_values(DType::Float64, {1}, {unrounded(buffer.at(0))}) : buffer,
+        is_rounded ? slack_of_constants() : 0);
   }
   table_.remember(signature, found);
   assign(side, value, found);

@@ -37,11 +37,10 @@ std::vector<bool> deciding_outputs(const StepPair& step) {
   return decides;
 }
 
-OutputComparison compare_once(const StepPair& step, Equality equality,
-                              const Substitution& substitution, const std::vector<bool>& decides,
-                              std::optional<size_t> only) {
+OutputComparison compare_once(const StepPair& step, Numbering start,
+                              const std::vector<bool>& decides, std::optional<size_t> only) {
   const std::vector<OutputPair>& outputs = step.pairing.outputs;
-  OutputComparison result{Numbering(step, equality, substitution)};
+  OutputComparison result{std::move(start)};
   Numbering& numbering = result.numbering;
   numbering.run([&](size_t output) {
     if (only) {
@@ -74,15 +73,20 @@ OutputComparison compare_once(const StepPair& step, Equality equality,
 }  // namespace
 
 OutputComparison compare_outputs(const StepPair& step, Equality equality,
-                                 const Substitution& substitution, std::optional<size_t> only) {
+                                 const Substitution& substitution, std::optional<size_t> only,
+                                 const Numbering* earlier) {
   const std::vector<bool> decides = deciding_outputs(step);
-  OutputComparison quick = compare_once(step, std::min(equality, Equality::SameOpsButCasts),
-                                        substitution, decides, only);
+  OutputComparison quick = compare_once(
+      step, Numbering(step, std::min(equality, Equality::SameOpsButCasts), substitution), decides,
+      only);
   const bool has_raised = step.trace(kA).raised.has_value() != step.trace(kB).raised.has_value();
   if ((quick.agreement == Agreement::Agrees && !has_raised) || equality < Equality::SameInFloat64) {
     return quick;
   }
-  return compare_once(step, equality, substitution, decides, only);
+  std::optional<Numbering> resumed =
+      earlier == nullptr ? std::nullopt : earlier->resumed_with(substitution);
+  return compare_once(step, resumed ? std::move(*resumed) : Numbering(step, equality, substitution),
+                      decides, only);
 }
 
 }  // namespace nanhunt

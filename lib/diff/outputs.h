@@ -12,9 +12,11 @@ struct OutputComparison {
 };
 
 // Computes nothing if the ops alone show that the outputs agree, and stops at the first loss or
-// update that differs. With `only`, it looks at that pair of outputs and no other.
+// update that differs. With `only`, it looks at that pair of outputs and no other. It takes what it
+// can from `earlier`, which has the same equality and only the substitution's `ones`.
 OutputComparison compare_outputs(const StepPair& step, Equality equality,
                                  const Substitution& substitution = {},
-                                 std::optional<size_t> only = {});
+                                 std::optional<size_t> only = {},
+                                 const Numbering* earlier = nullptr);
 
 }  // namespace nanhunt

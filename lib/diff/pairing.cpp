@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <numeric>
+#include <utility>
 
 #include "diff/signature.h"
 #include "finding/wording.h"
@@ -270,7 +271,7 @@ std::string why_unrelated(const Traces& traces, const Pairing& pairing) {
     totals[side] = shared + std::ranges::count_if(pairing.unpaired[side], is_parameter);
   }
   if (2 * shared < std::ranges::max(totals)) {
-    return cat("the traces are not of one model: A has ", counted(totals[kA], "parameter"),
+    return cat("the models have too little in common: A has ", counted(totals[kA], "parameter"),
                " and B has ", totals[kB], ", of which ", shared, " can be paired by name or shape");
   }
   if (pairing.outputs.empty() && !traces[kA]->summary.symptom && !traces[kB]->summary.symptom) {

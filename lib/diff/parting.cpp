@@ -63,15 +63,16 @@ class Cone {
 
   // The value of which this one is a copy in another layout, or else itself.
   int source(int value) const {
-    while (!trace_.is_leaf(value) && !numbering_.is_shared(side_, value) && !is_harmless_[value]) {
-      const int op = trace_.producer(value);
-      if (trace_.body(op) == nullptr || !trace_.body(op)->nodes().empty() ||
-          trace_.operands(op).size() != 1 || trace_.result_of(value).base != kNone) {
-        break;
-      }
-      value = trace_.operands(op)[0].value;
+    while (is_copy(value) && !numbering_.is_shared(side_, value) && !is_harmless_[value]) {
+      value = trace_.operands(trace_.producer(value))[0].value;
     }
     return value;
+  }
+
+  bool is_copy(int value) const {
+    const int op = trace_.producer(value);
+    return op != kNone && trace_.body(op) != nullptr && trace_.body(op)->nodes().empty() &&
+           trace_.operands(op).size() == 1 && trace_.result_of(value).base == kNone;
   }
 
   // The value of which this one is a copy or a cast.
@@ -171,11 +172,11 @@ class Cone {
       return;
     }
     const int chief = std::ranges::max_element(results, {}, size_of)->view.value;
-    const bool is_copy = std::ranges::any_of(trace_.operands(op), [&](const View& view) {
+    const bool passes_on = std::ranges::any_of(trace_.operands(op), [&](const View& view) {
       return numbering_.number(side_, view.value) == numbering_.number(side_, chief);
     });
-    if (!is_harmless_[chief] &&
-        (is_copy || !numbering_.is_shared(side_, chief) || numbering_.says_little(side_, chief))) {
+    if (!is_harmless_[chief] && (passes_on || !numbering_.is_shared(side_, chief) ||
+                                 numbering_.says_little(side_, chief))) {
       return;
     }
     // What it saves for its gradient is its own affair.
@@ -308,9 +309,12 @@ class PartingSearch {
                              is_shared[kA] != is_shared[kB];
       if ((is_shared[kA] || is_shared[kB]) && !are_alike) {
         for (const size_t side : kSides) {
-          pair[side] = is_shared[side]
-                           ? pair[side]
-                           : deepest(side, cones_[side].roots({(*operands)[side]}, false));
+          const int operand = (*operands)[side];
+          if (!is_shared[side]) {
+            pair[side] = deepest(side, cones_[side].roots({operand}, false));
+          } else if (is_shared[other(side)] && cones_[side].is_copy(operand)) {
+            pair[side] = operand;
+          }
         }
         break;
       }
@@ -329,7 +333,13 @@ class PartingSearch {
     for (size_t i = 0; i < std::min(views[kA].size(), views[kB].size()); ++i) {
       const Both<int> operands = {cones_[kA].original(views[kA][i].value),
                                   cones_[kB].original(views[kB][i].value)};
-      if (numbering_.group(kA, operands[kA]) != numbering_.group(kB, operands[kB])) {
+      // Equal elements in another order are only alike if the views make up for it.
+      const bool is_reordered =
+          numbering_.number(kA, operands[kA]) != numbering_.number(kB, operands[kB]) &&
+          signature_of(step_.trace(kA).layout(views[kA][i])) ==
+              signature_of(step_.trace(kB).layout(views[kB][i]));
+      if (is_reordered ||
+          numbering_.group(kA, operands[kA]) != numbering_.group(kB, operands[kB])) {
         if (!cones_[kA].is_harmless(operands[kA]) && !cones_[kB].is_harmless(operands[kB])) {
           return operands;
         }
@@ -377,8 +387,9 @@ class PartingSearch {
 };
 
 bool have_one_layout(const Traces& traces, const Both<View>& views) {
-  return signature_of(traces[kA]->layout(views[kA])) ==
-             signature_of(traces[kB]->layout(views[kB])) &&
+  const Both<Layout> layouts = {traces[kA]->layout(views[kA]), traces[kB]->layout(views[kB])};
+ const bool are_in_order = layouts[kA].is_row_major() && layouts[kB].is_row_major() && layouts[kA].size() == layouts[kB].size() && layouts[kA].offset == layouts[kB].offset;
+return (are_in_order || signature_of(layouts[kA]) == signature_of(layouts[kB])) &&
          traces[kA]->values[views[kA].value].size == traces[kB]->values[views[kB].value].size;
 }
 
@@ -464,15 +475,22 @@ std::optional<Substitution> substitution_for(const StepPair& step, const Parting
     runs = {std::vector{first.producer(a)}, std::vector{second.producer(b)}};
   }
   for (size_t i = 0; i < runs[kA].size(); ++i) {
-    if (!std::ranges::equal(first.results(runs[kA][i]), second.results(runs[kB][i]),
-                            [&](const Result& left, const Result& right) {
-                              return have_one_layout(step.traces, {left.view, right.view});
-                            })) {
-      return std::nullopt;
+    const Both<std::span<const Result>> results = {first.results(runs[kA][i]),
+                                                   second.results(runs[kB][i])};
+    const auto substitute = [&](size_t from, size_t to) {
+      const bool fits =
+          from < results[kA].size() && to < results[kB].size() &&
+          have_one_layout(step.traces, {results[kA][from].view, results[kB][to].view});
+      if (fits) {
+        change.results[results[kB][to].view.value] = results[kA][from].view.value;
+      }
+      return fits;
+    };
+    for (size_t result = 0; parting.is_same_op && result < results[kA].size(); ++result) {
+      substitute(result, result);
     }
-    for (size_t result = 0; result < first.results(runs[kA][i]).size(); ++result) {
-      change.results[second.results(runs[kB][i])[result].view.value] =
-          first.results(runs[kA][i])[result].view.value;
+    if (!substitute(first.result_index(a), second.result_index(b))) {
+      return std::nullopt;
     }
   }
   return change;

@@ -1,5 +1,7 @@
 #include "diff/value_table.h"
 
+#include <utility>
+
 namespace nanhunt {
 namespace {
 

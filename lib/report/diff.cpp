@@ -54,7 +54,10 @@ std::string conclusion_of(const RunDiff& diff) {
         diff.steps.size() == 1 ? cat("step ", last)
         : diff.steps.front().step == last
             ? counted(std::ssize(diff.steps), "step")
-            : cat(diff.steps.size(), " steps from ", diff.steps.front().step, " to ", last);
+            : cat(diff.steps.size(),
+                  last - diff.steps.front().step < std::ssize(diff.steps) ? " steps from "
+                                                                          : " of the steps from ",
+                  diff.steps.front().step, " to ", last);
     return cat(diff.verdict == DiffVerdict::Same ? "the same ops and values in "
                                                  : "only rounding differs in ",
                steps, names);
@@ -65,10 +68,11 @@ std::string conclusion_of(const RunDiff& diff) {
   const auto earlier = std::ssize(diff.steps) - 1;
   const bool has_rounding =
       std::ranges::count(diff.steps, DiffVerdict::Rounding, &ComparedStep::verdict) > 0;
-  const std::string before = earlier == 0
-                                 ? ""
-                                 : cat(", after ", counted(earlier, "step"),
-                                       has_rounding ? " with only rounding" : " without any");
+  const std::string before = earlier == 0 ? ""
+                                          : cat(", after ", counted(earlier, "step"),
+                                                has_rounding   ? " with only rounding"
+                                                : earlier == 1 ? " that was the same"
+                                                               : " that were the same");
   return diff.first ? cat("the first difference is in step ", last, before, names)
                     : cat("step ", last, " cannot be compared: ", diff.why_inconclusive, names);
 }

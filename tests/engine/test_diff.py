@@ -89,7 +89,7 @@ def test_failure_of_one_run_is_traced_to_its_input(tmp_path):
 def test_traces_of_other_models_cannot_be_aligned(a):
     report = diff(write_step(a), DEMO)
     assert report["verdict"] == "inconclusive"
-    assert "not of one model" in report["message"]
+    assert "too little in common" in report["message"]
 
 
 def test_folders_are_compared_at_the_steps_that_both_have(tmp_path):
@@ -108,6 +108,31 @@ def test_traces_without_a_step_are_compared_in_the_order_of_their_names(tmp_path
         write_step(tmp_path / "a" / f"s{turn}.json")
         write_step(tmp_path / "b" / f"s{turn}.json", shift=0.5 if turn in (9, 10) else 0)
     assert diff("a", "b")["traces"] == {"a": "a/s9.json", "b": "b/s9.json"}
+
+
+def test_run_that_resumes_and_counts_from_0_is_compared_from_where_it_resumes(tmp_path):
+    for step in range(5):
+        write_step(tmp_path / "a" / f"{step}.json", weight=(step, 1, 1), step=step)
+    for step in range(2):
+        write_step(tmp_path / "b" / f"{step}.json", weight=(step + 2, 1, 1), step=step)
+    report = diff("a", "b")
+    assert (report["verdict"], [step["step"] for step in report["steps"]]) == ("same", [2, 3])
+    assert report["notes"] == [
+        "B starts with the parameters of step 2 of A, so its steps are compared from there",
+        "A has 1 later step that B lacks",
+    ]
+    assert diff("b", "a")["verdict"] == "same"
+
+
+@pytest.mark.parametrize(
+    ("moved", "verdict"), [(1e-4, "rounding"), (0.1, "inconclusive")], ids=["little", "much"]
+)
+def test_state_that_moved_in_steps_that_were_not_kept(tmp_path, moved, verdict):
+    for step in (0, 50):
+        write_step(tmp_path / "a" / f"{step}.json", weight=(1, 1, 1), step=step)
+        weight = (1, 1, 1 + moved * bool(step))
+        write_step(tmp_path / "b" / f"{step}.json", weight=weight, step=step, error=2e-7)
+    assert diff("a", "b")["verdict"] == verdict
 
 
 def test_rank_that_differs_is_found(tmp_path):

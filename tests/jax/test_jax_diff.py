@@ -17,6 +17,11 @@ def by_optax(params, grads):
     return optax.apply_updates(params, updates)
 
 
+def by_injected(params, grads):
+    adam = optax.inject_hyperparams(optax.adam)(0.01)
+    return optax.apply_updates(params, adam.update(grads, adam.init(params), params)[0])
+
+
 def by_hand(params, grads):
     return jax.tree.map(lambda own, grad: own - 0.01 * grad / (abs(grad) + 1e-8), params, grads)
 
@@ -53,8 +58,8 @@ def plain(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "options",
-    [{"dtype": jnp.bfloat16}, {"divide": True, "scan": True}, {"update": by_hand}],
-    ids=["bfloat16", "scan", "update"],
+    [{"dtype": jnp.bfloat16}, {"divide": True, "scan": True}, {"update": by_hand}, {"update": by_injected}],
+    ids=["bfloat16", "scan", "by hand", "injected"],
 )
 def test_same_mathematics_is_rounding(plain, path, options):
     assert run_json("diff", plain, record(path, **options))["verdict"] == "rounding"

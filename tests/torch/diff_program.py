@@ -123,6 +123,10 @@ def train(on):
             optimizer.zero_grad()
         backward(model, scaler, batch, on)
         clip(model, on)
+        if "one_long_step" in on and step < 3:
+            with torch.no_grad():
+                inner.head.bias -= inner.head.bias.grad
+            continue
         scaler.step(optimizer)
         scaler.update()
         if "log" in on:

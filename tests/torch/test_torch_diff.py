@@ -19,7 +19,7 @@ def recorded(tmp_path_factory):
     def record(switches):
         text = f"{PROGRAM}\ntrain(set({switches.split()}))\n"
         traces = run_text(tmp_path_factory.mktemp("run"), "record", text, keep_every=1)
-        assert len(list(traces.glob("*.h5"))) == 4
+        assert len(list(traces.glob("*.h5"))) == (1 if "one_long_step" in switches else 4)
         return traces
 
     return record
@@ -94,7 +94,7 @@ def test_op_of_the_update_that_one_run_lacks_is_named(diff):
 def test_other_rate_is_told_as_a_setting(diff):
     report = diff("", "halve_rate autocast")
     assert (report["step"], report["first"]["kind"]) == (2, "graph")
-    assert "`learning_rate` is 0.003 in A and 0.0015 in B" in report["first"]["notes"][0]
+    assert "`learning_rate` is 0.003 in A and 0.0015 in B" in report["first"]["headline"]
 
 
 @pytest.mark.parametrize(
@@ -118,6 +118,12 @@ def test_update_that_an_overflow_skips_is_no_rounding(diff):
     report = diff("", "float16 overflow")
     assert (report["step"], report["first"]["headline"]) == (0, "only B makes NaN or Inf")
     assert report["first"]["b"]["op"]["dtype"] == "float16"
+
+
+def test_step_that_holds_several_of_the_others_cannot_be_aligned(diff):
+    report = diff("", "one_long_step")
+    assert report["verdict"] == "inconclusive"
+    assert "A's step has 1 loss and B's has 4" in report["message"]
 
 
 def test_state_after_steps_that_were_not_kept(recorded, tmp_path):
