@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from nanhunt.torch import internals
+from nanhunt.torch.compiled.sources import expansion_of
 from nanhunt.torch.log import Origin
 from nanhunt.torch.nodes import nodes_below
 from nanhunt.torch.operators import OperatorInfo
@@ -29,7 +30,7 @@ _PLUMBING = tuple(
     os.path.join(_TORCH_FOLDER, *path.split("/"))
     for path in (
         *("_ops.py", "_compile.py", "_dynamo/", "utils/_contextlib.py", "utils/_device.py"),
-        *("autograd/graph.py", "nn/modules/module.py"),
+        *("autograd/graph.py", "nn/modules/module.py", "fx/interpreter.py", "fx/graph_module.py"),
         *("distributed/tensor/", "distributed/_functional_collectives.py"),
     )
 )
@@ -83,7 +84,7 @@ def _plain_name(name: str) -> str:
 
 class Attribution:
     def __init__(self) -> None:
-        self.stacks = StackTable(_TORCH_FOLDER, _is_plumbing)
+        self.stacks = StackTable(_TORCH_FOLDER, _is_plumbing, expansion_of)
         self.in_optimizer = False
         self._updater: tuple[FrameType | None, Stack] = None, ()
         self._threads: dict[int, _Thread] = {}
@@ -123,12 +124,24 @@ class Attribution:
         del thread.callers[-1], thread.modules[-1]
 
     @contextmanager
-    def backward(self, frame: FrameType, create_graph: bool) -> Iterator[None]:
-        """`frame` is the one that calls the engine."""
+    def called_from(self, frame: FrameType, stack: Stack, scope: Any) -> Iterator[None]:
+        """For ops that run later than the step. `stack` stands for `frame` and those outside it."""
         thread = self._local.thread
-        thread.backwards.append(
-            _Backward(self.stacks.capture(frame), create_graph, len(thread.modules))
-        )
+        depth = len(thread.modules)
+        thread.callers.append((frame, stack))
+        thread.modules += [] if self.in_optimizer else [scope]
+        try:
+            yield
+        finally:
+            del thread.callers[-1], thread.modules[depth:]
+
+    @contextmanager
+    def backward(
+        self, frame: FrameType, create_graph: bool, stack: Stack | None = None
+    ) -> Iterator[None]:
+        """`frame` is the one that calls the engine."""
+        thread, stack = self._local.thread, stack or self.stacks.capture(frame)
+        thread.backwards.append(_Backward(stack, create_graph, len(thread.modules)))
         thread.callers.append((frame, ()))
         try:
             yield

@@ -23,6 +23,7 @@ from nanhunt.catch.policy import Policy
 from nanhunt.private import Place
 from nanhunt.step.raises import note_test
 from nanhunt.torch import internals, tensors
+from nanhunt.torch.compiled import regions
 from nanhunt.torch.hooks import Function, with_closure
 from nanhunt.torch.operators import tensors_in
 from nanhunt.torch.state import optimized_by
@@ -218,7 +219,7 @@ class _Fetch:
         if tensor is None:
             return self._method
         listener = _thread.listener
-        if listener is not None:
+        if listener is not None and not regions.is_deaf():
             frame = sys._getframe(1)
             is_optimizers = _thread.updating is not None and not torch.is_grad_enabled()
             if not (is_optimizers or frame.f_code.co_filename.startswith(_NOT_FETCHING)):
@@ -259,7 +260,7 @@ def install() -> None:
     _wrap((torch.cuda.CUDAGraph, "replay"), _replay_graph)
     for owner in (torch.optim.Optimizer, torch.nn.Module):
         _wrap((owner, "zero_grad"), _clear)
-    internals.never_compile(_Fetch.__get__)
+    internals.never_compile(_Fetch.__get__, with_callees=True)
     for name in _FETCHES:
         setattr(torch.Tensor, name, _Fetch(name))
     register_optimizer_step_pre_hook(torch.compiler.disable(_before_step))

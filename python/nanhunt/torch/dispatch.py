@@ -40,6 +40,8 @@ def own_composites() -> Iterator[None]:
 
 
 class RecordingMode(internals.DispatchMode):
+    is_recorder = True
+
     def __init__(self, logger: Any, guard: Any) -> None:
         super().__init__()
         self._logger: CallLogger = logger

@@ -6,6 +6,8 @@ from functools import partial
 from typing import Any
 
 from nanhunt.torch import tensors
+from nanhunt.torch.compiled.runs import Forward, Run
+from nanhunt.torch.compiled.sources import function_name
 from nanhunt.torch.log import Call, Lowered, Ref, Value
 from nanhunt.torch.measure import number_in
 from nanhunt.torch.memory import UNINITIALISED
@@ -35,6 +37,14 @@ def _without_unread_garbage(calls: list[Call], outcome: Outcome) -> list[Call]:
     return [
         call for call in calls if call.lowered is not UNINITIALISED or call.results[0].value in read
     ]
+
+
+def _result_name(kind: str, position: int, input_name: str) -> str:
+    if kind == "output":
+        return f"result.{position}"
+    if input_name:
+        return f"grad.{input_name}" if kind == "gradient" else f"new.{input_name}"
+    return f"grad.argument.{position}" if kind == "gradient" else f"argument.{position}"
 
 
 def _whole(value: Value) -> Layout:
@@ -80,6 +90,7 @@ class _Exporter:
         self._ops: dict[Call, int] = {}
         self._bodies: dict[Lowered, int] = {}
         self._sites: dict[tuple[Any, ...], int] = {}
+        self._regions: dict[Forward, int] = {}
         self._frames: dict[tuple[int, int], int] = {}
 
         # A test that the program raised on is in the log already.
@@ -100,12 +111,38 @@ class _Exporter:
             self.graph.add_input(name, role, view, axis, guessed=is_guess, samples=samples)
         for name, role, (ref, counts), _, excused in outcome.outputs:
             self.graph.add_output(name, role, self._view(ref), counts, excused)
+        self._add_compiled_results()
         for settings in step.state.settings.values():
             numbers = ((name, number_in(value)) for name, value in settings)
             self.graph.settings += [(name, value) for name, value in numbers if value is not None]
         if step.exchanges.all:
             numbered = [(self._ops[exchange.call], exchange) for exchange in step.exchanges.all]
             self.graph.summary.update(describe_exchanges(numbered))
+
+    def _region(self, run: Run | None) -> int | None:
+        if run is None or run.forward is None or not run.can_run_again:
+            return None
+        forward = run.forward
+        if forward not in self._regions:
+            compiler = "inductor" if forward.region.is_inductor else "AOTAutograd"
+            self._regions[forward] = self.graph.add_region(
+                forward.name, compiler, self._stack(run.origin.stack), redrawn=forward.is_redrawn
+            )
+        return self._regions[forward]
+
+    def _add_compiled_results(self) -> None:
+        """Those of each run, and then the step's outputs, which follow from them."""
+        regions = []
+        for run in self._step.runs.all:
+            if (region := self._region(run)) is not None and run.forward is not None:
+                regions.append((not any(x.counts and x.counts.bad for x in run.results), region))
+                for (kind, at), _, ref, counts in run.results:
+                    name = _result_name(kind, at, self._outcome.names.of(run.forward.state.get(at)))
+                    if counts is not None:
+                        self.graph.add_compiled_result(region, name, self._view(ref), counts)
+        for name, _, (ref, counts), *_ in self._outcome.outputs if regions else ():
+            if counts is not None and ref.value.producer is not None:
+                self.graph.add_compiled_result(min(regions)[1], name, self._view(ref), counts)
 
     def _add_leaves(self, calls: list[Call]) -> None:
         refs = [ref for call in calls for ref in call.operands]
@@ -167,9 +204,13 @@ class _Exporter:
 
     def _site(self, call: Call) -> int:
         lowered, origin = call.lowered, call.origin
-        key = (lowered, origin.stack, id(origin.scope), origin.phase, origin.gradient)
+        key = (lowered, origin.stack, id(origin.scope), origin.phase, origin.gradient, origin.run)
         if key not in self._sites:
-            site = {"name": lowered.name, "phase": origin.phase, "stack": self._stack(origin.stack)}
+            site: dict[str, Any] = {
+                "name": lowered.name,
+                "phase": origin.phase,
+                "stack": self._stack(origin.stack),
+            }
             optional = {
                 "scope": self._outcome.names.of(origin.scope),
                 "kind": None if lowered.kind == "compute" else lowered.kind,
@@ -178,6 +219,8 @@ class _Exporter:
                 "operand_names": lowered.operand_names,
             }
             site.update((name, value) for name, value in optional.items() if value)
+            if (region := self._region(origin.run)) is not None:
+                site["region"] = region
             self._sites[key] = self.graph.sites.add(site)
         return self._sites[key]
 
@@ -186,6 +229,7 @@ class _Exporter:
         for position in zip(stack[::2], stack[1::2], strict=True):
             if position not in self._frames:
                 frame = self._step.attribution.stacks.describe(*position)
+                frame["function"] = function_name(frame["function"])
                 self._frames[position] = self.graph.frames.add(frame)
             numbers.append(self._frames[position])
         return self.graph.stacks.add(numbers, tuple(numbers))

@@ -21,9 +21,12 @@ from torch.optim.optimizer import (
 from nanhunt.catch.sandbox import replaying
 from nanhunt.private import Place
 from nanhunt.torch import internals
+from nanhunt.torch.compiled import dynamo, regions, runs
+from nanhunt.torch.compiled.interpreter import interpret
 from nanhunt.torch.dispatch import RecordingMode, own_composites
 from nanhunt.torch.native import native_gradients
 from nanhunt.torch.nodes import nodes_below
+from nanhunt.torch.operators import tensors_in
 from nanhunt.torch.step import LOCK, Step
 from nanhunt.torch.threads import ThreadMode, ThreadModes
 
@@ -51,15 +54,25 @@ class Hooks:
     def listen(self, mode: AbstractContextManager[Any]) -> ExitStack:
         """Closing the result ends it."""
         with ExitStack() as undo:
-            # Under a mode, compiled code would stay eager for good, or raise.
-            undo.enter_context(torch.compiler.set_stance("force_eager"))
             # Autograd numbers its nodes by thread, and the stack of a backward pass is needed.
             undo.enter_context(torch.autograd.set_multithreading_enabled(False))
             self._install(undo)
+            self._allow_compiled_code(undo)
             undo.enter_context(own_composites())
             undo.enter_context(mode)
             undo.callback(self._drop_step)
             return undo.pop_all()
+
+    def _allow_compiled_code(self, undo: ExitStack) -> None:
+        if self.step.runs_eagerly if self.step else not internals.can_record_compiled():
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
+            self._wrap(undo, internals.ENTER_COMPILED, self._enter_eagerly)
+            return
+        regions.follow_compiler()
+        self._wrap(undo, (regions.Region, "run"), self._run_region, self._run_region_elsewhere)
+        undo.enter_context(dynamo.plain_modules())
+        if replaying():
+            undo.enter_context(dynamo.without_compiling())
 
     def _drop_step(self) -> None:
         # Other threads may go on, but must add nothing more.
@@ -73,15 +86,15 @@ class Hooks:
         self._wrap(undo, (threading.Thread, "start"), self._start_thread)
         self._wrap(undo, (ThreadPoolExecutor, "submit"), self._submit)
         self._wrap(undo, (torch.amp.GradScaler, "scale"), self._scale)
-        self._wrap(undo, internals.ENTER_COMPILED, self._enter_compiled)
         self._wrap(undo, (torch.UntypedStorage, "resize_"), self._resize_storage)
         for name in ("tolist", "numpy"):
             self._wrap(undo, (torch.Tensor, name), functools.partial(self._export, name))
         self._wrap(undo, (torch.Tensor, "data_ptr"), self._give_address)
         self._wrap(undo, (torch.cuda.CUDAGraph, "capture_begin"), self._begin_capture)
         self._wrap(undo, (torch.cuda.CUDAGraph, "replay"), self._replay_graph)
-        undo.callback(register_optimizer_step_pre_hook(self._before_optimizer).remove)
-        undo.callback(register_optimizer_step_post_hook(self._after_optimizer).remove)
+        before, after = map(torch.compiler.disable, (self._before_optimizer, self._after_optimizer))
+        undo.callback(register_optimizer_step_pre_hook(before).remove)
+        undo.callback(register_optimizer_step_post_hook(after).remove)
 
     def _is_listening(self) -> bool:
         return threading.get_ident() == self._thread
@@ -99,14 +112,22 @@ class Hooks:
         owner, name = place
         original = getattr(owner, name)
 
-        @functools.wraps(original)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if self._is_listening():
-                return handler(original, args, kwargs)
-            if elsewhere is not None and threading.get_ident() != self._thread:
-                return elsewhere(original, args, kwargs)
+        def choose(original: Function, args: Any, kwargs: Any) -> Any:
+            if not regions.is_deaf():
+                if self._is_listening():
+                    return handler(original, args, kwargs)
+                if elsewhere is not None and threading.get_ident() != self._thread:
+                    return elsewhere(original, args, kwargs)
             return original(*args, **kwargs)
 
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_dynamo_compiling():
+                return original(*args, **kwargs)
+            return dynamo.call_unseen(choose, original, args, kwargs)
+
+        internals.never_compile(wrapper)
+        setattr(wrapper, dynamo.ORIGINAL, original)
         if name in vars(owner):
             undo.callback(setattr, owner, name, vars(owner)[name])
         else:
@@ -180,7 +201,7 @@ class Hooks:
         starts = (x.grad_fn if isinstance(x, torch.Tensor) else x.node for x in roots)
         nodes = list(nodes_below(starts))
         if step is None:
-            with native_gradients(nodes, None):
+            with native_gradients(nodes, None), runs.native_backward(nodes, None, None):
                 return original(*args, **kwargs)
         accumulates = kwargs["accumulate_grad"]
         # `autograd.grad(create_graph=True)` takes a derivative that is part of the model.
@@ -189,6 +210,7 @@ class Hooks:
         step.note(step.gradients.before_backward, roots, nodes, trains and outermost, accumulates)
         with (
             native_gradients(nodes, step),
+            runs.native_backward(nodes, step.runs, step.note),
             step.attribution.backward(sys._getframe(), create_graph),
         ):
             returned = original(*args, **kwargs)
@@ -206,9 +228,46 @@ class Hooks:
             step.note(step.gradients.note_scaling, unscaled, scaled)
         return scaled
 
-    def _enter_compiled(self, original: Function, args: Any, kwargs: Any) -> Any:
+    def _run_region(self, original: Function, args: Any, kwargs: Any) -> Any:
+        step = self._step_for_region(args[1:]) if internals.is_recording() else None
+        return self._log_region(step, original, args)
+
+    def _run_region_elsewhere(self, original: Function, args: Any, kwargs: Any) -> Any:
+        mode = self._thread_mode()
+        if mode.is_on and torch.is_grad_enabled():
+            mode.in_forward |= any(x.requires_grad for x in tensors_in(args))
+        is_seen = mode.in_forward and internals.is_recording()
+        return self._log_region(self._step_for_thread() if is_seen else None, original, args)
+
+    def _step_for_region(self, args: Any) -> Step | None:
+        return self.step
+
+    def _log_region(self, step: Step | None, original: Function, args: Any) -> Any:
+        region, given = args[0], args[1:]
+        if step is None:
+            return original(*args)
+        if replaying() and region.graph and not region.can_run_again(region.inputs(given)):
+            # A step that runs again has no bits to keep, and its collectives are provided for.
+            step.ran_compiled_code = True
+            return interpret(region, region.inputs(given))
+        begun = step.note(step.runs.begin, region, given, runs.Settings.now(), sys._getframe())
+        try:
+            returned = original(*args)
+        except Exception as error:
+            step.note(step.runs.fail, begun, error)
+            self.op_raised(step, error)
+            raise
+        step.note(step.runs.finish, begun, returned)
+        return returned
+
+    def op_raised(self, step: Step, error: Exception) -> None:
+        return
+
+    def _enter_eagerly(self, original: Function, args: Any, kwargs: Any) -> Any:
         # `torch.compiler.disable` gets here too, with no callback.
         step = self.step
+        if args[0] is not None:
+            internals.tell_why_eager()
         if step is not None and args[0] is not None:
             # The mode can leave only from the top of the stack, and the engine would put it back.
             is_on_top = isinstance(internals.innermost_mode(), RecordingMode)
@@ -273,14 +332,18 @@ class Hooks:
         return changed
 
     def _wrap_closure(self, optimizer: Any, closure: Function) -> Function:
-        @functools.wraps(closure)
-        def run_closure(*args: Any, **kwargs: Any) -> Any:
+        def handle(closure: Function, args: Any, kwargs: Any) -> Any:
             self._set_in_optimizer(False)
             loss = closure(*args, **kwargs)
             self._set_in_optimizer(True)
             self._before_update(optimizer)
             return loss
 
+        @functools.wraps(closure)
+        def run_closure(*args: Any, **kwargs: Any) -> Any:
+            return dynamo.call_unseen(handle, closure, args, kwargs)
+
+        internals.never_compile(run_closure)
         return run_closure
 
     def _before_update(self, optimizer: Any) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from nanhunt.private import CHECKS, RECORD, WATCH, Loss, PrivateNames
+from nanhunt.private import CHECKS, RECORD, WATCH, Loss, PrivateNames, locate
 
 # One overload of an operator, such as `torch.ops.aten.add.Tensor`.
 Operator = Any
@@ -33,6 +33,11 @@ EXTENSIONS = Loss("`nanhunt record` does not see an extension write into a tenso
 SAMPLES = Loss("reports give no `sample_ids`")
 RANKS = Loss("each rank of a distributed job is on its own, and `watch` runs no step again")
 SHARDING = Loss("the gradients of FSDP2 are not traced to their parameters")
+COMPILED = Loss(
+    "compiled code runs eagerly while it is recorded, where a fault of the compiler does not show",
+    hides_failures=True,
+)
+DRAWS = Loss("the trace of a step with Inductor's dropout has other random numbers")
 SHARDING_RESET = Loss("under FSDP2 `watch` cannot re-run a step that raised")
 
 # The functions that are wrapped.
@@ -41,6 +46,7 @@ CALL_MODULE = names.place("torch.nn:Module._call_impl", MODULES)
 NEXT_BATCH = names.place("torch.utils.data.dataloader:_BaseDataLoaderIter.__next__", RECORD)
 # This also imports the compiler. PyTorch would do so lazily, which fails inside a dispatch mode.
 ENTER_COMPILED = names.place("torch._dynamo.eval_frame:_callback_from_stance", WATCH)
+MODULE_METHODS = ("__setattr__", *(CALL_MODULE or ())[1:])
 CLIP = names.place("torch.nn.utils.clip_grad:_clip_grads_with_norm_", CLIPPING)
 OPEN_CHECKPOINT = names.place("torch.serialization:_open_zipfile_writer", CHECKS)
 
@@ -50,14 +56,35 @@ innermost_mode = names.find("torch.utils._python_dispatch:_get_current_dispatch_
 push_mode = names.find("torch._C:_push_on_torch_dispatch_stack")
 pop_mode = names.find("torch._C:_pop_torch_dispatch_stack")
 _graph_task = names.find("torch._C:_current_graph_task_id")
-_base_of = names.getter("torch:Tensor._base")
-_mode_count = names.find("torch._C:_len_torch_dispatch_stack")
+base_of = names.getter("torch:Tensor._base")
+mode_count = names.find("torch._C:_len_torch_dispatch_stack")
 _mode_of_kind = names.find("torch._C:_get_dispatch_mode")
 _FAKE = names.find("torch._C:_TorchDispatchModeKey.FAKE")
-_skip_code = names.find("torch._dynamo.eval_frame:skip_code", WATCH, lambda code: None)
+run_engine = names.find("torch.autograd:_engine_run_backward")
 _scoped_library = names.find("torch.library:_scoped_library", ONE_HOT, None)
 is_any_autocast_enabled = names.find("torch._C:_is_any_autocast_enabled", WATCH)
 without_autocast = names.find("torch._C:_DisableAutocast")
+
+_FRAMES = "torch._C._dynamo.eval_frame"
+set_eval_frame = names.find(f"{_FRAMES}:set_eval_frame", CHECKS, lambda callback: None)
+_set_strategy = names.find(f"{_FRAMES}:set_code_exec_strategy", CHECKS, None)
+_Strategy = names.find("torch._dynamo.types:FrameExecStrategy", CHECKS, None)
+_Action = names.find("torch._dynamo.types:FrameAction", CHECKS, None)
+compile_context = names.find("torch._guards:CompileContext.try_get", CHECKS, lambda: None)
+# Their absence is told only to a program that compiles.
+_FOR_COMPILED = (
+    "torch.utils._python_dispatch:TorchDispatchMode.ignore_compile_internals",
+    "torch._dynamo.eval_frame:_maybe_set_eval_frame",
+    "torch._dynamo.eval_frame:DisableContext.__call__",
+)
+_compiled_places = [names.later(names.place, path, COMPILED) for path in _FOR_COMPILED]
+_, SET_CALLBACK, HIDE_FROM_DYNAMO = _found_for_compiled = list(map(locate, _FOR_COMPILED))
+# These modules are imported by the first compilation.
+AOT_BACKENDS = "torch._dynamo.backends.common"
+AOT_AUTOGRAD = "torch._functorch.aot_autograd"
+INDUCTOR_CODE = "torch._inductor.output_code"
+run_inductor_code = names.later(names.place, f"{INDUCTOR_CODE}:CompiledFxGraph.__call__", DRAWS)
+_fallback_random = names.later(names.place, "torch._inductor.config:fallback_random", DRAWS)
 
 _has_forward_gradients = names.find("torch._C:_is_fwd_grad_enabled", EXTENSIONS, lambda: True)
 next_node_number = names.find("torch._C._autograd:_get_sequence_nr", LINKS, lambda: 0)
@@ -156,10 +183,19 @@ class DispatchMode(_Mode):  # type: ignore[misc, valid-type]
     # Lets `torch.cond` and its kind reach the mode, on releases that can, instead of raising.
     supports_higher_order_operators = True
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        never_compile(cls.__torch_dispatch__, with_callees=True)
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        # Compiled code is run eagerly while recording, so the wrapper would only cost time.
+        # PyTorch's way to do that is a wrapper, which costs time at each op.
         return False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Dynamo goes on compiling under it."""
+        return True
 
 
 @contextmanager
@@ -171,11 +207,11 @@ def unrecorded() -> Iterator[None]:
 
 def is_recording() -> bool:
     """False inside an op, and wherever PyTorch or nanhunt has switched the modes off."""
-    return _mode_count() > 0
+    return mode_count() > 0
 
 
 def is_only_mode() -> bool:
-    return _mode_count() == 1
+    return mode_count() == 1
 
 
 def in_backward_pass() -> bool:
@@ -189,7 +225,7 @@ def in_custom_forward() -> bool:
 
 def is_computed(tensor: torch.Tensor) -> bool:
     """Whether an op that autograd knows of made the tensor's memory."""
-    base = _base_of(tensor)
+    base = base_of(tensor)
     return not (tensor if base is None else base).is_leaf
 
 
@@ -355,9 +391,25 @@ def default_generators(devices: Iterable[torch.device]) -> list[torch.Generator]
     return [torch.default_generator, *(torch.cuda.default_generators[index] for index in on_cuda)]
 
 
-def never_compile(function: Callable[..., Any]) -> None:
-    """Unlike `torch.compiler.disable` it adds no wrapper, and spares what the function calls."""
-    _skip_code(function.__code__)
+def never_compile(function: Callable[..., Any], with_callees: bool = False) -> None:
+    """Unlike `torch.compiler.disable` it adds no wrapper, and Dynamo may still inline it."""
+    if None not in (_set_strategy, _Strategy, _Action):
+        callees = _Action.SKIP if with_callees else _Action.DEFAULT
+        _set_strategy(function.__code__, _Strategy(_Action.SKIP, callees))
+
+
+def can_record_compiled() -> bool:
+    return None not in (ENTER_COMPILED, *_found_for_compiled)
+
+
+def tell_why_eager() -> None:
+    for look_up in _compiled_places:
+        look_up()
+
+
+def inductor_draws_as_eager() -> bool:
+    place = _fallback_random()
+    return place is None or getattr(*place)
 
 
 def scaler_state(scaler: torch.amp.GradScaler) -> dict[str, torch.Tensor]:

@@ -61,6 +61,8 @@ class Origin:
     node: tuple[int, int] | None = None
     # Filled in once the operator has run, unless it was a view.
     call: Call | None = None
+    # The run of compiled code that it is a part of.
+    run: Any = None
 
 
 @dataclass(frozen=True, eq=False)

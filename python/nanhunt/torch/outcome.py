@@ -130,7 +130,11 @@ class Outcome:
 
     def _is_placeholder(self, observed: Observed, may_be_passed_on: bool) -> bool:
         """Whether its NaN and Inf were set from a constant, or else only copied, as labels are."""
-        value = observed.ref.value
+        value, counts = observed.ref.value, observed.counts
+        is_shown = value.has_nan if counts and counts.nan else value.has_inf
+        if self._step.runs.all and value.producer is not None and not is_shown:
+            # Only the compiled code has given it.
+            return False
         if not (observed.counts and observed.counts.nan):
             return value not in self._overflowed
         waiting = [value]

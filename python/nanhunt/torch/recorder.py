@@ -12,6 +12,7 @@ import nanhunt
 from nanhunt.step.recorder import RecorderOptions
 from nanhunt.step.rule import Reading
 from nanhunt.torch import internals, tensors
+from nanhunt.torch.compiled.one_by_one import open_regions
 from nanhunt.torch.dispatch import RecordingMode
 from nanhunt.torch.export import build_graph
 from nanhunt.torch.hooks import Hooks
@@ -151,6 +152,7 @@ class TorchRecorder:
                 self.step.logger.complete()
                 self._note_tested()
                 self.step.exchanges.fill_leaves()
+                self._is_counted &= not open_regions(self.step)
                 problem = None if self._is_counted else self._count()
                 self.step.exchanges.drop_needless_pins()
                 self._outcome = Outcome(self.step)

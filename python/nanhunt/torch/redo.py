@@ -97,19 +97,12 @@ def count_by_redoing(
 
     `failed` raised, and gets its operands pinned.
     """
-    last_uses: dict[Value, int] = {}
-    for position, call in enumerate([*calls, *([failed] if failed else [])]):
-        used = [*(ref.value for ref in _refs_of(call)), *(result.value for result in call.results)]
-        last_uses.update(dict.fromkeys(used, position))
-    expiring: dict[int, list[Value]] = {}
-    for value, position in last_uses.items():
-        expiring.setdefault(position, []).append(value)
-
+    expiring = expiry([*calls, *([failed] if failed else [])])
     views: dict[Value, list[Ref]] = {}
     for ref in wanted:
         views.setdefault(ref.value, []).append(ref)
 
-    redo = _Redo(pins)
+    redo = Redo(pins)
     counted: dict[Ref, Counts | None] = {}
     with internals.without_autocast():
         for position, call in enumerate(calls):
@@ -120,6 +113,18 @@ def count_by_redoing(
     if failed is not None:
         pins.pin(redo.sources(failed), {})
     return counted | {ref: redo.count(ref) for refs in views.values() for ref in refs}
+
+
+def expiry(calls: list[Call]) -> dict[int, list[Value]]:
+    """For the position of a call, the values that no later one needs."""
+    last_uses: dict[Value, int] = {}
+    for position, call in enumerate(calls):
+        used = [*(ref.value for ref in _refs_of(call)), *(result.value for result in call.results)]
+        last_uses.update(dict.fromkeys(used, position))
+    expiring: dict[int, list[Value]] = {}
+    for value, position in last_uses.items():
+        expiring.setdefault(position, []).append(value)
+    return expiring
 
 
 def compute_again(
@@ -137,7 +142,7 @@ def compute_again(
                 last_uses.setdefault(value, call)
 
     yield from ((value, known[value]) for value in wanted if value in known)
-    redo = _Redo(Pins(0))
+    redo = Redo(Pins(0))
     redo.storages.update(known)
     with internals.without_autocast():
         for call in reversed(chosen):
@@ -155,7 +160,7 @@ def _refs_of(call: Call) -> Iterable[Ref]:
     return filter(None, call.recipe.refs()) if call.recipe else call.operands
 
 
-class _Redo:
+class Redo:
     def __init__(self, pins: Pins) -> None:
         self.storages: dict[Value, torch.UntypedStorage] = {}
         self._pins = pins
@@ -167,7 +172,7 @@ class _Redo:
             return [_laid_out_as(result, tensor) for result, tensor in pairs]
         # Its results were kept, or else it only reads its operand as another type.
         kept = [result.value.contents for result in call.results]
-        return [self._storage(call.operands[0].value) if x is None else x for x in kept]
+        return [self.storage(call.operands[0].value) if x is None else x for x in kept]
 
     def run(self, call: Call) -> None:
         scalars = [*call.recipe.args, *call.recipe.kwargs.values()] if call.recipe else []
@@ -190,10 +195,10 @@ class _Redo:
                 self._pins.pin(self.sources(call), {})
 
     def sources(self, call: Call) -> list[tuple[Value, torch.UntypedStorage]]:
-        return [(ref.value, self._storage(ref.value)) for ref in call.operands]
+        return [(ref.value, self.storage(ref.value)) for ref in call.operands]
 
     def count(self, ref: Ref) -> Counts | None:
-        return tensors.count(tensors.view_of(self._storage(ref.value), ref.layout))
+        return tensors.count(tensors.view_of(self.storage(ref.value), ref.layout))
 
     def _count_leaves(self, call: Call) -> None:
         for ref in call.operands:
@@ -201,7 +206,7 @@ class _Redo:
                 self._counted_leaves.add(ref)
                 set_flags(ref.value, self.count(ref))
 
-    def _storage(self, value: Value) -> torch.UntypedStorage:
+    def storage(self, value: Value) -> torch.UntypedStorage:
         storage = self.storages.get(value, value.contents)
         if storage is None and value.producer is None:
             nbytes = value.size * value.dtype.itemsize
@@ -214,9 +219,9 @@ class _Redo:
         # Values never change, so what the op writes to is a copy.
         template = info.bind(recipe.args, recipe.kwargs)
         targets = arguments_in([template.get(name) for name in info.written_names(template)])
-        copies = {x.ref.value: self._storage(x.ref.value).clone() for x in targets if x.ref}
-        args = [self._with_tensors(value, copies) for value in recipe.args]
-        kwargs = {name: self._with_tensors(x, copies) for name, x in recipe.kwargs.items()}
+        copies = {x.ref.value: self.storage(x.ref.value).clone() for x in targets if x.ref}
+        args = [self.with_tensors(value, copies) for value in recipe.args]
+        kwargs = {name: self.with_tensors(x, copies) for name, x in recipe.kwargs.items()}
         with (
             _drawing_again(recipe.random_state),
             torch.set_grad_enabled(recipe.grad_enabled),
@@ -228,9 +233,9 @@ class _Redo:
         fresh = fresh_results(list(tensors_in(list(arguments.values()))), written, returned)
         return [x for x in (*written, *fresh) if x is not None and tensors.is_plain(x)]
 
-    def _with_tensors(self, value: Any, copies: dict[Value, torch.UntypedStorage]) -> Any:
+    def with_tensors(self, value: Any, copies: dict[Value, torch.UntypedStorage]) -> Any:
         if isinstance(value, list):
-            return [self._with_tensors(item, copies) for item in value]
+            return [self.with_tensors(item, copies) for item in value]
         if not isinstance(value, Argument):
             return value
         metadata, ref = value
@@ -238,7 +243,7 @@ class _Redo:
             # The strides of a result, and so the order of its draws, may follow these.
             blank = torch.zeros(metadata.end, dtype=metadata.dtype, device=metadata.device)
             return tensors.view_of(blank.untyped_storage(), metadata.layout)
-        storage = copies[ref.value] if ref.value in copies else self._storage(ref.value)
+        storage = copies[ref.value] if ref.value in copies else self.storage(ref.value)
         if storage.device != metadata.device:
             storage = tensors.flat_view(storage).to(metadata.device).untyped_storage()
         tensor = tensors.view_of(storage, ref.layout)

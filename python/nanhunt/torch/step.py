@@ -11,6 +11,7 @@ from nanhunt.torch import internals
 from nanhunt.torch.attribution import Attribution
 from nanhunt.torch.batch import Batch
 from nanhunt.torch.call_logger import CallLogger
+from nanhunt.torch.compiled.runs import Runs
 from nanhunt.torch.gradients import Gradients
 from nanhunt.torch.log import Observed
 from nanhunt.torch.memory import Memory
@@ -43,18 +44,22 @@ class Step:
         self.batch = Batch(self.memory, self.state)
         self.logger = CallLogger(options, self.memory, self.attribution, self.batch)
         self.exchanges = self.logger.exchanges
+        self.runs = Runs(self.logger, self.memory, self.attribution, self.state, self.batch)
+        # What has put the ops of those runs in the log, once that was needed.
+        self.opener: Any = None
         self.returned: list[tuple[str, Observed]] = []
         self.named_losses: list[Observed] = []
         # Names for models and tensors, beside those that the stack shows.
         self.variables: list[tuple[str, Any]] = []
         # The keys of the buffers that other steps are known to compute from.
         self.read_buffers: Container[Any] = ()
+        self.runs_eagerly = not internals.can_record_compiled()
         self.ran_compiled_code = False
-        # Called before compiled code runs, wherever the recording can be stopped.
+        # Called before compiled code runs eagerly, wherever the recording can be stopped.
         self.on_compiled: Callable[[], None] | None = None
         self.error: BaseException | None = None
 
-    def note(self, work: Callable[..., Any], *args: Any) -> None:
+    def note(self, work: Callable[..., Any], *args: Any) -> Any:
         """Guarded work on tensors, outside of an op."""
         with internals.unrecorded():
-            self.guard(work, *args)
+            return self.guard(work, *args)

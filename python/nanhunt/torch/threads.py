@@ -29,11 +29,6 @@ class ThreadMode(RecordingMode):
         # The last ops before the forward pass, which may turn out to be its first.
         self._early: list[tuple[Begun, Any]] = []
 
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        # A thread may outlive the recording, and must then still compile.
-        return True
-
     # The base class saves and restores flags that all threads share.
     def __enter__(self) -> None:
         self._depth += 1

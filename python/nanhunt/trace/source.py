@@ -7,11 +7,11 @@ import os
 import site
 import sys
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 # Innermost first: the identity of a code object, then the offset of its instruction, and so on.
 Stack = tuple[int, ...]
@@ -39,15 +39,36 @@ def is_user_file(file: str, framework_folder: str | None = None) -> bool:
     return not installed and not path.startswith(_library_folders())
 
 
+class Line(NamedTuple):
+    """A frame that is known only by its place in a file."""
+
+    file: str
+    number: int
+    function: str
+    columns: tuple[int, int] | None
+
+
+# For a frame of generated code, those of the code that it was made from.
+Expansion = Callable[[FrameType], Iterable[Line]]
+
+
 class StackTable:
     """Captures stacks, leaving out nanhunt's frames and the code that `is_plumbing` names."""
 
-    def __init__(self, framework_folder: str, is_plumbing: Callable[[CodeType], bool]) -> None:
+    def __init__(
+        self,
+        framework_folder: str,
+        is_plumbing: Callable[[CodeType], bool],
+        expansion_of: Callable[[CodeType], Expansion | None] = lambda code: None,
+    ) -> None:
+        self._expansion_of = expansion_of
         self._framework_folder = framework_folder
         self._is_plumbing = is_plumbing
         # Keyed by identity, because hashing a code object reads all of it.
         self._codes: dict[int, CodeType] = {}
-        self._shown: dict[int, bool] = {}
+        self._shown: dict[int, bool | Expansion] = {}
+        self._line_keys: dict[Line, int] = {}
+        self._lines: dict[int, Line] = {}
         self._stacks: dict[Stack, Stack] = {}
 
     def capture(
@@ -60,17 +81,26 @@ class StackTable:
             shown = self._shown.get(key)
             if shown is None:
                 shown = self._meet(frame.f_code)
-            if shown:
+            if shown is True:
                 entries += (key, frame.f_lasti)
+            elif shown:
+                entries += (item for line in shown(frame) for item in (self._key_of(line), 0))
             frame = frame.f_back
         stack = (tuple(entries) + (() if frame is None else beyond))[: 2 * _MAX_FRAMES]
         return self._stacks.setdefault(stack, stack)
 
-    def _meet(self, code: CodeType) -> bool:
-        file = code.co_filename
+    def _meet(self, code: CodeType) -> bool | Expansion:
         self._codes[id(code)] = code
-        self._shown[id(code)] = not (file.startswith(_OWN_FOLDER) or self._is_plumbing(code))
+        is_hidden = code.co_filename.startswith(_OWN_FOLDER) or self._is_plumbing(code)
+        self._shown[id(code)] = self._expansion_of(code) or not is_hidden
         return self._shown[id(code)]
+
+    def _key_of(self, line: Line) -> int:
+        if line not in self._line_keys:
+            code = _position.__code__.replace(co_filename=line.file, co_name=line.function)
+            self._codes[id(code)], self._lines[id(code)] = code, line
+            self._line_keys[line] = id(code)
+        return self._line_keys[line]
 
     def files(self, stack: Stack) -> list[str]:
         return [self._codes[key].co_filename for key in stack[::2]]
@@ -81,7 +111,10 @@ class StackTable:
     def describe(self, key: int, instruction: int) -> dict[str, Any]:
         """One entry of the trace's `frames`."""
         code = self._codes[key]
-        line, end_line, begin, end = _position(code, instruction)
+        if known := self._lines.get(key):
+            line, end_line, begin, end = known.number, known.number, *(known.columns or (None,) * 2)
+        else:
+            line, end_line, begin, end = _position(code, instruction)
         frame = describe_line(code.co_filename, line, code.co_name, self._framework_folder)
         if "code" in frame:
             length = len(frame["code"].encode(errors="replace"))

@@ -14,6 +14,7 @@ from nanhunt.launch.session import Session
 from nanhunt.messages import say, warn_unchecked
 from nanhunt.step.recorder import CHEAP
 from nanhunt.torch import boundaries, internals, operators, tensors
+from nanhunt.torch.compiled import runs
 from nanhunt.torch.dispatch import RecordingMode
 from nanhunt.torch.hooks import Function, Hooks
 from nanhunt.torch.ranks import collectives
@@ -80,8 +81,8 @@ class Follower(Hooks, boundaries.Listener):
             self._fail(problem)
             return None
 
-    @abc.abstractmethod
-    def op_raised(self, step: Step, error: Exception) -> None: ...
+    def _step_for_region(self, args: Any) -> Step | None:
+        return None if self._mode is None else self.step_for(self._mode, runs.OPERATOR, args, {})
 
     @abc.abstractmethod
     def _step_for_loose_op(

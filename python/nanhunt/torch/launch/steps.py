@@ -405,11 +405,6 @@ class Steps(Follower, Hook):
             self._close_step()
         return returned
 
-    def _enter_compiled(self, original: Function, args: Any, kwargs: Any) -> Any:
-        if args[0] is not None:
-            self._say_once("nanhunt: torch.compile'd code runs eagerly under `nanhunt record`")
-        return super()._enter_compiled(original, args, kwargs)
-
     def _close_step(self) -> bool:
         """Says whether to leave out the update."""
         # A second optimizer's update, from the same gradients, is more of the same step.

@@ -6,11 +6,11 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from nanhunt.step.recorder import Writable
 from nanhunt.torch import internals
+from nanhunt.torch.compiled.dynamo import without_compiling
 from nanhunt.torch.objects import Objects
 from nanhunt.torch.ranks import groups
 from nanhunt.torch.ranks.detour import Detour, NeedsOtherRanks
@@ -102,7 +102,7 @@ class TorchWorld:
 
     @contextlib.contextmanager
     def together(self, seconds: float) -> Iterator[None]:
-        with torch.compiler.set_stance("force_eager"), Detour(self._twins, seconds):
+        with without_compiling(), Detour(self._twins, seconds):
             yield
 
     @contextlib.contextmanager
@@ -110,7 +110,7 @@ class TorchWorld:
         with contextlib.ExitStack() as undo:
             for module in groups.replicated(self._objects.modules):
                 undo.enter_context(groups.without_sync(module))
-            undo.enter_context(torch.compiler.set_stance("force_eager"))
+            undo.enter_context(without_compiling())
             undo.enter_context(Detour(None, 0, keeps_own_sums))
             yield
 

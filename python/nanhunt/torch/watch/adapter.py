@@ -326,6 +326,8 @@ class TorchAdapter(Adapter):
         recorder.receive(batch_of(call, self._objects.parameter_ids))
         if self._reruns is not None:
             self._reruns.append(recorder)
+            # A CUDA graph that ran again would overwrite results that the program still holds.
+            recorder.step.runs_eagerly |= boundaries.replays_graphs()
         elif self.records_live:
             recorder.step.on_compiled = lambda: self._give_up(recorder)
         boundaries.install()
@@ -366,7 +368,7 @@ class TorchAdapter(Adapter):
         return [tensor for key, tensor in self._held_now().items() if key not in self._held]
 
     def _give_up(self, recorder: TorchRecorder) -> None:
-        """Under the recorder compiled code would run eagerly, and give other bits."""
+        """On older releases compiled code runs eagerly under the recorder, with other bits."""
         self.records_live = False
         recorder.stop()
 

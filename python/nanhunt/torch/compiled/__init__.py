@@ -1,0 +1,1 @@
+"""`torch.compile`: it runs natively, and its graph runs op by op only if the step is written."""

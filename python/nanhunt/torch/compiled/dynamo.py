@@ -1,0 +1,113 @@
+"""Keeps the recorder out of Dynamo's sight, so that it compiles what it would without one."""
+
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import FrameType
+from typing import Any
+
+import torch
+
+from nanhunt.torch import internals
+
+Function = Callable[..., Any]
+
+# The attribute by which a wrapper of the recorder's leads to what it wraps.
+ORIGINAL = "nanhunt_original"
+
+_lock = threading.Lock()
+# For each thread in compiled code: the outermost call's frame, and whether it has begun.
+_calls: dict[int, tuple[FrameType, bool]] = {}
+_hidden: dict[str, Function] = {}
+
+
+def without_compiling() -> AbstractContextManager[Any]:
+    """For a step that runs again: what is compiled stays so, and nothing more is."""
+    stance = "eager_on_recompile" if internals.can_record_compiled() else "force_eager"
+    return torch.compiler.set_stance(stance)
+
+
+def call_unseen(handler: Function, original: Function, args: Any, kwargs: Any) -> Any:
+    """Dynamo, if it is looking at each frame that starts, sees only those of `original`."""
+    callback = internals.set_eval_frame(None)
+    if callback is None:
+        return handler(original, args, kwargs)
+    try:
+        return handler(functools.partial(_call_seen, callback, original), args, kwargs)
+    finally:
+        internals.set_eval_frame(callback)
+
+
+def _call_seen(callback: Any, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    internals.set_eval_frame(callback)
+    try:
+        return original(*args, **kwargs)
+    finally:
+        internals.set_eval_frame(None)
+
+
+internals.never_compile(call_unseen)
+# Outside Dynamo's trace it is a frame like any other.
+internals.never_compile(torch.compiler.is_dynamo_compiling)
+
+
+@contextmanager
+def plain_modules() -> Iterator[None]:
+    """Unwraps `nn.Module` during compiled calls. Dynamo's guards hold its methods' identities."""
+    assert internals.ENTER_COMPILED is not None and internals.SET_CALLBACK is not None
+    choose, install = getattr(*internals.ENTER_COMPILED), getattr(*internals.SET_CALLBACK)
+
+    def enter(callback: Any) -> Any:
+        chosen = choose(callback)
+        if callback is not None and chosen is not None and threading.get_ident() not in _calls:
+            _hide(_caller())
+        return chosen
+
+    def set_callback(callback: Any) -> Any:
+        frame, has_begun = _calls.get(threading.get_ident(), (None, False))
+        if frame is sys._getframe(1):
+            # A compiled call sets the callback as it begins, and again as it ends.
+            _calls[threading.get_ident()] = frame, True
+            if has_begun:
+                _show(threading.get_ident())
+        return install(callback)
+
+    with ExitStack() as undo:
+        undo.callback(lambda: _show(*_calls))
+        for place, wrapper in (
+            (internals.ENTER_COMPILED, enter),
+            (internals.SET_CALLBACK, set_callback),
+        ):
+            internals.never_compile(wrapper)
+            undo.callback(setattr, *place, getattr(*place))
+            setattr(*place, wrapper)
+        yield
+
+
+def _caller() -> FrameType:
+    frame = sys._getframe()
+    while frame.f_back is not None and frame.f_globals["__name__"].startswith("nanhunt."):
+        frame = frame.f_back
+    return frame
+
+
+def _hide(frame: FrameType) -> None:
+    with _lock:
+        _calls[threading.get_ident()] = frame, False
+        for name in internals.MODULE_METHODS:
+            method = vars(torch.nn.Module)[name]
+            if hasattr(method, ORIGINAL):
+                _hidden[name] = method
+                while hasattr(method, ORIGINAL):
+                    method = getattr(method, ORIGINAL)
+                setattr(torch.nn.Module, name, method)
+
+
+def _show(*threads: int) -> None:
+    with _lock:
+        for thread in threads:
+            _calls.pop(thread, None)
+        while _hidden and not _calls:
+            setattr(torch.nn.Module, *_hidden.popitem())

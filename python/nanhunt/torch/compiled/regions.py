@@ -1,0 +1,212 @@
+"""Finds the functions that AOTAutograd has made of Dynamo's graphs, and runs them unobserved."""
+
+import functools
+import gc
+import re
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from nanhunt.torch import internals, tensors
+from nanhunt.torch.compiled.sources import module_paths
+
+# What a graph must not do a second time, or does to memory that it does not declare.
+_UNREPEATABLE = re.compile(r"c10d|torch\.distributed|triton_kernel|resize_storage|\bfsdp\b")
+# They write their running statistics without a new version.
+_NORMS = re.compile(r"(batch|instance)_norm")
+_NORM_TRAINS = 5
+
+
+class _Thread(threading.local):
+    is_aside = False
+    ran_inductor = False
+
+
+_thread = _Thread()
+
+
+class Region:
+    """One graph, and what the compiler made of it."""
+
+    def __init__(self, compiled: Callable[..., Any], graph: Any) -> None:
+        self._compiled = compiled
+        self.graph: GraphModule | None = graph if isinstance(graph, GraphModule) else None
+        self.is_inductor = False
+
+    def run(self, *args: Any) -> Any:
+        _thread.ran_inductor = False
+        with aside():
+            try:
+                return self._compiled(*args)
+            finally:
+                self.is_inductor |= _thread.ran_inductor
+
+    @functools.cached_property
+    def sources(self) -> list[Node]:
+        """The nodes of its arguments, and then those of the tensors that it holds."""
+        nodes = list(self.graph.graph.nodes) if self.graph else []
+        held = [x for x in nodes if x.op == "get_attr" and torch.is_tensor(self._held_by(x))]
+        return [x for x in nodes if x.op == "placeholder"] + held
+
+    def inputs(self, args: Sequence[Any]) -> list[Any]:
+        """One for each of `sources`."""
+        return [*args, *map(self._held_by, self.sources[len(args) :])]
+
+    @functools.cached_property
+    def nodes(self) -> list[Node]:
+        """With those of its subgraphs."""
+        graphs = self.graph.modules() if self.graph else ()
+        return [node for x in graphs if isinstance(x, GraphModule) for node in x.graph.nodes]
+
+    @functools.cached_property
+    def outermost_paths(self) -> list[str]:
+        """Of the modules that it calls."""
+        return list(dict.fromkeys(path for x in self.nodes for path in module_paths(x)[:1]))
+
+    @functools.cached_property
+    def written(self) -> list[int]:
+        """Which `sources` it may write to. Dynamo has run it on fake tensors, which show that."""
+        changed = {_memory_of(x) for x in self.nodes if _was_written(x)}
+        for node in self.nodes:
+            flags = [*node.args[_NORM_TRAINS : _NORM_TRAINS + 1], node.kwargs.get("training")]
+            if node.op == "call_function" and _NORMS.search(node.name) and False not in flags:
+                given = (x for x in node.all_input_nodes[1:] if not _is_parameter(x))
+                changed.update(map(_memory_of, given))
+        return [at for at, node in enumerate(self.sources) if _memory_of(node) in changed]
+
+    def can_run_again(self, inputs: Sequence[Any]) -> bool:
+        given = (x for x in inputs if not isinstance(x, int | float))
+        return self._is_repeatable and all(map(_is_usual, given))
+
+    @functools.cached_property
+    def _is_repeatable(self) -> bool:
+        calls = (x.target for x in self.nodes if x.op == "call_function")
+        names = (f"{getattr(target, '__module__', '')} {target}" for target in calls)
+        has_modules = any(node.op == "call_module" for node in self.nodes)
+        return bool(self.graph) and not has_modules and not any(map(_UNREPEATABLE.search, names))
+
+    def _held_by(self, node: Node) -> Any:
+        return functools.reduce(getattr, str(node.target).split("."), self.graph)
+
+
+def _is_usual(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and tensors.is_plain(value)
+
+
+def _is_parameter(node: Node) -> bool:
+    return isinstance(node.meta.get("example_value"), torch.nn.Parameter)
+
+
+def _was_written(node: Node) -> bool:
+    example = node.meta.get("example_value")
+    if isinstance(example, torch.Tensor):
+        return example.is_inference() or internals.version_of(example) > 0
+    return example is None and node.op == "placeholder"
+
+
+def _memory_of(node: Node) -> Any:
+    example = node.meta.get("example_value")
+    if isinstance(example, torch.Tensor) and internals.has_own_memory(example):
+        return example.untyped_storage()
+    return node
+
+
+def is_deaf() -> bool:
+    """Whether the compiler is at work in this thread, or code that it has made is running."""
+    return _thread.is_aside or internals.compile_context() is not None
+
+
+def step_aside() -> Callable[[], None]:
+    """Takes the recorder's modes and wrappers out of the way, until the result is called."""
+    modes = [internals.pop_mode(None) for _ in range(internals.mode_count())][::-1]
+    others = [mode for mode in modes if not getattr(mode, "is_recorder", False)]
+    for mode in others:
+        internals.push_mode(mode)
+    was_aside, _thread.is_aside = _thread.is_aside, True
+
+    def step_back() -> None:
+        _thread.is_aside = was_aside
+        for _ in others:
+            internals.pop_mode(None)
+        for mode in modes:
+            internals.push_mode(mode)
+
+    return step_back
+
+
+@contextmanager
+def aside() -> Iterator[None]:
+    step_back = step_aside()
+    try:
+        yield
+    finally:
+        step_back()
+
+
+@contextmanager
+def hearing_as_before() -> Iterator[None]:
+    """For a backward pass: after a node that raises, the engine puts back only the modes."""
+    was_aside = _thread.is_aside
+    try:
+        yield
+    finally:
+        _thread.is_aside = was_aside
+
+
+@functools.cache
+def follow_compiler() -> None:
+    """The wrappers stay in place. What was compiled before is found by a search of the heap."""
+    assert internals.HIDE_FROM_DYNAMO is not None
+    owner, name = internals.HIDE_FROM_DYNAMO
+    hide = getattr(owner, name)
+
+    @functools.wraps(hide)
+    def adopt_and_hide(context: Any, function: Any) -> Any:
+        return hide(context, _adopted(function))
+
+    internals.never_compile(adopt_and_hide, with_callees=True)
+    setattr(owner, name, adopt_and_hide)
+    for item in gc.get_objects() if internals.AOT_BACKENDS in sys.modules else ():
+        # Dynamo's own wrapper has the attributes of what it wraps, and holds that in a cell.
+        is_wrapper = type(item) is FunctionType and hasattr(item, "named_buffers")
+        for cell in (item.__closure__ or ()) if is_wrapper and not _is_made_by_aot(item) else ():
+            cell.cell_contents = _adopted(cell.cell_contents)
+
+
+def _is_made_by_aot(function: Any) -> bool:
+    is_like = type(function) is FunctionType and hasattr(function, "named_buffers")
+    return is_like and function.__globals__.get("__name__") == internals.AOT_AUTOGRAD
+
+
+def _adopted(function: Any) -> Any:
+    if not _is_made_by_aot(function):
+        return function
+    region = Region(function, getattr(function.named_buffers, "__self__", None))
+
+    @functools.wraps(function)
+    def run(*args: Any) -> Any:
+        return region.run(*args)
+
+    if internals.INDUCTOR_CODE in sys.modules:
+        _notice_inductor()
+    return run
+
+
+@functools.cache
+def _notice_inductor() -> None:
+    if (place := internals.run_inductor_code()) is None:
+        return
+    original = getattr(*place)
+
+    @functools.wraps(original)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        _thread.ran_inductor = True
+        return original(*args, **kwargs)
+
+    setattr(*place, run)
