@@ -34,6 +34,8 @@ class Loss(NamedTuple):
     stops: tuple[Way, ...] = ()
     # If so, `nanhunt record` still runs, but cannot vouch for a run in which it caught nothing.
     hides_failures: bool = False
+    # If so, it concerns few programs, and is told only once `PrivateNames.need` is called.
+    waits: bool = False
 
 
 EVERYTHING = Loss("no step is checked or recorded", ("watch", "record", "block"))
@@ -48,6 +50,7 @@ class PrivateNames:
         self.listed: dict[str, Loss] = {}
         # A sentence for each loss.
         self.missing: dict[Loss, str] = {}
+        self._waiting: dict[Loss, str] = {}
         self._framework = framework
         self._title = f"{title} {version}"
 
@@ -105,6 +108,16 @@ class PrivateNames:
         return functools.cache(lambda: look_up(path, loss, *default))
 
     def lose(self, problem: str, loss: Loss) -> None:
+        if loss.waits:
+            self._waiting.setdefault(loss, problem)
+        else:
+            self._tell(problem, loss)
+
+    def need(self, loss: Loss) -> None:
+        if loss in self._waiting:
+            self._tell(self._waiting[loss], loss)
+
+    def _tell(self, problem: str, loss: Loss) -> None:
         if loss in self.missing:
             return
         sentence = f"{self._title} {problem}, so {loss.text}"
@@ -117,7 +130,7 @@ class PrivateNames:
 
     def has(self, loss: Loss) -> bool:
         """Whether all the names are there whose absence would be this loss."""
-        return loss not in self.missing
+        return loss not in self.missing and loss not in self._waiting
 
     def require(self, way: Way) -> None:
         for loss, sentence in self.missing.items():

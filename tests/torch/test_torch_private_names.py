@@ -3,7 +3,7 @@
 import pytest
 
 from name_removal import Training, each_name
-from nanhunt.torch.internals import names
+from nanhunt.torch.internals import COMPILED, names
 
 SCRIPT = """
 import torch
@@ -53,10 +53,17 @@ def training(tmp_path_factory):
     )
 
 
+@pytest.fixture(scope="module")
+def compiling(tmp_path_factory):
+    script = SCRIPT.replace("Twice.apply(", "torch.compile(Twice.apply, backend='eager')(")
+    return Training(script, ["nanhunt.torch"], "singular-gradient", tmp_path_factory.mktemp("plain"))
+
+
 def test_this_release_has_them_all():
     assert names.missing == {}
 
 
 @each_name(names.listed)
-def test_only_what_needs_it_is_lost(gone, loss, training, tmp_path):
+def test_only_what_needs_it_is_lost(gone, loss, request, tmp_path):
+    training = request.getfixturevalue("compiling" if loss is COMPILED else "training")
     training.check(gone, loss, tmp_path)

@@ -267,7 +267,7 @@ class Hooks:
         # `torch.compiler.disable` gets here too, with no callback.
         step = self.step
         if args[0] is not None:
-            internals.tell_why_eager()
+            internals.names.need(internals.COMPILED)
         if step is not None and args[0] is not None:
             # The mode can leave only from the top of the stack, and the engine would put it back.
             is_on_top = isinstance(internals.innermost_mode(), RecordingMode)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from nanhunt.private import CHECKS, RECORD, WATCH, Loss, PrivateNames, locate
+from nanhunt.private import CHECKS, RECORD, WATCH, Loss, PrivateNames
 
 # One overload of an operator, such as `torch.ops.aten.add.Tensor`.
 Operator = Any
@@ -36,6 +36,7 @@ SHARDING = Loss("the gradients of FSDP2 are not traced to their parameters")
 COMPILED = Loss(
     "compiled code runs eagerly while it is recorded, where a fault of the compiler does not show",
     hides_failures=True,
+    waits=True,
 )
 DRAWS = Loss("the trace of a step with Inductor's dropout has other random numbers")
 SHARDING_RESET = Loss("under FSDP2 `watch` cannot re-run a step that raised")
@@ -71,14 +72,9 @@ _set_strategy = names.find(f"{_FRAMES}:set_code_exec_strategy", CHECKS, None)
 _Strategy = names.find("torch._dynamo.types:FrameExecStrategy", CHECKS, None)
 _Action = names.find("torch._dynamo.types:FrameAction", CHECKS, None)
 compile_context = names.find("torch._guards:CompileContext.try_get", CHECKS, lambda: None)
-# Their absence is told only to a program that compiles.
-_FOR_COMPILED = (
-    "torch.utils._python_dispatch:TorchDispatchMode.ignore_compile_internals",
-    "torch._dynamo.eval_frame:_maybe_set_eval_frame",
-    "torch._dynamo.eval_frame:DisableContext.__call__",
-)
-_compiled_places = [names.later(names.place, path, COMPILED) for path in _FOR_COMPILED]
-_, SET_CALLBACK, HIDE_FROM_DYNAMO = _found_for_compiled = list(map(locate, _FOR_COMPILED))
+names.place("torch.utils._python_dispatch:TorchDispatchMode.ignore_compile_internals", COMPILED)
+SET_CALLBACK = names.place("torch._dynamo.eval_frame:_maybe_set_eval_frame", COMPILED)
+HIDE_FROM_DYNAMO = names.place("torch._dynamo.eval_frame:DisableContext.__call__", COMPILED)
 # These modules are imported by the first compilation.
 AOT_BACKENDS = "torch._dynamo.backends.common"
 AOT_AUTOGRAD = "torch._functorch.aot_autograd"
@@ -399,12 +395,7 @@ def never_compile(function: Callable[..., Any], with_callees: bool = False) -> N
 
 
 def can_record_compiled() -> bool:
-    return None not in (ENTER_COMPILED, *_found_for_compiled)
-
-
-def tell_why_eager() -> None:
-    for look_up in _compiled_places:
-        look_up()
+    return all(map(names.has, (COMPILED, CHECKS, WATCH)))
 
 
 def inductor_draws_as_eager() -> bool:

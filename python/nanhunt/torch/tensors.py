@@ -121,6 +121,10 @@ def named_tensors(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
         yield from named_tensors(name, tensors)
 
 
+def storage_key_of(tensor: torch.Tensor) -> int:
+    return internals.storage_key(internals.local_part(tensor).untyped_storage())
+
+
 def layout_of(tensor: torch.Tensor) -> Layout:
     metadata = usual_metadata(tensor)
     return _layout_anew(tensor) if metadata is None else metadata.layout

@@ -5,7 +5,7 @@ first words of Philox 4x32 with that key and the element's position as the count
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -34,25 +34,27 @@ class Draws:
         self._is_used = False
 
     @contextmanager
-    def again(self) -> Iterator[None]:
-        """Afterwards the generators show whether the same was drawn, and are then put back."""
-        draws = self._forward.draws
-        present = [generator.get_state() for generator, _, _ in draws]
-        for generator, before, _ in draws:
-            generator.set_state(before)
-        try:
+    def rewound(self) -> Iterator[None]:
+        """The generators are as they were before the run."""
+        with ExitStack() as undo:
+            for generator, before, _ in self._forward.draws:
+                undo.callback(generator.set_state, generator.get_state())
+                generator.set_state(before)
             yield
-        finally:
-            for (generator, before, after), state in zip(draws, present, strict=True):
-                is_cpu = generator.device.type == "cpu"
-                reached, wanted = [generator.get_state()], [after]
-                if self._is_used and is_cpu:
-                    # Inductor takes all its seeds first, so any other draw came at another time.
-                    reached, wanted = [*reached, self._seeds.get_state()], [before, after]
-                elif self._has_own and not is_cpu:
-                    reached = [before]
-                self._forward.is_redrawn |= not all(map(torch.equal, reached, wanted))
-                generator.set_state(state)
+
+    def were_the_same(self) -> bool:
+        """Whether each generator has come as far as it did in the run, and by the same way."""
+        pairs = []
+        for generator, before, after in self._forward.draws:
+            if generator.device.type != "cpu":
+                # Triton's numbers are not drawn here.
+                pairs.append((before if self._has_own else generator.get_state(), after))
+            elif self._is_used:
+                # Inductor takes all its seeds first, so any other draw came at another time.
+                pairs += [(self._seeds.get_state(), after), (generator.get_state(), before)]
+            else:
+                pairs.append((generator.get_state(), after))
+        return all(torch.equal(*pair) for pair in pairs)
 
     def covers(self, info: OperatorInfo, args: Sequence[Any], kwargs: Any, node: str) -> bool:
         """`node` is the name of the graph's node. A `bernoulli` by name is left to ATen."""

@@ -16,7 +16,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.fx import Node
 
 from nanhunt.step.recorder import CHEAP
-from nanhunt.torch import internals, tensors
+from nanhunt.torch import boundaries, internals, tensors
 from nanhunt.torch.compiled import regions, sources
 from nanhunt.torch.compiled.draws import Draws
 from nanhunt.torch.compiled.interpreter import interpret
@@ -24,6 +24,7 @@ from nanhunt.torch.compiled.runs import Forward, Port, Result, Run, Settings, wi
 from nanhunt.torch.deferred import expand
 from nanhunt.torch.dispatch import RecordingMode, own_composites
 from nanhunt.torch.log import Call, Ref, Value
+from nanhunt.torch.measure import measure
 from nanhunt.torch.native import native_gradients
 from nanhunt.torch.nodes import nodes_below
 from nanhunt.torch.operators import OperatorInfo
@@ -59,13 +60,18 @@ class _Mode(RecordingMode):
         super().__init__(step.logger, step.guard)
         self.draws: Draws | None = None
         self.node = ""
-        # The calls whose kernels would draw something else.
-        self.drawn: list[Call] = []
+        # The calls whose kernels would not give their results again.
+        self.kept: list[Call] = []
+        # The keys of operands that are no copies, and may be the program's own memory.
+        self.read_only: set[int] = set()
         self._memory = step.memory
 
     def _run(
         self, info: OperatorInfo, args: Sequence[Any], kwargs: dict[str, Any], caller: FrameType
     ) -> Any:
+        written = map(tensors.plain_part, info.written_tensors(info.bind(args, kwargs)))
+        if any(x is not None and tensors.storage_key_of(x) in self.read_only for x in written):
+            raise RuntimeError(f"{info.name} writes to a tensor that its graph was taken to read")
         if not (info.is_random and self.draws and self.draws.covers(info, args, kwargs, self.node)):
             return super()._run(info, args, kwargs, caller)
         begun = self._logger.begin(info, args, kwargs, caller)
@@ -74,7 +80,7 @@ class _Mode(RecordingMode):
         if returned.is_cpu:
             self.draws.fill(returned, info, args)
         self._logger.finish(begun, returned)
-        self.drawn.append(call := expand(self._memory.calls[-1]))
+        self.kept.append(call := expand(self._memory.calls[-1]))
         call.results[0].value.contents = tensors.host_copy(returned.untyped_storage())
         return returned
 
@@ -109,7 +115,7 @@ class _Opener:
         self._log.logger.complete()
         if self._log.guard.failure is not None:
             raise self._log.guard.failure
-        for call in self._mode.drawn:
+        for call in self._mode.kept:
             call.recipe = None
         self._join(step, runs, ops, failed)
         self._log.memory.calls.clear()
@@ -158,8 +164,12 @@ class _Opener:
                 raise
         else:
             own = set(log.memory.calls[start:])
+            spared = self._finite_when_compiled(run, given_out)
             for result in run.results:
-                self._hand_over(run, result, given_out.get(result.port), own)
+                if (real := spared.get(result.port)) is not None:
+                    self._pin(run, result, given_out[result.port], real)
+                else:
+                    self._hand_over(run, result, given_out.get(result.port), own)
         ops = log.memory.calls[start:]
         for call in ops:
             call.origin.run = run
@@ -183,16 +193,44 @@ class _Opener:
             with self._log.attribution.called_from(frame, run.origin.stack, scope):
                 yield
 
-        with draws.again(), _as_before(forward.settings), self._recording():
+        with draws.rewound(), _as_before(forward.settings), self._recording():
             returned = interpret(forward.region, inputs, around)
+            with internals.unrecorded():
+                forward.is_redrawn |= not draws.were_the_same()
         self._mode.draws = None
-        graph.ports = {("input", at): inputs[at] for at in forward.region.written}
-        for at, x in enumerate(returned if isinstance(returned, list | tuple) else [returned]):
-            if isinstance(x, torch.Tensor):
-                graph.ports["output", at], graph.ports["base", at] = x, internals.base_of(x)
+        graph.ports = _ports(forward, inputs, returned)
         if forward.ports:
             self._graphs[forward] = graph
         return graph.ports
+
+    def _finite_when_compiled(self, run: Run, given_out: dict[Port, Any]) -> dict[Port, Any]:
+        """Fused code keeps in float32 what overflows float16 op by op. The step went on from its
+        results, so it runs again to give those.
+        """
+        forward = run.forward
+        assert forward is not None
+        finite = [x.port for x in run.results if x.counts is not None and not x.counts.bad]
+        bad = measure((str(port), given_out.get(port)) for port in finite).bad
+        # A CUDA graph would overwrite what the program holds, and a held tensor has no copy.
+        if not bad or boundaries.replays_graphs() or forward.region.writes_held_tensors:
+            return {}
+        inputs = self._inputs(forward)
+        edges = {at: get_gradient_edge(inputs[at]) for at in forward.tracked}
+        with Draws(forward).rewound(), _as_before(forward.settings):
+            returned = forward.region.run(*forward.region.arguments(inputs))
+        real = _ports(forward, inputs, returned)
+        if run.incoming is not None:
+            real = self._gradients(run, _Graph(real, edges), False)
+        return {port: real.get(port) for port in finite if str(port) in bad}
+
+    def _pin(self, run: Run, result: Result, tensor: torch.Tensor, real: torch.Tensor) -> None:
+        target = self._copy(run, result, _as_written(result, tensor))
+        target.copy_(_as_written(result, real))
+        value = self._log.memory.read(target).value
+        value.contents = tensors.host_copy(target.untyped_storage())
+        assert value.producer is not None
+        self._mode.kept.append(value.producer)
+        self._name(target, result)
 
     def _inputs(self, forward: Forward) -> list[Any]:
         """Values never change, so what the graph writes to is a copy."""
@@ -213,24 +251,34 @@ class _Opener:
         tensor = self._redo.with_tensors(argument, copies)
         if isinstance(argument, Argument) and argument.ref:
             self._log.memory.slot(tensor.untyped_storage()).value = argument.ref.value
+            if argument.ref.value not in copies:
+                self._mode.read_only.add(tensors.storage_key_of(tensor))
         return tensor
 
     def _backward(self, run: Run, is_last: bool) -> dict[Port, Any]:
         assert run.forward is not None and run.incoming is not None
         graph = self._graphs.pop(run.forward) if is_last else self._graphs[run.forward]
+        roots = (graph.ports[port] for port in run.incoming)
+        nodes = list(nodes_below(root.grad_fn for root in roots))
+        return self._gradients(run, graph, not is_last, nodes)
+
+    def _gradients(
+        self, run: Run, graph: _Graph, retains: bool, nodes: list[Any] | None = None
+    ) -> dict[Port, Any]:
+        """Given the nodes of the pass, it is logged."""
+        assert run.incoming is not None
         pairs = [(graph.ports[port], self._tensor(x, {})) for port, x in run.incoming.items()]
         pairs = [(root, gradient) for root, gradient in pairs if root.requires_grad]
         if not pairs:
             return {}
-        roots, incoming = zip(*pairs, strict=True)
-        nodes = list(nodes_below(root.grad_fn for root in roots))
-        with (
-            self._recording(),
-            native_gradients(nodes, self._log),
-            self._log.attribution.backward(sys._getframe(), False, run.origin.stack),
-        ):
+        with ExitStack() as undo:
+            if nodes is not None:
+                attribution, frame = self._log.attribution, sys._getframe()
+                undo.enter_context(self._recording())
+                undo.enter_context(native_gradients(nodes, self._log))
+                undo.enter_context(attribution.backward(frame, False, run.origin.stack))
             gradients = internals.run_engine(
-                *(roots, incoming, not is_last, False, tuple(graph.edges.values())),
+                *(*zip(*pairs, strict=True), retains, False, tuple(graph.edges.values())),
                 allow_unreachable=True,
                 accumulate_grad=False,
             )
@@ -241,16 +289,18 @@ class _Opener:
     ) -> None:
         """Makes what the ops gave the value that the compiled code gave."""
         memory, (value, layout, _, _) = self._log.memory, result.written
-        if tensor is not None and result.port[0] == "input":
-            tensor = tensors.flat_view(tensor.untyped_storage(), value.dtype)[: value.size]
+        tensor = None if tensor is None else _as_written(result, tensor)
         found = None if tensor is None or not tensors.is_plain(tensor) else memory.read(tensor)
         is_own = found and found.value.producer in ops and found.value not in self._names
         is_alike = found and found.layout == layout and found.value.size == value.size
         if not (is_own and is_alike and len(run.calls) == 1):
             tensor = self._copy(run, result, tensor)
         assert tensor is not None
-        self._names[memory.read(tensor).value] = value
-        self._redo.storages[value] = tensor.untyped_storage()
+        self._name(tensor, result)
+
+    def _name(self, tensor: torch.Tensor, result: Result) -> None:
+        self._names[self._log.memory.read(tensor).value] = result.written.value
+        self._redo.storages[result.written.value] = tensor.untyped_storage()
 
     def _copy(self, run: Run, result: Result, source: torch.Tensor | None) -> torch.Tensor:
         """Into the layout that the compiler chose. Without a source it is a gradient of zeros."""
@@ -262,8 +312,6 @@ class _Opener:
         target = tensors.view_of(flat.untyped_storage(), layout)
         slot = self._log.memory.slot(flat.untyped_storage())
         slot.value, slot.allocated_at = base, None if base else run.origin
-        if source is not None and result.port[0] != "input":
-            source = without_repeats(source.detach(), result.ref.layout.strides)
         start = len(self._log.memory.calls)
         with self._recording(), self._log.attribution.called_from(sys._getframe(), (), None):
             target.zero_() if source is None else target.copy_(source)
@@ -298,6 +346,22 @@ class _Opener:
         if call.recipe is not None:
             call.recipe.args = renamed(call.recipe.args)
             call.recipe.kwargs = {name: renamed(x) for name, x in call.recipe.kwargs.items()}
+
+
+def _ports(forward: Forward, inputs: list[Any], returned: Any) -> dict[Port, Any]:
+    ports: dict[Port, Any] = {("input", at): inputs[at] for at in forward.region.written}
+    for at, x in enumerate(returned if isinstance(returned, list | tuple) else [returned]):
+        if isinstance(x, torch.Tensor):
+            ports["output", at], ports["base", at] = x, internals.base_of(x)
+    return ports
+
+
+def _as_written(result: Result, tensor: torch.Tensor) -> torch.Tensor:
+    """The part of its memory that the log has as the result."""
+    value = result.written.value
+    if result.port[0] == "input":
+        return tensors.flat_view(tensor.untyped_storage(), value.dtype)[: value.size]
+    return without_repeats(tensor.detach(), result.ref.layout.strides)
 
 
 @contextmanager

@@ -18,7 +18,6 @@ from nanhunt.torch.compiled.sources import module_paths
 
 # What a graph must not do a second time, or does to memory that it does not declare.
 _UNREPEATABLE = re.compile(r"c10d|torch\.distributed|triton_kernel|resize_storage|\bfsdp\b")
-# They write their running statistics without a new version.
 _NORMS = re.compile(r"(batch|instance)_norm")
 _NORM_TRAINS = 5
 
@@ -58,6 +57,9 @@ class Region:
         """One for each of `sources`."""
         return [*args, *map(self._held_by, self.sources[len(args) :])]
 
+    def arguments(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        return inputs[: sum(node.op == "placeholder" for node in self.sources)]
+
     @functools.cached_property
     def nodes(self) -> list[Node]:
         """With those of its subgraphs."""
@@ -72,13 +74,13 @@ class Region:
     @functools.cached_property
     def written(self) -> list[int]:
         """Which `sources` it may write to. Dynamo has run it on fake tensors, which show that."""
-        changed = {_memory_of(x) for x in self.nodes if _was_written(x)}
-        for node in self.nodes:
-            flags = [*node.args[_NORM_TRAINS : _NORM_TRAINS + 1], node.kwargs.get("training")]
-            if node.op == "call_function" and _NORMS.search(node.name) and False not in flags:
-                given = (x for x in node.all_input_nodes[1:] if not _is_parameter(x))
-                changed.update(map(_memory_of, given))
+        unversioned = (x for node in self.nodes for x in _written_without_version(node))
+        changed = set(map(_memory_of, (*filter(_was_written, self.nodes), *unversioned)))
         return [at for at, node in enumerate(self.sources) if _memory_of(node) in changed]
+
+    @property
+    def writes_held_tensors(self) -> bool:
+        return any(self.sources[at].op == "get_attr" for at in self.written)
 
     def can_run_again(self, inputs: Sequence[Any]) -> bool:
         given = (x for x in inputs if not isinstance(x, int | float))
@@ -108,6 +110,18 @@ def _was_written(node: Node) -> bool:
     if isinstance(example, torch.Tensor):
         return example.is_inference() or internals.version_of(example) > 0
     return example is None and node.op == "placeholder"
+
+
+def _written_without_version(node: Node) -> Sequence[Any]:
+    name = getattr(node.target, "__name__", "").partition(".")[0]
+    if _NORMS.search(name):
+        flags = [*node.args[_NORM_TRAINS : _NORM_TRAINS + 1], node.kwargs.get("training")]
+        given = () if False in flags else node.all_input_nodes[1:]
+        return [x for x in given if not _is_parameter(x)]
+    if name.endswith("_") and node.args and isinstance(node.args[0], list | tuple):
+        # A fused optimizer writes to most of its lists.
+        return node.args[0] if name.startswith("_foreach") else node.all_input_nodes
+    return ()
 
 
 def _memory_of(node: Node) -> Any:

@@ -252,14 +252,14 @@ class Runs:
         memory = self._memory
         parts = {port: tensors.plain_part(x) for port, x in given_out.items()}
         bad = measure((str(port), part) for port, part in parts.items()).bad
-        older = {_key(part) for part in map(tensors.plain_part, inputs) if part is not None}
+        older = {tensors.storage_key_of(part) for part in map(tensors.plain_part, inputs) if part is not None}
         seen: set[int] = set()
         run.origin.run = run
         run.calls.append(Call(COMPILED, run.origin, run.operands, []))
         for port, part in parts.items():
             if part is None or part.numel() == 0:
                 continue
-            key, storage = _key(part), part.untyped_storage()
+            key, storage = tensors.storage_key_of(part), part.untyped_storage()
             if port[0] == "input" and key not in seen and (old := old_values[port[1]]):
                 whole = tensors.flat_view(storage, old.dtype)[: old.size]
             elif key in older:
@@ -283,10 +283,6 @@ class Runs:
                 memory.limit_gpu_memory(written.value)
         memory.calls += run.calls
         self.all.append(run)
-
-
-def _key(tensor: torch.Tensor) -> int:
-    return internals.storage_key(tensor.untyped_storage())
 
 
 def without_repeats(tensor: torch.Tensor, like: Sequence[int] | None = None) -> torch.Tensor:

@@ -56,7 +56,7 @@ class Judge:
         self._refresh()
 
     def is_state(self, tensor: torch.Tensor) -> bool:
-        return tensors.is_storable(tensor) and _storage_key(tensor) in self._state_keys
+        return tensors.is_storable(tensor) and tensors.storage_key_of(tensor) in self._state_keys
 
     def meet(self, item: Any) -> None:
         """An optimizer, a scaler or an outermost module."""
@@ -159,7 +159,7 @@ class Judge:
                 # So that no checkpoint that is saved from here on holds NaN.
                 self._refresh()
                 state = {
-                    _storage_key(x) for *_, x in self.objects.state() if tensors.is_storable(x)
+                    tensors.storage_key_of(x) for *_, x in self.objects.state() if tensors.is_storable(x)
                 }
                 TorchRecorder(step=step).undo_writes(state)
 
@@ -178,7 +178,7 @@ class Judge:
         if self._had_bad_loss:
             return  # That step has been told of, and its own trace says more.
         counts = measure([("", tensor)]).bad.get("")
-        is_result = counts is not None and _storage_key(tensor) in self._last_scalars
+        is_result = counts is not None and tensors.storage_key_of(tensor) in self._last_scalars
         log = self.evaluation.log
         step = self._last if is_result else log if log and log.memory.was_used(tensor) else step
         value = None if step is None else step.memory.value_in(tensor)
@@ -289,7 +289,7 @@ class Judge:
         objects.refresh()
         self.check.distrust_state()
         state = filter(tensors.is_storable, (*objects.parameters, *objects.buffer_values()))
-        self._state_keys = set(map(_storage_key, state))
+        self._state_keys = set(map(tensors.storage_key_of, state))
 
 
 def computes(step: Step) -> bool:
@@ -318,10 +318,6 @@ def _scalars_of(step: Step) -> set[int]:
     return {
         key for key, x in made if x and x.size == 1 and x.producer and expand(x.producer).operands
     }
-
-
-def _storage_key(tensor: torch.Tensor) -> int:
-    return internals.storage_key(internals.local_part(tensor).untyped_storage())
 
 
 def _was_written(step: Step, tensor: torch.Tensor) -> bool:
