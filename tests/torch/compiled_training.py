@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -97,6 +98,15 @@ elif form == "function":
     loss_of = compile_(loss_of, fullgraph=True)
 elif form == "step":
     step = compile_(step)
+elif form == "autograd":
+    torch._dynamo.config.compiled_autograd = True
+    step = compile_(step)
+elif form == "thread":
+    pool, compiled = ThreadPoolExecutor(1), compile_(net)
+
+    def model(*args):
+        return pool.submit(compiled, *args).result()
+
 elif form == "optimizer":
     update = compile_(lambda: optimizer.step())
 else:

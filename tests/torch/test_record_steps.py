@@ -284,10 +284,11 @@ def test_program_without_gradients(record, traces):
     assert finding_in(traces, "step", "cause", "handled") == (3, "divide-by-zero", False)
 
 
-def test_compiled_code_runs_eagerly_and_it_says_so(record, traces):
-    done = record("model = torch.compile(model, fullgraph=True)" + INLINE.format(bad=[2]))
-    assert done.output.count("runs eagerly") == 1
-    assert finding_in(traces, "step") == (2,)
+def test_a_compiled_model_in_a_loop_that_is_the_step(record, traces):
+    compiling = "model = torch.compile(model, fullgraph=True, backend='aot_eager')"
+    record(compiling + INLINE.format(bad=[2]))
+    assert finding_in(traces, "step", "cause", "samples") == (2, "singular-gradient", [2])
+    assert read_graph(traces / "step-000002.h5")["regions"]
 
 
 @pytest.mark.parametrize(

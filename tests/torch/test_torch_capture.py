@@ -142,6 +142,7 @@ def test_recording_can_be_abandoned_where_compiled_code_begins():
     model = nn.Sequential(nn.Linear(3, 3), torch.compile(nn.Linear(3, 1), backend=backend))
     before = dict(vars(nn.Module))
     recorder = make_recorder("pytorch")
+    recorder.step.runs_eagerly = True
     recorder.step.on_compiled = lambda: stops.append(recorder.stop())
     recorder.start()
     for _ in range(2):
@@ -156,7 +157,7 @@ def test_recording_is_not_abandoned_inside_a_backward_pass():
     x = torch.ones(2, requires_grad=True)
     x.register_hook(torch.compile(lambda gradient: gradient * 2, backend="eager"))
     recorder = make_recorder("pytorch")
-    recorder.step.on_compiled = recorder.stop
+    recorder.step.runs_eagerly, recorder.step.on_compiled = True, recorder.stop
     recorder.start()
     x.sum().backward()
     recorder.stop()

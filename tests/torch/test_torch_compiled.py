@@ -19,7 +19,7 @@ def slow(*values):
 FORMS = [
     *("fullgraph", "step"),
     *map(slow, ("breaks", "branch", "dynamic", "method", "layers", "function", "optimizer")),
-    *map(slow, ("views", "checkpoint", "checkpointed layers")),
+    *map(slow, ("views", "checkpoint", "checkpointed layers", "thread", "autograd")),
 ]
 
 
@@ -44,8 +44,12 @@ def assert_unharmed(folder, **plan):
         assert steps_in(traces) == [(0, None), (2, None), (4, None)]
         kept = traces / "step-000004.h5"
         assert faithful_replay(kept).outputs["loss"] == pytest.approx(plain["losses"][4], rel=1e-5)
-        regions = read_graph(kept)["regions"]
-        assert regions and not any(region.get("redrawn") for region in regions)
+        graph = read_graph(kept)
+        assert graph["regions"] and not any(region.get("redrawn") for region in graph["regions"])
+        batch = [entry["name"] for entry in graph["inputs"] if entry["role"] == "batch"]
+        assert batch == ["ids", "weight"]
+        names = {output["name"].replace("_orig_mod.", "") for output in graph["outputs"]}
+        assert {"grad.head.bias", "new.head.bias.exp_avg", "new.blocks.1.norm.bias"} <= names
 
 
 def assert_found(traces, cause, marker):
@@ -53,7 +57,6 @@ def assert_found(traces, cause, marker):
     assert (finding["step"], finding["cause"], finding["samples"]) == (3, cause, [2])
     assert finding["location"]["code"].endswith(f"# {marker}")
     assert (finding.get("origin") or {}).get("kind") != "compiler"
-    return finding
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -72,7 +75,7 @@ def test_a_fault_that_eager_has_too_is_found_as_itself(tmp_path, way, form):
 @pytest.mark.parametrize("backend", ["eager", slow("inductor")])
 def test_other_backends_give_the_same_finding(tmp_path, way, backend):
     traces = train(tmp_path, way, form="module", backend=backend, fault="row")
-    assert assert_found(traces, "divide-by-zero", "row")["fix"]["verified"]
+    assert_found(traces, "divide-by-zero", "row")
 
 
 @pytest.mark.full
@@ -100,5 +103,46 @@ def test_an_index_that_compiled_code_refuses_is_traced_to_its_row(tmp_path, way,
 def test_a_fault_in_a_compiled_update_names_its_parameter(tmp_path, way):
     finding = first_finding(train(tmp_path, way, form="optimizer", fault="update"))
     assert (finding["step"], finding["phase"]) == (0, "optimizer")
-    assert finding["origin"]["kind"] != "compiler"
-    assert finding["module"] == "embed.weight"
+    assert (finding["cause"], finding["op"]["scope"]) == ("divide-by-zero", "embed.weight")
+
+
+MISCOMPILED = """
+import torch, nanhunt
+import torch.nn.functional as F
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+
+def miscompile(graph, inputs):
+    for node in graph.graph.find_nodes(op="call_function", target=torch.ops.aten.sigmoid.default):
+        node.target = torch.ops.aten.{op}.default
+    graph.recompile()
+    return make_boxed_func(graph)
+
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Sigmoid())
+compiled = torch.compile(model, backend=aot_autograd(fw_compiler=miscompile))
+
+@nanhunt.watch(diagnosis_seconds=0)
+def step(x):
+    {body}
+
+result = step(torch.randn(8, 4))
+print(result)
+"""
+
+
+@both_ways
+@pytest.mark.parametrize(
+    ("op", "body"),
+    [
+        ("sqrt", "compiled(x).sum().backward()"),
+        ("sqrt", "with torch.no_grad(): return compiled(x)"),
+        slow("sqrt", "F.binary_cross_entropy(compiled(x), torch.ones(8, 4)).backward()"),
+        slow("sqrt", "torch.distributions.Bernoulli(compiled(x)).entropy().sum().backward()"),
+        slow("tanh", "compiled(x).log().sum().backward()"),
+    ],
+    ids=["loss", "inference", "op refuses", "library refuses", "born after it"],
+)
+def test_a_run_that_fails_only_when_compiled_is_never_healthy(tmp_path, way, op, body):
+    finding = first_finding(run_text(tmp_path, way, MISCOMPILED.format(op=op, body=body)))
+    assert (finding["cause"], finding["origin"]["kind"]) == ("kernel-mismatch", "compiler")

@@ -73,7 +73,7 @@ def path(tmp_path):
 def test_the_trace_has_inductors_random_numbers(path):
     @torch.compile
     def draw(x):
-        dropped = F.dropout(x.T, 0.3)
+        dropped = F.dropout(x.T, 0.3) + F.dropout(x.T)
         return dropped, torch.rand(70, 1000), torch.randn_like(x), torch.empty(9).normal_()
 
     with nanhunt.record(path) as trace:
@@ -93,8 +93,9 @@ def test_a_fault_that_hangs_on_the_dropout_mask_is_not_the_compilers(path):
         return kept / kept.sum(1, keepdim=True)  # rows
 
     torch.manual_seed(0)
+    x = torch.ones(16, 3)
     with nanhunt.record(path) as trace:
-        y = normalise(x := torch.ones(16, 3))
+        y = normalise(x)
         trace.input("x", x)
         trace.output("y", y)
     finding = first_finding(path)

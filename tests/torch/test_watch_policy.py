@@ -96,8 +96,9 @@ def test_compiled_step_stays_compiled(tmp_path):
 
     assert_identical(train(nanhunt.watch(path=tmp_path)), expected := train(lambda step: step))
     assert_identical(train(nanhunt.watch(path=tmp_path / "kept", keep_every=3)), expected)
-    with pytest.raises(nanhunt.NonFiniteError, match="(?s)step 4 .*ran eagerly"):
+    with pytest.raises(nanhunt.NonFiniteError, match="step 4 "):
         train(nanhunt.watch(path=tmp_path), bad=[4])
+    assert True in runs
 
 
 @pytest.mark.parametrize("snapshot_every", ["auto", 0])

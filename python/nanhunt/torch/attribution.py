@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from nanhunt.torch import internals
+from nanhunt.torch.compiled.dynamo import module_called
 from nanhunt.torch.compiled.sources import expansion_of
 from nanhunt.torch.log import Origin
 from nanhunt.torch.nodes import nodes_below
@@ -77,6 +78,12 @@ class _Local(threading.local):
         threads[self.thread.key] = self.thread
 
 
+def time_first_shapes(module: Any, args: Sequence[Any]) -> list[tuple[int, ...]]:
+    is_sequence = args and isinstance(args[0], torch.Tensor) and args[0].ndim == 3
+    is_time_first = is_sequence and vars(module).get("batch_first") is False
+    return [tuple(args[0].shape[:2])] if is_time_first else []
+
+
 @cache
 def _plain_name(name: str) -> str:
     return re.sub(r"backward\d*$|forward|_", "", name.lower())
@@ -86,6 +93,8 @@ class Attribution:
     def __init__(self) -> None:
         self.stacks = StackTable(_TORCH_FOLDER, _is_plumbing, expansion_of)
         self.in_optimizer = False
+        # The leading sizes of what modules that take time first were given.
+        self.time_first: set[tuple[int, ...]] = set()
         self._updater: tuple[FrameType | None, Stack] = None, ()
         self._threads: dict[int, _Thread] = {}
         self._local = _Local(self._threads)
@@ -181,6 +190,9 @@ class Attribution:
             return Origin(frames + thread.backwards[-1].stack, scope, "backward")
         if internals.in_backward_pass():
             return Origin(frames, scope, "backward")
+        if called := module_called(caller, thread.callers[-1][0]):
+            scope = called[0]
+            self.time_first.update(time_first_shapes(*called))
         return Origin(frames, scope, "optimizer" if self.in_optimizer else "forward")
 
     def _stack_in_optimizer(self, caller: FrameType) -> Stack:

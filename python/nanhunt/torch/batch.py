@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from nanhunt.torch import internals, tensors
+from nanhunt.torch.attribution import time_first_shapes
 from nanhunt.torch.log import Ref, Value
 from nanhunt.torch.memory import Memory, Place
 from nanhunt.torch.operators import OperatorInfo
@@ -15,6 +16,7 @@ from nanhunt.trace.layout import Layout
 
 # The rows that a step gathers from a larger source are stored in place of that source.
 _DATASET_BYTES = 256 << 10
+_MAX_ARGUMENTS = 64
 
 
 class _Argument(NamedTuple):
@@ -26,7 +28,7 @@ class _Argument(NamedTuple):
 
 
 class Batch:
-    def __init__(self, memory: Memory, state: State) -> None:
+    def __init__(self, memory: Memory, state: State, time_first: set[tuple[int, ...]]) -> None:
         # For a log of what runs between the steps.
         self.is_absent = False
         self._memory = memory
@@ -37,7 +39,7 @@ class Batch:
         # The arguments of a watched call, and rows of a dataset: the batch, on an axis to be found.
         self._received: list[tuple[str | None, Place]] = []
         self._row_numbers: list[torch.Tensor] = []
-        self._time_first: set[tuple[int, ...]] = set()
+        self._time_first = time_first
 
     def name(self, name: str, value: Any, axis: int) -> None:
         for path, tensor in tensors.named_tensors(name, value):
@@ -45,7 +47,8 @@ class Batch:
                 self._named.append((path, Place.of(tensor), axis))
 
     def receive(self, name: str | None, tensor: torch.Tensor) -> None:
-        if tensors.is_storable(tensor):
+        # Each part of a compiled function, between its graph breaks, is given the same.
+        if tensors.is_storable(tensor) and (name, Place.of(tensor)) not in self._received[-_MAX_ARGUMENTS:]:
             self._received.append((name, Place.of(tensor)))
 
     def take_rows(self, info: OperatorInfo, args: Sequence[Any], rows: torch.Tensor) -> bool:
@@ -69,8 +72,8 @@ class Batch:
         self, module: torch.nn.Module, args: Sequence[Any], kwargs: Any, is_outermost: bool
     ) -> None:
         time_first = vars(module).get("batch_first") is False
-        if time_first and args and isinstance(args[0], torch.Tensor) and args[0].ndim == 3:
-            self._time_first.add(tuple(args[0].shape[:2]))
+        if time_first:
+            self._time_first.update(time_first_shapes(module, args))
         if not is_outermost:
             return
         for path, tensor in [*tensors.named_tensors("", args), *tensors.named_tensors("", kwargs)]:
@@ -150,7 +153,8 @@ class Batch:
             if argument in passed or argument.layout.shape[argument.axis] in leading_sizes
         ]
         if not sizes and seen:
-            sizes = [_commonest_leading_size(seen)]
+            sequences = (x.layout.shape for x in seen if x.layout.shape[:2] in self._time_first)
+            sizes = [next((shape[1] for shape in sequences), 0) or _commonest_leading_size(seen)]
             seen = [_turned_to(sizes[0], argument) for argument in seen]
         names = _variable_names(variables)
         taken: dict[int, list[_Argument]] = {}

@@ -33,7 +33,9 @@ def live_instances(kinds: Any) -> list[Any]:
     """Searches the heap, which takes a good part of a second."""
     items = gc.get_objects()
     wanted = {kind for kind in set(map(type, items)) if issubclass(kind, kinds)}
-    return list(compress(items, map(wanted.__contains__, map(type, items))))
+    found = compress(items, map(wanted.__contains__, map(type, items)))
+    # A graph of Dynamo's may hold a model's parameters, under names of its own.
+    return [item for item in found if "compile_subgraph_reason" not in vars(item)]
 
 
 def optimized_by(item: Any) -> list[torch.Tensor]:

@@ -41,10 +41,10 @@ class Step:
         self.memory = Memory(options, self.attribution.here)
         self.state = State(self.memory)
         self.gradients = Gradients(self.memory, self.state)
-        self.batch = Batch(self.memory, self.state)
+        self.batch = Batch(self.memory, self.state, self.attribution.time_first)
         self.logger = CallLogger(options, self.memory, self.attribution, self.batch)
         self.exchanges = self.logger.exchanges
-        self.runs = Runs(self.logger, self.memory, self.attribution, self.state, self.batch)
+        self.runs = Runs(self.logger, self.memory, self.attribution, self.state)
         # What has put the ops of those runs in the log, once that was needed.
         self.opener: Any = None
         self.returned: list[tuple[str, Observed]] = []

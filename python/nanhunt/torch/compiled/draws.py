@@ -61,7 +61,7 @@ class Draws:
         if not self._has_own or kwargs.get("generator") is not None:
             return False
         if info.name == "aten.bernoulli_":
-            return "bernoulli" not in node and isinstance(args[-1], float)
+            return "bernoulli" not in node and not torch.is_tensor(_chance(args))
         if info.name == "aten.normal_":
             return len(args) == 1 and args[0].is_contiguous()
         return info.base_name in ("rand", "rand_like", "randn", "randn_like")
@@ -73,13 +73,18 @@ class Draws:
         for start in range(0, len(flat), _CHUNK):
             first, second = _philox(seed, start, min(start + _CHUNK, len(flat)))
             if info.base_name == "bernoulli":
-                drawn = first > np.float32(1 - args[-1])
+                drawn = first > np.float32(1 - _chance(args))
             elif info.base_name.startswith(("randn", "normal")):
                 radius = np.sqrt(-2.0 * np.log(1 - first).astype(np.float64))
                 drawn = radius * np.cos(2 * np.pi * (1 - second).astype(np.float64))
             else:
                 drawn = first
             flat[start : start + _CHUNK] = torch.from_numpy(drawn.astype(np.float32))
+
+
+def _chance(args: Sequence[Any]) -> Any:
+    """An argument that has its default is left out."""
+    return args[1] if len(args) > 1 else 0.5
 
 
 def _philox(seed: int, start: int, stop: int) -> list[NDArray[Any]]:

@@ -1,6 +1,8 @@
 """Keeps the recorder out of Dynamo's sight, so that it compiles what it would without one."""
 
 import functools
+import inspect
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -11,13 +13,17 @@ from typing import Any
 import torch
 
 from nanhunt.torch import internals
+from nanhunt.torch.compiled.sources import function_name
+from nanhunt.trace.source import local_variables
 
 Function = Callable[..., Any]
 
 # The attribute by which a wrapper of the recorder's leads to what it wraps.
 ORIGINAL = "nanhunt_original"
 
+_CALL_CODE = internals.CALL_MODULE and getattr(*internals.CALL_MODULE).__code__
 _lock = threading.Lock()
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 # For each thread in compiled code: the outermost call's frame, and whether it has begun.
 _calls: dict[int, tuple[FrameType, bool]] = {}
 _hidden: dict[str, Function] = {}
@@ -84,6 +90,27 @@ def plain_modules() -> Iterator[None]:
             undo.callback(setattr, *place, getattr(*place))
             setattr(*place, wrapper)
         yield
+
+
+def module_called(frame: FrameType | None, stop: FrameType | None) -> tuple[Any, Any] | None:
+    """The innermost call that `plain_modules` has hidden: its module and its arguments."""
+    while _hidden and frame is not None and frame is not stop:
+        if frame.f_code is _CALL_CODE:
+            variables = dict(local_variables(frame))
+            return variables.get("self"), variables.get("args", ())
+        frame = frame.f_back
+    return None
+
+
+def compiled_arguments(frame: FrameType) -> dict[str, Any] | None:
+    """Of the compiled function that `frame` is a part of. Dynamo's frames drop their variables."""
+    call, _ = _calls.get(threading.get_ident(), (None, False))
+    variables = dict(local_variables(call)) if call else {}
+    code = getattr(variables.get("fn"), "__code__", None)
+    if code is None or code.co_name != function_name(frame.f_code.co_name):
+        return None
+    names = code.co_varnames[inspect.ismethod(variables["fn"]) : code.co_argcount]
+    return dict(zip(names, variables.get("args", ()), strict=False), **variables.get("kwargs", {}))
 
 
 def _caller() -> FrameType:

@@ -6,7 +6,7 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FunctionType
 from typing import Any
 
@@ -68,8 +68,9 @@ class Region:
 
     @functools.cached_property
     def outermost_paths(self) -> list[str]:
-        """Of the modules that it calls."""
-        return list(dict.fromkeys(path for x in self.nodes for path in module_paths(x)[:1]))
+        """Of the modules that it calls, and of the one whose method it may be."""
+        paths = (path for node in self.nodes for path in module_paths(node)[:1])
+        return list(dict.fromkeys((*paths, "L['self']")))
 
     @functools.cached_property
     def written(self) -> list[int]:
@@ -190,7 +191,8 @@ def follow_compiler() -> None:
         # Dynamo's own wrapper has the attributes of what it wraps, and holds that in a cell.
         is_wrapper = type(item) is FunctionType and hasattr(item, "named_buffers")
         for cell in (item.__closure__ or ()) if is_wrapper and not _is_made_by_aot(item) else ():
-            cell.cell_contents = _adopted(cell.cell_contents)
+            with suppress(ValueError):
+                cell.cell_contents = _adopted(cell.cell_contents)
 
 
 def _is_made_by_aot(function: Any) -> bool:

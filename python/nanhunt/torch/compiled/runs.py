@@ -10,7 +10,6 @@ import torch
 
 from nanhunt.torch import internals, operators, tensors, updates
 from nanhunt.torch.attribution import Attribution
-from nanhunt.torch.batch import Batch
 from nanhunt.torch.call_logger import CallLogger
 from nanhunt.torch.compiled import regions, sources
 from nanhunt.torch.compiled.regions import Region
@@ -121,13 +120,13 @@ class Runs:
         memory: Memory,
         attribution: Attribution,
         state: State,
-        batch: Batch,
     ) -> None:
         self.all: list[Run] = []
         # The last run that raised, which is not in the log.
         self.failed: Run | None = None
         self._logger, self._memory, self._attribution = logger, memory, attribution
-        self._state, self._batch = state, batch
+        self._state = state
+        self._noted: set[int] = set()
         # A node has only the key, since the program may keep it long after the step.
         self._by_node: dict[object, Forward] = {}
 
@@ -163,7 +162,8 @@ class Runs:
         found = (sources.module_at(path, variables) for path in region.outermost_paths)
         modules = [module for module in found if module is not None]
         for module in modules:
-            for inner in () if id(module) in self._state.modules else module.modules():
+            for inner in () if id(module) in self._noted else module.modules():
+                self._noted.add(id(inner))
                 self._state.note_module(inner)
         name = sources.function_name(getattr(frame.f_code, "co_qualname", frame.f_code.co_name))
         if modules and frame.f_globals.get("__name__", "").startswith("torch."):

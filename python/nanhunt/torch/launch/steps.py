@@ -21,6 +21,7 @@ from nanhunt.step.recorder import CHEAP
 from nanhunt.step.rule import Reading, Verdict
 from nanhunt.torch import boundaries, internals, tensors
 from nanhunt.torch.batch import row_numbers
+from nanhunt.torch.compiled.dynamo import compiled_arguments
 from nanhunt.torch.errors import is_about_numbers
 from nanhunt.torch.hooks import Function
 from nanhunt.torch.launch.follower import Follower
@@ -235,7 +236,8 @@ class Steps(Follower, Hook):
             self._entry = entry
             is_new_call = last is None or entry[0] != last[0] or entry[1] < last[1]
             if is_new_call and position.is_before_backward:
-                for name, tensor in tensors.named_tensors("", arguments_of(position.frame)):
+                arguments = compiled_arguments(position.frame) or arguments_of(position.frame)
+                for name, tensor in tensors.named_tensors("", arguments):
                     if not tensor.requires_grad:
                         self.step.batch.receive(name, tensor)
 
