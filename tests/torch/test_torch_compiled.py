@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from both_ways import both_ways, run_text
-from helpers import bisect, faithful_replay, first_finding, read_graph
+from helpers import bisect, faithful_replay, first_finding, read_graph, replay, run_json
 from watch_helpers import steps_in
 
 TRAINING = Path(__file__).with_name("compiled_training.py").read_text()
@@ -19,7 +19,7 @@ def slow(*values):
 FORMS = [
     *("fullgraph", "step"),
     *map(slow, ("breaks", "branch", "dynamic", "method", "layers", "function", "optimizer")),
-    *map(slow, ("views", "checkpoint", "checkpointed layers", "thread", "autograd")),
+    *map(slow, ("views", "checkpoint", "checkpointed layers", "thread")),
 ]
 
 
@@ -34,7 +34,7 @@ def result_in(folder):
     return json.loads((folder / "result.json").read_text())
 
 
-def assert_unharmed(folder, **plan):
+def assert_unharmed(folder, replays=faithful_replay, **plan):
     train(folder / "plain", None, **plan)
     plain = result_in(folder / "plain")
     assert plain["graphs"] > 0
@@ -43,7 +43,8 @@ def assert_unharmed(folder, **plan):
         assert result_in(folder / way) == plain
         assert steps_in(traces) == [(0, None), (2, None), (4, None)]
         kept = traces / "step-000004.h5"
-        assert faithful_replay(kept).outputs["loss"] == pytest.approx(plain["losses"][4], rel=1e-5)
+        outputs = replays(kept).outputs
+        assert outputs["loss"] == pytest.approx(plain["losses"][4], rel=1e-5)
         graph = read_graph(kept)
         assert graph["regions"] and not any(region.get("redrawn") for region in graph["regions"])
         batch = [entry["name"] for entry in graph["inputs"] if entry["role"] == "batch"]
@@ -82,6 +83,14 @@ def test_other_backends_give_the_same_finding(tmp_path, way, backend):
 @pytest.mark.parametrize("form", ["module", "step"])
 def test_a_healthy_run_keeps_its_bits_under_inductor(tmp_path, form):
     assert_unharmed(tmp_path, form=form, backend="inductor")
+
+
+@pytest.mark.full
+def test_compiled_autograd_is_one_opaque_op(tmp_path):
+    assert_unharmed(tmp_path, replay, form="autograd")
+    traces = train(tmp_path, "record", form="autograd", fault="row")
+    assert_found(traces, "divide-by-zero", "row")
+    assert run_json("replay", traces)["opaque_ops"] == [{"name": "compiled code", "count": 1}]
 
 
 def test_code_that_was_compiled_before_the_watch_is_found(tmp_path):

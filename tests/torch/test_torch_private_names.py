@@ -56,7 +56,9 @@ def training(tmp_path_factory):
 @pytest.fixture(scope="module")
 def compiling(tmp_path_factory):
     script = SCRIPT.replace("Twice.apply(", "torch.compile(Twice.apply, backend='eager')(")
-    return Training(script, ["nanhunt.torch"], "singular-gradient", tmp_path_factory.mktemp("plain"))
+    return Training(
+        script, ["nanhunt.torch"], "singular-gradient", tmp_path_factory.mktemp("plain")
+    )
 
 
 def test_this_release_has_them_all():

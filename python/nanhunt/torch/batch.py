@@ -48,7 +48,10 @@ class Batch:
 
     def receive(self, name: str | None, tensor: torch.Tensor) -> None:
         # Each part of a compiled function, between its graph breaks, is given the same.
-        if tensors.is_storable(tensor) and (name, Place.of(tensor)) not in self._received[-_MAX_ARGUMENTS:]:
+        if (
+            tensors.is_storable(tensor)
+            and (name, Place.of(tensor)) not in self._received[-_MAX_ARGUMENTS:]
+        ):
             self._received.append((name, Place.of(tensor)))
 
     def take_rows(self, info: OperatorInfo, args: Sequence[Any], rows: torch.Tensor) -> bool:

@@ -51,7 +51,7 @@ class Gradients:
                 if loss.ref not in (known.ref for known in self.losses):
                     self.losses.append(loss)
         if accumulates:
-            for parameter in _leaves_of(root_tensors, nodes):
+            for parameter in leaves_of(root_tensors, nodes):
                 self._accumulating[id(parameter)] = parameter
                 self._state.note_parameter(parameter)
 
@@ -107,7 +107,7 @@ def _claim(ref: Ref, parameter: torch.Tensor) -> None:
     ref.value.owner = parameter if ref.layout.size == ref.value.size else SEVERAL
 
 
-def _leaves_of(roots: Sequence[torch.Tensor], nodes: list[Any]) -> list[torch.Tensor]:
+def leaves_of(roots: Sequence[torch.Tensor], nodes: list[Any]) -> list[torch.Tensor]:
     """The tensors whose `.grad` a backward pass from `roots` can fill."""
     leaves = [root for root in roots if root.grad_fn is None]
     leaves += [node.variable for node in nodes if type(node).__name__ == "AccumulateGrad"]

@@ -24,6 +24,7 @@ from nanhunt.torch import internals
 from nanhunt.torch.compiled import dynamo, regions, runs
 from nanhunt.torch.compiled.interpreter import interpret
 from nanhunt.torch.dispatch import RecordingMode, own_composites
+from nanhunt.torch.gradients import leaves_of
 from nanhunt.torch.native import native_gradients
 from nanhunt.torch.nodes import nodes_below
 from nanhunt.torch.operators import tensors_in
@@ -200,6 +201,9 @@ class Hooks:
         roots, _, _, create_graph, inputs = args[:5]
         starts = (x.grad_fn if isinstance(x, torch.Tensor) else x.node for x in roots)
         nodes = list(nodes_below(starts))
+        if step is None and internals.compiles_autograd():
+            with regions.aside():
+                return original(*args, **kwargs)
         if step is None:
             with native_gradients(nodes, None), runs.native_backward(nodes, None, None):
                 return original(*args, **kwargs)
@@ -208,12 +212,22 @@ class Hooks:
         trains = accumulates or not create_graph
         outermost = not step.attribution.in_backward
         step.note(step.gradients.before_backward, roots, nodes, trains and outermost, accumulates)
-        with (
-            native_gradients(nodes, step),
-            runs.native_backward(nodes, step.runs, step.note),
-            step.attribution.backward(sys._getframe(), create_graph),
-        ):
-            returned = original(*args, **kwargs)
+        if internals.compiles_autograd():
+            # It would compile any hook on a node, so the pass can only be seen from outside.
+            losses = list(tensors_in(roots))
+            leaves = leaves_of(losses, nodes) if accumulates else []
+            begun = step.note(step.runs.begin_pass, losses, leaves)
+            with regions.aside():
+                returned = original(*args, **kwargs)
+            gradients = [leaf.grad for leaf in leaves] if accumulates else returned
+            step.note(step.runs.finish_pass, begun, gradients)
+        else:
+            with (
+                native_gradients(nodes, step),
+                runs.native_backward(nodes, step.runs, step.note),
+                step.attribution.backward(sys._getframe(), create_graph),
+            ):
+                returned = original(*args, **kwargs)
         if outermost and accumulates:
             step.note(step.gradients.after_backward)
         elif outermost and trains:

@@ -74,6 +74,9 @@ _Action = names.find("torch._dynamo.types:FrameAction", CHECKS, None)
 compile_context = names.find("torch._guards:CompileContext.try_get", CHECKS, lambda: None)
 names.place("torch.utils._python_dispatch:TorchDispatchMode.ignore_compile_internals", COMPILED)
 SET_CALLBACK = names.place("torch._dynamo.eval_frame:_maybe_set_eval_frame", COMPILED)
+_COMPILES_AUTOGRAD = names.place(
+    "torch._dynamo.compiled_autograd:compiled_autograd_enabled", COMPILED
+)
 HIDE_FROM_DYNAMO = names.place("torch._dynamo.eval_frame:DisableContext.__call__", COMPILED)
 # These modules are imported by the first compilation.
 AOT_BACKENDS = "torch._dynamo.backends.common"
@@ -396,6 +399,10 @@ def never_compile(function: Callable[..., Any], with_callees: bool = False) -> N
 
 def can_record_compiled() -> bool:
     return all(map(names.has, (COMPILED, CHECKS, WATCH)))
+
+
+def compiles_autograd() -> bool:
+    return _COMPILES_AUTOGRAD is not None and getattr(*_COMPILES_AUTOGRAD)
 
 
 def inductor_draws_as_eager() -> bool:

@@ -23,7 +23,9 @@ ORIGINAL = "nanhunt_original"
 
 _CALL_CODE = internals.CALL_MODULE and getattr(*internals.CALL_MODULE).__code__
 _lock = threading.Lock()
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 # For each thread in compiled code: the outermost call's frame, and whether it has begun.
 _calls: dict[int, tuple[FrameType, bool]] = {}
 _hidden: dict[str, Function] = {}

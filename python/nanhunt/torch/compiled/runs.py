@@ -242,6 +242,24 @@ class Runs:
                 made[("output", at) if port in made else port] = gradient
         self._log(run, made, given, {})
 
+    def begin_pass(self, roots: list[torch.Tensor], leaves: list[torch.Tensor]) -> Begun:
+        """For a backward pass that compiled autograd runs as a whole. It stays opaque."""
+        memory, earlier = self._memory, [leaf.grad for leaf in leaves]
+        parts = {at: tensors.plain_part(x) for at, x in enumerate(earlier) if x is not None}
+        given = (*map(tensors.plain_part, roots), *parts.values())
+        run = Run(None, [memory.read(x) for x in given if x is not None], self._attribution.here())
+        run.origin.phase = "backward"
+        old = {at: memory.prepare_write(x) for at, x in parts.items() if x is not None}
+        return Begun(run, earlier, None, old, {})
+
+    def finish_pass(self, begun: Begun, gradients: Sequence[torch.Tensor | None]) -> None:
+        made = {
+            ("input" if at in begun.old_values and x is begun.inputs[at] else "output", at): x
+            for at, x in enumerate(gradients)
+            if x is not None
+        }
+        self._log(begun.run, made, (), begun.old_values)
+
     def _log(
         self,
         run: Run,
@@ -252,7 +270,11 @@ class Runs:
         memory = self._memory
         parts = {port: tensors.plain_part(x) for port, x in given_out.items()}
         bad = measure((str(port), part) for port, part in parts.items()).bad
-        older = {tensors.storage_key_of(part) for part in map(tensors.plain_part, inputs) if part is not None}
+        older = {
+            tensors.storage_key_of(part)
+            for part in map(tensors.plain_part, inputs)
+            if part is not None
+        }
         seen: set[int] = set()
         run.origin.run = run
         run.calls.append(Call(COMPILED, run.origin, run.operands, []))

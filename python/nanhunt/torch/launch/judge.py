@@ -159,7 +159,9 @@ class Judge:
                 # So that no checkpoint that is saved from here on holds NaN.
                 self._refresh()
                 state = {
-                    tensors.storage_key_of(x) for *_, x in self.objects.state() if tensors.is_storable(x)
+                    tensors.storage_key_of(x)
+                    for *_, x in self.objects.state()
+                    if tensors.is_storable(x)
                 }
                 TorchRecorder(step=step).undo_writes(state)
 
