@@ -6,6 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
 from torch.nn.attention.flex_attention import flex_attention
 
 import nanhunt
@@ -161,3 +163,27 @@ def test_a_module_that_runs_eagerly_in_compiled_code_is_seen(path):
         torch.compile(lambda x: model["cell"](x)[0].sum(), backend="aot_eager")(x).backward()
     assert first_finding(path)["samples"] == [2]
     assert "cell" in {site.get("scope") for site in read_graph(path)["sites"]}
+
+
+def test_the_compiler_is_given_the_same_graph(path):
+    """The recorder has kernels of its own for these ops."""
+    graphs = []
+
+    def keep(graph, inputs):
+        graphs.append([str(node.target) for node in graph.graph.nodes])
+        return make_boxed_func(graph)
+
+    def run(ids, x):
+        torch.compiler.reset()
+        code = torch.compile(
+            lambda: (x[:1] @ x.mT) + F.one_hot(ids, 4) + torch.linalg.svdvals(x).sum(),
+            backend=aot_autograd(fw_compiler=keep),
+            dynamic=True,
+        )
+        code().sum().backward()
+
+    given = torch.arange(4), torch.rand(2, 4, 3, requires_grad=True)
+    with nanhunt.record(path):
+        run(*given)
+    run(*given)
+    assert graphs[:2] == graphs[2:]

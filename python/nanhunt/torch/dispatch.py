@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -20,11 +20,39 @@ _WHOLE_COMPOSITES = ("one_hot",)
 _COLLECTIVE_SECONDS = 120
 # Another thread may still be in a kernel when it is taken away, so the last ones are kept.
 _kernels: dict[tuple[str, str], Any] = {}
+_registered: list[ExitStack] = []
+_compilations = 0
 
 
 @contextmanager
 def own_composites() -> Iterator[None]:
     """Leaves some whole, so that the mode sees the op that raises, and expands others natively."""
+    with ExitStack() as registered:
+        registered.enter_context(_register_composites())
+        _registered.append(registered)
+        try:
+            yield
+        finally:
+            _registered.remove(registered)
+
+
+@contextmanager
+def usual_composites() -> Iterator[None]:
+    """For the compiler, which would make another graph from those of `own_composites`."""
+    global _compilations
+    _compilations += 1
+    for registered in reversed(_registered):
+        registered.close()
+    try:
+        yield
+    finally:
+        _compilations -= 1
+        for registered in () if _compilations else _registered:
+            registered.enter_context(_register_composites())
+
+
+@contextmanager
+def _register_composites() -> Iterator[None]:
     can_keep = hasattr(torch.library, "get_kernel") and internals.names.has(internals.COMPOSITES)
     with internals.scoped_library("aten") as library:
         for key in () if library is None else ("AutogradCPU", "AutogradCUDA"):

@@ -23,7 +23,7 @@ from nanhunt.private import Place
 from nanhunt.torch import internals
 from nanhunt.torch.compiled import dynamo, regions, runs
 from nanhunt.torch.compiled.interpreter import interpret
-from nanhunt.torch.dispatch import RecordingMode, own_composites
+from nanhunt.torch.dispatch import RecordingMode, own_composites, usual_composites
 from nanhunt.torch.gradients import leaves_of
 from nanhunt.torch.native import native_gradients
 from nanhunt.torch.nodes import nodes_below
@@ -72,6 +72,7 @@ class Hooks:
         regions.follow_compiler()
         self._wrap(undo, (regions.Region, "run"), self._run_region, self._run_region_elsewhere)
         undo.enter_context(dynamo.plain_modules())
+        undo.enter_context(dynamo.while_compiling(usual_composites))
         if replaying():
             undo.enter_context(dynamo.without_compiling())
 

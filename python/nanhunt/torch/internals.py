@@ -74,6 +74,9 @@ _Action = names.find("torch._dynamo.types:FrameAction", CHECKS, None)
 compile_context = names.find("torch._guards:CompileContext.try_get", CHECKS, lambda: None)
 names.place("torch.utils._python_dispatch:TorchDispatchMode.ignore_compile_internals", COMPILED)
 SET_CALLBACK = names.place("torch._dynamo.eval_frame:_maybe_set_eval_frame", COMPILED)
+COMPILING = names.place(
+    "torch._dynamo.callback:CompilationCallbackHandler.install_callbacks", COMPILED
+)
 _COMPILES_AUTOGRAD = names.place(
     "torch._dynamo.compiled_autograd:compiled_autograd_enabled", COMPILED
 )

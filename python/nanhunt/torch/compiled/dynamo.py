@@ -94,6 +94,24 @@ def plain_modules() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def while_compiling(around: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
+    """Dynamo has callbacks for that, but `torch.compiler.reset` drops them."""
+    assert internals.COMPILING is not None
+    original = getattr(*internals.COMPILING)
+
+    @contextmanager
+    def compiling(*args: Any, **kwargs: Any) -> Iterator[None]:
+        with around(), original(*args, **kwargs):
+            yield
+
+    setattr(*internals.COMPILING, compiling)
+    try:
+        yield
+    finally:
+        setattr(*internals.COMPILING, original)
+
+
 def module_called(frame: FrameType | None, stop: FrameType | None) -> tuple[Any, Any] | None:
     """The innermost call that `plain_modules` has hidden: its module and its arguments."""
     while _hidden and frame is not None and frame is not stop:
