@@ -96,7 +96,7 @@ cause-traces: frameworks
 
 accuracy: frameworks
 	$(IN_VENV) bench/accuracy/score.py $(dir $(wildcard bench/accuracy/*/truth.json)) --jobs $(JOBS) \
-	  --patches --need solved=0.99 root=0.9 cures=0.4 honest=1 harmless=1 trap=1 quiet=1
+	  --patches --need solved=1 root=0.9 cures=0.4 honest=1 harmless=1 trap=1 quiet=1
 
 spikes: frameworks
 	$(IN_VENV) bench/spikes/score.py bench/spikes/programs --jobs $(JOBS)

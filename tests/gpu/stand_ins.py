@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import importlib
 import math
 import os
 import sys
@@ -207,6 +208,7 @@ class ReduceOverhead:
     """_inductor/cudagraph_trees.py: a step takes the memory of the last one's gradients away."""
 
     def __init__(self, model):
+        importlib.import_module("torch._inductor.cudagraph_trees")
         self.model, self.live = model, []
         for parameter in model.parameters():
             parameter.register_post_accumulate_grad_hook(self.note)

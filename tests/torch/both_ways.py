@@ -6,9 +6,13 @@ import textwrap
 
 import pytest
 
+from nanhunt.torch import internals
 from record_runner import run_script
 
 both_ways = pytest.mark.parametrize("way", ["watch", "record"])
+needs_compiled_code = pytest.mark.skipif(
+    internals.names.release < (2, 10), reason="a documented limit of PyTorch 2.8 and 2.9"
+)
 
 
 def run_text(folder, way, text, **options):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import pytest
 
+from both_ways import needs_compiled_code
 from helpers import (
     bisect,
     by_name,
@@ -284,6 +285,7 @@ def test_program_without_gradients(record, traces):
     assert finding_in(traces, "step", "cause", "handled") == (3, "divide-by-zero", False)
 
 
+@needs_compiled_code
 def test_a_compiled_model_in_a_loop_that_is_the_step(record, traces):
     compiling = "model = torch.compile(model, fullgraph=True, backend='aot_eager')"
     record(compiling + INLINE.format(bad=[2]))

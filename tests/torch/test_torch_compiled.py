@@ -5,9 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from both_ways import both_ways, run_text
+from both_ways import both_ways, needs_compiled_code, run_text
 from helpers import bisect, faithful_replay, first_finding, read_graph, replay, run_json
 from watch_helpers import steps_in
+
+pytestmark = needs_compiled_code
 
 TRAINING = Path(__file__).with_name("compiled_training.py").read_text()
 

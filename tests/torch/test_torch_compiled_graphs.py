@@ -1,18 +1,20 @@
 """The ops that stand in a trace for a graph of `torch.compile`."""
 
-import weakref
-
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.attention.flex_attention import flex_attention
 
 import nanhunt
+from both_ways import needs_compiled_code
 from helpers import faithful_replay, first_finding, marked_line, read_graph, relative_error, replay
 from nanhunt.step.recorder import CHEAP, make_recorder
+
+pytestmark = needs_compiled_code
 
 
 @pytest.fixture
@@ -139,10 +141,10 @@ def test_the_log_keeps_no_result_alive():
     recorder.start()
     y = graph(weight)
     y.sum().backward()
-    storages = [weakref.ref(x.untyped_storage()) for x in (y, weight.grad)]
+    storages = [StorageWeakRef(x.untyped_storage()) for x in (y, weight.grad)]
     y = weight.grad = None
     recorder.stop()
-    assert [storage() for storage in storages] == [None, None]
+    assert all(storage.expired() for storage in storages)
 
 
 def test_modules_are_as_before_when_compiled_code_raises(path):

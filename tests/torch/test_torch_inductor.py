@@ -8,8 +8,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import nanhunt
-from both_ways import both_ways, run_text
+from both_ways import both_ways, needs_compiled_code, run_text
 from helpers import bisect, faithful_replay, first_finding, marked_line, read_graph
+
+pytestmark = needs_compiled_code
 
 POOLING = """
 import torch, nanhunt

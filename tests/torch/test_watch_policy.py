@@ -16,6 +16,7 @@ from torch import nn, optim
 
 import nanhunt
 from helpers import bisect, by_name, first_finding, read_graph, read_summary, run_json
+from nanhunt.torch import internals
 from nanhunt.torch.call_logger import CallLogger
 from nanhunt.torch.check import Check
 from nanhunt.torch.watch.adapter import TorchAdapter
@@ -98,7 +99,7 @@ def test_compiled_step_stays_compiled(tmp_path):
     assert_identical(train(nanhunt.watch(path=tmp_path / "kept", keep_every=3)), expected)
     with pytest.raises(nanhunt.NonFiniteError, match="step 4 "):
         train(nanhunt.watch(path=tmp_path), bad=[4])
-    assert True in runs
+    assert (True in runs) == internals.can_record_compiled()
 
 
 @pytest.mark.parametrize("snapshot_every", ["auto", 0])

@@ -235,7 +235,8 @@ def _wrap(place: Place | None, handler: Function) -> None:
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or _thread.listener is None:
+        # Older releases are "compiling" only while Dynamo traces, and not while AOTAutograd does.
+        if torch.compiler.is_compiling() or _thread.listener is None or internals.compile_context():
             return original(*args, **kwargs)
         return handler(original, *args, **kwargs)
 

@@ -73,6 +73,8 @@ _Strategy = names.find("torch._dynamo.types:FrameExecStrategy", CHECKS, None)
 _Action = names.find("torch._dynamo.types:FrameAction", CHECKS, None)
 compile_context = names.find("torch._guards:CompileContext.try_get", CHECKS, lambda: None)
 names.place("torch.utils._python_dispatch:TorchDispatchMode.ignore_compile_internals", COMPILED)
+# Without it Dynamo's guards tell a tensor under a mode from the same one without.
+names.place("torch._C._dynamo.guards:set_is_in_mode_without_ignore_compile_internals", COMPILED)
 SET_CALLBACK = names.place("torch._dynamo.eval_frame:_maybe_set_eval_frame", COMPILED)
 COMPILING = names.place(
     "torch._dynamo.callback:CompilationCallbackHandler.install_callbacks", COMPILED
@@ -84,6 +86,7 @@ HIDE_FROM_DYNAMO = names.place("torch._dynamo.eval_frame:DisableContext.__call__
 # These modules are imported by the first compilation.
 AOT_BACKENDS = "torch._dynamo.backends.common"
 AOT_AUTOGRAD = "torch._functorch.aot_autograd"
+CUDA_GRAPH_TREES = "torch._inductor.cudagraph_trees"
 INDUCTOR_CODE = "torch._inductor.output_code"
 run_inductor_code = names.later(names.place, f"{INDUCTOR_CODE}:CompiledFxGraph.__call__", DRAWS)
 _fallback_random = names.later(names.place, "torch._inductor.config:fallback_random", DRAWS)

@@ -111,10 +111,10 @@ class StackTable:
     def describe(self, key: int, instruction: int) -> dict[str, Any]:
         """One entry of the trace's `frames`."""
         code = self._codes[key]
+        line, end_line, begin, end = _position(code, instruction)
         if known := self._lines.get(key):
-            line, end_line, begin, end = known.number, known.number, *(known.columns or (None,) * 2)
-        else:
-            line, end_line, begin, end = _position(code, instruction)
+            line = end_line = known.number
+            begin, end = known.columns or (None, None)
         frame = describe_line(code.co_filename, line, code.co_name, self._framework_folder)
         if "code" in frame:
             length = len(frame["code"].encode(errors="replace"))

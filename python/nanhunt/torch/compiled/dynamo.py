@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from nanhunt.torch import internals
+from nanhunt.torch.compiled.regions import may_use_cuda_graphs
 from nanhunt.torch.compiled.sources import function_name
 from nanhunt.trace.source import local_variables
 
@@ -33,8 +34,8 @@ _hidden: dict[str, Function] = {}
 
 def without_compiling() -> AbstractContextManager[Any]:
     """For a step that runs again: what is compiled stays so, and nothing more is."""
-    stance = "eager_on_recompile" if internals.can_record_compiled() else "force_eager"
-    return torch.compiler.set_stance(stance)
+    is_safe = internals.can_record_compiled() and not may_use_cuda_graphs()
+    return torch.compiler.set_stance("eager_on_recompile" if is_safe else "force_eager")
 
 
 def call_unseen(handler: Function, original: Function, args: Any, kwargs: Any) -> Any:

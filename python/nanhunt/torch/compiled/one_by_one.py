@@ -16,7 +16,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.fx import Node
 
 from nanhunt.step.recorder import CHEAP
-from nanhunt.torch import boundaries, internals, tensors
+from nanhunt.torch import internals, tensors
 from nanhunt.torch.compiled import regions, sources
 from nanhunt.torch.compiled.draws import Draws
 from nanhunt.torch.compiled.interpreter import interpret
@@ -211,8 +211,7 @@ class _Opener:
         assert forward is not None
         finite = [x.port for x in run.results if x.counts is not None and not x.counts.bad]
         bad = measure((str(port), given_out.get(port)) for port in finite).bad
-        # A CUDA graph would overwrite what the program holds, and a held tensor has no copy.
-        if not bad or boundaries.replays_graphs() or forward.region.writes_held_tensors:
+        if not bad or regions.may_use_cuda_graphs() or forward.region.writes_held_tensors:
             return {}
         inputs = self._inputs(forward)
         edges = {at: get_gradient_edge(inputs[at]) for at in forward.tracked}

@@ -198,18 +198,19 @@ class Runs:
     def _link_node(self, begun: Begun, given_out: dict[Port, torch.Tensor]) -> None:
         forward, node = begun.run.forward, None
         assert forward is not None
+        older = {id(earlier) for earlier, _ in begun.edges}
         bases = {("base", at): internals.base_of(x) for (_, at), x in given_out.items()}
         outputs = (port for port in bases if ("output", port[1]) in given_out)
         for port, tensor in (*given_out.items(), *((port, bases[port]) for port in outputs)):
-            edge = (None, 0) if tensor is None else (tensor.grad_fn, tensor.output_nr)
-            if "CopyBackwards" in type(edge[0]).__name__:
+            if tensor is None:
+                continue
+            maker, number = tensor.grad_fn, tensor.output_nr
+            if "CopyBackwards" in type(maker).__name__:
                 # An input that the graph has changed is copied back after it.
-                edge = edge[0].next_functions[1]
-            if type(edge[0]).__name__ == _NODE and _RUN not in edge[0].metadata:
-                is_older = any(edge[0] is earlier for earlier, _ in begun.edges)
-                if not is_older:
-                    node = edge[0]
-                    forward.ports.setdefault(edge[1], port)
+                maker, number = maker.next_functions[1]
+            if type(maker).__name__ == _NODE and id(maker) not in older:
+                node = maker
+                forward.ports.setdefault(number, port)
         if node is not None:
             self._by_node[node.metadata.setdefault(_RUN, object())] = forward
             for earlier, number in node.next_functions:

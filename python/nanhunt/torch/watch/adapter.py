@@ -21,6 +21,7 @@ from nanhunt.step.recorder import CHEAP, Recorder, RecorderOptions, Writable
 from nanhunt.step.rule import Reading, Verdict, judge
 from nanhunt.torch import bound, boundaries, internals, tensors
 from nanhunt.torch.check import Check
+from nanhunt.torch.compiled.regions import may_use_cuda_graphs
 from nanhunt.torch.errors import is_about_numbers
 from nanhunt.torch.keras_state import KerasState
 from nanhunt.torch.loaders import follow_loaders
@@ -326,8 +327,7 @@ class TorchAdapter(Adapter):
         recorder.receive(batch_of(call, self._objects.parameter_ids))
         if self._reruns is not None:
             self._reruns.append(recorder)
-            # A CUDA graph that ran again would overwrite results that the program still holds.
-            recorder.step.runs_eagerly |= boundaries.replays_graphs()
+            recorder.step.runs_eagerly |= may_use_cuda_graphs()
         elif self.records_live:
             recorder.step.on_compiled = lambda: self._give_up(recorder)
         boundaries.install()
