@@ -30,7 +30,12 @@ std::string name_and_place(const Trace& trace, const Region& region) {
 // What the what-if changes at the op that reads the value, and at the op that makes it.
 std::pair<std::string, std::string> labels_of(const Trace& trace, const Optimisation& change) {
   using enum OptimisationKind;
-  const std::string& source = trace.site(change.source.op).name;
+  const Frame* made = trace.location(change.source.op);
+  const Frame* read = trace.location(change.reader.op);
+  const bool share_line =
+      made != nullptr && read != nullptr && made->file == read->file && made->line == read->line;
+  const std::string source =
+      share_line ? trace.site(change.source.op).name : op_and_place(trace, change.source.op);
   const std::string& reader = trace.site(change.reader.op).name;
   const std::string_view type =
       info(trace.body(change.source.op)->type(change.source.slot).dtype).name;
@@ -69,8 +74,9 @@ std::string keeping_out(const Trace& trace, const Optimisation& change) {
   using enum OptimisationKind;
   const std::string& framework = trace.summary.framework;
   if (framework == "pytorch") {
-    return "Keep this line out of the compiler: move it into a function under "
-           "`@torch.compiler.disable`";
+    return cat(
+        "Keep ", op_and_place(trace, change.source.op),
+        " out of the compiler: move its line into a function under `@torch.compiler.disable`");
   }
   if (change.kind == KeepRounding) {
     return cat("Compute ", op_and_place(trace, change.source.op), " in float32");
@@ -86,8 +92,8 @@ std::string keeping_out(const Trace& trace, const Optimisation& change) {
                "`");
   }
   const bool fuses = change.kind == FuseMultiplyAdd || change.kind == RecomputeFused;
-  const char* hidden = !is_jax ? "tf.where(tf.math.is_nan(x), float('nan'), x)"
-                       : fuses ? "jnp.where(jnp.isnan(x), jnp.nan, x)"
+  const char* hidden = !is_jax ? "tf.where(x == x, x, float('nan'))"
+                       : fuses ? "jnp.where(x == x, x, jnp.nan)"
                                : "jax.lax.optimization_barrier(x)";
   const std::string value =
       fuses ? "each product x in " + op_and_place(trace, change.kind == FuseMultiplyAdd
@@ -126,6 +132,11 @@ void state_reproduction(const Trace& trace, const CompiledFailure& failure,
   finding.fix.location = trace.place(change.source.op);
   if (finding.fix.location && change.source.op != change.reader.op) {
     finding.related.push_back({"source", *finding.fix.location, at_source});
+  }
+  if (trace.regions[trace.site(change.reader.op).region].compiler == "inductor" &&
+      change.kind <= OptimisationKind::RecomputeUnrounded) {
+    finding.advice =
+        "Or keep all roundings, with `torch._inductor.config.emulate_precision_casts = True`";
   }
   const int64_t count = std::ssize(failure.bad);
   finding.notes.push_back(

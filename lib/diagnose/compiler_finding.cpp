@@ -15,13 +15,17 @@ std::optional<Finding> birth_under(Replay& base, const CompiledFailure& failure,
   Replay trial(base, optimised(base.trace(), search.optimisations));
   trial.run();
   try {
-    const Trail trail = follow_trail(trial, {start_at(trial, failure.bad.front()->view, kBad)});
+    const std::optional<Symptom> symptom = find_symptom(trial);
+    const bool has_outputs = symptom && !symptom->outputs.empty();
+    const Trail trail = follow_trail(
+        trial, has_outputs ? starts_of(trial, *symptom)
+                           : std::vector{start_at(trial, failure.bad.front()->view, kBad)});
     const Event* event = first_fault(trial, trail);
     if (event == nullptr || event->kind == Event::Kind::Leaf) {
       return std::nullopt;
     }
     Finding finding = describe_fault(trial, trail, *event).finding;
-    if (const std::optional<Symptom> symptom = find_symptom(trial)) {
+    if (has_outputs) {
       finding.symptom = "in the what-if, it " + describe(trial, *symptom);
     }
     // The compiler need not round the same elements as the what-if does.

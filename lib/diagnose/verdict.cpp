@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "blame/compiled_failure.h"
+
 namespace nanhunt {
 namespace {
 
@@ -69,7 +71,8 @@ Verdict verdict_of(Replay& replay, const std::optional<Symptom>& symptom) {
   const bool failed =
       trace.summary.symptom || trace.raised || !outputs_bad_when_recorded(trace).empty();
   if (!symptom) {
-    const bool excused = trace.summary.symptom && is_explained_mask(replay);
+    const bool excused = trace.summary.symptom && is_explained_mask(replay) &&
+                         !find_compiled_failure(replay, symptom);
     return (failed && !excused) || lacks_evidence(replay) ? Verdict::Inconclusive : Verdict::Clean;
   }
   const auto was_finite = [&](const Output* output) {

@@ -1,5 +1,5 @@
 """Failures that only XLA makes. FMA and the rewrites need its usual optimisations, which the other
-tests turn off, so the programs run in processes of their own."""
+tests turn off, so most programs run in processes of their own."""
 
 import json
 import os
@@ -7,9 +7,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
+import jax.extend
+import numpy as np
 import pytest
 
 from helpers import bisect, first_finding
+from jax_helpers import record_call
 from schema_checks import assert_valid
 
 CASE = Path(__file__).parents[2] / "bench/accuracy/jax/compiled_click_cross_entropy.py"
@@ -147,3 +151,31 @@ def test_the_advised_training_is_healthy_and_keeps_its_bits(tmp_path):
     alone, *others = (train(tmp_path, source, way) for way in ("alone", "watch", "record"))
     assert alone.stdout.count("loss b") == 12
     assert [(each.returncode, each.stdout) for each in others] == [(0, alone.stdout)] * 2
+
+
+def test_a_miscompiled_op_that_no_what_if_reproduces_still_names_the_region(path):
+    magnitude = jax.extend.core.Primitive("magnitude")
+    magnitude.def_impl(abs)
+    magnitude.def_abstract_eval(lambda x: x)
+    jax.interpreters.mlir.register_lowering(magnitude, lambda context, x: [x])
+
+    @jax.jit
+    def roots(x):
+        return jax.numpy.sqrt(magnitude.bind(x) * x * x + x)
+
+    assert np.isnan(record_call(path, roots, np.full(4, -2, "float32"))).all()
+    finding = first_finding(path)
+    assert (finding["origin"]["kind"], finding["origin"]["name"]) == ("compiler", "roots")
+    assert (finding["details"]["what_if"], finding["origin"]["confirmed"]) == ("none", None)
+    assert finding["details"]["first_bad_result"] == "result"
+
+
+def test_a_callback_that_answers_differently_is_not_taken_for_the_compiler(path):
+    answers = [-1]
+
+    @jax.jit
+    def roots(x):
+        return jax.numpy.sqrt(x * jax.pure_callback(lambda x: x * 0 + (answers or [1]).pop(), x, x))
+
+    assert np.isnan(record_call(path, roots, np.ones(4, "float32"))).all()
+    assert bisect(path)["verdict"] == "inconclusive"

@@ -113,6 +113,8 @@ class Builder:
         self.unpinned = 0
         self.nearby = Nearby(options.pin_bytes)
         self.has_other_draws = False
+        # Whether an interpreted function may have got other data than its native run did.
+        self.may_have_other_data = False
         self.note = note
         self._data = data
         self._values: dict[int, Any] = {}
@@ -365,6 +367,8 @@ class Builder:
             self._opaque_call(event, "it communicates with other replicas")
             return
         self.note_draws(traits)
+        takes_more = traits.consumes and not event.first.elements
+        self.may_have_other_data |= takes_more or traits.loops_over_dataset or traits.calls_python
         interpreter = Interpreter(tap, self.note, event.first)
         try:
             with _variables_for(event, tap) as inputs:

@@ -161,11 +161,12 @@ class _Exporter:
 
     def _region(self, region: Region) -> int:
         if region not in self._regions:
+            builder = self._outcome.builder
             self._regions[region] = self.graph.add_region(
                 region.name,
                 region.compiler,
                 self._stack(region.stack),
-                redrawn=self._outcome.builder.has_other_draws,
+                redrawn=builder.has_other_draws or builder.may_have_other_data,
             )
         return self._regions[region]
 
