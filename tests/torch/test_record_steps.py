@@ -403,3 +403,40 @@ def test_a_generator_in_the_forward_pass_is_part_of_it(record, traces):
         "log-of-nonpositive",
         "yield weight.log().mean()",
     )
+
+
+@pytest.mark.parametrize(
+    "places",
+    [
+        ("copy_state()", "pass", "pass"),
+        ("pass", "copy_state()", "pass"),
+        ("pass", "pass", "copy_state()"),
+    ],
+    ids=["before", "first", "last"],
+)
+def test_a_deep_copy_of_the_state_leaves_it_its_names(record, traces, places):
+    script = """
+        optimizer = optim.SGD(model.parameters(), lr=0.01)
+        def copy_state():
+            global saved
+            saved = copy.deepcopy(model.state_dict())
+        def train(batches):
+            {}
+            for x, weight in batches:
+                step(x, weight)
+        def step(x, weight):
+            {}
+            loss_of(model, x, weight).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            {}
+        train(make_batches(3))
+    """
+    record(script.format(*places), keep_every=1)
+    for path in sorted(traces.glob("*.h5")):
+        graph = read_graph(path)
+        roles = {entry["name"]: entry["role"] for entry in graph["inputs"]}
+        assert (roles["0.weight"], roles["1.running_var"]) == ("parameter", "buffer")
+        assert [name for name in roles if roles[name] == "batch"] == ["x", "weight"]
+        assert "uint8" not in {leaf["dtype"] for leaf in graph["leaves"]}
+    assert len(steps_in(traces)) == 3

@@ -1,5 +1,6 @@
 """What the recorder stores, and how it copes with views, outside writes and errors."""
 
+import copy
 import json
 import math
 import subprocess
@@ -277,3 +278,14 @@ def test_error_in_the_recorder_does_not_reach_the_step(path, monkeypatch):
         total = torch.ones(2).sum()
     assert total == 2
     assert not path.exists()
+
+
+def test_a_deep_copy_passes_a_result_on_and_leaves_the_state_its_names(path):
+    model, x = nn.Linear(4, 2), torch.randn(3, 4)
+    with nanhunt.record(path) as trace:
+        copy.deepcopy(model.state_dict())
+        y = copy.deepcopy((model(x).detach() - 100).log()) + 1  # copied
+        trace.output("y", y)
+    assert by_name(read_graph(path)["inputs"])["weight"]["role"] == "parameter"
+    finding = first_finding(path)
+    assert (finding["op"]["name"], finding["op"]["line"]) == ("aten.log", marked_line("copied"))

@@ -122,6 +122,13 @@ class CallLogger:
         else:
             self._literals.add(tensor, self._attribution.here(), caller)
 
+    def log_clone(self, clone: torch.Tensor, source: torch.Tensor) -> None:
+        """For the bytes of a whole storage. The copy of a leaf is a leaf of its own."""
+        value = self._memory.value_in(source)
+        if value is not None and value.producer is not None:
+            whole = tensors.flat_view(source.untyped_storage(), value.dtype)[: value.size]
+            self._memory.alias(clone, whole)
+
     def log_export(self, name: str, tensor: torch.Tensor, is_in_step: bool) -> None:
         """`tolist` and `numpy`, which read a tensor without an operator."""
         observed = self._memory.observe(tensor)

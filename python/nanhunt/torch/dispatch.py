@@ -18,6 +18,8 @@ from nanhunt.torch.ranks.exchanges import Numbering
 # Composites that check their operands outside any op, and that have no gradient.
 _WHOLE_COMPOSITES = ("one_hot",)
 _COLLECTIVE_SECONDS = 120
+# What `copy.deepcopy` calls for a tensor.
+_CLONE_STORAGE = torch.UntypedStorage.clone.__code__
 # Another thread may still be in a kernel when it is taken away, so the last ones are kept.
 _kernels: dict[tuple[str, str], Any] = {}
 _registered: list[ExitStack] = []
@@ -99,6 +101,12 @@ class RecordingMode(internals.DispatchMode):
         if types and info.argument_names and any(map(internals.dispatches_by_itself, types)):
             # A subclass goes first; the ops that it runs on plain tensors come back here.
             return NotImplemented
+        if caller.f_code is _CLONE_STORAGE:
+            # It works on bytes, and would hide the type by which state is known.
+            returned = info.call(*args, **kwargs)
+            if info.base_name == "copy":
+                self._guard(self._logger.log_clone, *args[:2])
+            return returned
         if info.is_communication:
             return self._communicate(info, args, kwargs)
         if info.is_fsdp and (expansion := packing.expansion_of(info, info.bind(args, kwargs))):
