@@ -208,7 +208,7 @@ class ReduceOverhead:
     """_inductor/cudagraph_trees.py: a step takes the memory of the last one's gradients away."""
 
     def __init__(self, model):
-        importlib.import_module("torch._inductor.cudagraph_trees")
+        importlib.import_module("torch._inductor.cudagraph_trees").get_manager = lambda *_: self
         self.model, self.live = model, []
         for parameter in model.parameters():
             parameter.register_post_accumulate_grad_hook(self.note)

@@ -38,6 +38,7 @@ COMPILED = Loss(
     hides_failures=True,
     waits=True,
 )
+CUDA_GRAPHS = Loss("compiled code runs eagerly in a step that `watch` runs again")
 DRAWS = Loss("the trace of a step with Inductor's dropout has other random numbers")
 SHARDING_RESET = Loss("under FSDP2 `watch` cannot re-run a step that raised")
 
@@ -86,9 +87,10 @@ HIDE_FROM_DYNAMO = names.place("torch._dynamo.eval_frame:DisableContext.__call__
 # These modules are imported by the first compilation.
 AOT_BACKENDS = "torch._dynamo.backends.common"
 AOT_AUTOGRAD = "torch._functorch.aot_autograd"
-CUDA_GRAPH_TREES = "torch._inductor.cudagraph_trees"
+_TREES = "torch._inductor.cudagraph_trees"
 INDUCTOR_CODE = "torch._inductor.output_code"
 run_inductor_code = names.later(names.place, f"{INDUCTOR_CODE}:CompiledFxGraph.__call__", DRAWS)
+_tree_manager = names.later(names.place, f"{_TREES}:get_manager", CUDA_GRAPHS)
 _fallback_random = names.later(names.place, "torch._inductor.config:fallback_random", DRAWS)
 
 _has_forward_gradients = names.find("torch._C:_is_fwd_grad_enabled", EXTENSIONS, lambda: True)
@@ -405,6 +407,14 @@ def never_compile(function: Callable[..., Any], with_callees: bool = False) -> N
 
 def can_record_compiled() -> bool:
     return all(map(names.has, (COMPILED, CHECKS, WATCH)))
+
+
+def has_cuda_graph_trees() -> bool:
+    """If so, compiled code that ran again would take away results that the program holds."""
+    if _TREES not in sys.modules:
+        return False
+    place, devices = _tree_manager(), range(max(torch.cuda.device_count(), 1))
+    return place is None or any(getattr(*place)(x, False) is not None for x in devices)
 
 
 def compiles_autograd() -> bool:

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 
 from nanhunt.torch import internals
-from nanhunt.torch.compiled.regions import may_use_cuda_graphs
 from nanhunt.torch.compiled.sources import function_name
 from nanhunt.trace.source import local_variables
 
@@ -34,7 +33,7 @@ _hidden: dict[str, Function] = {}
 
 def without_compiling() -> AbstractContextManager[Any]:
     """For a step that runs again: what is compiled stays so, and nothing more is."""
-    is_safe = internals.can_record_compiled() and not may_use_cuda_graphs()
+    is_safe = internals.can_record_compiled() and not internals.has_cuda_graph_trees()
     return torch.compiler.set_stance("eager_on_recompile" if is_safe else "force_eager")
 
 

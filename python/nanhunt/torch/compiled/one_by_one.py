@@ -211,7 +211,7 @@ class _Opener:
         assert forward is not None
         finite = [x.port for x in run.results if x.counts is not None and not x.counts.bad]
         bad = measure((str(port), given_out.get(port)) for port in finite).bad
-        if not bad or regions.may_use_cuda_graphs() or forward.region.writes_held_tensors:
+        if not bad or internals.has_cuda_graph_trees() or forward.region.writes_held_tensors:
             return {}
         inputs = self._inputs(forward)
         edges = {at: get_gradient_edge(inputs[at]) for at in forward.tracked}

@@ -132,11 +132,6 @@ def _memory_of(node: Node) -> Any:
     return node
 
 
-def may_use_cuda_graphs() -> bool:
-    """If so, compiled code that ran again would take away results that the program holds."""
-    return internals.CUDA_GRAPH_TREES in sys.modules
-
-
 def is_deaf() -> bool:
     """Whether the compiler is at work in this thread, or code that it has made is running."""
     return _thread.is_aside or internals.compile_context() is not None

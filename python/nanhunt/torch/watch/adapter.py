@@ -21,7 +21,6 @@ from nanhunt.step.recorder import CHEAP, Recorder, RecorderOptions, Writable
 from nanhunt.step.rule import Reading, Verdict, judge
 from nanhunt.torch import bound, boundaries, internals, tensors
 from nanhunt.torch.check import Check
-from nanhunt.torch.compiled.regions import may_use_cuda_graphs
 from nanhunt.torch.errors import is_about_numbers
 from nanhunt.torch.keras_state import KerasState
 from nanhunt.torch.loaders import follow_loaders
@@ -327,7 +326,7 @@ class TorchAdapter(Adapter):
         recorder.receive(batch_of(call, self._objects.parameter_ids))
         if self._reruns is not None:
             self._reruns.append(recorder)
-            recorder.step.runs_eagerly |= may_use_cuda_graphs()
+            recorder.step.runs_eagerly |= internals.has_cuda_graph_trees()
         elif self.records_live:
             recorder.step.on_compiled = lambda: self._give_up(recorder)
         boundaries.install()
