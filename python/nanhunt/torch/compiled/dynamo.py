@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from nanhunt.catch.sandbox import replaying
 from nanhunt.torch import internals
 from nanhunt.torch.compiled.sources import function_name
 from nanhunt.trace.source import local_variables
@@ -68,7 +69,8 @@ def plain_modules() -> Iterator[None]:
     choose, install = getattr(*internals.ENTER_COMPILED), getattr(*internals.SET_CALLBACK)
 
     def enter(callback: Any) -> Any:
-        chosen = choose(callback)
+        # `without_compiling` would let compiled code run where the program has disabled that.
+        chosen = None if callback is None and replaying() else choose(callback)
         if callback is not None and chosen is not None and threading.get_ident() not in _calls:
             _hide(_caller())
         return chosen

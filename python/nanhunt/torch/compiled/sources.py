@@ -14,7 +14,7 @@ from nanhunt.torch import internals
 from nanhunt.trace.source import Expansion, Line, local_variables
 
 _FRAME = re.compile(r'^ *File "(.*)", line (\d+), in (.*)\n(?:(.*)\n( *[~^]+)$)?', re.MULTILINE)
-_RESUMED = re.compile(r"torch_dynamo_resume_in_|_at_\d+$")
+_RESUMED = re.compile(r"(?:torch_dynamo_resume_in_)+(.*?)(?:_at_\d+)+$")
 # As Dynamo names a local or a global variable.
 _VARIABLE = re.compile(r"([LG])\['(\w+)'\]")
 
@@ -42,7 +42,7 @@ def _indent(text: str) -> int:
 
 def function_name(name: str) -> str:
     """After a graph break Dynamo goes on in a function of its own."""
-    return _RESUMED.sub("", name) if name.startswith("torch_dynamo_resume_in_") else name
+    return _RESUMED.sub(r"\1", name)
 
 
 def expansion_of(code: CodeType) -> Expansion | None:
