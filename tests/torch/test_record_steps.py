@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import pytest
 
+from both_ways import needs_compiled_code
 from helpers import (
     bisect,
     by_name,
@@ -284,10 +285,12 @@ def test_program_without_gradients(record, traces):
     assert finding_in(traces, "step", "cause", "handled") == (3, "divide-by-zero", False)
 
 
-def test_compiled_code_runs_eagerly_and_it_says_so(record, traces):
-    done = record("model = torch.compile(model, fullgraph=True)" + INLINE.format(bad=[2]))
-    assert done.output.count("runs eagerly") == 1
-    assert finding_in(traces, "step") == (2,)
+@needs_compiled_code
+def test_a_compiled_model_in_a_loop_that_is_the_step(record, traces):
+    compiling = "model = torch.compile(model, fullgraph=True, backend='aot_eager')"
+    record(compiling + INLINE.format(bad=[2]))
+    assert finding_in(traces, "step", "cause", "samples") == (2, "singular-gradient", [2])
+    assert read_graph(traces / "step-000002.h5")["regions"]
 
 
 @pytest.mark.parametrize(
@@ -400,3 +403,40 @@ def test_a_generator_in_the_forward_pass_is_part_of_it(record, traces):
         "log-of-nonpositive",
         "yield weight.log().mean()",
     )
+
+
+@pytest.mark.parametrize(
+    "places",
+    [
+        ("copy_state()", "pass", "pass"),
+        ("pass", "copy_state()", "pass"),
+        ("pass", "pass", "copy_state()"),
+    ],
+    ids=["before", "first", "last"],
+)
+def test_a_deep_copy_of_the_state_leaves_it_its_names(record, traces, places):
+    script = """
+        optimizer = optim.SGD(model.parameters(), lr=0.01)
+        def copy_state():
+            global saved
+            saved = copy.deepcopy(model.state_dict())
+        def train(batches):
+            {}
+            for x, weight in batches:
+                step(x, weight)
+        def step(x, weight):
+            {}
+            loss_of(model, x, weight).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            {}
+        train(make_batches(3))
+    """
+    record(script.format(*places), keep_every=1)
+    for path in sorted(traces.glob("*.h5")):
+        graph = read_graph(path)
+        roles = {entry["name"]: entry["role"] for entry in graph["inputs"]}
+        assert (roles["0.weight"], roles["1.running_var"]) == ("parameter", "buffer")
+        assert [name for name in roles if roles[name] == "batch"] == ["x", "weight"]
+        assert "uint8" not in {leaf["dtype"] for leaf in graph["leaves"]}
+    assert len(steps_in(traces)) == 3

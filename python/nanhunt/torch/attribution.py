@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
@@ -16,6 +16,8 @@ from typing import Any
 import torch
 
 from nanhunt.torch import internals
+from nanhunt.torch.compiled.dynamo import module_called
+from nanhunt.torch.compiled.sources import expansion_of
 from nanhunt.torch.log import Origin
 from nanhunt.torch.nodes import nodes_below
 from nanhunt.torch.operators import OperatorInfo
@@ -29,7 +31,7 @@ _PLUMBING = tuple(
     os.path.join(_TORCH_FOLDER, *path.split("/"))
     for path in (
         *("_ops.py", "_compile.py", "_dynamo/", "utils/_contextlib.py", "utils/_device.py"),
-        *("autograd/graph.py", "nn/modules/module.py"),
+        *("autograd/graph.py", "nn/modules/module.py", "fx/interpreter.py", "fx/graph_module.py"),
         *("distributed/tensor/", "distributed/_functional_collectives.py"),
     )
 )
@@ -76,6 +78,12 @@ class _Local(threading.local):
         threads[self.thread.key] = self.thread
 
 
+def time_first_shapes(module: Any, args: Sequence[Any]) -> list[tuple[int, ...]]:
+    is_sequence = args and isinstance(args[0], torch.Tensor) and args[0].ndim == 3
+    is_time_first = is_sequence and vars(module).get("batch_first") is False
+    return [tuple(args[0].shape[:2])] if is_time_first else []
+
+
 @cache
 def _plain_name(name: str) -> str:
     return re.sub(r"backward\d*$|forward|_", "", name.lower())
@@ -83,8 +91,10 @@ def _plain_name(name: str) -> str:
 
 class Attribution:
     def __init__(self) -> None:
-        self.stacks = StackTable(_TORCH_FOLDER, _is_plumbing)
+        self.stacks = StackTable(_TORCH_FOLDER, _is_plumbing, expansion_of)
         self.in_optimizer = False
+        # The leading sizes of what modules that take time first were given.
+        self.time_first: set[tuple[int, ...]] = set()
         self._updater: tuple[FrameType | None, Stack] = None, ()
         self._threads: dict[int, _Thread] = {}
         self._local = _Local(self._threads)
@@ -123,12 +133,24 @@ class Attribution:
         del thread.callers[-1], thread.modules[-1]
 
     @contextmanager
-    def backward(self, frame: FrameType, create_graph: bool) -> Iterator[None]:
-        """`frame` is the one that calls the engine."""
+    def called_from(self, frame: FrameType, stack: Stack, scope: Any) -> Iterator[None]:
+        """For ops that run later than the step. `stack` stands for `frame` and those outside it."""
         thread = self._local.thread
-        thread.backwards.append(
-            _Backward(self.stacks.capture(frame), create_graph, len(thread.modules))
-        )
+        depth = len(thread.modules)
+        thread.callers.append((frame, stack))
+        thread.modules += [] if self.in_optimizer else [scope]
+        try:
+            yield
+        finally:
+            del thread.callers[-1], thread.modules[depth:]
+
+    @contextmanager
+    def backward(
+        self, frame: FrameType, create_graph: bool, stack: Stack | None = None
+    ) -> Iterator[None]:
+        """`frame` is the one that calls the engine."""
+        thread, stack = self._local.thread, stack or self.stacks.capture(frame)
+        thread.backwards.append(_Backward(stack, create_graph, len(thread.modules)))
         thread.callers.append((frame, ()))
         try:
             yield
@@ -168,6 +190,9 @@ class Attribution:
             return Origin(frames + thread.backwards[-1].stack, scope, "backward")
         if internals.in_backward_pass():
             return Origin(frames, scope, "backward")
+        if called := module_called(caller, thread.callers[-1][0]):
+            scope = called[0]
+            self.time_first.update(time_first_shapes(*called))
         return Origin(frames, scope, "optimizer" if self.in_optimizer else "forward")
 
     def _stack_in_optimizer(self, caller: FrameType) -> Stack:

@@ -23,6 +23,7 @@ from nanhunt.catch.policy import Policy
 from nanhunt.private import Place
 from nanhunt.step.raises import note_test
 from nanhunt.torch import internals, tensors
+from nanhunt.torch.compiled import regions
 from nanhunt.torch.hooks import Function, with_closure
 from nanhunt.torch.operators import tensors_in
 from nanhunt.torch.state import optimized_by
@@ -218,7 +219,7 @@ class _Fetch:
         if tensor is None:
             return self._method
         listener = _thread.listener
-        if listener is not None:
+        if listener is not None and not regions.is_deaf():
             frame = sys._getframe(1)
             is_optimizers = _thread.updating is not None and not torch.is_grad_enabled()
             if not (is_optimizers or frame.f_code.co_filename.startswith(_NOT_FETCHING)):
@@ -234,7 +235,8 @@ def _wrap(place: Place | None, handler: Function) -> None:
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or _thread.listener is None:
+        # Older releases are "compiling" only while Dynamo traces, and not while AOTAutograd does.
+        if torch.compiler.is_compiling() or _thread.listener is None or internals.compile_context():
             return original(*args, **kwargs)
         return handler(original, *args, **kwargs)
 
@@ -259,7 +261,7 @@ def install() -> None:
     _wrap((torch.cuda.CUDAGraph, "replay"), _replay_graph)
     for owner in (torch.optim.Optimizer, torch.nn.Module):
         _wrap((owner, "zero_grad"), _clear)
-    internals.never_compile(_Fetch.__get__)
+    internals.never_compile(_Fetch.__get__, with_callees=True)
     for name in _FETCHES:
         setattr(torch.Tensor, name, _Fetch(name))
     register_optimizer_step_pre_hook(torch.compiler.disable(_before_step))
