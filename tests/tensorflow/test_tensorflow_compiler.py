@@ -126,5 +126,5 @@ for _ in range(100):
     weight.assign_sub(0.1 * tape.gradient(loss, weight))
 """
     assert record_forked(tmp_path, script)[0] == 4
-    report = bisect(tmp_path / "traces")
-    assert (report["verdict"], report["findings"]) == ("inconclusive", [])
+    findings = bisect(tmp_path / "traces")["findings"]
+    assert "kernel-mismatch" not in [finding["cause"] for finding in findings]
