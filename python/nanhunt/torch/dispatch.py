@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -18,13 +18,43 @@ from nanhunt.torch.ranks.exchanges import Numbering
 # Composites that check their operands outside any op, and that have no gradient.
 _WHOLE_COMPOSITES = ("one_hot",)
 _COLLECTIVE_SECONDS = 120
+# What `copy.deepcopy` calls for a tensor.
+_CLONE_STORAGE = torch.UntypedStorage.clone.__code__
 # Another thread may still be in a kernel when it is taken away, so the last ones are kept.
 _kernels: dict[tuple[str, str], Any] = {}
+_registered: list[ExitStack] = []
+_compilations = 0
 
 
 @contextmanager
 def own_composites() -> Iterator[None]:
     """Leaves some whole, so that the mode sees the op that raises, and expands others natively."""
+    with ExitStack() as registered:
+        registered.enter_context(_register_composites())
+        _registered.append(registered)
+        try:
+            yield
+        finally:
+            _registered.remove(registered)
+
+
+@contextmanager
+def usual_composites() -> Iterator[None]:
+    """For the compiler, which would make another graph from those of `own_composites`."""
+    global _compilations
+    _compilations += 1
+    for registered in reversed(_registered):
+        registered.close()
+    try:
+        yield
+    finally:
+        _compilations -= 1
+        for registered in () if _compilations else _registered:
+            registered.enter_context(_register_composites())
+
+
+@contextmanager
+def _register_composites() -> Iterator[None]:
     can_keep = hasattr(torch.library, "get_kernel") and internals.names.has(internals.COMPOSITES)
     with internals.scoped_library("aten") as library:
         for key in () if library is None else ("AutogradCPU", "AutogradCUDA"):
@@ -40,6 +70,8 @@ def own_composites() -> Iterator[None]:
 
 
 class RecordingMode(internals.DispatchMode):
+    is_recorder = True
+
     def __init__(self, logger: Any, guard: Any) -> None:
         super().__init__()
         self._logger: CallLogger = logger
@@ -69,6 +101,12 @@ class RecordingMode(internals.DispatchMode):
         if types and info.argument_names and any(map(internals.dispatches_by_itself, types)):
             # A subclass goes first; the ops that it runs on plain tensors come back here.
             return NotImplemented
+        if caller.f_code is _CLONE_STORAGE:
+            # It works on bytes, and would hide the type by which state is known.
+            returned = info.call(*args, **kwargs)
+            if info.base_name == "copy":
+                self._guard(self._logger.log_clone, *args[:2])
+            return returned
         if info.is_communication:
             return self._communicate(info, args, kwargs)
         if info.is_fsdp and (expansion := packing.expansion_of(info, info.bind(args, kwargs))):
