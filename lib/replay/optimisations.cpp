@@ -57,12 +57,14 @@ class OptimisationFinder {
       return std::tie(first.kind, first.reader.op, first.reader.slot, first.arg) ==
              std::tie(second.kind, second.reader.op, second.reader.slot, second.arg);
     };
-    const auto repeats = std::ranges::unique(all, [&](const auto& first, const auto& second) {
-      return std::ranges::equal(first, second, is_same);
-    });
-    all.erase(repeats.begin(), repeats.end());
-    std::erase_if(all, [](const Optimisations& set) { return set.empty(); });
-    return all;
+    std::vector<Optimisations> distinct;
+    for (Optimisations& set : all) {
+      if (!set.empty() &&
+          (distinct.empty() || !std::ranges::equal(set, distinct.back(), is_same))) {
+        distinct.push_back(std::move(set));
+      }
+    }
+    return distinct;
   }
 
  private:
