@@ -2,7 +2,6 @@
 
 #include <charconv>
 #include <set>
-#include <unordered_set>
 
 #include "replay/precision.h"
 

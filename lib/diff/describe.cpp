@@ -275,6 +275,11 @@ FirstDifference describe_leaves(const StepPair& step, const Parting& parting) {
 
 }  // namespace
 
+Both<int> ops_of(const FirstDifference& difference) {
+  const auto index = [](const DifferenceSide& side) { return side.op ? side.op->index : kNone; };
+  return {index(difference.sides[kA]), index(difference.sides[kB])};
+}
+
 FirstDifference describe_inputs(const StepPair& step, std::span<const LeafGap> gaps) {
   const LeafGap& gap = gaps.front();
   const size_t owner = gap.ends[kA].value == kNone ? kB : kA;

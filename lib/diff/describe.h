@@ -6,6 +6,15 @@
 
 namespace nanhunt {
 
+// A difference, and the op of each step at which it lies.
+struct PlacedDifference {
+  FirstDifference difference;
+  Both<int> ops{kNone, kNone};
+  bool is_from_peers = false;  // Another rank's traces can say more.
+};
+
+Both<int> ops_of(const FirstDifference& difference);
+
 // The first of these, with a count of the rest.
 FirstDifference describe_inputs(const StepPair& step, std::span<const LeafGap> gaps);
 

@@ -363,7 +363,7 @@ bool Numbering::advance_to(Both<int> ends, const std::function<bool(size_t)>& is
 bool Numbering::finish_without_computing() {
   Numbering trial = *this;
   trial.equality_ = Equality::SameOpsButCasts;
-  trial.table_.drop_buffers();
+  trial.drop_tensors();
   trial.advance_to({step_->trace(kA).op_count(), step_->trace(kB).op_count()}, {});
   for (size_t output = 0; output < step_->pairing.outputs.size(); ++output) {
     if (trial.agreement(output) == Agreement::Unknown) {
@@ -384,6 +384,13 @@ void Numbering::run(const std::function<bool(size_t output)>& is_settled) {
     before_update_ = std::make_shared<Numbering>(*this);
   }
   advance_to({step_->trace(kA).op_count(), step_->trace(kB).op_count()}, is_settled);
+}
+
+void Numbering::drop_tensors(bool stays_resumable) {
+  table_.drop_buffers();
+  if (!stays_resumable) {
+    before_update_.reset();
+  }
 }
 
 Agreement Numbering::agreement(size_t output) const {

@@ -43,6 +43,9 @@ class Numbering {
   // there and the substitution changes nothing before it.
   std::optional<Numbering> resumed_with(const Substitution& substitution) const;
 
+  // Keeps only the numbers, so it can compute no more.
+  void drop_tensors(bool stays_resumable = false);
+
   // For a pair of outputs, by its place in the pairing.
   Agreement agreement(size_t output) const;
 

@@ -67,6 +67,7 @@ OutputComparison compare_once(const StepPair& step, Numbering start,
       break;
     }
   }
+  numbering.drop_tensors(true);
   return result;
 }
 

@@ -2,7 +2,7 @@
 
 #include "diagnose/bisect.h"
 #include "diff/continuity.h"
-#include "diff/describe.h"
+
 #include "finding/wording.h"
 
 namespace nanhunt {

@@ -1,15 +1,13 @@
 // What the two runs' own kernels gave, as far as the traces tell.
 #pragma once
 
-#include "diff/numbering.h"
+#include "diff/describe.h"
 
 namespace nanhunt {
 
-// A difference, and the op of each step at which it lies.
-struct PlacedDifference {
-  FirstDifference difference;
-  Both<int> ops{kNone, kNone};
-  bool is_from_peers = false;  // Another rank's traces can say more.
+namespace nanhunt {
+
+bool is_from_peers = false;  // Another rank's traces can say more.
 };
 
 // Whether every op that the steps share gave the same in both. `exact` goes by Equality::SameOps.

@@ -145,7 +145,7 @@ def test_rank_that_differs_is_found(tmp_path):
 
 def test_folders_without_a_common_step_say_what_they_have(tmp_path):
     for run, step in [("a", 0), ("a", 1), ("b", 5), ("b", 6)]:
-        write_step(tmp_path / run / f"{step}.json", step=step)
+        write_step(tmp_path / run / f"{step}.json", weight=(step, 1, 1), step=step)
     assert diff("a", "b")["message"].endswith("A has steps 0 and 1, and B has steps 5 and 6")
 
 
