@@ -108,7 +108,7 @@ std::vector<int> Cone::shared_operands(int value) const {
     });
   }
   std::ranges::sort(groups);
-  groups.erase(std::ranges::unique(groups).begin(), groups.end());
+  groups.erase(std::unique(groups.begin(), groups.end()), groups.end());
   return groups;
 }
 

@@ -89,10 +89,37 @@ class StepComparison {
     if (!found && !leaves_.from_peers.empty()) {
       found = at_peers();
     }
+    if (!found && failure_hides_ops()) {
+      result_.why_inconclusive =
+          "both runs fail here with other ops, and NaN or an error hides what those would give";
+    }
     if (!leaves_.after_unseen_steps.empty()) {
       weigh_unseen_steps(found);
     }
     return found;
+  }
+
+  // NaN equals NaN whatever made it, and a step that raised has no outputs.
+  bool failure_hides_ops() const {
+    if (std::ranges::none_of(step_.traces, [](const Trace* trace) {
+          return trace->summary.symptom && !trace->summary.handled && !trace->summary.spike;
+        })) {
+      return false;
+    }
+    const auto raising_op = [](const Trace& trace) {
+      return trace.raised ? trace.site(trace.raised->op).name : "";
+    };
+    Numbering by_ops(step_, Equality::SameOpsButCasts);
+    by_ops.run();
+    return raising_op(step_.trace(kA)) != raising_op(step_.trace(kB)) ||
+           std::ranges::any_of(kSides, [&](size_t side) {
+             for (int value = 0; value < std::ssize(step_.matters[side]); ++value) {
+               if (step_.matters[side][value] && !by_ops.is_shared(side, value)) {
+                 return true;
+               }
+             }
+             return false;
+           });
   }
 
   // Another dropout rate gives other draws too.

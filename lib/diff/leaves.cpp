@@ -166,6 +166,20 @@ class LeafComparison {
            step_.trace(kA).summary.collective_at(reader) != nullptr;
   }
 
+  // Recorders store which of equal elements a sort took, and the signs of eigenvectors.
+  bool is_choice_of_kernel(const Endpoint& leaf) const {
+    const Trace& trace = step_.trace(kA);
+    const int reader = step_.first_reader[kA][leaf.value];
+    if (leaf.role() < InputRole::Random || reader == kNone || trace.body(reader) == nullptr ||
+        trace.operands(reader).front().value == leaf.value) {
+      return false;
+    }
+    return std::ranges::any_of(trace.body(reader)->nodes(), [](const Node& node) {
+      using enum Primitive;
+      return node.primitive == Argsort || node.primitive == Eigh || node.primitive == Svd;
+    });
+  }
+
   // Whether an earlier step made the tensor, as it does the hidden state of a recurrent net.
   bool is_carried_over(const LeafGap& gap) {
     const Both<Tensor> both = contents(gap.ends);
@@ -198,6 +212,10 @@ class LeafComparison {
 
   void sort_gap(LeafGap gap) {
     const InputRole role = gap.ends[kA].role();
+    if (is_choice_of_kernel(gap.ends[kA])) {
+      step_.shared_leaves.push_back(gap.ends);
+      return;
+    }
     const bool is_from_peers = comes_from_peers(gap.ends[kA]);
     const bool is_rounding = role != InputRole::Random && !is_state(role) && is_carried_over(gap);
     if (role == InputRole::Constant && !is_from_peers && !is_rounding) {

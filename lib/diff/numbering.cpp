@@ -425,7 +425,9 @@ bool Numbering::says_little(size_t side, int value) const {
   if (!sketch) {
     return true;
   }
-  return !sketch->is_inexact || (sketch->size > 1 ? sketch->is_uniform() : sketch->key() == 0);
+  return !sketch->is_inexact ||
+         (sketch->size > 1 ? sketch->is_uniform()
+                           : sketch->key() == 0 || table_[number(side, value)].is_shared_roughly);
 }
 
 }  // namespace nanhunt

@@ -62,7 +62,8 @@ class PartingSearch {
     std::ranges::sort(ranked);
 
     std::vector<Both<int>> pairs;
-    for (const auto& [rank, depth, pair] : ranked) {
+    for (const auto& entry : ranked) {
+      const Both<int>& pair = std::get<Both<int>>(entry);
       const auto is_like = [&](const Both<int>& known) {
         const Trace& trace = step_.trace(kA);
         return known[kA] == pair[kA] ||

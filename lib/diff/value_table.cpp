@@ -78,7 +78,9 @@ int ValueTable::find_or_add(const Sketch& sketch, size_t side, double slack) {
       least = gap;
     }
   });
-  if (best == kNone) {
+  if (best != kNone) {
+    entries_[best].is_shared_roughly |= least > kFloat64Tolerance;
+  } else {
     best = add();
     entries_[best].sketch = sketch;
     entries_[best].slack = slack;

@@ -39,6 +39,7 @@ class ValueTable {
     std::optional<Sketch> sketch{};
     // How far it may be from the exact value, since it comes from something rounded.
     double slack = 0;
+    bool is_shared_roughly = false;  // The two sides' values were only within their slack.
     PatchedBuffer buffer{};
     int64_t uses = 0;  // Reads that are still to come.
     bool is_waiting = false;

@@ -8,7 +8,15 @@ from diff_traces import write_step
 from helpers import run_json
 from run_logs import bad, write_log
 from schema_checks import assert_valid
-from small_traces import DEMO, assert_refused, nanhunt, write_failing, write_healthy
+from small_traces import (
+    BAD_LOSS,
+    DEMO,
+    assert_refused,
+    nanhunt,
+    write_chain,
+    write_failing,
+    write_healthy,
+)
 
 STATUS = {"same": 0, "rounding": 0, "different": 1, "inconclusive": 3}
 
@@ -84,6 +92,14 @@ def test_op_without_a_body_is_compared_with_the_ops_that_it_stands_for(a, b):
 def test_failure_of_one_run_is_traced_to_its_input(tmp_path):
     report = diff(write_healthy(tmp_path / "a.h5"), write_failing(tmp_path / "b.h5"))
     assert (report["first"]["name"], values_of(report["first"])) == ("x", [2, 0])
+
+
+def test_nan_in_both_runs_is_no_agreement(tmp_path):
+    paths = [
+        write_chain(tmp_path / f"{name}.h5", [-1, -2], ["sqrt", name], symptom=BAD_LOSS)
+        for name in ("exp", "tanh")
+    ]
+    assert "both runs fail" in diff(*paths)["message"]
 
 
 def test_traces_of_other_models_cannot_be_aligned(a):

@@ -58,7 +58,12 @@ def plain(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "options",
-    [{"dtype": jnp.bfloat16}, {"divide": True, "scan": True}, {"update": by_hand}, {"update": by_injected}],
+    [
+        {"dtype": jnp.bfloat16},
+        {"divide": True, "scan": True},
+        {"update": by_hand},
+        {"update": by_injected},
+    ],
     ids=["bfloat16", "scan", "by hand", "injected"],
 )
 def test_same_mathematics_is_rounding(plain, path, options):

@@ -44,6 +44,11 @@ class Block(nn.Module):
         hidden = self.attend(*heads).transpose(1, 2).flatten(2)
         if "dropout" in self.on:
             hidden = F.dropout(hidden, 0.2 if "more_dropout" in self.on else 0.1)
+        if "top_k" in self.on:
+            hidden = hidden - hidden.topk(4).values.mean(-1, keepdim=True)
+        if "routed" in self.on:
+            chosen = (hidden.flatten() > 0.01).nonzero()
+            hidden = hidden + hidden.flatten()[chosen].mean()
         return x + self.out(hidden)
 
 

@@ -48,7 +48,7 @@ def test_logging_changes_nothing(diff):
     ("first", "second"),
     [
         ("", "autocast fused_attention load_fresh"),
-        ("", "float16"),
+        ("top_k", "top_k float16"),
         ("", "plain_norm finite_mask foreach wrapped"),
         ("", "checkpoint fused channels_last"),
         ("no_conv", "no_conv accumulate"),
@@ -118,6 +118,12 @@ def test_update_that_an_overflow_skips_is_no_rounding(diff):
     report = diff("", "float16 overflow")
     assert (report["step"], report["first"]["headline"]) == (0, "only B makes NaN or Inf")
     assert report["first"]["b"]["op"]["dtype"] == "float16"
+
+
+def test_size_that_rounding_decides_cannot_be_aligned(diff):
+    report = diff("routed", "routed autocast")
+    assert report["verdict"] == "inconclusive"
+    assert "aten.nonzero" in report["message"]
 
 
 def test_step_that_holds_several_of_the_others_cannot_be_aligned(diff):
