@@ -108,19 +108,19 @@ class PrivateNames:
         return functools.cache(lambda: look_up(path, loss, *default))
 
     def lose(self, problem: str, loss: Loss) -> None:
+        sentence = f"{self._title} {problem}, so {loss.text}"
         if loss.waits:
-            self._waiting.setdefault(loss, problem)
+            self._waiting.setdefault(loss, sentence)
         else:
-            self._tell(problem, loss)
+            self._tell(sentence, loss)
 
     def need(self, loss: Loss) -> None:
         if loss in self._waiting:
             self._tell(self._waiting[loss], loss)
 
-    def _tell(self, problem: str, loss: Loss) -> None:
+    def _tell(self, sentence: str, loss: Loss) -> None:
         if loss in self.missing:
             return
-        sentence = f"{self._title} {problem}, so {loss.text}"
         # Once all is lost, the rest is no news. It is no warning, since many programs filter those.
         if self.has(EVERYTHING):
             say(f"nanhunt: {sentence}")
@@ -137,9 +137,10 @@ class PrivateNames:
             if way in loss.stops:
                 raise Unsupported(sentence)
 
-    def notes(self) -> list[str]:
+    def notes(self, *needed: Loss) -> list[str]:
         """For a trace, whose reader has not seen what the training printed."""
-        return [f"{sentence}." for sentence in self.missing.values()]
+        told = {x: self._waiting[x] for x in needed if x in self._waiting} | self.missing
+        return [f"{sentence}." for sentence in told.values()]
 
     def _refusal(self, loss: Loss) -> Any:
         sentence = self.missing[loss]

@@ -281,14 +281,14 @@ class Hooks:
     def _enter_eagerly(self, original: Function, args: Any, kwargs: Any) -> Any:
         # `torch.compiler.disable` gets here too, with no callback.
         step = self.step
-        if args[0] is not None:
-            internals.names.need(internals.COMPILED)
         if step is not None and args[0] is not None:
             # The mode can leave only from the top of the stack, and the engine would put it back.
             is_on_top = isinstance(internals.innermost_mode(), RecordingMode)
             if step.on_compiled is not None and is_on_top and not internals.in_backward_pass():
                 step.on_compiled()
             step.ran_compiled_code |= self.step is step
+        if args[0] is not None and self.step is step and not replaying():
+            internals.names.need(internals.COMPILED)
         return original(*args, **kwargs)
 
     def _resize_storage(self, original: Function, args: Any, kwargs: Any) -> Any:

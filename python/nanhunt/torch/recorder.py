@@ -122,11 +122,12 @@ class TorchRecorder:
         outcome = self.outcome()
         graph = build_graph(self.step, outcome)
         devices = sorted({str(entry.tensor.device) for entry in outcome.names.state})
+        needed = [internals.COMPILED] if self.step.ran_compiled_code else []
         graph.summary.update(
             describe_run(),
             device=", ".join(devices) or "cpu",
             symptom=outcome.reading().symptom,
-            notes=[*outcome.notes, *internals.names.notes()],
+            notes=[*outcome.notes, *internals.names.notes(*needed)],
         )
         return graph
 
