@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from helpers import bisect, read_summary
+from nanhunt.torch import internals
 from rank_runner import WAYS, launch, line_of
 
 SCRIPT = Path(__file__).with_name("rank_language_model.py")
@@ -26,6 +27,7 @@ def slow(*values):
         slow("ddp", "compile"),
         slow("ddp", "scaler"),
         slow("fsdp", "fused zeros"),
+        slow("fsdp", "compile"),
         slow("tp", "validate"),
     ],
 )
@@ -67,3 +69,17 @@ def test_one_rank_writes_a_spike_and_all_go_on(tmp_path, parallel, habits):
         summaries = [read_summary(job.traces / name) for name in job.names()]
         of_loss = [(x["rank"], x["step"]) for x in summaries if x["spike"]["measure"] == "loss"]
         assert of_loss == [(RANK, step)], job.output
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("way", WAYS)
+def test_a_graph_with_collectives_is_opened_only_by_a_rerun(tmp_path, way):
+    plan = {"parallel": "tp", "habits": ["compile"], "place": [RANK, STEP, ROW]}
+    job = launch(tmp_path, 2, script=SCRIPT, **WAYS[way], **plan)
+    report = bisect(job.traces)
+    notes = read_summary(report["trace"])["notes"]
+    is_opaque = any("may have come from any rank" in note for note in notes)
+    if way == "record" and internals.can_record_compiled():
+        assert is_opaque and report["findings"][0]["cause"] == "unknown"
+    else:
+        assert not is_opaque and report["findings"][0]["cause"] == "divide-by-zero"

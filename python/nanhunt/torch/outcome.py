@@ -16,6 +16,7 @@ from nanhunt.torch.log import Call, Observed, Ref, Value
 from nanhunt.torch.memory import Place
 from nanhunt.torch.names import Names
 from nanhunt.torch.pins import is_birth
+from nanhunt.torch.ranks.groups import has_peers
 from nanhunt.torch.state import STATISTICS, has_statistics
 from nanhunt.torch.step import Step
 from nanhunt.trace.counts import Counts
@@ -233,6 +234,11 @@ class Outcome:
             self.notes.append("Gradients held NaN or Inf; a loss scaler discards those.")
         if step.ran_compiled_code:
             self.notes.append("Compiled code ran eagerly, so its rounding and draws may differ.")
+        if has_peers() and not all(run.can_run_again for run in step.runs.all):
+            self.notes.append(
+                "A compiled graph is one opaque op. If it has collectives, its NaN or Inf may have "
+                "come from any rank. `watch` sees into such a graph."
+            )
         if any(map(_may_overflow_in_parts, step.memory.calls)) and self._sums_in_float16():
             self.notes.append(
                 "A float16 product overflowed, and cuBLAS was allowed to add its partial sums in "
