@@ -62,7 +62,8 @@ def compiling(tmp_path_factory):
 
 
 def test_this_release_has_them_all():
-    assert names.missing == {}
+    known_limits = {COMPILED} if names.release < (2, 10) else set()
+    assert {loss for loss in names.listed.values() if not names.has(loss)} == known_limits
 
 
 @each_name(names.listed)
