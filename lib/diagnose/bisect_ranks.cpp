@@ -267,7 +267,14 @@ class Pursuit {
     return roles;
   }
 
-  void tell_of_other_ranks(const RankRoles& roles, Finding& finding) const {
+  void tell_of_other_ranks(const RankRoles& roles, const OpTally& ops, Finding& finding) const {
+    // Compiled code may hold collectives that no trace lists.
+    if (roles.born.size() > 1 && finding.op && ops.opaque_by_name.contains(finding.op->name)) {
+      finding.notes.push_back(cat(numbered("rank", roles.born),
+                                  " fail with nothing bad received that nanhunt saw; if this op "
+                                  "exchanges tensors, it may have begun on any one of them"));
+      return;
+    }
     const auto own = std::ranges::find(files_, finding.rank,
                                        [](const TraceFile& file) { return file.summary.rank; });
     const Summary& summary = own->summary;
@@ -294,7 +301,7 @@ class Pursuit {
     }
     if (!report.findings.empty()) {
       carrier_ = carrier_.empty() ? first_carrier() : carrier_;
-      tell_of_other_ranks(roles, report.findings.front());
+      tell_of_other_ranks(roles, report.ops, report.findings.front());
     }
     if (!roles.missing.empty()) {
       report.notes.push_back(cat("missing: there is no trace of ", numbered("rank", roles.missing),

@@ -81,5 +81,6 @@ def test_a_graph_with_collectives_is_opened_only_by_a_rerun(tmp_path, way):
     is_opaque = any("may have come from any rank" in note for note in notes)
     if way == "record" and internals.can_record_compiled():
         assert is_opaque and report["findings"][0]["cause"] == "unknown"
+        assert "any one of them" in report["findings"][0]["notes"][-1]
     else:
         assert not is_opaque and report["findings"][0]["cause"] == "divide-by-zero"
