@@ -4,6 +4,7 @@
 #include "causes/causes.h"
 #include "diagnose/agreement.h"
 #include "diagnose/bisect.h"
+#include "diagnose/fault.h"
 #include "diagnose/profile.h"
 #include "history/history.h"
 
@@ -59,11 +60,7 @@ Report bisect_spike(Session& session) {
   SpikeScene scene(trace, session.backend(), session.replay_options());
 
   Finding finding;
-  finding.trace = trace.path;
-  finding.step = trace.summary.step;
-  finding.rank = trace.summary.rank;
-  finding.world_size = trace.summary.world_size;
-  finding.op_total = trace.op_count();
+  add_step(trace, finding);
   finding.spike = scene.spike;
   finding.symptom = describe(scene.spike);
   session.set_task("trying what-ifs");

@@ -4,6 +4,7 @@
 
 #include "blame/frontier.h"
 #include "causes/compiler.h"
+#include "diagnose/fault.h"
 #include "diagnose/find_fault.h"
 
 namespace nanhunt {
@@ -43,11 +44,7 @@ Finding at_first_result(const Trace& trace, const CompiledFailure& failure) {
   const int op = trace.producer(first.view.value);
   const int stack = trace.regions[failure.regions.front()].stack;
   Finding finding;
-  finding.trace = trace.path;
-  finding.step = trace.summary.step;
-  finding.rank = trace.summary.rank;
-  finding.world_size = trace.summary.world_size;
-  finding.op_total = trace.op_count();
+  add_step(trace, finding);
   finding.phase = trace.site(op).phase;
   finding.op = summarize(trace, op, first.recorded, first.view.value);
   const Frame* call = trace.location_in(stack);

@@ -210,11 +210,7 @@ Fault describe_fault(Replay& replay, const Trail& trail, const Event& event,
   const Explanation& explanation = fault.explanation;
   fault.event = event;
   fault.deliberate = is_deliberate(replay, event);
-  finding.trace = trace.path;
-  finding.step = trace.summary.step;
-  finding.rank = trace.summary.rank;
-  finding.world_size = trace.summary.world_size;
-  finding.op_total = trace.op_count();
+  add_step(trace, finding);
 
   const Event& shown = explanation.shown ? *explanation.shown : event;
   std::vector<Event> alike = events_like(replay, trail, event);
@@ -255,6 +251,14 @@ Fault describe_fault(Replay& replay, const Trail& trail, const Event& event,
 
 Fault describe_raise(Replay& replay, int op) {
   return describe_fault(replay, {}, {Event::Kind::Raise, {op, kNone}, kNone, {}});
+}
+
+void add_step(const Trace& trace, Finding& finding) {
+  finding.trace = trace.path;
+  finding.step = trace.summary.step;
+  finding.rank = trace.summary.rank;
+  finding.world_size = trace.summary.world_size;
+  finding.op_total = trace.op_count();
 }
 
 }  // namespace nanhunt

@@ -24,4 +24,7 @@ Fault describe_fault(Replay& replay, const Trail& trail, const Event& event,
                      const std::string& doubt = "");
 Fault describe_raise(Replay& replay, int op);
 
+// Says which trace, step and rank the finding is of.
+void add_step(const Trace& trace, Finding& finding);
+
 }  // namespace nanhunt

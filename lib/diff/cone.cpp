@@ -138,11 +138,11 @@ int Cone::ops_until_like(int value, const Trace& other_trace, int other_value) c
 
 void Cone::mark_harmless(int op) {
   const std::span<const Result> results = trace_.results(op);
-  const auto size_of = [&](const Result& result) { return trace_.values[result.view.value].size; };
+
   if (results.empty()) {
     return;
   }
-  const int chief = std::ranges::max_element(results, {}, size_of)->view.value;
+  const int chief = largest_result(trace_, op);
   const bool passes_on = std::ranges::any_of(trace_.operands(op), [&](const View& view) {
     return numbering_.number(side_, view.value) == numbering_.number(side_, chief);
   });
@@ -152,7 +152,7 @@ void Cone::mark_harmless(int op) {
   }
   // What it saves for its gradient is its own affair.
   for (const Result& result : results) {
-    if (size_of(result) < trace_.values[chief].size) {
+    if (trace_.values[result.view.value].size < trace_.values[chief].size) {
       is_harmless_[result.view.value] = !numbering_.is_shared(side_, result.view.value);
     }
     if (result.base != kNone) {

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "blame/structure.h"
 #include "diff/continuity.h"
 #include "diff/sketch.h"
 #include "graph/pieces.h"
@@ -170,11 +171,11 @@ class LeafComparison {
   bool is_choice_of_kernel(const Endpoint& leaf) const {
     const Trace& trace = step_.trace(kA);
     const int reader = step_.first_reader[kA][leaf.value];
-    if (leaf.role() < InputRole::Random || reader == kNone || trace.body(reader) == nullptr ||
+    if (leaf.role() < InputRole::Random || reader == kNone || trace.operands(reader).empty() ||
         trace.operands(reader).front().value == leaf.value) {
       return false;
     }
-    return std::ranges::any_of(trace.body(reader)->nodes(), [](const Node& node) {
+    return has_node(trace.body(reader), [](const Node& node) {
       using enum Primitive;
       return node.primitive == Argsort || node.primitive == Eigh || node.primitive == Svd;
     });

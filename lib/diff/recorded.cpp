@@ -1,5 +1,6 @@
 #include "diff/recorded.h"
 
+#include "blame/structure.h"
 #include "diagnose/bisect.h"
 #include "diff/continuity.h"
 
@@ -120,10 +121,8 @@ class KernelSearch {
           return info(node.primitive).family > Family::Move;
         };
         double share = 2 * relative_error(replayed.dtype);
-        share += body != nullptr && std::ranges::any_of(body->nodes(), adds_up) ? kErrorOfSums : 0;
-        share += body != nullptr && std::ranges::any_of(body->nodes(), &Node::tf32)
-                     ? step_.kernel_tolerance()
-                     : 0;
+        share += has_node(body, adds_up) ? kErrorOfSums : 0;
+        share += has_node(body, &Node::tf32) ? step_.kernel_tolerance() : 0;
         const double unexplained =
             std::fabs(largest_recorded(trace, value) - largest) - share * largest;
         if (unexplained > 0) {

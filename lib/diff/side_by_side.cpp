@@ -9,13 +9,6 @@ namespace {
 constexpr size_t kMostRows = 2000;
 constexpr int64_t kRowsAroundMark = 20;
 
-int chief_result(const Trace& trace, int op) {
-  return std::ranges::max(
-             trace.results(op), {},
-             [&](const Result& result) { return trace.values[result.view.value].size; })
-      .view.value;
-}
-
 // B's op for each of A's: the one with its value, or else with its name, size and turn.
 std::vector<int> partners_of(const StepPair& step, const Numbering& numbering,
                              const Both<int>& marked) {
@@ -37,7 +30,7 @@ std::vector<int> partners_of(const StepPair& step, const Numbering& numbering,
       if (trace.results(op).empty()) {
         continue;
       }
-      const int value = chief_result(trace, op);
+      const int value = largest_result(trace, op);
       if (side == kA && numbering.counterpart(kA, value, kA) == value) {
         const int twin = numbering.counterpart(kA, value, kB);
         join(op, twin == kNone ? kNone : second.producer(twin));
@@ -108,7 +101,7 @@ void measure_errors(const StepPair& step, const std::vector<Both<int>>& rows,
         Both<View> views;
         for (const size_t each : kSides) {
           views[each] = step.trace(each)
-                            .result_of(chief_result(step.trace(each), rows[found->second][each]))
+                            .result_of(largest_result(step.trace(each), rows[found->second][each]))
                             .view;
         }
         if (step.trace(kA).values[views[kA].value].size !=

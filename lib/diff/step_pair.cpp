@@ -56,6 +56,11 @@ double StepPair::kernel_tolerance() const {
   return (has_narrow_floats ? 0.05 : 1e-4) + kGainOnDrift * drift;
 }
 
+int largest_result(const Trace& trace, int op) {
+  const auto size_of = [&](const Result& result) { return trace.values[result.view.value].size; };
+  return std::ranges::max_element(trace.results(op), {}, size_of)->view.value;
+}
+
 std::vector<Tensor> operands_for(Backend& cpu, const Trace& trace, int op, const Body& body,
                                  const std::function<Tensor(int value)>& buffer) {
   std::vector<Tensor> operands;

@@ -39,6 +39,9 @@ struct StepPair {
   double drift = 0;  // How far apart their parameters are, relative to their norm.
 };
 
+// The value of an op that has results. The others are mostly what it saves for its gradient.
+int largest_result(const Trace& trace, int op);
+
 // The operands as the body takes them, from each value's whole buffer.
 std::vector<Tensor> operands_for(Backend& cpu, const Trace& trace, int op, const Body& body,
                                  const std::function<Tensor(int value)>& buffer);
