@@ -20,7 +20,7 @@ import transformers
 from torch import nn
 
 import nanhunt
-from nanhunt.torch import boundaries
+from nanhunt.torch.checks import boundaries
 
 clock = time.process_time
 

@@ -10,9 +10,9 @@ from nanhunt import runlog
 
 if TYPE_CHECKING:
     from nanhunt.catch.failure import NonFiniteError
-    from nanhunt.catch.function import watch
     from nanhunt.catch.sandbox import replaying
     from nanhunt.recording import Trace, record
+    from nanhunt.watching import watch
 
 __all__ = ["NonFiniteError", "Trace", "record", "replaying", "watch"]
 __version__ = "0.1.0"
@@ -26,7 +26,7 @@ _HOMES = {
     "Trace": "recording",
     "record": "recording",
     "replaying": "catch.sandbox",
-    "watch": "catch.function",
+    "watch": "watching",
 }
 
 

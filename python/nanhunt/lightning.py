@@ -8,13 +8,13 @@ from typing import Any
 
 from nanhunt import runlog
 from nanhunt.catch.adapter import Call
-from nanhunt.catch.function import cannot_watch
 from nanhunt.catch.options import WatchOptions
-from nanhunt.catch.ranks.watcher import make_watcher
 from nanhunt.catch.sandbox import replaying
 from nanhunt.catch.watcher import Watcher
 from nanhunt.private import Unsupported
+from nanhunt.ranks.watcher import make_watcher
 from nanhunt.torch import make_adapter
+from nanhunt.watching import cannot_watch
 
 # The two packages have a Callback class each, and a Trainer takes only its own.
 if "pytorch_lightning" in sys.modules and "lightning" not in sys.modules:

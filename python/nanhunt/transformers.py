@@ -13,11 +13,11 @@ from transformers import Trainer, TrainerCallback
 from nanhunt import runlog
 from nanhunt.catch import exits
 from nanhunt.catch.adapter import Call, Held
-from nanhunt.catch.function import cannot_watch, finish_with
 from nanhunt.catch.options import WatchOptions
-from nanhunt.catch.ranks.watcher import make_watcher
 from nanhunt.private import Unsupported
+from nanhunt.ranks.watcher import make_watcher
 from nanhunt.torch import make_adapter
+from nanhunt.watching import cannot_watch, finish_with
 
 
 class Watch(TrainerCallback):

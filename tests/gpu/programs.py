@@ -196,7 +196,7 @@ def collectives(device):
 
 def slow_collective(device):
     """As if the other ranks came later than nanhunt cares to wait."""
-    from nanhunt.torch import dispatch
+    from nanhunt.torch.capture import dispatch
 
     dispatch._COLLECTIVE_SECONDS = 0.05
     start_nccl(device)

@@ -22,8 +22,8 @@ import nanhunt
 import op_cases
 import stand_ins
 import trainings
-from nanhunt.torch import tensors
-from nanhunt.torch.device_asserts import DeviceAssertError
+from nanhunt.torch.core import tensors
+from nanhunt.torch.core.device_asserts import DeviceAssertError
 from reports import expect_cause, expect_gradients, report_of
 
 BUNDLE = Path(__file__).resolve().parent

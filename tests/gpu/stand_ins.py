@@ -20,7 +20,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from nanhunt.torch import tensors
+from nanhunt.torch.core import tensors
 
 aten = torch.ops.aten
 # PyTorch holds neither libraries nor backends that were made in Python.

@@ -16,8 +16,9 @@ from jax._src.interpreters import mlir
 import nanhunt
 from helpers import faithful_replay, first_finding, read_graph, relative_error
 from jax_helpers import normal, record_call
-from nanhunt.jax import arrays, kernels
-from nanhunt.jax.measures import measure
+from nanhunt.jax.capture import kernels
+from nanhunt.jax.capture.measures import measure
+from nanhunt.jax.core import arrays
 from nanhunt.trace.dtypes import DType
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -30,8 +31,8 @@ STATE, BATCH = (37, 3), (41, 3)
 def accelerator(monkeypatch):
     """Its memory is JAX's live arrays. Python's collector does not see that, so it is off."""
     monkeypatch.setattr("jax.default_backend", lambda: "gpu")
-    monkeypatch.setattr("nanhunt.jax.measures.Measures.ready", lambda _: False)
-    monkeypatch.setattr("nanhunt.jax.offload.SPARE_BYTES", 0)
+    monkeypatch.setattr("nanhunt.jax.capture.measures.Measures.ready", lambda _: False)
+    monkeypatch.setattr("nanhunt.jax.capture.offload.SPARE_BYTES", 0)
     # On the CPU NumPy's view of an array would keep it alive.
     view = arrays.to_host
     monkeypatch.setattr(arrays, "to_host", lambda array: np.array(view(array)))
@@ -45,7 +46,7 @@ def pretend(monkeypatch, platform, capability=None, memory=None):
     device = SimpleNamespace(
         platform=platform, compute_capability=capability, memory_stats=lambda: memory
     )
-    monkeypatch.setattr("nanhunt.jax.devices.current", lambda: device)
+    monkeypatch.setattr("nanhunt.jax.core.devices.current", lambda: device)
 
 
 def on_device(shape):

@@ -133,7 +133,10 @@ def test_a_batch_in_one_argument_with_the_state_is_still_the_batch(tmp_path):
 
 EVALUATING = """
 import jax, jax.numpy as jnp, numpy as np
-from nanhunt.jax import arrays, capture, launch, offload
+from nanhunt.jax.core import arrays
+from nanhunt.jax.capture import call_log as capture
+from nanhunt.jax.launch import steps as launch
+from nanhunt.jax.capture import offload
 
 # An accelerator on which these arrays are large, and of whose memory NumPy has no view.
 jax.default_backend, offload.SPARE_BYTES, launch._MAX_IDLE_BYTES = lambda: "gpu", 0, 10_000

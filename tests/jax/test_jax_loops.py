@@ -22,7 +22,7 @@ from helpers import (
 )
 from jax_helpers import normal, record_call
 from nanhunt.catch import exits
-from nanhunt.jax import runner
+from nanhunt.jax.capture import runner
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 OPTIMIZER = optax.sgd(1e-3, momentum=0.5)

@@ -24,7 +24,7 @@ from helpers import (
     replay,
 )
 from jax_helpers import flat, normal, record_call
-from nanhunt.jax import runner
+from nanhunt.jax.capture import runner
 
 ONES = np.ones(4, "float32")
 WITH_ZERO = np.float32([1, 4, 0, 9])

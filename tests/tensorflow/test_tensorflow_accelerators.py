@@ -10,9 +10,11 @@ import tensorflow as tf
 
 import nanhunt
 from helpers import bisect, faithful_replay, first_finding, read_graph
-from nanhunt.tensorflow import compiled_ops, devices, internals, tensors
-from nanhunt.tensorflow.origin import thread
-from nanhunt.tensorflow.watch import state
+from nanhunt.tensorflow import internals
+from nanhunt.tensorflow.capture import compiled_ops
+from nanhunt.tensorflow.checks import state
+from nanhunt.tensorflow.core import devices, tensors
+from nanhunt.tensorflow.core.origin import thread
 from tensorflow_helpers import normal, record_forked, recording
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -223,7 +225,8 @@ def test_a_bad_label_gives_a_row_of_nan(path):
 
 SKIPPING = """
 import gc, numpy as np, tensorflow as tf
-from nanhunt.tensorflow import devices, internals
+from nanhunt.tensorflow.core import devices
+from nanhunt.tensorflow import internals
 
 moved, view = set(), internals.host_array
 

@@ -15,7 +15,9 @@ from helpers import (
     read_summary,
     sites_named,
 )
-from nanhunt.tensorflow import hooks, internals, notes, selftest, step
+from nanhunt.tensorflow import internals
+from nanhunt.tensorflow.capture import hooks, selftest, step
+from nanhunt.tensorflow.core import notes
 from nanhunt.tensorflow.lowering import lowerer
 from tensorflow_helpers import names_with_role, normal, ops_of, recording, same_bits
 

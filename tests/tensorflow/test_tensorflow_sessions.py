@@ -15,7 +15,8 @@ from helpers import (
     relative_error,
 )
 from nanhunt.catch import exits
-from nanhunt.tensorflow import notes, prepare
+from nanhunt.tensorflow import prepare
+from nanhunt.tensorflow.core import notes
 from session_programs import Training, graph_mode, rows, v1, weights
 from tensorflow_helpers import (
     end_with_an_error,

@@ -10,7 +10,7 @@ import tensorflow as tf
 import nanhunt
 from helpers import bisect, faithful_replay, first_finding, marked_line, read_graph, read_summary
 from nanhunt.catch import exits
-from nanhunt.tensorflow import randomness
+from nanhunt.tensorflow.capture import randomness
 from tensorflow_helpers import end_with_an_error, normal, same_bits
 
 both_ways = pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "function"])

@@ -17,9 +17,11 @@ import stand_ins
 from both_ways import run_text
 from helpers import bisect, faithful_replay, replay
 from nanhunt.step.recorder import CHEAP
-from nanhunt.torch import internals, lowering, memory, tensors
-from nanhunt.torch.device_asserts import DeviceAssertError
-from nanhunt.torch.recorder import TorchRecorder
+from nanhunt.torch import internals, lowering
+from nanhunt.torch.capture import memory
+from nanhunt.torch.capture.recorder import TorchRecorder
+from nanhunt.torch.core import tensors
+from nanhunt.torch.core.device_asserts import DeviceAssertError
 from nanhunt.torch.watch import snapshot
 from nanhunt.trace.counts import Counts
 from torch_helpers import assert_same
@@ -67,7 +69,8 @@ def test_a_launch_is_stopped_just_where_the_kernel_refuses(name, gpu, path):
 def test_watch_stops_the_same_launches_and_changes_no_other(tmp_path):
     script = """
 import nanhunt, op_cases, pytest, torch
-from nanhunt.torch import device_asserts, tensors
+from nanhunt.torch.core import device_asserts
+from nanhunt.torch.core import tensors
 def results(run):
     torch.manual_seed(0)
     return [run(case, x).tolist() for case in op_cases.REFUSALS.values() for x in case.good]
@@ -96,7 +99,7 @@ def test_watch_checks_few_indexes_and_every_loss(tmp_path):
     script = """
 import nanhunt, stand_ins, torch
 stand_ins.gpu()
-from nanhunt.torch import device_asserts
+from nanhunt.torch.core import device_asserts
 model, index, checked = torch.nn.Linear(3, 3), torch.arange(3), []
 refusal = device_asserts.refusal
 device_asserts.refusal = lambda info, *rest: checked.append(info.base_name) or refusal(info, *rest)

@@ -31,7 +31,7 @@ from torch_helpers import assert_same, assert_step_matches
 DEEP = """
 import gc, sys, threading, weakref
 sys.path.insert(0, sys.argv[1])
-import nanhunt, nanhunt.torch.recorder, torch
+import nanhunt, nanhunt.torch.capture.recorder, torch
 
 def step():
     drift, position = torch.full([4], 1e-4, requires_grad=True), torch.ones(4)

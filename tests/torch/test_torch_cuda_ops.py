@@ -22,7 +22,8 @@ from helpers import (
     report_and_peak,
     sites_named,
 )
-from nanhunt.torch import lowering, operators
+from nanhunt.torch import lowering
+from nanhunt.torch.core import operators
 from nanhunt.trace import composites, primitives
 from torch_helpers import assert_same
 
@@ -266,7 +267,7 @@ def test_fused_recurrent_cells(kind, install, path):
     [("cuda", "tf32", True), ("cuda", "ieee", False), ("cpu", "tf32", False)],
 )
 def test_products_say_whether_tf32_was_allowed(device, precision, expected, monkeypatch, request):
-    monkeypatch.setattr(nanhunt.torch.tensors, "is_plain", lambda tensor: True)
+    monkeypatch.setattr(nanhunt.torch.core.tensors, "is_plain", lambda tensor: True)
     with FakeTensorMode():
         matrix, image = torch.empty(2, 2, device=device), torch.empty(1, 1, 1, device=device)
     convolution = image, image, None, [1], [0], [1], False, [0], 1

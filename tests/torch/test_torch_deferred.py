@@ -12,7 +12,8 @@ from torch.utils.checkpoint import checkpoint
 import torch_models
 from helpers import by_name, faithful_replay, read_graph, replay
 from nanhunt.step.recorder import CHEAP, make_recorder
-from nanhunt.torch import deferred, lowering
+from nanhunt.torch import lowering
+from nanhunt.torch.capture import deferred
 from test_torch_ops import CASES, EDGE_CASES, flatten, make_variables
 from torch_helpers import assert_same
 

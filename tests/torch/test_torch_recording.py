@@ -25,7 +25,7 @@ from helpers import (
     sites_named,
 )
 from nanhunt.step.recorder import CHEAP, make_recorder
-from nanhunt.torch import tensors
+from nanhunt.torch.core import tensors
 from torch_helpers import assert_same, assert_step_matches
 
 

@@ -399,12 +399,12 @@ def test_a_limit_below_the_operands_of_the_birth(path):
 
 
 def test_values_that_come_out_otherwise_the_second_time_are_not_used(path, monkeypatch):
-    real = nanhunt.torch.export.compute_again
+    real = nanhunt.torch.capture.export.compute_again
 
     def zeroed(*arguments):
         return ((value, storage.clone().fill_(0)) for value, storage in real(*arguments))
 
-    monkeypatch.setattr("nanhunt.torch.export.compute_again", zeroed)
+    monkeypatch.setattr("nanhunt.torch.capture.export.compute_again", zeroed)
     finding = partial_finding(Training(gate=-1).watch(path, max_trace_bytes=LIMIT))
     assert finding["cause"] == "unknown"
 
@@ -436,8 +436,8 @@ def test_the_option_of_the_command(tmp_path):
 
 def test_tensors_reach_the_host_one_at_a_time(path, monkeypatch):
     """Reading copies each tensor here, as it does from a GPU."""
-    real = nanhunt.torch.tensors.read_piece
-    monkeypatch.setattr("nanhunt.torch.tensors.read_piece", lambda *given: real(*given).copy())
+    real = nanhunt.torch.core.tensors.read_piece
+    monkeypatch.setattr("nanhunt.torch.core.tensors.read_piece", lambda *given: real(*given).copy())
     weights = [torch.ones(1 << 20) for _ in range(6)]
     write, peaks = hdf5_writer._write_tensors, []
 

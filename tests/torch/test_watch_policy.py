@@ -17,8 +17,8 @@ from torch import nn, optim
 import nanhunt
 from helpers import bisect, by_name, first_finding, read_graph, read_summary, run_json
 from nanhunt.torch import internals
-from nanhunt.torch.call_logger import CallLogger
-from nanhunt.torch.check import Check
+from nanhunt.torch.capture.call_logger import CallLogger
+from nanhunt.torch.checks.check import Check
 from nanhunt.torch.watch.adapter import TorchAdapter
 from watch_helpers import assert_identical, loss_of, make_batches, make_model, state_of, steps_in
 
@@ -186,7 +186,7 @@ def test_a_large_model_is_neither_copied_nor_ruined(by_hand, tmp_path, monkeypat
             parameter.data -= 0.1 * parameter.grad
         return None
 
-    monkeypatch.setattr("nanhunt.torch.tensors.host_copy", None)
+    monkeypatch.setattr("nanhunt.torch.core.tensors.host_copy", None)
     *healthy, bad = make_batches(5, bad=[4])
     for batch in healthy:
         step(*batch)
@@ -280,7 +280,7 @@ def test_batch_and_state_survive_a_lost_device(tmp_path, monkeypatch, end_progra
 
     def loss(model, x, weight):
         if not weight.all():
-            for name in ("_read", "excursion", "read_state"):
+            for name in ("_read", "preserving_state", "read_state"):
                 monkeypatch.setattr(TorchAdapter, name, assert_on_device)
             torch.ones(1)[weight.long() + 5]
         return loss_of(model, x, weight)

@@ -1,7 +1,7 @@
 """What `watch` needs from a framework. An adapter reports facts, and decides nothing.
 
 A step is: `snapshot` if one is due, `remember`, `begin`, `invoke`, `end`. To record a past step,
-inside `excursion`: `restore`, `recall`, then the same between `start_recording` and
+inside `preserving_state`: `restore`, `recall`, then the same between `start_recording` and
 `stop_recording`.
 """
 
@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from nanhunt.catch.python_state import PythonState
-from nanhunt.catch.ranks.world import World
-from nanhunt.catch.reach import Reach
+from nanhunt.catch.reachable import ReachableObjects
+from nanhunt.catch.world import World
 from nanhunt.step.recorder import Recorder, RecorderOptions, Writable
 from nanhunt.step.rule import Reading
 
@@ -78,7 +78,7 @@ class Adapter(ABC):
     # Whether a step can run under the recorder in place of running natively, with the same bits.
     # If not, a kept step is recorded by a re-run.
     records_live = True
-    # False where a re-run could hang or do harm. A failure is then saved by `salvage`.
+    # False where a re-run could hang or do harm. A failure is then saved by `batch_only_trace`.
     can_rerun = True
 
     def world(self) -> World | None:
@@ -97,11 +97,11 @@ class Adapter(ABC):
         """Whether the step must be recorded as it runs, for the adapter to check it."""
         return False
 
-    def is_stranger(self, value: Any) -> bool:
+    def is_unknown_state(self, value: Any) -> bool:
         """Whether an argument, or a variable's new value, is state that `discover` has not seen."""
         return False
 
-    def discover(self, reach: Reach, python_state: PythonState) -> None:
+    def discover(self, reachable: ReachableObjects, python_state: PythonState) -> None:
         """Shows the objects that the step can reach, before the first and some later steps."""
         return
 
@@ -151,7 +151,7 @@ class Adapter(ABC):
         return reading if is_later else recorder.reading()
 
     @abstractmethod
-    def excursion(self, snapshot: Any) -> AbstractContextManager[None]:
+    def preserving_state(self, snapshot: Any) -> AbstractContextManager[None]:
         """Puts back, on leaving, all that re-runs from the snapshot change, the adapter too."""
 
     @abstractmethod
@@ -197,6 +197,6 @@ class Adapter(ABC):
     def stop_recording(self, recorder: Recorder, result: Any, error: BaseException | None) -> None:
         """Stops the recorder and names the results. It comes before `end`."""
 
-    def salvage(self, snapshot: Any, content: Any) -> Writable | None:
+    def batch_only_trace(self, snapshot: Any, content: Any) -> Writable | None:
         """A trace of the batch and state alone, for a step that cannot be run again."""
         return None

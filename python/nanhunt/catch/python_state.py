@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nanhunt.catch.reach import CONTAINERS, SCALARS, Reach, slot_of
+from nanhunt.catch.reachable import CONTAINERS, SCALARS, ReachableObjects, slot_of
 
 _ABSENT = object()
 # A short list is a box for a counter or a hidden state. A longer one is data, or a log.
@@ -41,23 +41,25 @@ class SavedPython(NamedTuple):
 class PythonState:
     """Variables are saved by reference. What is appended to a list stays, as a side effect."""
 
-    def __init__(self, reach: Reach, named: Iterable[Any]) -> None:
+    def __init__(self, reachable: ReachableObjects, named: Iterable[Any]) -> None:
         self._holders: list[dict[Any, Any]] = []
         self._keys: list[Any] = []
         self._defaults: list[Any] = []
         self._tracked: set[tuple[int, Any]] = set()
-        self._slots = [*reach.slots, *((cell, "cell_contents") for _, cell in reach.cells)]
+        self._slots = [*reachable.slots, *((cell, "cell_contents") for _, cell in reachable.cells)]
         self._last: list[Any] = []
         self._accessors: list[_Accessor] = []
-        for holder, key in reach.variables:
+        for holder, key in reachable.variables:
             self.track(holder, [key])
-        for bar in reach.instances(getattr(sys.modules.get("tqdm.std"), "tqdm", ())):
+        for bar in reachable.instances(getattr(sys.modules.get("tqdm.std"), "tqdm", ())):
             self.track(vars(bar), ["n", "last_print_n"])
-        self._mutables: list[Any] = [*reach.containers, *reach.instances(np.ndarray)]
-        self.containers = [*reach.containers, *reach.library_attributes]
-        self.library_cells = reach.library_cells
-        self._accessors += [_box_accessor(box) for box in reach.containers if _is_box(box)]
-        generators = reach.instances((random.Random, np.random.RandomState, np.random.Generator))
+        self._mutables: list[Any] = [*reachable.containers, *reachable.instances(np.ndarray)]
+        self.containers = [*reachable.containers, *reachable.library_attributes]
+        self.library_cells = reachable.library_cells
+        self._accessors += [_box_accessor(box) for box in reachable.containers if _is_box(box)]
+        generators = reachable.instances(
+            (random.Random, np.random.RandomState, np.random.Generator)
+        )
         for item in (*generators, *named):
             if not isinstance(item, random.SystemRandom):
                 self.track_object(item)

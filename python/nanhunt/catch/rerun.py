@@ -69,7 +69,7 @@ def rerun(
     """The recording reads the live tensors, so write it inside the block."""
     present = step.python_state.save()
     try:
-        with adapter.excursion(step.snapshot):
+        with adapter.preserving_state(step.snapshot):
             step.python_state.load(step.python)
             call = change(rewind(adapter, step))
             with sandbox(), within():
@@ -148,14 +148,16 @@ def symptom_shown(run: Run, step: PastStep, seen: Reading, ignore: Any) -> Sympt
     return symptom
 
 
-def salvage(adapter: Adapter, step: PastStep, failure: Failure, reason: str) -> Writable | None:
+def batch_only_trace(
+    adapter: Adapter, step: PastStep, failure: Failure, reason: str
+) -> Writable | None:
     warn(f"nanhunt could not run step {failure.step} again, to reproduce it: {reason}")
     failure.notes.append(
         f"The step could not be run again ({reason}). The trace holds its batch, and what there "
         "was of the state."
     )
     try:
-        return adapter.salvage(step.snapshot, step.content)
+        return adapter.batch_only_trace(step.snapshot, step.content)
     except Exception as problem:
         warn(f"nanhunt could not save the batch of step {failure.step}: {problem!r}")
         return None

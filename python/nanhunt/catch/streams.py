@@ -14,7 +14,7 @@ from itertools import islice
 from typing import Any, NoReturn
 
 from nanhunt.catch.adapter import Call, Held
-from nanhunt.catch.reach import CONTAINERS, MAX_ITEMS, MAX_NESTING, slot_of
+from nanhunt.catch.reachable import CONTAINERS, MAX_ITEMS, MAX_NESTING, slot_of
 from nanhunt.catch.sandbox import replaying
 from nanhunt.frameworks import framework_of
 

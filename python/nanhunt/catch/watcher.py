@@ -14,16 +14,16 @@ from nanhunt.catch.failure import Failure, NonFiniteError, report
 from nanhunt.catch.options import WatchOptions
 from nanhunt.catch.policy import CheckedStep, Policy
 from nanhunt.catch.python_state import PythonState, SavedPython
-from nanhunt.catch.reach import Reach
+from nanhunt.catch.reachable import ReachableObjects
 from nanhunt.catch.rerun import (
     BAD_STEP,
     NOT_REPRODUCED,
     SPIKE,
     PastStep,
+    batch_only_trace,
     recording_of,
     rerun,
     rewind,
-    salvage,
     symptom_shown,
 )
 from nanhunt.catch.sandbox import replaying
@@ -221,14 +221,16 @@ class Watcher:
         if known is not None and self._steps_run < self._next_discovery:
             python = known.save()
             values = (*known.news_in(python), *call.args, *call.kwargs.values())
-            if not any(map(self.adapter.is_stranger, values)):
+            if not any(map(self.adapter.is_unknown_state, values)):
                 return known, python, False
         self._next_discovery = self._steps_run * 4 + 1
-        reach = Reach(call.function, [*call.args, *call.kwargs.values()], self._options.state)
-        known = self._python_state = PythonState(reach, self._options.state)
+        reachable = ReachableObjects(
+            call.function, [*call.args, *call.kwargs.values()], self._options.state
+        )
+        known = self._python_state = PythonState(reachable, self._options.state)
         if self._options.spikes:
             known.track_running_values()
-        self.adapter.discover(reach, known)
+        self.adapter.discover(reachable, known)
         python = known.save()
         known.news_in(python)
         return known, python, True
@@ -403,7 +405,7 @@ class Watcher:
         except Exception as problem:
             reason, self._distrusts_reruns = repr(problem), True
         if failure.trace is None and not failure.is_handled:
-            trace = salvage(self.adapter, step, failure, reason)
+            trace = batch_only_trace(self.adapter, step, failure, reason)
             return None if trace is None else self.policy.write(trace, failure)
         return None
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from nanhunt.catch.options import WatchOptions
-from nanhunt.jax.adapter import JaxAdapter
-from nanhunt.jax.launch import JaxHook
-from nanhunt.jax.recorder import JaxRecorder
+from nanhunt.jax.capture.recorder import JaxRecorder
+from nanhunt.jax.launch.steps import JaxHook
+from nanhunt.jax.watch.adapter import JaxAdapter
 from nanhunt.launch.session import Session
 from nanhunt.step.recorder import RecorderOptions
 

@@ -11,11 +11,11 @@ import numpy as np
 
 from nanhunt import runlog
 from nanhunt.catch.adapter import Adapter, Call
-from nanhunt.catch.function import cannot_watch, finish_with
 from nanhunt.catch.options import WatchOptions
-from nanhunt.catch.ranks.watcher import make_watcher
 from nanhunt.catch.watcher import Watcher
 from nanhunt.keras.internals import WithoutBatchHooks
+from nanhunt.ranks.watcher import make_watcher
+from nanhunt.watching import cannot_watch, finish_with
 
 Logs = dict[str, Any] | None
 # By mode: the model, optimizer and options that a watcher was made for, and the watcher.

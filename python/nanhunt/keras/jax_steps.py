@@ -11,9 +11,9 @@ import keras
 
 from nanhunt.catch.adapter import Call
 from nanhunt.catch.options import WatchOptions
-from nanhunt.jax import trees
-from nanhunt.jax.adapter import JaxAdapter
-from nanhunt.jax.outline import Declarations
+from nanhunt.jax.capture.outline import Declarations
+from nanhunt.jax.core import trees
+from nanhunt.jax.watch.adapter import JaxAdapter
 from nanhunt.keras import internals
 from nanhunt.private import Unsupported
 from nanhunt.trace.names import UniqueNames

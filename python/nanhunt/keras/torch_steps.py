@@ -9,7 +9,7 @@ import nanhunt.torch
 from nanhunt.catch.adapter import Adapter
 from nanhunt.catch.options import WatchOptions
 from nanhunt.keras.batches import Run, run_each, state_of
-from nanhunt.torch.keras_state import KerasState
+from nanhunt.torch.core.keras_state import KerasState
 
 
 def make_adapter(model: Any, mode: str, options: WatchOptions) -> Adapter:

@@ -15,13 +15,13 @@ from nanhunt.catch.adapter import Adapter
 from nanhunt.catch.failure import Failure
 from nanhunt.catch.options import WatchOptions
 from nanhunt.catch.policy import CheckedStep, Policy
-from nanhunt.catch.ranks.crew import SECONDS_AFTER_LOSS, Crew
-from nanhunt.catch.ranks.patience import termination_deferred
-from nanhunt.catch.ranks.watcher import make_watcher
-from nanhunt.catch.ranks.world import World
 from nanhunt.catch.spikes import Spike
 from nanhunt.catch.watcher import Watcher
+from nanhunt.catch.world import World
 from nanhunt.messages import say, warn, warn_unchecked
+from nanhunt.ranks.crew import SECONDS_AFTER_LOSS, Crew
+from nanhunt.ranks.patience import termination_deferred
+from nanhunt.ranks.watcher import make_watcher
 from nanhunt.step.recorder import Recorder, Writable
 from nanhunt.step.rule import Reading
 

@@ -1,10 +1,10 @@
 """nanhunt for TensorFlow. `docs/tensorflow.md` describes how it works."""
 
-from nanhunt.tensorflow.hooks import prepare
-from nanhunt.tensorflow.randomness import repeatable_random
-from nanhunt.tensorflow.recorder import make_recorder
+from nanhunt.tensorflow.capture.hooks import prepare
+from nanhunt.tensorflow.capture.randomness import repeatable_random
+from nanhunt.tensorflow.capture.recorder import make_recorder
+from nanhunt.tensorflow.launch.steps import Steps
 from nanhunt.tensorflow.watch.adapter import TensorFlowAdapter
-from nanhunt.tensorflow.watch.command import Steps
 
 make_adapter = TensorFlowAdapter
 install = Steps

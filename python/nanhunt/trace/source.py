@@ -16,14 +16,14 @@ from typing import Any, NamedTuple
 # Innermost first: the identity of a code object, then the offset of its instruction, and so on.
 Stack = tuple[int, ...]
 
-_OWN_FOLDER = str(Path(__file__).parent.parent) + os.sep
+PACKAGE_FOLDER = str(Path(__file__).parent.parent) + os.sep
 _MAX_FRAMES = 96
 
 
 @cache
 def _library_folders() -> tuple[str, ...]:
     folders = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib", "scripts")]
-    folders += [*site.getsitepackages(), site.getusersitepackages(), _OWN_FOLDER]
+    folders += [*site.getsitepackages(), site.getusersitepackages(), PACKAGE_FOLDER]
     return tuple(os.path.join(os.path.realpath(folder), "") for folder in folders)
 
 
@@ -91,7 +91,7 @@ class StackTable:
 
     def _meet(self, code: CodeType) -> bool | Expansion:
         self._codes[id(code)] = code
-        is_hidden = code.co_filename.startswith(_OWN_FOLDER) or self._is_plumbing(code)
+        is_hidden = code.co_filename.startswith(PACKAGE_FOLDER) or self._is_plumbing(code)
         self._shown[id(code)] = self._expansion_of(code) or not is_hidden
         return self._shown[id(code)]
 

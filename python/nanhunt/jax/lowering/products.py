@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from jax import lax
 
-from nanhunt.jax import devices
-from nanhunt.jax.arrays import trace_type
+from nanhunt.jax.core import devices
+from nanhunt.jax.core.arrays import trace_type
 from nanhunt.jax.lowering.moves import dilate
 from nanhunt.jax.lowering.table import Context, rules
 from nanhunt.trace import primitives as p

@@ -6,12 +6,12 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from nanhunt.jax.grouping import MOVES
-from nanhunt.jax.measures import is_short
-from nanhunt.jax.outline import Outline
-from nanhunt.jax.program import Cond, Eqn, Fill, Var, walk
-from nanhunt.jax.roles import Roles
-from nanhunt.jax.translation import Translation
+from nanhunt.jax.capture.grouping import MOVES
+from nanhunt.jax.capture.measures import is_short
+from nanhunt.jax.capture.outline import Outline
+from nanhunt.jax.capture.roles import Roles
+from nanhunt.jax.capture.translation import Translation
+from nanhunt.jax.core.program import Cond, Eqn, Fill, Var, walk
 
 # Gives the present value of a variable that can be seen. It raises `LookupError` for any other.
 Values = Callable[[Var], float]

@@ -6,9 +6,9 @@ from typing import NamedTuple, TypeGuard
 
 import jax.numpy as jnp
 
-from nanhunt.jax.grouping import MOVES
+from nanhunt.jax.capture.grouping import MOVES
+from nanhunt.jax.core.program import Fill, Var
 from nanhunt.jax.numbers.equations import Equations, Values
-from nanhunt.jax.program import Fill, Var
 
 _AVERAGES = frozenset((*MOVES, "add", "reduce_sum", "concatenate", "stack", "mul", "div"))
 # A difference of two sums must be this many of their rounding steps.

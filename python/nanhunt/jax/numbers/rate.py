@@ -12,10 +12,10 @@ from collections.abc import Callable, Container, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from nanhunt.jax.grouping import MOVES
+from nanhunt.jax.capture.grouping import MOVES
+from nanhunt.jax.core.program import Eqn, Fill, Var
 from nanhunt.jax.numbers.equations import Equations, Values
 from nanhunt.jax.numbers.schedule import Schedule
-from nanhunt.jax.program import Eqn, Fill, Var
 from nanhunt.trace.dtypes import DType
 
 _SUMS = ("add", "sub")

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from nanhunt.jax import arrays
-from nanhunt.jax.capture import Call, Held
-from nanhunt.jax.measures import Measure, is_short
+from nanhunt.jax.capture.call_log import Call, Held
+from nanhunt.jax.capture.measures import Measure, is_short
+from nanhunt.jax.capture.signature import Flat
+from nanhunt.jax.capture.translation import Place, Translation
+from nanhunt.jax.core import arrays
+from nanhunt.jax.core.program import Fill, Var
 from nanhunt.jax.numbers.equations import Equations
 from nanhunt.jax.numbers.loss import find_loss
 from nanhunt.jax.numbers.rate import Rate
-from nanhunt.jax.program import Fill, Var
-from nanhunt.jax.signature import Flat
-from nanhunt.jax.translation import Place, Translation
 from nanhunt.step.guard import attempt
 
 _Measured = Mapping[int, Measure]

@@ -9,10 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from nanhunt.jax import internals, kernels
+from nanhunt.jax import internals
+from nanhunt.jax.capture import kernels
+from nanhunt.jax.core.program import Eqn, Fill, Var
 from nanhunt.jax.lowering.table import RULES
 from nanhunt.jax.numbers.equations import Equations, Values
-from nanhunt.jax.program import Eqn, Fill, Var
 
 _STEPS_AHEAD = 256
 

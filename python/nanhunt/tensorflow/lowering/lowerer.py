@@ -11,9 +11,12 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from nanhunt.tensorflow import devices, internals, tensors
+from nanhunt.tensorflow import internals
+from nanhunt.tensorflow.core import devices, tensors
+from nanhunt.tensorflow.core.log import OpEvent
+from nanhunt.tensorflow.core.tensors import TensorType
+from nanhunt.tensorflow.core.values import Value
 from nanhunt.tensorflow.internals import Tensor
-from nanhunt.tensorflow.log import OpEvent
 from nanhunt.tensorflow.lowering import (
     activations,
     arithmetic,
@@ -31,8 +34,6 @@ from nanhunt.tensorflow.lowering import (
     signal,
 )
 from nanhunt.tensorflow.lowering.rules import Kernels, Op, Rule
-from nanhunt.tensorflow.tensors import TensorType
-from nanhunt.tensorflow.values import Value
 from nanhunt.trace.body import Body, BodyError, Scalar, Sym
 from nanhunt.trace.dtypes import DType
 from nanhunt.trace.primitives import allow_tf32

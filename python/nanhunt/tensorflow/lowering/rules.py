@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar
 
 from numpy.typing import NDArray
 
-from nanhunt.tensorflow.tensors import DTYPES, TensorType
+from nanhunt.tensorflow.core.tensors import DTYPES, TensorType
 from nanhunt.trace.body import Body, BodyError, Sym
 from nanhunt.trace.dtypes import DType
 from nanhunt.trace.layout import Shape

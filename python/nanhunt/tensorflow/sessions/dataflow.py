@@ -13,16 +13,16 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from nanhunt.tensorflow import internals
+from nanhunt.tensorflow.capture.interpreter import Frame, Interpreter, origin_of
+from nanhunt.tensorflow.core.log import Tap
+from nanhunt.tensorflow.core.notes import Output, output_of
+from nanhunt.tensorflow.core.origin import Origin, Pass
+from nanhunt.tensorflow.core.program import Instruction, without_gradient_scope
+from nanhunt.tensorflow.core.traits import STATEFUL_DRAWS, FirstRun, writes_variable
 from nanhunt.tensorflow.internals import Tensor
-from nanhunt.tensorflow.interpreter import Frame, Interpreter, origin_of
-from nanhunt.tensorflow.log import Tap
-from nanhunt.tensorflow.notes import Output, output_of
-from nanhunt.tensorflow.origin import Origin, Pass
-from nanhunt.tensorflow.program import Instruction, without_gradient_scope
 from nanhunt.tensorflow.sessions import tensor_arrays
 from nanhunt.tensorflow.sessions.plan import Plan
 from nanhunt.tensorflow.sessions.variables import VARIABLES, takes_reference
-from nanhunt.tensorflow.traits import STATEFUL_DRAWS, FirstRun, writes_variable
 
 _DEAD: Any = object()
 # The position of the output that control edges leave from.

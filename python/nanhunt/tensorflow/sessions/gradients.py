@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator, Mapping
 
+from nanhunt.tensorflow.core.notes import Differentiation, Output, notes_for, output_of
+from nanhunt.tensorflow.core.program import forward_names
 from nanhunt.tensorflow.internals import Graph, Operation, Tensor
-from nanhunt.tensorflow.notes import Differentiation, Output, notes_for, output_of
-from nanhunt.tensorflow.program import forward_names
 from nanhunt.tensorflow.sessions.variables import variable_behind
 
 _SEED = re.compile(r"(.*/)grad_ys_\d+")

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 from nanhunt.catch.sandbox import replaying
-from nanhunt.tensorflow import internals, observers
-from nanhunt.tensorflow.datasets import graph_feeds
+from nanhunt.tensorflow import internals
+from nanhunt.tensorflow.capture import observers
+from nanhunt.tensorflow.capture.datasets import graph_feeds
+from nanhunt.tensorflow.core.origin import thread, unlogged
 from nanhunt.tensorflow.internals import Tensor
-from nanhunt.tensorflow.origin import thread, unlogged
 from nanhunt.tensorflow.sessions.plan import Plan
 from nanhunt.tensorflow.sessions.runs import Runs, SessionRun, admit, guarded
 from nanhunt.tensorflow.sessions.variables import Mirror, mirrors

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 
 import tensorflow as tf
 
-from nanhunt.tensorflow.datasets import SEARCH_SECONDS, Element, last_stages
-from nanhunt.tensorflow.errors import is_same_refusal
+from nanhunt.tensorflow.capture.datasets import SEARCH_SECONDS, Element, last_stages
+from nanhunt.tensorflow.core.errors import is_same_refusal
+from nanhunt.tensorflow.core.notes import Output, output_of
+from nanhunt.tensorflow.core.traits import STATEFUL_DRAWS
 from nanhunt.tensorflow.internals import Operation, Tensor
-from nanhunt.tensorflow.notes import Output, output_of
 from nanhunt.tensorflow.sessions.dataflow import Dataflow, Schedule
 from nanhunt.tensorflow.sessions.plan import Plan
-from nanhunt.tensorflow.traits import STATEFUL_DRAWS
 
 _OTHER_DRAWS = "The run raised before it gave its random draws, so the trace has other ones."
 _FOUND = (

@@ -6,12 +6,9 @@ from collections.abc import Collection, Iterable, Sequence
 import tensorflow as tf
 
 from nanhunt.tensorflow import internals
-from nanhunt.tensorflow.internals import Function, Graph, Operation, Tensor
-from nanhunt.tensorflow.notes import Differentiation, Output, notes_for, output_of
-from nanhunt.tensorflow.program import Instruction, Nodes, in_order, instruction_of
-from nanhunt.tensorflow.sessions.gradients import differentiations_in
-from nanhunt.tensorflow.sessions.variables import VARIABLES, takes_reference, variable_behind
-from nanhunt.tensorflow.traits import (
+from nanhunt.tensorflow.core.notes import Differentiation, Output, notes_for, output_of
+from nanhunt.tensorflow.core.program import Instruction, Nodes, in_order, instruction_of
+from nanhunt.tensorflow.core.traits import (
     CALLEES,
     STATEFUL_DRAWS,
     Traits,
@@ -19,6 +16,9 @@ from nanhunt.tensorflow.traits import (
     nodes_under,
     writes_variable,
 )
+from nanhunt.tensorflow.internals import Function, Graph, Operation, Tensor
+from nanhunt.tensorflow.sessions.gradients import differentiations_in
+from nanhunt.tensorflow.sessions.variables import VARIABLES, takes_reference, variable_behind
 from nanhunt.trace.source import user_variables
 
 # A run with one of these starts, saves or restores a training, and is no part of a step.

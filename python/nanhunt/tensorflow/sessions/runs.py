@@ -13,18 +13,20 @@ import numpy as np
 import tensorflow as tf
 
 from nanhunt.messages import warn_unchecked
-from nanhunt.tensorflow import internals, observers, tensors
-from nanhunt.tensorflow.errors import is_about_values
+from nanhunt.tensorflow import internals
+from nanhunt.tensorflow.capture import observers
+from nanhunt.tensorflow.capture.interpreter import Interpreter
+from nanhunt.tensorflow.core import tensors
+from nanhunt.tensorflow.core.errors import is_about_values
+from nanhunt.tensorflow.core.log import ArgumentsEvent
+from nanhunt.tensorflow.core.notes import Differentiation, Output, output_of
+from nanhunt.tensorflow.core.origin import Origin, unlogged
+from nanhunt.tensorflow.core.traits import STATEFUL_DRAWS, Subgraph
 from nanhunt.tensorflow.internals import Operation, Tensor
-from nanhunt.tensorflow.interpreter import Interpreter
-from nanhunt.tensorflow.log import ArgumentsEvent
-from nanhunt.tensorflow.notes import Differentiation, Output, output_of
-from nanhunt.tensorflow.origin import Origin, unlogged
 from nanhunt.tensorflow.sessions.dataflow import Dataflow, Schedule
 from nanhunt.tensorflow.sessions.lost import find_lost
 from nanhunt.tensorflow.sessions.plan import Plan
 from nanhunt.tensorflow.sessions.variables import Mirror
-from nanhunt.tensorflow.traits import STATEFUL_DRAWS, Subgraph
 
 # Runs the session, with these further fetches.
 Native = Callable[[list[Tensor]], list[Any]]

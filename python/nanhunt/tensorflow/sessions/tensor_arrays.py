@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from nanhunt.tensorflow import internals, tensors
+from nanhunt.tensorflow import internals
+from nanhunt.tensorflow.core import tensors
 from nanhunt.tensorflow.internals import Tensor
 
 

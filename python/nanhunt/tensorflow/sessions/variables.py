@@ -10,11 +10,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from nanhunt.tensorflow import internals, names, tensors
+from nanhunt.tensorflow import internals
+from nanhunt.tensorflow.capture.updates import is_optimizer_file
+from nanhunt.tensorflow.core import names, tensors
+from nanhunt.tensorflow.core.names import StateVariable
+from nanhunt.tensorflow.core.tensors import VariableKey
 from nanhunt.tensorflow.internals import Operation, Tensor
-from nanhunt.tensorflow.names import StateVariable
-from nanhunt.tensorflow.tensors import VariableKey
-from nanhunt.tensorflow.updates import is_optimizer_file
 
 VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
 _PASSING = frozenset({"Identity", "ReadVariableOp", "Switch", "Enter"})

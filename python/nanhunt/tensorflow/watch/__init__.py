@@ -1,1 +1,1 @@
-"""`nanhunt.watch` and `nanhunt record` for TensorFlow."""
+"""TensorFlow's side of `nanhunt.watch`."""

@@ -12,29 +12,31 @@ import tensorflow as tf
 from nanhunt.catch.adapter import Adapter, Call, Held, PendingReading, Remembered
 from nanhunt.catch.options import WatchOptions
 from nanhunt.catch.python_state import PythonState
-from nanhunt.catch.reach import Reach
+from nanhunt.catch.reachable import ReachableObjects
 from nanhunt.step.guard import Guard
 from nanhunt.step.recorder import Recorder, RecorderOptions, Writable
 from nanhunt.step.rule import Reading
-from nanhunt.tensorflow import devices, internals, observers, tensors
-from nanhunt.tensorflow.eager import Purpose
-from nanhunt.tensorflow.errors import may_refuse_shape, refuses_value
-from nanhunt.tensorflow.hooks import check_hooks, prepare
+from nanhunt.tensorflow import internals
+from nanhunt.tensorflow.capture import observers
+from nanhunt.tensorflow.capture.eager import Purpose
+from nanhunt.tensorflow.capture.hooks import check_hooks, prepare
+from nanhunt.tensorflow.capture.recorder import TensorFlowRecorder
+from nanhunt.tensorflow.capture.step import Step
+from nanhunt.tensorflow.checks.check import Check
+from nanhunt.tensorflow.checks.numbers import Numbers, follow_keras
+from nanhunt.tensorflow.checks.reviews import Reviews
+from nanhunt.tensorflow.checks.state import Snapshot, State, holds_bad
+from nanhunt.tensorflow.core import devices, tensors
+from nanhunt.tensorflow.core.errors import may_refuse_shape, refuses_value
+from nanhunt.tensorflow.core.notes import Differentiation
+from nanhunt.tensorflow.core.origin import thread, unlogged
+from nanhunt.tensorflow.core.tensors import VariableKey, bytes_of
+from nanhunt.tensorflow.core.traits import FirstRun, Traits
 from nanhunt.tensorflow.internals import Function, Tensor
-from nanhunt.tensorflow.notes import Differentiation
-from nanhunt.tensorflow.origin import thread, unlogged
-from nanhunt.tensorflow.recorder import TensorFlowRecorder
 from nanhunt.tensorflow.sessions import runs
 from nanhunt.tensorflow.sessions.variables import write_back
-from nanhunt.tensorflow.step import Step
-from nanhunt.tensorflow.tensors import VariableKey, bytes_of
-from nanhunt.tensorflow.traits import FirstRun, Traits
-from nanhunt.tensorflow.watch.check import Check
-from nanhunt.tensorflow.watch.numbers import Numbers, follow_keras
 from nanhunt.tensorflow.watch.past import Past, bytes_in, copy_of, leaves_of
-from nanhunt.tensorflow.watch.reviews import Reviews
 from nanhunt.tensorflow.watch.saving import Saver
-from nanhunt.tensorflow.watch.state import Snapshot, State, holds_bad
 
 _MAX_SMALL_CHANGES = 32
 # So much of a step's eager draws may stay on an accelerator.
@@ -93,7 +95,7 @@ class TensorFlowAdapter(Adapter):
         function = getattr(call.function, "__func__", call.function)
         return isinstance(function, kinds) and not tf.config.functions_run_eagerly()
 
-    def discover(self, reach: Reach, python_state: PythonState) -> None:
+    def discover(self, reachable: ReachableObjects, python_state: PythonState) -> None:
         check_hooks()
         follow_keras()
 
@@ -191,7 +193,7 @@ class TensorFlowAdapter(Adapter):
         return reading
 
     @contextlib.contextmanager
-    def excursion(self, snapshot: Snapshot) -> Iterator[None]:
+    def preserving_state(self, snapshot: Snapshot) -> Iterator[None]:
         present = self._state.snapshot()
         present.add_iterators_of(snapshot)
         self._present = present
@@ -254,7 +256,7 @@ class TensorFlowAdapter(Adapter):
             "result", self.results_of((self._again[0] if self._again else self._past).call, result)
         )
 
-    def salvage(self, snapshot: Snapshot, content: Past) -> Writable:
+    def batch_only_trace(self, snapshot: Snapshot, content: Past) -> Writable:
         step = Step(RecorderOptions())
         step.error, step.learning_rate = content.error, content.learning_rate
         step.tap.initial.update((key, value) for key, (_, value) in snapshot.variables.items())

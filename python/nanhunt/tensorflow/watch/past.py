@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from nanhunt.catch.adapter import Call
-from nanhunt.tensorflow import devices, internals, tensors
-from nanhunt.tensorflow.traits import FirstRun
-from nanhunt.tensorflow.watch.state import Snapshot
+from nanhunt.tensorflow import internals
+from nanhunt.tensorflow.checks.state import Snapshot
+from nanhunt.tensorflow.core import devices, tensors
+from nanhunt.tensorflow.core.traits import FirstRun
 
 
 @dataclass

@@ -4,13 +4,15 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from nanhunt.tensorflow import datasets, devices, internals, tensors
+from nanhunt.tensorflow import internals
+from nanhunt.tensorflow.capture import datasets
+from nanhunt.tensorflow.checks.check import Check
+from nanhunt.tensorflow.checks.state import Snapshot, State, holds_bad
+from nanhunt.tensorflow.core import devices, tensors
+from nanhunt.tensorflow.core.origin import unlogged
+from nanhunt.tensorflow.core.tensors import VariableKey
+from nanhunt.tensorflow.core.traits import FirstRun, Traits
 from nanhunt.tensorflow.internals import Tensor
-from nanhunt.tensorflow.origin import unlogged
-from nanhunt.tensorflow.tensors import VariableKey
-from nanhunt.tensorflow.traits import FirstRun, Traits
-from nanhunt.tensorflow.watch.check import Check
-from nanhunt.tensorflow.watch.state import Snapshot, State, holds_bad
 
 # An eager step saves what it overwrites up to this much, and beyond that only small variables.
 _MAX_SAVED_BYTES = 16 << 20

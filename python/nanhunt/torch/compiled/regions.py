@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from nanhunt.torch import internals, tensors
+from nanhunt.torch import internals
 from nanhunt.torch.compiled.sources import module_paths
+from nanhunt.torch.core import tensors
 
 # What a graph must not do a second time, or does to memory that it does not declare.
 _UNREPEATABLE = re.compile(r"c10d|torch\.distributed|triton_kernel|resize_storage|\bfsdp\b")

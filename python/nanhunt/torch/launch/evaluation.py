@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from nanhunt.step.recorder import CHEAP
-from nanhunt.torch.operators import OperatorInfo, tensors_in
-from nanhunt.torch.step import Step
+from nanhunt.torch.capture.step import Step
+from nanhunt.torch.core.operators import OperatorInfo, tensors_in
 
 _MAX_LATER_OPS = 256
 # Each bad result that is recorded is run again, to tell it from a placeholder.

@@ -13,12 +13,14 @@ import torch
 from nanhunt.launch.session import Session
 from nanhunt.messages import say, warn_unchecked
 from nanhunt.step.recorder import CHEAP
-from nanhunt.torch import boundaries, internals, operators, tensors
-from nanhunt.torch.compiled import runs
-from nanhunt.torch.dispatch import RecordingMode
-from nanhunt.torch.hooks import Function, Hooks
-from nanhunt.torch.ranks import collectives
-from nanhunt.torch.step import Step
+from nanhunt.torch import internals
+from nanhunt.torch.capture import compiled_runs as runs
+from nanhunt.torch.capture.dispatch import RecordingMode
+from nanhunt.torch.capture.hooks import Function, Hooks
+from nanhunt.torch.capture.step import Step
+from nanhunt.torch.checks import boundaries
+from nanhunt.torch.collectives import table as collectives
+from nanhunt.torch.core import operators, tensors
 
 
 class _Mode(RecordingMode):

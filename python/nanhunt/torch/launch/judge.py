@@ -8,22 +8,23 @@ from typing import Any
 import torch
 
 from nanhunt.catch.failure import Failure
-from nanhunt.catch.ranks.crew import peer_symptom
 from nanhunt.launch.session import Session
 from nanhunt.messages import say, warn
+from nanhunt.ranks.crew import peer_symptom
 from nanhunt.step.recorder import CHEAP
 from nanhunt.step.rule import Reading, Verdict
-from nanhunt.torch import internals, tensors
-from nanhunt.torch.check import Check
-from nanhunt.torch.deferred import expand
+from nanhunt.torch import internals
+from nanhunt.torch.capture.deferred import expand
+from nanhunt.torch.capture.recorder import TorchRecorder
+from nanhunt.torch.capture.step import Step
+from nanhunt.torch.checks.check import Check
+from nanhunt.torch.checks.objects import Objects
+from nanhunt.torch.core import tensors
+from nanhunt.torch.core.log import Observed, Ref
+from nanhunt.torch.core.measure import measure
 from nanhunt.torch.launch.evaluation import Evaluation
-from nanhunt.torch.log import Observed, Ref
-from nanhunt.torch.measure import measure
-from nanhunt.torch.objects import Objects
 from nanhunt.torch.ranks.outline import Outline
 from nanhunt.torch.ranks.world import find_world, unsupported_among
-from nanhunt.torch.recorder import TorchRecorder
-from nanhunt.torch.step import Step
 from nanhunt.trace.layout import Layout
 from nanhunt.trace.source import Stack, local_variables
 

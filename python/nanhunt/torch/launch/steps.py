@@ -19,17 +19,19 @@ from nanhunt.launch.session import Hook, Session
 from nanhunt.messages import warn_unchecked
 from nanhunt.step.recorder import CHEAP
 from nanhunt.step.rule import Reading, Verdict
-from nanhunt.torch import boundaries, internals, tensors
-from nanhunt.torch.batch import row_numbers
+from nanhunt.torch import internals
+from nanhunt.torch.capture.batch import row_numbers
+from nanhunt.torch.capture.hooks import Function
+from nanhunt.torch.capture.step import Step
+from nanhunt.torch.checks import boundaries
+from nanhunt.torch.checks.errors import is_about_numbers
 from nanhunt.torch.compiled.dynamo import compiled_arguments
-from nanhunt.torch.errors import is_about_numbers
-from nanhunt.torch.hooks import Function
+from nanhunt.torch.core import tensors
+from nanhunt.torch.core.loaders import follow_loaders
+from nanhunt.torch.core.operators import OperatorInfo, tensors_in
 from nanhunt.torch.launch.follower import Follower
 from nanhunt.torch.launch.judge import Judge, computes
 from nanhunt.torch.launch.step_code import Position, StepCode, arguments_of, find_counter, has_left
-from nanhunt.torch.loaders import follow_loaders
-from nanhunt.torch.operators import OperatorInfo, tensors_in
-from nanhunt.torch.step import Step
 
 # The log holds on to what its ops read. So many calls without gradients are no step's beginning.
 _MAX_IDLE_CALLS = 8

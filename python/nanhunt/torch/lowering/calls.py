@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
-from nanhunt.torch import internals, tensors
-from nanhunt.torch.log import Lowered
+from nanhunt.torch import internals
+from nanhunt.torch.core import tensors
+from nanhunt.torch.core.log import Lowered
+from nanhunt.torch.core.operators import OperatorInfo, tensors_in
 from nanhunt.torch.lowering.decompose import decompose
 from nanhunt.torch.lowering.linalg import DEPEND_ON_LAYOUT
 from nanhunt.torch.lowering.rules import Op, TensorType
 from nanhunt.torch.lowering.table import apply_rule, find_rule
-from nanhunt.torch.operators import OperatorInfo, tensors_in
 from nanhunt.trace import primitives as p
 from nanhunt.trace.body import Body, BodyError, FinishedBody, Sym
 from nanhunt.trace.composites import conjugate

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from nanhunt.torch.core.operators import OperatorInfo
 from nanhunt.torch.lowering import attention, products
 from nanhunt.torch.lowering.rules import Op, Rules
-from nanhunt.torch.operators import OperatorInfo
 from nanhunt.trace import composites as c
 from nanhunt.trace import primitives as p
 from nanhunt.trace.attention import gradients

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from nanhunt.torch.tensors import DTYPES, TORCH_DTYPES
+from nanhunt.torch.core.tensors import DTYPES, TORCH_DTYPES
 from nanhunt.trace.body import Body, BodyError, Operand, Sym
 from nanhunt.trace.dtypes import DType
 from nanhunt.trace.layout import Shape

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from nanhunt.torch.core.operators import OperatorInfo
 from nanhunt.torch.lowering import (
     activations,
     arithmetic,
@@ -29,7 +30,6 @@ from nanhunt.torch.lowering import (
     spectral,
 )
 from nanhunt.torch.lowering.rules import Op, Rule, TensorType
-from nanhunt.torch.operators import OperatorInfo
 from nanhunt.trace.body import BodyError, Sym
 
 _FAMILIES = (

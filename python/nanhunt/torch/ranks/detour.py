@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nanhunt.torch import internals, operators
-from nanhunt.torch.operators import OperatorInfo, tensors_in
-from nanhunt.torch.ranks import collectives, groups
+from nanhunt.torch import internals
+from nanhunt.torch.collectives import groups
+from nanhunt.torch.collectives import table as collectives
+from nanhunt.torch.core import operators
+from nanhunt.torch.core.operators import OperatorInfo, tensors_in
 
 
 class NeedsOtherRanks(RuntimeError):

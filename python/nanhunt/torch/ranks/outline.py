@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from nanhunt.torch.log import Call, Lowered, Origin, Value
-from nanhunt.torch.outcome import Outcome
-from nanhunt.torch.ranks.exchanges import describe_exchanges
-from nanhunt.torch.recorder import describe_run
-from nanhunt.torch.step import Step
+from nanhunt.torch.capture.exchanges import describe_exchanges
+from nanhunt.torch.capture.outcome import Outcome
+from nanhunt.torch.capture.recorder import describe_run
+from nanhunt.torch.capture.step import Step
+from nanhunt.torch.core.log import Call, Lowered, Origin, Value
 from nanhunt.trace.graph import Graph
 from nanhunt.trace.writer import write_trace
 

@@ -1,4 +1,4 @@
-"""Implements `nanhunt.catch.ranks.world.World` for `torch.distributed`."""
+"""Implements `nanhunt.catch.world.World` for `torch.distributed`."""
 
 import contextlib
 import os
@@ -10,12 +10,12 @@ import torch.distributed as dist
 
 from nanhunt.step.recorder import Writable
 from nanhunt.torch import internals
+from nanhunt.torch.capture.recorder import TorchRecorder
+from nanhunt.torch.checks.objects import Objects
+from nanhunt.torch.collectives import groups
 from nanhunt.torch.compiled.dynamo import without_compiling
-from nanhunt.torch.objects import Objects
-from nanhunt.torch.ranks import groups
 from nanhunt.torch.ranks.detour import Detour, NeedsOtherRanks
 from nanhunt.torch.ranks.outline import Outline, bore_something
-from nanhunt.torch.recorder import TorchRecorder
 
 _LOST_PEER = re.compile(r"gloo/transport|pair closure|by peer|NCCL|Operation timed out")
 # Their state is out of a snapshot's reach, or their steps differ from rank to rank.

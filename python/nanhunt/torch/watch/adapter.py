@@ -14,26 +14,28 @@ from nanhunt.catch.adapter import Adapter, Call, Held, PendingReading, Remembere
 from nanhunt.catch.options import WatchOptions
 from nanhunt.catch.policy import Policy
 from nanhunt.catch.python_state import PythonState
-from nanhunt.catch.reach import Reach
+from nanhunt.catch.reachable import ReachableObjects
 from nanhunt.messages import warn
 from nanhunt.step.guard import Guard
 from nanhunt.step.recorder import CHEAP, Recorder, RecorderOptions, Writable
 from nanhunt.step.rule import Reading, Verdict, judge
-from nanhunt.torch import bound, boundaries, internals, tensors
-from nanhunt.torch.check import Check
-from nanhunt.torch.errors import is_about_numbers
-from nanhunt.torch.keras_state import KerasState
-from nanhunt.torch.loaders import follow_loaders
-from nanhunt.torch.measure import number_in, tensors_held_by
-from nanhunt.torch.objects import HOLDERS, Objects
-from nanhunt.torch.ranks.groups import has_peers
+from nanhunt.torch import internals
+from nanhunt.torch.capture.recorder import TorchRecorder
+from nanhunt.torch.capture.state import optimized_by
+from nanhunt.torch.checks import bound, boundaries
+from nanhunt.torch.checks.check import Check
+from nanhunt.torch.checks.errors import is_about_numbers
+from nanhunt.torch.checks.objects import HOLDERS, Objects
+from nanhunt.torch.collectives.groups import has_peers
+from nanhunt.torch.core import tensors
+from nanhunt.torch.core.keras_state import KerasState
+from nanhunt.torch.core.loaders import follow_loaders
+from nanhunt.torch.core.measure import number_in, tensors_held_by
 from nanhunt.torch.ranks.world import TorchWorld, find_world, unsupported_among
-from nanhunt.torch.recorder import TorchRecorder
-from nanhunt.torch.state import optimized_by
 from nanhunt.torch.watch import launch_checks
 from nanhunt.torch.watch.arguments import ArgumentKeeper, batch_of, revive
+from nanhunt.torch.watch.batch_only import batch_only_trace
 from nanhunt.torch.watch.past import Past
-from nanhunt.torch.watch.salvage import salvage
 from nanhunt.torch.watch.snapshot import Snapshot
 from nanhunt.torch.watch.surroundings import Surroundings
 from nanhunt.trace.counts import Counts
@@ -87,18 +89,18 @@ class TorchAdapter(Adapter):
         is_busy = TorchRecorder.is_running or torch.compiler.is_dynamo_compiling()
         return not (is_busy or tensors.is_capturing())
 
-    def is_stranger(self, value: Any) -> bool:
+    def is_unknown_state(self, value: Any) -> bool:
         return issubclass(type(value), HOLDERS) and id(value) not in self._objects.found
 
-    def discover(self, reach: Reach, python_state: PythonState) -> None:
+    def discover(self, reachable: ReachableObjects, python_state: PythonState) -> None:
         boundaries.owners.add(self)
         self._objects.found.clear()
-        self._keras = self._keras.among(reach.objects)
-        self._objects.add([*reach.objects, *self._met, *[self._keras] * self._keras.is_used])
-        self._python_state, self._variables = python_state, reach.variables
+        self._keras = self._keras.among(reachable.objects)
+        self._objects.add([*reachable.objects, *self._met, *[self._keras] * self._keras.is_used])
+        self._python_state, self._variables = python_state, reachable.variables
         self._refresh()
         if self.can_rerun and has_peers():
-            self._check_set_up([*reach.objects, *self._objects.modules])
+            self._check_set_up([*reachable.objects, *self._objects.modules])
 
     def snapshot(self, call: Call, is_full: bool) -> Snapshot:
         if self._objects.have_changed():
@@ -270,7 +272,7 @@ class TorchAdapter(Adapter):
         return replace(reading, faults=faults, is_tentative=False)
 
     @contextlib.contextmanager
-    def excursion(self, snapshot: Snapshot) -> Iterator[None]:
+    def preserving_state(self, snapshot: Snapshot) -> Iterator[None]:
         if self._past is not None:
             self._past.make_room()
         self._objects.refresh()
@@ -347,8 +349,8 @@ class TorchAdapter(Adapter):
         else:
             recorder.output("result", result)
 
-    def salvage(self, snapshot: Snapshot, content: Past) -> Writable:
-        return salvage(self._objects, snapshot, content)
+    def batch_only_trace(self, snapshot: Snapshot, content: Past) -> Writable:
+        return batch_only_trace(self._objects, snapshot, content)
 
     def _recorder(self, options: RecorderOptions) -> TorchRecorder:
         recorder = TorchRecorder(options)

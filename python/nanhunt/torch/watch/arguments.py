@@ -11,8 +11,9 @@ import numpy as np
 import torch
 
 from nanhunt.catch.adapter import Call
-from nanhunt.catch.reach import SCALARS
-from nanhunt.torch import internals, tensors
+from nanhunt.catch.reachable import SCALARS
+from nanhunt.torch import internals
+from nanhunt.torch.core import tensors
 
 # A larger tensor that is passed again unchanged, such as a whole graph, is copied once.
 _REUSED_BYTES = 1 << 20

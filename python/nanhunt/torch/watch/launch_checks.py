@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 
-from nanhunt.torch import device_asserts, internals, operators, tensors
-from nanhunt.torch.operators import OperatorInfo
+from nanhunt.torch import internals
+from nanhunt.torch.core import device_asserts, operators, tensors
+from nanhunt.torch.core.operators import OperatorInfo
 
 # Each check waits for the GPU. So many of each forward pass are made, beside those of the losses.
 _CHECKS_PER_PASS = 16

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from nanhunt.torch import internals, tensors
-from nanhunt.torch.objects import Objects
+from nanhunt.torch import internals
+from nanhunt.torch.checks.objects import Objects
+from nanhunt.torch.core import tensors
 
 # Loose tensors are copied, smallest first, up to this. What is larger is taken for a dataset.
 _LOOSE_BYTES = 8 << 20

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from nanhunt.torch import internals
-from nanhunt.torch.objects import Objects
+from nanhunt.torch.checks.objects import Objects
 
 
 class Surroundings:

@@ -1,0 +1,1 @@
+"""Logs a step of JAX, and writes it as a trace."""

@@ -1,0 +1,1 @@
+"""JAX's side of `nanhunt.watch`."""

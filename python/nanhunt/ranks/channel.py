@@ -1,0 +1,115 @@
+"""Messages between ranks, through the job's key-value store, which no collective can block."""
+
+import contextlib
+import json
+import threading
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from nanhunt.catch.world import World
+from nanhunt.messages import warn
+from nanhunt.ranks.patience import wait_until
+
+Message = dict[str, Any]
+
+# The listeners of all ranks together ask the store no more often than this, each second.
+_MOST_POLLS = 4000
+_SHORTEST_POLL_SECONDS = 0.05
+
+# The ranks make their channels of one name in the same order.
+_made: Counter[str] = Counter()
+
+
+class Absent(Exception):
+    """Some ranks did not do their part in time."""
+
+
+class Channel:
+    def __init__(self, world: World, name: str) -> None:
+        self.rank, self.size = world.rank, world.size
+        _made[name] += 1
+        self.name = f"{name}-{_made[name]}"
+        self.handlers: dict[str, Callable[[Message], None]] = {}
+        self._store = world.store
+        self._has_left = threading.Event()
+        self._listener = threading.Thread(target=self._listen, name="nanhunt", daemon=True)
+        self.add("present", 1)
+
+    def listen(self) -> None:
+        """From now on a thread passes each piece of news to its handler."""
+        self._listener.start()
+
+    def leave(self) -> None:
+        if not self._has_left.is_set():
+            self._has_left.set()
+            with contextlib.suppress(RuntimeError):
+                self.add("present", -1)
+            # A thread that is inside the store when Python ends would abort the process.
+            self._listener.join(timeout=5)
+
+    @property
+    def has_left(self) -> bool:
+        return self._has_left.is_set()
+
+    def is_whole(self) -> bool:
+        """Whether all ranks have joined, and none has left. One that was killed still counts."""
+        return self.add("present", 0) >= self.size
+
+    def add(self, key: str, amount: int) -> int:
+        return self._store.add(self._key(key), amount)
+
+    def settle(self, key: str, proposal: Any) -> Any:
+        """The first proposal that any rank made. It waits for none."""
+        return json.loads(self._store.compare_set(self._key(key), "", json.dumps(proposal)))
+
+    def announce(self, key: str, kind: str, **details: Any) -> None:
+        """Of the ranks that use the same key, only the first is heard."""
+        if self.add(f"announced/{key}", 1) == 1:
+            number = self.add("news", 1) - 1
+            self._store.set(self._key(f"news/{number}"), json.dumps({"kind": kind, **details}))
+
+    def contribute(self, key: str, **details: Any) -> None:
+        self._store.append(self._key(key), json.dumps({"rank": self.rank, **details}) + "\n")
+        self.add(f"{key}/count", 1)
+
+    def await_count(self, key: str, count: int, seconds: float) -> bool:
+        """It gives up early if a rank has left."""
+        wait_until(lambda: self.add(key, 0) >= count or not self.is_whole(), seconds)
+        return self.add(key, 0) >= count
+
+    def has_all(self, key: str, seconds: float) -> bool:
+        return self.await_count(f"{key}/count", self.size, seconds)
+
+    def contributions(self, key: str) -> list[Message]:
+        """Those so far, by rank. This rank's own must be among them."""
+        lines = self._store.get(self._key(key)).splitlines()
+        return sorted(map(json.loads, lines), key=lambda message: message["rank"])
+
+    def collect(self, key: str, seconds: float) -> list[Message]:
+        is_complete = self.has_all(key, seconds)
+        messages = self.contributions(key)
+        if not is_complete:
+            absent = sorted(set(range(self.size)) - {message["rank"] for message in messages})
+            listed = ", ".join(map(str, absent[:8])) + (" and more" if len(absent) > 8 else "")
+            raise Absent(f"{'ranks' if len(absent) > 1 else 'rank'} {listed} did not take part")
+        return messages
+
+    def _key(self, key: str) -> str:
+        return f"{self.name}/{key}"
+
+    def _listen(self) -> None:
+        heard = 0
+        while not self._has_left.wait(max(_SHORTEST_POLL_SECONDS, self.size / _MOST_POLLS)):
+            try:
+                key = self._key(f"news/{heard}")
+                message = json.loads(self._store.get(key)) if self._store.check([key]) else None
+            except RuntimeError:
+                # The process that held the store has ended.
+                return
+            if message is not None:
+                heard += 1
+                try:
+                    self.handlers[message["kind"]](message)
+                except Exception as problem:
+                    warn(f"nanhunt could not answer another rank: {problem!r}")

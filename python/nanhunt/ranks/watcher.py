@@ -1,0 +1,331 @@
+"""The watcher of one rank among several. All hold the same update, and run its step again."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from nanhunt.catch.adapter import Adapter, Call, PendingReading
+from nanhunt.catch.diagnosis import Diagnosis, diagnose
+from nanhunt.catch.failure import Failure, report
+from nanhunt.catch.host_memory import lack_of_memory
+from nanhunt.catch.options import WatchOptions
+from nanhunt.catch.rerun import (
+    NOT_REPRODUCED,
+    SPIKE,
+    PastStep,
+    Run,
+    batch_only_trace,
+    recording_of,
+    rerun,
+)
+from nanhunt.catch.spikes import Spike
+from nanhunt.catch.watcher import Report, Watcher
+from nanhunt.catch.world import World
+from nanhunt.messages import warn
+from nanhunt.ranks.channel import Absent
+from nanhunt.ranks.crew import SECONDS_AFTER_LOSS, Crew, peer_symptom, traces_in
+from nanhunt.ranks.patience import termination_deferred
+from nanhunt.ranks.votes import Votes
+from nanhunt.step.recorder import Recorder
+from nanhunt.step.rule import Reading, Symptom
+
+# How long a rank that can go no further waits for the others, before it takes them to be stuck.
+_SECONDS_BEFORE_HANGING_UP = 3
+# Another rank may need any step since the last update to be run again.
+_MAX_ACCUMULATED_STEPS = 64
+
+_open_watchers: list["RankWatcher"] = []
+
+
+def make_watcher(
+    adapter: Adapter, options: WatchOptions, name: str = "step", report: Report = report
+) -> Watcher:
+    """`name` tells a program's watched functions apart, for ranks that do not all call each."""
+    world = adapter.world()
+    if world is not None:
+        for watcher in [watcher for watcher in _open_watchers if watcher.is_retired]:
+            watcher.close()
+        try:
+            return RankWatcher(world, adapter, options, name, report)
+        except Exception as problem:
+            warn(f"nanhunt cannot reach the other ranks, so it will run no step again: {problem!r}")
+            adapter.can_rerun = False
+    return Watcher(adapter, options, name, report)
+
+
+class RankWatcher(Watcher):
+    def __init__(
+        self, world: World, adapter: Adapter, options: WatchOptions, name: str, report: Report
+    ) -> None:
+        super().__init__(adapter, options, name, report)
+        self.is_retired = False
+        self._world = world
+        self._crew = Crew(world, self.policy, name)
+        self._votes = Votes(self._crew.channel, options.rank_timeout)
+        # The steps since the last update, by the number of calls before each.
+        self._recent: dict[int, PastStep] = {}
+        self._has_updated = True
+        # Whether all ranks know that the open step has failed.
+        self._is_agreed = False
+        # How many spikes the ranks have claimed, and whether the open step is one of them.
+        self._spikes = 0
+        self._is_spike = False
+        # Why the ranks no longer act together, once they do not.
+        self._why_alone: str | None = None
+        self._crew.channel.listen()
+        world.before_shutdown(_close_all)
+        _open_watchers.append(self)
+
+    def end(self, result: Any = None, error: BaseException | None = None) -> Any:
+        if error is None:
+            return super().end(result)
+        with termination_deferred():
+            return super().end(result, error)
+
+    def retire(self) -> None:
+        """Another rank may yet need this one, so it stays until a new watcher takes its place."""
+        self.is_retired = True
+
+    def close(self) -> None:
+        if self in _open_watchers:
+            _open_watchers.remove(self)
+            last = self._last
+            with termination_deferred():
+                super().close()
+                if last is not None and not self._why_alone:
+                    self._crew.linger(until=lambda: self._votes.is_alarmed)
+                    if self._votes.is_alarmed:
+                        reading = Reading([peer_symptom("another rank")])
+                        self._tell(self._guarded(self._judge, last, reading, False), False)
+            self._recent.clear()
+            self._crew.channel.leave()
+
+    def wants_state(self, reading: Reading) -> bool:
+        if not self._shares_spikes():
+            return super().wants_state(reading)
+        return self._is_spike and not lack_of_memory(self.adapter.state_bytes() * _ranks_on_host())
+
+    def _shares_spikes(self) -> bool:
+        """A replica can run a step again by itself. Other ranks need each other."""
+        return self._options.spikes and not (self._why_alone or self._world.is_replicated())
+
+    def _judge(self, step: PastStep, reading: Reading, is_new: bool) -> Failure | None:
+        failure = super()._judge(step, reading, is_new)
+        if self._is_spike and failure is None and step is self._last:
+            with contextlib.suppress(Exception), self._rerun_together(step):
+                pass
+        return failure
+
+    def _write_spike(self, step: PastStep, spike: Spike) -> Path | None:
+        alone = partial(self._world.alone, keeps_own_sums=True)
+        if self._is_spike:
+            recording = self._rerun_together(step)
+        elif step.recorder is not None or not self._world.is_sharded():
+            recording = recording_of(self.adapter, step, SPIKE, alone)
+        else:
+            raise RuntimeError("shards run only a step with an update again; use `nanhunt record`")
+        with recording as recorder:
+            return self.policy.write_spike(recorder, spike)
+
+    @contextlib.contextmanager
+    def _rerun_together(self, step: PastStep) -> Iterator[Recorder]:
+        """For a spike that one rank writes."""
+        world, seconds, self._is_spike = self._world, self._options.rank_timeout, False
+        is_able = self.adapter.can_rerun and self.adapter.can_rewind(step.content)
+        try:
+            said = self._votes.exchange(is_able=is_able and step.error is None)
+        except Absent as problem:
+            self._go_alone(problem)
+            raise
+        if not all(message["is_able"] for message in said):
+            raise RuntimeError("not every rank has a copy of the state from before its update")
+        try:
+            world.recover(everywhere=True)
+            world.connect(f"{self._crew.channel.name}/spike-{self._spikes}", seconds)
+            together = partial(world.together, seconds)
+            with recording_of(
+                self.adapter, replace(step, recorder=None), SPIKE, together
+            ) as recorder:
+                yield recorder
+        except Exception:
+            # The others may be waiting for this rank in the rest of the step.
+            world.abandon_step()
+            raise
+        finally:
+            world.recover(everywhere=True)
+            world.disconnect()
+
+    def _open_step(self, call: Call, number: int) -> None:
+        if self._has_updated:
+            self._recent.clear()
+        self._is_agreed = self._is_spike = False
+        super()._open_step(call, number)
+        assert self._last is not None
+        self._recent[self._steps_run] = self._last
+        self._recent.pop(self._steps_run - _MAX_ACCUMULATED_STEPS, None)
+
+    def _holds(self, reading: Reading) -> bool:
+        fails = super()._holds(reading)
+        shares_spikes = self._shares_spikes()
+        if shares_spikes:
+            # A claim that is made before the vote is known to all ranks after it.
+            super().wants_state(reading)
+        if not self._is_agreed:
+            self._is_agreed = self._vote(fails) if self._needs_votes() else reading.has("gradient")
+        if shares_spikes and not self._why_alone:
+            with contextlib.suppress(RuntimeError):
+                earlier, self._spikes = self._spikes, self._crew.spikes_claimed()
+                self._is_spike |= self._spikes > earlier
+        return fails or self._is_agreed
+
+    def _is_poisoned(self, call: Call | None) -> bool:
+        """A shard that has gone on with NaN spoils the next step of every rank."""
+        is_own = super()._is_poisoned(call)
+        goes_on = self._options.on_failure == "continue" and self._is_agreed
+        return (goes_on and not self._why_alone and self._vote(is_own)) or is_own
+
+    def _needs_votes(self) -> bool:
+        """Replicas all see the same gradients, and so stop at the same update by themselves."""
+        is_needless = self._world.is_replicated() and self._options.on_failure == "raise"
+        return not (is_needless or self._why_alone)
+
+    def _vote(self, objects: bool) -> bool:
+        try:
+            return self._votes.anyone(objects)
+        except (Absent, RuntimeError) as problem:
+            self._go_alone(problem)
+            return False
+
+    def _go_alone(self, problem: Exception) -> None:
+        self._why_alone = str(problem) if isinstance(problem, Absent) else repr(problem)
+        warn(f"nanhunt now watches rank {self._world.rank} by itself: {self._why_alone}")
+
+    def _read(self, step: PastStep, pending: PendingReading) -> Reading:
+        reading = super()._read(step, pending)
+        self._has_updated = reading.updates or not reading.trains
+        if self._world.has_lost_peer(step.error):
+            return self._read_after_loss(step, reading.without("raised"))
+        if reading.updates and step.error is None and self._needs_votes() and not self._is_agreed:
+            # An update, or what follows it, may spoil a single shard.
+            self._is_agreed = self._vote(self._fails(reading))
+        if self._is_agreed and not self._fails(reading):
+            return replace(reading, faults=[peer_symptom("another rank")], is_tentative=False)
+        return reading
+
+    def _read_after_loss(self, step: PastStep, reading: Reading) -> Reading:
+        """Another rank has ended, or has hung up to bring this one to a meeting."""
+        if self._votes.is_alarmed:
+            # In a ring, a third rank may be waiting for this one rather than for the lost one.
+            self._world.hang_up()
+            self._is_agreed = True
+            return reading.adding("peer", "another rank")
+        self._why_alone = "another rank was lost"
+        if reading.faults:
+            return replace(reading, updates=True)
+        if not self._crew.has_stood_in(step.number):
+            # No NaN was seen, so it is no failure of this kind. But this much is on record.
+            notes = ["Another rank ended, or stopped answering, in this step."]
+            self._write_alone(step, Failure(step.number, peer_symptom("a lost rank"), notes))
+        return reading
+
+    def _write(self, step: PastStep, seen: Reading, failure: Failure) -> None:
+        if failure.is_handled:
+            # The training goes on, so the other ranks cannot be asked.
+            return
+        needs_others = self._is_agreed or self._world.is_sharded()
+        with termination_deferred():
+            if needs_others and self.adapter.can_rerun and not self._why_alone:
+                try:
+                    self._meet(step, failure)
+                except Exception as problem:
+                    self._go_alone(problem)
+                finally:
+                    self._world.disconnect()
+                    self._votes.dismiss()
+            if failure.trace is None:
+                self._write_alone(step, failure)
+
+    def _meet(self, step: PastStep, failure: Failure) -> None:
+        votes, world, seconds = self._votes, self._world, self._options.rank_timeout
+        votes.sound_alarm()
+        if not votes.arrive(_SECONDS_BEFORE_HANGING_UP) and not self._is_agreed:
+            world.hang_up()
+        own = next((index for index, past in self._recent.items() if past is step), 0)
+        said = votes.exchange(index=own, first=min(self._recent))
+        index = min(message["index"] for message in said)
+        if any(message["first"] > index for message in said):
+            raise Absent("some ranks have made the update already")
+        step = self._recent[index]
+        failure.step = step.number
+        world.recover(everywhere=True)
+        world.connect(f"{self._crew.channel.name}/{votes.key('connections')}", seconds)
+        with rerun(self.adapter, step, within=lambda: world.together(seconds)) as run:
+            if run.error is not None:
+                # The others may be waiting for this rank in the rest of the step.
+                world.abandon_step()
+            symptom, absence = self._symptom_in(run, step), None
+            try:
+                failing = [x["rank"] for x in votes.exchange(fails=bool(symptom)) if x["fails"]]
+            except Absent as problem:
+                failing, absence = [world.rank] if symptom else [], problem
+            if failing:
+                failure.symptom = symptom or peer_symptom(f"rank {failing[0]}")
+            else:
+                failure.notes.append(NOT_REPRODUCED)
+            self._crew.claim(failure.step)
+            self._crew.write(run.recorder, failure)
+            is_origin = symptom is not None and world.is_origin(run.recorder)
+        world.recover(everywhere=True)
+        if absence is not None:
+            raise absence
+        self._share_diagnosis(failure, is_origin)
+
+    def _symptom_in(self, run: Run, step: PastStep) -> Symptom | None:
+        reading = run.recorder.reading().ignoring(self._options.ignore)
+        is_own = type(run.error) is type(step.error) and not self._world.has_lost_peer(run.error)
+        return (reading if is_own else reading.without("raised")).symptom
+
+    def _share_diagnosis(self, failure: Failure, is_origin: bool) -> None:
+        """One rank makes it: one that is sure to have the origin's trace on its own disk."""
+        seconds = self._options.diagnosis_seconds
+        said = self._votes.exchange(trace=failure.trace and str(failure.trace), is_origin=is_origin)
+        failure.traces = traces_in(said)
+        speaker = max(said, key=lambda message: message["is_origin"])["rank"]
+        is_speaker = speaker == self._world.rank and bool(failure.traces)
+        diagnosis = diagnose(failure.traces, seconds) if is_speaker else None
+        shared = self._votes.exchange(seconds, diagnosis=diagnosis)[speaker]["diagnosis"]
+        failure.diagnosis = shared and Diagnosis(*shared)
+        failure.is_told_elsewhere = not is_speaker and shared is not None
+
+    def _write_alone(self, step: PastStep, failure: Failure) -> None:
+        crew, world, reason = self._crew, self._world, "this set-up is not supported"
+        crew.announce(failure, is_mid_step=True)
+        try:
+            if self.adapter.can_rerun:
+                world.recover(everywhere=False)
+                with rerun(self.adapter, step, within=world.alone) as run:
+                    world.recover(everywhere=False)
+                    failure.symptom = self._symptom_in(run, step) or failure.symptom
+                    failure.notes.append("This rank ran the step again alone, as far as it could.")
+                    crew.write(run.recorder, failure)
+        except Exception as problem:
+            reason = repr(problem)
+        if failure.trace is None and (
+            trace := batch_only_trace(self.adapter, step, failure, reason)
+        ):
+            crew.write(trace, failure)
+        is_lost = world.has_lost_peer(step.error)
+        crew.await_others(failure, SECONDS_AFTER_LOSS if is_lost else crew.answer_seconds)
+
+
+def _ranks_on_host() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+def _close_all() -> None:
+    for watcher in list(_open_watchers):
+        watcher.close()

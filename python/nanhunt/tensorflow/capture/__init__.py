@@ -1,0 +1,1 @@
+"""Logs a step of TensorFlow, and writes it as a trace."""

@@ -1,0 +1,498 @@
+"""Turns the events of a step into calls on values: lowers, counts and pins."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from nanhunt.step.recorder import RecorderOptions
+from nanhunt.tensorflow import internals
+from nanhunt.tensorflow.capture.containers import Containers
+from nanhunt.tensorflow.capture.interpreter import Interpreter
+from nanhunt.tensorflow.capture.nearby import Nearby
+from nanhunt.tensorflow.core import devices, tensors
+from nanhunt.tensorflow.core.log import (
+    Access,
+    ArgumentsEvent,
+    CallEvent,
+    ConstantEvent,
+    Event,
+    FetchEvent,
+    Node,
+    OpEvent,
+    Tap,
+)
+from nanhunt.tensorflow.core.notes import Differentiation
+from nanhunt.tensorflow.core.origin import Origin, Run
+from nanhunt.tensorflow.core.program import function_name
+from nanhunt.tensorflow.core.tensors import TensorType, VariableKey
+from nanhunt.tensorflow.core.traits import (
+    COMPARISONS,
+    FINITENESS_TESTS,
+    STATEFUL_DRAWS,
+    Traits,
+    traits_of,
+)
+from nanhunt.tensorflow.core.values import Buffer, Call, Value
+from nanhunt.tensorflow.internals import Tensor
+from nanhunt.tensorflow.lowering import FETCH, OPAQUE, Argument, Lowerer, passed_on
+
+# Their result is their first operand, at most in another shape.
+_ALIASES = frozenset(
+    {
+        *("Identity", "StopGradient", "PreventGradient", "Snapshot", "DeepCopy", "EnsureShape"),
+        *("Reshape", "Squeeze", "ExpandDims", "PlaceholderWithDefault", "DebugGradientIdentity"),
+        *("GuaranteeConst", "IdentityN", "XlaSharding"),
+    }
+)
+_FROM_SHAPES = frozenset({"Shape", "ShapeN", "Size", "Rank", "VariableShape", "VarIsInitializedOp"})
+_DRAW_PREFIXES = (
+    "StatelessRandom",
+    "StatelessTruncated",
+    "StatelessMultinomial",
+    "Rng",
+    "Stateful",
+)
+_MAX_FOLDED_ELEMENTS = 64
+_MAX_READS = 32
+_OPTION = "Call nanhunt.tensorflow.repeatable_random() first, or set NANHUNT_REPEATABLE_RANDOM=1."
+_UNSEEDED_DRAWS = (
+    "The step has stateful random ops (tf.random.*, tf.nn.dropout) inside a tf.function, and the "
+    f"trace has other draws than the run had. {_OPTION}"
+)
+_SESSION_DRAWS = (
+    "The graph has random ops inside a branch, a loop or a function, where a session cannot fetch "
+    "them. The trace may have other draws than the run had."
+)
+_SEEDED_DRAWS = (
+    "The step has stateful random ops (tf.random.*, tf.nn.dropout) inside a tf.function. Their "
+    "draws were rebuilt from the seed and the number of calls, and differ from the run's if those "
+    f"calls drew other amounts, came before nanhunt was set up, or ran under XLA. {_OPTION}"
+)
+
+
+@dataclass
+class VariableState:
+    # None if the step made the variable and has not yet assigned it.
+    initial: Value | None
+    current: Value | None
+
+
+@dataclass
+class Gradient:
+    # A variable, or the identity of a watched tensor.
+    source: VariableKey | int
+    value: Value
+    # What the program was given: the values of slices, where `value` is their dense sum.
+    given: Value
+
+
+class Builder:
+    def __init__(
+        self, options: RecorderOptions, data: set[int], note: Callable[[str], None]
+    ) -> None:
+        self.calls: list[Call] = []
+        self.variables: dict[VariableKey, VariableState] = {}
+        # The data leaves, by the identities of their tensors, in the order of their first use.
+        self.leaves: dict[int, Value] = {}
+        self.argument_names: dict[int, str] = {}
+        self.captures: set[int] = set()
+        self.differentiations: list[tuple[list[Value], list[Gradient]]] = []
+        # What Python read, and what was tested or compared, with NaN or Inf in it.
+        self.bad_fetches: list[Value] = []
+        self.bad_tests: list[Value] = []
+        # Python's latest reads, of which one may have led to an exception.
+        self.reads: deque[Call] = deque(maxlen=_MAX_READS)
+        # The latest op that raised.
+        self.failed: tuple[Call, Exception] | None = None
+        self.devices: set[str] = set()
+        self.unpinned = 0
+        self.nearby = Nearby(options.pin_bytes)
+        self.has_other_draws = False
+        # Whether an interpreted function may have got other data than its native run did.
+        self.may_have_other_data = False
+        self.note = note
+        self._data = data
+        self._values: dict[int, Any] = {}
+        self._lowerer = Lowerer()
+        self._containers = Containers(self)
+        self._pin_room = options.pin_bytes
+
+    def feed(self, event: Event) -> None:
+        if isinstance(event, OpEvent):
+            self._op(event)
+        elif isinstance(event, ConstantEvent):
+            self._constant(event)
+        elif isinstance(event, CallEvent):
+            self._call(event)
+        elif isinstance(event, FetchEvent):
+            self._fetch(event)
+        elif isinstance(event, ArgumentsEvent):
+            for name, tensor in event.named:
+                self.value_of(tensor)
+                self.argument_names.setdefault(internals.identity_of(tensor), name)
+            self.captures.update(map(internals.identity_of, event.captures))
+        else:
+            self._differentiation(event)
+
+    def lookup(self, tensor: Tensor) -> Any:
+        """A value, the contents of a list or an optional, or None."""
+        return self._values.get(internals.identity_of(tensor))
+
+    def bind(self, tensor: Tensor, value: Any) -> None:
+        self._values[internals.identity_of(tensor)] = value
+
+    def value_of(self, tensor: Tensor) -> Value | None:
+        """A tensor that no logged op made is a leaf. None if a trace cannot hold its type."""
+        found = self.lookup(tensor)
+        if found is None and (found := leaf_of(tensor, "data")) is not None:
+            self.bind(tensor, found)
+            self.leaves[internals.identity_of(tensor)] = found
+        return found if isinstance(found, Value) else None
+
+    def variable(self, access: Access) -> VariableState:
+        if access.key not in self.variables:
+            initial = None if access.before is None else leaf_of(access.before, "state")
+            self.variables[access.key] = VariableState(initial, initial)
+        return self.variables[access.key]
+
+    def note_draws(self, traits: Traits) -> None:
+        if traits.has_draws:
+            self.has_other_draws = True
+            in_function = _UNSEEDED_DRAWS if traits.has_unseeded_draws else _SEEDED_DRAWS
+            self.note(_SESSION_DRAWS if traits.is_session else in_function)
+
+    def emit(
+        self,
+        event: OpEvent,
+        operands: Sequence[Value | None],
+        results: Sequence[TensorType],
+        real_operands: Sequence[Tensor | None] = (),
+    ) -> Call:
+        """Lowers an op, and adds it to the step unless it raised."""
+        real = list(real_operands) or [None] * len(operands)
+        arguments = [
+            None if value is None else Argument(value, tensor)
+            for value, tensor in zip(operands, real, strict=True)
+        ]
+        lowered = self._lowerer.lower(event, arguments, results)
+        values = {place: value for place, value in enumerate(operands) if value is not None}
+        read = [values[position] for position in lowered.read_values]
+        if computed := [value for value in read if value.buffer.producer is not None]:
+            # The body is right only for these values, as a branch is.
+            self.calls.append(Call(event.kind, FETCH, event.origin, computed, event.node))
+        used = [values[position] for position in lowered.operands]
+        for dtype, array in lowered.stored:
+            used.append(Value(Buffer(dtype, array.size, None, None, array, "random"), array.shape))
+        call = self._link(Call(event.kind, lowered, event.origin, used, event.node), event.run)
+        if event.error is None:
+            self.calls.append(call)
+        else:
+            self.failed = call, event.error
+        return call
+
+    def _link(self, call: Call, run: Run) -> Call:
+        run.call = call
+        _, _, forward, function = call.origin.role
+        call.forward = forward.call if isinstance(forward, Run) else None
+        reads_floats = any(value.buffer.dtype.is_inexact for value in call.operands)
+        if isinstance(function, Run) and function.call is None and reads_floats:
+            function.call = call
+        return call
+
+    def _constant(self, event: ConstantEvent) -> None:
+        tensor = event.tensor
+        if internals.identity_of(tensor) in self._data:
+            return
+        value = self.lookup(tensor)
+        if value is None or not value.buffer.is_constant:
+            value = leaf_of(tensor, "constant")
+            if value is None:
+                return
+            if event.literal is not None and value.buffer.size == 1 and value.buffer.dtype.is_float:
+                value.buffer.literal = event.literal
+        role = event.origin.role
+        if (
+            role.phase == "backward"
+            and role.gradient is None
+            and value.buffer.literal == 1.0
+            and value.buffer.dtype.is_float
+        ):
+            # The seed of a backward pass is an op, so that gradients can be seen to flow from it.
+            seed = OpEvent("OnesLike", (), [], event.origin, Run())
+            kind = TensorType(value.buffer.dtype, value.shape)
+            value = self.emit(seed, [None], [kind]).add_result(*kind, value.buffer.counts)
+        self.bind(tensor, value)
+
+    def _op(self, event: OpEvent) -> None:
+        kind = event.kind
+        if isinstance(event.error, tf.errors.OutOfRangeError) or self._containers.handle(event):
+            return
+        if kind in _FROM_SHAPES:
+            self.bind_constants(event.outputs)
+            return
+        if kind in _ALIASES and event.error is None:
+            for source, result in zip(event.inputs, event.outputs, strict=False):
+                self._alias(self.lookup(source) or self.value_of(source), result)
+            return
+        real = list(event.inputs)
+        operands = [self.value_of(tensor) for tensor in real]
+        if kind in FINITENESS_TESTS or kind in COMPARISONS or kind == "StringFormat":
+            bad = [x for x in operands if x and x.is_bad and not x.buffer.is_constant]
+            (self.bad_fetches if kind == "StringFormat" else self.bad_tests).extend(bad)
+        for position, access in event.variables.items():
+            real[position], operands[position] = access.before, self.variable(access).current
+        if event.error is not None and kind == "Assert" and operands[0] is not None:
+            self._assertion(event, operands[0], event.error)
+        elif event.error is not None:
+            call = self.emit(event, operands, [], real)
+            self._pin(operands, real)
+            self.nearby.note(call, zip(operands, real, strict=False))
+        elif kind == "ReadVariableOp":
+            self._alias(operands[0], event.outputs[0])
+        elif kind == "AssignVariableOp" and event.variables:
+            self._assign(event.variables[0], operands[1], event.written[0])
+        elif not self._fold(event, operands):
+            self._compute(event, operands, real)
+
+    def _assertion(self, event: OpEvent, condition: Value, error: Exception) -> None:
+        """It takes the place of the branch that guards it."""
+        last = self.calls[-1] if self.calls else None
+        if last and last.lowered is FETCH and last.operands[0].buffer is condition.buffer:
+            self.calls.pop()
+        self.failed = Call(event.kind, FETCH, event.origin, [condition], event.node), error
+        self.nearby.note(self.failed[0], ())
+
+    def _alias(self, source: Any, result: Tensor) -> None:
+        if isinstance(source, Value):
+            source = source._replace(shape=internals.shape_of(result))
+        if source is not None:
+            self.bind(result, source)
+
+    def _assign(self, access: Access, value: Value | None, contents: Tensor) -> None:
+        state = self.variable(access)
+        if state.initial is None:
+            # A variable that the step builds is starting state, however it was initialised.
+            value = state.initial = leaf_of(contents, "state")
+        state.current = value
+
+    def bind_constants(self, results: Sequence[Tensor]) -> None:
+        for result in results:
+            self._alias(leaf_of(result, "constant"), result)
+
+    def _fold(self, event: OpEvent, operands: list[Value | None]) -> bool:
+        """Arithmetic on shapes, and the harmless conversion of a scalar, leave no op."""
+        if not operands or event.written or _is_draw(event.kind):
+            return False
+        if not all(value is not None and value.buffer.is_constant for value in operands):
+            return False
+        results = [leaf_of(tensor, "constant") for tensor in event.outputs]
+        buffers = [value.buffer for value in results if value is not None]
+        first = operands[0].buffer if operands[0] else None
+        if event.kind == "Cast" and first and buffers and buffers[0].dtype.is_float:
+            before, after = first.literal, buffers[0].literal
+            if before is None or isinstance(before, complex) or isinstance(after, complex):
+                return False
+            if (before == 0) != (after == 0) or math.isfinite(before) != math.isfinite(after or 0):
+                return False
+            if buffers[0].dtype.itemsize <= first.dtype.itemsize:
+                buffers[0].literal = float(before)
+        elif any(each.dtype.is_inexact or each.size > _MAX_FOLDED_ELEMENTS for each in buffers):
+            return False
+        for value, tensor in zip(results, event.outputs, strict=True):
+            self._alias(value, tensor)
+        return True
+
+    def _compute(self, event: OpEvent, operands: list[Value | None], real: list[Tensor]) -> None:
+        made = [*event.outputs, *event.written.values()]
+        typed = [(tensor, kind) for tensor in made if (kind := tensors.type_of(tensor))]
+        is_draw = _is_draw(event.kind) and not (
+            event.kind == "RandomShuffle" and typed and typed[0][1].dtype.is_inexact
+        )
+        if not typed or not (is_draw or any(operands)):
+            # Files, strings and datasets lie outside the step. What comes from them is data.
+            for tensor in event.outputs:
+                self.value_of(tensor)
+            return
+        if is_draw:
+            operands, real = [leaf_of(tensor, "random") for tensor, _ in typed], []
+            draws = [value for value in operands if value is not None]
+            lowered = passed_on(tuple(kind for _, kind in typed))
+            call = self._link(Call(event.kind, lowered, event.origin, draws, event.node), event.run)
+            self.calls.append(call)
+        else:
+            call = self.emit(event, operands, [kind for _, kind in typed], real)
+        self._finish(call, [tensor for tensor, _ in typed])
+        for position, tensor in event.written.items():
+            self.variable(event.variables[position]).current = self.value_of(tensor)
+        if _is_birth(call, operands):
+            call.is_birth = True
+            self._pin(operands, real)
+        results = zip(call.results, (tensor for tensor, _ in typed), strict=True)
+        self.nearby.note(call, [*zip(operands, real, strict=False), *results])
+
+    def _finish(self, call: Call, results: Sequence[Tensor]) -> None:
+        for position, tensor in enumerate(results):
+            kind = tensors.type_of(tensor)
+            assert kind is not None
+            # The reserve spaces of a batch norm may be uninitialised.
+            is_scratch = call.kind.startswith("FusedBatchNorm") and position >= 3
+            value = call.add_result(*kind, None if is_scratch else tensors.count(tensor))
+            if call.lowered.body is None:
+                value.buffer.contents = tensors.array_of(tensor)
+            self.bind(tensor, value)
+            self.devices.add(tensor.device)
+
+    def _pin(self, operands: Sequence[Value | None], real: Sequence[Tensor | None]) -> None:
+        for value, tensor in zip(operands, real, strict=False):
+            if value is None or tensor is None or value.buffer.contents is not None:
+                continue
+            needed = value.buffer.size * value.buffer.dtype.itemsize
+            if needed > self._pin_room:
+                self.unpinned += 1
+            elif needed:
+                self._pin_room -= needed
+                value.buffer.contents = tensors.array_of(tensor)
+
+    def _call(self, event: CallEvent) -> None:
+        """Interprets a function on copies of its variables. The results stand for the real ones."""
+        traits, tap = traits_of(event.function), Tap(self.feed)
+        for access in event.variables.values():
+            self.variable(access)
+        if traits.has_collectives:
+            self._opaque_call(event, "it communicates with other replicas")
+            return
+        self.note_draws(traits)
+        takes_more = traits.consumes and not event.first.elements
+        self.may_have_other_data |= takes_more or traits.loops_over_dataset or traits.calls_python
+        interpreter = Interpreter(tap, self.note, event.first)
+        try:
+            with _variables_for(event, tap) as inputs:
+                results = interpreter.call(event.function, inputs, event.origin, event.run)
+        except tf.errors.OpError as error:
+            if event.error is None:
+                self.failed = None
+                self._opaque_call(event, f"op by op it raises {type(error).__name__}")
+            return
+        for own, native in zip(results, event.outputs, strict=False):
+            value = self.lookup(own) or self.value_of(own)
+            if isinstance(value, Value) and value.shape != internals.shape_of(native):
+                # Other random draws selected other elements.
+                continue
+            if isinstance(value, Value) and value.buffer.producer is not None:
+                value.buffer.native_counts = tensors.count(native)
+            self._alias(value, native)
+
+    def _opaque_call(self, event: CallEvent, reason: str) -> None:
+        name = function_name(event.function)
+        self.note(f"The function {name} could not be interpreted, since {reason}.")
+        operands = [self.value_of(tensor) for tensor in event.inputs]
+        operands += [self.variable(access).current for access in event.variables.values()]
+        call = Call(name, OPAQUE, event.origin, [value for value in operands if value is not None])
+        self.calls.append(self._link(call, event.run))
+        self._finish(call, [tensor for tensor in event.outputs if tensors.type_of(tensor)])
+
+    def _fetch(self, event: FetchEvent) -> None:
+        value = self.lookup(event.tensor)
+        if not isinstance(value, Value):
+            return
+        call = Call(event.tested_by or "numpy", FETCH, event.origin, [value])
+        if event.tested_by is None:
+            self.reads.append(call)
+            if value.is_bad and not value.buffer.is_constant:
+                self.bad_fetches.append(value)
+        if value.buffer.producer is not None:
+            self.calls.append(call)
+
+    def _differentiation(self, found: Differentiation) -> None:
+        targets = [self.value_of(target) for target in found.targets if target is not None]
+        gradients = []
+        for source, parts in zip(found.sources, found.gradients, strict=True):
+            if source is None or not parts or any(part is None for part in parts):
+                continue
+            key = source if isinstance(source, VariableKey) else None
+            state = self.variables.get(key) if key else None
+            start = self.value_of(source) if key is None else state.current if state else None
+            given = self.value_of(parts[0])
+            dense = given if len(parts) == 1 or start is None else self._dense(parts, start)
+            if given is not None and dense is not None:
+                gradients.append(Gradient(key or internals.identity_of(source), dense, given))
+        self.differentiations.append(([value for value in targets if value], gradients))
+
+    def _dense(self, slices: list[Tensor], source: Value) -> Value | None:
+        """Adds up a sparse gradient. As with the program's own update, a bad index is left out."""
+        values, indices = slices
+        rows = tf.constant(source.shape[0], tf.int64)
+        self.bind_constants([rows])
+        dense = tf.math.unsorted_segment_sum(
+            values, tf.where(indices < tf.cast(rows, indices.dtype), indices, -1), rows
+        )
+        made_by = getattr(self.lookup(values), "buffer", None)
+        made_by = made_by.producer if made_by else None
+        origin = made_by.origin if made_by else Origin()
+        origin = origin._replace(
+            role=origin.role._replace(phase="backward", gradient="accumulate", forward=None)
+        )
+        inputs = [values, indices, rows]
+        self._op(
+            OpEvent(
+                "UnsortedSegmentSum", (), inputs, origin, Run(), Node(is_compiled=True), [dense]
+            )
+        )
+        return self.value_of(dense)
+
+
+@contextmanager
+def _variables_for(event: CallEvent, tap: Tap) -> Iterator[list[Tensor]]:
+    """Gives the call's inputs, with variables that hold what they held before it."""
+    traits, inputs = traits_of(event.function), list(event.inputs)
+    written = set(traits.written_positions) if event.lends_variables else ()
+    with ExitStack() as undo:
+        for position, (key, before) in event.variables.items():
+            handle = inputs[position]
+            # An accelerator may have no room for a copy of each.
+            if position in written and before is not None and devices.type_of(handle) != "CPU":
+                present = devices.on_host(tensors.read_variable(handle, key))
+                undo.callback(tensors.write_variable, handle, present)
+                tensors.write_variable(handle, before)
+            else:
+                # A session's variables are mirrored on the CPU, wherever their ops ran.
+                device = None if traits.is_session else handle.device
+                inputs[position] = tap.stand_in(Access(key, before), device)
+        yield inputs
+
+
+def leaf_of(tensor: Tensor, source: str) -> Value | None:
+    kind = tensors.type_of(tensor)
+    if kind is None:
+        return None
+    contents = tensors.array_of(tensor)
+    buffer = Buffer(kind.dtype, contents.size, tensors.count(tensor), None, contents, source)
+    if source == "constant" and contents.size == 1:
+        scalar = contents.astype(np.float64) if kind.dtype.is_float else contents
+        buffer.literal = scalar.item()
+    return Value(buffer, kind.shape)
+
+
+def _is_draw(kind: str) -> bool:
+    return kind in STATEFUL_DRAWS or kind.startswith(_DRAW_PREFIXES)
+
+
+def _is_birth(call: Call, operands: Sequence[Value | None]) -> bool:
+    results = [value.buffer for value in call.results]
+    if not any(result.has_nan or result.has_inf for result in results):
+        return False
+    buffers = [value.buffer for value in operands if value is not None]
+    if any(buffer.has_nan for buffer in buffers):
+        return False
+    # A finite literal that became infinite by rounding is no deliberate infinity.
+    had_inf = any(
+        buffer.has_inf and (buffer.literal is None or np.isinf(buffer.literal))
+        for buffer in buffers
+    )
+    return any(result.has_nan for result in results) or not had_inf

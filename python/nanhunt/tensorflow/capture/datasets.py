@@ -1,0 +1,143 @@
+"""The stages of tf.data pipelines, whether they were built eagerly or in a session's graph."""
+
+import re
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import tensorflow as tf
+
+from nanhunt.tensorflow import internals
+from nanhunt.tensorflow.core.program import instruction_of
+from nanhunt.tensorflow.core.traits import traits_of
+from nanhunt.tensorflow.internals import Dataset, Function, Graph, Operation, Tensor
+
+Element = list[Tensor]
+# A function, and the tensors that it captured.
+Map = tuple[Function, list[Tensor]]
+
+# For how long a pipeline is read again in search of an element.
+SEARCH_SECONDS = 20.0
+_STAGE = re.compile(r"(.+)Dataset(?:V\d)?")
+# The graphs whose iterators have been used, with what was fed to initialise those.
+graph_feeds: weakref.WeakKeyDictionary[Graph, dict[str, Any]] = weakref.WeakKeyDictionary()
+
+
+@dataclass(eq=False)
+class Stage:
+    # The name of the transformation, such as `Map`.
+    name: str
+    inputs: list["Stage"]
+    read: Callable[[], Iterator[Element]]
+    # Of a stage that maps elements to elements or to datasets.
+    function: Function | None = None
+    captures: Callable[[], list[Tensor]] = list
+    batch_size: Callable[[], int] = int
+    shares_seed: bool = False
+
+    @property
+    def depth(self) -> int:
+        return 1 + max((each.depth for each in self.inputs), default=0)
+
+    @property
+    def has_state(self) -> bool:
+        """Whether reading it moves on a shuffle's seed, or perhaps a Python generator."""
+        calls_python = self.function is not None and traits_of(self.function).calls_python
+        return self.shares_seed or calls_python or any(each.has_state for each in self.inputs)
+
+
+def live_stages() -> list[tuple[Stage, bool]]:
+    """Each with whether the program is reading it. Those come first, and then the longest."""
+    known: dict[int, Stage] = {}
+    read = [internals.dataset_of(each) for each in internals.live_objects(internals.DataIterator)]
+    found = [
+        (_eager_stage(dataset, known), any(dataset is each for each in read))
+        for dataset in (*read, *internals.live_objects(tf.data.Dataset))
+        if dataset is not None and internals.is_eager_dataset(dataset)
+    ]
+    found += [(stage, True) for graph in list(graph_feeds) for stage in last_stages(graph)]
+    return sorted(found, key=lambda entry: (not entry[1], -entry[0].depth))
+
+
+def _eager_stage(dataset: Dataset, known: dict[int, Stage]) -> Stage:
+    if id(dataset) not in known:
+        name = type(dataset).__name__.strip("_").removesuffix("Dataset")
+        inputs = [_eager_stage(each, known) for each in internals.upstream_datasets(dataset)]
+        function, captures = internals.map_function(dataset) or (None, [])
+        known[id(dataset)] = Stage(
+            name,
+            inputs,
+            lambda: (internals.element_tensors(dataset, element) for element in dataset),
+            function,
+            lambda: captures,
+            partial(internals.batch_size, dataset),
+            shares_seed="Shuffle" in name,
+        )
+    return known[id(dataset)]
+
+
+def last_stages(graph: Graph) -> list[Stage]:
+    """A one-shot iterator has a copy of its pipeline, so the graph does not say which it reads."""
+    return [
+        _graph_stage(op, graph_feeds.get(graph, {}))
+        for op in graph.get_operations()
+        if _is_stage(op) and not any(map(_is_stage, op.outputs[0].consumers()))
+    ]
+
+
+def _is_stage(op: Operation) -> bool:
+    return bool(_STAGE.fullmatch(op.type) and op.outputs and op.outputs[0].dtype == tf.variant)
+
+
+def _graph_stage(op: Operation, feeds: Mapping[str, Any]) -> Stage:
+    attrs = instruction_of(op.node_def).attrs
+    captured = list(op.inputs)[1 : 1 + len(attrs.get("Targuments", ()))]
+    types = attrs.get("output_types") or attrs.get("Toutput_types") or [tf.string.as_datatype_enum]
+    return Stage(
+        _STAGE.sub(r"\1", op.type),
+        [_graph_stage(x.op, feeds) for x in op.inputs if _is_stage(x.op)],
+        lambda: read(_computed(op.outputs[0], feeds), types),
+        internals.function_in(op.graph, attrs["f"]) if "f" in attrs else None,
+        lambda: [_computed(tensor, feeds) for tensor in captured],
+        lambda: int(_computed(op.inputs[1], feeds)),
+    )
+
+
+def _computed(tensor: Tensor, feeds: Mapping[str, Any]) -> Tensor:
+    """Eagerly, so that the session's own iterators and seeds stay as they are."""
+    if tensor.name in feeds:
+        return tf.constant(feeds[tensor.name], tensor.dtype)
+    op, instruction = tensor.op, instruction_of(tensor.op.node_def)
+    if op.type == "Const":
+        return instruction.constant
+    inputs = [_computed(each, feeds) for each in op.inputs]
+    results = internals.run_op(op.type, inputs, instruction.flat_attrs, len(op.outputs))
+    return results[tensor.value_index]
+
+
+def read(dataset: Tensor, types: list[int]) -> Iterator[Element]:
+    attrs = ("output_types", types, "output_shapes", [None] * len(types))
+    iterator = _iterator_over(dataset, attrs)
+    while (element := take(iterator, attrs)) is not None:
+        yield element
+
+
+def take(iterator: Tensor, attrs: tuple[Any, ...]) -> Element | None:
+    """`attrs` has the types and then the shapes of its elements."""
+    try:
+        return internals.run_op("IteratorGetNext", [iterator], attrs, len(attrs[1]))
+    except tf.errors.OutOfRangeError:
+        return None
+
+
+def iterator_with(element: Sequence[Tensor], attrs: tuple[Any, ...]) -> Tensor:
+    (dataset,) = internals.run_op("TensorDataset", element, ("Toutput_types", *attrs[1:]), 1)
+    return _iterator_over(dataset, attrs)
+
+
+def _iterator_over(dataset: Tensor, attrs: tuple[Any, ...]) -> Tensor:
+    (iterator,) = internals.run_op("AnonymousIteratorV3", [], attrs, 1)
+    internals.run_op("MakeIterator", [dataset, iterator], (), 0)
+    return iterator

@@ -1,0 +1,272 @@
+"""Logs the eager ops and function calls of one thread.
+
+While a log is open, eager ops take TensorFlow's slower path. It runs the same kernels, but shows
+Python each op with its converted operands, also one that raises.
+"""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from enum import Enum
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from nanhunt.tensorflow import internals
+from nanhunt.tensorflow.capture.interpreter import Interpreter
+from nanhunt.tensorflow.capture.step import Step
+from nanhunt.tensorflow.core.log import (
+    ArgumentsEvent,
+    CallEvent,
+    ConstantEvent,
+    FetchEvent,
+    OpEvent,
+)
+from nanhunt.tensorflow.core.notes import Differentiation
+from nanhunt.tensorflow.core.origin import Origin, Run, is_plumbing, role_in, thread, unlogged
+from nanhunt.tensorflow.core.traits import FirstRun, Traits, traits_of
+from nanhunt.tensorflow.internals import Function, Tensor
+from nanhunt.trace.source import is_user_file
+
+Original = Callable[..., Any]
+
+_UNLOGGED_OPS = frozenset({"VarHandleOp", "DestroyResourceOp", "DisableCopyOnRead"})
+
+
+class Purpose(Enum):
+    """Decides when a traced function is interpreted in place of running natively.
+
+    Otherwise it runs natively, and is interpreted later on copies of its variables.
+    """
+
+    # The program must compute what it does alone.
+    TRAINING = "training"
+    # Likewise, but the trace is certain to be written, so it should have the real random draws.
+    BLOCK = "block"
+    # Nothing depends on the results.
+    RERUN = "rerun"
+
+    def interprets(self, traits: Traits, has_foreign_handles: bool) -> bool:
+        if traits.has_collectives or traits.is_session:
+            return False
+        if traits.consumes and has_foreign_handles:
+            return True
+        if traits.loops_over_dataset and self is not Purpose.TRAINING:
+            # A second run would shuffle anew.
+            return True
+        if self is Purpose.BLOCK:
+            return traits.has_unseeded_draws and not traits.has_seeded_draws
+        # A replica that raises cancels the others, with errors of their own.
+        return self is Purpose.RERUN and (traits.has_replicas or not traits.repeats_natively)
+
+
+class EagerLog:
+    def __init__(self, step: Step, purpose: Purpose) -> None:
+        self.step = step
+        self.purpose = purpose
+        # The latest op or call, which is the one that a tape is told about next.
+        self.last_run: Run | None = None
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        with _hooks.installed():
+            outer, thread.log = thread.log, self
+            try:
+                yield
+            finally:
+                thread.log = outer
+
+    def op(self, kind: str, attrs: Any, inputs: Sequence[Tensor], run: Original) -> Any:
+        step = self.step
+        self.last_run = Run()
+        event = OpEvent(kind, attrs or (), list(inputs), self._origin(), self.last_run)
+        with unlogged():
+            step.guard(step.tap.before_op, event)
+            try:
+                outputs = run()
+            except internals.KERNEL_ERRORS as failure:
+                event.error = internals.public_error(failure)
+                step.guard(step.tap.after_op, event)
+                raise
+            event.outputs = list(outputs or ())
+            step.guard(step.tap.after_op, event)
+        return outputs
+
+    def call(
+        self, function: Function, inputs: Sequence[Tensor], native: Original, first: FirstRun
+    ) -> Any:
+        step, traits, origin = self.step, traits_of(function), self._origin()
+        run = self.last_run = Run()
+        with unlogged():
+            variables = step.guard(step.tap.accesses, inputs, set(traits.written_positions))
+            if variables is None:
+                return native()
+            if origin.role.phase == "forward" and not traits.is_session:
+                step.guard(self._note_arguments, function, inputs)
+            if self.purpose.interprets(traits, len(variables) < len(traits.handle_positions)):
+                step.interpreted(traits, is_first_run=self.purpose is not Purpose.RERUN)
+                interpreter = Interpreter(step.tap, step.note, first)
+                with internals.untaped():
+                    results = interpreter.call(function, inputs, origin, run)
+                    return [self._own_copy(result, origin) for result in results] or None
+            event = CallEvent(function, inputs, origin, run, variables, first)
+            event.lends_variables = self.purpose is Purpose.RERUN and not traits.is_session
+            try:
+                results = native()
+                event.outputs = list(results or ())
+                named = zip(traits.result_names, event.outputs, strict=False)
+                step.returned += [(f"result.{name}", tensor) for name, tensor in named]
+            except tf.errors.OpError as error:
+                event.error = error
+                raise
+            finally:
+                step.tap.changed(variables)
+                step.guard(step.add, event)
+            return results
+
+    def constant(self, value: Any, tensor: Tensor, caller: FrameType) -> None:
+        if is_data(value, tensor, caller):
+            self.step.converted[internals.identity_of(tensor)] = id(value)
+            return
+        is_number = isinstance(value, int | float | np.floating) and tensor.dtype.is_floating
+        role = role_in(None)
+        origin = self._origin() if role.phase == "backward" and not role.gradient else Origin()
+        self.step.add(ConstantEvent(tensor, float(value) if is_number else None, origin))
+
+    def fetched(self, tensor: Tensor) -> None:
+        self.step.add(FetchEvent(tensor, self._origin()))
+
+    def all_reduced(self, values: Sequence[Any], results: Sequence[Any], terms: int | None) -> None:
+        """Its ops ran in a pool of threads. Unless it sums these values alone, it is opaque."""
+        for value, result in zip(values, results, strict=True):
+            inputs, outputs = (
+                tf.nest.flatten(getattr(x, "values", x), True) for x in (value, result)
+            )
+            is_sum = len(inputs) == terms
+            for made in ([each] for each in outputs) if is_sum else [outputs]:
+                kind = "AddN" if is_sum else "CollectiveReduce"
+                self.step.add(OpEvent(kind, (), inputs, self._origin(), Run(), outputs=made))
+
+    def tape_begins(self) -> None:
+        self.step.has_tape = True
+
+    def raised(self, error: Exception) -> None:
+        """For a log that does not see its step end."""
+
+    def takeover(self, function: Function, traits: Traits) -> Original | None:
+        """What to call in place of a function that is a step of its own."""
+        return None
+
+    def differentiated(self, found: Differentiation) -> None:
+        with unlogged():
+            self.step.guard(self.step.differentiated, found, sys._getframe())
+
+    def _origin(self) -> Origin:
+        stack = self.step.stacks.capture(sys._getframe(1))
+        return Origin(role_in(None), stack, internals.keras_scope(), (), thread.replica)
+
+    def _note_arguments(self, function: Function, inputs: Sequence[Tensor]) -> None:
+        named = internals.named_arguments(function, inputs)
+        self.step.data.update(internals.identity_of(tensor) for _, tensor in named)
+        self.step.add(ArgumentsEvent(named, inputs[len(named) :]))
+
+    def _own_copy(self, tensor: Tensor, origin: Origin) -> Tensor:
+        """A tape tells tensors apart by identity, and a result may be an argument or a constant."""
+        attrs = ("T", internals.type_number(tensor))
+        outputs = internals.run_op("Identity", [tensor], attrs, 1)
+        self.step.add(OpEvent("Identity", attrs, [tensor], origin, Run(), outputs=outputs))
+        return outputs[0]
+
+
+def is_data(value: Any, tensor: Tensor, frame: FrameType | None) -> bool:
+    """Scalars are constants, and so are what TensorFlow makes and the lists that an op converts."""
+    if internals.shape_of(tensor) == ():
+        return False
+    is_converted = False
+    while frame is not None and is_plumbing(frame.f_code.co_filename):
+        is_converted |= frame.f_code.co_name == "convert"
+        if frame.f_code.co_name.endswith("_eager_fallback"):
+            return isinstance(value, np.ndarray)
+        frame = frame.f_back
+    file = "" if frame is None else frame.f_code.co_filename
+    if isinstance(value, np.ndarray):
+        return is_converted or not file.startswith(internals.FOLDER)
+    return is_user_file(file)
+
+
+def _fast_path(original: Original, *args: Any) -> Any:
+    if thread.log is not None:
+        raise internals.Fallback
+    return original(*args)
+
+
+def _execute(original: Original, *args: Any) -> Any:
+    _, _, kind, inputs, attrs, _ = args
+    log, kind = thread.log, kind.decode() if isinstance(kind, bytes) else kind
+    if log is None or kind in _UNLOGGED_OPS or not kind[:1].isupper():
+        return original(*args)
+    return log.op(kind, attrs, inputs, partial(original, *args))
+
+
+def _eager_constant(original: Original, value: Any, *args: Any, **kwargs: Any) -> Tensor:
+    log = thread.log
+    # The conversion of a list may read the tensors in it.
+    with unlogged():
+        tensor = original(value, *args, **kwargs)
+        if log is not None and tensor is not value:
+            log.step.guard(log.constant, value, tensor, sys._getframe())
+    return tensor
+
+
+def _invalid_argument(original: Original, error: Exception, *args: Any, **kwargs: Any) -> None:
+    original(error, *args, **kwargs)
+    # The assertions of `tf.debugging` make theirs in Python, two frames from here.
+    is_assertion = not is_plumbing(sys._getframe(2).f_code.co_filename)
+    if thread.log is not None and is_assertion and tf.executing_eagerly():
+        thread.log.raised(error)
+
+
+def _all_reduce(original: Original, own: Any, how: Any, values: Any, *args: Any) -> Any:
+    results, log = original(own, how, values, *args), thread.log
+    if log is not None and tf.executing_eagerly():
+        is_sum = how == tf.distribute.ReduceOp.SUM
+        log.step.guard(log.all_reduced, values, results, internals.group_size(own) if is_sum else 0)
+    return results
+
+
+class _Hooks:
+    """In place for as long as any thread has a log open."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._undo = ExitStack()
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        with self._lock:
+            self._users += 1
+            if self._users == 1:
+                for place, hook in _HOOKS.items():
+                    self._undo.callback(internals.replace(place, hook))
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if self._users == 0:
+                    self._undo.close()
+
+
+_HOOKS: dict[str, Original] = {
+    "fast_path": _fast_path,
+    "execute": _execute,
+    "eager_constant": _eager_constant,
+    "all_reduce": _all_reduce,
+    "invalid_argument": _invalid_argument,
+}
+_hooks = _Hooks()

@@ -1,0 +1,156 @@
+"""Finds the learning rate of an update, in a graph or among eager ops.
+
+An optimizer says which value is its rate. In an update by hand it is the last scalar by which a
+gradient, or what is made of it, is multiplied on its way into a parameter.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nanhunt.tensorflow import internals
+from nanhunt.tensorflow.capture.updates import is_optimizer_file
+from nanhunt.tensorflow.checks.terms import Flow, Term, is_made_in, is_returned_by
+from nanhunt.tensorflow.core import tensors
+from nanhunt.tensorflow.core.names import handle_of
+from nanhunt.tensorflow.core.tensors import VariableKey
+from nanhunt.tensorflow.core.traits import writes_variable
+from nanhunt.tensorflow.internals import Tensor
+
+# As Keras and `tf_keras` name the variable of an optimizer.
+_VARIABLES = ("learning_rate", "current_learning_rate")
+_DIVISIONS = ("RealDiv", "DivNoNan")
+
+
+class Rate(NamedTuple):
+    """The product of its factors."""
+
+    factors: tuple[Any, ...]
+    # Of an update by hand, whose sign is the program's own convention.
+    parameter: VariableKey | None = None
+
+
+class _Scaling(NamedTuple):
+    """Of a value that is made of gradients."""
+
+    # The latest scalars that it was multiplied by, and how many came before them.
+    factors: tuple[Any, ...] = ()
+    depth: int = 0
+    # Whether the last op was such a product, so that the next one goes on with it.
+    is_open: bool = False
+
+
+def _scaling_after(
+    kind: str,
+    operands: Sequence[Any],
+    scalings: Sequence[_Scaling | None],
+    is_scalar: Callable[[Any], bool],
+) -> _Scaling | None:
+    reached = [(x, y) for x, y in zip(operands, scalings, strict=True) if y is not None]
+    if not reached:
+        return None
+    value, scaling = reached[0]
+    if kind in _DIVISIONS and scalings[0] is not None:
+        return scaling._replace(is_open=False)
+    if len(reached) == 1 and (kind == "Mul" or kind in _DIVISIONS):
+        factor = operands[0 if scalings[0] is None else 1]
+        if is_scalar(factor):
+            earlier = scaling.factors if scaling.is_open else ()
+            return _Scaling((*earlier, factor), scaling.depth + 1, not is_scalar(value))
+    scaled = [entry for entry in reached if entry[1].factors] or reached
+    if kind == "Mul":
+        # A scalar that is made of gradients clips them.
+        _, scaling = max(scaled, key=lambda entry: (not is_scalar(entry[0]), entry[1].depth))
+    else:
+        # In `momentum * (momentum * speed - rate * gradient) - rate * gradient`, it is the last.
+        _, scaling = min(scaled, key=lambda entry: entry[1].depth)
+    return scaling._replace(is_open=False)
+
+
+@cache
+def _rate_position(kind: str) -> int | None:
+    """Among the operands of a fused update."""
+    is_update = kind.removeprefix("Resource").removeprefix("Sparse").startswith("Apply")
+    declared = internals.op_definition(kind).input_arg if is_update else ()
+    return next((at for at, each in enumerate(declared) if each.name in ("lr", "alpha")), None)
+
+
+def rate_in(flow: Flow) -> Rate | None:
+    """Its factors are terms."""
+    for term in flow.terms:
+        if (position := _rate_position(term.kind)) is not None:
+            return Rate((term.operands[position],))
+    for term in flow.terms:
+        is_candidate = term.is_scalar and term.formula is not None and not term.formula.is_constant
+        if is_candidate and _is_keras_rate(term, flow):
+            return Rate((term,))
+    return _rate_by_hand(flow)
+
+
+def _in_optimizer(file: str, function: str) -> bool:
+    return is_optimizer_file(file)
+
+
+def _in_schedule(file: str, function: str) -> bool:
+    return function == "learning_rate" and is_optimizer_file(file)
+
+
+def _is_keras_rate(term: Term, flow: Flow) -> bool:
+    if term.kind == "Identity" and (variable := term.operands[0].variable) is not None:
+        is_rate = any(part in _VARIABLES for part in flow.keys[variable].name.split("/")[-2:])
+        if is_rate and is_made_in(term.op, _in_optimizer) and not is_made_in(term.op, _in_schedule):
+            return True
+    return is_returned_by(term, _in_schedule)
+
+
+def _rate_by_hand(flow: Flow) -> Rate | None:
+    # A function that only updates is given its gradients.
+    gradients = set(flow.gradients or (each for each in flow.arguments if each.has_data))
+    scalings: dict[Term, _Scaling | None] = dict.fromkeys(gradients, _Scaling())
+    for term in (each for each in flow.terms if each not in gradients):
+        known = [scalings.get(each) for each in term.operands]
+        found = _scaling_after(term.kind, term.operands, known, lambda each: each.is_scalar)
+        scalings[term] = found
+        if found and term.variable is not None and flow.keys[term.variable] in tensors.trained:
+            is_plain = found.factors and not is_made_in(term.op, _in_optimizer)
+            return Rate(found.factors, flow.keys[term.variable]) if is_plain else None
+    return None
+
+
+class EagerUpdate:
+    """Follows eager ops from some gradients to the first write of a parameter."""
+
+    def __init__(self) -> None:
+        self._scalings: dict[int | None, _Scaling] = {}
+
+    def add_gradients(self, gradients: Iterable[Tensor]) -> None:
+        self._scalings.update((internals.identity_of(each), _Scaling()) for each in gradients)
+
+    def after_op(self, kind: str, arguments: Sequence[Any], results: Any) -> Rate | None:
+        """Gives the rate once the op is such a write. It may have no factors."""
+        if (position := _rate_position(kind)) is not None:
+            return Rate((arguments[position],))
+        operands = [x for each in arguments for x in (each if type(each) is list else [each])]
+        scalings = [self._scalings.get(_identity(each)) for each in operands]
+        if (scaling := _scaling_after(kind, operands, scalings, _is_number)) is None:
+            return None
+        if writes_variable(kind):
+            if (key := tensors.variable_key(operands[0])) in tensors.trained:
+                return Rate(scaling.factors, key)
+            results = operands[0]
+        for result in results if isinstance(results, list | tuple) else [results]:
+            if (identity := _identity(result)) is not None:
+                self._scalings[identity] = scaling
+        return None
+
+
+def _identity(item: Any) -> int | None:
+    """An op may be given a variable itself, or Python's numbers."""
+    item = handle_of(item) if isinstance(item, internals.Variable) else item
+    return internals.identity_of(item) if type(item) is internals.EagerTensor else None
+
+
+def _is_number(item: Any) -> bool:
+    return isinstance(item, int | float | np.number) or getattr(item, "shape", None) == ()

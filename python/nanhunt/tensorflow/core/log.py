@@ -1,0 +1,175 @@
+"""The log of a step: which ops ran on which tensors. Tensors never change, so none is copied."""
+
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from nanhunt.tensorflow import internals
+from nanhunt.tensorflow.core import devices, tensors
+from nanhunt.tensorflow.core.notes import Differentiation
+from nanhunt.tensorflow.core.origin import Origin, Run, Stack
+from nanhunt.tensorflow.core.tensors import VariableKey
+from nanhunt.tensorflow.core.traits import FirstRun, writes_variable
+from nanhunt.tensorflow.internals import Function, Tensor
+
+_READS = frozenset({"ReadVariableOp", "ResourceGather", "ResourceGatherNd"})
+
+
+class Access(NamedTuple):
+    """A variable that an op or a function was given."""
+
+    key: VariableKey
+    # None before its first assignment.
+    before: Tensor | None
+
+
+class Region(NamedTuple):
+    """A call of a traced function, whose graph XLA or Grappler rewrites as a whole."""
+
+    name: str
+    compiler: str
+    stack: Stack
+
+
+class Node(NamedTuple):
+    """What a graph calls an op and its operands."""
+
+    name: str = ""
+    operand_names: tuple[str, ...] = ()
+    is_compiled: bool = False
+    region: Region | None = None
+
+
+@dataclass(slots=True)
+class OpEvent:
+    kind: str
+    # Names and values, alternating.
+    attrs: tuple[Any, ...]
+    inputs: Sequence[Tensor]
+    origin: Origin
+    run: Run
+    node: Node = Node()
+    outputs: Sequence[Tensor] = ()
+    error: Exception | None = None
+    # By position among the inputs.
+    variables: dict[int, Access] = field(default_factory=dict)
+    written: dict[int, Tensor] = field(default_factory=dict)
+
+
+class ConstantEvent(NamedTuple):
+    """A tensor that the program spelled out."""
+
+    tensor: Tensor
+    # A scalar from before it was rounded.
+    literal: float | None
+    origin: Origin
+
+
+@dataclass(slots=True)
+class CallEvent:
+    """A traced function that ran natively. It is interpreted only if the trace is wanted."""
+
+    function: Function
+    inputs: Sequence[Tensor]
+    origin: Origin
+    run: Run
+    variables: dict[int, Access]
+    first: FirstRun
+    # Whether it may be interpreted on the variables themselves, which are then put back.
+    lends_variables: bool = False
+    outputs: Sequence[Tensor] = ()
+    error: Exception | None = None
+
+
+class FetchEvent(NamedTuple):
+    tensor: Tensor
+    origin: Origin
+    # The name of the branch or loop that tested it, or None if Python read it.
+    tested_by: str | None = None
+
+
+class ArgumentsEvent(NamedTuple):
+    """The arguments of a traced function, which may be the batch."""
+
+    named: list[tuple[str, Tensor]]
+    captures: Sequence[Tensor]
+
+
+Event = OpEvent | ConstantEvent | CallEvent | FetchEvent | ArgumentsEvent | Differentiation
+
+
+class Tap:
+    """Runs ops and hands them on as events, with the contents of the variables that they use."""
+
+    def __init__(self, sink: Callable[[Event], None]) -> None:
+        self.sink = sink
+        # The first handle seen of each variable.
+        self.handles: dict[VariableKey, Tensor] = {}
+        self.initial: dict[VariableKey, Tensor | None] = {}
+        self._contents: dict[VariableKey, Tensor | None] = {}
+        self._stand_ins: dict[int, VariableKey] = {}
+        self._overwritten_bytes = 0
+
+    def stand_in(self, access: Access, device: str | None) -> Tensor:
+        """A copy of a variable, whose ops are logged as the variable's own."""
+        if access.key not in self.handles:
+            handle = self.handles[access.key] = tensors.scratch_variable(*access, device)
+            self._stand_ins[internals.identity_of(handle)] = access.key
+        return self.handles[access.key]
+
+    def accesses(self, inputs: Sequence[Tensor], written: Container[int] = ()) -> dict[int, Access]:
+        """The variables at the positions in `written` are about to change."""
+        found = {}
+        for position, tensor in enumerate(inputs):
+            if (key := self._key(tensor)) is not None:
+                self.handles.setdefault(key, tensor)
+                if position in written:
+                    self._let_go_of(key)
+                found[position] = Access(key, self.contents(key))
+        return found
+
+    def _let_go_of(self, key: VariableKey) -> None:
+        """A variable whose contents are held gets new memory when it is written."""
+        contents = self.contents(key)
+        if contents is not None and devices.type_of(contents) != "CPU":
+            self._overwritten_bytes += tensors.bytes_of(contents)
+            if self._overwritten_bytes > devices.SPARE_BYTES:
+                copy = self._contents[key] = devices.on_host(contents)
+                self.initial[key] = copy if self.initial[key] is contents else self.initial[key]
+
+    def leave_accelerator(self) -> None:
+        """For a step that has ended, and whose variables the next one will write."""
+        for key in self.handles:
+            self._let_go_of(key)
+
+    def contents(self, key: VariableKey) -> Tensor | None:
+        if key not in self._contents:
+            self._contents[key] = tensors.read_variable(self.handles[key], key)
+            self.initial.setdefault(key, self._contents[key])
+        return self._contents[key]
+
+    def changed(self, accesses: dict[int, Access]) -> None:
+        for access in accesses.values():
+            self._contents.pop(access.key, None)
+
+    def before_op(self, event: OpEvent) -> None:
+        if writes_variable(event.kind):
+            event.variables = self.accesses(event.inputs, range(len(event.inputs)))
+        elif event.kind in _READS:
+            event.variables = self.accesses(event.inputs)
+
+    def after_op(self, event: OpEvent) -> None:
+        if event.error is None and writes_variable(event.kind):
+            self.changed(event.variables)
+            for position, access in event.variables.items():
+                event.written[position] = self.contents(access.key)
+        self.sink(event)
+
+    def differentiated(self, found: Differentiation) -> None:
+        """Hands on the gradients, with a key in place of each variable's handle."""
+        sources = [None if each is None else self._key(each) or each for each in found.sources]
+        self.sink(found._replace(sources=sources))
+
+    def _key(self, tensor: Tensor) -> VariableKey | None:
+        key = tensors.variable_key(tensor)
+        return key and self._stand_ins.get(internals.identity_of(tensor), key)

@@ -1,0 +1,72 @@
+"""What the hooks learn about a graph while it is traced. The graph itself stays as it is."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from nanhunt.tensorflow.core.origin import Role
+from nanhunt.tensorflow.internals import EagerTensor, Graph, Tensor
+
+_ATTRIBUTE = "nanhunt_notes"
+
+
+class Output(NamedTuple):
+    """A tensor of a graph."""
+
+    node: str
+    position: int
+
+
+def output_of(tensor: Tensor) -> Output:
+    return Output(tensor.op.name, tensor.value_index)
+
+
+class Differentiation(NamedTuple):
+    """One call of `tape.gradient` or `tf.gradients`, as eager tensors or `Output`s."""
+
+    targets: list[Any]
+    # For a variable, its handle.
+    sources: list[Any]
+    # For each source: nothing, a dense tensor, or the values and indices of slices.
+    gradients: list[list[Any]]
+
+    @property
+    def trains(self) -> bool:
+        """Whether a source is a variable. Not for a session's."""
+        return any(isinstance(x, EagerTensor) and x.dtype == tf.resource for x in self.sources)
+
+    def parts(self) -> list[Any]:
+        return [*self.targets, *self.sources, *(part for parts in self.gradients for part in parts)]
+
+    def with_parts(self, parts: list[Any]) -> "Differentiation":
+        following = iter(parts)
+        targets = [next(following) for _ in self.targets]
+        sources = [next(following) for _ in self.sources]
+        gradients = [[next(following) for _ in gradient] for gradient in self.gradients]
+        return Differentiation(targets, sources, gradients)
+
+
+@dataclass
+class Notes:
+    # False for a graph whose tracing began before the hooks were installed.
+    complete: bool
+    roles: dict[str, Role] = field(default_factory=dict)
+    scopes: dict[str, str] = field(default_factory=dict)
+    replicas: dict[str, int] = field(default_factory=dict)
+    # Scalar constants from before they were rounded.
+    literals: dict[str, float] = field(default_factory=dict)
+    differentiations: list[Differentiation] = field(default_factory=list)
+
+
+def notes_for(graph: Graph) -> Notes:
+    notes = getattr(graph, _ATTRIBUTE, None)
+    if notes is None:
+        notes = Notes(complete=graph.version <= 1)
+        setattr(graph, _ATTRIBUTE, notes)
+    return notes
+
+
+def complete_notes(graph: Graph | None) -> Notes | None:
+    notes = getattr(graph, _ATTRIBUTE, None)
+    return notes if notes is not None and notes.complete else None

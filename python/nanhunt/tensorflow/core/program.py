@@ -1,0 +1,279 @@
+"""A traced function's graph as a list of instructions, in an order in which they can run."""
+
+from __future__ import annotations
+
+import heapq
+import re
+from abc import ABC, abstractmethod
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from nanhunt.tensorflow import internals
+from nanhunt.tensorflow.core.collectives import local_collectives
+from nanhunt.tensorflow.core.notes import Differentiation, Notes, Output, complete_notes
+from nanhunt.tensorflow.core.origin import Line, Role, is_plumbing
+from nanhunt.tensorflow.core.traits import DATASET_LOOP_CALLEES, callee_names
+from nanhunt.tensorflow.core.twins import Twin, find_twin
+from nanhunt.tensorflow.internals import Function, Graph, Tensor
+
+# `tf.gradients` builds the backward graphs of calls, branches and loops, and names each op after
+# its forward op: gradients/dense/MatMul_grad/MatMul.
+_GRADIENTS = re.compile(r"(?:^|/)gradients(?:_\d+)?/")
+_DECORATION = re.compile(r"^(?:__(?:inference|forward|backward)_)+|(?:_\d+){1,2}$")
+_GRADIENT_OF = re.compile(r"_grad(?:_\d+)?/")
+_MAX_FRAMES = 96
+
+
+@dataclass(eq=False)
+class Instruction:
+    name: str
+    kind: str
+    inputs: list[Output]
+    output_count: int
+    definition: Any = None
+    attrs: dict[str, Any] = field(default_factory=dict)
+    # For an instruction that stands for a call of `tape.gradient`.
+    differentiation: Differentiation | None = None
+    # Whether it is a dataset's reduction, or one of the stages of the same loop.
+    is_dataset_loop: bool = False
+    # The tensors that no later instruction reads.
+    released: list[Output] = field(default_factory=list)
+
+    @cached_property
+    def flat_attrs(self) -> tuple[Any, ...]:
+        return tuple(item for pair in self.attrs.items() for item in pair)
+
+    @cached_property
+    def operand_names(self) -> tuple[str, ...]:
+        return tuple(f"{node}:{position}" for node, position in self.inputs)
+
+    @cached_property
+    def constant(self) -> Tensor:
+        proto = self.attrs["value"]
+        return tf.constant(tf.make_ndarray(proto), tf.as_dtype(proto.dtype))
+
+    @cached_property
+    def forward_names(self) -> list[str] | None:
+        return forward_names(self.name)
+
+
+def forward_names(name: str) -> list[str] | None:
+    """What an op's name says that its forward op may be called. None outside gradients."""
+    starts = [match.end() for match in _GRADIENTS.finditer(name)]
+    if not starts:
+        return None
+    ends = [match.start() for match in _GRADIENT_OF.finditer(name)]
+    return [name[start:end] for start in starts for end in reversed(ends) if start < end]
+
+
+def without_gradient_scope(name: str) -> str:
+    """Empty outside gradients."""
+    match = _GRADIENTS.search(name)
+    return "" if match is None else name[match.end() :]
+
+
+def function_name(function: Function) -> str:
+    """That of the Python function that it was traced from."""
+    return _DECORATION.sub("", function.name.decode())
+
+
+class Nodes(ABC):
+    """Where the nodes of a graph come from, and what they call."""
+
+    is_compiled = lacks_notes = False
+
+    def __init__(self, graph: Graph | None, notes: Notes, twin: Twin | None = None) -> None:
+        self.notes = notes
+        self._graph, self._twin = graph, twin
+        self._callees: dict[tuple[str, str, int], Program] = {}
+        self._stacks: dict[str, tuple[Line, ...]] = {}
+
+    def callee(self, instruction: Instruction, attribute: str, position: int = 0) -> Program:
+        key = (instruction.name, attribute, position)
+        if key not in self._callees:
+            name = callee_names(instruction.definition, attribute)[position]
+            twin = self._twin and self._twin.callee_graph(*key)
+            self._callees[key] = Program(self._function_named(name), twin)
+        return self._callees[key]
+
+    def stack(self, name: str) -> tuple[Line, ...]:
+        if name not in self._stacks:
+            try:
+                frames = self._graph.get_operation_by_name(name).traceback if self._graph else ()
+            except KeyError:
+                frames = ()
+            lines = [Line(frame.filename, frame.lineno, frame.name) for frame in frames or ()]
+            shown = [line for line in reversed(lines) if not is_plumbing(line.file)]
+            self._stacks[name] = tuple(shown[:_MAX_FRAMES])
+        return self._stacks[name]
+
+    def role(self, name: str) -> Role:
+        if self.lacks_notes and name.startswith("gradient_tape/"):
+            return Role("backward", "rule")
+        return self.notes.roles.get(name, Role())
+
+    def scope(self, name: str) -> str:
+        if self.notes.complete or name.startswith("gradient"):
+            return self.notes.scopes.get(name, "")
+        return name.rpartition("/")[0]
+
+    @abstractmethod
+    def _function_named(self, name: str) -> Function: ...
+
+
+class Program(Nodes):
+    def __init__(self, function: Function, twin: Graph | None = None) -> None:
+        """`twin` is a second tracing of a graph that has no notes of its own."""
+        graph, found = internals.graph_of(function), find_twin(function, twin)
+        notes = found.notes() if found else complete_notes(graph)
+        super().__init__(graph, notes or Notes(complete=False), found)
+        self._function = function
+        definition = internals.definition_of(function)
+        self.name = function_name(function)
+        self.is_compiled = internals.must_compile(definition)
+        self.arguments = self._argument_outputs(definition)
+        self.argument_types = [argument.type for argument in definition.signature.input_arg]
+        self.lacks_notes = notes is None and any(
+            node.name.startswith("gradient_tape/") for node in definition.node_def
+        )
+        self.instructions, self.results = self._schedule(definition)
+
+    def _function_named(self, name: str) -> Function:
+        return internals.callee(self._function, name)
+
+    def _argument_outputs(self, definition: Any) -> list[Output]:
+        """Under the names that the graph has for them, which are the user's."""
+        arguments = definition.signature.input_arg
+        if self._graph is not None and len(self._graph.inputs) >= len(arguments):
+            return [Output(tensor.op.name, 0) for tensor in self._graph.inputs[: len(arguments)]]
+        return [Output(argument.name, 0) for argument in arguments]
+
+    def _schedule(self, definition: Any) -> tuple[list[Instruction], list[Output]]:
+        names = [argument.name for argument in definition.signature.input_arg]
+        known = dict(zip(names, self.arguments, strict=True))
+        instructions = {}
+        for node in definition.node_def:
+            instruction = instructions[node.name] = instruction_of(node)
+            for position, spelling in enumerate(_output_spellings(instruction)):
+                known[spelling] = Output(node.name, position)
+                instruction.output_count += 1
+        waits: dict[str, set[str]] = {}
+        for node in definition.node_def:
+            inputs = [known[name] for name in node.input if not name.startswith("^")]
+            instructions[node.name].inputs = inputs
+            waits[node.name] = {name[1:] for name in node.input if name.startswith("^")}
+        for group in local_collectives(definition.node_def) or ():
+            _join([instructions[node.name] for node in group])
+        results = [known[definition.ret[output.name]] for output in definition.signature.output_arg]
+        roots = [result.node for result in results] + list(definition.control_ret.values())
+        for instruction in self._differentiations(set(known.values())):
+            instructions[instruction.name], waits[instruction.name] = instruction, set()
+            roots.append(instruction.name)
+        for name, instruction in instructions.items():
+            waits[name].update(output.node for output in instruction.inputs)
+            waits[name].intersection_update(instructions)
+        ordered = [instructions[name] for name in in_order(waits, roots)]
+        _mark_dataset_loops(instructions)
+        read_later = set(results)
+        for instruction in reversed(ordered):
+            instruction.released = list(set(instruction.inputs) - read_later)
+            read_later.update(instruction.inputs)
+        return ordered, results
+
+    def _differentiations(self, known: set[Output]) -> Iterator[Instruction]:
+        for number, found in enumerate(self.notes.differentiations):
+            inputs = [part for part in found.parts() if isinstance(part, Output)]
+            if known.issuperset(inputs):
+                yield Instruction(f"gradient {number}", "", inputs, 0, differentiation=found)
+
+
+def _join(members: list[Instruction]) -> None:
+    """The first member of a collective gets the operands of all, and the others copy its result."""
+    first, *others = members
+    first.inputs = [member.inputs[0] for member in members]
+    first.kind = "JoinReplicas" if "Gather" in first.kind else "AddN"
+    first.attrs = {"N": len(members), "T": first.attrs["T"]}
+    for other in others:
+        other.kind, other.inputs = "Identity", [Output(first.name, 0)]
+
+
+def _mark_dataset_loops(instructions: dict[str, Instruction]) -> None:
+    readers = Counter(output.node for each in instructions.values() for output in each.inputs)
+    for last in instructions.values():
+        stage = last if last.kind == "ReduceDataset" else None
+        while stage is not None and stage.kind in DATASET_LOOP_CALLEES:
+            stage.is_dataset_loop = True
+            source = stage.inputs[0].node
+            stage = instructions.get(source) if readers[source] == 1 else None
+
+
+def in_order(waits: dict[str, set[str]], roots: list[str]) -> list[str]:
+    """The nodes that the roots need, as nearly as possible in the order of the source code."""
+    needed: set[str] = set()
+    waiting = [root for root in roots if root in waits]
+    while waiting:
+        name = waiting.pop()
+        if name not in needed:
+            needed.add(name)
+            waiting += waits[name]
+    # A note on gradients comes as soon as they exist, and so before their update.
+    ranks = {name: -1 if " " in name else rank for rank, name in enumerate(waits)}
+    missing = {name: len(waits[name]) for name in needed}
+    readers = defaultdict(list)
+    for name in needed:
+        for earlier in waits[name]:
+            readers[earlier].append(name)
+    ready = sorted((ranks[name], name) for name in needed if not missing[name])
+    order = []
+    while ready:
+        order.append(heapq.heappop(ready)[1])
+        for reader in readers[order[-1]]:
+            missing[reader] -= 1
+            if not missing[reader]:
+                heapq.heappush(ready, (ranks[reader], reader))
+    return order
+
+
+def instruction_of(node: Any) -> Instruction:
+    attrs = {}
+    for declared in internals.op_definition(node.op).attr:
+        value = node.attr.get(declared.name, declared.default_value)
+        attrs[declared.name] = _attribute(value, declared.type)
+    return Instruction(node.name, node.op, [], 0, node, attrs)
+
+
+def _output_spellings(instruction: Instruction) -> Iterator[str]:
+    for output in internals.op_definition(instruction.kind).output_arg:
+        count = 1
+        if output.number_attr:
+            count = instruction.attrs[output.number_attr]
+        elif output.type_list_attr:
+            count = len(instruction.attrs[output.type_list_attr])
+        yield from (f"{instruction.name}:{output.name}:{position}" for position in range(count))
+
+
+def _attribute(value: Any, declared: str) -> Any:
+    """As an eager op takes it."""
+    kind = declared.removeprefix("list(").removesuffix(")")
+    member = {"int": "i", "float": "f", "bool": "b", "string": "s"}.get(kind, kind)
+    if kind == declared:
+        return _plain(getattr(value, member), kind)
+    return [_plain(item, kind) for item in getattr(value.list, member)]
+
+
+def _plain(value: Any, kind: str) -> Any:
+    if kind == "shape":
+        return None if value.unknown_rank else [axis.size for axis in value.dim]
+    if kind == "float":
+        # The shortest decimal that gives this float32 is what the user wrote.
+        return float(str(np.float32(value)))
+    return value.name if kind == "func" else value
+
+
+programs = internals.FunctionCache(Program)

@@ -1,0 +1,236 @@
+"""What a traced function does, as far as its graph and those that it calls can tell."""
+
+import os
+import re
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import tensorflow as tf
+
+from nanhunt.tensorflow import internals
+from nanhunt.tensorflow.core.collectives import local_collectives
+from nanhunt.tensorflow.core.notes import Differentiation, Output, complete_notes, output_of
+from nanhunt.tensorflow.core.tensors import RESOURCE
+from nanhunt.tensorflow.internals import Function, FunctionCache, Operation, Tensor
+
+STATEFUL_DRAWS = frozenset(
+    {
+        *("RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal"),
+        *("ParameterizedTruncatedNormal", "RandomGamma", "RandomPoissonV2", "RandomShuffle"),
+        *("Multinomial", "SampleDistortedBoundingBoxV2", "UniformCandidateSampler"),
+        *("LogUniformCandidateSampler", "FixedUnigramCandidateSampler"),
+    }
+)
+# The attributes that name the functions which an op runs.
+CALLEES = {
+    **dict.fromkeys(("PartitionedCall", "StatefulPartitionedCall"), ("f",)),
+    **dict.fromkeys(("If", "StatelessIf"), ("then_branch", "else_branch")),
+    **dict.fromkeys(("Case", "StatelessCase"), ("branches",)),
+    **dict.fromkeys(("While", "StatelessWhile"), ("cond", "body")),
+}
+DATASET_LOOP_CALLEES = {
+    "ScanDataset": ("f",),
+    "TakeWhileDataset": ("predicate",),
+    "ReduceDataset": ("f",),
+}
+_WRITE_PREFIXES = (
+    *("Assign", "ResourceApply", "ResourceSparseApply", "ResourceScatter", "ResourceCountUpTo"),
+    *("ResourceStridedSliceAssign", "RngReadAndSkip", "RngSkip", "StatefulRandom"),
+    *("StatefulStandard", "StatefulUniform", "StatefulTruncated"),
+)
+_CONSUMING_PREFIXES = (
+    *("IteratorGetNext", "MultiDeviceIteratorGetNext", "Queue"),
+    *("LookupTableInsert", "LookupTableRemove", "LookupTableImport"),
+)
+# What must not be shown or saved a second time.
+OUTPUT_PREFIXES = (
+    *("Print", "Write", "Save", "Flush", "ImportEvent", "MergeV2Checkpoints"),
+    *("CreateSummaryFileWriter", "CloseSummaryWriter"),
+)
+FINITENESS_TESTS = frozenset({"IsFinite", "IsNan", "IsInf"})
+COMPARISONS = frozenset({"Less", "LessEqual", "Greater", "GreaterEqual", "Equal", "NotEqual"})
+# How TensorFlow names the ops of `tape.gradient` and of `tf.gradients`.
+_GRADIENT_NODE = re.compile(r"(^|/)(gradient_tape/|gradients(_\d+)?/.*_grad(_\d+)?/)")
+_DISTRIBUTED_INPUT = os.path.join("distribute", "input_lib.py")
+_NARROW_TYPES = (tf.float16.as_datatype_enum, tf.bfloat16.as_datatype_enum)
+
+
+def writes_variable(kind: str) -> bool:
+    return kind.startswith(_WRITE_PREFIXES)
+
+
+@dataclass
+class FirstRun:
+    """What a second run of a call needs to know of the first."""
+
+    earlier_calls: int
+    # What its Python functions returned, by their tokens.
+    python_results: dict[str, list[Any]] = field(default_factory=dict)
+    is_over: bool = False
+    consumes: bool = False
+    # By position: the element that was taken for it from an iterator.
+    elements: dict[int, list[Tensor]] = field(default_factory=dict)
+
+
+@dataclass
+class Traits:
+    # The positions of the arguments that are resource handles.
+    handle_positions: list[int]
+    # Of those, the ones that it may change.
+    written_positions: list[int]
+    # The position of the result that it differentiates, where that is plain to see.
+    loss_position: int | None
+    # Whether it is a session's run, and then what the results are called.
+    is_session: bool = False
+    result_names: Sequence[str] = ()
+    has_gradients: bool = False
+    tests_finiteness: bool = False
+    has_output: bool = False
+    prints: bool = False
+    has_narrow_constants: bool = False
+    writes_variables: bool = False
+    # It takes from an iterator, or changes a queue or a table.
+    consumes: bool = False
+    # The iterators of which each call takes one element, by position, with their types and shapes.
+    single_takes: dict[int, tuple[Any, ...]] = field(default_factory=dict)
+    calls_python: bool = False
+    python_tokens: set[str] = field(default_factory=set)
+    loops_over_dataset: bool = False
+    has_replicas: bool = False
+    # With other processes.
+    has_collectives: bool = False
+    has_seeded_draws: bool = False
+    has_unseeded_draws: bool = False
+    # The calls that the hooks have seen, which tells how far a seeded op's stream has come.
+    calls: int = 0
+    # What gives its loss and learning rate, once `watch` has looked. False if that failed.
+    formulas: Any = None
+
+    @property
+    def has_draws(self) -> bool:
+        return self.has_seeded_draws or self.has_unseeded_draws
+
+    @property
+    def repeats_natively(self) -> bool:
+        return self.is_session or not (self.calls_python or self.has_output or self.has_draws)
+
+    def handles(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        return [inputs[position] for position in self.handle_positions]
+
+    def add(self, node: Any) -> None:
+        kind = node.op
+        self.has_gradients |= _GRADIENT_NODE.search(node.name) is not None
+        self.tests_finiteness |= kind in FINITENESS_TESTS
+        self.prints |= kind.startswith("Print")
+        self.has_output |= kind.startswith(OUTPUT_PREFIXES)
+        self.python_tokens.update([node.attr["token"].s.decode()] if "PyFunc" in kind else ())
+        self.writes_variables |= writes_variable(kind)
+        self.consumes |= kind.startswith(_CONSUMING_PREFIXES)
+        self.calls_python |= "PyFunc" in kind or kind == "GeneratorDataset"
+        self.loops_over_dataset |= kind == "ReduceDataset"
+        self.has_replicas |= "replica_1/" in node.name
+        if kind == "Const":
+            self.has_narrow_constants |= node.attr["dtype"].type in _NARROW_TYPES
+        elif kind in STATEFUL_DRAWS:
+            is_seeded = any(name in node.attr and node.attr[name].i for name in ("seed", "seed2"))
+            self.has_seeded_draws |= is_seeded
+            self.has_unseeded_draws |= not is_seeded
+
+
+class Subgraph(ABC):
+    """What a session runs. It stands wherever a traced function does."""
+
+    name = b"__inference_Session.run_0"
+    traits: Traits
+
+    @abstractmethod
+    def losses(self) -> dict[Any, Tensor | None]:
+        """What it differentiates or has fetched, by the node and the size of the fed batch."""
+
+    @abstractmethod
+    def outline(self) -> tuple[list[Operation], list[Output], Sequence[Differentiation]]:
+        """Its ops in an order in which they can run, its arguments, and its gradients."""
+
+    @abstractmethod
+    def interpret(
+        self, interpreter: Any, inputs: Sequence[Tensor], origin: Any
+    ) -> list[Tensor]: ...
+
+
+def traits_of(function: Function) -> Traits:
+    return function.traits if isinstance(function, Subgraph) else _SURVEYS.of(function)
+
+
+def callee_names(node: Any, attribute: str) -> list[str]:
+    value = node.attr[attribute]
+    return [entry.name for entry in value.list.func] or [value.func.name]
+
+
+def _functions_under(function: Function, seen: set[str]) -> Iterator[Function]:
+    yield function
+    for node in internals.definition_of(function).node_def:
+        for attribute in CALLEES.get(node.op) or DATASET_LOOP_CALLEES.get(node.op, ()):
+            for name in set(callee_names(node, attribute)) - seen:
+                seen.add(name)
+                yield from _functions_under(internals.callee(function, name), seen)
+
+
+def nodes_under(function: Function) -> Iterator[Any]:
+    for each in _functions_under(function, set()):
+        yield from internals.definition_of(each).node_def
+
+
+def _loss_position(function: Function) -> int | None:
+    graph = internals.graph_of(function)
+    notes = complete_notes(graph)
+    differentiations = notes.differentiations if notes else ()
+    targets = [target for found in differentiations if found.trains for target in found.targets]
+    for position, tensor in enumerate(graph.outputs if targets else ()):
+        while output_of(tensor) not in targets:
+            if tensor.op.type != "Identity":
+                break
+            tensor = tensor.op.inputs[0]
+        else:
+            return position
+    return None
+
+
+def _single_takes(function: Function, uses: Counter[str]) -> Iterator[tuple[int, tuple[Any, ...]]]:
+    definition, graph = internals.definition_of(function), internals.graph_of(function)
+    positions = {each.name: place for place, each in enumerate(definition.signature.input_arg)}
+    for node in definition.node_def if graph is not None else ():
+        if node.op == "If" and not positions.keys().isdisjoint(node.input):
+            # A distributed iterator is read a second time only to raise at its end.
+            frames = graph.get_operation_by_name(node.name).traceback or ()
+            if any(frame.filename.endswith(_DISTRIBUTED_INPUT) for frame in frames):
+                uses = uses - Counter(node.input)
+    for node in definition.node_def:
+        name = node.input[0] if node.op.startswith("IteratorGetNext") else ""
+        if name in positions and uses[name] == 1:
+            types = list(node.attr["output_types"].list.type)
+            shapes = list(map(tf.TensorShape, node.attr["output_shapes"].list.shape))
+            yield positions[name], ("output_types", types, "output_shapes", shapes)
+
+
+def _survey(function: Function) -> Traits:
+    definition = internals.definition_of(function)
+    uses = Counter(name for node in definition.node_def for name in node.input)
+    arguments = enumerate(definition.signature.input_arg)
+    handles = [place for place, each in arguments if each.type == RESOURCE and uses[each.name]]
+    written = sorted(set(handles).difference(internals.read_only_positions(function)))
+    notes = complete_notes(internals.graph_of(function))
+    traits = Traits(handles, written, _loss_position(function))
+    traits.has_gradients = bool(notes and notes.differentiations)
+    traits.single_takes = dict(_single_takes(function, uses))
+    for each in _functions_under(function, set()):
+        nodes = internals.definition_of(each).node_def
+        traits.has_collectives |= local_collectives(nodes) is None
+        for node in nodes:
+            traits.add(node)
+    return traits
+
+
+_SURVEYS = FunctionCache(_survey)

@@ -1,0 +1,1 @@
+"""TensorFlow's side of `nanhunt record`."""

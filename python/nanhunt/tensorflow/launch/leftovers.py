@@ -1,0 +1,58 @@
+"""What a program that never trains leaves behind."""
+
+import math
+import sys
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from nanhunt.catch.reachable import is_user_module
+from nanhunt.tensorflow import internals
+from nanhunt.tensorflow.capture.step import Step
+from nanhunt.tensorflow.checks.state import holds_bad, measure
+from nanhunt.tensorflow.core import tensors
+from nanhunt.tensorflow.core.log import OpEvent
+from nanhunt.tensorflow.internals import Tensor
+
+_MAX_DEPTH = 4
+_MAX_ITEMS = 1024
+
+
+def leaves_fault_unread(step: Step) -> bool:
+    """Whether no op has read a NaN, or an infinity that comes from finite operands."""
+    ops = [event for event in step.waiting if isinstance(event, OpEvent)]
+    read = {id(tensor) for op in ops for tensor in op.inputs}
+    unread = [x for op in ops for x in op.outputs if id(x) not in read and tensors.is_inexact(x)]
+    bad = [each.counts for each in measure(unread) if each.counts]
+    if not bad or any(counts.nan for counts in bad):
+        return bool(bad)
+    born: set[int] = set()
+    for op in ops:
+        is_passed_on = not born.isdisjoint(map(id, op.inputs))
+        if holds_bad(op.outputs) and (is_passed_on or not holds_bad(op.inputs)):
+            born.update(map(id, op.outputs))
+    return not born <= read
+
+
+def still_held(first_tensor: int | None) -> dict[str, Tensor]:
+    """What the last step made, and the program's global variables hold at its end."""
+    held = _held_in("", vars(sys.modules["__main__"]), 0, set())
+    return {name: x for name, x in held if internals.identity_of(x) >= (first_tensor or math.inf)}
+
+
+def _held_in(name: str, value: Any, depth: int, seen: set[int]) -> Iterator[tuple[str, Any]]:
+    kind = type(value)
+    if id(value) in seen or depth > _MAX_DEPTH:
+        return
+    seen.add(id(value))
+    parts: Any = ()
+    if kind is internals.EagerTensor:
+        yield name, value
+    elif issubclass(kind, dict):
+        parts = dict.items(value)
+    elif issubclass(kind, list | tuple):
+        parts = enumerate(value)
+    elif is_user_module(sys.modules.get(str(kind.__module__))):
+        parts = getattr(value, "__dict__", {}).items()
+    for key, part in list(islice(parts, _MAX_ITEMS)):
+        yield from _held_in(f"{name}.{key}" if name else str(key), part, depth + 1, seen)

@@ -1,0 +1,464 @@
+"""Finds the steps of an unmodified program, for `nanhunt record`.
+
+A traced function that updates variables can be run again, so it goes to a watcher. All else is
+logged as it runs. Such a step is complete once it has its gradients, or its optimizer's update,
+but stays open for what follows from them until the next one shows: by new data, a tape or a call.
+"""
+
+import contextlib
+import sys
+import threading
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from types import FrameType
+from typing import Any
+
+import tensorflow as tf
+
+from nanhunt.catch import exits
+from nanhunt.catch.adapter import Call
+from nanhunt.catch.watcher import Watcher
+from nanhunt.launch.session import Hook, Session
+from nanhunt.messages import warn_unchecked
+from nanhunt.step.recorder import RecorderOptions
+from nanhunt.step.rule import Reading
+from nanhunt.tensorflow import internals
+from nanhunt.tensorflow.capture import observers
+from nanhunt.tensorflow.capture.eager import EagerLog, Original, Purpose, is_data
+from nanhunt.tensorflow.capture.hooks import prepare
+from nanhunt.tensorflow.capture.recorder import TensorFlowRecorder
+from nanhunt.tensorflow.capture.step import Step
+from nanhunt.tensorflow.capture.updates import is_optimizer_file
+from nanhunt.tensorflow.checks.check import Check
+from nanhunt.tensorflow.checks.numbers import Numbers, follow_keras
+from nanhunt.tensorflow.checks.reviews import Reviews
+from nanhunt.tensorflow.checks.state import State, holds_bad
+from nanhunt.tensorflow.core import tensors
+from nanhunt.tensorflow.core.errors import is_about_values, refuses_value
+from nanhunt.tensorflow.core.log import ConstantEvent, OpEvent
+from nanhunt.tensorflow.core.notes import Differentiation
+from nanhunt.tensorflow.core.origin import own_work, role_in, thread, unlogged
+from nanhunt.tensorflow.core.tensors import VariableKey
+from nanhunt.tensorflow.core.traits import Subgraph, Traits, traits_of, writes_variable
+from nanhunt.tensorflow.internals import Function, Tensor
+from nanhunt.tensorflow.launch.leftovers import leaves_fault_unread, still_held
+from nanhunt.tensorflow.sessions.variables import write_back
+from nanhunt.tensorflow.watch.adapter import TensorFlowAdapter
+
+_SLICES = frozenset({"StridedSlice", "GatherV2", "Slice"})
+# An optimizer that takes none of this many gradients belongs to something else.
+_MAX_GRADIENTS_PER_UPDATE = 256
+_OTHER_THREAD = (
+    "nanhunt record follows only the thread that imported TensorFlow, and another computes "
+    "gradients. Its steps are not checked. Run it without `nanhunt record`, under nanhunt.watch."
+)
+
+
+@dataclass
+class _Progress:
+    """Of the open step."""
+
+    check: Check
+    # What makes it a step: `training`, `element` or `call`. Each has its own count.
+    kind: str | None = None
+    gradients: int = 0
+    is_complete: bool = False
+    is_updating: bool = False
+    has_run_session: bool = False
+    prints: bool = False
+    # The training's losses on a batch, where a session has given them in a run of their own.
+    losses: Sequence[Tensor] = ()
+    # Tensors are numbered as they are made, so this tells those of the step from older ones.
+    first_tensor: int | None = None
+    error: Exception | None = None
+    result: Any = None
+
+
+class _FunctionAdapter(TensorFlowAdapter):
+    def batch_of(self, call: Call) -> list[tuple[str, Any]]:
+        function, *inputs = call.args
+        return [] if isinstance(function, Subgraph) else internals.named_arguments(function, inputs)
+
+    def results_of(self, call: Call, result: Any) -> Any:
+        function = call.args[0]
+        if isinstance(function, Subgraph):
+            return None
+        return result and internals.structured_results(function, result)
+
+    def is_graph(self, call: Call) -> bool:
+        return True
+
+
+class Steps(EagerLog, Hook):
+    def __init__(self, session: Session) -> None:
+        internals.names.require("record")
+        prepare()
+        super().__init__(Step(RecorderOptions()), Purpose.TRAINING)
+        self._session = session
+        self._state, self._reviews = State(), Reviews()
+        self._now = _Progress(Check(self._state, self._reviews))
+        self._counts: Counter[str] = Counter()
+        self._watcher: Watcher | None = None
+        # The losses that sessions train on, and the last run of one, if that was bad.
+        self._losses: set[Any] = set()
+        self._bad_loss: TensorFlowRecorder | None = None
+        self._has_optimizer = self._has_gradients = self._has_unread_fault = False
+        # Whether the rest of an update has to be left out, as its step was undone.
+        self._drops_update = False
+        self._thread: int | None = threading.get_ident()
+        self._open = contextlib.ExitStack()
+        self._open.enter_context(self.opened())
+        observers.listeners.add(self)
+
+    @property
+    def numbers(self) -> Numbers:
+        return self._now.check.numbers
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        if thread.log is self:
+            self._close()
+        with unlogged():
+            yield
+
+    def finish(self) -> None:
+        self._open.close()
+        now, error = self._now, getattr(sys, "last_value", None)
+        if now.error is None and refuses_value(error, now.kind is not None and not now.is_complete):
+            now.error = error
+        self._close(is_last=True)
+        if (recorder := self._bad_loss) is not None:
+            # The program has stopped on it, in place of making its next step.
+            reading = Reading(trains=True).adding("loss", "loss")
+            self._session.judge(self._counts["training"], reading, lambda _: recorder, False)
+        if self._has_unread_fault and not (self._trains or self._session.policy.is_undecided):
+            self._session.warn_unseen_read("tensorflow")
+
+    def will_write(self, handles: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+        return
+
+    def unseen_gradients(self) -> None:
+        if self._thread not in (None, threading.get_ident()) and not self._session.is_suspended:
+            self._thread = None
+            warn_unchecked(_OTHER_THREAD, "tensorflow")
+
+    def tape_begins(self) -> None:
+        if not (internals.is_under_tape() or thread.replica) and self._is_over():
+            self._close()
+        # A forked child has yet to ask for its last check.
+        exits.before_exit(self._session.finish)
+        super().tape_begins()
+        follow_keras()
+        self._now.check.tape_begins()
+        self._now.kind, self._now.is_complete, self._drops_update = "training", False, False
+
+    def differentiated(self, found: Differentiation) -> None:
+        super().differentiated(found)
+        now = self._now
+        with unlogged(), internals.untaped():
+            self.step.guard(now.check.add_gradients, found)
+        now.gradients += 1
+        self._has_gradients = True
+        waits = self._has_optimizer and now.gradients < _MAX_GRADIENTS_PER_UPDATE
+        now.is_complete = not (waits or internals.is_under_tape())
+
+    def constant(self, value: Any, tensor: Tensor, caller: FrameType) -> None:
+        if is_data(value, tensor, caller):
+            self._data_arrives()
+        super().constant(value, tensor, caller)
+
+    def fetched(self, tensor: Tensor) -> None:
+        super().fetched(tensor)
+        now = self._now
+        if now.first_tensor is not None and internals.identity_of(tensor) >= now.first_tensor:
+            now.check.add_fetched(tensor)
+        if now.check.written and now.is_complete and holds_bad([tensor]):
+            # It may be on its way into a checkpoint.
+            self._close_if_spoiled()
+
+    def op(self, kind: str, attrs: Any, inputs: Sequence[Tensor], run: Original) -> Any:
+        if kind.startswith("IteratorGetNext"):
+            self._element_begins()
+        elif kind.startswith("Save"):
+            self._close_if_spoiled()
+        elif self.step.is_full and (self._now.kind != "training" or self._now.is_complete):
+            self._close()
+        try:
+            outputs = super().op(kind, attrs, inputs, run)
+        except internals.KERNEL_ERRORS as failure:
+            self.raised(internals.public_error(failure))
+            raise
+        self._made(outputs)
+        with unlogged():
+            self.step.guard(self._now.check.after_op, kind, inputs, outputs)
+            self.numbers.after_op(kind, inputs, outputs)
+        event = self.step.waiting[-1] if self.step.waiting else None
+        if writes_variable(kind) and isinstance(event, OpEvent) and not self.step.guard.failure:
+            self._after_write(event)
+        elif kind in _SLICES and self._cuts_batch(inputs[0], outputs[0]):
+            # The rows of a report are those of the batch, not of the dataset.
+            self.step.waiting.pop()
+            self._data_arrives()
+        return outputs
+
+    def raised(self, error: Exception) -> None:
+        if is_about_values(error):
+            self._now.error = error
+        elif isinstance(error, tf.errors.OutOfRangeError) and self._now.kind == "element":
+            self._now.kind = None
+
+    def takeover(self, function: Function, traits: Traits) -> Original | None:
+        can_be_step = traits.has_gradients if traits.is_session else traits.writes_variables
+        if not can_be_step or not self._is_step(traits):
+            return None
+        if internals.only_initialises(function) or not self._session.claim("tensorflow"):
+            return None
+        self._close()
+        self._has_gradients |= traits.has_gradients
+        self._bad_loss = None
+        self._losses.update(function.losses() if traits.is_session else ())
+        return lambda *inputs: self._run_watched(function, inputs)
+
+    def call(self, function: Function, inputs: Sequence[Tensor], *args: Any) -> Any:
+        traits = traits_of(function)
+        if traits.is_session:
+            return self._run_session(function, inputs, *args)
+        is_step = self._is_step(traits) and traits.has_gradients
+        is_inference = self._now.kind in (None, "call") and not (
+            self._trains or self._counts["element"]
+        )
+        is_inference &= not traits.writes_variables and self._is_outermost
+        if is_step or is_inference:
+            if self._now.kind is not None:
+                self._close()
+            self._now.kind, self._now.is_complete = "training" if is_step else "call", True
+            self._drops_update = False
+        self.step.guard(self.numbers.before_call, function, traits, inputs)
+        try:
+            results = super().call(function, inputs, *args)
+        except tf.errors.OpError as error:
+            self.raised(error)
+            raise
+        self._made(results)
+        now = self._now
+        now.prints |= traits.prints and not traits.has_draws
+        if is_step or is_inference:
+            self._has_gradients |= is_step
+            now.check.add_call(traits, results or ())
+            now.result = results and internals.structured_results(function, results)
+        elif traits.writes_variables:
+            self.numbers.after_call(results or ())
+            now.is_complete |= now.gradients > 0 and self._is_outermost
+            written = (self._state.add(inputs[place]) for place in traits.written_positions)
+            now.check.written.update(filter(None, written))
+            if self._is_outermost:
+                self._close_if_spoiled()
+        return results
+
+    @property
+    def _trains(self) -> bool:
+        return self._has_gradients or self._has_optimizer or self._counts["training"] > 0
+
+    @property
+    def _is_outermost(self) -> bool:
+        """The replicas after the first belong to its step."""
+        return (
+            not (internals.is_under_tape() or thread.replica) and role_in(None).phase == "forward"
+        )
+
+    def _is_step(self, traits: Traits) -> bool:
+        """In a program with gradients, a function without any is an update or a metric."""
+        return self._is_outermost and (traits.has_gradients or not self._has_gradients)
+
+    def _run_watched(self, function: Function, inputs: Sequence[Tensor]) -> Any:
+        number = self._counts["training"]
+        self._counts["training"] += 1
+        with unlogged():
+            if self._session.skips(number):
+                return internals.call(function, *inputs)
+            if self._watcher is None:
+                self._watcher = self._session.watcher(
+                    _FunctionAdapter(internals.call, self._session.options)
+                )
+            return self._watcher.run(Call(internals.call, (function, *inputs)), number)
+
+    def _run_session(self, run: Subgraph, inputs: Sequence[Tensor], *args: Any) -> Any:
+        """A run without gradients hands all its results to Python, so it is judged at once."""
+        is_alone = self._is_outermost and (self._now.kind != "training" or self._is_over())
+        if is_alone:
+            self._close()
+            self._now.kind = None if self._trains else "call"
+        check = self._now.check
+        written = (self._state.add(inputs[place]) for place in run.traits.written_positions)
+        check.written.update(filter(None, written))
+        try:
+            results = super().call(run, inputs, *args)
+            self.step.guard(check.add_call, run.traits, results)
+        except tf.errors.OpError as error:
+            self.raised(error)
+            raise
+        finally:
+            self._now.has_run_session = True
+            self._now.losses = [x for key, x in run.losses().items() if key in self._losses]
+            self._now.prints |= run.traits.prints and not run.traits.has_draws
+            if is_alone:
+                self._close()
+        return results
+
+    def _made(self, results: Sequence[Tensor] | None) -> None:
+        if results and self._now.first_tensor is None:
+            self._now.first_tensor = internals.identity_of(results[0])
+
+    def _is_over(self) -> bool:
+        """A step that was skipped or has raised gets no update."""
+        now = self._now
+        with unlogged():
+            return now.is_complete or (
+                now.kind == "training" and bool(now.error or now.check.is_skipping())
+            )
+
+    def _data_arrives(self) -> None:
+        if self._is_outermost and self._is_over():
+            self._close()
+
+    def _close_if_spoiled(self, keys: set[VariableKey] | None = None) -> None:
+        keys = self._now.check.written if keys is None else keys
+        with unlogged():
+            contents = [self.step.tap.contents(key) for key in keys]
+            is_spoiled = holds_bad(value for value in contents if value is not None)
+        if is_spoiled:
+            self._close()
+
+    def _element_begins(self) -> None:
+        if self._now.kind == "training" or self._trains:
+            self._data_arrives()
+        else:
+            self._close()
+            self._now.kind = "element"
+
+    def _cuts_batch(self, whole: Tensor, part: Tensor) -> bool:
+        now, (old, new) = self._now, (internals.shape_of(each) for each in (whole, part))
+        if not self._is_outermost or (now.kind is not None and not self._is_over()):
+            return False
+        if not old or len(old) != len(new) or old[1:] != new[1:] or old[0] <= new[0]:
+            return False
+        is_older = internals.identity_of(whole) < (now.first_tensor or 0)
+        return is_older or (not self._counts and now.kind is None and not tensors.is_bad(part))
+
+    def _after_write(self, event: OpEvent) -> None:
+        now, tap = self._now, self.step.tap
+        stack: Any = event.origin.stack
+        in_optimizer = any(map(is_optimizer_file, self.step.stacks.files(stack)))
+        self._has_optimizer |= in_optimizer
+        now.is_complete |= in_optimizer and now.gradients > 0
+        is_faulty = False
+        for position, (key, before) in event.variables.items():
+            self._state.add(event.inputs[position])
+            if before is None:
+                tap.initial[key] = event.written[position]
+                continue
+            with unlogged():
+                is_trained = key in tensors.trained
+                is_bad = (is_trained or self._drops_update) and holds_bad(event.inputs)
+                if self._drops_update and (is_bad or is_trained or in_optimizer):
+                    tensors.write_variable(event.inputs[position], before)
+                    self._begin_afresh()
+                else:
+                    is_faulty |= now.check.before_write(key, is_bad)
+        is_initialisation = any(access.before is None for access in event.variables.values())
+        if is_faulty:
+            self._close()
+        elif not now.is_updating and not tensors.trained.isdisjoint(now.check.written):
+            # A running statistic that has gone bad stops the update too.
+            now.is_updating = True
+            self._close_if_spoiled(now.check.running)
+        elif is_initialisation and not (now.kind or self._counts or now.check.has_findings):
+            # What is built before the first step is starting state.
+            self._begin_afresh()
+
+    def _begin_afresh(self) -> None:
+        old, self.step = self.step, Step(RecorderOptions(), self.step.stacks)
+        self._now = _Progress(Check(self._state, self._reviews))
+        # The constants that were made last belong to the op that comes next.
+        while old.waiting and isinstance(old.waiting[-1], ConstantEvent):
+            self.step.waiting.insert(0, old.waiting.pop())
+
+    def _close(self, is_last: bool = False) -> None:
+        step, now, session = self.step, self._now, self._session
+        self._begin_afresh()
+        if step.op_count and not (self._trains or self._has_unread_fault or now.check.has_findings):
+            with own_work():
+                self._has_unread_fault = bool(step.guard(leaves_fault_unread, step))
+        if now.kind is None:
+            # Work between steps is laid to the last one.
+            number = max(self._counts["training"] - 1, 0)
+            if not step.op_count:
+                return
+        else:
+            number = self._counts[now.kind]
+            self._counts[now.kind] += 1
+        if not (now.kind or is_last or self._trains or now.error or now.check.has_findings):
+            return
+        if session.skips(number) or not session.claim("tensorflow", now.kind == "training"):
+            return
+        with own_work():
+            try:
+                self._judge(step, now, number, is_last)
+            except Exception as problem:
+                warn_unchecked(f"nanhunt could not record step {number}: {problem!r}")
+
+    def _judge(self, step: Step, now: _Progress, number: int, is_last: bool) -> None:
+        state, check, session = self._state, now.check, self._session
+        step.end(now.error)
+        step.failure_ends_training = session.options.on_failure == "raise"
+        step.counts_data = (now.kind == "element" or now.has_run_session) and not self._trains
+        recorder = TensorFlowRecorder(step)
+        for handle in step.tap.handles.values():
+            state.add(handle)
+        state.changing |= check.written
+        state.describe_strangers()
+        held = still_held(now.first_tensor) if is_last and not self._trains else {}
+        check.has_raised = is_last and exits.is_abrupt()
+        step.error = step.error or (SystemExit() if check.has_raised else None)
+        recorder.output("result", now.result)
+        recorder.output("result", held)
+        check.add_results(held)
+        check.add_results(
+            now.result, [x for e in step.waiting[:2] for x in getattr(e, "inputs", ())]
+        )
+        state.measures.update(
+            state.measure(check.written - state.measures.keys(), step.tap.initial)
+        )
+        check.add_state(state.measure(check.written | state.unmeasured, step.final))
+        reading = check.reading()
+        step.learning_rate = reading.learning_rate
+        if now.prints and not (self._trains or reading.faults):
+            # What a graph prints is out of sight.
+            reading = replace(reading, faults=recorder.reading().without("raised").faults)
+        if reading.is_tentative:
+            reading = self._reviews.review(reading, recorder.outcome(), is_later=False)
+        if now.error is not None and not recorder.outcome().refuses_shape:
+            reading = reading.adding("raised", type(now.error).__name__)
+        if now.losses:
+            self._bad_loss = recorder if holds_bad(now.losses) else None
+        is_new = now.kind is not None or (is_last and not session.policy.log.checked)
+        if not (is_new or reading.faults):
+            return
+        if reading.faults:
+            step.leave_accelerator()
+        try:
+            if session.judge(number, self._reviews.note(reading), lambda _: recorder, is_new):
+                self._undo(step, check.written)
+        except SystemExit:
+            # So that a checkpoint that is saved on the way out holds no NaN.
+            self._undo(step, check.written)
+            raise
+
+    def _undo(self, step: Step, written: set[VariableKey]) -> None:
+        self._drops_update, self._reviews.is_update_owed = True, False
+        self._state.unmeasured |= written
+        for key in written:
+            if (value := step.tap.initial.get(key)) is not None:
+                tensors.write_variable(step.tap.handles[key], value)
+        write_back(written)

@@ -1,0 +1,1 @@
+"""Logs a step of PyTorch, and writes it as a trace."""

@@ -1,0 +1,265 @@
+"""Says where each op comes from: its stack, module and phase, and its forward op."""
+
+import bisect
+import itertools
+import os
+import re
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+from nanhunt.torch import internals
+from nanhunt.torch.compiled.dynamo import module_called
+from nanhunt.torch.compiled.sources import expansion_of
+from nanhunt.torch.core.log import Origin
+from nanhunt.torch.core.nodes import nodes_below
+from nanhunt.torch.core.operators import OperatorInfo
+from nanhunt.trace.source import Stack, StackTable
+
+_TORCH_FOLDER = os.path.join(os.path.dirname(torch.__file__), "")
+_FUNCTION_FILE = os.path.join(_TORCH_FOLDER, "autograd", "function.py")
+_CHECKPOINT_FILE = os.path.join(_TORCH_FOLDER, "utils", "checkpoint.py")
+_FSDP_FOLDER = os.path.join(_TORCH_FOLDER, "distributed", "fsdp", "")
+_PLUMBING = tuple(
+    os.path.join(_TORCH_FOLDER, *path.split("/"))
+    for path in (
+        *("_ops.py", "_compile.py", "_dynamo/", "utils/_contextlib.py", "utils/_device.py"),
+        *("autograd/graph.py", "nn/modules/module.py", "fx/interpreter.py", "fx/graph_module.py"),
+        *("distributed/tensor/", "distributed/_functional_collectives.py"),
+    )
+)
+# How many ops after the creation of an autograd node can be the op that it belongs to.
+_MAX_CANDIDATES = 8
+_MAKER = "nanhunt.thread"
+_thread_keys = itertools.count()
+
+
+def _is_plumbing(code: CodeType) -> bool:
+    # Only `_apply` tells `model.half()` from the cast of a tensor, which a patch may rewrite.
+    return code.co_filename.startswith(_PLUMBING) and code.co_name != "_apply"
+
+
+@dataclass
+class _Backward:
+    """A run of the autograd engine."""
+
+    stack: Stack
+    create_graph: bool
+    module_depth: int
+
+
+@dataclass
+class _Thread:
+    """Autograd numbers its nodes by thread."""
+
+    first_node: int = 0
+    key: int = field(default_factory=_thread_keys.__next__)
+    # For each op that was sighted: the number that autograd would have given its next node.
+    counters: list[int] = field(default_factory=list)
+    operators: list[OperatorInfo] = field(default_factory=list)
+    origins: list[Origin] = field(default_factory=list)
+    modules: list[torch.nn.Module] = field(default_factory=list)
+    backwards: list[_Backward] = field(default_factory=list)
+    # The frame of each module call and backward pass that is running, and the frames from there to
+    # the nearest pass. Those stand still, so an op walks no further.
+    callers: list[tuple[FrameType | None, Stack]] = field(default_factory=lambda: [(None, ())])
+
+
+class _Local(threading.local):
+    def __init__(self, threads: dict[int, _Thread]) -> None:
+        self.thread = _Thread()
+        threads[self.thread.key] = self.thread
+
+
+def time_first_shapes(module: Any, args: Sequence[Any]) -> list[tuple[int, ...]]:
+    is_sequence = args and isinstance(args[0], torch.Tensor) and args[0].ndim == 3
+    is_time_first = is_sequence and vars(module).get("batch_first") is False
+    return [tuple(args[0].shape[:2])] if is_time_first else []
+
+
+@cache
+def _plain_name(name: str) -> str:
+    return re.sub(r"backward\d*$|forward|_", "", name.lower())
+
+
+class Attribution:
+    def __init__(self) -> None:
+        self.stacks = StackTable(_TORCH_FOLDER, _is_plumbing, expansion_of)
+        self.in_optimizer = False
+        # The leading sizes of what modules that take time first were given.
+        self.time_first: set[tuple[int, ...]] = set()
+        self._updater: tuple[FrameType | None, Stack] = None, ()
+        self._threads: dict[int, _Thread] = {}
+        self._local = _Local(self._threads)
+        self._home = self._local.thread
+        self._home.first_node = internals.next_node_number()
+        self._sources: dict[tuple[int, int], Origin | None] = {}
+
+    @property
+    def modules(self) -> list[torch.nn.Module]:
+        return self._local.thread.modules
+
+    @property
+    def in_backward(self) -> bool:
+        return bool(self._local.thread.backwards)
+
+    def is_inside(self) -> bool:
+        """Whether a module, a backward pass or an optimizer is running."""
+        return len(self._local.thread.callers) > 1 or self.in_optimizer
+
+    def take_last_node(self) -> None:
+        """For a step that opens inside its first op, for which autograd has made a node already."""
+        self._home.first_node -= 1
+
+    def note_thread(self, node: Any) -> None:
+        """For a new node of any thread but the one that made the step."""
+        for _ in nodes_below([node], only_new=True):
+            node.metadata[_MAKER] = self._local.thread.key
+
+    def enter_module(self, module: torch.nn.Module, frame: FrameType) -> None:
+        thread = self._local.thread
+        thread.callers.append((frame, self.stacks.capture(frame, *thread.callers[-1])))
+        thread.modules.append(module)
+
+    def leave_module(self) -> None:
+        thread = self._local.thread
+        del thread.callers[-1], thread.modules[-1]
+
+    @contextmanager
+    def called_from(self, frame: FrameType, stack: Stack, scope: Any) -> Iterator[None]:
+        """For ops that run later than the step. `stack` stands for `frame` and those outside it."""
+        thread = self._local.thread
+        depth = len(thread.modules)
+        thread.callers.append((frame, stack))
+        thread.modules += [] if self.in_optimizer else [scope]
+        try:
+            yield
+        finally:
+            del thread.callers[-1], thread.modules[depth:]
+
+    @contextmanager
+    def backward(
+        self, frame: FrameType, create_graph: bool, stack: Stack | None = None
+    ) -> Iterator[None]:
+        """`frame` is the one that calls the engine."""
+        thread, stack = self._local.thread, stack or self.stacks.capture(frame)
+        thread.backwards.append(_Backward(stack, create_graph, len(thread.modules)))
+        thread.callers.append((frame, ()))
+        try:
+            yield
+        finally:
+            del thread.callers[-1], thread.backwards[-1]
+
+    def sight_if_differentiated(self, info: OperatorInfo, caller: FrameType) -> None:
+        """For an op that needs an origin only if autograd has made a node since the last one."""
+        thread = self._local.thread
+        last = thread.counters[-1] if thread.counters else thread.first_node
+        if internals.next_node_number() != last:
+            self.sight(info, caller)
+
+    def sight(self, info: OperatorInfo, caller: FrameType | None = None) -> Origin:
+        """The origin of the op that is being dispatched, remembered for its gradient."""
+        thread, origin = self._local.thread, self.here(caller)
+        # A custom Function's forward pass runs without gradients too, but has a node.
+        if torch.is_grad_enabled() or not (origin.gradient == "rule" or self.in_optimizer):
+            thread.counters.append(internals.next_node_number())
+            thread.operators.append(info)
+            thread.origins.append(origin)
+        return origin
+
+    def here(self, caller: FrameType | None = None) -> Origin:
+        """Given the frame that called the op, it need not walk through nanhunt's own."""
+        thread = self._local.thread
+        if self.in_optimizer and caller is not None and len(thread.callers) == 1:
+            return Origin(self._stack_in_optimizer(caller), None, "optimizer")
+        frames = self.stacks.capture(caller or sys._getframe(1), *thread.callers[-1])
+        scope = thread.modules[-1] if thread.modules else None
+        if thread.backwards:
+            # Only the nodes of a pass that is seen have been walked, and so may be touched.
+            node = internals.running_node()
+            if node is not None:
+                return self._in_node(node, thread, frames)
+            # It is a callback at the end of the pass, as DDP's is.
+            return Origin(frames + thread.backwards[-1].stack, scope, "backward")
+        if internals.in_backward_pass():
+            return Origin(frames, scope, "backward")
+        if called := module_called(caller, thread.callers[-1][0]):
+            scope = called[0]
+            self.time_first.update(time_first_shapes(*called))
+        return Origin(frames, scope, "optimizer" if self.in_optimizer else "forward")
+
+    def _stack_in_optimizer(self, caller: FrameType) -> Stack:
+        """Most of its ops come from one frame, and those beyond that stand still."""
+        frame, beyond = self._updater
+        if frame is not caller:
+            frame, beyond = self._updater = caller, self.stacks.capture(caller.f_back)
+        return self.stacks.capture(caller, caller.f_back, beyond)
+
+    def set_in_optimizer(self, in_optimizer: bool) -> None:
+        self.in_optimizer, self._updater = in_optimizer, (None, ())
+
+    def _in_node(self, node: Any, thread: _Thread, python_frames: Stack) -> Origin:
+        backward = thread.backwards[-1]
+        number = node.metadata.get(_MAKER, self._home.key), internals.node_number(node)
+        if number not in self._sources:
+            self._sources[number] = self._find_source(node, *number)
+        source = self._sources[number] or Origin(backward.stack, None, "backward")
+        is_accumulator = type(node).__name__ == "AccumulateGrad"
+        scope = node.variable if is_accumulator else source.scope
+        if not python_frames:
+            gradient = "accumulate" if is_accumulator else "rule"
+            return Origin(source.stack, scope, "backward", gradient, source.call, number)
+
+        if len(thread.modules) > backward.module_depth:
+            scope = thread.modules[-1]
+        files = self.stacks.files(python_frames)
+        if _CHECKPOINT_FILE in files or (torch.is_grad_enabled() and not backward.create_graph):
+            return Origin(python_frames + backward.stack, scope, "forward", "recompute")
+        if files[-1] == _FUNCTION_FILE and not any(x.startswith(_FSDP_FOLDER) for x in files):
+            stack = python_frames + source.stack
+            return Origin(stack, scope, "backward", "custom", source.call, number)
+        # A hook on a tensor or a module.
+        return Origin(python_frames + backward.stack, scope, "backward", node=number)
+
+    def _find_source(self, node: Any, thread_key: int, number: int) -> Origin | None:
+        """The forward op of a node. Autograd makes the node just before that op runs."""
+        thread = self._threads.get(thread_key)
+        if thread is None or number < thread.first_node:
+            return None
+        counters, operators, origins = thread.counters, thread.operators, thread.origins
+        first = bisect.bisect_right(counters, number)
+        if "CopySlices" in node.name():
+            # This one is made just after its op, an in-place write to a view.
+            earlier = reversed(range(max(first - _MAX_CANDIDATES, 0), first))
+            return next((origins[at] for at in earlier if operators[at].written), None)
+        if first == len(counters):
+            return None
+        last = min(bisect.bisect_right(counters, counters[first], first), first + _MAX_CANDIDATES)
+        if internals.is_custom_node(node):
+            return self._function_source(node, origins[first:last])
+        if last == first + 1:
+            return origins[first]
+        name, candidates = _plain_name(node.name()), range(first, last)
+        named = [at for at in candidates if _plain_name(operators[at].base_name) == name]
+        real = [at for at in candidates if operators[at].base_name != "detach"]
+        return origins[(named or real or candidates)[0]]
+
+    def _function_source(self, node: Any, origins: list[Origin]) -> Origin:
+        """The call of a custom Function's `apply`, with the first op inside it."""
+        first = origins[0]
+        # `apply` has a Python frame only in some releases, so look for `forward`.
+        forward = getattr(internals.function_of(node).forward, "__code__", None)
+        codes = first.stack[::2]
+        if id(forward) not in codes:
+            return Origin(first.stack, first.scope, first.phase)
+        caller = first.stack[2 * (codes.index(id(forward)) + 1) :]
+        inside = [origin for origin in origins if origin.stack[-len(caller) :] == caller]
+        call = next((origin.call for origin in inside if origin.call is not None), None)
+        return Origin(caller, first.scope, first.phase, call=call)

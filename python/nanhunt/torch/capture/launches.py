@@ -1,0 +1,57 @@
+"""Finds the operands of kernels that are no operators of PyTorch: Triton's, and extensions'.
+
+Memory that such a kernel turns out to have written is the result of an opaque op on those.
+"""
+
+from collections.abc import Iterable
+
+import torch
+
+from nanhunt.torch import internals
+from nanhunt.torch.capture.memory import Memory, Place
+from nanhunt.torch.core.log import Origin, Ref
+
+# Launches with no op between them look like one, so a result's operands are only its neighbours.
+_MAX_NEIGHBOURS = 16
+
+
+class Launches:
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+        # Of the kernel that is being launched, and the length of the log by then.
+        self._operands: list[Ref] = []
+        self._logged: int | None = None
+
+    def end(self) -> None:
+        self._logged = None
+
+    def note_address(self, tensor: torch.Tensor, origin: Origin) -> None:
+        """The addresses that are taken with no op or allocation between are of one launch."""
+        memory = self._memory
+        if self._logged != len(memory.calls):
+            self._operands = []
+        slot, operands = memory.slot(tensor.untyped_storage()), self._operands
+        if slot.launch is not operands:
+            if slot.allocated_at is None or slot.launch is not None:
+                operands.append(memory.read(tensor))
+            else:
+                # The allocator may have given it the very bytes that the kernel writes.
+                slot.fingerprint = None
+            memory.expose(tensor, origin)
+            near = slice(max(len(operands) - _MAX_NEIGHBOURS, 0), len(operands) + _MAX_NEIGHBOURS)
+            slot.launch, slot.sources = operands, lambda: operands[near]
+        self._logged = len(memory.calls)
+
+    def note_allocation(
+        self, tensor: torch.Tensor, origin: Origin, held: Iterable[torch.Tensor]
+    ) -> None:
+        """C++ shows no addresses, so the tensors that its caller holds stand in for them."""
+        memory, found = self._memory, []
+        for candidate in filter(memory.was_used, filter(torch.is_floating_point, held)):
+            slot = memory.slot(Place.of(candidate).storage)
+            # What the same call has allocated is another result, or a workspace.
+            is_filled = slot.allocated_at is None or slot.allocated_at.node != origin.node
+            if slot.awaited is None and (is_filled or internals.is_computed(candidate)):
+                found.append(memory.read(candidate))
+        if sources := list(dict.fromkeys(found))[: 2 * _MAX_NEIGHBOURS]:
+            memory.slot(tensor.untyped_storage()).sources = lambda: sources

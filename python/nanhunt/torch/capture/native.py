@@ -1,0 +1,128 @@
+"""Keeps the bits of a run where PyTorch picks another formula while a dispatch mode is active."""
+
+import ctypes
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+
+from nanhunt.torch import internals
+from nanhunt.torch.capture.deferred import expand
+from nanhunt.torch.capture.step import Step
+from nanhunt.torch.core import tensors
+from nanhunt.torch.core.log import Lowered
+
+# The operator of each such gradient node. `bench/fidelity/torch_bits.py` finds them.
+_NODES = {
+    "ProdBackward0": "prod",
+    "ProdBackward1": "prod",
+    "CumprodBackward0": "cumprod",
+    "MaskedFillBackward1": "masked_fill",
+    "MaxBackward1": "max",
+    "MinBackward1": "min",
+    "MedianBackward0": "median",
+    "NanmedianBackward0": "nanmedian",
+    "OrmqrBackward0": "ormqr",
+    "LinalgDetBackward0": "linalg_det",
+    "LinalgEigBackward0": "linalg_eig",
+    "LinalgLstsqBackward0": "linalg_lstsq",
+}
+COMPOSITES = ("matmul", "linalg_svdvals", "linalg_eigvalsh", "linalg_eigvals")
+
+
+def call_composite(operator: internals.Operator, *args: Any, **kwargs: Any) -> Any:
+    """Expands it as without a mode, under which PyTorch takes each tensor to need a gradient."""
+    name = operator.overloadpacket.__name__
+    if name not in COMPOSITES or "out" in kwargs or not internals.is_only_mode():
+        return internals.call_composite(operator, args, kwargs)
+    x = args[0]
+    if name == "matmul":
+        if x.ndim == args[1].ndim == 3 and all(map(tensors.is_plain, args)):
+            args = tuple(
+                a.expand(b.shape[0], -1, -1) if a.shape[0] == 1 and not a.requires_grad else a
+                for a, b in (args, args[::-1])
+            )
+    elif (
+        internals.names.has(internals.SPECTRA) and tensors.is_plain(x) and not _is_differentiated(x)
+    ):
+        return internals.values_alone(name, *args, **kwargs)
+    return internals.call_composite(operator, args, kwargs)
+
+
+def _is_differentiated(x: torch.Tensor) -> bool:
+    has_tangent = torch.autograd.forward_ad.unpack_dual(x).tangent is not None
+    return has_tangent or (x.requires_grad and torch.is_grad_enabled())
+
+
+@contextmanager
+def native_gradients(nodes: Iterable[Any], step: Step | None) -> Iterator[None]:
+    """For a backward pass through `nodes`."""
+    with ExitStack() as undo:
+        for node in nodes:
+            if type(node).__name__ in _NODES:
+                hooks = _NodeHooks(node, step)
+                undo.enter_context(node.register_prehook(hooks.before))
+                undo.enter_context(node.register_hook(hooks.after))
+        yield
+
+
+class _NodeHooks:
+    """Runs a node without the mode, for the program, and then with it, for the log."""
+
+    def __init__(self, node: Any, step: Step | None) -> None:
+        self._node, self._step = node, step
+        self._mode = None
+
+    def before(self, incoming: Sequence[Any]) -> None:
+        # If the node raises, the engine puts the mode back.
+        if internals.is_only_mode() and all(x is None or tensors.is_plain(x) for x in incoming):
+            self._mode = internals.pop_mode(None)
+
+    def after(self, gradients: Sequence[Any], incoming: Sequence[Any]) -> None:
+        if self._mode is None:
+            return
+        internals.push_mode(self._mode)
+        self._mode, logged = None, [None] * len(gradients)
+        # A checkpoint gives out its tensors only once.
+        with suppress(Exception), torch.no_grad():
+            returned = self._node(*incoming)
+            logged = list(returned) if isinstance(returned, tuple) else [returned]
+            with internals.unrecorded():
+                is_prod = _NODES[type(self._node).__name__] == "prod"
+                is_spoiled = is_prod and not _is_alike(gradients[0], logged[0])
+            if is_spoiled:
+                logged = [_prod_gradient_by_division(self._node, *incoming)]
+        for pair in zip(gradients, logged, strict=False):
+            if self._step is not None and pair[0] is not None:
+                self._step.note(self._log, self._step, incoming, *pair)
+
+    def _log(self, step: Step, incoming: Sequence[Any], real: torch.Tensor, logged: Any) -> None:
+        memory = step.memory
+        if not tensors.is_plain(real) or memory.was_used(real):
+            return
+        if logged is not None and _is_alike(real, logged):
+            memory.alias(real, logged)
+            return
+        origin = step.attribution.here()
+        operands = [memory.read(x) for x in incoming if x is not None]
+        operands += expand(origin.forward).operands if origin.forward else []
+        name = f"aten.{_NODES[type(self._node).__name__]}_backward"
+        memory.adopt(real, origin, Lowered(name, "opaque"), operands)
+
+
+def _prod_gradient_by_division(node: Any, incoming: torch.Tensor) -> torch.Tensor:
+    """PyTorch's formula without a mode, which passes on an overflow of the product."""
+    x, product, dim = (read(node) for read in internals.saved_by_prod)
+    if dim is not None and product.ndim < x.ndim:
+        # A negative axis is saved as an unsigned number.
+        dim = ctypes.c_int64(dim).value
+        incoming, product = incoming.unsqueeze(dim), product.unsqueeze(dim)
+    return incoming * (product / x)
+
+
+def _is_alike(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether they have one layout, and NaN and each infinity in the same places."""
+    if not tensors.is_plain(b) or tensors.layout_of(a) != tensors.layout_of(b):
+        return False
+    return bool((a.isfinite() & b.isfinite() | (a == b) | a.isnan() & b.isnan()).all())

@@ -1,0 +1,135 @@
+"""Tells which of a step's leaves a DataLoader made, and of which samples."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+
+from nanhunt.torch.core import loaders, tensors
+from nanhunt.torch.core.loaders import Field, Loaded
+from nanhunt.torch.core.log import Ref
+from nanhunt.trace.graph import Samples
+
+# Fewer elements, or all equal ones, may well be those of a tensor that no loader made.
+_TELLING_ELEMENTS = 4
+
+
+class BatchTensor(NamedTuple):
+    name: str
+    ref: Ref
+    axis: int = 0
+    is_guess: bool = False
+    samples: Samples | None = None
+
+
+def with_samples(found: list[BatchTensor], others: Iterable[Ref]) -> list[BatchTensor]:
+    """`found` is the batch as far as it is known, and `others` are leaves that may belong to it."""
+    known = {entry.ref: entry for entry in found}
+    recent = list(loaders.recent)
+    matches = {ref: _matches(ref, recent) for ref in dict.fromkeys((*known, *others))}
+    used = {
+        each[0][0].ids: each[0][0]
+        for each in matches.values()
+        if len({loaded.ids for loaded, _ in each}) == 1 and _is_telling(each[0][1])
+    }
+    loaded_leaves: dict[Ref, BatchTensor] = {}
+    source_of: dict[Ref, Loaded] = {}
+    for ref, each in matches.items():
+        sources = {loaded.ids: (loaded, field) for loaded, field in each if loaded.ids in used}
+        if len(sources) != 1:
+            continue
+        ((loaded, field),) = sources.values()
+        entry, division = known.get(ref), _divide(loaded, field.name, field.shape)
+        if division is not None and (entry or _is_telling(field) or _is_bad(field)):
+            name = entry.name if entry and entry.name != "batch" else field.name
+            loaded_leaves[ref] = BatchTensor(name, ref, division[0], False, division[1])
+            source_of[ref] = used[loaded.ids]
+    values = {ref.value for ref in loaded_leaves}
+    rest = []
+    for call in _by_call(found):
+        # What was computed from the batch before the step still has its rows.
+        beside = {source_of[x.ref] for x in call if x.ref in source_of}
+        beside = beside or {x for x in source_of.values() if call[0].is_guess}
+        for entry in call:
+            if not (entry.ref in loaded_leaves or (entry.is_guess and entry.ref.value in values)):
+                rest.append(_as_derived(entry, *beside) if len(beside) == 1 else entry)
+    return [*loaded_leaves.values(), *rest]
+
+
+def _by_call(found: list[BatchTensor]) -> list[list[BatchTensor]]:
+    """In an accumulated step, an argument's name comes again with each batch."""
+    calls: list[list[BatchTensor]] = []
+    for entry in found:
+        if not calls or any(entry.name == other.name for other in calls[-1]):
+            calls.append([])
+        calls[-1].append(entry)
+    return calls
+
+
+def _as_derived(entry: BatchTensor, loaded: Loaded) -> BatchTensor:
+    division = _divide(loaded, entry.name, entry.ref.layout.shape)
+    if division is None or not (division[1].rows or _has_row_for_each(entry, loaded)):
+        return entry
+    return entry._replace(axis=division[0], samples=division[1])
+
+
+def _has_row_for_each(entry: BatchTensor, loaded: Loaded) -> bool:
+    return entry.ref.layout.shape[entry.axis] == len(loaded.ids)
+
+
+def _matches(ref: Ref, recent: list[Loaded]) -> list[tuple[Loaded, Field]]:
+    shape, contents = ref.layout.shape, ref.value.contents
+    alike = [(x, field) for x in recent for field in x.fields if field.shape == shape]
+    if not alike or contents is None:
+        return []
+    probe = loaders.probe_of(tensors.view_of(contents, ref.layout)).cpu()
+    return [
+        (loaded, field)
+        for loaded, field in alike
+        if torch.allclose(probe, field.probe.to(probe), rtol=0, atol=0, equal_nan=True)
+        and (probe.is_floating_point() or not field.probe.is_floating_point())
+    ]
+
+
+def _is_telling(field: Field) -> bool:
+    return len(field.probe) >= _TELLING_ELEMENTS and bool((field.probe != field.probe[0]).any())
+
+
+def _is_bad(field: Field) -> bool:
+    return not bool(field.probe.isfinite().all())
+
+
+def _divide(loaded: Loaded, name: str, shape: tuple[int, ...]) -> tuple[int, Samples] | None:
+    """The axis along which the samples were joined, and the rows that each takes there."""
+    size, dense = len(loaded.ids), Samples(loaded.ids)
+    divisions = _divisions(loaded, shape)
+    # A batch of graphs keeps each tensor's offsets under that tensor's name.
+    own = {
+        (axis, rows)
+        for table, axis, rows in divisions
+        if table == name and len(rows) != shape[axis]
+    }
+    if not own and shape[:1] == (size,):
+        return 0, dense
+    fitting = own or {(axis, rows) for _, axis, rows in divisions if shape[1:2] != (size,)}
+    if len(fitting) == 1:
+        ((axis, rows),) = fitting
+        return axis, Samples(loaded.ids, rows)
+    if shape[1:2] == (size,):
+        return 1, dense
+    # Its rows are no samples if others' are; else the collate function drops or repeats samples.
+    has_samples = shape and any(field.shape[0] == size for field in loaded.fields)
+    return (0, dense) if has_samples else None
+
+
+def _divisions(loaded: Loaded, shape: tuple[int, ...]) -> list[tuple[str, int, tuple[int, ...]]]:
+    found = []
+    for name, table in loaded.tables:
+        is_offsets = len(table) > len(loaded.ids)
+        rows = tuple((table.diff() if is_offsets else table).tolist())
+        # Counts with a zero among them are more likely to be labels.
+        if (table[0] == 0 and min(rows) >= 0) if is_offsets else min(rows) > 0:
+            found += [
+                (name, axis, rows) for axis in range(len(shape[:2])) if shape[axis] == sum(rows)
+            ][:1]
+    return found

@@ -1,0 +1,65 @@
+"""The parts that together hold one recorded step."""
+
+import os
+import threading
+from collections.abc import Callable, Container
+from typing import Any
+
+from nanhunt.step.guard import Guard
+from nanhunt.step.recorder import RecorderOptions
+from nanhunt.torch import internals
+from nanhunt.torch.capture.attribution import Attribution
+from nanhunt.torch.capture.batch import Batch
+from nanhunt.torch.capture.call_logger import CallLogger
+from nanhunt.torch.capture.compiled_runs import Runs
+from nanhunt.torch.capture.gradients import Gradients
+from nanhunt.torch.capture.memory import Memory
+from nanhunt.torch.capture.state import State
+from nanhunt.torch.core.log import Observed
+
+# Threads take turns at the log. No op of the program runs under this lock.
+LOCK = threading.RLock()
+os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
+
+
+class _LockingGuard(Guard):
+    def __call__(self, work: Callable[..., Any], *args: Any) -> Any:
+        # It runs for each op, so it spares the call of `super`.
+        try:
+            with LOCK:
+                return work(*args) if self.failure is None else None
+        except Exception as failure:
+            self.failure = failure
+            return None
+
+
+class Step:
+    def __init__(self, options: RecorderOptions) -> None:
+        self.options = options
+        self.guard: Guard = _LockingGuard()
+        self.attribution = Attribution()
+        self.memory = Memory(options, self.attribution.here)
+        self.state = State(self.memory)
+        self.gradients = Gradients(self.memory, self.state)
+        self.batch = Batch(self.memory, self.state, self.attribution.time_first)
+        self.logger = CallLogger(options, self.memory, self.attribution, self.batch)
+        self.exchanges = self.logger.exchanges
+        self.runs = Runs(self.logger, self.memory, self.attribution, self.state)
+        # What has put the ops of those runs in the log, once that was needed.
+        self.opener: Any = None
+        self.returned: list[tuple[str, Observed]] = []
+        self.named_losses: list[Observed] = []
+        # Names for models and tensors, beside those that the stack shows.
+        self.variables: list[tuple[str, Any]] = []
+        # The keys of the buffers that other steps are known to compute from.
+        self.read_buffers: Container[Any] = ()
+        self.runs_eagerly = not internals.can_record_compiled()
+        self.ran_compiled_code = False
+        # Called before compiled code runs eagerly, wherever the recording can be stopped.
+        self.on_compiled: Callable[[], None] | None = None
+        self.error: BaseException | None = None
+
+    def note(self, work: Callable[..., Any], *args: Any) -> Any:
+        """Guarded work on tensors, outside of an op."""
+        with internals.unrecorded():
+            return self.guard(work, *args)

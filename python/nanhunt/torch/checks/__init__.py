@@ -1,0 +1,1 @@
+"""Checks a step of PyTorch without recording it, for both `watch` and `record`."""

@@ -1,0 +1,41 @@
+"""Tells the exceptions that refuse a value from a program's others."""
+
+import re
+
+import torch
+
+from nanhunt.step.raises import Raise, chain_of
+from nanhunt.torch import internals
+from nanhunt.torch.core import tensors
+from nanhunt.torch.core.device_asserts import DeviceAssertError
+
+# What an operator says of a mistake that no value is to blame for.
+_ABOUT_CODE = re.compile(
+    r"can't allocate memory|shapes? .*(multiplied|invalid|broadcast)|[Ss]izes? of tensor|"
+    r"same (dtype|device)|expected scalar type|require grad|a second time|inplace operation"
+)
+
+
+def is_about_numbers(error: BaseException, is_in_step: bool = True) -> bool:
+    return isinstance(error, Exception) and any(_refuses(x, is_in_step) for x in chain_of(error))
+
+
+def _refuses(error: BaseException, is_in_step: bool) -> bool:
+    if isinstance(error, DeviceAssertError):
+        return True
+    place = Raise(error)
+    if place.is_statement:
+        is_followed = place.follows_noted_test(is_in_step) or place.gives_up_on(torch.Tensor)
+        # `torch.equal` and `torch.allclose` read a tensor where no hook sees it.
+        variables = place.tested_variables() if place.counts(is_in_step) else ()
+        return is_followed or any(map(_holds_nan, variables))
+    is_kind = isinstance(error, RuntimeError | IndexError)
+    is_kind &= not isinstance(error, torch.OutOfMemoryError)
+    return is_kind and not _ABOUT_CODE.search(str(error))
+
+
+def _holds_nan(value: object) -> bool:
+    with internals.unrecorded():
+        is_plain = isinstance(value, torch.Tensor) and tensors.is_plain(value)
+        counts = tensors.count(value) if is_plain else None
+    return counts is not None and counts.nan > 0

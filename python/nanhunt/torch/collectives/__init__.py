@@ -1,0 +1,1 @@
+"""The operators and process groups of `torch.distributed`."""

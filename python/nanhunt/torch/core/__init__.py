@@ -1,0 +1,1 @@
+"""PyTorch's tensors and ops, in the form that the other folders use."""
