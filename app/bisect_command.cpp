@@ -1,4 +1,4 @@
-#include "diagnose/bisect.h"
+#include "bisect/bisect.h"
 #include "options.h"
 
 namespace nanhunt {

@@ -6,9 +6,9 @@
 #include <iostream>
 
 #include "commands.h"
-#include "diagnose/devices.h"
 #include "graph/summary.h"
 #include "report/terminal.h"
+#include "session/devices.h"
 #include "tensor/error.h"
 
 namespace nanhunt {

@@ -3,10 +3,10 @@
 #include <iostream>
 
 #include "commands.h"
-#include "diagnose/session.h"
 #include "graph/summary.h"
 #include "progress.h"
 #include "report/terminal.h"
+#include "session/session.h"
 #include "tensor/error.h"
 
 namespace nanhunt {

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "commands.h"
-#include "diagnose/session.h"
 #include "report/json.h"
 #include "report/text.h"
+#include "session/session.h"
 #include "trace/folder.h"
 
 namespace nanhunt {

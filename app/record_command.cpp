@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <iostream>
 
-#include "diagnose/bisect.h"
+#include "bisect/bisect.h"
 #include "options.h"
 #include "record/processes.h"
 #include "record/record.h"

@@ -1,6 +1,6 @@
 #include <filesystem>
 
-#include "diagnose/inspect.h"
+#include "inspect/inspect.h"
 #include "options.h"
 #include "reduce/reduce.h"
 #include "tensor/error.h"

@@ -1,4 +1,4 @@
-#include "diagnose/replay_job.h"
+#include "inspect/replay_job.h"
 #include "options.h"
 
 namespace nanhunt {

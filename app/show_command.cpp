@@ -1,6 +1,6 @@
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/scan.h"
-#include "diagnose/inspect.h"
+#include "inspect/inspect.h"
 #include "options.h"
 #include "tensor/error.h"
 

@@ -3,10 +3,10 @@
 #include <algorithm>
 
 #include "audit/traps.h"
-#include "diagnose/agreement.h"
-#include "diagnose/bisect.h"
-#include "diagnose/profile.h"
-#include "diagnose/verdict.h"
+#include "bisect/bisect.h"
+#include "inspect/profile.h"
+#include "session/recording_check.h"
+#include "session/verdict.h"
 
 namespace nanhunt {
 namespace {
@@ -30,12 +30,12 @@ bool audit_step(Session& session, Report& report) {
   require(!trace.is_partial(), trace.path,
           " omits tensors to stay within max_trace_bytes, and an audit needs them all");
   session.set_task("trying what-ifs");
-  Prober prober(base, session.settings().profile);
-  prober.findings = std::move(report.findings);
+  Auditor auditor(base, session.settings().profile);
+  auditor.findings = std::move(report.findings);
   for (const auto look_for : kTraps) {
-    look_for(prober);
+    look_for(auditor);
   }
-  report.findings = std::move(prober.findings);
+  report.findings = std::move(auditor.findings);
   report.trace = trace.path;
   report.step = trace.summary.step;
   report.ops = tally_ops(trace);

@@ -1,8 +1,8 @@
 // Finding what is one batch from failing in steps that are healthy.
 #pragma once
 
-#include "diagnose/session.h"
 #include "finding/finding.h"
+#include "session/session.h"
 #include "trace/folder.h"
 
 namespace nanhunt {

@@ -13,13 +13,13 @@ bool makes_negative_infinity(const Node& node) {
   return node.primitive == Primitive::Constant && node.value.real() == -HUGE_VAL;
 }
 
-bool may_hold_mask(const Prober& prober, int value) {
-  if (prober.trace.is_leaf(value)) {
-    return is_float(prober.trace.values[value].dtype) &&
-           prober.base.backend().scan(prober.base.buffer(value)).neginf > 0;
+bool may_hold_mask(const Auditor& auditor, int value) {
+  if (auditor.trace.is_leaf(value)) {
+    return is_float(auditor.trace.values[value].dtype) &&
+           auditor.base.backend().scan(auditor.base.buffer(value)).neginf > 0;
   }
-  const Body* body = prober.trace.body(prober.trace.producer(value));
-  return prober.base.counts(value).value_or(Counts{}).neginf > 0 ||
+  const Body* body = auditor.trace.body(auditor.trace.producer(value));
+  return auditor.base.counts(value).value_or(Counts{}).neginf > 0 ||
          has_node(body, makes_negative_infinity) || has_node(body, Primitive::Log);
 }
 
@@ -43,15 +43,15 @@ bool has_empty_row(BodyValues& values) {
 
 class SoftmaxProbe {
  public:
-  explicit SoftmaxProbe(Prober& prober) : prober_(prober), trace_(prober.trace) {}
+  explicit SoftmaxProbe(Auditor& auditor) : auditor_(auditor), trace_(auditor.trace) {}
 
   void probe(int op) {
     std::vector<View> sources;
     for (const View& operand : trace_.operands(op)) {
-      const std::vector<View> more = prober_.sources(operand, kMaskDepth);
+      const std::vector<View> more = auditor_.sources(operand, kMaskDepth);
       sources.insert(sources.end(), more.begin(), more.end());
     }
-    const auto is_masked = [&](const View& view) { return may_hold_mask(prober_, view.value); };
+    const auto is_masked = [&](const View& view) { return may_hold_mask(auditor_, view.value); };
     if (!has_node(trace_.body(op), makes_negative_infinity) &&
         std::ranges::none_of(sources, is_masked)) {
       return;
@@ -61,7 +61,7 @@ class SoftmaxProbe {
       if (input.role != InputRole::Batch || !feeds || trace_.layout(input.view).size() == 0) {
         continue;
       }
-      for (const double padding : padding_values(prober_, input, sources)) {
+      for (const double padding : padding_values(auditor_, input, sources)) {
         if (springs(op, input, padding)) {
           return;
         }
@@ -71,33 +71,33 @@ class SoftmaxProbe {
 
  private:
   bool springs(int op, const Input& input, double padding) {
-    const Poke poke = filled(prober_, input, Rows::First, padding);
+    const Perturbation perturbation = filled(auditor_, input, Rows::First, padding);
     try {
-      Replay changed = prober_.preview(poke);
+      Replay changed = auditor_.preview(perturbation);
       // Later layers share the mask, and the same replay would blame the first of them again.
       BodyValues values(changed, op);
       return values.in_any_block([&] { return has_empty_row(values); }) &&
              replayed_.emplace(input.view.value, padding).second &&
-             prober_.confirm(poke, {CauseId::FullyMaskedSoftmax}) != nullptr;
+             auditor_.confirm(perturbation, {CauseId::FullyMaskedSoftmax}) != nullptr;
     } catch (const Unavailable&) {
       return false;
     }
   }
 
-  Prober& prober_;
+  Auditor& auditor_;
   const Trace& trace_;
   std::set<std::pair<int, double>> replayed_;
 };
 
 }  // namespace
 
-void emptiable_softmax(Prober& prober) {
+void emptiable_softmax(Auditor& auditor) {
   const auto takes_exponential = [&](int op) {
-    return prober.trace.site(op).phase == Phase::Forward &&
-           has_node(prober.trace.body(op), Primitive::Exp);
+    return auditor.trace.site(op).phase == Phase::Forward &&
+           has_node(auditor.trace.body(op), Primitive::Exp);
   };
-  SoftmaxProbe probe(prober);
-  for (const int op : prober.calls(takes_exponential)) {
+  SoftmaxProbe probe(auditor);
+  for (const int op : auditor.calls(takes_exponential)) {
     probe.probe(op);
   }
 }

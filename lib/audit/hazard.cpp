@@ -31,22 +31,22 @@ std::vector<bool> slots_behind(const Body& body, int slot) {
   return behind;
 }
 
-bool is_hazard(const Prober& prober, int op, int slot) {
-  const Trace& trace = prober.trace;
+bool is_hazard(const Auditor& auditor, int op, int slot) {
+  const Trace& trace = auditor.trace;
   const Body& body = *trace.body(op);
   const Node& node = body.node(slot);
   if (!can_be_singular(node) || !is_float(body.type(slot).dtype)) {
     return false;
   }
   if (node.primitive == Primitive::Pow) {
-    const Range exponent = range_in_op(trace, {op, node.args[1]}, prober.ranges);
+    const Range exponent = range_in_op(trace, {op, node.args[1]}, auditor.ranges);
     if (exponent.low == exponent.high && exponent.low >= 1) {
       return false;
     }
   }
   const std::vector<bool> behind = slots_behind(body, slot);
   for (int operand = 0; operand < body.input_count(); ++operand) {
-    if (behind[operand] && prober.from_batch[trace.operands(op)[operand].value]) {
+    if (behind[operand] && auditor.from_batch[trace.operands(op)[operand].value]) {
       return true;
     }
   }
@@ -63,12 +63,12 @@ bool guards_itself(const Body& body) {
          has_node(&body, [](const Node& node) { return node.labels; });
 }
 
-std::vector<int> hazards_in(const Prober& prober, int op) {
-  const Body& body = *prober.trace.body(op);
+std::vector<int> hazards_in(const Auditor& auditor, int op) {
+  const Body& body = *auditor.trace.body(op);
   std::vector<int> slots;
-  if (prober.trace.site(op).phase == Phase::Forward && !guards_itself(body)) {
+  if (auditor.trace.site(op).phase == Phase::Forward && !guards_itself(body)) {
     for (int slot = body.input_count(); slot < body.slot_count(); ++slot) {
-      if (is_hazard(prober, op, slot)) {
+      if (is_hazard(auditor, op, slot)) {
         slots.push_back(slot);
       }
     }
@@ -76,12 +76,12 @@ std::vector<int> hazards_in(const Prober& prober, int op) {
   return slots;
 }
 
-bool has_trap_on_its_line(const Prober& prober, int op) {
-  const Frame* own = prober.trace.location(op);
+bool has_trap_on_its_line(const Auditor& auditor, int op) {
+  const Frame* own = auditor.trace.location(op);
   const auto is_own = [&](const Frame& frame) {
     return own != nullptr && frame.file == own->file && frame.line == own->line;
   };
-  return std::ranges::any_of(prober.findings, [&](const Finding& finding) {
+  return std::ranges::any_of(auditor.findings, [&](const Finding& finding) {
     return finding.location ? is_own(*finding.location) ||
                                   std::ranges::any_of(finding.related, is_own, &Related::frame)
                             : finding.op && finding.op->index == op;
@@ -90,8 +90,8 @@ bool has_trap_on_its_line(const Prober& prober, int op) {
 
 }  // namespace
 
-Hazard::Hazard(Prober& owner, const Place& at)
-    : prober(owner), trace(owner.trace), place(at), node(node_at(at)) {
+Hazard::Hazard(Auditor& owner, const Place& at)
+    : auditor(owner), trace(owner.trace), place(at), node(node_at(at)) {
   const Body& body = *trace.body(place.op);
   const std::vector<bool> behind = slots_behind(body, place.slot);
   std::vector<View> operands;
@@ -102,12 +102,12 @@ Hazard::Hazard(Prober& owner, const Place& at)
       steps.push_back({place.op, slot});
     }
   }
-  const auto is_layer = [&](int op) { return weights_of_layer(prober.base, op) != kNone; };
+  const auto is_layer = [&](int op) { return weights_of_layer(auditor.base, op) != kNone; };
   const auto is_end = [&](int op) {
-    return !prober.from_batch[trace.results(op).front().view.value] || is_layer(op);
+    return !auditor.from_batch[trace.results(op).front().view.value] || is_layer(op);
   };
-  sources = prober.sources(operands, kHazardDepth, is_end);
-  std::erase_if(sources, [&](const View& view) { return !prober.from_batch[view.value]; });
+  sources = auditor.sources(operands, kHazardDepth, is_end);
+  std::erase_if(sources, [&](const View& view) { return !auditor.from_batch[view.value]; });
   for (const View& source : sources) {
     const int op = trace.producer(source.value);
     if (op == kNone || trace.body(op) == nullptr) {
@@ -129,7 +129,7 @@ bool Hazard::has_step(const std::function<bool(const Node&)>& test) const {
 
 bool Hazard::can_reach_singular_point() const {
   const Place argument{place.op, node.args[critical_arg(node)]};
-  return reaches_singular_point(node, range_in_op(trace, argument, prober.ranges));
+  return reaches_singular_point(node, range_in_op(trace, argument, auditor.ranges));
 }
 
 bool Hazard::is_hit(Replay& preview) {
@@ -138,10 +138,10 @@ bool Hazard::is_hit(Replay& preview) {
   };
   const auto is_spoilt = [&](const View& operand) {
     return preview.is_changed(operand.value) &&
-           counts_in(preview, operand).nan > counts_in(prober.base, operand).nan;
+           counts_in(preview, operand).nan > counts_in(auditor.base, operand).nan;
   };
   const auto is_worse = [&](const Result& result) {
-    return counts_in(preview, result.view).bad() > counts_in(prober.base, result.view).bad();
+    return counts_in(preview, result.view).bad() > counts_in(auditor.base, result.view).bad();
   };
   const auto slopes_in = [&](Replay& replay) {
     BodyValues values(replay, place.op);
@@ -158,7 +158,7 @@ bool Hazard::is_hit(Replay& preview) {
       return false;
     }
     if (!recorded_slopes_) {
-      recorded_slopes_ = slopes_in(prober.base);
+      recorded_slopes_ = slopes_in(auditor.base);
     }
     return std::ranges::any_of(trace.results(place.op), is_worse) ||
            slopes_in(preview) > *recorded_slopes_;
@@ -167,15 +167,15 @@ bool Hazard::is_hit(Replay& preview) {
   }
 }
 
-bool Hazard::springs(const Poke& poke) {
-  if (replays_left_ == 0 || poke.buffers.empty()) {
+bool Hazard::springs(const Perturbation& perturbation) {
+  if (replays_left_ == 0 || perturbation.buffers.empty()) {
     return false;
   }
-  if (Replay preview = prober.preview(poke); !is_hit(preview)) {
+  if (Replay preview = auditor.preview(perturbation); !is_hit(preview)) {
     return false;
   }
   --replays_left_;
-  return confirm(poke, false);
+  return confirm(perturbation, false);
 }
 
 void Hazard::settle_for_masked() {
@@ -186,8 +186,8 @@ void Hazard::settle_for_masked() {
 
 // A NaN that is born where a label of 0 multiplies it is blamed on that product. Another what-if
 // usually shows the op's own fault, whose fix also cures that one.
-bool Hazard::confirm(const Poke& poke, bool even_if_masked) {
-  return prober.confirm(poke, [&](const Fault& fault) {
+bool Hazard::confirm(const Perturbation& perturbation, bool even_if_masked) {
+  return auditor.confirm(perturbation, [&](const Fault& fault) {
     const int op = written_op(trace, fault.event.place.op);
     if (op == kNone || !trace.same_call(op, place.op)) {
       return false;
@@ -196,19 +196,19 @@ bool Hazard::confirm(const Poke& poke, bool even_if_masked) {
       return true;
     }
     if (!masked_) {
-      masked_ = poke;
+      masked_ = perturbation;
     }
     return false;
   }) != nullptr;
 }
 
-void traps::unguarded_maths(Prober& prober) {
-  for (const int op : prober.calls([&](int call) { return !hazards_in(prober, call).empty(); })) {
-    for (const int slot : hazards_in(prober, op)) {
-      if (has_trap_on_its_line(prober, op)) {
+void traps::unguarded_maths(Auditor& auditor) {
+  for (const int op : auditor.calls([&](int call) { return !hazards_in(auditor, call).empty(); })) {
+    for (const int slot : hazards_in(auditor, op)) {
+      if (has_trap_on_its_line(auditor, op)) {
         break;
       }
-      Hazard hazard(prober, {op, slot});
+      Hazard hazard(auditor, {op, slot});
       if (!count_is_zero(hazard) && !norm_is_zero(hazard) && !activation_is_large(hazard)) {
         hazard.settle_for_masked();
       }

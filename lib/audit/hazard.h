@@ -2,15 +2,15 @@
 // makes it fail.
 #pragma once
 
-#include "audit/probe.h"
+#include "audit/perturbation.h"
 
 namespace nanhunt {
 
 class Hazard {
  public:
-  Hazard(Prober& owner, const Place& at);
+  Hazard(Auditor& owner, const Place& at);
 
-  Prober& prober;
+  Auditor& auditor;
   const Trace& trace;
   const Place place;
   const Node& node;
@@ -32,16 +32,16 @@ class Hazard {
   bool is_hit(Replay& preview);
   // How many whole replays springs() may spend from here on.
   void allow_replays(int64_t count) { replays_left_ = count; }
-  // Whether the poke makes the step fail at this op, which adds a finding.
-  bool springs(const Poke& poke);
-  // For when no poke sprang. Accepts one whose NaN or Inf only met a zero mask afterwards.
+  // Whether the perturbation makes the step fail at this op, which adds a finding.
+  bool springs(const Perturbation& perturbation);
+  // For when no perturbation sprang. Accepts one whose NaN or Inf only met a zero mask afterwards.
   void settle_for_masked();
 
  private:
-  bool confirm(const Poke& poke, bool even_if_masked);
+  bool confirm(const Perturbation& perturbation, bool even_if_masked);
 
   std::optional<int64_t> recorded_slopes_;
-  std::optional<Poke> masked_;
+  std::optional<Perturbation> masked_;
   int64_t replays_left_ = 0;
 };
 

@@ -35,21 +35,21 @@ bool has_both_signs(Range range) {
 
 bool saturates_or_overflows(const Hazard& hazard) {
   const auto is_bounded = [&](const View& view) {
-    const Range& range = hazard.prober.ranges[view.value];
+    const Range& range = hazard.auditor.ranges[view.value];
     return std::isfinite(range.high - range.low) && is_float(hazard.trace.type(view).dtype);
   };
   const bool is_own_exponential =
       hazard.node.primitive == Primitive::Pow &&
-      !is_constant(hazard.prober.base, {hazard.place.op, hazard.node.args[1]});
+      !is_constant(hazard.auditor.base, {hazard.place.op, hazard.node.args[1]});
   return is_exponential(hazard.node) || is_own_exponential || hazard.has_step(is_exponential) ||
          std::ranges::any_of(hazard.sources, is_bounded);
 }
 
 // For a model without layers, such as a * x + b: where the batch is multiplied by what is trained.
 std::vector<View> weighted_sources(const Hazard& hazard) {
-  const Prober& prober = hazard.prober;
+  const Auditor& auditor = hazard.auditor;
   const auto is_weight = [&](const View& view) {
-    return prober.varies[view.value] && !prober.from_batch[view.value];
+    return auditor.varies[view.value] && !auditor.from_batch[view.value];
   };
   const auto multiplies = [](const Node& node) {
     return node.primitive == Primitive::Mul || info(node.primitive).family == Family::Product;
@@ -74,7 +74,7 @@ class GrowthSearch {
  public:
   explicit GrowthSearch(Hazard& hazard)
       : hazard_(hazard),
-        prober_(hazard.prober),
+        auditor_(hazard.auditor),
         activations_(hazard.layers.empty() ? weighted_sources(hazard) : hazard.layers) {}
 
   bool springs() {
@@ -94,8 +94,8 @@ class GrowthSearch {
   // As larger weights would make them. Two runs of one layer thus stay in step.
   Growth growth_of_layers() const {
     const auto is_signed = [&](const View& layer) {
-      const int weights = weights_of_layer(prober_.base, prober_.trace.producer(layer.value));
-      return has_both_signs(range_of_sample(prober_.base.buffer(weights)));
+      const int weights = weights_of_layer(auditor_.base, auditor_.trace.producer(layer.value));
+      return has_both_signs(range_of_sample(auditor_.base.buffer(weights)));
     };
     return {hazard_.layers, kMostLayerGrowth, std::ranges::all_of(hazard_.layers, is_signed)};
   }
@@ -103,9 +103,9 @@ class GrowthSearch {
   // Data within [0, 1] is taken for pixels, chances or flags, which stay there.
   std::vector<Growth> growths_of_batch() const {
     std::vector<Growth> growths;
-    for (const Input* input : batch_behind(prober_.trace, activations_)) {
-      const Range range = range_of_sample(prober_.base.read(input->view));
-      if (is_float(prober_.trace.type(input->view).dtype) && (range.low < 0 || range.high > 1) &&
+    for (const Input* input : batch_behind(auditor_.trace, activations_)) {
+      const Range range = range_of_sample(auditor_.base.read(input->view));
+      if (is_float(auditor_.trace.type(input->view).dtype) && (range.low < 0 || range.high > 1) &&
           growths.size() < kMostGrownInputs) {
         growths.push_back({{input->view}, kMostBatchGrowth, has_both_signs(range)});
       }
@@ -113,20 +113,20 @@ class GrowthSearch {
     return growths;
   }
 
-  Poke grown(const Growth& growth, double factor) const {
-    Poke poke;
+  Perturbation grown(const Growth& growth, double factor) const {
+    Perturbation perturbation;
     for (const View& view : growth.views) {
-      poke.add(prober_.poke(view.value, prober_.trace.layout(view),
-                            [&](double value) { return value * factor; }));
+      perturbation.add(auditor_.perturbation(view.value, auditor_.trace.layout(view),
+                                             [&](double value) { return value * factor; }));
     }
-    poke.description =
-        cat(prober_.names_of(poke), poke.buffers.size() > 1 ? " are " : " is ",
+    perturbation.description =
+        cat(auditor_.names_of(perturbation), perturbation.buffers.size() > 1 ? " are " : " is ",
             factor < 0 ? "negated and " : "", number(std::fabs(factor)), " times as large");
-    return poke;
+    return perturbation;
   }
 
   bool is_too_large(Replay& preview) const {
-    const DType dtype = prober_.trace.body(hazard_.place.op)->type(hazard_.place.slot).dtype;
+    const DType dtype = auditor_.trace.body(hazard_.place.op)->type(hazard_.place.slot).dtype;
     const double limit = kMostOverflows * std::log(info(dtype).largest);
     try {
       return std::ranges::any_of(activations_, [&](const View& view) {
@@ -148,7 +148,7 @@ class GrowthSearch {
       std::vector<double> hits;
       for (int power = 1; std::pow(kGrowthStep, power) <= growth.most; ++power) {
         const double factor = sign * std::pow(kGrowthStep, power);
-        Replay preview = prober_.preview(grown(growth, factor));
+        Replay preview = auditor_.preview(grown(growth, factor));
         if (is_too_large(preview)) {
           break;
         }
@@ -174,7 +174,7 @@ class GrowthSearch {
   }
 
   Hazard& hazard_;
-  Prober& prober_;
+  Auditor& auditor_;
   std::vector<View> activations_;
 };
 

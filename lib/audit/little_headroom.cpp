@@ -15,9 +15,9 @@ bool has_narrow_range(DType dtype) {
 }
 
 // How much of its type's range a result uses.
-double fullness(const Prober& prober, int value) {
-  const DType dtype = prober.trace.values[value].dtype;
-  const std::optional<Counts>& counts = prober.base.counts(value);
+double fullness(const Auditor& auditor, int value) {
+  const DType dtype = auditor.trace.values[value].dtype;
+  const std::optional<Counts>& counts = auditor.base.counts(value);
   return has_narrow_range(dtype) && counts ? counts->max_abs / info(dtype).largest : 0;
 }
 
@@ -32,28 +32,29 @@ bool looks_like_mask(const Tensor& tensor) {
 }
 
 // Empty where the tensor is no data, or would itself overflow.
-std::optional<Poke> scaled(const Prober& prober, const View& view, double factor) {
-  const DType dtype = prober.trace.type(view).dtype;
-  if (!prober.varies[view.value] || !is_float(dtype)) {
+std::optional<Perturbation> scaled(const Auditor& auditor, const View& view, double factor) {
+  const DType dtype = auditor.trace.type(view).dtype;
+  if (!auditor.varies[view.value] || !is_float(dtype)) {
     return std::nullopt;
   }
-  const Tensor tensor = prober.base.read(view);
+  const Tensor tensor = auditor.base.read(view);
   if (looks_like_mask(tensor) ||
-      prober.base.backend().scan(tensor).max_abs * factor > info(dtype).largest) {
+      auditor.base.backend().scan(tensor).max_abs * factor > info(dtype).largest) {
     return std::nullopt;
   }
-  Poke poke = prober.poke(view.value, tensor.layout, [&](double value) { return value * factor; });
-  poke.description = cat(prober.name_of(view.value), " is ", factor, " times as large");
-  return poke;
+  Perturbation perturbation =
+      auditor.perturbation(view.value, tensor.layout, [&](double value) { return value * factor; });
+  perturbation.description = cat(auditor.name_of(view.value), " is ", factor, " times as large");
+  return perturbation;
 }
 
-void add_headroom(const Prober& prober, Finding& finding) {
+void add_headroom(const Auditor& auditor, Finding& finding) {
   if (!finding.op || finding.details.contains("headroom")) {
     return;
   }
-  for (const Result& result : prober.trace.results(finding.op->index)) {
-    const DTypeInfo& type = info(prober.trace.type(result.view).dtype);
-    if (const double used = fullness(prober, result.view.value); used > 0) {
+  for (const Result& result : auditor.trace.results(finding.op->index)) {
+    const DTypeInfo& type = info(auditor.trace.type(result.view).dtype);
+    if (const double used = fullness(auditor, result.view.value); used > 0) {
       finding.details["headroom"] = 1 / used;
       finding.notes.push_back(cat("as recorded, its result reaches ", number(used * type.largest),
                                   ", and the largest ", type.name, " is ", number(type.largest)));
@@ -62,22 +63,23 @@ void add_headroom(const Prober& prober, Finding& finding) {
   }
 }
 
-bool springs(Prober& prober, const Poke& poke) {
-  Finding* finding = prober.confirm(poke, {CauseId::LowPrecisionOverflow});
+bool springs(Auditor& auditor, const Perturbation& perturbation) {
+  Finding* finding = auditor.confirm(perturbation, {CauseId::LowPrecisionOverflow});
   if (finding != nullptr) {
-    add_headroom(prober, *finding);
+    add_headroom(auditor, *finding);
   }
   return finding != nullptr;
 }
 
-void probe_op(Prober& prober, int op, const View& result) {
-  const int64_t bad_before = prober.base.counts(result.value).value_or(Counts{}).bad();
+void probe_op(Auditor& auditor, int op, const View& result) {
+  const int64_t bad_before = auditor.base.counts(result.value).value_or(Counts{}).bad();
   for (const double factor : {2.0, kLeastHeadroom}) {
-    for (const View& operand : prober.trace.operands(op)) {
-      const std::optional<Poke> poke = scaled(prober, operand, factor);
-      if (poke &&
-          prober.base.backend().scan(prober.preview(*poke).read(result)).bad() > bad_before) {
-        springs(prober, *poke);
+    for (const View& operand : auditor.trace.operands(op)) {
+      const std::optional<Perturbation> perturbation = scaled(auditor, operand, factor);
+      if (perturbation &&
+          auditor.base.backend().scan(auditor.preview(*perturbation).read(result)).bad() >
+              bad_before) {
+        springs(auditor, *perturbation);
         return;
       }
     }
@@ -86,8 +88,8 @@ void probe_op(Prober& prober, int op, const View& result) {
 
 }  // namespace
 
-void little_headroom(Prober& prober) {
-  const Trace& trace = prober.trace;
+void little_headroom(Auditor& auditor) {
+  const Trace& trace = auditor.trace;
   // A loss scaler drives the gradients to the limit on purpose, and tests them.
   bool has_scaler = false;
   bool has_narrow_values = false;
@@ -99,31 +101,32 @@ void little_headroom(Prober& prober) {
     }
   }
   const auto is_full = [&](const View& view) {
-    return fullness(prober, view.value) * kLeastHeadroom > 1;
+    return fullness(auditor, view.value) * kLeastHeadroom > 1;
   };
   const auto fills_up = [&](int op) {
     return (!has_scaler || trace.site(op).phase <= Phase::Forward) &&
            std::ranges::any_of(trace.results(op), is_full, &Result::view) &&
            std::ranges::none_of(trace.operands(op), is_full);
   };
-  for (const int op : prober.calls(fills_up)) {
-    probe_op(prober, op, std::ranges::find_if(trace.results(op), is_full, &Result::view)->view);
+  for (const int op : auditor.calls(fills_up)) {
+    probe_op(auditor, op, std::ranges::find_if(trace.results(op), is_full, &Result::view)->view);
   }
 
   // A square or an exponential can be far from the limit, and pass it when its input doubles.
-  const size_t known = prober.findings.size();
+  const size_t known = auditor.findings.size();
   for (const Input& input : trace.inputs) {
     if (has_narrow_values && input.role == InputRole::Batch) {
-      if (const std::optional<Poke> poke = scaled(prober, input.view, kLargerBatch)) {
-        springs(prober, *poke);
+      if (const std::optional<Perturbation> perturbation =
+              scaled(auditor, input.view, kLargerBatch)) {
+        springs(auditor, *perturbation);
       }
     }
   }
   if (has_scaler) {
     const auto is_scaled = [](const Finding& finding) { return finding.phase > Phase::Forward; };
-    prober.findings.erase(
-        std::remove_if(prober.findings.begin() + known, prober.findings.end(), is_scaled),
-        prober.findings.end());
+    auditor.findings.erase(
+        std::remove_if(auditor.findings.begin() + known, auditor.findings.end(), is_scaled),
+        auditor.findings.end());
   }
 }
 

@@ -15,8 +15,8 @@ struct Epsilon {
   DType dtype;
 };
 
-std::optional<Epsilon> find_lost_epsilon(const Prober& prober, int op) {
-  const Body& body = *prober.trace.body(op);
+std::optional<Epsilon> find_lost_epsilon(const Auditor& auditor, int op) {
+  const Body& body = *auditor.trace.body(op);
   for (int slot = body.input_count(); slot < body.slot_count(); ++slot) {
     const Node& node = body.node(slot);
     if (node.primitive != Primitive::Add && node.primitive != Primitive::Max) {
@@ -31,7 +31,7 @@ std::optional<Epsilon> find_lost_epsilon(const Prober& prober, int op) {
       }
     }
     for (size_t arg = 0; arg < 2 && is_narrow_float(dtype); ++arg) {
-      const Node* source = source_of_arg(prober.base, {op, slot}, arg).node;
+      const Node* source = source_of_arg(auditor.base, {op, slot}, arg).node;
       if (source != nullptr && source->primitive == Primitive::Constant &&
           source->value.real() > 0 && round_to(dtype, source->value.real()) == 0) {
         return Epsilon{slot, node.args[1 - arg], source->value.real(), dtype};
@@ -41,24 +41,26 @@ std::optional<Epsilon> find_lost_epsilon(const Prober& prober, int op) {
   return std::nullopt;
 }
 
-bool springs(Prober& prober, int op, const Epsilon& epsilon, const View& operand, bool whole_row) {
-  Layout part = prober.trace.layout(operand);
-  if (part.size() == 0 || !prober.varies[operand.value] || !prober.ranges[operand.value].holds(0)) {
+bool springs(Auditor& auditor, int op, const Epsilon& epsilon, const View& operand,
+             bool whole_row) {
+  Layout part = auditor.trace.layout(operand);
+  if (part.size() == 0 || !auditor.varies[operand.value] ||
+      !auditor.ranges[operand.value].holds(0)) {
     return false;
   }
   std::fill(part.shape.begin(), part.shape.end() - (whole_row && !part.shape.empty() ? 1 : 0), 1);
-  Poke poke = prober.poke(operand.value, part, [](double) { return 0; });
-  poke.description =
-      cat(whole_row ? "a row" : "an element", " of ", prober.name_of(operand.value), " is 0");
+  Perturbation perturbation = auditor.perturbation(operand.value, part, [](double) { return 0; });
+  perturbation.description =
+      cat(whole_row ? "a row" : "an element", " of ", auditor.name_of(operand.value), " is 0");
 
-  Replay changed = prober.preview(poke);
+  Replay changed = auditor.preview(perturbation);
   const auto is_lost = [&](double sum) { return round_to(epsilon.dtype, sum) == 0; };
   BodyValues values(changed, op);
   if (!values.in_any_block(
           [&] { return std::ranges::any_of(values.at(epsilon.slot).values(), is_lost); })) {
     return false;
   }
-  Finding* finding = prober.confirm(poke, {CauseId::LowPrecisionUnderflow});
+  Finding* finding = auditor.confirm(perturbation, {CauseId::LowPrecisionUnderflow});
   if (finding != nullptr && finding->details.emplace("epsilon", epsilon.value).second) {
     finding->notes.push_back(
         cat("the epsilon ", number(epsilon.value), " is 0 in ", info(epsilon.dtype).name));
@@ -68,22 +70,22 @@ bool springs(Prober& prober, int op, const Epsilon& epsilon, const View& operand
 
 }  // namespace
 
-void lost_epsilon(Prober& prober) {
-  const Trace& trace = prober.trace;
+void lost_epsilon(Auditor& auditor) {
+  const Trace& trace = auditor.trace;
   for (const int op :
-       prober.calls([&](int call) { return find_lost_epsilon(prober, call).has_value(); })) {
-    const std::optional<Epsilon> epsilon = find_lost_epsilon(prober, op);
+       auditor.calls([&](int call) { return find_lost_epsilon(auditor, call).has_value(); })) {
+    const std::optional<Epsilon> epsilon = find_lost_epsilon(auditor, op);
     if (!epsilon) {
       continue;
     }
     const auto operands = trace.operands(op);
     if (const int operand = operand_behind(*trace.body(op), epsilon->guarded); operand != kNone) {
-      springs(prober, op, *epsilon, operands[operand], false);
+      springs(auditor, op, *epsilon, operands[operand], false);
       continue;
     }
     // The op computes what it guards, as a norm does, so its input has to vanish.
     for (const View& operand : operands.first(std::min(operands.size(), kMostOperands))) {
-      if (springs(prober, op, *epsilon, operand, true)) {
+      if (springs(auditor, op, *epsilon, operand, true)) {
         break;
       }
     }

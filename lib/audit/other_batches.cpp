@@ -17,40 +17,42 @@ Layout rows_of_input(const Trace& trace, const Input& input, Rows rows) {
   return rows_of_input(trace, input, 0, rows == Rows::First ? 1 : row_count(trace, input));
 }
 
-Poke filled(const Prober& prober, const Input& input, Rows rows, double value) {
-  const Layout part = rows_of_input(prober.trace, input, rows);
-  Poke poke = prober.poke(input.view.value, part, [&](double) { return value; });
-  const bool is_flag = prober.trace.type(input.view).dtype == DType::Bool;
-  poke.description =
+Perturbation filled(const Auditor& auditor, const Input& input, Rows rows, double value) {
+  const Layout part = rows_of_input(auditor.trace, input, rows);
+  Perturbation perturbation =
+      auditor.perturbation(input.view.value, part, [&](double) { return value; });
+  const bool is_flag = auditor.trace.type(input.view).dtype == DType::Bool;
+  perturbation.description =
       cat(rows == Rows::First ? "a row of `" : "`", input.name, "` is ",
           part.size() > 1 ? "all " : "", is_flag ? (value == 0 ? "false" : "true") : number(value));
-  return poke;
+  return perturbation;
 }
 
-Poke first_row_repeated(const Prober& prober, const std::vector<const Input*>& inputs,
-                        int64_t count) {
-  const Trace& trace = prober.trace;
-  Poke poke;
+Perturbation first_row_repeated(const Auditor& auditor, const std::vector<const Input*>& inputs,
+                                int64_t count) {
+  const Trace& trace = auditor.trace;
+  Perturbation perturbation;
   for (const Input* input : inputs) {
     const int64_t copies = std::min(count, row_count(trace, *input) - 1);
     if (copies > 0) {
       const Layout rows = rows_of_input(trace, *input, 1, copies);
       const Tensor first =
-          prober.base.read(input->view).with_layout(rows_of_input(trace, *input, Rows::First));
-      poke.add(prober.poke(input->view.value, rows, first.broadcast_to(rows.shape)));
+          auditor.base.read(input->view).with_layout(rows_of_input(trace, *input, Rows::First));
+      perturbation.add(
+          auditor.perturbation(input->view.value, rows, first.broadcast_to(rows.shape)));
     }
   }
-  return poke;
+  return perturbation;
 }
 
-std::set<double> padding_values(const Prober& prober, const Input& input,
+std::set<double> padding_values(const Auditor& auditor, const Input& input,
                                 const std::vector<View>& sources) {
-  const DType dtype = prober.trace.type(input.view).dtype;
+  const DType dtype = auditor.trace.type(input.view).dtype;
   if (dtype == DType::Bool) {
     return {0, 1};
   }
   std::set<double> values = {0};
-  std::vector<double> held = prober.base.read(input.view).values();
+  std::vector<double> held = auditor.base.read(input.view).values();
   std::erase_if(held, [](double value) { return std::isnan(value); });
   if (!held.empty()) {
     const auto [low, high] = std::ranges::minmax(held);
@@ -58,8 +60,8 @@ std::set<double> padding_values(const Prober& prober, const Input& input,
   }
   std::vector<View> conditions = sources;
   std::erase_if(conditions,
-                [&](const View& view) { return prober.trace.type(view).dtype != DType::Bool; });
-  for (const double constant : prober.constants_in(conditions)) {
+                [&](const View& view) { return auditor.trace.type(view).dtype != DType::Bool; });
+  for (const double constant : auditor.constants_in(conditions)) {
     values.insert(is_float(dtype) ? constant : std::round(constant));
   }
   return values;

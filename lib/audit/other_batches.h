@@ -1,7 +1,7 @@
 // What another batch could hold.
 #pragma once
 
-#include "audit/probe.h"
+#include "audit/perturbation.h"
 #include "blame/rows.h"
 
 namespace nanhunt {
@@ -13,14 +13,14 @@ Layout rows_of_input(const Trace& trace, const Input& input, int64_t first, int6
 Layout rows_of_input(const Trace& trace, const Input& input, Rows rows);
 
 // As in "a row of `mask` is all false".
-Poke filled(const Prober& prober, const Input& input, Rows rows, double value);
+Perturbation filled(const Auditor& auditor, const Input& input, Rows rows, double value);
 // The next `count` rows of each input are copies of its first. It has no description.
-Poke first_row_repeated(const Prober& prober, const std::vector<const Input*>& inputs,
-                        int64_t count);
+Perturbation first_row_repeated(const Auditor& auditor, const std::vector<const Input*>& inputs,
+                                int64_t count);
 
 // What padding could look like: 0, an extreme of this batch, or a number that one of the masks
 // among `sources` compares with.
-std::set<double> padding_values(const Prober& prober, const Input& input,
+std::set<double> padding_values(const Auditor& auditor, const Input& input,
                                 const std::vector<View>& sources);
 
 // The inputs of the batch that any of the views is computed from.

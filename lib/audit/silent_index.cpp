@@ -96,9 +96,9 @@ std::vector<Suspect> suspects_in(BodyValues& values, int slot) {
 
 // The name of an output that differs once the bad indexes are valid ones, or nothing. A label
 // that a mask removes afterwards changes none.
-std::string output_that_depends(Prober& prober, const Place& place, const Suspect& suspect,
+std::string output_that_depends(Auditor& auditor, const Place& place, const Suspect& suspect,
                                 const Mask& bad) {
-  const Trace& trace = prober.trace;
+  const Trace& trace = auditor.trace;
   const bool has_loss = std::ranges::count(trace.outputs, OutputRole::Loss, &Output::role) > 0;
   const Body& body = *trace.body(place.op);
   const Tensor flags = Tensor::zeros(DType::Bool, body.type(suspect.index_slot).shape);
@@ -132,10 +132,10 @@ std::string output_that_depends(Prober& prober, const Place& place, const Suspec
     }
     WhatIf edits;
     edits.ops[place.op] = {changed, {{flags, {}}}};
-    Replay replay(prober.base, std::move(edits));
+    Replay replay(auditor.base, std::move(edits));
     for (const Output& output : trace.outputs) {
       if ((!has_loss || output.role == OutputRole::Loss) && replay.is_changed(output.view.value) &&
-          replay.read(output.view).values() != prober.base.read(output.view).values()) {
+          replay.read(output.view).values() != auditor.base.read(output.view).values()) {
         return output.name;
       }
     }
@@ -143,9 +143,9 @@ std::string output_that_depends(Prober& prober, const Place& place, const Suspec
   return "";
 }
 
-Finding describe_index(Prober& prober, int op, const Suspect& suspect, const Mask& bad,
+Finding describe_index(Auditor& auditor, int op, const Suspect& suspect, const Mask& bad,
                        int64_t index) {
-  const Trace& trace = prober.trace;
+  const Trace& trace = auditor.trace;
   const std::string noun = suspect.labels ? "label" : "index";
   Finding finding;
   finding.cause = info(suspect.labels ? CauseId::LabelOutOfRange : CauseId::IndexOutOfRange).name;
@@ -166,7 +166,7 @@ Finding describe_index(Prober& prober, int op, const Suspect& suspect, const Mas
   finding.details = {{"index", static_cast<double>(index)},
                      {"length", static_cast<double>(suspect.length)}};
   if (const auto rows =
-          rows_of(prober.base, {{Event::Kind::Birth, {op, suspect.index_slot}, kNone, bad}})) {
+          rows_of(auditor.base, {{Event::Kind::Birth, {op, suspect.index_slot}, kNone, bad}})) {
     finding.samples = rows->samples;
   }
   finding.trigger = cat("each such ", noun, " is a valid one instead");
@@ -178,7 +178,7 @@ Finding describe_index(Prober& prober, int op, const Suspect& suspect, const Mas
   return finding;
 }
 
-bool probe(Prober& prober, BodyValues& values, int slot, const Suspect& suspect) {
+bool probe(Auditor& auditor, BodyValues& values, int slot, const Suspect& suspect) {
   const Tensor& indexes = values.at(suspect.index_slot);
   Mask bad;
   for (const double index : indexes.values()) {
@@ -187,24 +187,24 @@ bool probe(Prober& prober, BodyValues& values, int slot, const Suspect& suspect)
     bad.push_back(too_large || (index < 0 && !suspect.if_negative.empty()) ? 1 : 0);
   }
   const std::string output = any(bad) && suspect.length > 0
-                                 ? output_that_depends(prober, {values.op(), slot}, suspect, bad)
+                                 ? output_that_depends(auditor, {values.op(), slot}, suspect, bad)
                                  : "";
   if (output.empty()) {
     return false;
   }
   Finding finding =
-      describe_index(prober, values.op(), suspect, bad, indexes.integer_at(first_marked(bad)));
+      describe_index(auditor, values.op(), suspect, bad, indexes.integer_at(first_marked(bad)));
   finding.symptom = "changes `" + output + "`, so the step does depend on it";
-  prober.add(std::move(finding));
+  auditor.add(std::move(finding));
   return true;
 }
 
 // An index that the program itself wrote, such as -1, is meant.
-std::vector<bool> slots_from_batch(const Prober& prober, int op) {
-  const Body& body = *prober.trace.body(op);
+std::vector<bool> slots_from_batch(const Auditor& auditor, int op) {
+  const Body& body = *auditor.trace.body(op);
   std::vector<bool> from_batch;
-  for (const View& operand : prober.trace.operands(op)) {
-    from_batch.push_back(prober.from_batch[operand.value]);
+  for (const View& operand : auditor.trace.operands(op)) {
+    from_batch.push_back(auditor.from_batch[operand.value]);
   }
   for (const Node& node : body.nodes()) {
     from_batch.push_back(std::ranges::any_of(node.args, [&](int arg) { return from_batch[arg]; }));
@@ -214,23 +214,23 @@ std::vector<bool> slots_from_batch(const Prober& prober, int op) {
 
 }  // namespace
 
-void silent_index(Prober& prober) {
-  const Trace& trace = prober.trace;
+void silent_index(Auditor& auditor) {
+  const Trace& trace = auditor.trace;
   const auto reads_integers = [&](const View& view) {
-    return prober.from_batch[view.value] && is_integer(trace.type(view).dtype);
+    return auditor.from_batch[view.value] && is_integer(trace.type(view).dtype);
   };
   // Each run of a call has other indexes, so all are looked at, up to the first that is bad.
-  prober.calls([&](int op) {
+  auditor.calls([&](int op) {
     if (trace.site(op).phase > Phase::Forward ||
         std::ranges::none_of(trace.operands(op), reads_integers)) {
       return false;
     }
-    BodyValues values(prober.base, op);
-    const std::vector<bool> from_batch = slots_from_batch(prober, op);
+    BodyValues values(auditor.base, op);
+    const std::vector<bool> from_batch = slots_from_batch(auditor, op);
     try {
       for (int slot = values.body().input_count(); slot < values.body().slot_count(); ++slot) {
         for (const Suspect& suspect : suspects_in(values, slot)) {
-          if (from_batch[suspect.index_slot] && probe(prober, values, slot, suspect)) {
+          if (from_batch[suspect.index_slot] && probe(auditor, values, slot, suspect)) {
             return true;
           }
         }

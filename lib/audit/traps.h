@@ -5,12 +5,12 @@
 
 namespace nanhunt::traps {
 
-void unguarded_where(Prober& prober);
-void emptiable_softmax(Prober& prober);
-void little_headroom(Prober& prober);
-void lost_epsilon(Prober& prober);
-void silent_index(Prober& prober);
-void unguarded_maths(Prober& prober);
+void unguarded_where(Auditor& auditor);
+void emptiable_softmax(Auditor& auditor);
+void little_headroom(Auditor& auditor);
+void lost_epsilon(Auditor& auditor);
+void silent_index(Auditor& auditor);
+void unguarded_maths(Auditor& auditor);
 
 // The ways in which unguarded_maths tries to make one op fail. Each gives whether it did.
 bool count_is_zero(Hazard& hazard);

@@ -24,14 +24,14 @@ bool is_singular(BodyValues& values, int slot) {
 
 class Selection {
  public:
-  Selection(Prober& prober, int op, const View& condition, const View& branch)
-      : prober_(prober),
-        trace_(prober.trace),
+  Selection(Auditor& auditor, int op, const View& condition, const View& branch)
+      : auditor_(auditor),
+        trace_(auditor.trace),
         op_(op),
-        tested_(prober.sources(condition, kConditionDepth)) {
-    for (const View& view : prober.sources(branch, kBranchDepth)) {
+        tested_(auditor.sources(condition, kConditionDepth)) {
+    for (const View& view : auditor.sources(branch, kBranchDepth)) {
       const int producer = trace_.producer(view.value);
-      if (producer != kNone && prober.varies[view.value] && is_float(trace_.type(view).dtype) &&
+      if (producer != kNone && auditor.varies[view.value] && is_float(trace_.type(view).dtype) &&
           has_node(trace_.body(producer), can_be_singular)) {
         suspects_.push_back(producer);
       }
@@ -43,11 +43,11 @@ class Selection {
       std::vector<View> shared;
       bool has_guard = false;
       for (const View& operand : trace_.operands(suspect)) {
-        for (const View& source : prober_.sources(operand, kConditionDepth)) {
+        for (const View& source : auditor_.sources(operand, kConditionDepth)) {
           const int producer = trace_.producer(source.value);
           const bool selected = producer != kNone && is_selection(trace_, producer) &&
                                 has_node(trace_.body(producer), Primitive::Select);
-          const bool is_tested = prober_.varies[source.value] &&
+          const bool is_tested = auditor_.varies[source.value] &&
                                  std::ranges::count(tested_, source.value, &View::value) > 0;
           has_guard = has_guard || selected || is_tested;
           if (is_tested && !selected && trace_.type(source).dtype != DType::Bool) {
@@ -73,8 +73,8 @@ class Selection {
       return false;
     }
     std::vector<double> values = {-1, 0, 1, -2, 2};
-    double scale = prober_.base.backend().scan(prober_.base.read(view)).max_abs;
-    for (const double threshold : prober_.constants_in(
+    double scale = auditor_.base.backend().scan(auditor_.base.read(view)).max_abs;
+    for (const double threshold : auditor_.constants_in(
              {tested_.begin(), tested_.begin() + std::min<size_t>(2, tested_.size())})) {
       values.push_back(threshold);
       scale = std::max(scale, std::fabs(threshold));
@@ -97,7 +97,7 @@ class Selection {
 
   // The condition is a mask of the batch that the op knows nothing of. What it discards is padding.
   void probe_masked(int suspect) {
-    if (is_masking() || !prober_.from_batch[tested_.front().value]) {
+    if (is_masking() || !auditor_.from_batch[tested_.front().value]) {
       return;
     }
     const Body& body = *trace_.body(suspect);
@@ -108,8 +108,8 @@ class Selection {
         continue;
       }
       for (const auto& [value, discarded] :
-           discarded_elements(prober_.base, {op_}, {suspect}, operand)) {
-        if (any(discarded) && prober_.varies[value] &&
+           discarded_elements(auditor_.base, {op_}, {suspect}, operand)) {
+        if (any(discarded) && auditor_.varies[value] &&
             springs(suspect, value, {{}, {}, first_marked(discarded)}, 0, "a masked element")) {
           return;
         }
@@ -120,20 +120,21 @@ class Selection {
   bool springs(int suspect, int value, const Layout& part, double other, const char* where) {
     const DType dtype = trace_.values[value].dtype;
     const double held = is_float(dtype) ? round_to(dtype, other) : std::round(other);
-    if (replays_ == kMostReplays || !std::isfinite(held) || !prober_.ranges[value].holds(held)) {
+    if (replays_ == kMostReplays || !std::isfinite(held) || !auditor_.ranges[value].holds(held)) {
       return false;
     }
-    Poke poke = prober_.poke(value, part, [&](double) { return held; });
-    poke.description = cat(where, " of ", prober_.name_of(value), " is ", number(held));
-    if (!looks_sprung(suspect, poke)) {
+    Perturbation perturbation = auditor_.perturbation(value, part, [&](double) { return held; });
+    perturbation.description = cat(where, " of ", auditor_.name_of(value), " is ", number(held));
+    if (!looks_sprung(suspect, perturbation)) {
       return false;
     }
     ++replays_;
-    return prober_.confirm(poke, {CauseId::UnsafeWhere, CauseId::MaskedMultiply}) != nullptr;
+    return auditor_.confirm(perturbation, {CauseId::UnsafeWhere, CauseId::MaskedMultiply}) !=
+           nullptr;
   }
 
-  bool looks_sprung(int suspect, const Poke& poke) const {
-    Replay changed = prober_.preview(poke);
+  bool looks_sprung(int suspect, const Perturbation& perturbation) const {
+    Replay changed = auditor_.preview(perturbation);
     BodyValues values(changed, suspect);
     const Body& body = values.whole_body();
     try {
@@ -149,7 +150,7 @@ class Selection {
     }
   }
 
-  Prober& prober_;
+  Auditor& auditor_;
   const Trace& trace_;
   int op_;
   std::vector<View> tested_;  // The condition, and what it is computed from.
@@ -158,8 +159,8 @@ class Selection {
 };
 
 // The operands that say what to keep: a bool, or a factor made of one.
-std::vector<View> conditions_of(const Prober& prober, int op) {
-  const Trace& trace = prober.trace;
+std::vector<View> conditions_of(const Auditor& auditor, int op) {
+  const Trace& trace = auditor.trace;
   const bool selects = is_selection(trace, op) && has_node(trace.body(op), Primitive::Select);
   if (trace.site(op).phase != Phase::Forward || trace.results(op).empty() ||
       !is_float(trace.type(trace.results(op).front().view).dtype) ||
@@ -168,7 +169,7 @@ std::vector<View> conditions_of(const Prober& prober, int op) {
   }
   std::vector<View> conditions;
   for (const View& operand : trace.operands(op)) {
-    const Range& range = prober.ranges[operand.value];
+    const Range& range = auditor.ranges[operand.value];
     if (selects ? trace.type(operand).dtype == DType::Bool : range.low == 0 && range.high == 1) {
       conditions.push_back(operand);
     }
@@ -178,13 +179,13 @@ std::vector<View> conditions_of(const Prober& prober, int op) {
 
 }  // namespace
 
-void unguarded_where(Prober& prober) {
+void unguarded_where(Auditor& auditor) {
   for (const int op :
-       prober.calls([&](int call) { return !conditions_of(prober, call).empty(); })) {
-    for (const View& condition : conditions_of(prober, op)) {
-      for (const View& branch : prober.trace.operands(op)) {
+       auditor.calls([&](int call) { return !conditions_of(auditor, call).empty(); })) {
+    for (const View& condition : conditions_of(auditor, op)) {
+      for (const View& branch : auditor.trace.operands(op)) {
         if (branch.value != condition.value) {
-          Selection(prober, op, condition, branch).probe();
+          Selection(auditor, op, condition, branch).probe();
         }
       }
     }

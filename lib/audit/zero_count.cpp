@@ -35,7 +35,7 @@ bool is_one_hot(const Tensor& tensor) {
 class CountSearch {
  public:
   explicit CountSearch(Hazard& hazard)
-      : hazard_(hazard), prober_(hazard.prober), trace_(hazard.trace) {}
+      : hazard_(hazard), auditor_(hazard.auditor), trace_(hazard.trace) {}
 
   bool springs() {
     hazard_.allow_replays(kMostCountReplays);
@@ -62,7 +62,7 @@ class CountSearch {
     std::vector<View> views;
     for (const View& view : hazard_.sources) {
       if (trace_.type(view).dtype == DType::Bool ||
-          (trace_.is_leaf(view.value) && holds_only_zero_and_one(prober_.base.read(view)))) {
+          (trace_.is_leaf(view.value) && holds_only_zero_and_one(auditor_.base.read(view)))) {
         views.push_back(view);
       }
     }
@@ -81,23 +81,24 @@ class CountSearch {
   }
 
   bool empties(const Input& input, Rows rows) {
-    const Tensor tensor = prober_.base.read(input.view);
+    const Tensor tensor = auditor_.base.read(input.view);
     if (is_one_hot(tensor)) {
-      Poke poke = first_row_repeated(prober_, {&input}, rows == Rows::All ? INT64_MAX : 0);
-      poke.description = cat("all rows of `", input.name, "` are of one class");
-      return hazard_.springs(poke);
+      Perturbation perturbation =
+          first_row_repeated(auditor_, {&input}, rows == Rows::All ? INT64_MAX : 0);
+      perturbation.description = cat("all rows of `", input.name, "` are of one class");
+      return hazard_.springs(perturbation);
     }
     const auto with = [&](double value) {
-      return hazard_.springs(filled(prober_, input, rows, value));
+      return hazard_.springs(filled(auditor_, input, rows, value));
     };
     // NaN stands for a missing value only in data that has some.
-    return std::ranges::any_of(padding_values(prober_, input, hazard_.sources), with) ||
-           (prober_.base.backend().scan(tensor).nan > 0 && with(NAN));
+    return std::ranges::any_of(padding_values(auditor_, input, hazard_.sources), with) ||
+           (auditor_.base.backend().scan(tensor).nan > 0 && with(NAN));
   }
 
   // As for a count of the other rows that have a row's label.
   bool stands_alone(const Input& input) {
-    const Tensor labels = prober_.base.read(input.view);
+    const Tensor labels = auditor_.base.read(input.view);
     if (!is_integer(labels.dtype) || labels.size() != row_count(trace_, input)) {
       return false;
     }
@@ -106,10 +107,11 @@ class CountSearch {
     if (other == held.end()) {
       return false;
     }
-    Poke poke = prober_.poke(input.view.value, rows_of_input(trace_, input, 1, labels.size() - 1),
-                             [&](double label) { return label == held[0] ? *other : label; });
-    poke.description = cat("no other row of `", input.name, "` is ", number(held[0]));
-    return hazard_.springs(poke);
+    Perturbation perturbation =
+        auditor_.perturbation(input.view.value, rows_of_input(trace_, input, 1, labels.size() - 1),
+                              [&](double label) { return label == held[0] ? *other : label; });
+    perturbation.description = cat("no other row of `", input.name, "` is ", number(held[0]));
+    return hazard_.springs(perturbation);
   }
 
   // As for a count of the losses above 0, or of the predictions above a half.
@@ -120,21 +122,22 @@ class CountSearch {
     }
     std::vector<View> tested;
     std::ranges::copy_if(trace_.operands(op), std::back_inserter(tested),
-                         [&](const View& operand) { return prober_.varies[operand.value]; });
+                         [&](const View& operand) { return auditor_.varies[operand.value]; });
     if (tested.size() != 1 || !is_float(trace_.type(tested[0]).dtype) ||
         trace_.is_leaf(tested[0].value) || is_softmax(tested[0])) {
       return false;
     }
     // An element that fails the test today shows a value that the tensor can hold.
-    const Mask passes = zero_elements(prober_.base.read(mask));
-    const Tensor values = prober_.base.read(tested[0]);
+    const Mask passes = zero_elements(auditor_.base.read(mask));
+    const Tensor values = auditor_.base.read(tested[0]);
     if (std::ssize(passes) != values.size() || !any(passes)) {
       return false;
     }
     const double value = values.at(first_marked(passes));
-    Poke poke = prober_.poke(tested[0].value, values.layout, [&](double) { return value; });
-    poke.description = cat(prober_.name_of(tested[0].value), " is all ", number(value));
-    return hazard_.springs(poke);
+    Perturbation perturbation =
+        auditor_.perturbation(tested[0].value, values.layout, [&](double) { return value; });
+    perturbation.description = cat(auditor_.name_of(tested[0].value), " is all ", number(value));
+    return hazard_.springs(perturbation);
   }
 
   // Its elements add up to 1, so they cannot all be small.
@@ -148,22 +151,22 @@ class CountSearch {
     if (hazard_.node.primitive != Primitive::Div || !hazard_.layers.empty()) {
       return false;
     }
-    const Source total = source_of_arg(prober_.base, hazard_.place, 0);
-    const Source length = source_of_arg(prober_.base, hazard_.place, 1);
+    const Source total = source_of_arg(auditor_.base, hazard_.place, 0);
+    const Source length = source_of_arg(auditor_.base, hazard_.place, 1);
     if (total.node == nullptr || !adds_up(*total.node) || length.node != nullptr) {
       return false;
     }
     const auto is_count = [](double value) { return value >= 1 && value == std::round(value); };
     return std::ranges::any_of(batch_behind(trace_, hazard_.sources), [&](const Input* input) {
-      const Tensor lengths = prober_.base.read(input->view);
+      const Tensor lengths = auditor_.base.read(input->view);
       return input->view.value == length.value && lengths.size() > 1 &&
              std::ranges::all_of(lengths.values(), is_count) &&
-             hazard_.springs(filled(prober_, *input, Rows::First, 0));
+             hazard_.springs(filled(auditor_, *input, Rows::First, 0));
     });
   }
 
   Hazard& hazard_;
-  Prober& prober_;
+  Auditor& auditor_;
   const Trace& trace_;
 };
 

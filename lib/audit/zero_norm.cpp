@@ -17,8 +17,8 @@ bool is_magnitude(const Hazard& hazard, const Place& step) {
   const Node& node = hazard.node_at(step);
   const bool is_quadratic = node.primitive == Mul || node.primitive == Dot;
   if (is_quadratic) {
-    const Source left = source_of_arg(hazard.prober.base, step, 0);
-    const Source right = source_of_arg(hazard.prober.base, step, 1);
+    const Source left = source_of_arg(hazard.auditor.base, step, 0);
+    const Source right = source_of_arg(hazard.auditor.base, step, 1);
     return left.node == right.node && left.value == right.value;
   }
   return node.primitive == Abs || node.primitive == Pow || node.primitive == Hypot;
@@ -45,11 +45,11 @@ class NormSearch {
  public:
   explicit NormSearch(Hazard& hazard)
       : hazard_(hazard),
-        prober_(hazard.prober),
+        auditor_(hazard.auditor),
         trace_(hazard.trace),
         inputs_(batch_behind(trace_, hazard.sources)) {
     std::ranges::copy_if(inputs_, std::back_inserter(data_), [&](const Input* input) {
-      return !holds_only_zero_and_one(prober_.base.read(input->view));
+      return !holds_only_zero_and_one(auditor_.base.read(input->view));
     });
   }
 
@@ -65,8 +65,8 @@ class NormSearch {
 
  private:
   // Inputs of one type, as the two sides of a pair are, get the rows of the first of them.
-  Poke equal_twins(Rows rows) const {
-    Poke poke;
+  Perturbation equal_twins(Rows rows) const {
+    Perturbation perturbation;
     std::string example;
     for (const Input* input : inputs_) {
       const Input* twin = *std::ranges::find_if(inputs_, [&](const Input* other) {
@@ -75,15 +75,16 @@ class NormSearch {
       });
       if (twin != input) {
         const Tensor from =
-            prober_.base.read(twin->view).with_layout(rows_of_input(trace_, *twin, rows));
-        poke.add(prober_.poke(input->view.value, rows_of_input(trace_, *input, rows), from));
+            auditor_.base.read(twin->view).with_layout(rows_of_input(trace_, *twin, rows));
+        perturbation.add(
+            auditor_.perturbation(input->view.value, rows_of_input(trace_, *input, rows), from));
         const char* first = rows == Rows::First ? "a row of `" : "each row of `";
         example += cat(example.empty() ? first : ", and that of `", input->name,
                        "` equals that of `", twin->name, "`");
       }
     }
-    poke.description = example;
-    return poke;
+    perturbation.description = example;
+    return perturbation;
   }
 
   bool is_data(const Input* input) const { return std::ranges::count(data_, input) > 0; }
@@ -97,8 +98,8 @@ class NormSearch {
   }
 
   // Where one side of a difference is an input, that gets the values of the other side.
-  Poke exact_prediction(const Place& difference, size_t side, Rows rows) const {
-    const Source target = source_of_arg(prober_.base, difference, side);
+  Perturbation exact_prediction(const Place& difference, size_t side, Rows rows) const {
+    const Source target = source_of_arg(auditor_.base, difference, side);
     const auto input = std::ranges::find(inputs_, target.value,
                                          [](const Input* each) { return each->view.value; });
     const Shape& shape = trace_.body(difference.op)->type(difference.slot).shape;
@@ -119,12 +120,13 @@ class NormSearch {
     if (rows == Rows::First) {
       part.shape.front() = 1;
     }
-    BodyValues values(prober_.base, difference.op);
-    Poke poke = prober_.poke(target.value, part, values.aligned_arg(difference.slot, 1 - side));
-    poke.description =
+    BodyValues values(auditor_.base, difference.op);
+    Perturbation perturbation =
+        auditor_.perturbation(target.value, part, values.aligned_arg(difference.slot, 1 - side));
+    perturbation.description =
         cat(rows == Rows::First ? "a row of `" : "`", (*input)->name,
             "` equals what it is compared with in ", op_and_place(trace_, difference.op));
-    return poke;
+    return perturbation;
   }
 
   // A whole batch of zeros is likely only of what goes straight into the norm, as rewards do.
@@ -132,7 +134,7 @@ class NormSearch {
     size_t tried = 0;
     return std::ranges::any_of(data_, [&](const Input* input) {
       return (rows == Rows::First || is_source(*input)) && ++tried <= kMostBlankInputs &&
-             hazard_.springs(filled(prober_, *input, rows, 0));
+             hazard_.springs(filled(auditor_, *input, rows, 0));
     });
   }
 
@@ -140,33 +142,33 @@ class NormSearch {
     return std::ranges::count(hazard_.sources, input.view.value, &View::value) > 0;
   }
 
-  Poke equal_rows(int64_t copies) const {
-    Poke poke = first_row_repeated(prober_, inputs_, copies);
-    poke.description = cat(copies == 1 ? "two" : "all", " rows of the batch are equal");
-    return poke;
+  Perturbation equal_rows(int64_t copies) const {
+    Perturbation perturbation = first_row_repeated(auditor_, inputs_, copies);
+    perturbation.description = cat(copies == 1 ? "two" : "all", " rows of the batch are equal");
+    return perturbation;
   }
 
   // For some row of data a linear layer gives 0, whatever its bias.
-  Poke zero_activations() const {
-    Poke poke;
+  Perturbation zero_activations() const {
+    Perturbation perturbation;
     for (const View& layer : hazard_.layers) {
       Layout row = trace_.layout(layer);
       if (!row.shape.empty() && row.size() > 0) {
         row.shape.front() = 1;
-        poke.add(prober_.poke(layer.value, row, [](double) { return 0; }));
+        perturbation.add(auditor_.perturbation(layer.value, row, [](double) { return 0; }));
       }
     }
     for (const Input* input : data_) {
       if (!hazard_.layers.empty() && is_source(*input)) {
-        poke.add(filled(prober_, *input, Rows::First, 0));
+        perturbation.add(filled(auditor_, *input, Rows::First, 0));
       }
     }
-    poke.description = "a row is 0 in " + prober_.names_of(poke);
-    return poke;
+    perturbation.description = "a row is 0 in " + auditor_.names_of(perturbation);
+    return perturbation;
   }
 
   Hazard& hazard_;
-  Prober& prober_;
+  Auditor& auditor_;
   const Trace& trace_;
   std::vector<const Input*> inputs_;
   std::vector<const Input*> data_;  // Those that are no masks.

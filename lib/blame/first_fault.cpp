@@ -119,7 +119,7 @@ const Event* first_fault(const Replay& replay, const Trail& trail) {
       }
       return data != nullptr && !takes_exponent(replay.trace(), event.place.op) ? data : &event;
     }
-    if (event.kind != Event::Kind::Revival && !is_deliberate(replay, event)) {
+    if (event.kind != Event::Kind::InfRecreated && !is_deliberate(replay, event)) {
       return &event;
     }
     const Input* input =
@@ -130,7 +130,7 @@ const Event* first_fault(const Replay& replay, const Trail& trail) {
     if (event.kind == Event::Kind::Leaf && looks_like_data(replay.trace(), event)) {
       data = &event;
     }
-    if (fallback == nullptr || event.kind == Event::Kind::Revival) {
+    if (fallback == nullptr || event.kind == Event::Kind::InfRecreated) {
       fallback = &event;
     }
   }

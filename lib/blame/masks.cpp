@@ -27,7 +27,7 @@ NANHUNT_SIMD uint8_t union_of_run(const uint8_t* marks, int64_t count) {
 
 NANHUNT_SIMD void merge_runs(const Layout& flat, int64_t begin, int64_t end, const uint8_t* marks,
                              uint8_t* buffer) {
-  for_each_run(flat, begin, end, [&](Stretch run) {
+  for_each_run(flat, begin, end, [&](ContiguousRun run) {
     const uint8_t* __restrict source = marks + run.first;
     uint8_t* __restrict target = buffer + run.position;
     if (run.step == 1) {

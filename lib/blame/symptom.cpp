@@ -35,7 +35,7 @@ Mask failing_elements(Replay& replay, const Output& output) {
 bool holds_only_masks(Replay& replay, const Output& output) {
   const Trail trail = follow_trail(replay, {{output.view, failing_elements(replay, output)}});
   return std::ranges::all_of(trail.events, [&](const Event& event) {
-    return event.kind == Event::Kind::Revival || is_deliberate(replay, event);
+    return event.kind == Event::Kind::InfRecreated || is_deliberate(replay, event);
   });
 }
 

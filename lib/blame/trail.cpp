@@ -6,8 +6,8 @@
 #include <utility>
 
 #include "blame/combined.h"
-#include "blame/meetings.h"
-#include "blame/revival.h"
+#include "blame/masked_products.h"
+#include "blame/recreated_inf.h"
 
 namespace nanhunt {
 namespace {
@@ -99,14 +99,14 @@ PackedMask packed_for_rows(Replay& replay, const Place& place, const Mask& marks
 Mask& marks_of(Event& event) {
   return event.marks;
 }
-Mask& marks_of(Meeting& meeting) {
+Mask& marks_of(MaskedProduct& meeting) {
   return meeting.elements;
 }
 // Entries of one slot are the same if these are, and they are found in this order.
 int rank_of(const Event& event) {
   return event.kind == Event::Kind::Birth ? INT_MAX : static_cast<int>(event.kind);
 }
-int rank_of(const Meeting& meeting) {
+int rank_of(const MaskedProduct& meeting) {
   return meeting.selection;
 }
 
@@ -373,8 +373,8 @@ class TrailWalk : public Walk {
       }
       std::ranges::transform(born, revived->results, born.begin(), std::bit_xor<>());
       const bool makes_nan = (classes(union_of(revived->results)) & kNan) != 0;
-      add_event(makes_nan ? Event::Kind::Turn : Event::Kind::Revival, values.place(slot), kNone,
-                std::move(revived->results));
+      add_event(makes_nan ? Event::Kind::Turn : Event::Kind::InfRecreated, values.place(slot),
+                kNone, std::move(revived->results));
       for (uint8_t& source : revived->sources) {
         source = make(kNegInf, ways(source));
       }

@@ -35,11 +35,11 @@ using OtherBlocks = std::vector<std::pair<int, PackedMask>>;
 
 struct Event {
   enum class Kind : uint8_t {
-    Leaf,     // The value was there from the start.
-    Birth,    // Made from finite elements.
-    Turn,     // NaN, made from infinities.
-    Revival,  // An infinity that an op swallowed and made again, as logsumexp does.
-    Raise,    // The op stopped.
+    Leaf,          // The value was there from the start.
+    Birth,         // Made from finite elements.
+    Turn,          // NaN, made from infinities.
+    InfRecreated,  // An infinity that an op swallowed and made again, as logsumexp does.
+    Raise,         // The op stopped.
   };
 
   Kind kind = Kind::Birth;
@@ -55,7 +55,7 @@ struct Event {
 };
 
 // Where a bad element met a zero that was meant to discard it.
-struct Meeting {
+struct MaskedProduct {
   Place place;
   Mask elements;
   int selection = kNone;  // The op that did the discarding.
@@ -63,8 +63,8 @@ struct Meeting {
 };
 
 struct Trail {
-  std::vector<Event> events;      // The earliest first.
-  std::vector<Meeting> meetings;  // The earliest first.
+  std::vector<Event> events;            // The earliest first.
+  std::vector<MaskedProduct> meetings;  // The earliest first.
   // The elements on the trail that a select took from a constant, which has no rows of its own.
   std::vector<Event> fills;
   // For each op on the trail, an op that took its bad elements further; kNone at the symptom.

@@ -4,10 +4,10 @@
 
 namespace nanhunt::rules {
 
-std::optional<SpikeExplanation> attention_logit_growth(SpikeScene& scene) {
-  const std::optional<GrownAttention>& grown = scene.grown_attention();
+std::optional<SpikeExplanation> attention_logit_growth(SpikeContext& context) {
+  const std::optional<GrownAttention>& grown = context.grown_attention();
   // A jump out of the blue is the batch's doing, unless the last update is shown to be at fault.
-  if (!grown || !(grown->has_harmed || scene.is_relieved(scene.taken_back().loss))) {
+  if (!grown || !(grown->has_harmed || context.is_relieved(context.taken_back().loss))) {
     return std::nullopt;
   }
   const Attention& attention = grown->attention;
@@ -26,9 +26,9 @@ std::optional<SpikeExplanation> attention_logit_growth(SpikeScene& scene) {
                     "the growth lies in earlier steps, which the trace does not hold"}};
   if (const std::optional<WeightGrowth>& growth = grown->growth) {
     const Input& weights = *growth->weights;
-    Root root{
-        origin_at(scene.trace, OriginKind::State, first_reader_of(scene.trace, weights.view.value)),
-        found.explanation.advice};
+    Root root{origin_at(context.trace, OriginKind::State,
+                        first_reader_of(context.trace, weights.view.value)),
+              found.explanation.advice};
     root.origin.name = weights.name;
     root.origin.value = growth->now;
     root.origin.step = growth->first_step;

@@ -104,7 +104,7 @@ void Diagnosis::state(Finding& finding) const {
   finding.limits = explanation.limits;
 }
 
-Diagnosis undecided(Scene& scene, const std::string& doubt) {
+Diagnosis undecided(RuleContext& context, const std::string& doubt) {
   Explanation explanation{
       .headline = "NaN or Inf was born here",
       .advice =
@@ -112,34 +112,34 @@ Diagnosis undecided(Scene& scene, const std::string& doubt) {
           "larger max_trace_bytes",
       .limits = {doubt + " without tensors that the trace omits"}};
   try {
-    explanation.label = scene.what_happened();
+    explanation.label = context.what_happened();
   } catch (const Unavailable&) {
     explanation.label.clear();
   }
   return {&info(C::Unknown), std::move(explanation)};
 }
 
-Diagnosis name_cause(Scene& scene) {
+Diagnosis name_cause(RuleContext& context) {
   for (const Cause& cause : kCauses) {
     if (cause.recognise == nullptr) {
       continue;
     }
     try {
-      if (std::optional<Explanation> explanation = cause.recognise(scene)) {
+      if (std::optional<Explanation> explanation = cause.recognise(context)) {
         if (cause.blames(Culprit::Value) && !explanation->suspect) {
-          explanation->suspect = scene.suspect();
+          explanation->suspect = context.suspect();
         }
         return {&cause, std::move(*explanation)};
       }
     } catch (const LimitMet& limit) {
       return {&info(C::Unknown),
               {.headline = "NaN or Inf was born here",
-               .label = scene.what_happened(),
+               .label = context.what_happened(),
                .advice = cat("It may be ", cause.name,
-                             "; see its operands with `nanhunt show --op ", scene.op, "`"),
+                             "; see its operands with `nanhunt show --op ", context.op, "`"),
                .limits = {limit.what()}}};
     } catch (const Omitted&) {
-      return undecided(scene, cat("`", cause.name, "` can be neither shown nor ruled out"));
+      return undecided(context, cat("`", cause.name, "` can be neither shown nor ruled out"));
     } catch (const Unavailable&) {
       // This rule might have fitted, so a later one would be a guess.
       break;
@@ -150,18 +150,18 @@ Diagnosis name_cause(Scene& scene) {
            .advice = "Naming the cause needs values that only a full replay gives"}};
 }
 
-void name_cause(SpikeScene& scene, Finding& finding) {
+void name_cause(SpikeContext& context, Finding& finding) {
   for (const Cause& cause : kCauses) {
     std::optional<SpikeExplanation> found;
     try {
-      found = cause.recognise_spike == nullptr ? std::nullopt : cause.recognise_spike(scene);
+      found = cause.recognise_spike == nullptr ? std::nullopt : cause.recognise_spike(context);
     } catch (const Unavailable& unavailable) {
-      scene.leave_open(cause.name, unavailable.what());
+      context.leave_open(cause.name, unavailable.what());
     }
     if (found) {
-      found->explanation.limits = scene.limits;
+      found->explanation.limits = context.limits;
       Diagnosis{&cause, found->explanation}.state(finding);
-      found->state(scene.trace, finding);
+      found->state(context.trace, finding);
       return;
     }
   }

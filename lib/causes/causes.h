@@ -1,8 +1,8 @@
 // The table of causes.
 #pragma once
 
-#include "causes/scene.h"
-#include "causes/spike_scene.h"
+#include "causes/context.h"
+#include "causes/spike_context.h"
 
 namespace nanhunt {
 
@@ -57,10 +57,10 @@ enum class Culprit : uint8_t {
 
 struct Cause {
   CauseId id;
-  std::string_view name;                            // In reports, and of its page.
-  std::optional<Explanation> (*recognise)(Scene&);  // Null if it explains only spikes.
+  std::string_view name;                                  // In reports, and of its page.
+  std::optional<Explanation> (*recognise)(RuleContext&);  // Null if it explains only spikes.
   Required<Culprit> culprit;
-  std::optional<SpikeExplanation> (*recognise_spike)(SpikeScene&) = nullptr;
+  std::optional<SpikeExplanation> (*recognise_spike)(SpikeContext&) = nullptr;
 
   bool blames(Culprit wanted) const { return culprit == wanted; }
   bool is_among(std::initializer_list<CauseId> ids) const;
@@ -83,14 +83,14 @@ struct Diagnosis {
 };
 
 // The first cause that fits.
-Diagnosis name_cause(Scene& scene);
+Diagnosis name_cause(RuleContext& context);
 // For a partial trace. `doubt` is a clause that says what it leaves open.
-Diagnosis undecided(Scene& scene, const std::string& doubt);
+Diagnosis undecided(RuleContext& context, const std::string& doubt);
 
 // Writes the first cause that fits into the finding, with its place and its proof.
-void name_cause(SpikeScene& scene, Finding& finding);
+void name_cause(SpikeContext& context, Finding& finding);
 
-// These have no scene, since no replay shows them.
+// These have no context, since no replay shows them.
 Diagnosis blame_device(const std::string& device, bool is_hardware);
 // `bound` is the sum of the largest magnitudes that the ranks sent.
 Diagnosis blame_sum_across_ranks(DType dtype, double bound);

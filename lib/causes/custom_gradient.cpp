@@ -3,24 +3,24 @@
 
 namespace nanhunt::rules {
 
-std::optional<Explanation> custom_gradient(Scene& scene) {
-  if (scene.op == kNone || scene.site().gradient != Gradient::Custom ||
-      scene.event.kind == Event::Kind::Raise) {
+std::optional<Explanation> custom_gradient(RuleContext& context) {
+  if (context.op == kNone || context.site().gradient != Gradient::Custom ||
+      context.event.kind == Event::Kind::Raise) {
     return std::nullopt;
   }
   // Without a finite slope there is no telling that the formula is at fault rather than the
   // function.
-  const std::optional<Slope> slope = true_slope(scene);
+  const std::optional<Slope> slope = true_slope(context);
   if (!slope || !slope->finite) {
     return std::nullopt;
   }
   Explanation explanation{
       .headline = "a hand-written gradient is not finite where the function's slope is",
-      .label = scene.what_happened(),
+      .label = context.what_happened(),
       .advice = "Rewrite the gradient's formula so that its intermediate values stay finite"};
   state_slope(*slope, explanation);
-  scene.relate(explanation.related, "forward", scene.trace.ops[scene.op].forward,
-               "the function that it differentiates");
+  context.relate(explanation.related, "forward", context.trace.ops[context.op].forward,
+                 "the function that it differentiates");
   return explanation;
 }
 

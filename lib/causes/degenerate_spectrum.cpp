@@ -14,21 +14,21 @@ void add_uneven_jitter(Repairs& repairs, const Trace& trace, int op, int operand
 
 }  // namespace
 
-std::optional<Explanation> degenerate_spectrum(Scene& scene) {
-  if (!scene.in_gradient()) {
+std::optional<Explanation> degenerate_spectrum(RuleContext& context) {
+  if (!context.in_gradient()) {
     return std::nullopt;
   }
-  const int op = scene.written_op();
-  const int slot = find_slot(scene.replay.body(op), [](const Node& node) {
+  const int op = context.written_op();
+  const int slot = find_slot(context.replay.body(op), [](const Node& node) {
     return node.primitive == Primitive::Eigh || node.primitive == Primitive::Svd;
   });
   if (slot == kNone) {
     return std::nullopt;
   }
-  BodyValues values(scene.replay, op);
+  BodyValues values(context.replay, op);
   const Node& node = values.body().node(slot);
   const Tensor& matrices = values.arg(slot, 0);
-  const auto spectra = spectra_of(scene.replay.backend(), matrices, node.primitive);
+  const auto spectra = spectra_of(context.replay.backend(), matrices, node.primitive);
 
   std::vector<int64_t> failing;
   double repeated = 0;
@@ -65,7 +65,7 @@ std::optional<Explanation> degenerate_spectrum(Scene& scene) {
         cat("this holds for ", failing.size(), " of ", spectra.size(), " matrices"));
   }
   const std::vector<double>& first = spectra[failing.front()];
-  add_uneven_jitter(explanation.repairs, scene.trace, op, matrix_operand(values.body(), node),
+  add_uneven_jitter(explanation.repairs, context.trace, op, matrix_operand(values.body(), node),
                     std::max(-first.front(), first.back()));
   return explanation;
 }

@@ -106,24 +106,24 @@ std::string describe_parameters(const std::map<std::string, double>& norms,
 
 }  // namespace
 
-std::optional<Explanation> divergence(Scene& scene) {
-  if (!scene.overflowed() || scene.is(Primitive::Constant)) {
+std::optional<Explanation> divergence(RuleContext& context) {
+  if (!context.overflowed() || context.is(Primitive::Constant)) {
     return std::nullopt;
   }
-  const std::vector<EarlierStep>& history = scene.trace.history;
+  const std::vector<EarlierStep>& history = context.trace.history;
   if (history.empty()) {
     return std::nullopt;
   }
-  const std::map<std::string, double> norms = parameter_norms(scene.replay);
+  const std::map<std::string, double> norms = parameter_norms(context.replay);
   Series weights = series_of(history, &EarlierStep::parameter_norm);
   if (!norms.empty()) {
-    weights.emplace_back(scene.trace.summary.step, total_norm(norms));
+    weights.emplace_back(context.trace.summary.step, total_norm(norms));
   }
   const Growth of_weights = growth_of(weights);
   const Growth of_loss = growth_of(series_of(history, &EarlierStep::loss));
 
   // One outlying batch also lifts the loss, but for one step, and without the weights.
-  const double enough = scene.dtype() == DType::Float16 ? kFactorInHalf : kFactor;
+  const double enough = context.dtype() == DType::Float16 ? kFactorInHalf : kFactor;
   const bool loss_ran_away =
       of_loss.factor >= enough && (of_loss.rises >= 2 || of_weights.factor >= kWeightFactor);
   if (!loss_ran_away && of_weights.factor < enough) {
@@ -137,7 +137,7 @@ std::optional<Explanation> divergence(Scene& scene) {
 
   Explanation explanation{
       .headline = "training diverged: values grew from step to step until they overflowed",
-      .label = "is only where it first overflowed: " + scene.what_happened(),
+      .label = "is only where it first overflowed: " + context.what_happened(),
       .advice = "Lower the learning rate, warm it up, clip the gradients, or scale the inputs",
       .details = {{"growth_began", static_cast<double>(first_step)}, {"growth_per_step", rate}},
       .unprovable = "the growth lies in earlier steps, which the trace does not hold"};
@@ -154,7 +154,7 @@ std::optional<Explanation> divergence(Scene& scene) {
     }
   }
   explanation.root =
-      root_of_divergence(scene.replay, first_step, loss_ran_away && of_loss.rises >= 2);
+      root_of_divergence(context.replay, first_step, loss_ran_away && of_loss.rises >= 2);
   if (!norms.empty()) {
     explanation.notes.push_back(describe_parameters(norms, history));
   }

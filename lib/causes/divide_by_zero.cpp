@@ -3,23 +3,23 @@
 
 namespace nanhunt::rules {
 
-std::optional<Explanation> divide_by_zero(Scene& scene) {
-  const std::optional<size_t> zero = scene.zero_at_pole();
+std::optional<Explanation> divide_by_zero(RuleContext& context) {
+  const std::optional<size_t> zero = context.zero_at_pole();
   if (!zero) {
     return std::nullopt;
   }
   Explanation explanation{
       .headline = "a division by zero",
-      .label = scene.what_happened(),
+      .label = context.what_happened(),
       .advice = "Keep the divisor away from 0, or treat that case apart before dividing"};
-  explain_zero(scene, explanation);
-  if (!scene.in_gradient()) {
+  explain_zero(context, explanation);
+  if (!context.in_gradient()) {
     const std::string what =
-        (*zero == 1 ? "the divisor of " : "the input of ") + plain_name(scene.trace, scene.op);
-    const int operand = scene.operand_of_arg(*zero);
-    add_shift(explanation.repairs, scene.trace, scene.op, operand, what);
+        (*zero == 1 ? "the divisor of " : "the input of ") + plain_name(context.trace, context.op);
+    const int operand = context.operand_of_arg(*zero);
+    add_shift(explanation.repairs, context.trace, context.op, operand, what);
     if (operand == kNone) {
-      add_inner_shift(explanation.repairs, scene, *zero);
+      add_inner_shift(explanation.repairs, context, *zero);
     }
   }
   return explanation;

@@ -17,17 +17,17 @@ struct Level {
 };
 
 // The way that the largest gradient took to the birth, in the order in which it ran.
-std::vector<Level> levels_before(Scene& scene) {
-  const Trace& trace = scene.trace;
+std::vector<Level> levels_before(RuleContext& context) {
+  const Trace& trace = context.trace;
   const GradientFlow flow(trace);
   std::vector<Level> levels;
-  for (int op = scene.op; op != kNone && trace.body(op) != nullptr;) {
+  for (int op = context.op; op != kNone && trace.body(op) != nullptr;) {
     const std::vector<bool> flows = flow.slots(op, *trace.body(op));
     Level largest{kNone, -HUGE_VAL};
     for (int operand = 0; operand < trace.ops[op].operand_count; ++operand) {
       const int value = trace.operands(op)[operand].value;
       const std::optional<Counts> counts =
-          flows[operand] ? scene.replay.known_counts(value) : std::nullopt;
+          flows[operand] ? context.replay.known_counts(value) : std::nullopt;
       if (counts && counts->max_abs > 0 && std::log(counts->max_abs) > largest.log_size) {
         largest = {trace.producer(value), std::log(counts->max_abs)};
       }
@@ -78,11 +78,11 @@ Root root_at(const Trace& trace, const Amplifier& amplifier, double first_size) 
 
 }  // namespace
 
-std::optional<Explanation> exploding_gradient(Scene& scene) {
-  if (!scene.in_gradient() || !scene.overflowed()) {
+std::optional<Explanation> exploding_gradient(RuleContext& context) {
+  if (!context.in_gradient() || !context.overflowed()) {
     return std::nullopt;
   }
-  const std::vector<Level> levels = levels_before(scene);
+  const std::vector<Level> levels = levels_before(context);
   if (levels.empty()) {
     return std::nullopt;
   }
@@ -96,13 +96,13 @@ std::optional<Explanation> exploding_gradient(Scene& scene) {
       growth.push_back(std::exp(levels[i].log_size));
     }
   }
-  if (total < std::log(scene.dtype() == DType::Float16 ? kGrowthInHalf : kGrowth) ||
+  if (total < std::log(context.dtype() == DType::Float16 ? kGrowthInHalf : kGrowth) ||
       steepest > total / 2 || std::ssize(growth) <= kLeastLayers) {
     return std::nullopt;
   }
   Explanation explanation{
       .headline = "the gradient grew from layer to layer until it overflowed",
-      .label = "is only where it overflowed: " + scene.what_happened(),
+      .label = "is only where it overflowed: " + context.what_happened(),
       .advice =
           "Keep each layer's slope near 1, by normalisation, smaller weights or fewer "
           "unrolled steps. Clipping comes too late for a gradient that is already Inf",
@@ -110,10 +110,10 @@ std::optional<Explanation> exploding_gradient(Scene& scene) {
                     " to ", number(std::exp(levels.back().log_size)), " over ",
                     counted(std::ssize(levels), "op"))},
       .details = {{"gradient_growth", std::exp(total)}}};
-  const Amplifier amplifier = strongest_amplifier(scene.trace, levels);
+  const Amplifier amplifier = strongest_amplifier(context.trace, levels);
   if (amplifier.log_growth > total / 2 && amplifier.ops.size() >= kLeastLayers &&
-      !on_same_line(scene.trace, amplifier.ops.back(), scene.op)) {
-    explanation.root = root_at(scene.trace, amplifier, growth.front());
+      !on_same_line(context.trace, amplifier.ops.back(), context.op)) {
+    explanation.root = root_at(context.trace, amplifier, growth.front());
   }
   return explanation;
 }

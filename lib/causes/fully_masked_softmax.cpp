@@ -47,26 +47,28 @@ bool is_peak_of(const Trace& trace, int last_op, int value) {
 }
 
 // x - max(x), or x - logsumexp(x) in a gradient.
-bool subtracts_infinite_peak(Scene& scene) {
-  if (scene.event.kind != Event::Kind::Turn || !scene.is(Primitive::Sub) ||
-      scene.arg(0) != -HUGE_VAL || scene.arg(1) != -HUGE_VAL) {
+bool subtracts_infinite_peak(RuleContext& context) {
+  if (context.event.kind != Event::Kind::Turn || !context.is(Primitive::Sub) ||
+      context.arg(0) != -HUGE_VAL || context.arg(1) != -HUGE_VAL) {
     return false;
   }
-  if (scene.written_op() != scene.op) {
-    return finds_peak(scene.trace, scene.written_op());
+  if (context.written_op() != context.op) {
+    return finds_peak(context.trace, context.written_op());
   }
-  const Source peak = source_of_arg(scene.replay, scene.event.place, 1);
-  if (peak.place.op == scene.op) {
-    return finds_peak(scene.trace, scene.op);
+  const Source peak = source_of_arg(context.replay, context.event.place, 1);
+  if (peak.place.op == context.op) {
+    return finds_peak(context.trace, context.op);
   }
-  const int minuend = scene.operand_of_arg(0);
+  const int minuend = context.operand_of_arg(0);
   return peak.place.op != kNone && minuend != kNone &&
-         is_peak_of(scene.trace, peak.place.op, scene.trace.operands(scene.op)[minuend].value);
+         is_peak_of(context.trace, peak.place.op,
+                    context.trace.operands(context.op)[minuend].value);
 }
 
-bool revives_infinity(Scene& scene) {
-  return scene.event.kind == Event::Kind::Revival ||
-         (scene.event.kind == Event::Kind::Turn && scene.is(Primitive::Div) && scene.arg(1) == 0.0);
+bool revives_infinity(RuleContext& context) {
+  return context.event.kind == Event::Kind::InfRecreated ||
+         (context.event.kind == Event::Kind::Turn && context.is(Primitive::Div) &&
+          context.arg(1) == 0.0);
 }
 
 bool may_hold_masks(Replay& replay, int op) {
@@ -107,23 +109,23 @@ bool follows_masked_exp(Replay& replay, int last_op) {
 }
 
 // For a sum of exp(-Inf), divided by or its log taken: the op with the exp. Else kNone.
-int exp_of_masked_terms(Scene& scene) {
-  const std::optional<size_t> zero = scene.zero_at_pole();
+int exp_of_masked_terms(RuleContext& context) {
+  const std::optional<size_t> zero = context.zero_at_pole();
   if (!zero) {
     return kNone;
   }
-  const Source sum = source_of_arg(scene.replay, scene.event.place, *zero);
-  if (sum.node == nullptr || !has_node(scene.trace.body(sum.place.op), Primitive::Reduce)) {
+  const Source sum = source_of_arg(context.replay, context.event.place, *zero);
+  if (sum.node == nullptr || !has_node(context.trace.body(sum.place.op), Primitive::Reduce)) {
     return kNone;
   }
   // The zero may be older than the tensors of a partial trace, and the graph alone may settle it.
-  if (scene.trace.is_partial() && !follows_masked_exp(scene.replay, sum.place.op)) {
+  if (context.trace.is_partial() && !follows_masked_exp(context.replay, sum.place.op)) {
     return kNone;
   }
   const std::vector<ZeroOrigin> origins =
-      origins_of_zero(scene.replay, scene.arg_place(*zero), scene.arg_position(*zero));
+      origins_of_zero(context.replay, context.arg_place(*zero), context.arg_position(*zero));
   const bool all_masked = std::ranges::all_of(origins, [&](const ZeroOrigin& origin) {
-    BodyValues values(scene.replay, origin.place);
+    BodyValues values(context.replay, origin.place);
     return values.body().node(origin.place.slot).primitive == Primitive::Exp &&
            values.arg(origin.place.slot, 0).at(origin.position) == -HUGE_VAL;
   });
@@ -141,17 +143,17 @@ Trail trail_of_masks(Replay& replay, int op) {
 
 }  // namespace
 
-std::optional<Explanation> fully_masked_softmax(Scene& scene) {
-  const int exp = exp_of_masked_terms(scene);
-  if (exp == kNone && !subtracts_infinite_peak(scene) && !revives_infinity(scene)) {
+std::optional<Explanation> fully_masked_softmax(RuleContext& context) {
+  const int exp = exp_of_masked_terms(context);
+  if (exp == kNone && !subtracts_infinite_peak(context) && !revives_infinity(context)) {
     return std::nullopt;
   }
   Explanation explanation{
       .headline = "a row of a softmax or logsumexp is -Inf throughout",
-      .label = "every element of the row is masked, so " + scene.what_happened(),
+      .label = "every element of the row is masked, so " + context.what_happened(),
       .advice = "Leave at least one element of each row unmasked, or drop such rows"};
-  const Trail masks = exp == kNone ? Trail{} : trail_of_masks(scene.replay, exp);
-  Scene with_masks(scene.replay, exp == kNone ? scene.trail : masks, scene.event);
+  const Trail masks = exp == kNone ? Trail{} : trail_of_masks(context.replay, exp);
+  RuleContext with_masks(context.replay, exp == kNone ? context.trail : masks, context.event);
   relate_masks(with_masks, explanation);
   explanation.root = filter_behind_masks(with_masks);
   add_finite_mask(explanation.repairs, with_masks);

@@ -2,15 +2,15 @@
 
 namespace nanhunt::rules {
 
-std::optional<Explanation> infeasible_alignment(Scene& scene) {
-  if (!scene.is_birth_at({Primitive::CtcLoss, Primitive::CtcLossGrad})) {
+std::optional<Explanation> infeasible_alignment(RuleContext& context) {
+  if (!context.is_birth_at({Primitive::CtcLoss, Primitive::CtcLossGrad})) {
     return std::nullopt;
   }
-  const int slot = scene.event.place.slot;
-  const Tensor& labels = scene.values().arg(slot, 1);
-  const int64_t row = unravel(scene.position, scene.values().body().type(slot).shape).front();
-  const int64_t frames = scene.values().arg(slot, 2).integer_at(row);
-  const int64_t length = scene.values().arg(slot, 3).integer_at(row);
+  const int slot = context.event.place.slot;
+  const Tensor& labels = context.values().arg(slot, 1);
+  const int64_t row = unravel(context.position, context.values().body().type(slot).shape).front();
+  const int64_t frames = context.values().arg(slot, 2).integer_at(row);
+  const int64_t length = context.values().arg(slot, 3).integer_at(row);
   const int64_t start = row * labels.shape().back();
   int64_t repeats = 0;
   for (int64_t i = start + 1; i < start + length; ++i) {

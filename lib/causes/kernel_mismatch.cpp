@@ -6,36 +6,36 @@ namespace nanhunt::rules {
 namespace {
 
 // Recomputed operands differ in the last bit, and that can be the whole difference.
-bool has_exact_operands(const Scene& scene) {
-  return std::ranges::all_of(scene.trace.operands(scene.op), [&](const View& operand) {
-    return scene.trace.is_leaf(operand.value) || scene.replay.is_pinned(operand.value) ||
-           !is_inexact(scene.trace.type(operand).dtype);
+bool has_exact_operands(const RuleContext& context) {
+  return std::ranges::all_of(context.trace.operands(context.op), [&](const View& operand) {
+    return context.trace.is_leaf(operand.value) || context.replay.is_pinned(operand.value) ||
+           !is_inexact(context.trace.type(operand).dtype);
   });
 }
 
-Counts counts_in_float64(Scene& scene) {
-  WhatIf what_if = scene.replay.edits();
-  Editor editor(scene.trace, what_if);
-  editor.touch(scene.op);
-  editor.widen({scene.op}, DType::Float64);
-  Replay wide(scene.replay.root(), std::move(what_if));
-  return wide.backend().scan(wide.read(scene.trace.result_of(scene.event.value).view));
+Counts counts_in_float64(RuleContext& context) {
+  WhatIf what_if = context.replay.edits();
+  Editor editor(context.trace, what_if);
+  editor.touch(context.op);
+  editor.widen({context.op}, DType::Float64);
+  Replay wide(context.replay.root(), std::move(what_if));
+  return wide.backend().scan(wide.read(context.trace.result_of(context.event.value).view));
 }
 
 }  // namespace
 
-std::optional<Explanation> kernel_mismatch(Scene& scene) {
-  if (scene.op == kNone || scene.event.place.slot != kNone || scene.event.value == kNone ||
-      scene.trace.body(scene.op) == nullptr) {
+std::optional<Explanation> kernel_mismatch(RuleContext& context) {
+  if (context.op == kNone || context.event.place.slot != kNone || context.event.value == kNone ||
+      context.trace.body(context.op) == nullptr) {
     return std::nullopt;
   }
-  const Result& result = scene.trace.result_of(scene.event.value);
-  if (!has_exact_operands(scene)) {
+  const Result& result = context.trace.result_of(context.event.value);
+  if (!has_exact_operands(context)) {
     return std::nullopt;
   }
-  const Counts exact = counts_in_float64(scene);
+  const Counts exact = counts_in_float64(context);
   // Near the type's limit, rounding or the order of a sum decides.
-  const double limit = info(scene.trace.type(result.view).dtype).largest;
+  const double limit = info(context.trace.type(result.view).dtype).largest;
   if (exact.bad() > 0 || exact.max_abs > limit / 2) {
     return std::nullopt;
   }

@@ -6,10 +6,10 @@ namespace nanhunt::rules {
 namespace {
 
 // The one integer operand, which the op may have reshaped or compared before it indexes with it.
-int labels_operand(const Scene& scene) {
+int labels_operand(const RuleContext& context) {
   int found = kNone;
-  for (int operand = 0; operand < scene.trace.ops[scene.op].operand_count; ++operand) {
-    if (!is_inexact(scene.trace.type(scene.trace.operands(scene.op)[operand]).dtype)) {
+  for (int operand = 0; operand < context.trace.ops[context.op].operand_count; ++operand) {
+    if (!is_inexact(context.trace.type(context.trace.operands(context.op)[operand]).dtype)) {
       if (found != kNone) {
         return kNone;
       }
@@ -21,23 +21,23 @@ int labels_operand(const Scene& scene) {
 
 }  // namespace
 
-std::optional<Explanation> label_out_of_range(Scene& scene) {
-  const std::optional<RangeFault> fault = find_range_fault(scene);
+std::optional<Explanation> label_out_of_range(RuleContext& context) {
+  const std::optional<RangeFault> fault = find_range_fault(context);
   if (!fault || !fault->labels) {
     return std::nullopt;
   }
-  Explanation explanation = explain_range_fault(scene, *fault, "label");
+  Explanation explanation = explain_range_fault(context, *fault, "label");
   explanation.headline = cat("a class label lies outside the ", fault->length, " classes");
   explanation.advice = fault->looks_one_based
                            ? "The labels look 1-based: subtract 1 from them, or add a class"
                            : "Correct the label, add a class, or make the loss ignore this value";
-  const int operand = labels_operand(scene);
+  const int operand = labels_operand(context);
   if (fault->looks_one_based && operand != kNone) {
-    explanation.repairs.push_back({"Subtract 1 from the labels",
-                                   [&trace = scene.trace, op = scene.op, operand](Editor& editor) {
-                                     return editor.change_operand(runs_of_call(trace, op), operand,
-                                                                  shifted_by(-1), false);
-                                   }});
+    explanation.repairs.push_back(
+        {"Subtract 1 from the labels",
+         [&trace = context.trace, op = context.op, operand](Editor& editor) {
+           return editor.change_operand(runs_of_call(trace, op), operand, shifted_by(-1), false);
+         }});
   }
   return explanation;
 }

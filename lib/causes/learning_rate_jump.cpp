@@ -11,42 +11,43 @@ constexpr int64_t kStepsToShow = 16;
 constexpr int64_t kStepsToNotice = 128;
 
 // Whether the loss was at its level until the new rate acted, and has been above it from then on.
-bool loss_follows(const SpikeScene& scene, const RateJump& jump) {
-  const LossLevel level = LossLevel::before(scene.trace, jump.step - 1);
-  std::vector<double> since = losses_between(scene.trace, jump.step + 1, scene.trace.summary.step);
-  if (scene.is_of_loss()) {
-    since.push_back(scene.spike.value);
+bool loss_follows(const SpikeContext& context, const RateJump& jump) {
+  const LossLevel level = LossLevel::before(context.trace, jump.step - 1);
+  std::vector<double> since =
+      losses_between(context.trace, jump.step + 1, context.trace.summary.step);
+  if (context.is_of_loss()) {
+    since.push_back(context.spike.value);
   }
   const std::vector<double> first(since.begin(),
                                   since.begin() + std::min(std::ssize(since), kStepsToShow));
   const double high = quantile(since, 0.5);
-  const double at_jump = quantile(losses_between(scene.trace, jump.step, jump.step), 0.5);
+  const double at_jump = quantile(losses_between(context.trace, jump.step, jump.step), 0.5);
   return !since.empty() && std::min(high, quantile(first, 0.5)) > level.ceiling() &&
          at_jump < std::max(level.usual + 3 * level.noise, (level.usual + high) / 2);
 }
 
 // Whether this step's update does harm that it would not do at the earlier rate.
-bool update_overshoots(SpikeScene& scene, const RateJump& jump, Explanation& explanation) {
-  const Updates all = scene.updates_with([](const Update&) { return true; });
+bool update_overshoots(SpikeContext& context, const RateJump& jump, Explanation& explanation) {
+  const Updates all = context.updates_with([](const Update&) { return true; });
   if (all.empty()) {
     return false;
   }
-  UpdateTrial trial(scene, all);
+  UpdateTrial trial(context, all);
   const Measured whole = trial.scaled(1);
-  if (!whole.value || *whole.value <= scene.loss()) {
+  if (!whole.value || *whole.value <= context.loss()) {
     return false;
   }
   const Measured tame = trial.scaled(std::max(jump.before, 0.0) / jump.rate);
-  if (!tame.value || *whole.value - *tame.value < scene.level().noise) {
+  if (!tame.value || *whole.value - *tame.value < context.level().noise) {
     return false;
   }
-  explanation.notes.push_back(cat(scene.on_replay("this step's update", whole), "; at the rate ",
+  explanation.notes.push_back(cat(context.on_replay("this step's update", whole), "; at the rate ",
                                   number(jump.before), " it would be ", roughly(*tame.value)));
   return true;
 }
 
-SpikeExplanation said_of(const SpikeScene& scene, const RateJump& jump) {
-  Root root = root_in(scene.trace, jump);
+SpikeExplanation said_of(const SpikeContext& context, const RateJump& jump) {
+  Root root = root_in(context.trace, jump);
   const Proof unproved = root.origin.confirmed;
   return {.explanation = {.headline = jump.rate < 0 ? "the learning rate turned negative"
                                                     : "the learning rate jumped",
@@ -57,25 +58,25 @@ SpikeExplanation said_of(const SpikeScene& scene, const RateJump& jump) {
                                       {"learning_rate_before", jump.before},
                                       {"jump_step", static_cast<double>(jump.step)}},
                           .root = std::move(root)},
-          .op = scene.update_op(),
+          .op = context.update_op(),
           .confirmed = unproved};
 }
 
-std::optional<SpikeExplanation> blame_rate(SpikeScene& scene, const RateJump& jump) {
-  SpikeExplanation found = said_of(scene, jump);
-  const int64_t age = scene.trace.summary.step - jump.step;
-  if (scene.spike.measure == "learning_rate") {
+std::optional<SpikeExplanation> blame_rate(SpikeContext& context, const RateJump& jump) {
+  SpikeExplanation found = said_of(context, jump);
+  const int64_t age = context.trace.summary.step - jump.step;
+  if (context.spike.measure == "learning_rate") {
     const bool is_it = jump.rate < 0 && age <= kStepsToShow;
     return is_it ? std::optional(found) : std::nullopt;
   }
   const bool is_recent = age <= kStepsToShow || jump.rate < 0;
-  const bool follows = age <= kStepsToNotice && loss_follows(scene, jump);
+  const bool follows = age <= kStepsToNotice && loss_follows(context, jump);
   if (age == 0 || !(is_recent || follows)) {
     return std::nullopt;
   }
-  if (const LineSearch& back = scene.taken_back(); scene.is_relieved(back.loss)) {
+  if (const LineSearch& back = context.taken_back(); context.is_relieved(back.loss)) {
     found.explanation.notes.push_back(
-        scene.on_replay(last_updates(back.multiple) + " taken back", back.loss));
+        context.on_replay(last_updates(back.multiple) + " taken back", back.loss));
     found.confirmed = {true, ""};
     if (std::optional<Root>& root = found.explanation.root) {
       root->origin.confirmed = found.confirmed;
@@ -83,18 +84,18 @@ std::optional<SpikeExplanation> blame_rate(SpikeScene& scene, const RateJump& ju
     return found;
   }
   // The update of an outlying batch may overshoot at any rate.
-  if (scene.outliers() && (!follows || age <= 2)) {
+  if (context.outliers() && (!follows || age <= 2)) {
     return std::nullopt;
   }
-  const bool overshoots = update_overshoots(scene, jump, found.explanation);
+  const bool overshoots = update_overshoots(context, jump, found.explanation);
   return overshoots || follows ? std::optional(found) : std::nullopt;
 }
 
 }  // namespace
 
-std::optional<SpikeExplanation> learning_rate_jump(SpikeScene& scene) {
-  for (const RateJump& jump : rate_jumps(scene.trace)) {
-    if (std::optional<SpikeExplanation> found = blame_rate(scene, jump)) {
+std::optional<SpikeExplanation> learning_rate_jump(SpikeContext& context) {
+  for (const RateJump& jump : rate_jumps(context.trace)) {
+    if (std::optional<SpikeExplanation> found = blame_rate(context, jump)) {
       return found;
     }
   }

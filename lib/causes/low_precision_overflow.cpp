@@ -10,20 +10,20 @@ namespace {
 // Another batch may well give values this many times larger.
 constexpr double kNearLimit = 8;
 
-bool casts_own_constant(const Scene& scene) {
-  const Source source = source_of_arg(scene.replay, scene.event.place, 0);
+bool casts_own_constant(const RuleContext& context) {
+  const Source source = source_of_arg(context.replay, context.event.place, 0);
   return source.node != nullptr && source.node->primitive == Primitive::Constant &&
-         source.place.op == scene.op;
+         source.place.op == context.op;
 }
 
 // Gradients are linear in the loss scale, so a float32 replay shows how far it is too large.
 // A factor that a gradient rule makes from forward values alone, as 3x² is, does not shrink with
 // it.
-void advise_on_loss_scale(Scene& scene, Explanation& explanation) {
-  const Trace& trace = scene.trace;
+void advise_on_loss_scale(RuleContext& context, Explanation& explanation) {
+  const Trace& trace = context.trace;
   const GradientFlow flow(trace);
-  if (!scene.replay.has_run() ||
-      !flow.slots(scene.op, scene.values().body())[scene.event.place.slot]) {
+  if (!context.replay.has_run() ||
+      !flow.slots(context.op, context.values().body())[context.event.place.slot]) {
     return;
   }
   std::vector<int> backward;
@@ -32,9 +32,9 @@ void advise_on_loss_scale(Scene& scene, Explanation& explanation) {
       backward.push_back(op);
     }
   }
-  WhatIf what_if = scene.replay.edits();
+  WhatIf what_if = context.replay.edits();
   Editor(trace, what_if).widen(backward, DType::Float32);
-  Replay wide(scene.replay.root(), std::move(what_if));
+  Replay wide(context.replay.root(), std::move(what_if));
   wide.run();
   double excess = 1;
   for (const int op : backward) {
@@ -63,21 +63,21 @@ void advise_on_loss_scale(Scene& scene, Explanation& explanation) {
 }
 
 // The next batch overflows in the next layer that is near the limit, so name them all.
-void advise_on_layers(Scene& scene, Explanation& explanation) {
-  const Trace& trace = scene.trace;
-  if (!scene.replay.has_run() || scene.site().scope.empty()) {
+void advise_on_layers(RuleContext& context, Explanation& explanation) {
+  const Trace& trace = context.trace;
+  if (!context.replay.has_run() || context.site().scope.empty()) {
     return;
   }
   std::vector<int> all(trace.op_count());
   std::iota(all.begin(), all.end(), 0);
-  WhatIf what_if = scene.replay.edits();
+  WhatIf what_if = context.replay.edits();
   Editor(trace, what_if).widen(all, DType::Float32);
-  Replay wide(scene.replay.root(), std::move(what_if));
+  Replay wide(context.replay.root(), std::move(what_if));
   wide.run();
-  const DTypeInfo& type = info(scene.dtype());
+  const DTypeInfo& type = info(context.dtype());
   const auto size_of = [&](const View& view) {
     const std::optional<Counts>& counts = wide.counts(view.value);
-    const bool counts_here = counts && trace.type(view).dtype == scene.dtype();
+    const bool counts_here = counts && trace.type(view).dtype == context.dtype();
     return counts_here ? counts->max_abs : 0;
   };
   const auto is_near = [&](const View& view) { return kNearLimit * size_of(view) > type.largest; };
@@ -92,13 +92,13 @@ void advise_on_layers(Scene& scene, Explanation& explanation) {
     }
     const View& result = trace.results(op).front().view;
     const bool grows = is_near(result) && std::ranges::none_of(trace.operands(op), is_near);
-    if (is_fill(size_of(result)) && op != scene.op) {
+    if (is_fill(size_of(result)) && op != context.op) {
       continue;
     }
     if (const auto known = std::ranges::find(layers, site.scope); known != layers.end()) {
       double& size = sizes[known - layers.begin()];
       size = std::max(size, size_of(result));
-    } else if (grows || op == scene.op) {
+    } else if (grows || op == context.op) {
       layers.push_back(site.scope);
       sizes.push_back(size_of(result));
     }
@@ -116,36 +116,36 @@ void advise_on_layers(Scene& scene, Explanation& explanation) {
   }
   explanation.advice =
       cat("Use bfloat16, which has the range of float32, or keep ",
-          layers.size() > 1 ? "all those layers" : "`" + scene.site().scope + "`", " in float32");
+          layers.size() > 1 ? "all those layers" : "`" + context.site().scope + "`", " in float32");
 }
 
 }  // namespace
 
-std::optional<Explanation> low_precision_overflow(Scene& scene) {
-  if (!scene.overflowed() || !is_narrow_float(scene.dtype())) {
+std::optional<Explanation> low_precision_overflow(RuleContext& context) {
+  if (!context.overflowed() || !is_narrow_float(context.dtype())) {
     return std::nullopt;
   }
-  const std::optional<double> wide = result_in_float32(scene, {scene.op});
+  const std::optional<double> wide = result_in_float32(context, {context.op});
   if (!wide || !std::isfinite(*wide)) {
     return std::nullopt;
   }
-  const DTypeInfo& type = info(scene.dtype());
+  const DTypeInfo& type = info(context.dtype());
   Explanation explanation{
       .headline = cat("a value is too large for ", type.name, ", though finite in float32"),
       .label = cat(number(*wide), " is beyond ", number(type.largest), ", the largest ", type.name),
       .advice =
           "Scale the values down before this op, or use bfloat16, which has the range of float32",
       .details = {{"float32_value", *wide}, {"largest", type.largest}}};
-  if (scene.in_gradient()) {
-    advise_on_loss_scale(scene, explanation);
-  } else if (scene.site().phase == Phase::Forward && scene.dtype() == DType::Float16) {
-    advise_on_layers(scene, explanation);
+  if (context.in_gradient()) {
+    advise_on_loss_scale(context, explanation);
+  } else if (context.site().phase == Phase::Forward && context.dtype() == DType::Float16) {
+    advise_on_layers(context, explanation);
   }
-  if (scene.is(Primitive::Constant) ||
-      (scene.is(Primitive::Convert) && casts_own_constant(scene))) {
-    add_smaller_constant(explanation.repairs, scene, *wide);
+  if (context.is(Primitive::Constant) ||
+      (context.is(Primitive::Convert) && casts_own_constant(context))) {
+    add_smaller_constant(explanation.repairs, context, *wide);
   }
-  add_widening(explanation.repairs, scene, {scene.written_op()});
+  add_widening(explanation.repairs, context, {context.written_op()});
   return explanation;
 }
 

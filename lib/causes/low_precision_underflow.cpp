@@ -24,14 +24,14 @@ bool has_narrow_floats(const Trace& trace) {
 
 // The search saw only the ops that a partial trace has tensors for. The zero may be older, or the
 // difference of terms that were rounded before those ops.
-void require_whole_search(Scene& scene, size_t zero) {
-  const Trace& trace = scene.trace;
+void require_whole_search(RuleContext& context, size_t zero) {
+  const Trace& trace = context.trace;
   const auto hides_rounding = [&](const View& operand) {
     return is_narrow_float(trace.type(operand).dtype) && !trace.is_leaf(operand.value) &&
            computable_extent(trace, operand.value).is_empty();
   };
   for (const ZeroOrigin& origin :
-       origins_of_zero(scene.replay, scene.arg_place(zero), scene.arg_position(zero))) {
+       origins_of_zero(context.replay, context.arg_place(zero), context.arg_position(zero))) {
     const Primitive maker = trace.body(origin.place.op)->node(origin.place.slot).primitive;
     if ((maker == Primitive::Add || maker == Primitive::Sub) &&
         std::ranges::any_of(trace.operands(origin.place.op), hides_rounding)) {
@@ -52,24 +52,24 @@ std::optional<double> lost_epsilon(const Body& body, const DTypeInfo& type) {
 
 }  // namespace
 
-std::optional<Explanation> low_precision_underflow(Scene& scene) {
-  const std::optional<size_t> zero = scene.zero_at_pole();
+std::optional<Explanation> low_precision_underflow(RuleContext& context) {
+  const std::optional<size_t> zero = context.zero_at_pole();
   if (!zero) {
     return std::nullopt;
   }
-  Elements elements(scene.replay);
-  const OriginSearch search = find_rounding(elements, *scene.suspect());
+  Elements elements(context.replay);
+  const OriginSearch search = find_rounding(elements, *context.suspect());
   if (search.met_limit) {
     throw LimitMet(cat("the search for a rounding stopped after ", kMostOriginSteps, " elements"));
   }
-  if (!search.path && scene.trace.is_partial() && has_narrow_floats(scene.trace)) {
-    require_whole_search(scene, *zero);
+  if (!search.path && context.trace.is_partial() && has_narrow_floats(context.trace)) {
+    require_whole_search(context, *zero);
   }
   if (!search.path || !is_narrow_float(elements.dtype(search.path->origin().element))) {
     return std::nullopt;
   }
   const bool is_difference = cancels(elements, *search.path);
-  if (is_difference && scene.in_gradient()) {
+  if (is_difference && context.in_gradient()) {
     return std::nullopt;  // The derivative has the same pole in float32, only a little further on.
   }
   const Element& origin = search.path->origin().element;
@@ -77,18 +77,18 @@ std::optional<Explanation> low_precision_underflow(Scene& scene) {
   const DTypeInfo& type = info(dtype);
   Explanation explanation{
       .headline = cat("a small value rounds to 0 in ", type.name),
-      .label = scene.what_happened(),
+      .label = context.what_happened(),
       .advice = is_difference
                     ? cat("Near 1, ", type.name, " has steps of ", number(type.epsilon),
                           ": take this difference, and what leads to it, in float32")
                     : cat("The smallest positive ", type.name, " is ", number(type.smallest),
                           ": use a larger epsilon, or float32 here"),
       .details = {{"smallest", type.smallest}},
-      .root = root_on(elements, *search.path, scene.event)};
+      .root = root_on(elements, *search.path, context.event)};
   Repairs repairs;
   if (const std::optional<double> epsilon =
-          lost_epsilon(*scene.replay.body(origin.place.op), type)) {
-    add_larger_epsilon(repairs, scene.trace, origin.place.op, *epsilon, dtype);
+          lost_epsilon(*context.replay.body(origin.place.op), type)) {
+    add_larger_epsilon(repairs, context.trace, origin.place.op, *epsilon, dtype);
   }
   Repairs& at_origin = explanation.root->repairs;
   at_origin.insert(at_origin.begin(), repairs.begin(), repairs.end());

@@ -6,23 +6,23 @@
 
 namespace nanhunt {
 
-void relate_masks(const Scene& scene, Explanation& explanation) {
-  for (const Event& event : scene.trail.events) {
-    if (!is_deliberate(scene.replay, event)) {
+void relate_masks(const RuleContext& context, Explanation& explanation) {
+  for (const Event& event : context.trail.events) {
+    if (!is_deliberate(context.replay, event)) {
       continue;
     }
     if (event.kind != Event::Kind::Leaf) {
-      scene.relate(explanation.related, "mask", event.place.op, "puts the infinity in");
-    } else if (const Input* input = input_of(scene.trace, event.value)) {
+      context.relate(explanation.related, "mask", event.place.op, "puts the infinity in");
+    } else if (const Input* input = input_of(context.trace, event.value)) {
       explanation.notes.push_back("the infinity comes from `" + input->name + "`");
     }
     return;
   }
 }
 
-std::vector<Element> comparisons_behind_fills(const Scene& scene, Elements& elements) {
+std::vector<Element> comparisons_behind_fills(const RuleContext& context, Elements& elements) {
   std::vector<Element> found;
-  for (const Event& fill : scene.trail.fills) {
+  for (const Event& fill : context.trail.fills) {
     const Element condition = elements.arg({fill.place, first_marked(fill.marks)}, 0);
     const std::optional<Element> comparison = comparison_behind(elements, condition);
     if (comparison && is_float(elements.arg_tensor(*comparison, 0).dtype) &&
@@ -33,19 +33,19 @@ std::vector<Element> comparisons_behind_fills(const Scene& scene, Elements& elem
   return found;
 }
 
-std::optional<Root> filter_behind_masks(const Scene& scene) {
-  const std::vector<bool> learned = computed_from(scene.trace, InputRole::Parameter);
+std::optional<Root> filter_behind_masks(const RuleContext& context) {
+  const std::vector<bool> learned = computed_from(context.trace, InputRole::Parameter);
   // Without parameters, the trace begins at a model's results.
   const bool has_model =
-      std::ranges::count(scene.trace.inputs, InputRole::Parameter, &Input::role) > 0;
-  Elements elements(scene.replay);
-  for (const Element& comparison : comparisons_behind_fills(scene, elements)) {
+      std::ranges::count(context.trace.inputs, InputRole::Parameter, &Input::role) > 0;
+  Elements elements(context.replay);
+  for (const Element& comparison : comparisons_behind_fills(context, elements)) {
     const int op = comparison.place.op;
-    if (op == scene.op || (has_model && !learned[scene.trace.results(op).front().view.value])) {
+    if (op == context.op || (has_model && !learned[context.trace.results(op).front().view.value])) {
       continue;
     }
-    BodyValues values(scene.replay, comparison.place);
-    Root root{origin_at(scene.trace, OriginKind::Op, op),
+    BodyValues values(context.replay, comparison.place);
+    Root root{origin_at(context.trace, OriginKind::Op, op),
               "Correct this test, so that it leaves at least one element of each row"};
     root.origin.label = "masks the whole row, as in " +
                         expression_at(values, comparison.place.slot, comparison.position);

@@ -3,14 +3,15 @@
 
 namespace nanhunt::rules {
 
-std::optional<Explanation> nonfinite_input(Scene& scene) {
-  const Input* input =
-      scene.event.kind == Event::Kind::Leaf ? input_of(scene.trace, scene.event.value) : nullptr;
-  if (scene.event.kind != Event::Kind::Leaf || (input != nullptr && is_state(input->role))) {
+std::optional<Explanation> nonfinite_input(RuleContext& context) {
+  const Input* input = context.event.kind == Event::Kind::Leaf
+                           ? input_of(context.trace, context.event.value)
+                           : nullptr;
+  if (context.event.kind != Event::Kind::Leaf || (input != nullptr && is_state(input->role))) {
     return std::nullopt;
   }
   const bool in_batch = input != nullptr && input->role == InputRole::Batch;
-  const std::string counts = to_string(counts_of_leaf(scene.replay, scene.event.value));
+  const std::string counts = to_string(counts_of_leaf(context.replay, context.event.value));
   return Explanation{
       .headline = in_batch ? "the batch already held NaN or Inf"
                            : "a tensor from outside the step already held NaN or Inf",

@@ -381,7 +381,7 @@ Root root_on(Elements& elements, const OriginPath& path, const Event& birth) {
   const Element& element = path.origin().element;
   if (path.kind == OriginKind::Rounding && is_narrow_float(elements.dtype(element))) {
     const Trail none;
-    add_widening(root.repairs, Scene(elements.replay, none, birth),
+    add_widening(root.repairs, RuleContext(elements.replay, none, birth),
                  ops_between(elements.trace, element.place.op, birth.place.op));
     for (Repair& repair : root.repairs) {
       if (repair.op != kNone && repair.edits.empty()) {

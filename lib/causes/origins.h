@@ -2,7 +2,7 @@
 #pragma once
 
 #include "blame/origin.h"
-#include "causes/scene.h"
+#include "causes/context.h"
 
 namespace nanhunt {
 

@@ -33,13 +33,13 @@ std::optional<Root> root_in_rows(const Trace& trace, const Outliers& outliers) {
 }
 
 // Ordinary rows stand out too, where they are the first to meet the harm that the state has taken.
-bool state_is_at_fault(SpikeScene& scene) {
-  return scene.is_of_loss() ? scene.is_relieved(scene.taken_back().loss)
-                            : scene.is_harmed_by_attention();
+bool state_is_at_fault(SpikeContext& context) {
+  return context.is_of_loss() ? context.is_relieved(context.taken_back().loss)
+                              : context.is_harmed_by_attention();
 }
 
-void note_reach_of_update(SpikeScene& scene, Explanation& explanation) {
-  const std::vector<Update>& updates = scene.updates();
+void note_reach_of_update(SpikeContext& context, Explanation& explanation) {
+  const std::vector<Update>& updates = context.updates();
   const auto worst = std::ranges::max_element(updates, {}, &Update::excess);
   if (worst != updates.end() && worst->excess >= kLargeExcess) {
     explanation.notes.push_back(
@@ -50,22 +50,22 @@ void note_reach_of_update(SpikeScene& scene, Explanation& explanation) {
 
 }  // namespace
 
-std::optional<SpikeExplanation> outlier_rows(SpikeScene& scene) {
-  const std::optional<Outliers>& outliers = scene.outliers();
-  if (!outliers || (outliers->input == nullptr && state_is_at_fault(scene))) {
+std::optional<SpikeExplanation> outlier_rows(SpikeContext& context) {
+  const std::optional<Outliers>& outliers = context.outliers();
+  if (!outliers || (outliers->input == nullptr && state_is_at_fault(context))) {
     return std::nullopt;
   }
   const std::string rows = numbered("row", outliers->rows);
   const bool is_one = outliers->rows.size() == 1;
-  const std::string what = scene.is_of_gradient() ? "the gradient" : "the loss";
+  const std::string what = context.is_of_gradient() ? "the gradient" : "the loss";
   SpikeExplanation found{
       .explanation = {.headline = "a few rows of the batch make most of the rise in " + what,
                       .label = cat(rows, " of ", outliers->batch.size,
                                    is_one ? " raises" : " raise", " the loss of the others too"),
                       .advice = "Look at these samples, and mend them or filter them out; if they "
                                 "are legitimate, use a robust loss or clip the gradients",
-                      .root = root_in_rows(scene.trace, *outliers)},
-      .op = scene.loss_op(),
+                      .root = root_in_rows(context.trace, *outliers)},
+      .op = context.loss_op(),
       .samples = outliers->batch.samples(outliers->rows),
       .confirmed = {std::nullopt, outliers->without.reason}};
   Explanation& explanation = found.explanation;
@@ -81,12 +81,12 @@ std::optional<SpikeExplanation> outlier_rows(SpikeScene& scene) {
     found.confirmed = {true, ""};
     explanation.details["without_rows"] = *without;
     found.stopgap = Fix{cat("Replace ", rows, " with ordinary rows of the batch"), found.confirmed,
-                        cat(measure_of(scene.spike), " is then ", roughly(*without))};
+                        cat(measure_of(context.spike), " is then ", roughly(*without))};
   }
   if (!outliers->batch.remark.empty()) {
     explanation.notes.push_back(outliers->batch.remark);
   }
-  note_reach_of_update(scene, explanation);
+  note_reach_of_update(context, explanation);
   return found;
 }
 

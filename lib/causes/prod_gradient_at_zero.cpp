@@ -6,14 +6,14 @@
 namespace nanhunt::rules {
 namespace {
 
-bool is_multiplied_up(const Scene& scene, int factors) {
+bool is_multiplied_up(const RuleContext& context, int factors) {
   const auto multiplies = [](const Node& node) {
     return (node.primitive == Primitive::Reduce || node.primitive == Primitive::Scan) &&
            node.combine == Combine::Prod;
   };
-  for (int op = 0; op < scene.op; ++op) {
-    if (std::ranges::count(scene.trace.operands(op), factors, &View::value) > 0 &&
-        has_node(scene.trace.body(op), multiplies)) {
+  for (int op = 0; op < context.op; ++op) {
+    if (std::ranges::count(context.trace.operands(op), factors, &View::value) > 0 &&
+        has_node(context.trace.body(op), multiplies)) {
       return true;
     }
   }
@@ -22,22 +22,23 @@ bool is_multiplied_up(const Scene& scene, int factors) {
 
 }  // namespace
 
-std::optional<Explanation> prod_gradient_at_zero(Scene& scene) {
-  if (!scene.in_gradient() || !scene.is_birth_at({Primitive::Div}) || !scene.zero_at_pole()) {
+std::optional<Explanation> prod_gradient_at_zero(RuleContext& context) {
+  if (!context.in_gradient() || !context.is_birth_at({Primitive::Div}) || !context.zero_at_pole()) {
     return std::nullopt;
   }
-  const int operand = scene.operand_of_arg(1);
-  if (operand == kNone || !is_multiplied_up(scene, scene.trace.operands(scene.op)[operand].value)) {
+  const int operand = context.operand_of_arg(1);
+  if (operand == kNone ||
+      !is_multiplied_up(context, context.trace.operands(context.op)[operand].value)) {
     return std::nullopt;
   }
   Explanation explanation{
       .headline = "a product's gradient is computed by dividing by a factor that is 0",
-      .label = scene.what_happened(),
+      .label = context.what_happened(),
       .advice =
           "Multiply the factors before and after each one instead of dividing, as the framework's "
           "own gradient of a product does"};
   if (const std::optional<Slope> slope =
-          scene.trace.is_partial() ? std::nullopt : true_slope(scene)) {
+          context.trace.is_partial() ? std::nullopt : true_slope(context)) {
     state_slope(*slope, explanation);
   }
   return explanation;

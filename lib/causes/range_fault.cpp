@@ -12,9 +12,9 @@ namespace {
 
 constexpr double kLeastChance = 0.05;
 
-std::string here_and_elsewhere(const Scene& scene, const RangeFault& fault) {
-  const std::string& framework = scene.trace.summary.framework;
-  if (scene.event.kind != Event::Kind::Raise) {
+std::string here_and_elsewhere(const RuleContext& context, const RangeFault& fault) {
+  const std::string& framework = context.trace.summary.framework;
+  if (context.event.kind != Event::Kind::Raise) {
     return framework == "jax" ? "here the op silently gave NaN, as it does on every device"
                               : "here the op silently gave NaN; the ordinary CPU kernel checks its "
                                 "indexes, and would raise instead";
@@ -30,13 +30,14 @@ std::string here_and_elsewhere(const Scene& scene, const RangeFault& fault) {
              : "here the op raised; another device may give NaN or zeros instead";
 }
 
-std::optional<RangeFault> range_fault_in(Scene& scene, BodyValues& values) {
+std::optional<RangeFault> range_fault_in(RuleContext& context, BodyValues& values) {
   const Body& body = values.body();
   for (int slot = body.input_count(); slot < body.slot_count(); ++slot) {
     const Node& node = body.node(slot);
-    const bool may_raise = node.out_of_range == OutOfRange::Raise || values.op() != scene.op;
-    const bool suspect = scene.event.kind == Event::Kind::Raise ? is_indexing(node) && may_raise
-                                                                : slot == scene.event.place.slot;
+    const bool may_raise = node.out_of_range == OutOfRange::Raise || values.op() != context.op;
+    const bool suspect = context.event.kind == Event::Kind::Raise
+                             ? is_indexing(node) && may_raise
+                             : slot == context.event.place.slot;
     std::optional<BadIndexes> bad = suspect ? find_bad_indexes(values, slot) : std::nullopt;
     if (!bad) {
       continue;
@@ -55,7 +56,7 @@ std::optional<RangeFault> range_fault_in(Scene& scene, BodyValues& values) {
     const bool one_based = node.labels && distinct == std::set{length} &&
                            std::ranges::min(indexes) == 1 && chance_of_no_zero < kLeastChance;
     return RangeFault{
-        {scene.event.kind, {values.op(), bad->index_slot}, kNone, std::move(bad->elements)},
+        {context.event.kind, {values.op(), bad->index_slot}, kNone, std::move(bad->elements)},
         bad->axis_length,
         node.labels,
         node.wrap,
@@ -67,30 +68,32 @@ std::optional<RangeFault> range_fault_in(Scene& scene, BodyValues& values) {
 
 }  // namespace
 
-std::optional<RangeFault> find_range_fault(Scene& scene) {
-  const Trace& trace = scene.trace;
-  if (scene.event.kind != Event::Kind::Raise) {
-    if (!scene.is_birth_at({Primitive::Gather})) {
+std::optional<RangeFault> find_range_fault(RuleContext& context) {
+  const Trace& trace = context.trace;
+  if (context.event.kind != Event::Kind::Raise) {
+    if (!context.is_birth_at({Primitive::Gather})) {
       return std::nullopt;
     }
-    BodyValues whole(scene.replay, scene.op);  // All bad indexes count, not one block's.
-    return range_fault_in(scene, whole);
+    BodyValues whole(context.replay, context.op);  // All bad indexes count, not one block's.
+    return range_fault_in(context, whole);
   }
-  if (!trace.is_refusal(scene.op)) {
-    return trace.body(scene.op) == nullptr ? std::nullopt : range_fault_in(scene, scene.values());
+  if (!trace.is_refusal(context.op)) {
+    return trace.body(context.op) == nullptr ? std::nullopt
+                                             : range_fault_in(context, context.values());
   }
   // A check may be compiled into the op that it guards, as checkify's is.
-  Elements elements(scene.replay);
+  Elements elements(context.replay);
   const std::optional<Element> test =
-      comparison_behind(elements, elements.of(trace.operands(scene.op).front(), 0));
+      comparison_behind(elements, elements.of(trace.operands(context.op).front(), 0));
   if (!test) {
     return std::nullopt;
   }
-  BodyValues values(scene.replay, test->place.op);
-  return range_fault_in(scene, values);
+  BodyValues values(context.replay, test->place.op);
+  return range_fault_in(context, values);
 }
 
-Explanation explain_range_fault(Scene& scene, const RangeFault& fault, const std::string& noun) {
+Explanation explain_range_fault(RuleContext& context, const RangeFault& fault,
+                                const std::string& noun) {
   std::vector<std::string> values;
   values.reserve(fault.values.size());
   for (const double value : fault.values) {
@@ -105,9 +108,10 @@ Explanation explain_range_fault(Scene& scene, const RangeFault& fault, const std
                   {"valid_range",
                    std::vector{static_cast<double>(lowest), static_cast<double>(fault.length)}}},
       .suspect =
-          Suspect{Elements(scene.replay).of(fault.indexes.place, first_marked(fault.indexes.marks)),
-                  Suspect::Wrong::Outside, static_cast<double>(lowest),
-                  static_cast<double>(fault.length - 1)},
+          Suspect{
+              Elements(context.replay).of(fault.indexes.place, first_marked(fault.indexes.marks)),
+              Suspect::Wrong::Outside, static_cast<double>(lowest),
+              static_cast<double>(fault.length - 1)},
       .shown = fault.indexes};
   explanation.notes.push_back(cat(counted(count_marked(fault.indexes.marks), noun), " of ",
                                   fault.indexes.marks.size(), " out of range"));
@@ -115,7 +119,7 @@ Explanation explain_range_fault(Scene& scene, const RangeFault& fault, const std
     explanation.notes.push_back(
         cat("none is 0 and the largest is ", fault.length, ", as if they were 1-based"));
   }
-  explanation.notes.push_back(here_and_elsewhere(scene, fault));
+  explanation.notes.push_back(here_and_elsewhere(context, fault));
   return explanation;
 }
 

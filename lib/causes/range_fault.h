@@ -1,7 +1,7 @@
 // What the causes about labels and about indexes share.
 #pragma once
 
-#include "causes/scene.h"
+#include "causes/context.h"
 
 namespace nanhunt {
 
@@ -15,8 +15,9 @@ struct RangeFault {
 };
 
 // For an op that raised, or a gather that filled in NaN.
-std::optional<RangeFault> find_range_fault(Scene& scene);
+std::optional<RangeFault> find_range_fault(RuleContext& context);
 
-Explanation explain_range_fault(Scene& scene, const RangeFault& fault, const std::string& noun);
+Explanation explain_range_fault(RuleContext& context, const RangeFault& fault,
+                                const std::string& noun);
 
 }  // namespace nanhunt

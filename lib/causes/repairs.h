@@ -2,7 +2,7 @@
 // applies to every run of the op's call, as a change to the source does.
 #pragma once
 
-#include "causes/scene.h"
+#include "causes/context.h"
 
 namespace nanhunt {
 
@@ -26,30 +26,30 @@ void add_clamp(Repairs& repairs, const Trace& trace, int op, int operand, const 
 void add_to_diagonal(Repairs& repairs, const Trace& trace, int op, int operand, double amount,
                      bool rising);
 // Keeps the op's operand inside the domain of the primitive that it applies, away from the edge.
-void add_domain_repairs(Repairs& repairs, Scene& scene, int op);
+void add_domain_repairs(Repairs& repairs, RuleContext& context, int op);
 
 // Guards what leads into the op with the condition of the selections that discard its result.
-void add_guards(Repairs& repairs, Scene& scene, int op, bool must_keep_loss);
+void add_guards(Repairs& repairs, RuleContext& context, int op, bool must_keep_loss);
 
 // Puts log_softmax, softplus or the like in place of a formula that the op is part of.
 void add_stable_forms(Repairs& repairs, const Trace& trace, int op);
 
-// For a divisor that the scene's op computes or holds by itself, as a norm layer does.
-void add_inner_shift(Repairs& repairs, const Scene& scene, size_t arg);
+// For a divisor that the context's op computes or holds by itself, as a norm layer does.
+void add_inner_shift(Repairs& repairs, const RuleContext& context, size_t arg);
 // For a norm or a standard deviation, whose gradient divides by the result.
 void add_inner_epsilon(Repairs& repairs, const Trace& trace, int op);
-// For a count that the scene's op takes by itself.
-void add_count_of_one(Repairs& repairs, const Scene& scene);
+// For a count that the context's op takes by itself.
+void add_count_of_one(Repairs& repairs, const RuleContext& context);
 
 // Runs more and more of the step in float32, starting with `ops`.
-void add_widening(Repairs& repairs, const Scene& scene, const std::vector<int>& ops);
+void add_widening(Repairs& repairs, const RuleContext& context, const std::vector<int>& ops);
 
-// For a constant of the scene's op that is too large for its type.
-void add_smaller_constant(Repairs& repairs, const Scene& scene, double constant);
+// For a constant of the context's op that is too large for its type.
+void add_smaller_constant(Repairs& repairs, const RuleContext& context, double constant);
 // For a constant of the op that rounds to 0 in the type.
 void add_larger_epsilon(Repairs& repairs, const Trace& trace, int op, double epsilon, DType dtype);
 // Makes the deliberate infinities on the trail finite.
-void add_finite_mask(Repairs& repairs, Scene& scene);
+void add_finite_mask(Repairs& repairs, RuleContext& context);
 
 // Replaces the rows by a healthy one, in every input of the batch.
 void add_row_replacement(Repairs& repairs, Replay& replay, const std::vector<int64_t>& rows);

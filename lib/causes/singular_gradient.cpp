@@ -3,22 +3,22 @@
 
 namespace nanhunt::rules {
 
-std::optional<Explanation> singular_gradient(Scene& scene) {
-  if (!scene.in_gradient() || !scene.zero_at_pole()) {
+std::optional<Explanation> singular_gradient(RuleContext& context) {
+  if (!context.in_gradient() || !context.zero_at_pole()) {
     return std::nullopt;
   }
-  if (scene.site().gradient == Gradient::Custom) {
-    const std::optional<Slope> slope = true_slope(scene);
+  if (context.site().gradient == Gradient::Custom) {
+    const std::optional<Slope> slope = true_slope(context);
     if (!slope || slope->finite) {
       return std::nullopt;
     }
   }
-  const std::optional<Scene::ForwardValue> forward = scene.forward_value();
+  const std::optional<RuleContext::ForwardValue> forward = context.forward_value();
   if (forward && !std::isfinite(forward->value)) {
     return std::nullopt;
   }
-  const int op = scene.written_op();
-  const std::string name = plain_name(scene.trace, op);
+  const int op = context.written_op();
+  const std::string name = plain_name(context.trace, op);
   Explanation explanation{.headline = "the value is finite, but its derivative is not",
                           .label = forward
                                        ? cat(forward->expression, " is ", number(forward->value),
@@ -27,17 +27,17 @@ std::optional<Explanation> singular_gradient(Scene& scene) {
                           .advice =
                               "Keep the input away from the singular point, with an epsilon inside "
                               "the root or a clamp short of the edge",
-                          .notes = {"in the gradient, " + scene.what_happened()}};
+                          .notes = {"in the gradient, " + context.what_happened()}};
   if (forward) {
     explanation.details["forward_value"] = forward->value;
   }
-  if (op == scene.op) {
+  if (op == context.op) {
     return explanation;
   }
-  add_domain_repairs(explanation.repairs, scene, op);
-  if (explanation.repairs.empty() && scene.trace.ops[op].operand_count > 0) {
-    add_inner_epsilon(explanation.repairs, scene.trace, op);
-    add_shift(explanation.repairs, scene.trace, op, 0, "the input of " + name);
+  add_domain_repairs(explanation.repairs, context, op);
+  if (explanation.repairs.empty() && context.trace.ops[op].operand_count > 0) {
+    add_inner_epsilon(explanation.repairs, context.trace, op);
+    add_shift(explanation.repairs, context.trace, op, 0, "the input of " + name);
   }
   return explanation;
 }

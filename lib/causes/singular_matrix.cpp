@@ -15,32 +15,32 @@ bool needs_regular(const Node& node) {
 }
 
 // Frameworks split one call into a factorisation, solves and a check, so look at the whole call.
-std::optional<Place> factorisation_behind(const Scene& scene) {
-  if (scene.op == kNone) {
+std::optional<Place> factorisation_behind(const RuleContext& context) {
+  if (context.op == kNone) {
     return std::nullopt;
   }
-  const Trace& trace = scene.trace;
+  const Trace& trace = context.trace;
   std::vector<int> candidates;
-  for (const int last : {scene.written_op(), scene.op}) {
+  for (const int last : {context.written_op(), context.op}) {
     for (int op = last; op >= 0 && trace.location(op) == trace.location(last); --op) {
       candidates.push_back(op);
     }
   }
   // A factorisation that is tried again with jitter is given up on another line.
-  if (trace.is_refusal(scene.op)) {
-    for (int op = scene.op; op != kNone && !trace.operands(op).empty();) {
+  if (trace.is_refusal(context.op)) {
+    for (int op = context.op; op != kNone && !trace.operands(op).empty();) {
       const View& status = trace.operands(op).front();
       candidates.push_back(op);
       op = is_inexact(trace.type(status).dtype) ? kNone : trace.producer(status.value);
     }
   }
   // log(det(a)), or a solve with a factor that another call made.
-  if (scene.is_birth_at({Primitive::Log, Primitive::TriangularSolve})) {
-    candidates.push_back(source_of_arg(scene.replay, scene.event.place, 0).place.op);
+  if (context.is_birth_at({Primitive::Log, Primitive::TriangularSolve})) {
+    candidates.push_back(source_of_arg(context.replay, context.event.place, 0).place.op);
   }
   for (const auto test : {factorises, needs_regular}) {
     for (const int op : candidates) {
-      if (const int slot = op == kNone ? kNone : find_slot(scene.replay.body(op), test);
+      if (const int slot = op == kNone ? kNone : find_slot(context.replay.body(op), test);
           slot != kNone) {
         return Place{op, slot};
       }
@@ -59,36 +59,37 @@ void add_jitter(Repairs& repairs, const Trace& trace, int op, int operand,
 }
 
 // The log of a solution, say, is none of the matrix's business.
-bool takes_log_of_determinant(Scene& scene, const Place& factorisation,
+bool takes_log_of_determinant(RuleContext& context, const Place& factorisation,
                               const std::vector<std::vector<double>>& spectra) {
-  if (scene.is_birth_at({Primitive::Constant, Primitive::Log}) && scene.op == factorisation.op) {
+  if (context.is_birth_at({Primitive::Constant, Primitive::Log}) &&
+      context.op == factorisation.op) {
     return true;
   }
-  return scene.is_birth_at({Primitive::Log}) &&
+  return context.is_birth_at({Primitive::Log}) &&
          std::ranges::any_of(spectra, [&](const std::vector<double>& spectrum) {
            double log_size = 0;
            for (const double value : spectrum) {
              log_size += std::log(std::fabs(value));
            }
-           return std::fabs(log_size - std::log(std::abs(scene.arg(0)))) < 1e-3;
+           return std::fabs(log_size - std::log(std::abs(context.arg(0)))) < 1e-3;
          });
 }
 
 }  // namespace
 
-std::optional<Explanation> singular_matrix(Scene& scene) {
-  const std::optional<Place> place = factorisation_behind(scene);
+std::optional<Explanation> singular_matrix(RuleContext& context) {
+  const std::optional<Place> place = factorisation_behind(context);
   if (!place) {
     return std::nullopt;
   }
-  BodyValues values(scene.replay, place->op);
+  BodyValues values(context.replay, place->op);
   const Node& node = values.body().node(place->slot);
   const Tensor& matrices = values.arg(place->slot, 0);
-  if (scene.replay.backend().scan(matrices).bad() > 0) {
+  if (context.replay.backend().scan(matrices).bad() > 0) {
     return std::nullopt;
   }
   const bool needs_positive = node.primitive == Primitive::Cholesky;
-  const auto spectra = spectra_of(scene.replay.backend(), matrices,
+  const auto spectra = spectra_of(context.replay.backend(), matrices,
                                   needs_positive ? Primitive::Eigh : Primitive::Svd);
 
   std::vector<int64_t> failing;
@@ -100,7 +101,7 @@ std::optional<Explanation> singular_matrix(Scene& scene) {
   }
   // A regular matrix with a negative determinant is indefinite, and has no log-determinant.
   const bool negative_determinant =
-      failing.empty() && takes_log_of_determinant(scene, *place, spectra);
+      failing.empty() && takes_log_of_determinant(context, *place, spectra);
   if (failing.empty() && !negative_determinant) {
     return std::nullopt;
   }
@@ -122,8 +123,8 @@ std::optional<Explanation> singular_matrix(Scene& scene) {
     explanation.notes.push_back(cat("this holds for ", failing.size(), " of ", spectra.size(),
                                     " matrices, the first being number ", failing.front()));
   }
-  explanation.shown = event_at_matrices(scene, {place->op, node.args[0]}, failing);
-  add_jitter(explanation.repairs, scene.trace, place->op, matrix_operand(values.body(), node),
+  explanation.shown = event_at_matrices(context, {place->op, node.args[0]}, failing);
+  add_jitter(explanation.repairs, context.trace, place->op, matrix_operand(values.body(), node),
              spectrum);
   return explanation;
 }

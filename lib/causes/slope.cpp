@@ -13,25 +13,25 @@ constexpr double kStep = 1e-5;
 constexpr double kSingularGrowth = 3;
 
 // The loss with one position of a value moved, for the ops from `first_op` on.
-class Probe {
+class FiniteDifference {
  public:
-  Probe(Scene& scene, const View& input, int first_op, const View& loss)
-      : scene_(scene), input_(input), first_op_(first_op), loss_(loss) {}
+  FiniteDifference(RuleContext& context, const View& input, int first_op, const View& loss)
+      : context_(context), input_(input), first_op_(first_op), loss_(loss) {}
 
   double loss_with(int64_t element, double amount) const {
-    const Trace& trace = scene_.trace;
+    const Trace& trace = context_.trace;
     const Tensor amounts = Tensor::zeros(DType::Float64, {trace.values[input_.value].size});
     amounts.with_layout(trace.layout(input_)).set(element, amount);
     std::vector<int> later(std::max(trace.producer(loss_.value) + 1 - first_op_, 0));
     std::iota(later.begin(), later.end(), first_op_);
 
-    WhatIf what_if = scene_.replay.edits();
+    WhatIf what_if = context_.replay.edits();
     Editor editor(trace, what_if);
     if (!editor.widen(later, DType::Float64) ||
         !editor.add_to_value(input_.value, first_op_, amounts)) {
       throw Unavailable("the function is opaque");
     }
-    Replay moved(scene_.replay.root(), std::move(what_if));
+    Replay moved(context_.replay.root(), std::move(what_if));
     if (std::ranges::any_of(
             later, [&](int op) { return trace.site(op).is_stored() && moved.reads_changed(op); })) {
       throw Unavailable("an opaque op lies before the loss");
@@ -52,7 +52,7 @@ class Probe {
   }
 
  private:
-  Scene& scene_;
+  RuleContext& context_;
   View input_;
   int first_op_;
   View loss_;
@@ -65,9 +65,9 @@ double tidy(double slope) {
 
 }  // namespace
 
-std::optional<Slope> true_slope(Scene& scene) {
-  const Trace& trace = scene.trace;
-  const int forward = trace.ops[scene.op].forward;
+std::optional<Slope> true_slope(RuleContext& context) {
+  const Trace& trace = context.trace;
+  const int forward = trace.ops[context.op].forward;
   const auto loss = std::ranges::find(trace.outputs, OutputRole::Loss, &Output::role);
   if (forward == kNone || loss == trace.outputs.end()) {
     return std::nullopt;
@@ -75,7 +75,7 @@ std::optional<Slope> true_slope(Scene& scene) {
   const auto operands = trace.operands(forward);
   auto input = std::ranges::find_if(operands, [&](const View& view) {
     return is_float(trace.type(view).dtype) &&
-           trace.layout(view).size() == whole_size(scene.replay, scene.event);
+           trace.layout(view).size() == whole_size(context.replay, context.event);
   });
   const bool aligned = input != operands.end();
   if (!aligned) {
@@ -86,17 +86,18 @@ std::optional<Slope> true_slope(Scene& scene) {
     return std::nullopt;
   }
 
-  const Tensor point = scene.replay.read(*input);
+  const Tensor point = context.replay.read(*input);
   Slope slope{.at = {}, .values = {}, .whole = point.size() <= kMostElements};
   if (!slope.whole && !aligned) {
     return std::nullopt;
   }
-  const Mask marks = aligned ? whole_marks(scene.replay, scene.event) : Mask{};
+  const Mask marks = aligned ? whole_marks(context.replay, context.event) : Mask{};
   // A partial trace does not reach the loss, so the function's own value stands in for it.
   const std::vector<int> function =
-      trace.is_partial() ? differentiated_ops(trace, scene.op) : std::vector<int>{};
-  const Probe probe(scene, *input, forward,
-                    function.empty() ? loss->view : trace.results(function.back()).front().view);
+      trace.is_partial() ? differentiated_ops(trace, context.op) : std::vector<int>{};
+  const FiniteDifference probe(
+      context, *input, forward,
+      function.empty() ? loss->view : trace.results(function.back()).front().view);
   try {
     for (int64_t i = 0; i < point.size() && (slope.whole || slope.at.size() < 2); ++i) {
       if (!slope.whole && marks[i] == 0) {

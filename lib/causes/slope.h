@@ -1,7 +1,7 @@
 // The true gradient behind a hand-written one, by finite differences on a float64 replay.
 #pragma once
 
-#include "causes/scene.h"
+#include "causes/context.h"
 
 namespace nanhunt {
 
@@ -13,7 +13,7 @@ struct Slope {
 };
 
 // Empty where the function's input or the loss cannot be found or recomputed.
-std::optional<Slope> true_slope(Scene& scene);
+std::optional<Slope> true_slope(RuleContext& context);
 
 void state_slope(const Slope& slope, Explanation& explanation);
 

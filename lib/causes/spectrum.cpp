@@ -28,9 +28,9 @@ std::vector<std::vector<double>> spectra_of(Backend& backend, const Tensor& matr
   return spectra;
 }
 
-Event event_at_matrices(const Scene& scene, const Place& place,
+Event event_at_matrices(const RuleContext& context, const Place& place,
                         const std::vector<int64_t>& chosen) {
-  const Shape& shape = scene.replay.body(place.op)->type(place.slot).shape;
+  const Shape& shape = context.replay.body(place.op)->type(place.slot).shape;
   const int64_t size = shape[shape.size() - 1] * shape[shape.size() - 2];
   Event event{Event::Kind::Birth, place, kNone, Mask(element_count(shape))};
   for (const int64_t matrix : chosen) {

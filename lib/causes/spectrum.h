@@ -1,7 +1,7 @@
 // What the causes about matrices share.
 #pragma once
 
-#include "causes/scene.h"
+#include "causes/context.h"
 
 namespace nanhunt {
 
@@ -10,7 +10,8 @@ std::vector<std::vector<double>> spectra_of(Backend& backend, const Tensor& matr
                                             Primitive decomposition);
 
 // Marks these matrices of the batch at `place`, so that a report gives their rows.
-Event event_at_matrices(const Scene& scene, const Place& place, const std::vector<int64_t>& chosen);
+Event event_at_matrices(const RuleContext& context, const Place& place,
+                        const std::vector<int64_t>& chosen);
 
 // The operand that a decomposition's node reads, perhaps made symmetric first; or kNone.
 int matrix_operand(const Body& body, const Node& node);

@@ -23,15 +23,15 @@ Updates worst_by(double Update::*figure, Updates updates) {
 }
 
 // Among several, the one that has a burst on record and the most elements.
-const Update& chief_of(SpikeScene& scene, const Updates& updates, const Bursts& bursts) {
+const Update& chief_of(SpikeContext& context, const Updates& updates, const Bursts& bursts) {
   return **std::ranges::max_element(updates, {}, [&](const Update* update) {
-    return std::pair(bursts.contains(update), scene.trace.layout(update->parameter->view).size());
+    return std::pair(bursts.contains(update), context.trace.layout(update->parameter->view).size());
   });
 }
 
-std::string size_of_update(const SpikeScene& scene, const Update& update) {
+std::string size_of_update(const SpikeContext& context, const Update& update) {
   const std::string& name = update.parameter->name;
-  if (scene.loss_has_risen() && update.last_size >= kLargeUpdate) {
+  if (context.loss_has_risen() && update.last_size >= kLargeUpdate) {
     return cat("the last update of `", name, "` was ", roughly(update.last_size),
                " times the size of a settled one");
   }
@@ -39,10 +39,11 @@ std::string size_of_update(const SpikeScene& scene, const Update& update) {
              "`, where about 1 is usual");
 }
 
-SpikeExplanation blame_moment(SpikeScene& scene, const Updates& stale, const std::string& proof) {
-  const Trace& trace = scene.trace;
-  const Bursts bursts = find_bursts(scene, scene.updates());
-  const Update& chief = chief_of(scene, stale, bursts);
+SpikeExplanation blame_moment(SpikeContext& context, const Updates& stale,
+                              const std::string& proof) {
+  const Trace& trace = context.trace;
+  const Bursts bursts = find_bursts(context, context.updates());
+  const Update& chief = chief_of(context, stale, bursts);
   Root root{origin_at(trace, OriginKind::State, first_reader_of(trace, chief.second->view.value)),
             "Clip the update as Adafactor does, lower the second moment's decay rate (beta_2), "
             "or raise epsilon; bring a new input or loss term in with a warm-up"};
@@ -58,7 +59,7 @@ SpikeExplanation blame_moment(SpikeScene& scene, const Updates& stale, const std
   SpikeExplanation found{
       .explanation = {.headline = "an adaptive optimizer's update was far too large for its "
                                   "gradient history",
-                      .label = size_of_update(scene, chief),
+                      .label = size_of_update(context, chief),
                       .advice = root.advice,
                       .notes = {proof},
                       .details = {{"states", names},
@@ -70,7 +71,7 @@ SpikeExplanation blame_moment(SpikeScene& scene, const Updates& stale, const std
   if (stale.size() > 1) {
     found.explanation.notes.push_back("the moments that lag are " + listed(names, 4));
   }
-  if (const std::optional<Outliers>& outliers = scene.outliers()) {
+  if (const std::optional<Outliers>& outliers = context.outliers()) {
     found.explanation.notes.push_back(cat("the batch and the state together: the harm shows in ",
                                           numbered("row", outliers->rows),
                                           ", and is gone once the update is undone"));
@@ -84,66 +85,67 @@ std::string parameters_of(const Updates& updates) {
 }
 
 // A first moment still holds the last update, so that can be measured and taken back.
-std::optional<SpikeExplanation> by_last_update(SpikeScene& scene) {
+std::optional<SpikeExplanation> by_last_update(SpikeContext& context) {
   const Updates all =
-      scene.updates_with([](const Update& update) { return update.last_size >= kLargeUpdate; });
+      context.updates_with([](const Update& update) { return update.last_size >= kLargeUpdate; });
   Updates large = worst_by(&Update::last_size, all);
-  LineSearch back = large.empty() ? LineSearch{} : take_back(scene, large);
-  if (!scene.is_relieved(back.loss) && all.size() > large.size()) {
+  LineSearch back = large.empty() ? LineSearch{} : take_back(context, large);
+  if (!context.is_relieved(back.loss) && all.size() > large.size()) {
     large = all;
-    back = take_back(scene, large);
+    back = take_back(context, large);
   }
   if (!large.empty() && !back.loss.value) {
     throw Unavailable(back.loss.reason);
   }
-  if (!scene.is_relieved(back.loss)) {
+  if (!context.is_relieved(back.loss)) {
     return std::nullopt;
   }
   const std::string edit = cat(last_updates(back.multiple), " of ", parameters_of(large));
-  return blame_moment(scene, large, scene.on_replay(edit + " taken back", back.loss));
+  return blame_moment(context, large, context.on_replay(edit + " taken back", back.loss));
 }
 
 // Without one, or where it cancels as the weights swing to and fro, the history must show that the
 // gradients burst first, and this update must lead back from where the last one overshot to.
-std::optional<SpikeExplanation> by_rebound(SpikeScene& scene) {
-  const Bursts bursts = find_bursts(scene, scene.updates());
-  const Updates burst = scene.updates_with([&](const Update& update) {
+std::optional<SpikeExplanation> by_rebound(SpikeContext& context) {
+  const Bursts bursts = find_bursts(context, context.updates());
+  const Updates burst = context.updates_with([&](const Update& update) {
     return update.excess >= kStaleExcess && bursts.contains(&update);
   });
   if (burst.empty()) {
     return std::nullopt;
   }
-  const LineSearch best = UpdateTrial(scene, burst).best_share();
-  if (!scene.is_relieved(best.loss)) {
+  const LineSearch best = UpdateTrial(context, burst).best_share();
+  if (!context.is_relieved(best.loss)) {
     return std::nullopt;
   }
-  return blame_moment(scene, burst,
-                      scene.on_replay(cat("the overshoot of ", parameters_of(burst), " undone by ",
-                                          number(best.multiple), " times this step's update"),
-                                      best.loss));
+  return blame_moment(
+      context, burst,
+      context.on_replay(cat("the overshoot of ", parameters_of(burst), " undone by ",
+                            number(best.multiple), " times this step's update"),
+                        best.loss));
 }
 
 // The harm may yet be to come, from this step's update. It must then outweigh any rise so far.
-std::optional<SpikeExplanation> by_next_update(SpikeScene& scene) {
-  const Updates stale = worst_by(&Update::excess, scene.updates_with([](const Update& update) {
+std::optional<SpikeExplanation> by_next_update(SpikeContext& context) {
+  const Updates stale = worst_by(&Update::excess, context.updates_with([](const Update& update) {
     return update.excess >= kStaleExcess;
   }));
-  if (stale.empty() || scene.outliers()) {
+  if (stale.empty() || context.outliers()) {
     return std::nullopt;
   }
-  UpdateTrial trial(scene, stale);
+  UpdateTrial trial(context, stale);
   const Measured whole = trial.scaled(1);
   const Measured clipped = trial.clipped();
-  const double harm = whole.value.value_or(0) - scene.loss();
-  if (!clipped.value || harm < std::max(3 * scene.level().noise, 2 * scene.rise()) ||
-      *clipped.value - scene.loss() > harm / 4) {
+  const double harm = whole.value.value_or(0) - context.loss();
+  if (!clipped.value || harm < std::max(3 * context.level().noise, 2 * context.rise()) ||
+      *clipped.value - context.loss() > harm / 4) {
     return std::nullopt;
   }
   SpikeExplanation found =
-      blame_moment(scene, stale,
-                   cat(scene.on_replay("this step's update of " + parameters_of(stale), whole),
+      blame_moment(context, stale,
+                   cat(context.on_replay("this step's update of " + parameters_of(stale), whole),
                        "; with that update clipped, it is ", roughly(*clipped.value)));
-  if (scene.is_of_loss()) {
+  if (context.is_of_loss()) {
     found.explanation.notes.emplace_back(
         "the batch and the state together: the loss and its gradients rose first, for another "
         "reason, and the update makes far more of that");
@@ -153,20 +155,20 @@ std::optional<SpikeExplanation> by_next_update(SpikeScene& scene) {
 
 }  // namespace
 
-std::optional<SpikeExplanation> stale_second_moment(SpikeScene& scene) {
-  if (!scene.doubt().empty() || scene.is_harmed_by_attention()) {
+std::optional<SpikeExplanation> stale_second_moment(SpikeContext& context) {
+  if (!context.doubt().empty() || context.is_harmed_by_attention()) {
     return std::nullopt;
   }
-  if (scene.updates().empty()) {
-    throw Unavailable(scene.update_op() == kNone ? "the step makes no update"
-                                                 : "the update cannot be replayed");
+  if (context.updates().empty()) {
+    throw Unavailable(context.update_op() == kNone ? "the step makes no update"
+                                                   : "the update cannot be replayed");
   }
   std::optional<SpikeExplanation> found;
-  if (scene.loss_has_risen()) {
-    found = by_last_update(scene);
-    found = found ? found : by_rebound(scene);
+  if (context.loss_has_risen()) {
+    found = by_last_update(context);
+    found = found ? found : by_rebound(context);
   }
-  return found ? found : by_next_update(scene);
+  return found ? found : by_next_update(context);
 }
 
 }  // namespace nanhunt::rules

@@ -3,11 +3,11 @@
 
 namespace nanhunt::rules {
 
-std::optional<Explanation> uninitialised_memory(Scene& scene) {
-  if (scene.event.value == kNone || !is_unwritten(scene.trace, scene.event.value)) {
+std::optional<Explanation> uninitialised_memory(RuleContext& context) {
+  if (context.event.value == kNone || !is_unwritten(context.trace, context.event.value)) {
     return std::nullopt;
   }
-  const Root root = root_in_unwritten_memory(scene.replay, scene.event.value);
+  const Root root = root_in_unwritten_memory(context.replay, context.event.value);
   return Explanation{.headline = "NaN or Inf came from memory that nothing had written",
                      .label = "leaves part of the tensor unwritten, and that part is read",
                      .advice = root.advice,

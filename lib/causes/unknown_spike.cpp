@@ -28,20 +28,21 @@ std::vector<Mover> largest_of(std::vector<Mover> movers) {
 }
 
 // Of the history's norms, the last from before the spike began.
-std::optional<double> norm_before(const SpikeScene& scene, NormsByName which, const Input& input) {
+std::optional<double> norm_before(const SpikeContext& context, NormsByName which,
+                                  const Input& input) {
   std::optional<double> before;
-  for (const auto& [step, norm] : earlier_norms(scene.trace, which, input.name)) {
-    before = step <= scene.spike.since || !before ? norm : before;
+  for (const auto& [step, norm] : earlier_norms(context.trace, which, input.name)) {
+    before = step <= context.spike.since || !before ? norm : before;
   }
   return before;
 }
 
-std::vector<Mover> by_norm(SpikeScene& scene) {
+std::vector<Mover> by_norm(SpikeContext& context) {
   std::vector<Mover> movers;
-  for (const Input& input : scene.trace.inputs) {
+  for (const Input& input : context.trace.inputs) {
     if (const std::optional<double> before =
-            norm_before(scene, &EarlierStep::parameter_norms, input)) {
-      const double now = scene.norm_of(input);
+            norm_before(context, &EarlierStep::parameter_norms, input)) {
+      const double now = context.norm_of(input);
       const double change = std::fabs(now - *before) / std::max(now, *before);
       movers.push_back({change < kLeastChange ? 0 : std::fabs(now - *before), input.name,
                         cat("from ", roughly(*before), " to ", roughly(now))});
@@ -50,14 +51,14 @@ std::vector<Mover> by_norm(SpikeScene& scene) {
   return movers;
 }
 
-std::vector<Mover> by_gradient(SpikeScene& scene) {
+std::vector<Mover> by_gradient(SpikeContext& context) {
   std::vector<Mover> movers;
-  for (const Input& input : scene.trace.inputs) {
-    const auto now = scene.gradient_norms().find(input.name);
-    if (now == scene.gradient_norms().end()) {
+  for (const Input& input : context.trace.inputs) {
+    const auto now = context.gradient_norms().find(input.name);
+    if (now == context.gradient_norms().end()) {
       continue;
     }
-    const std::optional<double> before = norm_before(scene, &EarlierStep::gradient_norms, input);
+    const std::optional<double> before = norm_before(context, &EarlierStep::gradient_norms, input);
     movers.push_back(
         {now->second - before.value_or(0), input.name,
          cat(before ? cat("from ", roughly(*before), " to ") : "", roughly(now->second))});
@@ -65,9 +66,9 @@ std::vector<Mover> by_gradient(SpikeScene& scene) {
   return movers;
 }
 
-std::vector<Mover> by_update(SpikeScene& scene) {
+std::vector<Mover> by_update(SpikeContext& context) {
   std::vector<Mover> movers;
-  for (const Update& update : scene.updates()) {
+  for (const Update& update : context.updates()) {
     movers.push_back({update.relative_size, update.parameter->name,
                       cat("by ", roughly(100 * update.relative_size), "%")});
   }
@@ -81,8 +82,8 @@ bool amplifies(const Node& node) {
 }
 
 // The forward ops whose results are largest against their operands.
-std::vector<Mover> by_gain(SpikeScene& scene) {
-  const Trace& trace = scene.trace;
+std::vector<Mover> by_gain(SpikeContext& context) {
+  const Trace& trace = context.trace;
   const std::vector<bool> from_batch = computed_from(trace, InputRole::Batch);
   const std::vector<bool> from_parameters = computed_from(trace, InputRole::Parameter);
   const auto largest = [&](const View& view) {
@@ -91,8 +92,8 @@ std::vector<Mover> by_gain(SpikeScene& scene) {
       return 0.0;
     }
     return trace.is_leaf(view.value)
-               ? scene.replay.backend().scan(scene.replay.read(view)).max_abs
-               : scene.replay.known_counts(view.value).value_or(Counts{}).max_abs;
+               ? context.replay.backend().scan(context.replay.read(view)).max_abs
+               : context.replay.known_counts(view.value).value_or(Counts{}).max_abs;
   };
   std::vector<Mover> movers;
   for (int op = 0; op < trace.op_count(); ++op) {
@@ -117,11 +118,11 @@ std::vector<Mover> by_gain(SpikeScene& scene) {
   return movers;
 }
 
-void add_movers(SpikeScene& scene, SpikeExplanation& found) {
+void add_movers(SpikeContext& context, SpikeExplanation& found) {
   struct Kind {
     const char* key;
     const char* words;
-    std::vector<Mover> (*find)(SpikeScene&);
+    std::vector<Mover> (*find)(SpikeContext&);
   };
   constexpr auto kKinds = std::to_array<Kind>({
       {"moved_parameters", "the norms of these parameters moved most: ", by_norm},
@@ -130,7 +131,7 @@ void add_movers(SpikeScene& scene, SpikeExplanation& found) {
       {"updated_parameters", "this step's update moves these most: ", by_update},
   });
   for (const Kind& kind : kKinds) {
-    const std::vector<Mover> movers = kind.find(scene);
+    const std::vector<Mover> movers = kind.find(context);
     std::vector<std::string> names;
     std::vector<std::string> phrases;
     for (const Mover& mover : largest_of(movers)) {
@@ -147,17 +148,17 @@ void add_movers(SpikeScene& scene, SpikeExplanation& found) {
   }
 }
 
-void note_last_update(SpikeScene& scene, Explanation& explanation) {
-  if (!scene.is_of_loss() || !scene.is_relieved(scene.taken_back().loss)) {
+void note_last_update(SpikeContext& context, Explanation& explanation) {
+  if (!context.is_of_loss() || !context.is_relieved(context.taken_back().loss)) {
     return;
   }
-  const LineSearch& back = scene.taken_back();
-  const std::optional<Outliers>& outliers = scene.outliers();
+  const LineSearch& back = context.taken_back();
+  const std::optional<Outliers>& outliers = context.outliers();
   explanation.notes.push_back(
       cat(outliers ? cat("the batch and the state together: the harm shows in ",
                          numbered("row", outliers->rows), ", but ")
                    : "the last updates did the harm: ",
-          scene.on_replay(last_updates(back.multiple) + " taken back", back.loss)));
+          context.on_replay(last_updates(back.multiple) + " taken back", back.loss)));
 }
 
 int op_of_loss(const Trace& trace) {
@@ -167,27 +168,27 @@ int op_of_loss(const Trace& trace) {
 
 }  // namespace
 
-std::optional<SpikeExplanation> unknown_spike(SpikeScene& scene) {
+std::optional<SpikeExplanation> unknown_spike(SpikeContext& context) {
   SpikeExplanation found{
-      .explanation = {.headline = scene.doubt().empty()
+      .explanation = {.headline = context.doubt().empty()
                                       ? "the run spiked, for no reason that nanhunt knows"
                                       : "the run spiked, and this trace cannot show why",
                       .label = "makes the loss",
                       .advice = "Look at what changed in the data or the program after step " +
-                                std::to_string(scene.spike.since) +
+                                std::to_string(context.spike.since) +
                                 "; `nanhunt history` shows what moved first"},
-      .op = scene.doubt().empty() ? scene.loss_op() : op_of_loss(scene.trace),
+      .op = context.doubt().empty() ? context.loss_op() : op_of_loss(context.trace),
       .confirmed = {std::nullopt, "no cause is known"}};
-  if (!scene.doubt().empty()) {
-    scene.limits = {scene.doubt()};
+  if (!context.doubt().empty()) {
+    context.limits = {context.doubt()};
   }
   try {
-    note_last_update(scene, found.explanation);
-    add_movers(scene, found);
+    note_last_update(context, found.explanation);
+    add_movers(context, found);
   } catch (const Unavailable& unavailable) {
-    scene.limits.push_back(cat("not all that moved is listed: ", unavailable.what()));
+    context.limits.push_back(cat("not all that moved is listed: ", unavailable.what()));
   }
-  if (const std::vector<RateJump> jumps = rate_jumps(scene.trace); !jumps.empty()) {
+  if (const std::vector<RateJump> jumps = rate_jumps(context.trace); !jumps.empty()) {
     found.explanation.notes.push_back(cat("the learning rate went from ",
                                           number(jumps.back().before), " to ",
                                           number(jumps.back().rate), " at step ", jumps.back().step,

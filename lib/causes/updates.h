@@ -1,7 +1,7 @@
 // What can be wrong with the updates of a run that diverged or spiked.
 #pragma once
 
-#include "causes/scene.h"
+#include "causes/context.h"
 
 namespace nanhunt {
 

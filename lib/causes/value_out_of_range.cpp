@@ -15,18 +15,18 @@ std::optional<Suspect> suspect_behind_flag(Elements& elements, const Element& fl
 }
 
 // The op checks its own arguments, or the program tested a flag and raised.
-std::optional<Element> failed_comparison(Scene& scene, Elements& elements) {
-  const Body* body = scene.replay.body(scene.op);
+std::optional<Element> failed_comparison(RuleContext& context, Elements& elements) {
+  const Body* body = context.replay.body(context.op);
   if (body == nullptr) {
-    const std::span<const View> flags = scene.trace.operands(scene.op);
-    const bool is_test = scene.site().kind == OpKind::Fetch && flags.size() == 1 &&
-                         scene.trace.layout(flags.front()).size() == 1;
+    const std::span<const View> flags = context.trace.operands(context.op);
+    const bool is_test = context.site().kind == OpKind::Fetch && flags.size() == 1 &&
+                         context.trace.layout(flags.front()).size() == 1;
     return is_test ? comparison_behind(elements, elements.of(flags.front(), 0)) : std::nullopt;
   }
   for (int slot = body->input_count(); slot < body->slot_count(); ++slot) {
     if (body->node(slot).primitive == Primitive::Check) {
-      if (const Mask failed = zero_elements(scene.values().arg(slot, 0)); any(failed)) {
-        const Place flags{scene.op, body->node(slot).args[0]};
+      if (const Mask failed = zero_elements(context.values().arg(slot, 0)); any(failed)) {
+        const Place flags{context.op, body->node(slot).args[0]};
         return comparison_behind(elements, elements.of(flags, first_marked(failed)));
       }
     }
@@ -73,24 +73,24 @@ Event refused_elements(Elements& elements, const Element& comparison, const Susp
 }
 
 // A distribution gives the log-probability -Inf outside its support: as a fill, or as log(false).
-std::optional<Suspect> outside_support(Scene& scene, Elements& elements) {
-  if (scene.event.classes() != kNegInf || scene.event.only_discarded()) {
+std::optional<Suspect> outside_support(RuleContext& context, Elements& elements) {
+  if (context.event.classes() != kNegInf || context.event.only_discarded()) {
     return std::nullopt;
   }
-  if (scene.is_birth_at({Primitive::Constant}) && is_deliberate(scene.replay, scene.event)) {
+  if (context.is_birth_at({Primitive::Constant}) && is_deliberate(context.replay, context.event)) {
     // Scores that go through a softmax are masked, not refused.
-    const bool is_score = std::ranges::any_of(scene.trail.next, [&](const auto& link) {
-      return link.first > scene.op && has_node(scene.trace.body(link.first), Primitive::Exp);
+    const bool is_score = std::ranges::any_of(context.trail.next, [&](const auto& link) {
+      return link.first > context.op && has_node(context.trace.body(link.first), Primitive::Exp);
     });
-    const std::vector<Element> tests = comparisons_behind_fills(scene, elements);
+    const std::vector<Element> tests = comparisons_behind_fills(context, elements);
     return is_score || tests.empty() ? std::nullopt : suspect_in(elements, tests.back());
   }
-  if (!scene.is_birth_at({Primitive::Log}) || !scene.zero_at_pole() ||
-      !scene.values().throughout(scene.node()->args[0], holds_only_zero_and_one)) {
+  if (!context.is_birth_at({Primitive::Log}) || !context.zero_at_pole() ||
+      !context.values().throughout(context.node()->args[0], holds_only_zero_and_one)) {
     return std::nullopt;
   }
   for (const ZeroOrigin& zero :
-       origins_of_zero(scene.replay, scene.arg_place(0), scene.arg_position(0))) {
+       origins_of_zero(context.replay, context.arg_place(0), context.arg_position(0))) {
     const std::optional<Suspect> suspect =
         suspect_behind_flag(elements, {zero.place, zero.position});
     if (suspect && is_float(elements.dtype(suspect->element))) {
@@ -101,25 +101,26 @@ std::optional<Suspect> outside_support(Scene& scene, Elements& elements) {
 }
 
 // Others answer a value that fails their test with NaN.
-std::optional<Element> test_behind_nan(Scene& scene, Elements& elements) {
-  if (!scene.is_birth_at({Primitive::Constant}) || scene.event.classes() != kNan ||
-      scene.event.only_discarded()) {
+std::optional<Element> test_behind_nan(RuleContext& context, Elements& elements) {
+  if (!context.is_birth_at({Primitive::Constant}) || context.event.classes() != kNan ||
+      context.event.only_discarded()) {
     return std::nullopt;
   }
-  const std::vector<Element> tests = comparisons_behind_fills(scene, elements);
+  const std::vector<Element> tests = comparisons_behind_fills(context, elements);
   return tests.empty() ? std::nullopt : std::optional(tests.back());
 }
 
 // Only for an operand that rounding has pushed just over the edge.
-void add_clamp_to_range(Repairs& repairs, Scene& scene, Elements& elements,
+void add_clamp_to_range(Repairs& repairs, RuleContext& context, Elements& elements,
                         const Suspect& suspect) {
   const double value = elements.at(suspect.element);
-  for (int operand = 0; operand < scene.trace.ops[scene.op].operand_count; ++operand) {
+  for (int operand = 0; operand < context.trace.ops[context.op].operand_count; ++operand) {
     const std::vector<double> values =
-        scene.replay.read(scene.trace.operands(scene.op)[operand]).values();
+        context.replay.read(context.trace.operands(context.op)[operand]).values();
     if (suspect.excess(value) > 0 && std::ranges::count(values, value) > 0) {
-      add_clamp(repairs, scene.trace, scene.op, operand,
-                "that argument of " + plain_name(scene.trace, scene.op), suspect.low, suspect.high);
+      add_clamp(repairs, context.trace, context.op, operand,
+                "that argument of " + plain_name(context.trace, context.op), suspect.low,
+                suspect.high);
       return;
     }
   }
@@ -127,13 +128,13 @@ void add_clamp_to_range(Repairs& repairs, Scene& scene, Elements& elements,
 
 }  // namespace
 
-std::optional<Explanation> value_out_of_range(Scene& scene) {
-  Elements elements(scene.replay);
-  const bool raised = scene.event.kind == Event::Kind::Raise;
+std::optional<Explanation> value_out_of_range(RuleContext& context) {
+  Elements elements(context.replay);
+  const bool raised = context.event.kind == Event::Kind::Raise;
   const std::optional<Element> test =
-      raised ? failed_comparison(scene, elements) : test_behind_nan(scene, elements);
+      raised ? failed_comparison(context, elements) : test_behind_nan(context, elements);
   const std::optional<Suspect> suspect =
-      test ? refused_by(elements, *test) : outside_support(scene, elements);
+      test ? refused_by(elements, *test) : outside_support(context, elements);
   if (!suspect) {
     return std::nullopt;
   }
@@ -153,8 +154,8 @@ std::optional<Explanation> value_out_of_range(Scene& scene) {
   if (raised && test) {
     explanation.shown = refused_elements(elements, *test, *suspect);
   }
-  if (raised && scene.trace.body(scene.op) != nullptr) {
-    add_clamp_to_range(explanation.repairs, scene, elements, *suspect);
+  if (raised && context.trace.body(context.op) != nullptr) {
+    add_clamp_to_range(explanation.repairs, context, elements, *suspect);
   }
   return explanation;
 }

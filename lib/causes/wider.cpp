@@ -24,14 +24,14 @@ std::vector<int> ops_between(const Trace& trace, int first, int last) {
   return {between.begin(), between.end()};
 }
 
-std::optional<double> result_in_float32(Scene& scene, const std::vector<int>& ops) {
-  WhatIf what_if = scene.replay.edits();
-  if (!Editor(scene.trace, what_if).widen(ops, DType::Float32)) {
+std::optional<double> result_in_float32(RuleContext& context, const std::vector<int>& ops) {
+  WhatIf what_if = context.replay.edits();
+  if (!Editor(context.trace, what_if).widen(ops, DType::Float32)) {
     return std::nullopt;
   }
-  Replay wide(scene.replay.root(), std::move(what_if));
+  Replay wide(context.replay.root(), std::move(what_if));
   // Widening keeps the slots' numbers, and the blocks.
-  return BodyValues(wide, scene.event.place).at(scene.event.place.slot).at(scene.position);
+  return BodyValues(wide, context.event.place).at(context.event.place.slot).at(context.position);
 }
 
 }  // namespace nanhunt

@@ -1,11 +1,11 @@
 // Saying where a divisor or the argument of a log became zero.
 #pragma once
 
-#include "causes/scene.h"
+#include "causes/context.h"
 
 namespace nanhunt {
 
-// Adds a note, if the scene is at a pole and another op made the zero by rounding or cancelling.
-void explain_zero(Scene& scene, Explanation& explanation);
+// Adds a note, if the context is at a pole and another op made the zero by rounding or cancelling.
+void explain_zero(RuleContext& context, Explanation& explanation);
 
 }  // namespace nanhunt

@@ -101,11 +101,11 @@ std::vector<int> count_readers(const Body& body, bool with_outputs) {
 
 }  // namespace
 
-Counts Tallied::read(std::span<const Word> ledger) const {
+Counts Tallied::read(std::span<const Word> counters) const {
   if (!is_float(dtype)) {
     return {};
   }
-  const std::span<const Word> words = ledger.subspan(first, kTallyWords);
+  const std::span<const Word> words = counters.subspan(first, kTallyWords);
   const Tensor largest = Tensor::zeros(dtype, {});
   std::memcpy(largest.memory.get(), &words[kLargestMagnitude], info(dtype).bytes);
   return {static_cast<int64_t>(words[kNanCount]), static_cast<int64_t>(words[kPosInfCount]),
@@ -114,7 +114,7 @@ Counts Tallied::read(std::span<const Word> ledger) const {
 
 Tallied write_and_count(Work& work, const Formula& formula, const Tensor& destination) {
   require_real(formula.type());
-  const Ledger::Entry entry = work.ledger.add(kTallyWords);
+  const DeviceCounters::Entry entry = work.counters.add(kTallyWords);
   work.write(formula, destination, is_float(formula.dtype()) ? entry.words : Tensor{});
   return {formula.dtype(), entry.first};
 }

@@ -6,12 +6,12 @@
 
 namespace nanhunt::cuda {
 
-// Where the counts of a tensor will be in the ledger.
+// Where the counts of a tensor will be in the counters.
 struct Tallied {
   DType dtype = DType::Bool;
   size_t first = 0;
 
-  Counts read(std::span<const Word> ledger) const;
+  Counts read(std::span<const Word> counters) const;
 };
 
 // Writes the formula to the destination, which may be null, and counts it.

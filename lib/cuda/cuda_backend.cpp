@@ -11,7 +11,7 @@ namespace {
 class CudaBackend final : public Device {
  public:
   CudaBackend(int number, std::unique_ptr<Backend> host)
-      : gpu_(std::make_shared<Gpu>(number)), host_(std::move(host)), ledger_(*gpu_) {}
+      : gpu_(std::make_shared<Gpu>(number)), host_(std::move(host)), counters_(*gpu_) {}
 
   std::string_view name() const override { return gpu_->name(); }
   std::map<std::string, int> host_runs() const override { return host_runs_; }
@@ -30,7 +30,7 @@ class CudaBackend final : public Device {
   void copy(const Tensor& from, const Tensor& to) override {
     if (holds(to) && !is_complex(to.dtype)) {
       try {
-        Work(*gpu_, ledger_, false).write(Formula(to_device(from)), to);
+        Work(*gpu_, counters_, false).write(Formula(to_device(from)), to);
         return;
       } catch (const Unsupported&) {
         // The host can copy anything.
@@ -46,7 +46,7 @@ class CudaBackend final : public Device {
   Counts scan(const Tensor& tensor) override {
     if (holds(tensor)) {
       try {
-        Work work(*gpu_, ledger_, false);
+        Work work(*gpu_, counters_, false);
         const Tallied tallied = write_and_count(work, Formula(tensor), {});
         return tallied.read(settle());
       } catch (const Unsupported&) {
@@ -60,7 +60,7 @@ class CudaBackend final : public Device {
     const bool stays = std::ranges::any_of(args, [&](const Tensor& arg) { return holds(arg); });
     Tensor result;
     try {
-      Work work(*gpu_, ledger_, body.flush_denormals);
+      Work work(*gpu_, counters_, body.flush_denormals);
       result = queue_node(work, body, slot, on_device(args));
       if (!work.fault_tests.empty()) {
         test_for_faults(work.fault_tests, settle());
@@ -92,7 +92,7 @@ class CudaBackend final : public Device {
   void start(const Body& body, std::span<const Tensor> operands,
              std::span<const Tensor> destinations) override {
     try {
-      Work work(*gpu_, ledger_, body.flush_denormals);
+      Work work(*gpu_, counters_, body.flush_denormals);
       std::vector<Tallied> tallies = queue_body(work, body, on_device(operands), destinations);
       awaited_.push_back({completions_.size(), std::move(tallies), std::move(work.fault_tests)});
       completions_.emplace_back();
@@ -108,7 +108,7 @@ class CudaBackend final : public Device {
   }
 
  private:
-  // A completion that is still to be read from the ledger.
+  // A completion that is still to be read from the counters.
   struct Awaited {
     size_t completion;
     std::vector<Tallied> tallies;
@@ -121,9 +121,9 @@ class CudaBackend final : public Device {
     }
   }
 
-  // Waits, fills in the completions, and gives the ledger's words.
+  // Waits, fills in the completions, and gives the counters's words.
   std::vector<Word> settle() {
-    std::vector<Word> words = ledger_.close();
+    std::vector<Word> words = counters_.close();
     for (const Awaited& awaited : std::exchange(awaited_, {})) {
       Completion& completion = completions_[awaited.completion];
       try {
@@ -167,7 +167,7 @@ class CudaBackend final : public Device {
 
   std::shared_ptr<Gpu> gpu_;
   std::unique_ptr<Backend> host_;
-  Ledger ledger_;
+  DeviceCounters counters_;
   std::vector<Completion> completions_;
   std::vector<Awaited> awaited_;
   std::map<std::string, int> host_runs_;

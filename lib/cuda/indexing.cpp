@@ -1,4 +1,5 @@
-// The primitives that can raise. A fault is only noted in the ledger, and the work goes on safely.
+// The primitives that can raise. A fault is only noted in the counters, and the work goes on
+// safely.
 #include <numeric>
 
 #include "cuda/primitives.h"
@@ -44,7 +45,7 @@ Picked pick(Work& work, const Node& node, const Shape& source, std::span<const F
   job.clamp = node.out_of_range == OutOfRange::Clamp;
   job.rows = picked.rows.data<int64_t>();
   if (node.out_of_range == OutOfRange::Raise) {
-    const Ledger::Entry entry = work.ledger.add(kIndexFaultWords);
+    const DeviceCounters::Entry entry = work.counters.add(kIndexFaultWords);
     job.fault = entry.words.data<Word>();
     work.fault_tests.emplace_back([node, source, first = entry.first](std::span<const Word> words) {
       if (words[first + kFaultRank] != 0) {
@@ -57,12 +58,12 @@ Picked pick(Work& work, const Node& node, const Shape& source, std::span<const F
   return picked;
 }
 
-// Has the ledger count the true flags, and gives the count's place in it.
-size_t count_in_ledger(Work& work, const Formula& flags) {
+// Has the counters count the true flags, and gives the count's place in it.
+size_t count_on_device(Work& work, const Formula& flags) {
   Shape axes(flags.shape().size());
   std::iota(axes.begin(), axes.end(), 0);
   const Formula count = reduce(work, flags.reinterpreted(DType::Int64), axes, Combine::Sum);
-  const Ledger::Entry entry = work.ledger.add(1);
+  const DeviceCounters::Entry entry = work.counters.add(1);
   work.write(work.reshaped(count, {1}), entry.words);
   return entry.first;
 }
@@ -101,7 +102,7 @@ Formula scatter(Work& work, const Node& node, std::span<const Formula> args) {
 // A stable sort puts the true elements first, in order.
 Formula nonzero(Work& work, const Node& node, const Formula& flags) {
   work.fault_tests.emplace_back(
-      [node, place = count_in_ledger(work, flags)](std::span<const Word> words) {
+      [node, place = count_on_device(work, flags)](std::span<const Word> words) {
         require_recorded_size(node, static_cast<int64_t>(words[place]));
       });
   if (node.shape[0] == 0 || node.shape[0] > flags.size()) {
@@ -114,7 +115,7 @@ Formula nonzero(Work& work, const Node& node, const Formula& flags) {
 Formula check(Work& work, const Node& node, const Formula& flags) {
   work.fault_tests.emplace_back(
       [message = node.message, size = flags.size(),
-       place = count_in_ledger(work, flags)](std::span<const Word> words) {
+       place = count_on_device(work, flags)](std::span<const Word> words) {
         if (static_cast<int64_t>(words[place]) != size) {
           throw KernelFault(KernelFault::Kind::FailedCheck, message);
         }

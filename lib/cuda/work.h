@@ -3,21 +3,21 @@
 
 #include <functional>
 
+#include "cuda/counters.h"
 #include "cuda/formula.h"
-#include "cuda/ledger.h"
 
 namespace nanhunt::cuda {
 
-// Reads the closed ledger, and throws KernelFault if a node would have raised.
-using FaultTest = std::function<void(std::span<const Word> ledger)>;
+// Reads the closed counters, and throws KernelFault if a node would have raised.
+using FaultTest = std::function<void(std::span<const Word> counters)>;
 
 class Work {
  public:
-  Work(Gpu& device, Ledger& words, bool flushes)
-      : gpu(device), ledger(words), flush_denormals(flushes) {}
+  Work(Gpu& device, DeviceCounters& words, bool flushes)
+      : gpu(device), counters(words), flush_denormals(flushes) {}
 
   Gpu& gpu;
-  Ledger& ledger;
+  DeviceCounters& counters;
   const bool flush_denormals;
   std::vector<FaultTest> fault_tests;
 

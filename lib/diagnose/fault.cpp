@@ -6,7 +6,7 @@
 #include "blame/rows.h"
 #include "causes/causes.h"
 #include "causes/repairs.h"
-#include "diagnose/verdict.h"
+#include "session/verdict.h"
 
 namespace nanhunt {
 namespace {
@@ -196,13 +196,13 @@ bool is_cut_short(Replay& replay, const Event& event) {
 Fault describe_fault(Replay& replay, const Trail& trail, const Event& event,
                      const std::string& doubt) {
   const Trace& trace = replay.trace();
-  Scene scene(replay, trail, event);
+  RuleContext context(replay, trail, event);
   Fault fault;
   Finding& finding = fault.finding;
   if (event.kind != Event::Kind::Raise && trace.summary.collective_at(event.place.op) != nullptr) {
     fault.explanation.unprovable = "it came from another rank";
   } else {
-    Diagnosis diagnosis = doubt.empty() ? name_cause(scene) : undecided(scene, doubt);
+    Diagnosis diagnosis = doubt.empty() ? name_cause(context) : undecided(context, doubt);
     diagnosis.state(finding);
     fault.cause = diagnosis.cause;
     fault.explanation = std::move(diagnosis.explanation);
@@ -225,7 +225,7 @@ Fault describe_fault(Replay& replay, const Trail& trail, const Event& event,
     place_at_op(replay, shown.place.op, finding);
   }
   try {
-    fault.overflowed = scene.overflowed();
+    fault.overflowed = context.overflowed();
     if (shown.kind != Event::Kind::Leaf) {
       describe_element(replay, shown, finding);
       add_members(replay, shown, finding);
@@ -233,7 +233,7 @@ Fault describe_fault(Replay& replay, const Trail& trail, const Event& event,
     // An update, like a divergence, mixes all rows.
     if (finding.phase != Phase::Optimizer && !fault.blames(Culprit::Run) &&
         !is_cut_short(replay, shown)) {
-      const bool filled_in = scene.is_birth_at({Primitive::Constant}) && !trail.fills.empty();
+      const bool filled_in = context.is_birth_at({Primitive::Constant}) && !trail.fills.empty();
       const std::vector<Event>& births = filled_in ? trail.fills : alike;
       add_rows(replay, explanation.shown ? std::vector{shown} : births, fault);
     }

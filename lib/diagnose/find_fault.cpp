@@ -7,7 +7,7 @@
 #include "causes/causes.h"
 #include "causes/discarded_value.h"
 #include "causes/repairs.h"
-#include "diagnose/verdict.h"
+#include "session/verdict.h"
 
 namespace nanhunt {
 namespace {
@@ -15,15 +15,15 @@ namespace {
 // clamp(log(0)) hides the -Inf, and only the gradient of log shows it. The fault is still the
 // log's.
 std::optional<Fault> fault_of_forward_op(Replay& replay, const Trail& trail, const Event& event) {
-  Scene scene(replay, trail, event);
-  if (event.kind != Event::Kind::Birth || discarding_meeting(scene) != nullptr) {
+  RuleContext context(replay, trail, event);
+  if (event.kind != Event::Kind::Birth || discarding_meeting(context) != nullptr) {
     return std::nullopt;
   }
-  const std::optional<Scene::ForwardValue> forward = scene.forward_value();
+  const std::optional<RuleContext::ForwardValue> forward = context.forward_value();
   if (!forward || std::isfinite(forward->value)) {
     return std::nullopt;
   }
-  const View& result = replay.trace().results(scene.written_op()).front().view;
+  const View& result = replay.trace().results(context.written_op()).front().view;
   Mask classes = classify(replay.read(result));
   const Mask marks = whole_marks(replay, event);
   for (size_t i = 0; i < classes.size(); ++i) {
@@ -31,7 +31,7 @@ std::optional<Fault> fault_of_forward_op(Replay& replay, const Trail& trail, con
   }
   Trail inner = follow_trail(replay, {{result, classes}});
   const Event* birth = first_fault(replay, inner);
-  if (birth == nullptr || birth->place.op != scene.written_op()) {
+  if (birth == nullptr || birth->place.op != context.written_op()) {
     return std::nullopt;
   }
   inner.next = trail.next;

@@ -1,8 +1,8 @@
 // Comparing two runs. docs/diff.md has the method.
 #pragma once
 
-#include "diagnose/session.h"
 #include "finding/run_diff.h"
+#include "session/session.h"
 
 namespace nanhunt {
 

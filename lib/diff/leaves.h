@@ -1,7 +1,7 @@
 // Comparing what the two steps start from.
 #pragma once
 
-#include "diagnose/rounding.h"
+#include "compare/rounding.h"
 #include "diff/step_pair.h"
 
 namespace nanhunt {

@@ -1,7 +1,7 @@
 #include "diff/recorded.h"
 
+#include "bisect/bisect.h"
 #include "blame/structure.h"
-#include "diagnose/bisect.h"
 #include "diff/continuity.h"
 
 #include "finding/wording.h"

@@ -1,6 +1,6 @@
 #include "diff/side_by_side.h"
 
-#include "diagnose/rounding.h"
+#include "compare/rounding.h"
 #include "finding/wording.h"
 
 namespace nanhunt {

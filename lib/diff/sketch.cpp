@@ -1,6 +1,6 @@
 #include "diff/sketch.h"
 
-#include "diagnose/rounding.h"
+#include "compare/rounding.h"
 #include "diff/signature.h"
 #include "tensor/simd.h"
 #include "tensor/thread_pool.h"

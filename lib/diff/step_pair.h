@@ -1,8 +1,8 @@
 // One step of each run, made ready to be compared.
 #pragma once
 
-#include "diagnose/session.h"
 #include "diff/constants.h"
+#include "session/session.h"
 
 namespace nanhunt {
 

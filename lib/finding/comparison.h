@@ -6,14 +6,15 @@
 namespace nanhunt {
 
 // Why two devices differ.
-enum class Discord : uint8_t { Rounding, Kernel, Hardware };
-inline constexpr std::array<std::string_view, 3> kDiscordNames = {"rounding", "kernel", "hardware"};
+enum class MismatchKind : uint8_t { Rounding, Kernel, Hardware };
+inline constexpr std::array<std::string_view, 3> kMismatchKindNames = {"rounding", "kernel",
+                                                                       "hardware"};
 
 struct Difference {
   OpSummary op;
   // Whether one result is NaN, +Inf, -Inf or an error where the other is not.
   bool in_class = false;
-  Discord reason = Discord::Rounding;
+  MismatchKind reason = MismatchKind::Rounding;
   std::string suspect;  // The device at fault, if that can be told.
   std::string message;
 };

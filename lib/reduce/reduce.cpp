@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <utility>
 
+#include "bisect/bisect.h"
 #include "blame/compiled_failure.h"
-#include "diagnose/bisect.h"
 #include "diagnose/find_fault.h"
-#include "diagnose/verdict.h"
 #include "reduce/endings.h"
+#include "session/verdict.h"
 
 namespace nanhunt {
 namespace {

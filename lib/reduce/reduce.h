@@ -1,8 +1,8 @@
 // Cutting a failing step down to something that can be shared.
 #pragma once
 
-#include "diagnose/session.h"
 #include "finding/overview.h"
+#include "session/session.h"
 
 namespace nanhunt {
 

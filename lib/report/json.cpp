@@ -235,7 +235,7 @@ Json encode(const Disagreement& disagreement) {
 Json encode(const Difference& difference) {
   return {{"op", encode(difference.op)},
           {"kind", difference.in_class ? "class" : "value"},
-          {"reason", name_in(kDiscordNames, difference.reason)},
+          {"reason", name_in(kMismatchKindNames, difference.reason)},
           {"suspect", or_null(difference.suspect)},
           {"message", difference.message}};
 }

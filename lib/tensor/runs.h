@@ -10,7 +10,7 @@
 namespace nanhunt {
 
 // Consecutive elements of a view.
-struct Stretch {
+struct ContiguousRun {
   int64_t first;     // Its row-major number.
   int64_t position;  // In the buffer.
   int64_t length;
@@ -30,7 +30,7 @@ void for_each_run(const Layout& flat, int64_t begin, int64_t end, const Visit& v
     int64_t start = flat.locate(begin - skipped);
     for (int64_t row = begin / length % rows; row < rows && begin < end; ++row) {
       const int64_t count = std::min(length - skipped, end - begin);
-      visit(Stretch{begin, start + skipped * step, count, step});
+      visit(ContiguousRun{begin, start + skipped * step, count, step});
       begin += count;
       start += row_stride;
       skipped = 0;
@@ -41,7 +41,7 @@ void for_each_run(const Layout& flat, int64_t begin, int64_t end, const Visit& v
 template <typename T, typename Map>
 NANHUNT_SIMD void map_runs(const T* buffer, const Layout& flat, int64_t begin, int64_t end,
                            uint8_t* results, Map map) {
-  for_each_run(flat, begin, end, [&](Stretch run) {
+  for_each_run(flat, begin, end, [&](ContiguousRun run) {
     const T* __restrict source = buffer + run.position;
     uint8_t* __restrict target = results + run.first;
     if (run.step == 1) {

@@ -17,8 +17,8 @@ endfunction()
 
 add_subdirectory(emulator)
 nanhunt_test(kernels nanhunt_cpu emulated_cuda)
-nanhunt_test(diagnose nanhunt_diagnose)
+nanhunt_test(diagnose nanhunt_bisect)
 nanhunt_test(report nanhunt_report)
 
 add_executable(replay_timer EXCLUDE_FROM_ALL ../gpu/replay_timer.cpp)
-target_link_libraries(replay_timer PRIVATE nanhunt_diagnose)
+target_link_libraries(replay_timer PRIVATE nanhunt_bisect)

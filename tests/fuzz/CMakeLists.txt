@@ -5,7 +5,7 @@ target_compile_options(json_mutator PRIVATE $<$<CONFIG:Release>:-O0>)
 
 foreach(target reader executor)
   add_library(${target}_entry OBJECT ${target}_fuzzer.cpp)
-  target_link_libraries(${target}_entry PUBLIC nanhunt_diagnose nanhunt_report)
+  target_link_libraries(${target}_entry PUBLIC nanhunt_bisect nanhunt_report)
   if(NANHUNT_FUZZERS)
     add_executable(${target}_fuzzer)
     target_link_libraries(${target}_fuzzer PRIVATE ${target}_entry json_mutator)

@@ -1,7 +1,7 @@
 // Whatever passes validation can be replayed, blamed, repaired and reported.
 #include <sstream>
 
-#include "diagnose/bisect.h"
+#include "bisect/bisect.h"
 #include "graph/limits.h"
 #include "report/json.h"
 #include "report/text.h"

@@ -4,8 +4,8 @@
 #include <chrono>
 #include <iostream>
 
-#include "diagnose/devices.h"
 #include "replay/replay.h"
+#include "session/devices.h"
 #include "trace/read.h"
 
 namespace nanhunt {

@@ -74,10 +74,10 @@ Syntax write_finite_mask(Rewrite& rewrite, const Trace& trace, std::vector<int> 
 
 }  // namespace
 
-void add_smaller_constant(Repairs& repairs, const Scene& scene, double constant) {
-  const double size = scene.dtype() == DType::Float16 ? 1e4 : info(scene.dtype()).largest;
+void add_smaller_constant(Repairs& repairs, const RuleContext& context, double constant) {
+  const double size = context.dtype() == DType::Float16 ? 1e4 : info(context.dtype()).largest;
   const auto too_large = [size](double value) { return std::abs(value) > size; };
-  const std::vector<int> runs = runs_of_call(scene.trace, scene.op);
+  const std::vector<int> runs = runs_of_call(context.trace, context.op);
   const auto apply = [runs, too_large, size](Editor& editor) {
     return editor.change_nodes(runs, constants_that(too_large), clamped_to(-size, size));
   };
@@ -86,11 +86,11 @@ void add_smaller_constant(Repairs& repairs, const Scene& scene, double constant)
       resize_number(rewrite, call, too_large, size);
     });
   };
-  offer(repairs, scene.trace,
+  offer(repairs, context.trace,
         {.summary = cat("Use the constant ", number(std::copysign(size, constant)), " in place of ",
                         number(constant)),
          .apply = apply,
-         .op = scene.op},
+         .op = context.op},
         write);
 }
 
@@ -122,23 +122,23 @@ void add_larger_epsilon(Repairs& repairs, const Trace& trace, int op, double eps
         write);
 }
 
-void add_finite_mask(Repairs& repairs, Scene& scene) {
-  const Trace& trace = scene.trace;
+void add_finite_mask(Repairs& repairs, RuleContext& context) {
+  const Trace& trace = context.trace;
   std::vector<int> ops;
   std::vector<int> leaves;
-  bool half = scene.node() != nullptr && scene.dtype() == DType::Float16;
-  for (const Event& event : scene.trail.events) {
-    if (event.kind == Event::Kind::Leaf && is_deliberate(scene.replay, event)) {
+  bool half = context.node() != nullptr && context.dtype() == DType::Float16;
+  for (const Event& event : context.trail.events) {
+    if (event.kind == Event::Kind::Leaf && is_deliberate(context.replay, event)) {
       leaves.push_back(event.value);
       half = half || trace.values[event.value].dtype == DType::Float16;
-    } else if (is_deliberate(scene.replay, event)) {
+    } else if (is_deliberate(context.replay, event)) {
       ops.push_back(event.place.op);
       half = half || trace.type(trace.results(event.place.op).front().view).dtype == DType::Float16;
     }
   }
   // A softmax may start its own maximum at -Inf.
-  if (!leaves.empty() || std::ranges::count(ops, scene.op) < std::ssize(ops)) {
-    std::erase(ops, scene.op);
+  if (!leaves.empty() || std::ranges::count(ops, context.op) < std::ssize(ops)) {
+    std::erase(ops, context.op);
   }
   if (ops.empty() && leaves.empty()) {
     return;
@@ -146,15 +146,15 @@ void add_finite_mask(Repairs& repairs, Scene& scene) {
   // PyTorch refuses to fill float16 with more, and the same line may run in that type elsewhere.
   const auto is_small = [&](int op) {
     const int value = trace.results(op).front().view.value;
-    return scene.replay.known_counts(value).value_or(Counts{}).max_abs < kSmallScore;
+    return context.replay.known_counts(value).value_or(Counts{}).max_abs < kSmallScore;
   };
   const bool may_be_half = trace.summary.framework == "pytorch" && leaves.empty() &&
-                           has_node(trace.body(scene.op), Primitive::Exp) &&
-                           !has_node(trace.body(scene.op), Primitive::Log) &&
-                           std::ranges::all_of(ops, is_small) && is_small(scene.op);
+                           has_node(trace.body(context.op), Primitive::Exp) &&
+                           !has_node(trace.body(context.op), Primitive::Log) &&
+                           std::ranges::all_of(ops, is_small) && is_small(context.op);
   const double size = half || may_be_half ? 1e4 : 1e9;
   const std::vector<int> runs = runs_of_calls(trace, ops);
-  const auto apply = [&replay = scene.replay, runs, leaves, size](Editor& editor) {
+  const auto apply = [&replay = context.replay, runs, leaves, size](Editor& editor) {
     for (const int value : leaves) {
       const Tensor& leaf = editor.leaf(replay, value);
       for (int64_t i = 0; i < leaf.size(); ++i) {

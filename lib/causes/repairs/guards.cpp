@@ -185,13 +185,13 @@ std::optional<std::pair<Guarded, Condition>> in_other_branch(const Trace& trace,
   return std::nullopt;
 }
 
-void add_guard_by_condition(Repairs& repairs, Scene& scene,
+void add_guard_by_condition(Repairs& repairs, RuleContext& context,
                             const std::vector<std::pair<Guarded, Condition>>& branches,
                             double safe) {
-  const Trace& trace = scene.trace;
+  const Trace& trace = context.trace;
   const auto& [guarded, condition] = branches.front();
   const int op = guarded.readers.front();
-  const auto apply = [&replay = scene.replay, branches, safe](Editor& editor) {
+  const auto apply = [&replay = context.replay, branches, safe](Editor& editor) {
     return std::ranges::all_of(branches, [&](const auto& branch) {
       const Discarded discarded = discarded_by(replay, branch.first);
       return picks(replay, branch.first, branch.second, discarded) &&
@@ -218,11 +218,11 @@ void add_guard_by_condition(Repairs& repairs, Scene& scene,
 }
 
 // A test of the operand itself, for where the selection's condition cannot be written at the op.
-std::optional<OperandChange> own_test(const Scene& scene, int op, int operand) {
+std::optional<OperandChange> own_test(const RuleContext& context, int op, int operand) {
   using enum OperandChange::Kind;
-  const Trace& trace = scene.trace;
-  if (scene.event.kind == Event::Kind::Leaf) {
-    const bool is_leaf = trace.operands(op)[operand].value == scene.event.value;
+  const Trace& trace = context.trace;
+  if (context.event.kind == Event::Kind::Leaf) {
+    const bool is_leaf = trace.operands(op)[operand].value == context.event.value;
     return is_leaf ? std::optional(OperandChange{KeepFinite, 1}) : std::nullopt;
   }
   for (const Node& node : trace.body(op)->nodes()) {
@@ -253,14 +253,14 @@ bool moves_only_discarded(Replay& replay, const Guarded& guarded, const OperandC
   });
 }
 
-void add_guard_by_own_test(Repairs& repairs, Scene& scene, const Guarded& guarded) {
+void add_guard_by_own_test(Repairs& repairs, RuleContext& context, const Guarded& guarded) {
   const int op = guarded.readers.front();
-  const std::optional<OperandChange> change = own_test(scene, op, guarded.operand);
-  if (!change || guarded.readers != runs_of_call(scene.trace, op)) {
+  const std::optional<OperandChange> change = own_test(context, op, guarded.operand);
+  if (!change || guarded.readers != runs_of_call(context.trace, op)) {
     return;
   }
-  add_change(repairs, scene.trace, op, guarded.operand, guarded.what, *change);
-  repairs.back().apply = [&replay = scene.replay, guarded, change = *change,
+  add_change(repairs, context.trace, op, guarded.operand, guarded.what, *change);
+  repairs.back().apply = [&replay = context.replay, guarded, change = *change,
                           apply = repairs.back().apply](Editor& editor) {
     return moves_only_discarded(replay, guarded, change) && apply(editor);
   };
@@ -280,24 +280,24 @@ bool keep_conditions(Replay& replay, const std::vector<int>& selections, Editor&
 }
 
 // For a selection by indexes, or one whose condition has another shape or hangs on the result.
-void add_guard_by_elements(Repairs& repairs, Scene& scene, const Guarded& guarded, double safe,
-                           bool keeps_conditions) {
-  const auto apply = [&replay = scene.replay, guarded, safe, keeps_conditions](Editor& editor) {
+void add_guard_by_elements(Repairs& repairs, RuleContext& context, const Guarded& guarded,
+                           double safe, bool keeps_conditions) {
+  const auto apply = [&replay = context.replay, guarded, safe, keeps_conditions](Editor& editor) {
     return guard_all(editor, guarded, discarded_by(replay, guarded), safe) &&
            (!keeps_conditions || keep_conditions(replay, guarded.selections, editor));
   };
   repairs.push_back(
       {.summary =
            cat("Guard ", guarded.what, ": use ", literal(safe).text, " for the elements that ",
-               call_named(scene.trace, guarded.selections.front()), " discards",
+               call_named(context.trace, guarded.selections.front()), " discards",
                keeps_conditions ? ", and decide that from the input, not the result" : ""),
        .apply = apply,
        .op = guarded.readers.front()});
 }
 
-void add_guard(Repairs& repairs, Scene& scene, const std::vector<int>& selections, int op,
+void add_guard(Repairs& repairs, RuleContext& context, const std::vector<int>& selections, int op,
                int operand, bool must_keep_loss) {
-  const Trace& trace = scene.trace;
+  const Trace& trace = context.trace;
   Guarded guarded{selections, runs_of_call(trace, op), operand, "the input"};
   std::erase_if(guarded.readers, [&](int reader) {
     return reader > selections.back() && trace.site(reader).gradient != Gradient::Recompute;
@@ -316,18 +316,18 @@ void add_guard(Repairs& repairs, Scene& scene, const std::vector<int>& selection
   const size_t first = repairs.size();
   if (const std::optional<Condition> condition = shared_condition(trace, guarded)) {
     if (const auto other = in_other_branch(trace, guarded, *condition)) {
-      add_guard_by_condition(repairs, scene, {{guarded, *condition}, *other}, 1);
+      add_guard_by_condition(repairs, context, {{guarded, *condition}, *other}, 1);
     }
-    add_guard_by_condition(repairs, scene, {{guarded, *condition}}, 1);
-    add_guard_by_condition(repairs, scene, {{guarded, *condition}}, 0.5);
+    add_guard_by_condition(repairs, context, {{guarded, *condition}}, 1);
+    add_guard_by_condition(repairs, context, {{guarded, *condition}}, 0.5);
   }
-  add_guard_by_own_test(repairs, scene, guarded);
-  add_guard_by_elements(repairs, scene, guarded, 1, false);
+  add_guard_by_own_test(repairs, context, guarded);
+  add_guard_by_elements(repairs, context, guarded, 1, false);
   if (must_keep_loss) {
     // A condition such as isfinite(result) would change with the guard.
-    add_guard_by_elements(repairs, scene, guarded, 1, true);
+    add_guard_by_elements(repairs, context, guarded, 1, true);
   }
-  add_guard_by_elements(repairs, scene, guarded, 0.5, false);
+  add_guard_by_elements(repairs, context, guarded, 0.5, false);
   for (size_t i = first; i < repairs.size(); ++i) {
     repairs[i].must_keep_loss = must_keep_loss;
   }
@@ -335,9 +335,9 @@ void add_guard(Repairs& repairs, Scene& scene, const std::vector<int>& selection
 
 }  // namespace
 
-void add_guards(Repairs& repairs, Scene& scene, int op, bool must_keep_loss) {
-  const Trace& trace = scene.trace;
-  const int selection = scene.trail.meetings.front().selection;
+void add_guards(Repairs& repairs, RuleContext& context, int op, bool must_keep_loss) {
+  const Trace& trace = context.trace;
+  const int selection = context.trail.meetings.front().selection;
   if (trace.site(selection).phase > Phase::Forward) {
     return;
   }
@@ -348,7 +348,7 @@ void add_guards(Repairs& repairs, Scene& scene, int op, bool must_keep_loss) {
     for (int operand = trace.ops[op].operand_count; operand-- > 0;) {
       const bool is_divisor = operand == 1 && has_node(trace.body(op), Primitive::Div);
       if (is_divisor || is_float(operand_dtype(trace, op, operand))) {
-        add_guard(repairs, scene, selections, op, operand, must_keep_loss);
+        add_guard(repairs, context, selections, op, operand, must_keep_loss);
         earlier = earlier != kNone ? earlier : trace.producer(trace.operands(op)[operand].value);
       }
     }

@@ -182,11 +182,11 @@ void add_biased_variance(Repairs& repairs, const Trace& trace, int op) {
 
 }  // namespace
 
-void add_inner_shift(Repairs& repairs, const Scene& scene, size_t arg) {
-  const Trace& trace = scene.trace;
-  const OperandChange shift{OperandChange::Kind::Shift, epsilon_for(scene.dtype())};
-  const std::vector<int> runs = runs_of_call(trace, scene.op);
-  const Primitive primitive = scene.node()->primitive;
+void add_inner_shift(Repairs& repairs, const RuleContext& context, size_t arg) {
+  const Trace& trace = context.trace;
+  const OperandChange shift{OperandChange::Kind::Shift, epsilon_for(context.dtype())};
+  const std::vector<int> runs = runs_of_call(trace, context.op);
+  const Primitive primitive = context.node()->primitive;
   const auto apply = [runs, primitive, arg, shift](Editor& editor) {
     const auto divides = [primitive](const Node& node) { return node.primitive == primitive; };
     return editor.change_inside(runs, divides, arg,
@@ -196,13 +196,13 @@ void add_inner_shift(Repairs& repairs, const Scene& scene, size_t arg) {
     return for_each_call(rewrite, runs, [&](int, const Syntax& call) {
       be_sure(primitive == Primitive::Div && call.name() == "div" &&
               side_of(call, 1).code().text.front() != '[');
-      shift.in_source(rewrite, side_of(call, 1), scene.dtype());
+      shift.in_source(rewrite, side_of(call, 1), context.dtype());
     });
   };
   offer(repairs, trace,
-        {.summary = shift.in_words(cat("what ", plain_name(trace, scene.op), " divides by")),
+        {.summary = shift.in_words(cat("what ", plain_name(trace, context.op), " divides by")),
          .apply = apply,
-         .op = scene.op},
+         .op = context.op},
         write);
 }
 
@@ -232,9 +232,9 @@ void add_inner_epsilon(Repairs& repairs, const Trace& trace, int op) {
         write);
 }
 
-void add_count_of_one(Repairs& repairs, const Scene& scene) {
-  const Trace& trace = scene.trace;
-  const int op = scene.written_op();
+void add_count_of_one(Repairs& repairs, const RuleContext& context) {
+  const Trace& trace = context.trace;
+  const int op = context.written_op();
   if (trace.body(op) != nullptr && divisors_of_variance(*trace.body(op))) {
     add_biased_variance(repairs, trace, op);
   }

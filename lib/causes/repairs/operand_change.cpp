@@ -11,8 +11,8 @@ bool may_be_a_list(const Trace& trace, int op, int operand, const Syntax& call) 
           common_name(trace.site(producer).name) == "pack");
 }
 
-bool is_too_far_to_shift(Scene& scene, Primitive primitive, DType dtype) {
-  return scene.is_birth_at({primitive}) && scene.arg(0).real() <= -epsilon_for(dtype);
+bool is_too_far_to_shift(RuleContext& context, Primitive primitive, DType dtype) {
+  return context.is_birth_at({primitive}) && context.arg(0).real() <= -epsilon_for(dtype);
 }
 
 }  // namespace
@@ -148,8 +148,8 @@ void add_to_diagonal(Repairs& repairs, const Trace& trace, int op, int operand, 
   }
 }
 
-void add_domain_repairs(Repairs& repairs, Scene& scene, int op) {
-  const Trace& trace = scene.trace;
+void add_domain_repairs(Repairs& repairs, RuleContext& context, int op) {
+  const Trace& trace = context.trace;
   const Body* body = trace.body(op);
   if (body == nullptr) {
     return;
@@ -164,7 +164,7 @@ void add_domain_repairs(Repairs& repairs, Scene& scene, int op) {
     }
     const DType dtype = operand_dtype(trace, op, operand);
     if (maths.low == 0 || !maths.is_bounded()) {
-      if (!is_too_far_to_shift(scene, node.primitive, dtype)) {
+      if (!is_too_far_to_shift(context, node.primitive, dtype)) {
         add_shift(repairs, trace, op, operand, what);
       }
       add_clamp(repairs, trace, op, operand, what, epsilon_for(dtype), INFINITY);

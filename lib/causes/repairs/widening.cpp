@@ -184,9 +184,9 @@ class Widener {
     const std::string& device = trace_.summary.device;
     const std::string kind = device.substr(0, device.find_first_of(":, "));
     be_sure(kind == "cpu" || kind == "cuda");
-    const Code context =
+    const Code manager =
         rewrite_.spelling(call).call("autocast", {'"' + kind + '"', "enabled=False"});
-    rewrite_.enclose(call, cat("with ", context.text, ":"));
+    rewrite_.enclose(call, cat("with ", manager.text, ":"));
   }
 
   Rewrite& rewrite_;
@@ -211,18 +211,18 @@ void add_widening_of(Repairs& repairs, const Trace& trace, const std::vector<int
 
 }  // namespace
 
-void add_widening(Repairs& repairs, const Scene& scene, const std::vector<int>& ops) {
-  const Trace& trace = scene.trace;
+void add_widening(Repairs& repairs, const RuleContext& context, const std::vector<int>& ops) {
+  const Trace& trace = context.trace;
   // A wide result overflows again in the first narrow op that reads it, so take those in by turn.
   std::vector<int> chosen = ops;
   size_t offered = 0;
-  for (int op = scene.op; op != kNone && chosen.size() < kMostWidenedOps;) {
+  for (int op = context.op; op != kNone && chosen.size() < kMostWidenedOps;) {
     if (const size_t runs = runs_of_calls(trace, chosen).size(); runs > offered) {
       offered = runs;
       add_widening_of(repairs, trace, chosen);
     }
-    const auto next = scene.trail.next.find(op);
-    op = next == scene.trail.next.end() ? kNone : next->second;
+    const auto next = context.trail.next.find(op);
+    op = next == context.trail.next.end() ? kNone : next->second;
     if (op != kNone) {
       const int forward = trace.ops[op].forward;
       chosen.push_back(forward == kNone ? op : forward);
@@ -237,7 +237,7 @@ void add_widening(Repairs& repairs, const Scene& scene, const std::vector<int>& 
                        }});
     repairs.back().widens = repairs.back().is_global = true;
   };
-  if (scene.site().phase == Phase::Optimizer) {
+  if (context.site().phase == Phase::Optimizer) {
     offer_phases("Compute the optimizer's update and keep its state in float32", Phase::Optimizer);
   }
   offer_phases("Compute the whole step in float32", Phase::Input);

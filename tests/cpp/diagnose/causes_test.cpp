@@ -2,7 +2,7 @@
 
 #include <doctest/doctest.h>
 
-#include "diagnose/bisect.h"
+#include "bisect/bisect.h"
 #include "small_step.h"
 
 namespace nanhunt {

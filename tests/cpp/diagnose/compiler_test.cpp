@@ -1,7 +1,7 @@
 // Steps that are finite op by op, and of which a compiled run was seen to fail.
 #include <doctest/doctest.h>
 
-#include "diagnose/bisect.h"
+#include "bisect/bisect.h"
 #include "small_step.h"
 
 namespace nanhunt {

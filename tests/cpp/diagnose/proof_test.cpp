@@ -1,10 +1,10 @@
 // The demo trace has an unsafe `where` around a square root. These tests offer repairs for it.
-#include "diagnose/fixes.h"
+#include "proof/fixes.h"
 
 #include <doctest/doctest.h>
 
 #include "diagnose/find_fault.h"
-#include "diagnose/session.h"
+#include "session/session.h"
 
 namespace nanhunt {
 namespace {

@@ -4,8 +4,8 @@
 #include <cstring>
 
 #include "diagnose/find_fault.h"
-#include "diagnose/proof.h"
-#include "diagnose/session.h"
+#include "proof/proof.h"
+#include "session/session.h"
 
 namespace nanhunt {
 namespace {

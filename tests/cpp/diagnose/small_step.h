@@ -5,7 +5,7 @@
 
 #include "blame/symptom.h"
 #include "diagnose/fault.h"
-#include "diagnose/session.h"
+#include "session/session.h"
 #include "trace/forms.h"
 
 namespace nanhunt {

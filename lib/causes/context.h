@@ -1,0 +1,137 @@
+// What a cause gets to look at, and what it says in return.
+#pragma once
+
+#include "blame/suspect.h"
+#include "blame/symptom.h"
+#include "finding/wording.h"
+#include "replay/edits.h"
+
+namespace nanhunt {
+
+// A search stopped at its limit, so that a rule can say neither that it fits nor that it does not.
+class LimitMet : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+// The event that broke the step, seen at its first bad element.
+class RuleContext {
+ public:
+  RuleContext(Replay& on, const Trail& whole_trail, const Event& at);
+
+  Replay& replay;
+  const Trace& trace;
+  const Trail& trail;
+  const Event& event;
+  const int op;            // kNone for a leaf.
+  const int64_t position;  // In the event's place.
+
+  const Site& site() const { return trace.site(op); }
+  int written_op() const { return nanhunt::written_op(trace, op); }
+  bool in_gradient() const;
+
+  // Null where the event has no node.
+  const Node* node() const;
+  bool is(Primitive primitive) const { return node() != nullptr && node()->primitive == primitive; }
+  bool is_birth() const { return event.kind == Event::Kind::Birth && node() != nullptr; }
+  bool is_birth_at(std::initializer_list<Primitive> primitives) const;
+
+  // The rest needs a node, and those that take an argument need an element primitive.
+  const Maths& maths() const { return info(node()->primitive).maths; }
+  BodyValues& values() { return *values_; }
+  DType dtype() const { return values_->body().type(event.place.slot).dtype; }
+  std::complex<double> result() { return values().at(event.place.slot).complex_at(position); }
+  std::complex<double> arg(size_t index);
+  Place arg_place(size_t index) const { return event.place.with_slot(node()->args[index]); }
+  int64_t arg_position(size_t index) const;
+  // The operand that the argument merely views or converts, or kNone.
+  int operand_of_arg(size_t index) const;
+  // The argument that is zero where the node has a pole, as a divisor is.
+  std::optional<size_t> zero_at_pole();
+  // Whether the first argument lies where the node is not defined, other than at its pole.
+  bool left_domain();
+  // Whether a finite result was too large for its type.
+  bool overflowed();
+
+  // The finite element that the birth failed on, if there is one.
+  std::optional<Suspect> suspect();
+
+  // As in "log(0) is -Inf".
+  std::string what_happened();
+  // The same for the forward op of a gradient op, if it works by element; with its result.
+  struct ForwardValue {
+    std::string expression;
+    double value = 0;
+  };
+  std::optional<ForwardValue> forward_value();
+
+  // A function as the trace's framework spells it: "torch.where".
+  std::string spelled(const std::string& function) const;
+  // Adds the op's line to `related`, if it has one.
+  void relate(std::vector<Related>& related, const std::string& role, int other,
+              const std::string& label) const;
+
+ private:
+  std::optional<BodyValues> values_;
+};
+
+// A change to the user's program. It is called verified only if a replay with it ends finite.
+struct Repair {
+  std::string summary;
+  std::function<bool(Editor&)> apply;
+  bool must_keep_loss = false;
+  // It changes the data, not the program, so it is worth mentioning only if it works.
+  bool replaces_rows = false;
+  // It hides the fault at best, so it is never given as the fix.
+  bool is_stopgap = false;
+  // It computes the same function in a way that cannot fail, so it cures whatever the values are.
+  bool is_exact = false;
+  // It computes the same in a wider type.
+  bool widens = false;
+  // The op whose line is to change; kNone for the line of the finding.
+  int op = kNone;
+  // The same change in the user's source; empty unless that is sure.
+  std::vector<SourceEdit> edits{};
+  // It is a setting of the training, which the user can change wherever the op lies.
+  bool is_global = false;
+};
+
+// A finding's origin, with what can be done about it.
+struct Root {
+  Origin origin;
+  std::string advice;  // What to change there.
+  // Puts an ordinary value there, for the proof. Without one, `origin.confirmed` has the reason.
+  std::function<bool(Editor&)> make_ordinary{};
+  std::vector<Repair> repairs{};
+  // The value is legitimate, so a guard on the line that reads it is a cure too.
+  bool may_be_guarded = false;
+  // It is legitimate but large, so a type with room for it is a cure.
+  bool may_be_widened = false;
+};
+
+struct Explanation {
+  std::string headline;
+  std::string label{};
+  std::string advice{};
+  std::vector<Repair> repairs{};  // The best first.
+  std::vector<std::string> notes{};
+  std::map<std::string, Detail> details{};
+  std::vector<Related> related{};
+
+  // The element to look for the origin of; or the origin, where the rule knows it.
+  std::optional<Suspect> suspect{};
+  std::optional<Root> root{};
+  std::vector<std::string> limits{};
+
+  // In place of the context's event: where the report points, and whose rows it gives.
+  std::optional<Event> shown{};
+  // Ops whose bad results are to be made harmless for the proof, besides those that were born bad.
+  std::vector<int> also_scrub{};
+  // Why no proof can be tried, if so.
+  std::string unprovable{};
+};
+
+// As in "sqrt(-0.25)" or "3 / 0". For a node that does not work by element, its name in words.
+std::string expression_at(BodyValues& values, int slot, int64_t position);
+
+}  // namespace nanhunt
