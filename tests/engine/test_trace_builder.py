@@ -5,8 +5,8 @@ import random
 import numpy as np
 import pytest
 
-from nanhunt.trace import primitives as p
-from nanhunt.trace.body import Body, BodyError
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering.body import Body, BodyError
 from nanhunt.trace.crop import plan_pieces
 from nanhunt.trace.dtypes import DType, decode
 from nanhunt.trace.layout import Layout

@@ -22,9 +22,9 @@ from helpers import (
     report_and_peak,
     sites_named,
 )
+from nanhunt.lowering import composites, primitives
 from nanhunt.torch import lowering
 from nanhunt.torch.core import operators
-from nanhunt.trace import composites, primitives
 from torch_helpers import assert_same
 
 aten = torch.ops.aten

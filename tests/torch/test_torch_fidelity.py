@@ -9,7 +9,7 @@ pytestmark = pytest.mark.full
 WITH_A_WRONG_RULE = """
 import run
 from nanhunt.torch.lowering.table import RULES
-from nanhunt.trace import primitives as p
+from nanhunt.lowering import primitives as p
 
 RULES["relu"] = lambda op, x: {formula}
 raise SystemExit(run.main())

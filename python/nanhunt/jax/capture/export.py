@@ -16,9 +16,9 @@ from nanhunt.jax.core.arrays import Host
 from nanhunt.jax.core.program import Fill, Loop, Op, Scan, Var
 from nanhunt.jax.core.sources import Frames, Region, Source, Sources
 from nanhunt.jax.lowering import lower
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering.body import Body, BodyError
 from nanhunt.step.recorder import RecorderOptions
-from nanhunt.trace import primitives as p
-from nanhunt.trace.body import Body, BodyError
 from nanhunt.trace.counts import Counts
 from nanhunt.trace.graph import Graph, Result, View
 from nanhunt.trace.layout import Layout

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from jax import lax
 
 from nanhunt.jax.lowering.table import Context, rules
-from nanhunt.trace import composites
-from nanhunt.trace import primitives as p
-from nanhunt.trace.body import BodyError, Sym, elementwise
+from nanhunt.lowering import composites
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering.body import BodyError, Sym, elementwise
 from nanhunt.trace.dtypes import DType
 
 _SAME = (

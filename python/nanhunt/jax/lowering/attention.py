@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from nanhunt.jax.lowering.table import Context, rules
-from nanhunt.trace import composites as c
-from nanhunt.trace import primitives as p
-from nanhunt.trace.attention import attend, gradients
-from nanhunt.trace.body import BodyError, Sym
-from nanhunt.trace.indexing import positions
+from nanhunt.lowering import composites as c
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering.attention import attend, gradients
+from nanhunt.lowering.body import BodyError, Sym
+from nanhunt.lowering.indexing import positions
 
 # JAX's `AttentionLayout.BNTH`.
 _HEADS_FIRST = 1

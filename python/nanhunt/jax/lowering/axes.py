@@ -4,12 +4,12 @@ import math
 
 from nanhunt.jax.lowering.moves import dilate
 from nanhunt.jax.lowering.table import Context, rules
-from nanhunt.trace import primitives as p
-from nanhunt.trace.body import BodyError, Sym, elementwise
-from nanhunt.trace.composites import is_nan
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering.body import BodyError, Sym, elementwise
+from nanhunt.lowering.composites import is_nan
+from nanhunt.lowering.indexing import positions, take_along_axis
+from nanhunt.lowering.windows import Windows
 from nanhunt.trace.dtypes import DType
-from nanhunt.trace.indexing import positions, take_along_axis
-from nanhunt.trace.windows import Windows
 
 
 @rules("reduce_sum", "reduce_prod", "reduce_max", "reduce_min")

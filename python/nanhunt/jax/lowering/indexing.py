@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from nanhunt.jax.lowering.table import Context, rules
-from nanhunt.trace import primitives as p
-from nanhunt.trace.body import BodyError, Sym
-from nanhunt.trace.composites import clamp
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering.body import BodyError, Sym
+from nanhunt.lowering.composites import clamp
+from nanhunt.lowering.indexing import positions
 from nanhunt.trace.dtypes import DType
-from nanhunt.trace.indexing import positions
 
 _COMBINE = {"": "set", "-add": "sum", "-sub": "sum", "-mul": "prod", "-min": "min", "-max": "max"}
 

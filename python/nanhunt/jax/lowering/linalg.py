@@ -1,12 +1,12 @@
 """Factorisations and solves. JAX raises for none of them, and answers with NaN."""
 
 from nanhunt.jax.lowering.table import Context, rules
-from nanhunt.trace import matrices
-from nanhunt.trace import primitives as p
-from nanhunt.trace.body import BodyError, Sym
-from nanhunt.trace.composites import conjugate, total
+from nanhunt.lowering import matrices
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering.body import BodyError, Sym
+from nanhunt.lowering.composites import conjugate, total
+from nanhunt.lowering.indexing import positions
 from nanhunt.trace.dtypes import DType
-from nanhunt.trace.indexing import positions
 
 
 @rules("cholesky")

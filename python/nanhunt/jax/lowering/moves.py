@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from nanhunt.jax.lowering.table import Context, rules
-from nanhunt.trace import primitives as p
-from nanhunt.trace.body import Operand, Sym
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering.body import Operand, Sym
 from nanhunt.trace.dtypes import DType
 
 

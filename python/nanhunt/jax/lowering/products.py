@@ -10,9 +10,9 @@ from nanhunt.jax.core import devices
 from nanhunt.jax.core.arrays import trace_type
 from nanhunt.jax.lowering.moves import dilate
 from nanhunt.jax.lowering.table import Context, rules
-from nanhunt.trace import primitives as p
-from nanhunt.trace.body import Sym
-from nanhunt.trace.composites import conjugate
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering.body import Sym
+from nanhunt.lowering.composites import conjugate
 from nanhunt.trace.dtypes import DType
 
 _ROUNDED = {"F16": DType.FLOAT16, "BF16": DType.BFLOAT16}

@@ -1,8 +1,8 @@
 """Special functions that are no primitives."""
 
 from nanhunt.jax.lowering.table import Context, rules
-from nanhunt.trace import special_functions
-from nanhunt.trace.body import Sym
+from nanhunt.lowering import special_functions
+from nanhunt.lowering.body import Sym
 from nanhunt.trace.dtypes import DType
 
 

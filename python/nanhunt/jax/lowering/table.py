@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from nanhunt.jax.core.program import Eqn, Fill, Op, Var
-from nanhunt.trace.body import Body, BodyError, FinishedBody, Sym
+from nanhunt.lowering.body import Body, BodyError, FinishedBody, Sym
 from nanhunt.trace.dtypes import DType
 from nanhunt.trace.layout import Shape
 

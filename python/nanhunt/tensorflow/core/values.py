@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from nanhunt.lowering.body import Scalar
 from nanhunt.tensorflow.core.log import Node
 from nanhunt.tensorflow.core.origin import Origin
-from nanhunt.trace.body import Scalar
 from nanhunt.trace.counts import Counts
 from nanhunt.trace.dtypes import DType
 from nanhunt.trace.layout import Layout, Shape

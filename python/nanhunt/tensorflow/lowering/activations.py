@@ -5,11 +5,11 @@ from functools import cache
 
 import tensorflow as tf
 
+from nanhunt.lowering import composites as c
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering.body import Sym
 from nanhunt.tensorflow import internals
 from nanhunt.tensorflow.lowering.rules import Op, Rules, is_channels_first
-from nanhunt.trace import composites as c
-from nanhunt.trace import primitives as p
-from nanhunt.trace.body import Sym
 from nanhunt.trace.dtypes import DType
 
 rules = Rules()

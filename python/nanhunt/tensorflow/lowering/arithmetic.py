@@ -5,11 +5,11 @@ import math
 import operator
 from collections.abc import Callable
 
+from nanhunt.lowering import composites as c
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering import special_functions as special
+from nanhunt.lowering.body import BodyError, Sym, elementwise
 from nanhunt.tensorflow.lowering.rules import Op, Rule, Rules
-from nanhunt.trace import composites as c
-from nanhunt.trace import primitives as p
-from nanhunt.trace import special_functions as special
-from nanhunt.trace.body import BodyError, Sym, elementwise
 from nanhunt.trace.dtypes import DType
 
 rules = Rules()

@@ -4,6 +4,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering.body import Sym
 from nanhunt.tensorflow.lowering.rules import (
     Op,
     Rules,
@@ -13,8 +15,6 @@ from nanhunt.tensorflow.lowering.rules import (
     padding_of,
     spatial,
 )
-from nanhunt.trace import primitives as p
-from nanhunt.trace.body import Sym
 from nanhunt.trace.layout import Shape
 
 rules = Rules()

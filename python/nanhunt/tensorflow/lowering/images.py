@@ -3,13 +3,13 @@
 import functools
 from collections.abc import Callable
 
+from nanhunt.lowering import composites as c
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering.body import Sym
+from nanhunt.lowering.indexing import take
+from nanhunt.lowering.windows import Taps
 from nanhunt.tensorflow.lowering.rules import Op, Rules
-from nanhunt.trace import composites as c
-from nanhunt.trace import primitives as p
-from nanhunt.trace.body import Sym
 from nanhunt.trace.dtypes import DType
-from nanhunt.trace.indexing import take
-from nanhunt.trace.windows import Taps
 
 rules = Rules()
 

@@ -2,11 +2,11 @@
 
 import functools
 
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering.body import Sym
+from nanhunt.lowering.indexing import positions, take, unravel
 from nanhunt.tensorflow.lowering.rules import Op, Rules
-from nanhunt.trace import primitives as p
-from nanhunt.trace.body import Sym
 from nanhunt.trace.dtypes import DType
-from nanhunt.trace.indexing import positions, take, unravel
 
 rules = Rules()
 

@@ -2,12 +2,12 @@
 
 import math
 
+from nanhunt.lowering import composites as c
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering.body import BodyError, Sym
+from nanhunt.lowering.indexing import positions, take_along_axis
 from nanhunt.tensorflow.lowering.rules import Op, Rules
-from nanhunt.trace import composites as c
-from nanhunt.trace import primitives as p
-from nanhunt.trace.body import BodyError, Sym
 from nanhunt.trace.dtypes import DType
-from nanhunt.trace.indexing import positions, take_along_axis
 
 rules = Rules()
 

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from nanhunt.lowering.body import Body, BodyError, Scalar, Sym
+from nanhunt.lowering.primitives import allow_tf32
 from nanhunt.tensorflow import internals
 from nanhunt.tensorflow.core import devices, tensors
 from nanhunt.tensorflow.core.log import OpEvent
@@ -34,9 +36,7 @@ from nanhunt.tensorflow.lowering import (
     signal,
 )
 from nanhunt.tensorflow.lowering.rules import Kernels, Op, Rule
-from nanhunt.trace.body import Body, BodyError, Scalar, Sym
 from nanhunt.trace.dtypes import DType
-from nanhunt.trace.primitives import allow_tf32
 
 _FAMILIES = (
     *(activations, arithmetic, convolutions, images, indexing, linalg, losses, moves),

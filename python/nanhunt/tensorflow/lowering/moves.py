@@ -5,13 +5,13 @@ import itertools
 import math
 from collections.abc import Sequence
 
+from nanhunt.lowering import composites as c
+from nanhunt.lowering import matrices as m
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering.body import BodyError, Sym
+from nanhunt.lowering.indexing import positions, put, take, take_along_axis
 from nanhunt.tensorflow.lowering.rules import Op, Rules, channels_back, channels_first
-from nanhunt.trace import composites as c
-from nanhunt.trace import matrices as m
-from nanhunt.trace import primitives as p
-from nanhunt.trace.body import BodyError, Sym
 from nanhunt.trace.dtypes import DType
-from nanhunt.trace.indexing import positions, put, take, take_along_axis
 from nanhunt.trace.layout import Shape
 
 rules = Rules()

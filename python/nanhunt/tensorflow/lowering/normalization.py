@@ -1,10 +1,10 @@
 """The fused normalisations and their gradients."""
 
+from nanhunt.lowering import composites as c
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering.body import Sym
+from nanhunt.lowering.windows import Windows, pool
 from nanhunt.tensorflow.lowering.rules import Op, Rules, is_channels_first
-from nanhunt.trace import composites as c
-from nanhunt.trace import primitives as p
-from nanhunt.trace.body import Sym
-from nanhunt.trace.windows import Windows, pool
 
 rules = Rules()
 

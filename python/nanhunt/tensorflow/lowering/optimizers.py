@@ -2,9 +2,9 @@
 
 import functools
 
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering.body import Sym
 from nanhunt.tensorflow.lowering.rules import Op, Rule, Rules
-from nanhunt.trace import primitives as p
-from nanhunt.trace.body import Sym
 
 rules = Rules()
 

@@ -4,6 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering.body import Sym
+from nanhunt.lowering.indexing import positions, take_along_axis
+from nanhunt.lowering.windows import Windows, pool, sum_pool_gradient
 from nanhunt.tensorflow.lowering.rules import (
     Op,
     Rules,
@@ -13,12 +17,8 @@ from nanhunt.tensorflow.lowering.rules import (
     spatial,
 )
 from nanhunt.tensorflow.lowering.segments import neutral_of
-from nanhunt.trace import primitives as p
-from nanhunt.trace.body import Sym
 from nanhunt.trace.dtypes import DType
-from nanhunt.trace.indexing import positions, take_along_axis
 from nanhunt.trace.layout import Shape
-from nanhunt.trace.windows import Windows, pool, sum_pool_gradient
 
 rules = Rules()
 

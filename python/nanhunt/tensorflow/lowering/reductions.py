@@ -3,12 +3,12 @@
 import functools
 import math
 
+from nanhunt.lowering import composites as c
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering.body import Sym
+from nanhunt.lowering.indexing import bisect, take_along_axis
 from nanhunt.tensorflow.lowering.rules import Op, Rules
-from nanhunt.trace import composites as c
-from nanhunt.trace import primitives as p
-from nanhunt.trace.body import Sym
 from nanhunt.trace.dtypes import DType
-from nanhunt.trace.indexing import bisect, take_along_axis
 
 rules = Rules()
 

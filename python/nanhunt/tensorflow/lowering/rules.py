@@ -11,8 +11,8 @@ from typing import Any, Literal, TypeVar
 
 from numpy.typing import NDArray
 
+from nanhunt.lowering.body import Body, BodyError, Sym
 from nanhunt.tensorflow.core.tensors import DTYPES, TensorType
-from nanhunt.trace.body import Body, BodyError, Sym
 from nanhunt.trace.dtypes import DType
 from nanhunt.trace.layout import Shape
 

@@ -4,10 +4,10 @@ import functools
 
 import numpy as np
 
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering.body import Sym
 from nanhunt.tensorflow.lowering.indexing import unique
 from nanhunt.tensorflow.lowering.rules import Op, Rules
-from nanhunt.trace import primitives as p
-from nanhunt.trace.body import Sym
 from nanhunt.trace.dtypes import DType
 
 rules = Rules()

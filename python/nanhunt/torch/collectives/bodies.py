@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from nanhunt.trace import primitives as p
-from nanhunt.trace.body import Body
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering.body import Body
 from nanhunt.trace.dtypes import DType
 
 Shape = tuple[int, ...]

@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
+from nanhunt.lowering import composites as c
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering.body import Sym
 from nanhunt.torch.lowering.rules import Op, Rules, axes_of, promote
-from nanhunt.trace import composites as c
-from nanhunt.trace import primitives as p
-from nanhunt.trace.body import Sym
 
 rules = Rules()
 

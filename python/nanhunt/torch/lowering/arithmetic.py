@@ -3,10 +3,10 @@
 import math
 from functools import partial
 
+from nanhunt.lowering import composites as c
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering.body import BodyError, Operand, Scalar, Sym, elementwise
 from nanhunt.torch.lowering.rules import Op, Rules, as_type, promote, promoted_type
-from nanhunt.trace import composites as c
-from nanhunt.trace import primitives as p
-from nanhunt.trace.body import BodyError, Operand, Scalar, Sym, elementwise
 from nanhunt.trace.dtypes import DType
 
 rules = Rules()

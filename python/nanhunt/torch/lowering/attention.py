@@ -1,8 +1,8 @@
 """The fused attention kernel of the CPU, whose arithmetic those of CUDA share."""
 
+from nanhunt.lowering.attention import attend, gradients
+from nanhunt.lowering.body import BodyError, Sym
 from nanhunt.torch.lowering.rules import Op, Rules
-from nanhunt.trace.attention import attend, gradients
-from nanhunt.trace.body import BodyError, Sym
 
 rules = Rules()
 

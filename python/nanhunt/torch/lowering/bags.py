@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering.body import BodyError, Sym
 from nanhunt.torch.lowering.rules import Op, Rules
-from nanhunt.trace import primitives as p
-from nanhunt.trace.body import BodyError, Sym
 
 rules = Rules()
 

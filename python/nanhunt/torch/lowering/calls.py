@@ -7,6 +7,10 @@ from typing import Any
 
 import torch
 
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering.body import Body, BodyError, FinishedBody, Sym
+from nanhunt.lowering.composites import conjugate
+from nanhunt.lowering.primitives import allow_tf32
 from nanhunt.torch import internals
 from nanhunt.torch.core import tensors
 from nanhunt.torch.core.log import Lowered
@@ -15,11 +19,7 @@ from nanhunt.torch.lowering.decompose import decompose
 from nanhunt.torch.lowering.linalg import DEPEND_ON_LAYOUT
 from nanhunt.torch.lowering.rules import Op, TensorType
 from nanhunt.torch.lowering.table import apply_rule, find_rule
-from nanhunt.trace import primitives as p
-from nanhunt.trace.body import Body, BodyError, FinishedBody, Sym
-from nanhunt.trace.composites import conjugate
 from nanhunt.trace.dtypes import DType
-from nanhunt.trace.primitives import allow_tf32
 
 # Step sizes and other scalars change at every step, so signatures never stop coming.
 _MAX_CACHED = 16384

@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering.body import Operand, Scalar, Sym, elementwise
+from nanhunt.lowering.indexing import positions, put, take
 from nanhunt.torch.lowering.arithmetic import truth
 from nanhunt.torch.lowering.rules import Op, Rules, as_type, promoted_type
-from nanhunt.trace import primitives as p
-from nanhunt.trace.body import Operand, Scalar, Sym, elementwise
 from nanhunt.trace.dtypes import DType
-from nanhunt.trace.indexing import positions, put, take
 
 rules = Rules()
 

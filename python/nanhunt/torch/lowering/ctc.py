@@ -2,9 +2,9 @@
 
 import math
 
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering.body import Sym
 from nanhunt.torch.lowering.rules import Op, Rules
-from nanhunt.trace import primitives as p
-from nanhunt.trace.body import Sym
 from nanhunt.trace.dtypes import DType
 
 rules = Rules()

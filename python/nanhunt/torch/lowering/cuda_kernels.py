@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
+from nanhunt.lowering import composites as c
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering.attention import gradients
+from nanhunt.lowering.body import BodyError, Sym
+from nanhunt.lowering.indexing import positions
 from nanhunt.torch.core.operators import OperatorInfo
 from nanhunt.torch.lowering import attention, products
 from nanhunt.torch.lowering.rules import Op, Rules
-from nanhunt.trace import composites as c
-from nanhunt.trace import primitives as p
-from nanhunt.trace.attention import gradients
-from nanhunt.trace.body import BodyError, Sym
-from nanhunt.trace.indexing import positions
 
 rules = Rules()
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering.body import BodyError, Sym
 from nanhunt.torch import internals
 from nanhunt.torch.core import operators, tensors
 from nanhunt.torch.core.operators import OperatorInfo, tensors_in
 from nanhunt.torch.lowering.rules import Op, TensorType
 from nanhunt.torch.lowering.table import apply_rule, find_rule, fit_results
-from nanhunt.trace import primitives as p
-from nanhunt.trace.body import BodyError, Sym
 from nanhunt.trace.layout import is_row_major
 
 

@@ -2,13 +2,13 @@
 
 import math
 
+from nanhunt.lowering import composites as c
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering.body import BodyError, Sym
+from nanhunt.lowering.indexing import positions
 from nanhunt.torch.lowering.arithmetic import sign
 from nanhunt.torch.lowering.reductions import norm_along
 from nanhunt.torch.lowering.rules import Op, Rules
-from nanhunt.trace import composites as c
-from nanhunt.trace import primitives as p
-from nanhunt.trace.body import BodyError, Sym
-from nanhunt.trace.indexing import positions
 
 rules = Rules()
 

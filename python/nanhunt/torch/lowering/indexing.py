@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+from nanhunt.lowering import composites as c
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering.body import BodyError, Operand, Scalar, Sym
+from nanhunt.lowering.indexing import put, put_along_axis, take, take_along_axis, unravel
 from nanhunt.torch.lowering.arithmetic import truth
 from nanhunt.torch.lowering.rules import Op, Rules, as_type, at_least_1d
-from nanhunt.trace import composites as c
-from nanhunt.trace import primitives as p
-from nanhunt.trace.body import BodyError, Operand, Scalar, Sym
 from nanhunt.trace.dtypes import DType
-from nanhunt.trace.indexing import put, put_along_axis, take, take_along_axis, unravel
 
 rules = Rules()
 

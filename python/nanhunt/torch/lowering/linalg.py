@@ -5,13 +5,13 @@ from functools import cache
 import numpy as np
 import torch
 
+from nanhunt.lowering import composites as c
+from nanhunt.lowering import matrices as m
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering.body import BodyError, Sym
+from nanhunt.lowering.indexing import positions
 from nanhunt.torch.lowering.rules import Op, Rules
-from nanhunt.trace import composites as c
-from nanhunt.trace import matrices as m
-from nanhunt.trace import primitives as p
-from nanhunt.trace.body import BodyError, Sym
 from nanhunt.trace.dtypes import DType
-from nanhunt.trace.indexing import positions
 
 rules = Rules()
 

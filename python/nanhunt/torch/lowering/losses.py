@@ -1,11 +1,11 @@
 """Loss functions and their gradients."""
 
+from nanhunt.lowering import composites as c
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering.body import Sym
+from nanhunt.lowering.indexing import positions, take_along_axis
 from nanhunt.torch.lowering.activations import log_sigmoid
 from nanhunt.torch.lowering.rules import Op, Rules, at_least_1d, promote
-from nanhunt.trace import composites as c
-from nanhunt.trace import primitives as p
-from nanhunt.trace.body import Sym
-from nanhunt.trace.indexing import positions, take_along_axis
 
 rules = Rules()
 

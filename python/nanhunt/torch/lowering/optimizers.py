@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from functools import partial
 
+from nanhunt.lowering import composites as c
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering.body import Operand, Sym
 from nanhunt.torch.lowering.rules import Op, Rules, as_type
-from nanhunt.trace import composites as c
-from nanhunt.trace import primitives as p
-from nanhunt.trace.body import Operand, Sym
 from nanhunt.trace.dtypes import DType
 
 rules = Rules()

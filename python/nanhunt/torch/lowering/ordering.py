@@ -11,12 +11,12 @@ from functools import partial
 
 import torch
 
+from nanhunt.lowering import composites as c
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering.body import Operand, Sym
+from nanhunt.lowering.indexing import bisect, positions, take_along_axis
 from nanhunt.torch.lowering.rules import Op, Rules, at_least_1d, promote
-from nanhunt.trace import composites as c
-from nanhunt.trace import primitives as p
-from nanhunt.trace.body import Operand, Sym
 from nanhunt.trace.dtypes import DType
-from nanhunt.trace.indexing import bisect, positions, take_along_axis
 
 rules = Rules()
 

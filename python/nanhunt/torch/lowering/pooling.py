@@ -5,14 +5,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from nanhunt.torch.lowering.rules import Op, Rules, per_axis
-from nanhunt.trace import composites as c
-from nanhunt.trace import primitives as p
-from nanhunt.trace.body import Operand, Sym
-from nanhunt.trace.dtypes import DType
-from nanhunt.trace.indexing import positions, put_along_axis, take, take_along_axis
-from nanhunt.trace.layout import Shape
-from nanhunt.trace.windows import (
+from nanhunt.lowering import composites as c
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering.body import Operand, Sym
+from nanhunt.lowering.indexing import positions, put_along_axis, take, take_along_axis
+from nanhunt.lowering.windows import (
     Taps,
     Windows,
     cubic_weight,
@@ -20,6 +17,9 @@ from nanhunt.trace.windows import (
     pool,
     sum_pool_gradient,
 )
+from nanhunt.torch.lowering.rules import Op, Rules, per_axis
+from nanhunt.trace.dtypes import DType
+from nanhunt.trace.layout import Shape
 
 rules = Rules()
 

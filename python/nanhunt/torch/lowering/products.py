@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from nanhunt.lowering import composites as c
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering.body import BodyError, Scalar, Sym
 from nanhunt.torch.lowering.rules import Op, Rules, per_axis
-from nanhunt.trace import composites as c
-from nanhunt.trace import primitives as p
-from nanhunt.trace.body import BodyError, Scalar, Sym
 from nanhunt.trace.dtypes import DType
 
 rules = Rules()

@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
+from nanhunt.lowering import composites as c
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering.body import BodyError, Operand, Sym
 from nanhunt.torch.core import tensors
 from nanhunt.torch.core.operators import OperatorInfo
 from nanhunt.torch.lowering.ordering import BREAKING_TIES, chosen_positions
 from nanhunt.torch.lowering.rules import Op, Rules
 from nanhunt.torch.lowering.spectral import SIGNED_RESULTS, chosen_signs
-from nanhunt.trace import composites as c
-from nanhunt.trace import primitives as p
-from nanhunt.trace.body import BodyError, Operand, Sym
 
 rules = Rules()
 

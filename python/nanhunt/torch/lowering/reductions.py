@@ -4,11 +4,11 @@ import math
 from functools import partial
 from typing import Any
 
+from nanhunt.lowering import composites as c
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering.body import Sym, elementwise
 from nanhunt.torch.lowering.arithmetic import truth
 from nanhunt.torch.lowering.rules import Dims, Op, Rules, at_least_1d, axes_of, promote
-from nanhunt.trace import composites as c
-from nanhunt.trace import primitives as p
-from nanhunt.trace.body import Sym, elementwise
 from nanhunt.trace.dtypes import DType
 
 rules = Rules()

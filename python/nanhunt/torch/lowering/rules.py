@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from nanhunt.lowering.body import Body, BodyError, Operand, Sym
 from nanhunt.torch.core.tensors import DTYPES, TORCH_DTYPES
-from nanhunt.trace.body import Body, BodyError, Operand, Sym
 from nanhunt.trace.dtypes import DType
 from nanhunt.trace.layout import Shape
 

@@ -5,13 +5,13 @@ import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from nanhunt.lowering import composites as c
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering.body import Sym, elementwise
+from nanhunt.lowering.indexing import positions
+from nanhunt.lowering.windows import cubic_slope, cubic_weight
 from nanhunt.torch.lowering.rules import Op, Rules
-from nanhunt.trace import composites as c
-from nanhunt.trace import primitives as p
-from nanhunt.trace.body import Sym, elementwise
 from nanhunt.trace.dtypes import DType
-from nanhunt.trace.indexing import positions
-from nanhunt.trace.windows import cubic_slope, cubic_weight
 
 rules = Rules()
 

@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable
 from functools import partial
 
+from nanhunt.lowering import composites as c
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering import special_functions as special
+from nanhunt.lowering.body import Operand, Sym, elementwise
 from nanhunt.torch.lowering.rules import Op, Rules, as_type
-from nanhunt.trace import composites as c
-from nanhunt.trace import primitives as p
-from nanhunt.trace import special_functions as special
-from nanhunt.trace.body import Operand, Sym, elementwise
 from nanhunt.trace.dtypes import DType
 
 rules = Rules()

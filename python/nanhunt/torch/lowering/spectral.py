@@ -8,13 +8,13 @@ from collections.abc import Sequence
 
 import torch
 
+from nanhunt.lowering import composites as c
+from nanhunt.lowering import matrices as m
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering.body import Sym
+from nanhunt.lowering.indexing import take_along_axis
 from nanhunt.torch.lowering.rules import Op, Rules
-from nanhunt.trace import composites as c
-from nanhunt.trace import matrices as m
-from nanhunt.trace import primitives as p
-from nanhunt.trace.body import Sym
 from nanhunt.trace.dtypes import DType
-from nanhunt.trace.indexing import take_along_axis
 
 rules = Rules()
 

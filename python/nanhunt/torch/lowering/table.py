@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from nanhunt.lowering.body import BodyError, Sym
 from nanhunt.torch.core.operators import OperatorInfo
 from nanhunt.torch.lowering import (
     activations,
@@ -30,7 +31,6 @@ from nanhunt.torch.lowering import (
     spectral,
 )
 from nanhunt.torch.lowering.rules import Op, Rule, TensorType
-from nanhunt.trace.body import BodyError, Sym
 
 _FAMILIES = (
     *(activations, arithmetic, attention, creation, indexing, losses, normalization),

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nanhunt.trace import primitives as p
-from nanhunt.trace.body import Operand, Sym
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering.body import Operand, Sym
 from nanhunt.trace.dtypes import DType
 from nanhunt.trace.layout import row_major_strides
 

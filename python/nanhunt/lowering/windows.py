@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nanhunt.trace import primitives as p
-from nanhunt.trace.body import Sym
-from nanhunt.trace.composites import is_nan, total
-from nanhunt.trace.indexing import put, take
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering.body import Sym
+from nanhunt.lowering.composites import is_nan, total
+from nanhunt.lowering.indexing import put, take
 from nanhunt.trace.layout import Shape, row_major_strides
 
 

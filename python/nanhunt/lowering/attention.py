@@ -2,11 +2,11 @@
 
 import math
 
-from nanhunt.trace import composites as c
-from nanhunt.trace import primitives as p
-from nanhunt.trace.body import Sym
+from nanhunt.lowering import composites as c
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering.body import Sym
+from nanhunt.lowering.indexing import positions
 from nanhunt.trace.dtypes import DType
-from nanhunt.trace.indexing import positions
 
 
 def _for_each_head(x: Sym, heads: int) -> Sym:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nanhunt.trace.body import BodyError, Operand, Scalar, Sym, elementwise, unify
+from nanhunt.lowering.body import BodyError, Operand, Scalar, Sym, elementwise, unify
 from nanhunt.trace.dtypes import DType
 from nanhunt.trace.layout import Shape
 

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from nanhunt.trace import primitives as p
-from nanhunt.trace.body import Operand, Sym
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering.body import Operand, Sym
 
 
 def scaled(x: Sym, factor: Operand) -> Sym:

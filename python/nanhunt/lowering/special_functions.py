@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable
 
-from nanhunt.trace import primitives as p
-from nanhunt.trace.body import Sym, elementwise
-from nanhunt.trace.composites import total
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering.body import Sym, elementwise
+from nanhunt.lowering.composites import total
 from nanhunt.trace.dtypes import DType
 
 # B(2k) / (2k)!, for the tail of the Euler-Maclaurin formula.

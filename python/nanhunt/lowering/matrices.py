@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from nanhunt.trace import primitives as p
-from nanhunt.trace.body import Body, BodyError, Sym, unify
-from nanhunt.trace.composites import conjugate
+from nanhunt.lowering import primitives as p
+from nanhunt.lowering.body import Body, BodyError, Sym, unify
+from nanhunt.lowering.composites import conjugate
+from nanhunt.lowering.indexing import positions, take_along_axis
 from nanhunt.trace.dtypes import DType
-from nanhunt.trace.indexing import positions, take_along_axis
 
 
 def _factorise(primitive: str, a: Sym, rows: int, columns: int, full: bool = False) -> Sym:

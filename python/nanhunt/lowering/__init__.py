@@ -1,0 +1,1 @@
+"""What the frameworks share to lower an op to primitives. `docs/primitives.md` lists them."""
