@@ -9,7 +9,7 @@ from collections import Counter
 
 import numpy as np
 
-from nanhunt.catch.spikes import Detector
+from nanhunt.catch.spike_detector import SpikeDetector
 from nanhunt.step.rule import Reading
 
 FEATURES, WIDTH, OUTPUTS, STEPS = 12, 32, 5, 300
@@ -52,7 +52,7 @@ def loss_and_gradients(weights, x, y, task):
 
 
 def first_spike(seed, task, rows, is_adam, schedule, corrupt_at=None):
-    rng, detector = np.random.default_rng(seed), Detector()
+    rng, detector = np.random.default_rng(seed), SpikeDetector()
     truth = rng.normal(size=(OUTPUTS, FEATURES))
     shapes = (FEATURES, WIDTH), (WIDTH, OUTPUTS)
     weights = [0.6 * rng.normal(size=shape) / shape[0] ** 0.5 for shape in shapes]

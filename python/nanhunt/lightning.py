@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from nanhunt import runlog
-from nanhunt.catch.adapter import Call
+from nanhunt.catch.adapter import StepCall
 from nanhunt.catch.options import WatchOptions
 from nanhunt.catch.sandbox import replaying
 from nanhunt.catch.watcher import Watcher
@@ -74,7 +74,7 @@ class Watch(Callback):
                 return result
 
             number = options.first_step + trainer.global_step
-            result = watcher.run(Call(step, (), arguments), number)
+            result = watcher.run(StepCall(step, (), arguments), number)
             # Skipping a step does not take back its count, which schedulers have followed.
             for counter, count in zip(counters, counts, strict=False):
                 vars(counter).update(count)

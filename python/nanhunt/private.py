@@ -16,9 +16,9 @@ from nanhunt import runlog
 from nanhunt.messages import say
 
 # `nanhunt.watch` and the callbacks, `nanhunt record`, and `with nanhunt.record(...)`.
-Way = Literal["watch", "record", "block"]
+Mode = Literal["watch", "record", "block"]
 # An owner, and the name of its attribute.
-Place = tuple[Any, str]
+Attribute = tuple[Any, str]
 
 _NO_DEFAULT: Any = object()
 
@@ -27,123 +27,125 @@ class Unsupported(RuntimeError):
     """This release of a framework lacks something that nanhunt needs."""
 
 
-class Loss(NamedTuple):
+class Limitation(NamedTuple):
     """What a user goes without if a name is missing."""
 
     text: str
-    stops: tuple[Way, ...] = ()
+    stops: tuple[Mode, ...] = ()
     # If so, `nanhunt record` still runs, but cannot vouch for a run in which it caught nothing.
     hides_failures: bool = False
     # If so, it concerns few programs, and is told only once `PrivateNames.need` is called.
-    waits: bool = False
+    is_deferred: bool = False
 
 
-EVERYTHING = Loss("no step is checked or recorded", ("watch", "record", "block"))
-WATCH = Loss("`watch` and the callbacks check no step", ("watch",))
-RECORD = Loss("`nanhunt record` checks no step", ("record",))
-CHECKS = Loss("only `with nanhunt.record` blocks work", ("watch", "record"))
+EVERYTHING = Limitation("no step is checked or recorded", ("watch", "record", "block"))
+WATCH = Limitation("`watch` and the callbacks check no step", ("watch",))
+RECORD = Limitation("`nanhunt record` checks no step", ("record",))
+CHECKS = Limitation("only `with nanhunt.record` blocks work", ("watch", "record"))
 
 
 class PrivateNames:
     def __init__(self, framework: str, title: str, version: str) -> None:
         self.release = tuple(map(int, re.findall(r"\d+", version)[:2]))
-        self.listed: dict[str, Loss] = {}
+        self.listed: dict[str, Limitation] = {}
         # A sentence for each loss.
-        self.missing: dict[Loss, str] = {}
-        self._waiting: dict[Loss, str] = {}
+        self.missing: dict[Limitation, str] = {}
+        self._deferred: dict[Limitation, str] = {}
         self._framework = framework
         self._title = f"{title} {version}"
 
     def refuse_before(self, oldest: tuple[int, int]) -> None:
         if self.release < oldest:
-            self.lose("is older than {}.{}, which nanhunt needs".format(*oldest), EVERYTHING)
+            self.note_missing(
+                "is older than {}.{}, which nanhunt needs".format(*oldest), EVERYTHING
+            )
 
     def place(
         self,
         path: str,
-        loss: Loss = EVERYTHING,
+        limitation: Limitation = EVERYTHING,
         older: str | None = None,
         of_instances: bool = False,
-    ) -> Place | None:
+    ) -> Attribute | None:
         """`older` is the path that earlier releases have instead."""
-        self.listed[path] = loss
+        self.listed[path] = limitation
         found = locate(path, of_instances) or (locate(older, of_instances) if older else None)
         if found is None:
-            self.lose(f"has no {path.replace(':', '.')}", loss)
+            self.note_missing(f"has no {path.replace(':', '.')}", limitation)
         return found
 
     def find(
         self,
         path: str,
-        loss: Loss = EVERYTHING,
+        limitation: Limitation = EVERYTHING,
         default: Any = _NO_DEFAULT,
         older: str | None = None,
     ) -> Any:
         """Without a default, what stands in for a missing name raises when it is called."""
-        place = self.place(path, loss, older)
+        place = self.place(path, limitation, older)
         if place is not None:
             return getattr(*place)
-        return self._refusal(loss) if default is _NO_DEFAULT else default
+        return self._refusal(limitation) if default is _NO_DEFAULT else default
 
     def getter(
         self,
         path: str,
-        loss: Loss = EVERYTHING,
+        limitation: Limitation = EVERYTHING,
         default: Any = _NO_DEFAULT,
         older: str | None = None,
     ) -> Callable[[Any], Any]:
         """Reads the path's last attribute from an instance, which may lack it given a default."""
-        place = self.place(path, loss, older, of_instances=True)
+        place = self.place(path, limitation, older, of_instances=True)
         if place is None:
-            return self._refusal(loss) if default is _NO_DEFAULT else lambda owner: default
+            return self._refusal(limitation) if default is _NO_DEFAULT else lambda owner: default
         if default is _NO_DEFAULT:
             return attrgetter(place[1])
         return lambda owner: getattr(owner, place[1], default)
 
     def later(
-        self, look_up: Callable[..., Any], path: str, loss: Loss, *default: Any
+        self, look_up: Callable[..., Any], path: str, limitation: Limitation, *default: Any
     ) -> Callable[[], Any]:
         """Puts off `find` or `getter`, for a module that only the program should import."""
-        self.listed[path] = loss
-        return functools.cache(lambda: look_up(path, loss, *default))
+        self.listed[path] = limitation
+        return functools.cache(lambda: look_up(path, limitation, *default))
 
-    def lose(self, problem: str, loss: Loss) -> None:
-        sentence = f"{self._title} {problem}, so {loss.text}"
-        if loss.waits:
-            self._waiting.setdefault(loss, sentence)
+    def note_missing(self, problem: str, limitation: Limitation) -> None:
+        sentence = f"{self._title} {problem}, so {limitation.text}"
+        if limitation.is_deferred:
+            self._deferred.setdefault(limitation, sentence)
         else:
-            self._tell(sentence, loss)
+            self._tell(sentence, limitation)
 
-    def need(self, loss: Loss) -> None:
-        if loss in self._waiting:
-            self._tell(self._waiting[loss], loss)
+    def need(self, limitation: Limitation) -> None:
+        if limitation in self._deferred:
+            self._tell(self._deferred[limitation], limitation)
 
-    def _tell(self, sentence: str, loss: Loss) -> None:
-        if loss in self.missing:
+    def _tell(self, sentence: str, limitation: Limitation) -> None:
+        if limitation in self.missing:
             return
         # Once all is lost, the rest is no news. It is no warning, since many programs filter those.
         if self.has(EVERYTHING):
             say(f"nanhunt: {sentence}")
-        self.missing[loss] = sentence
-        if loss.hides_failures:
+        self.missing[limitation] = sentence
+        if limitation.hides_failures:
             runlog.note_blind(sentence, self._framework)
 
-    def has(self, loss: Loss) -> bool:
+    def has(self, limitation: Limitation) -> bool:
         """Whether all the names are there whose absence would be this loss."""
-        return loss not in self.missing and loss not in self._waiting
+        return limitation not in self.missing and limitation not in self._deferred
 
-    def require(self, way: Way) -> None:
-        for loss, sentence in self.missing.items():
-            if way in loss.stops:
+    def require(self, mode: Mode) -> None:
+        for limitation, sentence in self.missing.items():
+            if mode in limitation.stops:
                 raise Unsupported(sentence)
 
-    def notes(self, *needed: Loss) -> list[str]:
+    def notes(self, *needed: Limitation) -> list[str]:
         """For a trace, whose reader has not seen what the training printed."""
-        told = {x: self._waiting[x] for x in needed if x in self._waiting} | self.missing
+        told = {x: self._deferred[x] for x in needed if x in self._deferred} | self.missing
         return [f"{sentence}." for sentence in told.values()]
 
-    def _refusal(self, loss: Loss) -> Any:
-        sentence = self.missing[loss]
+    def _refusal(self, limitation: Limitation) -> Any:
+        sentence = self.missing[limitation]
 
         # A class, since it may be a base or be given to `isinstance`.
         class Missing:
@@ -153,7 +155,7 @@ class PrivateNames:
         return Missing
 
 
-def locate(path: str, of_instances: bool = False) -> Place | None:
+def locate(path: str, of_instances: bool = False) -> Attribute | None:
     module, _, attributes = path.partition(":")
     parents, _, name = attributes.rpartition(".")
     try:

@@ -12,7 +12,7 @@ from transformers import Trainer, TrainerCallback
 
 from nanhunt import runlog
 from nanhunt.catch import exits
-from nanhunt.catch.adapter import Call, Held
+from nanhunt.catch.adapter import StepAborted, StepCall
 from nanhunt.catch.options import WatchOptions
 from nanhunt.private import Unsupported
 from nanhunt.ranks.watcher import make_watcher
@@ -118,7 +118,7 @@ class _Training:
     def _run_update(self, *args: Any, **kwargs: Any) -> Any:
         try:
             return self._update(*args, **kwargs)
-        except Held:
+        except StepAborted:
             pass
         return self.end_step()
 
@@ -130,7 +130,7 @@ class _Training:
         waiting, self._waiting = self._waiting, None
         if waiting is not None:
             number = self._options.first_step + self._trainer.state.global_step
-            self.watcher.begin(Call(self._repeat, tuple(waiting)), number)
+            self.watcher.begin(StepCall(self._repeat, tuple(waiting)), number)
             self._is_open = True
         try:
             return self._training_step(*args, **kwargs)

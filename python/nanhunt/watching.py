@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from nanhunt import runlog
-from nanhunt.catch.adapter import Call
+from nanhunt.catch.adapter import StepCall
 from nanhunt.catch.options import WatchOptions
 from nanhunt.catch.reachable import ReachableObjects
 from nanhunt.catch.watcher import Watcher
@@ -50,7 +50,7 @@ class Watched:
             _follow_loaders(framework)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        call = Call(self._function, args, kwargs)
+        call = StepCall(self._function, args, kwargs)
         if self._watcher is None and not self._stands_aside:
             self._framework = self._framework or _framework_in_reach(call, self._options)
             if self._framework is None:
@@ -92,7 +92,7 @@ class Watched:
         )
         finish_with(self, self._watcher)
 
-    def _run_to_find_framework(self, call: Call) -> Any:
+    def _run_to_find_framework(self, call: StepCall) -> Any:
         """The last resort, which leaves this one step unwatched."""
         votes: Counter[str] = Counter()
 
@@ -123,7 +123,7 @@ def _follow_loaders(framework: Framework | None) -> None:
             chosen.load().follow_loaders()
 
 
-def _framework_in_reach(call: Call, options: WatchOptions) -> Framework | None:
+def _framework_in_reach(call: StepCall, options: WatchOptions) -> Framework | None:
     imported = [framework for framework in FRAMEWORKS if sys.modules.get(framework.module)]
     if len(imported) == 1:
         return imported[0]

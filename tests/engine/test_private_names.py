@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import nanhunt
-from nanhunt.private import EVERYTHING, WATCH, Loss, PrivateNames, Unsupported, locate
+from nanhunt.private import EVERYTHING, WATCH, Limitation, PrivateNames, Unsupported, locate
 from small_traces import nanhunt as command
 
 PACKAGE = Path(nanhunt.__file__).parent
@@ -76,7 +76,7 @@ def test_a_name_is_found_on_a_module_a_class_or_its_instances():
 
 def test_a_missing_name_is_told_once_and_stops_only_its_way(capsys):
     names = PrivateNames("jax", "JAX", "9.1.0")
-    assert names.find("json:gone", Loss("nothing"), older="json:loads") is json.loads
+    assert names.find("json:gone", Limitation("nothing"), older="json:loads") is json.loads
     missing = names.find("json:gone", WATCH)
     assert names.getter("json:JSONDecoder.gone", WATCH, 7)(json.JSONDecoder()) == 7
     assert capsys.readouterr().err == f"nanhunt: JAX 9.1.0 has no json.gone, so {WATCH.text}\n"

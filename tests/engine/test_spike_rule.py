@@ -9,8 +9,8 @@ import pytest
 from nanhunt.catch import exits, host_memory
 from nanhunt.catch.options import WatchOptions
 from nanhunt.catch.policy import CheckedStep, Policy
-from nanhunt.catch.spikes import Detector
-from nanhunt.catch.store import Store
+from nanhunt.catch.spike_detector import SpikeDetector
+from nanhunt.catch.trace_store import TraceStore
 from nanhunt.step.rule import Reading
 from schema_checks import assert_valid
 
@@ -97,7 +97,7 @@ def readings(curve, seed=0, steps=400):
 
 
 def spikes_in(curve, seed, steps=400):
-    detector, found = Detector(), []
+    detector, found = SpikeDetector(), []
     for step, reading in readings(curve, seed, steps):
         # The state is copied on the first answer, and the step is written on the second.
         foreseen = detector.look_at(step, reading)
@@ -215,7 +215,7 @@ def test_kept_steps_make_way_for_a_spike(tmp_path):
         def write(self, path, summary, history):
             path.touch()
 
-    store = Store(tmp_path, max_traces=4)
+    store = TraceStore(tmp_path, max_traces=4)
     for step, kind in enumerate(["spike", *["kept"] * 5, "spike", "spike", "spike", "failure"]):
         if store.has_room(kind):
             store.write(Empty(), {"step": step}, (), kind)

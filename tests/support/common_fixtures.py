@@ -40,7 +40,7 @@ def _new_run(monkeypatch):
     if policy := sys.modules.get("nanhunt.catch.policy"):
         policy.Policy.has_trained = False
         policy._policies.clear()
-        policy.store_for.cache_clear()
+        policy.trace_store_for.cache_clear()
 
 
 @pytest.fixture

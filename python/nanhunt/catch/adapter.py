@@ -1,7 +1,7 @@
 """What `watch` needs from a framework. An adapter reports facts, and decides nothing.
 
-A step is: `snapshot` if one is due, `remember`, `begin`, `invoke`, `end`. To record a past step,
-inside `preserving_state`: `restore`, `recall`, then the same between `start_recording` and
+A step is: `snapshot` if one is due, `save_inputs`, `begin`, `invoke`, `end`. To record a past step,
+inside `preserving_state`: `restore`, `load_inputs`, then the same between `start_recording` and
 `stop_recording`.
 """
 
@@ -19,7 +19,7 @@ from nanhunt.step.rule import Reading
 
 
 @dataclass(slots=True)
-class Call:
+class StepCall:
     """One step."""
 
     function: Callable[..., Any]
@@ -27,7 +27,7 @@ class Call:
     kwargs: Mapping[str, Any] = field(default_factory=dict)
 
 
-class Held(BaseException):
+class StepAborted(BaseException):
     """Ends a step just before its update. The program's `except Exception` lets it pass."""
 
 
@@ -45,18 +45,18 @@ class PendingReading:
         return self._reading
 
 
-class Remembered(NamedTuple):
+class SavedInputs(NamedTuple):
     """All that a step needs beyond the state that the step before it left."""
 
     content: Any
     nbytes: int = 0
 
 
-class Listener(Protocol):
+class StepListener(Protocol):
     """The watcher, as an adapter sees it."""
 
     def must_hold(self, reading: Reading, is_late: bool = False) -> bool:
-        """Asked before each update of a step that is not run again. It may raise `Held`.
+        """Asked before each update of a step that is not run again. It may raise `StepAborted`.
 
         A question that only this rank may have, after the update, `is_late`.
         """
@@ -74,7 +74,7 @@ class Listener(Protocol):
 
 class Adapter(ABC):
     framework: str
-    listener: Listener
+    listener: StepListener
     # Whether a step can run under the recorder in place of running natively, with the same bits.
     # If not, a kept step is recorded by a re-run.
     records_live = True
@@ -85,15 +85,15 @@ class Adapter(ABC):
         """The ranks that take part in each step, if there are several."""
         return None
 
-    def accepts(self, call: Call) -> bool:
+    def accepts(self, call: StepCall) -> bool:
         """False for a call that is no step, such as one that a compiler is tracing."""
         return True
 
-    def is_graph(self, call: Call) -> bool:
+    def is_graph(self, call: StepCall) -> bool:
         """Whether the call runs none of the user's Python, so that it may run again freely."""
         return False
 
-    def needs_recording(self, call: Call) -> bool:
+    def needs_recording(self, call: StepCall) -> bool:
         """Whether the step must be recorded as it runs, for the adapter to check it."""
         return False
 
@@ -105,7 +105,7 @@ class Adapter(ABC):
         """Shows the objects that the step can reach, before the first and some later steps."""
         return
 
-    def bytes_to_copy(self, call: Call) -> int:
+    def bytes_to_copy(self, call: StepCall) -> int:
         """For a graph: what a snapshot costs. The more it is, the rarer they are.
 
         0 has one taken now, as it must be if the state is no longer what the last step left.
@@ -113,7 +113,7 @@ class Adapter(ABC):
         return 0
 
     @abstractmethod
-    def snapshot(self, call: Call, is_full: bool) -> Any:
+    def snapshot(self, call: StepCall, is_full: bool) -> Any:
         """Saves what it takes to come back to the state before `call`.
 
         For Python that is no parameter or moment, unless `is_full`: their update is held back.
@@ -121,13 +121,13 @@ class Adapter(ABC):
         """
 
     @abstractmethod
-    def remember(self, call: Call) -> Remembered:
+    def save_inputs(self, call: StepCall) -> SavedInputs:
         """Copies the batch and the framework's random state. It must not wait for a device."""
 
-    def begin(self, call: Call) -> None:
+    def begin(self, call: StepCall) -> None:
         return
 
-    def invoke(self, call: Call) -> Any:
+    def invoke(self, call: StepCall) -> Any:
         return call.function(*call.args, **call.kwargs)
 
     @abstractmethod
@@ -135,14 +135,14 @@ class Adapter(ABC):
         """Starts the check of the step. `result` is None if the step raised or was held."""
 
     @abstractmethod
-    def read_state(self, call: Call | None) -> Reading:
+    def read_state(self, call: StepCall | None) -> Reading:
         """Checks, and waits for, all state before `call`, or else what the last step left."""
 
     def is_failure(self, error: Exception) -> bool:
         """Whether an exception may be the framework's answer to bad numbers."""
         return False
 
-    def review(self, reading: Reading, recorder: Recorder, is_later: bool) -> Reading:
+    def resolve_tentative(self, reading: Reading, recorder: Recorder, is_later: bool) -> Reading:
         """Corrects a tentative reading by a recording of its step, or else of the next one.
 
         The result is still tentative if the later step cannot tell. The adapter should keep what
@@ -159,11 +159,11 @@ class Adapter(ABC):
         """Goes back to a snapshot, which must stay usable."""
 
     @abstractmethod
-    def recall(self, content: Any) -> Call:
+    def load_inputs(self, content: Any) -> StepCall:
         """Prepares the step that follows the snapshot or the last re-run. It may be asked twice."""
 
-    def skipped_result(self, call: Call, result: Any) -> Any:
-        """What an undone step returns. `restore` and `recall`, which gave `call`, have just run."""
+    def skipped_result(self, call: StepCall, result: Any) -> Any:
+        """What an undone step returns. `call` comes from `load_inputs`, after `restore`."""
         return result
 
     def state_bytes(self) -> int:
@@ -178,7 +178,7 @@ class Adapter(ABC):
         """Whether the healthy step that has just been read may yet have to run again."""
         return True
 
-    def deliver(self, result: Any) -> Any:
+    def release_result(self, result: Any) -> Any:
         """The last call of a step. It gives what the program gets, and takes None if that is none.
 
         Until then a re-run may take the place of the step's results on the device.
@@ -186,7 +186,7 @@ class Adapter(ABC):
         return result
 
     @abstractmethod
-    def start_recording(self, call: Call, options: RecorderOptions) -> Recorder:
+    def start_recording(self, call: StepCall, options: RecorderOptions) -> Recorder:
         """Starts a recorder and names the batch. `begin`, `invoke` and `end` follow.
 
         If a live recording cannot keep the step's bits, the adapter gives it up and sets

@@ -34,10 +34,10 @@ from nanhunt.catch.failure import Failure
 from nanhunt.catch.history import History
 from nanhunt.catch.history_log import HistoryLog
 from nanhunt.catch.options import WatchOptions
-from nanhunt.catch.skips import SkipLimit
+from nanhunt.catch.skip_limit import SkipLimit
+from nanhunt.catch.spike_detector import Spike, SpikeDetector
 from nanhunt.catch.spike_policy import SpikePolicy
-from nanhunt.catch.spikes import Detector, Spike
-from nanhunt.catch.store import Kind, store_for
+from nanhunt.catch.trace_store import Kind, trace_store_for
 from nanhunt.messages import say
 from nanhunt.step.recorder import Writable
 from nanhunt.step.rule import Reading, Verdict, judge
@@ -86,9 +86,9 @@ class Policy:
         self.options = options
         self.framework = framework
         self.history = History()
-        self.store = store_for(str(options.path), options.max_traces)
+        self.store = trace_store_for(str(options.path), options.max_traces)
         # The history shows spikes even where none is to be written.
-        self._detector = Detector()
+        self._detector = SpikeDetector()
         self.spikes = SpikePolicy(self.store, self._detector) if options.spikes else None
         # What is written of a healthy step.
         self.as_kept: Callable[[Writable], Writable] = lambda trace: trace

@@ -127,7 +127,7 @@ class PythonState:
             variables, others, (random.getstate(), np.random.get_state(legacy=False))
         )
 
-    def news_in(self, saved: SavedPython) -> list[Any]:
+    def rebound_objects(self, saved: SavedPython) -> list[Any]:
         """The objects that variables were bound to since this was last asked."""
         last, self._last = self._last, saved.variables
         changed = compress(saved.variables, map(operator.is_not, saved.variables, last))

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from nanhunt.catch.adapter import Adapter, Call, Held
+from nanhunt.catch.adapter import Adapter, StepAborted, StepCall
 from nanhunt.catch.failure import Failure
 from nanhunt.catch.python_state import PythonState, SavedPython
 from nanhunt.catch.sandbox import sandbox
-from nanhunt.catch.streams import StreamGuard
+from nanhunt.catch.stream_guard import StreamGuard
 from nanhunt.messages import warn
 from nanhunt.step.recorder import Recorder, RecorderOptions, Writable
 from nanhunt.step.rule import Reading, Symptom
@@ -46,7 +46,7 @@ class Run(NamedTuple):
     error: BaseException | None
 
 
-def rewind(adapter: Adapter, step: PastStep) -> Call:
+def rewind(adapter: Adapter, step: PastStep) -> StepCall:
     """Brings the framework's state to where it was before the step, and gives its call."""
     chain = [step]
     while chain[-1].earlier is not None:
@@ -54,8 +54,8 @@ def rewind(adapter: Adapter, step: PastStep) -> Call:
     adapter.restore(step.snapshot)
     with sandbox() if step.earlier else contextlib.nullcontext():
         for earlier in chain[:0:-1]:
-            _run(adapter, adapter.recall(earlier.content), None)
-    return adapter.recall(step.content)
+            _run(adapter, adapter.load_inputs(earlier.content), None)
+    return adapter.load_inputs(step.content)
 
 
 @contextlib.contextmanager
@@ -64,7 +64,7 @@ def rerun(
     step: PastStep,
     options: RecorderOptions = BAD_STEP,
     within: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
-    change: Callable[[Call], Call] = lambda call: call,
+    change: Callable[[StepCall], StepCall] = lambda call: call,
 ) -> Iterator[Run]:
     """The recording reads the live tensors, so write it inside the block."""
     present = step.python_state.save()
@@ -121,12 +121,12 @@ def recording_of(
         yield run.recorder
 
 
-def _run(adapter: Adapter, call: Call, recorder: Recorder | None) -> BaseException | None:
+def _run(adapter: Adapter, call: StepCall, recorder: Recorder | None) -> BaseException | None:
     result, error = None, None
     try:
         adapter.begin(call)
         result = adapter.invoke(call)
-    except Held:
+    except StepAborted:
         pass
     except (Exception, SystemExit) as raised:
         error = raised

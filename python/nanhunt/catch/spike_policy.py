@@ -4,8 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from nanhunt.catch.host_memory import lack_of_memory
-from nanhunt.catch.spikes import Detector, Spike
-from nanhunt.catch.store import Store
+from nanhunt.catch.spike_detector import Spike, SpikeDetector
+from nanhunt.catch.trace_store import TraceStore
 from nanhunt.messages import say, warn
 from nanhunt.step.rule import Reading
 
@@ -14,7 +14,7 @@ _MAX_STEPS_WITHOUT_LOSS = 24
 
 
 class SpikePolicy:
-    def __init__(self, store: Store, detector: Detector) -> None:
+    def __init__(self, store: TraceStore, detector: SpikeDetector) -> None:
         # With several ranks: whether this one is to write the spike. It may be asked again.
         self.claims: Callable[[Spike], bool] = lambda spike: True
         # Of the parameters and the optimizer's state.

@@ -9,7 +9,7 @@ from typing import Any
 
 from nanhunt import runlog
 from nanhunt.catch import exits
-from nanhunt.catch.adapter import Adapter, Call, Held, PendingReading
+from nanhunt.catch.adapter import Adapter, PendingReading, StepAborted, StepCall
 from nanhunt.catch.failure import Failure, NonFiniteError, report
 from nanhunt.catch.options import WatchOptions
 from nanhunt.catch.policy import CheckedStep, Policy
@@ -27,7 +27,7 @@ from nanhunt.catch.rerun import (
     symptom_shown,
 )
 from nanhunt.catch.sandbox import replaying
-from nanhunt.catch.spikes import Spike
+from nanhunt.catch.spike_detector import Spike
 from nanhunt.messages import warn, warn_unchecked
 from nanhunt.step.recorder import CHEAP, Recorder, RecorderOptions
 from nanhunt.step.rule import Reading, Verdict
@@ -70,21 +70,21 @@ class Watcher:
         self._poisoned_by: Failure | None = None
         self._distrusts_reruns = self._is_broken = False
 
-    def run(self, call: Call, step: int | None = None) -> Any:
+    def run(self, call: StepCall, step: int | None = None) -> Any:
         if self._is_open or replaying() or not self.adapter.accepts(call):
             return call.function(*call.args, **call.kwargs)
         self.begin(call, step)
         result = None
         try:
             result = self.adapter.invoke(call)
-        except Held:
+        except StepAborted:
             pass
         except BaseException as error:
             self.end(error=error)
             raise
         return self.end(result)
 
-    def begin(self, call: Call, step: int | None = None) -> None:
+    def begin(self, call: StepCall, step: int | None = None) -> None:
         number = self.next_step if step is None else step
         if self._poisoned_by is not None and not self._guarded(self._is_poisoned, call):
             self._poisoned_by = None
@@ -97,7 +97,7 @@ class Watcher:
     def must_hold(self, reading: Reading, is_late: bool = False) -> bool:
         holds = self._fails(reading) if is_late else self._holds(reading)
         if holds and self._options.on_failure == "raise":
-            raise Held
+            raise StepAborted
         return holds
 
     def wants_state(self, reading: Reading) -> bool:
@@ -123,10 +123,10 @@ class Watcher:
         try:
             failure, result = self._guarded(self._close_step, result, error) or (None, result)
         except BaseException:
-            self.adapter.deliver(None)
+            self.adapter.release_result(None)
             raise
         raises = failure is not None and self._options.on_failure == "raise"
-        result = self.adapter.deliver(None if raises else result)
+        result = self.adapter.release_result(None if raises else result)
         if failure is not None:
             self._report(failure, self._options, error is None)
         return result
@@ -178,10 +178,10 @@ class Watcher:
     def _holds(self, reading: Reading) -> bool:
         return self._fails(reading)
 
-    def _is_poisoned(self, call: Call | None) -> bool:
+    def _is_poisoned(self, call: StepCall | None) -> bool:
         return self._fails(self.adapter.read_state(call))
 
-    def _open_step(self, call: Call, number: int) -> None:
+    def _open_step(self, call: StepCall, number: int) -> None:
         exits.before_exit(self.close)
         adapter, options, last = self.adapter, self._options, self._last
         python_state, python, is_new = self._save_python(call)
@@ -196,7 +196,7 @@ class Watcher:
             last = self._last = None
             snapshot = adapter.snapshot(call, is_full)
             self._since_snapshot = self._batch_bytes = 0
-        content, nbytes = adapter.remember(call)
+        content, nbytes = adapter.save_inputs(call)
         self._steps_run += 1
         self._since_snapshot += 1
         self._batch_bytes += nbytes
@@ -215,12 +215,12 @@ class Watcher:
         self._is_open, self._is_resumed = True, False
         adapter.begin(call)
 
-    def _save_python(self, call: Call) -> tuple[PythonState, SavedPython, bool]:
+    def _save_python(self, call: StepCall) -> tuple[PythonState, SavedPython, bool]:
         """Also says whether the step's objects were looked for anew."""
         known = self._python_state
         if known is not None and self._steps_run < self._next_discovery:
             python = known.save()
-            values = (*known.news_in(python), *call.args, *call.kwargs.values())
+            values = (*known.rebound_objects(python), *call.args, *call.kwargs.values())
             if not any(map(self.adapter.is_unknown_state, values)):
                 return known, python, False
         self._next_discovery = self._steps_run * 4 + 1
@@ -232,10 +232,10 @@ class Watcher:
             known.track_running_values()
         self.adapter.discover(reachable, known)
         python = known.save()
-        known.news_in(python)
+        known.rebound_objects(python)
         return known, python, True
 
-    def _is_snapshot_due(self, call: Call) -> bool:
+    def _is_snapshot_due(self, call: StepCall) -> bool:
         nbytes, steps = self.adapter.bytes_to_copy(call), self._since_snapshot
         if nbytes == 0 or steps >= _MAX_CALLS or self._batch_bytes >= _MAX_BATCH_BYTES:
             return True
@@ -289,7 +289,7 @@ class Watcher:
                 step.recorder = None
         if step.error is not None and not reading.faults:
             # Its frames hold the step's activations, which matters if memory has just run out.
-            step.error = Held()
+            step.error = StepAborted()
         if step is self._last and not (reading.faults or self.adapter.needs_last_step()):
             self._last = None
         return failure
@@ -315,18 +315,18 @@ class Watcher:
 
     def _review(self, step: PastStep, reading: Reading) -> Reading:
         if step.recorder is not None:
-            return self.adapter.review(reading, step.recorder, is_later=False)
+            return self.adapter.resolve_tentative(reading, step.recorder, is_later=False)
         if not self.adapter.can_rerun:
             return replace(reading, is_tentative=False)
         with rerun(self.adapter, step) as run:
-            return self.adapter.review(reading, run.recorder, is_later=False)
+            return self.adapter.resolve_tentative(reading, run.recorder, is_later=False)
 
     def _review_earlier(self, later: Recorder | None) -> Failure | None:
         if self._tentative is None:
             return None
         (step, reading), self._tentative = self._tentative, None
         if later is not None:
-            reading = self.adapter.review(reading, later, is_later=True)
+            reading = self.adapter.resolve_tentative(reading, later, is_later=True)
             if reading.is_tentative and reading.faults:
                 self._tentative = step, reading
                 return None
@@ -336,7 +336,7 @@ class Watcher:
         else:
             # The one re-run has to serve for the trace too.
             with rerun(self.adapter, step) as run:
-                reading = self.adapter.review(reading, run.recorder, is_later=False)
+                reading = self.adapter.resolve_tentative(reading, run.recorder, is_later=False)
                 step.recorder = run.recorder
                 checked = CheckedStep(step.number, reading, partial(self._write, step, reading))
                 return self.policy.judge(checked, is_new=False) or self.policy.conclude(True)
@@ -356,7 +356,7 @@ class Watcher:
                 # The device or the state is lost, and the failure has said so.
                 self._is_broken = True
             # The next call of a graph does not follow from this one.
-            step.error = step.error or Held()
+            step.error = step.error or StepAborted()
         return failure
 
     def _judge_metrics(self, metrics: Mapping[str, Any]) -> None:

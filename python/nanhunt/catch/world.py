@@ -10,7 +10,7 @@ from nanhunt.step.recorder import Writable
 class World(Protocol):
     rank: int
     size: int
-    # Keys and values that all ranks share, with the methods of `torch.distributed.Store`.
+    # Keys and values that all ranks share, with the methods of `torch.distributed.TraceStore`.
     store: Any
 
     def devices(self) -> str: ...
@@ -44,10 +44,10 @@ class World(Protocol):
     def together(self, seconds: float) -> AbstractContextManager[None]:
         """For a step that all ranks run again. No collective in it waits longer than `seconds`."""
 
-    def alone(self, keeps_own_sums: bool = False) -> AbstractContextManager[None]:
+    def alone(self, skips_all_reduce: bool = False) -> AbstractContextManager[None]:
         """For a step that only this rank runs again. A collective that it needs will raise.
 
-        If it `keeps_own_sums`, an all-reduce leaves the rank's own part instead.
+        If it `skips_all_reduce`, an all-reduce leaves the rank's own part instead.
         """
 
     def is_origin(self, trace: Writable) -> bool:

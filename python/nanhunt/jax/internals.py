@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from nanhunt.private import EVERYTHING, WATCH, Loss, Place, PrivateNames
+from nanhunt.private import EVERYTHING, WATCH, Attribute, Limitation, PrivateNames
 
 JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 
@@ -22,15 +22,21 @@ PRINTING = frozenset(("debug_callback", "debug_print"))
 names = PrivateNames("jax", "JAX", jax.__version__)
 names.refuse_before((0, 9))
 
-AHEAD_OF_TIME = Loss("functions that were compiled ahead of time go unseen", hides_failures=True)
-FETCHES = Loss("NaN and Inf that Python reads are not noticed", hides_failures=True)
-RULES = Loss("a hand-written derivative shows the line of its call, and a vmap names no member")
-LITERALS = Loss("reports give a 16-bit constant as it was rounded, not as it was written")
-MESHES = Loss("the calls of a step under a device mesh are opaque")
-CALLBACKS = Loss("what a step prints is not checked, and its donated state is copied at every call")
-VMAPS = Loss("reports do not name the member of a vmap")
-LOWERINGS = Loss("a library's own primitive is opaque if it has only a lowering")
-KEYS = Loss("the calls that are given a typed PRNG key are opaque")
+AHEAD_OF_TIME = Limitation(
+    "functions that were compiled ahead of time go unseen", hides_failures=True
+)
+FETCHES = Limitation("NaN and Inf that Python reads are not noticed", hides_failures=True)
+RULES = Limitation(
+    "a hand-written derivative shows the line of its call, and a vmap names no member"
+)
+LITERALS = Limitation("reports give a 16-bit constant as it was rounded, not as it was written")
+MESHES = Limitation("the calls of a step under a device mesh are opaque")
+CALLBACKS = Limitation(
+    "what a step prints is not checked, and its donated state is copied at every call"
+)
+VMAPS = Limitation("reports do not name the member of a vmap")
+LOWERINGS = Limitation("a library's own primitive is opaque if it has only a lowering")
+KEYS = Limitation("the calls that are given a typed PRNG key are opaque")
 
 Literal = names.find("jax._src.core:Literal")
 Scope = names.find("jax._src.source_info_util:Scope")
@@ -78,14 +84,14 @@ if names.has(EVERYTHING):
     _watching = _Setting("nanhunt_watching", False, include_in_jit_key=True)
 
 
-def _rule(primitive_path: str, loss: Loss, *table_paths: str) -> tuple[Any, Any] | None:
+def _rule(primitive_path: str, limitation: Limitation, *table_paths: str) -> tuple[Any, Any] | None:
     """The table that holds a primitive's rule, and the key."""
-    primitive = names.find(primitive_path, loss, None)
-    tables = [names.find(path, loss, {}) for path in table_paths]
+    primitive = names.find(primitive_path, limitation, None)
+    tables = [names.find(path, limitation, {}) for path in table_paths]
     for table in tables:
         if primitive in table:
             return table, primitive
-    names.lose(f"has no rule for {primitive_path.partition(':')[2]}", loss)
+    names.note_missing(f"has no rule for {primitive_path.partition(':')[2]}", limitation)
     return None
 
 
@@ -118,7 +124,7 @@ def watch_all_threads(enabled: bool) -> None:
 
 
 @contextmanager
-def replaced(place: Place, wrap: Callable[[Any], Any]) -> Iterator[None]:
+def replaced(place: Attribute, wrap: Callable[[Any], Any]) -> Iterator[None]:
     owner, name = place
     original = vars(owner)[name]
     setattr(owner, name, wrap(original))

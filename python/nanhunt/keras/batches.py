@@ -5,9 +5,9 @@ from typing import Any
 
 import keras
 
-from nanhunt.catch.adapter import Call
+from nanhunt.catch.adapter import StepCall
 
-Run = Callable[[Call], Any]
+Run = Callable[[StepCall], Any]
 
 
 def run_each(
@@ -18,7 +18,7 @@ def run_each(
     join: Callable[[Sequence[Any]], Any],
 ) -> Any:
     """Makes each batch a step. Gives the last logs, or all the predictions."""
-    results = [run(Call(step, (batch,))) for batch in batches]
+    results = [run(StepCall(step, (batch,))) for batch in batches]
     if mode != "predict" or len(results) == 1:
         return results[-1]
     return keras.tree.map_structure(lambda *parts: join(parts), *results)

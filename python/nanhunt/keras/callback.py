@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from nanhunt import runlog
-from nanhunt.catch.adapter import Adapter, Call
+from nanhunt.catch.adapter import Adapter, StepCall
 from nanhunt.catch.options import WatchOptions
 from nanhunt.catch.watcher import Watcher
 from nanhunt.keras.internals import WithoutBatchHooks
@@ -42,7 +42,7 @@ class _Loop:
         self._attempt(self.watcher.flush)
         return result
 
-    def _run(self, call: Call) -> Any:
+    def _run(self, call: StepCall) -> Any:
         if self._skips(self.watcher.next_step):
             self.watcher.next_step += 1
             return call.function(*call.args, **call.kwargs)

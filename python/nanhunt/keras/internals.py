@@ -2,11 +2,11 @@
 
 import keras
 
-from nanhunt.private import Loss, PrivateNames
+from nanhunt.private import Limitation, PrivateNames
 
 names = PrivateNames("keras", "Keras", keras.__version__)
 
-BATCH_LISTS = Loss("a model with several `steps_per_execution` is not watched on JAX")
+BATCH_LISTS = Limitation("a model with several `steps_per_execution` is not watched on JAX")
 
 # From 3.16 on, JAX's trainer gives the batches of one execution as one stack, or in this type.
 BatchList = None

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import keras
 
-from nanhunt.catch.adapter import Call
+from nanhunt.catch.adapter import StepCall
 from nanhunt.catch.options import WatchOptions
 from nanhunt.jax.capture.outline import Declarations
 from nanhunt.jax.core import trees
@@ -62,7 +62,7 @@ class _KerasAdapter(JaxAdapter):
         super().__init__(options)
         self._model, self._mode = model, mode
 
-    def declare_inputs(self, call: Call) -> Declarations:
+    def declare_inputs(self, call: StepCall) -> Declarations:
         weights, others, data = call.args
         parts = keras.utils.unpack_x_y_sample_weight(data)
         named = zip(("x", "y", "sample_weight"), parts, strict=True)
@@ -73,12 +73,12 @@ class _KerasAdapter(JaxAdapter):
             batch=[(entry, 0) for name, part in named for entry in trees.entries((name,), part)],
         )
 
-    def declare_outputs(self, declared: Declarations, call: Call, result: Any) -> None:
+    def declare_outputs(self, declared: Declarations, call: StepCall, result: Any) -> None:
         if result is not None:
             weights, others, outputs = result
             declared.after = _entries(weights | others) + trees.entries(("result",), outputs)
 
-    def skipped_result(self, call: Call, result: Any) -> Any:
+    def skipped_result(self, call: StepCall, result: Any) -> Any:
         if result is None:
             # `fit` is about to end, and would leave the model with arrays that were donated.
             self._model.jax_state_sync()
@@ -110,7 +110,7 @@ def _batches(iterator: Iterator[Any], most: int) -> list[Any]:
 
 
 def stepwise(
-    model: Any, mode: str, function: Callable[..., Any], run: Callable[[Call], Any]
+    model: Any, mode: str, function: Callable[..., Any], run: Callable[[StepCall], Any]
 ) -> Callable[..., Any]:
     """Stands in for `model.<mode>_function`, and makes each batch one step."""
     most = model.steps_per_execution
@@ -126,7 +126,7 @@ def stepwise(
         weights, others = variables().by_name(state)
         results = []
         for batch in _batches(iterator, most):
-            weights, others, outputs = run(Call(step, (weights, others, batch)))
+            weights, others, outputs = run(StepCall(step, (weights, others, batch)))
             results.append(outputs)
         if mode == "predict" and len(results) > 1:
             results.append(jax.tree.map(lambda *parts: jnp.concatenate(parts), *results))

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from nanhunt.catch.adapter import Adapter, Call, PendingReading
+from nanhunt.catch.adapter import Adapter, PendingReading, StepCall
 from nanhunt.catch.options import WatchOptions
 from nanhunt.keras.batches import Run, run_each
 from nanhunt.keras.callback import is_legacy
@@ -20,10 +20,10 @@ class _KerasAdapter(TensorFlowAdapter):
         self._model = model
         self._mode = mode
 
-    def is_graph(self, call: Call) -> bool:
+    def is_graph(self, call: StepCall) -> bool:
         return not (self._model.run_eagerly or tf.config.functions_run_eagerly())
 
-    def batch_of(self, call: Call) -> list[tuple[str, Any]]:
+    def batch_of(self, call: StepCall) -> list[tuple[str, Any]]:
         (batch,) = call.args
         parts = batch if isinstance(batch, tuple) and len(batch) <= 3 else [batch]
         return list(zip(("x", "y", "sample_weight"), parts, strict=False))

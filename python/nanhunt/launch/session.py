@@ -15,13 +15,13 @@ from nanhunt.catch.adapter import Adapter
 from nanhunt.catch.failure import Failure
 from nanhunt.catch.options import WatchOptions
 from nanhunt.catch.policy import CheckedStep, Policy
-from nanhunt.catch.spikes import Spike
+from nanhunt.catch.spike_detector import Spike
 from nanhunt.catch.watcher import Watcher
 from nanhunt.catch.world import World
 from nanhunt.messages import say, warn, warn_unchecked
-from nanhunt.ranks.crew import SECONDS_AFTER_LOSS, Crew
-from nanhunt.ranks.patience import termination_deferred
+from nanhunt.ranks.timeouts import termination_deferred
 from nanhunt.ranks.watcher import make_watcher
+from nanhunt.ranks.writer import SECONDS_AFTER_LOSS, RankWriter
 from nanhunt.step.recorder import Recorder, Writable
 from nanhunt.step.rule import Reading
 
@@ -54,7 +54,7 @@ class Session:
         self.is_suspended = False
         self.policy = Policy(self.options, "", "the command")
         # The other ranks, for a hook that logs the step as it runs.
-        self.crew: Crew | None = None
+        self.rank_writer: RankWriter | None = None
         self._owner: tuple[str, bool] | None = None
         self._has_skipped = self._has_checked = False
         self._is_exiting = self._is_stopping = False
@@ -88,8 +88,8 @@ class Session:
         warn_unchecked(text, framework)
 
     def join(self, world: World) -> None:
-        self.crew = Crew(world, self.policy, "record")
-        self.crew.channel.listen()
+        self.rank_writer = RankWriter(world, self.policy, "record")
+        self.rank_writer.channel.listen()
 
     def watcher(self, adapter: Adapter, first_step: int = 0, name: str = "step") -> Watcher:
         """A watcher that writes where the command was told to, and stops the process."""
@@ -137,15 +137,17 @@ class Session:
 
     def write(self, trace: Writable, failure: Failure) -> None:
         """With several ranks, it returns once all have written a failed step."""
-        crew = self.crew
-        if crew is None or failure.is_handled:
+        rank_writer = self.rank_writer
+        if rank_writer is None or failure.is_handled:
             self.policy.write(trace, failure)
             return
         with termination_deferred():
-            crew.announce(failure, is_mid_step=self._is_exiting)
-            crew.write(trace, failure)
+            rank_writer.announce(failure, is_mid_step=self._is_exiting)
+            rank_writer.write(trace, failure)
             is_lost = failure.symptom["kind"] == "peer"
-            crew.await_others(failure, SECONDS_AFTER_LOSS if is_lost else self.options.rank_timeout)
+            rank_writer.await_others(
+                failure, SECONDS_AFTER_LOSS if is_lost else self.options.rank_timeout
+            )
 
     def finish(self) -> None:
         self._is_exiting = True
@@ -157,16 +159,16 @@ class Session:
                 self._report(failure, self.options, False)
         if self._has_skipped and not self._has_checked:
             runlog.note_blind(f"the run ended before --from-step {self.from_step}")
-        if self.crew is not None:
-            self.crew.linger(until=lambda: self._is_stopping)
-            self.crew.channel.leave()
+        if self.rank_writer is not None:
+            self.rank_writer.linger(until=lambda: self._is_stopping)
+            self.rank_writer.channel.leave()
 
     def _report(self, failure: Failure, options: WatchOptions, may_raise: bool) -> None:
         """The command prints the diagnosis, once the training has let go of its devices."""
-        if self.crew is not None and not failure.traces:
+        if self.rank_writer is not None and not failure.traces:
             # It was written while it still looked handled.
-            self.crew.announce(failure, is_mid_step=True)
-            self.crew.await_others(failure, self.crew.answer_seconds)
+            self.rank_writer.announce(failure, is_mid_step=True)
+            self.rank_writer.await_others(failure, self.rank_writer.answer_seconds)
         if options.on_failure != "raise":
             say(f"nanhunt: {failure.headline()}. The training goes on.")
             if options.on_failure == "continue":

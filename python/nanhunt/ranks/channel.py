@@ -9,7 +9,7 @@ from typing import Any
 
 from nanhunt.catch.world import World
 from nanhunt.messages import warn
-from nanhunt.ranks.patience import wait_until
+from nanhunt.ranks.timeouts import wait_until
 
 Message = dict[str, Any]
 

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from nanhunt.catch.adapter import Adapter, Call, PendingReading
+from nanhunt.catch.adapter import Adapter, PendingReading, StepCall
 from nanhunt.catch.diagnosis import Diagnosis, diagnose
 from nanhunt.catch.failure import Failure, report
 from nanhunt.catch.host_memory import lack_of_memory
@@ -22,14 +22,14 @@ from nanhunt.catch.rerun import (
     recording_of,
     rerun,
 )
-from nanhunt.catch.spikes import Spike
+from nanhunt.catch.spike_detector import Spike
 from nanhunt.catch.watcher import Report, Watcher
 from nanhunt.catch.world import World
 from nanhunt.messages import warn
 from nanhunt.ranks.channel import Absent
-from nanhunt.ranks.crew import SECONDS_AFTER_LOSS, Crew, peer_symptom, traces_in
-from nanhunt.ranks.patience import termination_deferred
-from nanhunt.ranks.votes import Votes
+from nanhunt.ranks.consensus import Votes
+from nanhunt.ranks.timeouts import termination_deferred
+from nanhunt.ranks.writer import SECONDS_AFTER_LOSS, RankWriter, peer_symptom, traces_in
 from nanhunt.step.recorder import Recorder
 from nanhunt.step.rule import Reading, Symptom
 
@@ -64,8 +64,8 @@ class RankWatcher(Watcher):
         super().__init__(adapter, options, name, report)
         self.is_retired = False
         self._world = world
-        self._crew = Crew(world, self.policy, name)
-        self._votes = Votes(self._crew.channel, options.rank_timeout)
+        self._rank_writer = RankWriter(world, self.policy, name)
+        self._votes = Votes(self._rank_writer.channel, options.rank_timeout)
         # The steps since the last update, by the number of calls before each.
         self._recent: dict[int, PastStep] = {}
         self._has_updated = True
@@ -76,7 +76,7 @@ class RankWatcher(Watcher):
         self._is_spike = False
         # Why the ranks no longer act together, once they do not.
         self._why_alone: str | None = None
-        self._crew.channel.listen()
+        self._rank_writer.channel.listen()
         world.before_shutdown(_close_all)
         _open_watchers.append(self)
 
@@ -97,12 +97,12 @@ class RankWatcher(Watcher):
             with termination_deferred():
                 super().close()
                 if last is not None and not self._why_alone:
-                    self._crew.linger(until=lambda: self._votes.is_alarmed)
+                    self._rank_writer.linger(until=lambda: self._votes.is_alarmed)
                     if self._votes.is_alarmed:
                         reading = Reading([peer_symptom("another rank")])
                         self._tell(self._guarded(self._judge, last, reading, False), False)
             self._recent.clear()
-            self._crew.channel.leave()
+            self._rank_writer.channel.leave()
 
     def wants_state(self, reading: Reading) -> bool:
         if not self._shares_spikes():
@@ -121,7 +121,7 @@ class RankWatcher(Watcher):
         return failure
 
     def _write_spike(self, step: PastStep, spike: Spike) -> Path | None:
-        alone = partial(self._world.alone, keeps_own_sums=True)
+        alone = partial(self._world.alone, skips_all_reduce=True)
         if self._is_spike:
             recording = self._rerun_together(step)
         elif step.recorder is not None or not self._world.is_sharded():
@@ -145,7 +145,7 @@ class RankWatcher(Watcher):
             raise RuntimeError("not every rank has a copy of the state from before its update")
         try:
             world.recover(everywhere=True)
-            world.connect(f"{self._crew.channel.name}/spike-{self._spikes}", seconds)
+            world.connect(f"{self._rank_writer.channel.name}/spike-{self._spikes}", seconds)
             together = partial(world.together, seconds)
             with recording_of(
                 self.adapter, replace(step, recorder=None), SPIKE, together
@@ -159,7 +159,7 @@ class RankWatcher(Watcher):
             world.recover(everywhere=True)
             world.disconnect()
 
-    def _open_step(self, call: Call, number: int) -> None:
+    def _open_step(self, call: StepCall, number: int) -> None:
         if self._has_updated:
             self._recent.clear()
         self._is_agreed = self._is_spike = False
@@ -178,11 +178,11 @@ class RankWatcher(Watcher):
             self._is_agreed = self._vote(fails) if self._needs_votes() else reading.has("gradient")
         if shares_spikes and not self._why_alone:
             with contextlib.suppress(RuntimeError):
-                earlier, self._spikes = self._spikes, self._crew.spikes_claimed()
+                earlier, self._spikes = self._spikes, self._rank_writer.spikes_claimed()
                 self._is_spike |= self._spikes > earlier
         return fails or self._is_agreed
 
-    def _is_poisoned(self, call: Call | None) -> bool:
+    def _is_poisoned(self, call: StepCall | None) -> bool:
         """A shard that has gone on with NaN spoils the next step of every rank."""
         is_own = super()._is_poisoned(call)
         goes_on = self._options.on_failure == "continue" and self._is_agreed
@@ -226,7 +226,7 @@ class RankWatcher(Watcher):
         self._why_alone = "another rank was lost"
         if reading.faults:
             return replace(reading, updates=True)
-        if not self._crew.has_stood_in(step.number):
+        if not self._rank_writer.has_stood_in(step.number):
             # No NaN was seen, so it is no failure of this kind. But this much is on record.
             notes = ["Another rank ended, or stopped answering, in this step."]
             self._write_alone(step, Failure(step.number, peer_symptom("a lost rank"), notes))
@@ -262,7 +262,7 @@ class RankWatcher(Watcher):
         step = self._recent[index]
         failure.step = step.number
         world.recover(everywhere=True)
-        world.connect(f"{self._crew.channel.name}/{votes.key('connections')}", seconds)
+        world.connect(f"{self._rank_writer.channel.name}/{votes.key('connections')}", seconds)
         with rerun(self.adapter, step, within=lambda: world.together(seconds)) as run:
             if run.error is not None:
                 # The others may be waiting for this rank in the rest of the step.
@@ -276,8 +276,8 @@ class RankWatcher(Watcher):
                 failure.symptom = symptom or peer_symptom(f"rank {failing[0]}")
             else:
                 failure.notes.append(NOT_REPRODUCED)
-            self._crew.claim(failure.step)
-            self._crew.write(run.recorder, failure)
+            self._rank_writer.claim(failure.step)
+            self._rank_writer.write(run.recorder, failure)
             is_origin = symptom is not None and world.is_origin(run.recorder)
         world.recover(everywhere=True)
         if absence is not None:
@@ -302,8 +302,8 @@ class RankWatcher(Watcher):
         failure.is_told_elsewhere = not is_speaker and shared is not None
 
     def _write_alone(self, step: PastStep, failure: Failure) -> None:
-        crew, world, reason = self._crew, self._world, "this set-up is not supported"
-        crew.announce(failure, is_mid_step=True)
+        rank_writer, world, reason = self._rank_writer, self._world, "this set-up is not supported"
+        rank_writer.announce(failure, is_mid_step=True)
         try:
             if self.adapter.can_rerun:
                 world.recover(everywhere=False)
@@ -311,15 +311,17 @@ class RankWatcher(Watcher):
                     world.recover(everywhere=False)
                     failure.symptom = self._symptom_in(run, step) or failure.symptom
                     failure.notes.append("This rank ran the step again alone, as far as it could.")
-                    crew.write(run.recorder, failure)
+                    rank_writer.write(run.recorder, failure)
         except Exception as problem:
             reason = repr(problem)
         if failure.trace is None and (
             trace := batch_only_trace(self.adapter, step, failure, reason)
         ):
-            crew.write(trace, failure)
+            rank_writer.write(trace, failure)
         is_lost = world.has_lost_peer(step.error)
-        crew.await_others(failure, SECONDS_AFTER_LOSS if is_lost else crew.answer_seconds)
+        rank_writer.await_others(
+            failure, SECONDS_AFTER_LOSS if is_lost else rank_writer.answer_seconds
+        )
 
 
 def _ranks_on_host() -> int:

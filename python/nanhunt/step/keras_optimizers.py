@@ -17,7 +17,7 @@ def settings_of(optimizer: Any) -> tuple[tuple[str, float], ...]:
 
 
 def listen_to_rates(
-    listener: Callable[[Any], None], is_deaf: Callable[[], bool] = lambda: False
+    listener: Callable[[Any], None], is_paused: Callable[[], bool] = lambda: False
 ) -> None:
     """For good, as far as Keras and `tf_keras` are imported. No schedule is called for it.
 
@@ -30,13 +30,13 @@ def listen_to_rates(
         owner = next((base for base in bases if "learning_rate" in vars(base)), None)
         if owner is not None and (owner, listener) not in _heard:
             _heard.add((owner, listener))
-            owner.learning_rate = _telling(owner.learning_rate, listener, is_deaf)
+            owner.learning_rate = _telling(owner.learning_rate, listener, is_paused)
 
 
-def _telling(original: Any, listener: Callable[[Any], None], is_deaf: Callable[[], bool]) -> Any:
+def _telling(original: Any, listener: Callable[[Any], None], is_paused: Callable[[], bool]) -> Any:
     def get(optimizer: Any) -> Any:
         rate = original.fget(optimizer)
-        if not is_deaf() and _is_update(sys._getframe(1), optimizer):
+        if not is_paused() and _is_update(sys._getframe(1), optimizer):
             listener(rate)
         return rate
 

@@ -39,7 +39,7 @@ def chain_of(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or error.__context__
 
 
-class Raise:
+class RaiseSite:
     """Where an exception came from."""
 
     def __init__(self, error: BaseException) -> None:

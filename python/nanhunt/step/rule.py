@@ -101,7 +101,7 @@ def spoils_state(role: str, before: Counts | None, after: Counts | None, is_used
     return after.nan > 0 or after.inf > (before.inf if before else 0)
 
 
-class Output(Protocol):
+class RecordedOutput(Protocol):
     """What a recording says of one result of its step."""
 
     @property
@@ -113,7 +113,10 @@ class Output(Protocol):
 
 
 def read_outputs(
-    outputs: Iterable[Output], raising_op: str | None, error: BaseException | None, **facts: Any
+    outputs: Iterable[RecordedOutput],
+    raising_op: str | None,
+    error: BaseException | None,
+    **facts: Any,
 ) -> Reading:
     """The reading of a recorded step. An exception outside any op counts if nothing else does."""
     faults = [{"kind": output.role, "name": output.name} for output in outputs if output.is_symptom]

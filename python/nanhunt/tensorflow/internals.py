@@ -16,7 +16,7 @@ from typing import Any, Generic, TypeVar
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from nanhunt.private import CHECKS, Loss, PrivateNames, Unsupported
+from nanhunt.private import CHECKS, Limitation, PrivateNames, Unsupported
 
 OLDEST, NEWEST = (2, 19), (2, 22)
 FOLDER = os.path.dirname(tf.__file__) + os.sep
@@ -33,15 +33,17 @@ def unsupported(problem: object) -> Unsupported:
 names = PrivateNames("tensorflow", "TensorFlow", tf.__version__)
 names.refuse_before(OLDEST)
 
-LINKS = Loss("gradient ops show the line of `tape.gradient`, and their causes are less exact")
-GRAPH_GRADIENTS = Loss("the gradients of `tf.gradients` are not checked", hides_failures=True)
-LITERALS = Loss("reports give a constant as it was rounded, not as it was written")
-RETRACING = Loss("in a function that was traced before nanhunt's first use, reports lack detail")
-SESSIONS = Loss("what runs in a `tf.compat.v1.Session` is not checked", hides_failures=True)
-DRAWS = Loss("a step that is run again draws other random numbers, and may not fail again")
-PIPELINES = Loss("a NaN in a batch is not traced into the tf.data pipeline")
-REPLICAS = Loss("reports name no replica, and eager replicas are not checked")
-KERAS_NAMES = Loss("reports name no Keras layer or variable")
+LINKS = Limitation("gradient ops show the line of `tape.gradient`, and their causes are less exact")
+GRAPH_GRADIENTS = Limitation("the gradients of `tf.gradients` are not checked", hides_failures=True)
+LITERALS = Limitation("reports give a constant as it was rounded, not as it was written")
+RETRACING = Limitation(
+    "in a function that was traced before nanhunt's first use, reports lack detail"
+)
+SESSIONS = Limitation("what runs in a `tf.compat.v1.Session` is not checked", hides_failures=True)
+DRAWS = Limitation("a step that is run again draws other random numbers, and may not fail again")
+PIPELINES = Limitation("a NaN in a batch is not traced into the tf.data pipeline")
+REPLICAS = Limitation("reports name no replica, and eager replicas are not checked")
+KERAS_NAMES = Limitation("reports name no Keras layer or variable")
 
 _RUNTIME = "tensorflow.python.pywrap_tfe"
 _OPS = "tensorflow.python.framework.ops"
@@ -147,7 +149,7 @@ _function_named = names.find(f"{_OPS}:Graph._get_function")
 _read_only = names.find(
     "tensorflow.python.framework.auto_control_deps_utils:"
     "get_read_only_resource_input_indices_graph",
-    Loss("`watch` also checks and copies the variables that a function only reads"),
+    Limitation("`watch` also checks and copies the variables that a function only reads"),
     lambda graph: (),
 )
 _op_maker = names.getter(f"{_OPS}:Graph._create_op_internal")

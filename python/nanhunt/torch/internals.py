@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from nanhunt.private import CHECKS, RECORD, WATCH, Loss, PrivateNames
+from nanhunt.private import CHECKS, RECORD, WATCH, Limitation, PrivateNames
 
 # One overload of an operator, such as `torch.ops.aten.add.Tensor`.
 Operator = Any
@@ -18,29 +18,31 @@ Operator = Any
 names = PrivateNames("pytorch", "PyTorch", torch.__version__)
 _storage_keys = itertools.count()
 
-LINKS = Loss("gradient ops show the line of `backward`, and their causes are less exact")
-MODULES = Loss("reports name no module, and `nanhunt record` checks no step", ("record",))
-COMPOSITES = Loss("more ops are opaque, and `watch` cannot forestall a device-side assert")
-DECOMPOSITIONS = Loss("the ops that have no lowering of their own are opaque")
-ONE_HOT = Loss("an error that `one_hot` raises is not traced to its label")
-SPECTRA = Loss("a recording may change the rounding of singular values and eigenvalues")
-PRODUCTS = Loss("the gradient of a `prod` that has overflowed is opaque")
-NEGATED = Loss("a step that uses a lazily negated view leaves no trace")
-SPARSE = Loss("sparse gradients are not checked", hides_failures=True)
-SCALES = Loss("loss scales are not read, and their collapse may be missed", hides_failures=True)
-CLIPPING = Loss("the history has the norm of the gradients from after their clipping")
-EXTENSIONS = Loss("`nanhunt record` does not see an extension write into a tensor of zeros")
-SAMPLES = Loss("reports give no `sample_ids`")
-RANKS = Loss("each rank of a distributed job is on its own, and `watch` runs no step again")
-SHARDING = Loss("the gradients of FSDP2 are not traced to their parameters")
-COMPILED = Loss(
+LINKS = Limitation("gradient ops show the line of `backward`, and their causes are less exact")
+MODULES = Limitation("reports name no module, and `nanhunt record` checks no step", ("record",))
+COMPOSITES = Limitation("more ops are opaque, and `watch` cannot forestall a device-side assert")
+DECOMPOSITIONS = Limitation("the ops that have no lowering of their own are opaque")
+ONE_HOT = Limitation("an error that `one_hot` raises is not traced to its label")
+SPECTRA = Limitation("a recording may change the rounding of singular values and eigenvalues")
+PRODUCTS = Limitation("the gradient of a `prod` that has overflowed is opaque")
+NEGATED = Limitation("a step that uses a lazily negated view leaves no trace")
+SPARSE = Limitation("sparse gradients are not checked", hides_failures=True)
+SCALES = Limitation(
+    "loss scales are not read, and their collapse may be missed", hides_failures=True
+)
+CLIPPING = Limitation("the history has the norm of the gradients from after their clipping")
+EXTENSIONS = Limitation("`nanhunt record` does not see an extension write into a tensor of zeros")
+SAMPLES = Limitation("reports give no `sample_ids`")
+RANKS = Limitation("each rank of a distributed job is on its own, and `watch` runs no step again")
+SHARDING = Limitation("the gradients of FSDP2 are not traced to their parameters")
+COMPILED = Limitation(
     "compiled code runs eagerly while it is recorded, where a fault of the compiler does not show",
     hides_failures=True,
-    waits=True,
+    is_deferred=True,
 )
-CUDA_GRAPHS = Loss("compiled code runs eagerly in a step that `watch` runs again")
-DRAWS = Loss("the trace of a step with Inductor's dropout has other random numbers")
-SHARDING_RESET = Loss("under FSDP2 `watch` cannot re-run a step that raised")
+CUDA_GRAPHS = Limitation("compiled code runs eagerly in a step that `watch` runs again")
+DRAWS = Limitation("the trace of a step with Inductor's dropout has other random numbers")
+SHARDING_RESET = Limitation("under FSDP2 `watch` cannot re-run a step that raised")
 
 # The functions that are wrapped.
 RUN_BACKWARD = names.place("torch.autograd:_engine_run_backward")

@@ -17,7 +17,7 @@ from nanhunt.jax.capture.call_log import Call, Held
 from nanhunt.jax.capture.measures import is_inexact, measure
 from nanhunt.jax.core.arrays import is_array, is_deleted
 from nanhunt.jax.core.program import Eqn
-from nanhunt.step.raises import Raise, chain_of
+from nanhunt.step.raises import RaiseSite, chain_of
 from nanhunt.trace.source import PACKAGE_FOLDER, Stack, is_user_file
 
 # The message of an error may take further reads, as may a search for its details.
@@ -105,7 +105,7 @@ def find_read(calls: Sequence[Call], error: BaseException | None) -> Call | None
     """The read by Python whose test led to the exception."""
     if error is None or any(call.error is x for x in chain_of(error) for call in calls):
         return None
-    raises = [each for each in map(Raise, chain_of(error)) if each.may_refuse]
+    raises = [each for each in map(RaiseSite, chain_of(error)) if each.may_refuse]
     reads = [call for call in calls if call.kind == "fetch"][-_LATEST_READS:] if raises else []
     tests = [x for x in reversed(reads) if any(each.follows(_stack(x)) for each in raises)]
     if not tests:
@@ -130,7 +130,7 @@ def _find_test_for_nan(calls: Sequence[Call], error: BaseException) -> Call | No
     return None
 
 
-def _read_by_numpy(calls: Sequence[Call], raises: list[Raise]) -> Call | None:
+def _read_by_numpy(calls: Sequence[Call], raises: list[RaiseSite]) -> Call | None:
     """NumPy reads out of sight. This adds the read of a tested variable with NaN or Inf."""
     tested = (value for each in raises for value in each.tested_variables())
     for value in (x for x in tested if (type(x) is float or is_array(x)) and not is_deleted(x)):

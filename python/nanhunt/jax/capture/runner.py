@@ -16,7 +16,7 @@ from nanhunt.jax.capture.values import Rows, Value
 from nanhunt.jax.core import arrays
 from nanhunt.jax.core.arrays import Host
 from nanhunt.jax.core.program import Block, Cond, Eqn, Fill, Loop, Op, Scan, Var, reads
-from nanhunt.step.raises import Raise
+from nanhunt.step.raises import RaiseSite
 from nanhunt.trace.counts import Counts
 from nanhunt.trace.graph import View
 
@@ -215,9 +215,9 @@ class Runner:
         flags = [x for x in operands if x.data.dtype == bool and not x.data.shape]
         if op.eqns[-1].name == "check":
             tested = [flag for flag in flags if flag.data][:1]
-        elif not Raise(error).is_statement:
+        elif not RaiseSite(error).is_statement:
             return None
-        elif self._branches and Raise(error).is_unconditional:
+        elif self._branches and RaiseSite(error).is_unconditional:
             cond, index = self._branches[-1]
             name, source, tested = "cond", cond.source, [index]
         else:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from nanhunt.catch.adapter import Call
+from nanhunt.catch.adapter import StepCall
 from nanhunt.jax.core.trees import parse_path
 
 # A pytree's leaves and its structure.
@@ -102,7 +102,7 @@ def _names(parts: Sequence[Part], roots: Sequence[str]) -> list[str]:
     return [name for part, root in zip(parts, roots, strict=False) for name in part.names(root)]
 
 
-def arguments_of(call: Call) -> dict[str, Any]:
+def arguments_of(call: StepCall) -> dict[str, Any]:
     """By name, in the order in which a pytree has them."""
     names = _parameter_names(call.function, len(call.args))
     return dict(zip(names, call.args, strict=True)) | dict(sorted(call.kwargs.items()))

@@ -34,7 +34,7 @@ from nanhunt.jax.launch.logged_steps import (
 )
 from nanhunt.launch.session import Hook, Session
 from nanhunt.messages import warn_unchecked
-from nanhunt.step.raises import Raise
+from nanhunt.step.raises import RaiseSite
 from nanhunt.step.rule import Reading
 from nanhunt.trace.source import is_user_file
 
@@ -178,7 +178,7 @@ class JaxHook(Capture, Hook):
         if self._has_trained:
             is_own = step is not None and (step.last is None or step.last in calls)
             is_check = step is not None and step.last in calls and call.kind == "fetch"
-            if is_check and Raise(error).is_users and not recording.reading().has("fetched"):
+            if is_check and RaiseSite(error).is_users and not recording.reading().has("fetched"):
                 # The program's verdict on its finite results, such as too low an accuracy.
                 return
         else:

@@ -16,7 +16,7 @@ from typing import Any
 
 import jax
 
-from nanhunt.catch.adapter import Adapter, Call, PendingReading, Remembered
+from nanhunt.catch.adapter import Adapter, PendingReading, SavedInputs, StepCall
 from nanhunt.catch.options import WatchOptions
 from nanhunt.catch.python_state import PythonState
 from nanhunt.catch.reachable import ReachableObjects
@@ -102,29 +102,29 @@ class JaxAdapter(Adapter):
 
     def _clear(self) -> None:
         """Lets go of what only a running step needs."""
-        self._given: tuple[Call, Flat, dict[int, int], Hashable] | None = None
+        self._given: tuple[StepCall, Flat, dict[int, int], Hashable] | None = None
         self._kept: list[Leaves] = []
         self._before: dict[int, tuple[Ref, Measures, int]] = {}
         self._recorder: JaxRecorder | None = None
 
-    def accepts(self, call: Call) -> bool:
+    def accepts(self, call: StepCall) -> bool:
         return internals.is_top_level() and not internals.is_watching()
 
-    def is_graph(self, call: Call) -> bool:
+    def is_graph(self, call: StepCall) -> bool:
         return self._look_at(call)[3] in self._graphs
 
-    def needs_recording(self, call: Call) -> bool:
+    def needs_recording(self, call: StepCall) -> bool:
         """With a log of its calls, a step of Python never has to run again."""
         return not self.is_graph(call)
 
     def discover(self, reachable: ReachableObjects, python_state: PythonState) -> None:
         self._slots, self._given = Slots(reachable), None
 
-    def declare_inputs(self, call: Call) -> Declarations:
+    def declare_inputs(self, call: StepCall) -> Declarations:
         """Names what a recorded step is given."""
         return Declarations(_entries(self._slots.named(arguments_of(call))), is_call=True)
 
-    def declare_outputs(self, declared: Declarations, call: Call, result: Any) -> None:
+    def declare_outputs(self, declared: Declarations, call: StepCall, result: Any) -> None:
         arguments = arguments_of(call)
         after = _entries(self._slots.named(arguments))
         earlier = {(path, id(array)) for path, array in declared.before}
@@ -135,11 +135,11 @@ class JaxAdapter(Adapter):
         declared.after = trees.entries(("result",), result)
         declared.after += [entry for entry in after if entry.path[0] in changed]
 
-    def bytes_to_copy(self, call: Call) -> int:
+    def bytes_to_copy(self, call: StepCall) -> int:
         form = self._graphs[self._look_at(call)[3]]
         return form.nbytes if form.donated and self._options.may_copy_parameters else 0
 
-    def snapshot(self, call: Call, is_full: bool) -> Leaves:
+    def snapshot(self, call: StepCall, is_full: bool) -> Leaves:
         _, (leaves, _), sources, key = self._look_at(call)
         state = {output: leaves[at] for at, output in sources.items()}
         if not (key in self._graphs and self._graphs[key].donated):
@@ -152,7 +152,7 @@ class JaxAdapter(Adapter):
         self._copies = [(weak(leaf), saved) for leaf, saved in copies]
         return kept
 
-    def remember(self, call: Call) -> Remembered:
+    def save_inputs(self, call: StepCall) -> SavedInputs:
         _, (leaves, structure), sources, key = self._look_at(call)
         others = {at: leaf for at, leaf in enumerate(leaves) if at not in sources}
         if key in self._graphs:
@@ -163,12 +163,12 @@ class JaxAdapter(Adapter):
         if self.can_rerun and has_accelerator():
             self._on_device.offload()
         nbytes = sum([getattr(leaf, "nbytes", 0) for leaf in others.values()])
-        return Remembered(_Inputs(call.function, structure, self._slots, sources, others), nbytes)
+        return SavedInputs(_Inputs(call.function, structure, self._slots, sources, others), nbytes)
 
-    def begin(self, call: Call) -> None:
+    def begin(self, call: StepCall) -> None:
         self._look_at(call)
 
-    def invoke(self, call: Call) -> Any:
+    def invoke(self, call: StepCall) -> Any:
         if replaying():
             return self._invoke_again(call)
         self._error = None
@@ -181,7 +181,7 @@ class JaxAdapter(Adapter):
             raise
         return result
 
-    def _invoke_again(self, call: Call) -> Any:
+    def _invoke_again(self, call: StepCall) -> Any:
         if self._recorder is None or self._error is None:
             # A recorded call takes the slow path, where JAX may refuse what it had let pass.
             with internals.without_prints(), jax.debug_nans(False), jax.debug_infs(False):
@@ -248,7 +248,7 @@ class JaxAdapter(Adapter):
     def needs_last_step(self) -> bool:
         return self._is_chained or bool(self._returned_errors)
 
-    def deliver(self, result: Any) -> Any:
+    def release_result(self, result: Any) -> Any:
         self._undelivered, self._flat = [], []
         if self._parked:
             # Nothing of the re-run may be left on the device.
@@ -260,7 +260,7 @@ class JaxAdapter(Adapter):
             self._outputs = [*map(weak, made), *self._outputs[len(made) :]] if made else []
         return result
 
-    def read_state(self, call: Call | None) -> Reading:
+    def read_state(self, call: StepCall | None) -> Reading:
         if call is None and self._throws_at_exit():
             return self._raised()
         if call is None:
@@ -274,7 +274,7 @@ class JaxAdapter(Adapter):
     def is_failure(self, error: Exception) -> bool:
         return self._is_refused
 
-    def review(self, reading: Reading, recorder: Recorder, is_later: bool) -> Reading:
+    def resolve_tentative(self, reading: Reading, recorder: Recorder, is_later: bool) -> Reading:
         assert isinstance(reading, Question) and isinstance(recorder, JaxRecorder)
         if not self.can_rerun:
             return replace(reading, is_tentative=False)
@@ -298,7 +298,7 @@ class JaxAdapter(Adapter):
             gc.collect()
         self._flat = [snapshot.get(at) for at in range(max(snapshot, default=-1) + 1)]
 
-    def recall(self, content: _Inputs) -> Call:
+    def load_inputs(self, content: _Inputs) -> StepCall:
         kept = {at: self._flat[source] for at, source in content.sources.items()} | content.others
         leaves = [kept[at] for at in sorted(kept)]
         leaves = [x.restored() if isinstance(x, arrays.Saved) else x for x in leaves]
@@ -306,9 +306,9 @@ class JaxAdapter(Adapter):
             raise RuntimeError("its arguments were donated, and there is no copy of them")
         args, kwargs, values = content.structure.unflatten(leaves)
         content.slots.write(values)
-        return Call(content.function, args, kwargs)
+        return StepCall(content.function, args, kwargs)
 
-    def skipped_result(self, call: Call, result: Any) -> Any:
+    def skipped_result(self, call: StepCall, result: Any) -> Any:
         assert self._form is not None
         inputs, self._spoiled = self._flatten(call)[0], Reading()
         self._flat, self._outputs = [], []
@@ -321,7 +321,7 @@ class JaxAdapter(Adapter):
         self._outputs = list(map(weak, leaves + changed))
         return structure.unflatten(leaves)
 
-    def start_recording(self, call: Call, options: RecorderOptions) -> Recorder:
+    def start_recording(self, call: StepCall, options: RecorderOptions) -> Recorder:
         self._recorder = JaxRecorder(Capture(self._options.may_copy_parameters, is_frugal=True))
         self._recorder.declared = self.declare_inputs(call)
         self._recorder.start()
@@ -336,7 +336,7 @@ class JaxAdapter(Adapter):
     def batch_only_trace(self, snapshot: Any, content: _Inputs) -> Writable | None:
         leaves = [content.others.get(at) for at in range(content.structure.num_leaves)]
         args, kwargs, _ = content.structure.unflatten(leaves)
-        batch = _entries(arguments_of(Call(content.function, args, kwargs)))
+        batch = _entries(arguments_of(StepCall(content.function, args, kwargs)))
         return Recording([], Declarations(batch=[(entry, 0) for entry in batch]))
 
     def _raised(self) -> Reading:
@@ -354,11 +354,11 @@ class JaxAdapter(Adapter):
         recorder.stop(self._error)
         return self._error is not None
 
-    def _flatten(self, call: Call) -> Flat:
+    def _flatten(self, call: StepCall) -> Flat:
         tree = call.args, dict(call.kwargs), self._slots.read()
         return jax.tree.flatten(tree, self._slots.is_leaf)
 
-    def _look_at(self, call: Call) -> tuple[Call, Flat, dict[int, int], Hashable]:
+    def _look_at(self, call: StepCall) -> tuple[StepCall, Flat, dict[int, int], Hashable]:
         """Its inputs, which output of the last step each one is, and the key of its graph."""
         if self._given is None or self._given[0] is not call:
             leaves, structure = flat = self._flatten(call)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from nanhunt.catch.adapter import Call
+from nanhunt.catch.adapter import StepCall
 from nanhunt.jax import internals
 from nanhunt.jax.capture import refusals
 from nanhunt.jax.capture.recorder import JaxRecorder, Recording
@@ -30,7 +30,7 @@ _WRAPPERS = re.compile(
 class Finished(NamedTuple):
     """A step that has just run. `key` is that of its graph."""
 
-    call: Call
+    call: StepCall
     key: Hashable
     slots: Slots
     inputs: Flat

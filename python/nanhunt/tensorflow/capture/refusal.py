@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from nanhunt.step.raises import Raise, chain_of
+from nanhunt.step.raises import RaiseSite, chain_of
 from nanhunt.tensorflow.capture.builder import Builder
 from nanhunt.tensorflow.core.errors import is_about_values
 from nanhunt.tensorflow.core.values import Call
@@ -31,7 +31,7 @@ def find_refusal(builder: Builder, last: BaseException | None) -> Refusal | None
         if failed is not None and type(error) is type(failed[1]):
             return Refusal(*failed) if is_about_values(failed[1]) else None
         if isinstance(error, Exception):
-            place = Raise(error)
+            place = RaiseSite(error)
             for test in reversed(builder.reads):
                 stack: Any = test.origin.stack
                 if place.follows(stack):

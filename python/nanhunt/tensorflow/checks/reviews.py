@@ -86,7 +86,7 @@ class Reviews:
             self.is_update_owed = reading.has("loss", "gradient") and not reading.updates
         return reading
 
-    def review(self, question: Reading, outcome: Outcome, is_later: bool) -> Reading:
+    def resolve_tentative(self, question: Reading, outcome: Outcome, is_later: bool) -> Reading:
         if question.has("raised"):
             is_shape = outcome.refuses_shape and not is_later
             return replace(question.without("raised") if is_shape else question, is_tentative=False)

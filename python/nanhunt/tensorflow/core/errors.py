@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from nanhunt.step.raises import Raise, chain_of
+from nanhunt.step.raises import RaiseSite, chain_of
 
 # What a kernel says of a mistake that no value is to blame for.
 _ABOUT_CODE = re.compile(
@@ -24,7 +24,7 @@ _FLOATS = re.compile(r"float|\d\.|\bnan\b|\binf\b")
 
 def refuses_value(error: BaseException | None, is_in_step: bool = True) -> bool:
     return isinstance(error, Exception) and any(
-        is_about_values(each) or Raise(each).follows_noted_test(is_in_step)
+        is_about_values(each) or RaiseSite(each).follows_noted_test(is_in_step)
         for each in chain_of(error)
     )
 

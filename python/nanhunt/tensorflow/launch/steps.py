@@ -17,7 +17,7 @@ from typing import Any
 import tensorflow as tf
 
 from nanhunt.catch import exits
-from nanhunt.catch.adapter import Call
+from nanhunt.catch.adapter import StepCall
 from nanhunt.catch.watcher import Watcher
 from nanhunt.launch.session import Hook, Session
 from nanhunt.messages import warn_unchecked
@@ -76,17 +76,17 @@ class _Progress:
 
 
 class _FunctionAdapter(TensorFlowAdapter):
-    def batch_of(self, call: Call) -> list[tuple[str, Any]]:
+    def batch_of(self, call: StepCall) -> list[tuple[str, Any]]:
         function, *inputs = call.args
         return [] if isinstance(function, Subgraph) else internals.named_arguments(function, inputs)
 
-    def results_of(self, call: Call, result: Any) -> Any:
+    def results_of(self, call: StepCall, result: Any) -> Any:
         function = call.args[0]
         if isinstance(function, Subgraph):
             return None
         return result and internals.structured_results(function, result)
 
-    def is_graph(self, call: Call) -> bool:
+    def is_graph(self, call: StepCall) -> bool:
         return True
 
 
@@ -281,7 +281,7 @@ class Steps(EagerLog, Hook):
                 self._watcher = self._session.watcher(
                     _FunctionAdapter(internals.call, self._session.options)
                 )
-            return self._watcher.run(Call(internals.call, (function, *inputs)), number)
+            return self._watcher.run(StepCall(internals.call, (function, *inputs)), number)
 
     def _run_session(self, run: Subgraph, inputs: Sequence[Tensor], *args: Any) -> Any:
         """A run without gradients hands all its results to Python, so it is judged at once."""
@@ -437,7 +437,7 @@ class Steps(EagerLog, Hook):
             # What a graph prints is out of sight.
             reading = replace(reading, faults=recorder.reading().without("raised").faults)
         if reading.is_tentative:
-            reading = self._reviews.review(reading, recorder.outcome(), is_later=False)
+            reading = self._reviews.resolve_tentative(reading, recorder.outcome(), is_later=False)
         if now.error is not None and not recorder.outcome().refuses_shape:
             reading = reading.adding("raised", type(now.error).__name__)
         if now.losses:

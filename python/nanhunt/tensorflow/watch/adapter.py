@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from nanhunt.catch.adapter import Adapter, Call, Held, PendingReading, Remembered
+from nanhunt.catch.adapter import Adapter, PendingReading, SavedInputs, StepAborted, StepCall
 from nanhunt.catch.options import WatchOptions
 from nanhunt.catch.python_state import PythonState
 from nanhunt.catch.reachable import ReachableObjects
@@ -60,7 +60,7 @@ class TensorFlowAdapter(Adapter):
         self._check = Check(self._state, self._reviews)
         self.numbers: Numbers = self._check.numbers
         self._saver = Saver(self._state, options.may_copy_parameters)
-        self._past = Past(Call(function), self._saver.snapshot)
+        self._past = Past(StepCall(function), self._saver.snapshot)
         self._reading = Reading()
         # The step that is being recorded.
         self._recorded: Step | None = None
@@ -85,10 +85,10 @@ class TensorFlowAdapter(Adapter):
     def can_rerun(self) -> bool:  # type: ignore[override]
         return not (self._has_collectives or self._saver.snapshot.is_partial)
 
-    def accepts(self, call: Call) -> bool:
+    def accepts(self, call: StepCall) -> bool:
         return not tf.inside_function() and thread.step is None and thread.log is None
 
-    def is_graph(self, call: Call) -> bool:
+    def is_graph(self, call: StepCall) -> bool:
         if self._past.has_only_runs or not tf.executing_eagerly():
             return True
         kinds = tf.types.experimental.PolymorphicFunction, tf.types.experimental.ConcreteFunction
@@ -99,19 +99,19 @@ class TensorFlowAdapter(Adapter):
         check_hooks()
         follow_keras()
 
-    def bytes_to_copy(self, call: Call) -> int:
+    def bytes_to_copy(self, call: StepCall) -> int:
         written = self._written_outside
         if self._has_sessions or len(written) > _MAX_SMALL_CHANGES:
             return 0
         return self._saver.cost() if all(map(self._saver.is_small, written)) else 0
 
-    def snapshot(self, call: Call, is_full: bool) -> Snapshot:
+    def snapshot(self, call: StepCall, is_full: bool) -> Snapshot:
         is_full |= self._options.on_failure == "continue"
         self._saver = Saver(self._state, self._options.may_copy_parameters, is_full)
         self._batch_bytes, self._written_outside = 0, set()
         return self._saver.snapshot
 
-    def remember(self, call: Call) -> Remembered:
+    def save_inputs(self, call: StepCall) -> SavedInputs:
         self._is_graph = self._reviews.may_ask_again = self.is_graph(call)
         if self._batch_bytes > devices.SPARE_BYTES and devices.has_accelerator():
             self._past.move_batch_to_host(call)
@@ -123,16 +123,16 @@ class TensorFlowAdapter(Adapter):
         self._again, self._drawn_bytes = None, 0
         nbytes = bytes_in(call)
         self._batch_bytes += nbytes
-        return Remembered(past, nbytes)
+        return SavedInputs(past, nbytes)
 
-    def begin(self, call: Call) -> None:
+    def begin(self, call: StepCall) -> None:
         self._check, self._writes = Check(self._state, self._reviews), 0
         self.numbers = self._check.numbers
         if self._again is None:
             self._guard(self._measure_start)
         thread.step = self
 
-    def invoke(self, call: Call) -> Any:
+    def invoke(self, call: StepCall) -> Any:
         try:
             return call.function(*call.args, **call.kwargs)
         except (Exception, SystemExit) as error:
@@ -172,7 +172,7 @@ class TensorFlowAdapter(Adapter):
                     past.snapshot.add_variable(key, handle, on_host=is_due)
         return PendingReading(self._reading)
 
-    def read_state(self, call: Call | None) -> Reading:
+    def read_state(self, call: StepCall | None) -> Reading:
         state = self._state
         failed = {fault["name"] for fault in self._reading.faults if fault["kind"] == "state"}
         faults = [
@@ -186,9 +186,9 @@ class TensorFlowAdapter(Adapter):
     def is_failure(self, error: Exception) -> bool:
         return refuses_value(error) and not self._check.is_refusal_unsure
 
-    def review(self, reading: Reading, recorder: Recorder, is_later: bool) -> Reading:
+    def resolve_tentative(self, reading: Reading, recorder: Recorder, is_later: bool) -> Reading:
         assert isinstance(recorder, TensorFlowRecorder)
-        reading = self._reviews.review(reading, recorder.outcome(), is_later)
+        reading = self._reviews.resolve_tentative(reading, recorder.outcome(), is_later)
         self._reading = self._reading if is_later else reading
         return reading
 
@@ -210,11 +210,11 @@ class TensorFlowAdapter(Adapter):
             self._positions.add_iterators_of(snapshot)
         snapshot.restore()
 
-    def recall(self, content: Past) -> Call:
+    def load_inputs(self, content: Past) -> StepCall:
         self._again = content, iter(content.taken), iter(content.calls)
         content.changed.restore()
         if content.has_only_runs:
-            return Call(runs.replay, (content.taken, content.error is not None))
+            return StepCall(runs.replay, (content.taken, content.error is not None))
         return copy_of(content.call)
 
     def state_bytes(self) -> int:
@@ -224,7 +224,7 @@ class TensorFlowAdapter(Adapter):
     def can_rewind(self, content: Past) -> bool:
         return not content.snapshot.lost
 
-    def skipped_result(self, call: Call, result: Any) -> Any:
+    def skipped_result(self, call: StepCall, result: Any) -> Any:
         # An iterator goes on after the bad batch.
         self._positions.restore()
         write_back(self._state.changing)
@@ -232,7 +232,7 @@ class TensorFlowAdapter(Adapter):
         self._reviews.is_update_owed = False
         return result
 
-    def start_recording(self, call: Call, options: RecorderOptions) -> Recorder:
+    def start_recording(self, call: StepCall, options: RecorderOptions) -> Recorder:
         purpose = Purpose.TRAINING if self._present is None else Purpose.RERUN
         self.records_live |= purpose is Purpose.TRAINING
         self._is_left_unlogged = False
@@ -267,7 +267,7 @@ class TensorFlowAdapter(Adapter):
                 recorder.input(path, tf.constant(leaf) if is_numeric else leaf)
         return recorder
 
-    def batch_of(self, call: Call) -> list[tuple[str, Any]]:
+    def batch_of(self, call: StepCall) -> list[tuple[str, Any]]:
         try:
             return list(
                 inspect.signature(call.function).bind(*call.args, **call.kwargs).arguments.items()
@@ -275,7 +275,7 @@ class TensorFlowAdapter(Adapter):
         except (TypeError, ValueError):
             return [("batch", call.args), *call.kwargs.items()]
 
-    def results_of(self, call: Call, result: Any) -> Any:
+    def results_of(self, call: StepCall, result: Any) -> Any:
         return result
 
     def will_write(self, handles: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
@@ -294,13 +294,13 @@ class TensorFlowAdapter(Adapter):
     def before_write(self, inputs: Sequence[Tensor]) -> None:
         if self._again is not None:
             if self._writes == self._again[0].writes:
-                raise Held
+                raise StepAborted
             self._writes += 1
             self._meet(inputs, is_written=True)
         elif reading := self._guard(self._before_first_write, inputs):
             try:
                 self.listener.must_hold(reading)
-            except Held:
+            except StepAborted:
                 # A re-run has to show a NaN that is born in the update.
                 self._past.writes = self._writes - self._check.has_bad_gradients
                 raise

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nanhunt.catch.adapter import Call
+from nanhunt.catch.adapter import StepCall
 from nanhunt.tensorflow import internals
 from nanhunt.tensorflow.checks.state import Snapshot
 from nanhunt.tensorflow.core import devices, tensors
@@ -17,7 +17,7 @@ from nanhunt.tensorflow.core.traits import FirstRun
 class Past:
     """A step's call, and what it took from outside while it first ran."""
 
-    call: Call
+    call: StepCall
     snapshot: Snapshot
     # The small variables that the program changed just before it.
     changed: Snapshot = field(default_factory=Snapshot)
@@ -41,7 +41,7 @@ class Past:
         ahead = [element for each in self.calls for element in each.elements.values()]
         return _bytes_in([self.elements, ahead])
 
-    def move_batch_to_host(self, following: Call) -> None:
+    def move_batch_to_host(self, following: StepCall) -> None:
         """But for what the next call is given too."""
         given, call = set(map(id, leaves_of(following))), self.call
 
@@ -52,17 +52,17 @@ class Past:
         call.args, call.kwargs = _mapped(moved, call.args), _mapped(moved, call.kwargs)
 
 
-def copy_of(call: Call) -> Call:
+def copy_of(call: StepCall) -> StepCall:
     """Tensors never change, but a loader may fill the same array again."""
     args, kwargs = _mapped(_copied, (call.args, dict(call.kwargs)))
-    return Call(call.function, args, kwargs)
+    return StepCall(call.function, args, kwargs)
 
 
-def leaves_of(call: Call) -> list[Any]:
+def leaves_of(call: StepCall) -> list[Any]:
     return [leaf for _, leaf in tensors.named_leaves("", (call.args, call.kwargs))]
 
 
-def bytes_in(call: Call) -> int:
+def bytes_in(call: StepCall) -> int:
     return _bytes_in((call.args, call.kwargs))
 
 

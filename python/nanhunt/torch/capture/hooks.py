@@ -19,7 +19,7 @@ from torch.optim.optimizer import (
 )
 
 from nanhunt.catch.sandbox import replaying
-from nanhunt.private import Place
+from nanhunt.private import Attribute
 from nanhunt.torch import internals
 from nanhunt.torch.capture import compiled_runs as runs
 from nanhunt.torch.capture.dispatch import RecordingMode, own_composites, usual_composites
@@ -105,7 +105,7 @@ class Hooks:
     def _wrap(
         self,
         undo: ExitStack,
-        place: Place | None,
+        place: Attribute | None,
         handler: Function,
         elsewhere: Function | None = None,
     ) -> None:
@@ -116,7 +116,7 @@ class Hooks:
         original = getattr(owner, name)
 
         def choose(original: Function, args: Any, kwargs: Any) -> Any:
-            if not regions.is_deaf():
+            if not regions.is_paused():
                 if self._is_listening():
                     return handler(original, args, kwargs)
                 if elsewhere is not None and threading.get_ident() != self._thread:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from nanhunt.step.raises import Raise, chain_of
+from nanhunt.step.raises import RaiseSite, chain_of
 from nanhunt.step.rule import Reading, read_outputs, spoils_state
 from nanhunt.torch.capture.gradients import Gradient
 from nanhunt.torch.capture.memory import Place
@@ -263,7 +263,7 @@ def _raising_call(step: Step) -> tuple[Call, Exception] | None:
     for error in chain_of(step.error):
         if not isinstance(error, Exception):
             continue
-        place = Raise(error)
+        place = RaiseSite(error)
         # The autograd engine may hand on a copy of the exception.
         if failed and (type(error), str(error)) == (type(failed[1]), str(failed[1])):
             return failed

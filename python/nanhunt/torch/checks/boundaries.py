@@ -20,7 +20,7 @@ from torch.optim.optimizer import (
 
 from nanhunt.catch import sandbox
 from nanhunt.catch.policy import Policy
-from nanhunt.private import Place
+from nanhunt.private import Attribute
 from nanhunt.step.raises import note_test
 from nanhunt.torch import internals
 from nanhunt.torch.capture.hooks import Function, with_closure
@@ -221,7 +221,7 @@ class _Fetch:
         if tensor is None:
             return self._method
         listener = _thread.listener
-        if listener is not None and not regions.is_deaf():
+        if listener is not None and not regions.is_paused():
             frame = sys._getframe(1)
             is_optimizers = _thread.updating is not None and not torch.is_grad_enabled()
             if not (is_optimizers or frame.f_code.co_filename.startswith(_NOT_FETCHING)):
@@ -230,7 +230,7 @@ class _Fetch:
         return self._method.__get__(tensor, kind)
 
 
-def _wrap(place: Place | None, handler: Function) -> None:
+def _wrap(place: Attribute | None, handler: Function) -> None:
     if place is None:
         return
     original = getattr(*place)

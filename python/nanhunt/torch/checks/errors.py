@@ -4,7 +4,7 @@ import re
 
 import torch
 
-from nanhunt.step.raises import Raise, chain_of
+from nanhunt.step.raises import RaiseSite, chain_of
 from nanhunt.torch import internals
 from nanhunt.torch.core import tensors
 from nanhunt.torch.core.device_asserts import DeviceAssertError
@@ -23,7 +23,7 @@ def is_about_numbers(error: BaseException, is_in_step: bool = True) -> bool:
 def _refuses(error: BaseException, is_in_step: bool) -> bool:
     if isinstance(error, DeviceAssertError):
         return True
-    place = Raise(error)
+    place = RaiseSite(error)
     if place.is_statement:
         is_followed = place.follows_noted_test(is_in_step) or place.gives_up_on(torch.Tensor)
         # `torch.equal` and `torch.allclose` read a tensor where no hook sees it.

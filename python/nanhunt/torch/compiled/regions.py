@@ -133,7 +133,7 @@ def _memory_of(node: Node) -> Any:
     return node
 
 
-def is_deaf() -> bool:
+def is_paused() -> bool:
     """Whether the compiler is at work in this thread, or code that it has made is running."""
     return _thread.is_aside or internals.compile_context() is not None
 

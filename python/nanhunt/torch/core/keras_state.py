@@ -102,7 +102,7 @@ class KerasState(torch.nn.Module):
         return [("learning_rate", rate), *others]
 
     def _add_optimizer(self, optimizer: Any) -> None:
-        listen_to_rates(_hear, is_deaf=torch.compiler.is_compiling)
+        listen_to_rates(_hear, is_paused=torch.compiler.is_compiling)
         for variable in optimizer.variables:
             self.of_optimizers.add(id(variable.value))
             if variable.name == "learning_rate" and self._rate_variable is None:

@@ -10,7 +10,7 @@ import torch
 from nanhunt.catch.failure import Failure
 from nanhunt.launch.session import Session
 from nanhunt.messages import say, warn
-from nanhunt.ranks.crew import peer_symptom
+from nanhunt.ranks.writer import peer_symptom
 from nanhunt.step.recorder import CHEAP
 from nanhunt.step.rule import Reading, Verdict
 from nanhunt.torch import internals
@@ -130,9 +130,9 @@ class Judge:
             self._last_scalars = set() if reading.faults else _scalars_of(step)
         self._last = step if objects.nbytes <= _SMALL_BYTES and not reading.faults else None
         skips = self.submit(step, number, self._reviewed(step, reading), is_whole)
-        if self._session.crew is not None:
+        if self._session.rank_writer is not None:
             outline = self._outline if step is None else Outline(step)
-            self._session.crew.note_passed(number, outline or Outline())
+            self._session.rank_writer.note_passed(number, outline or Outline())
         return skips
 
     def submit(
@@ -232,18 +232,21 @@ class Judge:
             self.submit(None, number, reading)
 
     def is_lost_peer(self, error: BaseException) -> bool:
-        return self._session.crew is not None and self._session.crew.world.has_lost_peer(error)
+        return (
+            self._session.rank_writer is not None
+            and self._session.rank_writer.world.has_lost_peer(error)
+        )
 
     def judge_lost_peer(self, step: Step, number: int, error: BaseException) -> bool:
         """Says whether the error only tells of another rank's end."""
-        crew = self._session.crew
-        if crew is None or not crew.world.has_lost_peer(error):
+        rank_writer = self._session.rank_writer
+        if rank_writer is None or not rank_writer.world.has_lost_peer(error):
             return False
         recorder = self._recorder(step, error)
         reading = recorder.reading().without("raised")
         if reading.faults:
             self.submit(step, number, replace(reading, updates=True), error=error)
-        elif not crew.has_stood_in(number):
+        elif not rank_writer.has_stood_in(number):
             # No NaN was seen, so the command has caught nothing. But this much is on record.
             self._session.write(recorder, Failure(number, peer_symptom("a lost rank")))
         return True
@@ -271,9 +274,9 @@ class Judge:
         return replace(reading, faults=faults, is_tentative=False)
 
     def _meet_ranks(self, item: Any) -> None:
-        if self._session.crew is None and (world := find_world(self.objects)) is not None:
+        if self._session.rank_writer is None and (world := find_world(self.objects)) is not None:
             self._session.join(world)
-        if self._session.crew is None or self._has_checked_set_up:
+        if self._session.rank_writer is None or self._has_checked_set_up:
             return
         self._has_checked_set_up = item is None
         callers = (dict(local_variables(x)).get("self") for x, _ in traceback.walk_stack(None))

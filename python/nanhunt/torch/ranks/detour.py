@@ -18,12 +18,15 @@ class Detour(internals.DispatchMode):
     """`twins` has a stand-in for each group that can have one. Without it, the rank is alone."""
 
     def __init__(
-        self, twins: Mapping[str, groups.Group] | None, seconds: float, keeps_own_sums: bool = False
+        self,
+        twins: Mapping[str, groups.Group] | None,
+        seconds: float,
+        skips_all_reduce: bool = False,
     ) -> None:
         super().__init__()
         self._twins = twins
         self._seconds = seconds
-        self._keeps_own_sums = keeps_own_sums
+        self._keeps_own_sums = skips_all_reduce
 
     def __torch_dispatch__(
         self,
@@ -55,10 +58,10 @@ class Detour(internals.DispatchMode):
         return collectives.complete(info, arguments, returned, results, self._seconds)
 
 
-def _alone(info: OperatorInfo, args: Sequence[Any], keeps_own_sums: bool) -> Any:
+def _alone(info: OperatorInfo, args: Sequence[Any], skips_all_reduce: bool) -> Any:
     if info.name == "c10d.barrier":
         return groups.finished_work([])
     # A broadcast is how DDP shares its buffers, which the step has done once already.
-    if info.name == "c10d.broadcast_" or (keeps_own_sums and info.name == "c10d.allreduce_"):
+    if info.name == "c10d.broadcast_" or (skips_all_reduce and info.name == "c10d.allreduce_"):
         return args[0], groups.finished_work(list(tensors_in(args[0])))
     raise NeedsOtherRanks(f"{info.name} needs the other ranks")

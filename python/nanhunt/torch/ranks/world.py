@@ -106,12 +106,12 @@ class TorchWorld:
             yield
 
     @contextlib.contextmanager
-    def alone(self, keeps_own_sums: bool = False) -> Iterator[None]:
+    def alone(self, skips_all_reduce: bool = False) -> Iterator[None]:
         with contextlib.ExitStack() as undo:
             for module in groups.replicated(self._objects.modules):
                 undo.enter_context(groups.without_sync(module))
             undo.enter_context(without_compiling())
-            undo.enter_context(Detour(None, 0, keeps_own_sums))
+            undo.enter_context(Detour(None, 0, skips_all_reduce))
             yield
 
     def is_origin(self, trace: Writable) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from nanhunt.catch.adapter import Adapter, Call, Held, PendingReading, Remembered
+from nanhunt.catch.adapter import Adapter, PendingReading, SavedInputs, StepAborted, StepCall
 from nanhunt.catch.options import WatchOptions
 from nanhunt.catch.policy import Policy
 from nanhunt.catch.python_state import PythonState
@@ -85,7 +85,7 @@ class TorchAdapter(Adapter):
     def world(self) -> TorchWorld | None:
         return find_world(self._objects)
 
-    def accepts(self, call: Call) -> bool:
+    def accepts(self, call: StepCall) -> bool:
         is_busy = TorchRecorder.is_running or torch.compiler.is_dynamo_compiling()
         return not (is_busy or tensors.is_capturing())
 
@@ -102,21 +102,21 @@ class TorchAdapter(Adapter):
         if self.can_rerun and has_peers():
             self._check_set_up([*reachable.objects, *self._objects.modules])
 
-    def snapshot(self, call: Call, is_full: bool) -> Snapshot:
+    def snapshot(self, call: StepCall, is_full: bool) -> Snapshot:
         if self._objects.have_changed():
             self._refresh()
         self._past = self._snapshot = None
         self._snapshot = self._take_snapshot(is_full)
         return self._snapshot
 
-    def remember(self, call: Call) -> Remembered:
+    def save_inputs(self, call: StepCall) -> SavedInputs:
         assert self._snapshot is not None
         held = self._arguments.hold(call, self._objects.parameter_ids)
         self._past = Past(held, Surroundings(self._objects), self._snapshot)
         self._past.copied_at = 0 if self._snapshot.has_parameters else None
-        return Remembered(self._past, self._arguments.nbytes)
+        return SavedInputs(self._past, self._arguments.nbytes)
 
-    def begin(self, call: Call) -> None:
+    def begin(self, call: StepCall) -> None:
         self._check.begin()
         self._keras.begin()
         self._updates, self._is_inside, self._is_outside = 0, True, False
@@ -132,7 +132,7 @@ class TorchAdapter(Adapter):
             reads.start()
             self._reads = reads
 
-    def invoke(self, call: Call) -> Any:
+    def invoke(self, call: StepCall) -> Any:
         if self._reruns is None:
             return call.function(*call.args, **call.kwargs)
         assert self._past is not None
@@ -180,7 +180,7 @@ class TorchAdapter(Adapter):
         if self._reruns is not None:
             is_real = past.copied_at is not None and past.copied_at <= self._updates
             if self._updates == past.held_at and (not is_real or self._fails(optimizer)):
-                raise Held
+                raise StepAborted
             return not is_real
         self._guard(self._meet, [optimizer])
         reading = self._guard(self._check.before_update, optimizer)
@@ -197,7 +197,7 @@ class TorchAdapter(Adapter):
         assert self._past is not None
         if self._reruns is not None:
             if self._updates == self._past.held_at:
-                raise Held
+                raise StepAborted
         elif self._check.is_update_unsafe:
             reading = self._guard(self._check.after_update)
             if reading is not None and reading.has("state"):
@@ -237,7 +237,7 @@ class TorchAdapter(Adapter):
             self._past.has_lost_device = True
             return _Lost(error)
 
-    def read_state(self, call: Call | None) -> Reading:
+    def read_state(self, call: StepCall | None) -> Reading:
         self._objects.refresh()
         with internals.unrecorded():
             reading = self._check.read_state()
@@ -256,7 +256,7 @@ class TorchAdapter(Adapter):
     def is_failure(self, error: Exception) -> bool:
         return is_about_numbers(error)
 
-    def review(self, reading: Reading, recorder: Any, is_later: bool) -> Reading:
+    def resolve_tentative(self, reading: Reading, recorder: Any, is_later: bool) -> Reading:
         shown, outcome = recorder.reading(), recorder.outcome()
         self._returns_masks |= outcome.returns_masks
         if is_later and reading.has("state"):
@@ -312,12 +312,12 @@ class TorchAdapter(Adapter):
             snapshot.restore()
         self._objects.refresh()
 
-    def recall(self, content: Past) -> Call:
+    def load_inputs(self, content: Past) -> StepCall:
         self._past = content
         content.surroundings.put_back(self._objects)
         return revive(content.call)
 
-    def start_recording(self, call: Call, options: RecorderOptions) -> Recorder:
+    def start_recording(self, call: StepCall, options: RecorderOptions) -> Recorder:
         assert self._past is not None
         if self._past.is_lost:
             raise RuntimeError(
@@ -409,7 +409,7 @@ class TorchAdapter(Adapter):
         past, holds = self._past, True
         try:
             holds = self.listener.must_hold(reading, is_late)
-        except Held:
+        except StepAborted:
             if not self._is_outside:
                 raise
             past.held_at = self._updates

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from nanhunt.catch.adapter import Call
+from nanhunt.catch.adapter import StepCall
 from nanhunt.catch.reachable import SCALARS
 from nanhunt.torch import internals
 from nanhunt.torch.core import tensors
@@ -61,7 +61,7 @@ class ArgumentKeeper:
         self.nbytes = 0
         self._large: dict[int, _Large] = {}
 
-    def hold(self, call: Call, parameter_ids: set[int]) -> Call:
+    def hold(self, call: StepCall, parameter_ids: set[int]) -> StepCall:
         earlier, self._large, self.nbytes = self._large, {}, 0
         copies: dict[int, Any] = {}
 
@@ -92,7 +92,7 @@ class ArgumentKeeper:
         return _map_call(hold_one, call)
 
 
-def revive(call: Call, on_host: bool = False) -> Call:
+def revive(call: StepCall, on_host: bool = False) -> StepCall:
     revived: dict[int, torch.Tensor] = {}
 
     def revive_one(item: Any) -> Any:
@@ -106,12 +106,12 @@ def revive(call: Call, on_host: bool = False) -> Call:
     return _map_call(revive_one, call)
 
 
-def _map_call(change: Callable[[Any], Any], call: Call) -> Call:
+def _map_call(change: Callable[[Any], Any], call: StepCall) -> StepCall:
     kwargs = map_leaves(change, dict(call.kwargs)) if call.kwargs else {}
-    return Call(call.function, map_leaves(change, call.args), kwargs)
+    return StepCall(call.function, map_leaves(change, call.args), kwargs)
 
 
-def batch_of(call: Call, parameter_ids: set[int]) -> list[tuple[str, torch.Tensor]]:
+def batch_of(call: StepCall, parameter_ids: set[int]) -> list[tuple[str, torch.Tensor]]:
     """The tensors among the arguments, by the names of the function's parameters."""
     try:
         named = dict(inspect.signature(call.function).bind(*call.args, **call.kwargs).arguments)

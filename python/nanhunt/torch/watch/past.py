@@ -5,7 +5,7 @@ import traceback
 from dataclasses import dataclass
 from typing import Any
 
-from nanhunt.catch.adapter import Call
+from nanhunt.catch.adapter import StepCall
 from nanhunt.torch.watch.snapshot import Snapshot
 from nanhunt.torch.watch.surroundings import Surroundings
 
@@ -14,7 +14,7 @@ from nanhunt.torch.watch.surroundings import Surroundings
 class Past:
     """A step's call, and how far it got. Its updates are numbered from 0."""
 
-    call: Call
+    call: StepCall
     surroundings: Surroundings
     snapshot: Snapshot
     held_at: int | None = None

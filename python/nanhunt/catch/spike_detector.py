@@ -195,7 +195,7 @@ class _Series:
         return level + max(test.sigmas * self._sigma, that_matters)
 
 
-class Detector:
+class SpikeDetector:
     def __init__(self) -> None:
         self._start_over()
 

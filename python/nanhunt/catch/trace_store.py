@@ -17,7 +17,7 @@ from nanhunt.trace.sync import sync_folder
 Kind = Literal["failure", "handled", "spike", "kept"]
 
 
-class Store:
+class TraceStore:
     """No other trace crowds out a failure, and no kept step a spike: the oldest makes way."""
 
     def __init__(self, path: str | os.PathLike[str], max_traces: int) -> None:
@@ -108,9 +108,9 @@ class Store:
 
 
 @functools.cache
-def store_for(path: str, max_traces: int) -> Store:
+def trace_store_for(path: str, max_traces: int) -> TraceStore:
     """The watchers of a process share their limit."""
-    return Store(path, max_traces)
+    return TraceStore(path, max_traces)
 
 
 def _publish(source: Path, target: Path) -> bool:

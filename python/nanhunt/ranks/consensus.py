@@ -3,7 +3,7 @@
 from typing import Any
 
 from nanhunt.ranks.channel import Absent, Channel, Message
-from nanhunt.ranks.patience import wait_until
+from nanhunt.ranks.timeouts import wait_until
 
 _OBJECTION = 1 << 32
 

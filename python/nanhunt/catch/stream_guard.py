@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any, NoReturn
 
-from nanhunt.catch.adapter import Call, Held
+from nanhunt.catch.adapter import StepAborted, StepCall
 from nanhunt.catch.reachable import CONTAINERS, MAX_ITEMS, MAX_NESTING, slot_of
 from nanhunt.catch.sandbox import replaying
 from nanhunt.frameworks import framework_of
@@ -35,7 +35,7 @@ class StreamGuard:
 
     def stop(self, stream: Any) -> NoReturn:
         self.stopped_at = type(stream).__name__
-        raise Held
+        raise StepAborted
 
     def stand_in(self, value: Any) -> Any:
         kind: Any = type(value)
@@ -55,9 +55,9 @@ class StreamGuard:
         items = tuple(map(self.stand_in, value))
         return value if all(map(operator.is_, items, value)) else tuple.__new__(kind, items)
 
-    def stand_ins_for(self, call: Call) -> Call:
+    def stand_ins_for(self, call: StepCall) -> StepCall:
         named = {name: self.stand_in(value) for name, value in call.kwargs.items()}
-        return Call(self.stand_in(call.function), tuple(map(self.stand_in, call.args)), named)
+        return StepCall(self.stand_in(call.function), tuple(map(self.stand_in, call.args)), named)
 
     @contextlib.contextmanager
     def stand_ins_in(self, containers: Iterable[Any], cells: Iterable[Any]) -> Iterator[None]:

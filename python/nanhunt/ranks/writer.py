@@ -11,11 +11,11 @@ from nanhunt import runlog
 from nanhunt.catch import exits
 from nanhunt.catch.failure import Failure
 from nanhunt.catch.policy import Policy
+from nanhunt.catch.spike_detector import QUIET_STEPS, Spike
 from nanhunt.catch.spike_policy import MAX_TRACES
-from nanhunt.catch.spikes import QUIET_STEPS, Spike
 from nanhunt.catch.world import World
 from nanhunt.ranks.channel import Channel, Message
-from nanhunt.ranks.patience import wait_until
+from nanhunt.ranks.timeouts import wait_until
 from nanhunt.step.recorder import Writable
 
 # For what a listener answers by itself, which takes long only if its process is gone.
@@ -31,7 +31,7 @@ def peer_symptom(name: str) -> dict[str, str]:
     return {"kind": "peer", "name": name}
 
 
-class Crew:
+class RankWriter:
     """A rank whose own thread is busy, or stuck in a collective, has its listener write for it."""
 
     def __init__(self, world: World, policy: Policy, name: str) -> None:
