@@ -41,11 +41,11 @@ bool has_empty_row(BodyValues& values) {
   return false;
 }
 
-class SoftmaxProbe {
+class EmptyRowSearch {
  public:
-  explicit SoftmaxProbe(Auditor& auditor) : auditor_(auditor), trace_(auditor.trace) {}
+  explicit EmptyRowSearch(Auditor& auditor) : auditor_(auditor), trace_(auditor.trace) {}
 
-  void probe(int op) {
+  void run(int op) {
     std::vector<View> sources;
     for (const View& operand : trace_.operands(op)) {
       const std::vector<View> more = auditor_.sources(operand, kMaskDepth);
@@ -62,7 +62,7 @@ class SoftmaxProbe {
         continue;
       }
       for (const double padding : padding_values(auditor_, input, sources)) {
-        if (springs(op, input, padding)) {
+        if (triggers(op, input, padding)) {
           return;
         }
       }
@@ -70,7 +70,7 @@ class SoftmaxProbe {
   }
 
  private:
-  bool springs(int op, const Input& input, double padding) {
+  bool triggers(int op, const Input& input, double padding) {
     const Perturbation perturbation = filled(auditor_, input, Rows::First, padding);
     try {
       Replay changed = auditor_.preview(perturbation);
@@ -96,9 +96,9 @@ void emptiable_softmax(Auditor& auditor) {
     return auditor.trace.site(op).phase == Phase::Forward &&
            has_node(auditor.trace.body(op), Primitive::Exp);
   };
-  SoftmaxProbe probe(auditor);
+  EmptyRowSearch search(auditor);
   for (const int op : auditor.calls(takes_exponential)) {
-    probe.probe(op);
+    search.run(op);
   }
 }
 

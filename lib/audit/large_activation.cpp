@@ -33,38 +33,38 @@ bool has_both_signs(Range range) {
   return range.low < 0 && range.high > 0;
 }
 
-bool saturates_or_overflows(const Hazard& hazard) {
+bool saturates_or_overflows(const RiskyNode& risky) {
   const auto is_bounded = [&](const View& view) {
-    const Range& range = hazard.auditor.ranges[view.value];
-    return std::isfinite(range.high - range.low) && is_float(hazard.trace.type(view).dtype);
+    const Range& range = risky.auditor.ranges[view.value];
+    return std::isfinite(range.high - range.low) && is_float(risky.trace.type(view).dtype);
   };
   const bool is_own_exponential =
-      hazard.node.primitive == Primitive::Pow &&
-      !is_constant(hazard.auditor.base, {hazard.place.op, hazard.node.args[1]});
-  return is_exponential(hazard.node) || is_own_exponential || hazard.has_step(is_exponential) ||
-         std::ranges::any_of(hazard.sources, is_bounded);
+      risky.node.primitive == Primitive::Pow &&
+      !is_constant(risky.auditor.base, {risky.place.op, risky.node.args[1]});
+  return is_exponential(risky.node) || is_own_exponential ||
+         risky.has_node_behind(is_exponential) || std::ranges::any_of(risky.sources, is_bounded);
 }
 
 // For a model without layers, such as a * x + b: where the batch is multiplied by what is trained.
-std::vector<View> weighted_sources(const Hazard& hazard) {
-  const Auditor& auditor = hazard.auditor;
+std::vector<View> weighted_sources(const RiskyNode& risky) {
+  const Auditor& auditor = risky.auditor;
   const auto is_weight = [&](const View& view) {
     return auditor.varies[view.value] && !auditor.from_batch[view.value];
   };
   const auto multiplies = [](const Node& node) {
     return node.primitive == Primitive::Mul || info(node.primitive).family == Family::Product;
   };
-  std::vector<View> weighted = hazard.sources;
+  std::vector<View> weighted = risky.sources;
   std::erase_if(weighted, [&](const View& view) {
-    const int op = hazard.trace.producer(view.value);
-    return op == kNone || !has_node(hazard.trace.body(op), multiplies) ||
-           std::ranges::none_of(hazard.trace.operands(op), is_weight);
+    const int op = risky.trace.producer(view.value);
+    return op == kNone || !has_node(risky.trace.body(op), multiplies) ||
+           std::ranges::none_of(risky.trace.operands(op), is_weight);
   });
   return weighted;
 }
 
 // Tensors that are scaled together.
-struct Growth {
+struct Scaling {
   std::vector<View> views;
   double most = 1;
   bool may_negate = false;
@@ -72,37 +72,38 @@ struct Growth {
 
 class GrowthSearch {
  public:
-  explicit GrowthSearch(Hazard& hazard)
-      : hazard_(hazard),
-        auditor_(hazard.auditor),
-        activations_(hazard.layers.empty() ? weighted_sources(hazard) : hazard.layers) {}
+  explicit GrowthSearch(RiskyNode& risky)
+      : risky_(risky),
+        auditor_(risky.auditor),
+        activations_(risky.layers.empty() ? weighted_sources(risky) : risky.layers) {}
 
-  bool springs() {
+  bool triggers() {
     // The layers are near the op, so they tell at little cost whether any batch could do it.
-    const Growth layers = growth_of_layers();
+    const Scaling layers = growth_of_layers();
     const std::vector<double> factors = factors_that_hit(layers);
     if (!layers.views.empty() && factors.empty()) {
       return false;
     }
-    const auto batch_springs = [&](const Growth& input) {
-      return springs_with(input, factors_that_hit(input));
+    const auto batch_triggers = [&](const Scaling& input) {
+      return triggers_with(input, factors_that_hit(input));
     };
-    return std::ranges::any_of(growths_of_batch(), batch_springs) || springs_with(layers, factors);
+    return std::ranges::any_of(growths_of_batch(), batch_triggers) ||
+           triggers_with(layers, factors);
   }
 
  private:
   // As larger weights would make them. Two runs of one layer thus stay in step.
-  Growth growth_of_layers() const {
+  Scaling growth_of_layers() const {
     const auto is_signed = [&](const View& layer) {
       const int weights = weights_of_layer(auditor_.base, auditor_.trace.producer(layer.value));
       return has_both_signs(range_of_sample(auditor_.base.buffer(weights)));
     };
-    return {hazard_.layers, kMostLayerGrowth, std::ranges::all_of(hazard_.layers, is_signed)};
+    return {risky_.layers, kMostLayerGrowth, std::ranges::all_of(risky_.layers, is_signed)};
   }
 
   // Data within [0, 1] is taken for pixels, chances or flags, which stay there.
-  std::vector<Growth> growths_of_batch() const {
-    std::vector<Growth> growths;
+  std::vector<Scaling> growths_of_batch() const {
+    std::vector<Scaling> growths;
     for (const Input* input : batch_behind(auditor_.trace, activations_)) {
       const Range range = range_of_sample(auditor_.base.read(input->view));
       if (is_float(auditor_.trace.type(input->view).dtype) && (range.low < 0 || range.high > 1) &&
@@ -113,7 +114,7 @@ class GrowthSearch {
     return growths;
   }
 
-  Perturbation grown(const Growth& growth, double factor) const {
+  Perturbation grown(const Scaling& growth, double factor) const {
     Perturbation perturbation;
     for (const View& view : growth.views) {
       perturbation.add(auditor_.perturbation(view.value, auditor_.trace.layout(view),
@@ -126,7 +127,7 @@ class GrowthSearch {
   }
 
   bool is_too_large(Replay& preview) const {
-    const DType dtype = auditor_.trace.body(hazard_.place.op)->type(hazard_.place.slot).dtype;
+    const DType dtype = auditor_.trace.body(risky_.place.op)->type(risky_.place.slot).dtype;
     const double limit = kMostOverflows * std::log(info(dtype).largest);
     try {
       return std::ranges::any_of(activations_, [&](const View& view) {
@@ -138,7 +139,7 @@ class GrowthSearch {
   }
 
   // For each sign the least factor, and then the greatest, at which more of the rows fail.
-  std::vector<double> factors_that_hit(const Growth& growth) const {
+  std::vector<double> factors_that_hit(const Scaling& growth) const {
     std::vector<double> least;
     std::vector<double> greatest;
     for (const double sign : {1, -1}) {
@@ -152,7 +153,7 @@ class GrowthSearch {
         if (is_too_large(preview)) {
           break;
         }
-        if (hazard_.is_hit(preview)) {
+        if (risky_.is_hit(preview)) {
           hits.push_back(factor);
         }
       }
@@ -167,21 +168,21 @@ class GrowthSearch {
     return least;
   }
 
-  bool springs_with(const Growth& growth, const std::vector<double>& factors) {
-    hazard_.allow_replays(std::ssize(factors));
+  bool triggers_with(const Scaling& growth, const std::vector<double>& factors) {
+    risky_.allow_replays(std::ssize(factors));
     return std::ranges::any_of(
-        factors, [&](double factor) { return hazard_.springs(grown(growth, factor)); });
+        factors, [&](double factor) { return risky_.triggers(grown(growth, factor)); });
   }
 
-  Hazard& hazard_;
+  RiskyNode& risky_;
   Auditor& auditor_;
   std::vector<View> activations_;
 };
 
 }  // namespace
 
-bool activation_is_large(Hazard& hazard) {
-  return saturates_or_overflows(hazard) && GrowthSearch(hazard).springs();
+bool activation_is_large(RiskyNode& risky) {
+  return saturates_or_overflows(risky) && GrowthSearch(risky).triggers();
 }
 
 }  // namespace nanhunt::traps

@@ -15,7 +15,7 @@ bool has_narrow_range(DType dtype) {
 }
 
 // How much of its type's range a result uses.
-double fullness(const Auditor& auditor, int value) {
+double used_range(const Auditor& auditor, int value) {
   const DType dtype = auditor.trace.values[value].dtype;
   const std::optional<Counts>& counts = auditor.base.counts(value);
   return has_narrow_range(dtype) && counts ? counts->max_abs / info(dtype).largest : 0;
@@ -54,7 +54,7 @@ void add_headroom(const Auditor& auditor, Finding& finding) {
   }
   for (const Result& result : auditor.trace.results(finding.op->index)) {
     const DTypeInfo& type = info(auditor.trace.type(result.view).dtype);
-    if (const double used = fullness(auditor, result.view.value); used > 0) {
+    if (const double used = used_range(auditor, result.view.value); used > 0) {
       finding.details["headroom"] = 1 / used;
       finding.notes.push_back(cat("as recorded, its result reaches ", number(used * type.largest),
                                   ", and the largest ", type.name, " is ", number(type.largest)));
@@ -63,7 +63,7 @@ void add_headroom(const Auditor& auditor, Finding& finding) {
   }
 }
 
-bool springs(Auditor& auditor, const Perturbation& perturbation) {
+bool triggers(Auditor& auditor, const Perturbation& perturbation) {
   Finding* finding = auditor.confirm(perturbation, {CauseId::LowPrecisionOverflow});
   if (finding != nullptr) {
     add_headroom(auditor, *finding);
@@ -71,7 +71,7 @@ bool springs(Auditor& auditor, const Perturbation& perturbation) {
   return finding != nullptr;
 }
 
-void probe_op(Auditor& auditor, int op, const View& result) {
+void try_larger_operands(Auditor& auditor, int op, const View& result) {
   const int64_t bad_before = auditor.base.counts(result.value).value_or(Counts{}).bad();
   for (const double factor : {2.0, kLeastHeadroom}) {
     for (const View& operand : auditor.trace.operands(op)) {
@@ -79,7 +79,7 @@ void probe_op(Auditor& auditor, int op, const View& result) {
       if (perturbation &&
           auditor.base.backend().scan(auditor.preview(*perturbation).read(result)).bad() >
               bad_before) {
-        springs(auditor, *perturbation);
+        triggers(auditor, *perturbation);
         return;
       }
     }
@@ -101,7 +101,7 @@ void little_headroom(Auditor& auditor) {
     }
   }
   const auto is_full = [&](const View& view) {
-    return fullness(auditor, view.value) * kLeastHeadroom > 1;
+    return used_range(auditor, view.value) * kLeastHeadroom > 1;
   };
   const auto fills_up = [&](int op) {
     return (!has_scaler || trace.site(op).phase <= Phase::Forward) &&
@@ -109,7 +109,8 @@ void little_headroom(Auditor& auditor) {
            std::ranges::none_of(trace.operands(op), is_full);
   };
   for (const int op : auditor.calls(fills_up)) {
-    probe_op(auditor, op, std::ranges::find_if(trace.results(op), is_full, &Result::view)->view);
+    try_larger_operands(auditor, op,
+                        std::ranges::find_if(trace.results(op), is_full, &Result::view)->view);
   }
 
   // A square or an exponential can be far from the limit, and pass it when its input doubles.
@@ -118,7 +119,7 @@ void little_headroom(Auditor& auditor) {
     if (has_narrow_values && input.role == InputRole::Batch) {
       if (const std::optional<Perturbation> perturbation =
               scaled(auditor, input.view, kLargerBatch)) {
-        springs(auditor, *perturbation);
+        triggers(auditor, *perturbation);
       }
     }
   }

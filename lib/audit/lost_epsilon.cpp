@@ -41,8 +41,8 @@ std::optional<Epsilon> find_lost_epsilon(const Auditor& auditor, int op) {
   return std::nullopt;
 }
 
-bool springs(Auditor& auditor, int op, const Epsilon& epsilon, const View& operand,
-             bool whole_row) {
+bool triggers(Auditor& auditor, int op, const Epsilon& epsilon, const View& operand,
+              bool whole_row) {
   Layout part = auditor.trace.layout(operand);
   if (part.size() == 0 || !auditor.varies[operand.value] ||
       !auditor.ranges[operand.value].holds(0)) {
@@ -80,12 +80,12 @@ void lost_epsilon(Auditor& auditor) {
     }
     const auto operands = trace.operands(op);
     if (const int operand = operand_behind(*trace.body(op), epsilon->guarded); operand != kNone) {
-      springs(auditor, op, *epsilon, operands[operand], false);
+      triggers(auditor, op, *epsilon, operands[operand], false);
       continue;
     }
     // The op computes what it guards, as a norm does, so its input has to vanish.
     for (const View& operand : operands.first(std::min(operands.size(), kMostOperands))) {
-      if (springs(auditor, op, *epsilon, operand, true)) {
+      if (triggers(auditor, op, *epsilon, operand, true)) {
         break;
       }
     }

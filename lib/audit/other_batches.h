@@ -1,7 +1,7 @@
 // What another batch could hold.
 #pragma once
 
-#include "audit/perturbation.h"
+#include "audit/auditor.h"
 #include "blame/rows.h"
 
 namespace nanhunt {

@@ -1,7 +1,7 @@
 // What values a tensor could hold with another batch.
 #pragma once
 
-#include "blame/walk.h"
+#include "blame/element_walk.h"
 
 namespace nanhunt {
 

@@ -14,7 +14,7 @@ constexpr int kOpsToIndexing = 8;
 constexpr const char* kWrapped = "wrapped around to the end";
 
 // A node's argument that may hold a bad index without anything being raised.
-struct Suspect {
+struct UncheckedIndex {
   int index_slot = kNone;
   size_t arg = 0;  // Where the what-if puts a valid index.
   int64_t length = 0;
@@ -23,26 +23,25 @@ struct Suspect {
   bool labels = false;
 };
 
-std::vector<Suspect> in_indexing(const Body& body, const Node& node) {
+std::vector<UncheckedIndex> in_indexing(const Body& body, const Node& node) {
   std::string treatment;
   if (node.out_of_range == OutOfRange::Fill) {
     treatment = "answered with " + number(node.value);
   } else if (node.out_of_range != OutOfRange::Raise) {
     treatment = node.out_of_range == OutOfRange::Clamp ? "clamped" : "dropped";
   }
-  std::vector<Suspect> suspects;
+  std::vector<UncheckedIndex> found;
   for (size_t arg = node.first_index(); arg < node.args.size() && (node.wrap || !treatment.empty());
        ++arg) {
-    suspects.push_back({node.args[arg], arg,
-                        body.type(node.args[0]).shape[arg - node.first_index()],
-                        node.wrap ? kWrapped : treatment, treatment, node.labels});
+    found.push_back({node.args[arg], arg, body.type(node.args[0]).shape[arg - node.first_index()],
+                     node.wrap ? kWrapped : treatment, treatment, node.labels});
   }
-  return suspects;
+  return found;
 }
 
 // A one-hot row is all zeros for a label that is too large. For -1 that is the usual way to say
 // "none".
-std::vector<Suspect> in_one_hot(const Replay& replay, const Place& place, const Node& node) {
+std::vector<UncheckedIndex> in_one_hot(const Replay& replay, const Place& place, const Node& node) {
   for (size_t arg = 0; arg < 2; ++arg) {
     const Node* classes = source_of_arg(replay, place, 1 - arg).node;
     if (classes != nullptr && classes->primitive == Primitive::Iota) {
@@ -54,7 +53,7 @@ std::vector<Suspect> in_one_hot(const Replay& replay, const Place& place, const 
 }
 
 // select(i < 0, i + length, i), shortly before an op that indexes.
-std::vector<Suspect> in_written_wrap(BodyValues& values, int slot) {
+std::vector<UncheckedIndex> in_written_wrap(BodyValues& values, int slot) {
   const Replay& replay = values.replay();
   const Place place{values.op(), slot};
   const Node* wrapped = source_of_arg(replay, place, 1).node;
@@ -79,7 +78,7 @@ std::vector<Suspect> in_written_wrap(BodyValues& values, int slot) {
   return {};
 }
 
-std::vector<Suspect> suspects_in(BodyValues& values, int slot) {
+std::vector<UncheckedIndex> unchecked_indexes(BodyValues& values, int slot) {
   const Body& body = values.body();
   const Node& node = body.node(slot);
   if (is_indexing(node)) {
@@ -96,15 +95,15 @@ std::vector<Suspect> suspects_in(BodyValues& values, int slot) {
 
 // The name of an output that differs once the bad indexes are valid ones, or nothing. A label
 // that a mask removes afterwards changes none.
-std::string output_that_depends(Auditor& auditor, const Place& place, const Suspect& suspect,
-                                const Mask& bad) {
+std::string output_that_depends(Auditor& auditor, const Place& place,
+                                const UncheckedIndex& unchecked, const Mask& bad) {
   const Trace& trace = auditor.trace;
   const bool has_loss = std::ranges::count(trace.outputs, OutputRole::Loss, &Output::role) > 0;
   const Body& body = *trace.body(place.op);
-  const Tensor flags = Tensor::zeros(DType::Bool, body.type(suspect.index_slot).shape);
+  const Tensor flags = Tensor::zeros(DType::Bool, body.type(unchecked.index_slot).shape);
   std::ranges::copy(bad, flags.data<uint8_t>());
 
-  for (const int64_t valid : {int64_t{0}, suspect.length - 1}) {
+  for (const int64_t valid : {int64_t{0}, unchecked.length - 1}) {
     std::vector<TensorType> inputs;
     inputs.reserve(body.input_count() + 1);
     for (int slot = 0; slot < body.input_count(); ++slot) {
@@ -120,7 +119,7 @@ std::string output_that_depends(Auditor& auditor, const Place& place, const Susp
       std::ranges::transform(node.args, node.args.begin(), [&](int arg) { return moved[arg]; });
       if (slot == place.slot) {
         NodeBuilder nodes(*changed);
-        int& index = node.args[suspect.arg];
+        int& index = node.args[unchecked.arg];
         index = nodes.apply(
             Primitive::Select,
             {body.input_count(), nodes.constant(index, static_cast<double>(valid)), index});
@@ -143,16 +142,16 @@ std::string output_that_depends(Auditor& auditor, const Place& place, const Susp
   return "";
 }
 
-Finding describe_index(Auditor& auditor, int op, const Suspect& suspect, const Mask& bad,
+Finding describe_index(Auditor& auditor, int op, const UncheckedIndex& unchecked, const Mask& bad,
                        int64_t index) {
   const Trace& trace = auditor.trace;
-  const std::string noun = suspect.labels ? "label" : "index";
+  const std::string noun = unchecked.labels ? "label" : "index";
   Finding finding;
-  finding.cause = info(suspect.labels ? CauseId::LabelOutOfRange : CauseId::IndexOutOfRange).name;
+  finding.cause = info(unchecked.labels ? CauseId::LabelOutOfRange : CauseId::IndexOutOfRange).name;
   finding.headline =
-      cat(suspect.labels ? "a " : "an ", noun, " is out of range, and nothing complained");
-  finding.label = cat(noun, " ", index, " is outside [0, ", suspect.length, ") and was silently ",
-                      index < 0 ? suspect.if_negative : suspect.if_too_large);
+      cat(unchecked.labels ? "a " : "an ", noun, " is out of range, and nothing complained");
+  finding.label = cat(noun, " ", index, " is outside [0, ", unchecked.length, ") and was silently ",
+                      index < 0 ? unchecked.if_negative : unchecked.if_too_large);
   finding.trace = trace.path;
   finding.phase = trace.site(op).phase;
   finding.step = trace.summary.step;
@@ -164,9 +163,9 @@ Finding describe_index(Auditor& auditor, int op, const Suspect& suspect, const M
   finding.stack = trace.stack(op);
   finding.notes = {cat("out of range: ", count_marked(bad), " of ", bad.size())};
   finding.details = {{"index", static_cast<double>(index)},
-                     {"length", static_cast<double>(suspect.length)}};
+                     {"length", static_cast<double>(unchecked.length)}};
   if (const auto rows =
-          rows_of(auditor.base, {{Event::Kind::Birth, {op, suspect.index_slot}, kNone, bad}})) {
+          rows_of(auditor.base, {{Event::Kind::Birth, {op, unchecked.index_slot}, kNone, bad}})) {
     finding.samples = rows->samples;
   }
   finding.trigger = cat("each such ", noun, " is a valid one instead");
@@ -178,22 +177,23 @@ Finding describe_index(Auditor& auditor, int op, const Suspect& suspect, const M
   return finding;
 }
 
-bool probe(Auditor& auditor, BodyValues& values, int slot, const Suspect& suspect) {
-  const Tensor& indexes = values.at(suspect.index_slot);
+bool report_if_bad(Auditor& auditor, BodyValues& values, int slot,
+                   const UncheckedIndex& unchecked) {
+  const Tensor& indexes = values.at(unchecked.index_slot);
   Mask bad;
   for (const double index : indexes.values()) {
     const bool too_large =
-        index >= static_cast<double>(suspect.length) && !suspect.if_too_large.empty();
-    bad.push_back(too_large || (index < 0 && !suspect.if_negative.empty()) ? 1 : 0);
+        index >= static_cast<double>(unchecked.length) && !unchecked.if_too_large.empty();
+    bad.push_back(too_large || (index < 0 && !unchecked.if_negative.empty()) ? 1 : 0);
   }
-  const std::string output = any(bad) && suspect.length > 0
-                                 ? output_that_depends(auditor, {values.op(), slot}, suspect, bad)
+  const std::string output = any(bad) && unchecked.length > 0
+                                 ? output_that_depends(auditor, {values.op(), slot}, unchecked, bad)
                                  : "";
   if (output.empty()) {
     return false;
   }
   Finding finding =
-      describe_index(auditor, values.op(), suspect, bad, indexes.integer_at(first_marked(bad)));
+      describe_index(auditor, values.op(), unchecked, bad, indexes.integer_at(first_marked(bad)));
   finding.symptom = "changes `" + output + "`, so the step does depend on it";
   auditor.add(std::move(finding));
   return true;
@@ -229,8 +229,8 @@ void silent_index(Auditor& auditor) {
     const std::vector<bool> from_batch = slots_from_batch(auditor, op);
     try {
       for (int slot = values.body().input_count(); slot < values.body().slot_count(); ++slot) {
-        for (const Suspect& suspect : suspects_in(values, slot)) {
-          if (from_batch[suspect.index_slot] && probe(auditor, values, slot, suspect)) {
+        for (const UncheckedIndex& unchecked : unchecked_indexes(values, slot)) {
+          if (from_batch[unchecked.index_slot] && report_if_bad(auditor, values, slot, unchecked)) {
             return true;
           }
         }

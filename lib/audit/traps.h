@@ -1,7 +1,7 @@
 // Each of these looks for one kind of trap, and adds those that a what-if confirms.
 #pragma once
 
-#include "audit/hazard.h"
+#include "audit/risky_node.h"
 
 namespace nanhunt::traps {
 
@@ -13,8 +13,8 @@ void silent_index(Auditor& auditor);
 void unguarded_maths(Auditor& auditor);
 
 // The ways in which unguarded_maths tries to make one op fail. Each gives whether it did.
-bool count_is_zero(Hazard& hazard);
-bool norm_is_zero(Hazard& hazard);
-bool activation_is_large(Hazard& hazard);
+bool count_is_zero(RiskyNode& risky);
+bool norm_is_zero(RiskyNode& risky);
+bool activation_is_large(RiskyNode& risky);
 
 }  // namespace nanhunt::traps

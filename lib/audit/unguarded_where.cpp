@@ -22,9 +22,9 @@ bool is_singular(BodyValues& values, int slot) {
   });
 }
 
-class Selection {
+class SelectionSearch {
  public:
-  Selection(Auditor& auditor, int op, const View& condition, const View& branch)
+  SelectionSearch(Auditor& auditor, int op, const View& condition, const View& branch)
       : auditor_(auditor),
         trace_(auditor.trace),
         op_(op),
@@ -33,16 +33,16 @@ class Selection {
       const int producer = trace_.producer(view.value);
       if (producer != kNone && auditor.varies[view.value] && is_float(trace_.type(view).dtype) &&
           has_node(trace_.body(producer), can_be_singular)) {
-        suspects_.push_back(producer);
+        risky_ops_.push_back(producer);
       }
     }
   }
 
-  void probe() {
-    for (const int suspect : suspects_) {
+  void run() {
+    for (const int risky_op : risky_ops_) {
       std::vector<View> shared;
       bool has_guard = false;
-      for (const View& operand : trace_.operands(suspect)) {
+      for (const View& operand : trace_.operands(risky_op)) {
         for (const View& source : auditor_.sources(operand, kConditionDepth)) {
           const int producer = trace_.producer(source.value);
           const bool selected = producer != kNone && is_selection(trace_, producer) &&
@@ -56,9 +56,9 @@ class Selection {
         }
       }
       shared.resize(std::min(shared.size(), kMostShared));
-      const auto springs = [&](const View& view) { return probe_tested(suspect, view); };
-      if (!std::ranges::any_of(shared, springs) && !has_guard) {
-        probe_masked(suspect);
+      const auto triggers = [&](const View& view) { return try_tested_value(risky_op, view); };
+      if (!std::ranges::any_of(shared, triggers) && !has_guard) {
+        try_masked_element(risky_op);
       }
     }
   }
@@ -67,7 +67,7 @@ class Selection {
   bool is_masking() const { return is_plain_product(trace_, op_); }
 
   // The condition and the op both go by this tensor, so each sees the other value, as does a guard.
-  bool probe_tested(int suspect, const View& view) {
+  bool try_tested_value(int risky_op, const View& view) {
     const Layout layout = trace_.layout(view);
     if (layout.size() == 0 || is_complex(trace_.type(view).dtype)) {
       return false;
@@ -88,7 +88,7 @@ class Selection {
       line.shape.back() = layout.shape.back();
     }
     const auto with = [&](const Layout& part, double value, const char* where) {
-      return springs(suspect, view.value, part, value, where);
+      return triggers(risky_op, view.value, part, value, where);
     };
     return std::ranges::any_of(values,
                                [&](double value) { return with(element, value, "an element"); }) ||
@@ -96,11 +96,11 @@ class Selection {
   }
 
   // The condition is a mask of the batch that the op knows nothing of. What it discards is padding.
-  void probe_masked(int suspect) {
+  void try_masked_element(int risky_op) {
     if (is_masking() || !auditor_.from_batch[tested_.front().value]) {
       return;
     }
-    const Body& body = *trace_.body(suspect);
+    const Body& body = *trace_.body(risky_op);
     for (const Node& node : body.nodes()) {
       const int operand =
           can_be_singular(node) ? operand_behind(body, node.args[critical_arg(node)]) : kNone;
@@ -108,16 +108,16 @@ class Selection {
         continue;
       }
       for (const auto& [value, discarded] :
-           discarded_elements(auditor_.base, {op_}, {suspect}, operand)) {
+           discarded_elements(auditor_.base, {op_}, {risky_op}, operand)) {
         if (any(discarded) && auditor_.varies[value] &&
-            springs(suspect, value, {{}, {}, first_marked(discarded)}, 0, "a masked element")) {
+            triggers(risky_op, value, {{}, {}, first_marked(discarded)}, 0, "a masked element")) {
           return;
         }
       }
     }
   }
 
-  bool springs(int suspect, int value, const Layout& part, double other, const char* where) {
+  bool triggers(int risky_op, int value, const Layout& part, double other, const char* where) {
     const DType dtype = trace_.values[value].dtype;
     const double held = is_float(dtype) ? round_to(dtype, other) : std::round(other);
     if (replays_ == kMostReplays || !std::isfinite(held) || !auditor_.ranges[value].holds(held)) {
@@ -125,7 +125,7 @@ class Selection {
     }
     Perturbation perturbation = auditor_.perturbation(value, part, [&](double) { return held; });
     perturbation.description = cat(where, " of ", auditor_.name_of(value), " is ", number(held));
-    if (!looks_sprung(suspect, perturbation)) {
+    if (!fails_in_preview(risky_op, perturbation)) {
       return false;
     }
     ++replays_;
@@ -133,9 +133,9 @@ class Selection {
            nullptr;
   }
 
-  bool looks_sprung(int suspect, const Perturbation& perturbation) const {
+  bool fails_in_preview(int risky_op, const Perturbation& perturbation) const {
     Replay changed = auditor_.preview(perturbation);
-    BodyValues values(changed, suspect);
+    BodyValues values(changed, risky_op);
     const Body& body = values.whole_body();
     try {
       bool singular = false;
@@ -154,7 +154,7 @@ class Selection {
   const Trace& trace_;
   int op_;
   std::vector<View> tested_;  // The condition, and what it is computed from.
-  std::vector<int> suspects_;
+  std::vector<int> risky_ops_;
   int replays_ = 0;
 };
 
@@ -185,7 +185,7 @@ void unguarded_where(Auditor& auditor) {
     for (const View& condition : conditions_of(auditor, op)) {
       for (const View& branch : auditor.trace.operands(op)) {
         if (branch.value != condition.value) {
-          Selection(auditor, op, condition, branch).probe();
+          SelectionSearch(auditor, op, condition, branch).run();
         }
       }
     }

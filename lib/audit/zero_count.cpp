@@ -34,25 +34,26 @@ bool is_one_hot(const Tensor& tensor) {
 
 class CountSearch {
  public:
-  explicit CountSearch(Hazard& hazard)
-      : hazard_(hazard), auditor_(hazard.auditor), trace_(hazard.trace) {}
+  explicit CountSearch(RiskyNode& risky)
+      : risky_(risky), auditor_(risky.auditor), trace_(risky.trace) {}
 
-  bool springs() {
-    hazard_.allow_replays(kMostCountReplays);
-    if (!hazard_.has_step(adds_up)) {
+  bool triggers() {
+    risky_.allow_replays(kMostCountReplays);
+    if (!risky_.has_node_behind(adds_up)) {
       return length_is_zero();
     }
     const std::vector<View> deciding = deciding_views();
     std::vector<const Input*> inputs = batch_behind(trace_, deciding);
     std::erase_if(inputs, [&](const Input* input) {
-      return std::ranges::count(hazard_.sources, input->view.value, &View::value) == 0;
+      return std::ranges::count(risky_.sources, input->view.value, &View::value) == 0;
     });
     for (const Rows rows : {Rows::First, Rows::All}) {
       if (std::ranges::any_of(inputs, [&](const Input* input) { return empties(*input, rows); })) {
         return true;
       }
     }
-    return std::ranges::any_of(inputs, [&](const Input* input) { return stands_alone(*input); }) ||
+    return std::ranges::any_of(inputs,
+                               [&](const Input* input) { return has_unique_label(*input); }) ||
            std::ranges::any_of(deciding, [&](const View& mask) { return fails_test(mask); });
   }
 
@@ -60,20 +61,20 @@ class CountSearch {
   // The masks that are counted, and the indexes by which something is counted into groups.
   std::vector<View> deciding_views() const {
     std::vector<View> views;
-    for (const View& view : hazard_.sources) {
+    for (const View& view : risky_.sources) {
       if (trace_.type(view).dtype == DType::Bool ||
           (trace_.is_leaf(view.value) && holds_only_zero_and_one(auditor_.base.read(view)))) {
         views.push_back(view);
       }
     }
-    for (const Place& step : hazard_.steps) {
-      const Body& body = *trace_.body(step.op);
-      const bool groups = body.node(step.slot).primitive == Primitive::Scatter;
-      if (groups || body.type(step.slot).dtype == DType::Bool) {
+    for (const Place& earlier : risky_.nodes_behind) {
+      const Body& body = *trace_.body(earlier.op);
+      const bool groups = body.node(earlier.slot).primitive == Primitive::Scatter;
+      if (groups || body.type(earlier.slot).dtype == DType::Bool) {
         std::ranges::copy_if(
-            trace_.operands(step.op), std::back_inserter(views), [&](const View& operand) {
+            trace_.operands(earlier.op), std::back_inserter(views), [&](const View& operand) {
               return is_integer(trace_.type(operand).dtype) ||
-                     (!groups && has_node(&body, adds_up) && step.op != hazard_.place.op);
+                     (!groups && has_node(&body, adds_up) && earlier.op != risky_.place.op);
             });
       }
     }
@@ -86,18 +87,18 @@ class CountSearch {
       Perturbation perturbation =
           first_row_repeated(auditor_, {&input}, rows == Rows::All ? INT64_MAX : 0);
       perturbation.description = cat("all rows of `", input.name, "` are of one class");
-      return hazard_.springs(perturbation);
+      return risky_.triggers(perturbation);
     }
     const auto with = [&](double value) {
-      return hazard_.springs(filled(auditor_, input, rows, value));
+      return risky_.triggers(filled(auditor_, input, rows, value));
     };
     // NaN stands for a missing value only in data that has some.
-    return std::ranges::any_of(padding_values(auditor_, input, hazard_.sources), with) ||
+    return std::ranges::any_of(padding_values(auditor_, input, risky_.sources), with) ||
            (auditor_.base.backend().scan(tensor).nan > 0 && with(NAN));
   }
 
   // As for a count of the other rows that have a row's label.
-  bool stands_alone(const Input& input) {
+  bool has_unique_label(const Input& input) {
     const Tensor labels = auditor_.base.read(input.view);
     if (!is_integer(labels.dtype) || labels.size() != row_count(trace_, input)) {
       return false;
@@ -111,13 +112,13 @@ class CountSearch {
         auditor_.perturbation(input.view.value, rows_of_input(trace_, input, 1, labels.size() - 1),
                               [&](double label) { return label == held[0] ? *other : label; });
     perturbation.description = cat("no other row of `", input.name, "` is ", number(held[0]));
-    return hazard_.springs(perturbation);
+    return risky_.triggers(perturbation);
   }
 
   // As for a count of the losses above 0, or of the predictions above a half.
   bool fails_test(const View& mask) {
     const int op = trace_.producer(mask.value);
-    if (op == kNone || hazard_.layers.empty()) {
+    if (op == kNone || risky_.layers.empty()) {
       return false;
     }
     std::vector<View> tested;
@@ -137,7 +138,7 @@ class CountSearch {
     Perturbation perturbation =
         auditor_.perturbation(tested[0].value, values.layout, [&](double) { return value; });
     perturbation.description = cat(auditor_.name_of(tested[0].value), " is all ", number(value));
-    return hazard_.springs(perturbation);
+    return risky_.triggers(perturbation);
   }
 
   // Its elements add up to 1, so they cannot all be small.
@@ -148,33 +149,33 @@ class CountSearch {
 
   // A sum that is divided by whole numbers from the batch.
   bool length_is_zero() {
-    if (hazard_.node.primitive != Primitive::Div || !hazard_.layers.empty()) {
+    if (risky_.node.primitive != Primitive::Div || !risky_.layers.empty()) {
       return false;
     }
-    const Source total = source_of_arg(auditor_.base, hazard_.place, 0);
-    const Source length = source_of_arg(auditor_.base, hazard_.place, 1);
+    const Source total = source_of_arg(auditor_.base, risky_.place, 0);
+    const Source length = source_of_arg(auditor_.base, risky_.place, 1);
     if (total.node == nullptr || !adds_up(*total.node) || length.node != nullptr) {
       return false;
     }
     const auto is_count = [](double value) { return value >= 1 && value == std::round(value); };
-    return std::ranges::any_of(batch_behind(trace_, hazard_.sources), [&](const Input* input) {
+    return std::ranges::any_of(batch_behind(trace_, risky_.sources), [&](const Input* input) {
       const Tensor lengths = auditor_.base.read(input->view);
       return input->view.value == length.value && lengths.size() > 1 &&
              std::ranges::all_of(lengths.values(), is_count) &&
-             hazard_.springs(filled(auditor_, *input, Rows::First, 0));
+             risky_.triggers(filled(auditor_, *input, Rows::First, 0));
     });
   }
 
-  Hazard& hazard_;
+  RiskyNode& risky_;
   Auditor& auditor_;
   const Trace& trace_;
 };
 
 }  // namespace
 
-bool count_is_zero(Hazard& hazard) {
-  return info(hazard.node.primitive).maths.pole && hazard.can_reach_singular_point() &&
-         CountSearch(hazard).springs();
+bool count_is_zero(RiskyNode& risky) {
+  return info(risky.node.primitive).maths.pole && risky.can_reach_singular_point() &&
+         CountSearch(risky).triggers();
 }
 
 }  // namespace nanhunt::traps

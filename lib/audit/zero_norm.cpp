@@ -10,77 +10,77 @@ namespace {
 
 // Enough to try an op whose kernel copes with 0 on more than one row.
 constexpr int kMostNormReplays = 3;
-constexpr size_t kMostBlankInputs = 4;
+constexpr size_t kMostZeroedInputs = 4;
 
-bool is_magnitude(const Hazard& hazard, const Place& step) {
+bool is_magnitude(const RiskyNode& risky, const Place& earlier) {
   using enum Primitive;
-  const Node& node = hazard.node_at(step);
+  const Node& node = risky.node_at(earlier);
   const bool is_quadratic = node.primitive == Mul || node.primitive == Dot;
   if (is_quadratic) {
-    const Source left = source_of_arg(hazard.auditor.base, step, 0);
-    const Source right = source_of_arg(hazard.auditor.base, step, 1);
+    const Source left = source_of_arg(risky.auditor.base, earlier, 0);
+    const Source right = source_of_arg(risky.auditor.base, earlier, 1);
     return left.node == right.node && left.value == right.value;
   }
   return node.primitive == Abs || node.primitive == Pow || node.primitive == Hypot;
 }
 
 // The log of a price is no trap, though the price could be 0 for all that the trace tells.
-bool takes_a_norm(const Hazard& hazard) {
+bool takes_a_norm(const RiskyNode& risky) {
   using enum Primitive;
   const auto combines = [](const Node& node) {
     return node.primitive == Reduce || node.primitive == Dot || node.primitive == Hypot ||
            node.primitive == Sqrt;
   };
-  const Maths& maths = info(hazard.node.primitive).maths;
+  const Maths& maths = info(risky.node.primitive).maths;
   if (!maths.is_bounded() && !maths.pole) {
     return true;
   }
-  const bool is_root = hazard.node.primitive == Sqrt || hazard.node.primitive == Pow;
-  return (is_root || hazard.has_step(combines)) &&
-         std::ranges::any_of(hazard.steps,
-                             [&](const Place& step) { return is_magnitude(hazard, step); });
+  const bool is_root = risky.node.primitive == Sqrt || risky.node.primitive == Pow;
+  return (is_root || risky.has_node_behind(combines)) &&
+         std::ranges::any_of(risky.nodes_behind,
+                             [&](const Place& earlier) { return is_magnitude(risky, earlier); });
 }
 
 class NormSearch {
  public:
-  explicit NormSearch(Hazard& hazard)
-      : hazard_(hazard),
-        auditor_(hazard.auditor),
-        trace_(hazard.trace),
-        inputs_(batch_behind(trace_, hazard.sources)) {
+  explicit NormSearch(RiskyNode& risky)
+      : risky_(risky),
+        auditor_(risky.auditor),
+        trace_(risky.trace),
+        inputs_(batch_behind(trace_, risky.sources)) {
     std::ranges::copy_if(inputs_, std::back_inserter(data_), [&](const Input* input) {
       return !holds_only_zero_and_one(auditor_.base.read(input->view));
     });
   }
 
   // The likeliest first.
-  bool springs() {
-    hazard_.allow_replays(kMostNormReplays);
-    return hazard_.springs(equal_twins(Rows::First)) || hazard_.springs(equal_twins(Rows::All)) ||
-           has_exact_prediction(Rows::First) || has_blank(Rows::First) ||
-           hazard_.springs(equal_rows(1)) || has_exact_prediction(Rows::All) ||
-           hazard_.springs(equal_rows(INT64_MAX)) || has_blank(Rows::All) ||
-           hazard_.springs(zero_activations());
+  bool triggers() {
+    risky_.allow_replays(kMostNormReplays);
+    return risky_.triggers(equal_pairs(Rows::First)) || risky_.triggers(equal_pairs(Rows::All)) ||
+           has_exact_prediction(Rows::First) || has_zero_rows(Rows::First) ||
+           risky_.triggers(equal_rows(1)) || has_exact_prediction(Rows::All) ||
+           risky_.triggers(equal_rows(INT64_MAX)) || has_zero_rows(Rows::All) ||
+           risky_.triggers(zero_activations());
   }
 
  private:
   // Inputs of one type, as the two sides of a pair are, get the rows of the first of them.
-  Perturbation equal_twins(Rows rows) const {
+  Perturbation equal_pairs(Rows rows) const {
     Perturbation perturbation;
     std::string example;
     for (const Input* input : inputs_) {
-      const Input* twin = *std::ranges::find_if(inputs_, [&](const Input* other) {
+      const Input* partner = *std::ranges::find_if(inputs_, [&](const Input* other) {
         return trace_.type(other->view) == trace_.type(input->view) &&
                other->batch_axis == input->batch_axis && is_data(other) == is_data(input);
       });
-      if (twin != input) {
+      if (partner != input) {
         const Tensor from =
-            auditor_.base.read(twin->view).with_layout(rows_of_input(trace_, *twin, rows));
+            auditor_.base.read(partner->view).with_layout(rows_of_input(trace_, *partner, rows));
         perturbation.add(
             auditor_.perturbation(input->view.value, rows_of_input(trace_, *input, rows), from));
         const char* first = rows == Rows::First ? "a row of `" : "each row of `";
         example += cat(example.empty() ? first : ", and that of `", input->name,
-                       "` equals that of `", twin->name, "`");
+                       "` equals that of `", partner->name, "`");
       }
     }
     perturbation.description = example;
@@ -90,10 +90,10 @@ class NormSearch {
   bool is_data(const Input* input) const { return std::ranges::count(data_, input) > 0; }
 
   bool has_exact_prediction(Rows rows) {
-    return std::ranges::any_of(hazard_.steps, [&](const Place& step) {
-      return hazard_.node_at(step).primitive == Primitive::Sub &&
-             (hazard_.springs(exact_prediction(step, 0, rows)) ||
-              hazard_.springs(exact_prediction(step, 1, rows)));
+    return std::ranges::any_of(risky_.nodes_behind, [&](const Place& earlier) {
+      return risky_.node_at(earlier).primitive == Primitive::Sub &&
+             (risky_.triggers(exact_prediction(earlier, 0, rows)) ||
+              risky_.triggers(exact_prediction(earlier, 1, rows)));
     });
   }
 
@@ -109,7 +109,7 @@ class NormSearch {
     }
     // An operand that is a slice of the input says which of its elements are meant.
     const int operand =
-        operand_behind(*trace_.body(difference.op), hazard_.node_at(difference).args[side]);
+        operand_behind(*trace_.body(difference.op), risky_.node_at(difference).args[side]);
     const bool is_direct =
         operand != kNone && trace_.operands(difference.op)[operand].value == target.value;
     Layout part =
@@ -130,16 +130,16 @@ class NormSearch {
   }
 
   // A whole batch of zeros is likely only of what goes straight into the norm, as rewards do.
-  bool has_blank(Rows rows) {
+  bool has_zero_rows(Rows rows) {
     size_t tried = 0;
     return std::ranges::any_of(data_, [&](const Input* input) {
-      return (rows == Rows::First || is_source(*input)) && ++tried <= kMostBlankInputs &&
-             hazard_.springs(filled(auditor_, *input, rows, 0));
+      return (rows == Rows::First || is_source(*input)) && ++tried <= kMostZeroedInputs &&
+             risky_.triggers(filled(auditor_, *input, rows, 0));
     });
   }
 
   bool is_source(const Input& input) const {
-    return std::ranges::count(hazard_.sources, input.view.value, &View::value) > 0;
+    return std::ranges::count(risky_.sources, input.view.value, &View::value) > 0;
   }
 
   Perturbation equal_rows(int64_t copies) const {
@@ -151,7 +151,7 @@ class NormSearch {
   // For some row of data a linear layer gives 0, whatever its bias.
   Perturbation zero_activations() const {
     Perturbation perturbation;
-    for (const View& layer : hazard_.layers) {
+    for (const View& layer : risky_.layers) {
       Layout row = trace_.layout(layer);
       if (!row.shape.empty() && row.size() > 0) {
         row.shape.front() = 1;
@@ -159,7 +159,7 @@ class NormSearch {
       }
     }
     for (const Input* input : data_) {
-      if (!hazard_.layers.empty() && is_source(*input)) {
+      if (!risky_.layers.empty() && is_source(*input)) {
         perturbation.add(filled(auditor_, *input, Rows::First, 0));
       }
     }
@@ -167,7 +167,7 @@ class NormSearch {
     return perturbation;
   }
 
-  Hazard& hazard_;
+  RiskyNode& risky_;
   Auditor& auditor_;
   const Trace& trace_;
   std::vector<const Input*> inputs_;
@@ -176,8 +176,8 @@ class NormSearch {
 
 }  // namespace
 
-bool norm_is_zero(Hazard& hazard) {
-  return hazard.can_reach_singular_point() && takes_a_norm(hazard) && NormSearch(hazard).springs();
+bool norm_is_zero(RiskyNode& risky) {
+  return risky.can_reach_singular_point() && takes_a_norm(risky) && NormSearch(risky).triggers();
 }
 
 }  // namespace nanhunt::traps

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "blame/frontier.h"
+#include "blame/trail_gap.h"
 #include "causes/compiler.h"
 #include "diagnose/fault.h"
 #include "diagnose/find_fault.h"

@@ -5,7 +5,7 @@
 #include <set>
 
 #include "bisect/bisect.h"
-#include "blame/recorded.h"
+#include "blame/recorded_trail.h"
 #include "causes/causes.h"
 #include "finding/wording.h"
 #include "session/verdict.h"

@@ -29,7 +29,7 @@ bool has_clipped_norms(const Trace& trace) {
 // The replay's gradient is this rank's own, before any clipping. The history may have another.
 RunHistory history_up_to(const SpikeContext& context) {
   const Trace& trace = context.trace;
-  if (!context.doubt().empty()) {
+  if (!context.why_unusable().empty()) {
     return history_of(trace, std::nullopt);
   }
   const bool has_norm = trace.history.back().gradient_norm && trace.summary.world_size == 1 &&

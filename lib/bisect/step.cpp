@@ -177,7 +177,7 @@ class Investigation {
   static bool is_recurrence(const Fault& known, const Fault& other, bool stands_alone) {
     // What is left of a mask once its NaN is gone, and the next overflow of a value that is too
     // large. A forward overflow that the first plays no part in needs a cure of its own.
-    const bool same_mask = known.event.kind == Event::Kind::Turn && other.deliberate;
+    const bool same_mask = known.event.kind == Event::Kind::InfToNan && other.deliberate;
     const bool follows = !stands_alone || other.finding.phase != Phase::Forward;
     if (same_mask || (known.overflowed && other.overflowed && follows &&
                       known.finding.samples == other.finding.samples)) {

@@ -8,8 +8,8 @@ namespace nanhunt {
 namespace {
 
 // Beyond these, the places that remain are not told apart, and a set is given up.
-constexpr size_t kMostNeededPlaces = 4;
-constexpr int kMostWrongPlaces = 3;
+constexpr size_t kMostNeededCalls = 4;
+constexpr int kMostWrongCalls = 3;
 
 std::optional<Counts> counts_of_view(Replay& replay, const View& view) {
   const Trace& trace = replay.trace();
@@ -89,7 +89,7 @@ bool is_left_by_compiled_run(Replay& base, const CompiledFailure& failure, const
 }
 
 // How the bad results of a what-if compare with those of the compiled run.
-enum class Likeness : uint8_t { Fewer, More, Same, SameCounts };
+enum class Match : uint8_t { Fewer, More, Same, SameCounts };
 
 class OptimisationSearch {
  public:
@@ -101,17 +101,17 @@ class OptimisationSearch {
     std::erase_if(ops, [&](int op) {
       return trace_.body(op) == nullptr || !trace_.extent_of_op(op).is_whole();
     });
-    std::multimap<Likeness, Places, std::greater<>> ranked;
+    std::multimap<Match, ByCall, std::greater<>> ranked;
     for (const std::vector<Optimisation>& set : optimisations_of(base_, ops)) {
       for (const Optimisation& each : set) {
         if (std::ranges::count(found_.tried, each.kind) == 0) {
           found_.tried.push_back(each.kind);
         }
       }
-      ranked.emplace(likeness_of(optimised(trace_, set)), by_call(set));
+      ranked.emplace(match_of(optimised(trace_, set)), by_call(set));
     }
-    for (auto& [likeness, places] : ranked) {
-      if (likeness == Likeness::Fewer || find_among(std::move(places))) {
+    for (auto& [match, calls] : ranked) {
+      if (match == Match::Fewer || find_among(std::move(calls))) {
         break;
       }
     }
@@ -120,32 +120,32 @@ class OptimisationSearch {
 
  private:
   // A compiler treats all runs of a call alike, so they are one place.
-  using Places = std::vector<std::vector<Optimisation>>;
+  using ByCall = std::vector<std::vector<Optimisation>>;
 
-  Places by_call(const std::vector<Optimisation>& set) const {
-    Places places;
+  ByCall by_call(const std::vector<Optimisation>& set) const {
+    ByCall calls;
     std::map<std::tuple<int, int, int>, size_t> numbers;
     for (const Optimisation& each : set) {
       const std::tuple key(trace_.ops[each.reader.op].site, each.reader.slot, each.arg);
-      const size_t number = numbers.emplace(key, places.size()).first->second;
-      places.resize(numbers.size());
-      places[number].push_back(each);
+      const size_t number = numbers.emplace(key, calls.size()).first->second;
+      calls.resize(numbers.size());
+      calls[number].push_back(each);
     }
-    return places;
+    return calls;
   }
 
   // The places that are `chosen`, and then all below `end`.
-  static std::vector<Optimisation> gather(const Places& places, const std::vector<size_t>& chosen,
+  static std::vector<Optimisation> gather(const ByCall& calls, const std::vector<size_t>& chosen,
                                           size_t end) {
     std::vector<Optimisation> all;
     for (size_t i = 0; i < chosen.size() + end; ++i) {
-      const auto& place = places[i < chosen.size() ? chosen[i] : i - chosen.size()];
-      all.insert(all.end(), place.begin(), place.end());
+      const auto& call = calls[i < chosen.size() ? chosen[i] : i - chosen.size()];
+      all.insert(all.end(), call.begin(), call.end());
     }
     return all;
   }
 
-  Likeness likeness_of(WhatIf edits) {
+  Match match_of(WhatIf edits) {
     ++found_.replays;
     Replay trial(base_, std::move(edits));
     trial.run();
@@ -153,7 +153,7 @@ class OptimisationSearch {
     for (const CompiledResult* result : failure_.bad) {
       const Counts counts = counts_of_view(trial, result->view).value_or(Counts{});
       if (counts.bad() == 0) {
-        return Likeness::Fewer;
+        return Match::Fewer;
       }
       has_same_counts = has_same_counts && counts.nan == result->recorded.nan &&
                         counts.bad() == result->recorded.bad();
@@ -161,27 +161,27 @@ class OptimisationSearch {
     if (std::ranges::any_of(failure_.finite, [&](const CompiledResult* result) {
           return counts_of_view(trial, result->view).value_or(Counts{}).bad() > 0;
         })) {
-      return Likeness::More;
+      return Match::More;
     }
-    return has_same_counts ? Likeness::SameCounts : Likeness::Same;
+    return has_same_counts ? Match::SameCounts : Match::Same;
   }
 
   bool fails_with(const std::vector<Optimisation>& optimisations) {
-    return likeness_of(optimised(trace_, optimisations)) != Likeness::Fewer;
+    return match_of(optimised(trace_, optimisations)) != Match::Fewer;
   }
 
   // Bisects for the last place that the failure needs, then for the one before it, and so on.
   // Gives them, and how many places from the start are needed beside them.
-  std::pair<std::vector<size_t>, size_t> narrow(const Places& places) {
+  std::pair<std::vector<size_t>, size_t> narrow(const ByCall& calls) {
     std::vector<size_t> needed;
-    size_t end = places.size();
-    while (end > 0 && needed.size() < kMostNeededPlaces) {
+    size_t end = calls.size();
+    while (end > 0 && needed.size() < kMostNeededCalls) {
       for (size_t too_few = 0; end - too_few > 1;) {
         const size_t middle = too_few + (end - too_few) / 2;
-        (fails_with(gather(places, needed, middle)) ? end : too_few) = middle;
+        (fails_with(gather(calls, needed, middle)) ? end : too_few) = middle;
       }
       needed.push_back(--end);
-      if (end > 0 && fails_with(gather(places, needed, 0))) {
+      if (end > 0 && fails_with(gather(calls, needed, 0))) {
         end = 0;
       }
     }
@@ -194,24 +194,24 @@ class OptimisationSearch {
     for (const auto& [op, edit] : edits.ops) {
       Editor(trace_, control).touch(op);
     }
-    return likeness_of(std::move(control)) != Likeness::Fewer;
+    return match_of(std::move(control)) != Match::Fewer;
   }
 
-  bool find_among(Places places) {
-    for (int wrong = 0; wrong < kMostWrongPlaces; ++wrong) {
-      const auto [needed, end] = narrow(places);
-      std::vector<Optimisation> chosen = gather(places, needed, end);
+  bool find_among(ByCall calls) {
+    for (int wrong = 0; wrong < kMostWrongCalls; ++wrong) {
+      const auto [needed, end] = narrow(calls);
+      std::vector<Optimisation> chosen = gather(calls, needed, end);
       const WhatIf edits = optimised(trace_, chosen);
-      const Likeness likeness = likeness_of(edits);
-      if (likeness >= Likeness::Same && !fails_unedited(edits)) {
+      const Match match = match_of(edits);
+      if (match >= Match::Same && !fails_unedited(edits)) {
         found_.optimisations = std::move(chosen);
         found_.other_places = static_cast<int>(needed.size() + end) - 1;
-        found_.has_same_counts = likeness == Likeness::SameCounts;
+        found_.has_same_counts = match == Match::SameCounts;
         return true;
       }
       // That is another failure than the one that was seen, and it may hide this one.
-      places.erase(places.begin() + static_cast<std::ptrdiff_t>(needed.front()));
-      if (places.empty() || !fails_with(gather(places, {}, places.size()))) {
+      calls.erase(calls.begin() + static_cast<std::ptrdiff_t>(needed.front()));
+      if (calls.empty() || !fails_with(gather(calls, {}, calls.size()))) {
         break;
       }
     }

@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "blame/combined.h"
+#include "blame/combine_masks.h"
 #include "blame/indexing.h"
 #include "blame/masks.h"
 

@@ -6,10 +6,10 @@ namespace nanhunt {
 namespace {
 
 // Follows everything that the selections keep, back as far as the readers.
-class KeptWalk : public Walk {
+class KeptWalk : public ElementWalk {
  public:
   KeptWalk(Replay& replay, const std::vector<int>& selections, const std::vector<int>& readers)
-      : Walk(replay), selections_(selections), readers_(readers) {}
+      : ElementWalk(replay), selections_(selections), readers_(readers) {}
 
   std::map<int, Mask> kept;
 

@@ -11,7 +11,7 @@ namespace {
 constexpr size_t kOpsKept = 4;
 constexpr int64_t kSampleSize = 1 << 16;
 
-constexpr int64_t kMostPeers = 1 << 22;
+constexpr int64_t kLargestUnsampled = 1 << 22;
 constexpr int64_t kSampledBlocks = 16;
 
 void add_sample(const Tensor& tensor, int64_t count, std::vector<double>& sample) {
@@ -115,16 +115,16 @@ Tensor Elements::tensor(const Element& element) {
   return values(element.place).at(element.place.slot);
 }
 
-Tensor Elements::peers(const Element& element) {
+Tensor Elements::tensor_or_sample(const Element& element) {
   if (element.place.block != kNone) {
     return sample_of_blocks(element.place);
   }
   Tensor all = tensor(element);
-  if (all.size() <= kMostPeers) {
+  if (all.size() <= kLargestUnsampled) {
     return all;
   }
   std::vector<double> sample;
-  add_sample(all, kMostPeers / 2, sample);
+  add_sample(all, kLargestUnsampled / 2, sample);
   return Tensor::from_values(all.dtype, {std::ssize(sample)}, sample);
 }
 

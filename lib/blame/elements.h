@@ -3,7 +3,7 @@
 
 #include <list>
 
-#include "blame/walk.h"
+#include "blame/element_walk.h"
 
 namespace nanhunt {
 
@@ -33,7 +33,7 @@ class Elements {
   // The tensor that its position counts in.
   Tensor tensor(const Element& element);
   // What to compare it with: its whole tensor, or an even sample if that is large.
-  Tensor peers(const Element& element);
+  Tensor tensor_or_sample(const Element& element);
   double at(const Element& element) { return tensor(element).at(element.position); }
   DType dtype(const Element& element) const;
   // Null for a leaf, or an op without a body.

@@ -74,13 +74,13 @@ bool takes_exponent(const Trace& trace, int op) {
 
 void mark_log_probabilities(const Replay& replay, Trail& trail) {
   const Trace& trace = replay.trace();
-  const auto turn = std::ranges::find(trail.events, Event::Kind::Turn, &Event::kind);
-  if (turn == trail.events.end() || !is_gradient_of_logsumexp(trace, turn->place.op)) {
+  const auto to_nan = std::ranges::find(trail.events, Event::Kind::InfToNan, &Event::kind);
+  if (to_nan == trail.events.end() || !is_gradient_of_logsumexp(trace, to_nan->place.op)) {
     return;
   }
   // A probability that the model computes is 0 by underflow, not by intention.
   const std::vector<bool> learned = computed_from(trace, InputRole::Parameter);
-  for (Event& event : std::span(trail.events.begin(), turn)) {
+  for (Event& event : std::span(trail.events.begin(), to_nan)) {
     const Node* node = node_of(replay, event);
     event.is_log_probability =
         node != nullptr && node->primitive == Primitive::Log &&
@@ -112,7 +112,7 @@ const Event* first_fault(const Replay& replay, const Trail& trail) {
   const Event* data = nullptr;
   const Event* fallback = nullptr;
   for (const Event& event : trail.events) {
-    if (event.kind == Event::Kind::Turn) {
+    if (event.kind == Event::Kind::InfToNan) {
       // All that came before was deliberate. But no mask is meant to go through a matrix product.
       if (state != nullptr && is_product(replay, event)) {
         return state;

@@ -1,6 +1,6 @@
 #include "blame/masked_products.h"
 
-#include "blame/combined.h"
+#include "blame/combine_masks.h"
 #include "blame/zeros.h"
 
 namespace nanhunt {
@@ -33,8 +33,8 @@ Mask both(const Mask& first, Mask second) {
 
 }  // namespace
 
-std::optional<MaskedProduct> find_meeting(BodyValues& values, int slot, const Mask& marks,
-                                          const GradientFlow& flow) {
+std::optional<MaskedProduct> find_masked_product(BodyValues& values, int slot, const Mask& marks,
+                                                 const GradientFlow& flow) {
   const Trace& trace = values.replay().trace();
   const int op = values.op();
   const Node& node = values.body().node(slot);
@@ -51,27 +51,26 @@ std::optional<MaskedProduct> find_meeting(BodyValues& values, int slot, const Ma
     if (!eligible) {
       continue;
     }
-    Mask met = both(marks, zero_elements(values.aligned_arg(slot, arg)));
-    if (!any(met)) {
+    Mask times_zero = both(marks, zero_elements(values.aligned_arg(slot, arg)));
+    if (!any(times_zero)) {
       continue;
     }
     int selection = kNone;
     if (backward) {
       selection = selection_behind(values.replay(), flow, values.place(factor),
-                                   Dependence(values, slot, arg).backward(met));
+                                   Dependence(values, slot, arg).backward(times_zero));
     } else if (is_mask(values, factor)) {
       selection = op;
     }
     if (selection != kNone) {
-      return MaskedProduct{values.place(slot), std::move(met), selection};
+      return MaskedProduct{values.place(slot), std::move(times_zero), selection};
     }
   }
   return std::nullopt;
 }
 
-std::optional<MaskedProduct> find_meeting_in_product(BodyValues& values, int slot, size_t arg,
-                                                     const Mask& arg_marks,
-                                                     const GradientFlow& flow) {
+std::optional<MaskedProduct> find_masked_terms(BodyValues& values, int slot, size_t arg,
+                                               const Mask& arg_marks, const GradientFlow& flow) {
   const Body& body = values.body();
   const Node& node = body.node(slot);
   const auto own_index = summed_index(node, body.type(node.args[arg]).shape, arg);
@@ -95,21 +94,21 @@ std::optional<MaskedProduct> find_meeting_in_product(BodyValues& values, int slo
   for (uint8_t& mark : all_zero) {
     mark ^= 1;
   }
-  Mask met = both(arg_marks, read_through(*own_index, all_zero));
-  if (!any(met)) {
+  Mask times_zero = both(arg_marks, read_through(*own_index, all_zero));
+  if (!any(times_zero)) {
     return std::nullopt;
   }
   if (masks) {
-    return MaskedProduct{values.place(node.args[arg]), std::move(met), values.op()};
+    return MaskedProduct{values.place(node.args[arg]), std::move(times_zero), values.op()};
   }
-  Mask met_indexes(all_zero.size());
-  merge_through(*own_index, met, met_indexes);
+  Mask masked_indexes(all_zero.size());
+  merge_through(*own_index, times_zero, masked_indexes);
   const int selection = selection_behind(values.replay(), flow, values.place(factor),
-                                         read_through(*factor_index, met_indexes));
+                                         read_through(*factor_index, masked_indexes));
   if (selection == kNone) {
     return std::nullopt;
   }
-  return MaskedProduct{values.place(node.args[arg]), std::move(met), selection};
+  return MaskedProduct{values.place(node.args[arg]), std::move(times_zero), selection};
 }
 
 }  // namespace nanhunt

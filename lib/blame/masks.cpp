@@ -4,7 +4,7 @@
 #include <functional>
 #include <numeric>
 
-#include "blame/combined.h"
+#include "blame/combine_masks.h"
 #include "tensor/runs.h"
 
 namespace nanhunt {

@@ -75,7 +75,7 @@ class OriginFinder {
  public:
   explicit OriginFinder(Elements& elements) : elements_(elements), trace_(elements.trace) {}
 
-  OriginSearch run(const Suspect& start, int most_steps) {
+  OriginSearch run(const WrongElement& start, int most_steps) {
     visits_.push_back({{start}, kNone});
     std::vector<int> pending = {0};
     std::set<decltype(start.element.key())> seen;
@@ -84,10 +84,10 @@ class OriginFinder {
       pending.pop_back();
       // Beyond the wrong values, the walk only looks for a wrap or unwritten memory on the chance.
       if (std::ssize(seen) >= most_steps) {
-        if (visits_[at].reason.is_wrong) {
+        if (visits_[at].contributor.is_wrong) {
           return {std::nullopt, true};
         }
-      } else if (seen.insert(visits_[at].reason.suspect.element.key()).second) {
+      } else if (seen.insert(visits_[at].contributor.wrong.element.key()).second) {
         visit(at, pending);
       }
     }
@@ -96,7 +96,7 @@ class OriginFinder {
 
  private:
   struct Visit {
-    Reason reason;
+    Contributor contributor;
     int parent = kNone;
     int ordinary_ops = 0;  // How many ops lie between it and the last wrong value.
   };
@@ -106,13 +106,13 @@ class OriginFinder {
 
   void visit(int at, std::vector<int>& pending) {
     const Visit here = visits_[at];
-    const Suspect& suspect = here.reason.suspect;
-    const Element& element = suspect.element;
+    const WrongElement& wrong = here.contributor.wrong;
+    const Element& element = wrong.element;
     if (element.value != kNone && is_unwritten(trace_, element.value)) {
       return offer(OriginKind::Uninitialised, at);
     }
     if (element.is_leaf() || elements_.is(element, Primitive::Constant)) {
-      return here.reason.is_wrong ? visit_source(at) : void();
+      return here.contributor.is_wrong ? visit_source(at) : void();
     }
     const bool has_node = elements_.node(element) != nullptr;
     if (has_node && is_integer(elements_.dtype(element))) {
@@ -122,58 +122,59 @@ class OriginFinder {
         return offer(OriginKind::IntegerOverflow, at, *exact);
       }
     }
-    const std::vector<Reason> reasons =
-        has_node ? reasons_for(elements_, suspect) : std::vector<Reason>{};
+    const std::vector<Contributor> contributors =
+        has_node ? contributors_of(elements_, wrong) : std::vector<Contributor>{};
     const bool is_noise =
-        suspect.wrong == Suspect::Wrong::Outside && has_cancelled(elements_, element);
-    if (here.reason.is_wrong && made_wrong_here(suspect, reasons)) {
+        wrong.kind == WrongElement::Kind::Outside && has_cancelled(elements_, element);
+    if (here.contributor.is_wrong && made_wrong_here(wrong, contributors)) {
       offer(OriginKind::Op, at);
     }
-    for (const Reason& reason : reasons) {
-      const bool is_wrong = here.reason.is_wrong && reason.is_wrong && !is_noise;
-      const bool leaves_op = reason.suspect.element.place.op != element.place.op;
+    for (const Contributor& contributor : contributors) {
+      const bool is_wrong = here.contributor.is_wrong && contributor.is_wrong && !is_noise;
+      const bool leaves_op = contributor.wrong.element.place.op != element.place.op;
       const int ordinary_ops = here.ordinary_ops + (!is_wrong && leaves_op ? 1 : 0);
       if (ordinary_ops <= kMostOrdinaryOps) {
         pending.push_back(static_cast<int>(visits_.size()));
-        visits_.push_back({{reason.suspect, is_wrong}, at, ordinary_ops});
+        visits_.push_back({{contributor.wrong, is_wrong}, at, ordinary_ops});
       }
     }
   }
 
-  bool made_wrong_here(const Suspect& suspect, const std::vector<Reason>& reasons) {
-    const double size = std::fabs(elements_.at(suspect.element));
-    if (suspect.wrong == Suspect::Wrong::Outside) {
+  bool made_wrong_here(const WrongElement& wrong, const std::vector<Contributor>& contributors) {
+    const double size = std::fabs(elements_.at(wrong.element));
+    if (wrong.kind == WrongElement::Kind::Outside) {
       // Where many elements lie outside, nothing keeps them in, and that is the birth's own fault.
-      const auto is_outside = [&](double value) { return suspect.excess(value) > 0; };
-      if (has_cancelled(elements_, suspect.element)) {
+      const auto is_outside = [&](double value) { return wrong.excess(value) > 0; };
+      if (has_cancelled(elements_, wrong.element)) {
         // The replay's own noise may have the other sign, so the birth's operand decides.
-        return is_far_outside(elements_, visits_.front().reason.suspect);
+        return is_far_outside(elements_, visits_.front().contributor.wrong);
       }
-      return std::ranges::none_of(reasons, &Reason::is_wrong) &&
-             is_far_outside(elements_, suspect) &&
-             share_of(elements_.peers(suspect.element), is_outside) <= 0.25;
+      return std::ranges::none_of(contributors, &Contributor::is_wrong) &&
+             is_far_outside(elements_, wrong) &&
+             share_of(elements_.tensor_or_sample(wrong.element), is_outside) <= 0.25;
     }
-    if (suspect.wrong == Suspect::Wrong::TooSmall || size < kExtreme) {
+    if (wrong.kind == WrongElement::Kind::TooSmall || size < kExtreme) {
       return false;
     }
-    return reasons.empty() || std::ranges::any_of(reasons, [&](const Reason& reason) {
-             const double before = std::fabs(elements_.at(reason.suspect.element));
+    return contributors.empty() ||
+           std::ranges::any_of(contributors, [&](const Contributor& contributor) {
+             const double before = std::fabs(elements_.at(contributor.wrong.element));
              return std::isfinite(before) && size >= kJump * std::max(before, 1.0) &&
-                    !(reason.is_wrong && reason.suspect.wrong == Suspect::Wrong::TooLarge &&
-                      before >= kExtreme);
+                    !(contributor.is_wrong &&
+                      contributor.wrong.kind == WrongElement::Kind::TooLarge && before >= kExtreme);
            });
   }
 
   void visit_source(int at) {
-    const Suspect& suspect = visits_[at].reason.suspect;
-    const Element& element = suspect.element;
+    const WrongElement& wrong = visits_[at].contributor.wrong;
+    const Element& element = wrong.element;
     const double value = elements_.at(element);
     if (elements_.is_constant(element)) {
       // A constant that a select fills in is a mask, and an epsilon is meant to be small.
       const double size = std::fabs(value);
       const bool is_extreme =
-          suspect.wrong == Suspect::Wrong::Outside ||
-          (suspect.wrong == Suspect::Wrong::TooLarge ? size >= kExtreme : size <= 1 / kExtreme);
+          wrong.kind == WrongElement::Kind::Outside ||
+          (wrong.kind == WrongElement::Kind::TooLarge ? size >= kExtreme : size <= 1 / kExtreme);
       return is_extreme && std::isfinite(value) && !is_fill(at) ? offer(OriginKind::Setting, at)
                                                                 : void();
     }
@@ -188,7 +189,7 @@ class OriginFinder {
       return offer(OriginKind::IntegerOverflow, at, value + integer_span(dtype));
     }
     // Where the batch is not known, a tensor without a name may be data or anything else.
-    if ((input != nullptr || has_batch()) && stands_out(suspect, input)) {
+    if ((input != nullptr || has_batch()) && stands_out(wrong, input)) {
       const bool is_data = input != nullptr && input->role == InputRole::Batch;
       offer(is_data       ? OriginKind::Input
             : holds_state ? OriginKind::State
@@ -204,7 +205,7 @@ class OriginFinder {
   // Whether a constant is only copied into place.
   bool is_fill(int at) {
     for (at = visits_[at].parent; at != kNone; at = visits_[at].parent) {
-      const Element& element = visits_[at].reason.suspect.element;
+      const Element& element = visits_[at].contributor.wrong.element;
       if (!elements_.is(element, Primitive::Convert) && !elements_.is(element, Primitive::View)) {
         return elements_.copied_from(element).has_value();
       }
@@ -212,24 +213,24 @@ class OriginFinder {
     return false;
   }
 
-  bool stands_out(const Suspect& suspect, const Input* input) {
+  bool stands_out(const WrongElement& wrong, const Input* input) {
     const Tensor tensor =
-        input == nullptr ? elements_.tensor(suspect.element) : elements_.replay.read(input->view);
-    const double value = elements_.at(suspect.element);
+        input == nullptr ? elements_.tensor(wrong.element) : elements_.replay.read(input->view);
+    const double value = elements_.at(wrong.element);
     const double size = std::fabs(value);
     const double typical = typical_size(tensor);
     const bool holds_state = input != nullptr && is_state(input->role);
-    switch (suspect.wrong) {
-      case Suspect::Wrong::Outside:
-        return suspect.excess(value) >= 0;
-      case Suspect::Wrong::TooSmall: {
+    switch (wrong.kind) {
+      case WrongElement::Kind::Outside:
+        return wrong.excess(value) >= 0;
+      case WrongElement::Kind::TooSmall: {
         // Masks and sparse data are full of zeros, and so is state that has seen no gradient yet.
         const double share = share_of(tensor, [&](double x) { return std::fabs(x) <= size; });
         const bool is_rare = share <= 0.25 && !holds_only_zero_and_one(tensor);
         return size <= std::max(typical, 1.0) / kExtreme &&
                (holds_state ? input->role != InputRole::Optimizer : is_rare || tensor.size() == 1);
       }
-      case Suspect::Wrong::TooLarge:
+      case WrongElement::Kind::TooLarge:
         break;
     }
     const double enough = holds_state ? kOutlyingState : kOutlyingInput;
@@ -254,7 +255,7 @@ class OriginFinder {
     }
     best_ = {kind, {}, exact};
     for (; at != kNone; at = visits_[at].parent) {
-      best_->suspects.push_back(visits_[at].reason.suspect);
+      best_->elements.push_back(visits_[at].contributor.wrong);
     }
   }
 
@@ -266,18 +267,18 @@ class OriginFinder {
 
 }  // namespace
 
-OriginSearch find_origin(Elements& elements, const Suspect& start, int most_steps) {
+OriginSearch find_origin(Elements& elements, const WrongElement& start, int most_steps) {
   return OriginFinder(elements).run(start, most_steps);
 }
 
-bool is_far_outside(Elements& elements, const Suspect& suspect) {
-  const DType dtype = elements.dtype(suspect.element);
-  const double excess = suspect.excess(elements.at(suspect.element));
+bool is_far_outside(Elements& elements, const WrongElement& wrong) {
+  const DType dtype = elements.dtype(wrong.element);
+  const double excess = wrong.excess(elements.at(wrong.element));
   if (!is_float(dtype)) {
     return excess > 0;
   }
-  std::vector<double> inside = elements.peers(suspect.element).values();
-  std::erase_if(inside, [&](double value) { return !(suspect.excess(value) < 0); });
+  std::vector<double> inside = elements.tensor_or_sample(wrong.element).values();
+  std::erase_if(inside, [&](double value) { return !(wrong.excess(value) < 0); });
   const double typical =
       typical_size(Tensor::from_values(DType::Float64, {std::ssize(inside)}, inside));
   const double rounding = std::max(4 * info(dtype).epsilon, 1e-3);

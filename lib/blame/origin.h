@@ -1,7 +1,7 @@
 // From a wrong value at the birth back to where it first went wrong.
 #pragma once
 
-#include "blame/suspect.h"
+#include "blame/wrong_element.h"
 #include "finding/finding.h"
 
 namespace nanhunt {
@@ -11,11 +11,11 @@ inline constexpr int kMostOriginSteps = 4096;
 struct OriginPath {
   OriginKind kind = OriginKind::Op;
   // The origin first, and last the suspect that the walk began with.
-  std::vector<Suspect> suspects;
+  std::vector<WrongElement> elements;
   // For rounding or an integer that wrapped, what the value should have been.
   double exact = 0;
 
-  const Suspect& origin() const { return suspects.front(); }
+  const WrongElement& origin() const { return elements.front(); }
 };
 
 struct OriginSearch {
@@ -31,15 +31,15 @@ struct OriginSearch {
 //   seen + 256      = -2e9  is not the exact sum: integer-overflow
 //
 // Throws Unavailable.
-OriginSearch find_origin(Elements& elements, const Suspect& start,
+OriginSearch find_origin(Elements& elements, const WrongElement& start,
                          int most_steps = kMostOriginSteps);
 
 // The rounding without which the suspect would not be wrong, if there is one.
-OriginSearch find_rounding(Elements& elements, const Suspect& start,
+OriginSearch find_rounding(Elements& elements, const WrongElement& start,
                            int most_steps = kMostOriginSteps);
 
 // Whether an Outside suspect lies further out than rounding or noise would put it.
-bool is_far_outside(Elements& elements, const Suspect& suspect);
+bool is_far_outside(Elements& elements, const WrongElement& wrong);
 
 // Whether the element is a difference of which only the rounding errors of its terms are left.
 bool has_cancelled(Elements& elements, const Element& element);

@@ -20,12 +20,13 @@ void for_reached_args(BodyValues& values, int slot, const std::vector<Mask>& rea
 
 }  // namespace
 
-std::optional<Revived> find_revived(BodyValues& values, int slot, int operand, const Mask& marks) {
+std::optional<RecreatedInf> find_recreated_inf(BodyValues& values, int slot, int operand,
+                                               const Mask& marks) {
   const Body& body = values.body();
   const Primitive primitive = body.node(slot).primitive;
-  const bool may_revive = (primitive == Primitive::Log || primitive == Primitive::Div) &&
-                          has_node(&body, Primitive::Exp);
-  if (!may_revive || values.replay().backend().scan(values.at(operand)).neginf == 0) {
+  const bool may_recreate = (primitive == Primitive::Log || primitive == Primitive::Div) &&
+                            has_node(&body, Primitive::Exp);
+  if (!may_recreate || values.replay().backend().scan(values.at(operand)).neginf == 0) {
     return std::nullopt;
   }
 
@@ -52,7 +53,7 @@ std::optional<Revived> find_revived(BodyValues& values, int slot, int operand, c
       });
     }
   }
-  return Revived{std::move(back[slot]), std::move(back[operand])};
+  return RecreatedInf{std::move(back[slot]), std::move(back[operand])};
 }
 
 }  // namespace nanhunt

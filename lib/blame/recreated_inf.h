@@ -5,12 +5,13 @@
 
 namespace nanhunt {
 
-struct Revived {
+struct RecreatedInf {
   Mask results;  // The marks of the elements that come from -Inf alone.
   Mask sources;  // The same marks on those elements of the operand.
 };
 
 // For marked elements that the node at `slot` made from finite arguments.
-std::optional<Revived> find_revived(BodyValues& values, int slot, int operand, const Mask& marks);
+std::optional<RecreatedInf> find_recreated_inf(BodyValues& values, int slot, int operand,
+                                               const Mask& marks);
 
 }  // namespace nanhunt

@@ -9,7 +9,7 @@ namespace nanhunt {
 namespace {
 
 // Whether a pinned result is another matter than its op computes, as an audit's what-if is.
-bool is_set_apart(Replay& replay, int value) {
+bool is_overridden(Replay& replay, int value) {
   const Trace& trace = replay.trace();
   const int op = trace.producer(value);
   if (!replay.is_pinned(value) || trace.body(op) == nullptr || trace.results(op).size() != 1) {
@@ -52,7 +52,8 @@ std::vector<int> with_ancestors(Elements& elements, Element element) {
       ops.push_back(op);
       trace.for_each_read(op, [&](int value) {
         if (!trace.is_leaf(value) && !needed[trace.producer(value)] &&
-            !trace.extent_of_op(trace.producer(value)).is_empty() && !is_set_apart(replay, value)) {
+            !trace.extent_of_op(trace.producer(value)).is_empty() &&
+            !is_overridden(replay, value)) {
           needed[trace.producer(value)] = true;
         }
       });
@@ -62,7 +63,7 @@ std::vector<int> with_ancestors(Elements& elements, Element element) {
 }
 
 // float32's own rounding is nobody's choice, but a cast to it from a wider type is.
-bool rounds_by_choice(const Body& body, int slot) {
+bool is_avoidable_rounding(const Body& body, int slot) {
   const DType dtype = body.type(slot).dtype;
   if (is_narrow_float(dtype)) {
     return true;
@@ -84,7 +85,7 @@ std::optional<DType> wider_type(const Trace& trace, const std::vector<int>& ops)
       if (is_narrow_float(body->type(slot).dtype)) {
         return DType::Float32;
       }
-      wide = rounds_by_choice(*body, slot) ? DType::Float64 : wide;
+      wide = is_avoidable_rounding(*body, slot) ? DType::Float64 : wide;
     }
   }
   return wide;
@@ -94,23 +95,23 @@ class RoundingFinder {
  public:
   RoundingFinder(Elements& real, Elements& wide) : real_(real), wide_(wide) {}
 
-  OriginSearch run(const Suspect& start, int most_steps) {
+  OriginSearch run(const WrongElement& start, int most_steps) {
     OriginPath path{OriginKind::Rounding, {start}};
-    while (std::ssize(path.suspects) <= most_steps) {
-      const Element element = path.suspects.back().element;
+    while (std::ssize(path.elements) <= most_steps) {
+      const Element element = path.elements.back().element;
       if (real_.node(element) == nullptr) {
         return {};
       }
       const std::optional<Element> earlier = inherits_error_from(element);
       if (!earlier) {
-        if (!rounds_by_choice(*real_.replay.body(element.place.op), element.place.slot)) {
+        if (!is_avoidable_rounding(*real_.replay.body(element.place.op), element.place.slot)) {
           return {};
         }
         path.exact = wide_.at(element);
-        std::ranges::reverse(path.suspects);
+        std::ranges::reverse(path.elements);
         return {std::move(path), false};
       }
-      path.suspects.push_back(start.moved_to(*earlier));
+      path.elements.push_back(start.moved_to(*earlier));
     }
     return {std::nullopt, true};
   }
@@ -198,8 +199,8 @@ bool reads_complex(const Trace& trace, const std::vector<int>& ops) {
 
 }  // namespace
 
-OriginSearch find_rounding(Elements& elements, const Suspect& start, int most_steps) {
-  if (elements.node(start.element) == nullptr || start.wrong == Suspect::Wrong::TooLarge) {
+OriginSearch find_rounding(Elements& elements, const WrongElement& start, int most_steps) {
+  if (elements.node(start.element) == nullptr || start.kind == WrongElement::Kind::TooLarge) {
     return {};
   }
   const std::vector<int> ops = with_ancestors(elements, start.element);
@@ -213,7 +214,7 @@ OriginSearch find_rounding(Elements& elements, const Suspect& start, int most_st
   Elements wide(replay);  // Widening keeps the slots' numbers.
   const double exact = wide.at(start.element);
   const double real = elements.at(start.element);
-  const bool is_fine = start.wrong == Suspect::Wrong::TooSmall
+  const bool is_fine = start.kind == WrongElement::Kind::TooSmall
                            ? std::isfinite(exact) && exact != 0 && real == 0
                            : start.excess(exact) <= 0 && exact != real;
   return is_fine ? RoundingFinder(elements, wide).run(start, most_steps) : OriginSearch{};

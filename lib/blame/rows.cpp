@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "blame/row_claims.h"
+#include "blame/row_arguments.h"
 
 namespace nanhunt {
 namespace {
@@ -22,10 +22,10 @@ std::vector<bool> by_sample(const Input& input, std::vector<bool> rows) {
   return samples;
 }
 
-class RowWalk : public Walk {
+class RowWalk : public ElementWalk {
  public:
   RowWalk(Replay& replay, const std::vector<bool>& from_batch)
-      : Walk(replay), claims_(replay, from_batch) {}
+      : ElementWalk(replay), row_args_(replay, from_batch) {}
 
   void start_at(const Event& event, const Mask& marks) {
     if (event.kind == Event::Kind::Leaf) {
@@ -48,21 +48,21 @@ class RowWalk : public Walk {
 
  private:
   bool enter(int op, std::vector<Mask>& /*marks*/) override {
-    claims_.enter(op);
+    row_args_.enter(op);
     return true;
   }
 
   void visit_node(BodyValues& values, int slot, Mask marks) override {
     const Node& node = values.body().node(slot);
     for (size_t arg = 0; arg < node.args.size(); ++arg) {
-      if (claims_.follows(node, arg)) {
+      if (row_args_.follows(node, arg)) {
         follow(node.args[arg], Dependence(values, slot, arg, false).backward(marks));
       }
     }
   }
 
   void visit_stored(int op, const std::vector<Mask>& marks) override {
-    const int followed = claims_.followed_operand();
+    const int followed = row_args_.followed_operand();
     for (size_t i = 0; i < marks.size() && followed != kNone; ++i) {
       const View& operand = trace().operands(op)[followed];
       if (!marks[i].empty()) {
@@ -110,7 +110,7 @@ class RowWalk : public Walk {
     guessed_from = input.guessed ? input.name : guessed_from;
   }
 
-  RowClaims claims_;
+  RowArguments row_args_;
 };
 
 }  // namespace

@@ -133,7 +133,7 @@ bool is_deep_in_library(const Trace& trace, int op) {
     const std::vector<Frame> stack = trace.stack(op);
     return !call->user || std::ranges::find_if(stack, &Frame::user) - stack.begin() > 2;
   }
-  std::set<std::vector<int>> ways;
+  std::set<std::vector<int>> library_stacks;
   for (const Site& site : trace.sites) {
     if (site.stack == kNone) {
       continue;
@@ -142,10 +142,10 @@ bool is_deep_in_library(const Trace& trace, int op) {
     const auto user = std::ranges::find_if(stack, [&](int at) { return trace.frames[at].user; });
     // Nested library calls, not the thin wrappers around single ops.
     if (user != stack.end() && &trace.frames[*user] == call && user - stack.begin() > 1) {
-      ways.emplace(stack.begin(), user);
+      library_stacks.emplace(stack.begin(), user);
     }
   }
-  return ways.size() > kMostLines;
+  return library_stacks.size() > kMostLines;
 }
 
 int operand_behind(const Body& body, int slot) {

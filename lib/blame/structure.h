@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "blame/walk.h"
+#include "blame/element_walk.h"
 
 namespace nanhunt {
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "blame/frontier.h"
-#include "blame/recorded.h"
+#include "blame/recorded_trail.h"
+#include "blame/trail_gap.h"
 #include "finding/wording.h"
 
 namespace nanhunt {
@@ -146,12 +146,12 @@ std::optional<Symptom> find_symptom(Replay& replay) {
   return std::nullopt;
 }
 
-std::vector<Start> starts_of(Replay& replay, const Symptom& symptom) {
-  std::vector<Start> starts;
+std::vector<TrailStart> starts_of(Replay& replay, const Symptom& symptom) {
+  std::vector<TrailStart> starts;
   for (const Output* output : symptom.outputs) {
     const bool is_omitted = !replay.trace().extent(output->view.value).is_whole();
     starts.push_back(is_omitted ? start_at(replay, output->view, kBad)
-                                : Start{output->view, failing_elements(replay, *output)});
+                                : TrailStart{output->view, failing_elements(replay, *output)});
   }
   for (const Input* input : symptom.inputs) {
     starts.push_back(start_at(replay, input->view, kNan));
@@ -159,7 +159,7 @@ std::vector<Start> starts_of(Replay& replay, const Symptom& symptom) {
   return starts;
 }
 
-std::vector<Start> bad_behind(Replay& replay, int op, Badness wanted) {
+std::vector<TrailStart> bad_behind(Replay& replay, int op, Badness wanted) {
   const Trace& trace = replay.trace();
   std::vector<int> pending = {op};
   std::unordered_set<int> seen;
@@ -172,7 +172,7 @@ std::vector<Start> bad_behind(Replay& replay, int op, Badness wanted) {
         }
         continue;
       }
-      Start start = start_at(replay, operand, wanted);
+      TrailStart start = start_at(replay, operand, wanted);
       const bool is_bad = trace.extent(operand.value).is_whole()
                               ? any(start.classes)
                               : was_recorded_with(replay, operand.value, wanted);
@@ -184,7 +184,7 @@ std::vector<Start> bad_behind(Replay& replay, int op, Badness wanted) {
   return {};
 }
 
-std::vector<Start> nan_that_steered(Replay& replay, int op) {
+std::vector<TrailStart> nan_in_control_flow(Replay& replay, int op) {
   const Trace& trace = replay.trace();
   std::vector<bool> is_needed(op + 1);
   is_needed[op] = true;
@@ -217,7 +217,7 @@ std::vector<Start> nan_that_steered(Replay& replay, int op) {
       earliest = counts && counts->nan > 0 ? &operand : earliest;
     }
   }
-  return earliest == nullptr ? std::vector<Start>{}
+  return earliest == nullptr ? std::vector<TrailStart>{}
                              : std::vector{start_at(replay, *earliest, kNan)};
 }
 

@@ -16,14 +16,14 @@ struct Symptom {
 std::optional<Symptom> find_symptom(Replay& replay);
 
 // The bad elements to walk back from. For an op that raised, the NaN in its operands.
-std::vector<Start> starts_of(Replay& replay, const Symptom& symptom);
+std::vector<TrailStart> starts_of(Replay& replay, const Symptom& symptom);
 
 // For an op that tests a flag or a number: the floats behind it that hold these classes.
-std::vector<Start> bad_behind(Replay& replay, int op, Badness wanted);
+std::vector<TrailStart> bad_behind(Replay& replay, int op, Badness wanted);
 
 // The earliest NaN that steered the way to the op: one that a loop tests, or the op's own library
 // file.
-std::vector<Start> nan_that_steered(Replay& replay, int op);
+std::vector<TrailStart> nan_in_control_flow(Replay& replay, int op);
 
 // As in "reaches 12 of 14 gradients; the loss is still finite (0.8312)".
 std::string describe(Replay& replay, const Symptom& symptom);

@@ -5,7 +5,7 @@
 #include <climits>
 #include <utility>
 
-#include "blame/combined.h"
+#include "blame/combine_masks.h"
 #include "blame/masked_products.h"
 #include "blame/recreated_inf.h"
 
@@ -36,13 +36,13 @@ inline uint8_t onward_mark(uint8_t mark, uint8_t seen, uint8_t any_sign) {
   const uint8_t own = classes(mark);
   const uint8_t wanted_by_nan = (seen & kNan) != 0 ? kNan : kInf;
   const uint8_t wanted = (own & kNan) != 0 ? wanted_by_nan : own | any_sign;
-  return make(seen & wanted, ways(mark));
+  return make_mark(seen & wanted, routes(mark));
 }
 
 NANHUNT_SIMD uint8_t marks_without_nan(const uint8_t* marks, const uint8_t* seen, int64_t count) {
   uint8_t found = 0;
   for (int64_t i = 0; i < count; ++i) {
-    found |= marks[i] & ~make(seen[i] & kNan, kDirect | kDiscarded);
+    found |= marks[i] & ~make_mark(seen[i] & kNan, kDirect | kDiscarded);
   }
   return found;
 }
@@ -60,13 +60,13 @@ bool only_passes_nan_on(const Mask& marks, const Mask& seen) {
 
 void keep_classes(Mask& marks, const Mask& badness) {
   marks = combined(std::move(marks), badness, [](uint8_t mark, uint8_t kept) -> uint8_t {
-    return mark & make(kept, kDirect | kDiscarded);
+    return mark & make_mark(kept, kDirect | kDiscarded);
   });
 }
 
 void mark_discarded(Mask& marks, const Mask& elements) {
-  marks = combined(std::move(marks), elements, [](uint8_t mark, uint8_t met) {
-    return met != 0 ? make(classes(mark), kDiscarded) : mark;
+  marks = combined(std::move(marks), elements, [](uint8_t mark, uint8_t times_zero) {
+    return times_zero != 0 ? make_mark(classes(mark), kDiscarded) : mark;
   });
 }
 
@@ -99,15 +99,15 @@ PackedMask packed_for_rows(Replay& replay, const Place& place, const Mask& marks
 Mask& marks_of(Event& event) {
   return event.marks;
 }
-Mask& marks_of(MaskedProduct& meeting) {
-  return meeting.elements;
+Mask& marks_of(MaskedProduct& masked) {
+  return masked.elements;
 }
 // Entries of one slot are the same if these are, and they are found in this order.
 int rank_of(const Event& event) {
   return event.kind == Event::Kind::Birth ? INT_MAX : static_cast<int>(event.kind);
 }
-int rank_of(const MaskedProduct& meeting) {
-  return meeting.selection;
+int rank_of(const MaskedProduct& masked) {
+  return masked.selection;
 }
 
 // Adds to a list that runs from the latest to the earliest, as if the op's body were visited whole.
@@ -134,13 +134,13 @@ void add_entry(Replay& replay, std::vector<Entry>& list, Entry entry) {
                                 packed_for_rows(replay, entry.place, marks_of(entry)));
 }
 
-class TrailWalk : public Walk {
+class TrailWalk : public ElementWalk {
  public:
-  explicit TrailWalk(Replay& replay) : Walk(replay), flow_(replay.trace()) {}
+  explicit TrailWalk(Replay& replay) : ElementWalk(replay), flow_(replay.trace()) {}
 
   Trail finish() {
     std::ranges::reverse(trail_.events);
-    std::ranges::reverse(trail_.meetings);
+    std::ranges::reverse(trail_.masked_products);
     return std::move(trail_);
   }
 
@@ -179,20 +179,20 @@ class TrailWalk : public Walk {
       Mask unexplained(computed.size());
       for (size_t at = 0; at < computed.size(); ++at) {
         unexplained[at] = computed[at] == kFinite ? marks[i][at] : 0;
-        marks[i][at] = make(computed[at], ways(marks[i][at]));
+        marks[i][at] = make_mark(computed[at], routes(marks[i][at]));
       }
-      cross_unseen(op, value, std::move(unexplained));
+      cross_without_body(op, value, std::move(unexplained));
     }
   }
 
   void visit_stored(int op, const std::vector<Mask>& marks) override {
     for (size_t i = 0; i < marks.size(); ++i) {
-      cross_unseen(op, trace().results(op)[i].view.value, marks[i]);
+      cross_without_body(op, trace().results(op)[i].view.value, marks[i]);
     }
   }
 
   // With no body to consult, any bad operand element may be the source.
-  void cross_unseen(int op, int value, Mask marks) {
+  void cross_without_body(int op, int value, Mask marks) {
     const uint8_t all = union_of(marks);
     if (all == 0) {
       return;
@@ -219,12 +219,12 @@ class TrailWalk : public Walk {
     const uint8_t wanted = (seen & kNan) != 0 ? uint8_t{kNan} : seen;
     for (size_t i = 0; i < badness.size(); ++i) {
       for (uint8_t& element : badness[i]) {
-        element = make(element & wanted, ways(all));
+        element = make_mark(element & wanted, routes(all));
       }
       mark(trace().operands(op)[i].value, layouts[i], badness[i]);
     }
     if (wanted != kNan) {
-      add_event(seen == 0 ? Event::Kind::Birth : Event::Kind::Turn, {op, kNone}, value,
+      add_event(seen == 0 ? Event::Kind::Birth : Event::Kind::InfToNan, {op, kNone}, value,
                 std::move(marks));
     }
   }
@@ -257,9 +257,9 @@ class TrailWalk : public Walk {
     if (follow_nan_gradient(values, slot, marks)) {
       return;
     }
-    if (auto meeting = find_meeting(values, slot, marks, flow_)) {
-      mark_discarded(marks, meeting->elements);
-      add_entry(replay(), trail_.meetings, std::move(*meeting));
+    if (auto masked = find_masked_product(values, slot, marks, flow_)) {
+      mark_discarded(marks, masked->elements);
+      add_entry(replay(), trail_.masked_products, std::move(*masked));
     }
     follow_bad_args(values, slot, std::move(marks));
   }
@@ -270,8 +270,8 @@ class TrailWalk : public Walk {
     const Node& node = values.body().node(slot);
     std::vector<BadArg> args;
     const auto gradients = std::ranges::count_if(node.args, [&](int arg) { return flows_[arg]; });
-    const bool may_meet = node.primitive == Primitive::Mul || node.primitive == Primitive::Div;
-    if (gradients == 0 || (gradients > 1 && may_meet)) {
+    const bool may_be_masked = node.primitive == Primitive::Mul || node.primitive == Primitive::Div;
+    if (gradients == 0 || (gradients > 1 && may_be_masked)) {
       return false;
     }
     for (size_t arg = 0; arg < node.args.size(); ++arg) {
@@ -302,9 +302,9 @@ class TrailWalk : public Walk {
   void follow_arg(BodyValues& values, int slot, const BadArg& arg, Mask marks) {
     Mask arg_marks = arg.dependence.backward(std::move(marks));
     keep_classes(arg_marks, arg.badness);
-    if (auto meeting = find_meeting_in_product(values, slot, arg.index, arg_marks, flow_)) {
-      mark_discarded(arg_marks, meeting->elements);
-      add_entry(replay(), trail_.meetings, std::move(*meeting));
+    if (auto masked = find_masked_terms(values, slot, arg.index, arg_marks, flow_)) {
+      mark_discarded(arg_marks, masked->elements);
+      add_entry(replay(), trail_.masked_products, std::move(*masked));
     }
     follow(values.body().node(slot).args[arg.index], std::move(arg_marks));
   }
@@ -357,7 +357,7 @@ class TrailWalk : public Walk {
     for (const BadArg& arg : args) {
       follow_arg(values, slot, arg, arg.is_gradient ? to_gradient : to_others);
     }
-    add_event(Event::Kind::Turn, values.place(slot), kNone, std::move(turned));
+    add_event(Event::Kind::InfToNan, values.place(slot), kNone, std::move(turned));
     if (any(marks)) {
       follow_swallowed(values, slot, marks);
       add_event(Event::Kind::Birth, values.place(slot), kNone, std::move(marks));
@@ -367,18 +367,18 @@ class TrailWalk : public Walk {
   // Takes the elements that an infinite operand explains out of `born`.
   void follow_swallowed(BodyValues& values, int slot, Mask& born) {
     for (int input = 0; input < trace().ops[values.op()].operand_count; ++input) {
-      std::optional<Revived> revived = find_revived(values, slot, input, born);
-      if (!revived) {
+      std::optional<RecreatedInf> recreated = find_recreated_inf(values, slot, input, born);
+      if (!recreated) {
         continue;
       }
-      std::ranges::transform(born, revived->results, born.begin(), std::bit_xor<>());
-      const bool makes_nan = (classes(union_of(revived->results)) & kNan) != 0;
-      add_event(makes_nan ? Event::Kind::Turn : Event::Kind::InfRecreated, values.place(slot),
-                kNone, std::move(revived->results));
-      for (uint8_t& source : revived->sources) {
-        source = make(kNegInf, ways(source));
+      std::ranges::transform(born, recreated->results, born.begin(), std::bit_xor<>());
+      const bool makes_nan = (classes(union_of(recreated->results)) & kNan) != 0;
+      add_event(makes_nan ? Event::Kind::InfToNan : Event::Kind::InfRecreated, values.place(slot),
+                kNone, std::move(recreated->results));
+      for (uint8_t& source : recreated->sources) {
+        source = make_mark(kNegInf, routes(source));
       }
-      follow(input, std::move(revived->sources));
+      follow(input, std::move(recreated->sources));
     }
   }
 
@@ -387,7 +387,7 @@ class TrailWalk : public Walk {
     if (classify(constant.value) != kNan) {
       return false;
     }
-    const uint8_t onward = ways(union_of(marks));
+    const uint8_t onward = routes(union_of(marks));
     for (int earlier = op; earlier-- > 0;) {
       if (trace().site(earlier).kind != OpKind::Fetch) {
         continue;
@@ -395,7 +395,7 @@ class TrailWalk : public Walk {
       for (const View& operand : trace().operands(earlier)) {
         Mask fetched = classify(replay().read(operand));
         for (uint8_t& element : fetched) {
-          element = make(element, onward);
+          element = make_mark(element, onward);
         }
         if (any(fetched)) {
           mark(operand, fetched);
@@ -447,11 +447,11 @@ Mask whole_marks(Replay& replay, const Event& event) {
   return marks;
 }
 
-Trail follow_trail(Replay& replay, const std::vector<Start>& starts) {
+Trail follow_trail(Replay& replay, const std::vector<TrailStart>& starts) {
   TrailWalk walk(replay);
-  for (const Start& start : starts) {
+  for (const TrailStart& start : starts) {
     walk.mark(start.view, combined(Mask(start.classes.size()), start.classes,
-                                   [](uint8_t, uint8_t own) { return make(own, kDirect); }));
+                                   [](uint8_t, uint8_t own) { return make_mark(own, kDirect); }));
   }
   walk.run();
   Trail trail = walk.finish();

@@ -13,13 +13,13 @@ inline constexpr uint8_t kDirect = 1;
 inline constexpr uint8_t kDiscarded = 2;
 
 // Two bits for each class.
-constexpr uint8_t make(uint8_t classes, uint8_t ways) {
-  const uint8_t for_nan = (classes & kNan) != 0 ? ways : 0;
-  const uint8_t for_positive = (classes & kPosInf) != 0 ? ways << 2 : 0;
-  const uint8_t for_negative = (classes & kNegInf) != 0 ? ways << 4 : 0;
+constexpr uint8_t make_mark(uint8_t classes, uint8_t routes) {
+  const uint8_t for_nan = (classes & kNan) != 0 ? routes : 0;
+  const uint8_t for_positive = (classes & kPosInf) != 0 ? routes << 2 : 0;
+  const uint8_t for_negative = (classes & kNegInf) != 0 ? routes << 4 : 0;
   return for_nan | for_positive | for_negative;
 }
-constexpr uint8_t ways(uint8_t mark) {
+constexpr uint8_t routes(uint8_t mark) {
   return (mark | mark >> 2 | mark >> 4) & 3;
 }
 constexpr uint8_t classes(uint8_t mark) {
@@ -37,7 +37,7 @@ struct Event {
   enum class Kind : uint8_t {
     Leaf,          // The value was there from the start.
     Birth,         // Made from finite elements.
-    Turn,          // NaN, made from infinities.
+    InfToNan,      // NaN, made from infinities.
     InfRecreated,  // An infinity that an op swallowed and made again, as logsumexp does.
     Raise,         // The op stopped.
   };
@@ -51,7 +51,7 @@ struct Event {
 
   uint8_t all_marks() const;
   Badness classes() const { return static_cast<Badness>(trail_mark::classes(all_marks())); }
-  bool only_discarded() const { return trail_mark::ways(all_marks()) == trail_mark::kDiscarded; }
+  bool only_discarded() const { return trail_mark::routes(all_marks()) == trail_mark::kDiscarded; }
 };
 
 // Where a bad element met a zero that was meant to discard it.
@@ -63,8 +63,8 @@ struct MaskedProduct {
 };
 
 struct Trail {
-  std::vector<Event> events;            // The earliest first.
-  std::vector<MaskedProduct> meetings;  // The earliest first.
+  std::vector<Event> events;                   // The earliest first.
+  std::vector<MaskedProduct> masked_products;  // The earliest first.
   // The elements on the trail that a select took from a constant, which has no rows of its own.
   std::vector<Event> fills;
   // For each op on the trail, an op that took its bad elements further; kNone at the symptom.
@@ -72,7 +72,7 @@ struct Trail {
   std::map<int, int> first_reader;  // The same for leaves.
 };
 
-struct Start {
+struct TrailStart {
   View view;
   Mask classes;  // The Badness of each element to follow.
 };
@@ -83,7 +83,7 @@ int64_t whole_size(const Replay& replay, const Event& event);
 Mask whole_marks(Replay& replay, const Event& event);
 
 // Throws Unavailable.
-Trail follow_trail(Replay& replay, const std::vector<Start>& starts);
+Trail follow_trail(Replay& replay, const std::vector<TrailStart>& starts);
 
 // In log space, data that rules something out becomes -Inf. Marks such logs if the forward pass
 // copes with them, and only the gradient of a logsumexp does not.

@@ -6,9 +6,9 @@ namespace nanhunt {
 namespace {
 
 // Follows a zero to each argument whose contribution was zero throughout.
-class ZeroWalk : public Walk {
+class ZeroWalk : public ElementWalk {
  public:
-  using Walk::Walk;
+  using ElementWalk::ElementWalk;
 
  protected:
   // Gives the marks that none of the eligible arguments explains.

@@ -7,7 +7,7 @@ namespace nanhunt::rules {
 std::optional<SpikeExplanation> attention_logit_growth(SpikeContext& context) {
   const std::optional<GrownAttention>& grown = context.grown_attention();
   // A jump out of the blue is the batch's doing, unless the last update is shown to be at fault.
-  if (!grown || !(grown->has_harmed || context.is_relieved(context.taken_back().loss))) {
+  if (!grown || !(grown->has_harmed || context.removes_rise(context.taken_back().loss))) {
     return std::nullopt;
   }
   const Attention& attention = grown->attention;
@@ -26,16 +26,16 @@ std::optional<SpikeExplanation> attention_logit_growth(SpikeContext& context) {
                     "the growth lies in earlier steps, which the trace does not hold"}};
   if (const std::optional<WeightGrowth>& growth = grown->growth) {
     const Input& weights = *growth->weights;
-    Root root{origin_at(context.trace, OriginKind::State,
-                        first_reader_of(context.trace, weights.view.value)),
-              found.explanation.advice};
-    root.origin.name = weights.name;
-    root.origin.value = growth->now;
-    root.origin.step = growth->first_step;
-    root.origin.label = cat("the norm of `", weights.name, "` has grown from ",
-                            roughly(growth->first), " to ", roughly(growth->now));
-    root.origin.confirmed = found.confirmed;
-    found.explanation.root = std::move(root);
+    OriginExplanation at_origin{origin_at(context.trace, OriginKind::State,
+                                          first_reader_of(context.trace, weights.view.value)),
+                                found.explanation.advice};
+    at_origin.origin.name = weights.name;
+    at_origin.origin.value = growth->now;
+    at_origin.origin.step = growth->first_step;
+    at_origin.origin.label = cat("the norm of `", weights.name, "` has grown from ",
+                                 roughly(growth->first), " to ", roughly(growth->now));
+    at_origin.origin.confirmed = found.confirmed;
+    found.explanation.root = std::move(at_origin);
   }
   return found;
 }

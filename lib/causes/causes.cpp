@@ -127,7 +127,7 @@ Diagnosis name_cause(RuleContext& context) {
     try {
       if (std::optional<Explanation> explanation = cause.recognise(context)) {
         if (cause.blames(Culprit::Value) && !explanation->suspect) {
-          explanation->suspect = context.suspect();
+          explanation->suspect = context.wrong_element();
         }
         return {&cause, std::move(*explanation)};
       }

@@ -105,12 +105,12 @@ std::string keeping_out(const Trace& trace, const Optimisation& change) {
 
 std::string without_compiler(const Trace& trace, const Region& region) {
   const std::string& framework = trace.summary.framework;
-  const char* way = framework == "pytorch"      ? "without `torch.compile`"
+  const char* how = framework == "pytorch"      ? "without `torch.compile`"
                     : framework == "jax"        ? "under `jax.disable_jit()`"
                     : framework != "tensorflow" ? "without its compiler"
                     : region.compiler == "xla"  ? "with `jit_compile=False`, or else eagerly"
                                                 : "eagerly";
-  return cat("Run `", region.name, "` ", way);
+  return cat("Run `", region.name, "` ", how);
 }
 
 std::string first_result_note(const Trace& trace, const CompiledFailure& failure,

@@ -154,17 +154,18 @@ bool RuleContext::overflowed() {
   return is(Primitive::Constant) && classify(node()->value) == kFinite;
 }
 
-std::optional<Suspect> RuleContext::suspect() {
+std::optional<WrongElement> RuleContext::wrong_element() {
   if (const std::optional<size_t> pole = zero_at_pole()) {
-    return Suspect{Elements(replay).of(arg_place(*pole), arg_position(*pole)),
-                   Suspect::Wrong::TooSmall};
+    return WrongElement{Elements(replay).of(arg_place(*pole), arg_position(*pole)),
+                        WrongElement::Kind::TooSmall};
   }
   if (left_domain()) {
-    return Suspect{Elements(replay).of(arg_place(0), arg_position(0)), Suspect::Wrong::Outside,
-                   maths().low, maths().high};
+    return WrongElement{Elements(replay).of(arg_place(0), arg_position(0)),
+                        WrongElement::Kind::Outside, maths().low, maths().high};
   }
-  return overflowed() ? std::optional(Suspect{{event.place, position}, Suspect::Wrong::TooLarge})
-                      : std::nullopt;
+  return overflowed()
+             ? std::optional(WrongElement{{event.place, position}, WrongElement::Kind::TooLarge})
+             : std::nullopt;
 }
 
 std::string RuleContext::what_happened() {

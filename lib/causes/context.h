@@ -1,8 +1,8 @@
 // What a cause gets to look at, and what it says in return.
 #pragma once
 
-#include "blame/suspect.h"
 #include "blame/symptom.h"
+#include "blame/wrong_element.h"
 #include "finding/wording.h"
 #include "replay/edits.h"
 
@@ -54,7 +54,7 @@ class RuleContext {
   bool overflowed();
 
   // The finite element that the birth failed on, if there is one.
-  std::optional<Suspect> suspect();
+  std::optional<WrongElement> wrong_element();
 
   // As in "log(0) is -Inf".
   std::string what_happened();
@@ -97,7 +97,7 @@ struct Repair {
 };
 
 // A finding's origin, with what can be done about it.
-struct Root {
+struct OriginExplanation {
   Origin origin;
   std::string advice;  // What to change there.
   // Puts an ordinary value there, for the proof. Without one, `origin.confirmed` has the reason.
@@ -119,8 +119,8 @@ struct Explanation {
   std::vector<Related> related{};
 
   // The element to look for the origin of; or the origin, where the rule knows it.
-  std::optional<Suspect> suspect{};
-  std::optional<Root> root{};
+  std::optional<WrongElement> suspect{};
+  std::optional<OriginExplanation> root{};
   std::vector<std::string> limits{};
 
   // In place of the context's event: where the report points, and whose rows it gives.

@@ -36,8 +36,8 @@ bool logs_lost_probability(const RuleContext& context) {
 
 }  // namespace
 
-const MaskedProduct* discarding_meeting(const RuleContext& context) {
-  if (!context.event.only_discarded() || context.trail.meetings.empty()) {
+const MaskedProduct* discarding_product(const RuleContext& context) {
+  if (!context.event.only_discarded() || context.trail.masked_products.empty()) {
     return nullptr;
   }
   std::set<int> onward;
@@ -48,24 +48,24 @@ const MaskedProduct* discarding_meeting(const RuleContext& context) {
     onward.insert(op);
   }
   // Best is a meeting in the gradient of the very op at fault, then any on its way.
-  const auto rank = [&](const MaskedProduct& meeting) {
-    const int forward = context.trace.ops[meeting.place.op].forward;
+  const auto rank = [&](const MaskedProduct& masked) {
+    const int forward = context.trace.ops[masked.place.op].forward;
     return std::tuple(forward != kNone && forward == first_op_on_branch(context),
-                      onward.contains(meeting.place.op), meeting.place.op >= context.op);
+                      onward.contains(masked.place.op), masked.place.op >= context.op);
   };
-  const MaskedProduct& meeting = *std::ranges::max_element(context.trail.meetings, {}, rank);
+  const MaskedProduct& masked = *std::ranges::max_element(context.trail.masked_products, {}, rank);
   // Targets of 0 and 1, or the index of the true class, are not there to discard anything.
-  const bool is_guard = has_node(context.trace.body(meeting.selection), Primitive::Select) &&
-                        !has_node(context.trace.body(meeting.selection), Primitive::Gather);
-  return !is_guard && logs_lost_probability(context) ? nullptr : &meeting;
+  const bool is_guard = has_node(context.trace.body(masked.selection), Primitive::Select) &&
+                        !has_node(context.trace.body(masked.selection), Primitive::Gather);
+  return !is_guard && logs_lost_probability(context) ? nullptr : &masked;
 }
 
-Explanation explain_discarded(RuleContext& context, const MaskedProduct& meeting) {
+Explanation explain_discarded(RuleContext& context, const MaskedProduct& masked) {
   Explanation explanation{.headline = "",
-                          .shown = Event{Event::Kind::Birth, meeting.place, kNone, meeting.elements,
-                                         meeting.other_blocks}};
-  for (const MaskedProduct& other : context.trail.meetings) {
-    if (context.trace.same_call(other.selection, meeting.selection)) {
+                          .shown = Event{Event::Kind::Birth, masked.place, kNone, masked.elements,
+                                         masked.other_blocks}};
+  for (const MaskedProduct& other : context.trail.masked_products) {
+    if (context.trace.same_call(other.selection, masked.selection)) {
       explanation.also_scrub.push_back(other.place.op);
     }
   }

@@ -1,7 +1,7 @@
 #include <algorithm>
 
+#include "causes/optimizer_origins.h"
 #include "causes/rules.h"
-#include "causes/updates.h"
 
 namespace nanhunt::rules {
 namespace {
@@ -154,7 +154,7 @@ std::optional<Explanation> divergence(RuleContext& context) {
     }
   }
   explanation.root =
-      root_of_divergence(context.replay, first_step, loss_ran_away && of_loss.rises >= 2);
+      origin_of_divergence(context.replay, first_step, loss_ran_away && of_loss.rises >= 2);
   if (!norms.empty()) {
     explanation.notes.push_back(describe_parameters(norms, history));
   }

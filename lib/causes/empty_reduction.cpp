@@ -38,7 +38,7 @@ bool sums_a_loss(const RuleContext& context, const Source& total) {
 }
 
 // A whole batch without a label is a fault of the data, which no count of 1 cures.
-std::optional<Suspect> ignored_label(RuleContext& context) {
+std::optional<WrongElement> ignored_label(RuleContext& context) {
   const Source total = source_of_arg(context.replay, context.event.place, 0);
   if (!sums_a_loss(context, total)) {
     return std::nullopt;
@@ -47,7 +47,7 @@ std::optional<Suspect> ignored_label(RuleContext& context) {
   for (const View& operand : context.trace.operands(total.place.op)) {
     if (is_integer(context.trace.type(operand).dtype) && context.trace.layout(operand).size() > 0 &&
         context.replay.read(operand).at(0) < 0) {
-      return Suspect{elements.of(operand, 0), Suspect::Wrong::Outside, 0, HUGE_VAL};
+      return WrongElement{elements.of(operand, 0), WrongElement::Kind::Outside, 0, HUGE_VAL};
     }
   }
   return std::nullopt;

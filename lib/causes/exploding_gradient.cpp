@@ -11,19 +11,19 @@ constexpr double kGrowthInHalf = 1e3;  // There is no room for more.
 constexpr int kLeastLayers = 4;
 
 // A gradient op, and the log of the largest magnitude that it gives.
-struct Level {
+struct GradientSize {
   int op = kNone;
   double log_size = 0;
 };
 
 // The way that the largest gradient took to the birth, in the order in which it ran.
-std::vector<Level> levels_before(RuleContext& context) {
+std::vector<GradientSize> sizes_before(RuleContext& context) {
   const Trace& trace = context.trace;
   const GradientFlow flow(trace);
-  std::vector<Level> levels;
+  std::vector<GradientSize> sizes;
   for (int op = context.op; op != kNone && trace.body(op) != nullptr;) {
     const std::vector<bool> flows = flow.slots(op, *trace.body(op));
-    Level largest{kNone, -HUGE_VAL};
+    GradientSize largest{kNone, -HUGE_VAL};
     for (int operand = 0; operand < trace.ops[op].operand_count; ++operand) {
       const int value = trace.operands(op)[operand].value;
       const std::optional<Counts> counts =
@@ -34,46 +34,48 @@ std::vector<Level> levels_before(RuleContext& context) {
     }
     op = largest.op;
     if (op != kNone) {
-      levels.push_back(largest);
+      sizes.push_back(largest);
     }
   }
-  std::ranges::reverse(levels);
-  levels.erase(levels.begin(), std::ranges::min_element(levels, {}, &Level::log_size));
-  return levels;
+  std::ranges::reverse(sizes);
+  sizes.erase(sizes.begin(), std::ranges::min_element(sizes, {}, &GradientSize::log_size));
+  return sizes;
 }
 
 // The runs of one call in the source, and by how much they enlarge the gradient in all.
-struct Amplifier {
+struct AmplifyingLine {
   std::vector<int> ops;
   double log_growth = 0;
 };
 
-Amplifier strongest_amplifier(const Trace& trace, const std::vector<Level>& levels) {
-  std::map<std::tuple<std::string, int64_t>, Amplifier> by_line;
-  for (size_t i = 1; i < levels.size(); ++i) {
-    if (const Frame* frame = trace.location(levels[i].op)) {
-      Amplifier& line = by_line[{frame->file, frame->line}];
-      line.ops.push_back(levels[i].op);
-      line.log_growth += levels[i].log_size - levels[i - 1].log_size;
+AmplifyingLine strongest_amplifier(const Trace& trace, const std::vector<GradientSize>& sizes) {
+  std::map<std::tuple<std::string, int64_t>, AmplifyingLine> by_line;
+  for (size_t i = 1; i < sizes.size(); ++i) {
+    if (const Frame* frame = trace.location(sizes[i].op)) {
+      AmplifyingLine& line = by_line[{frame->file, frame->line}];
+      line.ops.push_back(sizes[i].op);
+      line.log_growth += sizes[i].log_size - sizes[i - 1].log_size;
     }
   }
   const auto strongest = std::ranges::max_element(
       by_line, {}, [](const auto& entry) { return entry.second.log_growth; });
-  return strongest == by_line.end() ? Amplifier{} : strongest->second;
+  return strongest == by_line.end() ? AmplifyingLine{} : strongest->second;
 }
 
-Root root_at(const Trace& trace, const Amplifier& amplifier, double first_size) {
-  Root root{origin_at(trace, OriginKind::Op, amplifier.ops.back()),
-            "Keep the slope of this line near 1: normalise its input, raise its epsilon, or start "
-            "from smaller weights"};
-  root.origin.label = cat("its gradient, run again and again, grows ",
-                          number(std::exp(amplifier.log_growth)), " times");
-  root.make_ordinary = [ops = amplifier.ops, first_size](Editor& editor) {
+OriginExplanation origin_at_line(const Trace& trace, const AmplifyingLine& amplifier,
+                                 double first_size) {
+  OriginExplanation at_origin{
+      origin_at(trace, OriginKind::Op, amplifier.ops.back()),
+      "Keep the slope of this line near 1: normalise its input, raise its epsilon, or start "
+      "from smaller weights"};
+  at_origin.origin.label = cat("its gradient, run again and again, grows ",
+                               number(std::exp(amplifier.log_growth)), " times");
+  at_origin.make_ordinary = [ops = amplifier.ops, first_size](Editor& editor) {
     return std::ranges::all_of(ops, [&](int op) {
       return editor.scrub(op, {first_size, kBad, first_size});
     });
   };
-  return root;
+  return at_origin;
 }
 
 }  // namespace
@@ -82,18 +84,18 @@ std::optional<Explanation> exploding_gradient(RuleContext& context) {
   if (!context.in_gradient() || !context.overflowed()) {
     return std::nullopt;
   }
-  const std::vector<Level> levels = levels_before(context);
-  if (levels.empty()) {
+  const std::vector<GradientSize> sizes = sizes_before(context);
+  if (sizes.empty()) {
     return std::nullopt;
   }
   // One steep op is that op's fault, so no one rise may make half of the growth.
-  const double total = levels.back().log_size - levels.front().log_size;
-  std::vector<double> growth = {std::exp(levels.front().log_size)};
+  const double total = sizes.back().log_size - sizes.front().log_size;
+  std::vector<double> growth = {std::exp(sizes.front().log_size)};
   double steepest = 0;
-  for (size_t i = 1; i < levels.size(); ++i) {
-    steepest = std::max(steepest, levels[i].log_size - levels[i - 1].log_size);
-    if (std::exp(levels[i].log_size) > 2 * growth.back()) {
-      growth.push_back(std::exp(levels[i].log_size));
+  for (size_t i = 1; i < sizes.size(); ++i) {
+    steepest = std::max(steepest, sizes[i].log_size - sizes[i - 1].log_size);
+    if (std::exp(sizes[i].log_size) > 2 * growth.back()) {
+      growth.push_back(std::exp(sizes[i].log_size));
     }
   }
   if (total < std::log(context.dtype() == DType::Float16 ? kGrowthInHalf : kGrowth) ||
@@ -107,13 +109,13 @@ std::optional<Explanation> exploding_gradient(RuleContext& context) {
           "Keep each layer's slope near 1, by normalisation, smaller weights or fewer "
           "unrolled steps. Clipping comes too late for a gradient that is already Inf",
       .notes = {cat("in this backward pass the largest gradient went from ", number(growth.front()),
-                    " to ", number(std::exp(levels.back().log_size)), " over ",
-                    counted(std::ssize(levels), "op"))},
+                    " to ", number(std::exp(sizes.back().log_size)), " over ",
+                    counted(std::ssize(sizes), "op"))},
       .details = {{"gradient_growth", std::exp(total)}}};
-  const Amplifier amplifier = strongest_amplifier(context.trace, levels);
+  const AmplifyingLine amplifier = strongest_amplifier(context.trace, sizes);
   if (amplifier.log_growth > total / 2 && amplifier.ops.size() >= kLeastLayers &&
       !on_same_line(context.trace, amplifier.ops.back(), context.op)) {
-    explanation.root = root_at(context.trace, amplifier, growth.front());
+    explanation.root = origin_at_line(context.trace, amplifier, growth.front());
   }
   return explanation;
 }

@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <set>
 
-#include "blame/recorded.h"
+#include "blame/recorded_trail.h"
 #include "blame/zeros.h"
-#include "causes/masks.h"
+#include "causes/infinite_masks.h"
 #include "causes/rules.h"
 
 namespace nanhunt::rules {
@@ -48,7 +48,7 @@ bool is_peak_of(const Trace& trace, int last_op, int value) {
 
 // x - max(x), or x - logsumexp(x) in a gradient.
 bool subtracts_infinite_peak(RuleContext& context) {
-  if (context.event.kind != Event::Kind::Turn || !context.is(Primitive::Sub) ||
+  if (context.event.kind != Event::Kind::InfToNan || !context.is(Primitive::Sub) ||
       context.arg(0) != -HUGE_VAL || context.arg(1) != -HUGE_VAL) {
     return false;
   }
@@ -65,9 +65,9 @@ bool subtracts_infinite_peak(RuleContext& context) {
                     context.trace.operands(context.op)[minuend].value);
 }
 
-bool revives_infinity(RuleContext& context) {
+bool recreates_infinity(RuleContext& context) {
   return context.event.kind == Event::Kind::InfRecreated ||
-         (context.event.kind == Event::Kind::Turn && context.is(Primitive::Div) &&
+         (context.event.kind == Event::Kind::InfToNan && context.is(Primitive::Div) &&
           context.arg(1) == 0.0);
 }
 
@@ -134,7 +134,7 @@ int exp_of_masked_terms(RuleContext& context) {
 
 // The exp swallowed the masks, so the symptom's own trail does not reach them.
 Trail trail_of_masks(Replay& replay, int op) {
-  std::vector<Start> starts;
+  std::vector<TrailStart> starts;
   for (const View& operand : replay.trace().operands(op)) {
     starts.push_back({operand, classify(replay.read(operand))});
   }
@@ -145,7 +145,7 @@ Trail trail_of_masks(Replay& replay, int op) {
 
 std::optional<Explanation> fully_masked_softmax(RuleContext& context) {
   const int exp = exp_of_masked_terms(context);
-  if (exp == kNone && !subtracts_infinite_peak(context) && !revives_infinity(context)) {
+  if (exp == kNone && !subtracts_infinite_peak(context) && !recreates_infinity(context)) {
     return std::nullopt;
   }
   Explanation explanation{

@@ -1,7 +1,7 @@
 #include <algorithm>
 
+#include "causes/optimizer_origins.h"
 #include "causes/rules.h"
-#include "causes/updates.h"
 
 namespace nanhunt::rules {
 namespace {
@@ -37,33 +37,34 @@ bool update_overshoots(SpikeContext& context, const RateJump& jump, Explanation&
   if (!whole.value || *whole.value <= context.loss()) {
     return false;
   }
-  const Measured tame = trial.scaled(std::max(jump.before, 0.0) / jump.rate);
-  if (!tame.value || *whole.value - *tame.value < context.level().noise) {
+  const Measured at_old_rate = trial.scaled(std::max(jump.before, 0.0) / jump.rate);
+  if (!at_old_rate.value || *whole.value - *at_old_rate.value < context.level().noise) {
     return false;
   }
   explanation.notes.push_back(cat(context.on_replay("this step's update", whole), "; at the rate ",
-                                  number(jump.before), " it would be ", roughly(*tame.value)));
+                                  number(jump.before), " it would be ",
+                                  roughly(*at_old_rate.value)));
   return true;
 }
 
-SpikeExplanation said_of(const SpikeContext& context, const RateJump& jump) {
-  Root root = root_in(context.trace, jump);
-  const Proof unproved = root.origin.confirmed;
+SpikeExplanation explain_jump(const SpikeContext& context, const RateJump& jump) {
+  OriginExplanation at_origin = origin_in_rate(context.trace, jump);
+  const Proof unproved = at_origin.origin.confirmed;
   return {.explanation = {.headline = jump.rate < 0 ? "the learning rate turned negative"
                                                     : "the learning rate jumped",
                           .label = cat("the rate went from ", number(jump.before), " to ",
                                        number(jump.rate), " at step ", jump.step),
-                          .advice = root.advice,
+                          .advice = at_origin.advice,
                           .details = {{"learning_rate", jump.rate},
                                       {"learning_rate_before", jump.before},
                                       {"jump_step", static_cast<double>(jump.step)}},
-                          .root = std::move(root)},
+                          .root = std::move(at_origin)},
           .op = context.update_op(),
           .confirmed = unproved};
 }
 
 std::optional<SpikeExplanation> blame_rate(SpikeContext& context, const RateJump& jump) {
-  SpikeExplanation found = said_of(context, jump);
+  SpikeExplanation found = explain_jump(context, jump);
   const int64_t age = context.trace.summary.step - jump.step;
   if (context.spike.measure == "learning_rate") {
     const bool is_it = jump.rate < 0 && age <= kStepsToShow;
@@ -74,12 +75,12 @@ std::optional<SpikeExplanation> blame_rate(SpikeContext& context, const RateJump
   if (age == 0 || !(is_recent || follows)) {
     return std::nullopt;
   }
-  if (const LineSearch& back = context.taken_back(); context.is_relieved(back.loss)) {
+  if (const LineSearch& back = context.taken_back(); context.removes_rise(back.loss)) {
     found.explanation.notes.push_back(
         context.on_replay(last_updates(back.multiple) + " taken back", back.loss));
     found.confirmed = {true, ""};
-    if (std::optional<Root>& root = found.explanation.root) {
-      root->origin.confirmed = found.confirmed;
+    if (std::optional<OriginExplanation>& at_origin = found.explanation.root) {
+      at_origin->origin.confirmed = found.confirmed;
     }
     return found;
   }

@@ -10,8 +10,8 @@ namespace {
 
 // Whether the zero is a difference of two terms that were rounded before.
 bool cancels(Elements& elements, const OriginPath& path) {
-  return std::ranges::any_of(path.suspects, [&](const Suspect& suspect) {
-    const Element& element = suspect.element;
+  return std::ranges::any_of(path.elements, [&](const WrongElement& wrong) {
+    const Element& element = wrong.element;
     return (elements.is(element, Primitive::Add) || elements.is(element, Primitive::Sub)) &&
            elements.at(element) == 0 && elements.at(elements.arg(element, 0)) != 0;
   });
@@ -58,7 +58,7 @@ std::optional<Explanation> low_precision_underflow(RuleContext& context) {
     return std::nullopt;
   }
   Elements elements(context.replay);
-  const OriginSearch search = find_rounding(elements, *context.suspect());
+  const OriginSearch search = find_rounding(elements, *context.wrong_element());
   if (search.met_limit) {
     throw LimitMet(cat("the search for a rounding stopped after ", kMostOriginSteps, " elements"));
   }
@@ -84,7 +84,7 @@ std::optional<Explanation> low_precision_underflow(RuleContext& context) {
                     : cat("The smallest positive ", type.name, " is ", number(type.smallest),
                           ": use a larger epsilon, or float32 here"),
       .details = {{"smallest", type.smallest}},
-      .root = root_on(elements, *search.path, context.event)};
+      .root = explain_origin(elements, *search.path, context.event)};
   Repairs repairs;
   if (const std::optional<double> epsilon =
           lost_epsilon(*context.replay.body(origin.place.op), type)) {

@@ -4,17 +4,17 @@
 namespace nanhunt::rules {
 
 std::optional<Explanation> masked_multiply(RuleContext& context) {
-  const MaskedProduct* meeting = discarding_meeting(context);
-  if (meeting == nullptr) {
+  const MaskedProduct* masked = discarding_product(context);
+  if (masked == nullptr) {
     return std::nullopt;
   }
-  Explanation explanation = explain_discarded(context, *meeting);
+  Explanation explanation = explain_discarded(context, *masked);
   explanation.headline = "a zero mask does not remove NaN or Inf";
-  BodyValues product(context.replay, meeting->place);
-  const int slot = meeting->place.slot;
+  BodyValues product(context.replay, masked->place);
+  const int slot = masked->place.slot;
   const bool by_element =
       !product.body().is_input(slot) && product.body().node(slot).primitive == Primitive::Mul;
-  const int64_t position = first_marked(meeting->elements);
+  const int64_t position = first_marked(masked->elements);
   explanation.label = (by_element ? expression_at(product, slot, position)
                                   : number(product.at(slot).at(position)) + " × 0") +
                       " is NaN, not 0";

@@ -1,4 +1,4 @@
-#include "blame/recorded.h"
+#include "blame/recorded_trail.h"
 #include "causes/rules.h"
 
 namespace nanhunt::rules {

@@ -10,7 +10,7 @@
 namespace nanhunt {
 namespace {
 
-using Wrong = Suspect::Wrong;
+using Wrong = WrongElement::Kind;
 
 constexpr int64_t kMostHops = 200;
 // Data up to this size may be the long tail of real values. Larger is a sentinel, or unscaled.
@@ -32,23 +32,23 @@ struct Replacement {
   }
 };
 
-Replacement replacement_for(Elements& elements, const Suspect& suspect) {
-  const Tensor tensor = elements.peers(suspect.element);
-  const double value = elements.at(suspect.element);
+Replacement replacement_for(Elements& elements, const WrongElement& wrong) {
+  const Tensor tensor = elements.tensor_or_sample(wrong.element);
+  const double value = elements.at(wrong.element);
   const double step = is_float(tensor.dtype) ? 4 * info(tensor.dtype).epsilon : 1;
   Replacement replacement;
-  if (suspect.wrong == Wrong::TooLarge) {
+  if (wrong.kind == Wrong::TooLarge) {
     replacement.high = std::min(std::fabs(value), info(DType::Float32).largest) / 10;
-  } else if (suspect.wrong == Wrong::TooSmall) {
+  } else if (wrong.kind == Wrong::TooSmall) {
     replacement.low = std::max(
         {10 * std::fabs(value), info(tensor.dtype).smallest, is_float(tensor.dtype) ? 0 : step});
   } else {
     // The edge itself may be what fails.
-    const double inward = suspect.excess(value) >= 0 && is_float(tensor.dtype) ? step : 0;
-    replacement = {false, suspect.low + inward, suspect.high - inward,
-                   std::isinf(suspect.low)    ? suspect.high - 1
-                   : std::isinf(suspect.high) ? suspect.low + 1
-                                              : (suspect.low + suspect.high) / 2};
+    const double inward = wrong.excess(value) >= 0 && is_float(tensor.dtype) ? step : 0;
+    replacement = {false, wrong.low + inward, wrong.high - inward,
+                   std::isinf(wrong.low)    ? wrong.high - 1
+                   : std::isinf(wrong.high) ? wrong.low + 1
+                                            : (wrong.low + wrong.high) / 2};
   }
   std::vector<double> kept = tensor.values();
   std::erase_if(kept, [&](double x) { return !replacement.keeps(x); });
@@ -60,9 +60,9 @@ Replacement replacement_for(Elements& elements, const Suspect& suspect) {
   return replacement;
 }
 
-std::function<bool(Editor&)> replacing(Elements& elements, const Suspect& suspect) {
-  const Replacement how = replacement_for(elements, suspect);
-  const Element& element = suspect.element;
+std::function<bool(Editor&)> replacing(Elements& elements, const WrongElement& wrong) {
+  const Replacement how = replacement_for(elements, wrong);
+  const Element& element = wrong.element;
   if (element.is_leaf()) {
     return [&replay = elements.replay, value = element.value, how](Editor& editor) {
       const Tensor& leaf = editor.leaf(replay, value);
@@ -90,28 +90,28 @@ std::function<bool(Editor&)> replacing(Elements& elements, const Suspect& suspec
   };
 }
 
-class Describer {
+class OriginDescriber {
  public:
-  Describer(Elements& elements, const OriginPath& path, const Event& birth)
+  OriginDescriber(Elements& elements, const OriginPath& path, const Event& birth)
       : elements_(elements),
         trace_(elements.trace),
         path_(path),
         birth_(birth),
-        suspect_(path.origin()),
-        element_(suspect_.element),
+        wrong_(path.origin()),
+        element_(wrong_.element),
         value_(elements.at(element_)),
         input_(element_.is_leaf() ? input_holding(trace_, element_) : nullptr) {}
 
-  Root describe() {
+  OriginExplanation describe() {
     if (path_.kind == OriginKind::Uninitialised) {
-      root_ = root_in_unwritten_memory(elements_.replay, element_.value);
+      at_origin_ = origin_in_unwritten_memory(elements_.replay, element_.value);
     } else {
-      root_.origin = origin_at(trace_, path_.kind, op());
-      root_.make_ordinary = replacing(elements_, suspect_);
+      at_origin_.origin = origin_at(trace_, path_.kind, op());
+      at_origin_.make_ordinary = replacing(elements_, wrong_);
     }
-    root_.origin.value = value_;
+    at_origin_.origin.value = value_;
     if (input_ != nullptr) {
-      root_.origin.name = input_->name;
+      at_origin_.origin.name = input_->name;
     }
     switch (path_.kind) {
       case OriginKind::Input:
@@ -135,15 +135,15 @@ class Describer {
         break;
     }
     add_hops();
-    return std::move(root_);
+    return std::move(at_origin_);
   }
 
  private:
   // For a leaf, the op that reads it on the way to the birth.
   int op() const {
     const auto made = std::ranges::find_if(
-        path_.suspects, [](const Suspect& suspect) { return !suspect.element.is_leaf(); });
-    return made == path_.suspects.end() ? birth_.place.op : made->element.place.op;
+        path_.elements, [](const WrongElement& wrong) { return !wrong.element.is_leaf(); });
+    return made == path_.elements.end() ? birth_.place.op : made->element.place.op;
   }
 
   std::string expression(const Element& element) const {
@@ -155,10 +155,10 @@ class Describer {
   }
 
   std::string how_wrong() const {
-    if (suspect_.wrong == Wrong::Outside) {
-      return describe_outside(suspect_, value_);
+    if (wrong_.kind == Wrong::Outside) {
+      return describe_outside(wrong_, value_);
     }
-    const double typical = typical_size(elements_.peers(element_));
+    const double typical = typical_size(elements_.tensor_or_sample(element_));
     const double ratio = std::fabs(value_) / typical;
     return number(value_) + (typical > 0 && (ratio > 10 || ratio < 0.1)
                                  ? ", where the usual size is " + number(typical)
@@ -179,23 +179,23 @@ class Describer {
   }
 
   void describe_op() {
-    root_.origin.label = cat(expression(element_), " is ", how_wrong());
-    root_.advice = "Bound what this line computes, or check what goes into it";
+    at_origin_.origin.label = cat(expression(element_), " is ", how_wrong());
+    at_origin_.advice = "Bound what this line computes, or check what goes into it";
     if (has_cancelled(elements_, element_)) {
-      root_.origin.label += ": only rounding errors are left";
-      root_.advice =
+      at_origin_.origin.label += ": only rounding errors are left";
+      at_origin_.advice =
           "Subtract before the terms get large, as a variance does that centres its data first";
     }
   }
 
   void describe_input() {
-    root_.origin.label = cat(subject(), " is ", how_wrong());
-    root_.advice =
+    at_origin_.origin.label = cat(subject(), " is ", how_wrong());
+    at_origin_.advice =
         cat("Correct `", input_->name, "` where it is prepared, or leave such samples out");
-    root_.may_be_widened = suspect_.wrong == Wrong::TooLarge && std::fabs(value_) < kLongTail;
-    root_.may_be_guarded =
-        suspect_.wrong == Wrong::TooSmall ||
-        (suspect_.wrong == Wrong::Outside && !is_far_outside(elements_, suspect_));
+    at_origin_.may_be_widened = wrong_.kind == Wrong::TooLarge && std::fabs(value_) < kLongTail;
+    at_origin_.may_be_guarded =
+        wrong_.kind == Wrong::TooSmall ||
+        (wrong_.kind == Wrong::Outside && !is_far_outside(elements_, wrong_));
   }
 
   void describe_state_or_setting() {
@@ -206,34 +206,35 @@ class Describer {
                                  : nullptr;
     if (setting != nullptr && trace_.site(op()).phase == Phase::Optimizer) {
       name_setting(*setting);
-      root_.origin.label = cat("`", setting->name, "` is ", how_wrong());
-      root_.advice = cat("Choose another value for `", setting->name, "`");
+      at_origin_.origin.label = cat("`", setting->name, "` is ", how_wrong());
+      at_origin_.advice = cat("Choose another value for `", setting->name, "`");
       return;
     }
-    root_.origin.label = cat(subject(), " is ", how_wrong());
+    at_origin_.origin.label = cat(subject(), " is ", how_wrong());
     if (input_ != nullptr && input_->role == InputRole::Optimizer &&
         std::ranges::count(kVariableSettings, last) > 0) {
-      root_.origin.kind = OriginKind::Setting;
-      root_.origin.name = last;
+      at_origin_.origin.kind = OriginKind::Setting;
+      at_origin_.origin.name = last;
     }
-    if (root_.origin.kind == OriginKind::Setting) {
-      root_.origin.name = input_ == nullptr ? "constant" : root_.origin.name;
-      root_.advice =
+    if (at_origin_.origin.kind == OriginKind::Setting) {
+      at_origin_.origin.name = input_ == nullptr ? "constant" : at_origin_.origin.name;
+      at_origin_.advice =
           input_ != nullptr || elements_.is_constant(element_)
               ? "Choose another value where it is set"
               : "Correct the code that computes this tensor's numbers, outside the framework";
       // A table, such as a noise schedule, may well end at 0.
-      root_.may_be_guarded = input_ == nullptr && suspect_.wrong == Wrong::TooSmall &&
-                             !elements_.is_constant(element_);
+      at_origin_.may_be_guarded =
+          input_ == nullptr && wrong_.kind == Wrong::TooSmall && !elements_.is_constant(element_);
       return;
     }
-    root_.origin.step = since_when();
-    const bool is_free = input_->role == InputRole::Parameter && suspect_.wrong != Wrong::TooLarge;
-    root_.advice = is_free ? cat("Nothing keeps `", name,
-                                 "` in range: learn it through exp, softplus "
-                                 "or a sigmoid, or clamp it after each update")
-                           : cat("Look at what sets and updates `", name, "`",
-                                 root_.origin.step ? cat(", at step ", *root_.origin.step) : "");
+    at_origin_.origin.step = since_when();
+    const bool is_free = input_->role == InputRole::Parameter && wrong_.kind != Wrong::TooLarge;
+    at_origin_.advice =
+        is_free ? cat("Nothing keeps `", name,
+                      "` in range: learn it through exp, softplus "
+                      "or a sigmoid, or clamp it after each update")
+                : cat("Look at what sets and updates `", name, "`",
+                      at_origin_.origin.step ? cat(", at step ", *at_origin_.origin.step) : "");
   }
 
   // The first of the last steps that all had the parameter's norm near to what it is now.
@@ -257,29 +258,30 @@ class Describer {
   }
 
   void name_setting(const Setting& setting) {
-    root_.origin.kind = OriginKind::Setting;
-    root_.origin.name = setting.name;
-    root_.origin.value = setting.value;
+    at_origin_.origin.kind = OriginKind::Setting;
+    at_origin_.origin.name = setting.name;
+    at_origin_.origin.value = setting.value;
   }
 
   void describe_rounding() {
     const std::string_view dtype = info(elements_.dtype(element_)).name;
-    root_.origin.label = cat(number(path_.exact), " rounds to ", number(value_), " in ", dtype);
-    root_.advice = cat("Keep this value out of ", dtype);
+    at_origin_.origin.label =
+        cat(number(path_.exact), " rounds to ", number(value_), " in ", dtype);
+    at_origin_.advice = cat("Keep this value out of ", dtype);
     const Setting* setting = setting_with(trace_, path_.exact);
     if (setting != nullptr && trace_.site(op()).phase == Phase::Optimizer) {
       name_setting(*setting);
-      root_.origin.label = cat("`", setting->name, "` = ", root_.origin.label);
-      root_.advice = cat("Keep the weights and the optimizer in float32, or give `", setting->name,
-                         "` a value that ", dtype, " can hold");
+      at_origin_.origin.label = cat("`", setting->name, "` = ", at_origin_.origin.label);
+      at_origin_.advice = cat("Keep the weights and the optimizer in float32, or give `",
+                              setting->name, "` a value that ", dtype, " can hold");
     } else if (trace_.site(op()).phase == Phase::Optimizer) {
-      root_.advice =
+      at_origin_.advice =
           "Keep the weights and the optimizer in float32, and use mixed precision for the forward "
           "pass";
     }
     const std::vector<int> ops = ops_between(trace_, op(), birth_.place.op);
     const DType wide = is_narrow_float(elements_.dtype(element_)) ? DType::Float32 : DType::Float64;
-    root_.make_ordinary = [ops, wide](Editor& editor) { return editor.widen(ops, wide); };
+    at_origin_.make_ordinary = [ops, wide](Editor& editor) { return editor.widen(ops, wide); };
   }
 
   void describe_wrap() {
@@ -295,24 +297,25 @@ class Describer {
       }
     }
     if (node == nullptr) {
-      root_.origin.label =
+      at_origin_.origin.label =
           cat(subject(), " is ", number(value_), ": it has wrapped around in ", dtype);
     } else {
-      root_.origin.label = cat(expression(element_), " wraps around to ", number(value_),
-                               node->primitive == Primitive::Convert ? "" : cat(" in ", dtype));
-      root_.origin.step = trace_.summary.step;
+      at_origin_.origin.label =
+          cat(expression(element_), " wraps around to ", number(value_),
+              node->primitive == Primitive::Convert ? "" : cat(" in ", dtype));
+      at_origin_.origin.step = trace_.summary.step;
     }
     const char* wider = elements_.dtype(element_) == DType::Int64 ? "float64" : "int64 or a float";
-    root_.origin.name = counter == nullptr ? root_.origin.name : counter->name;
-    root_.advice = counter != nullptr && is_state(counter->role)
-                       ? cat("Keep `", counter->name, "` in ", wider, ", where it is made")
-                       : cat("Convert to ", wider, " before this line computes");
+    at_origin_.origin.name = counter == nullptr ? at_origin_.origin.name : counter->name;
+    at_origin_.advice = counter != nullptr && is_state(counter->role)
+                            ? cat("Keep `", counter->name, "` in ", wider, ", where it is made")
+                            : cat("Convert to ", wider, " before this line computes");
   }
 
   // One for each op, with the last element that the walk met in it.
   void add_hops() {
-    std::vector<Origin::Hop>& hops = root_.origin.path;
-    const std::vector<Suspect>& all = path_.suspects;
+    std::vector<Origin::Hop>& hops = at_origin_.origin.path;
+    const std::vector<WrongElement>& all = path_.elements;
     for (int64_t i = 0; i < std::ssize(all); ++i) {
       const int at = all[i].element.place.op;
       const bool is_near_an_end = std::ssize(hops) < kMostHops || i >= std::ssize(all) - kMostHops;
@@ -327,30 +330,30 @@ class Describer {
   const Trace& trace_;
   const OriginPath& path_;
   const Event& birth_;
-  const Suspect& suspect_;
+  const WrongElement& wrong_;
   const Element& element_;
   double value_;
   const Input* input_;
-  Root root_;
+  OriginExplanation at_origin_;
 };
 
 // The same pole or edge waits in float32, only a little further on.
-bool needs_a_guard_anyway(Elements& elements, const Suspect& suspect, const Event& birth) {
-  const bool is_just_outside = suspect.wrong == Wrong::Outside &&
-                               is_float(elements.dtype(suspect.element)) &&
-                               !is_far_outside(elements, suspect);
+bool needs_a_guard_anyway(Elements& elements, const WrongElement& wrong, const Event& birth) {
+  const bool is_just_outside = wrong.kind == Wrong::Outside &&
+                               is_float(elements.dtype(wrong.element)) &&
+                               !is_far_outside(elements, wrong);
   return is_just_outside || elements.trace.site(birth.place.op).phase == Phase::Backward;
 }
 
-void walk_to_root(Replay& replay, const Event& birth, Explanation& explanation) {
+void walk_to_origin(Replay& replay, const Event& birth, Explanation& explanation) {
   Elements elements(replay);
-  const Suspect& suspect = *explanation.suspect;
+  const WrongElement& wrong = *explanation.suspect;
   OriginSearch search;
-  if (!needs_a_guard_anyway(elements, suspect, birth)) {
-    search = find_rounding(elements, suspect);
+  if (!needs_a_guard_anyway(elements, wrong, birth)) {
+    search = find_rounding(elements, wrong);
   }
   if (!search.path && !search.met_limit) {
-    search = find_origin(elements, suspect);
+    search = find_origin(elements, wrong);
   }
   if (search.met_limit) {
     explanation.limits.push_back(
@@ -363,10 +366,10 @@ void walk_to_root(Replay& replay, const Event& birth, Explanation& explanation) 
   const bool is_birth =
       search.path->kind == OriginKind::Op && on_same_line(replay.trace(), op, birth.place.op);
   if (!is_birth) {
-    explanation.root = root_on(elements, *search.path, birth);
+    explanation.root = explain_origin(elements, *search.path, birth);
     // An index or a label may well be meant, so the cause knows better what to change.
     const OriginKind kind = search.path->kind;
-    const bool is_whole = is_integer(elements.dtype(suspect.element));
+    const bool is_whole = is_integer(elements.dtype(wrong.element));
     if ((kind == OriginKind::Input && birth.kind == Event::Kind::Raise) ||
         (is_whole && (kind == OriginKind::Input || kind == OriginKind::Setting))) {
       explanation.root->advice = explanation.advice;
@@ -376,14 +379,14 @@ void walk_to_root(Replay& replay, const Event& birth, Explanation& explanation) 
 
 }  // namespace
 
-Root root_on(Elements& elements, const OriginPath& path, const Event& birth) {
-  Root root = Describer(elements, path, birth).describe();
+OriginExplanation explain_origin(Elements& elements, const OriginPath& path, const Event& birth) {
+  OriginExplanation at_origin = OriginDescriber(elements, path, birth).describe();
   const Element& element = path.origin().element;
   if (path.kind == OriginKind::Rounding && is_narrow_float(elements.dtype(element))) {
     const Trail none;
-    add_widening(root.repairs, RuleContext(elements.replay, none, birth),
+    add_widening(at_origin.repairs, RuleContext(elements.replay, none, birth),
                  ops_between(elements.trace, element.place.op, birth.place.op));
-    for (Repair& repair : root.repairs) {
+    for (Repair& repair : at_origin.repairs) {
       if (repair.op != kNone && repair.edits.empty()) {
         repair.summary =
             cat("Keep the value in float32 from ", call_named(elements.trace, element.place.op),
@@ -392,22 +395,22 @@ Root root_on(Elements& elements, const OriginPath& path, const Event& birth) {
       repair.op = element.place.op;
     }
   }
-  return root;
+  return at_origin;
 }
 
-void add_root(Replay& replay, const Event& birth, Explanation& explanation) {
+void add_origin(Replay& replay, const Event& birth, Explanation& explanation) {
   if (!explanation.suspect) {
     return;
   }
   Elements elements(replay);
-  if (explanation.suspect->wrong == Wrong::Outside &&
+  if (explanation.suspect->kind == Wrong::Outside &&
       is_far_outside(elements, *explanation.suspect)) {
     for (Repair& repair : explanation.repairs) {
       repair.is_stopgap = true;
     }
   }
   if (!explanation.root) {
-    walk_to_root(replay, birth, explanation);
+    walk_to_origin(replay, birth, explanation);
   }
 }
 
@@ -421,13 +424,13 @@ Origin origin_at(const Trace& trace, OriginKind kind, int op) {
   return origin;
 }
 
-Root root_in_unwritten_memory(Replay& replay, int value) {
+OriginExplanation origin_in_unwritten_memory(Replay& replay, int value) {
   const Trace& trace = replay.trace();
   const int op = trace.is_leaf(value) ? first_reader_of(trace, value) : trace.producer(value);
-  Root root{origin_at(trace, OriginKind::Uninitialised, op),
-            "Write all of the tensor before it is read, or start from zeros"};
-  root.origin.label = "allocates memory that may hold anything";
-  root.make_ordinary = [&replay, value, op](Editor& editor) {
+  OriginExplanation at_origin{origin_at(trace, OriginKind::Uninitialised, op),
+                              "Write all of the tensor before it is read, or start from zeros"};
+  at_origin.origin.label = "allocates memory that may hold anything";
+  at_origin.make_ordinary = [&replay, value, op](Editor& editor) {
     if (!replay.trace().is_leaf(value)) {
       return editor.scrub(op, {.limit = 0});
     }
@@ -435,19 +438,19 @@ Root root_in_unwritten_memory(Replay& replay, int value) {
     std::fill_n(leaf.data<std::byte>(), leaf.bytes(), std::byte{0});
     return true;
   };
-  root.repairs.push_back({.summary = "Allocate zeros in place of empty memory",
-                          .apply = root.make_ordinary,
-                          .op = op});
-  return root;
+  at_origin.repairs.push_back({.summary = "Allocate zeros in place of empty memory",
+                               .apply = at_origin.make_ordinary,
+                               .op = op});
+  return at_origin;
 }
 
-std::string describe_outside(const Suspect& suspect, double value) {
-  const bool too_low = value <= suspect.low;
-  const double bound = too_low ? suspect.low : suspect.high;
-  if (suspect.excess(value) == 0) {
+std::string describe_outside(const WrongElement& wrong, double value) {
+  const bool too_low = value <= wrong.low;
+  const double bound = too_low ? wrong.low : wrong.high;
+  if (wrong.excess(value) == 0) {
     return number(value) + ", the very edge of the range";
   }
-  if (suspect.low == suspect.high) {
+  if (wrong.low == wrong.high) {
     return cat(number(value), ", which is not ", number(bound));
   }
   // An epsilon on the way shifts the bound a little.

@@ -8,16 +8,16 @@ namespace nanhunt {
 
 // Walks back from the explanation's suspect, and gives it a root if one stands out. Marks the
 // repairs of a value that is far outside its domain as stopgaps.
-void add_root(Replay& replay, const Event& birth, Explanation& explanation);
+void add_origin(Replay& replay, const Event& birth, Explanation& explanation);
 
-Root root_on(Elements& elements, const OriginPath& path, const Event& birth);
+OriginExplanation explain_origin(Elements& elements, const OriginPath& path, const Event& birth);
 
 // An origin that has only its place. The op may be kNone.
 Origin origin_at(const Trace& trace, OriginKind kind, int op);
-Root root_in_unwritten_memory(Replay& replay, int value);
+OriginExplanation origin_in_unwritten_memory(Replay& replay, int value);
 
 // As in "-0.5, which is not above 0".
-std::string describe_outside(const Suspect& suspect, double value);
+std::string describe_outside(const WrongElement& wrong, double value);
 bool on_same_line(const Trace& trace, int op, int other);
 // The optimizer's setting that has this value, if just one has; else null.
 const Setting* setting_with(const Trace& trace, double value);

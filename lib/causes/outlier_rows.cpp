@@ -11,30 +11,31 @@ namespace {
 constexpr double kLargeExcess = 3;
 
 // Where no input stands out by size, the rows can be named only in a batch of one input.
-std::optional<Root> root_in_rows(const Trace& trace, const Outliers& outliers) {
+std::optional<OriginExplanation> origin_in_rows(const Trace& trace, const Outliers& outliers) {
   const std::vector<Batch::Part>& parts = outliers.batch.parts;
   const Input* input =
       outliers.input == nullptr && parts.size() == 1 ? parts.front().input : outliers.input;
   if (input == nullptr) {
     return std::nullopt;
   }
-  Root root{origin_at(trace, OriginKind::Input, first_reader_of(trace, input->view.value)), ""};
-  root.origin.name = input->name;
-  root.origin.label = cat("these rows of `", input->name, "` are unlike the others");
+  OriginExplanation at_origin{
+      origin_at(trace, OriginKind::Input, first_reader_of(trace, input->view.value)), ""};
+  at_origin.origin.name = input->name;
+  at_origin.origin.label = cat("these rows of `", input->name, "` are unlike the others");
   if (outliers.input != nullptr) {
-    root.origin.value = outliers.extreme;
-    root.origin.label =
+    at_origin.origin.value = outliers.extreme;
+    at_origin.origin.label =
         cat("`", input->name, "` reaches ", roughly(outliers.extreme), " there, and at most ",
             roughly(outliers.typical_size), " in size elsewhere");
   }
-  root.origin.confirmed = {outliers.without.value ? std::optional(true) : std::nullopt,
-                           outliers.without.reason};
-  return root;
+  at_origin.origin.confirmed = {outliers.without.value ? std::optional(true) : std::nullopt,
+                                outliers.without.reason};
+  return at_origin;
 }
 
 // Ordinary rows stand out too, where they are the first to meet the harm that the state has taken.
 bool state_is_at_fault(SpikeContext& context) {
-  return context.is_of_loss() ? context.is_relieved(context.taken_back().loss)
+  return context.is_of_loss() ? context.removes_rise(context.taken_back().loss)
                               : context.is_harmed_by_attention();
 }
 
@@ -64,7 +65,7 @@ std::optional<SpikeExplanation> outlier_rows(SpikeContext& context) {
                                    is_one ? " raises" : " raise", " the loss of the others too"),
                       .advice = "Look at these samples, and mend them or filter them out; if they "
                                 "are legitimate, use a robust loss or clip the gradients",
-                      .root = root_in_rows(context.trace, *outliers)},
+                      .root = origin_in_rows(context.trace, *outliers)},
       .op = context.loss_op(),
       .samples = outliers->batch.samples(outliers->rows),
       .confirmed = {std::nullopt, outliers->without.reason}};

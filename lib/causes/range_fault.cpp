@@ -35,10 +35,10 @@ std::optional<RangeFault> range_fault_in(RuleContext& context, BodyValues& value
   for (int slot = body.input_count(); slot < body.slot_count(); ++slot) {
     const Node& node = body.node(slot);
     const bool may_raise = node.out_of_range == OutOfRange::Raise || values.op() != context.op;
-    const bool suspect = context.event.kind == Event::Kind::Raise
-                             ? is_indexing(node) && may_raise
-                             : slot == context.event.place.slot;
-    std::optional<BadIndexes> bad = suspect ? find_bad_indexes(values, slot) : std::nullopt;
+    const bool is_candidate = context.event.kind == Event::Kind::Raise
+                                  ? is_indexing(node) && may_raise
+                                  : slot == context.event.place.slot;
+    std::optional<BadIndexes> bad = is_candidate ? find_bad_indexes(values, slot) : std::nullopt;
     if (!bad) {
       continue;
     }
@@ -108,9 +108,9 @@ Explanation explain_range_fault(RuleContext& context, const RangeFault& fault,
                   {"valid_range",
                    std::vector{static_cast<double>(lowest), static_cast<double>(fault.length)}}},
       .suspect =
-          Suspect{
+          WrongElement{
               Elements(context.replay).of(fault.indexes.place, first_marked(fault.indexes.marks)),
-              Suspect::Wrong::Outside, static_cast<double>(lowest),
+              WrongElement::Kind::Outside, static_cast<double>(lowest),
               static_cast<double>(fault.length - 1)},
       .shown = fault.indexes};
   explanation.notes.push_back(cat(counted(count_marked(fault.indexes.marks), noun), " of ",

@@ -95,7 +95,7 @@ std::optional<Slope> true_slope(RuleContext& context) {
   // A partial trace does not reach the loss, so the function's own value stands in for it.
   const std::vector<int> function =
       trace.is_partial() ? differentiated_ops(trace, context.op) : std::vector<int>{};
-  const FiniteDifference probe(
+  const FiniteDifference difference(
       context, *input, forward,
       function.empty() ? loss->view : trace.results(function.back()).front().view);
   try {
@@ -104,8 +104,8 @@ std::optional<Slope> true_slope(RuleContext& context) {
         continue;
       }
       const double step = kStep * std::max(std::fabs(point.at(i)), 1.0);
-      const double coarse = probe.slope(i, step);
-      const double fine = probe.slope(i, step / 100);
+      const double coarse = difference.slope(i, step);
+      const double fine = difference.slope(i, step / 100);
       slope.finite = slope.finite && std::isfinite(fine) &&
                      std::fabs(fine) <= kSingularGrowth * std::fabs(coarse) + 1e-4;
       slope.at.push_back(point.at(i));

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <iomanip>
 
-#include "causes/updates.h"
+#include "causes/optimizer_origins.h"
 
 namespace nanhunt {
 
@@ -13,14 +13,14 @@ void SpikeContext::leave_open(std::string_view cause, const std::string& reason)
 
 const std::optional<Outliers>& SpikeContext::outliers() {
   if (!outliers_) {
-    outliers_.emplace(doubt().empty() ? find_outliers(*this) : std::nullopt);
+    outliers_.emplace(why_unusable().empty() ? find_outliers(*this) : std::nullopt);
   }
   return *outliers_;
 }
 
 const std::optional<GrownAttention>& SpikeContext::grown_attention() {
   if (!attention_) {
-    attention_.emplace(doubt().empty() ? find_grown_attention(*this) : std::nullopt);
+    attention_.emplace(why_unusable().empty() ? find_grown_attention(*this) : std::nullopt);
   }
   return *attention_;
 }
@@ -32,7 +32,7 @@ bool SpikeContext::is_harmed_by_attention() {
 
 const std::vector<Update>& SpikeContext::updates() {
   if (!updates_) {
-    updates_ = doubt().empty() ? measure_updates(*this) : std::vector<Update>{};
+    updates_ = why_unusable().empty() ? measure_updates(*this) : std::vector<Update>{};
   }
   return *updates_;
 }
@@ -50,7 +50,7 @@ Updates SpikeContext::updates_with(const std::function<bool(const Update&)>& tes
 const LineSearch& SpikeContext::taken_back() {
   if (!taken_back_) {
     const Updates all = updates_with([](const Update& update) { return update.first != nullptr; });
-    const std::string why_not = doubt().empty() ? kEarlierSteps : doubt();
+    const std::string why_not = why_unusable().empty() ? kEarlierSteps : why_unusable();
     taken_back_ = all.empty() ? LineSearch{{std::nullopt, why_not}} : take_back(*this, all);
   }
   return *taken_back_;

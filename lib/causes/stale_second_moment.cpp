@@ -23,7 +23,7 @@ Updates worst_by(double Update::*figure, Updates updates) {
 }
 
 // Among several, the one that has a burst on record and the most elements.
-const Update& chief_of(SpikeContext& context, const Updates& updates, const Bursts& bursts) {
+const Update& best_example(SpikeContext& context, const Updates& updates, const Bursts& bursts) {
   return **std::ranges::max_element(updates, {}, [&](const Update* update) {
     return std::pair(bursts.contains(update), context.trace.layout(update->parameter->view).size());
   });
@@ -43,30 +43,31 @@ SpikeExplanation blame_moment(SpikeContext& context, const Updates& stale,
                               const std::string& proof) {
   const Trace& trace = context.trace;
   const Bursts bursts = find_bursts(context, context.updates());
-  const Update& chief = chief_of(context, stale, bursts);
-  Root root{origin_at(trace, OriginKind::State, first_reader_of(trace, chief.second->view.value)),
-            "Clip the update as Adafactor does, lower the second moment's decay rate (beta_2), "
-            "or raise epsilon; bring a new input or loss term in with a warm-up"};
-  root.origin.name = chief.second->name;
-  root.origin.label = cat("`", chief.second->name, "` lags behind the squared gradients");
-  if (bursts.contains(&chief)) {
-    root.origin.step = bursts.at(&chief);
+  const Update& example = best_example(context, stale, bursts);
+  OriginExplanation at_origin{
+      origin_at(trace, OriginKind::State, first_reader_of(trace, example.second->view.value)),
+      "Clip the update as Adafactor does, lower the second moment's decay rate (beta_2), "
+      "or raise epsilon; bring a new input or loss term in with a warm-up"};
+  at_origin.origin.name = example.second->name;
+  at_origin.origin.label = cat("`", example.second->name, "` lags behind the squared gradients");
+  if (bursts.contains(&example)) {
+    at_origin.origin.step = bursts.at(&example);
   }
-  root.origin.confirmed = {true, ""};
+  at_origin.origin.confirmed = {true, ""};
   std::vector<std::string> names(stale.size());
   std::ranges::transform(stale, names.begin(),
                          [](const Update* update) { return update->second->name; });
   SpikeExplanation found{
       .explanation = {.headline = "an adaptive optimizer's update was far too large for its "
                                   "gradient history",
-                      .label = size_of_update(context, chief),
-                      .advice = root.advice,
+                      .label = size_of_update(context, example),
+                      .advice = at_origin.advice,
                       .notes = {proof},
                       .details = {{"states", names},
-                                  {"update_excess", chief.excess},
-                                  {"last_update_size", chief.last_size}},
-                      .root = root},
-      .op = chief.op,
+                                  {"update_excess", example.excess},
+                                  {"last_update_size", example.last_size}},
+                      .root = at_origin},
+      .op = example.op,
       .confirmed = {true, ""}};
   if (stale.size() > 1) {
     found.explanation.notes.push_back("the moments that lag are " + listed(names, 4));
@@ -90,14 +91,14 @@ std::optional<SpikeExplanation> by_last_update(SpikeContext& context) {
       context.updates_with([](const Update& update) { return update.last_size >= kLargeUpdate; });
   Updates large = worst_by(&Update::last_size, all);
   LineSearch back = large.empty() ? LineSearch{} : take_back(context, large);
-  if (!context.is_relieved(back.loss) && all.size() > large.size()) {
+  if (!context.removes_rise(back.loss) && all.size() > large.size()) {
     large = all;
     back = take_back(context, large);
   }
   if (!large.empty() && !back.loss.value) {
     throw Unavailable(back.loss.reason);
   }
-  if (!context.is_relieved(back.loss)) {
+  if (!context.removes_rise(back.loss)) {
     return std::nullopt;
   }
   const std::string edit = cat(last_updates(back.multiple), " of ", parameters_of(large));
@@ -106,7 +107,7 @@ std::optional<SpikeExplanation> by_last_update(SpikeContext& context) {
 
 // Without one, or where it cancels as the weights swing to and fro, the history must show that the
 // gradients burst first, and this update must lead back from where the last one overshot to.
-std::optional<SpikeExplanation> by_rebound(SpikeContext& context) {
+std::optional<SpikeExplanation> by_overshoot(SpikeContext& context) {
   const Bursts bursts = find_bursts(context, context.updates());
   const Updates burst = context.updates_with([&](const Update& update) {
     return update.excess >= kStaleExcess && bursts.contains(&update);
@@ -115,7 +116,7 @@ std::optional<SpikeExplanation> by_rebound(SpikeContext& context) {
     return std::nullopt;
   }
   const LineSearch best = UpdateTrial(context, burst).best_share();
-  if (!context.is_relieved(best.loss)) {
+  if (!context.removes_rise(best.loss)) {
     return std::nullopt;
   }
   return blame_moment(
@@ -156,7 +157,7 @@ std::optional<SpikeExplanation> by_next_update(SpikeContext& context) {
 }  // namespace
 
 std::optional<SpikeExplanation> stale_second_moment(SpikeContext& context) {
-  if (!context.doubt().empty() || context.is_harmed_by_attention()) {
+  if (!context.why_unusable().empty() || context.is_harmed_by_attention()) {
     return std::nullopt;
   }
   if (context.updates().empty()) {
@@ -166,7 +167,7 @@ std::optional<SpikeExplanation> stale_second_moment(SpikeContext& context) {
   std::optional<SpikeExplanation> found;
   if (context.loss_has_risen()) {
     found = by_last_update(context);
-    found = found ? found : by_rebound(context);
+    found = found ? found : by_overshoot(context);
   }
   return found ? found : by_next_update(context);
 }

@@ -21,9 +21,9 @@ std::optional<Explanation> unknown(RuleContext& context) {
                            "an extension, a custom kernel, or code outside the recorded step"};
   }
   if (context.op != kNone && context.site().kind == OpKind::Opaque) {
-    const bool turned = context.event.kind == Event::Kind::Turn;
+    const bool became_nan = context.event.kind == Event::Kind::InfToNan;
     return Explanation{.headline = "NaN or Inf was born in an op that nanhunt cannot look into",
-                       .label = turned
+                       .label = became_nan
                                     ? "gave NaN from operands that held only deliberate infinities"
                                     : "gave NaN or Inf from finite operands",
                        .advice = cat("See its operands with `nanhunt show --op ", context.op, "`")};

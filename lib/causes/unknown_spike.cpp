@@ -2,29 +2,29 @@
 #include <algorithm>
 
 #include "blame/structure.h"
+#include "causes/optimizer_origins.h"
 #include "causes/rules.h"
-#include "causes/updates.h"
 
 namespace nanhunt::rules {
 namespace {
 
-constexpr size_t kMostMovers = 3;
+constexpr size_t kMostListed = 3;
 constexpr double kLeastChange = 0.02;
 constexpr double kLeastGain = 2;
 
 // A parameter or an op, with how much it moved.
-struct Mover {
+struct RankedChange {
   double amount = 0;
   std::string name;
   std::string figures;
   int op = kNone;
 };
 
-std::vector<Mover> largest_of(std::vector<Mover> movers) {
-  std::erase_if(movers, [](const Mover& mover) { return !(mover.amount > 0); });
-  std::ranges::stable_sort(movers, std::greater<>(), &Mover::amount);
-  movers.resize(std::min(movers.size(), kMostMovers));
-  return movers;
+std::vector<RankedChange> largest_of(std::vector<RankedChange> changes) {
+  std::erase_if(changes, [](const RankedChange& change) { return !(change.amount > 0); });
+  std::ranges::stable_sort(changes, std::greater<>(), &RankedChange::amount);
+  changes.resize(std::min(changes.size(), kMostListed));
+  return changes;
 }
 
 // Of the history's norms, the last from before the spike began.
@@ -37,42 +37,42 @@ std::optional<double> norm_before(const SpikeContext& context, NormsByName which
   return before;
 }
 
-std::vector<Mover> by_norm(SpikeContext& context) {
-  std::vector<Mover> movers;
+std::vector<RankedChange> by_norm(SpikeContext& context) {
+  std::vector<RankedChange> changes;
   for (const Input& input : context.trace.inputs) {
     if (const std::optional<double> before =
             norm_before(context, &EarlierStep::parameter_norms, input)) {
       const double now = context.norm_of(input);
       const double change = std::fabs(now - *before) / std::max(now, *before);
-      movers.push_back({change < kLeastChange ? 0 : std::fabs(now - *before), input.name,
-                        cat("from ", roughly(*before), " to ", roughly(now))});
+      changes.push_back({change < kLeastChange ? 0 : std::fabs(now - *before), input.name,
+                         cat("from ", roughly(*before), " to ", roughly(now))});
     }
   }
-  return movers;
+  return changes;
 }
 
-std::vector<Mover> by_gradient(SpikeContext& context) {
-  std::vector<Mover> movers;
+std::vector<RankedChange> by_gradient(SpikeContext& context) {
+  std::vector<RankedChange> changes;
   for (const Input& input : context.trace.inputs) {
     const auto now = context.gradient_norms().find(input.name);
     if (now == context.gradient_norms().end()) {
       continue;
     }
     const std::optional<double> before = norm_before(context, &EarlierStep::gradient_norms, input);
-    movers.push_back(
+    changes.push_back(
         {now->second - before.value_or(0), input.name,
          cat(before ? cat("from ", roughly(*before), " to ") : "", roughly(now->second))});
   }
-  return movers;
+  return changes;
 }
 
-std::vector<Mover> by_update(SpikeContext& context) {
-  std::vector<Mover> movers;
+std::vector<RankedChange> by_update(SpikeContext& context) {
+  std::vector<RankedChange> changes;
   for (const Update& update : context.updates()) {
-    movers.push_back({update.relative_size, update.parameter->name,
-                      cat("by ", roughly(100 * update.relative_size), "%")});
+    changes.push_back({update.relative_size, update.parameter->name,
+                       cat("by ", roughly(100 * update.relative_size), "%")});
   }
-  return movers;
+  return changes;
 }
 
 bool amplifies(const Node& node) {
@@ -82,7 +82,7 @@ bool amplifies(const Node& node) {
 }
 
 // The forward ops whose results are largest against their operands.
-std::vector<Mover> by_gain(SpikeContext& context) {
+std::vector<RankedChange> by_gain(SpikeContext& context) {
   const Trace& trace = context.trace;
   const std::vector<bool> from_batch = computed_from(trace, InputRole::Batch);
   const std::vector<bool> from_parameters = computed_from(trace, InputRole::Parameter);
@@ -95,7 +95,7 @@ std::vector<Mover> by_gain(SpikeContext& context) {
                ? context.replay.backend().scan(context.replay.read(view)).max_abs
                : context.replay.known_counts(view.value).value_or(Counts{}).max_abs;
   };
-  std::vector<Mover> movers;
+  std::vector<RankedChange> changes;
   for (int op = 0; op < trace.op_count(); ++op) {
     // Masks are large on purpose, and so are the logs of small probabilities.
     if (trace.site(op).phase != Phase::Forward || trace.results(op).empty() ||
@@ -110,19 +110,19 @@ std::vector<Mover> by_gain(SpikeContext& context) {
     const double after = largest(trace.results(op).front().view);
     const std::string& scope = trace.site(op).scope;
     if (before > 0 && after > kLeastGain * before) {
-      movers.push_back({after / before,
-                        op_and_place(trace, op) + (scope.empty() ? "" : " in " + scope),
-                        cat("from ", roughly(before), " to ", roughly(after)), op});
+      changes.push_back({after / before,
+                         op_and_place(trace, op) + (scope.empty() ? "" : " in " + scope),
+                         cat("from ", roughly(before), " to ", roughly(after)), op});
     }
   }
-  return movers;
+  return changes;
 }
 
-void add_movers(SpikeContext& context, SpikeExplanation& found) {
+void add_largest_changes(SpikeContext& context, SpikeExplanation& found) {
   struct Kind {
     const char* key;
     const char* words;
-    std::vector<Mover> (*find)(SpikeContext&);
+    std::vector<RankedChange> (*find)(SpikeContext&);
   };
   constexpr auto kKinds = std::to_array<Kind>({
       {"moved_parameters", "the norms of these parameters moved most: ", by_norm},
@@ -131,25 +131,25 @@ void add_movers(SpikeContext& context, SpikeExplanation& found) {
       {"updated_parameters", "this step's update moves these most: ", by_update},
   });
   for (const Kind& kind : kKinds) {
-    const std::vector<Mover> movers = kind.find(context);
+    const std::vector<RankedChange> changes = kind.find(context);
     std::vector<std::string> names;
     std::vector<std::string> phrases;
-    for (const Mover& mover : largest_of(movers)) {
-      names.push_back(mover.name);
-      phrases.push_back(cat(mover.name, mover.op == kNone ? " (" : " ", mover.figures,
-                            mover.op == kNone ? ")" : ""));
+    for (const RankedChange& change : largest_of(changes)) {
+      names.push_back(change.name);
+      phrases.push_back(cat(change.name, change.op == kNone ? " (" : " ", change.figures,
+                            change.op == kNone ? ")" : ""));
     }
     if (!names.empty()) {
       found.explanation.notes.push_back(kind.words + listed(phrases));
       found.explanation.details[kind.key] = names;
-    } else if (!movers.empty() && kind.find == by_norm) {
+    } else if (!changes.empty() && kind.find == by_norm) {
       found.explanation.notes.emplace_back("no parameter's norm has moved by 2%");
     }
   }
 }
 
 void note_last_update(SpikeContext& context, Explanation& explanation) {
-  if (!context.is_of_loss() || !context.is_relieved(context.taken_back().loss)) {
+  if (!context.is_of_loss() || !context.removes_rise(context.taken_back().loss)) {
     return;
   }
   const LineSearch& back = context.taken_back();
@@ -170,21 +170,21 @@ int op_of_loss(const Trace& trace) {
 
 std::optional<SpikeExplanation> unknown_spike(SpikeContext& context) {
   SpikeExplanation found{
-      .explanation = {.headline = context.doubt().empty()
+      .explanation = {.headline = context.why_unusable().empty()
                                       ? "the run spiked, for no reason that nanhunt knows"
                                       : "the run spiked, and this trace cannot show why",
                       .label = "makes the loss",
                       .advice = "Look at what changed in the data or the program after step " +
                                 std::to_string(context.spike.since) +
                                 "; `nanhunt history` shows what moved first"},
-      .op = context.doubt().empty() ? context.loss_op() : op_of_loss(context.trace),
+      .op = context.why_unusable().empty() ? context.loss_op() : op_of_loss(context.trace),
       .confirmed = {std::nullopt, "no cause is known"}};
-  if (!context.doubt().empty()) {
-    context.limits = {context.doubt()};
+  if (!context.why_unusable().empty()) {
+    context.limits = {context.why_unusable()};
   }
   try {
     note_last_update(context, found.explanation);
-    add_movers(context, found);
+    add_largest_changes(context, found);
   } catch (const Unavailable& unavailable) {
     context.limits.push_back(cat("not all that moved is listed: ", unavailable.what()));
   }

@@ -24,12 +24,12 @@ std::string label_of(RuleContext& context, Explanation& explanation) {
 }  // namespace
 
 std::optional<Explanation> unsafe_where(RuleContext& context) {
-  const MaskedProduct* meeting = discarding_meeting(context);
-  if (meeting == nullptr || context.trace.site(meeting->place.op).phase != Phase::Backward) {
+  const MaskedProduct* masked = discarding_product(context);
+  if (masked == nullptr || context.trace.site(masked->place.op).phase != Phase::Backward) {
     return std::nullopt;
   }
-  Explanation explanation = explain_discarded(context, *meeting);
-  const bool by_mask = is_plain_product(context.trace, meeting->selection);
+  Explanation explanation = explain_discarded(context, *masked);
+  const bool by_mask = is_plain_product(context.trace, masked->selection);
   explanation.headline = by_mask ? "a value that a mask discards makes the gradient NaN"
                                  : "a branch that `where` discards makes the gradient NaN";
   explanation.advice =
@@ -38,18 +38,19 @@ std::optional<Explanation> unsafe_where(RuleContext& context) {
   if (context.event.kind != Event::Kind::Leaf) {
     explanation.label = label_of(context, explanation);
   }
-  if (context.trace.ops[meeting->place.op].forward != context.written_op() && context.op != kNone) {
+  if (context.trace.ops[masked->place.op].forward != context.written_op() && context.op != kNone) {
     context.relate(explanation.related, "origin", context.op, explanation.label);
     explanation.label = "its gradient multiplies that by 0";
   }
   const bool infinite = (context.event.classes() & kNan) == 0;
   const bool divides = context.zero_at_pole().has_value() && context.in_gradient();
-  context.relate(explanation.related, "where", meeting->selection,
+  context.relate(explanation.related, "where", masked->selection,
                  cat("discards it, but the gradient is 0 × ", infinite || divides ? "Inf" : "NaN"));
   const int first = first_op_on_branch(context);
   add_guards(explanation.repairs, context, first, true);
-  if (const int met = context.trace.ops[meeting->place.op].forward; met != kNone && met != first) {
-    add_guards(explanation.repairs, context, met, true);
+  if (const int forward = context.trace.ops[masked->place.op].forward;
+      forward != kNone && forward != first) {
+    add_guards(explanation.repairs, context, forward, true);
   }
   const size_t guards = explanation.repairs.size();
   add_domain_repairs(explanation.repairs, context, first);

@@ -2,16 +2,16 @@
 
 #include "blame/origin.h"
 #include "blame/zeros.h"
-#include "causes/masks.h"
+#include "causes/infinite_masks.h"
 #include "causes/origins.h"
 #include "causes/rules.h"
 
 namespace nanhunt::rules {
 namespace {
 
-std::optional<Suspect> suspect_behind_flag(Elements& elements, const Element& flag) {
+std::optional<WrongElement> wrong_element_behind_flag(Elements& elements, const Element& flag) {
   const std::optional<Element> comparison = comparison_behind(elements, flag);
-  return comparison ? suspect_in(elements, *comparison) : std::nullopt;
+  return comparison ? wrong_side_of(elements, *comparison) : std::nullopt;
 }
 
 // The op checks its own arguments, or the program tested a flag and raised.
@@ -35,9 +35,9 @@ std::optional<Element> failed_comparison(RuleContext& context, Elements& element
 }
 
 // A test for equality allows one value alone, or else all but that one.
-std::optional<Suspect> refused_by(Elements& elements, const Element& test) {
+std::optional<WrongElement> refused_by(Elements& elements, const Element& test) {
   if (!elements.is(test, Primitive::Eq) && !elements.is(test, Primitive::Ne)) {
-    return suspect_in(elements, test);
+    return wrong_side_of(elements, test);
   }
   const size_t varies = elements.is_constant(elements.arg(test, 0)) ? 1 : 0;
   const Element side = elements.arg(test, varies);
@@ -45,14 +45,14 @@ std::optional<Suspect> refused_by(Elements& elements, const Element& test) {
   if (!std::isfinite(elements.at(side) - other)) {
     return std::nullopt;
   }
-  return Suspect{side, Suspect::Wrong::Outside, other,
-                 elements.at(side) == other ? HUGE_VAL : other};
+  return WrongElement{side, WrongElement::Kind::Outside, other,
+                      elements.at(side) == other ? HUGE_VAL : other};
 }
 
 // All that were refused, for their rows: the elements with the same outcome, or for a test such
 // as `x.min() < 0` the elements of `x`.
-Event refused_elements(Elements& elements, const Element& comparison, const Suspect& suspect) {
-  const Element tested = elements.behind_copies(suspect.element);
+Event refused_elements(Elements& elements, const Element& comparison, const WrongElement& wrong) {
+  const Element tested = elements.behind_copies(wrong.element);
   const double value = elements.at(tested);
   const auto shape_of = [&](const Place& place) {
     return elements.replay.body(place.op)->type(place.slot).shape;
@@ -67,13 +67,13 @@ Event refused_elements(Elements& elements, const Element& comparison, const Susp
   const double outcome = elements.at(comparison);
   Mask marks(all.size());
   std::ranges::transform(all, marks.begin(), [&](double x) {
-    return is_extreme ? x == value || suspect.excess(x) > 0 : x == outcome;
+    return is_extreme ? x == value || wrong.excess(x) > 0 : x == outcome;
   });
   return {Event::Kind::Raise, place, kNone, std::move(marks)};
 }
 
 // A distribution gives the log-probability -Inf outside its support: as a fill, or as log(false).
-std::optional<Suspect> outside_support(RuleContext& context, Elements& elements) {
+std::optional<WrongElement> outside_support(RuleContext& context, Elements& elements) {
   if (context.event.classes() != kNegInf || context.event.only_discarded()) {
     return std::nullopt;
   }
@@ -83,7 +83,7 @@ std::optional<Suspect> outside_support(RuleContext& context, Elements& elements)
       return link.first > context.op && has_node(context.trace.body(link.first), Primitive::Exp);
     });
     const std::vector<Element> tests = comparisons_behind_fills(context, elements);
-    return is_score || tests.empty() ? std::nullopt : suspect_in(elements, tests.back());
+    return is_score || tests.empty() ? std::nullopt : wrong_side_of(elements, tests.back());
   }
   if (!context.is_birth_at({Primitive::Log}) || !context.zero_at_pole() ||
       !context.values().throughout(context.node()->args[0], holds_only_zero_and_one)) {
@@ -91,10 +91,10 @@ std::optional<Suspect> outside_support(RuleContext& context, Elements& elements)
   }
   for (const ZeroOrigin& zero :
        origins_of_zero(context.replay, context.arg_place(0), context.arg_position(0))) {
-    const std::optional<Suspect> suspect =
-        suspect_behind_flag(elements, {zero.place, zero.position});
-    if (suspect && is_float(elements.dtype(suspect->element))) {
-      return suspect;
+    const std::optional<WrongElement> wrong =
+        wrong_element_behind_flag(elements, {zero.place, zero.position});
+    if (wrong && is_float(elements.dtype(wrong->element))) {
+      return wrong;
     }
   }
   return std::nullopt;
@@ -112,15 +112,14 @@ std::optional<Element> test_behind_nan(RuleContext& context, Elements& elements)
 
 // Only for an operand that rounding has pushed just over the edge.
 void add_clamp_to_range(Repairs& repairs, RuleContext& context, Elements& elements,
-                        const Suspect& suspect) {
-  const double value = elements.at(suspect.element);
+                        const WrongElement& wrong) {
+  const double value = elements.at(wrong.element);
   for (int operand = 0; operand < context.trace.ops[context.op].operand_count; ++operand) {
     const std::vector<double> values =
         context.replay.read(context.trace.operands(context.op)[operand]).values();
-    if (suspect.excess(value) > 0 && std::ranges::count(values, value) > 0) {
+    if (wrong.excess(value) > 0 && std::ranges::count(values, value) > 0) {
       add_clamp(repairs, context.trace, context.op, operand,
-                "that argument of " + plain_name(context.trace, context.op), suspect.low,
-                suspect.high);
+                "that argument of " + plain_name(context.trace, context.op), wrong.low, wrong.high);
       return;
     }
   }
@@ -133,13 +132,13 @@ std::optional<Explanation> value_out_of_range(RuleContext& context) {
   const bool raised = context.event.kind == Event::Kind::Raise;
   const std::optional<Element> test =
       raised ? failed_comparison(context, elements) : test_behind_nan(context, elements);
-  const std::optional<Suspect> suspect =
+  const std::optional<WrongElement> wrong =
       test ? refused_by(elements, *test) : outside_support(context, elements);
-  if (!suspect) {
+  if (!wrong) {
     return std::nullopt;
   }
-  const double value = elements.at(suspect->element);
-  const std::string outside = describe_outside(*suspect, value);
+  const double value = elements.at(wrong->element);
+  const std::string outside = describe_outside(*wrong, value);
   Explanation explanation{
       .headline = raised ? "a finite value lies outside the range that an op accepts"
                   : test ? "a finite value fails a test, and NaN is put in for it"
@@ -149,13 +148,13 @@ std::optional<Explanation> value_out_of_range(RuleContext& context) {
       .advice =
           "Make the value valid where it is made: a scale by exp or softplus, a probability "
           "by a loss on logits, and data by its own check",
-      .details = {{"argument", value}, {"valid_range", std::vector{suspect->low, suspect->high}}},
-      .suspect = suspect};
+      .details = {{"argument", value}, {"valid_range", std::vector{wrong->low, wrong->high}}},
+      .suspect = wrong};
   if (raised && test) {
-    explanation.shown = refused_elements(elements, *test, *suspect);
+    explanation.shown = refused_elements(elements, *test, *wrong);
   }
   if (raised && context.trace.body(context.op) != nullptr) {
-    add_clamp_to_range(explanation.repairs, context, elements, *suspect);
+    add_clamp_to_range(explanation.repairs, context, elements, *wrong);
   }
   return explanation;
 }

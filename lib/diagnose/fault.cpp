@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "blame/recorded.h"
+#include "blame/recorded_trail.h"
 #include "blame/rows.h"
 #include "causes/causes.h"
 #include "causes/repairs.h"

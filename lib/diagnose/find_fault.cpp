@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "blame/frontier.h"
-#include "blame/recorded.h"
+#include "blame/recorded_trail.h"
+#include "blame/trail_gap.h"
 #include "causes/causes.h"
 #include "causes/discarded_value.h"
 #include "causes/repairs.h"
@@ -16,7 +16,7 @@ namespace {
 // log's.
 std::optional<Fault> fault_of_forward_op(Replay& replay, const Trail& trail, const Event& event) {
   RuleContext context(replay, trail, event);
-  if (event.kind != Event::Kind::Birth || discarding_meeting(context) != nullptr) {
+  if (event.kind != Event::Kind::Birth || discarding_product(context) != nullptr) {
     return std::nullopt;
   }
   const std::optional<RuleContext::ForwardValue> forward = context.forward_value();
@@ -51,7 +51,7 @@ int last_fetch(const Trace& trace) {
 }
 
 // A NaN that is filled in because a test has met NaN or Inf only passes that on.
-std::vector<Start> bad_behind_fill(Replay& replay, const Trail& trail, const Event& event) {
+std::vector<TrailStart> bad_behind_fill(Replay& replay, const Trail& trail, const Event& event) {
   if (event.kind != Event::Kind::Birth || event.place.slot == kNone || event.classes() != kNan ||
       trail.fills.empty() || !is_constant(replay, event.place)) {
     return {};
@@ -62,14 +62,15 @@ std::vector<Start> bad_behind_fill(Replay& replay, const Trail& trail, const Eve
       comparison_behind(elements, elements.arg({fill.place, first_marked(fill.marks)}, 0));
   const bool has_met_bad =
       test && test->place.op < fill.place.op && !std::isfinite(elements.at(elements.arg(*test, 0)));
-  return has_met_bad ? bad_behind(replay, test->place.op, kBad) : std::vector<Start>{};
+  return has_met_bad ? bad_behind(replay, test->place.op, kBad) : std::vector<TrailStart>{};
 }
 
-std::optional<Fault> fault_from(Replay& replay, const std::vector<Start>& starts);
+std::optional<Fault> fault_from(Replay& replay, const std::vector<TrailStart>& starts);
 
 Fault fault_at(Replay& replay, const Trail& trail, const Event& event) {
   std::optional<Fault> fault = fault_of_forward_op(replay, trail, event);
-  if (const std::vector<Start> tested = bad_behind_fill(replay, trail, event); !tested.empty()) {
+  if (const std::vector<TrailStart> tested = bad_behind_fill(replay, trail, event);
+      !tested.empty()) {
     fault = fault_from(replay, tested);
   }
   return fault ? std::move(*fault) : describe_fault(replay, trail, event);
@@ -88,47 +89,48 @@ Fault doubting_discard(Replay& replay, const Trail& trail, const Event& event,
                             " was meant to discard it is unknown"));
 }
 
-std::string doubt_about(const Trace& trace, const Frontier::Choice& choice) {
+std::string doubt_about(const Trace& trace, const TrailGap::Ambiguity& ambiguity) {
   const auto name = [&](const Event& birth) {
     return birth.kind == Event::Kind::Leaf ? "an input" : op_and_place(trace, birth.place.op);
   };
-  return cat(op_and_place(trace, choice.op), " leaves out some NaN or Inf, and whether that of ",
-             name(choice.first), " or of ", name(choice.second), " gets through is unknown");
+  return cat(op_and_place(trace, ambiguity.op), " leaves out some NaN or Inf, and whether that of ",
+             name(ambiguity.first), " or of ", name(ambiguity.second), " gets through is unknown");
 }
 
 // The trail of a partial trace goes by the recorded counts up to where it has tensors.
-std::optional<Fault> fault_beyond_gap(Replay& replay, const std::vector<Start>& starts) {
+std::optional<Fault> fault_beyond_gap(Replay& replay, const std::vector<TrailStart>& starts) {
   const Trace& trace = replay.trace();
-  const Frontier frontier = find_frontier(replay, starts);
-  const Trail trail = follow_trail(replay, frontier.starts);
+  const TrailGap gap = find_trail_gap(replay, starts);
+  const Trail trail = follow_trail(replay, gap.starts);
   const Event* event = first_fault(replay, trail);
-  const bool has_birth = event != nullptr && is_first_birth(replay, frontier, *event);
-  if (frontier.choice) {
-    const std::string doubt = doubt_about(trace, *frontier.choice);
+  const bool has_birth = event != nullptr && is_first_birth(replay, gap, *event);
+  if (gap.ambiguity) {
+    const std::string doubt = doubt_about(trace, *gap.ambiguity);
     return has_birth ? describe_fault(replay, trail, *event, doubt)
-                     : describe_fault(replay, {}, frontier.choice->first, doubt);
+                     : describe_fault(replay, {}, gap.ambiguity->first, doubt);
   }
   if (!has_birth) {
-    if (frontier.hidden_birth) {
+    if (gap.omitted_birth) {
       throw Omitted();
     }
     return std::nullopt;
   }
   Fault fault = fault_at(replay, trail, *event);
-  if (frontier.possible_meeting != kNone && !fault.explanation.shown &&
+  if (gap.possible_masked_product != kNone && !fault.explanation.shown &&
       !fault.blames(Culprit::Unexplained) && !fault.came_from_another_rank()) {
-    return doubting_discard(replay, trail, *event, op_and_place(trace, frontier.possible_meeting));
+    return doubting_discard(replay, trail, *event,
+                            op_and_place(trace, gap.possible_masked_product));
   }
-  if (frontier.gap != kNone) {
+  if (gap.first_op != kNone) {
     fault.explanation.limits.push_back(
-        cat("from op ", frontier.gap,
+        cat("from op ", gap.first_op,
             " on, the way to the symptom goes by the recorded counts, "
             "which do not show a further fault or a mask"));
   }
   return fault;
 }
 
-std::optional<Fault> fault_from(Replay& replay, const std::vector<Start>& starts) {
+std::optional<Fault> fault_from(Replay& replay, const std::vector<TrailStart>& starts) {
   if (replay.trace().is_partial()) {
     return fault_beyond_gap(replay, starts);
   }
@@ -168,14 +170,14 @@ std::optional<Fault> fault_behind_test(Replay& replay, int op) {
   if (std::optional<Fault> fault = fault_from(replay, bad_behind(replay, op, kNan))) {
     return fault;
   }
-  const std::vector<Start> starts = bad_behind(replay, op, kInf);
+  const std::vector<TrailStart> starts = bad_behind(replay, op, kInf);
   std::optional<Fault> fault = fault_from(replay, starts);
   return fault && (!fault->deliberate || starts.front().classes.size() == 1) ? fault : std::nullopt;
 }
 
 // A solver rejects the steps that give NaN, and in the end refuses for want of progress.
 std::optional<Fault> fault_behind_rejections(Replay& replay, int op) {
-  std::optional<Fault> fault = fault_from(replay, nan_that_steered(replay, op));
+  std::optional<Fault> fault = fault_from(replay, nan_in_control_flow(replay, op));
   if (!fault || fault->event.kind == Event::Kind::Leaf || is_constant(replay, fault->event.place)) {
     return std::nullopt;
   }

@@ -47,7 +47,7 @@ size_t position_in(const Trace& trace, int op, int operand, const Syntax& call,
   }
   // With a Python number on its left, a sum or product is turned round.
   const bool commutes = call.is_among({"add", "mul"});
-  be_sure(!commutes || trace.ops[op].operand_count == 2);
+  patch_only_if(!commutes || trace.ops[op].operand_count == 2);
   for (const Node& node : body.nodes()) {
     for (size_t arg = 0; node.primitive == signature.primitive && arg < node.args.size(); ++arg) {
       if (operand_behind(body, node.args[arg]) == operand) {
@@ -56,13 +56,13 @@ size_t position_in(const Trace& trace, int op, int operand, const Syntax& call,
     }
   }
   // Some powers of a tensor are computed as a root or a product.
-  be_sure(call.name() == "pow" && trace.ops[op].operand_count == 1);
+  patch_only_if(call.name() == "pow" && trace.ops[op].operand_count == 1);
   return 0;
 }
 
 }  // namespace
 
-const std::vector<int>& Calls::ops_at(const Frame* frame) {
+const std::vector<int>& SourceCalls::ops_at(const Frame* frame) {
   const auto [entry, is_new] = ops_.try_emplace(frame);
   for (int op = 0; is_new && op < trace_.op_count(); ++op) {
     if (trace_.location(op) == frame && is_written(trace_.site(op))) {
@@ -73,14 +73,14 @@ const std::vector<int>& Calls::ops_at(const Frame* frame) {
 }
 
 // The library's frames that the user's line called, innermost first.
-std::span<const int> Calls::frames_inside(int op) const {
+std::span<const int> SourceCalls::frames_inside(int op) const {
   const std::vector<int>& stack = trace_.stacks[trace_.site(op).stack];
   return {stack.begin(),
           std::ranges::find_if(stack, [&](int frame) { return trace_.frames[frame].user; })};
 }
 
 // A TensorFlow graph keeps no columns, so there the call must be known by its name.
-bool Calls::fits(int op, const Syntax& call) const {
+bool SourceCalls::fits(int op, const Syntax& call) const {
   const std::span<const int> inside = frames_inside(op);
   const bool has_op_name = call.name() == common_name(trace_.site(op).name);
   if (call->kind == Syntax::Kind::Operator) {
@@ -100,7 +100,7 @@ bool Calls::fits(int op, const Syntax& call) const {
 }
 
 // Calls of one name on one line make their nodes in the order in which Python evaluates them.
-std::optional<Syntax> Calls::find_by_order(int op, const Frame& frame) {
+std::optional<Syntax> SourceCalls::find_by_order(int op, const Frame& frame) {
   std::vector<Syntax> fitting;
   for (const int call : frame.calls) {
     if (fits(op, {frame, call})) {
@@ -132,7 +132,7 @@ std::optional<Syntax> Calls::find_by_order(int op, const Frame& frame) {
   return is_clear ? std::optional(fitting[order]) : std::nullopt;
 }
 
-std::optional<Syntax> Calls::find(int op) {
+std::optional<Syntax> SourceCalls::find(int op) {
   const auto [entry, is_new] = by_site_.try_emplace(trace_.ops[op].site);
   const Frame* frame = trace_.location(op);
   if (!is_new || frame == nullptr || !frame->user || !frame->statement ||
@@ -165,18 +165,18 @@ std::optional<Syntax> Calls::find(int op) {
   return entry->second;
 }
 
-Syntax Calls::of(int op) {
+Syntax SourceCalls::of(int op) {
   const std::optional<Syntax> call = op == kNone ? std::nullopt : find(op);
   if (!call) {
-    throw Unsure{};
+    throw NoSafePatch{};
   }
   if ((*call)->kind == Syntax::Kind::Method) {
-    be_sure(trace_.summary.framework != "tensorflow" && call->argument(0)->name != "self");
+    patch_only_if(trace_.summary.framework != "tensorflow" && call->argument(0)->name != "self");
   }
   return *call;
 }
 
-std::vector<int> Calls::ops_of_call(int op) {
+std::vector<int> SourceCalls::ops_of_call(int op) {
   const Syntax call = of(op);
   std::vector<int> ops = ops_at(&call.frame());
   if (call.frame().end == 0) {
@@ -184,17 +184,17 @@ std::vector<int> Calls::ops_of_call(int op) {
   }
   // The same call has another frame where Python has copied its code, as for a `finally`.
   for (const Frame& frame : trace_.frames) {
-    const bool is_twin =
+    const bool is_duplicate =
         &frame != &call.frame() && frame.statement == call.frame().statement &&
         (frame.end == 0 || call.frame().end == 0 || frame.calls == call.frame().calls);
-    for (const int other : is_twin ? ops_at(&frame) : std::vector<int>{}) {
-      be_sure(find(other) != call);
+    for (const int other : is_duplicate ? ops_at(&frame) : std::vector<int>{}) {
+      patch_only_if(find(other) != call);
     }
   }
   return ops;
 }
 
-std::vector<int> Calls::one_of_each(const std::vector<int>& runs) {
+std::vector<int> SourceCalls::one_of_each(const std::vector<int>& runs) {
   std::vector<int> sorted = runs;
   std::ranges::sort(sorted);
   std::vector<int> firsts;
@@ -204,31 +204,31 @@ std::vector<int> Calls::one_of_each(const std::vector<int>& runs) {
     }
     firsts.push_back(op);
     for (const int other : ops_of_call(op)) {
-      be_sure(trace_.site(other).name != trace_.site(op).name ||
-              std::ranges::binary_search(sorted, other));
+      patch_only_if(trace_.site(other).name != trace_.site(op).name ||
+                    std::ranges::binary_search(sorted, other));
     }
   }
-  be_sure(!firsts.empty());
+  patch_only_if(!firsts.empty());
   return firsts;
 }
 
-Syntax Calls::argument(int op, int operand) {
+Syntax SourceCalls::argument(int op, int operand) {
   const Syntax call = of(op);
   const int value = trace_.operands(op)[operand].value;
   for (const int other : ops_of_call(op)) {
     if (trace_.site(other).name != trace_.site(op).name) {
-      be_sure(other != trace_.producer(value) &&
-              std::ranges::count(trace_.operands(other), value, &View::value) == 0);
+      patch_only_if(other != trace_.producer(value) &&
+                    std::ranges::count(trace_.operands(other), value, &View::value) == 0);
     }
   }
   const auto* signature = std::ranges::find(kSignatures, call.name(), &Signature::name);
   size_t position = 0;
   if (signature != kSignatures.end()) {
-    be_sure(trace_.body(op) != nullptr);
+    patch_only_if(trace_.body(op) != nullptr);
     position = position_in(trace_, op, operand, call, *signature);
   } else if (call.name() == "solve") {
-    be_sure(operand == 0 && trace_.summary.framework != "jax" &&
-            !call->name.ends_with("torch.triangular_solve"));
+    patch_only_if(operand == 0 && trace_.summary.framework != "jax" &&
+                  !call->name.ends_with("torch.triangular_solve"));
   } else {
     const std::vector<Syntax> given = call.positional();
     // What the kernel drew or chose, as the signs of eigenvectors, is no argument.
@@ -236,7 +236,7 @@ Syntax Calls::argument(int op, int operand) {
       const Input* input = trace_.is_leaf(view.value) ? input_of(trace_, view.value) : nullptr;
       return input == nullptr || input->role != InputRole::Random;
     };
-    be_sure(
+    patch_only_if(
         operand == 0 && std::ranges::none_of(trace_.operands(op).subspan(1), is_argument) &&
         call->kind != Syntax::Kind::Operator &&
         (given.size() <= 1 || std::all_of(given.begin() + 1, given.end(),
@@ -244,12 +244,12 @@ Syntax Calls::argument(int op, int operand) {
   }
   const Syntax found = position == 0 ? input_of(call) : call.argument(position, {"y", "other"});
   const bool is_list = found.code().text.starts_with('[');
-  be_sure(!found.is_literal() && !(position == 0 && call.is_in_place()) &&
-          (!is_list || trace_.summary.framework == "tensorflow"));
+  patch_only_if(!found.is_literal() && !(position == 0 && call.is_in_place()) &&
+                (!is_list || trace_.summary.framework == "tensorflow"));
   return found;
 }
 
-bool Calls::share_caller(int op, int other) const {
+bool SourceCalls::share_caller(int op, int other) const {
   const auto callers = [&](int of_op) {
     return std::span(trace_.stacks[trace_.site(of_op).stack])
         .subspan(frames_inside(of_op).size() + 1);
@@ -258,7 +258,7 @@ bool Calls::share_caller(int op, int other) const {
 }
 
 Syntax side_of(const Syntax& call, size_t side) {
-  be_sure(call.positional().size() <= 2);
+  patch_only_if(call.positional().size() <= 2);
   return side == 0 ? input_of(call) : call.argument(1, {"y", "other", "exponent"});
 }
 
@@ -269,8 +269,8 @@ Syntax input_of(const Syntax& call) {
 std::optional<Syntax> axis_of(const Syntax& call, size_t position) {
   const std::optional<Syntax> axis = call.find(position, {"dim", "axis"});
   // In `ops.mean(x)`, what looks like a method's axis is a function's input.
-  be_sure(!axis || call->kind != Syntax::Kind::Method || axis->is_literal() ||
-          !(*axis)->keyword.empty());
+  patch_only_if(!axis || call->kind != Syntax::Kind::Method || axis->is_literal() ||
+                !(*axis)->keyword.empty());
   return axis;
 }
 

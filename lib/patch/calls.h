@@ -7,9 +7,9 @@
 namespace nanhunt {
 
 // The calls of the user's source, and the ops that each of them made.
-class Calls {
+class SourceCalls {
  public:
-  explicit Calls(const Trace& trace) : trace_(trace) {}
+  explicit SourceCalls(const Trace& trace) : trace_(trace) {}
 
   // The call or operator of the framework that made the op, with no layer or model in between.
   Syntax of(int op);

@@ -15,8 +15,8 @@ Syntax root_of(const Syntax& expression) {
 std::string indentation_of(const Syntax& root) {
   const std::string& text = root.statement().text;
   const size_t next = text.find_first_not_of(" \t", root->end);
-  be_sure(text.find_first_not_of(" \t") == root->begin &&
-          (next == std::string::npos || text[next] != ';'));
+  patch_only_if(text.find_first_not_of(" \t") == root->begin &&
+                (next == std::string::npos || text[next] != ';'));
   return text.substr(0, root->begin);
 }
 
@@ -25,17 +25,17 @@ std::string line_end_of(const Statement& statement) {
 }
 
 // How tightly an argument must bind to stand in its place without brackets.
-Code::Binding binding_needed(const Syntax& outer, size_t position) {
-  using enum Code::Binding;
+Code::Precedence precedence_needed(const Syntax& outer, size_t position) {
+  using enum Code::Precedence;
   switch (outer->kind) {
     case Syntax::Kind::Function:
-      return Loose;
+      return Lowest;
     case Syntax::Kind::Method:
     case Syntax::Kind::Call:
-      return position == 0 ? Primary : Loose;
+      return position == 0 ? Primary : Lowest;
     case Syntax::Kind::Operator:
       if (outer.is_in_place()) {
-        return position == 0 ? Primary : Loose;
+        return position == 0 ? Primary : Lowest;
       }
       if (outer.is_among({"add", "sub"})) {
         return position == 0 ? Sum : Product;
@@ -56,7 +56,7 @@ Rewrite::Lines& Rewrite::lines_of(const Syntax& expression) {
 }
 
 void Rewrite::wrap(const Syntax& expression, std::function<Code(const Code&)> wrapper) {
-  be_sure(expression.parent().has_value());
+  patch_only_if(expression.parent().has_value());
   lines_of(expression);
   changes_.push_back({expression, std::move(wrapper)});
 }
@@ -73,7 +73,7 @@ void Rewrite::set_keyword(const Syntax& call, const std::string& keyword,
     return;
   }
   const std::vector<Syntax> arguments = call.arguments();
-  be_sure(call->kind != Syntax::Kind::Operator && !arguments.empty());
+  patch_only_if(call->kind != Syntax::Kind::Operator && !arguments.empty());
   const size_t after = arguments.back()->end;
   const std::string tail = call.statement().text.substr(after, call->end - after);
   const bool is_empty = call->kind == Syntax::Kind::Method && arguments.size() == 1;
@@ -88,12 +88,12 @@ Code Rewrite::hoist(const Syntax& argument) {
   const Syntax root = root_of(argument);
   const std::vector<Syntax> parts = root.arguments();
   const std::string& name = root.statement().spare_name;
-  be_sure(!name.empty() && root->kind == Syntax::Kind::Other && parts.size() == 2 &&
-          parts[0]->kind == Syntax::Kind::Variable && argument.parent() == parts[1] &&
-          parts[1].arguments().front() == argument);
+  patch_only_if(!name.empty() && root->kind == Syntax::Kind::Other && parts.size() == 2 &&
+                parts[0]->kind == Syntax::Kind::Variable && argument.parent() == parts[1] &&
+                parts[1].arguments().front() == argument);
   // There is one spare name in a file.
   for (const Lines& other : statements_) {
-    be_sure(other.before.empty() || other.root == root);
+    patch_only_if(other.before.empty() || other.root == root);
   }
   if (Lines& lines = lines_of(argument); lines.before.empty()) {
     const Code code = argument.code();
@@ -127,19 +127,19 @@ Code Rewrite::changed(const Syntax& expression) const {
       changed_by_begin[arguments[position]->begin] = position;
     }
   }
-  Code code{"", expression.code().binding};
+  Code code{"", expression.code().precedence};
   size_t done = expression->begin;
   for (const auto& [begin, position] : changed_by_begin) {
     const Syntax& argument = arguments[position];
     const size_t end = argument->end;
-    be_sure(begin >= done);
+    patch_only_if(begin >= done);
     const Code inner = changed(argument);
-    const Code::Binding needed = binding_needed(expression, position);
+    const Code::Precedence needed = precedence_needed(expression, position);
     const bool is_bracketed =
         begin > done && end < expression->end && text[begin - 1] == '(' && text[end] == ')';
     // Brackets that only held the old argument together may go, unless they hold a line break.
     const bool drops =
-        is_bracketed && needed == Code::Binding::Primary && inner.binding == needed &&
+        is_bracketed && needed == Code::Precedence::Primary && inner.precedence == needed &&
         inner.text.find('\n') == std::string::npos &&
         (begin < 2 || std::isalnum(static_cast<unsigned char>(text[begin - 2])) == 0) &&
         expression->kind != Syntax::Kind::Primary;
@@ -151,7 +151,7 @@ Code Rewrite::changed(const Syntax& expression) const {
   bool is_first = changed_by_begin.empty();
   for (const Change& change : changes_) {
     if (change.at == expression) {
-      be_sure(is_first || !change.replaces);
+      patch_only_if(is_first || !change.replaces);
       code = change.wrapper(code);
       is_first = false;
     }
@@ -164,8 +164,8 @@ std::vector<SourceEdit> Rewrite::edits() const {
   for (const auto& [root, before, header] : statements_) {
     // Two statements on one line would each give the line a text of their own.
     for (const SourceEdit& other : all) {
-      be_sure(other.frame.file != root.frame().file ||
-              other.frame.statement->line != root.statement().line);
+      patch_only_if(other.frame.file != root.frame().file ||
+                    other.frame.statement->line != root.statement().line);
     }
     const std::string& text = root.statement().text;
     all.push_back({root.frame(), cat(before, text.substr(0, root->begin), header,

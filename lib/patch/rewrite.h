@@ -13,7 +13,7 @@ class Rewrite {
  public:
   explicit Rewrite(const Trace& trace) : calls(trace), trace_(trace) {}
 
-  Calls calls;
+  SourceCalls calls;
 
   Spelling spelling(const Syntax& at) const { return {trace_.summary.framework, at.statement()}; }
 

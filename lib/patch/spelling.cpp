@@ -11,14 +11,14 @@ namespace nanhunt {
 namespace {
 
 // Where a name is missing, it is the function's own, in the framework's main module.
-struct Function {
+struct FunctionNames {
   std::string_view name;
   std::string_view pytorch{};
   std::string_view tensorflow{};
   std::string_view jax{};
 };
 
-constexpr auto kFunctions = std::to_array<Function>({
+constexpr auto kFunctions = std::to_array<FunctionNames>({
     {"arange", "", "range"},
     {"clamp", "", "clip_by_value", "numpy.clip"},
     {"diag", "", "linalg.diag"},
@@ -55,20 +55,22 @@ Code literal(double value) {
   } else if (text.find('.') == std::string::npos) {
     text += ".0";
   }
-  return {text, Code::Binding::Product};
+  return {text, Code::Precedence::Product};
 }
 
 Code plus(const Code& left, const Code& right) {
-  using enum Code::Binding;
+  using enum Code::Precedence;
   return {left.within(Sum) + " + " + right.within(Product), Sum};
 }
 
 Code times(const Code& left, const Code& right) {
-  return {left.within(Code::Binding::Product) + " * " + right.primary(), Code::Binding::Product};
+  return {left.within(Code::Precedence::Product) + " * " + right.primary(),
+          Code::Precedence::Product};
 }
 
 Code over(const Code& left, const Code& right) {
-  return {left.within(Code::Binding::Product) + " / " + right.primary(), Code::Binding::Product};
+  return {left.within(Code::Precedence::Product) + " / " + right.primary(),
+          Code::Precedence::Product};
 }
 
 Spelling::Spelling(std::string framework)
@@ -95,8 +97,8 @@ std::optional<std::string> Spelling::imported(std::string_view full_name) const 
 }
 
 std::optional<std::string> Spelling::function_name(std::string_view function) const {
-  const auto* row = std::ranges::find(kFunctions, function, &Function::name);
-  const Function names = row == kFunctions.end() ? Function{function} : *row;
+  const auto* row = std::ranges::find(kFunctions, function, &FunctionNames::name);
+  const FunctionNames names = row == kFunctions.end() ? FunctionNames{function} : *row;
   std::vector<std::string> choices;
   if (is_pytorch()) {
     choices = {cat("torch.", names.pytorch.empty() ? function : names.pytorch)};
@@ -128,17 +130,17 @@ std::optional<std::string> Spelling::function_name(std::string_view function) co
 Code Spelling::call(std::string_view function, const std::vector<std::string>& arguments) const {
   const std::optional<std::string> name = function_name(function);
   if (!name) {
-    throw Unsure{};
+    throw NoSafePatch{};
   }
   return {cat(*name, "(", with_commas(arguments), ")")};
 }
 
 Code Spelling::apply(std::string_view function, const Code& input,
                      std::vector<std::string> arguments) const {
-  const auto* row = std::ranges::find(kFunctions, function, &Function::name);
+  const auto* row = std::ranges::find(kFunctions, function, &FunctionNames::name);
   const bool is_method = is_pytorch() && (row == kFunctions.end() || row->pytorch.empty());
   if (is_method &&
-      (input.binding == Code::Binding::Primary || !imported(cat("torch.", function)))) {
+      (input.precedence == Code::Precedence::Primary || !imported(cat("torch.", function)))) {
     return {cat(input.primary(), ".", function, "(", with_commas(arguments), ")")};
   }
   arguments.insert(arguments.begin(), input.text);
@@ -153,7 +155,7 @@ std::string Spelling::dtype(DType type) const {
   const std::string name(info(type).name);
   const std::optional<std::string> spelled = function_name(name);
   if (!spelled) {
-    throw Unsure{};
+    throw NoSafePatch{};
   }
   return *spelled;
 }

@@ -48,15 +48,15 @@ std::string common_name(std::string_view name) {
 }
 
 Code Syntax::code() const {
-  using enum Code::Binding;
+  using enum Code::Precedence;
   const Syntax& self = *this;
   Code code{statement().text.substr(self->begin, self->end - self->begin), Primary};
   if (self->kind == Kind::Number || is_among({"add", "sub"})) {
-    code.binding = self->kind == Kind::Function || self->kind == Kind::Method ? Primary : Sum;
+    code.precedence = self->kind == Kind::Function || self->kind == Kind::Method ? Primary : Sum;
   } else if (self->kind == Kind::Operator) {
-    code.binding = is_among({"mul", "div", "matmul", "pow", "neg"}) ? Product : Loose;
+    code.precedence = is_among({"mul", "div", "matmul", "pow", "neg"}) ? Product : Lowest;
   } else if (self->kind == Kind::Other) {
-    code.binding = code.text.starts_with('[') && self->arguments.empty() ? Primary : Loose;
+    code.precedence = code.text.starts_with('[') && self->arguments.empty() ? Primary : Lowest;
   }
   return code;
 }
@@ -123,7 +123,7 @@ std::optional<Syntax> Syntax::find(size_t position,
 Syntax Syntax::argument(size_t position, std::initializer_list<std::string_view> keywords) const {
   const std::optional<Syntax> found = find(position, keywords);
   if (!found) {
-    throw Unsure{};
+    throw NoSafePatch{};
   }
   return *found;
 }
@@ -146,7 +146,7 @@ bool Syntax::can_repeat_at(const Syntax& place) const {
 }
 
 Code Syntax::repeated_at(const Syntax& place) const {
-  be_sure(frame().file == place.frame().file && can_repeat_at(place));
+  patch_only_if(frame().file == place.frame().file && can_repeat_at(place));
   return code();
 }
 

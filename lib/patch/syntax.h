@@ -8,25 +8,27 @@
 namespace nanhunt {
 
 // Thrown where it is not sure that the source, once changed, would do what was replayed.
-struct Unsure {};
+struct NoSafePatch {};
 
-inline void be_sure(bool holds) {
+inline void patch_only_if(bool holds) {
   if (!holds) {
-    throw Unsure{};
+    throw NoSafePatch{};
   }
 }
 
 // A Python expression.
 struct Code {
   // How tightly it holds together: `a < b`, `a + b`, `a * b` and `f(a)`.
-  enum class Binding : uint8_t { Loose, Sum, Product, Primary };
+  enum class Precedence : uint8_t { Lowest, Sum, Product, Primary };
 
   std::string text;
-  Binding binding = Binding::Primary;
+  Precedence precedence = Precedence::Primary;
 
   // The text, in brackets if it binds less tightly than that.
-  std::string within(Binding needed) const { return binding < needed ? "(" + text + ")" : text; }
-  std::string primary() const { return within(Binding::Primary); }
+  std::string within(Precedence needed) const {
+    return precedence < needed ? "(" + text + ")" : text;
+  }
+  std::string primary() const { return within(Precedence::Primary); }
 };
 
 // The same name for each spelling of a function: "div" for `/`, `tf.math.divide` and `RealDiv`.

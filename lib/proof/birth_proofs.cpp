@@ -70,7 +70,7 @@ bool is_spared(Replay& before, Replay& after, const Event& event) {
                                           : bad_results(after, event) < bad_results(before, event);
 }
 
-Proof prove_origin(Replay& replay, const Root& root, const Event& event) {
+Proof prove_origin(Replay& replay, const OriginExplanation& root, const Event& event) {
   if (!root.make_ordinary) {
     return root.origin.confirmed;
   }
@@ -137,11 +137,11 @@ std::optional<bool> rows_are_guilty(Replay& base, const WhatIf& others, const Fa
 
 void add_origin(Replay& replay, Fault& fault) {
   Explanation& explanation = fault.explanation;
-  std::optional<Root>& root = explanation.root;
+  std::optional<OriginExplanation>& root = explanation.root;
   const bool may_replay = !replay.has_work_limit();
   try {
     if (may_replay) {
-      add_root(replay, fault.event, explanation);
+      add_origin(replay, fault.event, explanation);
     }
     if (root) {
       root->origin.confirmed =

@@ -54,7 +54,7 @@ struct Candidate {
 
 // What can be done at the origin comes first.
 std::vector<Candidate> candidates_for(const Trace& trace, const Fault& fault) {
-  const std::optional<Root>& root = fault.explanation.root;
+  const std::optional<OriginExplanation>& root = fault.explanation.root;
   const auto placed = [&](const Repair* repair, bool can_cure) {
     const int op = repair->op == kNone ? fault.event.place.op : repair->op;
     Candidate candidate{repair, fault.finding.location, can_cure && !repair->is_stopgap};
@@ -84,7 +84,7 @@ std::vector<Candidate> candidates_for(const Trace& trace, const Fault& fault) {
 }
 
 Fix advice_on(const Fault& fault, const std::string& reason) {
-  const std::optional<Root>& root = fault.explanation.root;
+  const std::optional<OriginExplanation>& root = fault.explanation.root;
   return {.summary = root ? root->advice : fault.explanation.advice,
           .verified = {std::nullopt, reason},
           .location = root ? root->origin.location : fault.finding.location};

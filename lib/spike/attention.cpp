@@ -4,8 +4,8 @@
 #include <set>
 
 #include "finding/wording.h"
-#include "spike/numbers.h"
 #include "spike/row_shares.h"
+#include "spike/statistics.h"
 
 namespace nanhunt {
 namespace {
@@ -19,7 +19,7 @@ struct Link {
   size_t arg = 0;
 };
 
-struct Layer {
+struct AttentionLayer {
   Link mixing;  // The product of the weights with the values.
   Place exp;
   Place scores;               // The product of the queries with the keys.
@@ -34,8 +34,8 @@ class AttentionSearch {
         from_batch_(computed_from(trace_, InputRole::Batch)),
         from_parameters_(computed_from(trace_, InputRole::Parameter)) {}
 
-  std::vector<Layer> layers() const {
-    std::vector<Layer> found;
+  std::vector<AttentionLayer> layers() const {
+    std::vector<AttentionLayer> found;
     for (int op = 0; op < trace_.op_count(); ++op) {
       const Body* body = trace_.body(op);
       if (trace_.site(op).phase != Phase::Forward || !has_node(body, Primitive::Dot) ||
@@ -53,7 +53,7 @@ class AttentionSearch {
     return found;
   }
 
-  double largest_score(const Layer& layer) {
+  double largest_score(const AttentionLayer& layer) {
     BodyValues scores(replay_, layer.scores.op);
     double largest = 0;
     for (const int block : scores.blocks()) {
@@ -66,7 +66,7 @@ class AttentionSearch {
     return largest;
   }
 
-  double saturated_share(const Layer& layer) {
+  double saturated_share(const AttentionLayer& layer) {
     BodyValues values(replay_, layer.mixing.place.op);
     double rows = 0;
     double saturated = 0;
@@ -88,7 +88,7 @@ class AttentionSearch {
   }
 
   // Goes back from the scores as far as the nearest products.
-  std::vector<const Input*> projections(const Layer& layer) const {
+  std::vector<const Input*> projections(const AttentionLayer& layer) const {
     std::vector<const Input*> found;
     std::set<int> pending;
     const Place mixing = layer.mixing.place;
@@ -171,7 +171,7 @@ class AttentionSearch {
     return std::nullopt;
   }
 
-  void add_layer(const Link& mixing, std::vector<Layer>& found) const {
+  void add_layer(const Link& mixing, std::vector<AttentionLayer>& found) const {
     std::vector<Link> weighting;
     std::vector<Link> scaling;
     const std::optional<Place> exp = back_to(Primitive::Exp, mixing, weighting);
@@ -220,9 +220,9 @@ class AttentionSearch {
 
 std::optional<Attention> find_sharpest_attention(Replay& replay) {
   AttentionSearch search(replay);
-  std::optional<Layer> sharpest;
+  std::optional<AttentionLayer> sharpest;
   double largest = 0;
-  for (const Layer& layer : search.layers()) {
+  for (const AttentionLayer& layer : search.layers()) {
     if (const double score = search.largest_score(layer); score > largest) {
       largest = score;
       sharpest = layer;

@@ -18,16 +18,16 @@ int64_t sample_count(const Trace& trace, const Input& input) {
 }
 
 // The inputs that hold the same samples.
-struct Group {
+struct InputGroup {
   std::vector<const Input*> inputs;
   std::set<int> losses;  // The values of those that they feed.
   Shape sample_ids;
 };
 
 // A step may have several batches, each with its own loss or its own samples of the data set.
-std::vector<Group> groups_of(const Trace& trace) {
+std::vector<InputGroup> groups_of(const Trace& trace) {
   const bool has_one_loss = std::ranges::count(trace.outputs, OutputRole::Loss, &Output::role) < 2;
-  std::vector<Group> groups;
+  std::vector<InputGroup> groups;
   for (const Input& input : trace.inputs) {
     if (input.role != InputRole::Batch || sample_count(trace, input) < 1) {
       continue;
@@ -41,14 +41,14 @@ std::vector<Group> groups_of(const Trace& trace) {
         losses.insert(output.view.value);
       }
     }
-    const auto same = std::ranges::find_if(groups, [&](const Group& group) {
+    const auto same = std::ranges::find_if(groups, [&](const InputGroup& group) {
       if (!group.sample_ids.empty() && !input.sample_ids.empty()) {
         return group.sample_ids == input.sample_ids;
       }
       return losses.empty() || group.losses.empty() ||
              std::ranges::any_of(losses, [&](int loss) { return group.losses.contains(loss); });
     });
-    Group& group = same == groups.end() ? groups.emplace_back() : *same;
+    InputGroup& group = same == groups.end() ? groups.emplace_back() : *same;
     group.inputs.push_back(&input);
     group.losses.merge(losses);
     group.sample_ids = group.sample_ids.empty() ? input.sample_ids : group.sample_ids;
@@ -120,9 +120,9 @@ int64_t Batch::Part::row_count() const {
 }
 
 Batch Batch::of(const Trace& trace) {
-  const std::vector<Group> groups = groups_of(trace);
+  const std::vector<InputGroup> groups = groups_of(trace);
   Batch all;
-  for (const Group& group : groups) {
+  for (const InputGroup& group : groups) {
     const Batch own = with_common_size(trace, group.inputs);
     if (groups.size() == 1) {
       return through_devices(trace, own).value_or(own);
@@ -146,21 +146,21 @@ Batch Batch::along_second_axis(const Trace& trace) const {
   if (sequence == parts.end() || !remark.empty()) {
     return {};
   }
-  Batch turned{{},
-               trace.type(sequence->input->view).shape[1],
-               "the batch is time-major: its rows lie along the second axis"};
+  Batch time_major{{},
+                   trace.type(sequence->input->view).shape[1],
+                   "the batch is time-major: its rows lie along the second axis"};
   for (const Input& input : trace.inputs) {
     const Shape& shape = trace.type(input.view).shape;
     if (input.role != InputRole::Batch || shape.empty() || !input.sample_rows.empty()) {
       continue;
     }
-    if (shape.size() > 1 && shape[0] == size && shape[1] == turned.size) {
-      turned.parts.push_back({&input, trace.layout(input.view), 1});
-    } else if (shape[0] == turned.size) {
-      turned.parts.push_back({&input, trace.layout(input.view), 0});
+    if (shape.size() > 1 && shape[0] == size && shape[1] == time_major.size) {
+      time_major.parts.push_back({&input, trace.layout(input.view), 1});
+    } else if (shape[0] == time_major.size) {
+      time_major.parts.push_back({&input, trace.layout(input.view), 0});
     }
   }
-  return turned;
+  return time_major;
 }
 
 Samples Batch::samples(const std::vector<int64_t>& rows) const {
@@ -187,7 +187,7 @@ Samples Batch::samples(const std::vector<int64_t>& rows) const {
 }
 
 std::optional<WhatIf> Batch::with_rows_replaced(Replay& replay, const std::vector<int64_t>& rows,
-                                                const std::vector<int64_t>& stand_ins) const {
+                                                const std::vector<int64_t>& replacements) const {
   WhatIf edits;
   Editor editor(replay.trace(), edits);
   for (const Part& part : parts) {
@@ -201,7 +201,7 @@ std::optional<WhatIf> Batch::with_rows_replaced(Replay& replay, const std::vecto
       return own;
     };
     const Shape to = own_of(rows);
-    Shape from = own_of(stand_ins);
+    Shape from = own_of(replacements);
     if (!part.input->sample_rows.empty() || (from.empty() && !to.empty())) {
       return std::nullopt;
     }

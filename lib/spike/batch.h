@@ -33,7 +33,7 @@ struct Batch {
   // Puts the first stand-ins of each row's own batch in its place. Empty if there are none, or the
   // samples differ in size.
   std::optional<WhatIf> with_rows_replaced(Replay& replay, const std::vector<int64_t>& rows,
-                                           const std::vector<int64_t>& stand_ins) const;
+                                           const std::vector<int64_t>& replacements) const;
 };
 
 // The row of each element of a tensor. A mask holds four bits of it and their complement, so that

@@ -16,9 +16,9 @@ constexpr int kPlain = 0;
 constexpr int kInverted = 1;
 constexpr int kRooted = 2;
 
-using Ways = std::map<int, std::set<int>>;  // By value or by slot.
+using Placements = std::map<int, std::set<int>>;  // By value or by slot.
 
-int way_to_arg(BodyValues& values, int slot, size_t arg, int way) {
+int placement_of_arg(BodyValues& values, int slot, size_t arg, int placement) {
   using enum Primitive;
   const Node& node = values.body().node(slot);
   double power = node.primitive == Sqrt ? 0.5 : node.primitive == Rsqrt ? -0.5 : 1;
@@ -28,7 +28,7 @@ int way_to_arg(BodyValues& values, int slot, size_t arg, int way) {
              element_count(values.body().type(slot).shape) > 0) {
     power = values.arg(slot, 1).at(0);
   }
-  return (way ^ (power < 0 ? kInverted : 0)) | (std::fabs(power) < 1 ? kRooted : 0);
+  return (placement ^ (power < 0 ? kInverted : 0)) | (std::fabs(power) < 1 ? kRooted : 0);
 }
 
 class MomentSearch {
@@ -59,11 +59,12 @@ class MomentSearch {
   int64_t size_of(const Input& input) const { return trace_.layout(input.view).size(); }
 
   // A norm over all parameters would link each of them to the states of all others.
-  void pass_through(int value, const std::set<int>& ways, bool skips_numbers, Ways& pending) {
+  void pass_through(int value, const std::set<int>& placements, bool skips_numbers,
+                    Placements& pending) {
     const int op = trace_.producer(value);
     const Body& body = *trace_.body(op);
     BodyValues values(step_.replay, op);
-    Ways slots = {{body.outputs()[trace_.result_index(value)], ways}};
+    Placements slots = {{body.outputs()[trace_.result_index(value)], placements}};
     for (auto entry = slots.rbegin(); entry != slots.rend(); ++entry) {
       const auto& [slot, own] = *entry;
       const TensorType& type = body.type(slot);
@@ -75,8 +76,8 @@ class MomentSearch {
         continue;
       }
       for (size_t arg = 0; arg < body.node(slot).args.size(); ++arg) {
-        for (const int way : own) {
-          slots[body.node(slot).args[arg]].insert(way_to_arg(values, slot, arg, way));
+        for (const int placement : own) {
+          slots[body.node(slot).args[arg]].insert(placement_of_arg(values, slot, arg, placement));
         }
       }
     }
@@ -84,13 +85,13 @@ class MomentSearch {
 
   // What the next version of a state is made from.
   struct Sources {
-    Ways leaves;
+    Placements leaves;
     bool has_gradient = false;
   };
 
   Sources sources_of(const Input& state) {
     Sources found{{{next_.at(&state).value, {kPlain}}}};
-    Ways& pending = found.leaves;
+    Placements& pending = found.leaves;
     while (!pending.empty() && !trace_.is_leaf(pending.rbegin()->first)) {
       const auto entry = pending.extract(std::prev(pending.end()));
       const int op = trace_.producer(entry.key());
@@ -122,7 +123,7 @@ class MomentSearch {
 
   Moments moments_of(const Input& parameter) {
     Moments found{&parameter, trace_.producer(next_.at(&parameter).value)};
-    const Ways leaves = sources_of(parameter).leaves;
+    const Placements leaves = sources_of(parameter).leaves;
     for (const auto& [state, next] : next_) {
       const auto entry = leaves.find(state->view.value);
       if (entry == leaves.end() || state->role == InputRole::Parameter || is_setting(*state)) {

@@ -1,7 +1,7 @@
 // The optimizer's states of a parameter, told by how they enter its update and not by their names.
 #pragma once
 
-#include "spike/step.h"
+#include "spike/spike_step.h"
 
 namespace nanhunt {
 

@@ -54,7 +54,7 @@ class Ranking {
   }
 
   // The others, from their middle down, and then the worse half.
-  std::vector<int64_t> stand_ins(const std::vector<int64_t>& rows) const {
+  std::vector<int64_t> replacements(const std::vector<int64_t>& rows) const {
     std::vector<int64_t> others = rows_;
     std::erase_if(others, [&](int64_t row) { return std::ranges::binary_search(rows, row); });
     std::rotate(others.begin(), others.begin() + (std::ssize(others) - std::ssize(rows)) / 2,
@@ -107,7 +107,7 @@ class OutlierSearch {
     for (size_t row = 0; row < excess.size(); ++row) {
       parts_.push_back(weight * shares.own[row] / step_.loss());
       excess[row] =
-          weight * (shares.own[row] - shares.fair[row] * step_.level().usual / step_.loss());
+          weight * (shares.own[row] - shares.if_equal[row] * step_.level().usual / step_.loss());
     }
     const Ranking& ranking = ranking_.emplace(excess);
     size_t least = 0;
@@ -194,7 +194,7 @@ class OutlierSearch {
       found_.share = found_.share.value_or(0) + parts_[row];
     }
     std::optional<WhatIf> edits =
-        found_.batch.with_rows_replaced(step_.replay, rows, ranking_->stand_ins(rows));
+        found_.batch.with_rows_replaced(step_.replay, rows, ranking_->replacements(rows));
     found_.without = !edits ? Measured{std::nullopt, "no other sample can stand in for them"}
                      : step_.is_of_gradient() ? step_.gradient_norm_with(std::move(*edits))
                                               : step_.loss_with(std::move(*edits));
@@ -246,10 +246,10 @@ std::optional<Outliers> find_outliers(SpikeStep& step) {
   }
   // A recorder takes the first axis for the rows, unless it is told. In a time-major batch that
   // axis is time, along which the model mixes, while it keeps the second apart.
-  const Batch turned = batch.along_second_axis(step.trace);
+  const Batch time_major = batch.along_second_axis(step.trace);
   std::optional<Outliers> found =
-      turned.size > 2 ? OutlierSearch(step, turned).run() : std::nullopt;
-  if (!found || rows_interact(step, turned) != false || rows_interact(step, batch) != true) {
+      time_major.size > 2 ? OutlierSearch(step, time_major).run() : std::nullopt;
+  if (!found || rows_interact(step, time_major) != false || rows_interact(step, batch) != true) {
     return std::nullopt;
   }
   return found;

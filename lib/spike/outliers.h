@@ -2,7 +2,7 @@
 #pragma once
 
 #include "spike/batch.h"
-#include "spike/step.h"
+#include "spike/spike_step.h"
 
 namespace nanhunt {
 

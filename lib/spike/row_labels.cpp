@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <set>
 
-#include "blame/row_claims.h"
+#include "blame/row_arguments.h"
 #include "spike/batch.h"
 
 namespace nanhunt {
@@ -26,7 +26,7 @@ class Labeller {
         trace_(replay.trace()),
         batch_(batch),
         from_batch_(values_from(trace_, batch)),
-        claims_(replay, from_batch_) {
+        row_args_(replay, from_batch_) {
     while ((batch.size - 1) >> (kDigitBits * digit_count_) > 0) {
       ++digit_count_;
     }
@@ -43,7 +43,7 @@ class Labeller {
     label_inputs();
     std::vector<RowLabels> labels(places.size());
     for (const auto& [op, slots] : slots_) {
-      claims_.enter(op);
+      row_args_.enter(op);
       const std::map<int, Digits> inner = label_slots(op, slots);
       for (size_t i = 0; i < places.size(); ++i) {
         if (places[i].op == op) {
@@ -60,12 +60,12 @@ class Labeller {
  private:
   // Class labels give the same rows as the logits do, for far less.
   bool follows(const Node& node, size_t arg) const {
-    const auto is_from_batch = [&](int slot) { return claims_.is_from_batch(slot); };
+    const auto is_from_batch = [&](int slot) { return row_args_.is_from_batch(slot); };
     if (node.primitive == Primitive::Gather && node.labels &&
         std::any_of(node.args.begin() + 1, node.args.end(), is_from_batch)) {
       return arg > 0 && is_from_batch(node.args[arg]);
     }
-    return claims_.follows(node, arg);
+    return row_args_.follows(node, arg);
   }
 
   void need(int value, int op) {
@@ -82,10 +82,10 @@ class Labeller {
   }
 
   void plan(int op, std::set<int>& slots) {
-    claims_.enter(op);
+    row_args_.enter(op);
     const Body* body = trace_.body(op);
-    if (body == nullptr && claims_.followed_operand() != kNone) {
-      slots.insert(claims_.followed_operand());
+    if (body == nullptr && row_args_.followed_operand() != kNone) {
+      slots.insert(row_args_.followed_operand());
     }
     for (auto slot = slots.rbegin(); slot != slots.rend(); ++slot) {
       if (body == nullptr || body->is_input(*slot)) {
@@ -198,7 +198,7 @@ class Labeller {
   const Trace& trace_;
   const Batch& batch_;
   std::vector<bool> from_batch_;
-  RowClaims claims_;
+  RowArguments row_args_;
   size_t digit_count_ = 1;
   // By op, the slots to label. An op without a body has one of its operands there.
   std::map<int, std::set<int>> slots_;

@@ -9,7 +9,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "spike/numbers.h"
+#include "spike/statistics.h"
 
 namespace nanhunt {
 namespace {
@@ -42,7 +42,7 @@ class SumSearch {
   std::vector<RowSum> run(const std::vector<View>& totals) {
     for (const View& total : totals) {
       const bool is_number = trace_.layout(total).size() == 1;
-      hand_to_value(total.value, is_number ? replay_.read(total).at(0) : 1);
+      propagate_to_value(total.value, is_number ? replay_.read(total).at(0) : 1);
     }
     for (int round = 0; round < kMostRounds && !pending_.empty(); ++round) {
       label(next_sums());
@@ -51,7 +51,7 @@ class SumSearch {
   }
 
  private:
-  void hand_to_value(int value, double share) {
+  void propagate_to_value(int value, double share) {
     const int op = trace_.producer(value);
     if (op == kNone || !from_batch_[value]) {
       return;
@@ -80,10 +80,10 @@ class SumSearch {
     return args;
   }
 
-  void hand_down(const Place& place, double share) {
+  void propagate(const Place& place, double share) {
     const Body& body = *trace_.body(place.op);
     if (body.is_input(place.slot)) {
-      hand_to_value(trace_.operands(place.op)[place.slot].value, share);
+      propagate_to_value(trace_.operands(place.op)[place.slot].value, share);
       return;
     }
     using enum Primitive;
@@ -121,7 +121,7 @@ class SumSearch {
       if (!body.is_input(place.slot) && adds_elements(body.node(place.slot))) {
         found.push_back({place, entry.mapped()});
       } else {
-        hand_down(place, entry.mapped());
+        propagate(place, entry.mapped());
       }
     }
     return found;
@@ -144,7 +144,7 @@ class SumSearch {
       }
       std::erase_if(sum.args, [](const auto& arg) { return !arg.second.are_separate(); });
       if (sum.args.empty()) {
-        hand_down(sum.place, sum.share);
+        propagate(sum.place, sum.share);
       } else {
         sums_.push_back(std::move(sum));
       }
@@ -208,7 +208,7 @@ RowShares shares_of_loss(Replay& replay, const Batch& batch, const std::vector<V
     const auto term = [&](int64_t at) { return terms[at] * (weights ? (*weights)[at] : 1); };
     const auto counts = [&](int64_t at) { return term(at) != 0 ? 1 : 0; };
     add_in_proportion(by_row(labels, batch.size, term), sum.share, shares.own);
-    add_in_proportion(by_row(labels, batch.size, counts), sum.share, shares.fair);
+    add_in_proportion(by_row(labels, batch.size, counts), sum.share, shares.if_equal);
   }
   return shares;
 }

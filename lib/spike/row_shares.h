@@ -7,8 +7,8 @@ namespace nanhunt {
 
 // Both lists are empty where no tensor before the sum keeps the rows apart.
 struct RowShares {
-  std::vector<double> own;   // They add up to the part of the loss that rows make.
-  std::vector<double> fair;  // What each would make if all elements that count were equal.
+  std::vector<double> own;       // They add up to the part of the loss that rows make.
+  std::vector<double> if_equal;  // What each would make if all elements that count were equal.
 };
 
 // These throw Unavailable.

@@ -10,11 +10,11 @@ namespace {
 constexpr double kLeastSquare = 1e-30;
 
 // Samples of a state before and after the step.
-struct Change {
+struct StateSamples {
   std::vector<double> before;
   std::vector<double> after;
 
-  Change(SpikeStep& step, const Input* state) {
+  StateSamples(SpikeStep& step, const Input* state) {
     if (state != nullptr) {
       before = sample_of(step.replay.read(state->view));
       after = *step.next_sample(*state);
@@ -35,7 +35,7 @@ double decay_of(SpikeStep& step, const std::vector<Moments>& all, const Input* M
     return 0;
   }
   const Input& state = *(*smallest.*which);
-  const Change own(step, &state);
+  const StateSamples own(step, &state);
   WhatIf edits;
   const Tensor raised = Editor(step.trace, edits)
                             .leaf(step.replay, state.view.value)
@@ -65,7 +65,7 @@ double window_of(double decay, int64_t steps) {
   return (1 - std::pow(decay, count)) / (1 - decay);
 }
 
-double excess_of(const Change& v, double decay, int64_t step) {
+double excess_of(const StateSamples& v, double decay, int64_t step) {
   std::vector<double> shares;
   for (size_t i = 0; i < v.before.size(); ++i) {
     if (v.after[i] > kLeastSquare) {
@@ -75,7 +75,8 @@ double excess_of(const Change& v, double decay, int64_t step) {
   return std::sqrt(window_of(decay, step) * decay + 1) * root_mean_square(shares);
 }
 
-double last_size_of(const Change& m, const Change& v, const Decays& decays, int64_t step) {
+double last_size_of(const StateSamples& m, const StateSamples& v, const Decays& decays,
+                    int64_t step) {
   std::vector<double> sizes;
   for (size_t i = 0; i < m.before.size(); ++i) {
     if (v.before[i] > kLeastSquare) {
@@ -90,9 +91,9 @@ double last_size_of(const Change& m, const Change& v, const Decays& decays, int6
 
 Update measure(SpikeStep& step, const Moments& moments, const Decays& decays) {
   Update update{moments};
-  const Change p(step, moments.parameter);
-  const Change m(step, moments.first);
-  const Change v(step, moments.second);
+  const StateSamples p(step, moments.parameter);
+  const StateSamples m(step, moments.first);
+  const StateSamples v(step, moments.second);
   std::vector<double> moves(p.before.size());
   std::ranges::transform(p.after, p.before, moves.begin(), std::minus<>());
   update.relative_size = root_mean_square(moves) /

@@ -23,10 +23,10 @@ std::optional<Syntax> sole_number(const Syntax& call, const NumberTest& chosen) 
 void resize_number(Rewrite& rewrite, const Syntax& call, const NumberTest& chosen, double size) {
   const std::optional<Syntax> old = sole_number(call, chosen);
   if (!old) {
-    throw Unsure{};
+    throw NoSafePatch{};
   }
   Code code = literal(std::copysign(size, (*old)->value));
-  code.binding = call.name() == "pow" ? code.binding : Code::Binding::Primary;
+  code.precedence = call.name() == "pow" ? code.precedence : Code::Precedence::Primary;
   rewrite.replace(*old, code);
 }
 
@@ -43,7 +43,8 @@ bool is_infinite(double value) {
 // A single number that the program passed to calls may have been recorded as a tensor of its own.
 std::vector<int> readers_of_number(const Trace& trace, int leaf) {
   const Input* input = input_of(trace, leaf);
-  be_sure(trace.values[leaf].size == 1 && (input == nullptr || input->role == InputRole::Constant));
+  patch_only_if(trace.values[leaf].size == 1 &&
+                (input == nullptr || input->role == InputRole::Constant));
   std::vector<int> readers;
   for (int op = 0; op < trace.op_count(); ++op) {
     if (std::ranges::count(trace.operands(op), leaf, &View::value) > 0 &&
@@ -61,7 +62,7 @@ Syntax write_finite_mask(Rewrite& rewrite, const Trace& trace, std::vector<int> 
   }
   return for_each_call(rewrite, runs, [&](int op, const Syntax& call) {
     if (!call.is_among({"log"})) {
-      be_sure(!has_node(trace.body(op), Primitive::Log));
+      patch_only_if(!has_node(trace.body(op), Primitive::Log));
       resize_number(rewrite, call, is_infinite, size);
       return;
     }

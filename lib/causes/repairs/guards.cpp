@@ -129,10 +129,10 @@ Code condition_in_source(Rewrite& rewrite, const Trace& trace, int selection,
   if (call.name() == "mul") {
     const Code mask = rewrite.calls.argument(selection, condition.operand).repeated_at(place);
     const bool is_bool = operand_dtype(trace, selection, condition.operand) == DType::Bool;
-    return is_bool ? mask : Code{mask.within(Code::Binding::Sum) + " > 0"};
+    return is_bool ? mask : Code{mask.within(Code::Precedence::Sum) + " > 0"};
   }
-  be_sure(call.is_among({"where", "masked_fill"}) && call.positional().size() <= 3 &&
-          operand_dtype(trace, selection, condition.operand) == DType::Bool);
+  patch_only_if(call.is_among({"where", "masked_fill"}) && call.positional().size() <= 3 &&
+                operand_dtype(trace, selection, condition.operand) == DType::Bool);
   const bool comes_first = call.name() == "where" && call->kind == Syntax::Kind::Function;
   return call.argument(comes_first ? 0 : 1, {"condition", "mask", "pred"}).repeated_at(place);
 }
@@ -145,8 +145,8 @@ void write_guard(Rewrite& rewrite, const Trace& trace, const Guarded& guarded,
     const Syntax selecting = rewrite.calls.of(selection);
     for (const int run : guarded.readers) {
       const int next = selection_after(guarded, run);
-      be_sure(next == kNone || rewrite.calls.of(run) != call ||
-              (rewrite.calls.of(next) == selecting && rewrite.calls.share_caller(run, next)));
+      patch_only_if(next == kNone || rewrite.calls.of(run) != call ||
+                    (rewrite.calls.of(next) == selecting && rewrite.calls.share_caller(run, next)));
     }
     const Syntax argument = rewrite.calls.argument(reader, guarded.operand);
     const Code test = condition_in_source(rewrite, trace, selection, condition, argument);
@@ -337,7 +337,7 @@ void add_guard(Repairs& repairs, RuleContext& context, const std::vector<int>& s
 
 void add_guards(Repairs& repairs, RuleContext& context, int op, bool must_keep_loss) {
   const Trace& trace = context.trace;
-  const int selection = context.trail.meetings.front().selection;
+  const int selection = context.trail.masked_products.front().selection;
   if (trace.site(selection).phase > Phase::Forward) {
     return;
   }

@@ -24,13 +24,13 @@ std::vector<std::string> reduction_arguments(const Spelling& spelling, const Syn
     arguments.push_back(spelling.axis(axis->code().text));
   }
   if (const std::optional<Syntax> keeps = call.find(axis_position + 1, {"keepdim", "keepdims"})) {
-    be_sure(!arguments.empty() || !spelling.is_pytorch());
+    patch_only_if(!arguments.empty() || !spelling.is_pytorch());
     // NumPy's reductions, and so JAX's, take the type here.
-    be_sure(!(*keeps)->keyword.empty() || keeps->code().text == "True" ||
-            keeps->code().text == "False");
+    patch_only_if(!(*keeps)->keyword.empty() || keeps->code().text == "True" ||
+                  keeps->code().text == "False");
     arguments.push_back((spelling.is_pytorch() ? "keepdim=" : "keepdims=") + keeps->code().text);
   }
-  be_sure(call.positional().size() <= axis_position + 2);
+  patch_only_if(call.positional().size() <= axis_position + 2);
   return arguments;
 }
 
@@ -45,12 +45,12 @@ Code square_of(const Spelling& spelling, const Syntax& call) {
                        argument.code().text);
       }
     }
-    be_sure(call->kind != Syntax::Kind::Method || call.positional().size() == 1 ||
-            call.argument(1).is_literal());
+    patch_only_if(call->kind != Syntax::Kind::Method || call.positional().size() == 1 ||
+                  call.argument(1).is_literal());
     return spelling.apply("var", input, rest);
   }
   const std::optional<Syntax> order = call.find(1, {"p", "ord"});
-  be_sure(
+  patch_only_if(
       call.name() == "norm" && (!order || order->is_literal()) &&
       has_only_keywords(call, {"x", "input", "p", "ord", "dim", "axis", "keepdim", "keepdims"}));
   return spelling.apply("sum", spelling.apply("square", input),
@@ -62,11 +62,11 @@ Code at_least_one(const Code& python_number) {
 }
 
 Code mean_written_out(const Spelling& spelling, const Syntax& call, DType dtype) {
-  be_sure(has_only_keywords(call, {"dim", "axis", "keepdim", "keepdims"}));
+  patch_only_if(has_only_keywords(call, {"dim", "axis", "keepdim", "keepdims"}));
   const Code input = input_of(call).repeated();
   const Code sum = spelling.apply("sum", input, reduction_arguments(spelling, call, 1));
   const std::optional<Syntax> axis = axis_of(call);
-  be_sure(!axis || (*axis)->kind == Syntax::Kind::Number);
+  patch_only_if(!axis || (*axis)->kind == Syntax::Kind::Number);
   const std::string index = axis ? "[" + axis->code().text + "]" : "";
   if (spelling.is_tensorflow()) {
     const Code count = spelling.call(axis ? "shape" : "size", {input.text});
@@ -78,18 +78,18 @@ Code mean_written_out(const Spelling& spelling, const Syntax& call, DType dtype)
 
 // For one of PyTorch's losses: what its mean divides by.
 Code count_of_loss(const Syntax& call, bool has_labels) {
-  be_sure(call->name.starts_with("torch.nn.functional.") && call.positional().size() <= 2 &&
-          has_only_keywords(call, {"input", "target", "reduction", "ignore_index", "beta", "delta",
-                                   "pos_weight", "label_smoothing"}));
+  patch_only_if(call->name.starts_with("torch.nn.functional.") && call.positional().size() <= 2 &&
+                has_only_keywords(call, {"input", "target", "reduction", "ignore_index", "beta",
+                                         "delta", "pos_weight", "label_smoothing"}));
   const Code target = call.argument(1, {"target"}).repeated();
   if (call.is_among({"cross_entropy", "nll_loss"}) && has_labels) {
     const std::optional<Syntax> ignored = call.find(kByKeyword, {"ignore_index"});
     const Code label = ignored ? ignored->repeated() : Code{"-100"};
-    return {cat("(", target.within(Code::Binding::Sum), " != ", label.within(Code::Binding::Sum),
-                ").sum().clamp(min=1)")};
+    return {cat("(", target.within(Code::Precedence::Sum),
+                " != ", label.within(Code::Precedence::Sum), ").sum().clamp(min=1)")};
   }
-  be_sure(call.is_among({"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss",
-                         "binary_cross_entropy", "binary_cross_entropy_with_logits"}));
+  patch_only_if(call.is_among({"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss",
+                               "binary_cross_entropy", "binary_cross_entropy_with_logits"}));
   return at_least_one({target.primary() + ".numel()"});
 }
 
@@ -101,10 +101,10 @@ void write_count_of_one(Rewrite& rewrite, const Trace& trace, int op, const Synt
   } else if (call.name() == "div") {
     // The op holds its divisor, so that was a Python number.
     const Syntax divisor = side_of(call, 1);
-    be_sure(trace.ops[op].operand_count == 1 && !spelling.is_tensorflow() &&
-            !divisor.is_literal() && rewrite.calls.argument(op, 0) == side_of(call, 0));
+    patch_only_if(trace.ops[op].operand_count == 1 && !spelling.is_tensorflow() &&
+                  !divisor.is_literal() && rewrite.calls.argument(op, 0) == side_of(call, 0));
     rewrite.wrap(divisor, [](const Code& count) {
-      return Code{count.within(Code::Binding::Sum) + " or 1", Code::Binding::Loose};
+      return Code{count.within(Code::Precedence::Sum) + " or 1", Code::Precedence::Lowest};
     });
   } else {
     const Code count =
@@ -163,9 +163,9 @@ void add_biased_variance(Repairs& repairs, const Trace& trace, int op) {
   const auto write = [&](Rewrite& rewrite) {
     return for_each_call(rewrite, runs, [&](int, const Syntax& call) {
       const std::optional<Syntax> second = call.find(1, {});
-      be_sure(rewrite.spelling(call).is_pytorch() &&
-              call.is_among({"std", "var", "std_mean", "var_mean"}) &&
-              call.positional().size() <= 2 && (!second || second->code().text != "True"));
+      patch_only_if(rewrite.spelling(call).is_pytorch() &&
+                    call.is_among({"std", "var", "std_mean", "var_mean"}) &&
+                    call.positional().size() <= 2 && (!second || second->code().text != "True"));
       if (call.find(kByKeyword, {"unbiased"})) {
         rewrite.set_keyword(call, "unbiased", "False");
       } else {
@@ -194,8 +194,8 @@ void add_inner_shift(Repairs& repairs, const RuleContext& context, size_t arg) {
   };
   const auto write = [&](Rewrite& rewrite) {
     return for_each_call(rewrite, runs, [&](int, const Syntax& call) {
-      be_sure(primitive == Primitive::Div && call.name() == "div" &&
-              side_of(call, 1).code().text.front() != '[');
+      patch_only_if(primitive == Primitive::Div && call.name() == "div" &&
+                    side_of(call, 1).code().text.front() != '[');
       shift.in_source(rewrite, side_of(call, 1), context.dtype());
     });
   };
@@ -219,7 +219,7 @@ void add_inner_epsilon(Repairs& repairs, const Trace& trace, int op) {
   const auto write = [&](Rewrite& rewrite) {
     return for_each_call(rewrite, runs, [&](int run, const Syntax& call) {
       const Spelling spelling = rewrite.spelling(call);
-      be_sure(trace.ops[run].operand_count == 1 && is_float(operand_dtype(trace, run, 0)));
+      patch_only_if(trace.ops[run].operand_count == 1 && is_float(operand_dtype(trace, run, 0)));
       rewrite.replace(call,
                       spelling.apply("sqrt", plus(square_of(spelling, call), literal(epsilon))));
     });

@@ -63,7 +63,7 @@ void offer(Repairs& repairs, const Trace& trace, Repair repair, const Writer& wr
     if (written.size() <= kLongestCodeInSummary && written.find('\n') == std::string::npos) {
       code = written;
     }
-  } catch (const Unsure&) {
+  } catch (const NoSafePatch&) {
     repair.edits.clear();
   }
   repair.summary += code.empty() ? "" : ": " + code;

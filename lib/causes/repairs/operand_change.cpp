@@ -78,12 +78,12 @@ void OperandChange::in_source(Rewrite& rewrite, const Syntax& argument, DType dt
         return plus(input,
                     times(literal(amount), spelling.diagonal(again, kind == Kind::RisingDiagonal)));
       case Kind::KeepPositive:
-        test = {again.within(Code::Binding::Sum) + " > 0"};
+        test = {again.within(Code::Precedence::Sum) + " > 0"};
         break;
       case Kind::KeepNonzero:
         // In a TensorFlow 1 graph, `!=` compares the tensors themselves.
         test = spelling.is_tensorflow() ? spelling.call("not_equal", {again.text, "0"})
-                                        : Code{again.within(Code::Binding::Sum) + " != 0"};
+                                        : Code{again.within(Code::Precedence::Sum) + " != 0"};
         break;
       case Kind::KeepFinite:
         test = spelling.apply("isfinite", again);
@@ -105,8 +105,8 @@ void add_change(Repairs& repairs, const Trace& trace, int op, int operand, const
       const Syntax argument = rewrite.calls.argument(run, operand);
       const Shape& shape = trace.type(trace.operands(run)[operand]).shape;
       const bool is_square = shape.size() >= 2 && shape.back() == shape[shape.size() - 2];
-      be_sure(is_square || (change.kind != OperandChange::Kind::Diagonal &&
-                            change.kind != OperandChange::Kind::RisingDiagonal));
+      patch_only_if(is_square || (change.kind != OperandChange::Kind::Diagonal &&
+                                  change.kind != OperandChange::Kind::RisingDiagonal));
       if (change.kind == OperandChange::Kind::Shift && may_be_a_list(trace, run, operand, call)) {
         rewrite.wrap(argument, [spelling = rewrite.spelling(call), change](const Code& input) {
           return spelling.call("add", {input.text, literal(change.amount).text});

@@ -142,7 +142,7 @@ Code negated(const Syntax& original, const Code& code) {
   if (original.name() == "neg" && original.code().text == code.text) {
     return original.argument(0).code();
   }
-  return {"-" + code.primary(), Code::Binding::Product};
+  return {"-" + code.primary(), Code::Precedence::Product};
 }
 
 // The formula's input, as it can be written in place of its last call.
@@ -150,11 +150,11 @@ Code input_at(Rewrite& rewrite, const Formula& formula, const Syntax& input, con
   if (last.contains(input)) {
     return input.code();
   }
-  be_sure(rewrite.calls.share_caller(formula.first, formula.last) &&
-          input.frame().function == last.frame().function &&
-          input.frame().file == last.frame().file &&
-          input.statement().line < last.statement().line &&
-          last.statement().line <= input.statement().block_end);
+  patch_only_if(rewrite.calls.share_caller(formula.first, formula.last) &&
+                input.frame().function == last.frame().function &&
+                input.frame().file == last.frame().file &&
+                input.statement().line < last.statement().line &&
+                last.statement().line <= input.statement().block_end);
   return input.can_repeat_at(last) ? input.code() : rewrite.hoist(input);
 }
 
@@ -164,7 +164,7 @@ std::vector<std::string> axis_arguments(const Spelling& spelling, const Syntax& 
   std::vector<std::string> arguments;
   const std::optional<Syntax> axis = axis_of(call);
   const std::optional<Syntax> keeps = call.find(kByKeyword, {"keepdim", "keepdims"});
-  be_sure(call.arguments().size() == 1U + (axis ? 1U : 0U) + (keeps ? 1U : 0U));
+  patch_only_if(call.arguments().size() == 1U + (axis ? 1U : 0U) + (keeps ? 1U : 0U));
   if (axis) {
     arguments.push_back(spelling.axis(axis->repeated_at(place).text));
   }
@@ -185,18 +185,18 @@ void write_formula(Rewrite& rewrite, const Formula& formula) {
   const Syntax first = rewrite.calls.of(formula.first);
   const Syntax last = rewrite.calls.of(formula.last);
   const Spelling spelling = rewrite.spelling(last);
-  be_sure(first.is_among({"softmax", "sigmoid", "exp"}) && !first.is_in_place() &&
-          !last.is_in_place());
+  patch_only_if(first.is_among({"softmax", "sigmoid", "exp"}) && !first.is_in_place() &&
+                !last.is_in_place());
   if (formula.kind == FormulaKind::Sigmoid && last.name() == "div") {
-    be_sure(side_of(last, 0)->kind == Syntax::Kind::Number && side_of(last, 0)->value == 1);
+    patch_only_if(side_of(last, 0)->kind == Syntax::Kind::Number && side_of(last, 0)->value == 1);
   } else {
-    be_sure(last.is_among({"log", "log1p", "reciprocal"}) && last.arguments().size() == 1);
+    patch_only_if(last.is_among({"log", "log1p", "reciprocal"}) && last.arguments().size() == 1);
   }
   // A Python variable may be 1 in this step only.
   if (formula.middle != kNone && formula.kind != FormulaKind::LogSumExp) {
     const Syntax middle = rewrite.calls.of(formula.middle);
-    be_sure(middle.is_among({"add", "sub"}) &&
-            (side_of(middle, 0).is_literal() || side_of(middle, 1).is_literal()));
+    patch_only_if(middle.is_among({"add", "sub"}) &&
+                  (side_of(middle, 0).is_literal() || side_of(middle, 1).is_literal()));
   }
   std::vector<std::string> arguments;
   if (formula.kind == FormulaKind::LogSoftmax) {
@@ -204,9 +204,9 @@ void write_formula(Rewrite& rewrite, const Formula& formula) {
   } else if (formula.kind == FormulaKind::LogSumExp) {
     const Syntax sum = rewrite.calls.of(formula.middle);
     arguments = axis_arguments(spelling, sum, last);
-    be_sure(sum.name() == "sum" && (axis_of(sum) || !spelling.is_pytorch()));
+    patch_only_if(sum.name() == "sum" && (axis_of(sum) || !spelling.is_pytorch()));
   } else {
-    be_sure(first.arguments().size() == 1);
+    patch_only_if(first.arguments().size() == 1);
   }
   Code input = input_at(rewrite, formula, input_of(first), last);
   if (formula.kind == FormulaKind::LogOfComplement || formula.kind == FormulaKind::Sigmoid) {
@@ -254,9 +254,9 @@ void add_formula(Repairs& repairs, const Trace& trace, const Formula& found) {
     }
     for_each_call(rewrite, runs, [&](int op, const Syntax& call) {
       for (const auto& [last, other] : formulas) {
-        be_sure(rewrite.calls.of(last) != call ||
-                (other.kind == formulas.at(op).kind &&
-                 rewrite.calls.of(other.first) == rewrite.calls.of(formulas.at(op).first)));
+        patch_only_if(rewrite.calls.of(last) != call ||
+                      (other.kind == formulas.at(op).kind &&
+                       rewrite.calls.of(other.first) == rewrite.calls.of(formulas.at(op).first)));
       }
       write_formula(rewrite, formulas.at(op));
     });
@@ -298,13 +298,13 @@ void add_softmax(Repairs& repairs, const Trace& trace, int exp) {
     return for_each_call(rewrite, runs, [&](int run, const Syntax& call) {
       const Syntax sum = rewrite.calls.of(sums.at(run));
       for (const auto& [other, other_sum] : sums) {
-        be_sure(rewrite.calls.of(other) != call || rewrite.calls.of(other_sum) == sum);
+        patch_only_if(rewrite.calls.of(other) != call || rewrite.calls.of(other_sum) == sum);
       }
       const std::optional<Syntax> axis = axis_of(sum);
-      be_sure(call.name() == "exp" && call.arguments().size() == 1 && !call.is_in_place() &&
-              sum.name() == "sum" &&
-              (axis ? (*axis)->kind == Syntax::Kind::Number
-                    : trace.type(trace.operands(run).front()).shape.size() == 1));
+      patch_only_if(call.name() == "exp" && call.arguments().size() == 1 && !call.is_in_place() &&
+                    sum.name() == "sum" &&
+                    (axis ? (*axis)->kind == Syntax::Kind::Number
+                          : trace.type(trace.operands(run).front()).shape.size() == 1));
       const Spelling spelling = rewrite.spelling(call);
       rewrite.replace(call, spelling.apply("softmax", input_of(call).code(),
                                            {spelling.axis(axis ? axis->code().text : "-1")}));

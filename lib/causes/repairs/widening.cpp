@@ -43,7 +43,7 @@ class Widener {
       widened_.insert(op);
       // Copies and reshapes inside a call take the type that they are given.
       for (const int other : rewrite.calls.ops_of_call(op)) {
-        be_sure(std::ranges::binary_search(runs, other) || is_selection(trace, other));
+        patch_only_if(std::ranges::binary_search(runs, other) || is_selection(trace, other));
         widened_.insert(other);
       }
     }
@@ -57,7 +57,7 @@ class Widener {
         write_call(call, rewrite_.calls.ops_of_call(op));
       }
     }
-    be_sure(changes_);
+    patch_only_if(changes_);
     return calls.front();
   }
 
@@ -72,7 +72,7 @@ class Widener {
   }
 
   void write_call(const Syntax& call, const std::vector<int>& ops) {
-    be_sure(!call.is_in_place());
+    patch_only_if(!call.is_in_place());
     if (is_cast(call)) {
       write_cast(call, ops);
     } else {
@@ -89,10 +89,10 @@ class Widener {
 
   void write_cast(const Syntax& call, const std::vector<int>& ops) {
     const int op = ops.front();
-    be_sure(only_converts(trace_.body(op)));
+    patch_only_if(only_converts(trace_.body(op)));
     if (is_narrow(trace_.results(op).front().view)) {
       // `.to()` may move the tensor to a device too.
-      be_sure(call.arguments().size() <= 2);
+      patch_only_if(call.arguments().size() <= 2);
       changes_ = true;
       rewrite_.replace(call, rewrite_.spelling(call).cast(input_of(call).code(), DType::Float32));
     }
@@ -112,7 +112,7 @@ class Widener {
           continue;
         }
         const bool stays_narrow = is_narrow(operand) && !widened_.contains(producer);
-        be_sure(is_float(trace_.type(operand).dtype));
+        patch_only_if(is_float(trace_.type(operand).dtype));
         any_narrow = any_narrow || stays_narrow;
         any_wide = any_wide || !stays_narrow;
         if (in_first_run) {
@@ -129,11 +129,11 @@ class Widener {
     const bool are_same = tensors.size() == 2 && tensors[0].code().text == tensors[1].code().text;
     if (tensors.size() != narrow.size() && !are_same) {
       // The others are Python numbers.
-      be_sure(narrow.size() == 1 && ops.size() == 1 && !any_wide);
+      patch_only_if(narrow.size() == 1 && ops.size() == 1 && !any_wide);
       tensors = {rewrite_.calls.argument(ops.front(), 0)};
     }
     for (const Syntax& tensor : tensors) {
-      be_sure(tensor->kind != Syntax::Kind::Other);
+      patch_only_if(tensor->kind != Syntax::Kind::Other);
       const bool is_widened =
           std::ranges::any_of(runs_, [&](int op) { return rewrite_.calls.of(op) == tensor; });
       if (!is_widened) {
@@ -150,7 +150,7 @@ class Widener {
       if (trace_.results(op).empty() || !is_narrow(trace_.results(op).front().view)) {
         continue;
       }
-      be_sure(trace_.results(op).size() == 1);
+      patch_only_if(trace_.results(op).size() == 1);
       const View& result = trace_.results(op).front().view;
       bool leaves = std::ranges::any_of(
           trace_.outputs, [&](const Output& output) { return output.view.value == result.value; });
@@ -160,13 +160,13 @@ class Widener {
         if (widened_.contains(reader) && !is_inside) {
           is_read_wide = true;
           // What a branch or a loop's body returns must keep its type.
-          be_sure(rewrite_.calls.of(op).frame().function ==
-                  rewrite_.calls.of(reader).frame().function);
+          patch_only_if(rewrite_.calls.of(op).frame().function ==
+                        rewrite_.calls.of(reader).frame().function);
         }
       }
       dtype = leaves ? std::optional(trace_.type(result).dtype) : dtype;
     }
-    be_sure(!dtype || !is_read_wide);
+    patch_only_if(!dtype || !is_read_wide);
     return dtype;
   }
 
@@ -178,12 +178,12 @@ class Widener {
           frame != nullptr && frame->file == call.frame().file &&
           frame->line >= call.statement().line &&
           frame->line < call.statement().line + std::ranges::count(call.statement().text, '\n') - 1;
-      be_sure(!is_here || widened_.contains(op) || trace_.site(op).phase == Phase::Backward ||
-              !multiplies_matrices(trace_, op));
+      patch_only_if(!is_here || widened_.contains(op) || trace_.site(op).phase == Phase::Backward ||
+                    !multiplies_matrices(trace_, op));
     }
     const std::string& device = trace_.summary.device;
     const std::string kind = device.substr(0, device.find_first_of(":, "));
-    be_sure(kind == "cpu" || kind == "cuda");
+    patch_only_if(kind == "cpu" || kind == "cuda");
     const Code manager =
         rewrite_.spelling(call).call("autocast", {'"' + kind + '"', "enabled=False"});
     rewrite_.enclose(call, cat("with ", manager.text, ":"));

@@ -161,7 +161,7 @@ class Dataflow:
         return next((op for op in latest if self.site(op).get("kind") == "fetch"), None)
 
     def trail(self) -> dict[ValueId, BadValue]:
-        """In the order in which they were made. It must agree with `lib/blame/recorded.cpp`."""
+        """In the order in which they were made. It must agree with `lib/blame/recorded_trail.cpp`."""
         found: dict[ValueId, BadValue] = {}
         with_wanted_nan = set(self._symptoms())
         # The latest first, so that all readers of a value have said what they want of it.

@@ -14,9 +14,9 @@ Event birth_in(Replay& replay) {
 }
 
 // The element of a result, as one that should not be negative.
-Suspect negative(Elements& elements, int op, int64_t position) {
-  return {elements.of(elements.trace.results(op).front().view, position), Suspect::Wrong::Outside,
-          0};
+WrongElement negative(Elements& elements, int op, int64_t position) {
+  return {elements.of(elements.trace.results(op).front().view, position),
+          WrongElement::Kind::Outside, 0};
 }
 
 TEST_CASE_FIXTURE(SmallStep, "the birth is on the trail, not the first op with a NaN") {
@@ -77,7 +77,7 @@ TEST_CASE_FIXTURE(SmallStep, "a walk that meets its limit says so and names no o
     value = apply("neg", {value});
   }
   Elements elements(run());
-  const Suspect start = negative(elements, op_of(value), 3);
+  const WrongElement start = negative(elements, op_of(value), 3);
   CHECK(find_origin(elements, start).path.value().kind == OriginKind::Input);
   const OriginSearch cut_short = find_origin(elements, start, 10);
   CHECK(cut_short.met_limit);
@@ -89,8 +89,8 @@ TEST_CASE_FIXTURE(SmallStep, "the rounding that counts is the one that makes the
   const int square = apply("mul", {half, half});
   const int root = convert(apply("sqrt", {square}), "float32");
   Elements elements(run());
-  Suspect zero = negative(elements, op_of(root), 1);
-  zero.wrong = Suspect::Wrong::TooSmall;
+  WrongElement zero = negative(elements, op_of(root), 1);
+  zero.kind = WrongElement::Kind::TooSmall;
   const OriginPath path = find_rounding(elements, zero).path.value();
   CHECK(path.origin().element.place.op == op_of(square));
   CHECK(path.exact == doctest::Approx(1e-8).scale(0));

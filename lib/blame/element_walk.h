@@ -9,10 +9,10 @@
 
 namespace nanhunt {
 
-class Walk {
+class ElementWalk {
  public:
-  explicit Walk(Replay& replay) : replay_(replay), trace_(replay.trace()) {}
-  virtual ~Walk() = default;
+  explicit ElementWalk(Replay& replay) : replay_(replay), trace_(replay.trace()) {}
+  virtual ~ElementWalk() = default;
 
   // Give the elements to start from with these, and then run().
   void mark(const View& view, const Mask& marks);

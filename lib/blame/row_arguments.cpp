@@ -1,10 +1,10 @@
-#include "blame/row_claims.h"
+#include "blame/row_arguments.h"
 
 #include <algorithm>
 
 namespace nanhunt {
 
-RowClaims::Claim RowClaims::claim_of(const View& view) const {
+RowArguments::Priority RowArguments::priority_of(const View& view) const {
   if (!from_batch_[view.value]) {
     return {};
   }
@@ -16,47 +16,49 @@ RowClaims::Claim RowClaims::claim_of(const View& view) const {
   return {width, true, -view.value};
 }
 
-void RowClaims::enter(int op) {
+void RowArguments::enter(int op) {
   const Trace& trace = replay_.trace();
   const Body* body = trace.body(op) == nullptr ? nullptr : replay_.body(op);
-  claims_.assign(body == nullptr ? trace.operands(op).size() : body->slot_count(), {});
-  std::ranges::transform(trace.operands(op), claims_.begin(),
-                         [&](const View& operand) { return claim_of(operand); });
+  priorities_.assign(body == nullptr ? trace.operands(op).size() : body->slot_count(), {});
+  std::ranges::transform(trace.operands(op), priorities_.begin(),
+                         [&](const View& operand) { return priority_of(operand); });
   const std::vector<bool> flows = body == nullptr ? std::vector<bool>{} : flow_.slots(op, *body);
   for (int slot = 0; slot < std::ssize(flows); ++slot) {
     if (body->is_input(slot) || body->node(slot).args.empty()) {
-      claims_[slot].is_forward = claims_[slot].is_forward && !flows[slot];
+      priorities_[slot].is_forward = priorities_[slot].is_forward && !flows[slot];
       continue;
     }
     const Node& node = body->node(slot);
     const int64_t size = element_count(body->type(slot).shape);
-    Claim claim = claims_[node.args[strongest(node)]];
-    if (claim.width >= 0) {
-      claim.width = node.primitive == Primitive::View ? std::min(claim.width, size) : size;
+    Priority priority = priorities_[node.args[best_argument(node)]];
+    if (priority.width >= 0) {
+      priority.width = node.primitive == Primitive::View ? std::min(priority.width, size) : size;
     }
-    claims_[slot] = claim;
+    priorities_[slot] = priority;
   }
 }
 
-size_t RowClaims::strongest(const Node& node) const {
+size_t RowArguments::best_argument(const Node& node) const {
   const bool leads = info(node.primitive).family != Family::Element;
-  if (leads && claims_[node.args[0]].width >= 0) {
+  if (leads && priorities_[node.args[0]].width >= 0) {
     return 0;
   }
-  return std::ranges::max_element(node.args, std::less<>(), [&](int arg) { return claims_[arg]; }) -
+  return std::ranges::max_element(node.args, std::less<>(),
+                                  [&](int arg) { return priorities_[arg]; }) -
          node.args.begin();
 }
 
-bool RowClaims::follows(const Node& node, size_t arg) const {
+bool RowArguments::follows(const Node& node, size_t arg) const {
   const bool joins = node.primitive == Primitive::Concat ||
                      (node.primitive == Primitive::Scatter && arg < node.first_index());
-  return is_from_batch(node.args[arg]) && (joins || arg == strongest(node));
+  return is_from_batch(node.args[arg]) && (joins || arg == best_argument(node));
 }
 
-int RowClaims::followed_operand() const {
-  const auto best = std::max_element(claims_.begin(), claims_.end());
-  return best == claims_.end() || best->width < 0 ? kNone
-                                                  : static_cast<int>(best - claims_.begin());
+int RowArguments::followed_operand() const {
+  const auto best = std::max_element(priorities_.begin(), priorities_.end());
+  return best == priorities_.end() || best->width < 0
+             ? kNone
+             : static_cast<int>(best - priorities_.begin());
 }
 
 Mask by_leading_axes(const Mask& marks, const Shape& from, const Shape& to) {

@@ -1,4 +1,4 @@
-#include "causes/updates.h"
+#include "causes/optimizer_origins.h"
 
 #include <algorithm>
 
@@ -12,15 +12,15 @@ constexpr double kRateJump = 5;
 // A warm-up that starts again from a tiny rate stays below the rates just before it.
 constexpr size_t kRatesBefore = 8;
 
-Root root_in_setting(std::string_view name, double value, const std::string& wrong,
-                     const std::string& advice) {
-  Root root{{}, advice};
-  root.origin.kind = OriginKind::Setting;
-  root.origin.name = name;
-  root.origin.value = value;
-  root.origin.label = cat("`", name, "` is ", number(value), wrong);
-  root.origin.confirmed = {std::nullopt, kEarlierSteps};
-  return root;
+OriginExplanation origin_in_setting(std::string_view name, double value, const std::string& wrong,
+                                    const std::string& advice) {
+  OriginExplanation at_origin{{}, advice};
+  at_origin.origin.kind = OriginKind::Setting;
+  at_origin.origin.name = name;
+  at_origin.origin.value = value;
+  at_origin.origin.label = cat("`", name, "` is ", number(value), wrong);
+  at_origin.origin.confirmed = {std::nullopt, kEarlierSteps};
+  return at_origin;
 }
 
 std::vector<std::pair<int64_t, double>> rates_of(const Trace& trace, size_t group = 0) {
@@ -62,21 +62,21 @@ void add_jumps(const Trace& trace, size_t group, std::vector<RateJump>& jumps) {
   }
 }
 
-std::optional<Root> bad_schedule(const Trace& trace, int64_t began) {
+std::optional<OriginExplanation> bad_schedule(const Trace& trace, int64_t began) {
   for (const RateJump& jump : rate_jumps(trace)) {
     if (jump.rate < 0 || jump.step >= began - 1) {
-      return root_in(trace, jump);
+      return origin_in_rate(trace, jump);
     }
   }
   return std::nullopt;
 }
 
-std::optional<Root> bad_setting(const Trace& trace) {
+std::optional<OriginExplanation> bad_setting(const Trace& trace) {
   for (const Setting& setting : trace.settings) {
     const bool is_decay =
         setting.name == "momentum" || setting.name == "beta_1" || setting.name == "beta_2";
     if (setting.value < 0 || (is_decay && setting.value >= 1)) {
-      return root_in_setting(
+      return origin_in_setting(
           setting.name, setting.value,
           is_decay ? ", so old gradients never fade" : ", which is negative",
           cat("Set `", setting.name, "` to a value ", is_decay ? "in [0, 1)" : "of at least 0"));
@@ -87,7 +87,7 @@ std::optional<Root> bad_setting(const Trace& trace) {
 
 // An adaptive optimizer divides a mean of gradients by the root of a mean of their squares. A
 // narrow type loses the squares first, and the update is then divided by epsilon alone.
-std::optional<Root> lost_second_moment(Replay& replay) {
+std::optional<OriginExplanation> lost_second_moment(Replay& replay) {
   const Trace& trace = replay.trace();
   const auto is_moment = [&](const Input& input) {
     return input.role == InputRole::Optimizer && trace.type(input.view).dtype == DType::Float16 &&
@@ -115,15 +115,16 @@ std::optional<Root> lost_second_moment(Replay& replay) {
     if (lost > 0 && std::ranges::none_of(squares, is_negative) &&
         std::ranges::any_of(means, is_negative)) {
       const int reader = first_reader_of(trace, second.view.value);
-      Root root{origin_at(trace, OriginKind::State, reader),
-                "Keep the weights and the optimizer's state in float32, and use mixed precision "
-                "for the forward pass; a lower learning rate does not help"};
-      root.origin.name = second.name;
-      root.origin.value = 0;
-      root.origin.label = cat("`", second.name, "` has rounded to 0 in float16 at ",
-                              counted(lost, "element"), " whose first moment is not 0");
-      root.origin.confirmed = {std::nullopt, kEarlierSteps};
-      return root;
+      OriginExplanation at_origin{
+          origin_at(trace, OriginKind::State, reader),
+          "Keep the weights and the optimizer's state in float32, and use mixed precision "
+          "for the forward pass; a lower learning rate does not help"};
+      at_origin.origin.name = second.name;
+      at_origin.origin.value = 0;
+      at_origin.origin.label = cat("`", second.name, "` has rounded to 0 in float16 at ",
+                                   counted(lost, "element"), " whose first moment is not 0");
+      at_origin.origin.confirmed = {std::nullopt, kEarlierSteps};
+      return at_origin;
     }
   }
   return std::nullopt;
@@ -141,30 +142,32 @@ std::vector<RateJump> rate_jumps(const Trace& trace) {
   return jumps;
 }
 
-Root root_in(const Trace& trace, const RateJump& jump) {
+OriginExplanation origin_in_rate(const Trace& trace, const RateJump& jump) {
   const double latest = rates_of(trace, jump.group).back().second;
-  Root root =
-      jump.rate < 0
-          ? root_in_setting(kRate, latest < 0 ? latest : jump.rate, ", so each update goes uphill",
-                            "Keep the schedule from going below 0: its total may be smaller than "
-                            "the number of steps that the run takes")
-          : root_in_setting(kRate, jump.rate, cat(", up from ", number(jump.before)),
-                            "Remove the jump from the schedule, or restore its state on resuming");
-  root.origin.step = jump.step;
-  root.origin.label += jump.group == 0 ? "" : cat(", in parameter group ", jump.group);
-  return root;
+  OriginExplanation at_origin =
+      jump.rate < 0 ? origin_in_setting(
+                          kRate, latest < 0 ? latest : jump.rate, ", so each update goes uphill",
+                          "Keep the schedule from going below 0: its total may be smaller than "
+                          "the number of steps that the run takes")
+                    : origin_in_setting(
+                          kRate, jump.rate, cat(", up from ", number(jump.before)),
+                          "Remove the jump from the schedule, or restore its state on resuming");
+  at_origin.origin.step = jump.step;
+  at_origin.origin.label += jump.group == 0 ? "" : cat(", in parameter group ", jump.group);
+  return at_origin;
 }
 
-std::optional<Root> root_of_divergence(Replay& replay, int64_t began, bool overshot) {
+std::optional<OriginExplanation> origin_of_divergence(Replay& replay, int64_t began,
+                                                      bool overshot) {
   const Trace& trace = replay.trace();
-  std::optional<Root> root = bad_schedule(trace, began);
-  root = root ? root : bad_setting(trace);
-  root = root ? root : lost_second_moment(replay);
+  std::optional<OriginExplanation> at_origin = bad_schedule(trace, began);
+  at_origin = at_origin ? at_origin : bad_setting(trace);
+  at_origin = at_origin ? at_origin : lost_second_moment(replay);
   const auto rates = rates_of(trace);
-  if (root || !overshot || rates.empty()) {
-    return root;
+  if (at_origin || !overshot || rates.empty()) {
+    return at_origin;
   }
-  return root_in_setting(
+  return origin_in_setting(
       kRate, rates.back().second, ", at which each update overshoots more than the last",
       "Lower the learning rate, warm it up, clip the gradients, or scale the inputs");
 }

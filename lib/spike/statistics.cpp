@@ -1,4 +1,4 @@
-#include "spike/numbers.h"
+#include "spike/statistics.h"
 
 #include <algorithm>
 #include <numeric>

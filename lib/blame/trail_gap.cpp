@@ -1,9 +1,9 @@
-#include "blame/frontier.h"
+#include "blame/trail_gap.h"
 
 #include <algorithm>
 #include <set>
 
-#include "blame/recorded.h"
+#include "blame/recorded_trail.h"
 #include "finding/wording.h"
 
 namespace nanhunt {
@@ -13,7 +13,7 @@ constexpr int64_t kLargestMaskOfLoss = int64_t{1} << 16;
 
 using RecordedTrail = std::map<int, RecordedValue>;
 
-Start within_extent(const Trace& trace, Start start) {
+TrailStart within_extent(const Trace& trace, TrailStart start) {
   const Extent extent = trace.extent(start.view.value);
   if (!extent.is_whole()) {
     size_t next = 0;
@@ -43,8 +43,8 @@ View view_of(const Trace& trace, int value, int reader) {
 }
 
 // Where the recording has NaN, another order of arithmetic may give infinities.
-Start worst_elements(Replay& replay, const View& view, const Counts& recorded) {
-  Start alike = start_at(replay, view, recorded.nan > 0 ? kNan : kInf);
+TrailStart worst_elements(Replay& replay, const View& view, const Counts& recorded) {
+  TrailStart alike = start_at(replay, view, recorded.nan > 0 ? kNan : kInf);
   return any(alike.classes) ? alike : start_at(replay, view, kBad);
 }
 
@@ -146,8 +146,8 @@ bool is_same_fault(const Trace& trace, const Event& first, const Event& second) 
   return has_leaf ? first.kind == second.kind : trace.same_call(first.place.op, second.place.op);
 }
 
-std::optional<Frontier::Choice> find_choice(const Trace& trace, const RecordedTrail& trail,
-                                            const std::set<int>& computable) {
+std::optional<TrailGap::Ambiguity> find_ambiguity(const Trace& trace, const RecordedTrail& trail,
+                                                  const std::set<int>& computable) {
   // For each value, up to two different births that it may come from.
   std::map<int, std::vector<const Event*>> births;
   for (const auto& [value, entry] : trail) {
@@ -156,7 +156,7 @@ std::optional<Frontier::Choice> find_choice(const Trace& trace, const RecordedTr
       const std::vector<const Event*>& earlier = births[source];
       if (earlier.size() == 2 && !computable.contains(value) &&
           may_leave_out(trace, trail, value, source)) {
-        return Frontier::Choice{trace.producer(value), *earlier[0], *earlier[1]};
+        return TrailGap::Ambiguity{trace.producer(value), *earlier[0], *earlier[1]};
       }
       for (const Event* birth : earlier) {
         if (own.empty() || (own.size() == 1 && !is_same_fault(trace, *own[0], *birth))) {
@@ -174,7 +174,7 @@ std::optional<Frontier::Choice> find_choice(const Trace& trace, const RecordedTr
 
 }  // namespace
 
-Start start_at(Replay& replay, const View& view, Badness wanted) {
+TrailStart start_at(Replay& replay, const View& view, Badness wanted) {
   if (replay.trace().extent(view.value).is_empty()) {
     return {view, {}};
   }
@@ -185,18 +185,18 @@ Start start_at(Replay& replay, const View& view, Badness wanted) {
   return within_extent(replay.trace(), {view, std::move(classes)});
 }
 
-Frontier find_frontier(Replay& replay, const std::vector<Start>& starts) {
+TrailGap find_trail_gap(Replay& replay, const std::vector<TrailStart>& starts) {
   const Trace& trace = replay.trace();
   std::vector<int> values(starts.size());
-  std::ranges::transform(starts, values.begin(), [](const Start& x) { return x.view.value; });
+  std::ranges::transform(starts, values.begin(), [](const TrailStart& x) { return x.view.value; });
   const RecordedTrail trail = recorded_trail(replay, values);
   const std::set<int> computable = computable_part(trace, trail);
 
-  Frontier frontier;
-  frontier.choice = find_choice(trace, trail, computable);
-  for (const Start& start : starts) {
+  TrailGap gap;
+  gap.ambiguity = find_ambiguity(trace, trail, computable);
+  for (const TrailStart& start : starts) {
     if (computable.contains(start.view.value) || (trail.empty() && !start.classes.empty())) {
-      frontier.starts.push_back(within_extent(trace, start));
+      gap.starts.push_back(within_extent(trace, start));
     }
   }
   const GradientFlow flow(trace);
@@ -206,8 +206,8 @@ Frontier find_frontier(Replay& replay, const std::vector<Start>& starts) {
     if (computable.contains(value)) {
       continue;
     }
-    if (entry.event && !frontier.hidden_birth) {
-      frontier.hidden_birth = entry.event;
+    if (entry.event && !gap.omitted_birth) {
+      gap.omitted_birth = entry.event;
     }
     bool is_first = false;
     for (const int source : entry.sources) {
@@ -216,29 +216,29 @@ Frontier find_frontier(Replay& replay, const std::vector<Start>& starts) {
         reached.insert(value);
       }
       if (computable.contains(source) && started.insert(source).second) {
-        frontier.starts.push_back(
+        gap.starts.push_back(
             worst_elements(replay, view_of(trace, source, value), trail.at(source).counts));
       }
     }
-    if (is_first && frontier.gap == kNone) {
-      frontier.gap = trace.producer(value);
+    if (is_first && gap.first_op == kNone) {
+      gap.first_op = trace.producer(value);
     }
-    if (frontier.possible_meeting == kNone && reached.contains(value) &&
+    if (gap.possible_masked_product == kNone && reached.contains(value) &&
         may_discard(replay, flow, value, entry, is_first)) {
-      frontier.possible_meeting = trace.producer(value);
+      gap.possible_masked_product = trace.producer(value);
     }
   }
-  return frontier;
+  return gap;
 }
 
-bool is_first_birth(const Replay& replay, const Frontier& frontier, const Event& event) {
-  if (!frontier.hidden_birth) {
+bool is_first_birth(const Replay& replay, const TrailGap& gap, const Event& event) {
+  if (!gap.omitted_birth) {
     return true;
   }
   if (is_deliberate(replay, event)) {
     return false;
   }
-  const int hidden = frontier.hidden_birth->place.op;
+  const int hidden = gap.omitted_birth->place.op;
   const int op = event.place.op;
   return op <= hidden || (hidden != kNone && replay.trace().same_call(op, hidden));
 }

@@ -1,4 +1,4 @@
-#include "audit/hazard.h"
+#include "audit/risky_node.h"
 
 #include <algorithm>
 
@@ -9,7 +9,7 @@
 namespace nanhunt {
 namespace {
 
-constexpr int kHazardDepth = 16;
+constexpr int kSourceDepth = 16;
 
 // A power can fail by its base or by its exponent, a quotient only by its divisor.
 std::vector<int> critical_slots(const Node& node) {
@@ -31,7 +31,7 @@ std::vector<bool> slots_behind(const Body& body, int slot) {
   return behind;
 }
 
-bool is_hazard(const Auditor& auditor, int op, int slot) {
+bool is_risky(const Auditor& auditor, int op, int slot) {
   const Trace& trace = auditor.trace;
   const Body& body = *trace.body(op);
   const Node& node = body.node(slot);
@@ -63,12 +63,12 @@ bool guards_itself(const Body& body) {
          has_node(&body, [](const Node& node) { return node.labels; });
 }
 
-std::vector<int> hazards_in(const Auditor& auditor, int op) {
+std::vector<int> risky_slots(const Auditor& auditor, int op) {
   const Body& body = *auditor.trace.body(op);
   std::vector<int> slots;
   if (auditor.trace.site(op).phase == Phase::Forward && !guards_itself(body)) {
     for (int slot = body.input_count(); slot < body.slot_count(); ++slot) {
-      if (is_hazard(auditor, op, slot)) {
+      if (is_risky(auditor, op, slot)) {
         slots.push_back(slot);
       }
     }
@@ -90,7 +90,7 @@ bool has_trap_on_its_line(const Auditor& auditor, int op) {
 
 }  // namespace
 
-Hazard::Hazard(Auditor& owner, const Place& at)
+RiskyNode::RiskyNode(Auditor& owner, const Place& at)
     : auditor(owner), trace(owner.trace), place(at), node(node_at(at)) {
   const Body& body = *trace.body(place.op);
   const std::vector<bool> behind = slots_behind(body, place.slot);
@@ -99,14 +99,14 @@ Hazard::Hazard(Auditor& owner, const Place& at)
     if (behind[slot] && body.is_input(slot)) {
       operands.push_back(trace.operands(place.op)[slot]);
     } else if (behind[slot]) {
-      steps.push_back({place.op, slot});
+      nodes_behind.push_back({place.op, slot});
     }
   }
   const auto is_layer = [&](int op) { return weights_of_layer(auditor.base, op) != kNone; };
   const auto is_end = [&](int op) {
     return !auditor.from_batch[trace.results(op).front().view.value] || is_layer(op);
   };
-  sources = auditor.sources(operands, kHazardDepth, is_end);
+  sources = auditor.sources(operands, kSourceDepth, is_end);
   std::erase_if(sources, [&](const View& view) { return !auditor.from_batch[view.value]; });
   for (const View& source : sources) {
     const int op = trace.producer(source.value);
@@ -118,25 +118,26 @@ Hazard::Hazard(Auditor& owner, const Place& at)
       continue;
     }
     for (int slot = trace.body(op)->input_count(); slot < trace.body(op)->slot_count(); ++slot) {
-      steps.push_back({op, slot});
+      nodes_behind.push_back({op, slot});
     }
   }
 }
 
-bool Hazard::has_step(const std::function<bool(const Node&)>& test) const {
-  return std::ranges::any_of(steps, [&](const Place& step) { return test(node_at(step)); });
+bool RiskyNode::has_node_behind(const std::function<bool(const Node&)>& test) const {
+  return std::ranges::any_of(nodes_behind,
+                             [&](const Place& earlier) { return test(node_at(earlier)); });
 }
 
-bool Hazard::can_reach_singular_point() const {
+bool RiskyNode::can_reach_singular_point() const {
   const Place argument{place.op, node.args[critical_arg(node)]};
   return reaches_singular_point(node, range_in_op(trace, argument, auditor.ranges));
 }
 
-bool Hazard::is_hit(Replay& preview) {
+bool RiskyNode::is_hit(Replay& preview) {
   const auto counts_in = [&](Replay& replay, const View& view) {
     return is_inexact(trace.type(view).dtype) ? replay.backend().scan(replay.read(view)) : Counts{};
   };
-  const auto is_spoilt = [&](const View& operand) {
+  const auto has_new_nan = [&](const View& operand) {
     return preview.is_changed(operand.value) &&
            counts_in(preview, operand).nan > counts_in(auditor.base, operand).nan;
   };
@@ -154,7 +155,7 @@ bool Hazard::is_hit(Replay& preview) {
   };
   try {
     if (!preview.reads_changed(place.op) ||
-        std::ranges::any_of(trace.operands(place.op), is_spoilt)) {
+        std::ranges::any_of(trace.operands(place.op), has_new_nan)) {
       return false;
     }
     if (!recorded_slopes_) {
@@ -167,7 +168,7 @@ bool Hazard::is_hit(Replay& preview) {
   }
 }
 
-bool Hazard::springs(const Perturbation& perturbation) {
+bool RiskyNode::triggers(const Perturbation& perturbation) {
   if (replays_left_ == 0 || perturbation.buffers.empty()) {
     return false;
   }
@@ -178,7 +179,7 @@ bool Hazard::springs(const Perturbation& perturbation) {
   return confirm(perturbation, false);
 }
 
-void Hazard::settle_for_masked() {
+void RiskyNode::settle_for_masked() {
   if (masked_) {
     confirm(*masked_, true);
   }
@@ -186,7 +187,7 @@ void Hazard::settle_for_masked() {
 
 // A NaN that is born where a label of 0 multiplies it is blamed on that product. Another what-if
 // usually shows the op's own fault, whose fix also cures that one.
-bool Hazard::confirm(const Perturbation& perturbation, bool even_if_masked) {
+bool RiskyNode::confirm(const Perturbation& perturbation, bool even_if_masked) {
   return auditor.confirm(perturbation, [&](const Fault& fault) {
     const int op = written_op(trace, fault.event.place.op);
     if (op == kNone || !trace.same_call(op, place.op)) {
@@ -203,14 +204,15 @@ bool Hazard::confirm(const Perturbation& perturbation, bool even_if_masked) {
 }
 
 void traps::unguarded_maths(Auditor& auditor) {
-  for (const int op : auditor.calls([&](int call) { return !hazards_in(auditor, call).empty(); })) {
-    for (const int slot : hazards_in(auditor, op)) {
+  for (const int op :
+       auditor.calls([&](int call) { return !risky_slots(auditor, call).empty(); })) {
+    for (const int slot : risky_slots(auditor, op)) {
       if (has_trap_on_its_line(auditor, op)) {
         break;
       }
-      Hazard hazard(auditor, {op, slot});
-      if (!count_is_zero(hazard) && !norm_is_zero(hazard) && !activation_is_large(hazard)) {
-        hazard.settle_for_masked();
+      RiskyNode risky(auditor, {op, slot});
+      if (!count_is_zero(risky) && !norm_is_zero(risky) && !activation_is_large(risky)) {
+        risky.settle_for_masked();
       }
     }
   }

@@ -1,4 +1,4 @@
-#include "blame/recorded.h"
+#include "blame/recorded_trail.h"
 
 #include <algorithm>
 #include <set>
@@ -83,7 +83,7 @@ RecordedValue recorded_result(Replay& replay, const GradientFlow& flow, int valu
   RecordedValue found{own, own.nan > 0 && !with_nan.empty() ? with_nan : with_infinity, {}};
   const bool is_new = found.sources.empty();
   if (own.nan > 0 ? with_nan.empty() : is_new && !fills_with_infinity(trace, op)) {
-    found.event = {is_new ? Event::Kind::Birth : Event::Kind::Turn, {op, kNone}, value, {}};
+    found.event = {is_new ? Event::Kind::Birth : Event::Kind::InfToNan, {op, kNone}, value, {}};
   }
   return found;
 }

@@ -8,37 +8,37 @@ namespace nanhunt {
 // Nearly every element depends on every row somehow, through a batch statistic or the mean loss.
 // So at each node only the argument counts that the element is most its own: of those that come
 // from the batch, the widest, then a forward value, then the earliest made.
-class RowClaims {
+class RowArguments {
  public:
-  RowClaims(const Replay& replay, const std::vector<bool>& from_batch)
+  RowArguments(const Replay& replay, const std::vector<bool>& from_batch)
       : replay_(replay), from_batch_(from_batch), flow_(replay.trace()) {}
 
   // The rest is about this op.
   void enter(int op);
-  bool is_from_batch(int slot) const { return claims_[slot].width >= 0; }
+  bool is_from_batch(int slot) const { return priorities_[slot].width >= 0; }
   bool follows(const Node& node, size_t arg) const;
   // For an op without a body; kNone if no operand comes from the batch.
   int followed_operand() const;
 
  private:
-  struct Claim {
+  struct Priority {
     int64_t width = -1;  // Distinct elements; -1 if nothing in it comes from the batch.
     bool is_forward = false;
     int earliness = 0;
 
-    bool operator<(const Claim& other) const {
+    bool operator<(const Priority& other) const {
       return std::tie(width, is_forward, earliness) <
              std::tie(other.width, other.is_forward, other.earliness);
     }
   };
 
-  Claim claim_of(const View& view) const;
-  size_t strongest(const Node& node) const;
+  Priority priority_of(const View& view) const;
+  size_t best_argument(const Node& node) const;
 
   const Replay& replay_;
   const std::vector<bool>& from_batch_;
   GradientFlow flow_;
-  std::vector<Claim> claims_;
+  std::vector<Priority> priorities_;
 };
 
 // Carries marks across an op without a body, trusting the leading axes that the two shapes share.

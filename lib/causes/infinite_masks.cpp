@@ -1,4 +1,4 @@
-#include "causes/masks.h"
+#include "causes/infinite_masks.h"
 
 #include <algorithm>
 
@@ -26,14 +26,14 @@ std::vector<Element> comparisons_behind_fills(const RuleContext& context, Elemen
     const Element condition = elements.arg({fill.place, first_marked(fill.marks)}, 0);
     const std::optional<Element> comparison = comparison_behind(elements, condition);
     if (comparison && is_float(elements.arg_tensor(*comparison, 0).dtype) &&
-        suspect_in(elements, *comparison)) {
+        wrong_side_of(elements, *comparison)) {
       found.push_back(*comparison);
     }
   }
   return found;
 }
 
-std::optional<Root> filter_behind_masks(const RuleContext& context) {
+std::optional<OriginExplanation> filter_behind_masks(const RuleContext& context) {
   const std::vector<bool> learned = computed_from(context.trace, InputRole::Parameter);
   // Without parameters, the trace begins at a model's results.
   const bool has_model =
@@ -45,16 +45,17 @@ std::optional<Root> filter_behind_masks(const RuleContext& context) {
       continue;
     }
     BodyValues values(context.replay, comparison.place);
-    Root root{origin_at(context.trace, OriginKind::Op, op),
-              "Correct this test, so that it leaves at least one element of each row"};
-    root.origin.label = "masks the whole row, as in " +
-                        expression_at(values, comparison.place.slot, comparison.position);
-    root.make_ordinary = [node = elements.node(comparison), op](Editor& editor) {
+    OriginExplanation at_origin{
+        origin_at(context.trace, OriginKind::Op, op),
+        "Correct this test, so that it leaves at least one element of each row"};
+    at_origin.origin.label = "masks the whole row, as in " +
+                             expression_at(values, comparison.place.slot, comparison.position);
+    at_origin.make_ordinary = [node = elements.node(comparison), op](Editor& editor) {
       return editor.change_nodes(
           {op}, [node](const Node& other) { return &other == node; },
           [](NodeBuilder& nodes, int slot) { return nodes.apply(Primitive::Not, {slot}); });
     };
-    return root;
+    return at_origin;
   }
   return std::nullopt;
 }

@@ -12,6 +12,6 @@ void relate_masks(const RuleContext& context, Explanation& explanation);
 std::vector<Element> comparisons_behind_fills(const RuleContext& context, Elements& elements);
 
 // A mask that the model computes from its own scores, as top-p does, is meant to leave something.
-std::optional<Root> filter_behind_masks(const RuleContext& context);
+std::optional<OriginExplanation> filter_behind_masks(const RuleContext& context);
 
 }  // namespace nanhunt

@@ -19,9 +19,9 @@ struct RateJump {
 
 // Oldest first.
 std::vector<RateJump> rate_jumps(const Trace& trace);
-Root root_in(const Trace& trace, const RateJump& jump);
+OriginExplanation origin_in_rate(const Trace& trace, const RateJump& jump);
 
 // `began` is the step at which the growth began. A loss that `overshot` grew with every update.
-std::optional<Root> root_of_divergence(Replay& replay, int64_t began, bool overshot);
+std::optional<OriginExplanation> origin_of_divergence(Replay& replay, int64_t began, bool overshot);
 
 }  // namespace nanhunt

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "replay/edits.h"
-#include "spike/numbers.h"
+#include "spike/statistics.h"
 
 namespace nanhunt {
 
@@ -44,7 +44,7 @@ class SpikeStep {
 
   // Why the replay's values say nothing about the spike; empty if they do. The members from
   // losses() on need it empty.
-  const std::string& doubt() const { return doubt_; }
+  const std::string& why_unusable() const { return why_unusable_; }
   bool is_of_loss() const { return spike.measure == "loss"; }
   bool is_of_gradient() const { return spike.measure == "gradient_norm"; }
   const LossLevel& level() const { return level_; }
@@ -56,7 +56,7 @@ class SpikeStep {
   double rise() const { return loss_ - level_.usual; }
   bool loss_has_risen() const { return is_of_loss() || rise() > 2 * level_.noise; }
   // Whether a what-if took away most of the rise.
-  bool is_relieved(const Measured& loss) const {
+  bool removes_rise(const Measured& loss) const {
     return loss_has_risen() && loss.value && *loss.value <= level_.usual + rise() / 2;
   }
 
@@ -80,15 +80,15 @@ class SpikeStep {
   ReplayOptions with_listener(ReplayOptions options);
   void note_output(const Output& output, const Tensor& tensor);
   double unscaled_norm(const Tensor& gradient);
-  std::string find_doubt();
+  std::string check_replay();
   bool choose_loss();
   // The single number that a number is only scaled from.
   std::optional<View> unscaled(const View& number) const;
-  std::string why_void(Replay& changed, int last_op);
+  std::string why_invalid(Replay& changed, int last_op);
 
   std::function<void(const Output&, const Tensor&)> listener_;
   LossLevel level_;
-  std::string doubt_;
+  std::string why_unusable_;
   std::vector<View> losses_;
   double weight_ = 1;
   double loss_ = 0;

@@ -2,13 +2,13 @@
 // makes it fail.
 #pragma once
 
-#include "audit/perturbation.h"
+#include "audit/auditor.h"
 
 namespace nanhunt {
 
-class Hazard {
+class RiskyNode {
  public:
-  Hazard(Auditor& owner, const Place& at);
+  RiskyNode(Auditor& owner, const Place& at);
 
   Auditor& auditor;
   const Trace& trace;
@@ -21,10 +21,12 @@ class Hazard {
   // The results of those layers.
   std::vector<View> layers;
   // The nodes on the way from there to the argument.
-  std::vector<Place> steps;
+  std::vector<Place> nodes_behind;
 
-  const Node& node_at(const Place& step) const { return trace.body(step.op)->node(step.slot); }
-  bool has_step(const std::function<bool(const Node&)>& test) const;
+  const Node& node_at(const Place& earlier) const {
+    return trace.body(earlier.op)->node(earlier.slot);
+  }
+  bool has_node_behind(const std::function<bool(const Node&)>& test) const;
   // Whether the argument's range has a point at which the value or the slope is not finite.
   bool can_reach_singular_point() const;
 
@@ -33,7 +35,7 @@ class Hazard {
   // How many whole replays springs() may spend from here on.
   void allow_replays(int64_t count) { replays_left_ = count; }
   // Whether the perturbation makes the step fail at this op, which adds a finding.
-  bool springs(const Perturbation& perturbation);
+  bool triggers(const Perturbation& perturbation);
   // For when no perturbation sprang. Accepts one whose NaN or Inf only met a zero mask afterwards.
   void settle_for_masked();
 

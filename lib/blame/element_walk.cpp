@@ -1,11 +1,11 @@
-#include "blame/walk.h"
+#include "blame/element_walk.h"
 
 #include <algorithm>
 #include <utility>
 
 namespace nanhunt {
 
-void Walk::note_reached(int value) {
+void ElementWalk::note_reached(int value) {
   const int producer = trace_.producer(value);
   if (producer != kNone) {
     pending_[producer];
@@ -13,16 +13,16 @@ void Walk::note_reached(int value) {
   }
 }
 
-int Walk::reached_from(int op) const {
+int ElementWalk::reached_from(int op) const {
   const auto found = reached_from_.find(op);
   return found == reached_from_.end() ? kNone : found->second;
 }
 
-void Walk::mark(const View& view, const Mask& marks) {
+void ElementWalk::mark(const View& view, const Mask& marks) {
   mark(view.value, trace_.layout(view), marks);
 }
 
-void Walk::mark(int value, const Layout& layout, const Mask& marks) {
+void ElementWalk::mark(int value, const Layout& layout, const Mask& marks) {
   if (!any(marks)) {
     return;
   }
@@ -32,22 +32,22 @@ void Walk::mark(int value, const Layout& layout, const Mask& marks) {
   note_reached(value);
 }
 
-void Walk::mark(const Place& place, PackedMask marks) {
+void ElementWalk::mark(const Place& place, PackedMask marks) {
   pending_[place.op].emplace(place.block, std::pair(place.slot, std::move(marks)));
 }
 
-void Walk::mark_whole(int value) {
+void ElementWalk::mark_whole(int value) {
   value_marks_[value].assign(trace_.values[value].size, 1);
   note_reached(value);
 }
 
-void Walk::follow(int slot, Mask marks) {
+void ElementWalk::follow(int slot, Mask marks) {
   if (any(marks)) {
     merge(std::move(marks), slot_marks_[slot]);
   }
 }
 
-std::vector<Mask> Walk::take_result_marks(int op) {
+std::vector<Mask> ElementWalk::take_result_marks(int op) {
   std::vector<Mask> all;
   for (const Result& result : trace_.results(op)) {
     Mask& marks = all.emplace_back();
@@ -72,7 +72,7 @@ std::vector<Mask> Walk::take_result_marks(int op) {
   return all;
 }
 
-void Walk::visit_body(int op, std::vector<Mask> result_marks) {
+void ElementWalk::visit_body(int op, std::vector<Mask> result_marks) {
   BodyValues values(replay_, op);
   const Body& body = values.whole_body();
   const auto& given = pending_.at(op);
@@ -105,7 +105,7 @@ void Walk::visit_body(int op, std::vector<Mask> result_marks) {
   }
 }
 
-void Walk::visit_block(BodyValues& values) {
+void ElementWalk::visit_block(BodyValues& values) {
   const int op = values.op();
   const Body& body = values.body();
   for (int slot = body.slot_count(); slot-- > 0;) {
@@ -122,7 +122,7 @@ void Walk::visit_block(BodyValues& values) {
   }
 }
 
-void Walk::run() {
+void ElementWalk::run() {
   while (!pending_.empty()) {
     current_ = pending_.rbegin()->first;
     std::vector<Mask> marks = take_result_marks(current_);

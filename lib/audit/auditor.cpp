@@ -1,4 +1,4 @@
-#include "audit/perturbation.h"
+#include "audit/auditor.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "spike/step.h"
+#include "spike/spike_step.h"
 
 #include <algorithm>
 
@@ -110,7 +110,7 @@ SpikeStep::SpikeStep(const Trace& of, Backend& backend, ReplayOptions options)
     replay.run();
     listener_ = nullptr;
   }
-  doubt_ = find_doubt();
+  why_unusable_ = check_replay();
 }
 
 // What-ifs inherit the options, so each run sets who listens.
@@ -193,7 +193,7 @@ int SpikeStep::loss_op() {
   return trace.producer(loss.value);
 }
 
-std::string SpikeStep::find_doubt() {
+std::string SpikeStep::check_replay() {
   if (!replay.has_run()) {
     return "--no-replay leaves out the values that a cause needs";
   }
@@ -220,7 +220,7 @@ std::string SpikeStep::find_doubt() {
   return "";
 }
 
-std::string SpikeStep::why_void(Replay& changed, int last_op) {
+std::string SpikeStep::why_invalid(Replay& changed, int last_op) {
   const auto decides_otherwise = [&](const View& read) {
     return !is_inexact(trace.type(read).dtype) && changed.is_changed(read.value) &&
            changed.read(read).values() != replay.read(read).values();
@@ -243,7 +243,7 @@ Measured SpikeStep::loss_with(WhatIf edits) {
   Replay changed(replay, std::move(edits));
   try {
     const int last_op = trace.producer(std::ranges::max(losses_, {}, &View::value).value);
-    if (std::string reason = why_void(changed, last_op); !reason.empty()) {
+    if (std::string reason = why_invalid(changed, last_op); !reason.empty()) {
       return {std::nullopt, reason};
     }
     double loss = 0;
@@ -273,7 +273,7 @@ Measured SpikeStep::gradient_norm_with(WhatIf edits) {
   std::string reason;
   try {
     changed.run();
-    reason = changed.stop() ? changed.stop()->message : why_void(changed, last_op);
+    reason = changed.stop() ? changed.stop()->message : why_invalid(changed, last_op);
   } catch (const Unavailable& unavailable) {
     reason = unavailable.what();
   }

@@ -1,4 +1,4 @@
-#include "blame/suspect.h"
+#include "blame/wrong_element.h"
 
 #include <algorithm>
 
@@ -7,11 +7,11 @@
 namespace nanhunt {
 namespace {
 
-using Wrong = Suspect::Wrong;
-using Reasons = std::vector<Reason>;
+using Wrong = WrongElement::Kind;
+using Contributors = std::vector<Contributor>;
 
 // A value counts as large while it is this far above the rest of its tensor, or above 1.
-constexpr double kProminent = 8;
+constexpr double kOutlyingSize = 8;
 constexpr double kLargeByItself = 100;
 // A constant divisor above this is an ordinary temperature or unit.
 constexpr double kLeastScale = 1e-4;
@@ -38,18 +38,18 @@ bool picks(const Node& node) {
          (combines && (node.combine == Combine::Max || node.combine == Combine::Min));
 }
 
-class Step {
+class ContributorSearch {
  public:
-  Step(Elements& elements, const Suspect& suspect)
+  ContributorSearch(Elements& elements, const WrongElement& wrong)
       : elements_(elements),
-        suspect_(suspect),
-        element_(suspect.element),
+        wrong_(wrong),
+        element_(wrong.element),
         node_(*elements.node(element_)),
         value_(elements.at(element_)) {}
 
-  Reasons reasons() {
+  Contributors contributors() {
     if (const std::optional<Element> source = elements_.copied_from(element_)) {
-      return {{suspect_.moved_to(behind_replacement(*source))}};
+      return {{wrong_.moved_to(behind_replacement(*source))}};
     }
     if (node_.args.empty() || is_complex(elements_.arg_tensor(element_, 0).dtype)) {
       return {};
@@ -74,20 +74,20 @@ class Step {
 
  private:
   bool is(Primitive primitive) const { return node_.primitive == primitive; }
-  bool is(Wrong wrong) const { return suspect_.wrong == wrong; }
+  bool is(Wrong kind) const { return wrong_.kind == kind; }
   Element arg(size_t index) { return elements_.arg(element_, index); }
   Element element_of(const Term& term) { return elements_.arg(element_, term.arg, term.position); }
 
-  Reason large(const Element& element) {
+  Contributor large(const Element& element) {
     const double size = std::fabs(elements_.at(element));
     return {{element, Wrong::TooLarge},
-            !(size < kLargeByItself) || prominence(elements_, element) >= kProminent};
+            !(size < kLargeByItself) || relative_size(elements_, element) >= kOutlyingSize};
   }
-  static Reason small(const Element& element) { return {{element, Wrong::TooSmall}}; }
-  static Reason outside(const Element& element, double one_end, double other_end) {
+  static Contributor small(const Element& element) { return {{element, Wrong::TooSmall}}; }
+  static Contributor outside(const Element& element, double one_end, double other_end) {
     return {{element, Wrong::Outside, std::min(one_end, other_end), std::max(one_end, other_end)}};
   }
-  static Reason contributing(Reason reason) { return {reason.suspect, false}; }
+  static Contributor contributing(Contributor contributor) { return {contributor.wrong, false}; }
 
   // A constant that stands in for NaN or Inf, as nan_to_num's does, only hides the fault.
   Element behind_replacement(const Element& chosen) {
@@ -121,24 +121,24 @@ class Step {
                                                    : std::optional<size_t>(second ? 1 : 0);
   }
 
-  Reasons of_pick() {
+  Contributors of_pick() {
     // What a clamp cut off lay further out still.
     if (const std::optional<size_t> bound = constant_side()) {
       const double other = elements_.at(arg(1 - *bound));
-      const bool was_as_wrong = is(Wrong::Outside)    ? suspect_.excess(other) >= 0
+      const bool was_as_wrong = is(Wrong::Outside)    ? wrong_.excess(other) >= 0
                                 : is(Wrong::TooLarge) ? !(std::fabs(other) < std::fabs(value_))
                                                       : std::fabs(other) <= std::fabs(value_);
-      return {{suspect_.moved_to(arg(1 - *bound)), was_as_wrong}};
+      return {{wrong_.moved_to(arg(1 - *bound)), was_as_wrong}};
     }
     const std::vector<Term> all = terms();
     const auto chosen = std::ranges::find(all, value_, &Term::value);
     if (chosen == all.end()) {
       return {};
     }
-    return {{suspect_.moved_to(element_of(*chosen)), !is(Wrong::TooSmall)}};
+    return {{wrong_.moved_to(element_of(*chosen)), !is(Wrong::TooSmall)}};
   }
 
-  Reasons of_sum() {
+  Contributors of_sum() {
     const std::vector<Term> all = terms();
     if (all.empty()) {
       return {};
@@ -152,43 +152,43 @@ class Step {
       const double shift = all[*constant].value;
       if (is(Wrong::TooSmall)) {
         // An epsilon leaves the other term small; anything larger has cancelled it.
-        return {
-            {small(element_of(varying)).suspect, std::fabs(varying.value) <= std::fabs(value_)}};
+        return {{small(element_of(varying)).wrong, std::fabs(varying.value) <= std::fabs(value_)}};
       }
       const double sign = is(Primitive::Sub) && varying.arg == 1 ? -1 : 1;
-      return {outside(element_of(varying), sign * (suspect_.low - shift),
-                      sign * (suspect_.high - shift))};
+      return {
+          outside(element_of(varying), sign * (wrong_.low - shift), sign * (wrong_.high - shift))};
     }
     if (is(Wrong::TooSmall)) {
-      return {{small(element_of(all.front())).suspect, all.size() == 1},
+      return {{small(element_of(all.front())).wrong, all.size() == 1},
               contributing(small(element_of(all.back())))};
     }
-    const bool too_low = value_ <= suspect_.low;
+    const bool too_low = value_ <= wrong_.low;
     const Term& worst = too_low ? *std::ranges::min_element(all, {}, &Term::value)
                                 : *std::ranges::max_element(all, {}, &Term::value);
     return {unusual(element_of(worst))};
   }
 
   // An element that may be wrong by its size, or by a sign that few in its tensor have.
-  Reason unusual(const Element& element) {
+  Contributor unusual(const Element& element) {
     const double value = elements_.at(element);
-    if (value >= 0 || prominence(elements_, element) >= kProminent) {
-      return {large(element).suspect, prominence(elements_, element) >= kProminent};
+    if (value >= 0 || relative_size(elements_, element) >= kOutlyingSize) {
+      return {large(element).wrong, relative_size(elements_, element) >= kOutlyingSize};
     }
-    const std::vector<double> all = elements_.peers(element).values();
+    const std::vector<double> all = elements_.tensor_or_sample(element).values();
     const int64_t negative = std::ranges::count_if(all, [](double other) { return other < 0; });
-    return {outside(element, 0, HUGE_VAL).suspect, 4 * negative <= std::ssize(all)};
+    return {outside(element, 0, HUGE_VAL).wrong, 4 * negative <= std::ssize(all)};
   }
 
-  Reason larger_factor(const Element& first, const Element& second) {
+  Contributor larger_factor(const Element& first, const Element& second) {
     const auto rank = [&](const Element& factor) {
       const double size = std::fabs(elements_.at(factor));
-      return std::isfinite(size) ? std::max(size, 1.0) * prominence(elements_, factor) : HUGE_VAL;
+      return std::isfinite(size) ? std::max(size, 1.0) * relative_size(elements_, factor)
+                                 : HUGE_VAL;
     };
     return large(rank(first) >= rank(second) ? first : second);
   }
 
-  Reasons of_product() {
+  Contributors of_product() {
     const Element first = arg(0);
     const Element second = arg(1);
     const double a = elements_.at(first);
@@ -210,15 +210,15 @@ class Step {
     const std::optional<size_t> constant = constant_side();
     if (constant && (!divides || *constant == 1) && (*constant == 0 ? a : b) != 0) {
       const double factor = *constant == 0 ? 1 / a : divides ? b : 1 / b;
-      return {outside(arg(1 - *constant), suspect_.low * factor, suspect_.high * factor)};
+      return {outside(arg(1 - *constant), wrong_.low * factor, wrong_.high * factor)};
     }
-    if (value_ < 0 && suspect_.low >= 0) {
+    if (value_ < 0 && wrong_.low >= 0) {
       return {outside(a < 0 ? first : second, 0, HUGE_VAL)};
     }
-    return {divides ? unusual(first) : unusual(larger_factor(first, second).suspect.element)};
+    return {divides ? unusual(first) : unusual(larger_factor(first, second).wrong.element)};
   }
 
-  Reasons of_sum_of_products() {
+  Contributors of_sum_of_products() {
     const std::array<Tensor, 2> factors = {elements_.arg_tensor(element_, 0),
                                            elements_.arg_tensor(element_, 1)};
     const std::array from = {elements_.sources(element_, 0), elements_.sources(element_, 1)};
@@ -243,20 +243,21 @@ class Step {
     if (is(Wrong::TooSmall)) {
       return {contributing(small(elements_.at(first) == 0 ? first : second))};
     }
-    const Reason factor = larger_factor(first, second);
-    const bool explains = is(Wrong::TooLarge) || prominence(elements_, element_) >= kProminent;
+    const Contributor factor = larger_factor(first, second);
+    const bool explains =
+        is(Wrong::TooLarge) || relative_size(elements_, element_) >= kOutlyingSize;
     return {explains ? factor : contributing(factor)};
   }
 
-  Reasons of_function() {
+  Contributors of_function() {
     using enum Primitive;
     const Element x = arg(0);
     if (is(Neg)) {
-      return {is(Wrong::Outside) ? outside(x, -suspect_.high, -suspect_.low)
-                                 : Reason{suspect_.moved_to(x)}};
+      return {is(Wrong::Outside) ? outside(x, -wrong_.high, -wrong_.low)
+                                 : Contributor{wrong_.moved_to(x)}};
     }
     if (is(Floor) || is(Ceil) || is(Trunc) || is(Round)) {
-      return {{suspect_.moved_to(x), !is(Wrong::TooSmall)}};
+      return {{wrong_.moved_to(x), !is(Wrong::TooSmall)}};
     }
     const double exponent = is(Pow) ? elements_.at(arg(1)) : is(Rsqrt) ? -1 : 1;
     if (is(Pow) && elements_.is_constant(x) && !elements_.is_constant(arg(1))) {
@@ -264,24 +265,25 @@ class Step {
     }
     const bool keeps_order = is(Pow) || is(Rsqrt) || is(Sqrt) || is(Cbrt) || is(Abs);
     if (keeps_order && is(Wrong::Outside)) {
-      if (value_ < suspect_.high || exponent <= 0 || suspect_.high < 0) {
+      if (value_ < wrong_.high || exponent <= 0 || wrong_.high < 0) {
         return {contributing(unusual(x))};
       }
-      const double limit = std::pow(suspect_.high, is(Sqrt) ? 2 : is(Cbrt) ? 3 : 1 / exponent);
+      const double limit = std::pow(wrong_.high, is(Sqrt) ? 2 : is(Cbrt) ? 3 : 1 / exponent);
       return {outside(x, -limit, limit)};
     }
     if (keeps_order) {
       return {is(Wrong::TooLarge) == (exponent > 0) ? large(x) : small(x)};
     }
     if (is(Log) && value_ < 0 && !is(Wrong::TooSmall)) {
-      return {{small(x).suspect, is(Wrong::TooLarge)}};
+      return {{small(x).wrong, is(Wrong::TooLarge)}};
     }
     // An exponential overflows or vanishes, and a sigmoid saturates, for a large argument.
-    return is_inexact(elements_.dtype(x)) && node_.args.size() == 1 ? Reasons{large(x)} : Reasons{};
+    return is_inexact(elements_.dtype(x)) && node_.args.size() == 1 ? Contributors{large(x)}
+                                                                    : Contributors{};
   }
 
   Elements& elements_;
-  const Suspect& suspect_;
+  const WrongElement& wrong_;
   const Element& element_;
   const Node& node_;
   double value_;
@@ -294,13 +296,13 @@ bool is_ordering(Primitive primitive) {
 
 }  // namespace
 
-double prominence(Elements& elements, const Element& element) {
-  const double typical = typical_size(elements.peers(element));
+double relative_size(Elements& elements, const Element& element) {
+  const double typical = typical_size(elements.tensor_or_sample(element));
   return typical == 0 ? 1 : std::fabs(elements.at(element)) / typical;
 }
 
-std::vector<Reason> reasons_for(Elements& elements, const Suspect& suspect) {
-  return Step(elements, suspect).reasons();
+std::vector<Contributor> contributors_of(Elements& elements, const WrongElement& wrong) {
+  return ContributorSearch(elements, wrong).contributors();
 }
 
 bool has_saturated(Elements& elements, Element element) {
@@ -365,7 +367,7 @@ std::optional<Element> comparison_behind(Elements& elements, Element flag) {
   }
 }
 
-std::optional<Suspect> suspect_in(Elements& elements, const Element& comparison) {
+std::optional<WrongElement> wrong_side_of(Elements& elements, const Element& comparison) {
   using enum Primitive;
   const Primitive primitive = elements.node(comparison)->primitive;
   if (!is_ordering(primitive)) {
@@ -385,9 +387,9 @@ std::optional<Suspect> suspect_in(Elements& elements, const Element& comparison)
   };
   const size_t varies = rank(sides[1]) > rank(sides[0]) ? 1 : 0;
   const bool first_is_less = (primitive == Lt || primitive == Le) == (elements.at(comparison) != 0);
-  Suspect suspect{sides[varies]};
-  (first_is_less == (varies == 0) ? suspect.low : suspect.high) = elements.at(sides[1 - varies]);
-  return std::isfinite(elements.at(sides[0]) - elements.at(sides[1])) ? std::optional(suspect)
+  WrongElement wrong{sides[varies]};
+  (first_is_less == (varies == 0) ? wrong.low : wrong.high) = elements.at(sides[1 - varies]);
+  return std::isfinite(elements.at(sides[0]) - elements.at(sides[1])) ? std::optional(wrong)
                                                                       : std::nullopt;
 }
 
