@@ -154,7 +154,7 @@ def trace_unseen(model):
     def step(data):
         logs = traced(data)
         graphs.append(v1.get_default_graph())
-        graphs[0].nanhunt_notes.complete = False
+        graphs[0].nanhunt_annotations.complete = False
         return logs
 
     model.train_step = step

@@ -12,9 +12,9 @@ import nanhunt
 from helpers import bisect, faithful_replay, first_finding, read_graph
 from nanhunt.tensorflow import internals
 from nanhunt.tensorflow.capture import compiled_ops
-from nanhunt.tensorflow.checks import state
+from nanhunt.tensorflow.capture.thread_state import thread
+from nanhunt.tensorflow.checks import norms
 from nanhunt.tensorflow.core import devices, tensors
-from nanhunt.tensorflow.core.origin import thread
 from tensorflow_helpers import normal, record_forked, recording
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -130,10 +130,10 @@ def test_eager_draws_leave_the_device(tmp_path, gpu, monkeypatch):
 
 def test_a_narrow_tensor_is_measured_in_chunks(monkeypatch):
     sizes, cast = [], tf.cast
-    monkeypatch.setattr(state, "_CHUNK", 16)
+    monkeypatch.setattr(norms, "_CHUNK", 16)
     monkeypatch.setattr(tf, "cast", lambda x, to: sizes.append(x.shape) or cast(x, to))
     x = normal(5, 7, dtype="float16")
-    (measured,) = state.measure([x])
+    (measured,) = norms.measure([x])
     assert measured.norm == pytest.approx(np.linalg.norm(np.float32(x)), 1e-6)
     assert sizes == [[16], [16], [3]]
 

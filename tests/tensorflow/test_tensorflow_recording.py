@@ -15,9 +15,9 @@ from helpers import (
     read_summary,
     sites_named,
 )
-from nanhunt.tensorflow import internals
-from nanhunt.tensorflow.capture import hooks, selftest, step
-from nanhunt.tensorflow.core import notes
+from nanhunt.tensorflow import hooks, internals
+from nanhunt.tensorflow.capture import recorded_step, selftest
+from nanhunt.tensorflow.core import graph_annotations
 from nanhunt.tensorflow.lowering import lowerer
 from tensorflow_helpers import names_with_role, normal, ops_of, recording, same_bits
 
@@ -88,10 +88,14 @@ def before_the_hooks(monkeypatch):
     def trace(function, *args):
         hooks.prepare()
         with monkeypatch.context() as patch:
-            patch.setattr(notes.Notes, "__init__", lambda self, complete: init(self, False))
+            patch.setattr(
+                graph_annotations.GraphAnnotations,
+                "__init__",
+                lambda self, complete: init(self, False),
+            )
             function(*args)
 
-    init = notes.Notes.__init__
+    init = graph_annotations.GraphAnnotations.__init__
     return trace
 
 
@@ -378,14 +382,14 @@ def test_unseeded_draws_iterators_and_python_calls_happen_once(path):
 
 
 def test_a_long_step_is_worked_off_as_it_runs(monkeypatch, path):
-    monkeypatch.setattr(step, "_MAX_WAITING_EVENTS", 3)
+    monkeypatch.setattr(recorded_step, "_MAX_WAITING_EVENTS", 3)
     with recording(path):
         root_step(tf.Variable([1.0, 2.0]))(tf.constant([1.0, 0.0]))
     assert first_finding(path)["cause"] == "singular-gradient"
 
 
 def test_a_failure_of_the_recorder_only_warns(monkeypatch, path):
-    monkeypatch.setattr(step.Tap, "before_op", lambda *_: 1 / 0)
+    monkeypatch.setattr(recorded_step.VariableTracker, "before_op", lambda *_: 1 / 0)
     with pytest.warns(RuntimeWarning, match="ZeroDivisionError"), recording(path):
         total = tf.reduce_sum(tf.ones(3))
     assert (float(total), path.exists()) == (3, False)
@@ -394,15 +398,15 @@ def test_a_failure_of_the_recorder_only_warns(monkeypatch, path):
 def test_a_changed_private_api_names_the_supported_versions(monkeypatch):
     hooks.prepare()
     selftest.run_selftest()
-    monkeypatch.setattr(hooks, "_is_tested", False)
+    monkeypatch.setattr(selftest, "_is_tested", False)
     # As if the tape no longer handed an op's attributes to its gradient rule.
-    undo = internals.replace(
+    undo = internals.install_hook(
         "gradient_rule", lambda rule, kind, attrs, *rest: rule(kind, (*attrs,), *rest)
     )
     try:
         with pytest.raises(
             RuntimeError, match=r"ops are linked.*supports TensorFlow 2\.19 to 2\.\d+"
         ):
-            hooks.check_hooks()
+            selftest.check_hooks()
     finally:
         undo()

@@ -16,7 +16,7 @@ from helpers import (
 )
 from nanhunt.catch import exits
 from nanhunt.tensorflow import prepare
-from nanhunt.tensorflow.core import notes
+from nanhunt.tensorflow.core import graph_annotations
 from session_programs import Training, graph_mode, rows, v1, weights
 from tensorflow_helpers import (
     end_with_an_error,
@@ -46,9 +46,9 @@ def watch(function, folder, **options):
     return nanhunt.watch(function, path=folder, diagnosis_seconds=0, **options)
 
 
-def forget_notes(graph):
+def forget_annotations(graph):
     """As if it had been built before nanhunt was set up."""
-    graph.nanhunt_notes = notes.Notes(complete=False)
+    graph.nanhunt_annotations = graph_annotations.GraphAnnotations(complete=False)
 
 
 def failure_of(step, data):
@@ -69,12 +69,12 @@ def check_replay(training, path):
     return loss, outputs
 
 
-@pytest.mark.parametrize("has_notes", [True, False], ids=["noted", "inferred"])
+@pytest.mark.parametrize("has_annotations", [True, False], ids=["annotated", "inferred"])
 @pytest.mark.parametrize("model", ["convolution", "recurrence", "nested_loops", "embedding"])
-def test_a_replay_gives_the_variables_of_the_run(model, has_notes, graph, tmp_path):
+def test_a_replay_gives_the_variables_of_the_run(model, has_annotations, graph, tmp_path):
     training = Training(getattr(programs, model))
-    if not has_notes:
-        forget_notes(graph)
+    if not has_annotations:
+        forget_annotations(graph)
     loss, outputs = check_replay(training, tmp_path / "step.h5")
     assert model == "convolution" or np.allclose(outputs["loss"], loss)
     trained = {f"grad.{each.op.name}" for each in v1.trainable_variables()}
@@ -121,11 +121,11 @@ def test_a_healthy_training_keeps_its_bits_its_elements_and_its_graph(is_old, tm
     assert [bisect(trace)["verdict"] for trace in tmp_path.glob("*.h5")] == ["clean"] * 3
 
 
-@pytest.mark.parametrize("has_notes", [True, False], ids=["noted", "inferred"])
-def test_a_failure_points_at_the_line_that_built_the_op(has_notes, graph, tmp_path):
+@pytest.mark.parametrize("has_annotations", [True, False], ids=["annotated", "inferred"])
+def test_a_failure_points_at_the_line_that_built_the_op(has_annotations, graph, tmp_path):
     training, calls = Training(programs.regression), []
-    if not has_notes:
-        forget_notes(graph)
+    if not has_annotations:
+        forget_annotations(graph)
 
     def step(number):
         calls.append((number, training.state()))

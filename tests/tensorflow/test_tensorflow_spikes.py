@@ -68,8 +68,8 @@ def test_the_step_is_traced_with_its_own_loss_and_rate(name, tmp_path):
 
 
 def test_a_large_eager_step_is_copied_for_a_spike(tmp_path, monkeypatch):
-    monkeypatch.setattr("nanhunt.tensorflow.watch.saving._MAX_SAVED_BYTES", 0)
-    monkeypatch.setattr("nanhunt.tensorflow.watch.saving._SMALL_BYTES", 16)
+    monkeypatch.setattr("nanhunt.tensorflow.watch.snapshots._MAX_SAVED_BYTES", 0)
+    monkeypatch.setattr("nanhunt.tensorflow.watch.snapshots._SMALL_BYTES", 16)
     train, rate_at = PROGRAMS["eager"]
     assert same_bits(watched(train, tmp_path), unwatched(train))
     last = read_graph(check_trace(tmp_path, rate_at))["history"][-1]
@@ -77,7 +77,7 @@ def test_a_large_eager_step_is_copied_for_a_spike(tmp_path, monkeypatch):
 
 
 def test_without_a_copy_there_is_no_trace(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("nanhunt.tensorflow.watch.saving._SMALL_BYTES", 16)
+    monkeypatch.setattr("nanhunt.tensorflow.watch.snapshots._SMALL_BYTES", 16)
     train, _ = PROGRAMS["eager"]
     options = {"path": tmp_path, "spikes": True, "snapshot_every": 0}
     weights = train(lambda step: nanhunt.watch(step, **options), [])

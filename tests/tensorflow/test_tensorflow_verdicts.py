@@ -198,7 +198,7 @@ def test_an_update_outside_the_step_is_held(way, tmp_path):
 
 @pytest.mark.parametrize("room", [0, 1 << 20], ids=["not copied", "copied"])
 def test_a_nan_that_the_update_makes(room, monkeypatch, tmp_path):
-    monkeypatch.setattr("nanhunt.tensorflow.watch.saving._MAX_SAVED_BYTES", room)
+    monkeypatch.setattr("nanhunt.tensorflow.watch.snapshots._MAX_SAVED_BYTES", room)
     weight, optimizer = tf.Variable(tf.ones(2000)), keras.optimizers.Adam(epsilon=0)
 
     def step(x):

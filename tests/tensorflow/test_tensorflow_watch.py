@@ -10,7 +10,7 @@ import tensorflow as tf
 import nanhunt
 from helpers import bisect, faithful_replay, first_finding, marked_line, read_graph, read_summary
 from nanhunt.catch import exits
-from nanhunt.tensorflow.capture import randomness
+from nanhunt.tensorflow.capture import repeatable_random
 from tensorflow_helpers import end_with_an_error, normal, same_bits
 
 both_ways = pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "function"])
@@ -135,7 +135,7 @@ def test_eager_draws_are_given_again(tmp_path, large):
 
 def test_the_option_makes_a_functions_draws_repeatable(tmp_path, large, monkeypatch):
     tf.random.set_seed(None)
-    monkeypatch.setattr(randomness, "_is_on", False)
+    monkeypatch.setattr(repeatable_random, "_is_on", False)
     nanhunt.tensorflow.repeatable_random()
     step = watch(tf.function(fails_on_a_rare_draw()), tmp_path)
     finding = failure_of(step, [tf.constant(1.0)] * 2000)

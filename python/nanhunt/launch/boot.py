@@ -48,7 +48,7 @@ def _install_keras(package: str) -> None:
         session = _session()
         # Keras 3 has its own turn first, which must not fall inside the import below.
         importlib.import_module("keras")
-        command = importlib.import_module("nanhunt.keras.command")
+        command = importlib.import_module("nanhunt.keras.launch")
         command.install(session, importlib.import_module(package))
     except Exception as problem:
         warn_unchecked(f"nanhunt cannot record Keras: {problem!r}", "keras")

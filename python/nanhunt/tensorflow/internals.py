@@ -33,7 +33,9 @@ def unsupported(problem: object) -> Unsupported:
 names = PrivateNames("tensorflow", "TensorFlow", tf.__version__)
 names.refuse_before(OLDEST)
 
-LINKS = Limitation("gradient ops show the line of `tape.gradient`, and their causes are less exact")
+GRADIENT_LINKS = Limitation(
+    "gradient ops show the line of `tape.gradient`, and their causes are less exact"
+)
 GRAPH_GRADIENTS = Limitation("the gradients of `tf.gradients` are not checked", hides_failures=True)
 LITERALS = Limitation("reports give a constant as it was rounded, not as it was written")
 RETRACING = Limitation(
@@ -56,7 +58,7 @@ _ALL_REDUCE = "tensorflow.python.distribute.cross_device_ops:CollectiveAllReduce
 _SESSION = "tensorflow.python.client.session:BaseSession"
 
 # The functions that are wrapped.
-_PLACES = {
+_HOOK_POINTS = {
     "fast_path": names.place(f"{_RUNTIME}:TFE_Py_FastPathExecute"),
     "execute": names.place(f"{_RUNTIME}:TFE_Py_Execute"),
     "call_function": names.place(f"{_FUNCTIONS}.atomic_function:AtomicFunction.call_flat"),
@@ -66,18 +68,18 @@ _PLACES = {
     "fetch": names.place(f"{_OPS}:_EagerTensorBase._numpy"),
     "graph_op": names.place(f"{_OPS}:Graph._create_op_helper"),
     "graph_constant": names.place(f"{_OPS}:_create_graph_constant", LITERALS),
-    "tape_op": names.place(f"{_EAGER}.execute:record_gradient", LINKS),
-    "tape_call": names.place(f"{_EAGER}.record:record_operation", LINKS),
+    "tape_op": names.place(f"{_EAGER}.execute:record_gradient", GRADIENT_LINKS),
+    "tape_call": names.place(f"{_EAGER}.record:record_operation", GRADIENT_LINKS),
     "tape_begin": (tf.GradientTape, "__enter__"),
     "invalid_argument": (tf.errors.InvalidArgumentError, "__init__"),
     "tape_gradient": names.place(f"{_EAGER}.imperative_grad:imperative_grad"),
-    "gradient_rule": names.place(f"{_EAGER}.backprop:_gradient_function", LINKS),
+    "gradient_rule": names.place(f"{_EAGER}.backprop:_gradient_function", GRADIENT_LINKS),
     "graph_gradient": names.place(f"{_KERNELS}.gradients_util:_GradientsHelper", GRAPH_GRADIENTS),
     "eager_custom_gradient": names.place(
-        f"{_KERNELS}.custom_gradient:_eager_mode_decorator", LINKS
+        f"{_KERNELS}.custom_gradient:_eager_mode_decorator", GRADIENT_LINKS
     ),
     "graph_custom_gradient": names.place(
-        f"{_KERNELS}.custom_gradient:_graph_mode_decorator", LINKS
+        f"{_KERNELS}.custom_gradient:_graph_mode_decorator", GRADIENT_LINKS
     ),
     "session_run": names.place(f"{_SESSION}._call_tf_sessionrun", SESSIONS),
     "session_partial_run": names.place(f"{_SESSION}._call_tf_sessionprun", SESSIONS),
@@ -98,7 +100,7 @@ _PLACES = {
     },
 }
 _register_gradient_rule = names.find(
-    f"{_RUNTIME}:TFE_Py_RegisterGradientFunction", LINKS, lambda rule: None
+    f"{_RUNTIME}:TFE_Py_RegisterGradientFunction", GRADIENT_LINKS, lambda rule: None
 )
 
 # What writes files without Python's seeing it. A release that lacks one has nothing to stop.
@@ -129,13 +131,15 @@ _definition_named = names.find(f"{_EAGER}.context:get_function_def")
 anonymous_name = names.find(f"{_EAGER}.context:anonymous_name")
 global_seed = names.find(f"{_EAGER}.context:global_seed", DRAWS)
 op_definition = names.find("tensorflow.python.framework.op_def_registry:get")
-_gradient_rules = names.find(f"{_OPS}:_gradient_registry", LINKS, None)
+_gradient_rules = names.find(f"{_OPS}:_gradient_registry", GRADIENT_LINKS, None)
 
 _make_decorator = names.find(
-    "tensorflow.python.util.tf_decorator:make_decorator", LINKS, lambda model, wrapper: wrapper
+    "tensorflow.python.util.tf_decorator:make_decorator",
+    GRADIENT_LINKS,
+    lambda model, wrapper: wrapper,
 )
 
-untaped = names.find(f"{_EAGER}.record:stop_recording")
+tapes_stopped = names.find(f"{_EAGER}.record:stop_recording")
 _has_no_tape = names.find(f"{_RUNTIME}:TFE_Py_TapeSetIsEmpty")
 _tapes_are_stopped = names.find(f"{_RUNTIME}:TFE_Py_TapeSetIsStopped")
 _restart_tapes = names.find(f"{_RUNTIME}:TFE_Py_TapeSetRestartOnThread")
@@ -197,11 +201,13 @@ Operation = Any
 # One traced graph, as TensorFlow registers and calls it.
 Function = Any
 Dataset = Any
+# The function that a hook wraps.
+Original = Callable[..., Any]
 
 
-def replace(place: str, hook: Callable[..., Any]) -> Callable[[], None]:
+def install_hook(point: str, hook: Callable[..., Any]) -> Callable[[], None]:
     """Routes a function to `hook(original, ...)`. Returns what undoes that."""
-    if (found := _PLACES[place]) is None:
+    if (found := _HOOK_POINTS[point]) is None:
         return lambda: None
     owner, attribute = found
     original = getattr(owner, attribute)
@@ -211,7 +217,7 @@ def replace(place: str, hook: Callable[..., Any]) -> Callable[[], None]:
 
     def install(function: Callable[..., Any]) -> None:
         setattr(owner, attribute, function)
-        if place == "gradient_rule":
+        if point == "gradient_rule":
             _register_gradient_rule(function)
 
     # AutoGraph would otherwise rewrite the hook, and all that it calls, inside a tf.function.
@@ -281,8 +287,8 @@ def is_under_tape() -> bool:
 
 
 @contextmanager
-def taped() -> Iterator[None]:
-    """Lets tapes work again inside `untaped`."""
+def tapes_resumed() -> Iterator[None]:
+    """Lets tapes work again inside `tapes_stopped`."""
     was_stopped = _tapes_are_stopped()
     _restart_tapes()
     try:

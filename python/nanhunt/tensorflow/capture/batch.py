@@ -8,8 +8,8 @@ import numpy as np
 
 from nanhunt.tensorflow import internals
 from nanhunt.tensorflow.capture.builder import Builder
-from nanhunt.tensorflow.capture.step import Step
-from nanhunt.tensorflow.core.values import Buffer, Call, Value
+from nanhunt.tensorflow.capture.recorded_step import RecordedStep
+from nanhunt.tensorflow.core.values import Buffer, RecordedOp, Value
 
 
 class BatchTensor(NamedTuple):
@@ -19,7 +19,7 @@ class BatchTensor(NamedTuple):
     is_guess: bool = False
 
 
-def find_batch(step: Step, builder: Builder) -> dict[int, BatchTensor]:
+def find_batch(step: RecordedStep, builder: Builder) -> dict[int, BatchTensor]:
     """By the identities of the tensors. What was named is taken, and the rest is a guess."""
     named = _named(step, builder)
     if named:
@@ -40,7 +40,7 @@ def find_batch(step: Step, builder: Builder) -> dict[int, BatchTensor]:
     known = [entry.value.shape[entry.axis] for entry in named.values() if entry.value.shape]
     shapes = [builder.leaves[key].shape for key in candidates]
     sizes = known or [shape[0] for shape in shapes if shape]
-    size, replicas = next(iter(sizes), None), _replicas_of(builder.calls)
+    size, replicas = next(iter(sizes), None), _replicas_of(builder.ops)
     for key in candidates:
         value = builder.leaves[key]
         # The last batch may not split evenly.
@@ -53,12 +53,12 @@ def find_batch(step: Step, builder: Builder) -> dict[int, BatchTensor]:
     return named
 
 
-def _replicas_of(calls: Sequence[Call]) -> dict[Buffer, int | None]:
+def _replicas_of(ops: Sequence[RecordedOp]) -> dict[Buffer, int | None]:
     """For each leaf that replicas read: the one that does, if only one."""
     found: dict[Buffer, int | None] = {}
-    for call in calls:
-        replica = call.origin.replica
-        for value in call.operands if replica is not None else ():
+    for op in ops:
+        replica = op.context.replica
+        for value in op.operands if replica is not None else ():
             if value.buffer.producer is None:
                 found[value.buffer] = (
                     replica if found.get(value.buffer, replica) == replica else None
@@ -66,9 +66,9 @@ def _replicas_of(calls: Sequence[Call]) -> dict[Buffer, int | None]:
     return found
 
 
-def shares_of(batch: Sequence[Value], calls: Sequence[Call]) -> list[list[Value]]:
+def shares_of(batch: Sequence[Value], ops: Sequence[RecordedOp]) -> list[list[Value]]:
     """For each tensor of a batch that was split by rows, the replicas' shares in their order."""
-    replicas, held = _replicas_of(calls), defaultdict(list)
+    replicas, held = _replicas_of(ops), defaultdict(list)
     for value in batch:
         if (replica := replicas.get(value.buffer)) is not None and value.shape:
             held[replica].append(value)
@@ -78,7 +78,7 @@ def shares_of(batch: Sequence[Value], calls: Sequence[Call]) -> list[list[Value]
     return [list(x) for x in groups if len({(y.buffer.dtype, y.shape[1:]) for y in x}) == 1]
 
 
-def _named(step: Step, builder: Builder) -> dict[int, BatchTensor]:
+def _named(step: RecordedStep, builder: Builder) -> dict[int, BatchTensor]:
     found = {}
     for name, tensor, axis in step.batch:
         if isinstance(tensor, np.ndarray):

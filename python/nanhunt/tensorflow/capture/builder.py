@@ -13,34 +13,29 @@ import tensorflow as tf
 from nanhunt.step.recorder import RecorderOptions
 from nanhunt.tensorflow import internals
 from nanhunt.tensorflow.capture.containers import Containers
+from nanhunt.tensorflow.capture.intermediates import IntermediateCache
 from nanhunt.tensorflow.capture.interpreter import Interpreter
-from nanhunt.tensorflow.capture.nearby import Nearby
+from nanhunt.tensorflow.capture.program import function_name
 from nanhunt.tensorflow.core import devices, tensors
-from nanhunt.tensorflow.core.log import (
-    Access,
+from nanhunt.tensorflow.core.events import (
     ArgumentsEvent,
     CallEvent,
     ConstantEvent,
     Event,
     FetchEvent,
-    Node,
+    NodeInfo,
     OpEvent,
-    Tap,
+    VariableAccess,
+    VariableTracker,
 )
-from nanhunt.tensorflow.core.notes import Differentiation
-from nanhunt.tensorflow.core.origin import Origin, Run
-from nanhunt.tensorflow.core.program import function_name
+from nanhunt.tensorflow.core.graph_annotations import Differentiation
+from nanhunt.tensorflow.core.op_context import Execution, OpContext
+from nanhunt.tensorflow.core.op_kinds import COMPARISONS, FINITENESS_TESTS, STATEFUL_DRAWS
 from nanhunt.tensorflow.core.tensors import TensorType, VariableKey
-from nanhunt.tensorflow.core.traits import (
-    COMPARISONS,
-    FINITENESS_TESTS,
-    STATEFUL_DRAWS,
-    Traits,
-    traits_of,
-)
-from nanhunt.tensorflow.core.values import Buffer, Call, Value
+from nanhunt.tensorflow.core.traits import Traits, traits_of
+from nanhunt.tensorflow.core.values import FETCH, OPAQUE, Buffer, RecordedOp, Value
 from nanhunt.tensorflow.internals import Tensor
-from nanhunt.tensorflow.lowering import FETCH, OPAQUE, Argument, Lowerer, passed_on
+from nanhunt.tensorflow.lowering import Argument, Lowerer, passed_on
 
 # Their result is their first operand, at most in another shape.
 _ALIASES = frozenset(
@@ -96,7 +91,7 @@ class Builder:
     def __init__(
         self, options: RecorderOptions, data: set[int], note: Callable[[str], None]
     ) -> None:
-        self.calls: list[Call] = []
+        self.ops: list[RecordedOp] = []
         self.variables: dict[VariableKey, VariableState] = {}
         # The data leaves, by the identities of their tensors, in the order of their first use.
         self.leaves: dict[int, Value] = {}
@@ -107,12 +102,12 @@ class Builder:
         self.bad_fetches: list[Value] = []
         self.bad_tests: list[Value] = []
         # Python's latest reads, of which one may have led to an exception.
-        self.reads: deque[Call] = deque(maxlen=_MAX_READS)
+        self.reads: deque[RecordedOp] = deque(maxlen=_MAX_READS)
         # The latest op that raised.
-        self.failed: tuple[Call, Exception] | None = None
+        self.failed: tuple[RecordedOp, Exception] | None = None
         self.devices: set[str] = set()
         self.unpinned = 0
-        self.nearby = Nearby(options.pin_bytes)
+        self.intermediates = IntermediateCache(options.pin_bytes)
         self.has_other_draws = False
         # Whether an interpreted function may have got other data than its native run did.
         self.may_have_other_data = False
@@ -155,7 +150,7 @@ class Builder:
             self.leaves[internals.identity_of(tensor)] = found
         return found if isinstance(found, Value) else None
 
-    def variable(self, access: Access) -> VariableState:
+    def variable(self, access: VariableAccess) -> VariableState:
         if access.key not in self.variables:
             initial = None if access.before is None else leaf_of(access.before, "state")
             self.variables[access.key] = VariableState(initial, initial)
@@ -173,7 +168,7 @@ class Builder:
         operands: Sequence[Value | None],
         results: Sequence[TensorType],
         real_operands: Sequence[Tensor | None] = (),
-    ) -> Call:
+    ) -> RecordedOp:
         """Lowers an op, and adds it to the step unless it raised."""
         real = list(real_operands) or [None] * len(operands)
         arguments = [
@@ -185,25 +180,27 @@ class Builder:
         read = [values[position] for position in lowered.read_values]
         if computed := [value for value in read if value.buffer.producer is not None]:
             # The body is right only for these values, as a branch is.
-            self.calls.append(Call(event.kind, FETCH, event.origin, computed, event.node))
+            self.ops.append(RecordedOp(event.kind, FETCH, event.context, computed, event.node))
         used = [values[position] for position in lowered.operands]
         for dtype, array in lowered.stored:
             used.append(Value(Buffer(dtype, array.size, None, None, array, "random"), array.shape))
-        call = self._link(Call(event.kind, lowered, event.origin, used, event.node), event.run)
+        op = self._link(
+            RecordedOp(event.kind, lowered, event.context, used, event.node), event.execution
+        )
         if event.error is None:
-            self.calls.append(call)
+            self.ops.append(op)
         else:
-            self.failed = call, event.error
-        return call
+            self.failed = op, event.error
+        return op
 
-    def _link(self, call: Call, run: Run) -> Call:
-        run.call = call
-        _, _, forward, function = call.origin.role
-        call.forward = forward.call if isinstance(forward, Run) else None
-        reads_floats = any(value.buffer.dtype.is_inexact for value in call.operands)
-        if isinstance(function, Run) and function.call is None and reads_floats:
-            function.call = call
-        return call
+    def _link(self, op: RecordedOp, execution: Execution) -> RecordedOp:
+        execution.op = op
+        _, _, forward, function = op.context.role
+        op.forward = forward.op if isinstance(forward, Execution) else None
+        reads_floats = any(value.buffer.dtype.is_inexact for value in op.operands)
+        if isinstance(function, Execution) and function.op is None and reads_floats:
+            function.op = op
+        return op
 
     def _constant(self, event: ConstantEvent) -> None:
         tensor = event.tensor
@@ -216,7 +213,7 @@ class Builder:
                 return
             if event.literal is not None and value.buffer.size == 1 and value.buffer.dtype.is_float:
                 value.buffer.literal = event.literal
-        role = event.origin.role
+        role = event.context.role
         if (
             role.phase == "backward"
             and role.gradient is None
@@ -224,7 +221,7 @@ class Builder:
             and value.buffer.dtype.is_float
         ):
             # The seed of a backward pass is an op, so that gradients can be seen to flow from it.
-            seed = OpEvent("OnesLike", (), [], event.origin, Run())
+            seed = OpEvent("OnesLike", (), [], event.context, Execution())
             kind = TensorType(value.buffer.dtype, value.shape)
             value = self.emit(seed, [None], [kind]).add_result(*kind, value.buffer.counts)
         self.bind(tensor, value)
@@ -250,9 +247,9 @@ class Builder:
         if event.error is not None and kind == "Assert" and operands[0] is not None:
             self._assertion(event, operands[0], event.error)
         elif event.error is not None:
-            call = self.emit(event, operands, [], real)
+            op = self.emit(event, operands, [], real)
             self._pin(operands, real)
-            self.nearby.note(call, zip(operands, real, strict=False))
+            self.intermediates.add(op, zip(operands, real, strict=False))
         elif kind == "ReadVariableOp":
             self._alias(operands[0], event.outputs[0])
         elif kind == "AssignVariableOp" and event.variables:
@@ -262,11 +259,11 @@ class Builder:
 
     def _assertion(self, event: OpEvent, condition: Value, error: Exception) -> None:
         """It takes the place of the branch that guards it."""
-        last = self.calls[-1] if self.calls else None
+        last = self.ops[-1] if self.ops else None
         if last and last.lowered is FETCH and last.operands[0].buffer is condition.buffer:
-            self.calls.pop()
-        self.failed = Call(event.kind, FETCH, event.origin, [condition], event.node), error
-        self.nearby.note(self.failed[0], ())
+            self.ops.pop()
+        self.failed = RecordedOp(event.kind, FETCH, event.context, [condition], event.node), error
+        self.intermediates.add(self.failed[0], ())
 
     def _alias(self, source: Any, result: Tensor) -> None:
         if isinstance(source, Value):
@@ -274,7 +271,7 @@ class Builder:
         if source is not None:
             self.bind(result, source)
 
-    def _assign(self, access: Access, value: Value | None, contents: Tensor) -> None:
+    def _assign(self, access: VariableAccess, value: Value | None, contents: Tensor) -> None:
         state = self.variable(access)
         if state.initial is None:
             # A variable that the step builds is starting state, however it was initialised.
@@ -323,27 +320,29 @@ class Builder:
             operands, real = [leaf_of(tensor, "random") for tensor, _ in typed], []
             draws = [value for value in operands if value is not None]
             lowered = passed_on(tuple(kind for _, kind in typed))
-            call = self._link(Call(event.kind, lowered, event.origin, draws, event.node), event.run)
-            self.calls.append(call)
+            op = self._link(
+                RecordedOp(event.kind, lowered, event.context, draws, event.node), event.execution
+            )
+            self.ops.append(op)
         else:
-            call = self.emit(event, operands, [kind for _, kind in typed], real)
-        self._finish(call, [tensor for tensor, _ in typed])
+            op = self.emit(event, operands, [kind for _, kind in typed], real)
+        self._finish(op, [tensor for tensor, _ in typed])
         for position, tensor in event.written.items():
             self.variable(event.variables[position]).current = self.value_of(tensor)
-        if _is_birth(call, operands):
-            call.is_birth = True
+        if _is_birth(op, operands):
+            op.is_birth = True
             self._pin(operands, real)
-        results = zip(call.results, (tensor for tensor, _ in typed), strict=True)
-        self.nearby.note(call, [*zip(operands, real, strict=False), *results])
+        results = zip(op.results, (tensor for tensor, _ in typed), strict=True)
+        self.intermediates.add(op, [*zip(operands, real, strict=False), *results])
 
-    def _finish(self, call: Call, results: Sequence[Tensor]) -> None:
+    def _finish(self, op: RecordedOp, results: Sequence[Tensor]) -> None:
         for position, tensor in enumerate(results):
             kind = tensors.type_of(tensor)
             assert kind is not None
             # The reserve spaces of a batch norm may be uninitialised.
-            is_scratch = call.kind.startswith("FusedBatchNorm") and position >= 3
-            value = call.add_result(*kind, None if is_scratch else tensors.count(tensor))
-            if call.lowered.body is None:
+            is_scratch = op.kind.startswith("FusedBatchNorm") and position >= 3
+            value = op.add_result(*kind, None if is_scratch else tensors.count(tensor))
+            if op.lowered.body is None:
                 value.buffer.contents = tensors.array_of(tensor)
             self.bind(tensor, value)
             self.devices.add(tensor.device)
@@ -361,19 +360,19 @@ class Builder:
 
     def _call(self, event: CallEvent) -> None:
         """Interprets a function on copies of its variables. The results stand for the real ones."""
-        traits, tap = traits_of(event.function), Tap(self.feed)
+        traits, tracker = traits_of(event.function), VariableTracker(self.feed)
         for access in event.variables.values():
             self.variable(access)
         if traits.has_collectives:
             self._opaque_call(event, "it communicates with other replicas")
             return
         self.note_draws(traits)
-        takes_more = traits.consumes and not event.first.elements
+        takes_more = traits.consumes_input and not event.first.elements
         self.may_have_other_data |= takes_more or traits.loops_over_dataset or traits.calls_python
-        interpreter = Interpreter(tap, self.note, event.first)
+        interpreter = Interpreter(tracker, self.note, event.first)
         try:
-            with _variables_for(event, tap) as inputs:
-                results = interpreter.call(event.function, inputs, event.origin, event.run)
+            with _variables_for(event, tracker) as inputs:
+                results = interpreter.call(event.function, inputs, event.context, event.execution)
         except tf.errors.OpError as error:
             if event.error is None:
                 self.failed = None
@@ -393,21 +392,23 @@ class Builder:
         self.note(f"The function {name} could not be interpreted, since {reason}.")
         operands = [self.value_of(tensor) for tensor in event.inputs]
         operands += [self.variable(access).current for access in event.variables.values()]
-        call = Call(name, OPAQUE, event.origin, [value for value in operands if value is not None])
-        self.calls.append(self._link(call, event.run))
-        self._finish(call, [tensor for tensor in event.outputs if tensors.type_of(tensor)])
+        op = RecordedOp(
+            name, OPAQUE, event.context, [value for value in operands if value is not None]
+        )
+        self.ops.append(self._link(op, event.execution))
+        self._finish(op, [tensor for tensor in event.outputs if tensors.type_of(tensor)])
 
     def _fetch(self, event: FetchEvent) -> None:
         value = self.lookup(event.tensor)
         if not isinstance(value, Value):
             return
-        call = Call(event.tested_by or "numpy", FETCH, event.origin, [value])
+        op = RecordedOp(event.tested_by or "numpy", FETCH, event.context, [value])
         if event.tested_by is None:
-            self.reads.append(call)
+            self.reads.append(op)
             if value.is_bad and not value.buffer.is_constant:
                 self.bad_fetches.append(value)
         if value.buffer.producer is not None:
-            self.calls.append(call)
+            self.ops.append(op)
 
     def _differentiation(self, found: Differentiation) -> None:
         targets = [self.value_of(target) for target in found.targets if target is not None]
@@ -434,24 +435,30 @@ class Builder:
         )
         made_by = getattr(self.lookup(values), "buffer", None)
         made_by = made_by.producer if made_by else None
-        origin = made_by.origin if made_by else Origin()
-        origin = origin._replace(
-            role=origin.role._replace(phase="backward", gradient="accumulate", forward=None)
+        context = made_by.context if made_by else OpContext()
+        context = context._replace(
+            role=context.role._replace(phase="backward", gradient="accumulate", forward=None)
         )
         inputs = [values, indices, rows]
         self._op(
             OpEvent(
-                "UnsortedSegmentSum", (), inputs, origin, Run(), Node(is_compiled=True), [dense]
+                "UnsortedSegmentSum",
+                (),
+                inputs,
+                context,
+                Execution(),
+                NodeInfo(is_compiled=True),
+                [dense],
             )
         )
         return self.value_of(dense)
 
 
 @contextmanager
-def _variables_for(event: CallEvent, tap: Tap) -> Iterator[list[Tensor]]:
+def _variables_for(event: CallEvent, tracker: VariableTracker) -> Iterator[list[Tensor]]:
     """Gives the call's inputs, with variables that hold what they held before it."""
     traits, inputs = traits_of(event.function), list(event.inputs)
-    written = set(traits.written_positions) if event.lends_variables else ()
+    written = set(traits.written_positions) if event.may_borrow_variables else ()
     with ExitStack() as undo:
         for position, (key, before) in event.variables.items():
             handle = inputs[position]
@@ -463,7 +470,7 @@ def _variables_for(event: CallEvent, tap: Tap) -> Iterator[list[Tensor]]:
             else:
                 # A session's variables are mirrored on the CPU, wherever their ops ran.
                 device = None if traits.is_session else handle.device
-                inputs[position] = tap.stand_in(Access(key, before), device)
+                inputs[position] = tracker.scratch_copy(VariableAccess(key, before), device)
         yield inputs
 
 
@@ -483,8 +490,8 @@ def _is_draw(kind: str) -> bool:
     return kind in STATEFUL_DRAWS or kind.startswith(_DRAW_PREFIXES)
 
 
-def _is_birth(call: Call, operands: Sequence[Value | None]) -> bool:
-    results = [value.buffer for value in call.results]
+def _is_birth(op: RecordedOp, operands: Sequence[Value | None]) -> bool:
+    results = [value.buffer for value in op.results]
     if not any(result.has_nan or result.has_inf for result in results):
         return False
     buffers = [value.buffer for value in operands if value is not None]

@@ -7,12 +7,12 @@ import numpy as np
 import tensorflow as tf
 
 from nanhunt.tensorflow import internals
+from nanhunt.tensorflow.capture.program import Instruction
 from nanhunt.tensorflow.core import devices, tensors
-from nanhunt.tensorflow.core.program import Instruction
 from nanhunt.tensorflow.internals import Tensor
 
 # These make a NaN or Inf in TensorFlow's kernel that XLA does not make.
-_GENTLER_UNDER_XLA = frozenset({"ReluGrad", "Relu6Grad", "Sum", "Mean", "BiasAddGrad"})
+_FINITE_UNDER_XLA = frozenset({"ReluGrad", "Relu6Grad", "Sum", "Mean", "BiasAddGrad"})
 # Where these raise for a bad index or matrix, XLA goes on.
 _UNCHECKED_UNDER_XLA = (
     *("Gather", "ResourceGather", "Scatter", "ResourceScatter", "TensorScatter", "UnsortedSegment"),
@@ -43,7 +43,7 @@ def run_as_compiled(instruction: Instruction, inputs: list[Tensor]) -> list[Tens
         if not kind.startswith(_UNCHECKED_UNDER_XLA):
             raise
         return _compiled(instruction, inputs) if kind != "Assert" else []
-    if kind in _GENTLER_UNDER_XLA and tensors.is_bad(results[0]):
+    if kind in _FINITE_UNDER_XLA and tensors.is_bad(results[0]):
         return _compiled(instruction, inputs)
     if results and devices.type_of(results[0]) == "GPU" and _may_differ(kind, inputs, results[0]):
         return _compiled(instruction, inputs)
@@ -69,7 +69,7 @@ def _compiled(instruction: Instruction, inputs: list[Tensor]) -> list[Tensor]:
     attrs = instruction.definition.attr
     declared = [name for name in instruction.attrs if name in attrs]
     key = tuple((name, attrs[name].SerializeToString()) for name in declared)
-    with internals.untaped():
+    with internals.tapes_stopped():
         # A plain call would warn the user of frequent retracing.
         return _one_op_function(instruction.kind, key).get_concrete_function(*inputs)(*inputs)
 

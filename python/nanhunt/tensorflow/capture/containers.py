@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from nanhunt.tensorflow import internals
 from nanhunt.tensorflow.core import tensors
-from nanhunt.tensorflow.core.log import OpEvent
+from nanhunt.tensorflow.core.events import OpEvent
 from nanhunt.tensorflow.core.tensors import VARIANT, TensorType
 from nanhunt.tensorflow.core.values import Buffer, Value
 from nanhunt.tensorflow.internals import Tensor
@@ -94,11 +94,11 @@ class Containers:
     ) -> list[Value]:
         attrs = ("axis", 0)
         node = event.node._replace(operand_names=())
-        call = self._builder.emit(
+        op = self._builder.emit(
             replace(event, kind=kind, attrs=attrs, node=node), operands, results
         )
-        call.kind = event.kind
-        return [call.add_result(*result) for result in results]
+        op.kind = event.kind
+        return [op.add_result(*result) for result in results]
 
     def _zeros(self, event: OpEvent, kind: TensorType) -> Value:
         like = Value(Buffer(kind.dtype, 0), kind.shape)

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 
 from nanhunt.tensorflow import internals
 from nanhunt.tensorflow.capture.datasets import Element, read
+from nanhunt.tensorflow.capture.program import Instruction
 from nanhunt.tensorflow.core import tensors
-from nanhunt.tensorflow.core.program import Instruction
 from nanhunt.tensorflow.internals import Tensor
 
 # Interprets the op's function on these inputs, as the pass with this number.

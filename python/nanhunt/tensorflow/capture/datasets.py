@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from nanhunt.tensorflow import internals
-from nanhunt.tensorflow.core.program import instruction_of
+from nanhunt.tensorflow.capture.program import instruction_of
 from nanhunt.tensorflow.core.traits import traits_of
 from nanhunt.tensorflow.internals import Dataset, Function, Graph, Operation, Tensor
 

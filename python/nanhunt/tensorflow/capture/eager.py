@@ -6,7 +6,7 @@ Python each op with its converted operands, also one that raises.
 
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from enum import Enum
 from functools import partial
@@ -18,21 +18,20 @@ import tensorflow as tf
 
 from nanhunt.tensorflow import internals
 from nanhunt.tensorflow.capture.interpreter import Interpreter
-from nanhunt.tensorflow.capture.step import Step
-from nanhunt.tensorflow.core.log import (
+from nanhunt.tensorflow.capture.recorded_step import RecordedStep
+from nanhunt.tensorflow.capture.thread_state import role_in, thread, unlogged
+from nanhunt.tensorflow.core.events import (
     ArgumentsEvent,
     CallEvent,
     ConstantEvent,
     FetchEvent,
     OpEvent,
 )
-from nanhunt.tensorflow.core.notes import Differentiation
-from nanhunt.tensorflow.core.origin import Origin, Run, is_plumbing, role_in, thread, unlogged
+from nanhunt.tensorflow.core.graph_annotations import Differentiation
+from nanhunt.tensorflow.core.op_context import Execution, OpContext, is_internal_file
 from nanhunt.tensorflow.core.traits import FirstRun, Traits, traits_of
-from nanhunt.tensorflow.internals import Function, Tensor
+from nanhunt.tensorflow.internals import Function, Original, Tensor
 from nanhunt.trace.source import is_user_file
-
-Original = Callable[..., Any]
 
 _UNLOGGED_OPS = frozenset({"VarHandleOp", "DestroyResourceOp", "DisableCopyOnRead"})
 
@@ -53,7 +52,7 @@ class Purpose(Enum):
     def interprets(self, traits: Traits, has_foreign_handles: bool) -> bool:
         if traits.has_collectives or traits.is_session:
             return False
-        if traits.consumes and has_foreign_handles:
+        if traits.consumes_input and has_foreign_handles:
             return True
         if traits.loops_over_dataset and self is not Purpose.TRAINING:
             # A second run would shuffle anew.
@@ -61,15 +60,15 @@ class Purpose(Enum):
         if self is Purpose.BLOCK:
             return traits.has_unseeded_draws and not traits.has_seeded_draws
         # A replica that raises cancels the others, with errors of their own.
-        return self is Purpose.RERUN and (traits.has_replicas or not traits.repeats_natively)
+        return self is Purpose.RERUN and (traits.has_replicas or not traits.can_rerun_natively)
 
 
-class EagerLog:
-    def __init__(self, step: Step, purpose: Purpose) -> None:
+class EagerLogger:
+    def __init__(self, step: RecordedStep, purpose: Purpose) -> None:
         self.step = step
         self.purpose = purpose
         # The latest op or call, which is the one that a tape is told about next.
-        self.last_run: Run | None = None
+        self.last_execution: Execution | None = None
 
     @contextmanager
     def opened(self) -> Iterator[None]:
@@ -82,39 +81,39 @@ class EagerLog:
 
     def op(self, kind: str, attrs: Any, inputs: Sequence[Tensor], run: Original) -> Any:
         step = self.step
-        self.last_run = Run()
-        event = OpEvent(kind, attrs or (), list(inputs), self._origin(), self.last_run)
+        self.last_execution = Execution()
+        event = OpEvent(kind, attrs or (), list(inputs), self._origin(), self.last_execution)
         with unlogged():
-            step.guard(step.tap.before_op, event)
+            step.guard(step.tracker.before_op, event)
             try:
                 outputs = run()
             except internals.KERNEL_ERRORS as failure:
                 event.error = internals.public_error(failure)
-                step.guard(step.tap.after_op, event)
+                step.guard(step.tracker.after_op, event)
                 raise
             event.outputs = list(outputs or ())
-            step.guard(step.tap.after_op, event)
+            step.guard(step.tracker.after_op, event)
         return outputs
 
     def call(
         self, function: Function, inputs: Sequence[Tensor], native: Original, first: FirstRun
     ) -> Any:
-        step, traits, origin = self.step, traits_of(function), self._origin()
-        run = self.last_run = Run()
+        step, traits, context = self.step, traits_of(function), self._origin()
+        execution = self.last_execution = Execution()
         with unlogged():
-            variables = step.guard(step.tap.accesses, inputs, set(traits.written_positions))
+            variables = step.guard(step.tracker.accesses, inputs, set(traits.written_positions))
             if variables is None:
                 return native()
-            if origin.role.phase == "forward" and not traits.is_session:
+            if context.role.phase == "forward" and not traits.is_session:
                 step.guard(self._note_arguments, function, inputs)
             if self.purpose.interprets(traits, len(variables) < len(traits.handle_positions)):
                 step.interpreted(traits, is_first_run=self.purpose is not Purpose.RERUN)
-                interpreter = Interpreter(step.tap, step.note, first)
-                with internals.untaped():
-                    results = interpreter.call(function, inputs, origin, run)
-                    return [self._own_copy(result, origin) for result in results] or None
-            event = CallEvent(function, inputs, origin, run, variables, first)
-            event.lends_variables = self.purpose is Purpose.RERUN and not traits.is_session
+                interpreter = Interpreter(step.tracker, step.note, first)
+                with internals.tapes_stopped():
+                    results = interpreter.call(function, inputs, context, execution)
+                    return [self._own_copy(result, context) for result in results] or None
+            event = CallEvent(function, inputs, context, execution, variables, first)
+            event.may_borrow_variables = self.purpose is Purpose.RERUN and not traits.is_session
             try:
                 results = native()
                 event.outputs = list(results or ())
@@ -124,7 +123,7 @@ class EagerLog:
                 event.error = error
                 raise
             finally:
-                step.tap.changed(variables)
+                step.tracker.changed(variables)
                 step.guard(step.add, event)
             return results
 
@@ -134,8 +133,8 @@ class EagerLog:
             return
         is_number = isinstance(value, int | float | np.floating) and tensor.dtype.is_floating
         role = role_in(None)
-        origin = self._origin() if role.phase == "backward" and not role.gradient else Origin()
-        self.step.add(ConstantEvent(tensor, float(value) if is_number else None, origin))
+        context = self._origin() if role.phase == "backward" and not role.gradient else OpContext()
+        self.step.add(ConstantEvent(tensor, float(value) if is_number else None, context))
 
     def fetched(self, tensor: Tensor) -> None:
         self.step.add(FetchEvent(tensor, self._origin()))
@@ -149,7 +148,7 @@ class EagerLog:
             is_sum = len(inputs) == terms
             for made in ([each] for each in outputs) if is_sum else [outputs]:
                 kind = "AddN" if is_sum else "CollectiveReduce"
-                self.step.add(OpEvent(kind, (), inputs, self._origin(), Run(), outputs=made))
+                self.step.add(OpEvent(kind, (), inputs, self._origin(), Execution(), outputs=made))
 
     def tape_begins(self) -> None:
         self.step.has_tape = True
@@ -157,7 +156,7 @@ class EagerLog:
     def raised(self, error: Exception) -> None:
         """For a log that does not see its step end."""
 
-    def takeover(self, function: Function, traits: Traits) -> Original | None:
+    def replacement_for(self, function: Function, traits: Traits) -> Original | None:
         """What to call in place of a function that is a step of its own."""
         return None
 
@@ -165,20 +164,20 @@ class EagerLog:
         with unlogged():
             self.step.guard(self.step.differentiated, found, sys._getframe())
 
-    def _origin(self) -> Origin:
+    def _origin(self) -> OpContext:
         stack = self.step.stacks.capture(sys._getframe(1))
-        return Origin(role_in(None), stack, internals.keras_scope(), (), thread.replica)
+        return OpContext(role_in(None), stack, internals.keras_scope(), (), thread.replica)
 
     def _note_arguments(self, function: Function, inputs: Sequence[Tensor]) -> None:
         named = internals.named_arguments(function, inputs)
         self.step.data.update(internals.identity_of(tensor) for _, tensor in named)
         self.step.add(ArgumentsEvent(named, inputs[len(named) :]))
 
-    def _own_copy(self, tensor: Tensor, origin: Origin) -> Tensor:
+    def _own_copy(self, tensor: Tensor, context: OpContext) -> Tensor:
         """A tape tells tensors apart by identity, and a result may be an argument or a constant."""
         attrs = ("T", internals.type_number(tensor))
         outputs = internals.run_op("Identity", [tensor], attrs, 1)
-        self.step.add(OpEvent("Identity", attrs, [tensor], origin, Run(), outputs=outputs))
+        self.step.add(OpEvent("Identity", attrs, [tensor], context, Execution(), outputs=outputs))
         return outputs[0]
 
 
@@ -187,7 +186,7 @@ def is_data(value: Any, tensor: Tensor, frame: FrameType | None) -> bool:
     if internals.shape_of(tensor) == ():
         return False
     is_converted = False
-    while frame is not None and is_plumbing(frame.f_code.co_filename):
+    while frame is not None and is_internal_file(frame.f_code.co_filename):
         is_converted |= frame.f_code.co_name == "convert"
         if frame.f_code.co_name.endswith("_eager_fallback"):
             return isinstance(value, np.ndarray)
@@ -225,7 +224,7 @@ def _eager_constant(original: Original, value: Any, *args: Any, **kwargs: Any) -
 def _invalid_argument(original: Original, error: Exception, *args: Any, **kwargs: Any) -> None:
     original(error, *args, **kwargs)
     # The assertions of `tf.debugging` make theirs in Python, two frames from here.
-    is_assertion = not is_plumbing(sys._getframe(2).f_code.co_filename)
+    is_assertion = not is_internal_file(sys._getframe(2).f_code.co_filename)
     if thread.log is not None and is_assertion and tf.executing_eagerly():
         thread.log.raised(error)
 
@@ -251,8 +250,8 @@ class _Hooks:
         with self._lock:
             self._users += 1
             if self._users == 1:
-                for place, hook in _HOOKS.items():
-                    self._undo.callback(internals.replace(place, hook))
+                for point, hook in _HOOKS.items():
+                    self._undo.callback(internals.install_hook(point, hook))
         try:
             yield
         finally:

@@ -9,11 +9,10 @@ from numpy.typing import NDArray
 
 from nanhunt.tensorflow import internals
 from nanhunt.tensorflow.capture.batch import shares_of
-from nanhunt.tensorflow.capture.outcome import Input, Outcome
-from nanhunt.tensorflow.core.log import Region
-from nanhunt.tensorflow.core.origin import Line, Stack
-from nanhunt.tensorflow.core.values import Buffer, Call, Value
-from nanhunt.tensorflow.lowering import Lowered
+from nanhunt.tensorflow.capture.outcome import Outcome, StepInput
+from nanhunt.tensorflow.core.events import Region
+from nanhunt.tensorflow.core.op_context import SourceLine, Stack
+from nanhunt.tensorflow.core.values import Buffer, Lowered, RecordedOp, Value
 from nanhunt.trace.graph import Graph, Intermediates, ReadBytes, Result, ValueId, View
 from nanhunt.trace.layout import Layout
 from nanhunt.trace.source import StackTable, describe_line
@@ -42,7 +41,7 @@ class _Exporter:
         self._outcome = outcome
         self._eager_stacks = stacks
         self._ids: dict[Buffer, ValueId] = {}
-        self._ops: dict[Call, int] = {}
+        self._op_numbers: dict[RecordedOp, int] = {}
         self._bodies: dict[Lowered, int] = {}
         self._sites: dict[tuple[Any, ...], int] = {}
         self._stacks: dict[Stack, int] = {}
@@ -55,25 +54,25 @@ class _Exporter:
 
         for name, role, value, batch_axis, is_guess in self._with_whole_batch(outcome.inputs):
             self.graph.add_input(name, role, self._view(value), batch_axis, guessed=is_guess)
-        for call in outcome.builder.calls:
-            self._add_op(call)
+        for op in outcome.builder.ops:
+            self._add_op(op)
         if outcome.raised is not None:
-            call, error = outcome.raised
-            self._add_op(call)
-            self.graph.set_raised(self._ops[call], error)
+            op, error = outcome.raised
+            self._add_op(op)
+            self.graph.set_raised(self._op_numbers[op], error)
         for name, role, value, counts, _, excused in outcome.outputs:
             self.graph.add_output(name, role, self._view(value), counts, excused)
         for name, value, real in outcome.compiled_results() if self._regions else ():
             self.graph.add_compiled_result(len(self._regions) - 1, name, self._view(value), real)
-        held = outcome.builder.nearby.held
-        readers = {self._ids[x]: _reader(held[x]) for x in held if x in self._ids}
+        kept = outcome.builder.intermediates.kept
+        readers = {self._ids[x]: _reader(kept[x]) for x in kept if x in self._ids}
         self.graph.intermediates = Intermediates(partial(_fetch, readers), readers.__contains__)
 
-    def _with_whole_batch(self, inputs: list[Input]) -> list[Input]:
+    def _with_whole_batch(self, inputs: list[StepInput]) -> list[StepInput]:
         """So that a report counts rows as the dataset batched them."""
         batch = {each.value.buffer: each for each in inputs if each.role == "batch"}
         wholes = []
-        for shares in shares_of([x.value for x in batch.values()], self._outcome.builder.calls):
+        for shares in shares_of([x.value for x in batch.values()], self._outcome.builder.ops):
             first, arrays = (
                 shares[0],
                 [np.asarray(x.buffer.contents).reshape(x.shape) for x in shares],
@@ -103,19 +102,19 @@ class _Exporter:
                 self._draws += 1
         return View(self._ids[buffer], value.layout)
 
-    def _add_op(self, call: Call) -> None:
-        buffers = [value.buffer for value in call.results]
+    def _add_op(self, op: RecordedOp) -> None:
+        buffers = [value.buffer for value in op.results]
         results = [
             Result(Layout.row_major(value.buffer.dtype, value.shape), None, value.buffer.counts)
-            for value in call.results
+            for value in op.results
         ]
-        self._ops[call], ids = self.graph.add_op(
-            self._site(call),
-            self._body(call.lowered),
-            [self._view(value) for value in call.operands],
+        self._op_numbers[op], ids = self.graph.add_op(
+            self._site(op),
+            self._body(op.lowered),
+            [self._view(value) for value in op.operands],
             results,
-            forward=None if call.forward is None else self._ops.get(call.forward),
-            iteration=call.origin.iteration,
+            forward=None if op.forward is None else self._op_numbers.get(op.forward),
+            iteration=op.context.iteration,
         )
         for buffer, value_id in zip(buffers, ids, strict=True):
             self._ids[buffer] = value_id
@@ -129,33 +128,33 @@ class _Exporter:
             self._bodies[lowered] = self.graph.bodies.add(lowered.body)
         return self._bodies[lowered]
 
-    def _site(self, call: Call) -> int:
-        (phase, gradient, _, _), stack, scope, _, replica = call.origin
-        if gradient == "rule" and call.forward is not None:
-            stack, scope = call.forward.origin.stack, call.forward.origin.scope
-        elif gradient == "custom" and call.forward is not None:
-            scope = call.forward.origin.scope
-        elif phase == "backward" and gradient is None and call.kind == "AddN":
+    def _site(self, op: RecordedOp) -> int:
+        (phase, gradient, _, _), stack, scope, _, replica = op.context
+        if gradient == "rule" and op.forward is not None:
+            stack, scope = op.forward.context.stack, op.forward.context.scope
+        elif gradient == "custom" and op.forward is not None:
+            scope = op.forward.context.scope
+        elif phase == "backward" and gradient is None and op.kind == "AddN":
             gradient = "accumulate"
-        if call in self._outcome.updates.scopes:
-            phase, scope = "optimizer", self._outcome.updates.scopes[call] or scope
-        lowered = call.lowered
-        key = (call.kind, lowered, call.node, stack, scope, phase, gradient, replica)
+        if op in self._outcome.updates.scopes:
+            phase, scope = "optimizer", self._outcome.updates.scopes[op] or scope
+        lowered = op.lowered
+        key = (op.kind, lowered, op.node, stack, scope, phase, gradient, replica)
         if key not in self._sites:
-            site = {"name": call.kind, "phase": phase, "stack": self._stack(stack)}
-            names = call.node.operand_names or lowered.parameter_names
+            site = {"name": op.kind, "phase": phase, "stack": self._stack(stack)}
+            names = op.node.operand_names or lowered.parameter_names
             optional = {
                 "scope": scope,
                 "kind": None if lowered.kind == "compute" else lowered.kind,
                 "gradient": gradient,
                 "arguments": lowered.arguments(names),
-                "label": call.node.name,
+                "label": op.node.name,
                 "operand_names": lowered.operand_names(names),
                 "maps": replica is not None and [{"kind": "replica", "index": replica}],
             }
             site.update((name, value) for name, value in optional.items() if value)
-            if call.node.region is not None:
-                site["region"] = self._region(call.node.region)
+            if op.node.region is not None:
+                site["region"] = self._region(op.node.region)
             self._sites[key] = self.graph.sites.add(site)
         return self._sites[key]
 
@@ -173,7 +172,7 @@ class _Exporter:
     def _stack(self, stack: Stack) -> int:
         if stack not in self._stacks:
             entries: Any = stack
-            if entries and not isinstance(entries[0], Line):
+            if entries and not isinstance(entries[0], SourceLine):
                 entries = zip(entries[::2], entries[1::2], strict=True)
             numbers = [self._frame(entry) for entry in entries]
             self._stacks[stack] = self.graph.stacks.add(numbers, tuple(numbers))
@@ -181,7 +180,7 @@ class _Exporter:
 
     def _frame(self, entry: Any) -> int:
         if entry not in self._frames:
-            if isinstance(entry, Line):
+            if isinstance(entry, SourceLine):
                 frame = describe_line(*entry, internals.FOLDER)
             else:
                 frame = self._eager_stacks.describe(*entry)

@@ -13,14 +13,13 @@ import numpy as np
 import tensorflow as tf
 
 from nanhunt.tensorflow import internals
-from nanhunt.tensorflow.capture import observers
+from nanhunt.tensorflow.capture import op_hooks
+from nanhunt.tensorflow.capture.thread_state import role_in, thread, with_role
 from nanhunt.tensorflow.core import tensors
-from nanhunt.tensorflow.core.notes import Differentiation, notes_for, output_of
-from nanhunt.tensorflow.core.origin import Role, Run, acting, role_in, thread
-from nanhunt.tensorflow.internals import Tensor
+from nanhunt.tensorflow.core.graph_annotations import Differentiation, annotations_for, output_of
+from nanhunt.tensorflow.core.op_context import Execution, OpRole
+from nanhunt.tensorflow.internals import Original, Tensor
 from nanhunt.trace.source import is_user_file
-
-Original = Callable[..., Any]
 
 _custom_numbers = itertools.count()
 
@@ -28,36 +27,36 @@ _custom_numbers = itertools.count()
 class _LinkedAttrs(tuple[Any, ...]):
     """The tape hands an op's attributes to its gradient rule, so they carry the link."""
 
-    forward: Run | str | None
+    forward: Execution | str | None
 
 
 def _is_unwatched() -> bool:
     return thread.log is None and tf.executing_eagerly()
 
 
-def _producer(outputs: Sequence[Tensor]) -> Run | str | None:
+def _producer(outputs: Sequence[Tensor]) -> Execution | str | None:
     """The op that has just made `outputs`."""
     if not tf.executing_eagerly():
         return next((tensor.op.name for tensor in outputs if tf.is_symbolic_tensor(tensor)), None)
-    return None if thread.log is None else thread.log.last_run
+    return None if thread.log is None else thread.log.last_execution
 
 
 def graph_op(original: Original, graph: internals.Graph, op: Any, *args: Any, **kwargs: Any) -> Any:
-    notes = notes_for(graph)
+    annotations = annotations_for(graph)
     role, scope = role_in(graph), internals.keras_scope()
-    if role != Role():
-        notes.roles[op.name] = role
+    if role != OpRole():
+        annotations.roles[op.name] = role
     if scope:
-        notes.scopes[op.name] = scope
+        annotations.scopes[op.name] = scope
     if thread.replica is not None:
-        notes.replicas[op.name] = thread.replica
+        annotations.replicas[op.name] = thread.replica
     return original(graph, op, *args, **kwargs)
 
 
 def graph_constant(original: Original, value: Any, *args: Any, **kwargs: Any) -> Tensor:
     tensor = original(value, *args, **kwargs)
     if isinstance(value, int | float | np.floating) and tensor.dtype.is_floating:
-        notes_for(tensor.graph).literals[tensor.op.name] = float(value)
+        annotations_for(tensor.graph).literals[tensor.op.name] = float(value)
     return tensor
 
 
@@ -73,7 +72,7 @@ def gradient_rule(original: Original, kind: str, attrs: Any, *args: Any) -> Any:
         return original(kind, attrs, *args)
     file = internals.gradient_rule_file(kind)
     gradient = "custom" if file is not None and is_user_file(file) else "rule"
-    with acting(phase="backward", gradient=gradient, forward=getattr(attrs, "forward", None)):
+    with with_role(phase="backward", gradient=gradient, forward=getattr(attrs, "forward", None)):
         return original(kind, attrs, *args)
 
 
@@ -92,7 +91,7 @@ def tape_call(
     forward = _producer(outputs)
 
     def linked(*gradients: Any) -> Any:
-        with acting(phase="backward", gradient="rule", forward=forward):
+        with with_role(phase="backward", gradient="rule", forward=forward):
             return backward_function(*gradients)
 
     return original(kind, outputs, inputs, linked, *args, **kwargs)
@@ -101,17 +100,17 @@ def tape_call(
 def custom_gradient(original: Original, function: Original, *args: Any, **kwargs: Any) -> Any:
     if _is_unwatched():
         return original(function, *args, **kwargs)
-    link: Run | str = (
-        Run() if tf.executing_eagerly() else f"custom gradient {next(_custom_numbers)}"
+    link: Execution | str = (
+        Execution() if tf.executing_eagerly() else f"custom gradient {next(_custom_numbers)}"
     )
 
     def forward(*inputs: Any, **named_inputs: Any) -> tuple[Any, Any]:
-        with acting(function=link):
+        with with_role(function=link):
             result, backward = function(*inputs, **named_inputs)
         role = _role_of_backward(function, link)
 
         def linked(*gradients: Any, **variables: Any) -> Any:
-            with acting(**role):
+            with with_role(**role):
                 return backward(*gradients, **variables)
 
         return result, internals.with_signature_of(backward, linked)
@@ -120,7 +119,7 @@ def custom_gradient(original: Original, function: Original, *args: Any, **kwargs
     return original(forward, *args, **kwargs)
 
 
-def _role_of_backward(function: Original, link: Run | str) -> dict[str, Any]:
+def _role_of_backward(function: Original, link: Execution | str) -> dict[str, Any]:
     file = getattr(getattr(function, "__code__", None), "co_filename", "")
     if not file.startswith(internals.FOLDER):
         return {"phase": "backward", "gradient": "custom", "forward": link}
@@ -133,7 +132,7 @@ def _differentiate(work: Callable[[], Any], targets: Any, sources: Any) -> Any:
     graph = internals.current_graph()
     # A gradient rule may differentiate something of its own.
     is_outermost = role_in(graph).gradient is None
-    with acting(phase="backward", gradient=None, forward=None):
+    with with_role(phase="backward", gradient=None, forward=None):
         gradients = work()
     if not is_outermost:
         return gradients
@@ -146,10 +145,10 @@ def _differentiate(work: Callable[[], Any], targets: Any, sources: Any) -> Any:
     tensors.trained.update(filter(None, map(tensors.variable_key, handles)))
     if graph is not None:
         parts = [_in_graph(part, graph) for part in found.parts()]
-        notes_for(graph).differentiations.append(found.with_parts(parts))
+        annotations_for(graph).differentiations.append(found.with_parts(parts))
         return gradients
-    if thread.step is not None:
-        thread.step.differentiated(found)
+    if thread.observer is not None:
+        thread.observer.differentiated(found)
     if thread.log is not None:
         thread.log.differentiated(found)
     return gradients
@@ -176,8 +175,8 @@ def _in_graph(tensor: Tensor, graph: internals.Graph) -> Any:
 def tape_gradient(
     original: Original, tape: Any, targets: Any, sources: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    if _is_unwatched() and thread.step is None:
-        observers.unseen_gradients()
+    if _is_unwatched() and thread.observer is None:
+        op_hooks.unseen_gradients()
         return original(tape, targets, sources, *args, **kwargs)
     return _differentiate(
         lambda: original(tape, targets, sources, *args, **kwargs), targets, sources

@@ -9,20 +9,26 @@ import tensorflow as tf
 from nanhunt.tensorflow import internals
 from nanhunt.tensorflow.capture.compiled_ops import run_as_compiled
 from nanhunt.tensorflow.capture.dataset_loops import run_stage
-from nanhunt.tensorflow.capture.draws import Streams
+from nanhunt.tensorflow.capture.program import Instruction, NodeSource, Program, programs
+from nanhunt.tensorflow.capture.random_streams import RandomStreams
 from nanhunt.tensorflow.core import tensors
-from nanhunt.tensorflow.core.log import ConstantEvent, FetchEvent, Node, OpEvent, Region, Tap
-from nanhunt.tensorflow.core.notes import Output
-from nanhunt.tensorflow.core.origin import Origin, Pass, Role, Run
-from nanhunt.tensorflow.core.program import Instruction, Nodes, Program, programs
-from nanhunt.tensorflow.core.traits import (
+from nanhunt.tensorflow.core.events import (
+    ConstantEvent,
+    FetchEvent,
+    NodeInfo,
+    OpEvent,
+    Region,
+    VariableTracker,
+)
+from nanhunt.tensorflow.core.graph_annotations import NodeOutput
+from nanhunt.tensorflow.core.op_context import Execution, GraphPass, OpContext, OpRole
+from nanhunt.tensorflow.core.op_kinds import (
     CALLEES,
     DATASET_LOOP_CALLEES,
     OUTPUT_PREFIXES,
     STATEFUL_DRAWS,
-    FirstRun,
-    Subgraph,
 )
+from nanhunt.tensorflow.core.traits import FirstRun, Subgraph
 from nanhunt.tensorflow.internals import Function, Tensor
 
 _NO_LINKS = (
@@ -33,14 +39,14 @@ _NO_LINKS = (
 
 
 @dataclass
-class Frame:
+class CallFrame:
     """One pass through one graph."""
 
-    program: Nodes
-    caller: Origin
-    own: Pass
+    program: NodeSource
+    caller: OpContext
+    graph_pass: GraphPass
     # In a backward graph, the pass through the forward graph that it differentiates.
-    mirrored: Pass | None
+    forward_pass: GraphPass | None
     region: Region | None = None
 
     @property
@@ -49,73 +55,79 @@ class Frame:
 
 
 class Interpreter:
-    def __init__(self, tap: Tap, note: Callable[[str], None], first: FirstRun) -> None:
-        self.tap = tap
+    def __init__(
+        self, tracker: VariableTracker, note: Callable[[str], None], first: FirstRun
+    ) -> None:
+        self.tracker = tracker
         self.note = note
-        self._streams = Streams(first.earlier_calls)
-        self._is_second_run = first.is_over
+        self._streams = RandomStreams(first.earlier_calls)
+        self._is_second_run = first.has_run
         self._python_results = {
-            token: iter(results) for token, results in first.python_results.items() if first.is_over
+            token: iter(results) for token, results in first.python_results.items() if first.has_run
         }
 
     def call(
-        self, function: Function, inputs: Sequence[Tensor], origin: Origin, run: Run
+        self, function: Function, inputs: Sequence[Tensor], context: OpContext, execution: Execution
     ) -> list[Tensor]:
         if isinstance(function, Subgraph):
-            return function.interpret(self, inputs, origin)
+            return function.interpret(self, inputs, context)
         program = programs.of(function)
-        region = Region(program.name, "grappler", origin.stack)
-        return self._call_once(program, inputs, origin, run, region)
+        region = Region(program.name, "grappler", context.stack)
+        return self._call_once(program, inputs, context, execution, region)
 
     def _call_once(
         self,
         program: Program,
         inputs: Sequence[Tensor],
-        origin: Origin,
-        run: Run,
+        context: OpContext,
+        execution: Execution,
         region: Region | None,
     ) -> list[Tensor]:
-        forward = _forward_passes(origin, is_loop=False)
-        run.passes = [Pass(origin.iteration)]
-        frame = Frame(program, origin, run.passes[0], forward[0] if forward else None, region)
+        forward = _forward_passes(context, is_loop=False)
+        execution.passes = [GraphPass(context.iteration)]
+        frame = CallFrame(
+            program, context, execution.passes[0], forward[0] if forward else None, region
+        )
         return self._run(frame, inputs)
 
-    def _run(self, frame: Frame, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def _run(self, frame: CallFrame, inputs: Sequence[Tensor]) -> list[Tensor]:
         program = frame.program
         assert isinstance(program, Program)
         if program.is_compiled and not frame.is_compiled:
             frame.region = Region(program.name, "xla", frame.caller.stack)
-        if program.lacks_notes:
+        if program.lacks_annotations:
             self.note(_NO_LINKS)
-        values: dict[Output, Tensor] = dict(zip(program.arguments, inputs, strict=True))
+        values: dict[NodeOutput, Tensor] = dict(zip(program.arguments, inputs, strict=True))
         for instruction in program.instructions:
             if instruction.differentiation is not None:
                 parts = instruction.differentiation.parts()
-                parts = [values[part] if isinstance(part, Output) else part for part in parts]
-                self.tap.differentiated(instruction.differentiation.with_parts(parts))
+                parts = [values[part] if isinstance(part, NodeOutput) else part for part in parts]
+                self.tracker.differentiated(instruction.differentiation.with_parts(parts))
             else:
                 operands = [values[name] for name in instruction.inputs]
                 for position, result in enumerate(self.step(frame, instruction, operands)):
-                    values[Output(instruction.name, position)] = result
+                    values[NodeOutput(instruction.name, position)] = result
             for name in instruction.released:
                 del values[name]
         return [values[name] for name in program.results]
 
-    def step(self, frame: Frame, instruction: Instruction, inputs: list[Tensor]) -> list[Tensor]:
+    def step(
+        self, frame: CallFrame, instruction: Instruction, inputs: list[Tensor]
+    ) -> list[Tensor]:
         kind, name = instruction.kind, instruction.name
-        run = frame.own.run_of(name)
+        execution = frame.graph_pass.execution_of(name)
         if kind in ("Identity", "IdentityN", "NoOp"):
             return inputs
         for printed in inputs[1:] if kind == "Print" else ():
-            self.tap.sink(FetchEvent(printed, origin_of(frame, instruction)))
+            self.tracker.emit(FetchEvent(printed, context_of(frame, instruction)))
         if self._is_second_run and kind.startswith(OUTPUT_PREFIXES):
             return inputs[: instruction.output_count]
         if kind == "FakeParam":
             return [tf.zeros([], tf.as_dtype(instruction.attrs["dtype"]))]
-        origin = origin_of(frame, instruction)
+        context = context_of(frame, instruction)
         if kind == "Const":
-            literal = frame.program.notes.literals.get(name)
-            self.tap.sink(ConstantEvent(instruction.constant, literal, origin))
+            literal = frame.program.annotations.literals.get(name)
+            self.tracker.emit(ConstantEvent(instruction.constant, literal, context))
             return [instruction.constant]
         if kind == "JoinReplicas":
             axis = self.constant(0, "int32")
@@ -123,37 +135,46 @@ class Interpreter:
             instruction = replace(instruction, kind="ConcatV2", attrs=attrs)
             return self.step(frame, instruction, [*inputs, axis])
         if kind.endswith("While"):
-            return self._loop(frame, instruction, inputs, origin)
+            return self._loop(frame, instruction, inputs, context)
         if instruction.is_dataset_loop:
-            return self._dataset_loop(frame, instruction, inputs, origin)
+            return self._dataset_loop(frame, instruction, inputs, context)
         if kind in CALLEES:
-            return self._choose_and_call(frame, instruction, inputs, origin)
-        node = Node(name, instruction.operand_names, frame.is_compiled, frame.region)
-        event = OpEvent(kind, instruction.flat_attrs, inputs, origin, run, node)
-        self.tap.before_op(event)
+            return self._choose_and_call(frame, instruction, inputs, context)
+        node = NodeInfo(name, instruction.operand_names, frame.is_compiled, frame.region)
+        event = OpEvent(kind, instruction.flat_attrs, inputs, context, execution, node)
+        self.tracker.before_op(event)
         try:
             event.outputs = self._kernel(instruction, inputs, frame.is_compiled)
         except tf.errors.OpError as error:
             event.error = error
             raise
         finally:
-            self.tap.after_op(event)
+            self.tracker.after_op(event)
         return list(event.outputs)
 
-    def restate(
-        self, frame: Frame, instruction: Instruction, inputs: list[Tensor], results: list[Tensor]
+    def log_with_results(
+        self,
+        frame: CallFrame,
+        instruction: Instruction,
+        inputs: list[Tensor],
+        results: list[Tensor],
     ) -> list[Tensor]:
         """Logs an op with the results that it had in the real run."""
-        name, origin = instruction.name, origin_of(frame, instruction)
-        node, run = Node(name, instruction.operand_names), frame.own.run_of(name)
-        self.tap.sink(
-            OpEvent(instruction.kind, instruction.flat_attrs, inputs, origin, run, node, results)
+        name, context = instruction.name, context_of(frame, instruction)
+        node, execution = (
+            NodeInfo(name, instruction.operand_names),
+            frame.graph_pass.execution_of(name),
+        )
+        self.tracker.emit(
+            OpEvent(
+                instruction.kind, instruction.flat_attrs, inputs, context, execution, node, results
+            )
         )
         return results
 
     def constant(self, value: Any, dtype: Any) -> Tensor:
         tensor = tf.constant(value, tf.as_dtype(dtype))
-        self.tap.sink(ConstantEvent(tensor, None, Origin()))
+        self.tracker.emit(ConstantEvent(tensor, None, OpContext()))
         return tensor
 
     def _kernel(self, instruction: Instruction, inputs: list[Tensor], is_compiled: bool) -> Any:
@@ -170,51 +191,59 @@ class Interpreter:
         return internals.run_op(instruction.kind, inputs, attrs, instruction.output_count)
 
     def _choose_and_call(
-        self, frame: Frame, instruction: Instruction, inputs: list[Tensor], origin: Origin
+        self, frame: CallFrame, instruction: Instruction, inputs: list[Tensor], context: OpContext
     ) -> list[Tensor]:
         attribute, position, kind = "f", 0, instruction.kind.removeprefix("Stateless")
         if instruction.kind.endswith("If"):
-            chosen = self.test(inputs.pop(0), kind, origin)
+            chosen = self.test(inputs.pop(0), kind, context)
             attribute = "then_branch" if _is_true(chosen) else "else_branch"
         elif instruction.kind.endswith("Case"):
             attribute, last = "branches", len(instruction.attrs["branches"]) - 1
-            position = int(self.test(inputs.pop(0), kind, origin))
+            position = int(self.test(inputs.pop(0), kind, context))
             position = position if 0 <= position < last else last
         program = frame.program.callee(instruction, attribute, position)
-        run = frame.own.run_of(instruction.name)
-        return self._call_once(program, inputs, origin, run, frame.region)
+        execution = frame.graph_pass.execution_of(instruction.name)
+        return self._call_once(program, inputs, context, execution, frame.region)
 
     def _loop(
-        self, frame: Frame, instruction: Instruction, state: list[Tensor], origin: Origin
+        self, frame: CallFrame, instruction: Instruction, state: list[Tensor], context: OpContext
     ) -> list[Tensor]:
         test, body = (frame.program.callee(instruction, name) for name in ("cond", "body"))
-        run = frame.own.run_of(instruction.name)
-        run.passes, run.is_loop = [], True
-        forward = _forward_passes(origin, is_loop=True)
+        execution = frame.graph_pass.execution_of(instruction.name)
+        execution.passes, execution.is_loop = [], True
+        forward = _forward_passes(context, is_loop=True)
         while True:
             # A gradient's loop runs backwards, and its passes bear the forward passes' numbers.
-            mirrored = forward.pop() if forward else None
-            iteration = mirrored.iteration if mirrored else (*origin.iteration, len(run.passes))
-            inner = origin._replace(iteration=iteration)
-            (goes_on,) = self._run(Frame(test, inner, Pass(iteration), None, frame.region), state)
-            if not _is_true(self.test(goes_on, "While", inner)):
+            forward_pass = forward.pop() if forward else None
+            iteration = (
+                forward_pass.iteration
+                if forward_pass
+                else (*context.iteration, len(execution.passes))
+            )
+            inner = context._replace(iteration=iteration)
+            (condition,) = self._run(
+                CallFrame(test, inner, GraphPass(iteration), None, frame.region), state
+            )
+            if not _is_true(self.test(condition, "While", inner)):
                 return state
-            run.passes.append(Pass(iteration))
-            state = self._run(Frame(body, inner, run.passes[-1], mirrored, frame.region), state)
+            execution.passes.append(GraphPass(iteration))
+            state = self._run(
+                CallFrame(body, inner, execution.passes[-1], forward_pass, frame.region), state
+            )
 
     def _dataset_loop(
-        self, frame: Frame, instruction: Instruction, inputs: list[Tensor], origin: Origin
+        self, frame: CallFrame, instruction: Instruction, inputs: list[Tensor], context: OpContext
     ) -> list[Tensor]:
         program = frame.program.callee(instruction, *DATASET_LOOP_CALLEES[instruction.kind])
 
         def body(arguments: list[Tensor], number: int) -> list[Tensor]:
-            inner = origin._replace(iteration=(*origin.iteration, number))
-            return self._call_once(program, arguments, inner, Run(), frame.region)
+            inner = context._replace(iteration=(*context.iteration, number))
+            return self._call_once(program, arguments, inner, Execution(), frame.region)
 
         return run_stage(instruction, inputs, body, program.argument_types)
 
-    def test(self, tensor: Tensor, kind: str, origin: Origin) -> Any:
-        self.tap.sink(FetchEvent(tensor, origin, kind))
+    def test(self, tensor: Tensor, kind: str, context: OpContext) -> Any:
+        self.tracker.emit(FetchEvent(tensor, context, kind))
         return tensors.array_of(tensor)
 
 
@@ -222,44 +251,55 @@ def _is_true(value: Any) -> bool:
     return bool(value) if value.ndim == 0 else value.size > 0
 
 
-def _forward_passes(origin: Origin, is_loop: bool) -> list[Pass]:
-    forward = origin.role.forward
-    if origin.role.gradient == "rule" and isinstance(forward, Run) and forward.is_loop == is_loop:
+def _forward_passes(context: OpContext, is_loop: bool) -> list[GraphPass]:
+    forward = context.role.forward
+    if (
+        context.role.gradient == "rule"
+        and isinstance(forward, Execution)
+        and forward.is_loop == is_loop
+    ):
         return list(forward.passes or ())
     return []
 
 
-def origin_of(frame: Frame, instruction: Instruction) -> Origin:
+def context_of(frame: CallFrame, instruction: Instruction) -> OpContext:
     program, caller = frame.program, frame.caller
-    return Origin(
+    return OpContext(
         _role(frame, instruction),
         program.stack(instruction.name) or caller.stack,
         program.scope(instruction.name) or caller.scope,
         caller.iteration,
-        program.notes.replicas.get(instruction.name) if caller.replica is None else caller.replica,
+        program.annotations.replicas.get(instruction.name)
+        if caller.replica is None
+        else caller.replica,
     )
 
 
-def _role(frame: Frame, instruction: Instruction) -> Role:
+def _role(frame: CallFrame, instruction: Instruction) -> OpRole:
     """From the notes on the node, else from its name, else from the node that called its graph."""
-    noted, inherited = frame.program.role(instruction.name), frame.caller.role
+    annotated, inherited = frame.program.role(instruction.name), frame.caller.role
     function = inherited.function
-    if function is None and isinstance(noted.function, str):
-        function = frame.own.run_of(noted.function)
-    if noted.gradient is not None:
-        names = [noted.forward] if isinstance(noted.forward, str) else []
-        return Role(noted.phase, noted.gradient, _find_run(frame, names), function)
+    if function is None and isinstance(annotated.function, str):
+        function = frame.graph_pass.execution_of(annotated.function)
+    if annotated.gradient is not None:
+        names = [annotated.forward] if isinstance(annotated.forward, str) else []
+        return OpRole(annotated.phase, annotated.gradient, _find_execution(frame, names), function)
     if instruction.forward_names is not None:
-        forward = _find_run(frame, instruction.forward_names)
+        forward = _find_execution(frame, instruction.forward_names)
         if forward is not None:
-            return Role("backward", "rule", forward, function)
-        if frame.mirrored is not None or inherited.gradient is None:
-            return Role("backward", None, None, function)
-    if noted.phase == "backward" or frame.mirrored is not None:
-        return Role("backward", None, None, function)
+            return OpRole("backward", "rule", forward, function)
+        if frame.forward_pass is not None or inherited.gradient is None:
+            return OpRole("backward", None, None, function)
+    if annotated.phase == "backward" or frame.forward_pass is not None:
+        return OpRole("backward", None, None, function)
     return inherited._replace(function=function)
 
 
-def _find_run(frame: Frame, names: list[str]) -> Run | None:
-    passes = [frame.own] if frame.mirrored is None else [frame.mirrored, frame.own]
-    return next((each.runs[name] for name in names for each in passes if name in each.runs), None)
+def _find_execution(frame: CallFrame, names: list[str]) -> Execution | None:
+    passes = (
+        [frame.graph_pass] if frame.forward_pass is None else [frame.forward_pass, frame.graph_pass]
+    )
+    return next(
+        (each.executions[name] for name in names for each in passes if name in each.executions),
+        None,
+    )

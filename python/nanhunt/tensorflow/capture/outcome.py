@@ -9,15 +9,15 @@ from nanhunt.step.rule import Reading, read_outputs, spoils_state
 from nanhunt.tensorflow import internals
 from nanhunt.tensorflow.capture.batch import find_batch
 from nanhunt.tensorflow.capture.builder import Gradient, VariableState, leaf_of
-from nanhunt.tensorflow.capture.refusal import find_refusal
-from nanhunt.tensorflow.capture.step import Step
+from nanhunt.tensorflow.capture.raising_op import find_raising_op
+from nanhunt.tensorflow.capture.recorded_step import RecordedStep
 from nanhunt.tensorflow.capture.updates import Updates, downstream, is_loss_scaling
 from nanhunt.tensorflow.core import tensors
 from nanhunt.tensorflow.core.errors import is_static_assertion
-from nanhunt.tensorflow.core.names import find_state, handle_of
-from nanhunt.tensorflow.core.origin import Line, Stack
+from nanhunt.tensorflow.core.op_context import SourceLine, Stack
+from nanhunt.tensorflow.core.op_kinds import writes_variable
+from nanhunt.tensorflow.core.state_variables import find_state, handle_of
 from nanhunt.tensorflow.core.tensors import VariableKey
-from nanhunt.tensorflow.core.traits import writes_variable
 from nanhunt.tensorflow.core.values import Buffer, Value
 from nanhunt.trace.counts import Counts
 from nanhunt.trace.names import UniqueNames
@@ -30,7 +30,7 @@ _MOVES = frozenset(
 _MAX_LOSSES = 16
 
 
-class Input(NamedTuple):
+class StepInput(NamedTuple):
     name: str
     role: str
     value: Value
@@ -38,7 +38,7 @@ class Input(NamedTuple):
     is_guess: bool = False
 
 
-class Output(NamedTuple):
+class StepOutput(NamedTuple):
     name: str
     role: str
     value: Value
@@ -48,15 +48,15 @@ class Output(NamedTuple):
 
 
 class Outcome:
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: RecordedStep) -> None:
         self._step = step
         builder = self.builder = step.built()
-        self.inputs: list[Input] = []
-        self.outputs: list[Output] = []
+        self.inputs: list[StepInput] = []
+        self.outputs: list[StepOutput] = []
         self.input_names = UniqueNames()
-        refusal = find_refusal(builder, step.error)
-        self.refuses_shape = refusal.is_of_shape if refusal else is_static_assertion(step.error)
-        self.raised = None if self.refuses_shape else refusal
+        raising = find_raising_op(builder, step.error)
+        self.is_shape_error = raising.tests_shape if raising else is_static_assertion(step.error)
+        self.raised = None if self.is_shape_error else raising
         self._output_names = UniqueNames()
         self._state = find_state(builder.variables)
         self.settings = [setting for each in self._state.values() for setting in each.settings]
@@ -83,27 +83,27 @@ class Outcome:
             for key in self._trained & self._written.keys()
         }
         flowing = {each.given.buffer for each in gradients if each.source in sources}
-        self.updates = Updates(builder.calls, flowing, new_parameters, self.places)
-        self._suspect = self._suspect_buffers()
-        state = self._state_outputs(downstream(builder.calls, new_parameters))
+        self.updates = Updates(builder.ops, flowing, new_parameters, self.frame_names)
+        self._computed_inf = self._buffers_with_computed_inf()
+        state = self._state_outputs(downstream(builder.ops, new_parameters))
         for entry in self._batch.values():
-            self.inputs.append(Input(self.input_names.take(entry.name), "batch", *entry[1:]))
+            self.inputs.append(StepInput(self.input_names.take(entry.name), "batch", *entry[1:]))
 
         stopped_at = [] if builder.differentiations else self._before_gradient()
         losses = self._losses(targets or stopped_at)
         self._trains = bool(self._trained or stopped_at)
-        self._goes_ahead = bool(new_parameters) and not self._is_guarded(
+        self._applies_update = bool(new_parameters) and not self._is_guarded(
             flowing.union(output.value.buffer for output in losses), set(new_parameters)
         )
         self._has_scaler = self._is_scaled and self.updates.tested_gradients
-        is_spoiled = any(output.is_symptom for output in (*losses, *state))
+        is_nonfinite = any(output.is_symptom for output in (*losses, *state))
         self.is_routine_skip = (
-            self._has_scaler and not is_spoiled and step.options.excuses_gradients
+            self._has_scaler and not is_nonfinite and step.options.excuses_gradients
         )
         for output in (*losses, *self._gradient_outputs(gradients), *state):
             self._add(output)
         self.is_routine_skip &= any(each.value.is_bad for each in gradients)
-        self._add_returned(downstream(builder.calls, flowing if self.is_routine_skip else ()))
+        self._add_returned(downstream(builder.ops, flowing if self.is_routine_skip else ()))
         self._add_notes()
 
     def reading(self) -> Reading:
@@ -117,7 +117,7 @@ class Outcome:
         ]
         facts = {
             "trains": self._trains,
-            "updates": self._goes_ahead,
+            "updates": self._applies_update,
             "has_scaler": self._has_scaler,
         }
         return read_outputs(outputs, self.raised and self.raised.name, self._step.error, **facts)
@@ -126,8 +126,8 @@ class Outcome:
         """What the functions gave and wrote, if any of it is bad only in their native run."""
         seen = {
             value.buffer: ("result", value, value.buffer.native_counts)
-            for call in self.builder.calls
-            for value in call.results
+            for op in self.builder.ops
+            for value in op.results
             if value.buffer.native_counts is not None
         }
         for name, role, value, counts, *_ in reversed(self.outputs):
@@ -140,26 +140,26 @@ class Outcome:
         )
         return list(seen.values()) if differs else []
 
-    def places(self, stack: Stack) -> list[tuple[str, str]]:
+    def frame_names(self, stack: Stack) -> list[tuple[str, str]]:
         entries: Any = stack
-        if entries and isinstance(entries[0], Line):
+        if entries and isinstance(entries[0], SourceLine):
             return [(line.file, line.function) for line in entries]
         stacks = self._step.stacks
         return list(zip(stacks.files(entries), stacks.functions(entries), strict=True))
 
-    def _add(self, output: Output) -> None:
+    def _add(self, output: StepOutput) -> None:
         counts = output.counts
         if counts is not None and self.builder.has_other_draws:
             counts = counts._replace(max_abs=None)
         name = self._output_names.take(output.name)
         self.outputs.append(output._replace(name=name, counts=counts))
 
-    def _state_outputs(self, from_new_parameters: set[Buffer]) -> list[Output]:
+    def _state_outputs(self, from_new_parameters: set[Buffer]) -> list[StepOutput]:
         outputs = []
         read = {
             value.buffer
-            for call in self.builder.calls
-            for value in call.operands[1 if writes_variable(call.kind) else 0 :]
+            for op in self.builder.ops
+            for value in op.operands[1 if writes_variable(op.kind) else 0 :]
         }
         for key, (name, role, handle, is_metric, _) in self._state.items():
             self.input_names.take(name)
@@ -170,14 +170,14 @@ class Outcome:
                 state = VariableState(unread, unread)
             if state is None or state.initial is None or state.current is None:
                 continue
-            self.inputs.append(Input(name, role, state.initial))
+            self.inputs.append(StepInput(name, role, state.initial))
             name, before, new = f"new.{name}", state.initial.buffer, state.current.buffer
             counts = state.current.counts if real is None else tensors.count(real)
             if role == "parameter" and key in self._written and key not in self._trained:
                 role = "buffer"
             # Where nothing is trained, what a step leaves in a variable is one of its results.
             is_metric |= not (self._has_gradients or before in read or new is before)
-            is_set = new is not before and self._is_set_on_purpose(new, counts)
+            is_set = new is not before and self._is_from_constants(new, counts)
             is_used = (is_metric or before in read) and not is_set
             is_symptom = spoils_state(role, before.counts, counts, is_used)
             if is_metric or (role == "buffer" and new in from_new_parameters):
@@ -187,14 +187,14 @@ class Outcome:
             elif role == "buffer" and counts and counts.bad and not is_used:
                 self.placeholders.add(name)
             excused = bool(counts and counts.nan) and not is_symptom
-            outputs.append(Output(name, "state", state.current, counts, is_symptom, excused))
+            outputs.append(StepOutput(name, "state", state.current, counts, is_symptom, excused))
         return outputs
 
-    def _is_set_on_purpose(self, buffer: Buffer, counts: Counts | None) -> bool:
+    def _is_from_constants(self, buffer: Buffer, counts: Counts | None) -> bool:
         """Whether its NaN and Inf come from constants. Only the compiler's are not in `buffer`."""
         if counts and counts.nan:
             return buffer.has_nan and self._source_of(buffer).is_constant
-        return buffer.has_inf and (buffer not in self._suspect or buffer.producer is None)
+        return buffer.has_inf and (buffer not in self._computed_inf or buffer.producer is None)
 
     def _source_of(self, buffer: Buffer) -> Buffer:
         """Where its NaN and Inf come from, if they were only moved."""
@@ -215,17 +215,17 @@ class Outcome:
 
     def _is_guarded(self, faults: set[Buffer], new_parameters: set[Buffer]) -> bool:
         """Whether the update hangs on a test of a bad loss or gradient, as with `tf.where`."""
-        calls = self.builder.calls
-        tested = downstream(calls, faults) & {value.buffer for value in self.builder.bad_tests}
+        ops = self.builder.ops
+        tested = downstream(ops, faults) & {value.buffer for value in self.builder.bad_tests}
         answers = [
             result.buffer
-            for call in calls
-            if any(value.buffer in tested for value in call.operands)
-            for result in call.results
+            for op in ops
+            if any(value.buffer in tested for value in op.operands)
+            for result in op.results
             if not result.buffer.dtype.is_inexact
         ]
-        is_branched = any(call.kind in ("If", "Case") for call in calls) and bool(answers)
-        return is_branched or not downstream(calls, answers).isdisjoint(new_parameters)
+        is_branched = any(op.kind in ("If", "Case") for op in ops) and bool(answers)
+        return is_branched or not downstream(ops, answers).isdisjoint(new_parameters)
 
     def _differentiated(self) -> tuple[list[Value], list[Gradient]]:
         """The gradient of an input matters only to a program that trains nothing."""
@@ -239,14 +239,14 @@ class Outcome:
             gradients += wanted
         return targets, gradients
 
-    def _losses(self, targets: list[Value]) -> list[Output]:
+    def _losses(self, targets: list[Value]) -> list[StepOutput]:
         named = [self._value_of(loss) for loss in self._step.losses]
         losses: list[Value] = [value for value in named if value is not None]
         for target in () if losses else targets:
             target = self._before_scaling(target)
             if target not in losses and (len(losses) < _MAX_LOSSES or target.is_bad):
                 losses.append(target)
-        return [Output("loss", "loss", loss, loss.counts, loss.is_bad) for loss in losses]
+        return [StepOutput("loss", "loss", loss, loss.counts, loss.is_bad) for loss in losses]
 
     def _before_scaling(self, target: Value) -> Value:
         """The product with a loss scale is allowed to overflow."""
@@ -256,7 +256,7 @@ class Outcome:
         loss = next((value for value in producer.operands if value.buffer.producer), None)
         factors = [_uncast(value.buffer) for value in producer.operands if value is not loss]
         is_by_hand = self.updates.tested_gradients and any(map(self._is_loss_scale, factors))
-        if loss is None or not (is_by_hand or is_loss_scaling(producer, self.places)):
+        if loss is None or not (is_by_hand or is_loss_scaling(producer, self.frame_names)):
             return target
         self._is_scaled = True
         return loss
@@ -272,7 +272,7 @@ class Outcome:
             self.scale_key is not None or (size > 1 and math.frexp(size)[0] == 0.5)
         )
 
-    def _gradient_outputs(self, gradients: list[Gradient]) -> list[Output]:
+    def _gradient_outputs(self, gradients: list[Gradient]) -> list[StepOutput]:
         """Of several gradients of one source: the first bad one, or else the last."""
         chosen: dict[VariableKey | int, Gradient] = {}
         for gradient in gradients:
@@ -284,7 +284,9 @@ class Outcome:
             name, value = f"grad.{self._source_name(gradient)}", gradient.value
             excused = value.is_bad and self.is_routine_skip
             outputs.append(
-                Output(name, "gradient", value, value.counts, value.is_bad and not excused, excused)
+                StepOutput(
+                    name, "gradient", value, value.counts, value.is_bad and not excused, excused
+                )
             )
         return outputs
 
@@ -317,35 +319,35 @@ class Outcome:
         ]
         returned += [("fetched", "fetched", value) for value in fetched]
         metrics = (x.initial for key, x in builder.variables.items() if self._state[key].is_metric)
-        stale = downstream(builder.calls, (x.buffer for x in metrics if x and x.is_bad))
+        stale = downstream(builder.ops, (x.buffer for x in metrics if x and x.is_bad))
         for name, role, value in returned:
             if value is not None:
                 counts, buffer, is_bad = value.counts, value.buffer, value.is_bad
                 is_passed_on = self._source_of(buffer).producer is None
                 is_placeholder = is_passed_on and not self._step.counts_data
-                is_placeholder |= not is_passed_on and self._is_set_on_purpose(buffer, counts)
+                is_placeholder |= not is_passed_on and self._is_from_constants(buffer, counts)
                 excused = is_bad and (buffer in discarded or buffer in stale)
                 is_symptom = is_bad and not (is_placeholder or excused)
                 excused |= is_placeholder and bool(counts and counts.nan)
-                self._add(Output(name, role, value, counts, is_symptom, excused))
+                self._add(StepOutput(name, role, value, counts, is_symptom, excused))
                 self.placeholders.update([name] if is_bad and is_placeholder else ())
 
     def _tested(self) -> list[Value]:
         """The NaN and Inf behind the booleans and counts that Python read."""
         wanted: set[Buffer] = set()
         found = []
-        for call in reversed(self.builder.calls if self.builder.bad_tests else ()):
-            if call.kind == "numpy" or not wanted.isdisjoint(x.buffer for x in call.results):
-                wanted.update(x.buffer for x in call.operands if not x.buffer.dtype.is_inexact)
-                found += [value for value in call.operands if value in self.builder.bad_tests]
+        for op in reversed(self.builder.ops if self.builder.bad_tests else ()):
+            if op.kind == "numpy" or not wanted.isdisjoint(x.buffer for x in op.results):
+                wanted.update(x.buffer for x in op.operands if not x.buffer.dtype.is_inexact)
+                found += [value for value in op.operands if value in self.builder.bad_tests]
         return found
 
-    def _suspect_buffers(self) -> set[Buffer]:
+    def _buffers_with_computed_inf(self) -> set[Buffer]:
         """Those whose infinities do not all come from constants and starting state."""
         suspect = {value.buffer for value in self.builder.leaves.values() if value.is_bad}
-        for call in self.builder.calls:
-            if call.is_birth or any(value.buffer in suspect for value in call.operands):
-                suspect.update(value.buffer for value in call.results if value.buffer.has_inf)
+        for op in self.builder.ops:
+            if op.is_birth or any(value.buffer in suspect for value in op.operands):
+                suspect.update(value.buffer for value in op.results if value.buffer.has_inf)
         return suspect
 
     def _add_notes(self) -> None:

@@ -19,14 +19,14 @@ from nanhunt.tensorflow import internals
 from nanhunt.tensorflow.capture.builder import Builder, leaf_of
 from nanhunt.tensorflow.capture.datasets import SEARCH_SECONDS, Element, Map, Stage, live_stages
 from nanhunt.tensorflow.capture.interpreter import Interpreter
-from nanhunt.tensorflow.capture.outcome import Input, Outcome
-from nanhunt.tensorflow.capture.refusal import Refusal
-from nanhunt.tensorflow.capture.step import Step
+from nanhunt.tensorflow.capture.outcome import Outcome, StepInput
+from nanhunt.tensorflow.capture.program import programs
+from nanhunt.tensorflow.capture.raising_op import RaisingOp
+from nanhunt.tensorflow.capture.recorded_step import RecordedStep
 from nanhunt.tensorflow.core import tensors
-from nanhunt.tensorflow.core.errors import is_same_refusal, refuses_value
-from nanhunt.tensorflow.core.log import OpEvent, Tap
-from nanhunt.tensorflow.core.origin import Origin, Role, Run
-from nanhunt.tensorflow.core.program import programs
+from nanhunt.tensorflow.core.errors import is_same_error, raised_for_value
+from nanhunt.tensorflow.core.events import OpEvent, VariableTracker
+from nanhunt.tensorflow.core.op_context import Execution, OpContext, OpRole
 from nanhunt.tensorflow.core.traits import FirstRun, traits_of
 from nanhunt.tensorflow.core.values import Value
 from nanhunt.tensorflow.internals import Function, Tensor
@@ -34,7 +34,7 @@ from nanhunt.trace.source import is_user_file
 
 _MAX_ROWS = 64
 # Of elements that give NaN or Inf, but not the batch's own, as where a map function is random.
-_MAX_STAND_INS = 8
+_MAX_SUBSTITUTES = 8
 # These stages choose and order elements, and change none.
 _PASSING = frozenset(
     {
@@ -42,11 +42,11 @@ _PASSING = frozenset(
         *("AssertCardinality", "ShuffleAndRepeat", "Finalize", "Name", "TakeWhile", "IgnoreErrors"),
     }
 )
-_REFUSED = (
+_RAISING_ELEMENTS = (
     "The trace has the first elements of the dataset's source for which a map function raises this "
     "error. Their rows are those of an unshuffled batch."
 )
-_INPUT = Origin(Role("input"))
+_INPUT = OpContext(OpRole("input"))
 _logger = logging.getLogger("nanhunt")
 
 Apply = Callable[[Map, Element], Element]
@@ -189,18 +189,20 @@ class _Search:
     def candidates(self) -> Iterator[_Candidate]:
         """The one that gives the batch's own bad rows, or else some that fail in the same rows."""
         found: dict[int, Element] = {}
-        stand_ins: list[_Candidate] = []
+        substitutes: list[_Candidate] = []
         for group, component, made in self._bad_groups():
             found.update(self._matches(group, made, set(self.rows) - found.keys()))
             if found.keys() >= set(self.rows):
                 yield _Candidate(self._arranged(group, found), component, is_exact=True)
                 return
-            if len(stand_ins) < _MAX_STAND_INS:
-                culprits = dict.fromkeys(self.rows, group[_bad_rows(made)[0]])
-                stand_ins.append(_Candidate(self._arranged(group, culprits), component, False))
+            if len(substitutes) < _MAX_SUBSTITUTES:
+                bad_elements = dict.fromkeys(self.rows, group[_bad_rows(made)[0]])
+                substitutes.append(
+                    _Candidate(self._arranged(group, bad_elements), component, False)
+                )
             elif self.pipeline.is_random:
                 break
-        yield from stand_ins
+        yield from substitutes
 
     def _matches(
         self, group: list[Element], made: NDArray[Any], rows: set[int]
@@ -235,7 +237,7 @@ class _Search:
         )
 
 
-def trace_bad_batch(outcome: Outcome, step: Step) -> None:
+def trace_bad_batch(outcome: Outcome, step: RecordedStep) -> None:
     """Puts the map functions' ops in front of the step, where they are the birth of its NaN."""
     bad = [each for each in outcome.inputs if each.role == "batch" and each.value.is_bad]
     deadline = time.monotonic() + SEARCH_SECONDS
@@ -249,7 +251,7 @@ def trace_bad_batch(outcome: Outcome, step: Step) -> None:
     for entry in bad:
         for pipeline, is_read in pipelines:
             try:
-                if _explain(
+                if _trace_into_pipeline(
                     entry, _Search(pipeline, entry.value, deadline), is_read, outcome, step
                 ):
                     break
@@ -263,42 +265,46 @@ def trace_bad_batch(outcome: Outcome, step: Step) -> None:
                 )
 
 
-def trace_refused_element(outcome: Outcome, step: Step) -> None:
+def trace_raising_element(outcome: Outcome, step: RecordedStep) -> None:
     """Puts the map function that refused a value in the place of the iterator that raised."""
     is_unexplained = outcome.raised is None or outcome.raised.name.startswith("Iterator")
-    if not (is_unexplained and refuses_value(step.error) and "IteratorGetNext" in str(step.error)):
+    if not (
+        is_unexplained and raised_for_value(step.error) and "IteratorGetNext" in str(step.error)
+    ):
         return
     deadline = time.monotonic() + SEARCH_SECONDS
     for pipeline, _ in _live_pipelines() if internals.names.has(internals.PIPELINES) else ():
         builder = Builder(step.options, set(), step.note)
         with contextlib.suppress(tf.errors.OpError):
-            if (group := _refused_group(pipeline, step.error, deadline)) is not None:
+            if (group := _raising_group(pipeline, step.error, deadline)) is not None:
                 sources = _add_sources(builder, group, pipeline.batch_size is not None)
                 _interpret(builder, pipeline, group, range(len(group)))
         if builder.failed is not None:
-            outcome.builder.calls += builder.calls
-            outcome.raised = Refusal(*builder.failed)
+            outcome.builder.ops += builder.ops
+            outcome.raised = RaisingOp(*builder.failed)
             outcome.inputs = [each for each in outcome.inputs if each.role != "batch"]
             _add_inputs(sources, outcome)
-            step.note(_REFUSED)
+            step.note(_RAISING_ELEMENTS)
             return
 
 
-def _refused_group(pipeline: _Pipeline, error: Any, deadline: float) -> list[Element] | None:
+def _raising_group(pipeline: _Pipeline, error: Any, deadline: float) -> list[Element] | None:
     for group in () if pipeline.source.has_state else pipeline.groups(deadline):
         try:
             pipeline.run(group, _natively, internals.run_op, ())
         except tf.errors.OpError as own:
-            if is_same_refusal(own, error):
+            if is_same_error(own, error):
                 return group
     return None
 
 
 def _add_inputs(sources: list[Value], outcome: Outcome) -> None:
-    outcome.inputs += [Input(outcome.input_names.take("dataset"), "batch", x) for x in sources]
+    outcome.inputs += [StepInput(outcome.input_names.take("dataset"), "batch", x) for x in sources]
 
 
-def _explain(entry: Input, search: _Search, is_read: bool, outcome: Outcome, step: Step) -> bool:
+def _trace_into_pipeline(
+    entry: StepInput, search: _Search, is_read: bool, outcome: Outcome, step: RecordedStep
+) -> bool:
     # Without randomness or shuffled batches, other rows than the batch's own prove nothing.
     may_differ = search.pipeline.after or search.pipeline.is_random
     for group, component, is_exact in search.candidates():
@@ -308,8 +314,8 @@ def _explain(entry: Input, search: _Search, is_read: bool, outcome: Outcome, ste
         sources = _add_sources(builder, group, search.pipeline.batch_size is not None)
         made = builder.value_of(_interpret(builder, search.pipeline, group, search.rows)[component])
         assert made is not None
-        if made.is_bad and any(call.is_birth for call in builder.calls):
-            _join(entry, made, search, builder, outcome)
+        if made.is_bad and any(op.is_birth for op in builder.ops):
+            _splice(entry, made, search, builder, outcome)
             _add_inputs(sources, outcome)
             if not is_exact:
                 entry.value.buffer.counts = None
@@ -340,12 +346,12 @@ def _add_sources(builder: Builder, group: list[Element], is_batched: bool) -> li
 
 
 def _interpret(builder: Builder, pipeline: _Pipeline, group: list[Element], rows: Any) -> Element:
-    tap = Tap(builder.feed)
+    tracker = VariableTracker(builder.feed)
 
     def apply(stage: Map, element: Element) -> Element:
         inputs = [*element, *stage[1]]
-        return Interpreter(tap, builder.note, FirstRun(0, is_over=True)).call(
-            stage[0], inputs, _INPUT, Run()
+        return Interpreter(tracker, builder.note, FirstRun(0, has_run=True)).call(
+            stage[0], inputs, _INPUT, Execution()
         )
 
     def run_op(kind: str, inputs: list[Tensor], attrs: tuple[Any, ...], count: int) -> Element:
@@ -356,11 +362,13 @@ def _interpret(builder: Builder, pipeline: _Pipeline, group: list[Element], rows
 
 def _logged(builder: Builder, kind: str, inputs: list[Tensor], attrs: tuple[Any, ...]) -> Element:
     outputs = internals.run_op(kind, inputs, attrs, 1)
-    builder.feed(OpEvent(kind, attrs, inputs, _INPUT, Run(), outputs=outputs))
+    builder.feed(OpEvent(kind, attrs, inputs, _INPUT, Execution(), outputs=outputs))
     return outputs
 
 
-def _join(entry: Input, made: Value, search: _Search, builder: Builder, outcome: Outcome) -> None:
+def _splice(
+    entry: StepInput, made: Value, search: _Search, builder: Builder, outcome: Outcome
+) -> None:
     """The batch's tensor stops being a leaf: its bad rows are now computed, and the rest stored."""
     buffer, shape = entry.value.buffer, entry.value.shape
     assert buffer.contents is not None
@@ -372,9 +380,9 @@ def _join(entry: Input, made: Value, search: _Search, builder: Builder, outcome:
     )
     mask, rest = leaf_of(tf.constant(is_traced), "constant"), leaf_of(tf.constant(others), "data")
     assert rest is not None
-    event = OpEvent("SelectV2", (), [], _INPUT, Run())
-    call = builder.emit(event, [mask, made, rest], [tensors.TensorType(buffer.dtype, shape)])
-    call.kind, call.results = "IteratorGetNext", [Value(buffer, shape)]
-    buffer.producer, buffer.contents = call, None
-    outcome.builder.calls[:0] = builder.calls
+    event = OpEvent("SelectV2", (), [], _INPUT, Execution())
+    op = builder.emit(event, [mask, made, rest], [tensors.TensorType(buffer.dtype, shape)])
+    op.kind, op.results = "IteratorGetNext", [Value(buffer, shape)]
+    buffer.producer, buffer.contents = op, None
+    outcome.builder.ops[:0] = builder.ops
     outcome.inputs[outcome.inputs.index(entry)] = entry._replace(value=rest)

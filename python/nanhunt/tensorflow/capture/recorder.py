@@ -11,17 +11,16 @@ import numpy as np
 import tensorflow as tf
 
 import nanhunt
-from nanhunt.step.recorder import RecorderOptions
 from nanhunt.step.rule import Reading
 from nanhunt.tensorflow import internals
-from nanhunt.tensorflow.capture.eager import EagerLog, Purpose
+from nanhunt.tensorflow.capture.eager import EagerLogger, Purpose
 from nanhunt.tensorflow.capture.export import build_graph
-from nanhunt.tensorflow.capture.hooks import check_hooks, prepare
 from nanhunt.tensorflow.capture.outcome import Outcome
-from nanhunt.tensorflow.capture.pipeline import trace_bad_batch, trace_refused_element
-from nanhunt.tensorflow.capture.step import Step
+from nanhunt.tensorflow.capture.pipeline import trace_bad_batch, trace_raising_element
+from nanhunt.tensorflow.capture.recorded_step import RecordedStep
+from nanhunt.tensorflow.capture.selftest import check_hooks
+from nanhunt.tensorflow.capture.thread_state import internal_ops, thread
 from nanhunt.tensorflow.core import tensors
-from nanhunt.tensorflow.core.origin import own_work, thread
 from nanhunt.trace.graph import Graph
 from nanhunt.trace.writer import write_trace
 
@@ -29,7 +28,7 @@ from nanhunt.trace.writer import write_trace
 class TensorFlowRecorder:
     """Implements `nanhunt.step.recorder.Recorder`. It sees the thread that starts it."""
 
-    def __init__(self, step: Step, purpose: Purpose = Purpose.BLOCK) -> None:
+    def __init__(self, step: RecordedStep, purpose: Purpose = Purpose.BLOCK) -> None:
         self.step = step
         self._purpose = purpose
         self._undo: ExitStack | None = None
@@ -40,7 +39,7 @@ class TensorFlowRecorder:
         if thread.log is not None:
             raise RuntimeError("nanhunt is recording already, and recordings do not nest")
         self._undo = ExitStack()
-        self._undo.enter_context(EagerLog(self.step, self._purpose).opened())
+        self._undo.enter_context(EagerLogger(self.step, self._purpose).opened())
 
     def stop(self, error: BaseException | None = None) -> None:
         if self._undo is not None:
@@ -84,7 +83,7 @@ class TensorFlowRecorder:
             raise RuntimeError(f"the recorder failed with {failure!r}") from failure
         if self._outcome is None:
             check_hooks()
-            with own_work():
+            with internal_ops():
                 self._outcome = Outcome(self.step)
         return self._outcome
 
@@ -93,16 +92,14 @@ class TensorFlowRecorder:
         symptom = outcome.reading().symptom
         if symptom is not None and not self._has_traced_batch:
             self._has_traced_batch = True
-            with own_work():
-                trace_refused_element(outcome, self.step)
+            with internal_ops():
+                trace_raising_element(outcome, self.step)
                 trace_bad_batch(outcome, self.step)
         graph = build_graph(outcome, self.step.stacks)
         if self.step.learning_rate is not None:
             graph.settings = [("learning_rate", self.step.learning_rate), *graph.settings]
         devices = {":".join(device.split(":")[-2:]).lower() for device in outcome.builder.devices}
-        is_compiled = any(
-            call.node.is_compiled and call.node.name for call in outcome.builder.calls
-        )
+        is_compiled = any(op.node.is_compiled and op.node.name for op in outcome.builder.ops)
         graph.summary.update(
             framework="tensorflow",
             framework_version=tf.__version__,
@@ -127,9 +124,3 @@ class TensorFlowRecorder:
         graph = self.graph()
         graph.amend(summary, history)
         write_trace(graph, path)
-
-
-def make_recorder(options: RecorderOptions) -> TensorFlowRecorder:
-    internals.names.require("block")
-    prepare()
-    return TensorFlowRecorder(Step(options))

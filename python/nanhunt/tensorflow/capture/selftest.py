@@ -1,17 +1,37 @@
 """Records a small step whose trace is known, to notice a change in TensorFlow's private API."""
 
+import threading
+
 import tensorflow as tf
 
 from nanhunt.step.recorder import RecorderOptions
 from nanhunt.tensorflow import internals
-from nanhunt.tensorflow.capture.eager import EagerLog, Purpose
-from nanhunt.tensorflow.capture.step import Step
+from nanhunt.tensorflow.capture.eager import EagerLogger, Purpose
+from nanhunt.tensorflow.capture.recorded_step import RecordedStep
+from nanhunt.tensorflow.capture.thread_state import unlogged
 from nanhunt.tensorflow.core import tensors
-from nanhunt.tensorflow.core.origin import unlogged
+
+_lock = threading.RLock()
+_is_tested = False
+
+
+def check_hooks() -> None:
+    """It runs ops, after which devices can no longer be configured. So it waits for a real step."""
+    global _is_tested
+    with _lock:
+        if not _is_tested:
+            _is_tested = True
+            try:
+                run_selftest()
+            except Exception as problem:
+                _is_tested = False
+                raise internals.unsupported(
+                    f"its private API has changed ({problem!r})"
+                ) from problem
 
 
 def run_selftest() -> None:
-    with unlogged(), internals.eagerly(), internals.taped(), tf.device("CPU"):
+    with unlogged(), internals.eagerly(), internals.tapes_resumed(), tf.device("CPU"):
         weight = tf.Variable(4.0)
 
         def root_and_slope() -> tuple[tf.Tensor, tf.Tensor]:
@@ -21,29 +41,29 @@ def run_selftest() -> None:
 
         traced = tf.function(root_and_slope, autograph=False).get_concrete_function()
         for function in (root_and_slope, traced):
-            step = Step(RecorderOptions())
-            with EagerLog(step, Purpose.TRAINING).opened():
+            step = RecordedStep(RecorderOptions())
+            with EagerLogger(step, Purpose.TRAINING).opened():
                 function()
             _check(step)
         # It is no sign that the program trains.
         tensors.trained.discard(tensors.variable_key(weight.handle))
 
 
-def _check(step: Step) -> None:
+def _check(step: RecordedStep) -> None:
     if step.guard.failure is not None:
         raise step.guard.failure
     builder = step.built()
-    calls = {call.kind: call for call in builder.calls}
+    ops = {op.kind: op for op in builder.ops}
     expectations = {
-        "ops are seen": {"AddV2", "Sqrt", "SqrtGrad"} <= calls.keys(),
+        "ops are seen": {"AddV2", "Sqrt", "SqrtGrad"} <= ops.keys(),
         "variables are known by their handles": len(builder.variables) == 1,
         "gradients are seen": [len(row) for _, row in builder.differentiations] == [1],
     }
     if expectations["ops are seen"]:
-        if internals.names.has(internals.LINKS):
-            expectations["gradient ops are linked"] = calls["SqrtGrad"].forward is calls["Sqrt"]
+        if internals.names.has(internals.GRADIENT_LINKS):
+            expectations["gradient ops are linked"] = ops["SqrtGrad"].forward is ops["Sqrt"]
         if internals.names.has(internals.LITERALS):
-            expectations["constants are seen"] = 1e-50 in calls["AddV2"].lowered.constants.values()
+            expectations["constants are seen"] = 1e-50 in ops["AddV2"].lowered.constants.values()
     for expectation, holds in expectations.items():
         if not holds:
             raise RuntimeError(f"expected that {expectation}")

@@ -10,18 +10,20 @@ import tensorflow as tf
 
 from nanhunt.step.rule import Reading, spoils_state
 from nanhunt.tensorflow import internals
-from nanhunt.tensorflow.checks.numbers import Numbers
-from nanhunt.tensorflow.checks.reviews import Finding, Reviews
-from nanhunt.tensorflow.checks.state import Measure, State, holds_bad, measure
+from nanhunt.tensorflow.capture.thread_state import thread
+from nanhunt.tensorflow.checks.norms import Measurement, has_nonfinite, measure
+from nanhunt.tensorflow.checks.resolver import FaultCandidate, FaultResolver
+from nanhunt.tensorflow.checks.scalars import StepScalars
+from nanhunt.tensorflow.checks.state import ModelState
 from nanhunt.tensorflow.core import tensors
-from nanhunt.tensorflow.core.notes import Differentiation
-from nanhunt.tensorflow.core.origin import thread
+from nanhunt.tensorflow.core.graph_annotations import Differentiation
+from nanhunt.tensorflow.core.op_kinds import COMPARISONS, FINITENESS_TESTS
 from nanhunt.tensorflow.core.tensors import VariableKey
-from nanhunt.tensorflow.core.traits import COMPARISONS, FINITENESS_TESTS, Traits
+from nanhunt.tensorflow.core.traits import Traits
 from nanhunt.tensorflow.internals import Tensor
 from nanhunt.trace.counts import Counts
 
-_LOSS, _GRADIENTS = Finding("loss", "loss"), Finding("gradient", "gradients")
+_LOSS, _GRADIENTS = FaultCandidate("loss", "loss"), FaultCandidate("gradient", "gradients")
 
 
 def _is_scalar(tensor: Tensor) -> bool:
@@ -33,12 +35,12 @@ def _number(tensor: Tensor) -> float:
 
 
 class Check:
-    def __init__(self, state: State, reviews: Reviews) -> None:
-        self.numbers = Numbers(reviews.rate_signs)
+    def __init__(self, state: ModelState, resolver: FaultResolver) -> None:
+        self.scalars = StepScalars(resolver.rate_signs)
         self.written: set[VariableKey] = set()
-        self.has_raised = self.is_refusal_unsure = False
-        self._state, self._reviews = state, reviews
-        self._findings: dict[Finding, None] = {}
+        self.has_raised = self.has_ambiguous_error = False
+        self._state, self._resolver = state, resolver
+        self._candidates: dict[FaultCandidate, None] = {}
         self._trains = self._has_tape = self._has_gradients = self._has_scaler = False
         # Whether an update has begun, and whether it took NaN or Inf in.
         self._updates = self._is_update_bad = False
@@ -47,10 +49,10 @@ class Check:
         self._is_stalled = self._has_stale_metric = False
         self._read: set[VariableKey] = set()
         # The buffers that were read and then written, before any gradient.
-        self.running: set[VariableKey] = set()
+        self.running_statistics: set[VariableKey] = set()
         # The bad values that the program read or returned, what it tested, and whether it has
         # tested anything since a gradient.
-        self._shown: list[Tensor] = []
+        self._exposed: list[Tensor] = []
         self._tested: list[Tensor] = []
         self._tests_gradients = False
         # What went into booleans since Python last read one.
@@ -65,15 +67,15 @@ class Check:
     @property
     def has_bad_gradients(self) -> bool:
         """Or a bad loss."""
-        return _GRADIENTS in self._findings or _LOSS in self._findings
+        return _GRADIENTS in self._candidates or _LOSS in self._candidates
 
     @property
     def has_tape(self) -> bool:
         return self._has_tape
 
     @property
-    def has_findings(self) -> bool:
-        return bool(self._findings)
+    def has_candidates(self) -> bool:
+        return bool(self._candidates)
 
     def tape_begins(self) -> None:
         self._has_tape = True
@@ -104,7 +106,7 @@ class Check:
             for bad in filter(None, (each.counts for each in measure(list(compared)))):
                 self._add_result("fetched", "fetched", bad, (), is_own=False)
         if tensors.is_inexact(tensor) and (counts := measure([tensor])[0].counts):
-            self._shown.append(tensor)
+            self._exposed.append(tensor)
             self._add_result("fetched", "fetched", counts, internals.shape_of(tensor), is_certain)
 
     def add_gradients(self, found: Differentiation) -> None:
@@ -115,11 +117,11 @@ class Check:
         is_bad = any(each.counts for each in measured)
         if not found.trains:
             # The gradient of an input is a result like any other.
-            if is_bad or holds_bad(targets):
-                self._findings[Finding("returned", "gradients")] = None
+            if is_bad or has_nonfinite(targets):
+                self._candidates[FaultCandidate("returned", "gradients")] = None
             return
         self._trains = True
-        self.numbers.add_gradients(gradients)
+        self.scalars.add_gradients(gradients)
         sources = (x for x, parts in zip(found.sources, found.gradients, strict=True) if parts)
         for source, each in zip(sources, measured, strict=True):
             if internals.type_number(source) == tensors.RESOURCE and (
@@ -128,7 +130,9 @@ class Check:
                 self._gradient_norms[key] = each.norm
         for target in filter(_is_scalar, targets):
             self._losses[internals.identity_of(target)] = _number(target), self._scale_in(target)
-        self._findings.update(dict.fromkeys([_LOSS] * holds_bad(targets) + [_GRADIENTS] * is_bad))
+        self._candidates.update(
+            dict.fromkeys([_LOSS] * has_nonfinite(targets) + [_GRADIENTS] * is_bad)
+        )
 
     def add_call(self, traits: Traits, results: Sequence[Tensor]) -> None:
         if traits.has_gradients:
@@ -139,29 +143,31 @@ class Check:
         loss = (
             None if traits.loss_position is None or not results else results[traits.loss_position]
         )
-        total = self.numbers.after_call(results)
+        total = self.scalars.after_call(results)
         if loss is not None and _is_scalar(loss):
             self._trains, shown = True, _number(loss)
             if not math.isfinite(shown):
-                self._findings[_LOSS] = None
+                self._candidates[_LOSS] = None
             total = shown if total is None or not math.isfinite(shown) else total
         if total is not None:
             self._losses[None] = total + self._losses.get(None, (0,))[0], 1
         if traits.has_gradients:
-            self.numbers.add_gradients(each for each in results if not _is_scalar(each))
+            self.scalars.add_gradients(each for each in results if not _is_scalar(each))
 
     def before_write(self, key: VariableKey, is_bad: bool) -> bool:
         """For an eager op. Says whether it carries a fault into a parameter."""
         self.written.add(key)
         if key in self._read and not self._has_gradients:
-            self.running.add(key)
+            self.running_statistics.add(key)
         if key not in tensors.trained:
             return False
         self._trains = True
         self._updates |= is_bad or not (self.has_bad_gradients and self._is_guarded())
         self._is_update_bad |= is_bad
         if is_bad and not self.has_bad_gradients:
-            self._findings[Finding("state", f"new.{self._state.describe(key).name}")] = None
+            self._candidates[FaultCandidate("state", f"new.{self._state.describe(key).name}")] = (
+                None
+            )
         return is_bad or (self._updates and self.has_bad_gradients)
 
     def is_skipping(self) -> bool:
@@ -176,15 +182,19 @@ class Check:
             values.items(), measure([*values.values()]), strict=True
         ):
             if counts is not None:
-                self._shown.append(value)
+                self._exposed.append(value)
                 shape = internals.shape_of(value)
-                may_be_labels = shape != () and holds_bad(filter(_exists, map(_as_tensor, batch)))
+                may_be_labels = shape != () and has_nonfinite(
+                    filter(_exists, map(_as_tensor, batch))
+                )
                 self._add_result("returned", name, counts, (), not may_be_labels)
 
-    def add_state(self, measures: Mapping[VariableKey, Measure], is_start: bool = False) -> None:
+    def add_state(
+        self, measurements: Mapping[VariableKey, Measurement], is_start: bool = False
+    ) -> None:
         """At the start of a step no infinity is news, and a buffer waits until it is used."""
-        state, known = self._state, self._state.measures
-        for key, now in measures.items():
+        state, known = self._state, self._state.measurements
+        for key, now in measurements.items():
             if now.counts is not None and (state.is_trained(key) or not is_start):
                 before = now if is_start else known.get(key, now)
                 self._add_bad_state(key, before.counts, now.counts)
@@ -193,40 +203,42 @@ class Check:
             self._trains = True
             self._facts["is_new_model"] = state.updated.isdisjoint(trained)
             state.updated.update(trained)
-            self._is_stalled = all(measures.get(key) == known.get(key) for key in trained)
+            self._is_stalled = all(measurements.get(key) == known.get(key) for key in trained)
             if not (self._updates or self._is_stalled):
                 self._updates = not (self.has_bad_gradients and self._is_guarded())
         scale = self._scale()
-        known.update(measures)
-        state.unmeasured.difference_update(measures)
+        known.update(measurements)
+        state.unmeasured.difference_update(measurements)
         if not is_start:
-            self._add_numbers()
+            self._add_norms()
             if self._has_scaler and self._is_stalled and (self._scale() or 0) < (scale or 0):
-                self._findings[_GRADIENTS] = None
+                self._candidates[_GRADIENTS] = None
 
-    def so_far(self) -> Reading:
+    def reading_before_update(self) -> Reading:
         """The numbers of a step that is about to update."""
         return Reading((), self._trains, updates=True, **self._measured())
 
     def reading(self) -> Reading:
-        findings, numbers = dict(self._findings), self._measured()
+        candidates, fields = dict(self._candidates), self._measured()
         if self._stopped_at_loss():
-            self._trains, findings[_LOSS] = True, None
+            self._trains, candidates[_LOSS] = True, None
         if self._has_stale_metric:
-            findings = {each: None for each in findings if each.kind not in ("returned", "fetched")}
+            candidates = {
+                each: None for each in candidates if each.kind not in ("returned", "fetched")
+            }
         if self._graphs:
             # What is loss and what is gradient, and whether it was used, lies inside the graph.
             is_guarded = self._updates and any(each.tests_finiteness for each in self._graphs)
             certain = ("state", "gradient") if is_guarded else ("state", "gradient", "loss")
-            findings = {
-                x if x.kind in certain else x._replace(is_certain=False): None for x in findings
+            candidates = {
+                x if x.kind in certain else x._replace(is_certain=False): None for x in candidates
             }
             if self._is_stalled and not self.has_bad_gradients:
-                findings[Finding("gradient", "gradients", is_certain=False)] = None
-        updates = self._updates and not (self._graphs and is_guarded and _LOSS in self._findings)
-        facts = Reading((), self._trains, updates, has_scaler=self._has_scaler, **numbers)
-        reading = self._reviews.reading(facts, list(findings), self._graphs, self._is_update_bad)
-        if self.is_refusal_unsure:
+                candidates[FaultCandidate("gradient", "gradients", is_certain=False)] = None
+        updates = self._updates and not (self._graphs and is_guarded and _LOSS in self._candidates)
+        facts = Reading((), self._trains, updates, has_scaler=self._has_scaler, **fields)
+        reading = self._resolver.reading(facts, list(candidates), self._graphs, self._is_update_bad)
+        if self.has_ambiguous_error:
             return replace(reading.adding("raised", "InvalidArgumentError"), is_tentative=True)
         return reading
 
@@ -237,54 +249,56 @@ class Check:
         return max([1, *powers])
 
     def _measured(self) -> dict[str, Any]:
-        numbers, scale = {"learning_rate": self.numbers.rate(), **self._facts}, 1.0
+        fields, scale = {"learning_rate": self.scalars.rate(), **self._facts}, 1.0
         for loss, factor in self._losses.values():
             # A factor is a scale only in a program that tests its gradients.
             scale = factor if self._tests_gradients else 1
-            numbers["loss"] = numbers.get("loss", 0) + loss / scale
+            fields["loss"] = fields.get("loss", 0) + loss / scale
         if self._gradient_norms:
             names, norms = self._state.parameters, self._gradient_norms
-            numbers["gradient_norm"] = math.hypot(*norms.values()) / scale
-            numbers["gradient_norms"] = {names[x]: norms[x] / scale for x in norms if x in names}
-        return numbers
+            fields["gradient_norm"] = math.hypot(*norms.values()) / scale
+            fields["gradient_norms"] = {names[x]: norms[x] / scale for x in norms if x in names}
+        return fields
 
     def _is_guarded(self) -> bool:
         """Whether the program has noticed its bad loss or gradient, so may well have dropped it."""
-        return holds_bad(x for x in self._tested if self._tests_gradients or _is_scalar(x))
+        return has_nonfinite(x for x in self._tested if self._tests_gradients or _is_scalar(x))
 
     def _stopped_at_loss(self) -> bool:
         if not self._has_tape or self._has_gradients or self._graphs:
             return False
-        return holds_bad(x for x in self._tested + self._shown if self.has_raised or _is_scalar(x))
+        return has_nonfinite(
+            x for x in self._tested + self._exposed if self.has_raised or _is_scalar(x)
+        )
 
     def _add_result(self, kind: str, name: str, counts: Counts, shape: Any, is_own: bool) -> None:
         """An infinity may be a mask, and a NaN that is not the step's own a missing label."""
         pattern = (*map(bool, counts[:3]), shape[1:], len(shape))
-        self._findings[Finding(kind, name, is_own and counts.nan > 0, pattern)] = None
+        self._candidates[FaultCandidate(kind, name, is_own and counts.nan > 0, pattern)] = None
 
     def _add_bad_state(self, key: VariableKey, before: Counts | None, after: Counts) -> None:
         name, _, _, is_metric, _ = self._state.describe(key)
         if is_metric and before is not None:
             self._has_stale_metric = True
         elif spoils_state("buffer", before, after, is_used=True):
-            is_certain = is_metric or key in self.running
+            is_certain = is_metric or key in self.running_statistics
             is_certain = self._state.is_trained(key) or (is_certain and after.nan > 0)
             pattern = tuple(map(bool, after[:3]))
             kind = "returned" if is_metric else "state"
-            self._findings[Finding(kind, f"new.{name}", is_certain, pattern)] = None
+            self._candidates[FaultCandidate(kind, f"new.{name}", is_certain, pattern)] = None
 
     def _scale(self) -> float | None:
-        key = self._reviews.scale_key
-        return self._state.measures[key].norm if key in self._state.measures else None
+        key = self._resolver.scale_key
+        return self._state.measurements[key].norm if key in self._state.measurements else None
 
-    def _add_numbers(self) -> None:
-        state, known, numbers = self._state, self._state.measures, self._facts
+    def _add_norms(self) -> None:
+        state, known, fields = self._state, self._state.measurements, self._facts
         norms = {name: known[key].norm for key, name in state.parameters.items() if key in known}
-        self._reviews.scale_key = state.loss_scale or self._reviews.scale_key
+        self._resolver.scale_key = state.loss_scale or self._resolver.scale_key
         if (scale := self._scale()) is not None:
-            self._has_scaler, numbers["loss_scale"] = True, scale
+            self._has_scaler, fields["loss_scale"] = True, scale
         if norms:
-            numbers.update(parameter_norm=math.hypot(*norms.values()), parameter_norms=norms)
+            fields.update(parameter_norm=math.hypot(*norms.values()), parameter_norms=norms)
 
 
 def _exists(item: Any) -> bool:

@@ -12,11 +12,11 @@ import numpy as np
 
 from nanhunt.tensorflow import internals
 from nanhunt.tensorflow.capture.updates import is_optimizer_file
-from nanhunt.tensorflow.checks.terms import Flow, Term, is_made_in, is_returned_by
+from nanhunt.tensorflow.checks.value_graph import ValueGraph, ValueNode, is_made_in, is_returned_by
 from nanhunt.tensorflow.core import tensors
-from nanhunt.tensorflow.core.names import handle_of
+from nanhunt.tensorflow.core.op_kinds import writes_variable
+from nanhunt.tensorflow.core.state_variables import handle_of
 from nanhunt.tensorflow.core.tensors import VariableKey
-from nanhunt.tensorflow.core.traits import writes_variable
 from nanhunt.tensorflow.internals import Tensor
 
 # As Keras and `tf_keras` name the variable of an optimizer.
@@ -77,16 +77,18 @@ def _rate_position(kind: str) -> int | None:
     return next((at for at, each in enumerate(declared) if each.name in ("lr", "alpha")), None)
 
 
-def rate_in(flow: Flow) -> Rate | None:
+def rate_in(graph: ValueGraph) -> Rate | None:
     """Its factors are terms."""
-    for term in flow.terms:
-        if (position := _rate_position(term.kind)) is not None:
-            return Rate((term.operands[position],))
-    for term in flow.terms:
-        is_candidate = term.is_scalar and term.formula is not None and not term.formula.is_constant
-        if is_candidate and _is_keras_rate(term, flow):
-            return Rate((term,))
-    return _rate_by_hand(flow)
+    for node in graph.nodes:
+        if (position := _rate_position(node.kind)) is not None:
+            return Rate((node.operands[position],))
+    for node in graph.nodes:
+        is_candidate = (
+            node.is_scalar and node.expression is not None and not node.expression.is_constant
+        )
+        if is_candidate and _is_keras_rate(node, graph):
+            return Rate((node,))
+    return _rate_by_hand(graph)
 
 
 def _in_optimizer(file: str, function: str) -> bool:
@@ -97,25 +99,25 @@ def _in_schedule(file: str, function: str) -> bool:
     return function == "learning_rate" and is_optimizer_file(file)
 
 
-def _is_keras_rate(term: Term, flow: Flow) -> bool:
-    if term.kind == "Identity" and (variable := term.operands[0].variable) is not None:
-        is_rate = any(part in _VARIABLES for part in flow.keys[variable].name.split("/")[-2:])
-        if is_rate and is_made_in(term.op, _in_optimizer) and not is_made_in(term.op, _in_schedule):
+def _is_keras_rate(node: ValueNode, graph: ValueGraph) -> bool:
+    if node.kind == "Identity" and (variable := node.operands[0].variable) is not None:
+        is_rate = any(part in _VARIABLES for part in graph.keys[variable].name.split("/")[-2:])
+        if is_rate and is_made_in(node.op, _in_optimizer) and not is_made_in(node.op, _in_schedule):
             return True
-    return is_returned_by(term, _in_schedule)
+    return is_returned_by(node, _in_schedule)
 
 
-def _rate_by_hand(flow: Flow) -> Rate | None:
+def _rate_by_hand(graph: ValueGraph) -> Rate | None:
     # A function that only updates is given its gradients.
-    gradients = set(flow.gradients or (each for each in flow.arguments if each.has_data))
-    scalings: dict[Term, _Scaling | None] = dict.fromkeys(gradients, _Scaling())
-    for term in (each for each in flow.terms if each not in gradients):
-        known = [scalings.get(each) for each in term.operands]
-        found = _scaling_after(term.kind, term.operands, known, lambda each: each.is_scalar)
-        scalings[term] = found
-        if found and term.variable is not None and flow.keys[term.variable] in tensors.trained:
-            is_plain = found.factors and not is_made_in(term.op, _in_optimizer)
-            return Rate(found.factors, flow.keys[term.variable]) if is_plain else None
+    gradients = set(graph.gradients or (each for each in graph.arguments if each.has_data))
+    scalings: dict[ValueNode, _Scaling | None] = dict.fromkeys(gradients, _Scaling())
+    for node in (each for each in graph.nodes if each not in gradients):
+        known = [scalings.get(each) for each in node.operands]
+        found = _scaling_after(node.kind, node.operands, known, lambda each: each.is_scalar)
+        scalings[node] = found
+        if found and node.variable is not None and graph.keys[node.variable] in tensors.trained:
+            is_plain = found.factors and not is_made_in(node.op, _in_optimizer)
+            return Rate(found.factors, graph.keys[node.variable]) if is_plain else None
     return None
 
 

@@ -22,7 +22,7 @@ _ASSERTION = re.compile(r"assertion failed|did not hold|to be true")
 _FLOATS = re.compile(r"float|\d\.|\bnan\b|\binf\b")
 
 
-def refuses_value(error: BaseException | None, is_in_step: bool = True) -> bool:
+def raised_for_value(error: BaseException | None, is_in_step: bool = True) -> bool:
     return isinstance(error, Exception) and any(
         is_about_values(each) or RaiseSite(each).follows_noted_test(is_in_step)
         for each in chain_of(error)
@@ -37,7 +37,7 @@ def is_about_values(error: BaseException) -> bool:
     return bool(_ASSERTION.search(error.message) or not _ABOUT_CODE.search(error.message))
 
 
-def is_same_refusal(own: Any, programs: BaseException | None) -> bool:
+def is_same_error(own: Any, programs: BaseException | None) -> bool:
     """Leaves out the names of nodes and source files that TensorFlow puts around a message."""
     text, is_of_graph, _ = own.message.partition("\n\t [[")
     lines = re.sub(r"\{\{.*?\}\}|\[Op:.*", "", text).strip().splitlines() or [""]
@@ -49,7 +49,7 @@ def is_static_assertion(error: BaseException | None) -> bool:
     return "did not hold" in str(error) and "assertion failed" not in str(error)
 
 
-def may_refuse_shape(error: BaseException) -> bool:
+def may_be_shape_error(error: BaseException) -> bool:
     """Whether only a recording can tell if an assertion tested a value or a shape."""
     text = str(error)
     return "assertion failed" in text or bool(_ASSERTION.search(text) and not _FLOATS.search(text))

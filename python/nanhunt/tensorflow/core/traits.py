@@ -12,54 +12,31 @@ import tensorflow as tf
 
 from nanhunt.tensorflow import internals
 from nanhunt.tensorflow.core.collectives import local_collectives
-from nanhunt.tensorflow.core.notes import Differentiation, Output, complete_notes, output_of
+from nanhunt.tensorflow.core.graph_annotations import (
+    Differentiation,
+    NodeOutput,
+    complete_annotations,
+    output_of,
+)
+from nanhunt.tensorflow.core.op_kinds import (
+    CALLEES,
+    DATASET_LOOP_CALLEES,
+    FINITENESS_TESTS,
+    OUTPUT_PREFIXES,
+    STATEFUL_DRAWS,
+    writes_variable,
+)
 from nanhunt.tensorflow.core.tensors import RESOURCE
 from nanhunt.tensorflow.internals import Function, FunctionCache, Operation, Tensor
 
-STATEFUL_DRAWS = frozenset(
-    {
-        *("RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal"),
-        *("ParameterizedTruncatedNormal", "RandomGamma", "RandomPoissonV2", "RandomShuffle"),
-        *("Multinomial", "SampleDistortedBoundingBoxV2", "UniformCandidateSampler"),
-        *("LogUniformCandidateSampler", "FixedUnigramCandidateSampler"),
-    }
-)
-# The attributes that name the functions which an op runs.
-CALLEES = {
-    **dict.fromkeys(("PartitionedCall", "StatefulPartitionedCall"), ("f",)),
-    **dict.fromkeys(("If", "StatelessIf"), ("then_branch", "else_branch")),
-    **dict.fromkeys(("Case", "StatelessCase"), ("branches",)),
-    **dict.fromkeys(("While", "StatelessWhile"), ("cond", "body")),
-}
-DATASET_LOOP_CALLEES = {
-    "ScanDataset": ("f",),
-    "TakeWhileDataset": ("predicate",),
-    "ReduceDataset": ("f",),
-}
-_WRITE_PREFIXES = (
-    *("Assign", "ResourceApply", "ResourceSparseApply", "ResourceScatter", "ResourceCountUpTo"),
-    *("ResourceStridedSliceAssign", "RngReadAndSkip", "RngSkip", "StatefulRandom"),
-    *("StatefulStandard", "StatefulUniform", "StatefulTruncated"),
-)
 _CONSUMING_PREFIXES = (
     *("IteratorGetNext", "MultiDeviceIteratorGetNext", "Queue"),
     *("LookupTableInsert", "LookupTableRemove", "LookupTableImport"),
 )
-# What must not be shown or saved a second time.
-OUTPUT_PREFIXES = (
-    *("Print", "Write", "Save", "Flush", "ImportEvent", "MergeV2Checkpoints"),
-    *("CreateSummaryFileWriter", "CloseSummaryWriter"),
-)
-FINITENESS_TESTS = frozenset({"IsFinite", "IsNan", "IsInf"})
-COMPARISONS = frozenset({"Less", "LessEqual", "Greater", "GreaterEqual", "Equal", "NotEqual"})
 # How TensorFlow names the ops of `tape.gradient` and of `tf.gradients`.
 _GRADIENT_NODE = re.compile(r"(^|/)(gradient_tape/|gradients(_\d+)?/.*_grad(_\d+)?/)")
 _DISTRIBUTED_INPUT = os.path.join("distribute", "input_lib.py")
-_NARROW_TYPES = (tf.float16.as_datatype_enum, tf.bfloat16.as_datatype_enum)
-
-
-def writes_variable(kind: str) -> bool:
-    return kind.startswith(_WRITE_PREFIXES)
+_HALF_TYPES = (tf.float16.as_datatype_enum, tf.bfloat16.as_datatype_enum)
 
 
 @dataclass
@@ -69,8 +46,8 @@ class FirstRun:
     earlier_calls: int
     # What its Python functions returned, by their tokens.
     python_results: dict[str, list[Any]] = field(default_factory=dict)
-    is_over: bool = False
-    consumes: bool = False
+    has_run: bool = False
+    consumes_input: bool = False
     # By position: the element that was taken for it from an iterator.
     elements: dict[int, list[Tensor]] = field(default_factory=dict)
 
@@ -90,12 +67,12 @@ class Traits:
     tests_finiteness: bool = False
     has_output: bool = False
     prints: bool = False
-    has_narrow_constants: bool = False
+    has_half_constants: bool = False
     writes_variables: bool = False
     # It takes from an iterator, or changes a queue or a table.
-    consumes: bool = False
+    consumes_input: bool = False
     # The iterators of which each call takes one element, by position, with their types and shapes.
-    single_takes: dict[int, tuple[Any, ...]] = field(default_factory=dict)
+    iterator_reads: dict[int, tuple[Any, ...]] = field(default_factory=dict)
     calls_python: bool = False
     python_tokens: set[str] = field(default_factory=set)
     loops_over_dataset: bool = False
@@ -107,14 +84,14 @@ class Traits:
     # The calls that the hooks have seen, which tells how far a seeded op's stream has come.
     calls: int = 0
     # What gives its loss and learning rate, once `watch` has looked. False if that failed.
-    formulas: Any = None
+    expressions: Any = None
 
     @property
     def has_draws(self) -> bool:
         return self.has_seeded_draws or self.has_unseeded_draws
 
     @property
-    def repeats_natively(self) -> bool:
+    def can_rerun_natively(self) -> bool:
         return self.is_session or not (self.calls_python or self.has_output or self.has_draws)
 
     def handles(self, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -128,12 +105,12 @@ class Traits:
         self.has_output |= kind.startswith(OUTPUT_PREFIXES)
         self.python_tokens.update([node.attr["token"].s.decode()] if "PyFunc" in kind else ())
         self.writes_variables |= writes_variable(kind)
-        self.consumes |= kind.startswith(_CONSUMING_PREFIXES)
+        self.consumes_input |= kind.startswith(_CONSUMING_PREFIXES)
         self.calls_python |= "PyFunc" in kind or kind == "GeneratorDataset"
         self.loops_over_dataset |= kind == "ReduceDataset"
         self.has_replicas |= "replica_1/" in node.name
         if kind == "Const":
-            self.has_narrow_constants |= node.attr["dtype"].type in _NARROW_TYPES
+            self.has_half_constants |= node.attr["dtype"].type in _HALF_TYPES
         elif kind in STATEFUL_DRAWS:
             is_seeded = any(name in node.attr and node.attr[name].i for name in ("seed", "seed2"))
             self.has_seeded_draws |= is_seeded
@@ -151,17 +128,17 @@ class Subgraph(ABC):
         """What it differentiates or has fetched, by the node and the size of the fed batch."""
 
     @abstractmethod
-    def outline(self) -> tuple[list[Operation], list[Output], Sequence[Differentiation]]:
+    def structure(self) -> tuple[list[Operation], list[NodeOutput], Sequence[Differentiation]]:
         """Its ops in an order in which they can run, its arguments, and its gradients."""
 
     @abstractmethod
     def interpret(
-        self, interpreter: Any, inputs: Sequence[Tensor], origin: Any
+        self, interpreter: Any, inputs: Sequence[Tensor], context: Any
     ) -> list[Tensor]: ...
 
 
 def traits_of(function: Function) -> Traits:
-    return function.traits if isinstance(function, Subgraph) else _SURVEYS.of(function)
+    return function.traits if isinstance(function, Subgraph) else _TRAITS.of(function)
 
 
 def callee_names(node: Any, attribute: str) -> list[str]:
@@ -185,8 +162,8 @@ def nodes_under(function: Function) -> Iterator[Any]:
 
 def _loss_position(function: Function) -> int | None:
     graph = internals.graph_of(function)
-    notes = complete_notes(graph)
-    differentiations = notes.differentiations if notes else ()
+    annotations = complete_annotations(graph)
+    differentiations = annotations.differentiations if annotations else ()
     targets = [target for found in differentiations if found.trains for target in found.targets]
     for position, tensor in enumerate(graph.outputs if targets else ()):
         while output_of(tensor) not in targets:
@@ -198,7 +175,9 @@ def _loss_position(function: Function) -> int | None:
     return None
 
 
-def _single_takes(function: Function, uses: Counter[str]) -> Iterator[tuple[int, tuple[Any, ...]]]:
+def _iterator_reads(
+    function: Function, uses: Counter[str]
+) -> Iterator[tuple[int, tuple[Any, ...]]]:
     definition, graph = internals.definition_of(function), internals.graph_of(function)
     positions = {each.name: place for place, each in enumerate(definition.signature.input_arg)}
     for node in definition.node_def if graph is not None else ():
@@ -215,16 +194,16 @@ def _single_takes(function: Function, uses: Counter[str]) -> Iterator[tuple[int,
             yield positions[name], ("output_types", types, "output_shapes", shapes)
 
 
-def _survey(function: Function) -> Traits:
+def _analyse(function: Function) -> Traits:
     definition = internals.definition_of(function)
     uses = Counter(name for node in definition.node_def for name in node.input)
     arguments = enumerate(definition.signature.input_arg)
     handles = [place for place, each in arguments if each.type == RESOURCE and uses[each.name]]
     written = sorted(set(handles).difference(internals.read_only_positions(function)))
-    notes = complete_notes(internals.graph_of(function))
+    annotations = complete_annotations(internals.graph_of(function))
     traits = Traits(handles, written, _loss_position(function))
-    traits.has_gradients = bool(notes and notes.differentiations)
-    traits.single_takes = dict(_single_takes(function, uses))
+    traits.has_gradients = bool(annotations and annotations.differentiations)
+    traits.iterator_reads = dict(_iterator_reads(function, uses))
     for each in _functions_under(function, set()):
         nodes = internals.definition_of(each).node_def
         traits.has_collectives |= local_collectives(nodes) is None
@@ -233,4 +212,4 @@ def _survey(function: Function) -> Traits:
     return traits
 
 
-_SURVEYS = FunctionCache(_survey)
+_TRAITS = FunctionCache(_analyse)

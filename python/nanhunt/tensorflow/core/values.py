@@ -3,20 +3,46 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
 from nanhunt.lowering.body import Scalar
-from nanhunt.tensorflow.core.log import Node
-from nanhunt.tensorflow.core.origin import Origin
+from nanhunt.tensorflow.core.events import NodeInfo
+from nanhunt.tensorflow.core.op_context import OpContext
 from nanhunt.trace.counts import Counts
 from nanhunt.trace.dtypes import DType
 from nanhunt.trace.layout import Layout, Shape
 
-if TYPE_CHECKING:
-    from nanhunt.tensorflow.lowering import Lowered
+
+@dataclass(frozen=True, eq=False)
+class Lowered:
+    kind: str = "compute"
+    body: dict[str, Any] | None = None
+    # Positions among the op's inputs: of its operands, and of those whose contents shaped the body.
+    operands: tuple[int, ...] = ()
+    read_values: tuple[int, ...] = ()
+    stored: Sequence[tuple[DType, NDArray[Any]]] = ()
+    parameter_names: tuple[str, ...] = ()
+    # The inputs that became part of the body, and the attributes that are not at their defaults.
+    constants: dict[int, Any] = field(default_factory=dict)
+    attributes: tuple[str, ...] = ()
+
+    def operand_names(self, names: Sequence[str]) -> list[str]:
+        if self.kind == "fetch" or not self.operands or max(self.operands) >= len(names):
+            return []
+        return [names[position] for position in self.operands] + ["signs"] * len(self.stored)
+
+    def arguments(self, names: Sequence[str]) -> str:
+        constants = self.constants.items()
+        shown = [f"{names[place]}={value}" for place, value in constants if place < len(names)]
+        return ", ".join([*shown, *self.attributes])
+
+
+FETCH = Lowered("fetch")
+OPAQUE = Lowered("opaque")
 
 
 @dataclass(eq=False, slots=True)
@@ -25,7 +51,7 @@ class Buffer:
     size: int
     counts: Counts | None = None
     # None for a leaf.
-    producer: Call | None = None
+    producer: RecordedOp | None = None
     # Of a leaf, a pin or the result of an opaque op.
     contents: NDArray[Any] | None = None
     # `constant` for what the program spelled out or derived from shapes; `random`; `state`;
@@ -71,14 +97,14 @@ class Value(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Call:
+class RecordedOp:
     kind: str
     lowered: Lowered
-    origin: Origin
+    context: OpContext
     operands: list[Value]
-    node: Node = Node()
+    node: NodeInfo = NodeInfo()
     results: list[Value] = field(default_factory=list)
-    forward: Call | None = None
+    forward: RecordedOp | None = None
     # Whether it made NaN or Inf out of operands that held none.
     is_birth: bool = False
 

@@ -9,7 +9,7 @@ import contextlib
 import sys
 import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any
@@ -17,34 +17,36 @@ from typing import Any
 import tensorflow as tf
 
 from nanhunt.catch import exits
-from nanhunt.catch.adapter import StepCall
+from nanhunt.catch.adapter import Adapter, StepCall
+from nanhunt.catch.options import WatchOptions
 from nanhunt.catch.watcher import Watcher
 from nanhunt.launch.session import Hook, Session
 from nanhunt.messages import warn_unchecked
 from nanhunt.step.recorder import RecorderOptions
 from nanhunt.step.rule import Reading
 from nanhunt.tensorflow import internals
-from nanhunt.tensorflow.capture import observers
-from nanhunt.tensorflow.capture.eager import EagerLog, Original, Purpose, is_data
-from nanhunt.tensorflow.capture.hooks import prepare
+from nanhunt.tensorflow.capture import op_hooks
+from nanhunt.tensorflow.capture.eager import EagerLogger, Purpose, is_data
+from nanhunt.tensorflow.capture.recorded_step import RecordedStep
 from nanhunt.tensorflow.capture.recorder import TensorFlowRecorder
-from nanhunt.tensorflow.capture.step import Step
+from nanhunt.tensorflow.capture.thread_state import internal_ops, role_in, thread, unlogged
 from nanhunt.tensorflow.capture.updates import is_optimizer_file
 from nanhunt.tensorflow.checks.check import Check
-from nanhunt.tensorflow.checks.numbers import Numbers, follow_keras
-from nanhunt.tensorflow.checks.reviews import Reviews
-from nanhunt.tensorflow.checks.state import State, holds_bad
+from nanhunt.tensorflow.checks.norms import has_nonfinite
+from nanhunt.tensorflow.checks.resolver import FaultResolver
+from nanhunt.tensorflow.checks.scalars import StepScalars, follow_keras
+from nanhunt.tensorflow.checks.state import ModelState
 from nanhunt.tensorflow.core import tensors
-from nanhunt.tensorflow.core.errors import is_about_values, refuses_value
-from nanhunt.tensorflow.core.log import ConstantEvent, OpEvent
-from nanhunt.tensorflow.core.notes import Differentiation
-from nanhunt.tensorflow.core.origin import own_work, role_in, thread, unlogged
+from nanhunt.tensorflow.core.errors import is_about_values, raised_for_value
+from nanhunt.tensorflow.core.events import ConstantEvent, OpEvent
+from nanhunt.tensorflow.core.graph_annotations import Differentiation
+from nanhunt.tensorflow.core.op_kinds import writes_variable
 from nanhunt.tensorflow.core.tensors import VariableKey
-from nanhunt.tensorflow.core.traits import Subgraph, Traits, traits_of, writes_variable
-from nanhunt.tensorflow.internals import Function, Tensor
-from nanhunt.tensorflow.launch.leftovers import leaves_fault_unread, still_held
+from nanhunt.tensorflow.core.traits import Subgraph, Traits, traits_of
+from nanhunt.tensorflow.hooks import prepare
+from nanhunt.tensorflow.internals import Function, Original, Tensor
+from nanhunt.tensorflow.launch.unread_results import global_tensors, has_unread_fault
 from nanhunt.tensorflow.sessions.variables import write_back
-from nanhunt.tensorflow.watch.adapter import TensorFlowAdapter
 
 _SLICES = frozenset({"StridedSlice", "GatherV2", "Slice"})
 # An optimizer that takes none of this many gradients belongs to something else.
@@ -56,7 +58,7 @@ _OTHER_THREAD = (
 
 
 @dataclass
-class _Progress:
+class _OpenStep:
     """Of the open step."""
 
     check: Check
@@ -75,29 +77,14 @@ class _Progress:
     result: Any = None
 
 
-class _FunctionAdapter(TensorFlowAdapter):
-    def batch_of(self, call: StepCall) -> list[tuple[str, Any]]:
-        function, *inputs = call.args
-        return [] if isinstance(function, Subgraph) else internals.named_arguments(function, inputs)
-
-    def results_of(self, call: StepCall, result: Any) -> Any:
-        function = call.args[0]
-        if isinstance(function, Subgraph):
-            return None
-        return result and internals.structured_results(function, result)
-
-    def is_graph(self, call: StepCall) -> bool:
-        return True
-
-
-class Steps(EagerLog, Hook):
-    def __init__(self, session: Session) -> None:
+class TensorFlowHook(EagerLogger, Hook):
+    def __init__(self, session: Session, make_adapter: Callable[[WatchOptions], Adapter]) -> None:
         internals.names.require("record")
         prepare()
-        super().__init__(Step(RecorderOptions()), Purpose.TRAINING)
-        self._session = session
-        self._state, self._reviews = State(), Reviews()
-        self._now = _Progress(Check(self._state, self._reviews))
+        super().__init__(RecordedStep(RecorderOptions()), Purpose.TRAINING)
+        self._session, self._make_adapter = session, make_adapter
+        self._state, self._resolver = ModelState(), FaultResolver()
+        self._current = _OpenStep(Check(self._state, self._resolver))
         self._counts: Counter[str] = Counter()
         self._watcher: Watcher | None = None
         # The losses that sessions train on, and the last run of one, if that was bad.
@@ -109,11 +96,11 @@ class Steps(EagerLog, Hook):
         self._thread: int | None = threading.get_ident()
         self._open = contextlib.ExitStack()
         self._open.enter_context(self.opened())
-        observers.listeners.add(self)
+        op_hooks.listeners.add(self)
 
     @property
-    def numbers(self) -> Numbers:
-        return self._now.check.numbers
+    def scalars(self) -> StepScalars:
+        return self._current.check.scalars
 
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
@@ -124,9 +111,11 @@ class Steps(EagerLog, Hook):
 
     def finish(self) -> None:
         self._open.close()
-        now, error = self._now, getattr(sys, "last_value", None)
-        if now.error is None and refuses_value(error, now.kind is not None and not now.is_complete):
-            now.error = error
+        current, error = self._current, getattr(sys, "last_value", None)
+        if current.error is None and raised_for_value(
+            error, current.kind is not None and not current.is_complete
+        ):
+            current.error = error
         self._close(is_last=True)
         if (recorder := self._bad_loss) is not None:
             # The program has stopped on it, in place of making its next step.
@@ -144,24 +133,24 @@ class Steps(EagerLog, Hook):
             warn_unchecked(_OTHER_THREAD, "tensorflow")
 
     def tape_begins(self) -> None:
-        if not (internals.is_under_tape() or thread.replica) and self._is_over():
+        if not (internals.is_under_tape() or thread.replica) and self._has_ended():
             self._close()
         # A forked child has yet to ask for its last check.
         exits.before_exit(self._session.finish)
         super().tape_begins()
         follow_keras()
-        self._now.check.tape_begins()
-        self._now.kind, self._now.is_complete, self._drops_update = "training", False, False
+        self._current.check.tape_begins()
+        self._current.kind, self._current.is_complete, self._drops_update = "training", False, False
 
     def differentiated(self, found: Differentiation) -> None:
         super().differentiated(found)
-        now = self._now
-        with unlogged(), internals.untaped():
-            self.step.guard(now.check.add_gradients, found)
-        now.gradients += 1
+        current = self._current
+        with unlogged(), internals.tapes_stopped():
+            self.step.guard(current.check.add_gradients, found)
+        current.gradients += 1
         self._has_gradients = True
-        waits = self._has_optimizer and now.gradients < _MAX_GRADIENTS_PER_UPDATE
-        now.is_complete = not (waits or internals.is_under_tape())
+        waits = self._has_optimizer and current.gradients < _MAX_GRADIENTS_PER_UPDATE
+        current.is_complete = not (waits or internals.is_under_tape())
 
     def constant(self, value: Any, tensor: Tensor, caller: FrameType) -> None:
         if is_data(value, tensor, caller):
@@ -170,19 +159,22 @@ class Steps(EagerLog, Hook):
 
     def fetched(self, tensor: Tensor) -> None:
         super().fetched(tensor)
-        now = self._now
-        if now.first_tensor is not None and internals.identity_of(tensor) >= now.first_tensor:
-            now.check.add_fetched(tensor)
-        if now.check.written and now.is_complete and holds_bad([tensor]):
+        current = self._current
+        if (
+            current.first_tensor is not None
+            and internals.identity_of(tensor) >= current.first_tensor
+        ):
+            current.check.add_fetched(tensor)
+        if current.check.written and current.is_complete and has_nonfinite([tensor]):
             # It may be on its way into a checkpoint.
-            self._close_if_spoiled()
+            self._close_if_nonfinite()
 
     def op(self, kind: str, attrs: Any, inputs: Sequence[Tensor], run: Original) -> Any:
         if kind.startswith("IteratorGetNext"):
             self._element_begins()
         elif kind.startswith("Save"):
-            self._close_if_spoiled()
-        elif self.step.is_full and (self._now.kind != "training" or self._now.is_complete):
+            self._close_if_nonfinite()
+        elif self.step.is_full and (self._current.kind != "training" or self._current.is_complete):
             self._close()
         try:
             outputs = super().op(kind, attrs, inputs, run)
@@ -191,12 +183,12 @@ class Steps(EagerLog, Hook):
             raise
         self._made(outputs)
         with unlogged():
-            self.step.guard(self._now.check.after_op, kind, inputs, outputs)
-            self.numbers.after_op(kind, inputs, outputs)
+            self.step.guard(self._current.check.after_op, kind, inputs, outputs)
+            self.scalars.after_op(kind, inputs, outputs)
         event = self.step.waiting[-1] if self.step.waiting else None
         if writes_variable(kind) and isinstance(event, OpEvent) and not self.step.guard.failure:
             self._after_write(event)
-        elif kind in _SLICES and self._cuts_batch(inputs[0], outputs[0]):
+        elif kind in _SLICES and self._slices_batch(inputs[0], outputs[0]):
             # The rows of a report are those of the batch, not of the dataset.
             self.step.waiting.pop()
             self._data_arrives()
@@ -204,11 +196,11 @@ class Steps(EagerLog, Hook):
 
     def raised(self, error: Exception) -> None:
         if is_about_values(error):
-            self._now.error = error
-        elif isinstance(error, tf.errors.OutOfRangeError) and self._now.kind == "element":
-            self._now.kind = None
+            self._current.error = error
+        elif isinstance(error, tf.errors.OutOfRangeError) and self._current.kind == "element":
+            self._current.kind = None
 
-    def takeover(self, function: Function, traits: Traits) -> Original | None:
+    def replacement_for(self, function: Function, traits: Traits) -> Original | None:
         can_be_step = traits.has_gradients if traits.is_session else traits.writes_variables
         if not can_be_step or not self._is_step(traits):
             return None
@@ -225,35 +217,35 @@ class Steps(EagerLog, Hook):
         if traits.is_session:
             return self._run_session(function, inputs, *args)
         is_step = self._is_step(traits) and traits.has_gradients
-        is_inference = self._now.kind in (None, "call") and not (
+        is_inference = self._current.kind in (None, "call") and not (
             self._trains or self._counts["element"]
         )
         is_inference &= not traits.writes_variables and self._is_outermost
         if is_step or is_inference:
-            if self._now.kind is not None:
+            if self._current.kind is not None:
                 self._close()
-            self._now.kind, self._now.is_complete = "training" if is_step else "call", True
+            self._current.kind, self._current.is_complete = "training" if is_step else "call", True
             self._drops_update = False
-        self.step.guard(self.numbers.before_call, function, traits, inputs)
+        self.step.guard(self.scalars.before_call, function, traits, inputs)
         try:
             results = super().call(function, inputs, *args)
         except tf.errors.OpError as error:
             self.raised(error)
             raise
         self._made(results)
-        now = self._now
-        now.prints |= traits.prints and not traits.has_draws
+        current = self._current
+        current.prints |= traits.prints and not traits.has_draws
         if is_step or is_inference:
             self._has_gradients |= is_step
-            now.check.add_call(traits, results or ())
-            now.result = results and internals.structured_results(function, results)
+            current.check.add_call(traits, results or ())
+            current.result = results and internals.structured_results(function, results)
         elif traits.writes_variables:
-            self.numbers.after_call(results or ())
-            now.is_complete |= now.gradients > 0 and self._is_outermost
+            self.scalars.after_call(results or ())
+            current.is_complete |= current.gradients > 0 and self._is_outermost
             written = (self._state.add(inputs[place]) for place in traits.written_positions)
-            now.check.written.update(filter(None, written))
+            current.check.written.update(filter(None, written))
             if self._is_outermost:
-                self._close_if_spoiled()
+                self._close_if_nonfinite()
         return results
 
     @property
@@ -278,18 +270,16 @@ class Steps(EagerLog, Hook):
             if self._session.skips(number):
                 return internals.call(function, *inputs)
             if self._watcher is None:
-                self._watcher = self._session.watcher(
-                    _FunctionAdapter(internals.call, self._session.options)
-                )
+                self._watcher = self._session.watcher(self._make_adapter(self._session.options))
             return self._watcher.run(StepCall(internals.call, (function, *inputs)), number)
 
     def _run_session(self, run: Subgraph, inputs: Sequence[Tensor], *args: Any) -> Any:
         """A run without gradients hands all its results to Python, so it is judged at once."""
-        is_alone = self._is_outermost and (self._now.kind != "training" or self._is_over())
+        is_alone = self._is_outermost and (self._current.kind != "training" or self._has_ended())
         if is_alone:
             self._close()
-            self._now.kind = None if self._trains else "call"
-        check = self._now.check
+            self._current.kind = None if self._trains else "call"
+        check = self._current.check
         written = (self._state.add(inputs[place]) for place in run.traits.written_positions)
         check.written.update(filter(None, written))
         try:
@@ -299,166 +289,174 @@ class Steps(EagerLog, Hook):
             self.raised(error)
             raise
         finally:
-            self._now.has_run_session = True
-            self._now.losses = [x for key, x in run.losses().items() if key in self._losses]
-            self._now.prints |= run.traits.prints and not run.traits.has_draws
+            self._current.has_run_session = True
+            self._current.losses = [x for key, x in run.losses().items() if key in self._losses]
+            self._current.prints |= run.traits.prints and not run.traits.has_draws
             if is_alone:
                 self._close()
         return results
 
     def _made(self, results: Sequence[Tensor] | None) -> None:
-        if results and self._now.first_tensor is None:
-            self._now.first_tensor = internals.identity_of(results[0])
+        if results and self._current.first_tensor is None:
+            self._current.first_tensor = internals.identity_of(results[0])
 
-    def _is_over(self) -> bool:
+    def _has_ended(self) -> bool:
         """A step that was skipped or has raised gets no update."""
-        now = self._now
+        current = self._current
         with unlogged():
-            return now.is_complete or (
-                now.kind == "training" and bool(now.error or now.check.is_skipping())
+            return current.is_complete or (
+                current.kind == "training" and bool(current.error or current.check.is_skipping())
             )
 
     def _data_arrives(self) -> None:
-        if self._is_outermost and self._is_over():
+        if self._is_outermost and self._has_ended():
             self._close()
 
-    def _close_if_spoiled(self, keys: set[VariableKey] | None = None) -> None:
-        keys = self._now.check.written if keys is None else keys
+    def _close_if_nonfinite(self, keys: set[VariableKey] | None = None) -> None:
+        keys = self._current.check.written if keys is None else keys
         with unlogged():
-            contents = [self.step.tap.contents(key) for key in keys]
-            is_spoiled = holds_bad(value for value in contents if value is not None)
-        if is_spoiled:
+            contents = [self.step.tracker.contents(key) for key in keys]
+            is_nonfinite = has_nonfinite(value for value in contents if value is not None)
+        if is_nonfinite:
             self._close()
 
     def _element_begins(self) -> None:
-        if self._now.kind == "training" or self._trains:
+        if self._current.kind == "training" or self._trains:
             self._data_arrives()
         else:
             self._close()
-            self._now.kind = "element"
+            self._current.kind = "element"
 
-    def _cuts_batch(self, whole: Tensor, part: Tensor) -> bool:
-        now, (old, new) = self._now, (internals.shape_of(each) for each in (whole, part))
-        if not self._is_outermost or (now.kind is not None and not self._is_over()):
+    def _slices_batch(self, whole: Tensor, part: Tensor) -> bool:
+        current, (old, new) = self._current, (internals.shape_of(each) for each in (whole, part))
+        if not self._is_outermost or (current.kind is not None and not self._has_ended()):
             return False
         if not old or len(old) != len(new) or old[1:] != new[1:] or old[0] <= new[0]:
             return False
-        is_older = internals.identity_of(whole) < (now.first_tensor or 0)
-        return is_older or (not self._counts and now.kind is None and not tensors.is_bad(part))
+        is_older = internals.identity_of(whole) < (current.first_tensor or 0)
+        return is_older or (not self._counts and current.kind is None and not tensors.is_bad(part))
 
     def _after_write(self, event: OpEvent) -> None:
-        now, tap = self._now, self.step.tap
-        stack: Any = event.origin.stack
+        current, tracker = self._current, self.step.tracker
+        stack: Any = event.context.stack
         in_optimizer = any(map(is_optimizer_file, self.step.stacks.files(stack)))
         self._has_optimizer |= in_optimizer
-        now.is_complete |= in_optimizer and now.gradients > 0
+        current.is_complete |= in_optimizer and current.gradients > 0
         is_faulty = False
         for position, (key, before) in event.variables.items():
             self._state.add(event.inputs[position])
             if before is None:
-                tap.initial[key] = event.written[position]
+                tracker.initial[key] = event.written[position]
                 continue
             with unlogged():
                 is_trained = key in tensors.trained
-                is_bad = (is_trained or self._drops_update) and holds_bad(event.inputs)
+                is_bad = (is_trained or self._drops_update) and has_nonfinite(event.inputs)
                 if self._drops_update and (is_bad or is_trained or in_optimizer):
                     tensors.write_variable(event.inputs[position], before)
-                    self._begin_afresh()
+                    self._reset()
                 else:
-                    is_faulty |= now.check.before_write(key, is_bad)
+                    is_faulty |= current.check.before_write(key, is_bad)
         is_initialisation = any(access.before is None for access in event.variables.values())
         if is_faulty:
             self._close()
-        elif not now.is_updating and not tensors.trained.isdisjoint(now.check.written):
+        elif not current.is_updating and not tensors.trained.isdisjoint(current.check.written):
             # A running statistic that has gone bad stops the update too.
-            now.is_updating = True
-            self._close_if_spoiled(now.check.running)
-        elif is_initialisation and not (now.kind or self._counts or now.check.has_findings):
+            current.is_updating = True
+            self._close_if_nonfinite(current.check.running_statistics)
+        elif is_initialisation and not (
+            current.kind or self._counts or current.check.has_candidates
+        ):
             # What is built before the first step is starting state.
-            self._begin_afresh()
+            self._reset()
 
-    def _begin_afresh(self) -> None:
-        old, self.step = self.step, Step(RecorderOptions(), self.step.stacks)
-        self._now = _Progress(Check(self._state, self._reviews))
+    def _reset(self) -> None:
+        old, self.step = self.step, RecordedStep(RecorderOptions(), self.step.stacks)
+        self._current = _OpenStep(Check(self._state, self._resolver))
         # The constants that were made last belong to the op that comes next.
         while old.waiting and isinstance(old.waiting[-1], ConstantEvent):
             self.step.waiting.insert(0, old.waiting.pop())
 
     def _close(self, is_last: bool = False) -> None:
-        step, now, session = self.step, self._now, self._session
-        self._begin_afresh()
-        if step.op_count and not (self._trains or self._has_unread_fault or now.check.has_findings):
-            with own_work():
-                self._has_unread_fault = bool(step.guard(leaves_fault_unread, step))
-        if now.kind is None:
+        step, current, session = self.step, self._current, self._session
+        self._reset()
+        if step.op_count and not (
+            self._trains or self._has_unread_fault or current.check.has_candidates
+        ):
+            with internal_ops():
+                self._has_unread_fault = bool(step.guard(has_unread_fault, step))
+        if current.kind is None:
             # Work between steps is laid to the last one.
             number = max(self._counts["training"] - 1, 0)
             if not step.op_count:
                 return
         else:
-            number = self._counts[now.kind]
-            self._counts[now.kind] += 1
-        if not (now.kind or is_last or self._trains or now.error or now.check.has_findings):
+            number = self._counts[current.kind]
+            self._counts[current.kind] += 1
+        if not (
+            current.kind or is_last or self._trains or current.error or current.check.has_candidates
+        ):
             return
-        if session.skips(number) or not session.claim("tensorflow", now.kind == "training"):
+        if session.skips(number) or not session.claim("tensorflow", current.kind == "training"):
             return
-        with own_work():
+        with internal_ops():
             try:
-                self._judge(step, now, number, is_last)
+                self._judge(step, current, number, is_last)
             except Exception as problem:
                 warn_unchecked(f"nanhunt could not record step {number}: {problem!r}")
 
-    def _judge(self, step: Step, now: _Progress, number: int, is_last: bool) -> None:
-        state, check, session = self._state, now.check, self._session
-        step.end(now.error)
+    def _judge(self, step: RecordedStep, current: _OpenStep, number: int, is_last: bool) -> None:
+        state, check, session = self._state, current.check, self._session
+        step.end(current.error)
         step.failure_ends_training = session.options.on_failure == "raise"
-        step.counts_data = (now.kind == "element" or now.has_run_session) and not self._trains
+        step.counts_data = (
+            current.kind == "element" or current.has_run_session
+        ) and not self._trains
         recorder = TensorFlowRecorder(step)
-        for handle in step.tap.handles.values():
+        for handle in step.tracker.handles.values():
             state.add(handle)
         state.changing |= check.written
-        state.describe_strangers()
-        held = still_held(now.first_tensor) if is_last and not self._trains else {}
+        state.describe_new_variables()
+        held = global_tensors(current.first_tensor) if is_last and not self._trains else {}
         check.has_raised = is_last and exits.is_abrupt()
         step.error = step.error or (SystemExit() if check.has_raised else None)
-        recorder.output("result", now.result)
+        recorder.output("result", current.result)
         recorder.output("result", held)
         check.add_results(held)
         check.add_results(
-            now.result, [x for e in step.waiting[:2] for x in getattr(e, "inputs", ())]
+            current.result, [x for e in step.waiting[:2] for x in getattr(e, "inputs", ())]
         )
-        state.measures.update(
-            state.measure(check.written - state.measures.keys(), step.tap.initial)
+        state.measurements.update(
+            state.measure(check.written - state.measurements.keys(), step.tracker.initial)
         )
         check.add_state(state.measure(check.written | state.unmeasured, step.final))
         reading = check.reading()
         step.learning_rate = reading.learning_rate
-        if now.prints and not (self._trains or reading.faults):
+        if current.prints and not (self._trains or reading.faults):
             # What a graph prints is out of sight.
             reading = replace(reading, faults=recorder.reading().without("raised").faults)
         if reading.is_tentative:
-            reading = self._reviews.resolve_tentative(reading, recorder.outcome(), is_later=False)
-        if now.error is not None and not recorder.outcome().refuses_shape:
-            reading = reading.adding("raised", type(now.error).__name__)
-        if now.losses:
-            self._bad_loss = recorder if holds_bad(now.losses) else None
-        is_new = now.kind is not None or (is_last and not session.policy.log.checked)
+            reading = self._resolver.resolve_tentative(reading, recorder.outcome(), is_later=False)
+        if current.error is not None and not recorder.outcome().is_shape_error:
+            reading = reading.adding("raised", type(current.error).__name__)
+        if current.losses:
+            self._bad_loss = recorder if has_nonfinite(current.losses) else None
+        is_new = current.kind is not None or (is_last and not session.policy.log.checked)
         if not (is_new or reading.faults):
             return
         if reading.faults:
-            step.leave_accelerator()
+            step.offload_to_host()
         try:
-            if session.judge(number, self._reviews.note(reading), lambda _: recorder, is_new):
+            if session.judge(number, self._resolver.note(reading), lambda _: recorder, is_new):
                 self._undo(step, check.written)
         except SystemExit:
             # So that a checkpoint that is saved on the way out holds no NaN.
             self._undo(step, check.written)
             raise
 
-    def _undo(self, step: Step, written: set[VariableKey]) -> None:
-        self._drops_update, self._reviews.is_update_owed = True, False
+    def _undo(self, step: RecordedStep, written: set[VariableKey]) -> None:
+        self._drops_update, self._resolver.has_pending_gradient = True, False
         self._state.unmeasured |= written
         for key in written:
-            if (value := step.tap.initial.get(key)) is not None:
-                tensors.write_variable(step.tap.handles[key], value)
+            if (value := step.tracker.initial.get(key)) is not None:
+                tensors.write_variable(step.tracker.handles[key], value)
         write_back(written)

@@ -6,7 +6,7 @@ import functools
 import logging
 import weakref
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -15,9 +15,9 @@ from nanhunt.lowering.body import Body, BodyError, Scalar, Sym
 from nanhunt.lowering.primitives import allow_tf32
 from nanhunt.tensorflow import internals
 from nanhunt.tensorflow.core import devices, tensors
-from nanhunt.tensorflow.core.log import OpEvent
+from nanhunt.tensorflow.core.events import OpEvent
 from nanhunt.tensorflow.core.tensors import TensorType
-from nanhunt.tensorflow.core.values import Value
+from nanhunt.tensorflow.core.values import Lowered, Value
 from nanhunt.tensorflow.internals import Tensor
 from nanhunt.tensorflow.lowering import (
     activations,
@@ -53,34 +53,6 @@ _logger = logging.getLogger("nanhunt")
 class Argument(NamedTuple):
     value: Value
     tensor: Tensor | None
-
-
-@dataclass(frozen=True, eq=False)
-class Lowered:
-    kind: str = "compute"
-    body: dict[str, Any] | None = None
-    # Positions among the op's inputs: of its operands, and of those whose contents shaped the body.
-    operands: tuple[int, ...] = ()
-    read_values: tuple[int, ...] = ()
-    stored: Sequence[tuple[DType, NDArray[Any]]] = ()
-    parameter_names: tuple[str, ...] = ()
-    # The inputs that became part of the body, and the attributes that are not at their defaults.
-    constants: dict[int, Any] = field(default_factory=dict)
-    attributes: tuple[str, ...] = ()
-
-    def operand_names(self, names: Sequence[str]) -> list[str]:
-        if self.kind == "fetch" or not self.operands or max(self.operands) >= len(names):
-            return []
-        return [names[position] for position in self.operands] + ["signs"] * len(self.stored)
-
-    def arguments(self, names: Sequence[str]) -> str:
-        constants = self.constants.items()
-        shown = [f"{names[place]}={value}" for place, value in constants if place < len(names)]
-        return ", ".join([*shown, *self.attributes])
-
-
-FETCH = Lowered("fetch")
-OPAQUE = Lowered("opaque")
 
 
 @functools.lru_cache(maxsize=256)

@@ -3,8 +3,13 @@
 import re
 from collections.abc import Iterator, Mapping
 
-from nanhunt.tensorflow.core.notes import Differentiation, Output, notes_for, output_of
-from nanhunt.tensorflow.core.program import forward_names
+from nanhunt.tensorflow.capture.program import forward_names
+from nanhunt.tensorflow.core.graph_annotations import (
+    Differentiation,
+    NodeOutput,
+    annotations_for,
+    output_of,
+)
 from nanhunt.tensorflow.internals import Graph, Operation, Tensor
 from nanhunt.tensorflow.sessions.variables import variable_behind
 
@@ -13,21 +18,21 @@ _SUMS = ("Add", "AddV2", "AddN")
 
 
 def differentiations_in(
-    graph: Graph, ops: Mapping[str, Operation], fed: set[Output], fetches: list[Tensor]
+    graph: Graph, ops: Mapping[str, Operation], fed: set[NodeOutput], fetches: list[Tensor]
 ) -> list[Differentiation]:
     """Each has only the gradients that the run computes. A variable stands as its node."""
-    notes = notes_for(graph)
+    annotations = annotations_for(graph)
     seeds: dict[str, list[Operation]] = {}
     for name, op in ops.items():
-        if (match := _SEED.fullmatch(name)) and name not in notes.roles:
+        if (match := _SEED.fullmatch(name)) and name not in annotations.roles:
             seeds.setdefault(match[1], []).append(op)
     inferred = [_inferred(graph, scope, seeds[scope], ops, fetches) for scope in sorted(seeds)]
     found = []
-    for targets, sources, gradients in (*notes.differentiations, *inferred):
+    for targets, sources, gradients in (*annotations.differentiations, *inferred):
         computed = [
             (_as_source(graph, source), parts)
             for source, parts in zip(sources, gradients, strict=True)
-            if isinstance(source, Output) and parts and None not in parts
+            if isinstance(source, NodeOutput) and parts and None not in parts
             if parts[0].node in ops and parts[0] not in fed
         ]
         if computed:
@@ -36,9 +41,9 @@ def differentiations_in(
     return found
 
 
-def _as_source(graph: Graph, source: Output) -> Output:
+def _as_source(graph: Graph, source: NodeOutput) -> NodeOutput:
     variable = variable_behind(graph.get_operation_by_name(source.node).outputs[source.position])
-    return source if variable is None else Output(variable.name, 0)
+    return source if variable is None else NodeOutput(variable.name, 0)
 
 
 def _inferred(
@@ -59,7 +64,7 @@ def _inferred(
         if output_of(tensor) in fetched
         or any(x.name in ops and not x.name.startswith(scope) for x in tensor.consumers())
     ]
-    gradients: dict[Output, list[Output]] = {}
+    gradients: dict[NodeOutput, list[NodeOutput]] = {}
     for tensor in leaving:
         sources = (x for x in _sources_of(graph, tensor, scope) if x not in gradients)
         if (source := next(sources, None)) is not None:
@@ -78,7 +83,7 @@ def _forward_of(graph: Graph, op: Operation) -> Iterator[Operation]:
         return
 
 
-def _sources_of(graph: Graph, gradient: Tensor, scope: str) -> list[Output]:
+def _sources_of(graph: Graph, gradient: Tensor, scope: str) -> list[NodeOutput]:
     """What it may be the gradient of, the likeliest first."""
     op = gradient.op
     while (forward := next(_forward_of(graph, op), None)) is None:
@@ -92,13 +97,13 @@ def _sources_of(graph: Graph, gradient: Tensor, scope: str) -> list[Output]:
         shape = tensor.shape if variable is None else variable.get_attr("shape")
         fits = gradient.shape.is_compatible_with(shape)
         if variable is not None and (fits or "Gather" in forward.type):
-            ranked.append((0, Output(variable.name, 0)))
+            ranked.append((0, NodeOutput(variable.name, 0)))
         elif fits and tensor.dtype == gradient.dtype:
             ranked.append((1 + (tensor.op.type == "Const"), output_of(tensor)))
     return [source for _, source in sorted(ranked, key=lambda entry: entry[0])]
 
 
-def _sums_of(terms: list[Tensor]) -> list[Output]:
+def _sums_of(terms: list[Tensor]) -> list[NodeOutput]:
     """The gradient of a sum of scalars has no op, so its seed goes straight to the terms."""
     found = {output_of(term): term for term in terms}
     waiting = list(found.values())

@@ -2,36 +2,38 @@
 
 import functools
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 from nanhunt.catch.sandbox import replaying
 from nanhunt.tensorflow import internals
-from nanhunt.tensorflow.capture import observers
+from nanhunt.tensorflow.capture import op_hooks
 from nanhunt.tensorflow.capture.datasets import graph_feeds
-from nanhunt.tensorflow.core.origin import thread, unlogged
-from nanhunt.tensorflow.internals import Tensor
-from nanhunt.tensorflow.sessions.plan import Plan
-from nanhunt.tensorflow.sessions.runs import Runs, SessionRun, admit, guarded
-from nanhunt.tensorflow.sessions.variables import Mirror, mirrors
-
-Original = Callable[..., Any]
+from nanhunt.tensorflow.capture.thread_state import thread, unlogged
+from nanhunt.tensorflow.internals import Original, Tensor
+from nanhunt.tensorflow.sessions.plan import RunPlan
+from nanhunt.tensorflow.sessions.runs import (
+    PreparedRun,
+    SessionRun,
+    warn_on_error,
+    warn_unchecked_run,
+)
+from nanhunt.tensorflow.sessions.variables import VariableCopies, session_copies
 
 # For each session, by the names of the feeds, fetches and targets.
-_known: weakref.WeakKeyDictionary[Any, dict[Any, Runs]] = weakref.WeakKeyDictionary()
+_known: weakref.WeakKeyDictionary[Any, dict[Any, PreparedRun]] = weakref.WeakKeyDictionary()
 
 
 def _is_observed() -> bool:
-    return thread.step is not None or thread.log is not None
+    return thread.observer is not None or thread.log is not None
 
 
-def _runs_of(session: Any, *parts: Any) -> Runs:
-    if session not in mirrors:
-        mirrors[session] = Mirror(session)
+def _prepared_run(session: Any, *parts: Any) -> PreparedRun:
+    if session not in session_copies:
+        session_copies[session] = VariableCopies(session)
     known, key = _known.setdefault(session, {}), internals.session_names(*parts)
     if key not in known:
         elements = ([session.graph.as_graph_element(name) for name in names] for names in key)
-        known[key] = Runs(Plan(session.graph, *elements), mirrors[session])
+        known[key] = PreparedRun(RunPlan(session.graph, *elements), session_copies[session])
     return known[key]
 
 
@@ -43,29 +45,29 @@ def _begin(original: Original, session: Any, *args: Any) -> SessionRun | None:
     def native(extra: list[Tensor]) -> Any:
         more = [*fetches, *map(internals.session_output, extra)]
         results = original(session, options, feeds, more, targets, metadata)
-        if plan.traits.has_gradients and not plan.is_observable and is_observed:
-            admit("it needs a placeholder that is not fed")
+        if plan.traits.has_gradients and not plan.is_checkable and is_observed:
+            warn_unchecked_run("it needs a placeholder that is not fed")
         return results
 
     is_observed = _is_observed()
-    with unlogged(), guarded():
-        runs = _runs_of(session, feeds, fetches, targets)
-        plan, arrays = runs.plan, list(feeds.values())
+    with unlogged(), warn_on_error():
+        prepared = _prepared_run(session, feeds, fetches, targets)
+        plan, arrays = prepared.plan, list(feeds.values())
         if plan.uses_iterators:
             fed = zip((x.name for x in plan.feeds), arrays, strict=True)
-            graph_feeds.setdefault(session.graph, {}).update(() if plan.is_observable else fed)
+            graph_feeds.setdefault(session.graph, {}).update(() if plan.is_checkable else fed)
         if plan.traits.has_gradients and not is_observed:
-            observers.unseen_gradients()
-        return SessionRun(runs, arrays, native, is_observed and plan.is_observable)
+            op_hooks.unseen_gradients()
+        return SessionRun(prepared, arrays, native, is_observed and plan.is_checkable)
     return None
 
 
 def _run(original: Original, session: Any, *args: Any) -> Any:
-    is_heard = _is_observed() or observers.listeners or session in mirrors
-    if is_heard and not thread.is_called_back and internals.names.has(internals.SESSIONS):
+    is_wanted = _is_observed() or op_hooks.listeners or session in session_copies
+    if is_wanted and not thread.is_called_back and internals.names.has(internals.SESSIONS):
         with internals.eagerly():
             begin = functools.partial(_begin, original, session, *args)
-            run = begin() if thread.step is None else thread.step.take_once("Session", begin)
+            run = begin() if thread.observer is None else thread.observer.run_once("Session", begin)
             if run is not None:
                 return run.run()
     return original(session, *args)
@@ -73,7 +75,7 @@ def _run(original: Original, session: Any, *args: Any) -> Any:
 
 def _partial_run(original: Original, *args: Any) -> Any:
     if _is_observed():
-        admit("it is made with partial_run")
+        warn_unchecked_run("it is made with partial_run")
     return original(*args)
 
 
@@ -92,7 +94,7 @@ def _make_callable(original: Original, session: Any, options: Any) -> Any:
             arguments = internals.session_arguments(fed, fetches, targets)
             return _run(internals.run_session, session, *arguments)
         if _is_observed():
-            admit("it has options, or takes its data from other tensors")
+            warn_unchecked_run("it has options, or takes its data from other tensors")
         return native(*values, run_metadata=run_metadata)
 
     return run

@@ -6,16 +6,15 @@ from collections.abc import Collection, Iterable, Sequence
 import tensorflow as tf
 
 from nanhunt.tensorflow import internals
-from nanhunt.tensorflow.core.notes import Differentiation, Output, notes_for, output_of
-from nanhunt.tensorflow.core.program import Instruction, Nodes, in_order, instruction_of
-from nanhunt.tensorflow.core.traits import (
-    CALLEES,
-    STATEFUL_DRAWS,
-    Traits,
-    callee_names,
-    nodes_under,
-    writes_variable,
+from nanhunt.tensorflow.capture.program import Instruction, NodeSource, in_order, instruction_of
+from nanhunt.tensorflow.core.graph_annotations import (
+    Differentiation,
+    NodeOutput,
+    annotations_for,
+    output_of,
 )
+from nanhunt.tensorflow.core.op_kinds import CALLEES, STATEFUL_DRAWS, writes_variable
+from nanhunt.tensorflow.core.traits import Traits, callee_names, nodes_under
 from nanhunt.tensorflow.internals import Function, Graph, Operation, Tensor
 from nanhunt.tensorflow.sessions.gradients import differentiations_in
 from nanhunt.tensorflow.sessions.variables import VARIABLES, takes_reference, variable_behind
@@ -33,7 +32,7 @@ _PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
 _HANDLES = (tf.resource, tf.variant)
 
 
-class Plan(Nodes):
+class RunPlan(NodeSource):
     """Its arguments are the feeds and then the variables. Its results are the fetches, and then
     the losses and gradients that a check needs and the program did not fetch.
     """
@@ -41,13 +40,13 @@ class Plan(Nodes):
     def __init__(
         self, graph: Graph, feeds: list[Tensor], fetches: list[Tensor], targets: list[Operation]
     ) -> None:
-        super().__init__(graph, notes_for(graph))
+        super().__init__(graph, annotations_for(graph))
         self.graph, self.feeds, self.fetches = graph, feeds, fetches
         self._fed = set(map(output_of, feeds))
         ops = self._needed([*targets, *(fetch.op for fetch in fetches)])
         found = differentiations_in(graph, ops, self._fed, fetches)
         self.written = list(dict.fromkeys(x for op in ops.values() for x in self._writes(op)))
-        self.is_observable = not any(op.type in _PLACEHOLDERS for op in ops.values()) and (
+        self.is_checkable = not any(op.type in _PLACEHOLDERS for op in ops.values()) and (
             bool(found) or not any(map(_sets_up, ops.values()))
         )
         self.uses_iterators = any("Iterator" in op.type for op in ops.values())
@@ -55,24 +54,24 @@ class Plan(Nodes):
         self.instructions: dict[str, Instruction] = {}
         self.controls: dict[str, list[str]] = {}
         # The nodes whose results are kept from the real run: draws, elements and the like.
-        self.taken: dict[str, Operation] = {}
+        self.external_ops: dict[str, Operation] = {}
         self.variables: list[Operation] = []
         self.differentiations: list[Differentiation] = []
-        self.unfetched: list[Output] = []
+        self.unfetched: list[NodeOutput] = []
         self.names: dict[str, str] = {}
         self.traits = Traits([], [], None, is_session=True, has_gradients=bool(found))
-        if self.is_observable:
+        if self.is_checkable:
             self._add_nodes(ops | self._only_for_losses(found, ops))
             self._add_results(found)
 
     def scope(self, name: str) -> str:
         return "" if self.role(name).phase == "backward" else name.rpartition("/")[0]
 
-    def name_of(self, tensor: Output) -> str:
+    def name_of(self, tensor: NodeOutput) -> str:
         """A name that the user gave is better than `Placeholder_1`."""
         return self.names.get(f"{tensor.node}:{tensor.position}", tensor.node)
 
-    def upstream(self, outputs: Iterable[Output]) -> set[str]:
+    def upstream(self, outputs: Iterable[NodeOutput]) -> set[str]:
         found: set[str] = set()
         waiting = [output.node for output in outputs if output not in self._fed]
         while waiting:
@@ -85,14 +84,14 @@ class Plan(Nodes):
     def _function_named(self, name: str) -> Function:
         return internals.function_in(self.graph, name)
 
-    def _earlier(self, op: Operation) -> list[Operation]:
+    def _predecessors(self, op: Operation) -> list[Operation]:
         return [x.op for x in op.inputs if output_of(x) not in self._fed] + self._controls(op)
 
     def _controls(self, op: Operation) -> list[Operation]:
         return [each for each in op.control_inputs if not self._is_fed(each)]
 
     def _is_fed(self, op: Operation) -> bool:
-        return op.type in _PLACEHOLDERS and Output(op.name, 0) in self._fed
+        return op.type in _PLACEHOLDERS and NodeOutput(op.name, 0) in self._fed
 
     def _needed(self, roots: list[Operation], known: Collection[str] = ()) -> dict[str, Operation]:
         found: dict[str, Operation] = {}
@@ -100,7 +99,7 @@ class Plan(Nodes):
             op = roots.pop()
             if not (op.name in found or op.name in known or self._is_fed(op)):
                 found[op.name] = op
-                roots += self._earlier(op)
+                roots += self._predecessors(op)
         return found
 
     def _only_for_losses(
@@ -129,39 +128,44 @@ class Plan(Nodes):
 
     def _add_nodes(self, ops: dict[str, Operation]) -> None:
         waits = {
-            op.name: {x.name for x in self._earlier(op) if "NextIteration" not in x.type}
+            op.name: {x.name for x in self._predecessors(op) if "NextIteration" not in x.type}
             for op in self.graph.get_operations()
             if op.name in ops
         }
         # How many branches and loops lie around each node's results.
         depths: dict[str, int] = {}
-        lost: set[str] = set()
+        unavailable: set[str] = set()
         for name in in_order(waits, list(waits)):
             op = ops[name]
             depth = max((depths[earlier] for earlier in waits[name]), default=0)
             depths[name] = depth = max(depth + _change_of_depth(op), 0)
             inputs = list(map(output_of, op.inputs))
-            is_cut = any(x.node in lost and x not in self._fed for x in inputs)
-            is_cut |= depth > 0 and not lost.isdisjoint(waits[name])
-            is_outside = is_cut or self._reaches_outside(op)
+            lacks_input = any(x.node in unavailable and x not in self._fed for x in inputs)
+            lacks_input |= depth > 0 and not unavailable.isdisjoint(waits[name])
+            is_external = lacks_input or self._is_external(op)
             can_fetch = depth == 0 and self.graph.is_fetchable(op)
-            if is_outside and can_fetch and all(map(_is_plain, op.outputs)):
-                self.taken[name] = op
-            elif is_cut or (
-                is_outside and op.type not in STATEFUL_DRAWS and "PyFunc" not in op.type
+            if is_external and can_fetch and all(map(_is_plain, op.outputs)):
+                self.external_ops[name] = op
+            elif lacks_input or (
+                is_external and op.type not in STATEFUL_DRAWS and "PyFunc" not in op.type
             ):
-                lost.add(name)
+                unavailable.add(name)
                 continue
             instruction = self.instructions[name] = instruction_of(op.node_def)
-            instruction.inputs, instruction.output_count = [] if is_cut else inputs, len(op.outputs)
+            instruction.inputs, instruction.output_count = (
+                [] if lacks_input else inputs,
+                len(op.outputs),
+            )
             self.variables += [op] if op.type in VARIABLES else []
-            for node in () if name in self.taken else (op.node_def, *self._callee_nodes(op)):
+            for node in () if name in self.external_ops else (op.node_def, *self._callee_nodes(op)):
                 self.traits.add(node)
         for name in self.instructions:
-            self.controls[name] = [x.name for x in self._controls(ops[name]) if x.name not in lost]
+            self.controls[name] = [
+                x.name for x in self._controls(ops[name]) if x.name not in unavailable
+            ]
         self.variables += [op for op in self.written if op not in self.variables]
 
-    def _reaches_outside(self, op: Operation) -> bool:
+    def _is_external(self, op: Operation) -> bool:
         if op.type in CALLEES:
             return any("Iterator" in node.op for node in self._callee_nodes(op))
         if op.type in VARIABLES or op.type.startswith(_SELF_CONTAINED):
@@ -170,7 +174,7 @@ class Plan(Nodes):
         return op.op_def.is_stateful and not uses_variable
 
     def _add_results(self, found: Sequence[Differentiation]) -> None:
-        def exists(part: Output) -> bool:
+        def exists(part: NodeOutput) -> bool:
             return part in self._fed or part.node in self.instructions
 
         results = list(map(output_of, self.fetches))
@@ -204,10 +208,10 @@ class Plan(Nodes):
         traits.handle_positions = list(positions.values())
         traits.written_positions = [positions[op] for op in self.written]
 
-    def _tensor(self, output: Output) -> Tensor:
+    def _tensor(self, output: NodeOutput) -> Tensor:
         return self.graph.get_operation_by_name(output.node).outputs[output.position]
 
-    def _is_swallowed(self, gradient: Output) -> bool:
+    def _is_swallowed(self, gradient: NodeOutput) -> bool:
         readers = self._tensor(gradient).consumers()
         return any(op.type in _SWALLOWING and op.name in self.instructions for op in readers)
 

@@ -14,63 +14,69 @@ import tensorflow as tf
 
 from nanhunt.messages import warn_unchecked
 from nanhunt.tensorflow import internals
-from nanhunt.tensorflow.capture import observers
+from nanhunt.tensorflow.capture import op_hooks
 from nanhunt.tensorflow.capture.interpreter import Interpreter
+from nanhunt.tensorflow.capture.thread_state import unlogged
 from nanhunt.tensorflow.core import tensors
 from nanhunt.tensorflow.core.errors import is_about_values
-from nanhunt.tensorflow.core.log import ArgumentsEvent
-from nanhunt.tensorflow.core.notes import Differentiation, Output, output_of
-from nanhunt.tensorflow.core.origin import Origin, unlogged
-from nanhunt.tensorflow.core.traits import STATEFUL_DRAWS, Subgraph
+from nanhunt.tensorflow.core.events import ArgumentsEvent
+from nanhunt.tensorflow.core.graph_annotations import Differentiation, NodeOutput, output_of
+from nanhunt.tensorflow.core.op_context import OpContext
+from nanhunt.tensorflow.core.op_kinds import STATEFUL_DRAWS
+from nanhunt.tensorflow.core.traits import Subgraph
 from nanhunt.tensorflow.internals import Operation, Tensor
 from nanhunt.tensorflow.sessions.dataflow import Dataflow, Schedule
-from nanhunt.tensorflow.sessions.lost import find_lost
-from nanhunt.tensorflow.sessions.plan import Plan
-from nanhunt.tensorflow.sessions.variables import Mirror
+from nanhunt.tensorflow.sessions.plan import RunPlan
+from nanhunt.tensorflow.sessions.recovery import recover_inputs
+from nanhunt.tensorflow.sessions.variables import VariableCopies
 
 # Runs the session, with these further fetches.
 Native = Callable[[list[Tensor]], list[Any]]
 
 
-class Runs:
+class PreparedRun:
     """What all runs of a session with the same feeds and fetches share."""
 
-    def __init__(self, plan: Plan, mirror: Mirror) -> None:
-        self.plan, self.mirror = plan, mirror
+    def __init__(self, plan: RunPlan, copies: VariableCopies) -> None:
+        self.plan, self.copies = plan, copies
         shown = set(map(output_of, (*plan.feeds, *plan.fetches)))
-        taken = (tensor for op in plan.taken.values() for tensor in op.outputs)
+        taken = (tensor for op in plan.external_ops.values() for tensor in op.outputs)
         self.extra = [tensor for tensor in taken if output_of(tensor) not in shown]
 
     @functools.cached_property
     def handles(self) -> list[Tensor]:
-        plan, mirror = self.plan, self.mirror
-        mirror.add(plan.variables, plan.names)
+        plan, copies = self.plan, self.copies
+        copies.add(plan.variables, plan.names)
         sources = {source.node for each in plan.differentiations for source in each.sources}
-        trained = (mirror.handles[op] for op in plan.variables if op.name in sources)
+        trained = (copies.handles[op] for op in plan.variables if op.name in sources)
         tensors.trained.update(filter(None, map(tensors.variable_key, trained)))
-        return [mirror.handles[op] for op in plan.variables]
+        return [copies.handles[op] for op in plan.variables]
 
     @functools.cached_property
-    def whole(self) -> Schedule:
+    def full_schedule(self) -> Schedule:
         return Schedule(self.plan, self.plan.instructions, differentiates=True)
 
     @functools.cached_property
-    def for_check(self) -> Schedule:
+    def check_schedule(self) -> Schedule:
         return Schedule(self.plan, self.plan.upstream(self.plan.unfetched))
 
 
 class SessionRun(Subgraph):
     """The session runs once. A later call puts the same results and variables in place."""
 
-    def __init__(self, runs: Runs, fed: list[Any], native: Native, is_observed: bool) -> None:
-        self.traits, self._plan, self._runs = runs.plan.traits, runs.plan, runs
+    def __init__(
+        self, prepared: PreparedRun, fed: list[Any], native: Native, is_observed: bool
+    ) -> None:
+        self.traits, self._plan, self._prepared = prepared.plan.traits, prepared.plan, prepared
         self._native: Native | None = native
         self._is_observed = is_observed
-        self._inputs = [*map(_copy_of, fed, runs.plan.feeds), *runs.handles] if is_observed else []
+        self._inputs = (
+            [*map(_copy_of, fed, prepared.plan.feeds), *prepared.handles] if is_observed else []
+        )
         self._arrays: list[Any] = []
         self._error: Exception | None = None
         self._outputs: list[Tensor] = []
-        self._kept: Mapping[Output, Tensor] = {}
+        self._kept: Mapping[NodeOutput, Tensor] = {}
         self._written: list[tuple[Tensor, Tensor]] = []
 
     def run(self) -> list[Any]:
@@ -89,22 +95,27 @@ class SessionRun(Subgraph):
         shapes = filter(None, map(internals.shape_of, self._inputs[: len(plan.feeds)]))
         return {(node, shape[0]): value for shape in shapes for node, value in found.items()}
 
-    def outline(self) -> tuple[list[Operation], list[Output], Sequence[Differentiation]]:
+    def structure(self) -> tuple[list[Operation], list[NodeOutput], Sequence[Differentiation]]:
         plan = self._plan
-        arguments = [*map(output_of, plan.feeds), *(Output(op.name, 0) for op in plan.variables)]
+        arguments = [
+            *map(output_of, plan.feeds),
+            *(NodeOutput(op.name, 0) for op in plan.variables),
+        ]
         ops = list(map(plan.graph.get_operation_by_name, plan.instructions))
         return ops, arguments, plan.differentiations
 
     def call_flat(self, *inputs: Tensor) -> Any:
-        return observers.call_function(lambda *_: self._run(tensors.write_variable), self, *inputs)
+        return op_hooks.call_function(lambda *_: self._run(tensors.write_variable), self, *inputs)
 
     def interpret(
-        self, interpreter: Interpreter, inputs: Sequence[Tensor], origin: Origin
+        self, interpreter: Interpreter, inputs: Sequence[Tensor], context: OpContext
     ) -> list[Tensor]:
         plan, kept = self._plan, self._kept
         if self._error is not None:
             is_worth_it = is_about_values(self._error)
-            found = find_lost(plan, self._error, inputs, interpreter.note) if is_worth_it else None
+            found = (
+                recover_inputs(plan, self._error, inputs, interpreter.note) if is_worth_it else None
+            )
             if found is None:
                 raise self._error
             kept = found
@@ -112,21 +123,23 @@ class SessionRun(Subgraph):
         for output, tensor in kept.items():
             source = plan.instructions[output.node]
             data += [] if source.inputs or source.kind in STATEFUL_DRAWS else [(output, tensor)]
-        interpreter.tap.sink(ArgumentsEvent([(plan.name_of(x), y) for x, y in data], ()))
+        interpreter.tracker.emit(ArgumentsEvent([(plan.name_of(x), y) for x, y in data], ()))
         wanted = [*map(output_of, plan.fetches), *plan.unfetched]
-        results = Dataflow(self._runs.whole, inputs, kept, interpreter).run(wanted, origin)
+        results = Dataflow(self._prepared.full_schedule, inputs, kept, interpreter).run(
+            wanted, context
+        )
         return [y if x is None else x for x, y in zip(results, self._outputs, strict=False)]
 
     def _run(self, write: Callable[[Tensor, Tensor], Any]) -> list[Tensor]:
         native, self._native, arrays = self._native, None, []
         if native is not None:
             try:
-                arrays = native(self._runs.extra if self._is_observed else [])
+                arrays = native(self._prepared.extra if self._is_observed else [])
             except tf.errors.OpError as error:
                 self._error = error
             self._arrays = arrays[: len(self._plan.fetches)]
-            with unlogged(), guarded():
-                self._written = self._runs.mirror.news_of(self._plan.written)
+            with unlogged(), warn_on_error():
+                self._written = self._prepared.copies.current_values(self._plan.written)
                 if self._is_observed and self._error is None:
                     self._keep(arrays)
         for handle, value in self._written:
@@ -138,13 +151,13 @@ class SessionRun(Subgraph):
     def _keep(self, arrays: list[Any]) -> None:
         """The mirror still holds the variables from before the run."""
         plan, unfetched = self._plan, [None] * len(self._plan.unfetched)
-        fetched = [*plan.fetches, *self._runs.extra]
+        fetched = [*plan.fetches, *self._prepared.extra]
         copies = list(map(_copy_of, arrays, fetched))
         pairs = zip(map(output_of, fetched), copies, strict=True)
-        self._kept = {output: copy for output, copy in pairs if output.node in plan.taken}
+        self._kept = {output: copy for output, copy in pairs if output.node in plan.external_ops}
         if unfetched:
             with contextlib.suppress(tf.errors.OpError):
-                flow = Dataflow(self._runs.for_check, self._inputs, self._kept)
+                flow = Dataflow(self._prepared.check_schedule, self._inputs, self._kept)
                 unfetched = flow.run(plan.unfetched)
         # Each result has its place, even where it cannot be computed.
         filled = (tf.constant(False) if value is None else value for value in unfetched)
@@ -169,13 +182,13 @@ def replay(runs: Sequence[SessionRun], raises: bool) -> None:
 
 
 @functools.cache
-def admit(reason: str) -> None:
+def warn_unchecked_run(reason: str) -> None:
     warn_unchecked(f"nanhunt cannot check a session's run: {reason}", "tensorflow")
 
 
 @contextlib.contextmanager
-def guarded() -> Iterator[None]:
+def warn_on_error() -> Iterator[None]:
     try:
         yield
     except Exception as problem:
-        admit(repr(problem))
+        warn_unchecked_run(repr(problem))

@@ -12,8 +12,8 @@ import tensorflow as tf
 
 from nanhunt.tensorflow import internals
 from nanhunt.tensorflow.capture.updates import is_optimizer_file
-from nanhunt.tensorflow.core import names, tensors
-from nanhunt.tensorflow.core.names import StateVariable
+from nanhunt.tensorflow.core import state_variables, tensors
+from nanhunt.tensorflow.core.state_variables import StateVariable
 from nanhunt.tensorflow.core.tensors import VariableKey
 from nanhunt.tensorflow.internals import Operation, Tensor
 
@@ -46,7 +46,7 @@ def variable_behind(tensor: Tensor) -> Operation | None:
     return op
 
 
-class Mirror:
+class VariableCopies:
     """Of one session. A variable joins when a run that is checked first uses it."""
 
     def __init__(self, session: Any) -> None:
@@ -58,16 +58,18 @@ class Mirror:
         new = [op for op in variables if op not in self.handles]
         for op in new:
             is_reference = op.type != "VarHandleOp"
-            self._readers[op] = (op if is_reference else _user(op, "ReadVariableOp")).outputs[0]
+            self._readers[op] = (op if is_reference else _consumer(op, "ReadVariableOp")).outputs[0]
         for op, value in zip(new, self._read(new), strict=True):
             key = VariableKey(op.name, op.get_attr("dtype").as_datatype_enum)
             handle = self.handles[op] = tensors.scratch_variable(key, value, "CPU")
             own = tensors.variable_key(handle)
             assert own is not None
-            names.mirrored[own] = _described(op, user_names.get(f"{op.name}:0", op.name))
-            weakref.finalize(self, names.mirrored.pop, own).atexit = False
+            state_variables.session_variables[own] = _described(
+                op, user_names.get(f"{op.name}:0", op.name)
+            )
+            weakref.finalize(self, state_variables.session_variables.pop, own).atexit = False
 
-    def news_of(self, variables: Iterable[Operation]) -> list[tuple[Tensor, Tensor]]:
+    def current_values(self, variables: Iterable[Operation]) -> list[tuple[Tensor, Tensor]]:
         """Of those that have joined: the handle, and what the session now holds."""
         known = [op for op in variables if op in self.handles]
         pairs = zip(known, self._read(known), strict=True)
@@ -89,27 +91,27 @@ class Mirror:
         for op, handle in self.handles.items() if session is not None else ():
             key = tensors.variable_key(handle)
             if key in keys and key and (value := tensors.read_variable(handle, key)) is not None:
-                assign = _user(op, "AssignVariableOp" if op.type == "VarHandleOp" else "Assign")
+                assign = _consumer(op, "AssignVariableOp" if op.type == "VarHandleOp" else "Assign")
                 # The session may have been closed.
                 with contextlib.suppress(tf.errors.CancelledError):
                     feeds = [(assign.inputs[1], tensors.array_of(value).copy())]
                     _run(session, feeds, [], [assign])
 
 
-mirrors: weakref.WeakKeyDictionary[Any, Mirror] = weakref.WeakKeyDictionary()
+session_copies: weakref.WeakKeyDictionary[Any, VariableCopies] = weakref.WeakKeyDictionary()
 
 
 def write_back(keys: Collection[VariableKey]) -> None:
     """Gives the sessions what an undone step has left in the mirrors."""
-    for mirror in list(mirrors.values()):
-        mirror.write_back(keys)
+    for copies in list(session_copies.values()):
+        copies.write_back(keys)
 
 
 def _run(session: Any, *parts: Any) -> list[Any]:
     return internals.run_session(session, *internals.session_arguments(*parts))
 
 
-def _user(variable: Operation, kind: str) -> Operation:
+def _consumer(variable: Operation, kind: str) -> Operation:
     """An op on the variable that waits for no other. TensorFlow makes them along with it."""
     for op in sorted(variable.outputs[0].consumers(), key=lambda op: len(op.name)):
         if op.type == kind and op.inputs[0].op is variable and not op.control_inputs:

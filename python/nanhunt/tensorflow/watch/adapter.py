@@ -4,7 +4,7 @@ import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -17,34 +17,44 @@ from nanhunt.step.guard import Guard
 from nanhunt.step.recorder import Recorder, RecorderOptions, Writable
 from nanhunt.step.rule import Reading
 from nanhunt.tensorflow import internals
-from nanhunt.tensorflow.capture import observers
+from nanhunt.tensorflow.capture import op_hooks
 from nanhunt.tensorflow.capture.eager import Purpose
-from nanhunt.tensorflow.capture.hooks import check_hooks, prepare
+from nanhunt.tensorflow.capture.recorded_step import RecordedStep
 from nanhunt.tensorflow.capture.recorder import TensorFlowRecorder
-from nanhunt.tensorflow.capture.step import Step
+from nanhunt.tensorflow.capture.selftest import check_hooks
+from nanhunt.tensorflow.capture.thread_state import thread, unlogged
 from nanhunt.tensorflow.checks.check import Check
-from nanhunt.tensorflow.checks.numbers import Numbers, follow_keras
-from nanhunt.tensorflow.checks.reviews import Reviews
-from nanhunt.tensorflow.checks.state import Snapshot, State, holds_bad
+from nanhunt.tensorflow.checks.norms import has_nonfinite
+from nanhunt.tensorflow.checks.resolver import FaultResolver
+from nanhunt.tensorflow.checks.scalars import StepScalars, follow_keras
+from nanhunt.tensorflow.checks.state import ModelState
 from nanhunt.tensorflow.core import devices, tensors
-from nanhunt.tensorflow.core.errors import may_refuse_shape, refuses_value
-from nanhunt.tensorflow.core.notes import Differentiation
-from nanhunt.tensorflow.core.origin import thread, unlogged
+from nanhunt.tensorflow.core.errors import may_be_shape_error, raised_for_value
+from nanhunt.tensorflow.core.graph_annotations import Differentiation
 from nanhunt.tensorflow.core.tensors import VariableKey, bytes_of
 from nanhunt.tensorflow.core.traits import FirstRun, Traits
+from nanhunt.tensorflow.hooks import prepare
 from nanhunt.tensorflow.internals import Function, Tensor
 from nanhunt.tensorflow.sessions import runs
 from nanhunt.tensorflow.sessions.variables import write_back
-from nanhunt.tensorflow.watch.past import Past, bytes_in, copy_of, leaves_of
-from nanhunt.tensorflow.watch.saving import Saver
+from nanhunt.tensorflow.watch.saved_step import SavedStep, bytes_in, copy_of, leaves_of
+from nanhunt.tensorflow.watch.snapshots import Snapshot, SnapshotBuilder, snapshot_of
 
 _MAX_SMALL_CHANGES = 32
 # So much of a step's eager draws may stay on an accelerator.
 _MAX_DRAWN_BYTES = 128 << 20
-_BEGUN = (
+_PARTLY_UPDATED = (
     "The model is too large to be copied in each step, and its update had begun. Some variables "
     "are as that left them. With snapshot_every=1 all are from before the step."
 )
+
+
+class _Rerun(NamedTuple):
+    """A step that is running again, with the results of its first run that it has yet to use."""
+
+    step: SavedStep
+    external_results: Iterator[Any]
+    calls: Iterator[FirstRun]
 
 
 class TensorFlowAdapter(Adapter):
@@ -56,19 +66,19 @@ class TensorFlowAdapter(Adapter):
         internals.names.require("watch")
         prepare()
         self._options = options
-        self._state, self._reviews, self._guard = State(), Reviews(), Guard()
-        self._check = Check(self._state, self._reviews)
-        self.numbers: Numbers = self._check.numbers
-        self._saver = Saver(self._state, options.may_copy_parameters)
-        self._past = Past(StepCall(function), self._saver.snapshot)
+        self._state, self._resolver, self._guard = ModelState(), FaultResolver(), Guard()
+        self._check = Check(self._state, self._resolver)
+        self.scalars: StepScalars = self._check.scalars
+        self._snapshots = SnapshotBuilder(self._state, options.may_copy_parameters)
+        self._saved = SavedStep(StepCall(function), self._snapshots.snapshot)
         self._reading = Reading()
         # The step that is being recorded.
-        self._recorded: Step | None = None
+        self._recorded: RecordedStep | None = None
         # The snapshot that a re-run starts from, and the state to come back to after it.
         self._restored: Snapshot | None = None
-        self._present: Snapshot | None = None
+        self._state_to_resume: Snapshot | None = None
         # In a re-run: its step, and what is left of the step's `taken` and `calls`.
-        self._again: tuple[Past, Iterator[Any], Iterator[FirstRun]] | None = None
+        self._rerun: _Rerun | None = None
         # What was written since the last step. None stands for an iterator.
         self._written_outside: set[VariableKey | None] = set()
         self._is_graph = self._is_resumed = self._has_collectives = False
@@ -79,17 +89,17 @@ class TensorFlowAdapter(Adapter):
         self._batch: list[Any] = []
         # Where the iterators stood before a step was undone.
         self._positions = Snapshot()
-        observers.listeners.add(self)
+        op_hooks.listeners.add(self)
 
     @property
     def can_rerun(self) -> bool:  # type: ignore[override]
-        return not (self._has_collectives or self._saver.snapshot.is_partial)
+        return not (self._has_collectives or self._snapshots.snapshot.is_partial)
 
     def accepts(self, call: StepCall) -> bool:
-        return not tf.inside_function() and thread.step is None and thread.log is None
+        return not tf.inside_function() and thread.observer is None and thread.log is None
 
     def is_graph(self, call: StepCall) -> bool:
-        if self._past.has_only_runs or not tf.executing_eagerly():
+        if self._saved.only_runs_sessions or not tf.executing_eagerly():
             return True
         kinds = tf.types.experimental.PolymorphicFunction, tf.types.experimental.ConcreteFunction
         function = getattr(call.function, "__func__", call.function)
@@ -103,73 +113,73 @@ class TensorFlowAdapter(Adapter):
         written = self._written_outside
         if self._has_sessions or len(written) > _MAX_SMALL_CHANGES:
             return 0
-        return self._saver.cost() if all(map(self._saver.is_small, written)) else 0
+        return self._snapshots.cost() if all(map(self._snapshots.is_small, written)) else 0
 
     def snapshot(self, call: StepCall, is_full: bool) -> Snapshot:
         is_full |= self._options.on_failure == "continue"
-        self._saver = Saver(self._state, self._options.may_copy_parameters, is_full)
+        self._snapshots = SnapshotBuilder(self._state, self._options.may_copy_parameters, is_full)
         self._batch_bytes, self._written_outside = 0, set()
-        return self._saver.snapshot
+        return self._snapshots.snapshot
 
     def save_inputs(self, call: StepCall) -> SavedInputs:
-        self._is_graph = self._reviews.may_ask_again = self.is_graph(call)
+        self._is_graph = self._resolver.may_record_again = self.is_graph(call)
         if self._batch_bytes > devices.SPARE_BYTES and devices.has_accelerator():
-            self._past.move_batch_to_host(call)
-        past = self._past = Past(copy_of(call), self._saver.snapshot)
+            self._saved.move_batch_to_host(call)
+        saved = self._saved = SavedStep(copy_of(call), self._snapshots.snapshot)
         written, self._written_outside = self._written_outside, set()
         for key in filter(None, written):
             if (handle := self._state.handles.get(key)) is not None:
-                past.changed.add_variable(key, handle)
-        self._again, self._drawn_bytes = None, 0
+                saved.changed.add_variable(key, handle)
+        self._rerun, self._drawn_bytes = None, 0
         nbytes = bytes_in(call)
         self._batch_bytes += nbytes
-        return SavedInputs(past, nbytes)
+        return SavedInputs(saved, nbytes)
 
     def begin(self, call: StepCall) -> None:
-        self._check, self._writes = Check(self._state, self._reviews), 0
-        self.numbers = self._check.numbers
-        if self._again is None:
+        self._check, self._writes = Check(self._state, self._resolver), 0
+        self.scalars = self._check.scalars
+        if self._rerun is None:
             self._guard(self._measure_start)
-        thread.step = self
+        thread.observer = self
 
     def invoke(self, call: StepCall) -> Any:
         try:
             return call.function(*call.args, **call.kwargs)
         except (Exception, SystemExit) as error:
             self._check.has_raised = True
-            self._past.error = error if self._again is None else self._past.error
-            self._check.is_refusal_unsure = may_refuse_shape(error) and refuses_value(error)
+            self._saved.error = error if self._rerun is None else self._saved.error
+            self._check.has_ambiguous_error = may_be_shape_error(error) and raised_for_value(error)
             raise
         finally:
             self._batch = leaves_of(call)
 
     def end(self, result: Any) -> PendingReading:
-        thread.step, check, state = None, self._check, self._state
+        thread.observer, check, state = None, self._check, self._state
         if self._guard.failure is not None:
             raise self._guard.failure
         if self._is_resumed:
             self._is_resumed = False
             return PendingReading(replace(self._reading, updates=True, is_inherited=True))
-        if self._again is not None:
-            self._note_rate(self._again[0])
+        if self._rerun is not None:
+            self._note_rate(self._rerun.step)
             return PendingReading()
-        past, kinds = self._past, set(map(type, self._past.taken))
+        saved, kinds = self._saved, set(map(type, self._saved.external_results))
         is_mixed = tf.executing_eagerly() and (check.has_tape or self._writes)
-        past.has_only_runs = kinds == {runs.SessionRun} and not is_mixed
+        saved.only_runs_sessions = kinds == {runs.SessionRun} and not is_mixed
         state.changing |= check.written
-        state.describe_strangers()
-        check.add_results(self.results_of(self._past.call, result), self._batch)
+        state.describe_new_variables()
+        check.add_results(self.results_of(self._saved.call, result), self._batch)
         check.add_state(state.measure(check.written | state.unmeasured))
-        self._batch, self._reading = [], self._reviews.note(check.reading())
-        self._reading.batch_bytes = past.element_bytes() or None
-        past.learning_rate = self._reading.learning_rate
-        self._note_rate(past)
+        self._batch, self._reading = [], self._resolver.note(check.reading())
+        self._reading.batch_bytes = saved.element_bytes() or None
+        saved.learning_rate = self._reading.learning_rate
+        self._note_rate(saved)
         if self._reading.faults and self._options.may_copy_parameters:
             # Its trace may be wanted when the program has long changed what the step only read.
             for key, handle in list(state.handles.items()):
                 if key not in state.changing:
                     is_due = key in tensors.trained or state.describe(key).role == "optimizer"
-                    past.snapshot.add_variable(key, handle, on_host=is_due)
+                    saved.snapshot.add_variable(key, handle, on_host=is_due)
         return PendingReading(self._reading)
 
     def read_state(self, call: StepCall | None) -> Reading:
@@ -184,64 +194,66 @@ class TensorFlowAdapter(Adapter):
         return Reading(faults)
 
     def is_failure(self, error: Exception) -> bool:
-        return refuses_value(error) and not self._check.is_refusal_unsure
+        return raised_for_value(error) and not self._check.has_ambiguous_error
 
     def resolve_tentative(self, reading: Reading, recorder: Recorder, is_later: bool) -> Reading:
         assert isinstance(recorder, TensorFlowRecorder)
-        reading = self._reviews.resolve_tentative(reading, recorder.outcome(), is_later)
+        reading = self._resolver.resolve_tentative(reading, recorder.outcome(), is_later)
         self._reading = self._reading if is_later else reading
         return reading
 
     @contextlib.contextmanager
     def preserving_state(self, snapshot: Snapshot) -> Iterator[None]:
-        present = self._state.snapshot()
-        present.add_iterators_of(snapshot)
-        self._present = present
+        current = snapshot_of(self._state)
+        current.add_iterators_of(snapshot)
+        self._state_to_resume = current
         try:
             with unlogged(), _eager(), internals.same_eager_seeds():
                 yield
         finally:
-            present.restore()
-            self._present = self._again = None
+            current.restore()
+            self._state_to_resume = self._rerun = None
 
     def restore(self, snapshot: Snapshot) -> None:
         self._restored, self._positions = snapshot, Snapshot()
-        if self._present is None:
+        if self._state_to_resume is None:
             self._positions.add_iterators_of(snapshot)
         snapshot.restore()
 
-    def load_inputs(self, content: Past) -> StepCall:
-        self._again = content, iter(content.taken), iter(content.calls)
+    def load_inputs(self, content: SavedStep) -> StepCall:
+        self._rerun = _Rerun(content, iter(content.external_results), iter(content.calls))
         content.changed.restore()
-        if content.has_only_runs:
-            return StepCall(runs.replay, (content.taken, content.error is not None))
+        if content.only_runs_sessions:
+            return StepCall(runs.replay, (content.external_results, content.error is not None))
         return copy_of(content.call)
 
     def state_bytes(self) -> int:
         state = self._state
         return sum(state.size_of(key, handle) for key, handle in list(state.handles.items()))
 
-    def can_rewind(self, content: Past) -> bool:
-        return not content.snapshot.lost
+    def can_rewind(self, content: SavedStep) -> bool:
+        return not content.snapshot.overwritten
 
     def skipped_result(self, call: StepCall, result: Any) -> Any:
         # An iterator goes on after the bad batch.
         self._positions.restore()
         write_back(self._state.changing)
         self._state.unmeasured |= self._state.changing
-        self._reviews.is_update_owed = False
+        self._resolver.has_pending_gradient = False
         return result
 
     def start_recording(self, call: StepCall, options: RecorderOptions) -> Recorder:
-        purpose = Purpose.TRAINING if self._present is None else Purpose.RERUN
+        purpose = Purpose.TRAINING if self._state_to_resume is None else Purpose.RERUN
         self.records_live |= purpose is Purpose.TRAINING
         self._is_left_unlogged = False
         # The cheap options save nothing here, where all the work waits until the trace is wanted.
-        step = self._recorded = Step(RecorderOptions(excuses_gradients=options.excuses_gradients))
+        step = self._recorded = RecordedStep(
+            RecorderOptions(excuses_gradients=options.excuses_gradients)
+        )
         step.failure_ends_training = self._options.on_failure == "raise"
-        if purpose is Purpose.RERUN and self._restored is not None and self._restored.lost:
-            step.note(_BEGUN)
-        step.tap.accesses(list(self._state.handles.values()))
+        if purpose is Purpose.RERUN and self._restored is not None and self._restored.overwritten:
+            step.note(_PARTLY_UPDATED)
+        step.tracker.accesses(list(self._state.handles.values()))
         recorder = TensorFlowRecorder(step, purpose)
         for name, value in self.batch_of(call):
             recorder.input(name, value)
@@ -249,17 +261,18 @@ class TensorFlowAdapter(Adapter):
         return recorder
 
     def stop_recording(self, recorder: Recorder, result: Any, error: BaseException | None) -> None:
-        thread.step = None
+        thread.observer = None
         self.records_live &= not self._is_left_unlogged
         recorder.stop(error)
         recorder.output(
-            "result", self.results_of((self._again[0] if self._again else self._past).call, result)
+            "result",
+            self.results_of((self._rerun.step if self._rerun else self._saved).call, result),
         )
 
-    def batch_only_trace(self, snapshot: Snapshot, content: Past) -> Writable:
-        step = Step(RecorderOptions())
+    def batch_only_trace(self, snapshot: Snapshot, content: SavedStep) -> Writable:
+        step = RecordedStep(RecorderOptions())
         step.error, step.learning_rate = content.error, content.learning_rate
-        step.tap.initial.update((key, value) for key, (_, value) in snapshot.variables.items())
+        step.tracker.initial.update((key, value) for key, (_, value) in snapshot.variables.items())
         recorder = TensorFlowRecorder(step)
         for name, value in self.batch_of(content.call):
             for path, leaf in tensors.named_leaves(name, value):
@@ -282,48 +295,50 @@ class TensorFlowAdapter(Adapter):
         keys = self._state.known_among(handles)
         self._written_outside.update(keys)
         self._state.unmeasured.update(filter(None, keys))
-        is_update = self._reviews.is_update_owed and not tensors.trained.isdisjoint(keys)
+        is_update = self._resolver.has_pending_gradient and not tensors.trained.isdisjoint(keys)
         # An update outside the step may take in the bad gradient that the step gave.
-        if is_update and holds_bad(inputs) and self.listener.resume():
-            self._is_resumed, self._reviews.is_update_owed = True, False
+        if is_update and has_nonfinite(inputs) and self.listener.resume():
+            self._is_resumed, self._resolver.has_pending_gradient = True, False
             self.listener.end()
 
     def unseen_gradients(self) -> None:
         return
 
     def before_write(self, inputs: Sequence[Tensor]) -> None:
-        if self._again is not None:
-            if self._writes == self._again[0].writes:
+        if self._rerun is not None:
+            if self._writes == self._rerun.step.writes:
                 raise StepAborted
             self._writes += 1
-            self._meet(inputs, is_written=True)
+            self._preserve(inputs, is_written=True)
         elif reading := self._guard(self._before_first_write, inputs):
             try:
                 self.listener.must_hold(reading)
             except StepAborted:
                 # A re-run has to show a NaN that is born in the update.
-                self._past.writes = self._writes - self._check.has_bad_gradients
+                self._saved.writes = self._writes - self._check.has_bad_gradients
                 raise
 
     def after_op(self, kind: str, inputs: Sequence[Tensor], result: Any) -> None:
         self._guard(self._check.after_op, kind, inputs, result)
 
     def before_call(self, function: Function, traits: Traits, inputs: Sequence[Tensor]) -> FirstRun:
-        if self._again is not None:
-            self._meet([inputs[place] for place in traits.written_positions], is_written=True)
-            self._meet(traits.handles(inputs), is_written=False)
+        if self._rerun is not None:
+            self._preserve([inputs[place] for place in traits.written_positions], is_written=True)
+            self._preserve(traits.handles(inputs), is_written=False)
             # A function's first call also ran one that initialised its variables.
-            alike = (each for each in self._again[2] if each.consumes == traits.consumes)
-            return next(alike, FirstRun(traits.calls, is_over=True))
+            alike = (
+                each for each in self._rerun.calls if each.consumes_input == traits.consumes_input
+            )
+            return next(alike, FirstRun(traits.calls, has_run=True))
         self._has_collectives |= traits.has_collectives
         self._has_sessions |= traits.is_session
-        if traits.consumes and thread.log is not None:
+        if traits.consumes_input and thread.log is not None:
             # To record it as it runs would take the place of its native run.
             self._is_left_unlogged, thread.log = True, None
-        self._guard(self._saver.before_call, traits, inputs, self._check, self._is_graph)
-        self._guard(self.numbers.before_call, function, traits, inputs)
-        self._past.calls.append(self._saver.take_ahead(traits, inputs))
-        return self._past.calls[-1]
+        self._guard(self._snapshots.before_call, traits, inputs, self._check, self._is_graph)
+        self._guard(self.scalars.before_call, function, traits, inputs)
+        self._saved.calls.append(self._snapshots.prefetch_elements(traits, inputs))
+        return self._saved.calls[-1]
 
     def after_call(self, traits: Traits, results: Sequence[Tensor]) -> None:
         self._guard(self._check.add_call, traits, results)
@@ -339,27 +354,27 @@ class TensorFlowAdapter(Adapter):
             self._guard(self._check.add_gradients, found)
 
     def has_all_elements(self) -> bool:
-        return self._again is not None and self._again[0].has_all_elements
+        return self._rerun is not None and self._rerun.step.has_all_elements
 
-    def take_once(self, kind: str, take: Callable[[], Any]) -> Any:
-        if self._again is None:
+    def run_once(self, kind: str, take: Callable[[], Any]) -> Any:
+        if self._rerun is None:
             try:
                 taken = take()
             except tf.errors.OpError as error:
-                self._past.taken.append(error)
+                self._saved.external_results.append(error)
                 raise
-            self._past.elements += [taken] * (kind == "IteratorGetNext")
-            is_draw = kind in observers.EAGER_DRAWS.values()
+            self._saved.elements += [taken] * (kind == "IteratorGetNext")
+            is_draw = kind in op_hooks.EAGER_DRAWS.values()
             self._drawn_bytes += bytes_of(taken) if is_draw else 0
             is_moved = is_draw and self._drawn_bytes > _MAX_DRAWN_BYTES
-            self._past.taken.append(devices.on_host(taken) if is_moved else taken)
+            self._saved.external_results.append(devices.on_host(taken) if is_moved else taken)
             return taken
-        taken = next(self._again[1], None)
+        taken = next(self._rerun.external_results, None)
         if taken is None:
             return take()
         if isinstance(taken, tf.errors.OpError):
             raise taken
-        if thread.log is not None and kind in observers.EAGER_DRAWS.values():
+        if thread.log is not None and kind in op_hooks.EAGER_DRAWS.values():
             thread.log.op(kind, (), [], lambda: [taken])
         return taken
 
@@ -369,26 +384,28 @@ class TensorFlowAdapter(Adapter):
             with unlogged():
                 self._check.add_state(self._state.measure(keys), is_start=True)
 
-    def _meet(self, handles: Sequence[Tensor], is_written: bool) -> None:
+    def _preserve(self, handles: Sequence[Tensor], is_written: bool) -> None:
         """A re-run may come upon variables that are new to it."""
-        for handle in handles if self._present is not None else ():
-            if self._present is not None and (key := self._state.add(handle)) is not None:
-                self._present.add_variable(key, handle, on_host=is_written)
+        for handle in handles if self._state_to_resume is not None else ():
+            if self._state_to_resume is not None and (key := self._state.add(handle)) is not None:
+                self._state_to_resume.add_variable(key, handle, on_host=is_written)
 
     def _before_first_write(self, inputs: Sequence[Tensor]) -> Reading | None:
         """Gives a reading if the op carries a fault along."""
         self._writes += 1
-        is_faulty = self._saver.before_write(inputs, self._check, self._is_spike)
+        is_faulty = self._snapshots.before_write(inputs, self._check, self._is_spike)
         return self._check.reading() if is_faulty else None
 
     def _is_spike(self) -> bool:
-        batch_bytes = self._past.element_bytes() or None
-        return self.listener.wants_state(replace(self._check.so_far(), batch_bytes=batch_bytes))
+        batch_bytes = self._saved.element_bytes() or None
+        return self.listener.wants_state(
+            replace(self._check.reading_before_update(), batch_bytes=batch_bytes)
+        )
 
-    def _note_rate(self, past: Past) -> None:
+    def _note_rate(self, saved: SavedStep) -> None:
         recorded, self._recorded = self._recorded, None
         if recorded is not None:
-            recorded.learning_rate = past.learning_rate
+            recorded.learning_rate = saved.learning_rate
 
 
 def _eager() -> contextlib.AbstractContextManager[None]:

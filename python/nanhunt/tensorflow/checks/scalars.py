@@ -9,12 +9,12 @@ import numpy as np
 from nanhunt.step.guard import attempt
 from nanhunt.step.keras_optimizers import listen_to_rates
 from nanhunt.tensorflow import internals
-from nanhunt.tensorflow.checks.formulas import Formula, Given, Values
-from nanhunt.tensorflow.checks.losses import loss_formula
+from nanhunt.tensorflow.capture.thread_state import thread
+from nanhunt.tensorflow.checks.expressions import CallValue, Expression, Values
+from nanhunt.tensorflow.checks.losses import loss_expression
 from nanhunt.tensorflow.checks.rates import EagerUpdate, Rate, rate_in
-from nanhunt.tensorflow.checks.terms import Flow
-from nanhunt.tensorflow.core import names, tensors
-from nanhunt.tensorflow.core.origin import thread
+from nanhunt.tensorflow.checks.value_graph import ValueGraph
+from nanhunt.tensorflow.core import state_variables, tensors
 from nanhunt.tensorflow.core.tensors import VariableKey
 from nanhunt.tensorflow.core.traits import Traits
 from nanhunt.tensorflow.internals import Function, Tensor
@@ -23,17 +23,17 @@ from nanhunt.tensorflow.internals import Function, Tensor
 _MAX_PARTS = 256
 
 
-class _GraphFormulas:
+class _GraphExpressions:
     def __init__(self, function: Function, traits: Traits, inputs: Sequence[Tensor]) -> None:
-        flow = Flow(function, inputs)
-        loss = loss_formula(flow, traits.tests_finiteness) if traits.has_gradients else None
+        graph = ValueGraph(function, inputs)
+        loss = loss_expression(graph, traits.tests_finiteness) if traits.has_gradients else None
         self.loss = loss if _is_short(loss) else None
-        rate = rate_in(flow) or Rate(())
-        factors = tuple(term.formula for term in rate.factors)
+        rate = rate_in(graph) or Rate(())
+        factors = tuple(node.expression for node in rate.factors)
         self.rate = rate._replace(factors=factors if all(map(_is_short, factors)) else ())
         parts = (x for each in (self.loss, *self.rate.factors) if each for x in each.parts())
-        self._given = list({part for part in parts if isinstance(part, Given)})
-        self._keys = flow.keys
+        self._given = list({part for part in parts if isinstance(part, CallValue)})
+        self._keys = graph.keys
 
     def read(self, source: str, given: Sequence[Tensor]) -> Values:
         """The variables among what is `given`, or else those tensors themselves."""
@@ -44,11 +44,11 @@ class _GraphFormulas:
         return values
 
 
-def _is_short(formula: Formula | None) -> bool:
-    return formula is not None and sum(1 for _ in formula.parts()) <= _MAX_PARTS
+def _is_short(expression: Expression | None) -> bool:
+    return expression is not None and sum(1 for _ in expression.parts()) <= _MAX_PARTS
 
 
-class Numbers:
+class StepScalars:
     """Of several updates, the first gives the rate."""
 
     def __init__(self, signs: dict[VariableKey, float]) -> None:
@@ -56,7 +56,7 @@ class Numbers:
         # While eager ops may be an update by hand.
         self.update: EagerUpdate | None = None
         self._rate: Rate | None = None
-        self._call: tuple[_GraphFormulas, Sequence[Tensor], Values] | None = None
+        self._call: tuple[_GraphExpressions, Sequence[Tensor], Values] | None = None
 
     def rate(self) -> float | None:
         factors, parameter = self._rate or Rate(())
@@ -78,15 +78,15 @@ class Numbers:
     def add_rate(self, rate: Rate | None) -> None:
         if rate is not None and self._rate is None:
             self.update = None
-            self._rate = rate._replace(factors=attempt(_as_they_are, rate.factors) or ())
+            self._rate = rate._replace(factors=attempt(_current_values, rate.factors) or ())
 
     def before_call(self, function: Function, traits: Traits, inputs: Sequence[Tensor]) -> None:
         self._call = None
-        if traits.formulas is None and (traits.has_gradients or traits.writes_variables):
-            traits.formulas = attempt(_GraphFormulas, function, traits, inputs) or False
-        if formulas := traits.formulas:
-            values = formulas.read("argument", inputs) | formulas.read("before", inputs)
-            self._call = formulas, inputs, values
+        if traits.expressions is None and (traits.has_gradients or traits.writes_variables):
+            traits.expressions = attempt(_GraphExpressions, function, traits, inputs) or False
+        if expressions := traits.expressions:
+            values = expressions.read("argument", inputs) | expressions.read("before", inputs)
+            self._call = expressions, inputs, values
 
     def after_call(self, results: Sequence[Tensor]) -> float | None:
         """Gives the call's loss."""
@@ -95,25 +95,29 @@ class Numbers:
 
     def _evaluate(
         self,
-        formulas: _GraphFormulas,
+        expressions: _GraphExpressions,
         inputs: Sequence[Tensor],
         given: Values,
         results: Sequence[Tensor],
     ) -> float | None:
-        given |= formulas.read("after", inputs) | formulas.read("result", results)
+        given |= expressions.read("after", inputs) | expressions.read("result", results)
         values = {part: internals.host_array(tensor)[()] for part, tensor in given.items()}
         with np.errstate(all="ignore"):
-            loss = math.nan if formulas.loss is None else float(formulas.loss.evaluate(values))
-            if factors := tuple(each.evaluate(values) for each in formulas.rate.factors):
-                self._rate = self._rate or formulas.rate._replace(factors=factors)
+            loss = (
+                math.nan if expressions.loss is None else float(expressions.loss.evaluate(values))
+            )
+            if factors := tuple(each.evaluate(values) for each in expressions.rate.factors):
+                self._rate = self._rate or expressions.rate._replace(factors=factors)
                 self.update = None
         # The metric may have been spoiled before.
         return loss if math.isfinite(loss) else None
 
 
-def _as_they_are(factors: Sequence[Any]) -> tuple[Any, ...]:
+def _current_values(factors: Sequence[Any]) -> tuple[Any, ...]:
     """A variable may change before the step ends."""
-    handles = [names.handle_of(next(iter(names.copies_of(each)))) for each in factors]
+    handles = [
+        state_variables.handle_of(next(iter(state_variables.copies_of(each)))) for each in factors
+    ]
     keys = [handle is not None and tensors.variable_key(handle) for handle in handles]
     return tuple(
         tensors.read_variable(handle, key) if key else factor
@@ -128,7 +132,7 @@ def _product(factors: Sequence[Any]) -> float:
 
 
 def _add_keras_rate(rate: Any) -> None:
-    numbers = getattr(thread.step or thread.log, "numbers", None)
+    numbers = getattr(thread.observer or thread.log, "scalars", None)
     if numbers is not None and internals.current_graph() is None:
         numbers.add_rate(Rate((rate,)))
 

@@ -4,15 +4,19 @@ import logging
 from typing import Any
 
 from nanhunt.tensorflow import internals
-from nanhunt.tensorflow.core.notes import Notes, Output, complete_notes
-from nanhunt.tensorflow.core.origin import unlogged
+from nanhunt.tensorflow.capture.thread_state import unlogged
+from nanhunt.tensorflow.core.graph_annotations import (
+    GraphAnnotations,
+    NodeOutput,
+    complete_annotations,
+)
 from nanhunt.tensorflow.core.traits import traits_of
 from nanhunt.tensorflow.internals import Function, Graph
 
 _logger = logging.getLogger("nanhunt")
 
 
-class Twin:
+class Retrace:
     """The same ops in the same order. Names may differ, as where the first tracing built layers."""
 
     def __init__(self, original: Graph, graph: Graph) -> None:
@@ -24,18 +28,18 @@ class Twin:
     def callee_graph(self, name: str, attribute: str, position: int) -> Graph | None:
         return internals.callee_graph(self._graph, self._ops[name], attribute, position)
 
-    def notes(self) -> Notes | None:
+    def annotations(self) -> GraphAnnotations | None:
         """Under the original's names."""
-        own, names = complete_notes(self._graph), self._original_names
+        own, names = complete_annotations(self._graph), self._original_names
         if own is None:
             return None
 
         def renamed(item: Any) -> Any:
-            if isinstance(item, Output):
+            if isinstance(item, NodeOutput):
                 return item._replace(node=names[item.node])
             return names.get(item, item) if isinstance(item, str) else item
 
-        return Notes(
+        return GraphAnnotations(
             complete=True,
             roles={
                 names[name]: role._replace(forward=renamed(role.forward))
@@ -51,26 +55,26 @@ class Twin:
         )
 
 
-def find_twin(function: Function, candidate: Graph | None) -> Twin | None:
+def find_retrace(function: Function, candidate: Graph | None) -> Retrace | None:
     """`candidate` is what the twin of the calling graph has in this function's place."""
     graph = internals.graph_of(function)
-    if graph is None or complete_notes(graph) is not None:
+    if graph is None or complete_annotations(graph) is not None:
         return None
     traits = traits_of(function)
-    is_worth_it = traits.has_gradients or traits.has_narrow_constants or traits.has_replicas
-    if complete_notes(candidate) is None and is_worth_it:
+    is_worth_it = traits.has_gradients or traits.has_half_constants or traits.has_replicas
+    if complete_annotations(candidate) is None and is_worth_it:
         try:
-            with unlogged(), internals.taped():
+            with unlogged(), internals.tapes_resumed():
                 candidate = internals.trace_again(graph)
         except Exception:
             _logger.debug("cannot trace %s again", graph.name, exc_info=True)
             return None
-    if candidate is None or _outline(candidate) != _outline(graph):
+    if candidate is None or _structure(candidate) != _structure(graph):
         return None
-    return Twin(graph, candidate)
+    return Retrace(graph, candidate)
 
 
-def _outline(graph: Graph) -> list[tuple[str, list[tuple[int, int]]]]:
+def _structure(graph: Graph) -> list[tuple[str, list[tuple[int, int]]]]:
     ops = graph.get_operations()
     numbers = {op.name: number for number, op in enumerate(ops)}
     return [(op.type, [(numbers[x.op.name], x.value_index) for x in op.inputs]) for op in ops]

@@ -5,51 +5,50 @@ from typing import Any, NamedTuple
 from nanhunt.step.raises import RaiseSite, chain_of
 from nanhunt.tensorflow.capture.builder import Builder
 from nanhunt.tensorflow.core.errors import is_about_values
-from nanhunt.tensorflow.core.values import Call
-from nanhunt.tensorflow.lowering import FETCH
+from nanhunt.tensorflow.core.values import FETCH, RecordedOp
 
 
-class Refusal(NamedTuple):
-    call: Call
+class RaisingOp(NamedTuple):
+    op: RecordedOp
     error: Exception
 
     @property
-    def is_of_shape(self) -> bool:
+    def tests_shape(self) -> bool:
         """Arithmetic on shapes gives constants."""
-        tested = self.call.operands if self.call.lowered is FETCH else ()
+        tested = self.op.operands if self.op.lowered is FETCH else ()
         return any(value.buffer.is_constant for value in tested)
 
     @property
     def name(self) -> str:
-        return type(self.error).__name__ if self.call.kind == "numpy" else self.call.kind
+        return type(self.error).__name__ if self.op.kind == "numpy" else self.op.kind
 
 
-def find_refusal(builder: Builder, last: BaseException | None) -> Refusal | None:
+def find_raising_op(builder: Builder, last: BaseException | None) -> RaisingOp | None:
     failed = builder.failed
     for error in chain_of(last):
         # Keras and tf.function raise copies of it.
         if failed is not None and type(error) is type(failed[1]):
-            return Refusal(*failed) if is_about_values(failed[1]) else None
+            return RaisingOp(*failed) if is_about_values(failed[1]) else None
         if isinstance(error, Exception):
             place = RaiseSite(error)
             for test in reversed(builder.reads):
-                stack: Any = test.origin.stack
+                stack: Any = test.context.stack
                 if place.follows(stack):
                     _end_at(test, builder)
-                    return Refusal(test, error)
+                    return RaisingOp(test, error)
     return None
 
 
-def _end_at(test: Call, builder: Builder) -> None:
+def _end_at(test: RecordedOp, builder: Builder) -> None:
     """What follows the test makes the error's message, and holds only for the refused values."""
-    if test not in builder.calls:
+    if test not in builder.ops:
         return
-    end = builder.calls.index(test)
-    made = {value.buffer for call in builder.calls[end:] for value in call.results}
+    end = builder.ops.index(test)
+    made = {value.buffer for op in builder.ops[end:] for value in op.results}
     kept = [each.current for each in builder.variables.values() if each.current]
     kept += [each.value for _, gradients in builder.differentiations for each in gradients]
     if made.isdisjoint(value.buffer for value in kept):
-        del builder.calls[end + 1 :]
+        del builder.ops[end + 1 :]
         for values in (builder.bad_fetches, builder.bad_tests):
             values[:] = [value for value in values if value.buffer not in made]
-    builder.calls.remove(test)
+    builder.ops.remove(test)

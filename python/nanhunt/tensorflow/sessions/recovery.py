@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 import tensorflow as tf
 
 from nanhunt.tensorflow.capture.datasets import SEARCH_SECONDS, Element, last_stages
-from nanhunt.tensorflow.core.errors import is_same_refusal
-from nanhunt.tensorflow.core.notes import Output, output_of
-from nanhunt.tensorflow.core.traits import STATEFUL_DRAWS
+from nanhunt.tensorflow.core.errors import is_same_error
+from nanhunt.tensorflow.core.graph_annotations import NodeOutput, output_of
+from nanhunt.tensorflow.core.op_kinds import STATEFUL_DRAWS
 from nanhunt.tensorflow.internals import Operation, Tensor
 from nanhunt.tensorflow.sessions.dataflow import Dataflow, Schedule
-from nanhunt.tensorflow.sessions.plan import Plan
+from nanhunt.tensorflow.sessions.plan import RunPlan
 
 _OTHER_DRAWS = "The run raised before it gave its random draws, so the trace has other ones."
 _FOUND = (
@@ -23,17 +23,17 @@ _FOUND = (
 _NOT_FOUND = "The run raised before it gave what it had read, and a search did not find that again."
 
 
-def find_lost(
-    plan: Plan, error: Exception, inputs: Sequence[Tensor], note: Callable[[str], None]
-) -> dict[Output, Tensor] | None:
+def recover_inputs(
+    plan: RunPlan, error: Exception, inputs: Sequence[Tensor], note: Callable[[str], None]
+) -> dict[NodeOutput, Tensor] | None:
     """What the op that raised needs of the run's iterators. None if that cannot be had."""
     # The node may lie in a branch that the runtime has inlined.
     paths = [f"{path}/" for path in re.findall(r"\{\{node (.*?)\}\}", str(error))[:1]]
     raising = [name for name in plan.instructions for path in paths if path.startswith(f"{name}/")]
-    needed = plan.upstream(Output(name, 0) for name in raising)
-    lost = [op for name, op in plan.taken.items() if name in needed and op.outputs]
-    readers = [op for op in lost if op.type not in STATEFUL_DRAWS]
-    if len(readers) < len(lost):
+    needed = plan.upstream(NodeOutput(name, 0) for name in raising)
+    external = [op for name, op in plan.external_ops.items() if name in needed and op.outputs]
+    readers = [op for op in external if op.type not in STATEFUL_DRAWS]
+    if len(readers) < len(external):
         note(_OTHER_DRAWS)
     if not readers:
         return {}
@@ -43,7 +43,7 @@ def find_lost(
         try:
             Dataflow(schedule, inputs, kept).run([])
         except tf.errors.OpError as other:
-            if is_same_refusal(other, error):
+            if is_same_error(other, error):
                 note(_FOUND)
                 return kept
     note(_NOT_FOUND)

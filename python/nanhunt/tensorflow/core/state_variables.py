@@ -26,7 +26,7 @@ class StateVariable(NamedTuple):
 
 
 # The stand-ins of the variables of sessions.
-mirrored: dict[VariableKey, StateVariable] = {}
+session_variables: dict[VariableKey, StateVariable] = {}
 
 
 def keras_classes(*paths: str) -> tuple[type, ...]:
@@ -78,7 +78,7 @@ def find_state(used: Iterable[VariableKey]) -> dict[VariableKey, StateVariable]:
     """The variables that a step used, and the others of the models and optimizers that own them."""
     keys = dict.fromkeys(used)
     names = UniqueNames()
-    state = {key: mirrored[key] for key in keys if key in mirrored}
+    state = {key: session_variables[key] for key in keys if key in session_variables}
     state = {key: each._replace(name=names.take(each.name)) for key, each in state.items()}
     keys = {key: None for key in keys if key not in state}
     if not keys:
@@ -95,7 +95,7 @@ def find_state(used: Iterable[VariableKey]) -> dict[VariableKey, StateVariable]:
         if key is not None and (key not in variables or hasattr(item, "path")):
             variables[key] = item
     optimizers: dict[VariableKey | None, tuple[tuple[str, float], ...]] = {}
-    measuring: set[VariableKey | None] = set()
+    metric_keys: set[VariableKey | None] = set()
     directly_used = set(keys)
     for owner in objects:
         owned = list(map(_key_of, variables_of(owner))) if isinstance(owner, owner_classes) else []
@@ -104,20 +104,20 @@ def find_state(used: Iterable[VariableKey]) -> dict[VariableKey, StateVariable]:
             # A loss scaler's wrapper owns the variables of its optimizer too.
             for key in owned if isinstance(owner, optimizer_classes) else ():
                 optimizers[key] = max(optimizers.get(key, ()), settings_of(owner), key=len)
-        measuring.update(owned if isinstance(owner, metric_classes) else ())
+        metric_keys.update(owned if isinstance(owner, metric_classes) else ())
 
-    called = {key: name for name, key in reversed(list(_python_names()))}
+    python_names = {key: name for name, key in reversed(list(_python_names()))}
     for key in keys:
         variable = variables.get(key)
         name = own_name(variable) or key.name.rpartition("/")[0] or key.name
         if name.rpartition("/")[2].lower().startswith("variable"):
-            name = called.get(key, name)
+            name = python_names.get(key, name)
         # `tf_keras` calls the counter of its steps trainable.
         is_weight = getattr(variable, "trainable", False) and key.type_number in tensors.INEXACT
         role = "parameter" if is_weight else "buffer"
         role = "optimizer" if key in optimizers else role
         state[key] = StateVariable(
-            names.take(name), role, handle_of(variable), key in measuring, optimizers.get(key, ())
+            names.take(name), role, handle_of(variable), key in metric_keys, optimizers.get(key, ())
         )
     return state
 

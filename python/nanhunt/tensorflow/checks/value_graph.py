@@ -7,11 +7,23 @@ from typing import Any
 import tensorflow as tf
 
 from nanhunt.tensorflow import internals
-from nanhunt.tensorflow.checks.formulas import ARITHMETIC, Choice, Formula, Given, function_of
+from nanhunt.tensorflow.checks.expressions import (
+    ARITHMETIC,
+    CallValue,
+    Conditional,
+    Expression,
+    function_of,
+)
 from nanhunt.tensorflow.core import tensors
-from nanhunt.tensorflow.core.notes import Differentiation, Output, complete_notes, output_of
+from nanhunt.tensorflow.core.graph_annotations import (
+    Differentiation,
+    NodeOutput,
+    complete_annotations,
+    output_of,
+)
+from nanhunt.tensorflow.core.op_kinds import CALLEES, writes_variable
 from nanhunt.tensorflow.core.tensors import VariableKey
-from nanhunt.tensorflow.core.traits import CALLEES, Subgraph, callee_names, writes_variable
+from nanhunt.tensorflow.core.traits import Subgraph, callee_names
 from nanhunt.tensorflow.internals import Function, Graph, Operation, Tensor
 from nanhunt.tensorflow.sessions.variables import takes_reference
 
@@ -21,15 +33,15 @@ _MAX_TABLE = 1 << 16
 
 
 @dataclass(eq=False, slots=True)
-class Term:
+class ValueNode:
     """A tensor, or the contents of a variable. A handle stands for those before the call."""
 
     kind: str = ""
-    operands: Sequence["Term"] = ()
+    operands: Sequence["ValueNode"] = ()
     is_scalar: bool = False
     # What computes it from its operands, and from what is known before the call.
     function: Callable[..., Any] | None = None
-    formula: Formula | None = None
+    expression: Expression | None = None
     op: Operation | None = None
     tensor: Tensor | None = None
     # The position of the variable whose handle it is, or that was written with it.
@@ -38,71 +50,75 @@ class Term:
     has_data: bool = True
 
 
-class Flow:
+class ValueGraph:
     """A loop is followed through its first pass, and what comes out of it is unknown."""
 
     def __init__(self, function: Function, inputs: Sequence[Tensor]) -> None:
         # Each after its operands.
-        self.terms: list[Term] = []
+        self.nodes: list[ValueNode] = []
         # Of the calls of `tape.gradient` that concern variables.
-        self.targets: list[Term] = []
-        self.gradients: list[Term] = []
+        self.targets: list[ValueNode] = []
+        self.gradients: list[ValueNode] = []
         self.keys: dict[int, VariableKey] = {}
         self.arguments = [self._argument(*entry) for entry in enumerate(inputs)]
         # By position, what each variable holds in the end.
         self.variables = {position: self.arguments[position] for position in self.keys}
         if isinstance(function, Subgraph):
-            self.results = self._follow(*function.outline(), [], self.arguments)
+            self.results = self._follow(*function.structure(), [], self.arguments)
         else:
             self._add_tables(inputs, len(internals.named_arguments(function, inputs)))
             self.results = self._call(internals.graph_of(function), self.arguments)
 
-    def _argument(self, position: int, tensor: Tensor) -> Term:
+    def _argument(self, position: int, tensor: Tensor) -> ValueNode:
         key = tensors.variable_key(tensor)
         value = tensor if key is None else tensors.read_variable(tensor, key)
         is_scalar = value is not None and (kind := tensors.type_of(value)) and kind.shape == ()
-        term = Term(is_scalar=bool(is_scalar), has_data=not (key or is_scalar))
-        term.formula = Given("before" if key else "argument", position) if is_scalar else None
+        node = ValueNode(is_scalar=bool(is_scalar), has_data=not (key or is_scalar))
+        node.expression = (
+            CallValue("before" if key else "argument", position) if is_scalar else None
+        )
         if key is not None:
-            self.keys[position], term.variable = key, position
-        return term
+            self.keys[position], node.variable = key, position
+        return node
 
     def _add_tables(self, inputs: Sequence[Tensor], first_capture: int) -> None:
         """A schedule may look its rate up in a vector that it has captured."""
         for position in range(first_capture, len(inputs)):
             kind = tensors.type_of(inputs[position])
             if kind and len(kind.shape) == 1 and kind.shape[0] <= _MAX_TABLE:
-                self.arguments[position].formula = Given("argument", position)
+                self.arguments[position].expression = CallValue("argument", position)
 
-    def _call(self, graph: Graph, arguments: Sequence[Term]) -> list[Term]:
-        notes = complete_notes(graph)
-        found = [each for each in (notes.differentiations if notes else ()) if each.trains]
+    def _call(self, graph: Graph, arguments: Sequence[ValueNode]) -> list[ValueNode]:
+        annotations = complete_annotations(graph)
+        found = [
+            each for each in (annotations.differentiations if annotations else ()) if each.trains
+        ]
         inputs, outputs = (list(map(output_of, each)) for each in (graph.inputs, graph.outputs))
         return self._follow(graph.get_operations(), inputs, found, outputs, arguments)
 
     def _follow(
         self,
         ops: Iterable[Operation],
-        inputs: Sequence[Output],
+        inputs: Sequence[NodeOutput],
         differentiations: Sequence[Differentiation],
-        outputs: Sequence[Output],
-        arguments: Sequence[Term],
-    ) -> list[Term]:
-        terms = dict(zip(inputs, arguments, strict=False))
+        outputs: Sequence[NodeOutput],
+        arguments: Sequence[ValueNode],
+    ) -> list[ValueNode]:
+        nodes = dict(zip(inputs, arguments, strict=False))
 
-        def term_of(output: Any) -> Term:
-            return (isinstance(output, Output) and terms.get(output)) or Term()
+        def node_of(output: Any) -> ValueNode:
+            return (isinstance(output, NodeOutput) and nodes.get(output)) or ValueNode()
 
         for op in ops:
-            if Output(op.name, 0) not in terms:
-                results = self._op(op, [term_of(output_of(each)) for each in op.inputs])
-                terms.update((Output(op.name, at), term) for at, term in enumerate(results))
+            if NodeOutput(op.name, 0) not in nodes:
+                results = self._op(op, [node_of(output_of(each)) for each in op.inputs])
+                nodes.update((NodeOutput(op.name, at), node) for at, node in enumerate(results))
         for found in differentiations:
-            self.targets += map(term_of, found.targets)
-            self.gradients += (term_of(parts[0]) for parts in found.gradients if parts)
-        return list(map(term_of, outputs))
+            self.targets += map(node_of, found.targets)
+            self.gradients += (node_of(parts[0]) for parts in found.gradients if parts)
+        return list(map(node_of, outputs))
 
-    def _op(self, op: Operation, operands: list[Term]) -> list[Term]:
+    def _op(self, op: Operation, operands: list[ValueNode]) -> list[ValueNode]:
         kind, variable = op.type, operands[0].variable if operands else None
         if kind in CALLEES:
             return list(map(self._copy, op.outputs, self._callees(op, operands)))
@@ -115,40 +131,42 @@ class Flow:
         has_data = not operands and kind != "Const"
         return [
             self._add(
-                Term(kind, operands, tensor.shape.rank == 0, op=op, tensor=tensor),
+                ValueNode(kind, operands, tensor.shape.rank == 0, op=op, tensor=tensor),
                 function_of(op, position),
                 has_data,
             )
             for position, tensor in enumerate(op.outputs)
         ]
 
-    def _add(self, term: Term, function: Callable[..., Any] | None, has_data: bool = False) -> Term:
-        term.function = function
-        term.has_data = has_data or any(each.has_data for each in term.operands)
-        formulas = [each.formula for each in term.operands if each.formula is not None]
-        if function is not None and len(formulas) == len(term.operands):
-            term.formula = Formula(function, *formulas)
-        self.terms.append(term)
-        return term
+    def _add(
+        self, node: ValueNode, function: Callable[..., Any] | None, has_data: bool = False
+    ) -> ValueNode:
+        node.function = function
+        node.has_data = has_data or any(each.has_data for each in node.operands)
+        expressions = [each.expression for each in node.operands if each.expression is not None]
+        if function is not None and len(expressions) == len(node.operands):
+            node.expression = Expression(function, *expressions)
+        self.nodes.append(node)
+        return node
 
-    def _copy(self, tensor: Tensor, source: Term) -> Term:
+    def _copy(self, tensor: Tensor, source: ValueNode) -> ValueNode:
         if tensor.dtype == tf.resource:
             return source
-        term = Term("Identity", [source], source.is_scalar, op=tensor.op, tensor=tensor)
-        self._add(term, lambda value: value).formula = source.formula
-        return term
+        node = ValueNode("Identity", [source], source.is_scalar, op=tensor.op, tensor=tensor)
+        self._add(node, lambda value: value).expression = source.expression
+        return node
 
-    def _write(self, op: Operation, variable: int, operands: list[Term]) -> Term:
+    def _write(self, op: Operation, variable: int, operands: list[ValueNode]) -> ValueNode:
         old, kind = self.variables[variable], op.type.removesuffix("VariableOp")
-        term = Term(op.type, operands, old.is_scalar, op=op, variable=variable)
+        node = ValueNode(op.type, operands, old.is_scalar, op=op, variable=variable)
         if kind == "Assign":
-            term.kind, term.operands = "AddN", operands[1:]
+            node.kind, node.operands = "AddN", operands[1:]
         elif kind in _ASSIGNMENTS:
-            term.kind, term.operands = _ASSIGNMENTS[kind], [old, operands[1]]
-        self.variables[variable] = self._add(term, ARITHMETIC.get(term.kind))
-        return term
+            node.kind, node.operands = _ASSIGNMENTS[kind], [old, operands[1]]
+        self.variables[variable] = self._add(node, ARITHMETIC.get(node.kind))
+        return node
 
-    def _callees(self, op: Operation, operands: list[Term]) -> list[Term]:
+    def _callees(self, op: Operation, operands: list[ValueNode]) -> list[ValueNode]:
         graphs = [
             internals.callee_graph(op.graph, op, attribute, position)
             for attribute in CALLEES[op.type]
@@ -167,33 +185,39 @@ class Flow:
         self.variables = dict(zip(before, chosen[len(op.outputs) :], strict=True))
         return chosen
 
-    def _loop(self, op: Operation, body: Graph | None, operands: list[Term]) -> list[Term]:
+    def _loop(
+        self, op: Operation, body: Graph | None, operands: list[ValueNode]
+    ) -> list[ValueNode]:
         """Or any call of a function that has no graph."""
         before = dict(self.variables)
         if body is not None:
             self._call(body, operands)
         for variable in (each.variable for each in operands if each.variable is not None):
             if body is None or self.variables[variable] is not before[variable]:
-                self.variables[variable] = Term()
-        return [self._add(Term(op.type, operands), None, has_data=True) for _ in op.outputs]
+                self.variables[variable] = ValueNode()
+        return [self._add(ValueNode(op.type, operands), None, has_data=True) for _ in op.outputs]
 
-    def _choice(self, selector: Term, options: Sequence[Term]) -> Term:
+    def _choice(self, selector: ValueNode, options: Sequence[ValueNode]) -> ValueNode:
         if all(each is options[0] for each in options):
             return options[0]
-        term = self._add(Term("Choice", [*options, selector], options[0].is_scalar), None)
-        formulas = [each.formula for each in (selector, *options) if each.formula is not None]
-        term.formula = Choice(int, *formulas) if len(formulas) > len(options) else None
-        return term
+        node = self._add(ValueNode("Choice", [*options, selector], options[0].is_scalar), None)
+        expressions = [
+            each.expression for each in (selector, *options) if each.expression is not None
+        ]
+        node.expression = (
+            Conditional(int, *expressions) if len(expressions) > len(options) else None
+        )
+        return node
 
 
-def is_made_in(op: Operation | None, is_place: Callable[[str, str], bool]) -> bool:
+def is_made_in(op: Operation | None, matches_frame: Callable[[str, str], bool]) -> bool:
     """Whether a frame of its stack has such a file and function."""
     frames = () if op is None else op.traceback or ()
-    return any(is_place(frame.filename, frame.name) for frame in frames)
+    return any(matches_frame(frame.filename, frame.name) for frame in frames)
 
 
-def is_returned_by(term: Term, is_place: Callable[[str, str], bool]) -> bool:
+def is_returned_by(node: ValueNode, matches_frame: Callable[[str, str], bool]) -> bool:
     """Whether it is made in such a function, and used outside."""
-    if term.tensor is None or not is_made_in(term.op, is_place):
+    if node.tensor is None or not is_made_in(node.op, matches_frame):
         return False
-    return not all(is_made_in(reader, is_place) for reader in term.tensor.consumers())
+    return not all(is_made_in(reader, matches_frame) for reader in node.tensor.consumers())

@@ -8,17 +8,17 @@ from typing import Any
 
 from nanhunt.catch.reachable import is_user_module
 from nanhunt.tensorflow import internals
-from nanhunt.tensorflow.capture.step import Step
-from nanhunt.tensorflow.checks.state import holds_bad, measure
+from nanhunt.tensorflow.capture.recorded_step import RecordedStep
+from nanhunt.tensorflow.checks.norms import has_nonfinite, measure
 from nanhunt.tensorflow.core import tensors
-from nanhunt.tensorflow.core.log import OpEvent
+from nanhunt.tensorflow.core.events import OpEvent
 from nanhunt.tensorflow.internals import Tensor
 
 _MAX_DEPTH = 4
 _MAX_ITEMS = 1024
 
 
-def leaves_fault_unread(step: Step) -> bool:
+def has_unread_fault(step: RecordedStep) -> bool:
     """Whether no op has read a NaN, or an infinity that comes from finite operands."""
     ops = [event for event in step.waiting if isinstance(event, OpEvent)]
     read = {id(tensor) for op in ops for tensor in op.inputs}
@@ -29,18 +29,18 @@ def leaves_fault_unread(step: Step) -> bool:
     born: set[int] = set()
     for op in ops:
         is_passed_on = not born.isdisjoint(map(id, op.inputs))
-        if holds_bad(op.outputs) and (is_passed_on or not holds_bad(op.inputs)):
+        if has_nonfinite(op.outputs) and (is_passed_on or not has_nonfinite(op.inputs)):
             born.update(map(id, op.outputs))
     return not born <= read
 
 
-def still_held(first_tensor: int | None) -> dict[str, Tensor]:
+def global_tensors(first_tensor: int | None) -> dict[str, Tensor]:
     """What the last step made, and the program's global variables hold at its end."""
-    held = _held_in("", vars(sys.modules["__main__"]), 0, set())
+    held = _tensors_in("", vars(sys.modules["__main__"]), 0, set())
     return {name: x for name, x in held if internals.identity_of(x) >= (first_tensor or math.inf)}
 
 
-def _held_in(name: str, value: Any, depth: int, seen: set[int]) -> Iterator[tuple[str, Any]]:
+def _tensors_in(name: str, value: Any, depth: int, seen: set[int]) -> Iterator[tuple[str, Any]]:
     kind = type(value)
     if id(value) in seen or depth > _MAX_DEPTH:
         return
@@ -55,4 +55,4 @@ def _held_in(name: str, value: Any, depth: int, seen: set[int]) -> Iterator[tupl
     elif is_user_module(sys.modules.get(str(kind.__module__))):
         parts = getattr(value, "__dict__", {}).items()
     for key, part in list(islice(parts, _MAX_ITEMS)):
-        yield from _held_in(f"{name}.{key}" if name else str(key), part, depth + 1, seen)
+        yield from _tensors_in(f"{name}.{key}" if name else str(key), part, depth + 1, seen)

@@ -1,15 +1,17 @@
 """Fills a snapshot as steps go: what is about to be used is still as it was at the start."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
 from nanhunt.tensorflow import internals
 from nanhunt.tensorflow.capture import datasets
+from nanhunt.tensorflow.capture.thread_state import unlogged
 from nanhunt.tensorflow.checks.check import Check
-from nanhunt.tensorflow.checks.state import Snapshot, State, holds_bad
+from nanhunt.tensorflow.checks.norms import has_nonfinite
+from nanhunt.tensorflow.checks.state import ModelState
 from nanhunt.tensorflow.core import devices, tensors
-from nanhunt.tensorflow.core.origin import unlogged
 from nanhunt.tensorflow.core.tensors import VariableKey
 from nanhunt.tensorflow.core.traits import FirstRun, Traits
 from nanhunt.tensorflow.internals import Tensor
@@ -17,22 +19,70 @@ from nanhunt.tensorflow.internals import Tensor
 # An eager step saves what it overwrites up to this much, and beyond that only small variables.
 _MAX_SAVED_BYTES = 16 << 20
 _SMALL_BYTES = 4096
-_MAX_TAKEN_BYTES = 1 << 30
+_MAX_PREFETCHED_BYTES = 1 << 30
 # To save a variable at all takes as long as to copy this much.
 _BYTES_PER_VARIABLE = 512 << 10
 
 
-class Saver:
-    def __init__(self, state: State, may_copy: bool, is_full: bool = False) -> None:
+# Leaves out what an iterator cannot save, such as the position of a random op.
+_IGNORE_EXTERNAL_STATE = 1
+
+
+class Snapshot:
+    def __init__(self) -> None:
+        self.variables: dict[VariableKey, tuple[Tensor, Tensor]] = {}
+        self.iterators: dict[int, tuple[Tensor, Tensor]] = {}
+        # Whether the step takes from something that cannot be put back.
+        self.is_partial = False
+        # The variables that an eager update has overwritten unsaved.
+        self.overwritten: set[VariableKey] = set()
+
+    def add_variable(self, key: VariableKey, handle: Tensor, on_host: bool = False) -> None:
+        """Unless `on_host`, it takes no memory until the variable is written."""
+        value = None if key in self.variables else tensors.read_variable(handle, key)
+        if value is not None:
+            self.variables[key] = handle, devices.on_host(value) if on_host else value
+
+    def add_iterator(self, handle: Tensor) -> bool:
+        """Says whether it could be saved."""
+        identity = internals.identity_of(handle)
+        if identity not in self.iterators:
+            attrs = ("external_state_policy", _IGNORE_EXTERNAL_STATE)
+            with contextlib.suppress(tf.errors.OpError):
+                (saved,) = internals.run_op("SerializeIterator", [handle], attrs, 1)
+                self.iterators[identity] = handle, saved
+        return identity in self.iterators
+
+    def add_iterators_of(self, other: "Snapshot") -> None:
+        """A generator's can be saved only before its start, and must not be wound back to it."""
+        if not all(self.add_iterator(handle) for handle, _ in other.iterators.values()):
+            raise RuntimeError("an iterator that the step takes from cannot be saved")
+
+    def restore(self) -> None:
+        for handle, value in self.variables.values():
+            tensors.write_variable(handle, value)
+        for handle, saved in self.iterators.values():
+            internals.run_op("DeserializeIterator", [handle, saved], (), 0)
+
+
+def snapshot_of(state: ModelState) -> Snapshot:
+    snapshot = Snapshot()
+    for key, handle in list(state.handles.items()):
+        snapshot.add_variable(key, handle, on_host=key in state.changing)
+    return snapshot
+
+
+class SnapshotBuilder:
+    def __init__(self, state: ModelState, may_copy: bool, is_full: bool = False) -> None:
         self.snapshot = Snapshot()
         self._state, self._may_copy, self._is_full = state, may_copy, is_full
         # For each function so far: its handles, and the variables that it may write.
-        self._met: dict[int, tuple[list[int], list[VariableKey]]] = {}
-        self._saved_bytes = self._taken_bytes = 0
+        self._seen: dict[int, tuple[list[int], list[VariableKey]]] = {}
+        self._saved_bytes = self._prefetched_bytes = 0
 
     def cost(self) -> int:
         """Of another snapshot, in bytes. 0 if this one has grown too large."""
-        if self._taken_bytes > _MAX_TAKEN_BYTES:
+        if self._prefetched_bytes > _MAX_PREFETCHED_BYTES:
             return 0
         return self._saved_bytes + _BYTES_PER_VARIABLE * len(self.snapshot.variables)
 
@@ -52,19 +102,19 @@ class Saver:
         for handle in inputs:
             if internals.type_number(handle) != tensors.RESOURCE or not (key := state.add(handle)):
                 continue
-            if key not in state.measures:
-                state.measures.update(state.measure([key]))
+            if key not in state.measurements:
+                state.measurements.update(state.measure([key]))
             size = 0 if key in snapshot.variables else state.size_of(key, handle)
             room = _MAX_SAVED_BYTES - self._saved_bytes if self._may_copy else 0
-            is_saved = self._is_full or size <= max(room, _SMALL_BYTES) or check.has_findings
-            if not (is_saved or snapshot.lost) and self._may_copy:
+            is_saved = self._is_full or size <= max(room, _SMALL_BYTES) or check.has_candidates
+            if not (is_saved or snapshot.overwritten) and self._may_copy:
                 is_saved = self._is_full = is_wanted()
-            is_bad = (key in tensors.trained or not is_saved) and holds_bad(inputs)
+            is_bad = (key in tensors.trained or not is_saved) and has_nonfinite(inputs)
             if is_saved or is_bad:
                 self._saved_bytes += size
                 snapshot.add_variable(key, handle, self._saved_bytes > devices.SPARE_BYTES)
             else:
-                snapshot.lost.add(key)
+                snapshot.overwritten.add(key)
             is_faulty |= check.before_write(key, is_bad)
         return is_faulty
 
@@ -73,18 +123,18 @@ class Saver:
     ) -> None:
         """`is_graph` says whether the step is nothing but such calls."""
         identities = [internals.identity_of(inputs[place]) for place in traits.handle_positions]
-        met = self._met.get(id(traits))
-        if met is None or met[0] != identities:
+        seen = self._seen.get(id(traits))
+        if seen is None or seen[0] != identities:
             may_copy = self._may_copy or check.has_bad_gradients or traits.is_session
             written = self._save_for(traits, inputs, may_copy, is_graph)
-            met = self._met[id(traits)] = identities, written
-        check.written.update(met[1])
+            seen = self._seen[id(traits)] = identities, written
+        check.written.update(seen[1])
 
-    def take_ahead(self, traits: Traits, inputs: Sequence[Tensor]) -> FirstRun:
+    def prefetch_elements(self, traits: Traits, inputs: Sequence[Tensor]) -> FirstRun:
         """The function is given an iterator with just that element, and so is a re-run."""
-        first = FirstRun(traits.calls, consumes=traits.consumes)
-        for position, attrs in traits.single_takes.items():
-            if not _is_taken_ahead(traits, inputs, position):
+        first = FirstRun(traits.calls, consumes_input=traits.consumes_input)
+        for position, attrs in traits.iterator_reads.items():
+            if not _is_prefetched(traits, inputs, position):
                 continue
             try:
                 element = datasets.take(inputs[position], attrs)
@@ -94,7 +144,9 @@ class Saver:
                 raise
             if element is not None:
                 first.elements[position] = element
-                self._taken_bytes += sum(map(tensors.bytes_of, filter(tensors.type_of, element)))
+                self._prefetched_bytes += sum(
+                    map(tensors.bytes_of, filter(tensors.type_of, element))
+                )
         return first
 
     def _save_for(
@@ -105,8 +157,8 @@ class Saver:
         for position in traits.handle_positions:
             handle = inputs[position]
             if (key := state.add(handle)) is None:
-                is_read = traits.consumes and "Iterator" in internals.describe_handle(handle)
-                if is_read and not _is_taken_ahead(traits, inputs, position):
+                is_read = traits.consumes_input and "Iterator" in internals.describe_handle(handle)
+                if is_read and not _is_prefetched(traits, inputs, position):
                     snapshot.is_partial = snapshot.is_partial or not snapshot.add_iterator(handle)
             elif traits.writes_variables and position in traits.written_positions:
                 written.append(key)
@@ -118,9 +170,9 @@ class Saver:
                 # The program may set it between steps, as it does a learning rate.
                 snapshot.add_variable(key, handle)
         with unlogged():
-            state.measures.update(state.measure(set(written) - state.measures.keys()))
+            state.measurements.update(state.measure(set(written) - state.measurements.keys()))
         return written
 
 
-def _is_taken_ahead(traits: Traits, inputs: Sequence[Tensor], position: int) -> bool:
-    return position in traits.single_takes and "CPU" in inputs[position].device
+def _is_prefetched(traits: Traits, inputs: Sequence[Tensor], position: int) -> bool:
+    return position in traits.iterator_reads and "CPU" in inputs[position].device

@@ -7,8 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 from nanhunt.tensorflow import internals
+from nanhunt.tensorflow.capture.program import Instruction
 from nanhunt.tensorflow.core import tensors
-from nanhunt.tensorflow.core.program import Instruction
 from nanhunt.tensorflow.internals import Tensor
 
 _PHILOX = 1
@@ -22,7 +22,7 @@ _STATELESS = {
 }
 
 
-class Streams:
+class RandomStreams:
     """Draws for one interpreted call, without touching the streams of the program's kernels.
 
     A seeded kernel's place in its stream follows from the number of earlier calls, provided that

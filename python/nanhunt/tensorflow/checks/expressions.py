@@ -13,9 +13,9 @@ import numpy as np
 import tensorflow as tf
 
 from nanhunt.tensorflow import internals
+from nanhunt.tensorflow.capture.program import instruction_of
+from nanhunt.tensorflow.capture.thread_state import internal_ops
 from nanhunt.tensorflow.core import tensors
-from nanhunt.tensorflow.core.origin import own_work
-from nanhunt.tensorflow.core.program import instruction_of
 from nanhunt.tensorflow.internals import Operation
 
 # On a scalar they give that scalar.
@@ -52,24 +52,24 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
 _NO_KERNELS = ("Placeholder", "PlaceholderV2", "Switch", "Merge", "Enter", "Exit", "NextIteration")
 _MAX_ELEMENTS = 1024
 
-Values = dict["Formula", Any]
+Values = dict["Expression", Any]
 
 
-class Formula:
-    def __init__(self, function: Callable[..., Any], *operands: "Formula") -> None:
+class Expression:
+    def __init__(self, function: Callable[..., Any], *operands: "Expression") -> None:
         self.function, self.operands = function, operands
         self.is_constant: bool = all(each.is_constant for each in operands)
         self._constant: Any = None
 
     def evaluate(self, values: Values) -> Any:
-        """`values` holds those that are `Given`, and takes the others."""
+        """`values` holds those that are `CallValue`, and takes the others."""
         value = values.get(self, self._constant)
         if value is None:
             value = values[self] = self._compute(values)
             self._constant = value if self.is_constant else None
         return value
 
-    def parts(self) -> Iterator["Formula"]:
+    def parts(self) -> Iterator["Expression"]:
         """Itself and all that it is computed from, but for constants."""
         seen, waiting = {self}, [self]
         for part in waiting:
@@ -82,7 +82,7 @@ class Formula:
         return self.function(*[each.evaluate(values) for each in self.operands])
 
 
-class Given(Formula):
+class CallValue(Expression):
     """An argument, a result, or the variable at an argument's position before or after the call."""
 
     def __init__(self, source: Literal["argument", "result", "before", "after"], at: int) -> None:
@@ -90,7 +90,7 @@ class Given(Formula):
         self.source, self.position, self.is_constant = source, at, False
 
 
-class Choice(Formula):
+class Conditional(Expression):
     """Of the operands after the first, which numbers them. Only that one is computed."""
 
     def _compute(self, values: Values) -> Any:
@@ -126,7 +126,7 @@ def _kernel(op: Operation, position: int) -> Callable[..., Any]:
     instruction = functools.cache(lambda: instruction_of(op.node_def))
 
     def run(*values: Any) -> Any:
-        with own_work(), tf.device("CPU"):
+        with internal_ops(), tf.device("CPU"):
             pairs = zip(values, op.inputs, strict=True)
             inputs = [tf.constant(value, like.dtype.base_dtype) for value, like in pairs]
             results = internals.run_op(op.type, inputs, instruction().flat_attrs, len(op.outputs))

@@ -6,16 +6,17 @@ from typing import Any, NamedTuple
 
 from nanhunt.tensorflow import internals
 from nanhunt.tensorflow.core import devices, tensors
-from nanhunt.tensorflow.core.notes import Differentiation
-from nanhunt.tensorflow.core.origin import Origin, Run, Stack
+from nanhunt.tensorflow.core.graph_annotations import Differentiation
+from nanhunt.tensorflow.core.op_context import Execution, OpContext, Stack
+from nanhunt.tensorflow.core.op_kinds import writes_variable
 from nanhunt.tensorflow.core.tensors import VariableKey
-from nanhunt.tensorflow.core.traits import FirstRun, writes_variable
+from nanhunt.tensorflow.core.traits import FirstRun
 from nanhunt.tensorflow.internals import Function, Tensor
 
 _READS = frozenset({"ReadVariableOp", "ResourceGather", "ResourceGatherNd"})
 
 
-class Access(NamedTuple):
+class VariableAccess(NamedTuple):
     """A variable that an op or a function was given."""
 
     key: VariableKey
@@ -31,7 +32,7 @@ class Region(NamedTuple):
     stack: Stack
 
 
-class Node(NamedTuple):
+class NodeInfo(NamedTuple):
     """What a graph calls an op and its operands."""
 
     name: str = ""
@@ -46,13 +47,13 @@ class OpEvent:
     # Names and values, alternating.
     attrs: tuple[Any, ...]
     inputs: Sequence[Tensor]
-    origin: Origin
-    run: Run
-    node: Node = Node()
+    context: OpContext
+    execution: Execution
+    node: NodeInfo = NodeInfo()
     outputs: Sequence[Tensor] = ()
     error: Exception | None = None
     # By position among the inputs.
-    variables: dict[int, Access] = field(default_factory=dict)
+    variables: dict[int, VariableAccess] = field(default_factory=dict)
     written: dict[int, Tensor] = field(default_factory=dict)
 
 
@@ -62,7 +63,7 @@ class ConstantEvent(NamedTuple):
     tensor: Tensor
     # A scalar from before it was rounded.
     literal: float | None
-    origin: Origin
+    context: OpContext
 
 
 @dataclass(slots=True)
@@ -71,19 +72,19 @@ class CallEvent:
 
     function: Function
     inputs: Sequence[Tensor]
-    origin: Origin
-    run: Run
-    variables: dict[int, Access]
+    context: OpContext
+    execution: Execution
+    variables: dict[int, VariableAccess]
     first: FirstRun
     # Whether it may be interpreted on the variables themselves, which are then put back.
-    lends_variables: bool = False
+    may_borrow_variables: bool = False
     outputs: Sequence[Tensor] = ()
     error: Exception | None = None
 
 
 class FetchEvent(NamedTuple):
     tensor: Tensor
-    origin: Origin
+    context: OpContext
     # The name of the branch or loop that tested it, or None if Python read it.
     tested_by: str | None = None
 
@@ -98,37 +99,39 @@ class ArgumentsEvent(NamedTuple):
 Event = OpEvent | ConstantEvent | CallEvent | FetchEvent | ArgumentsEvent | Differentiation
 
 
-class Tap:
+class VariableTracker:
     """Runs ops and hands them on as events, with the contents of the variables that they use."""
 
-    def __init__(self, sink: Callable[[Event], None]) -> None:
-        self.sink = sink
+    def __init__(self, emit: Callable[[Event], None]) -> None:
+        self.emit = emit
         # The first handle seen of each variable.
         self.handles: dict[VariableKey, Tensor] = {}
         self.initial: dict[VariableKey, Tensor | None] = {}
         self._contents: dict[VariableKey, Tensor | None] = {}
-        self._stand_ins: dict[int, VariableKey] = {}
+        self._scratch_keys: dict[int, VariableKey] = {}
         self._overwritten_bytes = 0
 
-    def stand_in(self, access: Access, device: str | None) -> Tensor:
+    def scratch_copy(self, access: VariableAccess, device: str | None) -> Tensor:
         """A copy of a variable, whose ops are logged as the variable's own."""
         if access.key not in self.handles:
             handle = self.handles[access.key] = tensors.scratch_variable(*access, device)
-            self._stand_ins[internals.identity_of(handle)] = access.key
+            self._scratch_keys[internals.identity_of(handle)] = access.key
         return self.handles[access.key]
 
-    def accesses(self, inputs: Sequence[Tensor], written: Container[int] = ()) -> dict[int, Access]:
+    def accesses(
+        self, inputs: Sequence[Tensor], written: Container[int] = ()
+    ) -> dict[int, VariableAccess]:
         """The variables at the positions in `written` are about to change."""
         found = {}
         for position, tensor in enumerate(inputs):
             if (key := self._key(tensor)) is not None:
                 self.handles.setdefault(key, tensor)
                 if position in written:
-                    self._let_go_of(key)
-                found[position] = Access(key, self.contents(key))
+                    self._offload(key)
+                found[position] = VariableAccess(key, self.contents(key))
         return found
 
-    def _let_go_of(self, key: VariableKey) -> None:
+    def _offload(self, key: VariableKey) -> None:
         """A variable whose contents are held gets new memory when it is written."""
         contents = self.contents(key)
         if contents is not None and devices.type_of(contents) != "CPU":
@@ -137,10 +140,10 @@ class Tap:
                 copy = self._contents[key] = devices.on_host(contents)
                 self.initial[key] = copy if self.initial[key] is contents else self.initial[key]
 
-    def leave_accelerator(self) -> None:
+    def offload_to_host(self) -> None:
         """For a step that has ended, and whose variables the next one will write."""
         for key in self.handles:
-            self._let_go_of(key)
+            self._offload(key)
 
     def contents(self, key: VariableKey) -> Tensor | None:
         if key not in self._contents:
@@ -148,7 +151,7 @@ class Tap:
             self.initial.setdefault(key, self._contents[key])
         return self._contents[key]
 
-    def changed(self, accesses: dict[int, Access]) -> None:
+    def changed(self, accesses: dict[int, VariableAccess]) -> None:
         for access in accesses.values():
             self._contents.pop(access.key, None)
 
@@ -163,13 +166,13 @@ class Tap:
             self.changed(event.variables)
             for position, access in event.variables.items():
                 event.written[position] = self.contents(access.key)
-        self.sink(event)
+        self.emit(event)
 
     def differentiated(self, found: Differentiation) -> None:
         """Hands on the gradients, with a key in place of each variable's handle."""
         sources = [None if each is None else self._key(each) or each for each in found.sources]
-        self.sink(found._replace(sources=sources))
+        self.emit(found._replace(sources=sources))
 
     def _key(self, tensor: Tensor) -> VariableKey | None:
         key = tensors.variable_key(tensor)
-        return key and self._stand_ins.get(internals.identity_of(tensor), key)
+        return key and self._scratch_keys.get(internals.identity_of(tensor), key)

@@ -15,11 +15,17 @@ import numpy as np
 import tensorflow as tf
 
 from nanhunt.tensorflow import internals
+from nanhunt.tensorflow.capture.retracing import Retrace, find_retrace
 from nanhunt.tensorflow.core.collectives import local_collectives
-from nanhunt.tensorflow.core.notes import Differentiation, Notes, Output, complete_notes
-from nanhunt.tensorflow.core.origin import Line, Role, is_plumbing
-from nanhunt.tensorflow.core.traits import DATASET_LOOP_CALLEES, callee_names
-from nanhunt.tensorflow.core.twins import Twin, find_twin
+from nanhunt.tensorflow.core.graph_annotations import (
+    Differentiation,
+    GraphAnnotations,
+    NodeOutput,
+    complete_annotations,
+)
+from nanhunt.tensorflow.core.op_context import OpRole, SourceLine, is_internal_file
+from nanhunt.tensorflow.core.op_kinds import DATASET_LOOP_CALLEES
+from nanhunt.tensorflow.core.traits import callee_names
 from nanhunt.tensorflow.internals import Function, Graph, Tensor
 
 # `tf.gradients` builds the backward graphs of calls, branches and loops, and names each op after
@@ -34,7 +40,7 @@ _MAX_FRAMES = 96
 class Instruction:
     name: str
     kind: str
-    inputs: list[Output]
+    inputs: list[NodeOutput]
     output_count: int
     definition: Any = None
     attrs: dict[str, Any] = field(default_factory=dict)
@@ -43,7 +49,7 @@ class Instruction:
     # Whether it is a dataset's reduction, or one of the stages of the same loop.
     is_dataset_loop: bool = False
     # The tensors that no later instruction reads.
-    released: list[Output] = field(default_factory=list)
+    released: list[NodeOutput] = field(default_factory=list)
 
     @cached_property
     def flat_attrs(self) -> tuple[Any, ...]:
@@ -83,63 +89,65 @@ def function_name(function: Function) -> str:
     return _DECORATION.sub("", function.name.decode())
 
 
-class Nodes(ABC):
+class NodeSource(ABC):
     """Where the nodes of a graph come from, and what they call."""
 
-    is_compiled = lacks_notes = False
+    is_compiled = lacks_annotations = False
 
-    def __init__(self, graph: Graph | None, notes: Notes, twin: Twin | None = None) -> None:
-        self.notes = notes
-        self._graph, self._twin = graph, twin
+    def __init__(
+        self, graph: Graph | None, annotations: GraphAnnotations, retrace: Retrace | None = None
+    ) -> None:
+        self.annotations = annotations
+        self._graph, self._retrace = graph, retrace
         self._callees: dict[tuple[str, str, int], Program] = {}
-        self._stacks: dict[str, tuple[Line, ...]] = {}
+        self._stacks: dict[str, tuple[SourceLine, ...]] = {}
 
     def callee(self, instruction: Instruction, attribute: str, position: int = 0) -> Program:
         key = (instruction.name, attribute, position)
         if key not in self._callees:
             name = callee_names(instruction.definition, attribute)[position]
-            twin = self._twin and self._twin.callee_graph(*key)
-            self._callees[key] = Program(self._function_named(name), twin)
+            retrace = self._retrace and self._retrace.callee_graph(*key)
+            self._callees[key] = Program(self._function_named(name), retrace)
         return self._callees[key]
 
-    def stack(self, name: str) -> tuple[Line, ...]:
+    def stack(self, name: str) -> tuple[SourceLine, ...]:
         if name not in self._stacks:
             try:
                 frames = self._graph.get_operation_by_name(name).traceback if self._graph else ()
             except KeyError:
                 frames = ()
-            lines = [Line(frame.filename, frame.lineno, frame.name) for frame in frames or ()]
-            shown = [line for line in reversed(lines) if not is_plumbing(line.file)]
+            lines = [SourceLine(frame.filename, frame.lineno, frame.name) for frame in frames or ()]
+            shown = [line for line in reversed(lines) if not is_internal_file(line.file)]
             self._stacks[name] = tuple(shown[:_MAX_FRAMES])
         return self._stacks[name]
 
-    def role(self, name: str) -> Role:
-        if self.lacks_notes and name.startswith("gradient_tape/"):
-            return Role("backward", "rule")
-        return self.notes.roles.get(name, Role())
+    def role(self, name: str) -> OpRole:
+        if self.lacks_annotations and name.startswith("gradient_tape/"):
+            return OpRole("backward", "rule")
+        return self.annotations.roles.get(name, OpRole())
 
     def scope(self, name: str) -> str:
-        if self.notes.complete or name.startswith("gradient"):
-            return self.notes.scopes.get(name, "")
+        if self.annotations.complete or name.startswith("gradient"):
+            return self.annotations.scopes.get(name, "")
         return name.rpartition("/")[0]
 
     @abstractmethod
     def _function_named(self, name: str) -> Function: ...
 
 
-class Program(Nodes):
-    def __init__(self, function: Function, twin: Graph | None = None) -> None:
-        """`twin` is a second tracing of a graph that has no notes of its own."""
-        graph, found = internals.graph_of(function), find_twin(function, twin)
-        notes = found.notes() if found else complete_notes(graph)
-        super().__init__(graph, notes or Notes(complete=False), found)
+class Program(NodeSource):
+    def __init__(self, function: Function, retrace: Graph | None = None) -> None:
+        """`retrace` is a second tracing of a graph that has no notes of its own."""
+        graph, found = internals.graph_of(function), find_retrace(function, retrace)
+        annotations = found.annotations() if found else complete_annotations(graph)
+        super().__init__(graph, annotations or GraphAnnotations(complete=False), found)
         self._function = function
         definition = internals.definition_of(function)
         self.name = function_name(function)
         self.is_compiled = internals.must_compile(definition)
         self.arguments = self._argument_outputs(definition)
         self.argument_types = [argument.type for argument in definition.signature.input_arg]
-        self.lacks_notes = notes is None and any(
+        self.lacks_annotations = annotations is None and any(
             node.name.startswith("gradient_tape/") for node in definition.node_def
         )
         self.instructions, self.results = self._schedule(definition)
@@ -147,21 +155,23 @@ class Program(Nodes):
     def _function_named(self, name: str) -> Function:
         return internals.callee(self._function, name)
 
-    def _argument_outputs(self, definition: Any) -> list[Output]:
+    def _argument_outputs(self, definition: Any) -> list[NodeOutput]:
         """Under the names that the graph has for them, which are the user's."""
         arguments = definition.signature.input_arg
         if self._graph is not None and len(self._graph.inputs) >= len(arguments):
-            return [Output(tensor.op.name, 0) for tensor in self._graph.inputs[: len(arguments)]]
-        return [Output(argument.name, 0) for argument in arguments]
+            return [
+                NodeOutput(tensor.op.name, 0) for tensor in self._graph.inputs[: len(arguments)]
+            ]
+        return [NodeOutput(argument.name, 0) for argument in arguments]
 
-    def _schedule(self, definition: Any) -> tuple[list[Instruction], list[Output]]:
+    def _schedule(self, definition: Any) -> tuple[list[Instruction], list[NodeOutput]]:
         names = [argument.name for argument in definition.signature.input_arg]
         known = dict(zip(names, self.arguments, strict=True))
         instructions = {}
         for node in definition.node_def:
             instruction = instructions[node.name] = instruction_of(node)
             for position, spelling in enumerate(_output_spellings(instruction)):
-                known[spelling] = Output(node.name, position)
+                known[spelling] = NodeOutput(node.name, position)
                 instruction.output_count += 1
         waits: dict[str, set[str]] = {}
         for node in definition.node_def:
@@ -186,9 +196,9 @@ class Program(Nodes):
             read_later.update(instruction.inputs)
         return ordered, results
 
-    def _differentiations(self, known: set[Output]) -> Iterator[Instruction]:
-        for number, found in enumerate(self.notes.differentiations):
-            inputs = [part for part in found.parts() if isinstance(part, Output)]
+    def _differentiations(self, known: set[NodeOutput]) -> Iterator[Instruction]:
+        for number, found in enumerate(self.annotations.differentiations):
+            inputs = [part for part in found.parts() if isinstance(part, NodeOutput)]
             if known.issuperset(inputs):
                 yield Instruction(f"gradient {number}", "", inputs, 0, differentiation=found)
 
@@ -200,7 +210,7 @@ def _join(members: list[Instruction]) -> None:
     first.kind = "JoinReplicas" if "Gather" in first.kind else "AddN"
     first.attrs = {"N": len(members), "T": first.attrs["T"]}
     for other in others:
-        other.kind, other.inputs = "Identity", [Output(first.name, 0)]
+        other.kind, other.inputs = "Identity", [NodeOutput(first.name, 0)]
 
 
 def _mark_dataset_loops(instructions: dict[str, Instruction]) -> None:

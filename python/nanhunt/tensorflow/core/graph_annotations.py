@@ -5,25 +5,25 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from nanhunt.tensorflow.core.origin import Role
+from nanhunt.tensorflow.core.op_context import OpRole
 from nanhunt.tensorflow.internals import EagerTensor, Graph, Tensor
 
-_ATTRIBUTE = "nanhunt_notes"
+_ATTRIBUTE = "nanhunt_annotations"
 
 
-class Output(NamedTuple):
+class NodeOutput(NamedTuple):
     """A tensor of a graph."""
 
     node: str
     position: int
 
 
-def output_of(tensor: Tensor) -> Output:
-    return Output(tensor.op.name, tensor.value_index)
+def output_of(tensor: Tensor) -> NodeOutput:
+    return NodeOutput(tensor.op.name, tensor.value_index)
 
 
 class Differentiation(NamedTuple):
-    """One call of `tape.gradient` or `tf.gradients`, as eager tensors or `Output`s."""
+    """One call of `tape.gradient` or `tf.gradients`, as eager tensors or `NodeOutput`s."""
 
     targets: list[Any]
     # For a variable, its handle.
@@ -48,10 +48,10 @@ class Differentiation(NamedTuple):
 
 
 @dataclass
-class Notes:
+class GraphAnnotations:
     # False for a graph whose tracing began before the hooks were installed.
     complete: bool
-    roles: dict[str, Role] = field(default_factory=dict)
+    roles: dict[str, OpRole] = field(default_factory=dict)
     scopes: dict[str, str] = field(default_factory=dict)
     replicas: dict[str, int] = field(default_factory=dict)
     # Scalar constants from before they were rounded.
@@ -59,14 +59,14 @@ class Notes:
     differentiations: list[Differentiation] = field(default_factory=list)
 
 
-def notes_for(graph: Graph) -> Notes:
-    notes = getattr(graph, _ATTRIBUTE, None)
-    if notes is None:
-        notes = Notes(complete=graph.version <= 1)
-        setattr(graph, _ATTRIBUTE, notes)
-    return notes
+def annotations_for(graph: Graph) -> GraphAnnotations:
+    annotations = getattr(graph, _ATTRIBUTE, None)
+    if annotations is None:
+        annotations = GraphAnnotations(complete=graph.version <= 1)
+        setattr(graph, _ATTRIBUTE, annotations)
+    return annotations
 
 
-def complete_notes(graph: Graph | None) -> Notes | None:
-    notes = getattr(graph, _ATTRIBUTE, None)
-    return notes if notes is not None and notes.complete else None
+def complete_annotations(graph: Graph | None) -> GraphAnnotations | None:
+    annotations = getattr(graph, _ATTRIBUTE, None)
+    return annotations if annotations is not None and annotations.complete else None

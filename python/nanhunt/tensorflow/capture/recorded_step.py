@@ -9,10 +9,17 @@ from nanhunt.step.guard import Guard
 from nanhunt.step.recorder import RecorderOptions
 from nanhunt.tensorflow import internals
 from nanhunt.tensorflow.capture.builder import Builder
+from nanhunt.tensorflow.capture.thread_state import internal_ops
 from nanhunt.tensorflow.core import devices
-from nanhunt.tensorflow.core.log import Access, CallEvent, Event, OpEvent, Tap
-from nanhunt.tensorflow.core.notes import Differentiation
-from nanhunt.tensorflow.core.origin import is_plumbing, own_work
+from nanhunt.tensorflow.core.events import (
+    CallEvent,
+    Event,
+    OpEvent,
+    VariableAccess,
+    VariableTracker,
+)
+from nanhunt.tensorflow.core.graph_annotations import Differentiation
+from nanhunt.tensorflow.core.op_context import is_internal_file
 from nanhunt.tensorflow.core.tensors import VariableKey
 from nanhunt.tensorflow.core.traits import Traits
 from nanhunt.tensorflow.internals import Tensor
@@ -23,14 +30,16 @@ _MAX_WAITING_ELEMENTS = 1 << 27
 _MAX_WAITING_EVENTS = 100_000
 
 
-class Step:
+class RecordedStep:
     def __init__(self, options: RecorderOptions, stacks: StackTable | None = None) -> None:
         self.options = options
         self.guard = Guard()
-        self.stacks = stacks or StackTable(internals.FOLDER, lambda x: is_plumbing(x.co_filename))
+        self.stacks = stacks or StackTable(
+            internals.FOLDER, lambda x: is_internal_file(x.co_filename)
+        )
         # A cycle would keep the step's tensors on their device until Python's collector runs.
         step = weakref.proxy(self)
-        self.tap = Tap(lambda event: step.add(event))
+        self.tracker = VariableTracker(lambda event: step.add(event))
         self.notes: list[str] = []
         self.waiting: list[Event] = []
         self.op_count = 0
@@ -82,7 +91,7 @@ class Step:
 
     def differentiated(self, found: Differentiation, frame: FrameType | None) -> None:
         self.data.update(map(internals.identity_of, found.sources))
-        self.tap.differentiated(found)
+        self.tracker.differentiated(found)
         while frame is not None and not is_user_file(frame.f_code.co_filename):
             frame = frame.f_back
         for name, value in local_variables(frame) if frame else ():
@@ -91,20 +100,20 @@ class Step:
 
     def end(self, error: BaseException | None) -> None:
         self.error = error
-        self.final = {key: self.tap.contents(key) for key in self.tap.handles}
+        self.final = {key: self.tracker.contents(key) for key in self.tracker.handles}
 
-    def leave_accelerator(self) -> None:
+    def offload_to_host(self) -> None:
         """For a step that has ended, and whose trace may be wanted after later ones."""
         if devices.has_accelerator():
             self.built()
-            self.tap.leave_accelerator()
+            self.tracker.offload_to_host()
             self.end(self.error)
 
     def built(self) -> Builder:
         waiting, self.waiting, self._waiting_elements = self.waiting[::-1], [], 0
-        with own_work():
+        with internal_ops():
             while waiting:
                 self._builder.feed(waiting.pop())
-            for key, contents in self.tap.initial.items():
-                self._builder.variable(Access(key, contents))
+            for key, contents in self.tracker.initial.items():
+                self._builder.variable(VariableAccess(key, contents))
         return self._builder

@@ -1,15 +1,12 @@
 """The option that makes TensorFlow's stateful random ops repeatable."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import tensorflow as tf
 
 from nanhunt.tensorflow import internals
-from nanhunt.tensorflow.internals import Tensor
-
-Original = Callable[..., Any]
+from nanhunt.tensorflow.internals import Original, Tensor
 
 _generator: Any = None
 _seed: int | None = None
@@ -27,8 +24,8 @@ def repeatable_random(seed: int | None = None) -> None:
     _generator, _seed, _is_on = None, seed, True
     if not _is_installed and internals.names.has(internals.DRAWS):
         _is_installed = True
-        for place, draw in _DRAWS.items():
-            internals.replace(place, partial(_from_generator, draw))
+        for point, draw in _DRAWS.items():
+            internals.install_hook(point, partial(_from_generator, draw))
 
 
 def _from_generator(draw: Original, original: Original, *args: Any, **kwargs: Any) -> Tensor:

@@ -8,33 +8,33 @@ import numpy as np
 
 from nanhunt.catch.adapter import StepCall
 from nanhunt.tensorflow import internals
-from nanhunt.tensorflow.checks.state import Snapshot
 from nanhunt.tensorflow.core import devices, tensors
 from nanhunt.tensorflow.core.traits import FirstRun
+from nanhunt.tensorflow.watch.snapshots import Snapshot
 
 
 @dataclass
-class Past:
+class SavedStep:
     """A step's call, and what it took from outside while it first ran."""
 
     call: StepCall
     snapshot: Snapshot
     # The small variables that the program changed just before it.
     changed: Snapshot = field(default_factory=Snapshot)
-    taken: list[Any] = field(default_factory=list)
+    external_results: list[Any] = field(default_factory=list)
     # Of those, the elements of datasets.
     elements: list[Any] = field(default_factory=list)
     calls: list[FirstRun] = field(default_factory=list)
     # How many eager writes a re-run makes, if the step was held.
     writes: int | None = None
     # Whether it did nothing but run sessions, so that its Python need not run again.
-    has_only_runs: bool = False
+    only_runs_sessions: bool = False
     error: BaseException | None = None
     learning_rate: float | None = None
 
     @property
     def has_all_elements(self) -> bool:
-        return all(each.elements or not each.consumes for each in self.calls)
+        return all(each.elements or not each.consumes_input for each in self.calls)
 
     def element_bytes(self) -> int:
         """Of what it took from iterators, but for a session's."""

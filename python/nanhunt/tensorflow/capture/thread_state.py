@@ -1,0 +1,101 @@
+"""What each thread is recording or watching, and the role of the ops that it runs now."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Protocol
+
+from nanhunt.tensorflow import internals
+from nanhunt.tensorflow.core.graph_annotations import Differentiation
+from nanhunt.tensorflow.core.op_context import OpRole
+from nanhunt.tensorflow.core.traits import FirstRun, Traits
+from nanhunt.tensorflow.internals import Function, Tensor
+
+if TYPE_CHECKING:
+    from nanhunt.tensorflow.capture.eager import EagerLogger
+
+
+class UpdateObserver(Protocol):
+    # Unless it is None, all eager ops are wanted.
+    update: Any
+
+    def after_op(self, kind: str, arguments: Sequence[Any], results: Any) -> None: ...
+
+
+class StepObserver(Protocol):
+    @property
+    def scalars(self) -> UpdateObserver: ...
+
+    def before_write(self, inputs: Sequence[Tensor]) -> None: ...
+
+    def after_op(self, kind: str, inputs: Sequence[Tensor], result: Any) -> None: ...
+
+    def before_call(
+        self, function: Function, traits: Traits, inputs: Sequence[Tensor]
+    ) -> FirstRun: ...
+
+    def after_call(self, traits: Traits, results: Sequence[Tensor]) -> None: ...
+
+    def tape_begins(self) -> None: ...
+
+    def fetched(self, tensor: Tensor) -> None: ...
+
+    def differentiated(self, found: Differentiation) -> None: ...
+
+    def has_all_elements(self) -> bool:
+        """Whether it is a re-run that reads no iterator."""
+
+    def run_once(self, kind: str, take: Callable[[], Any]) -> Any:
+        """A random draw, a dataset's element or a session's run, which a re-run is given again."""
+
+
+class _Thread(threading.local):
+    # Where eager ops are logged. None while nothing records, and during the recorder's own work.
+    log: EagerLogger | None = None
+    role = OpRole()
+    # The graph to which `role` applies, or None for eager ops. A nested graph inherits the role
+    # of the node that calls it, and only when it runs, since other nodes may call it too.
+    graph: Any = None
+    # The watched step that is running.
+    observer: StepObserver | None = None
+    # Whether a graph has called the Python that is running.
+    is_called_back = False
+    # Which of several replicas the thread runs.
+    replica: int | None = None
+
+
+thread = _Thread()
+
+
+def role_in(graph: internals.Graph | None) -> OpRole:
+    return thread.role if thread.graph is graph else OpRole()
+
+
+@contextmanager
+def with_role(**changes: Any) -> Iterator[None]:
+    """Changes the role of the ops that the block runs or adds to the current graph."""
+    before = thread.role, thread.graph
+    graph = internals.current_graph()
+    thread.role, thread.graph = role_in(graph)._replace(**changes), graph
+    try:
+        yield
+    finally:
+        thread.role, thread.graph = before
+
+
+@contextmanager
+def unlogged() -> Iterator[None]:
+    log, thread.log = thread.log, None
+    try:
+        yield
+    finally:
+        thread.log = log
+
+
+@contextmanager
+def internal_ops() -> Iterator[None]:
+    """The block's ops are eager, and neither a log nor a tape hears of them."""
+    with unlogged(), internals.eagerly(), internals.tapes_stopped():
+        yield

@@ -1,0 +1,145 @@
+"""Makes a step's findings a reading, with what earlier steps and their recordings have shown."""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import NamedTuple
+
+from nanhunt.step.rule import Reading, Verdict, judge
+from nanhunt.tensorflow.capture.outcome import Outcome
+from nanhunt.tensorflow.core.tensors import VariableKey
+from nanhunt.tensorflow.core.traits import Traits
+
+# A graph is recorded again once it has given the same findings this often in a row.
+_LONG_STREAK = 16
+
+
+class FaultCandidate(NamedTuple):
+    kind: str
+    name: str
+    # If not, it may be a placeholder, or a fault of another kind.
+    is_certain: bool = True
+    # Which of NaN, +Inf and -Inf it holds, so that a known mask hides no other fault.
+    pattern: tuple[Hashable, ...] = ()
+
+    @property
+    def has_only_inf(self) -> bool:
+        return self.pattern[:1] == (False,)
+
+
+@dataclass(slots=True)
+class _TentativeReading(Reading):
+    candidates: Sequence[FaultCandidate] = ()
+    key: Hashable = None
+    # How many updates had been made when it was asked.
+    updates_before: int = 0
+
+
+class FaultResolver:
+    def __init__(self) -> None:
+        self.scale_key: VariableKey | None = None
+        # Whether a step can be recorded once more at no risk.
+        self.may_record_again = False
+        # Whether a bad gradient has been computed, and no update has used or dropped it yet.
+        self.has_pending_gradient = False
+        # By parameter, the sign of the first rate of an update by hand.
+        self.rate_signs: dict[VariableKey, float] = {}
+        self._placeholders: set[FaultCandidate] = set()
+        self._recorded: dict[Hashable, Reading] = {}
+        self._occurrences: Counter[Hashable] = Counter()
+        self._last_key: Hashable = None
+        self._streak = self._updates = 0
+
+    def reading(
+        self,
+        facts: Reading,
+        candidates: list[FaultCandidate],
+        graphs: list[Traits],
+        is_update_bad: bool,
+    ) -> Reading:
+        candidates = [each for each in candidates if each not in self._placeholders]
+        certain = _with(facts, [each for each in candidates if each.is_certain])
+        only_adds = not (facts.updates or certain.has("loss", "gradient") or graphs)
+        if self.has_pending_gradient and facts.trains and (is_update_bad or only_adds):
+            certain = replace(certain.adding("gradient", "gradients"), is_inherited=True)
+        verdict = judge(certain)
+        uncertain = [each for each in candidates if not each.is_certain]
+        if verdict is Verdict.SKIPPED and (certain.has("loss") or not graphs):
+            # Bad results add nothing, unless one of them may be a graph's loss.
+            uncertain = [each for each in uncertain if each.kind == "state"]
+        if verdict is Verdict.FAILED or not uncertain:
+            self._last_key = None
+            return certain
+        key = (frozenset(candidates), facts.updates, *map(id, graphs))
+        self._streak = self._streak + 1 if key == self._last_key else 1
+        self._last_key = key
+        self._occurrences[key] += 1
+        # Findings may look the same for another reason, so the answer is renewed, ever more rarely.
+        count = self._occurrences[key]
+        is_due = self._streak == _LONG_STREAK or (count >= 8 and count & (count - 1) == 0)
+        if key in self._recorded and not (is_due and self.may_record_again):
+            return _resolved(facts, self._recorded[key])
+        known = _with(replace(facts, is_tentative=True), candidates)
+        values = {field.name: getattr(known, field.name) for field in fields(known)}
+        return _TentativeReading(
+            **values, candidates=candidates, key=key, updates_before=self._updates
+        )
+
+    def note(self, reading: Reading) -> Reading:
+        """Takes the final reading of each step."""
+        self._updates += reading.updates and not reading.has("loss", "gradient")
+        if reading.trains and not reading.is_tentative:
+            self.has_pending_gradient = reading.has("loss", "gradient") and not reading.updates
+        return reading
+
+    def resolve_tentative(self, tentative: Reading, outcome: Outcome, is_later: bool) -> Reading:
+        if tentative.has("raised"):
+            is_shape = outcome.is_shape_error and not is_later
+            return replace(
+                tentative.without("raised") if is_shape else tentative, is_tentative=False
+            )
+        if not isinstance(tentative, _TentativeReading):
+            return replace(tentative, is_tentative=False)
+        self.scale_key = outcome.scale_key or self.scale_key
+        recorded = outcome.reading()
+        uncertain = [each for each in tentative.candidates if not each.is_certain]
+        if not is_later or not recorded.faults:
+            self._placeholders.update(x for x in uncertain if x.name in outcome.placeholders)
+        if is_later and tentative.key != self._last_key:
+            # The later step is unlike it. That leaves open only what would be a placeholder.
+            left = [x for x in tentative.candidates if x not in self._placeholders]
+            left = [x for x in left if x.is_certain or x.kind != "gradient"]
+            is_open = any(x.kind == "state" or x.has_only_inf for x in uncertain if x in left)
+            return _with(
+                replace(tentative, is_tentative=is_open), left, self._has_recovered(tentative)
+            )
+        if judge(recorded) is not Verdict.FAILED:
+            self._recorded[tentative.key] = recorded
+        result = replace(
+            _resolved(tentative, recorded), has_recovered=self._has_recovered(tentative)
+        )
+        self.has_pending_gradient |= (
+            not is_later and result.has("loss", "gradient") and not result.updates
+        )
+        return result
+
+    def _has_recovered(self, tentative: _TentativeReading) -> bool:
+        return self._updates > tentative.updates_before + tentative.updates
+
+
+def _with(
+    facts: Reading, candidates: Sequence[FaultCandidate], has_recovered: bool = False
+) -> Reading:
+    faults = [{"kind": each.kind, "name": each.name} for each in candidates]
+    return replace(facts, faults=faults, has_recovered=has_recovered)
+
+
+def _resolved(facts: Reading, recorded: Reading) -> Reading:
+    return replace(
+        facts,
+        faults=recorded.faults,
+        trains=facts.trains or recorded.trains,
+        updates=recorded.updates if recorded.has("loss", "gradient") else facts.updates,
+        has_scaler=recorded.has_scaler,
+        is_tentative=False,
+    )
