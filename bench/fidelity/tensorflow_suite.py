@@ -11,7 +11,7 @@ sys.path.append(str(Path(__file__).parents[2] / "tests" / "tensorflow"))
 import numpy as np
 import tensorflow as tf
 
-from nanhunt.tensorflow.lowering import RULES
+from nanhunt.tensorflow.lowering.registry import RULES
 from special_values import Injector
 from suite import Batch, Case, seed_of
 from tensorflow_cases import RAW

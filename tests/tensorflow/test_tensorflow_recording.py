@@ -276,7 +276,7 @@ def test_a_bad_index_gives_zeros_on_a_gpu_with_a_warning(monkeypatch, path):
         return tf.raw_ops.GatherNd(params=x, indices=index, bad_indices_policy="IGNORE")
 
     monkeypatch.setattr(lowerer, "_kernels_of", lambda event: "gpu")
-    monkeypatch.setattr(lowerer.Op, "text", lambda *_: "")
+    monkeypatch.setattr(lowerer.Context, "text", lambda *_: "")
     with recording(path) as trace:
         trace.output("rows", gather(normal(5, 3), tf.constant([[4], [5]])))
     assert (faithful_replay(path).outputs["rows"][1] == 0).all()

@@ -128,14 +128,14 @@ def test_ops_of_cuda_replay(name, path, request):
 
 def test_casts_to_integers_saturate_on_cuda(path, monkeypatch):
     # cuda_fp16.h, on __half2int_rz and __half2ll_rz, has the values for NaN.
-    run, build = op_cases.casts("cpu"), lowering.calls.apply_rule
+    run, build = op_cases.casts("cpu"), lowering.lowerer.apply_rule
 
     def on_cuda(rule, info, op, *arguments):
         op.on_cpu = False
         return build(rule, info, op, *arguments)
 
-    monkeypatch.setattr(lowering.calls, "apply_rule", on_cuda)
-    monkeypatch.setattr(lowering.calls, "_cache", {})
+    monkeypatch.setattr(lowering.lowerer, "apply_rule", on_cuda)
+    monkeypatch.setattr(lowering.lowerer, "_cache", {})
     with nanhunt.record(path) as trace:
         trace.output("y", run())
     outputs = replay(path).outputs

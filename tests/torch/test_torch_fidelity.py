@@ -8,7 +8,7 @@ pytestmark = pytest.mark.full
 
 WITH_A_WRONG_RULE = """
 import run
-from nanhunt.torch.lowering.table import RULES
+from nanhunt.torch.lowering.registry import RULES
 from nanhunt.lowering import primitives as p
 
 RULES["relu"] = lambda op, x: {formula}

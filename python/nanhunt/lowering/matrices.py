@@ -1,6 +1,6 @@
 """The matrix primitives with their results unpacked, and what every framework builds on them."""
 
-from collections.abc import Sequence
+import numpy as np
 
 from nanhunt.lowering import primitives as p
 from nanhunt.lowering.body import Body, BodyError, Sym, unify
@@ -118,5 +118,7 @@ def lu_solve(factors: Sym, pivots: Sym, b: Sym, transposed: bool = False) -> Sym
     return triangular_solve(factors, x, upper=True)
 
 
-def with_batch(a: Sym, batch: Sequence[int]) -> Sym:
-    return a.broadcast((*batch, *a.shape[-2:]))
+def same_batch(*matrices: Sym) -> list[Sym]:
+    """Broadcasts the batch axes of the matrices against each other."""
+    batch = np.broadcast_shapes(*(a.shape[:-2] for a in matrices))
+    return [a.broadcast((*batch, *a.shape[-2:])) for a in matrices]

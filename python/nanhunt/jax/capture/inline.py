@@ -22,7 +22,7 @@ from nanhunt.jax.core import arrays
 from nanhunt.jax.core.annotations import unrounded
 from nanhunt.jax.core.program import Block, Cond, Control, Eqn, Fill, Scan, Var, While, reads
 from nanhunt.jax.core.sources import Source, Sources
-from nanhunt.jax.lowering.table import RULES
+from nanhunt.jax.lowering.registry import RULES
 
 # The parameter that holds the jaxpr.
 _CALLS = {

@@ -1,25 +1,5 @@
-"""From JAX's primitives to those of `docs/primitives.md`, with XLA's answers to bad input."""
+"""Lowers JAX's primitives to nanhunt's, with XLA's answers to bad input."""
 
-from nanhunt.jax.lowering import (
-    arithmetic,
-    attention,
-    axes,
-    indexing,
-    linalg,
-    moves,
-    products,
-    special,
-)
-from nanhunt.jax.lowering.table import lower
+from nanhunt.jax.lowering.lowerer import lower
 
-__all__ = [
-    "arithmetic",
-    "attention",
-    "axes",
-    "indexing",
-    "linalg",
-    "lower",
-    "moves",
-    "products",
-    "special",
-]
+__all__ = ["lower"]

@@ -5,11 +5,14 @@ from collections.abc import Callable
 
 from jax import lax
 
-from nanhunt.jax.lowering.table import Context, rules
+from nanhunt.jax.lowering.context import Context
 from nanhunt.lowering import composites
 from nanhunt.lowering import primitives as p
 from nanhunt.lowering.body import BodyError, Sym, elementwise
+from nanhunt.lowering.rules import Rules
 from nanhunt.trace.dtypes import DType
+
+rules = Rules()
 
 _SAME = (
     *("neg", "abs", "floor", "ceil", "is_finite", "exp", "log", "sqrt", "cbrt", "erf", "erfc"),
@@ -20,7 +23,7 @@ _SAME = (
 _RENAMED = {"erf_inv": "erfinv", "add_any": "add", "shift_left": "shl"}
 
 
-@rules(*_SAME, *_RENAMED, broadcasts=True)
+@rules(*_SAME, *_RENAMED)
 def plain(eqn: Context, *args: Sym) -> Sym:
     return elementwise(_RENAMED.get(eqn.name, eqn.name), *args)
 
@@ -62,28 +65,28 @@ _ON_COMPLEX: dict[str, Callable[[Sym], Sym]] = {
 }
 
 
-@rules(*_ON_COMPLEX, broadcasts=True)
+@rules(*_ON_COMPLEX)
 def real_or_complex(eqn: Context, x: Sym) -> Sym:
     return _ON_COMPLEX[eqn.name](x) if x.dtype.is_complex else elementwise(eqn.name, x)
 
 
-@rules("mul", broadcasts=True)
+@rules("mul")
 def mul(eqn: Context, x: Sym, y: Sym) -> Sym:
     return x.to(eqn.dtype) * y.to(eqn.dtype)
 
 
-@rules("div", broadcasts=True)
+@rules("div")
 def div(eqn: Context, x: Sym, y: Sym) -> Sym:
     # XLA answers an integer division by zero with all bits set.
     return x / y if x.dtype.is_inexact else p.select(p.eq(y, 0), ~x.full(0), x / y)
 
 
-@rules("rem", broadcasts=True)
+@rules("rem")
 def rem(eqn: Context, x: Sym, y: Sym) -> Sym:
     return p.rem(x, y) if x.dtype.is_inexact else p.select(p.eq(y, 0), x, p.rem(x, y))
 
 
-@rules("pow", broadcasts=True)
+@rules("pow")
 def power(eqn: Context, x: Sym, y: Sym) -> Sym:
     y = y.to(x.dtype)
     if x.dtype.is_complex:
@@ -92,7 +95,7 @@ def power(eqn: Context, x: Sym, y: Sym) -> Sym:
     return p.power(x, y)
 
 
-@rules("integer_pow", broadcasts=True)
+@rules("integer_pow")
 def integer_power(eqn: Context, x: Sym) -> Sym:
     """By squaring, as JAX does: `x ** -2` is 0 once the square overflows."""
     exponent = eqn.param("y")
@@ -107,42 +110,42 @@ def integer_power(eqn: Context, x: Sym) -> Sym:
     return 1 / product if exponent < 0 else product
 
 
-@rules("square", broadcasts=True)
+@rules("square")
 def square(eqn: Context, x: Sym) -> Sym:
     return x * x
 
 
-@rules("exp2", broadcasts=True)
+@rules("exp2")
 def exp2(eqn: Context, x: Sym) -> Sym:
     # Until `log2` became a primitive too, JAX rounded the product to the type of `x`.
     wide = DType.FLOAT64 if hasattr(lax, "log2") and x.dtype.is_float else x.dtype
     return p.exp(x.to(wide) * math.log(2)).to(x.dtype)
 
 
-@rules("exp2m1", broadcasts=True)
+@rules("exp2m1")
 def exp2m1(eqn: Context, x: Sym) -> Sym:
     return elementwise("expm1", x.to(DType.FLOAT64) * math.log(2)).to(x.dtype)
 
 
-@rules("log2", "log2p1", broadcasts=True)
+@rules("log2", "log2p1")
 def log2(eqn: Context, x: Sym) -> Sym:
     natural = p.log(x) if eqn.name == "log2" else elementwise("log1p", x)
     return natural * (1 / math.log(2))
 
 
-@rules("one_minus_square", broadcasts=True)
+@rules("one_minus_square")
 def one_minus_square(eqn: Context, x: Sym) -> Sym:
     return (1 + x) * (1 - x)
 
 
-@rules("fma", "fmuladd", broadcasts=True)
+@rules("fma", "fmuladd")
 def multiply_add(eqn: Context, a: Sym, b: Sym, c: Sym) -> Sym:
     """In float64 the product of narrower floats is exact, so only the sum is rounded."""
     wide = DType.FLOAT64 if a.dtype.is_float else a.dtype
     return (a.to(wide) * b.to(wide) + c.to(wide)).to(eqn.dtype)
 
 
-@rules("polynomial", broadcasts=True)
+@rules("polynomial")
 def polynomial(eqn: Context, x: Sym, *coefficients: Sym) -> Sym:
     total = coefficients[-1]
     for coefficient in reversed(coefficients[:-1]):
@@ -150,12 +153,12 @@ def polynomial(eqn: Context, x: Sym, *coefficients: Sym) -> Sym:
     return total
 
 
-@rules("asinpi", "acospi", "atanpi", "atan2pi", broadcasts=True)
+@rules("asinpi", "acospi", "atanpi", "atan2pi")
 def angle_in_half_turns(eqn: Context, *args: Sym) -> Sym:
     return elementwise(eqn.name.removesuffix("pi"), *args) / math.pi
 
 
-@rules("sinpi", "cospi", "tanpi", broadcasts=True)
+@rules("sinpi", "cospi", "tanpi")
 def of_half_turns(eqn: Context, x: Sym) -> Sym:
     """Whole turns go first, so that the zeros and poles are exact."""
     whole = elementwise("round", x)
@@ -167,12 +170,12 @@ def of_half_turns(eqn: Context, x: Sym) -> Sym:
     return (sine if eqn.name == "sinpi" else cosine) * (1 - 2 * abs(p.rem(whole, 2)))
 
 
-@rules("conj", broadcasts=True)
+@rules("conj")
 def conj(eqn: Context, x: Sym) -> Sym:
     return composites.conjugate(x).to(eqn.dtype)
 
 
-@rules("round", broadcasts=True)
+@rules("round")
 def round_(eqn: Context, x: Sym) -> Sym:
     to_even = elementwise("round", x)
     if eqn.param("rounding_method").name == "TO_NEAREST_EVEN":
@@ -181,12 +184,12 @@ def round_(eqn: Context, x: Sym) -> Sym:
     return p.select(p.eq(abs(x - whole), 0.5), whole + p.sign(x), to_even)
 
 
-@rules("clamp", broadcasts=True)
+@rules("clamp")
 def clamp(eqn: Context, low: Sym, x: Sym, high: Sym) -> Sym:
     return composites.clamp(x, low, high)
 
 
-@rules("select_n", broadcasts=True)
+@rules("select_n")
 def select(eqn: Context, which: Sym, *cases: Sym) -> Sym:
     chosen = cases[0]
     for number, case in enumerate(cases[1:], start=1):
@@ -194,7 +197,7 @@ def select(eqn: Context, which: Sym, *cases: Sym) -> Sym:
     return chosen
 
 
-@rules("convert_element_type", broadcasts=True)
+@rules("convert_element_type")
 def convert(eqn: Context, x: Sym) -> Sym:
     if eqn.dtype is DType.BOOL:
         return p.ne(x, 0)
@@ -204,7 +207,7 @@ def convert(eqn: Context, x: Sym) -> Sym:
     return x.to(eqn.dtype)
 
 
-@rules("reduce_precision", broadcasts=True)
+@rules("reduce_precision")
 def reduce_precision(eqn: Context, x: Sym) -> Sym:
     by_bits = {(5, 10): DType.FLOAT16, (8, 7): DType.BFLOAT16, (8, 23): DType.FLOAT32}
     by_bits |= {(11, 52): DType.FLOAT64, (5, 2): DType.FLOAT8_E5M2}
@@ -218,7 +221,7 @@ def _integer_type(dtype: DType, signed: bool) -> DType:
     return DType(f"{'' if signed else 'u'}int{8 * dtype.itemsize}")
 
 
-@rules("shift_right_logical", "shift_right_arithmetic", broadcasts=True)
+@rules("shift_right_logical", "shift_right_arithmetic")
 def shift_right(eqn: Context, x: Sym, amount: Sym) -> Sym:
     dtype = _integer_type(x.dtype, signed=eqn.name.endswith("arithmetic"))
     return elementwise("shr", x.to(dtype), amount.to(dtype)).to(x.dtype)
@@ -243,6 +246,6 @@ def total_order(x: Sym) -> Sym:
     return p.select(composites.is_nan(x), highest, p.select(x < 0, -magnitude, magnitude))
 
 
-@rules("eq_to", "lt_to", "le_to", broadcasts=True)
+@rules("eq_to", "lt_to", "le_to")
 def compare_in_total_order(eqn: Context, x: Sym, y: Sym) -> Sym:
     return elementwise(eqn.name.removesuffix("_to"), total_order(x), total_order(y))

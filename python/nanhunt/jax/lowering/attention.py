@@ -4,12 +4,15 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from nanhunt.jax.lowering.table import Context, rules
+from nanhunt.jax.lowering.context import Context
 from nanhunt.lowering import composites as c
 from nanhunt.lowering import primitives as p
 from nanhunt.lowering.attention import attend, gradients
 from nanhunt.lowering.body import BodyError, Sym
 from nanhunt.lowering.indexing import positions
+from nanhunt.lowering.rules import Rules
+
+rules = Rules()
 
 # JAX's `AttentionLayout.BNTH`.
 _HEADS_FIRST = 1

@@ -8,12 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from nanhunt.jax.lowering.table import Context, rules
+from nanhunt.jax.lowering.context import Context
 from nanhunt.lowering import primitives as p
 from nanhunt.lowering.body import BodyError, Sym
 from nanhunt.lowering.composites import clamp
 from nanhunt.lowering.indexing import positions
+from nanhunt.lowering.rules import Rules
 from nanhunt.trace.dtypes import DType
+
+rules = Rules()
 
 _COMBINE = {"": "set", "-add": "sum", "-sub": "sum", "-mul": "prod", "-min": "min", "-max": "max"}
 

@@ -1,12 +1,15 @@
 """Factorisations and solves. JAX raises for none of them, and answers with NaN."""
 
-from nanhunt.jax.lowering.table import Context, rules
+from nanhunt.jax.lowering.context import Context
 from nanhunt.lowering import matrices
 from nanhunt.lowering import primitives as p
 from nanhunt.lowering.body import BodyError, Sym
 from nanhunt.lowering.composites import conjugate, total
 from nanhunt.lowering.indexing import positions
+from nanhunt.lowering.rules import Rules
 from nanhunt.trace.dtypes import DType
+
+rules = Rules()
 
 
 @rules("cholesky")

@@ -12,7 +12,7 @@ import numpy as np
 from nanhunt.jax import internals
 from nanhunt.jax.capture import kernels
 from nanhunt.jax.core.program import Eqn, Fill, Var
-from nanhunt.jax.lowering.table import RULES
+from nanhunt.jax.lowering.registry import RULES
 from nanhunt.jax.numbers.equations import Equations, Values
 
 _STEPS_AHEAD = 256

@@ -1,10 +1,5 @@
-"""From TensorFlow's ops to the primitives of `docs/primitives.md`."""
+"""Lowers TensorFlow's ops to primitives."""
 
-from nanhunt.tensorflow.lowering.lowerer import (
-    RULES,
-    Argument,
-    Lowerer,
-    passed_on,
-)
+from nanhunt.tensorflow.lowering.lowerer import Argument, Lowerer, passed_on
 
-__all__ = ["RULES", "Argument", "Lowerer", "passed_on"]
+__all__ = ["Argument", "Lowerer", "passed_on"]

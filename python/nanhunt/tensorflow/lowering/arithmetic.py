@@ -7,10 +7,9 @@ from collections.abc import Callable
 
 from nanhunt.lowering import composites as c
 from nanhunt.lowering import primitives as p
-from nanhunt.lowering import special_functions as special
 from nanhunt.lowering.body import BodyError, Sym, elementwise
-from nanhunt.tensorflow.lowering.rules import Op, Rule, Rules
-from nanhunt.trace.dtypes import DType
+from nanhunt.lowering.rules import Rule, Rules
+from nanhunt.tensorflow.lowering.context import Context
 
 rules = Rules()
 
@@ -90,26 +89,14 @@ _GUARDED_GRADIENTS: dict[str, Callable[[Sym, Sym], Sym]] = {
     "InvGrad": lambda y, grad: -grad * _square(c.conjugate(y)),
 }
 
-_IN_FLOAT64: dict[str, Callable[..., Sym]] = {
-    "Ndtri": special.normal_quantile,
-    "Zeta": special.zeta,
-    "Polygamma": special.polygamma,
-    "BesselI0e": functools.partial(special.scaled_bessel, 0),
-    "BesselI1e": functools.partial(special.scaled_bessel, 1),
-}
-
 
 def _as_rule(formula: Callable[..., Sym]) -> Rule:
     return lambda _op, *operands: formula(*operands)
 
 
-def _guarded(formula: Callable[[Sym, Sym], Sym], op: Op, y: Sym, grad: Sym) -> Sym:
+def _guarded(formula: Callable[[Sym, Sym], Sym], op: Context, y: Sym, grad: Sym) -> Sym:
     """TensorFlow's own kernels pass a zero gradient on, whatever the slope. XLA multiplies."""
     return formula(y, grad) if op.kernels == "xla" else _unless_zero(grad, formula(y, grad))
-
-
-def _in_float64(function: Callable[..., Sym], op: Op, *operands: Sym) -> Sym:
-    return function(*(x.to(DType.FLOAT64) for x in operands))
 
 
 rules.update(
@@ -118,10 +105,9 @@ rules.update(
 )
 rules.update((name, _as_rule(formula)) for name, formula in _FORMULAS.items())
 rules.update((name, functools.partial(_guarded, f)) for name, f in _GUARDED_GRADIENTS.items())
-rules.update((name, functools.partial(_in_float64, f)) for name, f in _IN_FLOAT64.items())
 
 
-def _checked_divisor(op: Op, y: Sym) -> Sym:
+def _checked_divisor(op: Context, y: Sym) -> Sym:
     if y.dtype.is_integer and op.kernels == "cpu":
         p.check(p.ne(y, 0), "integer division by zero")
     return y
@@ -132,40 +118,40 @@ def _signs_differ(remainder: Sym, y: Sym) -> Sym:
 
 
 @rules("Div")
-def divide(op: Op, x: Sym, y: Sym) -> Sym:
+def divide(op: Context, x: Sym, y: Sym) -> Sym:
     return x / _checked_divisor(op, y)
 
 
 @rules("TruncateDiv")
-def truncate_divide(op: Op, x: Sym, y: Sym) -> Sym:
+def truncate_divide(op: Context, x: Sym, y: Sym) -> Sym:
     return elementwise("trunc", x / y) if x.dtype.is_float else divide(op, x, y)
 
 
 @rules("FloorDiv")
-def floor_divide(op: Op, x: Sym, y: Sym) -> Sym:
+def floor_divide(op: Context, x: Sym, y: Sym) -> Sym:
     if x.dtype.is_float:
         return p.floor(x / y)
     return divide(op, x, y) - _signs_differ(p.rem(x, y), y).to(x.dtype)
 
 
 @rules("Mod", "TruncateMod")
-def truncate_mod(op: Op, x: Sym, y: Sym) -> Sym:
+def truncate_mod(op: Context, x: Sym, y: Sym) -> Sym:
     return p.rem(x, _checked_divisor(op, y))
 
 
 @rules("FloorMod")
-def floor_mod(op: Op, x: Sym, y: Sym) -> Sym:
+def floor_mod(op: Context, x: Sym, y: Sym) -> Sym:
     remainder = truncate_mod(op, x, y)
     return p.select(_signs_differ(remainder, y), remainder + y, remainder)
 
 
 @rules("ApproximateEqual")
-def approximate_equal(op: Op, x: Sym, y: Sym) -> Sym:
+def approximate_equal(op: Context, x: Sym, y: Sym) -> Sym:
     return abs(x - y) <= op.attrs["tolerance"]
 
 
 @rules("Select")
-def select_rows(op: Op, condition: Sym, if_true: Sym, if_false: Sym) -> Sym:
+def select_rows(op: Context, condition: Sym, if_true: Sym, if_false: Sym) -> Sym:
     """A vector chooses among rows."""
     if condition.ndim == 1:
         condition = condition.along(0, if_true.ndim)
@@ -173,7 +159,7 @@ def select_rows(op: Op, condition: Sym, if_true: Sym, if_false: Sym) -> Sym:
 
 
 @rules("Cast")
-def cast(op: Op, x: Sym) -> Sym:
+def cast(op: Context, x: Sym) -> Sym:
     dtype = op.result.dtype
     if x.dtype.is_float and dtype.is_integer and op.kernels != "cpu":
         return op.body.node("convert", [x], dtype, x.shape, {"dtype": dtype, "saturate": True})
@@ -181,19 +167,19 @@ def cast(op: Op, x: Sym) -> Sym:
 
 
 @rules("Bitcast")
-def bitcast(op: Op, x: Sym) -> Sym:
+def bitcast(op: Context, x: Sym) -> Sym:
     return p.bitcast(x, *op.result)
 
 
 @rules("CheckNumerics", "CheckNumericsV2")
-def check_numerics(op: Op, x: Sym) -> Sym:
+def check_numerics(op: Context, x: Sym) -> Sym:
     if op.kernels != "xla":
         p.check(p.is_finite(x), f"{op.text('message')}: the tensor holds NaN or Inf")
     return x
 
 
 @rules("DebugNumericSummaryV2")
-def numeric_summary(op: Op, x: Sym) -> Sym:
+def numeric_summary(op: Context, x: Sym) -> Sym:
     """What `enable_check_numerics` checks in a graph: a slot each for -Inf, +Inf and NaN."""
     if op.attrs["tensor_debug_mode"] != _THREE_SLOTS:
         raise BodyError("it is another kind of summary")
@@ -203,13 +189,13 @@ def numeric_summary(op: Op, x: Sym) -> Sym:
 
 
 @rules("Assert")
-def assert_true(op: Op, condition: Sym, *_data: Sym | None) -> list[Sym]:
+def assert_true(op: Context, condition: Sym, *_data: Sym | None) -> list[Sym]:
     p.check(condition, "an assertion failed")
     return []
 
 
 @rules("Cross")
-def cross(op: Op, a: Sym, b: Sym) -> Sym:
+def cross(op: Context, a: Sym, b: Sym) -> Sym:
     def turned(x: Sym, by: int) -> Sym:
         return p.concat([x.slice(-1, by, None), x.slice(-1, 0, by)], -1)
 

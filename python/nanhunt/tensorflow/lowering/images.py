@@ -7,17 +7,18 @@ from nanhunt.lowering import composites as c
 from nanhunt.lowering import primitives as p
 from nanhunt.lowering.body import Sym
 from nanhunt.lowering.indexing import take
+from nanhunt.lowering.rules import Rules
 from nanhunt.lowering.windows import Taps
-from nanhunt.tensorflow.lowering.rules import Op, Rules
+from nanhunt.tensorflow.lowering.context import Context
 from nanhunt.trace.dtypes import DType
 
 rules = Rules()
 
 # From the op, the old length of an axis and its new length.
-TapsOf = Callable[[Op, int, int], Taps]
+TapsOf = Callable[[Context, int, int], Taps]
 
 
-def _places(op: Op, old: int, new: int) -> Sym:
+def _places(op: Context, old: int, new: int) -> Sym:
     """Where each new pixel lies among the old ones, counted from the edge or from a centre."""
     corners = op.flag("align_corners") and new > 1
     pixels = op.body.iota(new).to(DType.FLOAT32)
@@ -25,13 +26,13 @@ def _places(op: Op, old: int, new: int) -> Sym:
     return (pixels * ((old - 1) / (new - 1) if corners else old / new)).unsqueeze(1)
 
 
-def _nearest(op: Op, old: int, new: int) -> Taps:
+def _nearest(op: Context, old: int, new: int) -> Taps:
     places = _places(op, old, new)
     rounded = p.floor(places + 0.5 if op.flag("align_corners") else places)
     return Taps(p.minimum(rounded.to(DType.INT64), old - 1))
 
 
-def _linear(op: Op, old: int, new: int) -> Taps:
+def _linear(op: Context, old: int, new: int) -> Taps:
     places = _places(op, old, new)
     places = places - 0.5 if op.flag("half_pixel_centers") else places
     lower = p.floor(places)
@@ -41,14 +42,14 @@ def _linear(op: Op, old: int, new: int) -> Taps:
 
 
 @rules("ResizeNearestNeighbor")
-def resize_nearest(op: Op, x: Sym, _size: Sym) -> Sym:
+def resize_nearest(op: Context, x: Sym, _size: Sym) -> Sym:
     for axis in (1, 2):
         x = _nearest(op, x.shape[axis], op.shape[axis]).apply(x, axis)
     return x
 
 
 @rules("ResizeBilinear")
-def resize_bilinear(op: Op, x: Sym, _size: Sym) -> Sym:
+def resize_bilinear(op: Context, x: Sym, _size: Sym) -> Sym:
     x = x.to(DType.FLOAT32)
     for axis in (2, 1):
         taps = _linear(op, x.shape[axis], op.shape[axis])
@@ -58,7 +59,7 @@ def resize_bilinear(op: Op, x: Sym, _size: Sym) -> Sym:
     return x
 
 
-def _resize_grad(taps_of: TapsOf, op: Op, grad: Sym, _original: Sym) -> Sym:
+def _resize_grad(taps_of: TapsOf, op: Context, grad: Sym, _original: Sym) -> Sym:
     for axis in (1, 2):
         grad = taps_of(op, op.shape[axis], grad.shape[axis]).gradient(grad, axis, op.shape[axis])
     return grad
@@ -69,13 +70,13 @@ rules["ResizeBilinearGrad"] = functools.partial(_resize_grad, _linear)
 
 
 @rules("AdjustContrastv2")
-def adjust_contrast(op: Op, x: Sym, factor: Sym) -> Sym:
+def adjust_contrast(op: Context, x: Sym, factor: Sym) -> Sym:
     mean = c.mean(x.widen(), [x.ndim - 3, x.ndim - 2])
     return (x.widen() - mean) * factor + mean
 
 
 @rules("RGBToHSV")
-def rgb_to_hsv(op: Op, x: Sym) -> Sym:
+def rgb_to_hsv(op: Context, x: Sym) -> Sym:
     red, green, blue = (x.slice(-1, channel, channel + 1) for channel in range(3))
     value = p.reduce(x, "max", [-1])
     spread = value - p.reduce(x, "min", [-1])
@@ -87,7 +88,7 @@ def rgb_to_hsv(op: Op, x: Sym) -> Sym:
 
 
 @rules("HSVToRGB")
-def hsv_to_rgb(op: Op, x: Sym) -> Sym:
+def hsv_to_rgb(op: Context, x: Sym) -> Sym:
     hue, saturation, value = (x.slice(-1, channel, channel + 1) for channel in range(3))
     sixths = hue * 6
     pure = p.concat([abs(sixths - 3) - 1, 2 - abs(sixths - 2), 2 - abs(sixths - 4)], -1)

@@ -5,7 +5,8 @@ import functools
 from nanhunt.lowering import primitives as p
 from nanhunt.lowering.body import Sym
 from nanhunt.lowering.indexing import positions, take, unravel
-from nanhunt.tensorflow.lowering.rules import Op, Rules
+from nanhunt.lowering.rules import Rules
+from nanhunt.tensorflow.lowering.context import Context
 from nanhunt.trace.dtypes import DType
 
 rules = Rules()
@@ -14,7 +15,7 @@ _COMBINES = {"Update": "set", "Add": "sum", "Sub": "sum", "Mul": "prod", "Max": 
 
 
 @rules("Gather", "GatherV2", "ResourceGather")
-def gather(op: Op, x: Sym, index: Sym, axis: Sym | None = None) -> Sym:
+def gather(op: Context, x: Sym, index: Sym, axis: Sym | None = None) -> Sym:
     shared = op.attrs.get("batch_dims") or 0
     shared += index.ndim if shared < 0 else 0
     along = shared if axis is None else x.axis(op.integer(axis))
@@ -32,7 +33,7 @@ def _coordinates(index: Sym) -> list[Sym]:
 
 
 @rules("GatherNd", "ResourceGatherNd")
-def gather_nd(op: Op, x: Sym, index: Sym) -> Sym:
+def gather_nd(op: Context, x: Sym, index: Sym) -> Sym:
     if index.shape[-1] == 0:
         return x.broadcast(op.shape)
     ignores = op.text("bad_indices_policy") == "IGNORE"
@@ -40,17 +41,17 @@ def gather_nd(op: Op, x: Sym, index: Sym) -> Sym:
     return p.gather(x, _coordinates(index), **policy)
 
 
-def _scatter(name: str, op: Op, x: Sym, indexes: list[Sym], updates: Sym) -> Sym:
+def _scatter(name: str, op: Context, x: Sym, indexes: list[Sym], updates: Sym) -> Sym:
     ignores = op.text("bad_indices_policy") == "IGNORE"
     policy = {"out_of_range": "drop"} if ignores else op.scatter_policy
     return p.scatter(x, -updates if name == "Sub" else updates, indexes, _COMBINES[name], **policy)
 
 
-def _scatter_rows(name: str, op: Op, x: Sym, index: Sym, updates: Sym) -> Sym:
+def _scatter_rows(name: str, op: Context, x: Sym, index: Sym, updates: Sym) -> Sym:
     return _scatter(name, op, x, [index], updates)
 
 
-def _scatter_nd(name: str, op: Op, x: Sym, index: Sym, updates: Sym) -> Sym:
+def _scatter_nd(name: str, op: Context, x: Sym, index: Sym, updates: Sym) -> Sym:
     return _scatter(
         name, op, x, _coordinates(index.unsqueeze(1) if index.ndim == 1 else index), updates
     )
@@ -65,7 +66,7 @@ for _name in _COMBINES:
 
 
 @rules("ScatterNd")
-def scatter_nd(op: Op, index: Sym, updates: Sym, shape: Sym) -> Sym:
+def scatter_nd(op: Context, index: Sym, updates: Sym, shape: Sym) -> Sym:
     zeros = updates.full(0, op.integers(shape))
     if updates.dtype is DType.BOOL:
         return _scatter_nd("Max", op, zeros, index, updates)
@@ -73,18 +74,18 @@ def scatter_nd(op: Op, index: Sym, updates: Sym, shape: Sym) -> Sym:
 
 
 @rules("SparseToDense")
-def sparse_to_dense(op: Op, index: Sym, shape: Sym, values: Sym, rest: Sym) -> Sym:
+def sparse_to_dense(op: Context, index: Sym, shape: Sym, values: Sym, rest: Sym) -> Sym:
     index = index if index.ndim == 2 else index.reshape([index.size, 1])
     return _scatter_nd("Update", op, rest.broadcast(op.integers(shape)), index, values)
 
 
 @rules("SparseTensorDenseAdd")
-def sparse_dense_add(op: Op, index: Sym, values: Sym, _shape: Sym, dense: Sym) -> Sym:
+def sparse_dense_add(op: Context, index: Sym, values: Sym, _shape: Sym, dense: Sym) -> Sym:
     return _scatter_nd("Add", op, dense, index, values)
 
 
 @rules("Where")
-def where(op: Op, mask: Sym) -> Sym:
+def where(op: Context, mask: Sym) -> Sym:
     count, rank = op.shape
     if count == 0 or rank == 0:
         if rank:
@@ -96,7 +97,7 @@ def where(op: Op, mask: Sym) -> Sym:
 
 
 @rules("DynamicPartition")
-def dynamic_partition(op: Op, x: Sym, partitions: Sym) -> list[Sym]:
+def dynamic_partition(op: Context, x: Sym, partitions: Sym) -> list[Sym]:
     rows = x.reshape((partitions.size, *x.shape[partitions.ndim :]))
     return [
         p.gather(rows, [p.nonzero(p.eq(partitions, number), result.shape[0])])
@@ -105,7 +106,7 @@ def dynamic_partition(op: Op, x: Sym, partitions: Sym) -> list[Sym]:
 
 
 @rules("DynamicStitch", "ParallelDynamicStitch")
-def dynamic_stitch(op: Op, *inputs: Sym) -> Sym:
+def dynamic_stitch(op: Context, *inputs: Sym) -> Sym:
     half = len(inputs) // 2
     merged = op.body.constant(0, *op.result)
     for index, part in zip(inputs[:half], inputs[half:], strict=True):
@@ -114,12 +115,12 @@ def dynamic_stitch(op: Op, *inputs: Sym) -> Sym:
 
 
 @rules("InvertPermutation")
-def invert_permutation(op: Op, order: Sym) -> Sym:
+def invert_permutation(op: Context, order: Sym) -> Sym:
     return p.argsort(order, 0)
 
 
 @rules("Unique", "UniqueWithCounts")
-def unique(op: Op, x: Sym) -> list[Sym]:
+def unique(op: Context, x: Sym) -> list[Sym]:
     """The values in the order of their first appearance, and which of them each element is."""
     own = op.body.iota(x.size)
     order = p.argsort(x, 0)
@@ -138,13 +139,13 @@ def unique(op: Op, x: Sym) -> list[Sym]:
 
 
 @rules("ListDiff")
-def list_difference(op: Op, x: Sym, removed: Sym) -> tuple[Sym, Sym]:
+def list_difference(op: Context, x: Sym, removed: Sym) -> tuple[Sym, Sym]:
     kept = p.nonzero(p.reduce(p.ne(x.unsqueeze(1), removed), "min", [1]), op.shape[0])
     return p.gather(x, [kept]), kept
 
 
 @rules("Bincount", "DenseBincount")
-def bincount(op: Op, x: Sym, size: Sym, weights: Sym) -> Sym:
+def bincount(op: Context, x: Sym, size: Sym, weights: Sym) -> Sym:
     """Values beyond the size are left out by design, so they go to a bin that is cut off."""
     bins = op.integer(size)
     indexes = [p.minimum(x, bins)]

@@ -19,30 +19,9 @@ from nanhunt.tensorflow.core.events import OpEvent
 from nanhunt.tensorflow.core.tensors import TensorType
 from nanhunt.tensorflow.core.values import Lowered, Value
 from nanhunt.tensorflow.internals import Tensor
-from nanhunt.tensorflow.lowering import (
-    activations,
-    arithmetic,
-    convolutions,
-    images,
-    indexing,
-    linalg,
-    losses,
-    moves,
-    normalization,
-    optimizers,
-    pooling,
-    reductions,
-    segments,
-    signal,
-)
-from nanhunt.tensorflow.lowering.rules import Kernels, Op, Rule
+from nanhunt.tensorflow.lowering.context import Context, Kernels
+from nanhunt.tensorflow.lowering.registry import RULES
 from nanhunt.trace.dtypes import DType
-
-_FAMILIES = (
-    *(activations, arithmetic, convolutions, images, indexing, linalg, losses, moves),
-    *(normalization, optimizers, pooling, reductions, segments, signal),
-)
-RULES: dict[str, Rule] = {name: rule for family in _FAMILIES for name, rule in family.rules.items()}
 
 # Constants up to this size are part of what tells one use of a rule from another.
 _MAX_KEY_ELEMENTS = 64
@@ -124,7 +103,7 @@ class _Use:
         # A cycle would keep the op's tensors on their device until Python's collector runs.
         use = weakref.proxy(self)
         readers = (lambda x: use._array(x)), (lambda position: use._result_array(position))
-        self._op = Op(Body(), attrs, results, kernels, *readers)
+        self._op = Context(Body(), attrs, results, kernels, *readers)
         self._inputs: list[Sym | None] = []
         self._declared: list[int] = []
         self._literals: dict[int, Scalar] = {}

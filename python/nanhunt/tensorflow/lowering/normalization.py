@@ -3,14 +3,15 @@
 from nanhunt.lowering import composites as c
 from nanhunt.lowering import primitives as p
 from nanhunt.lowering.body import Sym
+from nanhunt.lowering.rules import Rules
 from nanhunt.lowering.windows import Windows, pool
-from nanhunt.tensorflow.lowering.rules import Op, Rules, is_channels_first
+from nanhunt.tensorflow.lowering.context import Context, is_channels_first
 
 rules = Rules()
 
 
 class _Channels:
-    def __init__(self, op: Op, x: Sym) -> None:
+    def __init__(self, op: Context, x: Sym) -> None:
         self._axis = 1 if is_channels_first(op) else x.ndim - 1
         self._ndim = x.ndim
         self.others = [axis for axis in range(x.ndim) if axis != self._axis]
@@ -19,14 +20,14 @@ class _Channels:
         return vector.along(self._axis, self._ndim)
 
 
-def _scratch(op: Op, first: int) -> list[Sym]:
+def _scratch(op: Context, first: int) -> list[Sym]:
     """The results that only TensorFlow's own gradient kernel reads."""
     return [op.body.constant(0, *result) for result in op.results[first:]]
 
 
 @rules("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
 def batch_norm(
-    op: Op, x: Sym, scale: Sym, offset: Sym, old_mean: Sym, old_variance: Sym
+    op: Context, x: Sym, scale: Sym, offset: Sym, old_mean: Sym, old_variance: Sym
 ) -> list[Sym]:
     x, channels = x.widen(), _Channels(op, x)
     if op.flag("is_training"):
@@ -46,7 +47,7 @@ def batch_norm(
 
 @rules("FusedBatchNormGrad", "FusedBatchNormGradV2", "FusedBatchNormGradV3")
 def batch_norm_grad(
-    op: Op, grad: Sym, x: Sym, scale: Sym, mean: Sym, variance: Sym, *_: Sym
+    op: Context, grad: Sym, x: Sym, scale: Sym, mean: Sym, variance: Sym, *_: Sym
 ) -> list[Sym]:
     grad, x, channels = grad.widen(), x.widen(), _Channels(op, x)
     axes = channels.others
@@ -64,22 +65,22 @@ def batch_norm_grad(
     return [x_grad, c.total(grad * normal, axes), c.total(grad, axes), *_scratch(op, 3)]
 
 
-def _neighbours(op: Op, x: Sym) -> Sym:
+def _neighbours(op: Context, x: Sym) -> Sym:
     radius = op.attrs["depth_radius"]
     return pool(x, Windows((2 * radius + 1,), (1,), (1,), (radius,), x.shape[-1:]), "sum")
 
 
-def _local_norm(op: Op, x: Sym) -> Sym:
+def _local_norm(op: Context, x: Sym) -> Sym:
     return op.attrs["bias"] + op.attrs["alpha"] * _neighbours(op, x * x)
 
 
 @rules("LRN")
-def local_response_norm(op: Op, x: Sym) -> Sym:
+def local_response_norm(op: Context, x: Sym) -> Sym:
     return x.widen() * p.power(_local_norm(op, x.widen()), -op.attrs["beta"])
 
 
 @rules("LRNGrad")
-def local_response_norm_grad(op: Op, grad: Sym, x: Sym, y: Sym) -> Sym:
+def local_response_norm_grad(op: Context, grad: Sym, x: Sym, y: Sym) -> Sym:
     grad, x, beta = grad.widen(), x.widen(), op.attrs["beta"]
     norm = _local_norm(op, x)
     through_norm = _neighbours(op, grad * y.widen() / norm) * x * (2 * op.attrs["alpha"] * beta)

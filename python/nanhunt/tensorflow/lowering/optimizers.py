@@ -4,37 +4,42 @@ import functools
 
 from nanhunt.lowering import primitives as p
 from nanhunt.lowering.body import Sym
-from nanhunt.tensorflow.lowering.rules import Op, Rule, Rules
+from nanhunt.lowering.rules import Rule, Rules
+from nanhunt.tensorflow.lowering.context import Context
 
 rules = Rules()
 
 
 @rules("ResourceApplyGradientDescent")
-def gradient_descent(op: Op, weight: Sym, rate: Sym, grad: Sym) -> Sym:
+def gradient_descent(op: Context, weight: Sym, rate: Sym, grad: Sym) -> Sym:
     return weight - grad * rate
 
 
 @rules("ResourceApplyMomentum")
-def momentum(op: Op, weight: Sym, total: Sym, rate: Sym, grad: Sym, decay: Sym) -> list[Sym]:
+def momentum(op: Context, weight: Sym, total: Sym, rate: Sym, grad: Sym, decay: Sym) -> list[Sym]:
     total = total * decay + grad
     step = grad * rate + total * decay * rate if op.flag("use_nesterov") else total * rate
     return [weight - step, total]
 
 
 @rules("ResourceApplyKerasMomentum")
-def keras_momentum(op: Op, weight: Sym, speed: Sym, rate: Sym, grad: Sym, decay: Sym) -> list[Sym]:
+def keras_momentum(
+    op: Context, weight: Sym, speed: Sym, rate: Sym, grad: Sym, decay: Sym
+) -> list[Sym]:
     speed = speed * decay - grad * rate
     return [weight + (speed * decay - grad * rate if op.flag("use_nesterov") else speed), speed]
 
 
 @rules("ResourceApplyAdagradV2")
-def adagrad(op: Op, weight: Sym, squares: Sym, rate: Sym, epsilon: Sym, grad: Sym) -> list[Sym]:
+def adagrad(
+    op: Context, weight: Sym, squares: Sym, rate: Sym, epsilon: Sym, grad: Sym
+) -> list[Sym]:
     squares = squares + grad * grad if op.flag("update_slots") else squares
     return [weight - rate * grad / (p.sqrt(squares) + epsilon), squares]
 
 
 @rules("ResourceApplyRMSProp")
-def rms_prop(op: Op, weight: Sym, squares: Sym, speed: Sym, *rest: Sym) -> list[Sym]:
+def rms_prop(op: Context, weight: Sym, squares: Sym, speed: Sym, *rest: Sym) -> list[Sym]:
     rate, rho, decay, epsilon, grad = rest
     squares = squares + (grad * grad - squares) * (1 - rho)
     speed = speed * decay + grad * rate / p.sqrt(squares + epsilon)
@@ -42,7 +47,7 @@ def rms_prop(op: Op, weight: Sym, squares: Sym, speed: Sym, *rest: Sym) -> list[
 
 
 @rules("ResourceApplyAdam")
-def adam(op: Op, weight: Sym, first: Sym, second: Sym, *rest: Sym) -> list[Sym]:
+def adam(op: Context, weight: Sym, first: Sym, second: Sym, *rest: Sym) -> list[Sym]:
     beta1_power, beta2_power, rate, beta1, beta2, epsilon, grad = rest
     rate = rate * p.sqrt(1 - beta2_power) / (1 - beta1_power)
     first = first + (grad - first) * (1 - beta1)
@@ -52,13 +57,13 @@ def adam(op: Op, weight: Sym, first: Sym, second: Sym, *rest: Sym) -> list[Sym]:
 
 
 @rules("ResourceApplyAdagrad")
-def old_adagrad(op: Op, weight: Sym, squares: Sym, rate: Sym, grad: Sym) -> list[Sym]:
+def old_adagrad(op: Context, weight: Sym, squares: Sym, rate: Sym, grad: Sym) -> list[Sym]:
     squares = squares + grad * grad if op.flag("update_slots") else squares
     return [weight - grad * rate * p.rsqrt(squares), squares]
 
 
 @rules("ResourceApplyCenteredRMSProp")
-def centered_rms_prop(op: Op, weight: Sym, mean: Sym, squares: Sym, *rest: Sym) -> list[Sym]:
+def centered_rms_prop(op: Context, weight: Sym, mean: Sym, squares: Sym, *rest: Sym) -> list[Sym]:
     speed, rate, rho, decay, epsilon, grad = rest
     squares = squares + (grad * grad - squares) * (1 - rho)
     mean = mean + (grad - mean) * (1 - rho)
@@ -67,7 +72,7 @@ def centered_rms_prop(op: Op, weight: Sym, mean: Sym, squares: Sym, *rest: Sym) 
 
 
 @rules("ResourceApplyAdadelta")
-def adadelta(op: Op, weight: Sym, squares: Sym, steps: Sym, *rest: Sym) -> list[Sym]:
+def adadelta(op: Context, weight: Sym, squares: Sym, steps: Sym, *rest: Sym) -> list[Sym]:
     rate, rho, epsilon, grad = rest
     squares = squares * rho + grad * grad * (1 - rho)
     step = p.sqrt(steps + epsilon) * p.rsqrt(squares + epsilon) * grad
@@ -75,7 +80,7 @@ def adadelta(op: Op, weight: Sym, squares: Sym, steps: Sym, *rest: Sym) -> list[
 
 
 @rules("ResourceApplyAdaMax")
-def ada_max(op: Op, weight: Sym, first: Sym, peak: Sym, *rest: Sym) -> list[Sym]:
+def ada_max(op: Context, weight: Sym, first: Sym, peak: Sym, *rest: Sym) -> list[Sym]:
     beta1_power, rate, beta1, beta2, epsilon, grad = rest
     first = first + (grad - first) * (1 - beta1)
     peak = p.maximum(beta2 * peak, abs(grad))
@@ -83,7 +88,7 @@ def ada_max(op: Op, weight: Sym, first: Sym, peak: Sym, *rest: Sym) -> list[Sym]
 
 
 @rules("ResourceApplyFtrl", "ResourceApplyFtrlV2")
-def ftrl(op: Op, weight: Sym, squares: Sym, linear: Sym, grad: Sym, *rest: Sym) -> list[Sym]:
+def ftrl(op: Context, weight: Sym, squares: Sym, linear: Sym, grad: Sym, *rest: Sym) -> list[Sym]:
     rate, l1, l2, *shrinkage, power = rest
     new_squares = squares + grad * grad
     grad = grad + 2 * shrinkage[0] * weight if shrinkage else grad
@@ -98,7 +103,7 @@ def ftrl(op: Op, weight: Sym, squares: Sym, linear: Sym, grad: Sym, *rest: Sym) 
     return [p.select(abs(linear) > l1, shrunk, 0), new_squares, linear]
 
 
-def _on_rows(rule: Rule, variables: int, index_at: int, op: Op, *inputs: Sym) -> list[Sym]:
+def _on_rows(rule: Rule, variables: int, index_at: int, op: Context, *inputs: Sym) -> list[Sym]:
     """The optimizers have added up the gradients of a row that appears twice."""
     wholes, index = inputs[:variables], inputs[index_at]
     rows = [p.gather(whole, [index]) for whole in wholes]

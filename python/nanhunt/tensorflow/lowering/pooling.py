@@ -7,10 +7,10 @@ from typing import Any
 from nanhunt.lowering import primitives as p
 from nanhunt.lowering.body import Sym
 from nanhunt.lowering.indexing import positions, take_along_axis
+from nanhunt.lowering.rules import Rules
 from nanhunt.lowering.windows import Windows, pool, sum_pool_gradient
-from nanhunt.tensorflow.lowering.rules import (
-    Op,
-    Rules,
+from nanhunt.tensorflow.lowering.context import (
+    Context,
     channels_back,
     channels_first,
     padding_of,
@@ -23,7 +23,7 @@ from nanhunt.trace.layout import Shape
 rules = Rules()
 
 
-def _windows(op: Op, shape: Shape, given: Sequence[Sym] = ()) -> Windows:
+def _windows(op: Context, shape: Shape, given: Sequence[Sym] = ()) -> Windows:
     """The second versions of the ops are `given` their sizes and strides as tensors."""
     named: Any = (op.attrs.get("ksize") or op.attrs.get("ksizes"), op.attrs.get("strides"))
     sizes, strides = (spatial(op, each) for each in (map(op.integers, given) if given else named))
@@ -44,7 +44,7 @@ def _cells(x: Sym, windows: Windows) -> Sym:
 
 
 @rules("MaxPool", "MaxPoolV2", "MaxPool3D")
-def max_pool(op: Op, x: Sym, *given: Sym) -> Sym:
+def max_pool(op: Context, x: Sym, *given: Sym) -> Sym:
     """It drops NaN. TensorFlow's kernels start from the lowest finite number."""
     windows = _windows(op, x.shape, given)
     axes = range(-windows.rank, 0)
@@ -54,7 +54,7 @@ def max_pool(op: Op, x: Sym, *given: Sym) -> Sym:
     return channels_back(op, p.maximum(peaks, lowest, ignore_nan=True))
 
 
-def _winners(op: Op, x: Sym, windows: Windows) -> Sym:
+def _winners(op: Context, x: Sym, windows: Windows) -> Sym:
     cells = _cells(x, windows)
     best = p.arg_reduce(cells, "max", -1, ignore_nan=True)
     if op.kernels == "cpu":
@@ -68,7 +68,7 @@ def _winners(op: Op, x: Sym, windows: Windows) -> Sym:
 
 
 @rules("MaxPoolGrad", "MaxPoolGradV2", "MaxPool3DGrad")
-def max_pool_grad(op: Op, x: Sym, peaks: Sym, grad: Sym, *given: Sym) -> Sym:
+def max_pool_grad(op: Context, x: Sym, peaks: Sym, grad: Sym, *given: Sym) -> Sym:
     windows = _windows(op, x.shape, given)
     x, grad = channels_first(op, x), channels_first(op, grad)
     cells = _cells(x, windows)
@@ -81,7 +81,7 @@ def max_pool_grad(op: Op, x: Sym, peaks: Sym, grad: Sym, *given: Sym) -> Sym:
     return channels_back(op, windows.add_up(routed.reshape(grad.shape + windows.sizes), x.shape))
 
 
-def _counts(op: Op, windows: Windows, shape: Shape, dtype: DType) -> Sym:
+def _counts(op: Context, windows: Windows, shape: Shape, dtype: DType) -> Sym:
     """The padding does not count."""
     if op.text("padding") == "VALID":
         return op.body.constant(math.prod(windows.sizes), dtype)
@@ -89,7 +89,7 @@ def _counts(op: Op, windows: Windows, shape: Shape, dtype: DType) -> Sym:
 
 
 @rules("AvgPool", "AvgPool3D")
-def average_pool(op: Op, x: Sym) -> Sym:
+def average_pool(op: Context, x: Sym) -> Sym:
     windows = _windows(op, x.shape)
     # On the CPU a float16 sum is rounded, and may overflow, before it is divided.
     rounds_sum = op.kernels == "cpu" and x.dtype is DType.FLOAT16
@@ -98,7 +98,7 @@ def average_pool(op: Op, x: Sym) -> Sym:
 
 
 @rules("AvgPoolGrad", "AvgPool3DGrad")
-def average_pool_grad(op: Op, _shape: Sym, grad: Sym) -> Sym:
+def average_pool_grad(op: Context, _shape: Sym, grad: Sym) -> Sym:
     windows, grad = _windows(op, op.shape), channels_first(op, grad.widen())
     shares = grad / _counts(op, windows, op.shape, grad.dtype)
     shape = grad.shape[:2] + spatial(op, op.shape)
@@ -106,5 +106,5 @@ def average_pool_grad(op: Op, _shape: Sym, grad: Sym) -> Sym:
 
 
 @rules("ExtractImagePatches", "ExtractVolumePatches")
-def extract_patches(op: Op, x: Sym) -> Sym:
+def extract_patches(op: Context, x: Sym) -> Sym:
     return _windows(op, x.shape).of(channels_first(op, x), 0).move_axis(1, -1)

@@ -6,8 +6,9 @@ import numpy as np
 
 from nanhunt.lowering import primitives as p
 from nanhunt.lowering.body import Sym
+from nanhunt.lowering.rules import Rules
+from nanhunt.tensorflow.lowering.context import Context
 from nanhunt.tensorflow.lowering.indexing import unique
-from nanhunt.tensorflow.lowering.rules import Op, Rules
 from nanhunt.trace.dtypes import DType
 
 rules = Rules()
@@ -34,7 +35,7 @@ def _sizes(ids: Sym, count: int, dtype: DType) -> Sym:
     return p.scatter(ids.body.constant(0, dtype, [count]), 1, [ids], "sum")
 
 
-def _unsorted(combine: str, op: Op, x: Sym, ids: Sym, count: Sym) -> Sym:
+def _unsorted(combine: str, op: Context, x: Sym, ids: Sym, count: Sym) -> Sym:
     neutral = neutral_of(combine, x.dtype)
     start = x.full(neutral, (op.integer(count), *x.shape[ids.ndim :]))
     if start.size == 0:
@@ -44,7 +45,7 @@ def _unsorted(combine: str, op: Op, x: Sym, ids: Sym, count: Sym) -> Sym:
     return p.scatter(start, kept, [p.maximum(ids, 0)], combine, **op.scatter_policy)
 
 
-def _sorted(combine: str, op: Op, x: Sym, ids: Sym, _count: Sym | None = None) -> Sym:
+def _sorted(combine: str, op: Context, x: Sym, ids: Sym, _count: Sym | None = None) -> Sym:
     if combine in ("sum", "prod"):
         return p.scatter(x.full(int(combine == "prod"), op.shape), x, [ids], combine)
     extremes = p.scatter(p.scatter(x.full(0, op.shape), x, [ids], "set"), x, [ids], combine)
@@ -62,18 +63,18 @@ def _divided(name: str, rows: Sym, sizes: Sym) -> Sym:
 
 
 @rules("SegmentMean")
-def segment_mean(op: Op, x: Sym, ids: Sym) -> Sym:
+def segment_mean(op: Context, x: Sym, ids: Sym) -> Sym:
     return _divided("Mean", _sorted("sum", op, x, ids), _sizes(ids, op.shape[0], x.dtype))
 
 
-def _sparse(name: str, op: Op, x: Sym, index: Sym, ids: Sym, _count: Sym | None = None) -> Sym:
+def _sparse(name: str, op: Context, x: Sym, index: Sym, ids: Sym, _count: Sym | None = None) -> Sym:
     rows = p.gather(x, [index], **op.gather_policy).widen()
     if not op.results:
         return rows
     return _divided(name, _sorted("sum", op, rows, ids), _sizes(ids, op.shape[0], rows.dtype))
 
 
-def _sparse_grad(name: str, op: Op, grad: Sym, index: Sym, ids: Sym, _rows: Sym) -> list[Sym]:
+def _sparse_grad(name: str, op: Context, grad: Sym, index: Sym, ids: Sym, _rows: Sym) -> list[Sym]:
     """With two results, only the rows that were read get a gradient, in ascending order."""
     shares = p.gather(_divided(name, grad, _sizes(ids, grad.shape[0], grad.dtype)), [ids])
     if len(op.results) == 1:

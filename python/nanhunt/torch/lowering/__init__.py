@@ -3,7 +3,7 @@
 A hand-written rule comes first, then PyTorch's own decomposition. Failing both, the op is opaque.
 """
 
-from nanhunt.torch.lowering.calls import (
+from nanhunt.torch.lowering.lowerer import (
     can_wait,
     has_masks,
     lower,
@@ -12,7 +12,7 @@ from nanhunt.torch.lowering.calls import (
     lower_resolution,
     takes_masks,
 )
-from nanhunt.torch.lowering.cuda_kernels import is_product, may_use_tf32
+from nanhunt.torch.lowering.products import is_product, may_use_tf32
 from nanhunt.torch.lowering.randomness import has_draws, random_draws
 
 __all__ = [

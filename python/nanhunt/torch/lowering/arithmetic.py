@@ -6,7 +6,8 @@ from functools import partial
 from nanhunt.lowering import composites as c
 from nanhunt.lowering import primitives as p
 from nanhunt.lowering.body import BodyError, Operand, Scalar, Sym, elementwise
-from nanhunt.torch.lowering.rules import Op, Rules, as_type, promote, promoted_type
+from nanhunt.lowering.rules import Rules
+from nanhunt.torch.lowering.context import Context, as_type, promote, promoted_type
 from nanhunt.trace.dtypes import DType
 
 rules = Rules()
@@ -24,25 +25,25 @@ _LARGEST = {
 }
 
 
-def _float_function(primitive: str, op: Op, *args: Operand) -> Sym:
+def _float_function(primitive: str, op: Context, *args: Operand) -> Sym:
     return elementwise(primitive, *promote(op, *args, to_float=True))
 
 
-def _function(primitive: str, op: Op, *args: Operand) -> Sym:
+def _function(primitive: str, op: Context, *args: Operand) -> Sym:
     return elementwise(primitive, *promote(op, *args))
 
 
-def _compare(primitive: str, op: Op, x: Operand, y: Operand) -> Sym:
+def _compare(primitive: str, op: Context, x: Operand, y: Operand) -> Sym:
     # Not widened, because a scalar is rounded to the tensor's type before it is compared.
     dtype = promoted_type(x, y)
     return elementwise(primitive, as_type(op, x, dtype), as_type(op, y, dtype))
 
 
-def _logical(primitive: str, op: Op, *args: Sym) -> Sym:
+def _logical(primitive: str, op: Context, *args: Sym) -> Sym:
     return elementwise(primitive, *(truth(arg) for arg in args))
 
 
-def _rounding(primitive: str, op: Op, x: Sym, decimals: int = 0) -> Sym:
+def _rounding(primitive: str, op: Context, x: Sym, decimals: int = 0) -> Sym:
     if not x.dtype.is_float:
         return x
     if decimals < 0:
@@ -80,30 +81,30 @@ def truth(x: Sym) -> Sym:
 
 
 @rules("add")
-def add(op: Op, x: Operand, y: Operand, alpha: Scalar = 1) -> Sym:
+def add(op: Context, x: Operand, y: Operand, alpha: Scalar = 1) -> Sym:
     x, y = promote(op, x, y)
     return x | c.scaled(y, alpha) if x.dtype is DType.BOOL else x + c.scaled(y, alpha)
 
 
 @rules("sub")
-def sub(op: Op, x: Operand, y: Operand, alpha: Scalar = 1) -> Sym:
+def sub(op: Context, x: Operand, y: Operand, alpha: Scalar = 1) -> Sym:
     x, y = promote(op, x, y)
     return x - c.scaled(y, alpha)
 
 
 @rules("rsub")
-def rsub(op: Op, x: Sym, y: Operand, alpha: Scalar = 1) -> Sym:
+def rsub(op: Context, x: Sym, y: Operand, alpha: Scalar = 1) -> Sym:
     return sub(op, y, x, alpha)
 
 
 @rules("mul")
-def mul(op: Op, x: Operand, y: Operand) -> Sym:
+def mul(op: Context, x: Operand, y: Operand) -> Sym:
     x, y = promote(op, x, y)
     return x & y if x.dtype is DType.BOOL else x * y
 
 
 @rules("div")
-def div(op: Op, x: Operand, y: Operand, rounding_mode: str | None = None) -> Sym:
+def div(op: Context, x: Operand, y: Operand, rounding_mode: str | None = None) -> Sym:
     x, y = promote(op, x, y, to_float=rounding_mode is None)
     if rounding_mode is None:
         return x / y
@@ -119,7 +120,7 @@ def div(op: Op, x: Operand, y: Operand, rounding_mode: str | None = None) -> Sym
 rules["floor_divide"] = partial(div, rounding_mode="floor")
 
 
-def _check_divisor(op: Op, y: Sym) -> None:
+def _check_divisor(op: Context, y: Sym) -> None:
     if op.on_cpu and y.dtype.is_integer:
         p.check(p.ne(y, 0), "ZeroDivisionError")
 
@@ -131,19 +132,19 @@ def _signs_differ(x: Sym, y: Sym) -> Sym:
 
 
 @rules("remainder")
-def remainder(op: Op, x: Operand, y: Operand) -> Sym:
+def remainder(op: Context, x: Operand, y: Operand) -> Sym:
     x, y = promote(op, x, y)
     _check_divisor(op, y)
     return p.select(_signs_differ(x, y), p.rem(x, y) + y, p.rem(x, y))
 
 
 @rules("reciprocal")
-def reciprocal(op: Op, x: Sym) -> Sym:
+def reciprocal(op: Context, x: Sym) -> Sym:
     return 1 / promote(op, x, to_float=True)[0]
 
 
 @rules("pow")
-def power(op: Op, base: Operand, exponent: Operand) -> Sym:
+def power(op: Context, base: Operand, exponent: Operand) -> Sym:
     x, y = promote(op, base, exponent)
     if isinstance(exponent, Sym):
         return p.power(x, y)
@@ -160,22 +161,22 @@ def power(op: Op, base: Operand, exponent: Operand) -> Sym:
 
 
 @rules("log2")
-def log2(op: Op, x: Sym) -> Sym:
+def log2(op: Context, x: Sym) -> Sym:
     return _float_function("log", op, x) / math.log(2)
 
 
 @rules("log10")
-def log10(op: Op, x: Sym) -> Sym:
+def log10(op: Context, x: Sym) -> Sym:
     return _float_function("log", op, x) / math.log(10)
 
 
 @rules("exp2")
-def exp2(op: Op, x: Sym) -> Sym:
+def exp2(op: Context, x: Sym) -> Sym:
     return p.power(2, *promote(op, x, to_float=True))
 
 
 @rules("sign", "sgn")
-def sign(op: Op, x: Sym) -> Sym:
+def sign(op: Context, x: Sym) -> Sym:
     if x.dtype.is_complex:
         size = abs(x)
         return p.select(p.eq(size, 0), 0, p.make_complex(p.real(x) / size, p.imag(x) / size))
@@ -186,12 +187,12 @@ def sign(op: Op, x: Sym) -> Sym:
 
 
 @rules("signbit")
-def signbit(op: Op, x: Sym) -> Sym:
+def signbit(op: Context, x: Sym) -> Sym:
     return elementwise("signbit", x) if x.dtype.is_float else x < 0
 
 
 @rules("angle")
-def angle(op: Op, x: Sym) -> Sym:
+def angle(op: Context, x: Sym) -> Sym:
     if x.dtype.is_complex:
         return elementwise("atan2", p.imag(x), p.real(x))
     (x,) = promote(op, x, to_float=True)
@@ -199,22 +200,22 @@ def angle(op: Op, x: Sym) -> Sym:
 
 
 @rules("polar")
-def polar(op: Op, size: Sym, phase: Sym) -> Sym:
+def polar(op: Context, size: Sym, phase: Sym) -> Sym:
     return p.make_complex(size * elementwise("cos", phase), size * elementwise("sin", phase))
 
 
 @rules("conj_physical", "_conj_physical")
-def conj_physical(op: Op, x: Sym) -> Sym:
+def conj_physical(op: Context, x: Sym) -> Sym:
     return c.conjugate(x)
 
 
 @rules("isnan")
-def isnan(op: Op, x: Sym) -> Sym:
+def isnan(op: Context, x: Sym) -> Sym:
     return c.is_nan(x)
 
 
 @rules("isinf")
-def isinf(op: Op, x: Sym) -> Sym:
+def isinf(op: Context, x: Sym) -> Sym:
     if x.dtype.is_complex:
         return isinf(op, p.real(x)) | isinf(op, p.imag(x))
     return p.eq(abs(x), math.inf) if x.dtype.is_float else op.body.constant(0, DType.BOOL, x.shape)
@@ -222,7 +223,7 @@ def isinf(op: Op, x: Sym) -> Sym:
 
 @rules("nan_to_num")
 def nan_to_num(
-    op: Op,
+    op: Context,
     x: Sym,
     nan: float | None = None,
     posinf: float | None = None,
@@ -240,17 +241,17 @@ def nan_to_num(
 
 
 @rules("fmax")
-def fmax(op: Op, x: Sym, y: Sym) -> Sym:
+def fmax(op: Context, x: Sym, y: Sym) -> Sym:
     return p.maximum(*promote(op, x, y), ignore_nan=True)
 
 
 @rules("fmin")
-def fmin(op: Op, x: Sym, y: Sym) -> Sym:
+def fmin(op: Context, x: Sym, y: Sym) -> Sym:
     return p.minimum(*promote(op, x, y), ignore_nan=True)
 
 
 @rules("clamp")
-def clamp(op: Op, x: Sym, low: Operand | None = None, high: Operand | None = None) -> Sym:
+def clamp(op: Context, x: Sym, low: Operand | None = None, high: Operand | None = None) -> Sym:
     x = promote(op, x, *(bound for bound in (low, high) if bound is not None))[0]
     if low is not None:
         x = p.maximum(x, as_type(op, low, x.dtype))
@@ -260,13 +261,13 @@ def clamp(op: Op, x: Sym, low: Operand | None = None, high: Operand | None = Non
 
 
 @rules("where")
-def where(op: Op, condition: Sym, x: Operand, y: Operand) -> Sym:
+def where(op: Context, condition: Sym, x: Operand, y: Operand) -> Sym:
     dtype = promoted_type(x, y)
     return p.select(truth(condition), as_type(op, x, dtype), as_type(op, y, dtype))
 
 
 @rules("masked_fill")
-def masked_fill(op: Op, x: Sym, mask: Sym, value: Operand) -> Sym:
+def masked_fill(op: Context, x: Sym, mask: Sym, value: Operand) -> Sym:
     fill = as_type(op, value, x.dtype)
     if not op.results and isinstance(value, int | float) and math.isfinite(value):
         message = f"value cannot be converted to type {x.dtype.value} without overflow"
@@ -275,7 +276,7 @@ def masked_fill(op: Op, x: Sym, mask: Sym, value: Operand) -> Sym:
 
 
 @rules("lerp")
-def lerp(op: Op, start: Sym, end: Sym, weight: Operand) -> Sym:
+def lerp(op: Context, start: Sym, end: Sym, weight: Operand) -> Sym:
     start, end, promoted = promote(op, start, end, weight)
     return c.lerp(start, end, promoted if isinstance(weight, Sym) else weight)
 
@@ -286,25 +287,25 @@ def _factor(value: Operand, like: Sym) -> Operand:
 
 
 @rules("addcmul")
-def addcmul(op: Op, x: Sym, first: Sym, second: Sym, value: Operand = 1) -> Sym:
+def addcmul(op: Context, x: Sym, first: Sym, second: Sym, value: Operand = 1) -> Sym:
     x, first, second = promote(op, x, first, second)
     return x + c.scaled(first, _factor(value, x)) * second
 
 
 @rules("addcdiv")
-def addcdiv(op: Op, x: Sym, first: Sym, second: Sym, value: Operand = 1) -> Sym:
+def addcdiv(op: Context, x: Sym, first: Sym, second: Sym, value: Operand = 1) -> Sym:
     x, first, second = promote(op, x, first, second)
     return x + c.scaled(first, _factor(value, x)) / second
 
 
 @rules("xlogy")
-def xlogy(op: Op, x: Operand, y: Operand) -> Sym:
+def xlogy(op: Context, x: Operand, y: Operand) -> Sym:
     x, y = promote(op, x, y, to_float=True)
     return p.select(p.eq(x, 0) & ~c.is_nan(y), 0, x * p.log(y))
 
 
 @rules("logaddexp")
-def logaddexp(op: Op, x: Sym, y: Sym) -> Sym:
+def logaddexp(op: Context, x: Sym, y: Sym) -> Sym:
     x, y = promote(op, x, y)
     if x.dtype.is_complex:
         raise BodyError("logaddexp of complex numbers")

@@ -4,7 +4,8 @@ import math
 
 from nanhunt.lowering import primitives as p
 from nanhunt.lowering.body import Sym
-from nanhunt.torch.lowering.rules import Op, Rules
+from nanhunt.lowering.rules import Rules
+from nanhunt.torch.lowering.context import Context
 from nanhunt.trace.dtypes import DType
 
 rules = Rules()
@@ -12,14 +13,14 @@ rules = Rules()
 Lengths = Sym | list[int]
 
 
-def _as_tensor(op: Op, lengths: Lengths) -> Sym:
+def _as_tensor(op: Context, lengths: Lengths) -> Sym:
     if isinstance(lengths, Sym):
         return lengths.to(DType.INT64).flatten()
     return p.concat([op.body.constant(length, DType.INT64, [1]) for length in lengths], 0)
 
 
 def _arguments(
-    op: Op, log_probs: Sym, targets: Sym, input_lengths: Lengths, target_lengths: Lengths
+    op: Context, log_probs: Sym, targets: Sym, input_lengths: Lengths, target_lengths: Lengths
 ) -> list[Sym]:
     """As the primitives take them: the batch axis first, and one row of labels for each target."""
     time, _, classes = log_probs.shape
@@ -41,7 +42,7 @@ def _arguments(
 
 @rules("_ctc_loss")
 def ctc_loss(
-    op: Op,
+    op: Context,
     log_probs: Sym,
     targets: Sym,
     input_lengths: Lengths,
@@ -58,7 +59,7 @@ def ctc_loss(
 
 @rules("_ctc_loss_backward")
 def ctc_loss_backward(
-    op: Op,
+    op: Context,
     grad: Sym,
     log_probs: Sym,
     targets: Sym,

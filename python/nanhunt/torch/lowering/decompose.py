@@ -11,12 +11,14 @@ from nanhunt.lowering.body import BodyError, Sym
 from nanhunt.torch import internals
 from nanhunt.torch.core import operators, tensors
 from nanhunt.torch.core.operators import OperatorInfo, tensors_in
-from nanhunt.torch.lowering.rules import Op, TensorType
-from nanhunt.torch.lowering.table import apply_rule, find_rule, fit_results
+from nanhunt.torch.lowering.context import Context, TensorType
+from nanhunt.torch.lowering.registry import apply_rule, find_rule, fit_results
 from nanhunt.trace.layout import is_row_major
 
 
-def decompose(info: OperatorInfo, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Sym]:
+def decompose(
+    info: OperatorInfo, op: Context, args: Sequence[Any], kwargs: dict[str, Any]
+) -> list[Sym]:
     # A decomposition leaves out its kernel's checks, so it cannot say why an op raised.
     if not op.results or torch.Tag.nondeterministic_seeded in getattr(info.operator, "tags", ()):
         raise BodyError(f"{info.name} cannot be decomposed")
@@ -32,7 +34,7 @@ def decompose(info: OperatorInfo, op: Op, args: Sequence[Any], kwargs: dict[str,
 
 
 class _Tracer(internals.DispatchMode):
-    def __init__(self, op: Op) -> None:
+    def __init__(self, op: Context) -> None:
         super().__init__()
         self._op = op
         # The flat contents of each meta storage. Holding the storage keeps its key unique.
@@ -106,7 +108,7 @@ class _Tracer(internals.DispatchMode):
         written = info.written_tensors(info.bind(args, kwargs))
         results = written or list(tensors_in(returned))
         types_ = [TensorType(*tensors.layout_of(result)[:2]) for result in results]
-        op = Op(self._op.body, types_, self._op.on_cpu)
+        op = Context(self._op.body, types_, self._op.on_cpu)
         outputs = apply_rule(rule, info, op, sym_args, sym_kwargs)
         if written:
             for tensor, output in zip(written, outputs, strict=True):

@@ -6,9 +6,10 @@ from nanhunt.lowering import composites as c
 from nanhunt.lowering import primitives as p
 from nanhunt.lowering.body import BodyError, Sym
 from nanhunt.lowering.indexing import positions
+from nanhunt.lowering.rules import Rules
 from nanhunt.torch.lowering.arithmetic import sign
+from nanhunt.torch.lowering.context import Context
 from nanhunt.torch.lowering.reductions import norm_along
-from nanhunt.torch.lowering.rules import Op, Rules
 
 rules = Rules()
 
@@ -24,7 +25,7 @@ def _differences(first: Sym, second: Sym) -> Sym:
     return differences
 
 
-def _shares(op: Op, grad: Sym, differences: Sym, order: float, distances: Sym) -> Sym:
+def _shares(op: Context, grad: Sym, differences: Sym, order: float, distances: Sym) -> Sym:
     """What each pair adds to the gradient of its first point."""
     grad, distances = grad.widen().unsqueeze(-1), distances.widen().unsqueeze(-1)
     if order == 0:
@@ -41,25 +42,27 @@ def _shares(op: Op, grad: Sym, differences: Sym, order: float, distances: Sym) -
 
 
 @rules("_cdist_forward")
-def cdist(op: Op, first: Sym, second: Sym, order: float, mode: int | None) -> Sym:
+def cdist(op: Context, first: Sym, second: Sym, order: float, mode: int | None) -> Sym:
     return norm_along(_differences(first, second), order, [-1]).squeeze(-1)
 
 
 @rules("_cdist_backward")
-def cdist_backward(op: Op, grad: Sym, first: Sym, second: Sym, order: float, distances: Sym) -> Sym:
+def cdist_backward(
+    op: Context, grad: Sym, first: Sym, second: Sym, order: float, distances: Sym
+) -> Sym:
     shares = _shares(op, grad, _differences(first, second), order, distances)
     return c.total(shares, [-2]).squeeze(-2) if shares.size else first.full(0, op.result.shape)
 
 
 @rules("_pdist_forward")
-def pdist(op: Op, x: Sym, order: float = 2) -> Sym:
+def pdist(op: Context, x: Sym, order: float = 2) -> Sym:
     distances = cdist(op, x, x, order, None)
     pairs = p.nonzero(positions(distances, 0) < positions(distances, 1), op.result.shape[0])
     return p.gather(distances.flatten(), [pairs])
 
 
 @rules("_pdist_backward")
-def pdist_backward(op: Op, grad: Sym, x: Sym, order: float, distances: Sym) -> Sym:
+def pdist_backward(op: Context, grad: Sym, x: Sym, order: float, distances: Sym) -> Sym:
     if grad.size == 0:
         return x.full(0, x.shape)
     count = x.shape[0]

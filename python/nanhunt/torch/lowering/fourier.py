@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from nanhunt.lowering import composites as c
 from nanhunt.lowering import primitives as p
 from nanhunt.lowering.body import Sym
-from nanhunt.torch.lowering.rules import Op, Rules
+from nanhunt.lowering.rules import Rules
+from nanhunt.torch.lowering.context import Context
 
 rules = Rules()
 
@@ -25,12 +26,14 @@ def _normalised(x: Sym, count: int, normalization: int) -> Sym:
 
 
 @rules("_fft_c2c")
-def complex_to_complex(op: Op, x: Sym, dim: list[int], normalization: int, forward: bool) -> Sym:
+def complex_to_complex(
+    op: Context, x: Sym, dim: list[int], normalization: int, forward: bool
+) -> Sym:
     return _normalised(_transform(x, dim, not forward), c.count(x, dim), normalization)
 
 
 @rules("_fft_r2c")
-def real_to_complex(op: Op, x: Sym, dim: list[int], normalization: int, onesided: bool) -> Sym:
+def real_to_complex(op: Context, x: Sym, dim: list[int], normalization: int, onesided: bool) -> Sym:
     spectrum = _transform(x.to(x.dtype.complex_type), dim[-1:], inverse=False)
     if onesided:
         spectrum = spectrum.slice(dim[-1], 0, x.shape[dim[-1]] // 2 + 1)
@@ -40,7 +43,9 @@ def real_to_complex(op: Op, x: Sym, dim: list[int], normalization: int, onesided
 
 
 @rules("_fft_c2r")
-def complex_to_real(op: Op, x: Sym, dim: list[int], normalization: int, last_dim_size: int) -> Sym:
+def complex_to_real(
+    op: Context, x: Sym, dim: list[int], normalization: int, last_dim_size: int
+) -> Sym:
     axis = dim[-1]
     half = _transform(x.slice(axis, 0, last_dim_size // 2 + 1), dim[:-1], inverse=True)
     mirrored = c.conjugate(half.slice(axis, 1, (last_dim_size + 1) // 2)).reverse(axis)

@@ -7,8 +7,9 @@ from nanhunt.lowering import composites as c
 from nanhunt.lowering import primitives as p
 from nanhunt.lowering.body import BodyError, Operand, Scalar, Sym
 from nanhunt.lowering.indexing import put, put_along_axis, take, take_along_axis, unravel
+from nanhunt.lowering.rules import Rules
 from nanhunt.torch.lowering.arithmetic import truth
-from nanhunt.torch.lowering.rules import Op, Rules, as_type, at_least_1d
+from nanhunt.torch.lowering.context import Context, as_type, at_least_1d
 from nanhunt.trace.dtypes import DType
 
 rules = Rules()
@@ -26,13 +27,13 @@ _COMBINE = {
 
 
 @rules("embedding")
-def embedding(op: Op, weight: Sym, indices: Sym, *options: Any) -> Sym:
+def embedding(op: Context, weight: Sym, indices: Sym, *options: Any) -> Sym:
     return p.gather(weight, [indices])
 
 
 @rules("embedding_dense_backward")
 def embedding_backward(
-    op: Op, grad: Sym, indices: Sym, rows: int, padding_index: int, by_frequency: bool
+    op: Context, grad: Sym, indices: Sym, rows: int, padding_index: int, by_frequency: bool
 ) -> Sym:
     grad = grad.widen()
     if by_frequency:
@@ -44,32 +45,32 @@ def embedding_backward(
 
 
 @rules("index_select")
-def index_select(op: Op, x: Sym, dim: int, index: Sym) -> Sym:
+def index_select(op: Context, x: Sym, dim: int, index: Sym) -> Sym:
     taken = take(at_least_1d(x), dim, index.flatten())
     return taken if x.ndim else taken.reshape([])
 
 
 @rules("gather")
-def gather(op: Op, x: Sym, dim: int, index: Sym, sparse_grad: bool = False) -> Sym:
+def gather(op: Context, x: Sym, dim: int, index: Sym, sparse_grad: bool = False) -> Sym:
     if index.size == 0:
         return x.full(0, index.shape)
     return take_along_axis(at_least_1d(x), dim, at_least_1d(index)).reshape(index.shape)
 
 
 @rules("take")
-def take_flat(op: Op, x: Sym, index: Sym) -> Sym:
+def take_flat(op: Context, x: Sym, index: Sym) -> Sym:
     return p.gather(x.flatten(), [index], wrap=True)
 
 
 @rules("put")
-def put_flat(op: Op, x: Sym, index: Sym, source: Sym, accumulate: bool = False) -> Sym:
+def put_flat(op: Context, x: Sym, index: Sym, source: Sym, accumulate: bool = False) -> Sym:
     combine = "sum" if accumulate else "set"
     return _put_slices(x.flatten(), 0, index, source.flatten(), combine, wrap=True).reshape(x.shape)
 
 
 @rules("scatter")
 def scatter(
-    op: Op, x: Sym, dim: int, index: Sym, source: Operand, reduce: str | None = None
+    op: Context, x: Sym, dim: int, index: Sym, source: Operand, reduce: str | None = None
 ) -> Sym:
     if index.size == 0:
         return x
@@ -81,13 +82,13 @@ def scatter(
 
 
 @rules("scatter_add")
-def scatter_add(op: Op, x: Sym, dim: int, index: Sym, source: Sym) -> Sym:
+def scatter_add(op: Context, x: Sym, dim: int, index: Sym, source: Sym) -> Sym:
     return scatter(op, x, dim, index, source, "sum")
 
 
 @rules("scatter_reduce")
 def scatter_reduce(
-    op: Op, x: Sym, dim: int, index: Sym, source: Sym, reduce: str, include_self: bool = True
+    op: Context, x: Sym, dim: int, index: Sym, source: Sym, reduce: str, include_self: bool = True
 ) -> Sym:
     if not include_self:
         # For the extremes, any of the new values is a neutral start.
@@ -107,13 +108,13 @@ def _put_slices(x: Sym, dim: int, index: Sym, source: Sym, combine: str, **polic
 
 
 @rules("index_add")
-def index_add(op: Op, x: Sym, dim: int, index: Sym, source: Sym, alpha: Scalar = 1) -> Sym:
+def index_add(op: Context, x: Sym, dim: int, index: Sym, source: Sym, alpha: Scalar = 1) -> Sym:
     return _put_slices(x, dim, index, c.scaled(source, alpha), "sum")
 
 
 @rules("index_reduce")
 def index_reduce(
-    op: Op, x: Sym, dim: int, index: Sym, source: Sym, reduce: str, include_self: bool = True
+    op: Context, x: Sym, dim: int, index: Sym, source: Sym, reduce: str, include_self: bool = True
 ) -> Sym:
     source = at_least_1d(source)
     spread = index.flatten().along(dim, source.ndim).broadcast(source.shape)
@@ -121,12 +122,12 @@ def index_reduce(
 
 
 @rules("index_copy")
-def index_copy(op: Op, x: Sym, dim: int, index: Sym, source: Sym) -> Sym:
+def index_copy(op: Context, x: Sym, dim: int, index: Sym, source: Sym) -> Sym:
     return _put_slices(x, dim, index, source, "set")
 
 
 @rules("index_fill")
-def index_fill(op: Op, x: Sym, dim: int, index: Sym, value: Operand) -> Sym:
+def index_fill(op: Context, x: Sym, dim: int, index: Sym, value: Operand) -> Sym:
     return _put_slices(x, dim, index, as_type(op, value, x.dtype), "set", wrap=True)
 
 
@@ -137,7 +138,7 @@ def _is_mask(index: Sym) -> bool:
 class _Indexing:
     """`x[indices]` as a gather on leading axes, by NumPy's rules for where the axes go."""
 
-    def __init__(self, op: Op, x: Sym, indices: Sequence[Sym | None]) -> None:
+    def __init__(self, op: Context, x: Sym, indices: Sequence[Sym | None]) -> None:
         expanded: list[Sym | None] = []
         for index in indices:
             if index is not None and _is_mask(index):
@@ -160,14 +161,14 @@ def _inverse(order: Sequence[int]) -> list[int]:
 
 
 @rules("index", "_unsafe_index")
-def index(op: Op, x: Sym, indices: Sequence[Sym | None]) -> Sym:
+def index(op: Context, x: Sym, indices: Sequence[Sym | None]) -> Sym:
     indexing = _Indexing(op, x, indices)
     return indexing.gathered.permute(indexing.result_order)
 
 
 @rules("index_put", "_index_put_impl", "_unsafe_index_put")
 def index_put(
-    op: Op,
+    op: Context,
     x: Sym,
     indices: Sequence[Sym | None],
     values: Sym,
@@ -190,13 +191,13 @@ def index_put(
 
 
 @rules("nonzero")
-def nonzero(op: Op, x: Sym) -> Sym:
+def nonzero(op: Context, x: Sym) -> Sym:
     flat = p.nonzero(truth(x), op.result.shape[0])
     return p.concat([coordinate.unsqueeze(1) for coordinate in unravel(flat, x.shape)], 1)
 
 
 @rules("nonzero_static")
-def nonzero_static(op: Op, x: Sym, size: int, fill_value: int = -1) -> Sym:
+def nonzero_static(op: Context, x: Sym, size: int, fill_value: int = -1) -> Sym:
     flat = op.body.constant(-1, DType.INT64, [size])
     if size == 0 or x.size == 0 or x.ndim == 0:
         return flat.full(fill_value, op.result.shape)
@@ -207,14 +208,14 @@ def nonzero_static(op: Op, x: Sym, size: int, fill_value: int = -1) -> Sym:
 
 
 @rules("masked_select")
-def masked_select(op: Op, x: Sym, mask: Sym) -> Sym:
+def masked_select(op: Context, x: Sym, mask: Sym) -> Sym:
     shape = p.select(mask, x, x).shape
     places = p.nonzero(mask.broadcast(shape), op.result.shape[0])
     return p.gather(x.broadcast(shape).flatten(), [places])
 
 
 @rules("masked_scatter")
-def masked_scatter(op: Op, x: Sym, mask: Sym, source: Sym) -> Sym:
+def masked_scatter(op: Context, x: Sym, mask: Sym, source: Sym) -> Sym:
     if source.size == 0:
         return x
     shape = p.select(mask, x, x).shape
@@ -223,21 +224,21 @@ def masked_scatter(op: Op, x: Sym, mask: Sym, source: Sym) -> Sym:
 
 
 @rules("masked_scatter_backward")
-def masked_scatter_backward(op: Op, grad: Sym, mask: Sym, sizes: Sequence[int]) -> Sym:
+def masked_scatter_backward(op: Context, grad: Sym, mask: Sym, sizes: Sequence[int]) -> Sym:
     zeros, mask = grad.full(0, sizes).flatten(), mask.broadcast(grad.shape).flatten()
     places = p.select(mask, p.scan(mask.to(DType.INT64), "sum", 0) - 1, zeros.size)
     return p.scatter(zeros, grad.flatten(), [places], "set", out_of_range="drop").reshape(sizes)
 
 
 @rules("bincount")
-def bincount(op: Op, x: Sym, weights: Sym | None = None, minlength: int = 0) -> Sym:
+def bincount(op: Context, x: Sym, weights: Sym | None = None, minlength: int = 0) -> Sym:
     dtype, shape = op.result
     updates = as_type(op, 1 if weights is None else weights, dtype)
     return p.scatter(op.body.constant(0, dtype, shape), updates, [x], "sum")
 
 
 @rules("repeat_interleave")
-def repeat_interleave(op: Op, repeats: Sym, output_size: int | None = None) -> Sym:
+def repeat_interleave(op: Context, repeats: Sym, output_size: int | None = None) -> Sym:
     dtype, (size,) = op.result
     ends = p.scan(repeats, "sum", 0)
     marks = p.scatter(repeats.full(0, [size]), 1, [ends], "sum", out_of_range="drop")
@@ -245,7 +246,7 @@ def repeat_interleave(op: Op, repeats: Sym, output_size: int | None = None) -> S
 
 
 @rules("histc")
-def histc(op: Op, x: Sym, bins: int = 100, min: float = 0, max: float = 0) -> Sym:
+def histc(op: Context, x: Sym, bins: int = 100, min: float = 0, max: float = 0) -> Sym:
     if not min < max:
         raise BodyError("the range is that of the data")
     x = x.flatten().widen() if x.dtype.is_float else x.flatten().to(DType.FLOAT64)

@@ -1,16 +1,17 @@
 """Cholesky and LU factorisations, and the solves, inverses and determinants built on them."""
 
+from collections.abc import Sequence
 from functools import cache
 
-import numpy as np
 import torch
 
 from nanhunt.lowering import composites as c
 from nanhunt.lowering import matrices as m
 from nanhunt.lowering import primitives as p
 from nanhunt.lowering.body import BodyError, Sym
-from nanhunt.lowering.indexing import positions
-from nanhunt.torch.lowering.rules import Op, Rules
+from nanhunt.lowering.indexing import positions, take_along_axis
+from nanhunt.lowering.rules import Rules
+from nanhunt.torch.lowering.context import Context
 from nanhunt.trace.dtypes import DType
 
 rules = Rules()
@@ -19,11 +20,6 @@ rules = Rules()
 DEPEND_ON_LAYOUT = frozenset(
     {"_linalg_det", "_linalg_slogdet", "_linalg_solve_ex", "linalg_inv_ex"}
 )
-
-
-def _same_batch(a: Sym, b: Sym) -> tuple[Sym, Sym]:
-    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    return m.with_batch(a, batch), m.with_batch(b, batch)
 
 
 def _status(failed: Sym, check_errors: bool) -> Sym:
@@ -37,14 +33,14 @@ def _status(failed: Sym, check_errors: bool) -> Sym:
 
 
 @rules("_linalg_check_errors")
-def check_status(op: Op, status: Sym, api_name: str, *, is_matrix: bool) -> list[Sym]:
+def check_status(op: Context, status: Sym, api_name: str, *, is_matrix: bool) -> list[Sym]:
     p.check(p.eq(status, 0), f"{api_name}: the matrix is singular or not positive definite")
     return []
 
 
 @rules("linalg_cholesky_ex")
 def cholesky_ex(
-    op: Op, a: Sym, *, upper: bool = False, check_errors: bool = False
+    op: Context, a: Sym, *, upper: bool = False, check_errors: bool = False
 ) -> tuple[Sym, Sym]:
     a = a.transposed() if upper else a
     factor = m.cholesky(a)
@@ -61,28 +57,28 @@ def cholesky_ex(
 
 
 @rules("cholesky")
-def cholesky(op: Op, a: Sym, upper: bool = False) -> Sym:
+def cholesky(op: Context, a: Sym, upper: bool = False) -> Sym:
     return cholesky_ex(op, a, upper=upper, check_errors=True)[0]
 
 
 @rules("cholesky_solve", "_cholesky_solve_helper")
-def cholesky_solve(op: Op, b: Sym, factor: Sym, upper: bool = False) -> Sym:
-    lower, b = _same_batch(m.adjoint(factor) if upper else factor, b)
+def cholesky_solve(op: Context, b: Sym, factor: Sym, upper: bool = False) -> Sym:
+    lower, b = m.same_batch(m.adjoint(factor) if upper else factor, b)
     halfway = m.triangular_solve(lower, b, upper=False)
     return m.triangular_solve(m.adjoint(lower), halfway, upper=True)
 
 
 @rules("cholesky_inverse")
-def cholesky_inverse(op: Op, factor: Sym, upper: bool = False) -> Sym:
+def cholesky_inverse(op: Context, factor: Sym, upper: bool = False) -> Sym:
     _status(p.eq(m.diagonal(factor), 0), check_errors=True)
     return cholesky_solve(op, m.identity(op.body, factor.shape[-1], factor.dtype), factor, upper)
 
 
 @rules("linalg_solve_triangular")
 def solve_triangular(
-    op: Op, a: Sym, b: Sym, *, upper: bool, left: bool = True, unitriangular: bool = False
+    op: Context, a: Sym, b: Sym, *, upper: bool, left: bool = True, unitriangular: bool = False
 ) -> Sym:
-    a, b = _same_batch(a, b.to(a.dtype))
+    a, b = m.same_batch(a, b.to(a.dtype))
     if left:
         return m.triangular_solve(a, b, upper, unitriangular)
     return m.triangular_solve(a.transposed(), b.transposed(), not upper, unitriangular).transposed()
@@ -90,9 +86,14 @@ def solve_triangular(
 
 @rules("triangular_solve")
 def triangular_solve(
-    op: Op, b: Sym, a: Sym, upper: bool = True, transpose: bool = False, unitriangular: bool = False
+    op: Context,
+    b: Sym,
+    a: Sym,
+    upper: bool = True,
+    transpose: bool = False,
+    unitriangular: bool = False,
 ) -> tuple[Sym, Sym]:
-    a, b = _same_batch(a, b)
+    a, b = m.same_batch(a, b)
     system = a.transposed() if transpose else a
     return m.triangular_solve(system, b, upper != transpose, unitriangular), a
 
@@ -107,7 +108,7 @@ def _zero_based(pivots: Sym) -> Sym:
 
 @rules("linalg_lu_factor_ex")
 def lu_factor_ex(
-    op: Op, a: Sym, *, pivot: bool = True, check_errors: bool = False
+    op: Context, a: Sym, *, pivot: bool = True, check_errors: bool = False
 ) -> tuple[Sym, Sym, Sym]:
     if not pivot:
         raise BodyError("the primitive always pivots")
@@ -117,7 +118,7 @@ def lu_factor_ex(
 
 @rules("lu_unpack")
 def lu_unpack(
-    op: Op, factors: Sym, pivots: Sym, unpack_data: bool = True, unpack_pivots: bool = True
+    op: Context, factors: Sym, pivots: Sym, unpack_data: bool = True, unpack_pivots: bool = True
 ) -> tuple[Sym, Sym, Sym]:
     rows, count = factors.shape[-2], min(factors.shape[-2:])
     swaps = lower = upper = factors.full(0, [0])
@@ -133,16 +134,16 @@ def lu_unpack(
 
 
 @rules("linalg_lu")
-def lu(op: Op, a: Sym, *, pivot: bool = True) -> tuple[Sym, Sym, Sym]:
+def lu(op: Context, a: Sym, *, pivot: bool = True) -> tuple[Sym, Sym, Sym]:
     factors, pivots, _ = lu_factor_ex(op, a, pivot=pivot)
     return lu_unpack(op, factors, pivots)
 
 
 @rules("linalg_lu_solve")
 def lu_solve(
-    op: Op, factors: Sym, pivots: Sym, b: Sym, *, left: bool = True, adjoint: bool = False
+    op: Context, factors: Sym, pivots: Sym, b: Sym, *, left: bool = True, adjoint: bool = False
 ) -> Sym:
-    factors, b = _same_batch(c.conjugate(factors) if adjoint else factors, b)
+    factors, b = m.same_batch(c.conjugate(factors) if adjoint else factors, b)
     pivots = _zero_based(pivots).broadcast(factors.shape[:-1])
     if left:
         return m.lu_solve(factors, pivots, b, transposed=adjoint)
@@ -150,7 +151,7 @@ def lu_solve(
 
 
 @rules("linalg_inv_ex")
-def inv_ex(op: Op, a: Sym, *, check_errors: bool = False) -> tuple[Sym, Sym]:
+def inv_ex(op: Context, a: Sym, *, check_errors: bool = False) -> tuple[Sym, Sym]:
     """PyTorch solves for the identity."""
     identity = m.identity(op.body, a.shape[-1], a.dtype).broadcast(a.shape)
     inverse, _, _, status = solve_ex(op, a, identity, check_errors=check_errors)
@@ -166,13 +167,13 @@ def _prefers_transpose(name: str) -> bool:
     return bool(factors[1, 0] != 0)
 
 
-def _takes_transpose(op: Op, name: str, a: Sym) -> bool:
+def _takes_transpose(op: Context, name: str, a: Sym) -> bool:
     return op.is_contiguous and not a.dtype.is_complex and _prefers_transpose(name)
 
 
 @rules("_linalg_solve_ex")
 def solve_ex(
-    op: Op, a: Sym, b: Sym, *, left: bool = True, check_errors: bool = False
+    op: Context, a: Sym, b: Sym, *, left: bool = True, check_errors: bool = False
 ) -> tuple[Sym, Sym, Sym, Sym]:
     transposed = _takes_transpose(op, "_linalg_solve_ex", a)
     system = a.transposed() if transposed else a
@@ -188,16 +189,106 @@ def _signed_product(values: Sym, pivots: Sym) -> Sym:
 
 
 @rules("_linalg_det")
-def det(op: Op, a: Sym) -> tuple[Sym, Sym, Sym]:
+def det(op: Context, a: Sym) -> tuple[Sym, Sym, Sym]:
     factors, pivots = m.lu(a.transposed() if _takes_transpose(op, "_linalg_det", a) else a)
     return _signed_product(m.diagonal(factors), pivots), factors, _one_based(pivots)
 
 
 @rules("_linalg_slogdet")
-def slogdet(op: Op, a: Sym) -> tuple[Sym, Sym, Sym, Sym]:
+def slogdet(op: Context, a: Sym) -> tuple[Sym, Sym, Sym, Sym]:
     factors, pivots = m.lu(a.transposed() if _takes_transpose(op, "_linalg_slogdet", a) else a)
     values = m.diagonal(factors)
     sizes = abs(values)
     signs = values / sizes.to(a.dtype) if a.dtype.is_complex else p.sign(values)
     sign = _signed_product(p.select(sizes > 0, signs, 0), pivots)
     return sign, c.total(p.log(sizes), [-1]).squeeze(-1), factors, _one_based(pivots)
+
+
+# Which result holds the vectors, and which the values.
+SIGNED_RESULTS = {"_linalg_eigh": (1, 0), "_linalg_svd": (0, 1)}
+
+
+def chosen_signs(name: str, results: Sequence[torch.Tensor | None]) -> list[torch.Tensor]:
+    """The row and the phase of each vector's largest entry; nothing for other operators."""
+    if name not in SIGNED_RESULTS:
+        return []
+    vectors, values = (results[position] for position in SIGNED_RESULTS[name])
+    if vectors is None or values is None or vectors.numel() == 0 or values.numel() == 0:
+        return []
+    vectors = vectors.detach()[..., : values.shape[-1]]
+    rows = vectors.abs().argmax(-2, keepdim=True)
+    phases = vectors.gather(-2, rows).sgn()
+    return [rows, torch.where(phases.abs() > 0, phases, 1)]
+
+
+def _turned_like_torch(op: Context, *bases: Sym) -> list[Sym]:
+    """Turns the leading columns of all the bases by what makes those of the first match."""
+    if not op.draws:
+        return list(bases)
+    rows, phases = op.draws
+    own = take_along_axis(bases[0], -2, rows)
+    turns = phases * c.conjugate(own) / abs(own).to(own.dtype)
+    turns = p.select(abs(own) > 0, turns, 1)
+    return [basis * p.pad(turns, 1, [0], [basis.shape[-1] - turns.shape[-1]]) for basis in bases]
+
+
+def _check_if_raised(op: Context, a: Sym) -> None:
+    """Whether NaN and Inf make the library fail depends on the device and on where they are."""
+    if not op.results:
+        p.check(p.is_finite(abs(a)), "the matrix holds NaN or Inf, so its factorisation failed")
+
+
+@rules("_linalg_eigh")
+def eigh(op: Context, a: Sym, triangle: str = "L", compute_v: bool = True) -> tuple[Sym, Sym]:
+    _check_if_raised(op, a)
+    values, vectors = m.eigh(m.adjoint(a) if triangle.upper() == "U" else a)
+    return values, _turned_like_torch(op, vectors)[0] if compute_v else a.full(0, [0])
+
+
+@rules("_linalg_svd")
+def svd(
+    op: Context,
+    a: Sym,
+    full_matrices: bool = False,
+    compute_uv: bool = True,
+    *,
+    driver: str | None = None,
+) -> tuple[Sym, Sym, Sym]:
+    _check_if_raised(op, a)
+    u, values, v = m.svd(a, full_matrices and compute_uv)
+    if not compute_uv:
+        return a.full(0, [0]), values, a.full(0, [0])
+    u, v = _turned_like_torch(op, u, v)
+    return u, values, m.adjoint(v)
+
+
+@rules("linalg_qr")
+def qr(op: Context, a: Sym, mode: str = "reduced") -> tuple[Sym, Sym]:
+    q, r = m.qr(a, full=mode == "complete")
+    return a.full(0, [0]) if mode == "r" else q, r
+
+
+@rules("linalg_pinv")
+def pinv(
+    op: Context,
+    a: Sym,
+    *,
+    atol: Sym | None = None,
+    rtol: Sym | None = None,
+    hermitian: bool = False,
+) -> Sym:
+    _check_if_raised(op, a)
+    if hermitian:
+        values, u = m.eigh(a)
+        v = u
+    else:
+        u, values, v = m.svd(a, full=False)
+    absolute = values.full(0) if atol is None else atol.to(values.dtype).unsqueeze(-1)
+    if rtol is None:
+        epsilon = 2.0**-23 if values.dtype is DType.FLOAT32 else 2.0**-52
+        relative = p.select(absolute > 0, 0, values.full(epsilon * max(a.shape[-2:])))
+    else:
+        relative = rtol.to(values.dtype).unsqueeze(-1)
+    cutoff = p.maximum(absolute, relative * p.reduce(abs(values), "max", [-1]))
+    inverses = p.select(abs(values) > cutoff, 1 / values, 0).to(a.dtype)
+    return p.dot(v * inverses.unsqueeze(-2), m.adjoint(u))

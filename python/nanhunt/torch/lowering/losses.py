@@ -4,8 +4,9 @@ from nanhunt.lowering import composites as c
 from nanhunt.lowering import primitives as p
 from nanhunt.lowering.body import Sym
 from nanhunt.lowering.indexing import positions, take_along_axis
+from nanhunt.lowering.rules import Rules
 from nanhunt.torch.lowering.activations import log_sigmoid
-from nanhunt.torch.lowering.rules import Op, Rules, at_least_1d, promote
+from nanhunt.torch.lowering.context import Context, at_least_1d, promote
 
 rules = Rules()
 
@@ -41,7 +42,7 @@ class _Labels:
 
 @rules("nll_loss_forward", "nll_loss2d_forward")
 def nll_loss(
-    op: Op, scores: Sym, target: Sym, weight: Sym | None, reduction: int, ignore_index: int
+    op: Context, scores: Sym, target: Sym, weight: Sym | None, reduction: int, ignore_index: int
 ) -> tuple[Sym, Sym]:
     labels = _Labels(scores, target, weight, ignore_index)
     picked = take_along_axis(scores, labels.axis, labels.classes, labels=True).widen()
@@ -58,7 +59,7 @@ def nll_loss(
 
 @rules("nll_loss_backward", "nll_loss2d_backward")
 def nll_loss_backward(
-    op: Op,
+    op: Context,
     grad: Sym,
     scores: Sym,
     target: Sym,
@@ -78,7 +79,7 @@ def nll_loss_backward(
 
 
 @rules("mse_loss")
-def mse_loss(op: Op, x: Sym, target: Sym, reduction: int = _MEAN) -> Sym:
+def mse_loss(op: Context, x: Sym, target: Sym, reduction: int = _MEAN) -> Sym:
     x, target = promote(op, x, target)
     # The kernel stores the squares in the result's type before it adds them up.
     squares = ((x - target) * (x - target)).to(op.result.dtype)
@@ -86,14 +87,16 @@ def mse_loss(op: Op, x: Sym, target: Sym, reduction: int = _MEAN) -> Sym:
 
 
 @rules("mse_loss_backward")
-def mse_loss_backward(op: Op, grad: Sym, x: Sym, target: Sym, reduction: int) -> Sym:
+def mse_loss_backward(op: Context, grad: Sym, x: Sym, target: Sym, reduction: int) -> Sym:
     grad, x, target = promote(op, grad, x, target)
     slope = 2 / max(x.size, 1) if reduction == _MEAN else 2
     return (slope * (x - target) * grad).to(op.result.dtype)
 
 
 @rules("smooth_l1_loss")
-def smooth_l1_loss(op: Op, x: Sym, target: Sym, reduction: int = _MEAN, beta: float = 1) -> Sym:
+def smooth_l1_loss(
+    op: Context, x: Sym, target: Sym, reduction: int = _MEAN, beta: float = 1
+) -> Sym:
     x, target = promote(op, x, target)
     size = abs(x - target)
     return _reduced(p.select(size < beta, 0.5 * size * size / beta, size - 0.5 * beta), reduction)
@@ -101,7 +104,7 @@ def smooth_l1_loss(op: Op, x: Sym, target: Sym, reduction: int = _MEAN, beta: fl
 
 @rules("smooth_l1_loss_backward")
 def smooth_l1_loss_backward(
-    op: Op, grad: Sym, x: Sym, target: Sym, reduction: int, beta: float
+    op: Context, grad: Sym, x: Sym, target: Sym, reduction: int, beta: float
 ) -> Sym:
     grad, x, target = promote(op, grad, x, target)
     error = x - target
@@ -110,7 +113,7 @@ def smooth_l1_loss_backward(
 
 
 @rules("huber_loss")
-def huber_loss(op: Op, x: Sym, target: Sym, reduction: int = _MEAN, delta: float = 1) -> Sym:
+def huber_loss(op: Context, x: Sym, target: Sym, reduction: int = _MEAN, delta: float = 1) -> Sym:
     x, target = promote(op, x, target)
     size = abs(x - target)
     losses = p.select(size < delta, 0.5 * size * size, delta * (size - 0.5 * delta))
@@ -119,7 +122,7 @@ def huber_loss(op: Op, x: Sym, target: Sym, reduction: int = _MEAN, delta: float
 
 @rules("huber_loss_backward")
 def huber_loss_backward(
-    op: Op, grad: Sym, x: Sym, target: Sym, reduction: int, delta: float
+    op: Context, grad: Sym, x: Sym, target: Sym, reduction: int, delta: float
 ) -> Sym:
     grad, x, target = promote(op, grad, x, target)
     return c.clamp(x - target, -delta, delta) * _spread(grad, x, reduction)
@@ -131,7 +134,7 @@ def _weighted(x: Sym, weight: Sym | None) -> Sym:
 
 @rules("binary_cross_entropy")
 def binary_cross_entropy(
-    op: Op, x: Sym, target: Sym, weight: Sym | None = None, reduction: int = _MEAN
+    op: Context, x: Sym, target: Sym, weight: Sym | None = None, reduction: int = _MEAN
 ) -> Sym:
     x, target = promote(op, x, target)
     p.check((x >= 0) & (x <= 1), "all elements of input should be between 0 and 1")
@@ -142,7 +145,7 @@ def binary_cross_entropy(
 
 @rules("binary_cross_entropy_backward")
 def binary_cross_entropy_backward(
-    op: Op, grad: Sym, x: Sym, target: Sym, weight: Sym | None = None, reduction: int = _MEAN
+    op: Context, grad: Sym, x: Sym, target: Sym, weight: Sym | None = None, reduction: int = _MEAN
 ) -> Sym:
     # Not widened: in float16 the kernel's own epsilon is 0.
     grad_x = grad * (x - target) / p.maximum((1 - x) * x, 1e-12)
@@ -151,7 +154,7 @@ def binary_cross_entropy_backward(
 
 @rules("binary_cross_entropy_with_logits")
 def binary_cross_entropy_with_logits(
-    op: Op,
+    op: Context,
     x: Sym,
     target: Sym,
     weight: Sym | None = None,
@@ -167,20 +170,20 @@ def binary_cross_entropy_with_logits(
 
 
 @rules("soft_margin_loss")
-def soft_margin_loss(op: Op, x: Sym, target: Sym, reduction: int = _MEAN) -> Sym:
+def soft_margin_loss(op: Context, x: Sym, target: Sym, reduction: int = _MEAN) -> Sym:
     # The kernel and its gradient's are sequences of ops, each of which rounds.
     return _reduced(p.log1p(p.exp(-x * target.to(x.dtype))).widen(), reduction)
 
 
 @rules("soft_margin_loss_backward")
-def soft_margin_loss_backward(op: Op, grad: Sym, x: Sym, target: Sym, reduction: int) -> Sym:
+def soft_margin_loss_backward(op: Context, grad: Sym, x: Sym, target: Sym, reduction: int) -> Sym:
     target = target.to(x.dtype)
     odds = p.exp(-target * x)
     return _spread((-target * odds).widen(), x, reduction).to(x.dtype) / (odds + 1) * grad
 
 
 @rules("one_hot")
-def one_hot(op: Op, labels: Sym, classes: int = -1) -> Sym:
+def one_hot(op: Context, labels: Sym, classes: int = -1) -> Sym:
     numbers = op.body.iota(op.result.shape[-1] if op.results else max(classes, 1))
     checked = p.gather(numbers, [labels], labels=True)
     return p.eq(checked.unsqueeze(-1), numbers).to(labels.dtype)
@@ -203,7 +206,7 @@ class _Margins:
 
 @rules("multi_margin_loss")
 def multi_margin_loss(
-    op: Op,
+    op: Context,
     scores: Sym,
     target: Sym,
     power: int = 1,
@@ -219,7 +222,7 @@ def multi_margin_loss(
 
 @rules("multi_margin_loss_backward")
 def multi_margin_loss_backward(
-    op: Op,
+    op: Context,
     grad: Sym,
     scores: Sym,
     target: Sym,

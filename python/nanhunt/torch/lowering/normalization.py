@@ -6,7 +6,8 @@ from typing import Any
 from nanhunt.lowering import composites as c
 from nanhunt.lowering import primitives as p
 from nanhunt.lowering.body import Sym
-from nanhunt.torch.lowering.rules import Op, Rules
+from nanhunt.lowering.rules import Rules
+from nanhunt.torch.lowering.context import Context
 from nanhunt.trace.layout import Shape
 
 rules = Rules()
@@ -29,7 +30,7 @@ def _input_gradient(grad: Sym, normalized: Sym, rstd: Sym, axes: Sequence[int]) 
 
 @rules("native_layer_norm")
 def layer_norm(
-    op: Op, x: Sym, shape: Sequence[int], weight: Sym | None, bias: Sym | None, eps: float
+    op: Context, x: Sym, shape: Sequence[int], weight: Sym | None, bias: Sym | None, eps: float
 ) -> tuple[Sym, Sym, Sym]:
     x = x.widen()
     mean, rstd = _statistics(x, range(-len(shape), 0), eps)
@@ -41,7 +42,7 @@ def layer_norm(
 
 @rules("native_layer_norm_backward")
 def layer_norm_backward(
-    op: Op,
+    op: Context,
     grad: Sym,
     x: Sym,
     shape: Sequence[int],
@@ -64,7 +65,7 @@ def layer_norm_backward(
 
 @rules("native_group_norm")
 def group_norm(
-    op: Op,
+    op: Context,
     x: Sym,
     weight: Sym | None,
     bias: Sym | None,
@@ -82,7 +83,7 @@ def group_norm(
 
 @rules("native_group_norm_backward")
 def group_norm_backward(
-    op: Op,
+    op: Context,
     grad: Sym,
     x: Sym,
     mean: Sym,
@@ -118,7 +119,7 @@ def _running_statistics(x: Sym, mean: Sym | None, var: Sym | None, eps: float) -
 
 @rules("native_batch_norm", "_native_batch_norm_legit", "cudnn_batch_norm")
 def batch_norm(
-    op: Op,
+    op: Context,
     x: Sym,
     weight: Sym | None,
     bias: Sym | None,
@@ -150,7 +151,7 @@ def batch_norm(
 
 @rules("native_batch_norm_backward")
 def batch_norm_backward(
-    op: Op,
+    op: Context,
     grad: Sym,
     x: Sym,
     weight: Sym | None,
@@ -182,21 +183,21 @@ def batch_norm_backward(
 
 @rules("cudnn_batch_norm_backward")
 def cudnn_batch_norm_backward(
-    op: Op, x: Sym, grad: Sym, weight: Sym, *others: Sym
+    op: Context, x: Sym, grad: Sym, weight: Sym, *others: Sym
 ) -> tuple[Sym, Sym, Sym]:
     _, _, saved_mean, saved_rstd, _, _ = others
     return batch_norm_backward(op, grad, x, weight, None, None, saved_mean, saved_rstd, True, 0, ())
 
 
 @rules("batch_norm_stats")
-def rank_statistics(op: Op, x: Sym, eps: float) -> list[Sym]:
+def rank_statistics(op: Context, x: Sym, eps: float) -> list[Sym]:
     """This and the next four are the parts of `SyncBatchNorm`, between its collectives."""
     return [each.flatten() for each in _statistics(x.widen(), [0, *range(2, x.ndim)], eps)]
 
 
 @rules("batch_norm_gather_stats_with_counts")
 def joint_statistics(
-    op: Op,
+    op: Context,
     x: Sym,
     means: Sym,
     rstds: Sym,
@@ -222,7 +223,7 @@ def joint_statistics(
 
 @rules("batch_norm_elemt")
 def normalize(
-    op: Op, x: Sym, weight: Sym | None, bias: Sym | None, mean: Sym, rstd: Sym, eps: float
+    op: Context, x: Sym, weight: Sym | None, bias: Sym | None, mean: Sym, rstd: Sym, eps: float
 ) -> Sym:
     shape = _channel_shape(x)
     normalized = (x.widen() - mean.widen().reshape(shape)) * rstd.widen().reshape(shape)
@@ -230,7 +231,9 @@ def normalize(
 
 
 @rules("batch_norm_backward_reduce")
-def rank_gradient_sums(op: Op, grad: Sym, x: Sym, mean: Sym, rstd: Sym, *others: Any) -> list[Sym]:
+def rank_gradient_sums(
+    op: Context, grad: Sym, x: Sym, mean: Sym, rstd: Sym, *others: Any
+) -> list[Sym]:
     grad, axes = grad.widen(), [0, *range(2, x.ndim)]
     total = c.total(grad, axes).flatten()
     overlap = c.total((x.widen() - mean.widen().along(1, x.ndim)) * grad, axes).flatten()
@@ -239,7 +242,7 @@ def rank_gradient_sums(op: Op, grad: Sym, x: Sym, mean: Sym, rstd: Sym, *others:
 
 @rules("batch_norm_backward_elemt")
 def joint_input_gradient(
-    op: Op,
+    op: Context,
     grad: Sym,
     x: Sym,
     mean: Sym,
@@ -258,7 +261,7 @@ def joint_input_gradient(
 
 @rules("_weight_norm_interface_backward")
 def weight_norm_backward(
-    op: Op, grad: Sym, direction: Sym, gain: Sym, norms: Sym, dim: int
+    op: Context, grad: Sym, direction: Sym, gain: Sym, norms: Sym, dim: int
 ) -> tuple[Sym, Sym]:
     grad, direction = grad.widen(), direction.widen()
     norms = norms.widen().along(dim, grad.ndim)

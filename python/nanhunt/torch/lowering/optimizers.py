@@ -6,17 +6,18 @@ from functools import partial
 from nanhunt.lowering import composites as c
 from nanhunt.lowering import primitives as p
 from nanhunt.lowering.body import Operand, Sym
-from nanhunt.torch.lowering.rules import Op, Rules, as_type
+from nanhunt.lowering.rules import Rules
+from nanhunt.torch.lowering.context import Context, as_type
 from nanhunt.trace.dtypes import DType
 
 rules = Rules()
 
 
-def _scalar(op: Op, value: Operand, dtype: DType) -> Sym:
+def _scalar(op: Context, value: Operand, dtype: DType) -> Sym:
     return as_type(op, value, dtype).reshape([])
 
 
-def _unscaled(op: Op, grad: Sym, scale: Sym | None) -> Sym:
+def _unscaled(op: Context, grad: Sym, scale: Sym | None) -> Sym:
     grad = grad.widen()
     return grad if scale is None else grad / _scalar(op, scale, grad.dtype)
 
@@ -37,7 +38,7 @@ def _unless_skipped(
 
 def _fused_adam(
     decoupled: bool,
-    op: Op,
+    op: Context,
     parameter: Sym,
     gradient: Sym,
     average: Sym,
@@ -80,7 +81,7 @@ rules.update(_fused_adam=partial(_fused_adam, False), _fused_adamw=partial(_fuse
 
 @rules("_fused_sgd")
 def fused_sgd(
-    op: Op,
+    op: Context,
     parameter: Sym,
     gradient: Sym,
     velocity: Sym | None,
@@ -110,7 +111,7 @@ def fused_sgd(
 
 @rules("_fused_adagrad")
 def fused_adagrad(
-    op: Op,
+    op: Context,
     parameter: Sym,
     gradient: Sym,
     squares: Sym,
@@ -137,7 +138,9 @@ def fused_adagrad(
 
 
 @rules("_amp_foreach_non_finite_check_and_unscale")
-def check_and_unscale(op: Op, grad: Sym, found_inf: Sym, inverse_scale: Sym) -> tuple[Sym, Sym]:
+def check_and_unscale(
+    op: Context, grad: Sym, found_inf: Sym, inverse_scale: Sym
+) -> tuple[Sym, Sym]:
     grad = grad.widen()
     all_finite = p.reduce(p.is_finite(grad), "min", range(grad.ndim)).reshape([])
     return grad * _scalar(op, inverse_scale, grad.dtype), p.select(all_finite, found_inf, 1)
@@ -145,7 +148,13 @@ def check_and_unscale(op: Op, grad: Sym, found_inf: Sym, inverse_scale: Sym) -> 
 
 @rules("_amp_update_scale")
 def update_scale(
-    op: Op, scale: Sym, streak: Sym, found_inf: Sym, growth: float, backoff: float, interval: int
+    op: Context,
+    scale: Sym,
+    streak: Sym,
+    found_inf: Sym,
+    growth: float,
+    backoff: float,
+    interval: int,
 ) -> tuple[Sym, Sym]:
     overflowed = p.ne(found_inf, 0).reshape([])
     is_due = p.eq(streak + 1, interval)

@@ -3,38 +3,42 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from nanhunt.lowering import composites as c
 from nanhunt.lowering import primitives as p
 from nanhunt.lowering.body import BodyError, Scalar, Sym
-from nanhunt.torch.lowering.rules import Op, Rules, per_axis
+from nanhunt.lowering.rules import Rules
+from nanhunt.torch.core.operators import OperatorInfo
+from nanhunt.torch.lowering.context import Context, per_axis
 from nanhunt.trace.dtypes import DType
 
 rules = Rules()
 
 
 @rules("mm", "bmm")
-def matmul(op: Op, left: Sym, right: Sym, out_dtype: Any = None) -> Sym:
+def matmul(op: Context, left: Sym, right: Sym, out_dtype: Any = None) -> Sym:
     return p.dot(left, right) if out_dtype is None else p.dot(left.widen(), right.widen())
 
 
 @rules("mv")
-def mv(op: Op, matrix: Sym, vector: Sym) -> Sym:
+def mv(op: Context, matrix: Sym, vector: Sym) -> Sym:
     return p.dot(matrix, vector.unsqueeze(1)).squeeze(1)
 
 
 @rules("dot")
-def dot(op: Op, left: Sym, right: Sym) -> Sym:
+def dot(op: Context, left: Sym, right: Sym) -> Sym:
     return p.dot(left.unsqueeze(0), right.unsqueeze(1)).reshape([])
 
 
 @rules("vdot")
-def vdot(op: Op, left: Sym, right: Sym) -> Sym:
+def vdot(op: Context, left: Sym, right: Sym) -> Sym:
     return dot(op, c.conjugate(left), right)
 
 
-def _plus_bias(product: Callable[[Op, Sym, Sym], Sym]) -> Callable[..., Sym]:
+def _plus_bias(product: Callable[[Context, Sym, Sym], Sym]) -> Callable[..., Sym]:
     def rule(
-        op: Op,
+        op: Context,
         bias: Sym,
         left: Sym,
         right: Sym,
@@ -78,7 +82,7 @@ def _trim_output_padding(geometry: dict[str, Any], output_padding: Sequence[int]
 
 @rules("convolution", "_convolution")
 def convolution(
-    op: Op,
+    op: Context,
     x: Sym,
     weight: Sym,
     bias: Sym | None,
@@ -107,7 +111,7 @@ def convolution(
 
 @rules("convolution_backward")
 def convolution_backward(
-    op: Op,
+    op: Context,
     grad: Sym,
     x: Sym,
     weight: Sym,
@@ -134,7 +138,7 @@ def convolution_backward(
 
 @rules("_grouped_mm")
 def grouped_mm(
-    op: Op,
+    op: Context,
     left: Sym,
     right: Sym,
     offs: Sym | None = None,
@@ -185,3 +189,21 @@ def _tiles(ends: Sym, size: int) -> tuple[Sym, Sym]:
     first = p.gather(starts - (after - needed) * height, [groups]) + tiles * height
     rows = first.unsqueeze(1) + body.iota(height)
     return groups, p.select(rows < p.gather(ends, [groups]).unsqueeze(1), rows, size)
+
+
+def is_product(info: OperatorInfo) -> bool:
+    return info.base_name in rules
+
+
+def may_use_tf32(info: OperatorInfo, args: Sequence[Any]) -> bool:
+    """Whether PyTorch's settings let this call's kernel round its float32 factors."""
+    if not is_product(info) or not args[0].is_cuda:
+        return False
+    if args[0].dtype is not torch.float32:
+        return False
+    older = newer = torch.backends.cuda.matmul
+    if "convolution" in info.base_name:
+        older, newer = torch.backends.cudnn, getattr(torch.backends.cudnn, "conv", None)
+    # From PyTorch 2.9 on, reading the older flag raises once the newer one has been set.
+    precision = getattr(newer, "fp32_precision", None)
+    return bool(older.allow_tf32) if precision is None else precision == "tf32"

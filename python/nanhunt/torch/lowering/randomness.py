@@ -8,11 +8,12 @@ import torch
 from nanhunt.lowering import composites as c
 from nanhunt.lowering import primitives as p
 from nanhunt.lowering.body import BodyError, Operand, Sym
+from nanhunt.lowering.rules import Rules
 from nanhunt.torch.core import tensors
 from nanhunt.torch.core.operators import OperatorInfo
-from nanhunt.torch.lowering.ordering import BREAKING_TIES, chosen_positions
-from nanhunt.torch.lowering.rules import Op, Rules
-from nanhunt.torch.lowering.spectral import SIGNED_RESULTS, chosen_signs
+from nanhunt.torch.lowering.context import Context
+from nanhunt.torch.lowering.linalg import SIGNED_RESULTS, chosen_signs
+from nanhunt.torch.lowering.sorting import BREAKING_TIES, chosen_positions
 
 rules = Rules()
 
@@ -30,19 +31,19 @@ def has_draws(info: OperatorInfo) -> bool:
     return any(info.base_name in names for names in (_DRAWING, SIGNED_RESULTS, BREAKING_TIES))
 
 
-def _drawn(op: Op) -> list[Sym]:
+def _drawn(op: Context) -> list[Sym]:
     """Nothing, if the op raised."""
     return [draw.to(op.result.dtype) for draw in op.draws]
 
 
 @rules("rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like")
 @rules("uniform", "random", "exponential", "cauchy", "log_normal", "geometric")
-def draw(op: Op, *args: Any, **options: Any) -> Sym:
+def draw(op: Context, *args: Any, **options: Any) -> Sym:
     return op.draws[0]
 
 
 @rules("normal")
-def normal(op: Op, *args: Any, **options: Any) -> Sym | list[Sym]:
+def normal(op: Context, *args: Any, **options: Any) -> Sym | list[Sym]:
     if not op.draws and len(args) > 1 and isinstance(args[1], Sym):
         p.check(args[1] >= 0, "the standard deviation must not be negative")
         return []
@@ -53,7 +54,7 @@ def normal(op: Op, *args: Any, **options: Any) -> Sym | list[Sym]:
 
 
 @rules("bernoulli")
-def bernoulli(op: Op, x: Sym, chance: Operand | None = None, **options: Any) -> list[Sym]:
+def bernoulli(op: Context, x: Sym, chance: Operand | None = None, **options: Any) -> list[Sym]:
     chance = x if chance is None and not op.in_place else chance
     if isinstance(chance, Sym):
         p.check((chance >= 0) & (chance <= 1), "probabilities must be between 0 and 1")
@@ -61,20 +62,20 @@ def bernoulli(op: Op, x: Sym, chance: Operand | None = None, **options: Any) -> 
 
 
 @rules("poisson")
-def poisson(op: Op, rate: Sym, *args: Any, **options: Any) -> list[Sym]:
+def poisson(op: Context, rate: Sym, *args: Any, **options: Any) -> list[Sym]:
     p.check(rate >= 0, "the rate must not be negative")
     return _drawn(op)
 
 
 @rules("multinomial")
-def multinomial(op: Op, weights: Sym, *args: Any, **options: Any) -> list[Sym]:
+def multinomial(op: Context, weights: Sym, *args: Any, **options: Any) -> list[Sym]:
     p.check(p.is_finite(weights) & (weights >= 0), "probabilities must be finite and not negative")
     p.check(c.total(weights.widen(), [-1]) > 0, "probabilities must not all be 0")
     return _drawn(op)
 
 
 @rules("native_dropout")
-def dropout(op: Op, x: Sym, chance: float, training: bool | None) -> tuple[Sym, Sym]:
+def dropout(op: Context, x: Sym, chance: float, training: bool | None) -> tuple[Sym, Sym]:
     (mask,) = op.draws
     if training is False:
         return x, mask
@@ -82,7 +83,7 @@ def dropout(op: Op, x: Sym, chance: float, training: bool | None) -> tuple[Sym, 
 
 
 @rules("_fused_dropout")
-def fused_dropout(op: Op, x: Sym, chance_to_keep: float, **options: Any) -> tuple[Sym, Sym]:
+def fused_dropout(op: Context, x: Sym, chance_to_keep: float, **options: Any) -> tuple[Sym, Sym]:
     return dropout(op, x, 1 - chance_to_keep, True)
 
 
@@ -91,6 +92,6 @@ _DRAWING = frozenset(rules)
 
 
 @rules("native_dropout_backward", "_masked_scale")
-def dropout_backward(op: Op, grad: Sym, mask: Sym, scale: float) -> Sym:
+def dropout_backward(op: Context, grad: Sym, mask: Sym, scale: float) -> Sym:
     grad = grad.widen()
     return grad * mask.to(grad.dtype) * scale

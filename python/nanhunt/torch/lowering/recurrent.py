@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from nanhunt.lowering import composites as c
 from nanhunt.lowering import primitives as p
 from nanhunt.lowering.body import BodyError, Sym
-from nanhunt.torch.lowering.rules import Op, Rules
+from nanhunt.lowering.rules import Rules
+from nanhunt.torch.lowering.context import Context
 
 rules = Rules()
 
@@ -60,7 +61,7 @@ def _run(
 
 
 @rules("mkldnn_rnn_layer")
-def lstm_layer(op: Op, x: Sym, *args: Any) -> list[Sym | None]:
+def lstm_layer(op: Context, x: Sym, *args: Any) -> list[Sym | None]:
     *weights, hidden, memory, reverse, batch_sizes, mode, _, _, has_biases, _, _, _ = args
     if mode != _LSTM or batch_sizes:
         raise BodyError("only an LSTM over sequences of one length is lowered")
@@ -77,7 +78,7 @@ def lstm_layer(op: Op, x: Sym, *args: Any) -> list[Sym | None]:
 
 
 @rules("mkldnn_rnn_layer_backward")
-def lstm_layer_backward(op: Op, x: Sym, *args: Any) -> list[Sym]:
+def lstm_layer_backward(op: Context, x: Sym, *args: Any) -> list[Sym]:
     *weights, hidden, memory = args[:6]
     grad_output, grad_hidden, grad_memory, reverse, mode, size, _, has_biases = args[9:17]
     if mode != _LSTM or args[19]:
@@ -115,3 +116,82 @@ def lstm_layer_backward(op: Op, x: Sym, *args: Any) -> list[Sym]:
         grad_hidden.reshape(hidden.shape),
         grad_memory.reshape(memory.shape),
     ]
+
+
+def _gates(gates: Sym, bias: Sym | None, count: int) -> list[Sym]:
+    gates = gates.widen() if bias is None else gates.widen() + bias.widen()
+    size = gates.shape[1] // count
+    return [gates.slice(1, part * size, (part + 1) * size) for part in range(count)]
+
+
+@rules("_thnn_fused_lstm_cell")
+def lstm_cell(
+    op: Context,
+    from_input: Sym,
+    from_hidden: Sym,
+    memory: Sym,
+    input_bias: Sym | None = None,
+    hidden_bias: Sym | None = None,
+) -> tuple[Sym, Sym, Sym]:
+    pairs = zip(_gates(from_input, input_bias, 4), _gates(from_hidden, hidden_bias, 4), strict=True)
+    drives = [first + second for first, second in pairs]
+    admit, keep, emit = (p.logistic(drives[part]) for part in (0, 1, 3))
+    candidate = p.tanh(drives[2])
+    new_memory = keep * memory.widen() + admit * candidate
+    return emit * p.tanh(new_memory), new_memory, p.concat([admit, keep, candidate, emit], 1)
+
+
+@rules("_thnn_fused_lstm_cell_backward_impl")
+def lstm_cell_backward(
+    op: Context,
+    grad_hidden: Sym | None,
+    grad_memory: Sym | None,
+    old_memory: Sym,
+    memory: Sym,
+    workspace: Sym,
+    has_bias: bool,
+) -> tuple[Sym, Sym, Sym]:
+    admit, keep, candidate, emit = _gates(workspace, None, 4)
+    squashed = p.tanh(memory.widen())
+    outer, inner = (
+        squashed.full(0) if grad is None else grad.widen() for grad in (grad_hidden, grad_memory)
+    )
+    inner = inner + outer * emit * (1 - squashed * squashed)
+    parts = [
+        inner * candidate * (1 - admit) * admit,
+        inner * old_memory.widen() * (1 - keep) * keep,
+        inner * admit * (1 - candidate * candidate),
+        outer * squashed * (1 - emit) * emit,
+    ]
+    grad_gates = p.concat(parts, 1).to(workspace.dtype)
+    return grad_gates, inner * keep, c.total(grad_gates, [0]).flatten()
+
+
+@rules("_thnn_fused_gru_cell")
+def gru_cell(
+    op: Context,
+    from_input: Sym,
+    from_hidden: Sym,
+    hidden: Sym,
+    input_bias: Sym | None = None,
+    hidden_bias: Sym | None = None,
+) -> tuple[Sym, Sym]:
+    inputs, recurrent = _gates(from_input, input_bias, 3), _gates(from_hidden, hidden_bias, 3)
+    reset, keep = (p.logistic(inputs[part] + recurrent[part]) for part in (0, 1))
+    candidate = p.tanh(inputs[2] + reset * recurrent[2])
+    workspace = p.concat([reset, keep, candidate, hidden.widen(), recurrent[2]], 1)
+    return candidate + keep * (hidden.widen() - candidate), workspace
+
+
+@rules("_thnn_fused_gru_cell_backward")
+def gru_cell_backward(op: Context, grad: Sym, workspace: Sym, has_bias: bool) -> list[Sym]:
+    reset, keep, candidate, hidden, recurrent = _gates(workspace, None, 5)
+    grad = grad.widen()
+    grad_keep = grad * (hidden - candidate) * (1 - keep) * keep
+    grad_candidate = grad * (1 - keep) * (1 - candidate * candidate)
+    grad_reset = grad_candidate * recurrent * (1 - reset) * reset
+    grad_gates = [
+        p.concat([grad_reset, grad_keep, last], 1).to(workspace.dtype)
+        for last in (grad_candidate, grad_candidate * reset)
+    ]
+    return [*grad_gates, grad * keep, *(c.total(gates, [0]).flatten() for gates in grad_gates)]

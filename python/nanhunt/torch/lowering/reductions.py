@@ -7,39 +7,42 @@ from typing import Any
 from nanhunt.lowering import composites as c
 from nanhunt.lowering import primitives as p
 from nanhunt.lowering.body import Sym, elementwise
+from nanhunt.lowering.rules import Rules
 from nanhunt.torch.lowering.arithmetic import truth
-from nanhunt.torch.lowering.rules import Dims, Op, Rules, at_least_1d, axes_of, promote
+from nanhunt.torch.lowering.context import Context, Dims, at_least_1d, axes_of, promote
 from nanhunt.trace.dtypes import DType
 
 rules = Rules()
 
 
-def _shaped(op: Op, reduced: Sym) -> Sym:
+def _shaped(op: Context, reduced: Sym) -> Sym:
     """Drops the reduced axes unless the real result kept them."""
     return reduced.reshape(op.result.shape)
 
 
-def _accumulated(op: Op, x: Sym) -> Sym:
+def _accumulated(op: Context, x: Sym) -> Sym:
     return x.to(op.result.dtype).widen()
 
 
 def _total(
-    combine: str, op: Op, x: Sym, dim: Dims = None, keepdim: bool = False, dtype: Any = None
+    combine: str, op: Context, x: Sym, dim: Dims = None, keepdim: bool = False, dtype: Any = None
 ) -> Sym:
     return _shaped(op, p.reduce(_accumulated(op, x), combine, axes_of(x, dim)))
 
 
-def _extreme(combine: str, op: Op, x: Sym, dim: Dims = None, keepdim: bool = False) -> Sym:
+def _extreme(combine: str, op: Context, x: Sym, dim: Dims = None, keepdim: bool = False) -> Sym:
     return _shaped(op, p.reduce(x, combine, axes_of(x, dim)))
 
 
-def _position(combine: str, op: Op, x: Sym, dim: int | None = None, keepdim: bool = False) -> Sym:
+def _position(
+    combine: str, op: Context, x: Sym, dim: int | None = None, keepdim: bool = False
+) -> Sym:
     x = x.flatten() if dim is None else at_least_1d(x)
     return _shaped(op, p.arg_reduce(x, combine, dim or 0))
 
 
 def _max_or_min(
-    combine: str, op: Op, x: Sym, dim: Sym | int | None = None, keepdim: bool = False
+    combine: str, op: Context, x: Sym, dim: Sym | int | None = None, keepdim: bool = False
 ) -> Sym | tuple[Sym, Sym]:
     if isinstance(dim, Sym):
         return elementwise(combine, *promote(op, x, dim))
@@ -47,12 +50,12 @@ def _max_or_min(
     return values if dim is None else (values, _position(combine, op, x, dim))
 
 
-def _any_or_all(combine: str, op: Op, x: Sym, dim: Dims = None, keepdim: bool = False) -> Sym:
+def _any_or_all(combine: str, op: Context, x: Sym, dim: Dims = None, keepdim: bool = False) -> Sym:
     axes = [] if dim == [] else axes_of(x, dim)
     return _shaped(op, p.reduce(truth(x), combine, axes)).to(op.result.dtype)
 
 
-def _running(combine: str, op: Op, x: Sym, dim: int, dtype: Any = None) -> Sym:
+def _running(combine: str, op: Context, x: Sym, dim: int, dtype: Any = None) -> Sym:
     return _shaped(op, p.scan(at_least_1d(_accumulated(op, x)), combine, dim))
 
 
@@ -77,43 +80,49 @@ rules.update(
 
 
 @rules("nansum")
-def nansum(op: Op, x: Sym, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Sym:
+def nansum(op: Context, x: Sym, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Sym:
     return _total("sum", op, p.select(c.is_nan(x), 0, x), dim)
 
 
 @rules("mean")
-def mean(op: Op, x: Sym, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Sym:
+def mean(op: Context, x: Sym, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Sym:
     return _shaped(op, c.mean(_accumulated(op, x), axes_of(x, dim)))
 
 
 @rules("logsumexp")
-def logsumexp(op: Op, x: Sym, dim: Dims, keepdim: bool = False) -> Sym:
+def logsumexp(op: Context, x: Sym, dim: Dims, keepdim: bool = False) -> Sym:
     return _shaped(op, c.logsumexp(_accumulated(op, x), axes_of(x, dim)))
 
 
-def _wide_moments(op: Op, x: Sym) -> Sym:
+def _wide_moments(op: Context, x: Sym) -> Sym:
     # On the CPU, float32 moments are accumulated in float64, and so overflow later.
     wide = op.on_cpu and x.dtype.is_float
     return x.to(DType.FLOAT64) if wide else x.widen()
 
 
 @rules("var")
-def var(op: Op, x: Sym, dim: Dims = None, correction: Any = None, keepdim: bool = False) -> Sym:
+def var(
+    op: Context, x: Sym, dim: Dims = None, correction: Any = None, keepdim: bool = False
+) -> Sym:
     return _shaped(op, _variance(op, x, dim, correction)).to(op.result.dtype)
 
 
 @rules("std")
-def std(op: Op, x: Sym, dim: Dims = None, correction: Any = None, keepdim: bool = False) -> Sym:
+def std(
+    op: Context, x: Sym, dim: Dims = None, correction: Any = None, keepdim: bool = False
+) -> Sym:
     return _shaped(op, p.sqrt(_variance(op, x, dim, correction))).to(op.result.dtype)
 
 
-def _variance(op: Op, x: Sym, dim: Dims, correction: float | None) -> Sym:
+def _variance(op: Context, x: Sym, dim: Dims, correction: float | None) -> Sym:
     return c.variance(
         _wide_moments(op, x), axes_of(x, dim), 1 if correction is None else correction
     )
 
 
-def _with_mean(spread: Any, op: Op, x: Sym, dim: Dims = None, **options: Any) -> tuple[Sym, Sym]:
+def _with_mean(
+    spread: Any, op: Context, x: Sym, dim: Dims = None, **options: Any
+) -> tuple[Sym, Sym]:
     average = c.mean(_wide_moments(op, x), axes_of(x, dim))
     return spread(op, x, dim, **options), _shaped(op, average).to(x.dtype)
 
@@ -121,7 +130,7 @@ def _with_mean(spread: Any, op: Op, x: Sym, dim: Dims = None, **options: Any) ->
 rules.update(var_mean=partial(_with_mean, var), std_mean=partial(_with_mean, std))
 
 
-def _real(op: Op, x: Sym) -> Sym:
+def _real(op: Context, x: Sym) -> Sym:
     return _accumulated(op, abs(x) if x.dtype.is_complex else x)
 
 
@@ -142,7 +151,12 @@ def norm_along(x: Sym, order: float, axes: list[int]) -> Sym:
 
 @rules("linalg__powsum", "_foreach_powsum")
 def power_sum(
-    op: Op, x: Sym, order: float = 2, dim: Dims = None, keepdim: bool = False, dtype: Any = None
+    op: Context,
+    x: Sym,
+    order: float = 2,
+    dim: Dims = None,
+    keepdim: bool = False,
+    dtype: Any = None,
 ) -> Sym:
     axes = axes_of(x, dim if isinstance(dim, list) else None)
     return _shaped(op, _power_sum(_real(op, x), order, axes))
@@ -150,7 +164,12 @@ def power_sum(
 
 @rules("linalg_vector_norm")
 def vector_norm(
-    op: Op, x: Sym, order: float = 2, dim: Dims = None, keepdim: bool = False, dtype: Any = None
+    op: Context,
+    x: Sym,
+    order: float = 2,
+    dim: Dims = None,
+    keepdim: bool = False,
+    dtype: Any = None,
 ) -> Sym:
     axes = axes_of(x, dim)
     # The kernel takes the size of a single element without squaring it.
@@ -159,5 +178,5 @@ def vector_norm(
 
 
 @rules("_foreach_norm")
-def foreach_norm(op: Op, x: Sym, order: float = 2, dtype: Any = None) -> Sym:
+def foreach_norm(op: Context, x: Sym, order: float = 2, dtype: Any = None) -> Sym:
     return vector_norm(op, x, order)

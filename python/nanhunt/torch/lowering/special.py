@@ -8,22 +8,23 @@ from nanhunt.lowering import composites as c
 from nanhunt.lowering import primitives as p
 from nanhunt.lowering import special_functions as special
 from nanhunt.lowering.body import Operand, Sym, elementwise
-from nanhunt.torch.lowering.rules import Op, Rules, as_type
+from nanhunt.lowering.rules import Rules
+from nanhunt.torch.lowering.context import Context, as_type
 from nanhunt.trace.dtypes import DType
 
 rules = Rules()
 
 
-def _in_float64(function: Callable[..., Sym], op: Op, *args: Operand) -> Sym:
+def _in_float64(function: Callable[..., Sym], op: Context, *args: Operand) -> Sym:
     result = function(*(as_type(op, arg, DType.FLOAT64) for arg in args))
     return result.to(op.result.dtype.compute_type)
 
 
-def _scaled_bessel(order: int, op: Op, x: Sym) -> Sym:
+def _scaled_bessel(order: int, op: Context, x: Sym) -> Sym:
     return _in_float64(partial(special.scaled_bessel, order), op, x)
 
 
-def _bessel(order: int, op: Op, x: Sym) -> Sym:
+def _bessel(order: int, op: Context, x: Sym) -> Sym:
     # As in the kernel, the exponential overflows a little before the function does.
     scaled = _scaled_bessel(order, op, x)
     return p.exp(abs(x.to(scaled.dtype))) * scaled
@@ -44,7 +45,7 @@ rules.update(
 
 
 @rules("polygamma")
-def polygamma(op: Op, order: int, x: Sym) -> Sym:
+def polygamma(op: Context, order: int, x: Sym) -> Sym:
     x = x.to(op.result.dtype.compute_type)
     if order == 0:
         return elementwise("digamma", x)
@@ -57,7 +58,7 @@ def polygamma(op: Op, order: int, x: Sym) -> Sym:
 
 
 @rules("mvlgamma")
-def mvlgamma(op: Op, x: Sym, order: int) -> Sym:
+def mvlgamma(op: Context, x: Sym, order: int) -> Sym:
     # The shifted arguments are rounded, and so may land on a pole.
     x = x.to(op.result.dtype)
     shifted = x.unsqueeze(-1) - op.body.iota(order, x.dtype) / 2

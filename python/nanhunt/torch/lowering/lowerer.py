@@ -15,10 +15,10 @@ from nanhunt.torch import internals
 from nanhunt.torch.core import tensors
 from nanhunt.torch.core.log import Lowered
 from nanhunt.torch.core.operators import OperatorInfo, tensors_in
+from nanhunt.torch.lowering.context import Context, TensorType
 from nanhunt.torch.lowering.decompose import decompose
 from nanhunt.torch.lowering.linalg import DEPEND_ON_LAYOUT
-from nanhunt.torch.lowering.rules import Op, TensorType
-from nanhunt.torch.lowering.table import apply_rule, find_rule
+from nanhunt.torch.lowering.registry import apply_rule, find_rule
 from nanhunt.trace.dtypes import DType
 
 # Step sizes and other scalars change at every step, so signatures never stop coming.
@@ -152,7 +152,7 @@ def _build_body(
 ) -> FinishedBody:
     body = Body()
     real_tensors = list(tensors_in([args, list(kwargs.values()), results]))
-    op = Op(body, [_result_type(result) for result in results or ()])
+    op = Context(body, [_result_type(result) for result in results or ()])
     op.in_place = "self" in info.written
     op.is_contiguous = _is_contiguous(info, args)
     op.on_cpu = all(tensor.is_cpu for tensor in real_tensors)

@@ -10,7 +10,8 @@ from nanhunt.lowering import matrices as m
 from nanhunt.lowering import primitives as p
 from nanhunt.lowering.body import BodyError, Sym
 from nanhunt.lowering.indexing import positions, put, take, take_along_axis
-from nanhunt.tensorflow.lowering.rules import Op, Rules, channels_back, channels_first
+from nanhunt.lowering.rules import Rules
+from nanhunt.tensorflow.lowering.context import Context, channels_back, channels_first
 from nanhunt.trace.dtypes import DType
 from nanhunt.trace.layout import Shape
 
@@ -18,100 +19,100 @@ rules = Rules()
 
 
 @rules("Fill")
-def fill(op: Op, _shape: Sym, value: Sym) -> Sym:
+def fill(op: Context, _shape: Sym, value: Sym) -> Sym:
     return value.reshape([]).broadcast(op.shape)
 
 
 @rules("ZerosLike", "Empty")
-def zeros(op: Op, _like: Sym) -> Sym:
+def zeros(op: Context, _like: Sym) -> Sym:
     return op.body.constant(0, *op.result)
 
 
 @rules("OnesLike")
-def ones(op: Op, _like: Sym) -> Sym:
+def ones(op: Context, _like: Sym) -> Sym:
     return op.body.constant(1, *op.result)
 
 
 @rules("Range")
-def arange(op: Op, start: Sym, _limit: Sym, step: Sym) -> Sym:
+def arange(op: Context, start: Sym, _limit: Sym, step: Sym) -> Sym:
     return start + op.body.iota(op.shape[0]).to(start.dtype) * step
 
 
 @rules("OneHot")
-def one_hot(op: Op, labels: Sym, depth: Sym, on: Sym, off: Sym) -> Sym:
+def one_hot(op: Context, labels: Sym, depth: Sym, on: Sym, off: Sym) -> Sym:
     axis = op.attrs["axis"]
     labels = labels.to(DType.INT64).unsqueeze(axis)
     return p.select(p.eq(op.body.iota(op.integer(depth)).along(axis, labels.ndim), labels), on, off)
 
 
 @rules("BroadcastTo")
-def broadcast_to(op: Op, x: Sym, _shape: Sym) -> Sym:
+def broadcast_to(op: Context, x: Sym, _shape: Sym) -> Sym:
     return x.broadcast(op.shape)
 
 
 @rules("Transpose")
-def transpose(op: Op, x: Sym, order: Sym) -> Sym:
+def transpose(op: Context, x: Sym, order: Sym) -> Sym:
     return x.permute(op.integers(order))
 
 
 @rules("ConjugateTranspose")
-def conjugate_transpose(op: Op, x: Sym, order: Sym) -> Sym:
+def conjugate_transpose(op: Context, x: Sym, order: Sym) -> Sym:
     return transpose(op, c.conjugate(x), order)
 
 
 @rules("Tile")
-def tile(op: Op, x: Sym, repeats: Sym) -> Sym:
+def tile(op: Context, x: Sym, repeats: Sym) -> Sym:
     shape = itertools.chain(*zip(op.integers(repeats), x.shape, strict=True))
     return x.reshape([size for length in x.shape for size in (1, length)]).broadcast(tuple(shape))
 
 
 @rules("Pack")
-def pack(op: Op, *parts: Sym) -> Sym:
+def pack(op: Context, *parts: Sym) -> Sym:
     return p.concat([part.unsqueeze(op.attrs["axis"]) for part in parts], op.attrs["axis"])
 
 
 @rules("Unpack")
-def unpack(op: Op, x: Sym) -> list[Sym]:
+def unpack(op: Context, x: Sym) -> list[Sym]:
     axis = x.axis(op.attrs["axis"])
     return [x.at(axis, position) for position in range(x.shape[axis])]
 
 
 @rules("ConcatV2")
-def concat(op: Op, *inputs: Sym) -> Sym:
+def concat(op: Context, *inputs: Sym) -> Sym:
     parts = [part for part in inputs[:-1] if part.size]
     return p.concat(parts, op.integer(inputs[-1])) if parts else zeros(op, inputs[0])
 
 
 @rules("JoinRows")
-def join_rows(op: Op, *parts: Sym) -> Sym:
+def join_rows(op: Context, *parts: Sym) -> Sym:
     """No op of TensorFlow's: like `SplitRows`, it stands for one on a tensor list."""
     return p.concat(parts, 0)
 
 
 @rules("SplitRows")
-def split_rows(op: Op, x: Sym, axis: int = 0) -> list[Sym]:
+def split_rows(op: Context, x: Sym, axis: int = 0) -> list[Sym]:
     ends = [0, *itertools.accumulate(result.shape[axis] for result in op.results)]
     return [x.slice(axis, start, end) for start, end in itertools.pairwise(ends)]
 
 
 @rules("Split")
-def split(op: Op, axis: Sym, x: Sym) -> list[Sym]:
+def split(op: Context, axis: Sym, x: Sym) -> list[Sym]:
     return split_rows(op, x, op.integer(axis))
 
 
 @rules("SplitV")
-def split_unevenly(op: Op, x: Sym, _sizes: Sym, axis: Sym) -> list[Sym]:
+def split_unevenly(op: Context, x: Sym, _sizes: Sym, axis: Sym) -> list[Sym]:
     return split_rows(op, x, op.integer(axis))
 
 
 @rules("Slice")
-def slice_block(op: Op, x: Sym, begin: Sym, _size: Sym) -> Sym:
+def slice_block(op: Context, x: Sym, begin: Sym, _size: Sym) -> Sym:
     for axis, (start, size) in enumerate(zip(op.integers(begin), op.shape, strict=True)):
         x = x.slice(axis, start, start + size)
     return x
 
 
-def _strided(op: Op, x: Sym, begin: Sym, end: Sym, strides: Sym) -> Sym:
+def _strided(op: Context, x: Sym, begin: Sym, end: Sym, strides: Sym) -> Sym:
     """Axes that an index drops stay, and new ones are left out: reshape the result as needed."""
 
     def has(mask: str, entry: int) -> bool:
@@ -146,7 +147,9 @@ rules["StridedSlice"] = _strided
 
 
 @rules("StridedSliceGrad")
-def strided_slice_grad(op: Op, _shape: Sym, begin: Sym, end: Sym, strides: Sym, grad: Sym) -> Sym:
+def strided_slice_grad(
+    op: Context, _shape: Sym, begin: Sym, end: Sym, strides: Sym, grad: Sym
+) -> Sym:
     if grad.size == 0:
         return zeros(op, grad)
     place = _strided(op, grad.full(0, op.shape), begin, end, strides)
@@ -154,23 +157,25 @@ def strided_slice_grad(op: Op, _shape: Sym, begin: Sym, end: Sym, strides: Sym, 
 
 
 @rules("TensorStridedSliceUpdate", "ResourceStridedSliceAssign")
-def strided_slice_update(op: Op, x: Sym, begin: Sym, end: Sym, strides: Sym, value: Sym) -> Sym:
+def strided_slice_update(
+    op: Context, x: Sym, begin: Sym, end: Sym, strides: Sym, value: Sym
+) -> Sym:
     places = _strided(op, op.body.iota(x.size).reshape(x.shape), begin, end, strides)
     value = value.reshape(places.shape) if value.size == places.size else value
     return p.scatter(x.flatten(), value, [places], "set")
 
 
-def _amounts(op: Op, paddings: Sym) -> tuple[list[int], list[int]]:
+def _amounts(op: Context, paddings: Sym) -> tuple[list[int], list[int]]:
     amounts = op.integers(paddings)
     return amounts[::2], amounts[1::2]
 
 
 @rules("Pad", "PadV2")
-def pad(op: Op, x: Sym, paddings: Sym, value: Sym | None = None) -> Sym:
+def pad(op: Context, x: Sym, paddings: Sym, value: Sym | None = None) -> Sym:
     return p.pad(x, 0 if value is None else value, *_amounts(op, paddings))
 
 
-def _mirrored(op: Op, length: int, low: int, high: int) -> Sym:
+def _mirrored(op: Context, length: int, low: int, high: int) -> Sym:
     """For each padded position, the one that it repeats."""
     skip = int(op.text("mode") == "REFLECT")
     own = op.body.iota(length)
@@ -180,14 +185,14 @@ def _mirrored(op: Op, length: int, low: int, high: int) -> Sym:
 
 
 @rules("MirrorPad")
-def mirror_pad(op: Op, x: Sym, paddings: Sym) -> Sym:
+def mirror_pad(op: Context, x: Sym, paddings: Sym) -> Sym:
     for axis, (low, high) in enumerate(zip(*_amounts(op, paddings), strict=True)):
         x = take(x, axis, _mirrored(op, x.shape[axis], low, high)) if low or high else x
     return x
 
 
 @rules("MirrorPadGrad")
-def mirror_pad_grad(op: Op, grad: Sym, paddings: Sym) -> Sym:
+def mirror_pad_grad(op: Context, grad: Sym, paddings: Sym) -> Sym:
     for axis, (low, high) in enumerate(zip(*_amounts(op, paddings), strict=True)):
         if low or high:
             shape = (*grad.shape[:axis], op.shape[axis], *grad.shape[axis + 1 :])
@@ -197,12 +202,12 @@ def mirror_pad_grad(op: Op, grad: Sym, paddings: Sym) -> Sym:
 
 
 @rules("ReverseV2")
-def reverse(op: Op, x: Sym, axes: Sym) -> Sym:
+def reverse(op: Context, x: Sym, axes: Sym) -> Sym:
     return functools.reduce(Sym.reverse, op.integers(axes), x)
 
 
 @rules("ReverseSequence")
-def reverse_sequence(op: Op, x: Sym, lengths: Sym) -> Sym:
+def reverse_sequence(op: Context, x: Sym, lengths: Sym) -> Sym:
     steps = positions(x, op.attrs["seq_dim"])
     ends = lengths.to(DType.INT64).along(op.attrs["batch_dim"], x.ndim)
     sources = p.select(steps < ends, ends - 1 - steps, steps)
@@ -210,21 +215,21 @@ def reverse_sequence(op: Op, x: Sym, lengths: Sym) -> Sym:
 
 
 @rules("Roll")
-def roll(op: Op, x: Sym, shifts: Sym, axes: Sym) -> Sym:
+def roll(op: Context, x: Sym, shifts: Sym, axes: Sym) -> Sym:
     for shift, axis in zip(op.integers(shifts), op.integers(axes), strict=True):
         cut = -shift % max(x.shape[axis], 1)
         x = p.concat([x.slice(axis, cut, None), x.slice(axis, 0, cut)], axis)
     return x
 
 
-def _diagonal_offset(op: Op, k: Sym) -> int:
+def _diagonal_offset(op: Context, k: Sym) -> int:
     offsets = set(op.integers(k))
     if len(offsets) > 1:
         raise BodyError("a band of diagonals")
     return offsets.pop()
 
 
-def _with_diagonal(op: Op, shape: Shape, diagonal: Sym, offset: int, rest: Sym) -> Sym:
+def _with_diagonal(op: Context, shape: Shape, diagonal: Sym, offset: int, rest: Sym) -> Sym:
     rows, columns = op.body.iota(shape[-2]).unsqueeze(1), op.body.iota(shape[-1])
     # Above the main diagonal the row tells the elements apart, and below it the column.
     spread = p.pad(diagonal, 0, [0], [shape[-2 if offset >= 0 else -1] - diagonal.shape[-1]])
@@ -233,33 +238,33 @@ def _with_diagonal(op: Op, shape: Shape, diagonal: Sym, offset: int, rest: Sym) 
 
 
 @rules("MatrixDiagV2", "MatrixDiagV3")
-def matrix_diag(op: Op, diagonal: Sym, k: Sym, _rows: Sym, _columns: Sym, rest: Sym) -> Sym:
+def matrix_diag(op: Context, diagonal: Sym, k: Sym, _rows: Sym, _columns: Sym, rest: Sym) -> Sym:
     return _with_diagonal(op, op.shape, diagonal, _diagonal_offset(op, k), rest)
 
 
 @rules("MatrixSetDiagV2", "MatrixSetDiagV3")
-def matrix_set_diag(op: Op, x: Sym, diagonal: Sym, k: Sym) -> Sym:
+def matrix_set_diag(op: Context, x: Sym, diagonal: Sym, k: Sym) -> Sym:
     return _with_diagonal(op, x.shape, diagonal, _diagonal_offset(op, k), x)
 
 
 @rules("MatrixDiagPartV2", "MatrixDiagPartV3")
-def matrix_diag_part(op: Op, x: Sym, k: Sym, _padding: Sym) -> Sym:
+def matrix_diag_part(op: Context, x: Sym, k: Sym, _padding: Sym) -> Sym:
     offset = _diagonal_offset(op, k)
     return m.diagonal(x.slice(-1 if offset >= 0 else -2, abs(offset), None))
 
 
 @rules("Diag")
-def diag(op: Op, x: Sym) -> Sym:
+def diag(op: Context, x: Sym) -> Sym:
     return _with_diagonal(op, (x.size, x.size), x.flatten(), 0, x.full(0))
 
 
 @rules("DiagPart")
-def diag_part(op: Op, x: Sym) -> Sym:
+def diag_part(op: Context, x: Sym) -> Sym:
     return m.diagonal(x.reshape([math.prod(op.shape)] * 2))
 
 
 @rules("MatrixBandPart")
-def band_part(op: Op, x: Sym, lower: Sym, upper: Sym) -> Sym:
+def band_part(op: Context, x: Sym, lower: Sym, upper: Sym) -> Sym:
     below, above = (x.size if each < 0 else each for each in map(op.integer, (lower, upper)))
     offsets = positions(x, -1) - positions(x, -2)
     return p.select((offsets >= -below) & (offsets <= above), x, 0)
@@ -270,7 +275,7 @@ def _interleaved(first: Sequence[int], second: Sequence[int]) -> list[int]:
 
 
 @rules("SpaceToBatchND")
-def space_to_batch(op: Op, x: Sym, block_shape: Sym, paddings: Sym) -> Sym:
+def space_to_batch(op: Context, x: Sym, block_shape: Sym, paddings: Sym) -> Sym:
     blocks, (low, high) = op.integers(block_shape), _amounts(op, paddings)
     rank, rest = len(blocks), x.shape[len(blocks) + 1 :]
     x = p.pad(x, 0, low + [0] * len(rest), high + [0] * len(rest))
@@ -279,7 +284,7 @@ def space_to_batch(op: Op, x: Sym, block_shape: Sym, paddings: Sym) -> Sym:
 
 
 @rules("BatchToSpaceND")
-def batch_to_space(op: Op, x: Sym, block_shape: Sym, crops: Sym) -> Sym:
+def batch_to_space(op: Context, x: Sym, block_shape: Sym, crops: Sym) -> Sym:
     blocks, (low, high) = op.integers(block_shape), _amounts(op, crops)
     rank, rest = len(blocks), math.prod(x.shape[len(blocks) + 1 :])
     sizes = x.shape[1 : rank + 1]
@@ -292,7 +297,7 @@ def batch_to_space(op: Op, x: Sym, block_shape: Sym, crops: Sym) -> Sym:
 
 
 @rules("SpaceToDepth")
-def space_to_depth(op: Op, x: Sym) -> Sym:
+def space_to_depth(op: Context, x: Sym) -> Sym:
     x, block = channels_first(op, x), op.attrs["block_size"]
     batch, channels, rows, columns = x.shape
     x = x.reshape([batch, channels, rows // block, block, columns // block, block])
@@ -301,7 +306,7 @@ def space_to_depth(op: Op, x: Sym) -> Sym:
 
 
 @rules("DepthToSpace")
-def depth_to_space(op: Op, x: Sym) -> Sym:
+def depth_to_space(op: Context, x: Sym) -> Sym:
     x, block = channels_first(op, x), op.attrs["block_size"]
     batch, channels, rows, columns = x.shape
     x = x.reshape([batch, block, block, channels // block**2, rows, columns])

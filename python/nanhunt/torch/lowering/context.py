@@ -1,14 +1,15 @@
-"""What a lowering rule is, and the helpers that all families share.
+"""What a rule is given, and the helpers that all rules share.
 
-A rule takes an `Op` and then the operator's arguments, with a `Sym` for each tensor. It serves
-the in-place, `out=` and `_foreach` forms too. It returns the written arguments, in order, and then
-the other results. It may leave a result in float32, which is rounded once to the real type.
+A rule takes a `Context` and then the operator's arguments, with a `Sym` for each tensor. It is
+registered under the operator's name without a trailing underscore, and serves the in-place, `out=`
+and `_foreach` forms too. It returns the written arguments, in order, and then the other results.
+It may leave a result in float32, which is rounded once to the real type.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 
@@ -17,8 +18,6 @@ from nanhunt.torch.core.tensors import DTYPES, TORCH_DTYPES
 from nanhunt.trace.dtypes import DType
 from nanhunt.trace.layout import Shape
 
-Rule = Callable[..., Any]
-SomeRule = TypeVar("SomeRule", bound=Rule)
 Dims = int | Sequence[int] | None
 
 
@@ -28,7 +27,7 @@ class TensorType(NamedTuple):
 
 
 @dataclass
-class Op:
+class Context:
     body: Body
     # None for a result that was not asked for. Empty if the op raised.
     results: Sequence[TensorType | None]
@@ -46,17 +45,6 @@ class Op:
         if not self.results or self.results[0] is None:
             raise BodyError("the op has no result")
         return self.results[0]
-
-
-class Rules(dict[str, Rule]):
-    """The rules of one family, by the operators' names without a trailing underscore."""
-
-    def __call__(self, *names: str) -> Callable[[SomeRule], SomeRule]:
-        def register(rule: SomeRule) -> SomeRule:
-            self.update(dict.fromkeys(names, rule))
-            return rule
-
-        return register
 
 
 def _category(dtype: DType) -> int:
@@ -90,11 +78,11 @@ def promoted_type(*args: Operand) -> DType:
     return result
 
 
-def as_type(op: Op, value: Operand, dtype: DType) -> Sym:
+def as_type(op: Context, value: Operand, dtype: DType) -> Sym:
     return value.to(dtype) if isinstance(value, Sym) else op.body.constant(value, dtype)
 
 
-def promote(op: Op, *args: Operand, to_float: bool = False) -> list[Sym]:
+def promote(op: Context, *args: Operand, to_float: bool = False) -> list[Sym]:
     """The arguments in the type that an element-by-element kernel computes in."""
     dtype = promoted_type(*args)
     if to_float and not dtype.is_inexact:

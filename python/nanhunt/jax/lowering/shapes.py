@@ -3,10 +3,13 @@
 from collections.abc import Sequence
 from itertools import accumulate
 
-from nanhunt.jax.lowering.table import Context, rules
+from nanhunt.jax.lowering.context import Context
 from nanhunt.lowering import primitives as p
 from nanhunt.lowering.body import Operand, Sym
+from nanhunt.lowering.rules import Rules
 from nanhunt.trace.dtypes import DType
+
+rules = Rules()
 
 
 @rules("broadcast_in_dim")

@@ -7,8 +7,9 @@ from typing import Any
 from nanhunt.lowering import primitives as p
 from nanhunt.lowering.body import Operand, Scalar, Sym, elementwise
 from nanhunt.lowering.indexing import positions, put, take
+from nanhunt.lowering.rules import Rules
 from nanhunt.torch.lowering.arithmetic import truth
-from nanhunt.torch.lowering.rules import Op, Rules, as_type, promoted_type
+from nanhunt.torch.lowering.context import Context, as_type, promoted_type
 from nanhunt.trace.dtypes import DType
 
 rules = Rules()
@@ -16,7 +17,7 @@ rules = Rules()
 _SATURATED = {DType.INT32: 32, DType.INT64: 64}
 
 
-def _filled(op: Op, value: Operand) -> Sym:
+def _filled(op: Context, value: Operand) -> Sym:
     dtype, shape = op.result
     if isinstance(value, Sym):
         is_saturated = not op.on_cpu and value.dtype.is_float and dtype in _SATURATED
@@ -37,32 +38,32 @@ def _saturated(x: Sym, dtype: DType) -> Sym:
 
 
 @rules("zeros", "zeros_like", "new_zeros", "zero")
-def zeros(op: Op, *args: Any, **options: Any) -> Sym:
+def zeros(op: Context, *args: Any, **options: Any) -> Sym:
     return _filled(op, 0)
 
 
 @rules("ones", "ones_like", "new_ones")
-def ones(op: Op, *args: Any, **options: Any) -> Sym:
+def ones(op: Context, *args: Any, **options: Any) -> Sym:
     return _filled(op, 1)
 
 
 @rules("full", "full_like", "new_full", "fill", "scalar_tensor")
-def full(op: Op, *args: Any, **options: Any) -> Sym:
+def full(op: Context, *args: Any, **options: Any) -> Sym:
     return _filled(op, args[-1])
 
 
 @rules("clone", "_to_copy", "lift_fresh_copy", "_pin_memory")
-def clone(op: Op, x: Sym, *args: Any, **options: Any) -> Sym:
+def clone(op: Context, x: Sym, *args: Any, **options: Any) -> Sym:
     return _filled(op, x)
 
 
 @rules("copy")
-def copy(op: Op, destination: Sym, source: Operand, non_blocking: bool = False) -> Sym:
+def copy(op: Context, destination: Sym, source: Operand, non_blocking: bool = False) -> Sym:
     return _filled(op, source)
 
 
 @rules("arange")
-def arange(op: Op, *bounds: Scalar, **options: Any) -> Sym:
+def arange(op: Context, *bounds: Scalar, **options: Any) -> Sym:
     dtype, (size,) = op.result
     start = bounds[0] if len(bounds) > 1 else 0
     step = bounds[2] if len(bounds) > 2 else 1
@@ -73,7 +74,7 @@ def arange(op: Op, *bounds: Scalar, **options: Any) -> Sym:
 
 
 @rules("hann_window")
-def hann_window(op: Op, size: int, periodic: bool = True, **options: Any) -> Sym:
+def hann_window(op: Context, size: int, periodic: bool = True, **options: Any) -> Sym:
     if size <= 1:
         return _filled(op, 1)
     turn = 2 * math.pi / (size if periodic else size - 1)
@@ -81,23 +82,23 @@ def hann_window(op: Op, size: int, periodic: bool = True, **options: Any) -> Sym
 
 
 @rules("eye")
-def eye(op: Op, *sizes: int, **options: Any) -> Sym:
+def eye(op: Context, *sizes: int, **options: Any) -> Sym:
     dtype, (rows, columns) = op.result
     return p.eq(op.body.iota(rows).unsqueeze(1), op.body.iota(columns)).to(dtype)
 
 
 @rules("tril")
-def tril(op: Op, x: Sym, diagonal: int = 0) -> Sym:
+def tril(op: Context, x: Sym, diagonal: int = 0) -> Sym:
     return p.select(positions(x, -1) - positions(x, -2) <= diagonal, x, 0)
 
 
 @rules("triu")
-def triu(op: Op, x: Sym, diagonal: int = 0) -> Sym:
+def triu(op: Context, x: Sym, diagonal: int = 0) -> Sym:
     return p.select(positions(x, -1) - positions(x, -2) >= diagonal, x, 0)
 
 
 @rules("cat")
-def cat(op: Op, parts: list[Sym], dim: int = 0) -> Sym:
+def cat(op: Context, parts: list[Sym], dim: int = 0) -> Sym:
     # An empty vector may be joined to a tensor of any shape.
     kept = [part for part in parts if part.shape != (0,)] or parts
     dtype = promoted_type(*parts)
@@ -105,19 +106,19 @@ def cat(op: Op, parts: list[Sym], dim: int = 0) -> Sym:
 
 
 @rules("stack")
-def stack(op: Op, parts: list[Sym], dim: int = 0) -> Sym:
+def stack(op: Context, parts: list[Sym], dim: int = 0) -> Sym:
     return cat(op, [part.unsqueeze(dim) for part in parts], dim)
 
 
 @rules("flip")
-def flip(op: Op, x: Sym, dims: Sequence[int]) -> Sym:
+def flip(op: Context, x: Sym, dims: Sequence[int]) -> Sym:
     for dim in dims if x.ndim else ():
         x = x.reverse(dim)
     return x
 
 
 @rules("roll")
-def roll(op: Op, x: Sym, shifts: Sequence[int], dims: Sequence[int] = ()) -> Sym:
+def roll(op: Context, x: Sym, shifts: Sequence[int], dims: Sequence[int] = ()) -> Sym:
     if not dims:
         return roll(op, x.flatten(), shifts, [0]).reshape(x.shape)
     for shift, dim in zip(shifts, dims, strict=True):
@@ -128,7 +129,7 @@ def roll(op: Op, x: Sym, shifts: Sequence[int], dims: Sequence[int] = ()) -> Sym
 
 
 @rules("repeat")
-def repeat(op: Op, x: Sym, repeats: Sequence[int]) -> Sym:
+def repeat(op: Context, x: Sym, repeats: Sequence[int]) -> Sym:
     shape = (1,) * (len(repeats) - x.ndim) + x.shape
     pairs = list(zip(repeats, shape, strict=True))
     spaced = x.reshape([size for _, length in pairs for size in (1, length)])
@@ -137,26 +138,26 @@ def repeat(op: Op, x: Sym, repeats: Sequence[int]) -> Sym:
 
 
 @rules("constant_pad_nd")
-def constant_pad(op: Op, x: Sym, padding: Sequence[int], value: Scalar = 0) -> Sym:
+def constant_pad(op: Context, x: Sym, padding: Sequence[int], value: Scalar = 0) -> Sym:
     return p.pad(x, as_type(op, value, x.dtype), padding[-2::-2], padding[::-2])
 
 
-def _mirrored(op: Op, size: int, low: int, high: int) -> Sym:
+def _mirrored(op: Context, size: int, low: int, high: int) -> Sym:
     return (size - 1) - abs((size - 1) - abs(op.body.iota(size + low + high) - low))
 
 
-def _replicated(op: Op, size: int, low: int, high: int) -> Sym:
+def _replicated(op: Context, size: int, low: int, high: int) -> Sym:
     return p.minimum(p.maximum(op.body.iota(size + low + high) - low, 0), size - 1)
 
 
 def _add_edge_padding(name: str, sources: Any) -> None:
-    def forward(op: Op, x: Sym, padding: Sequence[int]) -> Sym:
+    def forward(op: Context, x: Sym, padding: Sequence[int]) -> Sym:
         for axis in range(-1, -len(padding) // 2 - 1, -1):
             low, high = padding[-2 * axis - 2 : -2 * axis]
             x = take(x, axis, sources(op, x.shape[axis], low, high))
         return x
 
-    def backward(op: Op, grad: Sym, x: Sym, padding: Sequence[int]) -> Sym:
+    def backward(op: Context, grad: Sym, x: Sym, padding: Sequence[int]) -> Sym:
         grad = grad.widen()
         for axis in range(-1, -len(padding) // 2 - 1, -1):
             low, high = padding[-2 * axis - 2 : -2 * axis]
@@ -186,19 +187,19 @@ def _place(grad: Sym, sizes: Sequence[int], dim: int, start: int, step: int) -> 
 
 @rules("slice_backward")
 def slice_backward(
-    op: Op, grad: Sym, sizes: Sequence[int], dim: int, start: int, end: int, step: int
+    op: Context, grad: Sym, sizes: Sequence[int], dim: int, start: int, end: int, step: int
 ) -> Sym:
     return _place(grad, sizes, dim, range(sizes[dim])[start:].start, step)
 
 
 @rules("select_backward")
-def select_backward(op: Op, grad: Sym, sizes: Sequence[int], dim: int, index: int) -> Sym:
+def select_backward(op: Context, grad: Sym, sizes: Sequence[int], dim: int, index: int) -> Sym:
     return _place(grad.unsqueeze(dim % len(sizes)), sizes, dim, index % sizes[dim], 1)
 
 
 @rules("diagonal_backward")
 def diagonal_backward(
-    op: Op, grad: Sym, sizes: Sequence[int], offset: int, first: int, second: int
+    op: Context, grad: Sym, sizes: Sequence[int], offset: int, first: int, second: int
 ) -> Sym:
     strides = grad.full(0, sizes).strides
     pair = (first % len(sizes), second % len(sizes))
@@ -208,7 +209,9 @@ def diagonal_backward(
 
 
 @rules("unfold_backward")
-def unfold_backward(op: Op, grad: Sym, sizes: Sequence[int], dim: int, size: int, step: int) -> Sym:
+def unfold_backward(
+    op: Context, grad: Sym, sizes: Sequence[int], dim: int, size: int, step: int
+) -> Sym:
     if not sizes:
         return grad.reshape([])
     strides = list(grad.full(0, sizes).strides)

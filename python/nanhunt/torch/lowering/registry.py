@@ -1,44 +1,43 @@
-"""Every hand-written rule, and how one is applied."""
+"""The lowering rules of PyTorch's operators, and how one is applied."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from nanhunt.lowering.body import BodyError, Sym
+from nanhunt.lowering.rules import Rule, collect_rules
 from nanhunt.torch.core.operators import OperatorInfo
 from nanhunt.torch.lowering import (
     activations,
     arithmetic,
     attention,
-    bags,
-    creation,
     ctc,
-    cuda_kernels,
     distances,
+    embedding_bag,
     fourier,
+    grid_sample,
+    images,
     indexing,
     linalg,
     losses,
     normalization,
     optimizers,
-    ordering,
     pooling,
     products,
     randomness,
     recurrent,
     reductions,
-    sampling,
+    shapes,
+    sorting,
     special,
-    spectral,
 )
-from nanhunt.torch.lowering.rules import Op, Rule, TensorType
+from nanhunt.torch.lowering.context import Context, TensorType
 
-_FAMILIES = (
-    *(activations, arithmetic, attention, creation, indexing, losses, normalization),
-    *(optimizers, pooling, products, randomness, recurrent, reductions),
-    *(bags, ctc, cuda_kernels, fourier, linalg, spectral),
-    *(distances, ordering, sampling, special),
+RULES = collect_rules(
+    *(activations, arithmetic, attention, ctc, distances, embedding_bag, fourier),
+    *(grid_sample, images, indexing, linalg, losses, normalization, optimizers),
+    *(pooling, products, randomness, recurrent, reductions, shapes, sorting),
+    special,
 )
-RULES: dict[str, Rule] = {name: rule for family in _FAMILIES for name, rule in family.rules.items()}
 
 
 def find_rule(info: OperatorInfo) -> Rule | None:
@@ -46,7 +45,7 @@ def find_rule(info: OperatorInfo) -> Rule | None:
 
 
 def apply_rule(
-    rule: Rule, info: OperatorInfo, op: Op, args: Sequence[Any], kwargs: dict[str, Any]
+    rule: Rule, info: OperatorInfo, op: Context, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> list[Sym]:
     if info.is_per_tensor:
         # The recorder has split the op, so each list has one item or none.

@@ -4,7 +4,8 @@ from typing import Any
 
 from nanhunt.lowering import primitives as p
 from nanhunt.lowering.body import BodyError, Sym
-from nanhunt.torch.lowering.rules import Op, Rules
+from nanhunt.lowering.rules import Rules
+from nanhunt.torch.lowering.context import Context
 
 rules = Rules()
 
@@ -32,7 +33,7 @@ class _Bags:
 
 @rules("_embedding_bag", "_embedding_bag_forward_only")
 def embedding_bag(
-    op: Op,
+    op: Context,
     weight: Sym,
     indices: Sym,
     offsets: Sym,
@@ -57,7 +58,9 @@ def embedding_bag(
 
 
 @rules("_embedding_bag_backward")
-def embedding_bag_backward(op: Op, grad: Sym, indices: Sym, offsets: Sym, *arguments: Any) -> Sym:
+def embedding_bag_backward(
+    op: Context, grad: Sym, indices: Sym, offsets: Sym, *arguments: Any
+) -> Sym:
     _, _, _, _, by_frequency, mode, _, sample_weights, *padding = arguments
     if by_frequency or mode not in (_SUM, _MEAN):
         raise BodyError("the largest of a bag, or a gradient scaled by frequency")
@@ -68,7 +71,7 @@ def embedding_bag_backward(op: Op, grad: Sym, indices: Sym, offsets: Sym, *argum
 
 @rules("_embedding_bag_per_sample_weights_backward")
 def sample_weights_backward(
-    op: Op, grad: Sym, weight: Sym, indices: Sym, offsets: Sym, *arguments: Any
+    op: Context, grad: Sym, weight: Sym, indices: Sym, offsets: Sym, *arguments: Any
 ) -> Sym:
     _, _, *padding = arguments
     bags = _Bags(indices, offsets, grad.shape[0], padding[0] if padding else -1)

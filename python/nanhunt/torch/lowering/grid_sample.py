@@ -9,8 +9,9 @@ from nanhunt.lowering import composites as c
 from nanhunt.lowering import primitives as p
 from nanhunt.lowering.body import Sym, elementwise
 from nanhunt.lowering.indexing import positions
+from nanhunt.lowering.rules import Rules
 from nanhunt.lowering.windows import cubic_slope, cubic_weight
-from nanhunt.torch.lowering.rules import Op, Rules
+from nanhunt.torch.lowering.context import Context
 from nanhunt.trace.dtypes import DType
 
 rules = Rules()
@@ -104,7 +105,9 @@ class _Sampling:
 
 
 @rules("grid_sampler_2d", "grid_sampler_3d")
-def grid_sample(op: Op, x: Sym, grid: Sym, mode: int, padding: int, align_corners: bool) -> Sym:
+def grid_sample(
+    op: Context, x: Sym, grid: Sym, mode: int, padding: int, align_corners: bool
+) -> Sym:
     sampling = _Sampling(x, grid, mode, padding, align_corners)
     sampled = c.total(sampling.pixels() * sampling.weights, sampling.tap_axes)
     return sampled.squeeze(*sampling.tap_axes).move_axis(-1, 1)
@@ -112,7 +115,7 @@ def grid_sample(op: Op, x: Sym, grid: Sym, mode: int, padding: int, align_corner
 
 @rules("grid_sampler_2d_backward", "grid_sampler_3d_backward")
 def grid_sample_backward(
-    op: Op,
+    op: Context,
     grad: Sym,
     x: Sym,
     grid: Sym,

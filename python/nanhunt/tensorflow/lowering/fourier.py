@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from nanhunt.lowering import composites as c
 from nanhunt.lowering import primitives as p
 from nanhunt.lowering.body import Sym
-from nanhunt.tensorflow.lowering.rules import Op, Rules
+from nanhunt.lowering.rules import Rules
+from nanhunt.tensorflow.lowering.context import Context
 
 rules = Rules()
 
@@ -26,18 +27,18 @@ def _resized(x: Sym, lengths: Sequence[int]) -> Sym:
     return p.pad(x, 0, [0] * len(lengths), [length - size for length, size in sizes])
 
 
-def _complex_transform(rank: int, inverse: bool, op: Op, x: Sym) -> Sym:
+def _complex_transform(rank: int, inverse: bool, op: Context, x: Sym) -> Sym:
     return _transform(x, range(-rank, 0), inverse)
 
 
-def _real_transform(op: Op, x: Sym, length: Sym) -> Sym:
+def _real_transform(op: Context, x: Sym, length: Sym) -> Sym:
     lengths = op.integers(length)
     x = _resized(x, lengths).to(x.dtype.complex_type)
     half = _transform(x, [-1], inverse=False).slice(-1, 0, lengths[-1] // 2 + 1)
     return _transform(half, range(-len(lengths), -1), inverse=False)
 
 
-def _inverse_real_transform(op: Op, x: Sym, length: Sym) -> Sym:
+def _inverse_real_transform(op: Context, x: Sym, length: Sym) -> Sym:
     *outer, last = op.integers(length)
     half = _transform(
         _resized(x, [*outer, last // 2 + 1]), range(-len(outer) - 1, -1), inverse=True

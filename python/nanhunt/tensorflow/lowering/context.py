@@ -1,13 +1,13 @@
-"""What a lowering rule is, and the helpers that all families share.
+"""What a rule is given, and the helpers that all rules share.
 
-A rule takes an `Op` and then a `Sym` for each input, where a variable stands for its contents. It
-returns the results, and then the new contents of the variables that the op writes. A result may
+A rule takes a `Context` and then a `Sym` for each input, where a variable stands for its contents.
+It returns the results, and then the new contents of the variables that the op writes. A result may
 have any shape of the right size, and may be left in float32: it is rounded once to the real type.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from numpy.typing import NDArray
 
@@ -16,14 +16,12 @@ from nanhunt.tensorflow.core.tensors import DTYPES, TensorType
 from nanhunt.trace.dtypes import DType
 from nanhunt.trace.layout import Shape
 
-Rule = Callable[..., Any]
-SomeRule = TypeVar("SomeRule", bound=Rule)
 # Whose kernels ran the op. They differ on bad indexes, and in what they accumulate in.
 Kernels = Literal["cpu", "gpu", "xla"]
 
 
 @dataclass
-class Op:
+class Context:
     body: Body
     attrs: Mapping[str, Any]
     # Empty if the op raised.
@@ -79,36 +77,25 @@ class Op:
         return {} if self.kernels == "cpu" else {"out_of_range": "drop"}
 
 
-class Rules(dict[str, Rule]):
-    """The rules of one family, by the ops' types."""
-
-    def __call__(self, *names: str) -> Callable[[SomeRule], SomeRule]:
-        def register(rule: SomeRule) -> SomeRule:
-            self.update(dict.fromkeys(names, rule))
-            return rule
-
-        return register
-
-
-def channels_first(op: Op, x: Sym) -> Sym:
+def channels_first(op: Context, x: Sym) -> Sym:
     return x if is_channels_first(op) else x.move_axis(-1, 1)
 
 
-def channels_back(op: Op, x: Sym) -> Sym:
+def channels_back(op: Context, x: Sym) -> Sym:
     return x if is_channels_first(op) else x.move_axis(1, -1)
 
 
-def is_channels_first(op: Op) -> bool:
+def is_channels_first(op: Context) -> bool:
     return op.text("data_format").startswith("NC")
 
 
-def spatial(op: Op, per_axis: Sequence[int]) -> Shape:
+def spatial(op: Context, per_axis: Sequence[int]) -> Shape:
     """Of a shape or an attribute with an entry for each axis, those of height, width and depth."""
     return tuple(per_axis[2:] if is_channels_first(op) else per_axis[1:-1])
 
 
 def padding_of(
-    op: Op, shape: Shape, sizes: Shape, strides: Shape, dilations: Shape
+    op: Context, shape: Shape, sizes: Shape, strides: Shape, dilations: Shape
 ) -> tuple[Shape, Shape]:
     """Before and after each spatial axis of `shape`, for windows of `sizes`."""
     kind = op.text("padding")

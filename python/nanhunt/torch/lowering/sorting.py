@@ -15,7 +15,8 @@ from nanhunt.lowering import composites as c
 from nanhunt.lowering import primitives as p
 from nanhunt.lowering.body import Operand, Sym
 from nanhunt.lowering.indexing import bisect, positions, take_along_axis
-from nanhunt.torch.lowering.rules import Op, Rules, at_least_1d, promote
+from nanhunt.lowering.rules import Rules
+from nanhunt.torch.lowering.context import Context, at_least_1d, promote
 from nanhunt.trace.dtypes import DType
 
 rules = Rules()
@@ -30,7 +31,7 @@ def chosen_positions(name: str, results: Sequence[torch.Tensor | None]) -> list[
     return [results[1].to(torch.int32, memory_format=torch.contiguous_format)]
 
 
-def _values_and_positions(op: Op, x: Sym, dim: int, chosen: Sym) -> tuple[Sym, Sym]:
+def _values_and_positions(op: Context, x: Sym, dim: int, chosen: Sym) -> tuple[Sym, Sym]:
     values = take_along_axis(x, dim, chosen)
     if op.draws and chosen.size:
         recorded = op.draws[0].reshape(chosen.shape).to(DType.INT64)
@@ -42,27 +43,27 @@ def _values_and_positions(op: Op, x: Sym, dim: int, chosen: Sym) -> tuple[Sym, S
 
 @rules("sort")
 def sort(
-    op: Op, x: Sym, dim: int = -1, descending: bool = False, stable: bool | None = None
+    op: Context, x: Sym, dim: int = -1, descending: bool = False, stable: bool | None = None
 ) -> tuple[Sym, Sym]:
     return topk(op, x, at_least_1d(x).shape[dim], dim, descending)
 
 
 @rules("topk")
 def topk(
-    op: Op, x: Sym, k: int, dim: int = -1, largest: bool = True, in_order: bool = True
+    op: Context, x: Sym, k: int, dim: int = -1, largest: bool = True, in_order: bool = True
 ) -> tuple[Sym, Sym]:
     x = at_least_1d(x)
     return _values_and_positions(op, x, dim, p.argsort(x, dim, descending=largest).slice(dim, 0, k))
 
 
 @rules("kthvalue")
-def kthvalue(op: Op, x: Sym, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Sym, Sym]:
+def kthvalue(op: Context, x: Sym, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Sym, Sym]:
     x = at_least_1d(x)
     return _values_and_positions(op, x, dim, p.argsort(x, dim).slice(dim, k - 1, k))
 
 
 def _median(
-    skips_nan: bool, op: Op, x: Sym, dim: int | None = None, keepdim: bool = False
+    skips_nan: bool, op: Context, x: Sym, dim: int | None = None, keepdim: bool = False
 ) -> Sym | tuple[Sym, Sym]:
     """The lower of the two middle values."""
     if dim is None:
@@ -70,7 +71,7 @@ def _median(
     return _median_along(skips_nan, op, at_least_1d(x), dim)
 
 
-def _median_along(skips_nan: bool, op: Op, x: Sym, dim: int) -> tuple[Sym, Sym]:
+def _median_along(skips_nan: bool, op: Context, x: Sym, dim: int) -> tuple[Sym, Sym]:
     numbers = c.total((~c.is_nan(x)).to(DType.INT64), [dim])
     rank = p.select(numbers > 0, (numbers - 1) / 2, x.shape[dim] // 2 if skips_nan else 0)
     if not skips_nan:
@@ -79,7 +80,7 @@ def _median_along(skips_nan: bool, op: Op, x: Sym, dim: int) -> tuple[Sym, Sym]:
     return _values_and_positions(op, x, dim, take_along_axis(p.argsort(x, dim), dim, rank))
 
 
-def _running_extreme(combine: str, op: Op, x: Sym, dim: int) -> tuple[Sym, Sym]:
+def _running_extreme(combine: str, op: Context, x: Sym, dim: int) -> tuple[Sym, Sym]:
     x = at_least_1d(x)
     values = p.scan(x, combine, dim)
     leaders = p.select(p.eq(x, values) | c.is_nan(x), positions(x, dim), 0)
@@ -96,7 +97,7 @@ rules.update(
 
 @rules("searchsorted")
 def searchsorted(
-    op: Op,
+    op: Context,
     ordered: Sym,
     values: Operand,
     out_int32: bool = False,
@@ -114,6 +115,6 @@ def searchsorted(
 
 @rules("bucketize")
 def bucketize(
-    op: Op, values: Operand, boundaries: Sym, out_int32: bool = False, right: bool = False
+    op: Context, values: Operand, boundaries: Sym, out_int32: bool = False, right: bool = False
 ) -> Sym:
     return searchsorted(op, boundaries, values, out_int32, right)

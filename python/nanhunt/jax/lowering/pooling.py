@@ -1,71 +1,18 @@
-"""Reductions, running totals, sorts and sliding windows."""
+"""Pooling and its derivatives."""
 
 import math
 
-from nanhunt.jax.lowering.moves import dilate
-from nanhunt.jax.lowering.table import Context, rules
+from nanhunt.jax.lowering.context import Context
+from nanhunt.jax.lowering.shapes import dilate
 from nanhunt.lowering import primitives as p
-from nanhunt.lowering.body import BodyError, Sym, elementwise
+from nanhunt.lowering.body import Sym
 from nanhunt.lowering.composites import is_nan
-from nanhunt.lowering.indexing import positions, take_along_axis
+from nanhunt.lowering.indexing import positions
+from nanhunt.lowering.rules import Rules
 from nanhunt.lowering.windows import Windows
 from nanhunt.trace.dtypes import DType
 
-
-@rules("reduce_sum", "reduce_prod", "reduce_max", "reduce_min")
-def reduce(eqn: Context, x: Sym) -> Sym:
-    return p.reduce(x, eqn.name.removeprefix("reduce_"), eqn.param("axes")).reshape(eqn.shape)
-
-
-@rules("reduce_and", "reduce_or", "reduce_xor")
-def reduce_bools(eqn: Context, x: Sym) -> Sym:
-    if x.dtype is not DType.BOOL:
-        raise BodyError(f"{eqn.name} of integers")
-    if eqn.name == "reduce_xor":
-        parity = p.reduce(x.to(DType.UINT8), "sum", eqn.param("axes")) & 1
-        return p.ne(parity, 0).reshape(eqn.shape)
-    combine = "min" if eqn.name == "reduce_and" else "max"
-    return p.reduce(x, combine, eqn.param("axes")).reshape(eqn.shape)
-
-
-@rules("argmax", "argmin")
-def arg_reduce(eqn: Context, x: Sym) -> Sym:
-    (axis,) = eqn.param("axes")
-    return p.arg_reduce(x, eqn.name.removeprefix("arg"), axis).to(eqn.dtype).reshape(eqn.shape)
-
-
-@rules("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
-def running(eqn: Context, x: Sym) -> Sym:
-    combine, axis = eqn.name.removeprefix("cum"), eqn.param("axis")
-    if eqn.param("reverse"):
-        return p.scan(x.reverse(axis), combine, axis).reverse(axis)
-    return p.scan(x, combine, axis)
-
-
-@rules("sort")
-def sort(eqn: Context, *operands: Sym) -> list[Sym]:
-    axis, rows = eqn.param("dimension"), list(operands)
-    if len(rows) > eqn.param("num_keys") and not eqn.param("is_stable"):
-        raise BodyError("the order of equal keys is the kernel's own choice")
-    # Stable sorts, from the last key to the first.
-    for key in reversed(range(eqn.param("num_keys"))):
-        if rows[key].dtype.is_complex:
-            raise BodyError("a sort of complex numbers")
-        order = p.argsort(rows[key], axis)
-        rows = [take_along_axis(row, axis, order) for row in rows]
-    return rows
-
-
-@rules("top_k")
-def top_k(eqn: Context, x: Sym) -> list[Sym]:
-    axis = eqn.param("axis", -1)
-    order = p.argsort(x, axis, descending=True)
-    if x.dtype.is_float:
-        # XLA puts a NaN with its sign bit set below every number.
-        is_lowest = take_along_axis(is_nan(x) & elementwise("signbit", x), axis, order)
-        order = take_along_axis(order, axis, p.argsort(is_lowest.to(DType.UINT8), axis))
-    order = order.slice(axis, 0, eqn.param("k"))
-    return [take_along_axis(x, axis, order), order.to(DType.INT32)]
+rules = Rules()
 
 
 def _identity(combine: str, dtype: DType) -> float:
