@@ -20,7 +20,7 @@ import transformers
 from torch import nn
 
 import nanhunt
-from nanhunt.torch.checks import boundaries
+from nanhunt.torch.checks import events
 
 clock = time.process_time
 
@@ -62,7 +62,7 @@ def make_step(model, loss_of, times):
 
 def time_checks_in_step():
     """These run inside the step, and must not pass for its own time."""
-    times, tell = [], boundaries._tell
+    times, tell = [], events._notify
 
     def timed(*args):
         began = clock()
@@ -71,7 +71,7 @@ def time_checks_in_step():
         finally:
             times.append(clock() - began)
 
-    boundaries._tell, boundaries._tell_uncompiled = timed, torch.compiler.disable(timed)
+    events._notify, events._notify_uncompiled = timed, torch.compiler.disable(timed)
     return times
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import sys
 import types
 import weakref
@@ -120,7 +121,7 @@ def _follow_loaders(framework: Framework | None) -> None:
     """The first batch is loaded before the first call. If this fails, that call says why."""
     with contextlib.suppress(Exception):
         if (chosen := framework or choose_framework()).module == "torch":
-            chosen.load().follow_loaders()
+            importlib.import_module(f"{chosen.package}.core.loaders").follow_loaders()
 
 
 def _framework_in_reach(call: StepCall, options: WatchOptions) -> Framework | None:

@@ -101,8 +101,8 @@ import nanhunt, stand_ins, torch
 stand_ins.gpu()
 from nanhunt.torch.core import device_asserts
 model, index, checked = torch.nn.Linear(3, 3), torch.arange(3), []
-refusal = device_asserts.refusal
-device_asserts.refusal = lambda info, *rest: checked.append(info.base_name) or refusal(info, *rest)
+real = device_asserts.error_for
+device_asserts.error_for = lambda info, *rest: checked.append(info.base_name) or real(info, *rest)
 def step(x):
     for _ in range(40):
         x = x[index]

@@ -121,7 +121,7 @@ _svd, _eigh, _eigvals = (
 _all_decompositions = names.find("torch._decomp:decomposition_table", DECOMPOSITIONS, {})
 _core_decompositions = names.find("torch._decomp:core_aten_decompositions", DECOMPOSITIONS, dict)
 
-_revive_storage = names.find("torch:UntypedStorage._new_with_weak_ptr", CHECKS)
+_storage_from_weak = names.find("torch:UntypedStorage._new_with_weak_ptr", CHECKS)
 # Such a tensor has no memory, and reading its storage crashes.
 is_zero_tensor = names.find("torch:Tensor._is_zerotensor")
 version_of = names.getter("torch:Tensor._version", WATCH)
@@ -288,7 +288,9 @@ def call_composite(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any
     return _kernel_caller(operator)(_KEYS.CompositeImplicitAutograd, *args, **kwargs)
 
 
-def values_alone(name: str, x: torch.Tensor, triangle: str = "L", driver: Any = None) -> Any:
+def values_without_vectors(
+    name: str, x: torch.Tensor, triangle: str = "L", driver: Any = None
+) -> Any:
     """What `linalg_svdvals`, `linalg_eigvalsh` or `linalg_eigvals` does if it needs no vectors."""
     if name == "linalg_svdvals":
         return _svd(x, False, False, driver=driver)[1]
@@ -318,7 +320,7 @@ def weak_storage(storage: torch.UntypedStorage) -> object:
 
 def strong_storage(weak: Any) -> torch.UntypedStorage | None:
     """None once it has been freed."""
-    return _revive_storage(weak.cdata)
+    return _storage_from_weak(weak.cdata)
 
 
 def has_python_key(tensor: torch.Tensor) -> bool:

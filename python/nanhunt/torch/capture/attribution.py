@@ -18,7 +18,7 @@ import torch
 from nanhunt.torch import internals
 from nanhunt.torch.compiled.dynamo import module_called
 from nanhunt.torch.compiled.sources import expansion_of
-from nanhunt.torch.core.log import Origin
+from nanhunt.torch.core.log import CallSite
 from nanhunt.torch.core.nodes import nodes_below
 from nanhunt.torch.core.operators import OperatorInfo
 from nanhunt.trace.source import Stack, StackTable
@@ -37,7 +37,7 @@ _PLUMBING = tuple(
 )
 # How many ops after the creation of an autograd node can be the op that it belongs to.
 _MAX_CANDIDATES = 8
-_MAKER = "nanhunt.thread"
+_CREATOR_THREAD = "nanhunt.thread"
 _thread_keys = itertools.count()
 
 
@@ -56,7 +56,7 @@ class _Backward:
 
 
 @dataclass
-class _Thread:
+class _ThreadLog:
     """Autograd numbers its nodes by thread."""
 
     first_node: int = 0
@@ -64,7 +64,7 @@ class _Thread:
     # For each op that was sighted: the number that autograd would have given its next node.
     counters: list[int] = field(default_factory=list)
     operators: list[OperatorInfo] = field(default_factory=list)
-    origins: list[Origin] = field(default_factory=list)
+    origins: list[CallSite] = field(default_factory=list)
     modules: list[torch.nn.Module] = field(default_factory=list)
     backwards: list[_Backward] = field(default_factory=list)
     # The frame of each module call and backward pass that is running, and the frames from there to
@@ -73,8 +73,8 @@ class _Thread:
 
 
 class _Local(threading.local):
-    def __init__(self, threads: dict[int, _Thread]) -> None:
-        self.thread = _Thread()
+    def __init__(self, threads: dict[int, _ThreadLog]) -> None:
+        self.thread = _ThreadLog()
         threads[self.thread.key] = self.thread
 
 
@@ -95,12 +95,12 @@ class Attribution:
         self.in_optimizer = False
         # The leading sizes of what modules that take time first were given.
         self.time_first: set[tuple[int, ...]] = set()
-        self._updater: tuple[FrameType | None, Stack] = None, ()
-        self._threads: dict[int, _Thread] = {}
+        self._optimizer_caller: tuple[FrameType | None, Stack] = None, ()
+        self._threads: dict[int, _ThreadLog] = {}
         self._local = _Local(self._threads)
-        self._home = self._local.thread
-        self._home.first_node = internals.next_node_number()
-        self._sources: dict[tuple[int, int], Origin | None] = {}
+        self._main = self._local.thread
+        self._main.first_node = internals.next_node_number()
+        self._sources: dict[tuple[int, int], CallSite | None] = {}
 
     @property
     def modules(self) -> list[torch.nn.Module]:
@@ -116,12 +116,12 @@ class Attribution:
 
     def take_last_node(self) -> None:
         """For a step that opens inside its first op, for which autograd has made a node already."""
-        self._home.first_node -= 1
+        self._main.first_node -= 1
 
     def note_thread(self, node: Any) -> None:
         """For a new node of any thread but the one that made the step."""
         for _ in nodes_below([node], only_new=True):
-            node.metadata[_MAKER] = self._local.thread.key
+            node.metadata[_CREATOR_THREAD] = self._local.thread.key
 
     def enter_module(self, module: torch.nn.Module, frame: FrameType) -> None:
         thread = self._local.thread
@@ -157,28 +157,28 @@ class Attribution:
         finally:
             del thread.callers[-1], thread.backwards[-1]
 
-    def sight_if_differentiated(self, info: OperatorInfo, caller: FrameType) -> None:
+    def attribute_if_differentiable(self, info: OperatorInfo, caller: FrameType) -> None:
         """For an op that needs an origin only if autograd has made a node since the last one."""
         thread = self._local.thread
         last = thread.counters[-1] if thread.counters else thread.first_node
         if internals.next_node_number() != last:
-            self.sight(info, caller)
+            self.attribute_op(info, caller)
 
-    def sight(self, info: OperatorInfo, caller: FrameType | None = None) -> Origin:
+    def attribute_op(self, info: OperatorInfo, caller: FrameType | None = None) -> CallSite:
         """The origin of the op that is being dispatched, remembered for its gradient."""
-        thread, origin = self._local.thread, self.here(caller)
+        thread, site = self._local.thread, self.here(caller)
         # A custom Function's forward pass runs without gradients too, but has a node.
-        if torch.is_grad_enabled() or not (origin.gradient == "rule" or self.in_optimizer):
+        if torch.is_grad_enabled() or not (site.gradient == "rule" or self.in_optimizer):
             thread.counters.append(internals.next_node_number())
             thread.operators.append(info)
-            thread.origins.append(origin)
-        return origin
+            thread.origins.append(site)
+        return site
 
-    def here(self, caller: FrameType | None = None) -> Origin:
+    def here(self, caller: FrameType | None = None) -> CallSite:
         """Given the frame that called the op, it need not walk through nanhunt's own."""
         thread = self._local.thread
         if self.in_optimizer and caller is not None and len(thread.callers) == 1:
-            return Origin(self._stack_in_optimizer(caller), None, "optimizer")
+            return CallSite(self._stack_in_optimizer(caller), None, "optimizer")
         frames = self.stacks.capture(caller or sys._getframe(1), *thread.callers[-1])
         scope = thread.modules[-1] if thread.modules else None
         if thread.backwards:
@@ -187,48 +187,48 @@ class Attribution:
             if node is not None:
                 return self._in_node(node, thread, frames)
             # It is a callback at the end of the pass, as DDP's is.
-            return Origin(frames + thread.backwards[-1].stack, scope, "backward")
+            return CallSite(frames + thread.backwards[-1].stack, scope, "backward")
         if internals.in_backward_pass():
-            return Origin(frames, scope, "backward")
+            return CallSite(frames, scope, "backward")
         if called := module_called(caller, thread.callers[-1][0]):
             scope = called[0]
             self.time_first.update(time_first_shapes(*called))
-        return Origin(frames, scope, "optimizer" if self.in_optimizer else "forward")
+        return CallSite(frames, scope, "optimizer" if self.in_optimizer else "forward")
 
     def _stack_in_optimizer(self, caller: FrameType) -> Stack:
         """Most of its ops come from one frame, and those beyond that stand still."""
-        frame, beyond = self._updater
+        frame, beyond = self._optimizer_caller
         if frame is not caller:
-            frame, beyond = self._updater = caller, self.stacks.capture(caller.f_back)
+            frame, beyond = self._optimizer_caller = caller, self.stacks.capture(caller.f_back)
         return self.stacks.capture(caller, caller.f_back, beyond)
 
     def set_in_optimizer(self, in_optimizer: bool) -> None:
-        self.in_optimizer, self._updater = in_optimizer, (None, ())
+        self.in_optimizer, self._optimizer_caller = in_optimizer, (None, ())
 
-    def _in_node(self, node: Any, thread: _Thread, python_frames: Stack) -> Origin:
+    def _in_node(self, node: Any, thread: _ThreadLog, python_frames: Stack) -> CallSite:
         backward = thread.backwards[-1]
-        number = node.metadata.get(_MAKER, self._home.key), internals.node_number(node)
+        number = node.metadata.get(_CREATOR_THREAD, self._main.key), internals.node_number(node)
         if number not in self._sources:
             self._sources[number] = self._find_source(node, *number)
-        source = self._sources[number] or Origin(backward.stack, None, "backward")
+        source = self._sources[number] or CallSite(backward.stack, None, "backward")
         is_accumulator = type(node).__name__ == "AccumulateGrad"
         scope = node.variable if is_accumulator else source.scope
         if not python_frames:
             gradient = "accumulate" if is_accumulator else "rule"
-            return Origin(source.stack, scope, "backward", gradient, source.call, number)
+            return CallSite(source.stack, scope, "backward", gradient, source.call, number)
 
         if len(thread.modules) > backward.module_depth:
             scope = thread.modules[-1]
         files = self.stacks.files(python_frames)
         if _CHECKPOINT_FILE in files or (torch.is_grad_enabled() and not backward.create_graph):
-            return Origin(python_frames + backward.stack, scope, "forward", "recompute")
+            return CallSite(python_frames + backward.stack, scope, "forward", "recompute")
         if files[-1] == _FUNCTION_FILE and not any(x.startswith(_FSDP_FOLDER) for x in files):
             stack = python_frames + source.stack
-            return Origin(stack, scope, "backward", "custom", source.call, number)
+            return CallSite(stack, scope, "backward", "custom", source.call, number)
         # A hook on a tensor or a module.
-        return Origin(python_frames + backward.stack, scope, "backward", node=number)
+        return CallSite(python_frames + backward.stack, scope, "backward", node=number)
 
-    def _find_source(self, node: Any, thread_key: int, number: int) -> Origin | None:
+    def _find_source(self, node: Any, thread_key: int, number: int) -> CallSite | None:
         """The forward op of a node. Autograd makes the node just before that op runs."""
         thread = self._threads.get(thread_key)
         if thread is None or number < thread.first_node:
@@ -251,15 +251,15 @@ class Attribution:
         real = [at for at in candidates if operators[at].base_name != "detach"]
         return origins[(named or real or candidates)[0]]
 
-    def _function_source(self, node: Any, origins: list[Origin]) -> Origin:
+    def _function_source(self, node: Any, origins: list[CallSite]) -> CallSite:
         """The call of a custom Function's `apply`, with the first op inside it."""
         first = origins[0]
         # `apply` has a Python frame only in some releases, so look for `forward`.
         forward = getattr(internals.function_of(node).forward, "__code__", None)
         codes = first.stack[::2]
         if id(forward) not in codes:
-            return Origin(first.stack, first.scope, first.phase)
+            return CallSite(first.stack, first.scope, first.phase)
         caller = first.stack[2 * (codes.index(id(forward)) + 1) :]
-        inside = [origin for origin in origins if origin.stack[-len(caller) :] == caller]
-        call = next((origin.call for origin in inside if origin.call is not None), None)
-        return Origin(caller, first.scope, first.phase, call=call)
+        inside = [site for site in origins if site.stack[-len(caller) :] == caller]
+        call = next((site.call for site in inside if site.call is not None), None)
+        return CallSite(caller, first.scope, first.phase, call=call)

@@ -7,7 +7,7 @@ import torch
 
 from nanhunt.torch import internals
 from nanhunt.torch.capture.attribution import time_first_shapes
-from nanhunt.torch.capture.memory import Memory, Place
+from nanhunt.torch.capture.memory import Memory, StorageView
 from nanhunt.torch.capture.samples import BatchTensor, with_samples
 from nanhunt.torch.capture.state import State
 from nanhunt.torch.core import tensors
@@ -16,11 +16,11 @@ from nanhunt.torch.core.operators import OperatorInfo
 from nanhunt.trace.layout import Layout
 
 # The rows that a step gathers from a larger source are stored in place of that source.
-_DATASET_BYTES = 256 << 10
+_MIN_GATHER_SOURCE_BYTES = 256 << 10
 _MAX_ARGUMENTS = 64
 
 
-class _Argument(NamedTuple):
+class _Candidate(NamedTuple):
     name: str | None
     # Only the key, since most arguments are activations that must be free to go.
     storage_key: int
@@ -34,26 +34,26 @@ class Batch:
         self.is_absent = False
         self._memory = memory
         self._state = state
-        self._named: list[tuple[str, Place, int]] = []
-        self._arguments: list[_Argument] = []
-        self._idle_arguments: list[_Argument] = []
+        self._named: list[tuple[str, StorageView, int]] = []
+        self._arguments: list[_Candidate] = []
+        self._idle_arguments: list[_Candidate] = []
         # The arguments of a watched call, and rows of a dataset: the batch, on an axis to be found.
-        self._received: list[tuple[str | None, Place]] = []
+        self._received: list[tuple[str | None, StorageView]] = []
         self._row_numbers: list[torch.Tensor] = []
         self._time_first = time_first
 
     def name(self, name: str, value: Any, axis: int) -> None:
         for path, tensor in tensors.named_tensors(name, value):
             if tensors.is_storable(tensor):
-                self._named.append((path, Place.of(tensor), axis))
+                self._named.append((path, StorageView.of(tensor), axis))
 
     def receive(self, name: str | None, tensor: torch.Tensor) -> None:
         # Each part of a compiled function, between its graph breaks, is given the same.
         if (
             tensors.is_storable(tensor)
-            and (name, Place.of(tensor)) not in self._received[-_MAX_ARGUMENTS:]
+            and (name, StorageView.of(tensor)) not in self._received[-_MAX_ARGUMENTS:]
         ):
-            self._received.append((name, Place.of(tensor)))
+            self._received.append((name, StorageView.of(tensor)))
 
     def take_rows(self, info: OperatorInfo, args: Sequence[Any], rows: torch.Tensor) -> bool:
         """Whether a gather fetched the batch from a dataset. If so, it is no op of the step."""
@@ -66,7 +66,9 @@ class Batch:
         if slot.value is not slot.leaf or 2 * len(index) > len(source) or self._state.holds(source):
             return False
         # Labels take little room, but belong with their samples.
-        if source.nbytes < _DATASET_BYTES and not any(index is x for x in self._row_numbers):
+        if source.nbytes < _MIN_GATHER_SOURCE_BYTES and not any(
+            index is x for x in self._row_numbers
+        ):
             return False
         self._row_numbers.append(index)
         self.receive(None, rows)
@@ -87,7 +89,7 @@ class Batch:
                 axis = 1 if time_first and tensor.ndim == 3 else 0
                 # Calls without gradients may be validation, with batches of another size.
                 calls = self._arguments if torch.is_grad_enabled() else self._idle_arguments
-                calls.append(_Argument(name, key, tensors.layout_of(tensor), axis))
+                calls.append(_Candidate(name, key, tensors.layout_of(tensor), axis))
 
     def nbytes(self) -> int:
         """Of the arguments that are known so far, without the search that `find` makes."""
@@ -104,7 +106,7 @@ class Batch:
             Ref(slot.leaf, layout)
             for slot in self._memory.slots.values()
             if slot.leaf is not None and slot.leaf not in state and not slot.leaf.is_random
-            for layout in slot.glimpses
+            for layout in slot.first_layouts
             if layout.dtype is slot.leaf.dtype
         )
         return with_samples(self._known(state, variables, notes), () if self._named else others)
@@ -115,8 +117,8 @@ class Batch:
         if not self._named:
             return self._as_received(state, variables) or list(self._guess(state, variables))
         found = []
-        for name, place, axis in self._named:
-            ref = self._memory.initial(place)
+        for name, view, axis in self._named:
+            ref = self._memory.initial(view)
             if ref is None:
                 notes.append(f"The input {name} was computed in the step, so it is not the batch.")
             else:
@@ -128,9 +130,9 @@ class Batch:
     ) -> list[BatchTensor]:
         names = _variable_names(variables)
         found = []
-        for name, place in self._received:
-            key = internals.storage_key(place.storage)
-            ref = self._memory.initial(place) if key in self._memory.slots else None
+        for name, view in self._received:
+            key = internals.storage_key(view.storage)
+            ref = self._memory.initial(view) if key in self._memory.slots else None
             if ref is not None and ref.value not in state and ref.layout.shape:
                 found.append((name or names.get((key, ref.layout), "batch"), ref))
         axes = _batch_axes([ref.layout.shape for _, ref in found], self._time_first)
@@ -145,9 +147,9 @@ class Batch:
         arguments = self._arguments + self._idle_arguments
         passed = [argument for argument in arguments if argument.storage_key in slots]
         seen = [
-            _Argument(None, key, layout, 0)
+            _Candidate(None, key, layout, 0)
             for key, slot in slots.items()
-            for layout in slot.glimpses
+            for layout in slot.first_layouts
             if layout.shape and not slot.is_literal
         ]
         leading_sizes = {argument.layout.shape[0] for argument in seen}
@@ -159,9 +161,9 @@ class Batch:
         if not sizes and seen:
             sequences = (x.layout.shape for x in seen if x.layout.shape[:2] in self._time_first)
             sizes = [next((shape[1] for shape in sequences), 0) or _commonest_leading_size(seen)]
-            seen = [_turned_to(sizes[0], argument) for argument in seen]
+            seen = [_with_batch_axis(sizes[0], argument) for argument in seen]
         names = _variable_names(variables)
-        taken: dict[int, list[_Argument]] = {}
+        taken: dict[int, list[_Candidate]] = {}
         # The view that the step met first is the batch as it was received, before any slicing.
         for argument in self._with_passed_axes(seen, passed) + passed:
             _, key, layout, axis = argument
@@ -175,7 +177,7 @@ class Batch:
             yield BatchTensor(name, Ref(leaf, layout), axis, is_guess=True)
 
     @staticmethod
-    def _with_passed_axes(seen: list[_Argument], passed: list[_Argument]) -> list[_Argument]:
+    def _with_passed_axes(seen: list[_Candidate], passed: list[_Candidate]) -> list[_Candidate]:
         known = {(argument.storage_key, argument.layout): argument for argument in passed[::-1]}
         return [known.get((argument.storage_key, argument.layout), argument) for argument in seen]
 
@@ -191,7 +193,7 @@ def row_numbers(info: OperatorInfo, args: Sequence[Any]) -> torch.Tensor | None:
     return index
 
 
-def _commonest_leading_size(seen: list[_Argument]) -> int:
+def _commonest_leading_size(seen: list[_Candidate]) -> int:
     """With no module call to go by. Labels and indexes break a tie, since no weight is one."""
     votes: dict[int, float] = {}
     for size, dtype, _ in dict.fromkeys(
@@ -201,7 +203,7 @@ def _commonest_leading_size(seen: list[_Argument]) -> int:
     return max(votes, key=votes.__getitem__)
 
 
-def _turned_to(size: int, argument: _Argument) -> _Argument:
+def _with_batch_axis(size: int, argument: _Candidate) -> _Candidate:
     shape = argument.layout.shape
     is_time_first = len(shape) == 3 and shape[0] != size and shape[1] == size
     return argument._replace(axis=1) if is_time_first else argument

@@ -14,15 +14,15 @@ from nanhunt.torch import internals, lowering
 from nanhunt.torch.capture import deferred, updates
 from nanhunt.torch.capture.attribution import Attribution
 from nanhunt.torch.capture.batch import Batch
-from nanhunt.torch.capture.exchanges import Exchanges
-from nanhunt.torch.capture.launches import Launches
+from nanhunt.torch.capture.collective_log import CollectiveLog
+from nanhunt.torch.capture.external_kernels import ExternalKernels
 from nanhunt.torch.capture.literals import Literals
 from nanhunt.torch.capture.memory import Memory
 from nanhunt.torch.capture.pins import Pins, is_birth
-from nanhunt.torch.capture.redo import Recipe, random_state, without_tensors
-from nanhunt.torch.capture.tested import Tested
+from nanhunt.torch.capture.predicates import Predicates
+from nanhunt.torch.capture.reexecution import Recipe, random_state, without_tensors
 from nanhunt.torch.core import tensors
-from nanhunt.torch.core.log import Call, Lowered, Observed, Origin, Ref, Value
+from nanhunt.torch.core.log import CallSite, Lowered, Observed, OpCall, Ref, Value
 from nanhunt.torch.core.operators import (
     OperatorInfo,
     fresh_results,
@@ -36,14 +36,14 @@ _MAX_BAD_FETCHES = 16
 
 
 @dataclass
-class Pending:
+class PendingCall:
     """A call that is about to run."""
 
     info: OperatorInfo
     args: Sequence[Any]
     kwargs: dict[str, Any]
     arguments: dict[str, Any]
-    origin: Origin
+    site: CallSite
     # Every tensor among the arguments, in order; None where a trace cannot hold it.
     inputs: list[torch.Tensor | None]
     written: list[torch.Tensor]
@@ -55,24 +55,24 @@ class Pending:
 
 
 # A deferred op is a plain tuple, which is made the fastest.
-Begun = Pending | tuple[list[Any], OperatorInfo, Origin, Sequence[Any], dict[str, Any]]
+StartedCall = PendingCall | tuple[list[Any], OperatorInfo, CallSite, Sequence[Any], dict[str, Any]]
 
 
-def _may_load(info: OperatorInfo, origin: Origin) -> bool:
-    return info.is_gather and origin.phase == "forward" and origin.scope is None
+def _may_load(info: OperatorInfo, site: CallSite) -> bool:
+    return info.is_gather and site.phase == "forward" and site.scope is None
 
 
-def _is_in_function(origin: Origin) -> bool:
+def _is_in_function(site: CallSite) -> bool:
     """In an `autograd.Function`, which is where extensions run their kernels."""
-    return origin.gradient == "custom" or internals.in_custom_forward()
+    return site.gradient == "custom" or internals.in_custom_forward()
 
 
-def _reads_indexes(info: OperatorInfo, args: Sequence[Any], origin: Origin) -> bool:
+def _reads_indexes(info: OperatorInfo, args: Sequence[Any], site: CallSite) -> bool:
     """Whether the log of an op depends on more than the types of its indexes."""
-    return _may_load(info, origin) or lowering.has_masks(info, args)
+    return _may_load(info, site) or lowering.has_masks(info, args)
 
 
-def _lower(pending: Pending, results: Any, draws: list[torch.Tensor]) -> Lowered:
+def _lower(pending: PendingCall, results: Any, draws: list[torch.Tensor]) -> Lowered:
     tf32 = lowering.may_use_tf32(pending.info, pending.args)
     return lowering.lower(pending.info, pending.args, pending.kwargs, results, draws, tf32)
 
@@ -83,13 +83,13 @@ class CallLogger:
     ) -> None:
         self.pins = Pins(options.pin_bytes if options.counts else 0)
         # The last op that raised. It joins the log only if its exception ends the step.
-        self.failed: tuple[Call, Exception] | None = None
+        self.failed: tuple[OpCall, Exception] | None = None
         self.bad_fetches: list[Observed] = []
         # Whether an op has tested the gradients for NaN or Inf.
         self.tests_gradients = False
         self.untraceable = False
-        self.tested = Tested(memory)
-        self.exchanges = Exchanges(memory, attribution)
+        self.predicates = Predicates(memory)
+        self.collectives = CollectiveLog(memory, attribution)
         # Whether the usual op is left to be lowered when the step is written.
         self._defers = not (options.counts or options.outside_writes)
         self._counts = options.counts
@@ -97,17 +97,17 @@ class CallLogger:
         self._memory = memory
         self._batch = batch
         self._attribution = attribution
-        self._launches = Launches(memory)
+        self._external_kernels = ExternalKernels(memory)
         self._literals = Literals(memory)
-        self._unclassified: list[Call] = []
+        self._unclassified: list[OpCall] = []
 
     def log_no_op(
         self, info: OperatorInfo, args: Sequence[Any], returned: Any, caller: FrameType
     ) -> None:
         """Views and allocations compute nothing."""
-        self._attribution.sight_if_differentiated(info, caller)
+        self._attribution.attribute_if_differentiable(info, caller)
         if not info.is_source:
-            self._memory.glimpse(
+            self._memory.note_view(
                 args[0] if isinstance(args[0], torch.Tensor) else next(tensors_in(args))
             )
             return
@@ -115,12 +115,12 @@ class CallLogger:
         if tensor is None or not tensors.is_plain(tensor):
             return
         if info.is_allocator:
-            origin = self._attribution.here()
-            self._memory.allocate(tensor, origin)
-            self._launches.end()
-            if _is_in_function(origin):
+            site = self._attribution.here()
+            self._memory.allocate(tensor, site)
+            self._external_kernels.end()
+            if _is_in_function(site):
                 held = tensors_in([value for _, value in local_variables(caller)])
-                self._launches.note_allocation(tensor, origin, held)
+                self._external_kernels.note_allocation(tensor, site, held)
         else:
             self._literals.add(tensor, self._attribution.here(), caller)
 
@@ -136,11 +136,11 @@ class CallLogger:
         observed = self._memory.observe(tensor)
         if observed is None:
             return
-        origin = self._attribution.here()
+        site = self._attribution.here()
         fetch = Lowered(f"Tensor.{name}", "fetch")
-        self._memory.calls.append(Call(fetch, origin, [observed.ref], []))
+        self._memory.calls.append(OpCall(fetch, site, [observed.ref], []))
         self._note_fetch(observed)
-        self.tested.note(self._memory.calls[-1])
+        self.predicates.note(self._memory.calls[-1])
         if is_in_step or observed.ref.value.producer is not None:
             self._literals.note_export(observed, is_array=name == "numpy")
         if name == "numpy" and tensor.is_cpu:
@@ -150,7 +150,7 @@ class CallLogger:
         """`data_ptr`, by which a kernel that is no operator gets at a tensor."""
         may_compute = self._attribution.is_inside() or internals.in_custom_forward()
         if tensors.is_plain(tensor) and (may_compute or self._memory.was_used(tensor)):
-            self._launches.note_address(tensor, self._attribution.here())
+            self._external_kernels.note_address(tensor, self._attribution.here())
 
     def begin(
         self,
@@ -158,22 +158,22 @@ class CallLogger:
         args: Sequence[Any],
         kwargs: dict[str, Any],
         caller: FrameType | None = None,
-    ) -> Begun:
-        origin = self._attribution.sight(info, caller)
+    ) -> StartedCall:
+        site = self._attribution.attribute_op(info, caller)
         plan = deferred.plan_of(info) if self._defers else None
-        if plan and not (plan.is_indexing and _reads_indexes(info, args, origin)):
+        if plan and not (plan.is_indexing and _reads_indexes(info, args, site)):
             entry = deferred.begin(self._memory, plan, args, kwargs)
             if entry is not None:
-                return entry, info, origin, args, kwargs
-        pending = self._pending(info, args, kwargs, origin)
+                return entry, info, site, args, kwargs
+        pending = self._pending(info, args, kwargs, site)
         if info.is_random:
             pending.random_state = random_state(pending.arguments, pending.inputs)
         return pending
 
-    def finish(self, begun: Begun, returned: Any) -> None:
+    def finish(self, begun: StartedCall, returned: Any) -> None:
         if isinstance(begun, tuple):
-            entry, info, origin, args, _ = begun
-            call = deferred.log(self._memory, entry, origin, args, returned)
+            entry, info, site, args, _ = begun
+            call = deferred.log(self._memory, entry, site, args, returned)
             if call is not None:
                 self._classify(call, info, args, returned)
                 return
@@ -184,34 +184,34 @@ class CallLogger:
     ) -> None:
         self.finish(self.begin(info, args, kwargs, caller), returned)
 
-    def fail(self, begun: Begun, error: Exception) -> None:
+    def fail(self, begun: StartedCall, error: Exception) -> None:
         pending = self._in_full(begun)
         call, sources = self._make_call(pending, _lower(pending, None, []), [])
         self.pins.pin(sources, pending.old_contents)
         self.failed = call, error
 
-    def _in_full(self, begun: Begun) -> Pending:
+    def _in_full(self, begun: StartedCall) -> PendingCall:
         """For a deferred op that has turned out to be unusual. What it overwrote has been saved."""
-        if isinstance(begun, Pending):
+        if isinstance(begun, PendingCall):
             return begun
-        entry, info, origin, args, kwargs = begun
-        pending = self._pending(info, args, kwargs, origin)
+        entry, info, site, args, kwargs = begun
+        pending = self._pending(info, args, kwargs, site)
         pending.random_state = deferred.random_state_in(entry)
         return pending
 
     def _pending(
-        self, info: OperatorInfo, args: Sequence[Any], kwargs: dict[str, Any], origin: Origin
-    ) -> Pending:
+        self, info: OperatorInfo, args: Sequence[Any], kwargs: dict[str, Any], site: CallSite
+    ) -> PendingCall:
         arguments = info.bind(args, kwargs)
         inputs = [tensors.plain_part(x) for x in tensors_in(list(arguments.values()))]
         written = info.written_tensors(arguments)
-        pending = Pending(info, args, kwargs, arguments, origin, inputs, written)
+        pending = PendingCall(info, args, kwargs, arguments, site, inputs, written)
         if written:
             self._save_old_contents(pending)
         return pending
 
-    def _finish_in_full(self, pending: Pending, returned: Any) -> None:
-        is_loading = _may_load(pending.info, pending.origin)
+    def _finish_in_full(self, pending: PendingCall, returned: Any) -> None:
+        is_loading = _may_load(pending.info, pending.site)
         if is_loading and self._batch.take_rows(pending.info, pending.args, returned):
             return
         fresh = fresh_results(pending.inputs, pending.written, returned)
@@ -228,7 +228,7 @@ class CallLogger:
             if result is not None:
                 self._add_result(call, result, old)
         self._memory.calls.append(call)
-        pending.origin.call = call
+        pending.site.call = call
         updates.note_accumulation(call, pending.info)
         self._classify(call, pending.info, pending.args, returned)
         if isinstance(returned, float | complex) and not cmath.isfinite(returned):
@@ -250,28 +250,34 @@ class CallLogger:
         self.classify_update()
         deferred.lower_deferred(self._memory.calls)
 
-    def _classify(self, call: Call, info: OperatorInfo, args: Sequence[Any], returned: Any) -> None:
-        origin = call.origin
-        if info.is_fill and _is_in_function(origin):
+    def _classify(
+        self, call: OpCall, info: OperatorInfo, args: Sequence[Any], returned: Any
+    ) -> None:
+        site = call.site
+        if info.is_fill and _is_in_function(site):
             # An extension's kernel may be about to write its result there.
-            self._memory.expose(returned, origin)
-        if self._memory.may_be_inference and self.tested.concerns(info):
-            self.tested.note(deferred.expand(call), info, args)
-        is_outside = origin.gradient is None and origin.phase != "backward"
+            self._memory.expose(returned, site)
+        if self._memory.may_be_inference and self.predicates.concerns(info):
+            self.predicates.note(deferred.expand(call), info, args)
+        is_outside = site.gradient is None and site.phase != "backward"
         if is_outside and not self._attribution.modules:
-            if self._defers and origin.phase == "optimizer" and info.base_name not in updates.TESTS:
+            if (
+                self._defers
+                and site.phase == "optimizer"
+                and info.base_name not in updates.GRADIENT_TESTS
+            ):
                 self._unclassified.append(call)
                 return
             self.classify_update()
             updates.classify(deferred.expand(call), args)
-        if info.base_name in updates.TESTS:
+        if info.base_name in updates.GRADIENT_TESTS:
             self.tests_gradients |= updates.tests_gradient(deferred.expand(call), info, args)
 
     def _note_fetch(self, observed: Observed) -> None:
         if observed.bad and len(self.bad_fetches) < _MAX_BAD_FETCHES:
             self.bad_fetches.append(observed)
 
-    def _save_old_contents(self, pending: Pending) -> None:
+    def _save_old_contents(self, pending: PendingCall) -> None:
         position = 0
         for name, argument in pending.arguments.items():
             for _ in tensors_in(argument):
@@ -289,10 +295,10 @@ class CallLogger:
                 pending.old_contents[old] = tensors.host_copy(storage) if wanted else None
 
     def _make_call(
-        self, pending: Pending, lowered: Lowered, draws: list[torch.Tensor]
-    ) -> tuple[Call, list[tuple[Value, torch.UntypedStorage]]]:
+        self, pending: PendingCall, lowered: Lowered, draws: list[torch.Tensor]
+    ) -> tuple[OpCall, list[tuple[Value, torch.UntypedStorage]]]:
         """The call without its results, and the storage of each operand."""
-        call = Call(lowered, pending.origin, [], [])
+        call = OpCall(lowered, pending.site, [], [])
         sources = []
         candidates = [*pending.inputs, *draws]
         for position in lowered.used:
@@ -306,7 +312,7 @@ class CallLogger:
             sources.append((ref.value, tensor.untyped_storage()))
         return call, sources
 
-    def _recipe(self, pending: Pending, call: Call) -> Recipe:
+    def _recipe(self, pending: PendingCall, call: OpCall) -> Recipe:
         refs: dict[int, Ref | None] = dict(zip(call.lowered.used, call.operands, strict=True))
         for position, tensor in enumerate(pending.inputs):
             # A kernel may read what its body does not, such as a workspace.
@@ -326,7 +332,7 @@ class CallLogger:
         value = self._memory.value_in(tensor)
         return None if value is None else Ref(value, tensors.layout_of(tensor))
 
-    def _add_result(self, call: Call, result: torch.Tensor, old: Value | None) -> None:
+    def _add_result(self, call: OpCall, result: torch.Tensor, old: Value | None) -> None:
         tensor = tensors.plain_part(result)
         if tensor is None:
             self.untraceable |= not (result.is_meta or internals.is_zero_tensor(result))

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from nanhunt.torch import internals
-from nanhunt.torch.capture.compiled_runs import Forward
+from nanhunt.torch.capture.compiled_runs import ForwardCall
 from nanhunt.torch.core.operators import OperatorInfo
 
 _MULTIPLIERS = np.uint64(0xD2511F53), np.uint64(0xCD9E8D57)
@@ -26,7 +26,7 @@ _CHUNK = 1 << 16
 
 
 class Draws:
-    def __init__(self, forward: Forward) -> None:
+    def __init__(self, forward: ForwardCall) -> None:
         self._forward = forward
         self._has_own = forward.region.is_inductor and not internals.inductor_draws_as_eager()
         self._seeds = torch.Generator()

@@ -13,12 +13,12 @@ from nanhunt.torch.capture import updates
 from nanhunt.torch.capture.attribution import Attribution
 from nanhunt.torch.capture.call_logger import CallLogger
 from nanhunt.torch.capture.memory import Memory
-from nanhunt.torch.capture.redo import Argument, without_tensors
+from nanhunt.torch.capture.reexecution import TensorArgument, without_tensors
 from nanhunt.torch.capture.state import State
 from nanhunt.torch.compiled import regions, sources
 from nanhunt.torch.compiled.regions import Region
 from nanhunt.torch.core import operators, tensors
-from nanhunt.torch.core.log import Call, Lowered, Origin, Ref, Value, Written
+from nanhunt.torch.core.log import CallSite, Lowered, OpCall, Ref, Value, Written
 from nanhunt.torch.core.measure import measure
 from nanhunt.torch.core.operators import tensors_in
 from nanhunt.trace.counts import Counts
@@ -44,19 +44,19 @@ class _Operator:
 OPERATOR = _Operator()
 
 
-class Settings(NamedTuple):
+class TorchModes(NamedTuple):
     grad_enabled: bool
     default_dtype: torch.dtype
     autocast: dict[str, torch.dtype]
 
     @classmethod
-    def now(cls) -> "Settings":
+    def now(cls) -> "TorchModes":
         casting = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
         autocast = {device: torch.get_autocast_dtype(device) for device in casting}
         return cls(torch.is_grad_enabled(), torch.get_default_dtype(), autocast)
 
 
-class Result(NamedTuple):
+class RunResult(NamedTuple):
     port: Port
     written: Written
     # The tensor itself, where `written` is all of its memory.
@@ -66,31 +66,31 @@ class Result(NamedTuple):
 
 
 @dataclass(eq=False)
-class Run:
+class CompiledRun:
     """One call of a region, or the backward pass through one."""
 
-    forward: "Forward | None"
+    forward: "ForwardCall | None"
     operands: list[Ref]
-    origin: Origin = field(default_factory=lambda: Origin((), None, "forward"))
+    site: CallSite = field(default_factory=lambda: CallSite((), None, "forward"))
     # They hold its place in the log, until its ops do.
-    calls: list[Call] = field(default_factory=list)
-    results: list[Result] = field(default_factory=list)
+    calls: list[OpCall] = field(default_factory=list)
+    results: list[RunResult] = field(default_factory=list)
     # Otherwise it stays an opaque op.
     can_run_again: bool = False
     # For a backward pass.
-    incoming: dict[Port, Argument] | None = None
+    incoming: dict[Port, TensorArgument] | None = None
 
 
 @dataclass(eq=False)
-class Forward:
+class ForwardCall:
     """What a call shares with its backward passes."""
 
     region: Region
     name: str
-    settings: Settings
+    modes: TorchModes
     variables: dict[str, Any]
     operands: list[Ref] = field(default_factory=list)
-    # For each of the region's `sources`, with an `Argument` in place of a tensor.
+    # For each of the region's `sources`, with an `TensorArgument` in place of a tensor.
     arguments: list[Any] = field(default_factory=list)
     # The inputs that need a gradient, and whether each is a leaf.
     tracked: dict[int, bool] = field(default_factory=dict)
@@ -106,8 +106,8 @@ class Forward:
     is_redrawn: bool = False
 
 
-class Begun(NamedTuple):
-    run: Run
+class StartedRun(NamedTuple):
+    run: CompiledRun
     inputs: list[Any]
     caller: FrameType | None
     old_values: dict[int, Value | None]
@@ -115,7 +115,7 @@ class Begun(NamedTuple):
     edges: dict[tuple[Any, int], int]
 
 
-class Runs:
+class CompiledRuns:
     def __init__(
         self,
         logger: CallLogger,
@@ -123,23 +123,23 @@ class Runs:
         attribution: Attribution,
         state: State,
     ) -> None:
-        self.all: list[Run] = []
+        self.all: list[CompiledRun] = []
         # The last run that raised, which is not in the log.
-        self.failed: Run | None = None
+        self.failed: CompiledRun | None = None
         self._logger, self._memory, self._attribution = logger, memory, attribution
         self._state = state
         self._noted: set[int] = set()
         # A node has only the key, since the program may keep it long after the step.
-        self._by_node: dict[object, Forward] = {}
+        self._by_node: dict[object, ForwardCall] = {}
 
     def begin(
-        self, region: Region, args: Sequence[Any], settings: Settings, frame: FrameType
-    ) -> Begun:
+        self, region: Region, args: Sequence[Any], modes: TorchModes, frame: FrameType
+    ) -> StartedRun:
         memory, inputs, frame = self._memory, region.inputs(args), sources.compiled_frame(frame)
-        forward = self._describe(region, settings, frame)
+        forward = self._describe(region, modes, frame)
         given = list(tensors_in(inputs))
         parts = (part for part in map(tensors.plain_part, given) if part is not None)
-        run = Run(forward, [memory.read(part) for part in parts])
+        run = CompiledRun(forward, [memory.read(part) for part in parts])
         forward.operands = run.operands
         run.can_run_again = forward.can_run_again = region.can_run_again(inputs)
         if run.can_run_again:
@@ -157,9 +157,9 @@ class Runs:
         old = {at: memory.prepare_write(x) for at, x in written.items() if x is not None}
         for generator in internals.default_generators({x.device for x in given}):
             forward.draws.append((generator, state := generator.get_state(), state))
-        return Begun(run, inputs, frame.f_back, old, edges)
+        return StartedRun(run, inputs, frame.f_back, old, edges)
 
-    def _describe(self, region: Region, settings: Settings, frame: FrameType) -> Forward:
+    def _describe(self, region: Region, modes: TorchModes, frame: FrameType) -> ForwardCall:
         variables = sources.variables_of(region.outermost_paths, frame)
         found = (sources.module_at(path, variables) for path in region.outermost_paths)
         modules = [module for module in found if module is not None]
@@ -171,12 +171,12 @@ class Runs:
         if modules and frame.f_globals.get("__name__", "").startswith("torch."):
             # Dynamo calls some modules from a function of its own.
             name = type(modules[0]).__name__
-        return Forward(region, name.rpartition("<locals>.")[2], settings, variables)
+        return ForwardCall(region, name.rpartition("<locals>.")[2], modes, variables)
 
-    def finish(self, begun: Begun, returned: Any) -> None:
+    def finish(self, begun: StartedRun, returned: Any) -> None:
         run, forward = begun.run, begun.run.forward
         assert forward is not None
-        run.origin = self._attribution.sight(operators.describe(OPERATOR), begun.caller)
+        run.site = self._attribution.attribute_op(operators.describe(OPERATOR), begun.caller)
         forward.draws = [(x, before, x.get_state()) for x, before, _ in forward.draws]
         outputs = dict(enumerate(returned if isinstance(returned, list | tuple) else [returned]))
         made = {("output", at): x for at, x in outputs.items() if isinstance(x, torch.Tensor)}
@@ -185,25 +185,25 @@ class Runs:
             run.can_run_again = forward.can_run_again = False
         self._link_node(begun, made | changed)
         self._log(run, changed | made, tensors_in(begun.inputs), begun.old_values)
-        if run.origin.phase == "forward" and not (self._attribution.modules or forward.ports):
+        if run.site.phase == "forward" and not (self._attribution.modules or forward.ports):
             # It may clip the gradients, or be an update by hand.
             self._logger.classify_update()
             updates.classify(run.calls[0], ())
 
-    def fail(self, begun: Begun, error: Exception) -> None:
+    def fail(self, begun: StartedRun, error: Exception) -> None:
         run = self.failed = begun.run
-        run.origin = self._attribution.here(begun.caller)
-        run.origin.run = run
-        run.calls = [Call(COMPILED, run.origin, run.operands, [])]
+        run.site = self._attribution.here(begun.caller)
+        run.site.run = run
+        run.calls = [OpCall(COMPILED, run.site, run.operands, [])]
         self._logger.failed = run.calls[0], error
 
-    def _link_node(self, begun: Begun, given_out: dict[Port, torch.Tensor]) -> None:
+    def _link_node(self, begun: StartedRun, by_port: dict[Port, torch.Tensor]) -> None:
         forward, node = begun.run.forward, None
         assert forward is not None
         older = {id(earlier) for earlier, _ in begun.edges}
-        bases = {("base", at): internals.base_of(x) for (_, at), x in given_out.items()}
-        outputs = (port for port in bases if ("output", port[1]) in given_out)
-        for port, tensor in (*given_out.items(), *((port, bases[port]) for port in outputs)):
+        bases = {("base", at): internals.base_of(x) for (_, at), x in by_port.items()}
+        outputs = (port for port in bases if ("output", port[1]) in by_port)
+        for port, tensor in (*by_port.items(), *((port, bases[port]) for port in outputs)):
             if tensor is None:
                 continue
             maker, number = tensor.grad_fn, tensor.output_nr
@@ -220,12 +220,16 @@ class Runs:
                 key = (earlier, number) if leaf is None else (id(leaf), 0)
                 forward.edges.append(begun.edges.get(key))
 
-    def begin_backward(self, node: Any, incoming: Sequence[Any]) -> tuple[Run, list[torch.Tensor]]:
+    def begin_backward(
+        self, node: Any, incoming: Sequence[Any]
+    ) -> tuple[CompiledRun, list[torch.Tensor]]:
         forward = self._by_node.get(node.metadata.get(_RUN))
         given = {at: x for at, x in enumerate(incoming) if x is not None}
         parts = [x for x in map(tensors.plain_part, given.values()) if x is not None]
         refs = [self._memory.read(part) for part in parts]
-        run = Run(forward, refs + (forward.operands if forward else []), self._attribution.here())
+        run = CompiledRun(
+            forward, refs + (forward.operands if forward else []), self._attribution.here()
+        )
         is_usual = all(map(tensors.is_plain, given.values()))
         if forward and forward.can_run_again and is_usual and given.keys() <= forward.ports.keys():
             arguments = without_tensors(list(given.values()), iter(refs))
@@ -233,7 +237,7 @@ class Runs:
             run.can_run_again = True
         return run, parts
 
-    def finish_backward(self, run: Run, given: list[torch.Tensor], gradients: Any) -> None:
+    def finish_backward(self, run: CompiledRun, given: list[torch.Tensor], gradients: Any) -> None:
         edges = run.forward.edges if run.forward else []
         made = {}
         for at, gradient in enumerate(gradients):
@@ -245,17 +249,19 @@ class Runs:
                 made[("output", at) if port in made else port] = gradient
         self._log(run, made, given, {})
 
-    def begin_pass(self, roots: list[torch.Tensor], leaves: list[torch.Tensor]) -> Begun:
+    def begin_pass(self, roots: list[torch.Tensor], leaves: list[torch.Tensor]) -> StartedRun:
         """For a backward pass that compiled autograd runs as a whole. It stays opaque."""
         memory, earlier = self._memory, [leaf.grad for leaf in leaves]
         parts = {at: tensors.plain_part(x) for at, x in enumerate(earlier) if x is not None}
         given = (*map(tensors.plain_part, roots), *parts.values())
-        run = Run(None, [memory.read(x) for x in given if x is not None], self._attribution.here())
-        run.origin.phase = "backward"
+        run = CompiledRun(
+            None, [memory.read(x) for x in given if x is not None], self._attribution.here()
+        )
+        run.site.phase = "backward"
         old = {at: memory.prepare_write(x) for at, x in parts.items() if x is not None}
-        return Begun(run, earlier, None, old, {})
+        return StartedRun(run, earlier, None, old, {})
 
-    def finish_pass(self, begun: Begun, gradients: Sequence[torch.Tensor | None]) -> None:
+    def finish_pass(self, begun: StartedRun, gradients: Sequence[torch.Tensor | None]) -> None:
         made = {
             ("input" if at in begun.old_values and x is begun.inputs[at] else "output", at): x
             for at, x in enumerate(gradients)
@@ -265,13 +271,13 @@ class Runs:
 
     def _log(
         self,
-        run: Run,
-        given_out: dict[Port, torch.Tensor],
+        run: CompiledRun,
+        by_port: dict[Port, torch.Tensor],
         inputs: Iterable[torch.Tensor],
         old_values: dict[int, Value | None],
     ) -> None:
         memory = self._memory
-        parts = {port: tensors.plain_part(x) for port, x in given_out.items()}
+        parts = {port: tensors.plain_part(x) for port, x in by_port.items()}
         bad = measure((str(port), part) for port, part in parts.items()).bad
         older = {
             tensors.storage_key_of(part)
@@ -279,8 +285,8 @@ class Runs:
             if part is not None
         }
         seen: set[int] = set()
-        run.origin.run = run
-        run.calls.append(Call(COMPILED, run.origin, run.operands, []))
+        run.site.run = run
+        run.calls.append(OpCall(COMPILED, run.site, run.operands, []))
         for port, part in parts.items():
             if part is None or part.numel() == 0:
                 continue
@@ -293,16 +299,16 @@ class Runs:
                 whole, old = without_repeats(part), memory.slot(storage).value
                 if key in seen:
                     # An op has at most one result in each storage.
-                    run.calls.append(Call(COMPILED, run.origin, run.operands, []))
+                    run.calls.append(OpCall(COMPILED, run.site, run.operands, []))
                 else:
-                    old, memory.slot(storage).allocated_at = None, run.origin
+                    old, memory.slot(storage).allocated_at = None, run.site
             seen.add(key)
             is_inexact = part.is_floating_point() or part.is_complex()
             counts = bad.get(str(port), Counts()) if is_inexact else None
             written = memory.commit(whole, old, run.calls[-1], counts)
             run.calls[-1].results.append(written)
             ref = Ref(written.value, tensors.layout_of(part))
-            run.results.append(Result(port, written, ref, counts))
+            run.results.append(RunResult(port, written, ref, counts))
             if not run.can_run_again:
                 memory.keep(written.value, storage)
                 memory.limit_gpu_memory(written.value)
@@ -320,36 +326,38 @@ def without_repeats(tensor: torch.Tensor, like: Sequence[int] | None = None) -> 
 
 @contextmanager
 def native_backward(
-    nodes: Iterable[Any], runs: Runs | None, note: Callable[..., Any] | None
+    nodes: Iterable[Any], runs: CompiledRuns | None, note: Callable[..., Any] | None
 ) -> Iterator[None]:
     """For a backward pass through `nodes`. `note` does guarded work for the log."""
-    with regions.hearing_as_before(), ExitStack() as undo:
+    with regions.restoring_bypass(), ExitStack() as undo:
         for node in nodes:
             if type(node).__name__ == _NODE:
-                hooks = _NodeHooks(node, runs, note)
+                hooks = _CompiledNodeHooks(node, runs, note)
                 undo.enter_context(node.register_prehook(hooks.before))
                 undo.enter_context(node.register_hook(hooks.after))
         yield
 
 
-class _NodeHooks:
-    def __init__(self, node: Any, runs: Runs | None, note: Callable[..., Any] | None) -> None:
+class _CompiledNodeHooks:
+    def __init__(
+        self, node: Any, runs: CompiledRuns | None, note: Callable[..., Any] | None
+    ) -> None:
         self._node, self._runs, self._note = node, runs, note
         self._begun: Any = None
-        self._step_back: Callable[[], None] | None = None
+        self._end_bypass: Callable[[], None] | None = None
 
     def before(self, incoming: Sequence[Any]) -> None:
         if self._runs and self._note:
             self._begun = self._note(self._runs.begin_backward, self._node, incoming)
-        self._step_back = regions.step_aside()
+        self._end_bypass = regions.begin_bypass()
 
     def after(self, gradients: Sequence[Any], incoming: Sequence[Any]) -> None:
-        if self._step_back is not None:
-            self._step_back()
-        begun, self._begun, self._step_back = self._begun, None, None
+        if self._end_bypass is not None:
+            self._end_bypass()
+        begun, self._begun, self._end_bypass = self._begun, None, None
         if self._runs and self._note and begun:
             self._note(self._runs.finish_backward, *begun, gradients)
 
 
-internals.never_compile(_NodeHooks.before, with_callees=True)
-internals.never_compile(_NodeHooks.after, with_callees=True)
+internals.never_compile(_CompiledNodeHooks.before, with_callees=True)
+internals.never_compile(_CompiledNodeHooks.after, with_callees=True)

@@ -20,11 +20,11 @@ import torch
 from nanhunt.torch import lowering
 from nanhunt.torch.capture import updates
 from nanhunt.torch.capture.memory import Memory, result_of
-from nanhunt.torch.capture.redo import Argument, Recipe, arguments_in, random_state
+from nanhunt.torch.capture.reexecution import Recipe, TensorArgument, arguments_in, random_state
 from nanhunt.torch.core import tensors
-from nanhunt.torch.core.log import Call, Lowered, Origin, Ref, Value
+from nanhunt.torch.core.log import CallSite, Lowered, OpCall, Ref, Value
 from nanhunt.torch.core.operators import OperatorInfo, tensors_in
-from nanhunt.torch.core.tensors import Metadata, usual_metadata
+from nanhunt.torch.core.tensors import Metadata, cached_metadata
 
 _NEVER_TENSORS = frozenset({int, float, bool, type(None), str, torch.dtype, torch.device})
 # In place of the lists of a call that has not been expanded.
@@ -79,7 +79,7 @@ def begin(
     grad_enabled, dtype = torch.is_grad_enabled(), torch.get_default_dtype()
     entry = [None, plan, grad_enabled, dtype, tf32, state, tuple(kwargs)]
     try:
-        if info.reads_only_shape and (metadata := usual_metadata(args[0])):
+        if info.reads_only_shape and (metadata := cached_metadata(args[0])):
             entry += (metadata, None)
             _take(memory, args[1:], entry, False)
         else:
@@ -97,16 +97,18 @@ def begin(
     return entry
 
 
-def log(memory: Memory, entry: list[Any], origin: Origin, args: Any, returned: Any) -> Call | None:
+def log(
+    memory: Memory, entry: list[Any], site: CallSite, args: Any, returned: Any
+) -> OpCall | None:
     """None, with nothing logged, if a result is unusual."""
     plan: Plan = entry[1]
-    call = Call(plan.lowered, origin, _NOTHING, _NOTHING, entry)
+    call = OpCall(plan.lowered, site, _NOTHING, _NOTHING, entry)
     if plan.info.written:
         is_list = type(args[0]) is list
         returned, entry[0] = (args[0][0], entry[_HEAD][0]) if is_list else (args[0], entry[_HEAD])
         memory.overwrite(call, returned, entry[0])
     elif type(returned) is torch.Tensor:
-        metadata = entry[0] = usual_metadata(returned)
+        metadata = entry[0] = cached_metadata(returned)
         if metadata is None or not memory.add_result(call, returned, metadata):
             return None
     elif isinstance(returned, int | float):
@@ -127,7 +129,7 @@ def log(memory: Memory, entry: list[Any], origin: Origin, args: Any, returned: A
             memory.limit_gpu_memory(draw.value)
             call.recipe.draws += (draw,)
     memory.calls.append(call)
-    origin.call = call
+    site.call = call
     return call
 
 
@@ -136,7 +138,7 @@ def random_state_in(entry: list[Any]) -> Any:
 
 
 def _metadata_of_new(memory: Memory, item: Any) -> Metadata | None:
-    metadata = usual_metadata(item) if type(item) is torch.Tensor else None
+    metadata = cached_metadata(item) if type(item) is torch.Tensor else None
     return None if metadata is None or memory.was_used(item) else metadata
 
 
@@ -145,7 +147,7 @@ def _take(memory: Memory, values: Any, taken: list[Any], overwrites_first: bool)
         if type(value) in _NEVER_TENSORS:
             taken.append(value)
         elif isinstance(value, torch.Tensor):
-            metadata = usual_metadata(value)
+            metadata = cached_metadata(value)
             source = metadata and memory.source_of(value, metadata)
             if source is None and not (overwrites_first and metadata and tensors.is_plain(value)):
                 raise _UnusualError
@@ -159,7 +161,7 @@ def _take(memory: Memory, values: Any, taken: list[Any], overwrites_first: bool)
         overwrites_first = False
 
 
-def expand(call: Call) -> Call:
+def expand(call: OpCall) -> OpCall:
     """It does nothing to a call that has its operands."""
     if call.operands is not _NOTHING:
         return call
@@ -180,16 +182,16 @@ def expand(call: Call) -> Call:
 def _with_arguments(items: Iterator[Any]) -> Iterator[Any]:
     for item in items:
         if type(item) is Metadata:
-            source: Call | Value | None = next(items)
-            value = result_of(source) if isinstance(source, Call) else source
-            yield Argument(item, None if value is None else Ref(value, item.layout))
+            source: OpCall | Value | None = next(items)
+            value = result_of(source) if isinstance(source, OpCall) else source
+            yield TensorArgument(item, None if value is None else Ref(value, item.layout))
         elif type(item) is list:
             yield list(_with_arguments(iter(item)))
         else:
             yield list(item) if type(item) is tuple else item
 
 
-def lower_deferred(calls: list[Call]) -> None:
+def lower_deferred(calls: list[OpCall]) -> None:
     """An op that turns out to be opaque gets its results when its kernel is run again."""
     for call in calls:
         if call.lowered.kind == "deferred":
@@ -197,7 +199,7 @@ def lower_deferred(calls: list[Call]) -> None:
             kwargs = {name: _stand_in(value) for name, value in recipe.kwargs.items()}
             draws = [Metadata.of_layout(draw.layout, torch.device("cpu")) for draw in recipe.draws]
             args, results, drawn = map(_stand_in, (recipe.args, recipe.results, draws))
-            with recipe.default_dtype_again():
+            with recipe.with_default_dtype():
                 lowered = lowering.lower(recipe.info, args, kwargs, results, drawn, recipe.tf32)
             refs = [*recipe.refs(), *recipe.draws]
             operands = [ref for position in lowered.used if (ref := refs[position])]
@@ -212,7 +214,7 @@ def _stand_in(value: Any) -> Any:
     """With a tensor of one element for each that a call had."""
     if type(value) is list:
         return list(map(_stand_in, value))
-    value = value.metadata if isinstance(value, Argument) else value
+    value = value.metadata if isinstance(value, TensorArgument) else value
     if not isinstance(value, Metadata):
         return value
     return torch.empty((), dtype=value.dtype, device=value.device).expand(value.layout.shape)

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from nanhunt.torch import internals
-from nanhunt.torch.capture import native
+from nanhunt.torch.capture import native_formulas
 from nanhunt.torch.capture.call_logger import CallLogger
-from nanhunt.torch.capture.exchanges import Numbering
+from nanhunt.torch.capture.collective_log import Numbering
 from nanhunt.torch.collectives import groups, packing
 from nanhunt.torch.collectives import table as collectives
 from nanhunt.torch.core import device_asserts, operators
@@ -30,7 +30,7 @@ _compilations = 0
 
 
 @contextmanager
-def own_composites() -> Iterator[None]:
+def recorder_composites() -> Iterator[None]:
     """Leaves some whole, so that the mode sees the op that raises, and expands others natively."""
     with ExitStack() as registered:
         registered.enter_context(_register_composites())
@@ -42,8 +42,8 @@ def own_composites() -> Iterator[None]:
 
 
 @contextmanager
-def usual_composites() -> Iterator[None]:
-    """For the compiler, which would make another graph from those of `own_composites`."""
+def default_composites() -> Iterator[None]:
+    """For the compiler, which would make another graph from those of `recorder_composites`."""
     global _compilations
     _compilations += 1
     for registered in reversed(_registered):
@@ -65,9 +65,9 @@ def _register_composites() -> Iterator[None]:
             with suppress(RuntimeError):
                 for name in _WHOLE_COMPOSITES:
                     library.impl(name, torch.library.fallthrough_kernel, key)
-                for name in native.COMPOSITES if can_keep else ():
+                for name in native_formulas.COMPOSITES if can_keep else ():
                     operator = getattr(torch.ops.aten, name).default
-                    library.impl(name, partial(native.call_composite, operator), key)
+                    library.impl(name, partial(native_formulas.call_composite, operator), key)
                     _kernels[name, key] = torch.library.get_kernel(operator, key)
         yield
 
@@ -112,13 +112,13 @@ class RecordingMode(internals.DispatchMode):
             return returned
         if info.is_communication:
             return self._communicate(info, args, kwargs)
-        if info.is_fsdp and (expansion := packing.expansion_of(info, info.bind(args, kwargs))):
+        if info.is_fsdp and (expansion := packing.as_copies(info, info.bind(args, kwargs))):
             with self:
                 return expansion(**info.bind(args, kwargs))
         expands = info.is_composite and info.base_name not in _WHOLE_COMPOSITES
         if expands and not any(x.is_nested for x in operators.tensors_in(args)):
             with self:
-                return native.call_composite(operator, *args, **kwargs)
+                return native_formulas.call_composite(operator, *args, **kwargs)
         if info.is_view or info.is_allocator:
             returned = info.call(*args, **kwargs)
             # A view in a gradient's formula has no gradient, and is not of the batch.
@@ -131,25 +131,25 @@ class RecordingMode(internals.DispatchMode):
 
     def _communicate(self, info: OperatorInfo, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Waits for a collective at once, so that the log has its result."""
-        form, arguments = collectives.form_of(info), info.bind(args, kwargs)
-        exchanges, guard = self._logger.exchanges, self._guard
-        if form is None:
+        signature, arguments = collectives.signature_of(info), info.bind(args, kwargs)
+        log, guard = self._logger.collectives, self._guard
+        if signature is None:
             return info.operator(*args, **kwargs)
         guard(self._logger.classify_update)
-        label = self._numbering.label(info, form, arguments)
-        started = guard(exchanges.begin, info, form, arguments, label)
+        key = self._numbering.next_key(info, signature, arguments)
+        started = guard(log.begin, info, signature, arguments, key)
         returned = info.operator(*args, **kwargs)
         if started is None:
             return returned
-        results = collectives.results_of(form, arguments, returned)
-        if form.kind not in collectives.POINT_TO_POINT:
+        results = collectives.results_of(signature, arguments, returned)
+        if signature.kind not in collectives.POINT_TO_POINT:
             try:
                 seconds = _COLLECTIVE_SECONDS
                 returned = collectives.complete(info, arguments, returned, results, seconds)
-            except groups.Impatience as error:
+            except groups.WaitTimeoutError as error:
                 # Another rank may be waiting for what this one does before it waits.
                 guard.failure = error
-        guard(exchanges.finish, started, results)
+        guard(log.finish, started, results)
         return returned
 
     def _run_per_tensor(
@@ -170,7 +170,7 @@ class RecordingMode(internals.DispatchMode):
         begun = None if info.is_pure else guard(logger.begin, info, args, kwargs, caller)
         try:
             is_checked = info.base_name in device_asserts.CHECKS
-            if is_checked and (refusal := guard(device_asserts.refusal, info, args, kwargs)):
+            if is_checked and (refusal := guard(device_asserts.error_for, info, args, kwargs)):
                 raise refusal
             returned = info.call(*args, **kwargs)
         except Exception as error:

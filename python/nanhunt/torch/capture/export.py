@@ -5,16 +5,16 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
-from nanhunt.torch.capture.compiled_runs import Forward, Run
-from nanhunt.torch.capture.exchanges import describe_exchanges
+from nanhunt.torch.capture.collective_log import describe_collectives
+from nanhunt.torch.capture.compiled_runs import CompiledRun, ForwardCall
 from nanhunt.torch.capture.memory import UNINITIALISED
 from nanhunt.torch.capture.outcome import Outcome
-from nanhunt.torch.capture.redo import compute_again
-from nanhunt.torch.capture.step import Step
-from nanhunt.torch.capture.unread import Reads
+from nanhunt.torch.capture.read_masks import ReadMasks
+from nanhunt.torch.capture.reexecution import compute_again
+from nanhunt.torch.capture.step_log import StepLog
 from nanhunt.torch.compiled.sources import function_name
 from nanhunt.torch.core import tensors
-from nanhunt.torch.core.log import Call, Lowered, Ref, Value
+from nanhunt.torch.core.log import Lowered, OpCall, Ref, Value
 from nanhunt.torch.core.measure import number_in
 from nanhunt.trace.crop import Piece, bytes_at, plan_pieces
 from nanhunt.trace.graph import Graph, Intermediates, ReadBytes, Result, ValueId, View
@@ -23,11 +23,11 @@ from nanhunt.trace.names import UniqueNames
 from nanhunt.trace.source import Stack
 
 
-def build_graph(step: Step, outcome: Outcome) -> Graph:
+def build_graph(step: StepLog, outcome: Outcome) -> Graph:
     return _Exporter(step, outcome).graph
 
 
-def _without_unread_garbage(calls: list[Call], outcome: Outcome) -> list[Call]:
+def _without_unread_allocations(calls: list[OpCall], outcome: Outcome) -> list[OpCall]:
     """An op that works in place may turn out not to read the fresh memory that it was given."""
     if not any(call.lowered is UNINITIALISED for call in calls):
         return calls
@@ -47,15 +47,11 @@ def _result_name(kind: str, position: int, input_name: str) -> str:
     return f"grad.argument.{position}" if kind == "gradient" else f"argument.{position}"
 
 
-def _whole(value: Value) -> Layout:
-    return Layout.row_major(value.dtype, [value.size])
-
-
 def _all_of(value: Value) -> Piece:
     return Piece(0, 1, value.size, value.size)
 
 
-def _reader(value: Value, contents: Any, piece: Piece, reads: Reads) -> ReadBytes:
+def _reader(value: Value, contents: Any, piece: Piece, reads: ReadMasks) -> ReadBytes:
     dtype = value.dtype
 
     def read() -> Any:
@@ -69,35 +65,35 @@ def _reader(value: Value, contents: Any, piece: Piece, reads: Reads) -> ReadByte
 
 
 def _fetch(
-    step: Step,
+    step: StepLog,
     results: list[Value],
-    reads: Reads,
+    reads: ReadMasks,
     numbers: Collection[ValueId],
     take: Callable[[ValueId, ReadBytes], None],
 ) -> None:
     wanted = {results[number]: number for number in numbers}
-    for value, storage in compute_again(step.memory.calls, wanted, step.exchanges.unpinned):
+    for value, storage in compute_again(step.memory.calls, wanted, step.collectives.unpinned):
         take(wanted[value], _reader(value, storage, _all_of(value), reads))
 
 
 class _Exporter:
-    def __init__(self, step: Step, outcome: Outcome) -> None:
+    def __init__(self, step: StepLog, outcome: Outcome) -> None:
         self.graph = Graph()
         self._step = step
         self._outcome = outcome
         self._leaf_views: dict[Ref, View] = {}
         self._results: dict[Value, ValueId] = {}
-        self._ops: dict[Call, int] = {}
+        self._ops: dict[OpCall, int] = {}
         self._bodies: dict[Lowered, int] = {}
         self._sites: dict[tuple[Any, ...], int] = {}
-        self._regions: dict[Forward, int] = {}
+        self._regions: dict[ForwardCall, int] = {}
         self._frames: dict[tuple[int, int], int] = {}
 
         # A test that the program raised on is in the log already.
         calls = list(dict.fromkeys([*step.memory.calls, *(outcome.raised or ())[:1]]))
-        calls = _without_unread_garbage(calls, outcome)
+        calls = _without_unread_allocations(calls, outcome)
         state = (entry.ref for entry in outcome.inputs if entry.role != "batch")
-        self._reads = Reads(state, calls, (entry.observed.ref for entry in outcome.outputs))
+        self._reads = ReadMasks(state, calls, (entry.observed.ref for entry in outcome.outputs))
         self._add_leaves(calls)
         for call in calls:
             self._add_op(call)
@@ -115,18 +111,20 @@ class _Exporter:
         for settings in step.state.settings.values():
             numbers = ((name, number_in(value)) for name, value in settings)
             self.graph.settings += [(name, value) for name, value in numbers if value is not None]
-        if step.exchanges.all:
-            numbered = [(self._ops[exchange.call], exchange) for exchange in step.exchanges.all]
-            self.graph.summary.update(describe_exchanges(numbered))
+        if step.collectives.all:
+            numbered = [
+                (self._ops[collective.call], collective) for collective in step.collectives.all
+            ]
+            self.graph.summary.update(describe_collectives(numbered))
 
-    def _region(self, run: Run | None) -> int | None:
+    def _region(self, run: CompiledRun | None) -> int | None:
         if run is None or run.forward is None or not run.can_run_again:
             return None
         forward = run.forward
         if forward not in self._regions:
             compiler = "inductor" if forward.region.is_inductor else "AOTAutograd"
             self._regions[forward] = self.graph.add_region(
-                forward.name, compiler, self._stack(run.origin.stack), redrawn=forward.is_redrawn
+                forward.name, compiler, self._stack(run.site.stack), redrawn=forward.is_redrawn
             )
         return self._regions[forward]
 
@@ -144,10 +142,10 @@ class _Exporter:
             if counts is not None and ref.value.producer is not None:
                 self.graph.add_compiled_result(min(regions)[1], name, self._view(ref), counts)
 
-    def _add_leaves(self, calls: list[Call]) -> None:
+    def _add_leaves(self, calls: list[OpCall]) -> None:
         refs = [ref for call in calls for ref in call.operands]
         bases = (result.base for call in calls for result in call.results)
-        refs += [Ref(base, _whole(base)) for base in bases if base is not None]
+        refs += [Ref.whole(base) for base in bases if base is not None]
         refs += [entry.ref for entry in self._outcome.inputs]
         refs += [entry.observed.ref for entry in self._outcome.outputs]
         layouts: dict[Value, dict[Layout, None]] = defaultdict(dict)
@@ -174,14 +172,14 @@ class _Exporter:
             return self._leaf_views[ref]
         return View(self._results[ref.value], ref.layout)
 
-    def _add_op(self, call: Call) -> None:
+    def _add_op(self, call: OpCall) -> None:
         results = []
         for _, layout, base, counts in call.results:
             if base is not None and base.producer is call:
                 raise ValueError(f"{call.lowered.name} writes twice to one storage")
-            base_id = None if base is None else self._view(Ref(base, _whole(base))).value
+            base_id = None if base is None else self._view(Ref.whole(base)).value
             results.append(Result(layout, base_id, counts))
-        forward = call.origin.forward
+        forward = call.site.forward
         self._ops[call], ids = self.graph.add_op(
             self._site(call),
             self._body(call.lowered),
@@ -202,26 +200,26 @@ class _Exporter:
             self._bodies[lowered] = self.graph.bodies.add(lowered.body)
         return self._bodies[lowered]
 
-    def _site(self, call: Call) -> int:
-        lowered, origin = call.lowered, call.origin
-        key = (lowered, origin.stack, id(origin.scope), origin.phase, origin.gradient, origin.run)
+    def _site(self, call: OpCall) -> int:
+        lowered, site = call.lowered, call.site
+        key = (lowered, site.stack, id(site.scope), site.phase, site.gradient, site.run)
         if key not in self._sites:
-            site: dict[str, Any] = {
+            entry: dict[str, Any] = {
                 "name": lowered.name,
-                "phase": origin.phase,
-                "stack": self._stack(origin.stack),
+                "phase": site.phase,
+                "stack": self._stack(site.stack),
             }
             optional = {
-                "scope": self._outcome.names.of(origin.scope),
+                "scope": self._outcome.names.of(site.scope),
                 "kind": None if lowered.kind == "compute" else lowered.kind,
-                "gradient": origin.gradient,
+                "gradient": site.gradient,
                 "arguments": lowered.arguments,
                 "operand_names": lowered.operand_names,
             }
-            site.update((name, value) for name, value in optional.items() if value)
-            if (region := self._region(origin.run)) is not None:
-                site["region"] = region
-            self._sites[key] = self.graph.sites.add(site)
+            entry.update((name, value) for name, value in optional.items() if value)
+            if (region := self._region(site.run)) is not None:
+                entry["region"] = region
+            self._sites[key] = self.graph.sites.add(entry)
         return self._sites[key]
 
     def _stack(self, stack: Stack) -> int:

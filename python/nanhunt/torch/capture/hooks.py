@@ -22,10 +22,10 @@ from nanhunt.catch.sandbox import replaying
 from nanhunt.private import Attribute
 from nanhunt.torch import internals
 from nanhunt.torch.capture import compiled_runs as runs
-from nanhunt.torch.capture.dispatch import RecordingMode, own_composites, usual_composites
+from nanhunt.torch.capture.dispatch import RecordingMode, default_composites, recorder_composites
 from nanhunt.torch.capture.gradients import leaves_of
-from nanhunt.torch.capture.native import native_gradients
-from nanhunt.torch.capture.step import LOCK, Step
+from nanhunt.torch.capture.native_formulas import native_gradients
+from nanhunt.torch.capture.step_log import LOCK, StepLog
 from nanhunt.torch.capture.threads import ThreadMode, ThreadModes
 from nanhunt.torch.compiled import dynamo, regions
 from nanhunt.torch.compiled.interpreter import interpret
@@ -47,7 +47,7 @@ def with_closure(args: Any, kwargs: Any, wrap: Callable[[Function], Function]) -
 class Hooks:
     """Fills `step`, which a subclass may replace at any time, or set to None to see nothing."""
 
-    def __init__(self, step: Step | None) -> None:
+    def __init__(self, step: StepLog | None) -> None:
         self.step = step
         self._thread = threading.get_ident()
         self._others = ThreadModes()
@@ -60,7 +60,7 @@ class Hooks:
             undo.enter_context(torch.autograd.set_multithreading_enabled(False))
             self._install(undo)
             self._allow_compiled_code(undo)
-            undo.enter_context(own_composites())
+            undo.enter_context(recorder_composites())
             undo.enter_context(mode)
             undo.callback(self._drop_step)
             return undo.pop_all()
@@ -71,9 +71,11 @@ class Hooks:
             self._wrap(undo, internals.ENTER_COMPILED, self._enter_eagerly)
             return
         regions.follow_compiler()
-        self._wrap(undo, (regions.Region, "run"), self._run_region, self._run_region_elsewhere)
-        undo.enter_context(dynamo.plain_modules())
-        undo.enter_context(dynamo.while_compiling(usual_composites))
+        self._wrap(
+            undo, (regions.Region, "run"), self._run_region, self._run_region_in_other_thread
+        )
+        undo.enter_context(dynamo.unwrapped_modules())
+        undo.enter_context(dynamo.while_compiling(default_composites))
         if replaying():
             undo.enter_context(dynamo.without_compiling())
 
@@ -83,9 +85,13 @@ class Hooks:
             self.step = None
 
     def _install(self, undo: ExitStack) -> None:
-        self._wrap(undo, internals.CALL_MODULE, self._call_module, self._call_module_elsewhere)
+        self._wrap(
+            undo, internals.CALL_MODULE, self._call_module, self._call_module_in_other_thread
+        )
         self._wrap(undo, (torch.nn.Module, "__setattr__"), self._set_module_attribute)
-        self._wrap(undo, internals.RUN_BACKWARD, self._run_backward, self._run_backward_elsewhere)
+        self._wrap(
+            undo, internals.RUN_BACKWARD, self._run_backward, self._run_backward_in_other_thread
+        )
         self._wrap(undo, (threading.Thread, "start"), self._start_thread)
         self._wrap(undo, (ThreadPoolExecutor, "submit"), self._submit)
         self._wrap(undo, (torch.amp.GradScaler, "scale"), self._scale)
@@ -107,27 +113,27 @@ class Hooks:
         undo: ExitStack,
         place: Attribute | None,
         handler: Function,
-        elsewhere: Function | None = None,
+        other_thread_handler: Function | None = None,
     ) -> None:
-        """`elsewhere` handles the calls of other threads."""
+        """`other_thread_handler` handles the calls of other threads."""
         if place is None:
             return
         owner, name = place
         original = getattr(owner, name)
 
         def choose(original: Function, args: Any, kwargs: Any) -> Any:
-            if not regions.is_paused():
+            if not regions.is_bypassed():
                 if self._is_listening():
                     return handler(original, args, kwargs)
-                if elsewhere is not None and threading.get_ident() != self._thread:
-                    return elsewhere(original, args, kwargs)
+                if other_thread_handler is not None and threading.get_ident() != self._thread:
+                    return other_thread_handler(original, args, kwargs)
             return original(*args, **kwargs)
 
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_dynamo_compiling():
                 return original(*args, **kwargs)
-            return dynamo.call_unseen(choose, original, args, kwargs)
+            return dynamo.call_hidden_from_dynamo(choose, original, args, kwargs)
 
         internals.never_compile(wrapper)
         setattr(wrapper, dynamo.ORIGINAL, original)
@@ -151,7 +157,7 @@ class Hooks:
         finally:
             step.attribution.leave_module()
 
-    def _step_for_thread(self) -> Step | None:
+    def _step_for_thread(self) -> StepLog | None:
         """The step that takes the ops of another thread, which is the caller."""
         return self.step
 
@@ -177,14 +183,14 @@ class Hooks:
     def _submit(self, original: Function, args: Any, kwargs: Any) -> Any:
         return original(args[0], *map(self._as_task, args[1:2]), *args[2:], **kwargs)
 
-    def _call_module_elsewhere(self, original: Function, args: Any, kwargs: Any) -> Any:
+    def _call_module_in_other_thread(self, original: Function, args: Any, kwargs: Any) -> Any:
         mode = self._thread_mode()
         with mode.module_call(args[0]):
             if mode.in_forward:
                 return Hooks._call_module(self, original, args, kwargs)
             return original(*args, **kwargs)
 
-    def _run_backward_elsewhere(self, original: Function, args: Any, kwargs: Any) -> Any:
+    def _run_backward_in_other_thread(self, original: Function, args: Any, kwargs: Any) -> Any:
         if self._thread_mode().is_on:
             self._thread_mode().in_forward = True
             return Hooks._run_backward(self, original, args, kwargs)
@@ -204,7 +210,7 @@ class Hooks:
         starts = (x.grad_fn if isinstance(x, torch.Tensor) else x.node for x in roots)
         nodes = list(nodes_below(starts))
         if step is None and internals.compiles_autograd():
-            with regions.aside():
+            with regions.bypass_recorder():
                 return original(*args, **kwargs)
         if step is None:
             with native_gradients(nodes, None), runs.native_backward(nodes, None, None):
@@ -219,7 +225,7 @@ class Hooks:
             losses = list(tensors_in(roots))
             leaves = leaves_of(losses, nodes) if accumulates else []
             begun = step.note(step.runs.begin_pass, losses, leaves)
-            with regions.aside():
+            with regions.bypass_recorder():
                 returned = original(*args, **kwargs)
             gradients = [leaf.grad for leaf in leaves] if accumulates else returned
             step.note(step.runs.finish_pass, begun, gradients)
@@ -248,17 +254,17 @@ class Hooks:
         step = self._step_for_region(args[1:]) if internals.is_recording() else None
         return self._log_region(step, original, args)
 
-    def _run_region_elsewhere(self, original: Function, args: Any, kwargs: Any) -> Any:
+    def _run_region_in_other_thread(self, original: Function, args: Any, kwargs: Any) -> Any:
         mode = self._thread_mode()
         if mode.is_on and torch.is_grad_enabled():
             mode.in_forward |= any(x.requires_grad for x in tensors_in(args))
         is_seen = mode.in_forward and internals.is_recording()
         return self._log_region(self._step_for_thread() if is_seen else None, original, args)
 
-    def _step_for_region(self, args: Any) -> Step | None:
+    def _step_for_region(self, args: Any) -> StepLog | None:
         return self.step
 
-    def _log_region(self, step: Step | None, original: Function, args: Any) -> Any:
+    def _log_region(self, step: StepLog | None, original: Function, args: Any) -> Any:
         region, given = args[0], args[1:]
         if step is None:
             return original(*args)
@@ -266,7 +272,7 @@ class Hooks:
             # A step that runs again has no bits to keep, and its collectives are provided for.
             step.ran_compiled_code = True
             return interpret(region, region.inputs(given))
-        begun = step.note(step.runs.begin, region, given, runs.Settings.now(), sys._getframe())
+        begun = step.note(step.runs.begin, region, given, runs.TorchModes.now(), sys._getframe())
         try:
             returned = original(*args)
         except Exception as error:
@@ -276,7 +282,7 @@ class Hooks:
         step.note(step.runs.finish, begun, returned)
         return returned
 
-    def op_raised(self, step: Step, error: Exception) -> None:
+    def op_raised(self, step: StepLog, error: Exception) -> None:
         return
 
     def _enter_eagerly(self, original: Function, args: Any, kwargs: Any) -> Any:
@@ -357,7 +363,7 @@ class Hooks:
 
         @functools.wraps(closure)
         def run_closure(*args: Any, **kwargs: Any) -> Any:
-            return dynamo.call_unseen(handle, closure, args, kwargs)
+            return dynamo.call_hidden_from_dynamo(handle, closure, args, kwargs)
 
         internals.never_compile(run_closure)
         return run_closure

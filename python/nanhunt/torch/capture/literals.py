@@ -8,7 +8,7 @@ import torch
 
 from nanhunt.torch.capture.memory import DATASET_BYTES, Memory
 from nanhunt.torch.core import tensors
-from nanhunt.torch.core.log import Lowered, Observed, Origin
+from nanhunt.torch.core.log import CallSite, Lowered, Observed
 from nanhunt.trace.source import is_user_file, local_variables
 
 _COMPUTED = Lowered("computed outside PyTorch", "opaque")
@@ -29,22 +29,22 @@ class Literals:
             self._exports.append(observed)
         self._exported_result |= is_array and observed.ref.value.producer is not None
 
-    def add(self, tensor: torch.Tensor, origin: Origin, caller: FrameType) -> None:
+    def add(self, tensor: torch.Tensor, site: CallSite, caller: FrameType) -> None:
         """For the result of `torch.tensor`, `from_numpy` and their kind."""
         counts = tensors.count(tensor) if tensor.nbytes <= DATASET_BYTES else None
         is_bad, has_nan = bool(counts and counts.bad), bool(counts and counts.nan)
         sources = [x.ref for x in self._exports if x.bad]
         is_all_nan = counts is not None and counts.nan == tensor.numel()
         if has_nan and _is_written_out(caller, is_all_nan):
-            self._memory.adopt(tensor, origin, _FILLED)
+            self._memory.adopt(tensor, site, _FILLED)
         elif is_bad and self._exports and (tensor.ndim or has_nan):
             # Blame goes on to an operand that was bad already.
-            self._memory.adopt(tensor, origin, _COMPUTED, sources or [self._exports[-1].ref])
+            self._memory.adopt(tensor, site, _COMPUTED, sources or [self._exports[-1].ref])
         elif self._exported_result and tensor.ndim:
             # It may have been computed from that result, so it is no input of the step.
-            self._memory.adopt(tensor, origin)
-        elif has_nan and _is_in_model(origin) and not _was_given_data(caller):
-            self._memory.adopt(tensor, origin, _FILLED)
+            self._memory.adopt(tensor, site)
+        elif has_nan and _is_in_model(site) and not _was_given_data(caller):
+            self._memory.adopt(tensor, site, _FILLED)
         else:
             self._memory.slot(tensor.untyped_storage()).is_literal = True
 
@@ -61,8 +61,8 @@ def _spells_nan(code: CodeType) -> bool:
     return "nan" in code.co_names or "nan" in texts or any(map(_spells_nan, inner))
 
 
-def _is_in_model(origin: Origin) -> bool:
-    return origin.scope is not None or origin.phase != "forward"
+def _is_in_model(site: CallSite) -> bool:
+    return site.scope is not None or site.phase != "forward"
 
 
 def _was_given_data(frame: FrameType) -> bool:

@@ -9,7 +9,7 @@ import torch
 from nanhunt.step.recorder import RecorderOptions
 from nanhunt.torch import internals
 from nanhunt.torch.core import tensors
-from nanhunt.torch.core.log import Call, Lowered, Observed, Origin, Ref, Value, Written
+from nanhunt.torch.core.log import CallSite, Lowered, Observed, OpCall, Ref, Value, Written
 from nanhunt.torch.core.measure import measure
 from nanhunt.torch.core.tensors import Metadata
 from nanhunt.torch.lowering import lower_allocation, lower_reinterpretation, lower_resolution
@@ -18,7 +18,7 @@ from nanhunt.trace.dtypes import DType
 from nanhunt.trace.layout import Layout
 
 _OUTSIDE_WRITE = Lowered("write from outside PyTorch", "external")
-_OUT_OF_SIGHT = Lowered("computed out of sight of the recorder", "external")
+_UNSEEN = Lowered("computed out of sight of the recorder", "external")
 _KERNEL = Lowered("kernel launched outside PyTorch", "opaque")
 UNINITIALISED = Lowered("aten.empty", "opaque")
 UNCOUNTED = Counts()
@@ -27,19 +27,19 @@ UNCOUNTED = Counts()
 # copied nor checked for outside writes.
 DATASET_BYTES = 16 << 20
 _DATASET_SHARE = 1 / 8
-_MAX_GLIMPSES = 8
+_MAX_FIRST_LAYOUTS = 8
 # Of the results and draws that only the log needs, so much stays on a GPU.
 _HELD_ON_GPU_BYTES = 16 << 20
 
 
-class Place(NamedTuple):
+class StorageView(NamedTuple):
     """Where a tensor's elements were, which outlasts an assignment to its `.data`."""
 
     storage: torch.UntypedStorage
     layout: Layout
 
     @classmethod
-    def of(cls, tensor: torch.Tensor) -> "Place":
+    def of(cls, tensor: torch.Tensor) -> "StorageView":
         tensor = internals.local_part(tensor)
         return cls(tensor.untyped_storage(), tensors.layout_of(tensor))
 
@@ -58,26 +58,26 @@ class Slot:
     # Made in the step by `torch.tensor` or `from_numpy`.
     is_literal: bool = False
     # Where `torch.empty` made it, until its first use.
-    allocated_at: Origin | None = None
+    allocated_at: CallSite | None = None
     # The op that is filling it from another rank, and what to tell once its data is first read.
-    awaited: tuple[Lowered, Callable[[Call], None]] | None = None
+    awaited: tuple[Lowered, Callable[[OpCall], None]] | None = None
     # Where it was handed out: the best guess at where an outside write came from.
-    exported_at: Origin | None = None
+    exported_at: CallSite | None = None
     # The operands of a kernel outside PyTorch that may write to it: see `launches.py`.
     sources: Callable[[], list[Ref]] | None = None
     # The launch that was last given its address.
     launch: object = None
     # The first views of the leaf that the step used, among which is the batch as it was passed.
-    glimpses: tuple[Layout, ...] = ()
+    first_layouts: tuple[Layout, ...] = ()
 
 
 class Memory:
-    def __init__(self, options: RecorderOptions, here: Callable[[], Origin]) -> None:
-        self.calls: list[Call] = []
+    def __init__(self, options: RecorderOptions, here: Callable[[], CallSite]) -> None:
+        self.calls: list[OpCall] = []
         self.slots: dict[int, Slot] = {}
         # The only result of a deferred call gets its slot once that is asked for. A slot's weak
         # reference pins a piece of the heap between the large blocks, which slows the allocator.
-        self._fresh: dict[int, Call] = {}
+        self._fresh: dict[int, OpCall] = {}
         # If so, `slots` has all results. Otherwise it has at least those of one element.
         self.may_be_inference = options.counts
         # Only a copy is safe from an outside write.
@@ -89,7 +89,7 @@ class Memory:
     def __del__(self) -> None:
         # Without its cycles the log goes at once, with the tensors that it holds.
         for call in self.calls:
-            call.results, call.origin.call = [], None
+            call.results, call.site.call = [], None
 
     def slot(self, storage: torch.UntypedStorage) -> Slot:
         key = internals.storage_key(storage)
@@ -121,40 +121,40 @@ class Memory:
         tensor = internals.local_part(tensor)
         return self.slot(tensor.untyped_storage()).value if self.was_used(tensor) else None
 
-    def glimpse(self, tensor: torch.Tensor) -> None:
+    def note_view(self, tensor: torch.Tensor) -> None:
         """Notes a tensor that was only viewed."""
         if type(tensor) is torch.nn.Parameter or not internals.has_storage(tensor):
             return
         is_result = internals.storage_key(tensor.untyped_storage()) in self._fresh
         if is_result or not tensors.is_plain(tensor):
             return
-        self._check_origin(tensor, tensor.untyped_storage())
+        self._log_if_unseen(tensor, tensor.untyped_storage())
         slot = self.slot(tensor.untyped_storage())
         if slot.value is slot.leaf:
-            _add_glimpse(slot, tensors.layout_of(tensor))
+            _note_layout(slot, tensors.layout_of(tensor))
 
-    def allocate(self, tensor: torch.Tensor, origin: Origin) -> None:
+    def allocate(self, tensor: torch.Tensor, site: CallSite) -> None:
         """Notes uninitialised memory, which a kernel may fill without a trace."""
         storage = tensor.untyped_storage()
         slot = self.slot(storage)
-        slot.allocated_at = origin
+        slot.allocated_at = site
         self._take_fingerprint(slot, storage)
 
     def expect(
-        self, tensor: torch.Tensor, op: Lowered, origin: Origin, arrived: Callable[[Call], None]
+        self, tensor: torch.Tensor, op: Lowered, site: CallSite, arrived: Callable[[OpCall], None]
     ) -> None:
         """Notes memory that an op fills in the background."""
         slot = self.slot(tensor.untyped_storage())
-        slot.allocated_at, slot.awaited, slot.fingerprint = origin, (op, arrived), None
+        slot.allocated_at, slot.awaited, slot.fingerprint = site, (op, arrived), None
 
-    def expose(self, tensor: torch.Tensor, origin: Origin) -> None:
+    def expose(self, tensor: torch.Tensor, site: CallSite) -> None:
         """Notes memory that may be written from outside, and checks it at each read from now on."""
         if not tensors.is_plain(tensor):
             return
         storage = tensor.untyped_storage()
         slot = self.slot(storage)
-        is_watched, slot.exported_at = slot.fingerprint is not None, origin
-        is_update = origin.phase == "optimizer"
+        is_watched, slot.exported_at = slot.fingerprint is not None, site
+        is_update = site.phase == "optimizer"
         is_only_read = isinstance(tensor, torch.nn.Parameter) and not is_update
         if not (is_watched or slot.allocated_at or is_only_read):
             # A checkpoint hands out all the weights, which must not be copied.
@@ -176,7 +176,7 @@ class Memory:
     def adopt(
         self,
         tensor: torch.Tensor,
-        origin: Origin,
+        site: CallSite,
         op: Lowered = _OUTSIDE_WRITE,
         operands: Sequence[Ref] = (),
     ) -> None:
@@ -184,29 +184,29 @@ class Memory:
         storage = tensor.untyped_storage()
         slot = self.slot(storage)
         if slot.value is None:
-            self._store_op(slot, storage, tensors.DTYPES[tensor.dtype], op, origin)
+            self._store_op(slot, storage, tensors.DTYPES[tensor.dtype], op, site)
             self.calls[-1].operands += operands
 
-    def alias(self, tensor: torch.Tensor, twin: torch.Tensor) -> None:
-        """Takes a new tensor for the value of `twin`, from which only rounding sets it apart."""
+    def alias(self, tensor: torch.Tensor, source: torch.Tensor) -> None:
+        """Takes a new tensor for the value of `source`, from which only rounding sets it apart."""
         slot = self.slot(tensor.untyped_storage())
-        slot.value = self.read(twin).value
+        slot.value = self.read(source).value
         self._take_fingerprint(slot, tensor.untyped_storage())
 
-    def _check_origin(self, tensor: torch.Tensor, storage: torch.UntypedStorage) -> None:
+    def _log_if_unseen(self, tensor: torch.Tensor, storage: torch.UntypedStorage) -> None:
         """A NaN that an op made where the recorder could not see it is no fault of the data."""
         if not self._knows(storage) and internals.is_computed(tensor):
             tensor = internals.local_part(tensor)
             counts = tensors.count(tensor)
             if counts is not None and counts.bad:
-                self.adopt(tensor, self._here(), _OUT_OF_SIGHT)
+                self.adopt(tensor, self._here(), _UNSEEN)
 
     def read(self, tensor: torch.Tensor) -> Ref:
-        place = Place.of(tensor)
-        self._check_origin(tensor, place.storage)
-        return self.read_place(place)
+        view = StorageView.of(tensor)
+        self._log_if_unseen(tensor, view.storage)
+        return self.read_view(view)
 
-    def source_of(self, tensor: torch.Tensor, metadata: Metadata) -> Call | Value | None:
+    def source_of(self, tensor: torch.Tensor, metadata: Metadata) -> OpCall | Value | None:
         """What `read` would find, or the call whose result that is. None if it would log an op."""
         key = internals.storage_key(tensor.untyped_storage())
         producer = self._fresh.get(key)
@@ -223,10 +223,10 @@ class Memory:
         if slot.fingerprint is not None and self._changed(slot, tensor.untyped_storage()):
             return None
         if value is slot.leaf:
-            _add_glimpse(slot, layout)
+            _note_layout(slot, layout)
         return value
 
-    def add_result(self, call: Call, tensor: torch.Tensor, metadata: Metadata) -> bool:
+    def add_result(self, call: OpCall, tensor: torch.Tensor, metadata: Metadata) -> bool:
         """For a deferred call. False, with nothing done, unless its result fills new memory."""
         storage = tensor.untyped_storage()
         key = internals.storage_key(storage)
@@ -246,7 +246,7 @@ class Memory:
         self._copy_borrowed(slot, storage)
         return slot.fingerprint is None
 
-    def overwrite(self, call: Call, tensor: torch.Tensor, metadata: Metadata) -> None:
+    def overwrite(self, call: OpCall, tensor: torch.Tensor, metadata: Metadata) -> None:
         """Adds the result of a deferred call that has come through `save_before_write`."""
         storage = tensor.untyped_storage()
         key = internals.storage_key(storage)
@@ -262,12 +262,12 @@ class Memory:
         else:
             call.results = [self.commit(tensor, self.prepare_write(tensor), call, None)]
 
-    def read_place(self, place: Place) -> Ref:
-        storage, layout = place
+    def read_view(self, view: StorageView) -> Ref:
+        storage, layout = view
         slot = self.slot(storage)
-        value = self._current(slot, place)
+        value = self._current(slot, view)
         if value is slot.leaf:
-            _add_glimpse(slot, layout)
+            _note_layout(slot, layout)
         if value.dtype is not layout.dtype:
             value = self._reinterpret(value, layout.dtype)
         return Ref(value, layout)
@@ -296,34 +296,34 @@ class Memory:
             ref = self._derive(lower_resolution(part), ref, layout)
         return ref
 
-    def initial(self, place: Place) -> Ref | None:
+    def initial(self, view: StorageView) -> Ref | None:
         """The contents from before the step, or None if the step made this storage."""
-        slot = self.slot(place.storage)
+        slot = self.slot(view.storage)
         if slot.value is None and slot.allocated_at is None:
-            self.read_place(place)
+            self.read_view(view)
         leaf = slot.leaf
-        if leaf is None or leaf.dtype is not place.layout.dtype or place.layout.end > leaf.size:
+        if leaf is None or leaf.dtype is not view.layout.dtype or view.layout.end > leaf.size:
             return None
-        return Ref(leaf, place.layout)
+        return Ref(leaf, view.layout)
 
     def prepare_write(self, tensor: torch.Tensor) -> Value | None:
         """Saves the old contents if they are needed, and returns them."""
-        place = Place.of(tensor)
-        slot = self.slot(place.storage)
-        if place.storage.nbytes() == 0:
+        view = StorageView.of(tensor)
+        slot = self.slot(view.storage)
+        if view.storage.nbytes() == 0:
             return None
         is_blank = slot.allocated_at is not None and slot.awaited is None and slot.launch is None
-        if is_blank and not self._changed(slot, place.storage):
-            return self._allocation(slot, place)
-        old = self.read_place(place).value
-        self._copy_borrowed(slot, place.storage)
+        if is_blank and not self._changed(slot, view.storage):
+            return self._allocation(slot, view)
+        old = self.read_view(view).value
+        self._copy_borrowed(slot, view.storage)
         return old
 
     def commit(
-        self, tensor: torch.Tensor, old: Value | None, call: Call, counts: Counts | None
+        self, tensor: torch.Tensor, old: Value | None, call: OpCall, counts: Counts | None
     ) -> Written:
         """Makes `tensor`, just computed by `call`, the current version of its storage."""
-        storage, layout = Place.of(tensor)
+        storage, layout = StorageView.of(tensor)
         slot = self.slot(storage)
         capacity = storage.nbytes() // layout.dtype.itemsize
         base = None
@@ -360,8 +360,8 @@ class Memory:
             if value is not None and value.borrowed and self._options.keeps_overwritten:
                 value.contents, value.borrowed = tensors.host_copy(storage), False
 
-    def _current(self, slot: Slot, place: Place) -> Value:
-        storage, layout = place
+    def _current(self, slot: Slot, view: StorageView) -> Value:
+        storage, layout = view
         if slot.awaited is not None and slot.allocated_at is not None:
             (lowered, arrived), slot.awaited, slot.value = slot.awaited, None, None
             value = self._store_op(slot, storage, layout.dtype, lowered, slot.allocated_at)
@@ -370,37 +370,37 @@ class Memory:
         if slot.allocated_at is not None:
             if slot.fingerprint is not None and not self._changed(slot, storage):
                 return self._store_op(slot, storage, layout.dtype, UNINITIALISED, slot.allocated_at)
-            origin = slot.allocated_at if slot.launch is None else slot.exported_at
-            return self._store_write(slot, storage, layout.dtype, origin)
+            site = slot.allocated_at if slot.launch is None else slot.exported_at
+            return self._store_write(slot, storage, layout.dtype, site)
         if slot.value is None:
-            return self._make_leaf(slot, place)
+            return self._make_leaf(slot, view)
         known_bytes = slot.value.size * slot.value.dtype.itemsize
         if layout.end * layout.dtype.itemsize > known_bytes or self._changed(slot, storage):
             return self._store_write(slot, storage, slot.value.dtype, slot.exported_at)
         return slot.value
 
     def _store_write(
-        self, slot: Slot, storage: torch.UntypedStorage, dtype: DType, origin: Origin | None
+        self, slot: Slot, storage: torch.UntypedStorage, dtype: DType, site: CallSite | None
     ) -> Value:
         """Logs a write that no op of PyTorch made."""
         old, sources = slot.value, None if slot.sources is None else slot.sources()
         lowered = _OUTSIDE_WRITE if sources is None else _KERNEL
-        value = self._store_op(slot, storage, dtype, lowered, origin or self._here())
+        value = self._store_op(slot, storage, dtype, lowered, site or self._here())
         self.calls[-1].operands += [ref for ref in sources or () if ref.value is not old]
         return value
 
-    def _allocation(self, slot: Slot, place: Place) -> Value | None:
+    def _allocation(self, slot: Slot, view: StorageView) -> Value | None:
         """What remains of new memory beside a write to a part of it. It is never stored."""
-        dtype = place.layout.dtype
-        capacity = place.storage.nbytes() // dtype.itemsize
-        if place.layout.size >= capacity:
+        dtype = view.layout.dtype
+        capacity = view.storage.nbytes() // dtype.itemsize
+        if view.layout.size >= capacity:
             return None
-        blank = _whole(Value(dtype, capacity))
-        lowered, origin = lower_allocation(dtype, capacity), slot.allocated_at
-        return self._derive(lowered, blank, blank.layout, origin).value
+        blank = Ref.whole(Value(dtype, capacity))
+        lowered, site = lower_allocation(dtype, capacity), slot.allocated_at
+        return self._derive(lowered, blank, blank.layout, site).value
 
-    def _make_leaf(self, slot: Slot, place: Place) -> Value:
-        storage, layout = place
+    def _make_leaf(self, slot: Slot, view: StorageView) -> Value:
+        storage, layout = view
         leaf = Value(layout.dtype, storage.nbytes() // layout.dtype.itemsize)
         slot.value = slot.leaf = leaf
         large = storage.nbytes() > DATASET_BYTES
@@ -420,16 +420,16 @@ class Memory:
         storage: torch.UntypedStorage,
         dtype: DType,
         lowered: Lowered,
-        origin: Origin,
+        site: CallSite,
     ) -> Value:
         """Logs an op whose result is whatever the storage holds now."""
-        operands = [] if slot.value is None else [_whole(slot.value)]
-        call = Call(lowered, origin, operands, [])
+        operands = [] if slot.value is None else [Ref.whole(slot.value)]
+        call = OpCall(lowered, site, operands, [])
         flat = tensors.flat_view(storage, dtype)
         counts = tensors.count(flat)
         value = Value(dtype, flat.numel(), call, tensors.host_copy(storage))
         set_flags(value, counts)
-        call.results.append(Written(*_whole(value), None, counts))
+        call.results.append(Written(*Ref.whole(value), None, counts))
         self.calls.append(call)
         slot.value, slot.allocated_at = value, None
         self._take_fingerprint(slot, storage)
@@ -442,10 +442,10 @@ class Memory:
         return self._derive(lowered, operand, Layout.row_major(dtype, [size])).value
 
     def _derive(
-        self, lowered: Lowered, operand: Ref, layout: Layout, origin: Origin | None = None
+        self, lowered: Lowered, operand: Ref, layout: Layout, site: CallSite | None = None
     ) -> Ref:
         """Logs an op that computed nothing, such as a change of a view."""
-        call, source = Call(lowered, origin or self._here(), [operand], []), operand.value
+        call, source = OpCall(lowered, site or self._here(), [operand], []), operand.value
         value = Value(layout.dtype, layout.size, call)
         value.has_nan, value.has_inf, value.owner = source.has_nan, source.has_inf, source.owner
         call.results.append(Written(value, layout))
@@ -460,7 +460,7 @@ class Memory:
         return slot.fingerprint is not None and slot.fingerprint != tensors.fingerprint(storage)
 
 
-def result_of(call: Call) -> Value:
+def result_of(call: OpCall) -> Value:
     """Of a call that `add_result` took."""
     if not call.results:
         made: Metadata = call.made
@@ -468,15 +468,11 @@ def result_of(call: Call) -> Value:
     return call.results[0].value
 
 
-def _whole(value: Value) -> Ref:
-    return Ref(value, Layout.row_major(value.dtype, [value.size]))
-
-
 def set_flags(value: Value, counts: Counts | None) -> None:
     if counts is not None:
         value.has_nan, value.has_inf = counts.nan > 0, counts.inf > 0
 
 
-def _add_glimpse(slot: Slot, layout: Layout) -> None:
-    if len(slot.glimpses) < _MAX_GLIMPSES and layout not in slot.glimpses:
-        slot.glimpses += (layout,)
+def _note_layout(slot: Slot, layout: Layout) -> None:
+    if len(slot.first_layouts) < _MAX_FIRST_LAYOUTS and layout not in slot.first_layouts:
+        slot.first_layouts += (layout,)

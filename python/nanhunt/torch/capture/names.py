@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 import torch
 
 from nanhunt.torch import internals
-from nanhunt.torch.capture.state import (
-    State,
+from nanhunt.torch.capture.state import State
+from nanhunt.torch.core import tensors
+from nanhunt.torch.core.keras_state import layer_path, role_in_keras, without_prefix
+from nanhunt.torch.core.model_state import (
     live_instances,
     module_tensor_key,
     optimized_by,
     optimizer_tensors,
 )
-from nanhunt.torch.core import tensors
-from nanhunt.torch.core.keras_state import layer_path, role_in_keras, without_prefix
 from nanhunt.trace.names import UniqueNames
 from nanhunt.trace.source import user_variables
 
@@ -110,8 +110,8 @@ class Names:
 
 def _was_updated(state: State, key: int) -> bool:
     """Whether the step found the tensor there, and changed it."""
-    place = state.first_places.get(key)
-    before = None if place is None else state.memory.initial(place)
+    view = state.initial_views.get(key)
+    before = None if view is None else state.memory.initial(view)
     if before is None or not tensors.is_storable(state.parameters[key]):
         return False
     return state.memory.read(state.parameters[key]).value is not before.value

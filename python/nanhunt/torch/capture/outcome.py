@@ -11,14 +11,14 @@ import torch
 from nanhunt.step.raises import RaiseSite, chain_of
 from nanhunt.step.rule import Reading, read_outputs, spoils_state
 from nanhunt.torch.capture.gradients import Gradient
-from nanhunt.torch.capture.memory import Place
+from nanhunt.torch.capture.memory import StorageView
 from nanhunt.torch.capture.names import Names
 from nanhunt.torch.capture.pins import is_birth
-from nanhunt.torch.capture.state import STATISTICS, has_statistics
-from nanhunt.torch.capture.step import Step
+from nanhunt.torch.capture.step_log import StepLog
 from nanhunt.torch.collectives.groups import has_peers
 from nanhunt.torch.core import tensors
-from nanhunt.torch.core.log import Call, Observed, Ref, Value
+from nanhunt.torch.core.log import Observed, OpCall, Ref, Value
+from nanhunt.torch.core.model_state import STATISTICS, has_statistics
 from nanhunt.trace.counts import Counts
 from nanhunt.trace.dtypes import DType
 from nanhunt.trace.graph import Samples
@@ -49,7 +49,7 @@ class Output(NamedTuple):
 
 
 class Outcome:
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: StepLog) -> None:
         self.names = Names(step.state, step.variables)
         self.inputs: list[Input] = []
         self.outputs: list[Output] = []
@@ -161,7 +161,7 @@ class Outcome:
             for name in (STATISTICS if has_statistics(module) else ())
         }
         for name, role, key, tensor in self.names.state:
-            before = memory.initial(state.first_places.get(key) or Place.of(tensor))
+            before = memory.initial(state.initial_views.get(key) or StorageView.of(tensor))
             if before is not None:
                 self.inputs.append(Input(name, role, before))
             after = memory.observe(tensor)
@@ -171,8 +171,8 @@ class Outcome:
                 is_symptom = spoils_state(role, old, after.counts, is_used)
                 is_excused = after.bad and not is_used
                 outputs.append(Output(f"new.{name}", "state", after, is_symptom, is_excused))
-        for key, place in state.earlier_gradients.items():
-            if memory.slot(place.storage).leaf is not None and (before := memory.initial(place)):
+        for key, view in state.earlier_gradients.items():
+            if memory.slot(view.storage).leaf is not None and (before := memory.initial(view)):
                 name = self.names.inputs.take(f"grad.{self.names.of(state.parameters[key])}")
                 self.inputs.append(Input(name, "gradient", before))
         return outputs
@@ -204,9 +204,9 @@ class Outcome:
     def _sent_gradients(self, excused: bool) -> list[Output]:
         """A rank's bad gradients may all end up in the shards of others."""
         outputs = []
-        for exchange in self._step.exchanges.scattered_faults():
-            assert exchange.scattered is not None
-            observed = Observed(exchange.scattered, exchange.sent)
+        for collective in self._step.collectives.scattered_faults():
+            assert collective.scattered is not None
+            observed = Observed(collective.scattered, collective.sent)
             outputs.append(Output("sent_gradients", "gradient", observed, not excused, excused))
         return outputs
 
@@ -252,31 +252,31 @@ class Outcome:
             self.notes.append("Nested, quantized or MKL-DNN tensors were left out of the trace.")
 
 
-def _may_overflow_in_parts(call: Call) -> bool:
+def _may_overflow_in_parts(call: OpCall) -> bool:
     is_product = call.lowered.name in _CUBLAS and call.results[0].layout.dtype is DType.FLOAT16
     return is_product and is_birth(call.operands, call.results, ())
 
 
-def _raising_call(step: Step) -> tuple[Call, Exception] | None:
+def _raising_call(step: StepLog) -> tuple[OpCall, Exception] | None:
     """The op whose exception ended the step, or the test on whose outcome the program raised."""
     failed = step.logger.failed
     for error in chain_of(step.error):
         if not isinstance(error, Exception):
             continue
-        place = RaiseSite(error)
+        raise_site = RaiseSite(error)
         # The autograd engine may hand on a copy of the exception.
         if failed and (type(error), str(error)) == (type(failed[1]), str(failed[1])):
             return failed
         tests = (call for call in reversed(step.memory.calls) if call.lowered.kind == "fetch")
         for call in itertools.islice(tests, _MAX_TEST_OPS):
-            if call.operands and place.follows(call.origin.stack):
+            if call.operands and raise_site.follows(call.site.stack):
                 return call, error
-        if failed and place.gives_up_on(torch.Tensor, failed[0].origin.stack):
+        if failed and raise_site.gives_up_on(torch.Tensor, failed[0].site.stack):
             return failed
     return None
 
 
-def _has_scaler(step: Step) -> bool:
+def _has_scaler(step: StepLog) -> bool:
     """One that was written by hand multiplies the loss, and tests the gradients."""
     is_by_hand = step.logger.tests_gradients and any(map(_is_scaled, step.gradients.losses))
     return bool(step.state.scalers) or (is_by_hand and not isinstance(step.error, Exception))

@@ -12,15 +12,15 @@ import nanhunt
 from nanhunt.step.recorder import RecorderOptions
 from nanhunt.step.rule import Reading
 from nanhunt.torch import internals
-from nanhunt.torch.capture.compiled_ops import open_regions
+from nanhunt.torch.capture.compiled_ops import inline_regions
 from nanhunt.torch.capture.dispatch import RecordingMode
 from nanhunt.torch.capture.export import build_graph
 from nanhunt.torch.capture.hooks import Hooks
 from nanhunt.torch.capture.outcome import Outcome
 from nanhunt.torch.capture.pins import Pins
-from nanhunt.torch.capture.redo import count_by_redoing
-from nanhunt.torch.capture.step import Step
-from nanhunt.torch.collectives.groups import place_in_world
+from nanhunt.torch.capture.reexecution import count_by_reexecution
+from nanhunt.torch.capture.step_log import StepLog
+from nanhunt.torch.collectives.groups import rank_fields
 from nanhunt.torch.core import tensors
 from nanhunt.torch.core.log import Observed
 from nanhunt.trace.graph import Graph
@@ -33,7 +33,7 @@ def describe_run() -> dict[str, Any]:
         "framework_version": str(torch.__version__),
         "host": socket.gethostname(),
         "recorder": f"nanhunt {nanhunt.__version__}",
-        **place_in_world(),
+        **rank_fields(),
     }
 
 
@@ -45,9 +45,9 @@ class TorchRecorder:
 
     is_running: ClassVar[bool] = False
 
-    def __init__(self, options: RecorderOptions | None = None, step: Step | None = None) -> None:
+    def __init__(self, options: RecorderOptions | None = None, step: StepLog | None = None) -> None:
         internals.names.require("block")
-        self.step = step or Step(options or RecorderOptions())
+        self.step = step or StepLog(options or RecorderOptions())
         self._undo: ExitStack | None = None
         self._outcome: Outcome | None = None
         self._is_counted = self.step.options.counts
@@ -153,17 +153,17 @@ class TorchRecorder:
             with internals.unrecorded():
                 self.step.logger.complete()
                 self._note_tested()
-                self.step.exchanges.fill_leaves()
-                self._is_counted &= not open_regions(self.step)
+                self.step.collectives.fill_leaves()
+                self._is_counted &= not inline_regions(self.step)
                 problem = None if self._is_counted else self._count()
-                self.step.exchanges.drop_needless_pins()
+                self.step.collectives.drop_needless_pins()
                 self._outcome = Outcome(self.step)
                 self._outcome.notes += [problem] if problem else []
         return self._outcome
 
     def _note_tested(self) -> None:
         """In a step that has nothing else to show for it."""
-        step, found = self.step, self.step.logger.tested.found
+        step, found = self.step, self.step.logger.predicates.found
         has_more = step.error or step.named_losses or any(x.bad for _, x in step.returned)
         if found and not (has_more or step.gradients.ran_backward or step.logger.bad_fetches):
             step.logger.bad_fetches.append(found)
@@ -188,7 +188,7 @@ class TorchRecorder:
         try:
             wanted = gradients.uncounted()
             gradients.add_counts(
-                count_by_redoing(self.step.memory.calls, failed, logger.pins, wanted)
+                count_by_reexecution(self.step.memory.calls, failed, logger.pins, wanted)
             )
         except Exception as problem:
             return f"Some ops have no recorded counts: running them again gave {problem!r}"

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 
 from nanhunt.torch.core import loaders, tensors
-from nanhunt.torch.core.loaders import Field, Loaded
+from nanhunt.torch.core.loaders import Field, LoadedBatch
 from nanhunt.torch.core.log import Ref
 from nanhunt.trace.graph import Samples
 
 # Fewer elements, or all equal ones, may well be those of a tensor that no loader made.
-_TELLING_ELEMENTS = 4
+_MIN_DISTINCTIVE_ELEMENTS = 4
 
 
 class BatchTensor(NamedTuple):
@@ -30,17 +30,17 @@ def with_samples(found: list[BatchTensor], others: Iterable[Ref]) -> list[BatchT
     used = {
         each[0][0].ids: each[0][0]
         for each in matches.values()
-        if len({loaded.ids for loaded, _ in each}) == 1 and _is_telling(each[0][1])
+        if len({loaded.ids for loaded, _ in each}) == 1 and _is_distinctive(each[0][1])
     }
     loaded_leaves: dict[Ref, BatchTensor] = {}
-    source_of: dict[Ref, Loaded] = {}
+    source_of: dict[Ref, LoadedBatch] = {}
     for ref, each in matches.items():
         sources = {loaded.ids: (loaded, field) for loaded, field in each if loaded.ids in used}
         if len(sources) != 1:
             continue
         ((loaded, field),) = sources.values()
         entry, division = known.get(ref), _divide(loaded, field.name, field.shape)
-        if division is not None and (entry or _is_telling(field) or _is_bad(field)):
+        if division is not None and (entry or _is_distinctive(field) or _is_bad(field)):
             name = entry.name if entry and entry.name != "batch" else field.name
             loaded_leaves[ref] = BatchTensor(name, ref, division[0], False, division[1])
             source_of[ref] = used[loaded.ids]
@@ -66,40 +66,42 @@ def _by_call(found: list[BatchTensor]) -> list[list[BatchTensor]]:
     return calls
 
 
-def _as_derived(entry: BatchTensor, loaded: Loaded) -> BatchTensor:
+def _as_derived(entry: BatchTensor, loaded: LoadedBatch) -> BatchTensor:
     division = _divide(loaded, entry.name, entry.ref.layout.shape)
     if division is None or not (division[1].rows or _has_row_for_each(entry, loaded)):
         return entry
     return entry._replace(axis=division[0], samples=division[1])
 
 
-def _has_row_for_each(entry: BatchTensor, loaded: Loaded) -> bool:
+def _has_row_for_each(entry: BatchTensor, loaded: LoadedBatch) -> bool:
     return entry.ref.layout.shape[entry.axis] == len(loaded.ids)
 
 
-def _matches(ref: Ref, recent: list[Loaded]) -> list[tuple[Loaded, Field]]:
+def _matches(ref: Ref, recent: list[LoadedBatch]) -> list[tuple[LoadedBatch, Field]]:
     shape, contents = ref.layout.shape, ref.value.contents
     alike = [(x, field) for x in recent for field in x.fields if field.shape == shape]
     if not alike or contents is None:
         return []
-    probe = loaders.probe_of(tensors.view_of(contents, ref.layout)).cpu()
+    excerpt = loaders.excerpt_of(tensors.view_of(contents, ref.layout)).cpu()
     return [
         (loaded, field)
         for loaded, field in alike
-        if torch.allclose(probe, field.probe.to(probe), rtol=0, atol=0, equal_nan=True)
-        and (probe.is_floating_point() or not field.probe.is_floating_point())
+        if torch.allclose(excerpt, field.excerpt.to(excerpt), rtol=0, atol=0, equal_nan=True)
+        and (excerpt.is_floating_point() or not field.excerpt.is_floating_point())
     ]
 
 
-def _is_telling(field: Field) -> bool:
-    return len(field.probe) >= _TELLING_ELEMENTS and bool((field.probe != field.probe[0]).any())
+def _is_distinctive(field: Field) -> bool:
+    return len(field.excerpt) >= _MIN_DISTINCTIVE_ELEMENTS and bool(
+        (field.excerpt != field.excerpt[0]).any()
+    )
 
 
 def _is_bad(field: Field) -> bool:
-    return not bool(field.probe.isfinite().all())
+    return not bool(field.excerpt.isfinite().all())
 
 
-def _divide(loaded: Loaded, name: str, shape: tuple[int, ...]) -> tuple[int, Samples] | None:
+def _divide(loaded: LoadedBatch, name: str, shape: tuple[int, ...]) -> tuple[int, Samples] | None:
     """The axis along which the samples were joined, and the rows that each takes there."""
     size, dense = len(loaded.ids), Samples(loaded.ids)
     divisions = _divisions(loaded, shape)
@@ -122,7 +124,9 @@ def _divide(loaded: Loaded, name: str, shape: tuple[int, ...]) -> tuple[int, Sam
     return (0, dense) if has_samples else None
 
 
-def _divisions(loaded: Loaded, shape: tuple[int, ...]) -> list[tuple[str, int, tuple[int, ...]]]:
+def _divisions(
+    loaded: LoadedBatch, shape: tuple[int, ...]
+) -> list[tuple[str, int, tuple[int, ...]]]:
     found = []
     for name, table in loaded.tables:
         is_offsets = len(table) > len(loaded.ids)

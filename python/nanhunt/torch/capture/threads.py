@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from nanhunt.torch import internals
-from nanhunt.torch.capture.call_logger import Begun
+from nanhunt.torch.capture.call_logger import StartedCall
 from nanhunt.torch.capture.dispatch import RecordingMode
-from nanhunt.torch.capture.step import LOCK, Step
+from nanhunt.torch.capture.step_log import LOCK, StepLog
 from nanhunt.torch.core import operators
 
 # A thread that runs so many ops without starting a forward pass is loading data, or logging.
@@ -21,14 +21,14 @@ _MAX_IDLE_OPS = 16
 class ThreadMode(RecordingMode):
     """The mode of one other thread. It logs nothing until that thread starts a forward pass."""
 
-    def __init__(self, open_step: Callable[[], Step | None]) -> None:
+    def __init__(self, open_step: Callable[[], StepLog | None]) -> None:
         super().__init__(None, self._guard_if_open)
         self.in_forward = self._in_task = self._from_module = False
         self._open_step = open_step
         self._undo: ExitStack | None = None
         self._first_node = self._idle_ops = self._depth = 0
         # The last ops before the forward pass, which may turn out to be its first.
-        self._early: list[tuple[Begun, Any]] = []
+        self._early: list[tuple[StartedCall, Any]] = []
 
     # The base class saves and restores flags that all threads share.
     def __enter__(self) -> None:
@@ -46,7 +46,7 @@ class ThreadMode(RecordingMode):
     def run(self, from_module: bool, work: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """For work that the step has handed to this thread."""
         self.leave()
-        self._arrive()
+        self._enable()
         self._in_task, self._from_module = True, from_module
         try:
             return work(*args, **kwargs)
@@ -60,7 +60,7 @@ class ThreadMode(RecordingMode):
         may_start = not self.in_forward and (self._in_task or torch.is_grad_enabled())
         starts = may_start and (self._from_module or any(True for _ in module.parameters()))
         if starts and self._open_step() is not None:
-            self._arrive()
+            self._enable()
             self.in_forward = True
         try:
             yield
@@ -69,7 +69,7 @@ class ThreadMode(RecordingMode):
             if starts and not self._in_task:
                 self.leave()
 
-    def _arrive(self) -> None:
+    def _enable(self) -> None:
         self._first_node, self._idle_ops = internals.next_node_number(), 0
         if self._undo is None:
             self._undo = ExitStack()

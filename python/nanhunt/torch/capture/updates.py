@@ -6,54 +6,54 @@ from typing import Any
 
 import torch
 
-from nanhunt.torch.core.log import SEVERAL, Call
-from nanhunt.torch.core.operators import OperatorInfo, tensors_in
+from nanhunt.torch.core.log import SEVERAL, OpCall
+from nanhunt.torch.core.operators import FINITENESS_TESTS, OperatorInfo, tensors_in
 
 _COMPARISONS = ("eq", "ne", "lt")
-TESTS = {
+GRADIENT_TESTS = {
     *_COMPARISONS,
-    *("isnan", "isinf", "isfinite", "isposinf", "isneginf"),
+    *FINITENESS_TESTS,
     "_amp_foreach_non_finite_check_and_unscale",
 }
 
 
-def note_accumulation(call: Call, info: OperatorInfo) -> None:
-    if call.origin.gradient == "rule" and info.base_name == "add" and _joins_gradients(call):
-        call.origin.gradient = "accumulate"
+def note_accumulation(call: OpCall, info: OperatorInfo) -> None:
+    if call.site.gradient == "rule" and info.base_name == "add" and _joins_gradients(call):
+        call.site.gradient = "accumulate"
 
 
-def classify(call: Call, args: Sequence[Any]) -> None:
+def classify(call: OpCall, args: Sequence[Any]) -> None:
     """For an op outside of modules and backward passes."""
-    origin = call.origin
+    site = call.site
     owners = [ref.value.owner for ref in call.operands if ref.value.owner is not None]
     if not owners:
         return
-    is_tracked = origin.phase == "forward" and torch.is_grad_enabled()
+    is_tracked = site.phase == "forward" and torch.is_grad_enabled()
     if is_tracked and any(tensor.requires_grad for tensor in tensors_in(args)):
         return
     # Clipping, unscaling and hand-written updates run outside any optimizer.
-    origin.phase = "optimizer"
+    site.phase = "optimizer"
     parameters = {id(owner): owner for owner in owners if owner is not SEVERAL}
     owner = next(iter(parameters.values())) if len(parameters) == 1 else SEVERAL
     if owner is not SEVERAL:
-        origin.scope = owner
+        site.scope = owner
     for result in call.results:
         # A flag or a norm that several parameters write to belongs to none of them.
         is_flag = result.layout.size == 1 and owner is not SEVERAL and len(call.results) > 1
         result.value.owner = SEVERAL if result.base is not None or is_flag else owner
 
 
-def _joins_gradients(call: Call) -> bool:
+def _joins_gradients(call: OpCall) -> bool:
     """The engine adds a node's result to what earlier nodes sent to the same place."""
     if len(call.operands) != 2 or call.operands[0].layout.shape != call.operands[1].layout.shape:
         return False
     earlier = call.operands[0].value.producer
-    if earlier is None or earlier.origin.node == call.origin.node:
+    if earlier is None or earlier.site.node == call.site.node:
         return False
-    return earlier.origin.phase == "backward" or earlier.lowered.name == "aten.ones_like"
+    return earlier.site.phase == "backward" or earlier.lowered.name == "aten.ones_like"
 
 
-def tests_gradient(call: Call, info: OperatorInfo, args: Sequence[Any]) -> bool:
+def tests_gradient(call: OpCall, info: OperatorInfo, args: Sequence[Any]) -> bool:
     if all(ref.value.owner is None for ref in call.operands):
         return False
     if info.base_name in _COMPARISONS:

@@ -15,18 +15,19 @@ from nanhunt.step.raises import forget_tests
 from nanhunt.step.rule import Reading, Symptom, spoils_state
 from nanhunt.torch import internals
 from nanhunt.torch.capture.deferred import expand
-from nanhunt.torch.capture.state import optimized_by
-from nanhunt.torch.capture.step import Step
-from nanhunt.torch.checks import bound
+from nanhunt.torch.capture.step_log import StepLog
+from nanhunt.torch.checks import update_bounds
 from nanhunt.torch.checks.clipped_norms import ClippedNorms, undo_clipping
-from nanhunt.torch.checks.objects import Objects
-from nanhunt.torch.checks.trained import Trained
+from nanhunt.torch.checks.objects import TrainingObjects
+from nanhunt.torch.checks.trained import TrainedParameters
 from nanhunt.torch.core import tensors
-from nanhunt.torch.core.measure import Sizes, measure, number_in, number_soon, variables_near
+from nanhunt.torch.core.measure import Norms, measure, number_in, number_in_async
+from nanhunt.torch.core.model_state import optimized_by
+from nanhunt.torch.core.variables import variables_near
 from nanhunt.trace.counts import Counts
 
 # Gives what a buffer held before the step, if that is known.
-Earlier = Callable[[torch.Tensor], torch.Tensor | None]
+EarlierContents = Callable[[torch.Tensor], torch.Tensor | None]
 
 # All state is checked as often as this allowance pays for. An update that could spoil it is
 # always checked, so this finds only what the program itself has written.
@@ -40,7 +41,7 @@ _LEAST_PLAIN_SCALE = 32
 class Check:
     """One object serves all steps, since gradients may be accumulated over several."""
 
-    def __init__(self, objects: Objects) -> None:
+    def __init__(self, objects: TrainingObjects) -> None:
         self.objects = objects
         self.has_trained = False
         # Buffers that a recording has shown an op to read, and no op to read.
@@ -49,14 +50,16 @@ class Check:
         self.changes_buffers = False
         self._buffer_norms: dict[str, str] = {}
         self._counts: dict[str, Counts] = {}
-        self._state_allowance = math.inf
+        self._state_budget = math.inf
         # What the last step left in the gradients with no update, and the marks of those.
-        self._carried: list[Symptom] = []
-        self._marks: list[Any] = []
-        self._blamed: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        self._carried_faults: list[Symptom] = []
+        self._carried_versions: list[Any] = []
+        self._reported: weakref.WeakValueDictionary[int, torch.Tensor] = (
+            weakref.WeakValueDictionary()
+        )
         self._was_bad = False
         self._clipped_norms = ClippedNorms()
-        self._trained = Trained()
+        self._trained = TrainedParameters()
         self.begin()
 
     def begin(self) -> None:
@@ -71,43 +74,45 @@ class Check:
         self._losses: list[tuple[torch.dtype, Callable[[], float | None], Any]] = []
         self._seen_losses: list[weakref.ref[torch.Tensor]] = []
         # Faults that an update would now use, and those that the program has cleared.
-        self._live: list[Symptom] = []
-        self._cleared: list[Symptom] = []
+        self._pending_faults: list[Symptom] = []
+        self._cleared_faults: list[Symptom] = []
         self._unmeasured: list[Any] | None = None
         # Whether a bad loss itself gave gradients of zero. They are then no skip by the program.
-        self._came_as_zeros = False
+        self._has_zero_gradients = False
         self._clipped: tuple[torch.Tensor, dict[int, Any]] | None = None
         self._norms_before: list[float] | None = None
         self.fetches: deque[torch.Tensor] = deque(maxlen=_MAX_FETCHES)
         # These count only if a recording shows them to.
         self._suspects: list[torch.Tensor] = []
-        self._tester: FrameType | None = None
+        self._testing_frame: FrameType | None = None
         self._has_checked_state = self.is_update_unsafe = self._has_tested = False
-        self._state_allowance += _STATE_BYTES_PER_STEP
+        self._state_budget += _STATE_BYTES_PER_STEP
 
-    def distrust_state(self) -> None:
-        self._state_allowance = math.inf
+    def schedule_state_check(self) -> None:
+        self._state_budget = math.inf
 
     @contextmanager
     def gradients_set_aside(self) -> Iterator[None]:
         """They may come back as new tensors, which is no change by the program."""
-        is_marked = self._marks == self._mark(self.objects.parameters)
+        is_unchanged = self._carried_versions == self._gradient_versions(self.objects.parameters)
         try:
             yield
         finally:
-            if is_marked:
-                self._marks = self._mark(self.objects.parameters)
+            if is_unchanged:
+                self._carried_versions = self._gradient_versions(self.objects.parameters)
 
     def before_backward(self, losses: list[torch.Tensor]) -> None:
-        if self._carried and self._marks != self._mark(self.objects.parameters):
-            self._carried = []
+        if self._carried_faults and self._carried_versions != self._gradient_versions(
+            self.objects.parameters
+        ):
+            self._carried_faults = []
         self.reading.trains = self.has_trained = True
-        self._tester = None
+        self._testing_frame = None
         for loss in filter(torch.is_floating_point, losses):
             scale = self.objects.loss_scale()
             scale = internals.constant_factor(loss) if scale is None else scale
             scale = None if scale is None else scale.clone()
-            self._losses.append((loss.dtype, number_soon(loss.detach()), scale))
+            self._losses.append((loss.dtype, number_in_async(loss.detach()), scale))
             self._seen_losses.append(weakref.ref(loss))
 
     def after_backward(self, computed: Sequence[tuple[Any, Any]] | None) -> None:
@@ -116,7 +121,7 @@ class Check:
         if computed is None and objects.optimizers:
             # They are measured once, when the program uses them or lets them go.
             self._unmeasured = objects.gradients()
-            self._came_as_zeros = self._is_last_loss_bad() and (
+            self._has_zero_gradients = self._is_last_loss_bad() and (
                 measure(zip(objects.names, self._unmeasured, strict=False)).norm == 0
             )
             return
@@ -124,27 +129,27 @@ class Check:
         self._add_gradients(measure((objects.name_of(x), gradient) for x, gradient in pairs))
         if not (objects.optimizers or self.updates_by_hand):
             self.updates_by_hand = True
-            self._add_state(is_due=self._state_allowance == math.inf)
-        if self.updates_by_hand and self._live and self._norms_before is None:
+            self._add_state(is_due=self._state_budget == math.inf)
+        if self.updates_by_hand and self._pending_faults and self._norms_before is None:
             self._norms_before = measure(objects.named_parameters()).norms
 
     def before_clearing(self) -> None:
         self._measure_late()
         if not self.updates_by_hand:
-            self._cleared += self._live
-            self._live = []
-        self._carried = []
+            self._cleared_faults += self._pending_faults
+            self._pending_faults = []
+        self._carried_faults = []
 
     def after_clipping(self, parameters: Any, norm: torch.Tensor) -> None:
         if isinstance(parameters, list) and type(norm) is torch.Tensor:
             self._clipped = (
                 norm,
-                dict(zip(map(id, parameters), self._mark(parameters), strict=True)),
+                dict(zip(map(id, parameters), self._gradient_versions(parameters), strict=True)),
             )
 
     def fetched(self, name: str, tensor: torch.Tensor, frame: FrameType) -> None:
         if self._unmeasured is None:
-            self._tester = frame
+            self._testing_frame = frame
         self._has_tested |= tensor.dtype is torch.bool
         if name != "__bool__" and (tensor.numel() == 1 or not self.has_trained):
             self.fetches.append(tensor)
@@ -155,30 +160,34 @@ class Check:
         if not parameters:
             self.before_clearing()
             return Reading()
-        self._unmeasured, self._tester = None, None
-        self._live = [fault for fault in self._live if fault["kind"] == "loss"]
-        clipped, sizes = self._clipped, self._clipped_sizes(parameters)
+        self._unmeasured, self._testing_frame = None, None
+        self._pending_faults = [fault for fault in self._pending_faults if fault["kind"] == "loss"]
+        clipped, measured = self._clipped, self._clipped_norm(parameters)
         named = ((objects.name_of(x), x.grad) for x in parameters)
-        self._add_gradients(sizes or measure(named, is_state=True))
-        if sizes is not None:
-            reading.gradient_norms = self._clipped_norms.sample(named, sizes.norms[0])
+        self._add_gradients(measured or measure(named, is_state=True))
+        if measured is not None:
+            reading.gradient_norms = self._clipped_norms.sample(named, measured.norms[0])
         elif clipped is not None:
             undo_clipping(reading, number_in(clipped[0]))
-        is_zeroed = reading.gradient_norm == 0 and not self._came_as_zeros
+        is_zeroed = reading.gradient_norm == 0 and not self._has_zero_gradients
         # A fused optimizer is told by the scaler to skip the update, and does so by itself.
         is_void = bool(number_in(getattr(optimizer, "found_inf", 0))) or is_zeroed
-        carried = [fault for fault in self._carried if fault["kind"] == "loss" or self._live]
-        if is_void and (self._live or carried):
+        carried = [
+            fault
+            for fault in self._carried_faults
+            if fault["kind"] == "loss" or self._pending_faults
+        ]
+        if is_void and (self._pending_faults or carried):
             self.before_clearing()
             return Reading()
         reading.trains = reading.updates = self.has_trained = True
         reading.is_inherited |= bool(carried)
         reading.is_new_model |= self._trained.add(optimizer, parameters, objects.parameter_ids)
-        reading.faults = [*reading.faults, *carried, *self._live]
-        self._live, self._carried = [], []
+        reading.faults = [*reading.faults, *carried, *self._pending_faults]
+        self._pending_faults, self._carried_faults = [], []
         self._add_rates([group.get("lr") for group in optimizer.param_groups[:_MOST_GROUPS]])
-        self.is_update_unsafe = not bound.cannot_overflow(optimizer, reading.gradient_norm)
-        self._add_state(is_due=self._state_allowance >= objects.nbytes)
+        self.is_update_unsafe = not update_bounds.cannot_overflow(optimizer, reading.gradient_norm)
+        self._add_state(is_due=self._state_budget >= objects.nbytes)
         return reading
 
     @property
@@ -188,35 +197,36 @@ class Check:
     @property
     def has_faults(self) -> bool:
         """Whether the loss or the gradients are bad, as far as they have been measured."""
-        return bool(self._live or self._cleared)
+        return bool(self._pending_faults or self._cleared_faults)
 
     def after_update(self) -> Reading:
         """Also for an update by hand, once it may have happened."""
         if self.is_update_unsafe or self.updates_by_hand:
             self.is_update_unsafe, had_state = False, self.reading.has("state")
-            sizes = self._add_state(is_due=True, follows_update=True)
+            measured = self._add_state(is_due=True, follows_update=True)
             self.was_state_spoiled |= self.reading.has("state") and not had_state
-            if self.updates_by_hand and sizes is not None:
-                is_same = repr(sizes.norms) == repr(self._norms_before)
-                self.reading.updates |= not (self._live and is_same)
+            if self.updates_by_hand and measured is not None:
+                is_same = repr(measured.norms) == repr(self._norms_before)
+                self.reading.updates |= not (self._pending_faults and is_same)
                 if self.reading.updates:
-                    self.reading.faults, self._live = [*self.reading.faults, *self._live], []
+                    self.reading.faults, self._pending_faults = (
+                        [*self.reading.faults, *self._pending_faults],
+                        [],
+                    )
         return self.reading
 
     def suspect(self, held: list[torch.Tensor]) -> None:
         """Where nothing trains: what the step has kept, and the variables around its last test."""
-        self._suspects = [*held, *variables_near(self._tester if self._has_tested else None)]
+        self._suspects = [*held, *variables_near(self._testing_frame if self._has_tested else None)]
 
     def find_tested_loss(self, has_raised: bool = False) -> bool:
         """Looks for what has made the program leave a step before its backward pass."""
-        frame, self._tester = self._tester, None
+        frame, self._testing_frame = self._testing_frame, None
         may_train = self.has_trained or bool(self.objects.optimizers)
         for tensor in variables_near(frame):
-            is_computed, is_scalar = (
-                tensor.requires_grad and not tensor.is_leaf,
-                tensor.numel() == 1,
-            )
-            is_known = id(tensor) in self._blamed or any(tensor is x for _, x in self.tested)
+            is_computed = tensor.requires_grad and not tensor.is_leaf
+            is_scalar = tensor.numel() == 1
+            is_known = id(tensor) in self._reported or any(tensor is x for _, x in self.tested)
             if (
                 (is_computed or has_raised)
                 and (is_scalar or may_train or has_raised)
@@ -225,7 +235,7 @@ class Check:
                 counts = measure([("", tensor)]).bad.get("")
                 if counts is not None and (counts.nan or (is_scalar and is_computed)):
                     self.tested.append(("loss" if is_computed and may_train else "fetched", tensor))
-        self._blamed.update((id(tensor), tensor) for _, tensor in self.tested)
+        self._reported.update((id(tensor), tensor) for _, tensor in self.tested)
         # A bad loss says more than the activations that led to it.
         self.tested.sort(key=lambda entry: (entry[0] != "loss", entry[1].numel()))
         del self.tested[1:]
@@ -235,25 +245,35 @@ class Check:
         self,
         result: Any = None,
         given: Any = (),
-        earlier: Earlier = lambda buffer: None,
+        earlier: EarlierContents = lambda buffer: None,
     ) -> Reading:
         """The step may pass through what it was `given`."""
         objects, reading = self.objects, self.reading
         self._measure_late()
         self.after_update()
-        if self._live and self._carried:
+        if self._pending_faults and self._carried_faults:
             reading.is_inherited = True
-        skipped = [*self._cleared, *self._live, *({"kind": x, "name": x} for x, _ in self.tested)]
-        if self._live:
-            self._carried, self._marks = self._carried or self._live, self._mark(objects.parameters)
+        skipped = [
+            *self._cleared_faults,
+            *self._pending_faults,
+            *({"kind": x, "name": x} for x, _ in self.tested),
+        ]
+        if self._pending_faults:
+            self._carried_faults, self._carried_versions = (
+                self._carried_faults or self._pending_faults,
+                self._gradient_versions(objects.parameters),
+            )
         results = self._bad_results(result, given)
         if not self._has_checked_state:
             is_lost = bool(results) and not reading.trains
-            self._add_state(is_due=is_lost or self._state_allowance >= objects.nbytes)
+            self._add_state(is_due=is_lost or self._state_budget >= objects.nbytes)
         self.add_buffers(earlier)
         if skipped and not reading.has("loss", "gradient"):
             reading.trains |= any(fault["kind"] == "loss" for fault in skipped)
-            reading.has_recovered, reading.updates = reading.updates and not self._live, False
+            reading.has_recovered, reading.updates = (
+                reading.updates and not self._pending_faults,
+                False,
+            )
         if (scale := objects.loss_scale()) is not None:
             reading.has_scaler, reading.loss_scale = True, number_in(scale)
         self._was_bad = bool(skipped)
@@ -270,7 +290,7 @@ class Check:
             self.new_in_buffers = {}
         self.fetches.clear()
         self._suspects = []
-        self._tester = None
+        self._testing_frame = None
         return reading
 
     def read_state(self) -> Reading:
@@ -296,41 +316,45 @@ class Check:
         if gradients is not None:
             self._add_gradients(measure(zip(self.objects.names, gradients, strict=False)))
 
-    def _clipped_sizes(self, parameters: list[torch.Tensor]) -> Sizes | None:
+    def _clipped_norm(self, parameters: list[torch.Tensor]) -> Norms | None:
         """The program's own norm serves, if it is finite and covers the gradients as they are."""
         clipped, self._clipped = self._clipped, None
-        if clipped is None or [clipped[1].get(id(x)) for x in parameters] != self._mark(parameters):
+        if clipped is None or [
+            clipped[1].get(id(x)) for x in parameters
+        ] != self._gradient_versions(parameters):
             return None
         norm = number_in(clipped[0])
-        return Sizes([], [norm], {}) if norm is not None and math.isfinite(norm) else None
+        return Norms([], [norm], {}) if norm is not None and math.isfinite(norm) else None
 
-    def _add_gradients(self, sizes: Sizes) -> None:
+    def _add_gradients(self, measured: Norms) -> None:
         reading, losses, self._losses = self.reading, self._losses, []
         for dtype, read, factor in losses:
             value, scale = read(), number_in(factor)
             is_power = scale is not None and math.frexp(scale)[0] == 0.5
             if scale and (self.objects.scalers or (is_power and scale >= _LEAST_PLAIN_SCALE)):
                 reading.loss_scale, value = scale, value and value / scale
-            elif is_power and (sizes.bad or self._was_bad):
+            elif is_power and (measured.bad or self._was_bad):
                 reading.loss_scale = scale
             if value is not None:
                 reading.loss = value + (reading.loss or 0)
                 # The product with a scale may overflow, as the gradients then do.
                 is_narrow = dtype is torch.float16 and not self.objects.scalers
                 may_be_scale = math.isinf(value) and is_power and is_narrow
-                if not math.isfinite(value) and not (may_be_scale and sizes.bad):
-                    self._live.append({"kind": "loss", "name": "loss"})
-        reading.gradient_norm = sizes.norm
-        reading.gradient_norms = dict(zip(sizes.names, sizes.norms, strict=False)) or None
-        self._live += [{"kind": "gradient", "name": f"grad.{name}"} for name in sizes.bad]
+                if not math.isfinite(value) and not (may_be_scale and measured.bad):
+                    self._pending_faults.append({"kind": "loss", "name": "loss"})
+        reading.gradient_norm = measured.norm
+        reading.gradient_norms = dict(zip(measured.names, measured.norms, strict=False)) or None
+        self._pending_faults += [
+            {"kind": "gradient", "name": f"grad.{name}"} for name in measured.bad
+        ]
 
-    def _add_state(self, is_due: bool, follows_update: bool = False) -> Sizes | None:
+    def _add_state(self, is_due: bool, follows_update: bool = False) -> Norms | None:
         objects, reading, parameters = self.objects, self.reading, None
         self._has_checked_state = True
         bad = measure(((x, table.get(key)) for x, table, key in objects.statistics), True).bad
         before: dict[str, Counts] = {}
         if is_due:
-            self._state_allowance = 0
+            self._state_budget = 0
             parameters = measure(objects.named_parameters())
             found = parameters.bad | measure(objects.optimizer_state()).bad
             # Only an update makes an infinity that counts: one that the program sets is a mask.
@@ -346,10 +370,10 @@ class Check:
         ]
         return parameters
 
-    def add_buffers(self, earlier: Earlier = lambda buffer: None) -> None:
+    def add_buffers(self, earlier: EarlierContents = lambda buffer: None) -> None:
         changed = self.objects.changed_buffers()
-        sizes = measure((name, tensor) for _, name, tensor in changed)
-        bad, norms = sizes.bad, dict(zip(sizes.names, map(repr, sizes.norms), strict=True))
+        measured = measure((name, tensor) for _, name, tensor in changed)
+        bad, norms = measured.bad, dict(zip(measured.names, map(repr, measured.norms), strict=True))
         self.changes_buffers |= any(self._buffer_norms.get(x, y) != y for x, y in norms.items())
         self._buffer_norms = norms
         for key, name, tensor in changed:
@@ -360,13 +384,13 @@ class Check:
             if (after.nan > before.nan or after.inf > before.inf) and key not in self.placeholders:
                 self.new_in_buffers[key] = name, after
 
-    def note_reads(self, step: Step) -> None:
+    def note_reads(self, step: StepLog) -> None:
         """Learns from a step's log which buffers the model computes from."""
         calls = (call for call in map(expand, step.memory.calls) if call.results)
         read = {ref.value for call in calls for ref in call.operands}
         for module, _, name, buffer in self.objects.buffers():
-            place = step.state.first_places.get((id(module), name))
-            leaf = None if place is None else step.memory.slot(place.storage).leaf
+            view = step.state.initial_views.get((id(module), name))
+            leaf = None if view is None else step.memory.slot(view.storage).leaf
             if not read.isdisjoint((leaf, step.memory.value_in(buffer))):
                 self.read_buffers.add((id(module), name))
 
@@ -391,16 +415,19 @@ class Check:
                 is_loss = self.has_trained and not reading.trains and tensor.requires_grad
                 faults.append({"kind": "loss" if is_loss and is_certain else kind, "name": name})
                 reading.is_tentative = not is_certain and (reading.is_tentative or len(faults) == 1)
-        if not (faults or reading.trains) and measure(("", x) for x in self._new(given)).bad:
+        if (
+            not (faults or reading.trains)
+            and measure(("", x) for x in self._new_suspects(given)).bad
+        ):
             faults, reading.is_tentative = [{"kind": "fetched", "name": "fetched"}], True
         return faults
 
-    def _new(self, given: Any) -> list[torch.Tensor]:
+    def _new_suspects(self, given: Any) -> list[torch.Tensor]:
         known = (*self.objects.buffer_values(), *(x for _, x in _named_results("", given)))
         return [x for x in self._suspects if not any(x is other for other in known)]
 
     @staticmethod
-    def _mark(parameters: Iterable[torch.Tensor]) -> list[Any]:
+    def _gradient_versions(parameters: Iterable[torch.Tensor]) -> list[Any]:
         gradients = (parameter.grad for parameter in parameters)
         return [None if x is None else (id(x), internals.version_of(x)) for x in gradients]
 

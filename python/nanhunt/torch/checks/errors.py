@@ -16,18 +16,20 @@ _ABOUT_CODE = re.compile(
 )
 
 
-def is_about_numbers(error: BaseException, is_in_step: bool = True) -> bool:
-    return isinstance(error, Exception) and any(_refuses(x, is_in_step) for x in chain_of(error))
+def is_value_error(error: BaseException, is_in_step: bool = True) -> bool:
+    return isinstance(error, Exception) and any(
+        _rejects_value(x, is_in_step) for x in chain_of(error)
+    )
 
 
-def _refuses(error: BaseException, is_in_step: bool) -> bool:
+def _rejects_value(error: BaseException, is_in_step: bool) -> bool:
     if isinstance(error, DeviceAssertError):
         return True
-    place = RaiseSite(error)
-    if place.is_statement:
-        is_followed = place.follows_noted_test(is_in_step) or place.gives_up_on(torch.Tensor)
+    site = RaiseSite(error)
+    if site.is_statement:
+        is_followed = site.follows_noted_test(is_in_step) or site.gives_up_on(torch.Tensor)
         # `torch.equal` and `torch.allclose` read a tensor where no hook sees it.
-        variables = place.tested_variables() if place.counts(is_in_step) else ()
+        variables = site.tested_variables() if site.counts(is_in_step) else ()
         return is_followed or any(map(_holds_nan, variables))
     is_kind = isinstance(error, RuntimeError | IndexError)
     is_kind &= not isinstance(error, torch.OutOfMemoryError)

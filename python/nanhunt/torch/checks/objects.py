@@ -14,28 +14,28 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from nanhunt.torch import internals
-from nanhunt.torch.capture.state import (
+from nanhunt.torch.core import tensors
+from nanhunt.torch.core.keras_state import without_prefix
+from nanhunt.torch.core.model_state import (
     STATISTICS,
     has_statistics,
     live_instances,
     optimized_by,
     optimizer_tensors,
 )
-from nanhunt.torch.core import tensors
-from nanhunt.torch.core.keras_state import without_prefix
 from nanhunt.torch.core.nodes import nodes_below
 from nanhunt.trace.names import UniqueNames
 from nanhunt.trace.source import user_variables
 
-HOLDERS = (Module, Optimizer, GradScaler, LRScheduler)
-_KINDS = (*HOLDERS, torch.Generator, torch.Tensor)
+STATEFUL_TYPES = (Module, Optimizer, GradScaler, LRScheduler)
+_KINDS = (*STATEFUL_TYPES, torch.Generator, torch.Tensor)
 
 _gradient_of = attrgetter("grad")
 # A smaller buffer is looked at in every step, since a write through `.data` leaves no mark.
 _SMALL_BYTES = 1 << 16
 
 
-class Objects:
+class TrainingObjects:
     def __init__(self) -> None:
         self.found: dict[int, Any] = {}
         self.modules: list[Module] = []
@@ -72,7 +72,7 @@ class Objects:
                     # Trainers wrap optimizers, and schedulers chain.
                     lists = (x if isinstance(x, list | tuple) else [x] for x in vars(item).values())
                     inner = list(chain.from_iterable(lists))
-                    self.add(other for other in inner if issubclass(type(other), HOLDERS))
+                    self.add(other for other in inner if issubclass(type(other), STATEFUL_TYPES))
 
     def add_owners(self, parameters: Iterable[torch.Tensor]) -> None:
         """Searches the heap for the models and optimizers of parameters."""
@@ -124,17 +124,17 @@ class Objects:
         self.devices = {item.device for item in (*self.parameters, *self.loose)}
         defaults = internals.default_generators(self.devices)
         self.generators = _distinct([*defaults, *self._of(torch.Generator), *generators])
-        self._tell_apart(earlier)
+        self._disambiguate(earlier)
         self.names = list(map(self.name_of, self.parameters))
         state = (*self.parameters, *(tensor for _, tensor in self.optimizer_state()))
         self.nbytes = sum(x.numel() * x.element_size() for x in map(internals.local_part, state))
-        self._signature = self._sign()
+        self._signature = self._compute_signature()
         present = {id(tensor) for tensor in (*self.loose, *self.buffer_values())}
         self._versions = {key: seen for key, seen in self._versions.items() if key in present}
 
     def have_changed(self) -> bool:
         """Whether a module or an optimizer has other members than at the last `refresh`."""
-        return self._sign() != self._signature
+        return self._compute_signature() != self._signature
 
     def find_trained(self, losses: Iterable[torch.Tensor]) -> list[torch.Tensor]:
         """The parameters that the losses gave a gradient, unless a known one has some."""
@@ -144,7 +144,7 @@ class Objects:
         leaves = (getattr(node, "variable", None) for node in nodes)
         return [x for x in leaves if x is not None and _is_trainable(x) and x.grad is not None]
 
-    def _tell_apart(self, earlier: dict[int, str]) -> None:
+    def _disambiguate(self, earlier: dict[int, str]) -> None:
         """A parameter outside a module, or whose path another model has too, is named after the
         user's variable, as in a trace. It keeps that name, for the history.
         """
@@ -229,7 +229,7 @@ class Objects:
             self._versions[id(tensor)] = None
         return is_new or self._versions[id(tensor)] is None
 
-    def _sign(self) -> tuple[int, ...]:
+    def _compute_signature(self) -> tuple[int, ...]:
         return (
             sum(map(id, chain.from_iterable(self._members))),
             sum([len(table) for _, _, table in self._buffer_tables]),

@@ -4,10 +4,10 @@ import weakref
 from collections.abc import Sequence, Set
 from typing import Any
 
-from nanhunt.torch.capture.state import optimized_by
+from nanhunt.torch.core.model_state import optimized_by
 
 
-class Trained:
+class TrainedParameters:
     """It goes by identity, since a weak reference would make `swap_tensors` refuse a parameter."""
 
     def __init__(self) -> None:

@@ -19,7 +19,7 @@ _REDUCTIONS = {0: "sum", 1: "avg", 8: "premul_sum"}
 _UNUSED_TAG = 0x6E616E
 
 
-class Impatience(RuntimeError):
+class WaitTimeoutError(RuntimeError):
     """nanhunt has stopped waiting for a collective that is still under way."""
 
 
@@ -27,7 +27,7 @@ def has_peers() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
-def place_in_world() -> dict[str, int]:
+def rank_fields() -> dict[str, int]:
     """As a trace's summary gives it. It is empty for a process that has no peers."""
     return {"rank": dist.get_rank(), "world_size": dist.get_world_size()} if has_peers() else {}
 
@@ -68,7 +68,7 @@ def work_in(boxed: Any) -> Any:
 
 
 def wait_for(work: Any, group: Group, device: torch.device, seconds: float) -> None:
-    """After `seconds` it raises `Impatience`, and the collective goes on."""
+    """After `seconds` it raises `WaitTimeoutError`, and the collective goes on."""
     config = internals.world.pg_backend_config.get(group, "")
     backends = dict(part.rpartition(":")[::2] for part in config.split(","))
     backend = backends.get(device.type, "gloo" if device.type == "cpu" else "")
@@ -78,14 +78,16 @@ def wait_for(work: Any, group: Group, device: torch.device, seconds: float) -> N
         except RuntimeError as error:
             if "Operation timed out" not in str(error):
                 raise
-            raise Impatience(str(error)) from error
+            raise WaitTimeoutError(str(error)) from error
         return
     # NCCL and its kind abort the communicator when a wait times out. Others may not be polled.
     start = time.monotonic()
     while "ccl" in backend and not work.is_completed():
         waited = time.monotonic() - start
         if waited > seconds:
-            raise Impatience(f"Operation timed out: a collective has not ended in {seconds} s")
+            raise WaitTimeoutError(
+                f"Operation timed out: a collective has not ended in {seconds} s"
+            )
         time.sleep(min(waited / 16, 0.1))
     work.wait()
 
@@ -106,23 +108,23 @@ def gloo_groups() -> list[Group]:
     return sorted(groups, key=lambda group: group.group_name)
 
 
-def make_twin(group: Group, store: Any, name: str, seconds: float) -> Group:
+def duplicate_group(group: Group, store: Any, name: str, seconds: float) -> Group:
     """A gloo group with the same members and connections of its own. All members must call this."""
     own_store = dist.PrefixStore(name, store)
     place = own_store, group.rank(), group.size()
     backend = dist.ProcessGroupGloo(*place, timeout=datetime.timedelta(seconds=seconds))
-    twin = dist.ProcessGroup(*place)
+    duplicate = dist.ProcessGroup(*place)
     kind = dist.ProcessGroup.BackendType.GLOO
-    internals.set_default_backend(twin, kind)
+    internals.set_default_backend(duplicate, kind)
     for device in internals.devices_of_group(group):
-        internals.register_backend(twin, device, kind, backend)
-    internals.set_group_name(twin, name)
-    internals.register_group(name, twin)
-    return twin
+        internals.register_backend(duplicate, device, kind, backend)
+    internals.set_group_name(duplicate, name)
+    internals.register_group(name, duplicate)
+    return duplicate
 
 
-def forget_twin(twin: Group) -> None:
-    internals.unregister_group(twin.group_name)
+def unregister_group(duplicate: Group) -> None:
+    internals.unregister_group(duplicate.group_name)
 
 
 def hang_up(group: Group) -> None:

@@ -52,7 +52,7 @@ _EXPANSIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def expansion_of(info: OperatorInfo, arguments: dict[str, Any]) -> Callable[..., Any] | None:
+def as_copies(info: OperatorInfo, arguments: dict[str, Any]) -> Callable[..., Any] | None:
     """A function of the operator's named arguments. None for forms that stay opaque."""
     expansion = _EXPANSIONS.get(info.name)
     if expansion is _pack_gradients and (arguments["dim"] or arguments.get("num_leading_dims")):

@@ -26,67 +26,69 @@ class Kind(Enum):
 POINT_TO_POINT = (Kind.SEND, Kind.RECEIVE)
 
 
-class Form(NamedTuple):
+class Signature(NamedTuple):
     kind: Kind
     # The names of the arguments. Without `results`, the operator returns them.
     given: str | None
     results: str | None = None
 
 
-_FORMS = {
-    "c10d.allreduce_": Form(Kind.REDUCE, "tensors", "tensors"),
-    "c10d.allreduce_coalesced_": Form(Kind.REDUCE, "tensors", "tensors"),
-    "c10d._reduce_scatter_base_": Form(Kind.REDUCE, "input_tensor", "output_tensor"),
-    "c10d.reduce_scatter_tensor_coalesced_": Form(Kind.REDUCE, "inputs", "outputs"),
-    "c10d._allgather_base_": Form(Kind.GATHER, "input_tensor", "output_tensor"),
-    "c10d.allgather_into_tensor_coalesced_": Form(Kind.GATHER, "inputs", "outputs"),
-    "c10d.allgather_": Form(Kind.GATHER_INTO_LIST, "input_tensors", "output_tensors"),
-    "c10d.broadcast_": Form(Kind.BROADCAST, "tensors", "tensors"),
-    "c10d.send": Form(Kind.SEND, "tensors"),
-    "c10d.recv_": Form(Kind.RECEIVE, None, "tensors"),
-    "c10d.recv_any_source_": Form(Kind.RECEIVE, None, "tensors"),
-    "c10d.allgather_coalesced_": Form(Kind.OTHER, "input_list", "output_lists"),
-    "c10d.reduce_scatter_": Form(Kind.OTHER, "input_tensors", "output_tensors"),
-    "c10d.reduce_": Form(Kind.OTHER, "tensors", "tensors"),
-    "c10d.gather_": Form(Kind.OTHER, "input_tensors", "output_tensors"),
-    "c10d.gather_into_tensor_": Form(Kind.OTHER, "input_tensor", "output_tensor"),
-    "c10d.scatter_": Form(Kind.OTHER, "input_tensors", "output_tensors"),
-    "c10d.alltoall_": Form(Kind.OTHER, "input_tensors", "output_tensors"),
-    "c10d.alltoall_base_": Form(Kind.OTHER, "input", "output"),
-    "_c10d_functional.all_reduce": Form(Kind.REDUCE, "input"),
-    "_c10d_functional.all_reduce_": Form(Kind.REDUCE, "input", "input"),
-    "_c10d_functional.all_reduce_coalesced": Form(Kind.REDUCE, "inputs"),
-    "_c10d_functional.all_reduce_coalesced_": Form(Kind.REDUCE, "inputs", "inputs"),
-    "_c10d_functional.reduce_scatter_tensor": Form(Kind.REDUCE, "input"),
-    "_c10d_functional.reduce_scatter_tensor_out": Form(Kind.REDUCE, "input", "out"),
-    "_c10d_functional.reduce_scatter_tensor_coalesced": Form(Kind.REDUCE, "inputs"),
-    "_c10d_functional.all_gather_into_tensor": Form(Kind.GATHER, "input"),
-    "_c10d_functional.all_gather_into_tensor_out": Form(Kind.GATHER, "input", "out"),
-    "_c10d_functional.all_gather_into_tensor_coalesced": Form(Kind.GATHER, "inputs"),
-    "_c10d_functional.broadcast": Form(Kind.BROADCAST, "input"),
-    "_c10d_functional.broadcast_": Form(Kind.BROADCAST, "input", "input"),
-    "_c10d_functional.all_to_all_single": Form(Kind.OTHER, "input"),
-    "_c10d_functional.reduce": Form(Kind.OTHER, "input"),
-    "_c10d_functional.gather": Form(Kind.OTHER, "input"),
-    "_c10d_functional.scatter": Form(Kind.OTHER, "input"),
-    "_dtensor.shard_dim_alltoall": Form(Kind.OTHER, "input"),
+_SIGNATURES = {
+    "c10d.allreduce_": Signature(Kind.REDUCE, "tensors", "tensors"),
+    "c10d.allreduce_coalesced_": Signature(Kind.REDUCE, "tensors", "tensors"),
+    "c10d._reduce_scatter_base_": Signature(Kind.REDUCE, "input_tensor", "output_tensor"),
+    "c10d.reduce_scatter_tensor_coalesced_": Signature(Kind.REDUCE, "inputs", "outputs"),
+    "c10d._allgather_base_": Signature(Kind.GATHER, "input_tensor", "output_tensor"),
+    "c10d.allgather_into_tensor_coalesced_": Signature(Kind.GATHER, "inputs", "outputs"),
+    "c10d.allgather_": Signature(Kind.GATHER_INTO_LIST, "input_tensors", "output_tensors"),
+    "c10d.broadcast_": Signature(Kind.BROADCAST, "tensors", "tensors"),
+    "c10d.send": Signature(Kind.SEND, "tensors"),
+    "c10d.recv_": Signature(Kind.RECEIVE, None, "tensors"),
+    "c10d.recv_any_source_": Signature(Kind.RECEIVE, None, "tensors"),
+    "c10d.allgather_coalesced_": Signature(Kind.OTHER, "input_list", "output_lists"),
+    "c10d.reduce_scatter_": Signature(Kind.OTHER, "input_tensors", "output_tensors"),
+    "c10d.reduce_": Signature(Kind.OTHER, "tensors", "tensors"),
+    "c10d.gather_": Signature(Kind.OTHER, "input_tensors", "output_tensors"),
+    "c10d.gather_into_tensor_": Signature(Kind.OTHER, "input_tensor", "output_tensor"),
+    "c10d.scatter_": Signature(Kind.OTHER, "input_tensors", "output_tensors"),
+    "c10d.alltoall_": Signature(Kind.OTHER, "input_tensors", "output_tensors"),
+    "c10d.alltoall_base_": Signature(Kind.OTHER, "input", "output"),
+    "_c10d_functional.all_reduce": Signature(Kind.REDUCE, "input"),
+    "_c10d_functional.all_reduce_": Signature(Kind.REDUCE, "input", "input"),
+    "_c10d_functional.all_reduce_coalesced": Signature(Kind.REDUCE, "inputs"),
+    "_c10d_functional.all_reduce_coalesced_": Signature(Kind.REDUCE, "inputs", "inputs"),
+    "_c10d_functional.reduce_scatter_tensor": Signature(Kind.REDUCE, "input"),
+    "_c10d_functional.reduce_scatter_tensor_out": Signature(Kind.REDUCE, "input", "out"),
+    "_c10d_functional.reduce_scatter_tensor_coalesced": Signature(Kind.REDUCE, "inputs"),
+    "_c10d_functional.all_gather_into_tensor": Signature(Kind.GATHER, "input"),
+    "_c10d_functional.all_gather_into_tensor_out": Signature(Kind.GATHER, "input", "out"),
+    "_c10d_functional.all_gather_into_tensor_coalesced": Signature(Kind.GATHER, "inputs"),
+    "_c10d_functional.broadcast": Signature(Kind.BROADCAST, "input"),
+    "_c10d_functional.broadcast_": Signature(Kind.BROADCAST, "input", "input"),
+    "_c10d_functional.all_to_all_single": Signature(Kind.OTHER, "input"),
+    "_c10d_functional.reduce": Signature(Kind.OTHER, "input"),
+    "_c10d_functional.gather": Signature(Kind.OTHER, "input"),
+    "_c10d_functional.scatter": Signature(Kind.OTHER, "input"),
+    "_dtensor.shard_dim_alltoall": Signature(Kind.OTHER, "input"),
 }
 _GROUP_ARGUMENTS = ("process_group", "group_name")
 # Gloo copies their result into place only when it is waited for, and again at each wait.
 _COPIES_AT_WAIT = ("c10d._reduce_scatter_base_", "c10d.reduce_scatter_tensor_coalesced_")
 
 
-def form_of(info: OperatorInfo) -> Form | None:
+def signature_of(info: OperatorInfo) -> Signature | None:
     """None for an operator that moves no data, such as a barrier."""
-    return _FORMS.get(info.name) if internals.names.has(internals.RANKS) else None
+    return _SIGNATURES.get(info.name) if internals.names.has(internals.RANKS) else None
 
 
 def group_argument(info: OperatorInfo) -> str | None:
     return next((name for name in _GROUP_ARGUMENTS if name in info.argument_names), None)
 
 
-def results_of(form: Form, arguments: dict[str, Any], returned: Any) -> list[torch.Tensor]:
-    return list(tensors_in(returned if form.results is None else arguments[form.results]))
+def results_of(
+    signature: Signature, arguments: dict[str, Any], returned: Any
+) -> list[torch.Tensor]:
+    return list(tensors_in(returned if signature.results is None else arguments[signature.results]))
 
 
 def complete(
@@ -114,7 +116,7 @@ def complete(
     return (returned[0], work) if has_tensors else work
 
 
-class Piece(NamedTuple):
+class ResultPart(NamedTuple):
     """One result of a collective."""
 
     result: torch.Tensor
@@ -124,16 +126,16 @@ class Piece(NamedTuple):
     chunk: int = 0
 
 
-def pieces_of(
-    form: Form, arguments: dict[str, Any], results: list[torch.Tensor], place: int
-) -> Iterator[Piece]:
-    """`place` is this rank's number in the group."""
+def parts_of(
+    signature: Signature, arguments: dict[str, Any], results: list[torch.Tensor], rank: int
+) -> Iterator[ResultPart]:
+    """`rank` is this rank's number in the group."""
     for number, result in enumerate(results):
-        if form.kind is Kind.GATHER_INTO_LIST:
-            yield Piece(result, 0 if number == place else None)
-        elif form.kind is Kind.BROADCAST:
-            is_root = arguments.get("root_rank", arguments.get("src")) == place
-            yield Piece(result, number if is_root else None)
+        if signature.kind is Kind.GATHER_INTO_LIST:
+            yield ResultPart(result, 0 if number == rank else None)
+        elif signature.kind is Kind.BROADCAST:
+            is_root = arguments.get("root_rank", arguments.get("src")) == rank
+            yield ResultPart(result, number if is_root else None)
         else:
-            given = list(tensors_in(arguments[str(form.given)]))[number]
-            yield Piece(result, number, 0 if given.numel() == result.numel() else place)
+            given = list(tensors_in(arguments[str(signature.given)]))[number]
+            yield ResultPart(result, number, 0 if given.numel() == result.numel() else rank)

@@ -29,7 +29,7 @@ os.register_at_fork(
 )
 # For each thread in compiled code: the outermost call's frame, and whether it has begun.
 _calls: dict[int, tuple[FrameType, bool]] = {}
-_hidden: dict[str, Function] = {}
+_removed_wrappers: dict[str, Function] = {}
 
 
 def without_compiling() -> AbstractContextManager[Any]:
@@ -38,18 +38,18 @@ def without_compiling() -> AbstractContextManager[Any]:
     return torch.compiler.set_stance("eager_on_recompile" if is_safe else "force_eager")
 
 
-def call_unseen(handler: Function, original: Function, args: Any, kwargs: Any) -> Any:
+def call_hidden_from_dynamo(handler: Function, original: Function, args: Any, kwargs: Any) -> Any:
     """Dynamo, if it is looking at each frame that starts, sees only those of `original`."""
     callback = internals.set_eval_frame(None)
     if callback is None:
         return handler(original, args, kwargs)
     try:
-        return handler(functools.partial(_call_seen, callback, original), args, kwargs)
+        return handler(functools.partial(_call_visible_to_dynamo, callback, original), args, kwargs)
     finally:
         internals.set_eval_frame(callback)
 
 
-def _call_seen(callback: Any, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+def _call_visible_to_dynamo(callback: Any, original: Function, /, *args: Any, **kwargs: Any) -> Any:
     internals.set_eval_frame(callback)
     try:
         return original(*args, **kwargs)
@@ -57,13 +57,13 @@ def _call_seen(callback: Any, original: Function, /, *args: Any, **kwargs: Any) 
         internals.set_eval_frame(None)
 
 
-internals.never_compile(call_unseen)
+internals.never_compile(call_hidden_from_dynamo)
 # Outside Dynamo's trace it is a frame like any other.
 internals.never_compile(torch.compiler.is_dynamo_compiling)
 
 
 @contextmanager
-def plain_modules() -> Iterator[None]:
+def unwrapped_modules() -> Iterator[None]:
     """Unwraps `nn.Module` during compiled calls. Dynamo's guards hold its methods' identities."""
     assert internals.ENTER_COMPILED is not None and internals.SET_CALLBACK is not None
     choose, install = getattr(*internals.ENTER_COMPILED), getattr(*internals.SET_CALLBACK)
@@ -72,7 +72,7 @@ def plain_modules() -> Iterator[None]:
         # `without_compiling` would let compiled code run where the program has disabled that.
         chosen = None if callback is None and replaying() else choose(callback)
         if callback is not None and chosen is not None and threading.get_ident() not in _calls:
-            _hide(_caller())
+            _unwrap(_caller())
         return chosen
 
     def set_callback(callback: Any) -> Any:
@@ -81,11 +81,11 @@ def plain_modules() -> Iterator[None]:
             # A compiled call sets the callback as it begins, and again as it ends.
             _calls[threading.get_ident()] = frame, True
             if has_begun:
-                _show(threading.get_ident())
+                _rewrap(threading.get_ident())
         return install(callback)
 
     with ExitStack() as undo:
-        undo.callback(lambda: _show(*_calls))
+        undo.callback(lambda: _rewrap(*_calls))
         for place, wrapper in (
             (internals.ENTER_COMPILED, enter),
             (internals.SET_CALLBACK, set_callback),
@@ -115,8 +115,8 @@ def while_compiling(around: Callable[[], AbstractContextManager[Any]]) -> Iterat
 
 
 def module_called(frame: FrameType | None, stop: FrameType | None) -> tuple[Any, Any] | None:
-    """The innermost call that `plain_modules` has hidden: its module and its arguments."""
-    while _hidden and frame is not None and frame is not stop:
+    """The innermost call that `unwrapped_modules` has hidden: its module and its arguments."""
+    while _removed_wrappers and frame is not None and frame is not stop:
         if frame.f_code is _CALL_CODE:
             variables = dict(local_variables(frame))
             return variables.get("self"), variables.get("args", ())
@@ -142,21 +142,21 @@ def _caller() -> FrameType:
     return frame
 
 
-def _hide(frame: FrameType) -> None:
+def _unwrap(frame: FrameType) -> None:
     with _lock:
         _calls[threading.get_ident()] = frame, False
         for name in internals.MODULE_METHODS:
             method = vars(torch.nn.Module)[name]
             if hasattr(method, ORIGINAL):
-                _hidden[name] = method
+                _removed_wrappers[name] = method
                 while hasattr(method, ORIGINAL):
                     method = getattr(method, ORIGINAL)
                 setattr(torch.nn.Module, name, method)
 
 
-def _show(*threads: int) -> None:
+def _rewrap(*threads: int) -> None:
     with _lock:
         for thread in threads:
             _calls.pop(thread, None)
-        while _hidden and not _calls:
-            setattr(torch.nn.Module, *_hidden.popitem())
+        while _removed_wrappers and not _calls:
+            setattr(torch.nn.Module, *_removed_wrappers.popitem())

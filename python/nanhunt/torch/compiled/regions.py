@@ -24,7 +24,7 @@ _NORM_TRAINS = 5
 
 
 class _Thread(threading.local):
-    is_aside = False
+    is_bypassing = False
     ran_inductor = False
 
 
@@ -41,7 +41,7 @@ class Region:
 
     def run(self, *args: Any) -> Any:
         _thread.ran_inductor = False
-        with aside():
+        with bypass_recorder():
             try:
                 return self._compiled(*args)
             finally:
@@ -133,46 +133,46 @@ def _memory_of(node: Node) -> Any:
     return node
 
 
-def is_paused() -> bool:
+def is_bypassed() -> bool:
     """Whether the compiler is at work in this thread, or code that it has made is running."""
-    return _thread.is_aside or internals.compile_context() is not None
+    return _thread.is_bypassing or internals.compile_context() is not None
 
 
-def step_aside() -> Callable[[], None]:
+def begin_bypass() -> Callable[[], None]:
     """Takes the recorder's modes and wrappers out of the way, until the result is called."""
     modes = [internals.pop_mode(None) for _ in range(internals.mode_count())][::-1]
     others = [mode for mode in modes if not getattr(mode, "is_recorder", False)]
     for mode in others:
         internals.push_mode(mode)
-    was_aside, _thread.is_aside = _thread.is_aside, True
+    was_bypassing, _thread.is_bypassing = _thread.is_bypassing, True
 
-    def step_back() -> None:
-        _thread.is_aside = was_aside
+    def end_bypass() -> None:
+        _thread.is_bypassing = was_bypassing
         for _ in others:
             internals.pop_mode(None)
         for mode in modes:
             internals.push_mode(mode)
 
-    return step_back
+    return end_bypass
 
 
 @contextmanager
-def aside() -> Iterator[None]:
-    step_back = step_aside()
+def bypass_recorder() -> Iterator[None]:
+    end_bypass = begin_bypass()
     try:
         yield
     finally:
-        step_back()
+        end_bypass()
 
 
 @contextmanager
-def hearing_as_before() -> Iterator[None]:
+def restoring_bypass() -> Iterator[None]:
     """For a backward pass: after a node that raises, the engine puts back only the modes."""
-    was_aside = _thread.is_aside
+    was_bypassing = _thread.is_bypassing
     try:
         yield
     finally:
-        _thread.is_aside = was_aside
+        _thread.is_bypassing = was_bypassing
 
 
 @functools.cache
@@ -183,17 +183,17 @@ def follow_compiler() -> None:
     hide = getattr(owner, name)
 
     @functools.wraps(hide)
-    def adopt_and_hide(context: Any, function: Any) -> Any:
-        return hide(context, _adopted(function))
+    def wrap_and_hide(context: Any, function: Any) -> Any:
+        return hide(context, _as_region(function))
 
-    internals.never_compile(adopt_and_hide, with_callees=True)
-    setattr(owner, name, adopt_and_hide)
+    internals.never_compile(wrap_and_hide, with_callees=True)
+    setattr(owner, name, wrap_and_hide)
     for item in gc.get_objects() if internals.AOT_BACKENDS in sys.modules else ():
         # Dynamo's own wrapper has the attributes of what it wraps, and holds that in a cell.
         is_wrapper = type(item) is FunctionType and hasattr(item, "named_buffers")
         for cell in (item.__closure__ or ()) if is_wrapper and not _is_made_by_aot(item) else ():
             with suppress(ValueError):
-                cell.cell_contents = _adopted(cell.cell_contents)
+                cell.cell_contents = _as_region(cell.cell_contents)
 
 
 def _is_made_by_aot(function: Any) -> bool:
@@ -201,7 +201,7 @@ def _is_made_by_aot(function: Any) -> bool:
     return is_like and function.__globals__.get("__name__") == internals.AOT_AUTOGRAD
 
 
-def _adopted(function: Any) -> Any:
+def _as_region(function: Any) -> Any:
     if not _is_made_by_aot(function):
         return function
     region = Region(function, getattr(function.named_buffers, "__self__", None))

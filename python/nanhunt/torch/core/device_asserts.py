@@ -22,7 +22,7 @@ class DeviceAssertError(RuntimeError):
     """Raised in place of a launch that would have ended in a device-side assert."""
 
 
-def refusal(
+def error_for(
     info: OperatorInfo, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> DeviceAssertError | None:
     """For an op that `CHECKS` has. It waits for the device."""

@@ -40,7 +40,7 @@ def _is_keras(item: Any, kind: str) -> bool:
     return issubclass(type(item), getattr(keras, kind, ())) and keras.backend.backend() == "torch"
 
 
-def _hear(rate: Any) -> None:
+def _note_rate(rate: Any) -> None:
     if _thread.rate is None:
         _thread.rate = rate
 
@@ -102,7 +102,7 @@ class KerasState(torch.nn.Module):
         return [("learning_rate", rate), *others]
 
     def _add_optimizer(self, optimizer: Any) -> None:
-        listen_to_rates(_hear, is_paused=torch.compiler.is_compiling)
+        listen_to_rates(_note_rate, is_paused=torch.compiler.is_compiling)
         for variable in optimizer.variables:
             self.of_optimizers.add(id(variable.value))
             if variable.name == "learning_rate" and self._rate_variable is None:

@@ -19,7 +19,7 @@ from torch.utils.data import Subset, default_collate
 from nanhunt.torch import internals
 from nanhunt.torch.core import collation, tensors
 
-_PROBED_ELEMENTS = 256
+_EXCERPT_ELEMENTS = 256
 _MAX_DEPTH = 4
 _MAX_ITEMS = 64
 
@@ -29,11 +29,11 @@ class Field(NamedTuple):
 
     name: str
     shape: tuple[int, ...]
-    probe: torch.Tensor
+    excerpt: torch.Tensor
 
 
 @dataclass(eq=False)
-class Loaded:
+class LoadedBatch:
     ids: tuple[int, ...]
     fields: list[Field] = field(default_factory=list)
     # The integers that may say how many rows each sample takes: offsets, or counts.
@@ -41,18 +41,18 @@ class Loaded:
 
 
 # A trainer loads all the batches of an accumulated update before it runs the first.
-recent: deque[Loaded] = deque(maxlen=256)
+recent: deque[LoadedBatch] = deque(maxlen=256)
 # For each iterator, the indexes of the batches that it has asked for, by their numbers.
 _requested: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
 
 
-def probe_of(tensor: torch.Tensor) -> torch.Tensor:
+def excerpt_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.take(_spread(tensor.numel(), tensor.device))
 
 
 @functools.lru_cache(maxsize=64)
 def _spread(size: int, device: torch.device) -> torch.Tensor:
-    count = min(size, _PROBED_ELEMENTS)
+    count = min(size, _EXCERPT_ELEMENTS)
     return torch.arange(count, device=device) * (size - 1) // max(count - 1, 1)
 
 
@@ -104,9 +104,9 @@ def _note(iterator: Any, batch: Any) -> None:
     ids, dataset = tuple(map(operator.index, index)), internals.dataset_of(iterator)
     while isinstance(dataset, Subset):
         ids, dataset = tuple(int(dataset.indices[x]) for x in ids), dataset.dataset
-    loaded, size = Loaded(ids), len(ids)
+    loaded, size = LoadedBatch(ids), len(ids)
     for name, tensor in _tensors_in("batch", batch, 0):
-        loaded.fields.append(Field(name, tuple(tensor.shape), probe_of(tensor)))
+        loaded.fields.append(Field(name, tuple(tensor.shape), excerpt_of(tensor)))
         if tensor.ndim != 1 or tensor.dtype not in (torch.int64, torch.int32) or not tensor.is_cpu:
             continue
         if len(tensor) in (size, size + 1):

@@ -23,7 +23,7 @@ class Value:
     dtype: DType
     size: int
     # None for a leaf.
-    producer: Call | None = None
+    producer: OpCall | None = None
     # Kept for leaves, pins and the results of opaque ops.
     contents: torch.UntypedStorage | None = None
     # Whether `contents` is the program's own storage, to be copied before it is written.
@@ -39,6 +39,10 @@ class Ref(NamedTuple):
     value: Value
     layout: Layout
 
+    @classmethod
+    def whole(cls, value: Value) -> Ref:
+        return cls(value, Layout.row_major(value.dtype, [value.size]))
+
 
 class Written(NamedTuple):
     value: Value
@@ -48,7 +52,7 @@ class Written(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Origin:
+class CallSite:
     """Where an operator was called. Views have one too, since their gradients are ops."""
 
     stack: Stack
@@ -56,11 +60,11 @@ class Origin:
     scope: Any
     phase: str
     gradient: str | None = None
-    forward: Call | None = None
+    forward: OpCall | None = None
     # The autograd node that was running: the thread that made it, and its number there.
     node: tuple[int, int] | None = None
     # Filled in once the operator has run, unless it was a view.
-    call: Call | None = None
+    call: OpCall | None = None
     # The run of compiled code that it is a part of.
     run: Any = None
 
@@ -79,9 +83,9 @@ class Lowered:
 
 
 @dataclass(slots=True, eq=False)
-class Call:
+class OpCall:
     lowered: Lowered
-    origin: Origin
+    site: CallSite
     operands: list[Ref]
     results: list[Written]
     # How to run the real operator again.

@@ -2,8 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from types import FrameType
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -11,14 +10,11 @@ import torch
 from nanhunt.torch import internals
 from nanhunt.torch.core import tensors
 from nanhunt.trace.counts import Counts
-from nanhunt.trace.source import is_user_file, local_variables
 
 _WIDE = (torch.float32, torch.float64)
-_MAX_FRAMES = 4
-_MAX_ITEMS = 64
 
 
-class Sizes(NamedTuple):
+class Norms(NamedTuple):
     names: list[str]
     norms: list[float]
     bad: dict[str, Counts]
@@ -28,7 +24,7 @@ class Sizes(NamedTuple):
         return math.hypot(*self.norms) if self.norms else None
 
 
-def measure(named: Iterable[tuple[str, torch.Tensor | None]], is_state: bool = False) -> Sizes:
+def measure(named: Iterable[tuple[str, torch.Tensor | None]], is_state: bool = False) -> Norms:
     """It waits for each device once."""
     groups: dict[Any, tuple[list[str], list[torch.Tensor]]] = defaultdict(lambda: ([], []))
     for name, tensor in named:
@@ -41,7 +37,7 @@ def measure(named: Iterable[tuple[str, torch.Tensor | None]], is_state: bool = F
             names, parts = groups[part.device, part.dtype]
             names.append(name)
             parts.append(part)
-    sizes = Sizes([], [], {})
+    sizes = Norms([], [], {})
     for (device, dtype), (names, parts) in groups.items():
         if (dtype.is_floating_point or dtype.is_complex) and device.type != "meta":
             norms = _norms(parts)
@@ -74,7 +70,7 @@ def number_in(tensor: Any) -> float | None:
     return float(torch.Tensor.item(part.sum() if part.ndim else part))
 
 
-def number_soon(tensor: torch.Tensor) -> Callable[[], float | None]:
+def number_in_async(tensor: torch.Tensor) -> Callable[[], float | None]:
     """`number_in` for later. It then waits for none of the kernels that were launched since."""
     part = tensors.plain_part(tensor)
     if part is None or not part.is_cuda:
@@ -87,32 +83,3 @@ def number_soon(tensor: torch.Tensor) -> Callable[[], float | None]:
         return number_in(on_host)
 
     return read
-
-
-def variables_near(frame: FrameType | None) -> Iterator[torch.Tensor]:
-    """The tensors that the user's innermost functions hold, whatever they are called."""
-    frames = 0
-    while frame is not None and frames < _MAX_FRAMES:
-        if frame.f_globals.get("__package__", None) in ("nanhunt.catch", "nanhunt.torch.watch"):
-            # What lies beyond is outside the step.
-            return
-        if is_user_file(frame.f_code.co_filename):
-            frames += 1
-            for _, value in local_variables(frame):
-                yield from tensors_held_by(value)
-        frame = frame.f_back
-
-
-def tensors_held_by(value: Any) -> Iterator[torch.Tensor]:
-    kind = type(value)
-    if issubclass(kind, dict):
-        items = list(dict.values(value))
-    elif issubclass(kind, list | tuple):
-        items = list(value[-_MAX_ITEMS:])
-    elif issubclass(kind, torch.Tensor) or kind.__module__ == "builtins":
-        items = [value]
-    else:
-        items = (
-            list(object.__getattribute__(value, "__dict__").values()) if kind.__dictoffset__ else []
-        )
-    return (item for item in items[-_MAX_ITEMS:] if issubclass(type(item), torch.Tensor))

@@ -8,9 +8,10 @@ import torch
 
 from nanhunt.torch import internals
 from nanhunt.torch.core import tensors
-from nanhunt.torch.core.log import Call
+from nanhunt.torch.core.log import OpCall
 from nanhunt.torch.internals import Operator
 
+FINITENESS_TESTS = ("isnan", "isinf", "isfinite", "isposinf", "isneginf")
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "set", "resize"}
 _ALLOCATORS = {
     *("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"),
@@ -182,7 +183,7 @@ def is_scratch_result(name: str, position: int) -> bool:
     return name == "aten._ctc_loss" and position == 1
 
 
-def without_padding(call: Call, position: int, result: torch.Tensor) -> torch.Tensor:
+def without_padding(call: OpCall, position: int, result: torch.Tensor) -> torch.Tensor:
     """A result as a trace has it. One kernel pads its logsumexp with Inf, which nothing reads."""
     if position != 1 or call.lowered.name not in _PADDING:
         return result

@@ -56,7 +56,7 @@ class Metadata:
 _metadata: dict[tuple[Any, ...], Metadata | None] = {}
 
 
-def usual_metadata(tensor: torch.Tensor) -> Metadata | None:
+def cached_metadata(tensor: torch.Tensor) -> Metadata | None:
     """One object for all tensors alike. None for a complex one, and for most that are not plain."""
     try:
         key = tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.device
@@ -67,7 +67,7 @@ def usual_metadata(tensor: torch.Tensor) -> Metadata | None:
         if len(_metadata) >= _MAX_METADATA:
             _metadata.clear()
     is_usual = tensor.dtype in DTYPES and not (tensor.is_complex() or tensor.is_meta)
-    found = Metadata.of_layout(_layout_anew(tensor), tensor.device) if is_usual else None
+    found = Metadata.of_layout(_read_layout(tensor), tensor.device) if is_usual else None
     return _metadata.setdefault(key, found)
 
 
@@ -126,11 +126,11 @@ def storage_key_of(tensor: torch.Tensor) -> int:
 
 
 def layout_of(tensor: torch.Tensor) -> Layout:
-    metadata = usual_metadata(tensor)
-    return _layout_anew(tensor) if metadata is None else metadata.layout
+    metadata = cached_metadata(tensor)
+    return _read_layout(tensor) if metadata is None else metadata.layout
 
 
-def _layout_anew(tensor: torch.Tensor) -> Layout:
+def _read_layout(tensor: torch.Tensor) -> Layout:
     dtype, shape = DTYPES[tensor.dtype], tuple(tensor.shape)
     if 0 in shape:
         return Layout.row_major(dtype, shape)

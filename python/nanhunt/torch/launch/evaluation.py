@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from nanhunt.step.recorder import CHEAP
-from nanhunt.torch.capture.step import Step
+from nanhunt.torch.capture.step_log import StepLog
 from nanhunt.torch.core.operators import OperatorInfo, tensors_in
 
 _MAX_LATER_OPS = 256
@@ -17,27 +17,27 @@ class Evaluation:
 
     def __init__(self) -> None:
         # The last call, or else only its results, and the ops that have followed.
-        self.log: Step | None = None
+        self.log: StepLog | None = None
         self.is_running = False
-        self._allowance: float = 0
+        self._budget: float = 0
         self._reviews = self._call_ops = 0
 
-    def note_step(self, step: Step | None) -> None:
-        self._allowance += 0 if step is None else len(step.memory.calls)
+    def note_step(self, step: StepLog | None) -> None:
+        self._budget += 0 if step is None else len(step.memory.calls)
 
-    def begin(self) -> Step | None:
+    def begin(self) -> StepLog | None:
         """A log for the call, if it is to be recorded."""
         self.log = None
-        return Step(CHEAP) if self._allowance > 0 and self._reviews < _MAX_REVIEWS else None
+        return StepLog(CHEAP) if self._budget > 0 and self._reviews < _MAX_REVIEWS else None
 
-    def end(self, log: Step | None, is_bad: bool, was_recorded: bool) -> None:
+    def end(self, log: StepLog | None, is_bad: bool, was_recorded: bool) -> None:
         self.log, self._call_ops = None if is_bad else log, len(log.memory.calls) if log else 0
-        self._allowance -= self._call_ops
+        self._budget -= self._call_ops
         self._reviews += is_bad and was_recorded
         if is_bad and not was_recorded:
-            self._allowance = float("inf")
+            self._budget = float("inf")
 
-    def log_for(self, info: OperatorInfo, args: Sequence[Any], kwargs: Any) -> Step | None:
+    def log_for(self, info: OperatorInfo, args: Sequence[Any], kwargs: Any) -> StepLog | None:
         """For an op that belongs to no step."""
         log = self.log
         if log is None or len(log.memory.calls) > self._call_ops + _MAX_LATER_OPS:

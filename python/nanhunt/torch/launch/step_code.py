@@ -5,12 +5,9 @@ update. If the forward pass ran elsewhere, it takes in the code that calls both.
 """
 
 import dis
-import functools
 import inspect
 import sys
 import traceback
-import weakref
-from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -20,10 +17,9 @@ _STEP_FUNCTIONS = {"training_step"}
 _LOADING_FUNCTIONS = {"__next__", "__getitem__", "__getitems__", "__init__", "_worker_loop"}
 _MODEL_HANDLING = {"_apply", "load", "load_state_dict", "from_pretrained", "deepcopy"}
 _ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD"}
-_TRAINER_MODULES = ("pytorch.trainer.trainer", "lightning.trainer.trainer", "transformers.trainer")
 
 
-class _Region(NamedTuple):
+class _Span(NamedTuple):
     """Offsets of instructions."""
 
     inside: range
@@ -40,7 +36,7 @@ class Position(NamedTuple):
 class StepCode:
     def __init__(self) -> None:
         # By identity, with the code kept so that its identity stays its own.
-        self._known: dict[int, tuple[CodeType, _Region | None, bool]] = {}
+        self._known: dict[int, tuple[CodeType, _Span | None, bool]] = {}
         # The frames that were running when the last forward pass began, and their code.
         self._forward: set[tuple[int, int]] = set()
 
@@ -53,9 +49,9 @@ class StepCode:
         A generator gives data, but in the midst of a forward pass it may as well run the model.
         """
         while frame is not None:
-            _, region, loads = self._known.get(id(frame.f_code)) or self._study(frame.f_code)
-            if region is not None and frame.f_lasti in region.inside:
-                return Position(frame, region.is_loop, frame.f_lasti < region.backward)
+            _, span, loads = self._known.get(id(frame.f_code)) or self._analyse(frame.f_code)
+            if span is not None and frame.f_lasti in span.inside:
+                return Position(frame, span.is_loop, frame.f_lasti < span.backward)
             if loads and not (in_forward and _is_generator(frame.f_code)):
                 return None
             frame = frame.f_back
@@ -66,7 +62,7 @@ class StepCode:
         is_users = False
         while frame is not None:
             code = frame.f_code
-            loads = (self._known.get(id(code)) or self._study(code))[2]
+            loads = (self._known.get(id(code)) or self._analyse(code))[2]
             if loads and not (in_forward and _is_generator(code)):
                 return False
             # The log would keep a second copy of a model that is being loaded or moved.
@@ -82,9 +78,9 @@ class StepCode:
         common = next((x for x in callers if (id(x), id(x.f_code)) in self._forward), None)
         if common is not None and is_user_file(common.f_code.co_filename):
             code = common.f_code
-            _, region, loads = self._known.get(id(code)) or self._study(code)
-            if region is None and not loads and self.locate(frame) is not None:
-                self._known[id(code)] = code, _region(code, common.f_lasti), False
+            _, span, loads = self._known.get(id(code)) or self._analyse(code)
+            if span is None and not loads and self.locate(frame) is not None:
+                self._known[id(code)] = code, _span(code, common.f_lasti), False
         if self.locate(frame) is not None:
             return
         while frame is not None and not is_user_file(frame.f_code.co_filename):
@@ -92,16 +88,16 @@ class StepCode:
         # A script that only calls a trainer is not the step.
         if frame is not None and "grad" in frame.f_code.co_names:
             code = frame.f_code
-            self._known[id(code)] = code, _region(code, frame.f_lasti), False
+            self._known[id(code)] = code, _span(code, frame.f_lasti), False
 
-    def _study(self, code: CodeType) -> tuple[CodeType, _Region | None, bool]:
-        region = None
+    def _analyse(self, code: CodeType) -> tuple[CodeType, _Span | None, bool]:
+        span = None
         if "backward" in code.co_names:
-            region = _region(code, next(iter(_uses(code, "backward")), 0))
+            span = _span(code, next(iter(_uses(code, "backward")), 0))
         elif code.co_name in _STEP_FUNCTIONS:
-            region = _Region(range(len(code.co_code)), len(code.co_code), is_loop=False)
+            span = _Span(range(len(code.co_code)), len(code.co_code), is_loop=False)
         loads = _is_generator(code) or code.co_name in _LOADING_FUNCTIONS
-        self._known[id(code)] = code, region, loads
+        self._known[id(code)] = code, span, loads
         return self._known[id(code)]
 
 
@@ -114,7 +110,7 @@ def _uses(code: CodeType, attribute: str) -> list[int]:
     return [item.offset for item in loads if item.argval == attribute]
 
 
-def _region(code: CodeType, backward: int) -> _Region | None:
+def _span(code: CodeType, backward: int) -> _Span | None:
     instructions = list(dis.get_instructions(code))
     ends: dict[int, int] = {}
     for item in instructions:
@@ -132,10 +128,10 @@ def _region(code: CodeType, backward: int) -> _Region | None:
     updates = [at for at in _uses(code, "step") if at > backward][:1]
     holding = [loop for loop in loops if all(at in loop for at in (backward, *updates))]
     if holding:
-        return _Region(min(holding, key=len), backward, is_loop=True)
+        return _Span(min(holding, key=len), backward, is_loop=True)
     if code.co_name == "<module>":
         return None
-    return _Region(range(len(code.co_code)), backward, is_loop=False)
+    return _Span(range(len(code.co_code)), backward, is_loop=False)
 
 
 def has_left(frame: FrameType | None, offset: int) -> bool:
@@ -149,21 +145,3 @@ def arguments_of(frame: FrameType) -> dict[str, Any]:
     count = code.co_argcount + code.co_kwonlyargcount + bool(code.co_flags & inspect.CO_VARARGS)
     variables = dict(local_variables(frame))
     return {name: variables.get(name) for name in code.co_varnames[:count]}
-
-
-def find_counter(frame: FrameType | None) -> Callable[[], int | None] | None:
-    """Reads `global_step` of the Trainer on the stack: Lightning's, or that of transformers."""
-    while frame is not None:
-        if str(frame.f_globals.get("__name__")).endswith(_TRAINER_MODULES):
-            caller = dict(local_variables(frame)).get("self")
-            if hasattr(caller, "global_step") or hasattr(
-                getattr(caller, "state", 0), "global_step"
-            ):
-                return functools.partial(_global_step, weakref.ref(caller))
-        frame = frame.f_back
-    return None
-
-
-def _global_step(trainer: weakref.ref[Any]) -> int | None:
-    counter = trainer() if hasattr(trainer(), "global_step") else getattr(trainer(), "state", None)
-    return getattr(counter, "global_step", None)

@@ -22,33 +22,34 @@ from nanhunt.step.rule import Reading, Verdict
 from nanhunt.torch import internals
 from nanhunt.torch.capture.batch import row_numbers
 from nanhunt.torch.capture.hooks import Function
-from nanhunt.torch.capture.step import Step
-from nanhunt.torch.checks import boundaries
-from nanhunt.torch.checks.errors import is_about_numbers
+from nanhunt.torch.capture.step_log import StepLog
+from nanhunt.torch.checks import events
+from nanhunt.torch.checks.errors import is_value_error
 from nanhunt.torch.compiled.dynamo import compiled_arguments
 from nanhunt.torch.core import tensors
 from nanhunt.torch.core.loaders import follow_loaders
 from nanhunt.torch.core.operators import OperatorInfo, tensors_in
-from nanhunt.torch.launch.follower import Follower
-from nanhunt.torch.launch.judge import Judge, computes
-from nanhunt.torch.launch.step_code import Position, StepCode, arguments_of, find_counter, has_left
+from nanhunt.torch.launch.reporter import StepReporter, computes_floats
+from nanhunt.torch.launch.step_code import Position, StepCode, arguments_of, has_left
+from nanhunt.torch.launch.trainer_steps import find_counter
+from nanhunt.torch.launch.training_thread import TrainingThreadHooks
 
 # The log holds on to what its ops read. So many calls without gradients are no step's beginning.
 _MAX_IDLE_CALLS = 8
 _MAX_IDLE_OPS = 200_000
 
 
-class Steps(Follower, Hook):
-    """It is also the `boundaries.Listener` of the thread that trains."""
+class TorchHook(TrainingThreadHooks, Hook):
+    """It is also the `events.EventListener` of the thread that trains."""
 
     def __init__(self, session: Session) -> None:
         internals.names.require("record")
         super().__init__(session)
-        self._judge = Judge(session)
-        self._check = self._judge.check
+        self._reporter = StepReporter(session)
+        self._check = self._reporter.check
         self._code = StepCode()
         self._number = 0
-        self._is_ending = self._is_judged = False
+        self._is_ending = self._is_closed_early = False
         # What is known of the program.
         self._has_optimizer = self._has_begun = self._uses_loader = False
         self._trainer_step: Function | None = None
@@ -58,45 +59,49 @@ class Steps(Follower, Hook):
         self._follows_update: bool = False
         self._tested_at: tuple[FrameType | None, int] | None = None
         self._entry: tuple[int, int] | None = None
-        self._evaluation = self._judge.evaluation
+        self._evaluation = self._reporter.evaluation
         follow_loaders()
         self._undo = self.listen(contextlib.nullcontext())
-        boundaries.listen(self)
+        events.listen(self)
         self._open_step()
 
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
-        listener = boundaries.listen(None)
+        listener = events.listen(None)
         try:
             with self._paused():
                 yield
         finally:
-            boundaries.listen(listener)
+            events.listen(listener)
         if self.step is not None:
             self._open_step()
 
     def finish(self) -> None:
         step, error, self._is_ending = self.step, getattr(sys, "last_value", None), True
         is_in_step = self._is_in_step(self._tested_at)
-        if step and error and self._work(self._judge.judge_lost_peer, step, self._number, error):
-            self._give_up()
-        elif error is not None and is_about_numbers(error, is_in_step) and not self._has_raised:
-            self._judge_error(step, error)
-        elif not self._leave_if_bad(has_raised=error is not None):
+        if (
+            step
+            and error
+            and self._guarded(self._reporter.report_lost_peer, step, self._number, error)
+        ):
+            self._stop_recording()
+        elif error is not None and is_value_error(error, is_in_step) and not self._has_raised:
+            self._report_error(step, error)
+        elif not self._close_if_abandoned(has_raised=error is not None):
             if self._has_backward and not isinstance(error, KeyboardInterrupt):
                 self._close_step()
             self._close_inference_step()
             self._end_last_step()
-        self._work(self._judge.finish, max(self._number - 1, 0), self._has_trained)
-        self._give_up()
+        self._guarded(self._reporter.finish, max(self._number - 1, 0), self._has_trained)
+        self._stop_recording()
 
-    def op_raised(self, step: Step, error: Exception) -> None:
+    def op_raised(self, step: StepLog, error: Exception) -> None:
         """The program may catch it, but by the time that shows, the state may have moved on."""
         is_logged = step.logger.failed is not None and step.logger.failed[1] is error
         is_logged &= not self._evaluation.is_running
-        if is_logged and is_about_numbers(error) and not self._judge.is_lost_peer(error):
+        if is_logged and is_value_error(error) and not self._reporter.is_lost_peer(error):
             self._has_raised, self._tested_at = True, self._here()
-            self._judge_error(step, error)
+            self._report_error(step, error)
             # It is the step's last op only in that trace.
             step.error = None
 
@@ -107,19 +112,19 @@ class Steps(Follower, Hook):
             # With no mode and no module, nothing has shown that a new step began.
             self._close_step()
         if not self._session.claim("pytorch"):
-            self._give_up()
+            self._stop_recording()
         if not self._has_trained:
             self._number = 0
-        self._ask_trainer()
+        self._read_trainer_step()
         self._has_trained = self._has_begun = self._has_forward = self._has_backward = True
         self._has_raised, self._tested_at = False, None
         self._code.learn(sys._getframe())
-        self._work(self._check.before_backward, losses)
+        self._guarded(self._check.before_backward, losses)
 
     def after_backward(self, computed: Sequence[tuple[Any, Any]] | None) -> None:
         if not self._is_training():
             return
-        self._work(self._judge.after_backward, self.step, computed)
+        self._guarded(self._reporter.after_backward, self.step, computed)
         if not (self._has_scaler or self._optimizer_depth):
             # An update that the program skips ends the step too, but calls no optimizer.
             gradients = self.step.gradients.by_parameter.values() if self.step else ()
@@ -127,35 +132,35 @@ class Steps(Follower, Hook):
 
     def before_clearing(self) -> None:
         if self._is_training():
-            self._work(self._check.before_clearing)
+            self._guarded(self._check.before_clearing)
             self._may_close |= self._check.has_faults and not self._has_scaler
 
     def after_clipping(self, parameters: Any, norm: torch.Tensor) -> None:
-        self._work(self._check.after_clipping, parameters, norm)
+        self._guarded(self._check.after_clipping, parameters, norm)
 
     def before_update(self, optimizer: Any) -> bool:
         if not self._is_training():
             return False
         self._has_optimizer, self._may_close = True, False
-        self._work(self._judge.meet, optimizer)
+        self._guarded(self._reporter.register, optimizer)
         if not self._has_backward:
-            self._work(self._check.find_tested_loss)
-        reading = self._work(self._check.before_update, optimizer)
+            self._guarded(self._check.find_tested_loss)
+        reading = self._guarded(self._check.before_update, optimizer)
         if reading is not None and self._session.policy.verdict(reading) is Verdict.FAILED:
             self._check.is_update_unsafe = False
-            self._is_judged = True
+            self._is_closed_early = True
             return self._close_step()
         self._has_raised = False
-        if self.step and self._work(self._judge.may_skip_update, self.step, self._number):
+        if self.step and self._guarded(self._reporter.may_skip_update, self.step, self._number):
             self.step = None
         return False
 
     def after_update(self, optimizer: Any) -> None:
-        is_judged, self._is_judged = self._is_judged, False
-        if self._is_training() and not (self._has_scaler or is_judged):
+        is_closed_early, self._is_closed_early = self._is_closed_early, False
+        if self._is_training() and not (self._has_scaler or is_closed_early):
             self._close_step()
         elif self._is_training():
-            self._work(self._check.after_update)
+            self._guarded(self._check.after_update)
 
     def before_saving(self) -> None:
         if self._is_training() and (self._check.updates_by_hand or not self._may_close):
@@ -166,32 +171,34 @@ class Steps(Follower, Hook):
             return
         if self._tested_at and self._tested_at[0] and has_left(*self._tested_at):
             # This read is of something else, and would hide the one on which the step was left.
-            self._leave_if_bad()
+            self._close_if_abandoned()
         if self._has_trained and not self._has_forward:
             if name != "__bool__" and tensor.numel() == 1 and tensor.is_floating_point():
-                self._work(self._judge.judge_fetch, self.step, max(self._number - 1, 0), tensor)
+                self._guarded(
+                    self._reporter.report_fetch, self.step, max(self._number - 1, 0), tensor
+                )
             return
         self._check.fetched(name, tensor, frame)
         if self._has_forward and not self._has_raised:
             self._tested_at = self._here()
 
-    def _step_for_loose_op(
+    def _step_for_top_level_op(
         self, info: OperatorInfo, args: Sequence[Any], kwargs: Any
-    ) -> Step | None:
-        if not self._belongs(info, args, kwargs):
+    ) -> StepLog | None:
+        if not self._is_step_op(info, args, kwargs):
             return self._evaluation.log_for(info, args, kwargs)
         if info.written:
             # It may change a weight that the evaluation's log only borrows.
             self._evaluation.log = None
         return self.step
 
-    def _belongs(self, info: OperatorInfo, args: Sequence[Any], kwargs: Any) -> bool:
+    def _is_step_op(self, info: OperatorInfo, args: Sequence[Any], kwargs: Any) -> bool:
         inputs = list(tensors_in([args, list(kwargs.values())]))
         tracked = [x for x in inputs if x.requires_grad] if torch.is_grad_enabled() else []
         reads_parameter = not info.is_view and any(x.is_leaf for x in tracked)
         position = self._code.locate(sys._getframe(), self._is_in_forward)
         earlier = self.step
-        self._arrive(position, is_forward=reads_parameter)
+        self._note_position(position, is_forward=reads_parameter)
         step = self.step
         if step is not None and step is not earlier and tracked:
             step.attribution.take_last_node()
@@ -201,7 +208,7 @@ class Steps(Follower, Hook):
         values = [step.memory.value_in(x) for x in inputs]
         if any(value is not None and value.producer is not None for value in values):
             return True
-        if any(step.memory.value_in(x) or self._judge.is_state(x) for x in written):
+        if any(step.memory.value_in(x) or self._reporter.is_state(x) for x in written):
             return True
         if position is None:
             is_open = self._is_in_forward or not (self._has_trained or self._has_begun)
@@ -216,12 +223,12 @@ class Steps(Follower, Hook):
     def _is_in_forward(self) -> bool:
         return self._has_forward and not self._has_backward
 
-    def _arrive(self, position: Position | None, is_forward: bool) -> None:
+    def _note_position(self, position: Position | None, is_forward: bool) -> None:
         """Notes where the program is, which may end one step or begin the first."""
-        has_gone_round = position is not None and position.is_before_backward
-        if has_gone_round and self._tested_at is not None and has_left(*self._tested_at):
-            self._leave_if_bad()
-        if is_forward or has_gone_round:
+        is_next_iteration = position is not None and position.is_before_backward
+        if is_next_iteration and self._tested_at is not None and has_left(*self._tested_at):
+            self._close_if_abandoned()
+        if is_forward or is_next_iteration:
             self._end_last_step()
         if not self._has_begun and (position is not None or (is_forward and self._has_optimizer)):
             # What was built so far is starting state.
@@ -247,7 +254,7 @@ class Steps(Follower, Hook):
         if self._may_close:
             self._close_step()
         elif self._follows_update and self.step is not None and self.step.memory.calls:
-            self._work(self._judge.judge_tail, self.step, self._number - 1)
+            self._guarded(self._reporter.report_late_writes, self.step, self._number - 1)
         self._follows_update = False
 
     def _is_in_step_code(self) -> bool:
@@ -260,7 +267,7 @@ class Steps(Follower, Hook):
         position = self._code.locate(sys._getframe(), self._is_in_forward)
         return (None, 0) if position is None else (position.frame, position.frame.f_lasti)
 
-    def _leave_if_bad(self, has_raised: bool = False) -> bool:
+    def _close_if_abandoned(self, has_raised: bool = False) -> bool:
         """Ends a step that the program has left, if a bad value or an exception is why."""
         tested_at, self._tested_at = self._tested_at, None
         if self._has_raised:
@@ -269,7 +276,7 @@ class Steps(Follower, Hook):
             self._open_step()
             return True
         is_step = self._is_in_step(tested_at)
-        if (is_step or has_raised) and self._work(self._check.find_tested_loss, has_raised):
+        if (is_step or has_raised) and self._guarded(self._check.find_tested_loss, has_raised):
             self._has_backward = True
             self._close_step()
             return True
@@ -279,13 +286,13 @@ class Steps(Follower, Hook):
         """Outside the step's own code, a test may be that of an evaluation."""
         return tested_at is not None and (tested_at[0] is not None or self._is_in_training_mode)
 
-    def _judge_error(self, step: Step | None, error: BaseException) -> None:
+    def _report_error(self, step: StepLog | None, error: BaseException) -> None:
         if self._session.claim("pytorch", self._has_trained):
             reading = Reading(trains=self._has_trained and self._has_forward)
             reading = reading.adding("raised", type(error).__name__)
-            self._work(self._judge.submit, step, self._number, reading, False, error)
+            self._guarded(self._reporter.submit, step, self._number, reading, False, error)
 
-    def _ask_trainer(self) -> None:
+    def _read_trainer_step(self) -> None:
         if not self._has_backward and (self._trainer_step or not self._has_trained):
             self._trainer_step = self._trainer_step or find_counter(sys._getframe())
             counted = self._trainer_step() if self._trainer_step else None
@@ -297,24 +304,24 @@ class Steps(Follower, Hook):
             undo,
             (torch.optim.Optimizer, "__init__"),
             self._make_optimizer,
-            self._make_optimizer_elsewhere,
+            self._make_optimizer_in_other_thread,
         )
         self._wrap(undo, (torch.amp.GradScaler, "update"), self._update_scale)
         self._wrap(undo, internals.NEXT_BATCH, self._load)
 
-    def _step_for_thread(self) -> Step | None:
+    def _step_for_thread(self) -> StepLog | None:
         if self._thread_mode().in_forward and not (self._pauses or self._evaluation.is_running):
             self._has_forward = True
             self._has_begun |= self._has_optimizer
         return None if self._pauses else self.step
 
-    def _make_optimizer_elsewhere(self, original: Function, args: Any, kwargs: Any) -> Any:
+    def _make_optimizer_in_other_thread(self, original: Function, args: Any, kwargs: Any) -> Any:
         if self._take_over():
             return self._make_optimizer(original, args, kwargs)
         return original(*args, **kwargs)
 
-    def _lie_dormant(self) -> None:
-        super()._lie_dormant()
+    def _reset_after_fork(self) -> None:
+        super()._reset_after_fork()
         self._has_forward = False
         self._check.begin()
 
@@ -324,20 +331,20 @@ class Steps(Follower, Hook):
         if self._evaluation.is_running:
             return returned
         if self._tested_at is not None:
-            self._leave_if_bad()
+            self._close_if_abandoned()
         if not self._has_backward:
             self._close_inference_step()
             self._number = self._number if self._has_trained else 0
             self._has_begun, self._trainer_step = False, None
-            self._work(self._judge.forget_objects)
+            self._guarded(self._reporter.forget_objects)
             self._open_step()
         self._has_optimizer = True
-        self._work(self._judge.meet, args[0])
+        self._guarded(self._reporter.register, args[0])
         return returned
 
     def _load(self, original: Function, args: Any, kwargs: Any) -> Any:
         self._uses_loader = True
-        if self._is_training() and not (self._tested_at and self._leave_if_bad()):
+        if self._is_training() and not (self._tested_at and self._close_if_abandoned()):
             self._close_step() if self._may_close else self._close_inference_step()
         with self._paused():
             return original(*args, **kwargs)
@@ -353,7 +360,7 @@ class Steps(Follower, Hook):
         if where is None:
             if self._may_close and torch.is_grad_enabled():
                 self._close_step()
-        elif not self._admit(args[0]):
+        elif not self._is_step_call(args[0]):
             return self._evaluate(original, args, kwargs)
         return super()._call_module(original, args, kwargs)
 
@@ -369,21 +376,25 @@ class Steps(Follower, Hook):
                 )
         finally:
             self.step, self._evaluation.is_running = None if self._is_over else training, False
-        self._work(self._judge.judge_call, log, returned, max(self._number - 1, 0))
+        self._guarded(self._reporter.report_evaluation, log, returned, max(self._number - 1, 0))
         return returned
 
     def _is_training(self) -> bool:
         """Whether an event is the training's, and not of a module that is being evaluated."""
         return self._is_listening() and not self._evaluation.is_running
 
-    def _admit(self, module: torch.nn.Module) -> bool:
+    def _is_step_call(self, module: torch.nn.Module) -> bool:
         """Whether an outermost call is part of a step, and not of validation or of loading."""
         position = self._code.locate(sys._getframe())
         is_forward = torch.is_grad_enabled() and any(x.requires_grad for x in module.parameters())
         is_again = id(module) in self._called and position is None
-        if is_again and not (self._tested_at and self._leave_if_bad()) and not self._uses_loader:
+        if (
+            is_again
+            and not (self._tested_at and self._close_if_abandoned())
+            and not self._uses_loader
+        ):
             self._close_inference_step()
-        self._arrive(position, is_forward)
+        self._note_position(position, is_forward)
         if (self._has_trained or self._has_begun) and not self._has_forward:
             if position is None and self._has_trained:
                 return False
@@ -391,16 +402,16 @@ class Steps(Follower, Hook):
                 self._close_inference_step()
                 self._open_step()
         if not self._called:
-            self._ask_trainer()
+            self._read_trainer_step()
         self._called.append(id(module))
         self._is_in_training_mode = module.training
-        self._work(self._judge.meet, module)
+        self._guarded(self._reporter.register, module)
         return True
 
     def _scale(self, original: Function, args: Any, kwargs: Any) -> Any:
         if args[0].is_enabled():
             self._has_scaler = True
-            self._work(self._judge.meet, args[0])
+            self._guarded(self._reporter.register, args[0])
         return super()._scale(original, args, kwargs)
 
     def _update_scale(self, original: Function, args: Any, kwargs: Any) -> Any:
@@ -414,12 +425,12 @@ class Steps(Follower, Hook):
         # A second optimizer's update, from the same gradients, is more of the same step.
         is_whole = self._has_backward or self._has_forward or not self._has_trained
         if not self._session.claim("pytorch"):
-            self._give_up()
+            self._stop_recording()
         number = self._number if is_whole else self._number - 1
         self._number = number + 1
         # The log was left out as the step opened, but only now is it known to have run.
         self._session.skips(number)
-        skips = self._work(self._judge.close, self.step, number, is_whole)
+        skips = self._guarded(self._reporter.close, self.step, number, is_whole)
         self._open_step()
         self._follows_update = True
         return bool(skips)
@@ -432,9 +443,9 @@ class Steps(Follower, Hook):
         is_step = self._called or (step.memory.calls and (self._check.fetches or self._is_ending))
         if is_step and self._session.claim("pytorch", trains=False):
             # A program may use PyTorch only to make its data.
-            is_counted = bool(self._called) or (bool(self._check.fetches) and computes(step))
-            self._work(self._judge.close, step, self._number, is_counted)
-            self._work(self._judge.note_leftovers, step, self._number)
+            is_counted = bool(self._called) or (bool(self._check.fetches) and computes_floats(step))
+            self._guarded(self._reporter.close, step, self._number, is_counted)
+            self._guarded(self._reporter.note_leftovers, step, self._number)
             self._number += bool(self._called)
             self._open_step()
 
@@ -448,6 +459,6 @@ class Steps(Follower, Hook):
             self._leave_mode()
             self.step = None
             return
-        self.step = Step(CHEAP)
+        self.step = StepLog(CHEAP)
         self.step.memory.may_be_inference = not self._has_trained
         self._enter_mode()

@@ -11,11 +11,11 @@ import torch.distributed as dist
 from nanhunt.step.recorder import Writable
 from nanhunt.torch import internals
 from nanhunt.torch.capture.recorder import TorchRecorder
-from nanhunt.torch.checks.objects import Objects
+from nanhunt.torch.checks.objects import TrainingObjects
 from nanhunt.torch.collectives import groups
 from nanhunt.torch.compiled.dynamo import without_compiling
-from nanhunt.torch.ranks.detour import Detour, NeedsOtherRanks
-from nanhunt.torch.ranks.outline import Outline, bore_something
+from nanhunt.torch.ranks.redirect import CollectiveRedirect, NeedsOtherRanks
+from nanhunt.torch.ranks.summary_trace import SummaryTrace, is_source_of_fault
 
 _LOST_PEER = re.compile(r"gloo/transport|pair closure|by peer|NCCL|Operation timed out")
 # Their state is out of a snapshot's reach, or their steps differ from rank to rank.
@@ -36,19 +36,19 @@ def unsupported_among(items: Iterable[Any]) -> str | None:
     return None
 
 
-def find_world(objects: Objects) -> "TorchWorld | None":
+def find_world(objects: TrainingObjects) -> "TorchWorld | None":
     is_followed = groups.has_peers() and internals.names.has(internals.RANKS)
     return TorchWorld(objects) if is_followed else None
 
 
 class TorchWorld:
-    def __init__(self, objects: Objects) -> None:
+    def __init__(self, objects: TrainingObjects) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         # A restarted job meets the keys that it left in torchrun's store.
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         self.store = dist.PrefixStore(f"nanhunt/{attempt}", internals.default_store())
         self._objects = objects
-        self._twins: dict[str, groups.Group] = {}
+        self._duplicates: dict[str, groups.Group] = {}
 
     def devices(self) -> str:
         return ", ".join(sorted(map(str, self._objects.devices))) or "cpu"
@@ -84,16 +84,18 @@ class TorchWorld:
         self.disconnect()
         for group in groups.gloo_groups():
             members = groups.members_of(group) or [0]
-            twin_name = f"{name}/{group.group_name}/{members[0]}"
-            self._twins[group.group_name] = groups.make_twin(group, self.store, twin_name, seconds)
+            duplicate_name = f"{name}/{group.group_name}/{members[0]}"
+            self._duplicates[group.group_name] = groups.duplicate_group(
+                group, self.store, duplicate_name, seconds
+            )
 
     def abandon_step(self) -> None:
-        for twin in self._twins.values():
-            groups.hang_up(twin)
+        for duplicate in self._duplicates.values():
+            groups.hang_up(duplicate)
 
     def disconnect(self) -> None:
-        while self._twins:
-            groups.forget_twin(self._twins.popitem()[1])
+        while self._duplicates:
+            groups.unregister_group(self._duplicates.popitem()[1])
 
     def recover(self, everywhere: bool) -> None:
         internals.reset_sharding()
@@ -102,7 +104,7 @@ class TorchWorld:
 
     @contextlib.contextmanager
     def together(self, seconds: float) -> Iterator[None]:
-        with without_compiling(), Detour(self._twins, seconds):
+        with without_compiling(), CollectiveRedirect(self._duplicates, seconds):
             yield
 
     @contextlib.contextmanager
@@ -111,11 +113,11 @@ class TorchWorld:
             for module in groups.replicated(self._objects.modules):
                 undo.enter_context(groups.without_sync(module))
             undo.enter_context(without_compiling())
-            undo.enter_context(Detour(None, 0, skips_all_reduce))
+            undo.enter_context(CollectiveRedirect(None, 0, skips_all_reduce))
             yield
 
     def is_origin(self, trace: Writable) -> bool:
-        return isinstance(trace, TorchRecorder) and bore_something(trace.step, trace.outcome())
+        return isinstance(trace, TorchRecorder) and is_source_of_fault(trace.step, trace.outcome())
 
     def outline(self, trace: Writable | None) -> Writable:
-        return Outline(trace.step if isinstance(trace, TorchRecorder) else None)
+        return SummaryTrace(trace.step if isinstance(trace, TorchRecorder) else None)

@@ -21,23 +21,24 @@ from nanhunt.step.recorder import CHEAP, Recorder, RecorderOptions, Writable
 from nanhunt.step.rule import Reading, Verdict, judge
 from nanhunt.torch import internals
 from nanhunt.torch.capture.recorder import TorchRecorder
-from nanhunt.torch.capture.state import optimized_by
-from nanhunt.torch.checks import bound, boundaries
+from nanhunt.torch.checks import events, update_bounds
 from nanhunt.torch.checks.check import Check
-from nanhunt.torch.checks.errors import is_about_numbers
-from nanhunt.torch.checks.objects import HOLDERS, Objects
+from nanhunt.torch.checks.errors import is_value_error
+from nanhunt.torch.checks.objects import STATEFUL_TYPES, TrainingObjects
 from nanhunt.torch.collectives.groups import has_peers
 from nanhunt.torch.core import tensors
 from nanhunt.torch.core.keras_state import KerasState
 from nanhunt.torch.core.loaders import follow_loaders
-from nanhunt.torch.core.measure import number_in, tensors_held_by
+from nanhunt.torch.core.measure import number_in
+from nanhunt.torch.core.model_state import optimized_by
+from nanhunt.torch.core.variables import tensors_held_by
 from nanhunt.torch.ranks.world import TorchWorld, find_world, unsupported_among
 from nanhunt.torch.watch import launch_checks
-from nanhunt.torch.watch.arguments import ArgumentKeeper, batch_of, revive
+from nanhunt.torch.watch.arguments import ArgumentCopier, batch_of, rebuild_call
 from nanhunt.torch.watch.batch_only import batch_only_trace
-from nanhunt.torch.watch.past import Past
+from nanhunt.torch.watch.call_context import CallContext
+from nanhunt.torch.watch.saved_step import SavedStep
 from nanhunt.torch.watch.snapshot import Snapshot
-from nanhunt.torch.watch.surroundings import Surroundings
 from nanhunt.trace.counts import Counts
 
 # What DDP's `no_sync` clears.
@@ -45,11 +46,11 @@ _SYNC_FLAG = "require_backward_grad_sync"
 # State up to this size is copied before an update of which nothing is known.
 _SMALL_BYTES = 4 << 20
 # And up to this size after a skipped step, in case the program loads other weights and ends.
-_MODEST_BYTES = 64 << 20
+_AFTER_SKIP_BYTES = 64 << 20
 
 
 class TorchAdapter(Adapter):
-    """It is also the `boundaries.Owner` of the step that it watches."""
+    """It is also the `events.UpdateOwner` of the step that it watches."""
 
     framework = "pytorch"
 
@@ -57,28 +58,28 @@ class TorchAdapter(Adapter):
         internals.names.require("watch")
         follow_loaders()
         self._options = options
-        self._objects = Objects()
+        self._objects = TrainingObjects()
         self._check = Check(self._objects)
         self._guard = Guard()
         self._keras = KerasState()
-        self._arguments = ArgumentKeeper()
+        self._arguments = ArgumentCopier()
         self._python_state: PythonState | None = None
         self._variables: list[tuple[dict[Any, Any], Any]] = []
         # What the steps led to, and a search from the function will not find again.
-        self._met: list[Any] = []
+        self._discovered_late: list[Any] = []
         self._snapshot: Snapshot | None = None
-        self._past: Past | None = None
+        self._saved_step: SavedStep | None = None
         self._given: list[Any] = []
         # What the step's variables held before it, while nothing trains.
         self._held: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
-        self._outer: boundaries.Listener | None = None
+        self._outer: events.EventListener | None = None
         self._updates = 0
         # The optimizers that have followed the last step. None if it left nothing to update from.
         self._stepped: set[int] | None = None
         self._is_inside = self._is_outside = self._has_searched = self._returns_masks = False
         self._knows_reads = False
         self._reads: TorchRecorder | None = None
-        self._questioned: dict[Hashable, tuple[str, Counts]] = {}
+        self._suspect_buffers: dict[Hashable, tuple[str, Counts]] = {}
         # While a step runs again: the recordings whose writes are to be taken back.
         self._reruns: list[TorchRecorder] | None = None
 
@@ -90,13 +91,15 @@ class TorchAdapter(Adapter):
         return not (is_busy or tensors.is_capturing())
 
     def is_unknown_state(self, value: Any) -> bool:
-        return issubclass(type(value), HOLDERS) and id(value) not in self._objects.found
+        return issubclass(type(value), STATEFUL_TYPES) and id(value) not in self._objects.found
 
     def discover(self, reachable: ReachableObjects, python_state: PythonState) -> None:
-        boundaries.owners.add(self)
+        events.owners.add(self)
         self._objects.found.clear()
         self._keras = self._keras.among(reachable.objects)
-        self._objects.add([*reachable.objects, *self._met, *[self._keras] * self._keras.is_used])
+        self._objects.add(
+            [*reachable.objects, *self._discovered_late, *[self._keras] * self._keras.is_used]
+        )
         self._python_state, self._variables = python_state, reachable.variables
         self._refresh()
         if self.can_rerun and has_peers():
@@ -105,16 +108,16 @@ class TorchAdapter(Adapter):
     def snapshot(self, call: StepCall, is_full: bool) -> Snapshot:
         if self._objects.have_changed():
             self._refresh()
-        self._past = self._snapshot = None
+        self._saved_step = self._snapshot = None
         self._snapshot = self._take_snapshot(is_full)
         return self._snapshot
 
     def save_inputs(self, call: StepCall) -> SavedInputs:
         assert self._snapshot is not None
-        held = self._arguments.hold(call, self._objects.parameter_ids)
-        self._past = Past(held, Surroundings(self._objects), self._snapshot)
-        self._past.copied_at = 0 if self._snapshot.has_parameters else None
-        return SavedInputs(self._past, self._arguments.nbytes)
+        held = self._arguments.copy_to_host(call, self._objects.parameter_ids)
+        self._saved_step = SavedStep(held, CallContext(self._objects), self._snapshot)
+        self._saved_step.copied_at = 0 if self._snapshot.has_parameters else None
+        return SavedInputs(self._saved_step, self._arguments.nbytes)
 
     def begin(self, call: StepCall) -> None:
         self._check.begin()
@@ -122,7 +125,7 @@ class TorchAdapter(Adapter):
         self._updates, self._is_inside, self._is_outside = 0, True, False
         self._given = [call.args, dict(call.kwargs)]
         self._held = self._held_now()
-        self._outer = boundaries.listen(self)
+        self._outer = events.listen(self)
         launch_checks.allow()
         is_free = self.records_live and not TorchRecorder.is_running and not has_peers()
         if self._check.changes_buffers and is_free and not self._knows_reads:
@@ -135,13 +138,13 @@ class TorchAdapter(Adapter):
     def invoke(self, call: StepCall) -> Any:
         if self._reruns is None:
             return call.function(*call.args, **call.kwargs)
-        assert self._past is not None
-        with self._past.surroundings.modes():
+        assert self._saved_step is not None
+        with self._saved_step.context.modes():
             result = call.function(*call.args, **call.kwargs)
-        if self._past.outside is not None:
+        if self._saved_step.outside_optimizer is not None:
             if not self._check.reading.trains:
                 next(x for _, x in tensors.named_tensors("", result) if _is_loss(x)).backward()
-            self._past.outside.step()
+            self._saved_step.outside_optimizer.step()
         return result
 
     def before_backward(self, losses: list[torch.Tensor]) -> None:
@@ -162,46 +165,46 @@ class TorchAdapter(Adapter):
 
     def claims(self, optimizer: Any) -> bool:
         """The update belongs to the last step if that computed its gradients, or a loss."""
-        past, ids = self._past, self._objects.parameter_ids
-        if past is None or self._stepped is None or id(optimizer) in self._stepped:
+        saved_step, ids = self._saved_step, self._objects.parameter_ids
+        if saved_step is None or self._stepped is None or id(optimizer) in self._stepped:
             return False
         if ids.isdisjoint(map(id, optimized_by(optimizer))):
             return False
         self._stepped.add(id(optimizer))
         if self._is_inside or not self.listener.resume():
             return False
-        past.outside, self._is_outside, self._outer = optimizer, True, None
+        saved_step.outside_optimizer, self._is_outside, self._outer = optimizer, True, None
         self._check.begin()
         return True
 
     def before_update(self, optimizer: Any) -> bool:
-        past = self._past
-        assert past is not None
+        saved_step = self._saved_step
+        assert saved_step is not None
         if self._reruns is not None:
-            is_real = past.copied_at is not None and past.copied_at <= self._updates
-            if self._updates == past.held_at and (not is_real or self._fails(optimizer)):
+            is_real = saved_step.copied_at is not None and saved_step.copied_at <= self._updates
+            if self._updates == saved_step.held_at and (not is_real or self._fails(optimizer)):
                 raise StepAborted
             return not is_real
-        self._guard(self._meet, [optimizer])
+        self._guard(self._register, [optimizer])
         reading = self._guard(self._check.before_update, optimizer)
-        holds = reading is not None and self._ask(reading)
+        holds = reading is not None and self._must_hold(reading)
         may_copy = self._options.may_copy_parameters
         if holds and (self._options.on_failure == "skip" or not may_copy):
             return True
-        past.has_updated = True
+        saved_step.has_updated = True
         if may_copy and reading is not None and (holds or self._is_worth_a_copy(optimizer)):
             self._guard(self._copy_parameters)
         return False
 
     def after_update(self, optimizer: Any) -> None:
-        assert self._past is not None
+        assert self._saved_step is not None
         if self._reruns is not None:
-            if self._updates == self._past.held_at:
+            if self._updates == self._saved_step.held_at:
                 raise StepAborted
         elif self._check.is_update_unsafe:
             reading = self._guard(self._check.after_update)
             if reading is not None and reading.has("state"):
-                self._ask(reading, is_late=True)
+                self._must_hold(reading, is_late=True)
         self._updates += 1
         if self._is_outside:
             self.listener.end()
@@ -210,10 +213,10 @@ class TorchAdapter(Adapter):
         if self._check.updates_by_hand and self._reruns is None:
             reading = self._guard(self._check.after_update)
             if reading is not None and reading.faults:
-                self._ask(reading, is_late=True)
+                self._must_hold(reading, is_late=True)
 
     def end(self, result: Any) -> PendingReading:
-        boundaries.listen(self._outer)
+        events.listen(self._outer)
         if self._outer is None:
             launch_checks.stop()
         if (reads := self._reads) is not None:
@@ -233,36 +236,36 @@ class TorchAdapter(Adapter):
             if "device-side assert" not in str(error):
                 raise
             # Nothing can be checked any more, but the batch can still be saved.
-            assert self._past is not None
-            self._past.has_lost_device = True
-            return _Lost(error)
+            assert self._saved_step is not None
+            self._saved_step.has_lost_device = True
+            return _FailedReading(error)
 
     def read_state(self, call: StepCall | None) -> Reading:
         self._objects.refresh()
         with internals.unrecorded():
             reading = self._check.read_state()
-        if (past := self._past) is not None and reading.has("state"):
+        if (saved_step := self._saved_step) is not None and reading.has("state"):
             # A re-run would start from these weights, and say that the step had found them bad.
-            past.is_lost |= past.has_updated and past.copied_at is None
+            saved_step.has_lost_state |= saved_step.has_updated and saved_step.copied_at is None
         return reading
 
     def state_bytes(self) -> int:
         return self._objects.nbytes
 
-    def can_rewind(self, content: Past) -> bool:
+    def can_rewind(self, content: SavedStep) -> bool:
         has_updated = content.has_updated or self._check.updates_by_hand
         return content.copied_at is not None or not has_updated
 
     def is_failure(self, error: Exception) -> bool:
-        return is_about_numbers(error)
+        return is_value_error(error)
 
     def resolve_tentative(self, reading: Reading, recorder: Any, is_later: bool) -> Reading:
         shown, outcome = recorder.reading(), recorder.outcome()
         self._returns_masks |= outcome.returns_masks
         if is_later and reading.has("state"):
             # A buffer that the next step computes from, and does not cure, was no placeholder.
-            questioned, self._questioned = self._questioned, {}
-            lasting = [x for key, (x, old) in questioned.items() if outcome.keeps_bad(key, old)]
+            suspects, self._suspect_buffers = self._suspect_buffers, {}
+            lasting = [x for key, (x, old) in suspects.items() if outcome.keeps_bad(key, old)]
             faults = [x for x in reading.faults if x["name"].removeprefix("new.") in lasting]
             self._check.placeholders.update(outcome.unread_buffers)
             return replace(reading, faults=faults, is_tentative=False)
@@ -273,30 +276,28 @@ class TorchAdapter(Adapter):
 
     @contextlib.contextmanager
     def preserving_state(self, snapshot: Snapshot) -> Iterator[None]:
-        if self._past is not None:
-            self._past.make_room()
+        if self._saved_step is not None:
+            self._saved_step.prepare_rerun()
         self._objects.refresh()
         # A graph would go on writing to the memory of these, so they must not be freed.
-        static = self._objects.gradients() if boundaries.replays_graphs() else []
-        with self._check.gradients_set_aside(), self._putting_back(snapshot):
+        static = self._objects.gradients() if events.replays_graphs() else []
+        with self._check.gradients_set_aside(), self._restoring_afterwards(snapshot):
             yield
         static.clear()
 
     @contextlib.contextmanager
-    def _putting_back(self, snapshot: Snapshot) -> Iterator[None]:
+    def _restoring_afterwards(self, snapshot: Snapshot) -> Iterator[None]:
         objects = self._objects
         present = self._take_snapshot(snapshot.has_parameters, is_thorough=True)
-        surroundings = Surroundings(objects)
-        kept = self._past, self._check, self._updates, self._outer
+        context = CallContext(objects)
+        kept = self._saved_step, self._check, self._updates, self._outer
         if not snapshot.has_gradients:
             # Set aside, so that the re-run neither adds to them nor clears them.
             for parameter in objects.parameters:
                 parameter.grad = None
-        self._reruns, self._check = [], Check(objects)
-        self._check.has_trained, self._check.read_buffers = (
-            kept[1].has_trained,
-            kept[1].read_buffers,
-        )
+        check = Check(objects)
+        check.has_trained, check.read_buffers = self._check.has_trained, self._check.read_buffers
+        self._reruns, self._check = [], check
         try:
             yield
         finally:
@@ -304,22 +305,22 @@ class TorchAdapter(Adapter):
             for recorder in reruns:
                 recorder.undo_writes()
             self.restore(present)
-            surroundings.put_back(objects)
-            self._past, self._check, self._updates, self._outer = kept
+            context.restore()
+            self._saved_step, self._check, self._updates, self._outer = kept
 
     def restore(self, snapshot: Snapshot) -> None:
         with internals.unrecorded():
             snapshot.restore()
         self._objects.refresh()
 
-    def load_inputs(self, content: Past) -> StepCall:
-        self._past = content
-        content.surroundings.put_back(self._objects)
-        return revive(content.call)
+    def load_inputs(self, content: SavedStep) -> StepCall:
+        self._saved_step = content
+        content.context.restore()
+        return rebuild_call(content.call)
 
     def start_recording(self, call: StepCall, options: RecorderOptions) -> Recorder:
-        assert self._past is not None
-        if self._past.is_lost:
+        assert self._saved_step is not None
+        if self._saved_step.has_lost_state:
             raise RuntimeError(
                 "the state went bad in its update or after it; snapshot_every=1 keeps a copy"
             )
@@ -331,7 +332,7 @@ class TorchAdapter(Adapter):
             recorder.step.runs_eagerly |= internals.has_cuda_graph_trees()
         elif self.records_live:
             recorder.step.on_compiled = lambda: self._give_up(recorder)
-        boundaries.install()
+        events.install()
         recorder.start()
         return recorder
 
@@ -349,7 +350,7 @@ class TorchAdapter(Adapter):
         else:
             recorder.output("result", result)
 
-    def batch_only_trace(self, snapshot: Snapshot, content: Past) -> Writable:
+    def batch_only_trace(self, snapshot: Snapshot, content: SavedStep) -> Writable:
         return batch_only_trace(self._objects, snapshot, content)
 
     def _recorder(self, options: RecorderOptions) -> TorchRecorder:
@@ -374,48 +375,50 @@ class TorchAdapter(Adapter):
         recorder.stop()
 
     def _read(self, result: Any, given: list[Any]) -> Reading:
-        check, past = self._check, self._past
-        assert past is not None
-        if past.outside is None:
+        check, saved_step = self._check, self._saved_step
+        assert saved_step is not None
+        if saved_step.outside_optimizer is None:
             has_loss = any(_is_loss(x) for _, x in tensors.named_tensors("", result))
             is_unfinished = (check.reading.trains or has_loss) and not self._updates
             self._stepped = set() if is_unfinished else None
         error = sys.exc_info()[1]
         has_raised = error is not None
         if error is not None:
-            past.note_error(error)
+            saved_step.note_error(error)
         if not self._may_train():
             check.suspect(self._newly_held())
         if not check.reading.trains and not check.tested:
             check.find_tested_loss(has_raised)
-        reading = check.end(result, given, past.snapshot.saved_version)
+        reading = check.end(result, given, saved_step.snapshot.saved_version)
         if reading.learning_rate is None and reading.trains:
             reading.learning_rate = number_in(self._keras.rate())
         reading.trains |= has_raised and check.has_trained
-        self._questioned = self._questioned or check.new_in_buffers
+        self._suspect_buffers = self._suspect_buffers or check.new_in_buffers
         if reading.is_tentative and self._returns_masks and not reading.has("state"):
             reading.faults = ()
         # NaN that is found after an update that was held back was there before the step.
-        is_spoiled = check.was_state_spoiled and (past.has_updated or check.updates_by_hand)
-        past.is_lost |= is_spoiled and past.copied_at is None
+        is_spoiled = check.was_state_spoiled and (saved_step.has_updated or check.updates_by_hand)
+        saved_step.has_lost_state |= is_spoiled and saved_step.copied_at is None
         is_skipped = judge(reading) is Verdict.SKIPPED and not self._updates
         is_routine = reading.has_scaler and not reading.has("loss")
-        if is_skipped and not is_routine and self._objects.nbytes <= _MODEST_BYTES:
+        if is_skipped and not is_routine and self._objects.nbytes <= _AFTER_SKIP_BYTES:
             self._copy_parameters()
         return reading
 
-    def _ask(self, reading: Reading, is_late: bool = False) -> bool:
-        assert self._past is not None
-        past, holds = self._past, True
+    def _must_hold(self, reading: Reading, is_late: bool = False) -> bool:
+        assert self._saved_step is not None
+        saved_step, holds = self._saved_step, True
         try:
             holds = self.listener.must_hold(reading, is_late)
         except StepAborted:
             if not self._is_outside:
                 raise
-            past.held_at = self._updates
+            saved_step.held_at = self._updates
             self.listener.end()
         finally:
-            past.held_at = self._updates if holds and past.held_at is None else past.held_at
+            saved_step.held_at = (
+                self._updates if holds and saved_step.held_at is None else saved_step.held_at
+            )
         return holds
 
     def _fails(self, optimizer: Any) -> bool:
@@ -424,42 +427,48 @@ class TorchAdapter(Adapter):
     def _is_worth_a_copy(self, optimizer: Any) -> bool:
         check = self._check
         is_small = self._objects.nbytes <= _SMALL_BYTES
-        is_risky = is_small or bound.may_overflow(optimizer, check.reading.gradient_norm)
+        is_risky = is_small or update_bounds.may_overflow(optimizer, check.reading.gradient_norm)
         return self.listener.wants_state(check.reading) or (check.is_update_unsafe and is_risky)
 
     def _copy_parameters(self) -> None:
-        past = self._past
-        if past is not None and past.copied_at is None and self._options.may_copy_parameters:
-            past.snapshot.add_parameters(self._objects)
-            past.copied_at = self._updates
+        saved_step = self._saved_step
+        if (
+            saved_step is not None
+            and saved_step.copied_at is None
+            and self._options.may_copy_parameters
+        ):
+            saved_step.snapshot.add_parameters(self._objects)
+            saved_step.copied_at = self._updates
 
     def _after_backward(self, computed: Sequence[tuple[Any, Any]] | None) -> None:
         objects, check = self._objects, self._check
         if not self._has_searched and self._reruns is None:
             self._has_searched = True
-            self._meet([x for x, _ in computed] if computed else objects.find_trained(check.losses))
+            self._register(
+                [x for x, _ in computed] if computed else objects.find_trained(check.losses)
+            )
         check.after_backward(computed)
         if check.updates_by_hand and self._reruns is None:
-            is_bad = not (check.reading.gradient_norm or 0) < bound.MAX_GRADIENT_NORM
+            is_bad = not (check.reading.gradient_norm or 0) < update_bounds.MAX_GRADIENT_NORM
             is_wanted = self.listener.wants_state(check.reading)
             if is_bad or is_wanted or check.has_faults or objects.nbytes <= _SMALL_BYTES:
                 self._copy_parameters()
 
-    def _meet(self, items: list[Any]) -> None:
+    def _register(self, items: list[Any]) -> None:
         """Adds what the step trains but could not be seen to reach. It is not yet updated."""
         objects = self._objects
         known = len(objects.found)
         items = [
             x for x in items if id(x) not in objects.found and id(x) not in objects.parameter_ids
         ]
-        if items and self._past is not None:
+        if items and self._saved_step is not None:
             parameters = [x for item in items for x in optimized_by(item) or [item]]
             objects.add(items)
             objects.add_owners(parameters)
-            self._met += list(objects.found.values())[known:]
+            self._discovered_late += list(objects.found.values())[known:]
             self._refresh()
-            if self._past.snapshot.has_parameters:
-                self._past.snapshot.add_parameters(objects)
+            if self._saved_step.snapshot.has_parameters:
+                self._saved_step.snapshot.add_parameters(objects)
 
     def _check_set_up(self, items: list[Any]) -> None:
         if not internals.names.has(internals.RANKS):
@@ -473,7 +482,7 @@ class TorchAdapter(Adapter):
 
     def _refresh(self) -> None:
         self._objects.refresh()
-        self._check.distrust_state()
+        self._check.schedule_state_check()
         if any(device.type == tensors.GPU for device in self._objects.devices):
             launch_checks.install()
         for module in self._objects.modules if self._python_state is not None else ():
@@ -493,7 +502,7 @@ def _is_loss(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.ndim == 0 and value.requires_grad
 
 
-class _Lost(PendingReading):
+class _FailedReading(PendingReading):
     def __init__(self, error: Exception) -> None:
         self._error = error
 

@@ -21,7 +21,7 @@ _MAX_DEPTH = 8
 
 
 @dataclasses.dataclass(slots=True, eq=False)
-class Copied:
+class HostCopy:
     copy: torch.Tensor
     device: torch.device
     requires_grad: bool
@@ -30,7 +30,7 @@ class Copied:
 class _Large(NamedTuple):
     source: weakref.ref[torch.Tensor]
     version: int
-    held: Copied
+    held: HostCopy
 
 
 def map_leaves(change: Callable[[Any], Any], value: Any, depth: int = 0) -> Any:
@@ -38,7 +38,7 @@ def map_leaves(change: Callable[[Any], Any], value: Any, depth: int = 0) -> Any:
     kind = type(value)
     if kind in SCALARS or depth > _MAX_DEPTH:
         return value
-    if kind is Copied or isinstance(value, torch.Tensor | np.ndarray):
+    if kind is HostCopy or isinstance(value, torch.Tensor | np.ndarray):
         return change(value)
     if kind is list or kind is tuple or (isinstance(value, tuple) and hasattr(kind, "_make")):
         items = [map_leaves(change, item, depth + 1) for item in value]
@@ -55,17 +55,17 @@ def map_leaves(change: Callable[[Any], Any], value: Any, depth: int = 0) -> Any:
     return value
 
 
-class ArgumentKeeper:
+class ArgumentCopier:
     def __init__(self) -> None:
         # Of the last call.
         self.nbytes = 0
         self._large: dict[int, _Large] = {}
 
-    def hold(self, call: StepCall, parameter_ids: set[int]) -> StepCall:
+    def copy_to_host(self, call: StepCall, parameter_ids: set[int]) -> StepCall:
         earlier, self._large, self.nbytes = self._large, {}, 0
         copies: dict[int, Any] = {}
 
-        def hold_one(item: Any) -> Any:
+        def copy_one(item: Any) -> Any:
             if id(item) in parameter_ids or id(item) in copies:
                 return copies.get(id(item), item)
             if isinstance(item, np.ndarray):
@@ -83,27 +83,27 @@ class ArgumentKeeper:
             else:
                 # From CUDA, this goes to pinned memory and waits for nothing.
                 on_host = item.detach().to("cpu", non_blocking=item.is_cuda, copy=True)
-                held = Copied(on_host, item.device, item.requires_grad)
+                held = HostCopy(on_host, item.device, item.requires_grad)
             if size > _REUSED_BYTES and not item.is_inference():
                 self._large[id(item)] = _Large(weakref.ref(item), internals.version_of(item), held)
             copies[id(item)] = held
             return held
 
-        return _map_call(hold_one, call)
+        return _map_call(copy_one, call)
 
 
-def revive(call: StepCall, on_host: bool = False) -> StepCall:
-    revived: dict[int, torch.Tensor] = {}
+def rebuild_call(call: StepCall, on_host: bool = False) -> StepCall:
+    rebuilt: dict[int, torch.Tensor] = {}
 
-    def revive_one(item: Any) -> Any:
-        if not isinstance(item, Copied):
+    def rebuild(item: Any) -> Any:
+        if not isinstance(item, HostCopy):
             return item.copy() if isinstance(item, np.ndarray) else item
-        if id(item) not in revived:
+        if id(item) not in rebuilt:
             fresh = item.copy.to("cpu" if on_host else item.device, copy=True)
-            revived[id(item)] = fresh.requires_grad_(item.requires_grad)
-        return revived[id(item)]
+            rebuilt[id(item)] = fresh.requires_grad_(item.requires_grad)
+        return rebuilt[id(item)]
 
-    return _map_call(revive_one, call)
+    return _map_call(rebuild, call)
 
 
 def _map_call(change: Callable[[Any], Any], call: StepCall) -> StepCall:

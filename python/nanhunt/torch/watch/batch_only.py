@@ -9,10 +9,10 @@ import torch
 
 from nanhunt.torch import internals
 from nanhunt.torch.capture.recorder import describe_run
-from nanhunt.torch.checks.objects import Objects
+from nanhunt.torch.checks.objects import TrainingObjects
 from nanhunt.torch.core import tensors
-from nanhunt.torch.watch.arguments import batch_of, revive
-from nanhunt.torch.watch.past import Past
+from nanhunt.torch.watch.arguments import batch_of, rebuild_call
+from nanhunt.torch.watch.saved_step import SavedStep
 from nanhunt.torch.watch.snapshot import Snapshot
 from nanhunt.trace.crop import Piece
 from nanhunt.trace.graph import Graph, View
@@ -45,12 +45,14 @@ class BatchOnlyTrace:
         write_trace(self._graph, path)
 
 
-def batch_only_trace(objects: Objects, snapshot: Snapshot, past: Past) -> BatchOnlyTrace:
-    batch = batch_of(revive(past.call, on_host=True), objects.parameter_ids)
+def batch_only_trace(
+    objects: TrainingObjects, snapshot: Snapshot, saved_step: SavedStep
+) -> BatchOnlyTrace:
+    batch = batch_of(rebuild_call(saved_step.call, on_host=True), objects.parameter_ids)
     inputs = [("batch", name, tensor) for name, tensor in batch]
     for role, name, tensor in objects.state():
         saved = snapshot.saved_version(tensor)
-        saved = tensor if saved is None and not past.is_lost else saved
+        saved = tensor if saved is None and not saved_step.has_lost_state else saved
         if saved is not None and saved.is_cpu:
             inputs.append((role, name, internals.local_part(saved)))
     return BatchOnlyTrace(inputs)

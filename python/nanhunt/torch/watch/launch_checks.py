@@ -21,7 +21,7 @@ _CHECKS_PER_PASS = 16
 
 class _Thread(threading.local):
     # None outside a step.
-    allowance: int | None = None
+    budget: int | None = None
 
 
 _thread = _Thread()
@@ -29,27 +29,27 @@ _thread = _Thread()
 
 def allow() -> None:
     """A forward pass may begin."""
-    _thread.allowance = _CHECKS_PER_PASS
+    _thread.budget = _CHECKS_PER_PASS
 
 
 def stop() -> None:
-    _thread.allowance = None
+    _thread.budget = None
 
 
 @torch.compiler.disable
 def _launch(info: OperatorInfo, kernel: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
-    allowance = _thread.allowance
+    budget = _thread.budget
     is_loss = info.base_name in device_asserts.LOSSES
-    if allowance is None or not (allowance > 0 or is_loss) or tensors.is_capturing():
+    if budget is None or not (budget > 0 or is_loss) or tensors.is_capturing():
         return kernel.call_boxed(keys, *args, **kwargs)
     # The kernel may call others, which need no second check.
-    _thread.allowance = None
+    _thread.budget = None
     try:
-        if (error := device_asserts.refusal(info, args, kwargs)) is not None:
+        if (error := device_asserts.error_for(info, args, kwargs)) is not None:
             raise error
         return kernel.call_boxed(keys, *args, **kwargs)
     finally:
-        _thread.allowance = allowance - 1
+        _thread.budget = budget - 1
 
 
 def _checked_operators(key: str) -> Iterator[OperatorInfo]:

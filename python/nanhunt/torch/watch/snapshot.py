@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import torch
 
 from nanhunt.torch import internals
-from nanhunt.torch.checks.objects import Objects
+from nanhunt.torch.checks.objects import TrainingObjects
 from nanhunt.torch.core import tensors
 
 # Loose tensors are copied, smallest first, up to this. What is larger is taken for a dataset.
 _LOOSE_BYTES = 8 << 20
 # A copy to the host waits for the device, so this much of the buffers is copied where it is.
-_BESIDE_BYTES = 64 << 20
+_ON_DEVICE_BYTES = 64 << 20
 
 
 class _Stored(NamedTuple):
@@ -48,7 +48,11 @@ class Snapshot:
     """
 
     def __init__(
-        self, objects: Objects, named: Iterable[torch.Tensor], is_full: bool, is_thorough: bool
+        self,
+        objects: TrainingObjects,
+        named: Iterable[torch.Tensor],
+        is_full: bool,
+        is_thorough: bool,
     ) -> None:
         self.has_parameters = False
         self.has_gradients = is_full
@@ -64,7 +68,7 @@ class Snapshot:
         self._gradients = list(
             map(self._saved_gradient, gradients if is_full or is_thorough else ())
         )
-        self._bytes_beside = 0
+        self._bytes_on_device = 0
 
         buffers, loose = objects.changing_tensors(everything=is_full or is_thorough)
         # A model may have hundreds of these, which are only ever written in place.
@@ -77,7 +81,7 @@ class Snapshot:
         if is_full:
             self.add_parameters(objects)
 
-    def add_parameters(self, objects: Objects) -> None:
+    def add_parameters(self, objects: TrainingObjects) -> None:
         """With the optimizers' state, as they are now. Their copies go to the host."""
         self.has_parameters = True
         for parameter in objects.parameters:
@@ -126,9 +130,11 @@ class Snapshot:
         live = tensor.untyped_storage()
         key = internals.storage_key(live)
         if key not in self._storages:
-            self._bytes_beside += live.nbytes()
+            self._bytes_on_device += live.nbytes()
             is_large = (
-                self.has_parameters or self.has_gradients or self._bytes_beside > _BESIDE_BYTES
+                self.has_parameters
+                or self.has_gradients
+                or self._bytes_on_device > _ON_DEVICE_BYTES
             )
             self._storages[key] = _Stored(
                 live, tensors.host_copy(live) if is_large else live.clone()

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from nanhunt.torch.core.log import Call, Ref, Value
+from nanhunt.torch.core.log import OpCall, Ref, Value
 from nanhunt.trace.crop import bytes_at
 from nanhunt.trace.layout import Layout
 
@@ -14,8 +14,8 @@ Mask = NDArray[np.uint8]
 _REINTERPRETATIONS = ("aten.view", "aten.view_as_real", "aten.view_as_complex")
 
 
-class Reads:
-    def __init__(self, state: Iterable[Ref], calls: list[Call], outputs: Iterable[Ref]) -> None:
+class ReadMasks:
+    def __init__(self, state: Iterable[Ref], calls: list[OpCall], outputs: Iterable[Ref]) -> None:
         # Leaves that are read in full need no mask.
         self._whole: set[Value] = set()
         self._read: dict[Value, Mask] = {}

@@ -5,22 +5,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from nanhunt.torch.capture.exchanges import describe_exchanges
+from nanhunt.torch.capture.collective_log import describe_collectives
 from nanhunt.torch.capture.outcome import Outcome
 from nanhunt.torch.capture.recorder import describe_run
-from nanhunt.torch.capture.step import Step
-from nanhunt.torch.core.log import Call, Lowered, Origin, Value
+from nanhunt.torch.capture.step_log import StepLog
+from nanhunt.torch.core.log import CallSite, Lowered, OpCall, Value
 from nanhunt.trace.graph import Graph
 from nanhunt.trace.writer import write_trace
 
 
-class Outline:
+class SummaryTrace:
     """A step's collectives and their counts. It holds no tensor, so any thread may write it."""
 
-    def __init__(self, step: Step | None = None) -> None:
+    def __init__(self, step: StepLog | None = None) -> None:
         self._stacks = None if step is None else step.attribution.stacks
-        exchanges = [] if step is None else step.exchanges.all
-        self._exchanges = [replace(x, call=_bare(x.call), scattered=None) for x in exchanges]
+        ops = [] if step is None else step.collectives.all
+        self._collectives = [replace(x, call=_without_tensors(x.call), scattered=None) for x in ops]
 
     def write(
         self,
@@ -31,45 +31,45 @@ class Outline:
         graph = Graph()
         graph.summary.update(describe_run(), outline=True)
         graph.amend(summary, history)
-        for exchange in self._exchanges:
-            graph.add_op(self._site(graph, exchange.call), None, [], [])
-        graph.summary.update(describe_exchanges(list(enumerate(self._exchanges))))
+        for collective in self._collectives:
+            graph.add_op(self._site(graph, collective.call), None, [], [])
+        graph.summary.update(describe_collectives(list(enumerate(self._collectives))))
         write_trace(graph, path)
 
-    def _site(self, graph: Graph, call: Call) -> int:
+    def _site(self, graph: Graph, call: OpCall) -> int:
         assert self._stacks is not None
-        stack = call.origin.stack
+        stack = call.site.stack
         positions = zip(stack[::2], stack[1::2], strict=True)
         frames = [graph.frames.add(self._stacks.describe(*position)) for position in positions]
-        site = {"name": call.lowered.name, "phase": call.origin.phase, "kind": "fetch"}
+        site = {"name": call.lowered.name, "phase": call.site.phase, "kind": "fetch"}
         place = {"arguments": call.lowered.arguments, "stack": graph.stacks.add(frames)}
         return graph.sites.add(site | place)
 
 
-def _bare(call: Call) -> Call:
+def _without_tensors(call: OpCall) -> OpCall:
     lowered = Lowered(call.lowered.name, arguments=call.lowered.arguments)
-    return Call(lowered, Origin(call.origin.stack, None, call.origin.phase), [], [])
+    return OpCall(lowered, CallSite(call.site.stack, None, call.site.phase), [], [])
 
 
-def bore_something(step: Step, outcome: Outcome) -> bool:
+def is_source_of_fault(step: StepLog, outcome: Outcome) -> bool:
     """Whether the step failed, or sent NaN or Inf, for a reason other than what it received."""
-    exchanges = {exchange.call: exchange for exchange in step.exchanges.all}
-    infected: set[Value | None] = set()
+    ops = {collective.call: collective for collective in step.collectives.all}
+    tainted: set[Value | None] = set()
 
     def is_own(value: Value) -> bool:
-        return value not in infected
+        return value not in tainted
 
     for call in step.memory.calls:
         read = [ref.value for ref in call.operands]
-        exchange = exchanges.get(call)
-        has_caught = not all(map(is_own, read))
-        if exchange is not None:
-            if exchange.sent is not None and exchange.sent.bad and not has_caught:
+        collective = ops.get(call)
+        is_tainted = not all(map(is_own, read))
+        if collective is not None:
+            if collective.sent is not None and collective.sent.bad and not is_tainted:
                 return True
-            has_caught |= exchange.is_fault(exchange.received)
+            is_tainted |= collective.is_fault(collective.received)
         for result in call.results:
             is_bad = result.counts is not None and result.counts.bad
-            if (has_caught and is_bad) or result.base in infected:
-                infected.add(result.value)
+            if (is_tainted and is_bad) or result.base in tainted:
+                tainted.add(result.value)
     symptoms = (output.observed.ref.value for output in outcome.outputs if output.is_symptom)
     return outcome.raised is not None or any(map(is_own, symptoms))

@@ -11,7 +11,7 @@ from nanhunt.torch import internals
 from nanhunt.torch.capture.attribution import Attribution
 from nanhunt.torch.capture.batch import Batch
 from nanhunt.torch.capture.call_logger import CallLogger
-from nanhunt.torch.capture.compiled_runs import Runs
+from nanhunt.torch.capture.compiled_runs import CompiledRuns
 from nanhunt.torch.capture.gradients import Gradients
 from nanhunt.torch.capture.memory import Memory
 from nanhunt.torch.capture.state import State
@@ -33,7 +33,7 @@ class _LockingGuard(Guard):
             return None
 
 
-class Step:
+class StepLog:
     def __init__(self, options: RecorderOptions) -> None:
         self.options = options
         self.guard: Guard = _LockingGuard()
@@ -43,10 +43,10 @@ class Step:
         self.gradients = Gradients(self.memory, self.state)
         self.batch = Batch(self.memory, self.state, self.attribution.time_first)
         self.logger = CallLogger(options, self.memory, self.attribution, self.batch)
-        self.exchanges = self.logger.exchanges
-        self.runs = Runs(self.logger, self.memory, self.attribution, self.state)
+        self.collectives = self.logger.collectives
+        self.runs = CompiledRuns(self.logger, self.memory, self.attribution, self.state)
         # What has put the ops of those runs in the log, once that was needed.
-        self.opener: Any = None
+        self.inliner: Any = None
         self.returned: list[tuple[str, Observed]] = []
         self.named_losses: list[Observed] = []
         # Names for models and tensors, beside those that the stack shows.

@@ -9,7 +9,7 @@ import torch
 
 from nanhunt.torch import internals
 from nanhunt.torch.capture.deferred import expand
-from nanhunt.torch.capture.step import Step
+from nanhunt.torch.capture.step_log import StepLog
 from nanhunt.torch.core import tensors
 from nanhunt.torch.core.log import Lowered
 
@@ -46,7 +46,7 @@ def call_composite(operator: internals.Operator, *args: Any, **kwargs: Any) -> A
     elif (
         internals.names.has(internals.SPECTRA) and tensors.is_plain(x) and not _is_differentiated(x)
     ):
-        return internals.values_alone(name, *args, **kwargs)
+        return internals.values_without_vectors(name, *args, **kwargs)
     return internals.call_composite(operator, args, kwargs)
 
 
@@ -56,21 +56,21 @@ def _is_differentiated(x: torch.Tensor) -> bool:
 
 
 @contextmanager
-def native_gradients(nodes: Iterable[Any], step: Step | None) -> Iterator[None]:
+def native_gradients(nodes: Iterable[Any], step: StepLog | None) -> Iterator[None]:
     """For a backward pass through `nodes`."""
     with ExitStack() as undo:
         for node in nodes:
             if type(node).__name__ in _NODES:
-                hooks = _NodeHooks(node, step)
+                hooks = _FormulaNodeHooks(node, step)
                 undo.enter_context(node.register_prehook(hooks.before))
                 undo.enter_context(node.register_hook(hooks.after))
         yield
 
 
-class _NodeHooks:
+class _FormulaNodeHooks:
     """Runs a node without the mode, for the program, and then with it, for the log."""
 
-    def __init__(self, node: Any, step: Step | None) -> None:
+    def __init__(self, node: Any, step: StepLog | None) -> None:
         self._node, self._step = node, step
         self._mode = None
 
@@ -97,18 +97,18 @@ class _NodeHooks:
             if self._step is not None and pair[0] is not None:
                 self._step.note(self._log, self._step, incoming, *pair)
 
-    def _log(self, step: Step, incoming: Sequence[Any], real: torch.Tensor, logged: Any) -> None:
+    def _log(self, step: StepLog, incoming: Sequence[Any], real: torch.Tensor, logged: Any) -> None:
         memory = step.memory
         if not tensors.is_plain(real) or memory.was_used(real):
             return
         if logged is not None and _is_alike(real, logged):
             memory.alias(real, logged)
             return
-        origin = step.attribution.here()
+        site = step.attribution.here()
         operands = [memory.read(x) for x in incoming if x is not None]
-        operands += expand(origin.forward).operands if origin.forward else []
+        operands += expand(site.forward).operands if site.forward else []
         name = f"aten.{_NODES[type(self._node).__name__]}_backward"
-        memory.adopt(real, origin, Lowered(name, "opaque"), operands)
+        memory.adopt(real, site, Lowered(name, "opaque"), operands)
 
 
 def _prod_gradient_by_division(node: Any, incoming: torch.Tensor) -> torch.Tensor:

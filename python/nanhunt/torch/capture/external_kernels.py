@@ -8,14 +8,14 @@ from collections.abc import Iterable
 import torch
 
 from nanhunt.torch import internals
-from nanhunt.torch.capture.memory import Memory, Place
-from nanhunt.torch.core.log import Origin, Ref
+from nanhunt.torch.capture.memory import Memory, StorageView
+from nanhunt.torch.core.log import CallSite, Ref
 
 # Launches with no op between them look like one, so a result's operands are only its neighbours.
 _MAX_NEIGHBOURS = 16
 
 
-class Launches:
+class ExternalKernels:
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
         # Of the kernel that is being launched, and the length of the log by then.
@@ -25,7 +25,7 @@ class Launches:
     def end(self) -> None:
         self._logged = None
 
-    def note_address(self, tensor: torch.Tensor, origin: Origin) -> None:
+    def note_address(self, tensor: torch.Tensor, site: CallSite) -> None:
         """The addresses that are taken with no op or allocation between are of one launch."""
         memory = self._memory
         if self._logged != len(memory.calls):
@@ -37,20 +37,20 @@ class Launches:
             else:
                 # The allocator may have given it the very bytes that the kernel writes.
                 slot.fingerprint = None
-            memory.expose(tensor, origin)
+            memory.expose(tensor, site)
             near = slice(max(len(operands) - _MAX_NEIGHBOURS, 0), len(operands) + _MAX_NEIGHBOURS)
             slot.launch, slot.sources = operands, lambda: operands[near]
         self._logged = len(memory.calls)
 
     def note_allocation(
-        self, tensor: torch.Tensor, origin: Origin, held: Iterable[torch.Tensor]
+        self, tensor: torch.Tensor, site: CallSite, held: Iterable[torch.Tensor]
     ) -> None:
         """C++ shows no addresses, so the tensors that its caller holds stand in for them."""
         memory, found = self._memory, []
         for candidate in filter(memory.was_used, filter(torch.is_floating_point, held)):
-            slot = memory.slot(Place.of(candidate).storage)
+            slot = memory.slot(StorageView.of(candidate).storage)
             # What the same call has allocated is another result, or a workspace.
-            is_filled = slot.allocated_at is None or slot.allocated_at.node != origin.node
+            is_filled = slot.allocated_at is None or slot.allocated_at.node != site.node
             if slot.awaited is None and (is_filled or internals.is_computed(candidate)):
                 found.append(memory.read(candidate))
         if sources := list(dict.fromkeys(found))[: 2 * _MAX_NEIGHBOURS]:

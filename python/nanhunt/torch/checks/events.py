@@ -24,9 +24,9 @@ from nanhunt.private import Attribute
 from nanhunt.step.raises import note_test
 from nanhunt.torch import internals
 from nanhunt.torch.capture.hooks import Function, with_closure
-from nanhunt.torch.capture.state import optimized_by
 from nanhunt.torch.compiled import regions
 from nanhunt.torch.core import tensors
+from nanhunt.torch.core.model_state import optimized_by
 from nanhunt.torch.core.operators import tensors_in
 from nanhunt.trace.source import PACKAGE_FOLDER
 
@@ -39,7 +39,7 @@ _NOT_FETCHING = (
 )
 
 
-class Listener(Protocol):
+class EventListener(Protocol):
     def before_backward(self, losses: list[torch.Tensor]) -> None: ...
 
     def after_backward(self, computed: Sequence[tuple[Any, Any]] | None) -> None:
@@ -59,13 +59,13 @@ class Listener(Protocol):
     def fetched(self, name: str, tensor: torch.Tensor, frame: FrameType) -> None: ...
 
 
-class Owner(Listener, Protocol):
+class UpdateOwner(EventListener, Protocol):
     def claims(self, optimizer: Any) -> bool:
         """Whether an update outside any step is one that it listens to."""
 
 
 class _Thread(threading.local):
-    listener: Listener | None = None
+    listener: EventListener | None = None
     # Optimizers nest. This is the outermost one, and the depth of the others.
     updating: Any = None
     depth = 0
@@ -75,20 +75,20 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-owners: weakref.WeakSet[Owner] = weakref.WeakSet()
+owners: weakref.WeakSet[UpdateOwner] = weakref.WeakSet()
 
 
-def listen(listener: Listener | None) -> Listener | None:
+def listen(listener: EventListener | None) -> EventListener | None:
     """Gives the one that listened in this thread before."""
     install()
     if _thread.updating is not None:
-        _show_gradients()
+        _restore_gradients()
     earlier, _thread.listener, _thread.updating, _thread.depth = _thread.listener, listener, None, 0
     _thread.changes += 1
     return earlier
 
 
-def _tell(event: str, *args: Any) -> Any:
+def _notify(event: str, *args: Any) -> Any:
     if tensors.is_capturing():
         return None
     listener, changes, _thread.listener = _thread.listener, _thread.changes, None
@@ -107,26 +107,26 @@ def run_backward(original: Function, *args: Any, **kwargs: Any) -> Any:
     # `autograd.grad(create_graph=True)` takes a derivative that is part of the model.
     if create_graph and not accumulates:
         return original(*args, **kwargs)
-    _tell_uncompiled("before_backward", list(tensors_in(roots)))
+    _notify_uncompiled("before_backward", list(tensors_in(roots)))
     listener, _thread.listener = _thread.listener, None
     try:
         returned = original(*args, **kwargs)
     finally:
         _thread.listener = listener
-    _tell_uncompiled(
+    _notify_uncompiled(
         "after_backward", None if accumulates else [*zip(inputs, returned, strict=True)]
     )
     return returned
 
 
 def _clear(original: Function, *args: Any, **kwargs: Any) -> Any:
-    _tell_uncompiled("before_clearing")
+    _notify_uncompiled("before_clearing")
     return original(*args, **kwargs)
 
 
 def _clip(original: Function, parameters: Any, limit: Any, norm: Any, *args: Any) -> Any:
     returned = original(parameters, limit, norm, *args)
-    _tell_uncompiled("after_clipping", parameters, norm)
+    _notify_uncompiled("after_clipping", parameters, norm)
     return returned
 
 
@@ -135,12 +135,12 @@ def _clip_by_given_norm(
 ) -> Any:
     """Nothing says that this norm covers the gradients, so it is told without them."""
     returned = original(parameters, max_norm, total_norm, *args, **kwargs)
-    _tell_uncompiled("after_clipping", [], total_norm)
+    _notify_uncompiled("after_clipping", [], total_norm)
     return returned
 
 
 def _save(original: Function, *args: Any, **kwargs: Any) -> Any:
-    _tell_uncompiled("before_saving")
+    _notify_uncompiled("before_saving")
     return original(*args, **kwargs)
 
 
@@ -174,7 +174,7 @@ def _before_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
 def _wrap_closure(optimizer: Any, closure: Function) -> Function:
     @functools.wraps(closure)
     def run_closure(*args: Any, **kwargs: Any) -> Any:
-        _show_gradients()
+        _restore_gradients()
         loss = closure(*args, **kwargs)
         torch.compiler.disable(_decide)(optimizer)
         return loss
@@ -183,7 +183,7 @@ def _wrap_closure(optimizer: Any, closure: Function) -> Function:
 
 
 def _decide(optimizer: Any) -> None:
-    if _tell("before_update", optimizer):
+    if _notify("before_update", optimizer):
         hide_gradients(optimizer)
 
 
@@ -194,7 +194,7 @@ def hide_gradients(optimizer: Any) -> None:
         parameter.grad = None
 
 
-def _show_gradients() -> None:
+def _restore_gradients() -> None:
     hidden, _thread.hidden = _thread.hidden, ()
     for parameter, gradient in hidden:
         parameter.grad = gradient
@@ -204,9 +204,9 @@ def _after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
     _thread.depth = max(_thread.depth - 1, 0)
     if _thread.depth == 0 and _thread.updating is not None:
         _thread.updating = None
-        _show_gradients()
+        _restore_gradients()
         if _thread.listener is not None:
-            _tell("after_update", optimizer)
+            _notify("after_update", optimizer)
 
 
 class _Fetch:
@@ -221,7 +221,7 @@ class _Fetch:
         if tensor is None:
             return self._method
         listener = _thread.listener
-        if listener is not None and not regions.is_paused():
+        if listener is not None and not regions.is_bypassed():
             frame = sys._getframe(1)
             is_optimizers = _thread.updating is not None and not torch.is_grad_enabled()
             if not (is_optimizers or frame.f_code.co_filename.startswith(_NOT_FETCHING)):
@@ -251,7 +251,7 @@ def _write_nowhere(original: Function, target: Any) -> Any:
     return original(open(os.devnull, "wb"))  # noqa: SIM115 (PyTorch closes no stream)
 
 
-_tell_uncompiled: Callable[..., Any] = torch.compiler.disable(_tell)
+_notify_uncompiled: Callable[..., Any] = torch.compiler.disable(_notify)
 
 
 @functools.cache

@@ -6,24 +6,24 @@ from dataclasses import dataclass
 from typing import Any
 
 from nanhunt.catch.adapter import StepCall
+from nanhunt.torch.watch.call_context import CallContext
 from nanhunt.torch.watch.snapshot import Snapshot
-from nanhunt.torch.watch.surroundings import Surroundings
 
 
 @dataclass(slots=True)
-class Past:
+class SavedStep:
     """A step's call, and how far it got. Its updates are numbered from 0."""
 
     call: StepCall
-    surroundings: Surroundings
+    context: CallContext
     snapshot: Snapshot
     held_at: int | None = None
     # The first update from before which the snapshot has the parameters.
     copied_at: int | None = None
     # The optimizer that the program stepped after the call.
-    outside: Any = None
+    outside_optimizer: Any = None
     has_updated: bool = False
-    is_lost: bool = False
+    has_lost_state: bool = False
     has_lost_device: bool = False
     # The id of what it raised, and how many frames that had left. The error itself would keep the
     # activations alive, also where the program goes on after running out of memory.
@@ -32,7 +32,7 @@ class Past:
     def note_error(self, error: BaseException) -> None:
         self.raised = id(error), len(list(traceback.walk_tb(error.__traceback__)))
 
-    def make_room(self) -> None:
+    def prepare_rerun(self) -> None:
         """Before a re-run. It raises if there can be none."""
         if self.has_lost_device:
             raise RuntimeError(

@@ -17,44 +17,44 @@ from nanhunt.torch import internals
 from nanhunt.torch.capture import compiled_runs as runs
 from nanhunt.torch.capture.dispatch import RecordingMode
 from nanhunt.torch.capture.hooks import Function, Hooks
-from nanhunt.torch.capture.step import Step
-from nanhunt.torch.checks import boundaries
+from nanhunt.torch.capture.step_log import StepLog
+from nanhunt.torch.checks import events
 from nanhunt.torch.collectives import table as collectives
 from nanhunt.torch.core import operators, tensors
 
 
-class _Mode(RecordingMode):
+class _RoutingMode(RecordingMode):
     """Sends each operator to the step that is open, if it belongs there."""
 
-    def __init__(self, follower: "Follower") -> None:
-        idle = Step(CHEAP)
+    def __init__(self, hooks: "TrainingThreadHooks") -> None:
+        idle = StepLog(CHEAP)
         super().__init__(idle.logger, idle.guard)
-        self._follower = follower
+        self._hooks = hooks
 
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        step = self._follower.step_for(self, operator, args, kwargs)
+        step = self._hooks.step_for(self, operator, args, kwargs)
         if step is None:
-            return self._pass_by(operator, args, kwargs)
+            return self._run_unrecorded(operator, args, kwargs)
         self._logger, self._guard = step.logger, step.guard
         try:
             return self.dispatch(operator, types, args, kwargs, sys._getframe(1))
         except Exception as error:
-            self._follower.op_raised(step, error)
+            self._hooks.op_raised(step, error)
             raise
 
-    def _pass_by(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _run_unrecorded(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Other ranks may record a collective that this one does not, so it is counted."""
         info = operators.describe(operator)
-        form = collectives.form_of(info) if info.is_communication else None
-        if form is not None:
-            self._numbering.label(info, form, info.bind(args, kwargs))
+        signature = collectives.signature_of(info) if info.is_communication else None
+        if signature is not None:
+            self._numbering.next_key(info, signature, info.bind(args, kwargs))
         return info.call(*args, **kwargs)
 
 
-class Follower(Hooks, boundaries.Listener):
+class TrainingThreadHooks(Hooks, events.EventListener):
     """A subclass says where the steps begin and end."""
 
     def __init__(self, session: Session) -> None:
@@ -63,13 +63,15 @@ class Follower(Hooks, boundaries.Listener):
         self._pauses = 0
         self._is_over = self._has_trained = self._is_capturing = False
         self._said: set[str] = set()
-        self._mode: _Mode | None = None
+        self._mode: _RoutingMode | None = None
         # The thread that had the training before another took it over, and its mode.
-        self._earlier: tuple[int, _Mode | None] = (0, None)
+        self._earlier: tuple[int, _RoutingMode | None] = (0, None)
         # A loader's workers inherit all this. A child that trains takes it up again.
-        os.register_at_fork(after_in_child=self._lie_dormant)
+        os.register_at_fork(after_in_child=self._reset_after_fork)
 
-    def step_for(self, mode: _Mode, operator: Any, args: Sequence[Any], kwargs: Any) -> Step | None:
+    def step_for(
+        self, mode: _RoutingMode, operator: Any, args: Sequence[Any], kwargs: Any
+    ) -> StepLog | None:
         step = self.step
         if step is None or mode is not self._mode or not self._is_listening():
             return None
@@ -78,18 +80,18 @@ class Follower(Hooks, boundaries.Listener):
         try:
             info = operators.describe(operator)
             is_real = not (info.is_ignored or internals.is_faking())
-            return self._step_for_loose_op(info, args, kwargs) if is_real else None
+            return self._step_for_top_level_op(info, args, kwargs) if is_real else None
         except Exception as problem:
             self._fail(problem)
             return None
 
-    def _step_for_region(self, args: Any) -> Step | None:
+    def _step_for_region(self, args: Any) -> StepLog | None:
         return None if self._mode is None else self.step_for(self._mode, runs.OPERATOR, args, {})
 
     @abc.abstractmethod
-    def _step_for_loose_op(
+    def _step_for_top_level_op(
         self, info: operators.OperatorInfo, args: Sequence[Any], kwargs: Any
-    ) -> Step | None:
+    ) -> StepLog | None:
         """For an op outside of modules, backward passes and optimizers."""
 
     @abc.abstractmethod
@@ -124,9 +126,9 @@ class Follower(Hooks, boundaries.Listener):
             return False
         self._thread_mode().leave()
         self._earlier = self._thread, self._mode
-        self._thread, self._mode = threading.get_ident(), _Mode(self).__enter__()
+        self._thread, self._mode = threading.get_ident(), _RoutingMode(self).__enter__()
         torch.autograd.set_multithreading_enabled(False)
-        boundaries.listen(self)
+        events.listen(self)
         if self.step is None:
             self._open_step()
         return True
@@ -141,26 +143,26 @@ class Follower(Hooks, boundaries.Listener):
                 # A thread must not end with a mode on.
                 if self._thread == threading.get_ident() != self._earlier[0] and self._earlier[0]:
                     self._leave_mode()
-                    boundaries.listen(None)
+                    events.listen(None)
                     self._thread, self._mode = self._earlier
 
         return run
 
-    def _run_backward_elsewhere(self, original: Function, args: Any, kwargs: Any) -> Any:
+    def _run_backward_in_other_thread(self, original: Function, args: Any, kwargs: Any) -> Any:
         trains = kwargs["accumulate_grad"] or not args[3]
         if not trains or internals.in_backward_pass() or not self._take_over():
-            return super()._run_backward_elsewhere(original, args, kwargs)
-        return boundaries.run_backward(
+            return super()._run_backward_in_other_thread(original, args, kwargs)
+        return events.run_backward(
             lambda *args, **kwargs: self._run_backward(original, args, kwargs), *args, **kwargs
         )
 
-    def _lie_dormant(self) -> None:
+    def _reset_after_fork(self) -> None:
         self._thread, self.step, self._has_trained, self._earlier = 0, None, False, (0, None)
         self._leave_mode()
 
     def _enter_mode(self) -> None:
         if self._mode is None:
-            self._mode = _Mode(self).__enter__()
+            self._mode = _RoutingMode(self).__enter__()
 
     def _leave_mode(self) -> None:
         """Even an idle mode costs time. It can leave only from the top of the stack."""
@@ -168,7 +170,7 @@ class Follower(Hooks, boundaries.Listener):
             self._mode.__exit__(None, None, None)
             self._mode = None
 
-    def _work(self, work: Function, *args: Any) -> Any:
+    def _guarded(self, work: Function, *args: Any) -> Any:
         """nanhunt's own work, whose failure ends the recording and nothing else."""
         if self._is_over:
             return None
@@ -178,16 +180,16 @@ class Follower(Hooks, boundaries.Listener):
         except Exception as problem:
             self._fail(problem)
         except SystemExit:
-            self._give_up()
+            self._stop_recording()
             self._is_over = False
             raise
         return None
 
     def _fail(self, problem: Exception) -> None:
         warn_unchecked(f"nanhunt has stopped recording, and the training goes on: {problem!r}")
-        self._give_up()
+        self._stop_recording()
 
-    def _give_up(self) -> None:
+    def _stop_recording(self) -> None:
         self._is_over, self.step = True, None
         self._leave_mode()
 

@@ -16,38 +16,37 @@ from nanhunt.step.rule import Reading, Verdict
 from nanhunt.torch import internals
 from nanhunt.torch.capture.deferred import expand
 from nanhunt.torch.capture.recorder import TorchRecorder
-from nanhunt.torch.capture.step import Step
+from nanhunt.torch.capture.step_log import StepLog
 from nanhunt.torch.checks.check import Check
-from nanhunt.torch.checks.objects import Objects
+from nanhunt.torch.checks.objects import TrainingObjects
 from nanhunt.torch.core import tensors
 from nanhunt.torch.core.log import Observed, Ref
 from nanhunt.torch.core.measure import measure
 from nanhunt.torch.launch.evaluation import Evaluation
-from nanhunt.torch.ranks.outline import Outline
+from nanhunt.torch.ranks.summary_trace import SummaryTrace
 from nanhunt.torch.ranks.world import find_world, unsupported_among
-from nanhunt.trace.layout import Layout
 from nanhunt.trace.source import Stack, local_variables
 
 # Recording an update copies the parameters and the moments, which a smaller model can afford.
 _SMALL_BYTES = 8 << 20
 
 
-class Judge:
+class StepReporter:
     def __init__(self, session: Session) -> None:
-        self.objects = Objects()
+        self.objects = TrainingObjects()
         self.check = Check(self.objects)
         self.evaluation = Evaluation()
         self._session = session
         self._state_keys: set[int] = set()
         self._has_checked_set_up = False
         # The collectives of a step whose update runs unrecorded.
-        self._outline: Outline | None = None
+        self._summary: SummaryTrace | None = None
         # The last step's log, if it is small, and its scalars: they may be read after its update.
-        self._last: Step | None = None
+        self._last: StepLog | None = None
         self._last_scalars: set[int] = set()
         self._had_bad_loss = False
         # A step without gradients that left NaN or Inf behind, and a weak hold on that.
-        self._left_behind: tuple[Step, int, Any] | None = None
+        self._left_behind: tuple[StepLog, int, Any] | None = None
         # The lines whose infinities have turned out to be masks.
         self._masks: set[Stack] = set()
 
@@ -59,9 +58,9 @@ class Judge:
     def is_state(self, tensor: torch.Tensor) -> bool:
         return tensors.is_storable(tensor) and tensors.storage_key_of(tensor) in self._state_keys
 
-    def meet(self, item: Any) -> None:
+    def register(self, item: Any) -> None:
         """An optimizer, a scaler or an outermost module."""
-        self._meet_ranks(item)
+        self._join_ranks(item)
         is_new = id(item) not in self.objects.found
         if is_new and (not isinstance(item, torch.nn.Module) or any(True for _ in item.buffers())):
             self.objects.add([item])
@@ -69,8 +68,10 @@ class Judge:
         elif self.objects.have_changed():
             self._refresh()
 
-    def after_backward(self, step: Step | None, computed: Sequence[tuple[Any, Any]] | None) -> None:
-        self._meet_ranks(None)
+    def after_backward(
+        self, step: StepLog | None, computed: Sequence[tuple[Any, Any]] | None
+    ) -> None:
+        self._join_ranks(None)
         objects = self.objects
         leaves = list(step.state.parameters.values()) if step else []
         leaves = leaves if step or objects.parameters else objects.find_trained(self.check.losses)
@@ -86,7 +87,7 @@ class Judge:
             spikes.state_bytes = lambda: objects.nbytes
         self.check.reading.batch_bytes = (step and step.batch.nbytes()) or None
 
-    def may_skip_update(self, step: Step, number: int) -> bool:
+    def may_skip_update(self, step: StepLog, number: int) -> bool:
         """Whether all is well so far, and the update is large and cannot change that."""
         check = self.check
         is_safe = not (check.is_update_unsafe or check.has_faults or check.reading.faults)
@@ -96,13 +97,13 @@ class Judge:
         if policy.keeps(number) or (policy.spikes and policy.spikes.wants(number, check.reading)):
             return False
         check.add_buffers()
-        if check.new_in_buffers or step.logger.bad_fetches or step.exchanges.scattered_faults():
+        if check.new_in_buffers or step.logger.bad_fetches or step.collectives.scattered_faults():
             return False
-        self._outline, self._last_scalars = Outline(step), _scalars_of(step)
+        self._summary, self._last_scalars = SummaryTrace(step), _scalars_of(step)
         self.evaluation.note_step(step)
         return True
 
-    def close(self, step: Step | None, number: int, is_whole: bool = True) -> bool:
+    def close(self, step: StepLog | None, number: int, is_whole: bool = True) -> bool:
         """Says whether to leave out the update. A further update is not `is_whole`."""
         check, objects = self.check, self.objects
         if step is not None and check.reading.trains:
@@ -117,9 +118,13 @@ class Judge:
             check.note_reads(step)
         fetches = [("fetched", tensor) for tensor in check.fetches]
         reading = check.end()
-        if step is not None and step.exchanges.scattered_faults() and not reading.faults:
+        if step is not None and step.collectives.scattered_faults() and not reading.faults:
             reading = reading.adding("gradient", "sent_gradients")
-        if step is not None and step.logger.tested.found and not (reading.faults or reading.trains):
+        if (
+            step is not None
+            and step.logger.predicates.found
+            and not (reading.faults or reading.trains)
+        ):
             reading = reading.adding("fetched", "fetched")
         if step is not None and reading.faults:
             TorchRecorder(step=step).note_fetches([*check.tested, *fetches])
@@ -131,13 +136,13 @@ class Judge:
         self._last = step if objects.nbytes <= _SMALL_BYTES and not reading.faults else None
         skips = self.submit(step, number, self._reviewed(step, reading), is_whole)
         if self._session.rank_writer is not None:
-            outline = self._outline if step is None else Outline(step)
-            self._session.rank_writer.note_passed(number, outline or Outline())
+            outline = self._summary if step is None else SummaryTrace(step)
+            self._session.rank_writer.note_passed(number, outline or SummaryTrace())
         return skips
 
     def submit(
         self,
-        step: Step | None,
+        step: StepLog | None,
         number: int,
         reading: Reading,
         is_new: bool = False,
@@ -166,7 +171,7 @@ class Judge:
                 }
                 TorchRecorder(step=step).undo_writes(state)
 
-    def judge_tail(self, step: Step, number: int) -> None:
+    def report_late_writes(self, step: StepLog, number: int) -> None:
         """For what a step wrote to its buffers after its update, which the next log has."""
         check = self.check
         check.add_buffers()
@@ -176,7 +181,7 @@ class Judge:
                 step.state.note_module(module)
             self._submit_result(step, number, Reading(trains=True, is_tentative=True))
 
-    def judge_fetch(self, step: Step | None, number: int, tensor: torch.Tensor) -> None:
+    def report_fetch(self, step: StepLog | None, number: int, tensor: torch.Tensor) -> None:
         """For a result that is read between the steps of a training, such as a metric."""
         if self._had_bad_loss:
             return  # That step has been told of, and its own trace says more.
@@ -192,22 +197,22 @@ class Judge:
         elif counts is not None and (counts.nan or is_result) and not self.is_state(tensor):
             self.submit(None, number, Reading().adding("fetched", "fetched"))
 
-    def judge_call(self, log: Step | None, returned: Any, number: int) -> None:
+    def report_evaluation(self, log: StepLog | None, returned: Any, number: int) -> None:
         """For a module's call between the steps. NaN among its results is only a warning."""
         named = [x for x in tensors.named_tensors("", returned) if tensors.is_storable(x[1])]
         bad = measure(named).bad
         spoiled = [x for name, x in named if name in bad and bad[name].nan]
         was_recorded, self.evaluation.log = log is not None, log
         for tensor in spoiled[:1] if log else spoiled:
-            self.judge_fetch(None, number, tensor)
+            self.report_fetch(None, number, tensor)
         if log is None and not bad:
-            log = Step(CHEAP)
+            log = StepLog(CHEAP)
             log.batch.is_absent = True
             for _, tensor in named:
                 log.memory.read(tensor)
         self.evaluation.end(log, bool(spoiled), was_recorded)
 
-    def note_leftovers(self, step: Step, number: int) -> None:
+    def note_leftovers(self, step: StepLog, number: int) -> None:
         """A program that never trains has failed if it ends with unused NaN or Inf."""
         if self._left_behind is not None and internals.strong_storage(self._left_behind[2]):
             return
@@ -215,12 +220,12 @@ class Judge:
         for observed, storage in _leftovers(step):
             producer, counts = observed.ref.value.producer, observed.counts
             assert producer is not None and counts is not None
-            if counts.nan or producer.origin.stack not in self._masks:
+            if counts.nan or producer.site.stack not in self._masks:
                 step.logger.bad_fetches[:] = [observed]
                 if counts.nan or self._recorder(step).reading().faults:
                     self._left_behind = step, number, storage
                     return
-                self._masks.add(producer.origin.stack)
+                self._masks.add(producer.site.stack)
 
     def finish(self, number: int, has_trained: bool) -> None:
         left = self._left_behind
@@ -237,7 +242,7 @@ class Judge:
             and self._session.rank_writer.world.has_lost_peer(error)
         )
 
-    def judge_lost_peer(self, step: Step, number: int, error: BaseException) -> bool:
+    def report_lost_peer(self, step: StepLog, number: int, error: BaseException) -> bool:
         """Says whether the error only tells of another rank's end."""
         rank_writer = self._session.rank_writer
         if rank_writer is None or not rank_writer.world.has_lost_peer(error):
@@ -251,7 +256,7 @@ class Judge:
             self._session.write(recorder, Failure(number, peer_symptom("a lost rank")))
         return True
 
-    def _submit_result(self, step: Step, number: int, reading: Reading) -> None:
+    def _submit_result(self, step: StepLog, number: int, reading: Reading) -> None:
         # The log that has begun since the last update has no batch yet.
         was_absent = step.batch.is_absent
         step.batch.is_absent |= step is not self._last and step is not self.evaluation.log
@@ -260,7 +265,7 @@ class Judge:
         finally:
             step.batch.is_absent = was_absent
 
-    def _reviewed(self, step: Step | None, reading: Reading) -> Reading:
+    def _reviewed(self, step: StepLog | None, reading: Reading) -> Reading:
         """Only the log tells a placeholder from a bad result or buffer."""
         if not (
             reading.is_tentative or self._session.policy.verdict(reading) is Verdict.BAD_RESULT
@@ -273,7 +278,7 @@ class Judge:
         self.check.placeholders.update(recorder.outcome().unread_buffers)
         return replace(reading, faults=faults, is_tentative=False)
 
-    def _meet_ranks(self, item: Any) -> None:
+    def _join_ranks(self, item: Any) -> None:
         if self._session.rank_writer is None and (world := find_world(self.objects)) is not None:
             self._session.join(world)
         if self._session.rank_writer is None or self._has_checked_set_up:
@@ -284,7 +289,7 @@ class Judge:
             self._has_checked_set_up = True
             warn(f"nanhunt is not tested with {name}: its steps and its answers may be incomplete")
 
-    def _recorder(self, step: Step, error: BaseException | None = None) -> TorchRecorder:
+    def _recorder(self, step: StepLog, error: BaseException | None = None) -> TorchRecorder:
         step.read_buffers = self.check.read_buffers
         recorder = TorchRecorder(step=step)
         recorder.stop(error)
@@ -293,18 +298,18 @@ class Judge:
     def _refresh(self) -> None:
         objects = self.objects
         objects.refresh()
-        self.check.distrust_state()
+        self.check.schedule_state_check()
         state = filter(tensors.is_storable, (*objects.parameters, *objects.buffer_values()))
         self._state_keys = set(map(tensors.storage_key_of, state))
 
 
-def computes(step: Step) -> bool:
+def computes_floats(step: StepLog) -> bool:
     calls = map(expand, step.memory.calls)
     operands = (ref.value for call in calls if call.results for ref in call.operands)
     return any(value.dtype.is_inexact and not value.is_random for value in operands)
 
 
-def _leftovers(step: Step) -> Iterator[tuple[Observed, object]]:
+def _leftovers(step: StepLog) -> Iterator[tuple[Observed, object]]:
     """The results with NaN or Inf that are still held, and from which no number was computed."""
     calls = map(expand, step.memory.calls)
     using = (call for call in calls if any(x.value.dtype.is_inexact for x in call.results))
@@ -314,11 +319,10 @@ def _leftovers(step: Step) -> Iterator[tuple[Observed, object]]:
         if value and value.producer and value not in used and storage and storage.nbytes():
             counts = tensors.count(tensors.flat_view(storage, value.dtype)[: value.size])
             if counts is not None and counts.bad and not _is_blank(value):
-                whole = Ref(value, Layout.row_major(value.dtype, [value.size]))
-                yield Observed(whole, counts), slot.storage
+                yield Observed(Ref.whole(value), counts), slot.storage
 
 
-def _scalars_of(step: Step) -> set[int]:
+def _scalars_of(step: StepLog) -> set[int]:
     """The storages of the single numbers that it computed."""
     made = ((key, slot.value) for key, slot in step.memory.slots.items())
     return {
@@ -326,9 +330,9 @@ def _scalars_of(step: Step) -> set[int]:
     }
 
 
-def _was_written(step: Step, tensor: torch.Tensor) -> bool:
-    place = step.state.first_places.get(id(tensor))
-    slot = None if place is None else step.memory.slot(place.storage)
+def _was_written(step: StepLog, tensor: torch.Tensor) -> bool:
+    view = step.state.initial_views.get(id(tensor))
+    slot = None if view is None else step.memory.slot(view.storage)
     return slot is not None and slot.leaf is not None and slot.value is not slot.leaf
 
 

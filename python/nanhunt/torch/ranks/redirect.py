@@ -14,19 +14,19 @@ class NeedsOtherRanks(RuntimeError):
     """Ends a step that one rank runs alone, at the first collective that it cannot do without."""
 
 
-class Detour(internals.DispatchMode):
-    """`twins` has a stand-in for each group that can have one. Without it, the rank is alone."""
+class CollectiveRedirect(internals.DispatchMode):
+    """Sends each collective to the duplicate of its group."""
 
     def __init__(
         self,
-        twins: Mapping[str, groups.Group] | None,
+        duplicates: Mapping[str, groups.Group] | None,
         seconds: float,
         skips_all_reduce: bool = False,
     ) -> None:
         super().__init__()
-        self._twins = twins
+        self._duplicates = duplicates
         self._seconds = seconds
-        self._keeps_own_sums = skips_all_reduce
+        self._skips_all_reduce = skips_all_reduce
 
     def __torch_dispatch__(
         self,
@@ -43,18 +43,18 @@ class Detour(internals.DispatchMode):
         name = collectives.group_argument(info) if info.is_communication else None
         if name is None:
             return operator(*args, **kwargs)
-        if self._twins is None:
-            return _alone(info, args, self._keeps_own_sums)
+        if self._duplicates is None:
+            return _alone(info, args, self._skips_all_reduce)
         arguments = info.bind(args, kwargs)
-        twin = self._twins.get(groups.group_in(arguments[name]).group_name)
-        if twin is not None:
+        duplicate = self._duplicates.get(groups.group_in(arguments[name]).group_name)
+        if duplicate is not None:
             position = info.argument_names.index(name)
-            stand_in = groups.as_argument(twin, arguments[name])
+            stand_in = groups.as_argument(duplicate, arguments[name])
             return operator(*args[:position], stand_in, *args[position + 1 :], **kwargs)
-        returned, form = operator(*args, **kwargs), collectives.form_of(info)
-        if form is None or form.kind in collectives.POINT_TO_POINT:
+        returned, signature = operator(*args, **kwargs), collectives.signature_of(info)
+        if signature is None or signature.kind in collectives.POINT_TO_POINT:
             return returned
-        results = collectives.results_of(form, arguments, returned)
+        results = collectives.results_of(signature, arguments, returned)
         return collectives.complete(info, arguments, returned, results, self._seconds)
 
 

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 import torch
 
 from nanhunt.torch import internals
-from nanhunt.torch.checks.objects import Objects
+from nanhunt.torch.checks.objects import TrainingObjects
 
 
-class Surroundings:
+class CallContext:
     __slots__ = ("_autocast", "_generators", "_groups", "has_gradients")
 
-    def __init__(self, objects: Objects) -> None:
+    def __init__(self, objects: TrainingObjects) -> None:
         self._generators = [(generator, generator.get_state()) for generator in objects.generators]
         self._groups = [(x, x.copy()) for item in objects.optimizers for x in item.param_groups]
         self.has_gradients = torch.is_grad_enabled()
@@ -22,7 +22,7 @@ class Surroundings:
             casting = filter(torch.is_autocast_enabled, kinds)
             self._autocast = [(kind, torch.get_autocast_dtype(kind)) for kind in casting]
 
-    def put_back(self, objects: Objects) -> None:
+    def restore(self) -> None:
         for generator, state in self._generators:
             generator.set_state(state)
         for group, contents in self._groups:

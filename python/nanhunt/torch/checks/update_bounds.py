@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import optim
 
-from nanhunt.torch.capture.state import optimized_by
+from nanhunt.torch.core.model_state import optimized_by
 
-_WELL_BEHAVED = (
+_BOUNDED_OPTIMIZERS = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.RMSprop),
     *(optim.Adamax, optim.NAdam, optim.RAdam, optim.Adadelta),
 )
@@ -19,7 +19,7 @@ _LEAST_EPSILON = 1e-20
 
 
 def cannot_overflow(optimizer: Any, gradient_norm: float | None) -> bool:
-    return type(optimizer) in _WELL_BEHAVED and not may_overflow(optimizer, gradient_norm)
+    return type(optimizer) in _BOUNDED_OPTIMIZERS and not may_overflow(optimizer, gradient_norm)
 
 
 def may_overflow(optimizer: Any, gradient_norm: float | None) -> bool:

@@ -11,7 +11,7 @@ from nanhunt.torch import internals
 from nanhunt.torch.capture.memory import set_flags
 from nanhunt.torch.capture.pins import Pins, is_birth
 from nanhunt.torch.core import tensors
-from nanhunt.torch.core.log import Call, Ref, Value, Written
+from nanhunt.torch.core.log import OpCall, Ref, Value, Written
 from nanhunt.torch.core.operators import (
     OperatorInfo,
     fresh_results,
@@ -23,7 +23,7 @@ from nanhunt.torch.core.tensors import Metadata
 from nanhunt.trace.counts import Counts
 
 
-class Argument(NamedTuple):
+class TensorArgument(NamedTuple):
     """A tensor among the arguments. Without `ref`, its contents did not matter."""
 
     metadata: Metadata
@@ -32,7 +32,7 @@ class Argument(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Recipe:
-    """A call, with an `Argument` in place of each tensor."""
+    """A call, with an `TensorArgument` in place of each tensor."""
 
     info: OperatorInfo
     args: list[Any]
@@ -49,7 +49,7 @@ class Recipe:
         return [x.ref for x in arguments_in([*self.args, *self.kwargs.values()])]
 
     @contextmanager
-    def default_dtype_again(self) -> Iterator[None]:
+    def with_default_dtype(self) -> Iterator[None]:
         present = torch.get_default_dtype()
         torch.set_default_dtype(self.default_dtype)
         try:
@@ -62,7 +62,7 @@ def without_tensors(value: Any, refs: Iterator[Ref | None]) -> Any:
     """`refs` has the contents of each tensor in turn."""
     if isinstance(value, torch.Tensor):
         flags = value.is_conj(), value.is_neg()
-        return Argument(
+        return TensorArgument(
             Metadata.of_layout(tensors.layout_of(value), value.device, *flags), next(refs)
         )
     if isinstance(value, list | tuple):
@@ -70,10 +70,10 @@ def without_tensors(value: Any, refs: Iterator[Ref | None]) -> Any:
     return value
 
 
-def arguments_in(values: list[Any]) -> list[Argument]:
+def arguments_in(values: list[Any]) -> list[TensorArgument]:
     found = []
     for value in values:
-        if type(value) is Argument:
+        if type(value) is TensorArgument:
             found.append(value)
         elif type(value) is list:
             found += arguments_in(value)
@@ -91,32 +91,32 @@ def random_state(
     return generator, generator.get_state()
 
 
-def count_by_redoing(
-    calls: list[Call], failed: Call | None, pins: Pins, wanted: Iterable[Ref]
+def count_by_reexecution(
+    calls: list[OpCall], failed: OpCall | None, pins: Pins, wanted: Iterable[Ref]
 ) -> dict[Ref, Counts | None]:
     """Fills in the counts of each result, and gives those of `wanted`.
 
     `failed` raised, and gets its operands pinned.
     """
-    expiring = expiry([*calls, *([failed] if failed else [])])
+    expiring = last_uses_by_position([*calls, *([failed] if failed else [])])
     views: dict[Value, list[Ref]] = {}
     for ref in wanted:
         views.setdefault(ref.value, []).append(ref)
 
-    redo = Redo(pins)
+    executor = Reexecutor(pins)
     counted: dict[Ref, Counts | None] = {}
     with internals.without_autocast():
         for position, call in enumerate(calls):
-            redo.run(call)
+            executor.run(call)
             for value in expiring.get(position, ()):
-                counted.update((ref, redo.count(ref)) for ref in views.pop(value, ()))
-                redo.storages.pop(value, None)
+                counted.update((ref, executor.count(ref)) for ref in views.pop(value, ()))
+                executor.storages.pop(value, None)
     if failed is not None:
-        pins.pin(redo.sources(failed), {})
-    return counted | {ref: redo.count(ref) for refs in views.values() for ref in refs}
+        pins.pin(executor.sources(failed), {})
+    return counted | {ref: executor.count(ref) for refs in views.values() for ref in refs}
 
 
-def expiry(calls: list[Call]) -> dict[int, list[Value]]:
+def last_uses_by_position(calls: list[OpCall]) -> dict[int, list[Value]]:
     """For the position of a call, the values that no later one needs."""
     last_uses: dict[Value, int] = {}
     for position, call in enumerate(calls):
@@ -129,10 +129,10 @@ def expiry(calls: list[Call]) -> dict[int, list[Value]]:
 
 
 def compute_again(
-    calls: list[Call], wanted: Collection[Value], known: Mapping[Value, torch.UntypedStorage]
+    calls: list[OpCall], wanted: Collection[Value], known: Mapping[Value, torch.UntypedStorage]
 ) -> Iterator[tuple[Value, torch.UntypedStorage]]:
     """Runs only the kernels that lead to `wanted`, from the contents that are kept or `known`."""
-    last_uses: dict[Value, Call] = {}
+    last_uses: dict[Value, OpCall] = {}
     needed, chosen = set(wanted), []
     for call in reversed(calls):
         values = [result.value for result in call.results]
@@ -143,31 +143,31 @@ def compute_again(
                 last_uses.setdefault(value, call)
 
     yield from ((value, known[value]) for value in wanted if value in known)
-    redo = Redo(Pins(0))
-    redo.storages.update(known)
+    executor = Reexecutor(Pins(0))
+    executor.storages.update(known)
     with internals.without_autocast():
         for call in reversed(chosen):
-            for result, storage in zip(call.results, redo.compute(call), strict=True):
+            for result, storage in zip(call.results, executor.compute(call), strict=True):
                 if result.value.contents is None:
-                    redo.storages[result.value] = storage
+                    executor.storages[result.value] = storage
                 if result.value in wanted:
                     yield result.value, storage
             for value in (*(x.value for x in call.results), *(x.value for x in _refs_of(call))):
                 if last_uses[value] is call:
-                    redo.storages.pop(value, None)
+                    executor.storages.pop(value, None)
 
 
-def _refs_of(call: Call) -> Iterable[Ref]:
+def _refs_of(call: OpCall) -> Iterable[Ref]:
     return filter(None, call.recipe.refs()) if call.recipe else call.operands
 
 
-class Redo:
+class Reexecutor:
     def __init__(self, pins: Pins) -> None:
         self.storages: dict[Value, torch.UntypedStorage] = {}
         self._pins = pins
         self._counted_leaves: set[Ref] = set()
 
-    def compute(self, call: Call) -> list[torch.UntypedStorage]:
+    def compute(self, call: OpCall) -> list[torch.UntypedStorage]:
         if call.recipe is not None:
             pairs = zip(call.results, self._execute(call.recipe), strict=True)
             return [_laid_out_as(result, tensor) for result, tensor in pairs]
@@ -175,7 +175,7 @@ class Redo:
         kept = [result.value.contents for result in call.results]
         return [self.storage(call.operands[0].value) if x is None else x for x in kept]
 
-    def run(self, call: Call) -> None:
+    def run(self, call: OpCall) -> None:
         scalars = [*call.recipe.args, *call.recipe.kwargs.values()] if call.recipe else []
         made = self.compute(call)
         for position, (result, storage) in enumerate(zip(call.results, made, strict=True)):
@@ -195,13 +195,13 @@ class Redo:
             if is_birth(call.operands, call.results, scalars):
                 self._pins.pin(self.sources(call), {})
 
-    def sources(self, call: Call) -> list[tuple[Value, torch.UntypedStorage]]:
+    def sources(self, call: OpCall) -> list[tuple[Value, torch.UntypedStorage]]:
         return [(ref.value, self.storage(ref.value)) for ref in call.operands]
 
     def count(self, ref: Ref) -> Counts | None:
         return tensors.count(tensors.view_of(self.storage(ref.value), ref.layout))
 
-    def _count_leaves(self, call: Call) -> None:
+    def _count_leaves(self, call: OpCall) -> None:
         for ref in call.operands:
             if ref.value.producer is None and ref not in self._counted_leaves:
                 self._counted_leaves.add(ref)
@@ -224,9 +224,9 @@ class Redo:
         args = [self.with_tensors(value, copies) for value in recipe.args]
         kwargs = {name: self.with_tensors(x, copies) for name, x in recipe.kwargs.items()}
         with (
-            _drawing_again(recipe.random_state),
+            _with_random_state(recipe.random_state),
             torch.set_grad_enabled(recipe.grad_enabled),
-            recipe.default_dtype_again(),
+            recipe.with_default_dtype(),
         ):
             returned = info.operator(*args, **kwargs)
         arguments = info.bind(args, kwargs)
@@ -237,7 +237,7 @@ class Redo:
     def with_tensors(self, value: Any, copies: dict[Value, torch.UntypedStorage]) -> Any:
         if isinstance(value, list):
             return [self.with_tensors(item, copies) for item in value]
-        if not isinstance(value, Argument):
+        if not isinstance(value, TensorArgument):
             return value
         metadata, ref = value
         if ref is None:
@@ -264,7 +264,7 @@ def _laid_out_as(result: Written, tensor: torch.Tensor) -> torch.UntypedStorage:
 
 
 @contextmanager
-def _drawing_again(saved: tuple[torch.Generator, torch.Tensor] | None) -> Iterator[None]:
+def _with_random_state(saved: tuple[torch.Generator, torch.Tensor] | None) -> Iterator[None]:
     if saved is None:
         yield
         return
