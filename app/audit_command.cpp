@@ -1,7 +1,7 @@
 #include "audit/audit.h"
 #include "options.h"
 #include "report/baseline.h"
-#include "report/fingerprint.h"
+
 #include "tensor/error.h"
 
 namespace nanhunt {
@@ -23,7 +23,9 @@ Action set_up_audit(CLI::App& command) {
                    "First write all the traps found to the baseline");
   command.add_flag("--allow-empty", options->allow_empty, "Exit 0 if there is no trace");
   options->engine.add_to(command);
-  options->output.add_for_findings(command);
+  options->output.add_to<Report>(command);
+  options->output.add_verbose(command);
+  options->output.add_source_root(command);
 
   return [options] {
     const std::string& baseline = options->baseline;
@@ -40,21 +42,18 @@ Action set_up_audit(CLI::App& command) {
     Settings settings = options->engine.settings();
     settings.profile = options->output.needs_profile();
     Report report = audit_runs(runs, settings);
-    add_fingerprints(report);
     // No baseline excuses a step that has failed.
-    if (report.is_audit) {
+    if (report.command == Command::Audit) {
       require(!report.trace.empty() || !options->update_baseline,
               "there is no trace to make a baseline from");
       require(!report.trace.empty() || options->allow_empty,
               "the run kept no healthy step to audit; record it with --keep-every");
       if (options->update_baseline) {
-        write_baseline(baseline, report, SourceRoot(options->output.source_root()));
-        known = read_baseline(baseline);
+        known = write_baseline(baseline, report, options->output.sources());
       }
       accept_known(known, report);
     }
-    options->output.write(report);
-    return exit_status(report.verdict);
+    return options->output.write_findings(std::move(report));
   };
 }
 

@@ -22,7 +22,9 @@ Action set_up_bisect(CLI::App& command) {
       ->type_name("DEVICE")
       ->excludes("--no-replay");
   options->engine.add_to(command);
-  options->output.add_for_findings(command);
+  options->output.add_to<Report>(command);
+  options->output.add_verbose(command);
+  options->output.add_source_root(command);
 
   return [options] {
     const Runs runs = find_runs(options->paths, options->allow_empty);
@@ -34,9 +36,7 @@ Action set_up_bisect(CLI::App& command) {
     }
     settings.replay = !options->no_replay;
     settings.profile = options->output.needs_profile();
-    const Report report = bisect_runs(runs, settings);
-    options->output.write(report);
-    return exit_status(report.verdict);
+    return options->output.write_findings(bisect_runs(runs, settings));
   };
 }
 

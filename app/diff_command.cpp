@@ -1,6 +1,5 @@
 #include "diff/diff.h"
 #include "options.h"
-#include "report/diff.h"
 
 namespace nanhunt {
 
@@ -15,15 +14,16 @@ Action set_up_diff(CLI::App& command) {
   command.add_option("B", options->paths[kB], "The same of the other run")->required();
   command.footer("Exit status: 0 same or rounding, 1 different, 2 unusable input, 3 inconclusive.");
   options->engine.add_limits_to(command);
-  options->output.add_for_diff(command);
+  options->output.add_to<RunDiff>(command);
+  options->output.add_source_root(command);
 
   return [options] {
     options->output.check();
     Settings settings = options->engine.settings();
     settings.profile = options->output.needs_profile();
-    const Report report = as_report(diff_runs(options->paths, settings));
-    options->output.write(report);
-    return exit_status(report.verdict);
+    const RunDiff diff = diff_runs(options->paths, settings);
+    options->output.write(diff);
+    return exit_status(as_verdict(diff.verdict));
   };
 }
 

@@ -10,7 +10,7 @@ Action set_up_history(CLI::App& command) {
   };
   auto options = std::make_shared<Options>();
   command.add_option("DIR", options->path, "A folder of traces, a run log or a trace");
-  options->output.add_for_history(command);
+  options->output.add_to<HistoryReport>(command);
 
   return [options] {
     options->output.write(read_history(options->path));

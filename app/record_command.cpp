@@ -31,7 +31,7 @@ void diagnose(const Run& run) {
     say(first.message.empty() ? cat("step ", first.step, " failed") : first.message);
   }
   try {
-    OutputOptions().write(bisect_runs({.last = {run}}, EngineOptions().settings()));
+    OutputOptions().write_findings(bisect_runs({.last = {run}}, EngineOptions().settings()));
   } catch (const std::exception& error) {
     say(cat("the diagnosis failed: ", error.what()));
   }

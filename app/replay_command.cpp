@@ -18,7 +18,7 @@ Action set_up_replay(CLI::App& command) {
   command.add_option("--compare", options->compare, "Also run each op here, and list differences")
       ->type_name("DEVICE");
   options->engine.add_to(command);
-  options->output.add_to(command);
+  options->output.add_to<Listing>(command);
 
   return [options] {
     const std::string path = choose_trace(options->trace);
@@ -27,7 +27,7 @@ Action set_up_replay(CLI::App& command) {
     settings.second_device = options->compare;
     Session session(path, settings);
     const ReplayReport report = replay_step(session, options->save);
-    options->output.write(report);
+    options->output.write<Listing>(report);
     return exit_status(report.verdict);
   };
 }

@@ -46,7 +46,7 @@ void add_options(CLI::App& command, ShowOptions& options) {
   command.add_option("--save", tensor.save, "Write the tensor to this .npy file")
       ->type_name("FILE");
   options.engine.add_to(command);
-  options.output.add_to(command);
+  options.output.add_to<Listing>(command);
 }
 
 void require_one_question(const ShowOptions& options) {
@@ -69,7 +69,7 @@ int show_checkpoint(const ShowOptions& options) {
           "a trace");
   options.output.check();
   const CheckpointScan scan = scan_checkpoint(options.trace, settings.threads);
-  options.output.write(scan);
+  options.output.write<Listing>(scan);
   return exit_status(scan.verdict());
 }
 
@@ -93,15 +93,15 @@ Action set_up_show(CLI::App& command) {
     }
     Session session(path, options->engine.settings());
     if (options->picks_tensor() || !tensor.slice.empty() || !tensor.save.empty()) {
-      output.write(inspect_tensor(session, tensor));
+      output.write<Listing>(inspect_tensor(session, tensor));
     } else if (tensor.op) {
-      output.write(inspect_op(session, *tensor.op));
+      output.write<Listing>(inspect_op(session, *tensor.op));
     } else if (options->scopes) {
-      output.write(count_by_scope(list_ops(session, options->filter)));
+      output.write<Listing>(count_by_scope(list_ops(session, options->filter)));
     } else if (options->lists_ops()) {
-      output.write(list_ops(session, options->filter));
+      output.write<Listing>(list_ops(session, options->filter));
     } else {
-      output.write(overview_of(session.trace()));
+      output.write<Listing>(overview_of(session.trace()));
     }
     return kClean;
   };

@@ -4,6 +4,7 @@
 
 #include "audit/traps.h"
 #include "bisect/bisect.h"
+#include "blame/retention.h"
 #include "inspect/profile.h"
 #include "session/recording_check.h"
 #include "session/verdict.h"
@@ -19,7 +20,7 @@ constexpr std::array kTraps = {traps::silent_index,      traps::unguarded_where,
 bool audit_step(Session& session, Report& report) {
   const Trace& trace = session.trace();
   ReplayOptions options = session.replay_options();
-  options.keep_values = true;
+  options.retention = keep_for_blame;
   Replay base(trace, session.backend(), options);
   if (!trace.is_partial()) {
     base.run();
@@ -72,7 +73,7 @@ Report audit_runs(const Runs& runs, const Settings& settings) {
     return bisect_instead(runs, settings);
   }
   Report report;
-  report.is_audit = true;
+  report.command = Command::Audit;
   for (const Run& run : runs.last) {
     for (const TraceFile& file : run.traces) {
       // The log lists a handled step.

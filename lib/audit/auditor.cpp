@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "blame/retention.h"
 #include "diagnose/find_fault.h"
 #include "inspect/profile.h"
 #include "proof/fixes.h"
@@ -214,7 +215,7 @@ Finding* Auditor::confirm(const Perturbation& perturbation, std::initializer_lis
 Finding* Auditor::confirm(const Perturbation& perturbation,
                           const std::function<bool(const Fault&)>& is_expected) {
   const Trace changed = perturbed_trace(trace, perturbation, preview(perturbation));
-  Replay replay(changed, base.backend(), {.keep_values = true});
+  Replay replay(changed, base.backend(), {.retention = keep_for_blame});
   replay.run();
   try {
     const std::optional<Symptom> symptom = find_symptom(replay);
@@ -225,8 +226,7 @@ Finding* Auditor::confirm(const Perturbation& perturbation,
       return nullptr;
     }
     // The guilty rows would be those that the perturbation chose, and the remedy to undo it.
-    std::erase_if(fault->explanation.repairs,
-                  [](const Repair& repair) { return repair.replaces_rows; });
+    std::erase_if(fault->plan.repairs, [](const Repair& repair) { return repair.replaces_rows; });
     Finding finding = fault->finding;
     finding.samples.reset();
     std::erase_if(finding.notes, [](const std::string& note) {

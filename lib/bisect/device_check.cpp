@@ -12,7 +12,7 @@ bool blames_kernel(const Finding& finding) {
   return cause_of(finding).blames(Culprit::Kernel);
 }
 
-// What was said of the op's mathematics came from a device that computes it wrongly.
+// The first device computes the op wrongly, so the cause that was found on it does not stand.
 void withdraw_cause(const Difference& difference, Report& report) {
   report.findings.resize(1);
   Finding& finding = report.findings.front();
@@ -25,10 +25,10 @@ void withdraw_cause(const Difference& difference, Report& report) {
   finding.fix = {finding.advice, finding.confirmed, ""};
 }
 
-void judge_finding(Session& session, Replay& base, Backend& second, Report& report) {
+void compare_at_finding(Session& session, Replay& base, Backend& second, Report& report) {
   Finding& finding = report.findings.front();
   const std::optional<Difference> difference =
-      OpComparer(base, second, session.settings().threads).judge(finding.op->index);
+      OpComparer(base, second, session.settings().threads).compare(finding.op->index);
   std::string opinion = "mathematics";
   if (difference) {
     if (difference->in_class && difference->suspect == session.backend().name() &&
@@ -104,7 +104,7 @@ void check_on_second_device(Session& session, Replay& base, Report& report) {
   const int op = finding.op->index;
   const bool only_on_replay = finding.op->counts.bad() > 0 && was_finite_when_recorded(trace, op);
   try {
-    judge_finding(session, base, *second, report);
+    compare_at_finding(session, base, *second, report);
   } catch (const Unavailable&) {
     return;
   }

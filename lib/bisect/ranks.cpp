@@ -7,6 +7,7 @@
 #include "bisect/bisect.h"
 #include "blame/recorded_trail.h"
 #include "causes/causes.h"
+#include "diagnose/fault.h"
 #include "finding/wording.h"
 #include "session/verdict.h"
 #include "trace/read.h"
@@ -45,9 +46,11 @@ std::vector<Output> outputs_for(const Trace& trace, const std::vector<int>& ops)
   return outputs;
 }
 
-class Pursuit {
+// Starts at the most suspect rank. While its NaN or Inf came through a collective, moves on to a
+// rank that sent some into that collective.
+class RankSearch {
  public:
-  Pursuit(std::span<const TraceFile> files, const Settings& settings)
+  RankSearch(std::span<const TraceFile> files, const Settings& settings)
       : files_(files), settings_(settings) {}
 
   Report run() {
@@ -62,7 +65,7 @@ class Pursuit {
       const std::vector<Contribution> all = contributions_to(arrival, file);
       if (const Contribution* next = next_sender(all, arrival)) {
         sender = *next;
-        carrier_ = arrival.name;
+        collective_ = arrival.name;
         continue;
       }
       explain_arrival(file, arrival, all, report);
@@ -75,17 +78,15 @@ class Pursuit {
   Report visit(const Contribution& sender) {
     Trace trace = read_trace(sender.file->path);
     const std::vector<Output> sent = outputs_for(trace, sender.ops);
-    Report report;
+    Report report = report_on(trace);
     report.arrival = recorded_arrival(trace, sent);
     if (report.arrival != kNone || trace.summary.is_outline) {
       report.verdict = trace.summary.symptom ? Verdict::Inconclusive : Verdict::Clean;
-      report.trace = trace.path;
-      report.step = trace.summary.step;
-      report.ops = tally_ops(trace);
+
       report.notes = trace.summary.notes;
       return report;
     }
-    // The rank's own outputs may be finite, or spoiled only by what came back from the others.
+    // The rank's own outputs may be finite, or bad only from what came back from the others.
     if (!sent.empty() && (!trace.summary.failed_itself() || recorded_arrival(trace, {}) != kNone)) {
       trace.outputs = sent;
     }
@@ -150,7 +151,8 @@ class Pursuit {
     return all;
   }
 
-  // Each rank's part in a collective is followed once, so that no trace can make this loop.
+  // Each rank's part in a collective is followed once, so that a damaged trace cannot cause a
+  // cycle.
   const Contribution* next_sender(const std::vector<Contribution>& all, const Collective& arrival) {
     const auto key_of = [&](const Contribution& part) {
       return std::tuple(part.file->summary.rank, arrival.group, arrival.order);
@@ -183,7 +185,7 @@ class Pursuit {
     if (unknown.empty() && all_finite && arrival.sums) {
       report.findings = {overflow_of_sum(receiver, arrival, all, report)};
       report.verdict = Verdict::Found;
-      carrier_ = arrival.name;
+      collective_ = arrival.name;
       return;
     }
     report.verdict = Verdict::Inconclusive;
@@ -194,7 +196,7 @@ class Pursuit {
                 : cat("; what ", numbered("rank", unknown), " sent is not on record here")));
   }
 
-  // It is laid at the door of the rank that sent the largest value.
+  // The finding names the rank that sent the largest value.
   static Finding overflow_of_sum(const TraceFile& receiver, const Collective& sum,
                                  const std::vector<Contribution>& all, Report& report) {
     const Contribution& largest = *std::ranges::max_element(
@@ -207,12 +209,10 @@ class Pursuit {
     report.ops = tally_ops(trace);
 
     Finding finding;
-    finding.trace = trace.path;
-    finding.step = summary.step;
-    finding.rank = summary.rank;
+    add_step(trace, finding);
     finding.phase = trace.site(own.op).phase;
     finding.op = summarize(trace, own.op, sum.received.value_or(Counts{}));
-    finding.op_total = trace.op_count();
+
     finding.location = finding.op->location;
     finding.stack = trace.stack(own.op);
     describe_overflow(sum, all, finding);
@@ -267,7 +267,7 @@ class Pursuit {
     return roles;
   }
 
-  void tell_of_other_ranks(const RankRoles& roles, const OpTally& ops, Finding& finding) const {
+  void add_notes_on_ranks(const RankRoles& roles, const OpTally& ops, Finding& finding) const {
     // Compiled code may hold collectives that no trace lists.
     if (roles.born.size() > 1 && finding.op && ops.opaque_by_name.contains(finding.op->name)) {
       finding.notes.push_back(cat(numbered("rank", roles.born),
@@ -283,7 +283,7 @@ class Pursuit {
                                 summary.device.empty() ? "" : " (" + summary.device + ")"));
     if (!roles.received.empty()) {
       finding.notes.push_back(cat(numbered("rank", roles.received), " received it",
-                                  carrier_.empty() ? "" : " through " + carrier_));
+                                  collective_.empty() ? "" : " through " + collective_));
     }
     std::vector<int64_t> others = roles.born;
     std::erase(others, finding.rank);
@@ -300,8 +300,8 @@ class Pursuit {
       finding.world_size = roles.total;
     }
     if (!report.findings.empty()) {
-      carrier_ = carrier_.empty() ? first_carrier() : carrier_;
-      tell_of_other_ranks(roles, report.ops, report.findings.front());
+      collective_ = collective_.empty() ? first_bad_collective() : collective_;
+      add_notes_on_ranks(roles, report.ops, report.findings.front());
     }
     if (!roles.missing.empty()) {
       report.notes.push_back(cat("missing: there is no trace of ", numbered("rank", roles.missing),
@@ -312,7 +312,7 @@ class Pursuit {
     return report;
   }
 
-  std::string first_carrier() const {
+  std::string first_bad_collective() const {
     for (const TraceFile& file : files_) {
       for (const Collective& entry : file.summary.collectives) {
         if (entry.is_fault(entry.received)) {
@@ -326,14 +326,14 @@ class Pursuit {
   std::span<const TraceFile> files_;
   const Settings& settings_;
   std::set<std::tuple<int64_t, std::string, int64_t>> followed_;
-  std::string carrier_;  // The collective that spread the fault.
+  std::string collective_;  // The collective that spread the fault.
   int replayed_ = 0;
 };
 
 }  // namespace
 
 Report bisect_ranks(std::span<const TraceFile> files, const Settings& settings) {
-  return Pursuit(files, settings).run();
+  return RankSearch(files, settings).run();
 }
 
 }  // namespace nanhunt

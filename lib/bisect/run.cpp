@@ -49,7 +49,7 @@ Report bisect_handled(const std::vector<TraceFile>& files, const Settings& setti
 Report without_trace(std::string why) {
   Report report;
   report.verdict = Verdict::Inconclusive;
-  report.why_inconclusive = std::move(why);
+  report.conclusion = std::move(why);
   return report;
 }
 
@@ -99,7 +99,7 @@ Report bisect_traces(const Run& run, const Settings& settings) {
     if (!run.log || !run.log->complete || !run.log->why_blind.empty() || run.failed_step()) {
       return report;
     }
-    // The run checked this very step, and knew what to ignore.
+    // The run checked this step and passed it, so the bad values are ones that `ignore` covers.
     const std::string kept = report.trace;
     report = {};
     report.notes.push_back(
@@ -151,14 +151,14 @@ void add_spikes(const Run& run, Report& report) {
 }
 
 // In rising order of what the user must see first.
-enum class Weight : uint8_t { Clean, Handled, Spike, Inconclusive, Failure };
+enum class Severity : uint8_t { Clean, Handled, Spike, Inconclusive, Failure };
 
-Weight weight_of(const Report& report) {
+Severity severity_of(const Report& report) {
   if (report.verdict != Verdict::Found) {
-    return report.verdict == Verdict::Clean ? Weight::Clean : Weight::Inconclusive;
+    return report.verdict == Verdict::Clean ? Severity::Clean : Severity::Inconclusive;
   }
   const Finding& first = report.findings.front();
-  return first.spike ? Weight::Spike : first.handled ? Weight::Handled : Weight::Failure;
+  return first.spike ? Severity::Spike : first.handled ? Severity::Handled : Severity::Failure;
 }
 
 void name_other_runs(const std::vector<const Run*>& runs, const char* which, Report& report) {
@@ -186,6 +186,9 @@ void add_log(const RunLog& log, Report& report) {
   report.run = RunSummary{log.run, log.path, log.checked, log.complete};
   add_bad_steps(log.handled, log.handled_total, kHandledWarning, "handled step", report);
   add_bad_steps(log.warnings, log.warning_total, kOutsideTrainingWarning, "warning", report);
+  if (!log.how_it_ended.empty() && report.verdict == Verdict::Clean) {
+    report.notes.push_back("the command did not end well: " + log.how_it_ended);
+  }
   if (!log.complete && report.verdict == Verdict::Clean) {
     report.notes.emplace_back(
         "the run log has no end: a process was killed or is still running, and later steps are "
@@ -236,21 +239,21 @@ Report bisect_runs(const Runs& runs, const Settings& settings) {
   for (const Run& run : runs.last) {
     try {
       Report own = bisect_run(run, settings);
-      if (chosen == nullptr || weight_of(own) > weight_of(report)) {
+      if (chosen == nullptr || severity_of(own) > severity_of(report)) {
         report = std::move(own);
         chosen = &run;
       }
     } catch (const Error& error) {
       problems.emplace_back(error.what());
     }
-    if (weight_of(report) == Weight::Failure) {
+    if (severity_of(report) == Severity::Failure) {
       break;
     }
   }
-  if (!problems.empty() && weight_of(report) < Weight::Failure) {
+  if (!problems.empty() && severity_of(report) < Severity::Failure) {
     fail(problems.front());
   }
-  if (!runs.unwritable.empty() && weight_of(report) < Weight::Inconclusive) {
+  if (!runs.unwritable.empty() && severity_of(report) < Severity::Inconclusive) {
     report = without_trace("a failure could have gone unseen: " + runs.unwritable);
     chosen = nullptr;
   }

@@ -14,7 +14,7 @@ namespace {
 // Only the first rank that sees a spike writes it. The others may log it this many steps later.
 constexpr int64_t kStepsOfOneSpike = 32;
 
-// Clipping gives many steps the same norm.
+// Clipping gives many steps the same norm, so the two largest are then equal.
 bool has_clipped_norms(const Trace& trace) {
   std::vector<double> norms;
   for (const EarlierStep& step : trace.history) {
@@ -38,7 +38,7 @@ RunHistory history_up_to(const SpikeContext& context) {
                     has_norm ? std::optional(context.gradient_norm()) : std::nullopt);
 }
 
-void tell_of_ranks(const Run& run, const Summary& chosen, Finding& finding) {
+void add_spikes_of_ranks(const Run& run, const Summary& chosen, Finding& finding) {
   std::vector<std::string> values;
   for (const TraceFile& file : run.traces) {
     const Summary& other = file.summary;
@@ -66,11 +66,8 @@ Report bisect_spike(Session& session) {
   session.set_task("trying what-ifs");
   name_cause(context, finding);
 
-  Report report;
+  Report report = report_on(trace);
   report.verdict = Verdict::Found;
-  report.trace = trace.path;
-  report.step = trace.summary.step;
-  report.ops = tally_ops(trace);
   report.traces_found = 1;
   report.traces_replayed = context.replay.has_run() ? 1 : 0;
   report.findings = {std::move(finding)};
@@ -92,14 +89,14 @@ Report bisect_spikes(const Run& run, const Settings& settings) {
   if (const TraceFile* file = first_spike(run.traces)) {
     Session session(file->path, settings);
     report = bisect_spike(session);
-    tell_of_ranks(run, file->summary, report.findings.front());
+    add_spikes_of_ranks(run, file->summary, report.findings.front());
     if (report.step - earliest > (file->summary.world_size > 1 ? kStepsOfOneSpike : 0)) {
       report.notes.push_back(untraced + "; the one that is explained may only follow from it");
     }
   } else {
     report.verdict = Verdict::Inconclusive;
     report.step = earliest;
-    report.why_inconclusive = untraced;
+    report.conclusion = untraced;
   }
   if (run.log && !run.log->why_blind.empty()) {
     report.notes.push_back("a failure could have gone unseen: " + run.log->why_blind);

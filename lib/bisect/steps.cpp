@@ -7,30 +7,30 @@ namespace nanhunt {
 namespace {
 
 // The traces of one step: one for each rank.
-using Step = std::vector<TraceFile>;
+using StepTraces = std::vector<TraceFile>;
 
 bool has_symptom(const TraceFile& file) {
   return file.summary.symptom.has_value();
 }
 
-bool has_failed(const Step& step) {
+bool has_failed(const StepTraces& step) {
   return std::ranges::any_of(step, has_symptom);
 }
 
-int64_t number_of(const Step& step) {
+int64_t number_of(const StepTraces& step) {
   return step.front().summary.step;
 }
 
-// A step's number recurs where an update takes several batches. Each rank's first failure with
-// that number goes with the first of the others, and so on.
-std::vector<Step> steps_of(std::vector<TraceFile> files) {
+// Groups the ranks' traces by step. With gradient accumulation a rank has several traces with one
+// step number, and its nth goes with the nth of the other ranks.
+std::vector<StepTraces> steps_of(std::vector<TraceFile> files) {
   std::ranges::stable_sort(files, {}, [](const TraceFile& file) {
     return std::pair(file.summary.step, file.summary.world_size > 1 && !has_symptom(file));
   });
   using Key = std::pair<std::string, int64_t>;
   std::map<std::pair<Key, int64_t>, int> seen_of_rank;
   std::map<std::pair<Key, int>, size_t> positions;
-  std::vector<Step> steps;
+  std::vector<StepTraces> steps;
   for (TraceFile& file : files) {
     const Summary& summary = file.summary;
     size_t position = steps.size();
@@ -42,20 +42,20 @@ std::vector<Step> steps_of(std::vector<TraceFile> files) {
     steps.resize(std::max(steps.size(), position + 1));
     steps[position].push_back(std::move(file));
   }
-  for (Step& step : steps) {
+  for (StepTraces& step : steps) {
     std::ranges::sort(step, {}, [](const TraceFile& file) { return file.summary.rank; });
   }
   return steps;
 }
 
-class Search {
+class StepSearch {
  public:
-  Search(const std::vector<Step>& steps, const Settings& settings)
+  StepSearch(const std::vector<StepTraces>& steps, const Settings& settings)
       : steps_(steps), settings_(settings) {}
 
   const Report& report_of(size_t index) {
     if (!reports_.contains(index)) {
-      const Step& step = steps_[index];
+      const StepTraces& step = steps_[index];
       if (step.front().summary.world_size > 1) {
         reports_[index] = bisect_ranks(step, settings_);
       } else {
@@ -83,7 +83,7 @@ class Search {
   int replayed() const { return replayed_; }
 
  private:
-  const std::vector<Step>& steps_;
+  const std::vector<StepTraces>& steps_;
   const Settings& settings_;
   std::map<size_t, Report> reports_;
   int replayed_ = 0;
@@ -92,12 +92,12 @@ class Search {
 }  // namespace
 
 Report bisect_steps(const std::vector<TraceFile>& files, const Settings& settings) {
-  const std::vector<Step> steps = steps_of(files);
+  const std::vector<StepTraces> steps = steps_of(files);
   if (steps.empty()) {
     return {};
   }
-  Search search(steps, settings);
-  // A bad loss can pass without a mark on later steps, so the summaries come first.
+  StepSearch search(steps, settings);
+  // A bad loss need not harm later steps, so a binary search alone could miss it.
   size_t chosen =
       std::min<size_t>(std::ranges::find_if(steps, has_failed) - steps.begin(), steps.size() - 1);
   if (chosen > 0 && search.report_of(chosen).verdict != Verdict::Clean &&
@@ -106,7 +106,7 @@ Report bisect_steps(const std::vector<TraceFile>& files, const Settings& setting
   }
   Report report = search.report_of(chosen);
 
-  // A failure that did not recur when it was recorded says less than the next one, if that did.
+  // If this trace does not show its failure but that of the next failed step does, report that one.
   const auto later = std::find_if(steps.begin() + chosen + 1, steps.end(), has_failed);
   if (report.verdict != Verdict::Found && later != steps.end() &&
       search.report_of(later - steps.begin()).verdict == Verdict::Found) {

@@ -12,15 +12,16 @@ std::optional<SpikeExplanation> attention_logit_growth(SpikeContext& context) {
   }
   const Attention& attention = grown->attention;
   SpikeExplanation found{
-      .explanation = {.headline =
-                          "the scores of an attention have grown until its softmax saturates",
-                      .label = cat("scores reach ", roughly(attention.largest_score), ", and ",
-                                   std::lround(100 * attention.saturated),
-                                   "% of the rows give one key nearly all their weight"),
-                      .advice = "Normalise the queries and keys (QK-norm) or cap the scores; a "
-                                "lower learning rate or weight decay slows the growth",
-                      .details = {{"largest_score", attention.largest_score},
-                                  {"saturated_share", attention.saturated}}},
+      .explanation = {{.headline =
+                           "the scores of an attention have grown until its softmax saturates",
+                       .label = cat("scores reach ", roughly(attention.largest_score), ", and ",
+                                    std::lround(100 * attention.saturated),
+                                    "% of the rows give one key nearly all their weight"),
+                       .advice = "Normalise the queries and keys (QK-norm) or cap the scores; a "
+                                 "lower learning rate or weight decay slows the growth",
+                       .details = {{"largest_score", attention.largest_score},
+                                   {"saturated_share", attention.saturated}}},
+                      {}},
       .op = attention.op,
       .confirmed = {std::nullopt,
                     "the growth lies in earlier steps, which the trace does not hold"}};
@@ -35,7 +36,7 @@ std::optional<SpikeExplanation> attention_logit_growth(SpikeContext& context) {
     at_origin.origin.label = cat("the norm of `", weights.name, "` has grown from ",
                                  roughly(growth->first), " to ", roughly(growth->now));
     at_origin.origin.confirmed = found.confirmed;
-    found.explanation.root = std::move(at_origin);
+    found.explanation.at_origin = std::move(at_origin);
   }
   return found;
 }

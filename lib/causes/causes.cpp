@@ -95,22 +95,17 @@ std::string_view page_of(std::string_view name) {
 
 void Diagnosis::state(Finding& finding) const {
   finding.cause = cause->name;
-  finding.headline = explanation.headline;
-  finding.label = explanation.label;
-  finding.notes = explanation.notes;
-  finding.details = explanation.details;
-  finding.related = explanation.related;
-  finding.advice = explanation.advice;
-  finding.limits = explanation.limits;
+  static_cast<Description&>(finding) = explanation;
 }
 
 Diagnosis undecided(RuleContext& context, const std::string& doubt) {
   Explanation explanation{
-      .headline = "NaN or Inf was born here",
-      .advice =
-          "Naming the cause needs tensors that the trace omits: record the step again with a "
-          "larger max_trace_bytes",
-      .limits = {doubt + " without tensors that the trace omits"}};
+      {.headline = "NaN or Inf was born here",
+       .advice =
+           "Naming the cause needs tensors that the trace omits: record the step again with a "
+           "larger max_trace_bytes",
+       .limits = {doubt + " without tensors that the trace omits"}},
+      {}};
   try {
     explanation.label = context.what_happened();
   } catch (const Unavailable&) {
@@ -126,18 +121,19 @@ Diagnosis name_cause(RuleContext& context) {
     }
     try {
       if (std::optional<Explanation> explanation = cause.recognise(context)) {
-        if (cause.blames(Culprit::Value) && !explanation->suspect) {
-          explanation->suspect = context.wrong_element();
+        if (cause.blames(Culprit::Value) && !explanation->wrong_element) {
+          explanation->wrong_element = context.wrong_element();
         }
         return {&cause, std::move(*explanation)};
       }
     } catch (const LimitMet& limit) {
       return {&info(C::Unknown),
-              {.headline = "NaN or Inf was born here",
-               .label = context.what_happened(),
-               .advice = cat("It may be ", cause.name,
-                             "; see its operands with `nanhunt show --op ", context.op, "`"),
-               .limits = {limit.what()}}};
+              {{.headline = "NaN or Inf was born here",
+                .label = context.what_happened(),
+                .advice = cat("It may be ", cause.name,
+                              "; see its operands with `nanhunt show --op ", context.op, "`"),
+                .limits = {limit.what()}},
+               {}}};
     } catch (const Omitted&) {
       return undecided(context, cat("`", cause.name, "` can be neither shown nor ruled out"));
     } catch (const Unavailable&) {
@@ -146,8 +142,9 @@ Diagnosis name_cause(RuleContext& context) {
     }
   }
   return {&info(C::Unknown),
-          {.headline = "NaN or Inf was born here",
-           .advice = "Naming the cause needs values that only a full replay gives"}};
+          {{.headline = "NaN or Inf was born here",
+            .advice = "Naming the cause needs values that only a full replay gives"},
+           {}}};
 }
 
 void name_cause(SpikeContext& context, Finding& finding) {

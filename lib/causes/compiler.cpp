@@ -190,12 +190,13 @@ void blame_compiler(const Trace& trace, const CompiledFailure& failure, const Re
       trace.regions[is_reproduced ? trace.site(search->optimisations.front().reader.op).region
                                   : failure.regions.front()];
   const Diagnosis diagnosis{&info(CauseId::KernelMismatch),
-                            {.headline = "the step fails only when it is compiled",
-                             .label = finding.label,
-                             .notes = {first_result_note(trace, failure, region)},
-                             .details = {{"region", region.name},
-                                         {"compiler", region.compiler},
-                                         {"first_bad_result", failure.bad.front()->name}}}};
+                            {{.headline = "the step fails only when it is compiled",
+                              .label = finding.label,
+                              .notes = {first_result_note(trace, failure, region)},
+                              .details = {{"region", region.name},
+                                          {"compiler", region.compiler},
+                                          {"first_bad_result", failure.bad.front()->name}}},
+                             {}}};
   diagnosis.state(finding);
   finding.confirmed = finding.fix.verified = {std::nullopt, kNoCompiler};
   Origin origin;

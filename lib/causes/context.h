@@ -109,19 +109,13 @@ struct OriginExplanation {
   bool may_be_widened = false;
 };
 
-struct Explanation {
-  std::string headline;
-  std::string label{};
-  std::string advice{};
+// What a rule leaves for the proofs.
+struct ProofPlan {
   std::vector<Repair> repairs{};  // The best first.
-  std::vector<std::string> notes{};
-  std::map<std::string, Detail> details{};
-  std::vector<Related> related{};
 
   // The element to look for the origin of; or the origin, where the rule knows it.
-  std::optional<WrongElement> suspect{};
-  std::optional<OriginExplanation> root{};
-  std::vector<std::string> limits{};
+  std::optional<WrongElement> wrong_element{};
+  std::optional<OriginExplanation> at_origin{};
 
   // In place of the context's event: where the report points, and whose rows it gives.
   std::optional<Event> shown{};
@@ -130,6 +124,9 @@ struct Explanation {
   // Why no proof can be tried, if so.
   std::string unprovable{};
 };
+
+// What a rule gives if it fits. The first part becomes part of the finding.
+struct Explanation : Description, ProofPlan {};
 
 // As in "sqrt(-0.25)" or "3 / 0". For a node that does not work by element, its name in words.
 std::string expression_at(BodyValues& values, int slot, int64_t position);

@@ -15,9 +15,10 @@ std::optional<Explanation> custom_gradient(RuleContext& context) {
     return std::nullopt;
   }
   Explanation explanation{
-      .headline = "a hand-written gradient is not finite where the function's slope is",
-      .label = context.what_happened(),
-      .advice = "Rewrite the gradient's formula so that its intermediate values stay finite"};
+      {.headline = "a hand-written gradient is not finite where the function's slope is",
+       .label = context.what_happened(),
+       .advice = "Rewrite the gradient's formula so that its intermediate values stay finite"},
+      {}};
   state_slope(*slope, explanation);
   context.relate(explanation.related, "forward", context.trace.ops[context.op].forward,
                  "the function that it differentiates");

@@ -51,15 +51,15 @@ std::optional<Explanation> degenerate_spectrum(RuleContext& context) {
   }
   const char* what = node.primitive == Primitive::Eigh ? "eigenvalue" : "singular value";
   Explanation explanation{
-      .headline =
-          cat("the gradient of a decomposition is undefined where two ", what, "s are equal"),
-      .label = cat("the ", what, " ", number(repeated),
-                   " is repeated, and the gradient divides by the gap"),
-      .advice =
-          "Add a different small amount to each diagonal entry, or use only the values, whose "
-          "gradient is defined",
-
-      .details = {{"repeated_value", repeated}}};
+      {.headline =
+           cat("the gradient of a decomposition is undefined where two ", what, "s are equal"),
+       .label = cat("the ", what, " ", number(repeated),
+                    " is repeated, and the gradient divides by the gap"),
+       .advice =
+           "Add a different small amount to each diagonal entry, or use only the values, whose "
+           "gradient is defined",
+       .details = {{"repeated_value", repeated}}},
+      {}};
   if (spectra.size() > 1) {
     explanation.notes.push_back(
         cat("this holds for ", failing.size(), " of ", spectra.size(), " matrices"));

@@ -61,9 +61,9 @@ const MaskedProduct* discarding_product(const RuleContext& context) {
 }
 
 Explanation explain_discarded(RuleContext& context, const MaskedProduct& masked) {
-  Explanation explanation{.headline = "",
-                          .shown = Event{Event::Kind::Birth, masked.place, kNone, masked.elements,
-                                         masked.other_blocks}};
+  Explanation explanation{{.headline = ""},
+                          {.shown = Event{Event::Kind::Birth, masked.place, kNone, masked.elements,
+                                          masked.other_blocks}}};
   for (const MaskedProduct& other : context.trail.masked_products) {
     if (context.trace.same_call(other.selection, masked.selection)) {
       explanation.also_scrub.push_back(other.place.op);

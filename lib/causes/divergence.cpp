@@ -136,11 +136,11 @@ std::optional<Explanation> divergence(RuleContext& context) {
       growth.factor, 1.0 / static_cast<double>(std::max<int64_t>(last_step - first_step, 1)));
 
   Explanation explanation{
-      .headline = "training diverged: values grew from step to step until they overflowed",
-      .label = "is only where it first overflowed: " + context.what_happened(),
-      .advice = "Lower the learning rate, warm it up, clip the gradients, or scale the inputs",
-      .details = {{"growth_began", static_cast<double>(first_step)}, {"growth_per_step", rate}},
-      .unprovable = "the growth lies in earlier steps, which the trace does not hold"};
+      {.headline = "training diverged: values grew from step to step until they overflowed",
+       .label = "is only where it first overflowed: " + context.what_happened(),
+       .advice = "Lower the learning rate, warm it up, clip the gradients, or scale the inputs",
+       .details = {{"growth_began", static_cast<double>(first_step)}, {"growth_per_step", rate}}},
+      {.unprovable = "the growth lies in earlier steps, which the trace does not hold"}};
   explanation.notes.push_back(cat("the growth began at step ", first_step, ": the ",
                                   loss_ran_away ? "loss" : "norm of the parameters", " went from ",
                                   number(first), " to ", number(last), " at step ", last_step,
@@ -153,13 +153,13 @@ std::optional<Explanation> divergence(RuleContext& context) {
       break;
     }
   }
-  explanation.root =
+  explanation.at_origin =
       origin_of_divergence(context.replay, first_step, loss_ran_away && of_loss.rises >= 2);
   if (!norms.empty()) {
     explanation.notes.push_back(describe_parameters(norms, history));
   }
-  if (explanation.root) {
-    explanation.advice = explanation.root->advice;
+  if (explanation.at_origin) {
+    explanation.advice = explanation.at_origin->advice;
   }
   return explanation;
 }

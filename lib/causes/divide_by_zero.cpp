@@ -9,9 +9,10 @@ std::optional<Explanation> divide_by_zero(RuleContext& context) {
     return std::nullopt;
   }
   Explanation explanation{
-      .headline = "a division by zero",
-      .label = context.what_happened(),
-      .advice = "Keep the divisor away from 0, or treat that case apart before dividing"};
+      {.headline = "a division by zero",
+       .label = context.what_happened(),
+       .advice = "Keep the divisor away from 0, or treat that case apart before dividing"},
+      {}};
   explain_zero(context, explanation);
   if (!context.in_gradient()) {
     const std::string what =

@@ -15,14 +15,15 @@ std::optional<Explanation> exp_overflow(RuleContext& context) {
   const double limit = std::log(info(context.dtype()).largest) /
                        (has_own_base ? std::log(context.arg(0).real()) : 1);
   Explanation explanation{
-      .headline = "exp of a large number overflows",
-      .label = context.what_happened(),
-      .advice =
-          "Subtract the maximum before exp, or use the framework's softmax, logsumexp, sigmoid or "
-          "softplus",
-      .notes = {cat("in ", info(context.dtype()).name, ", it overflows for exponents above ",
-                    number(limit))},
-      .details = {{"argument", context.arg(exponent).real()}, {"limit", limit}}};
+      {.headline = "exp of a large number overflows",
+       .label = context.what_happened(),
+       .advice =
+           "Subtract the maximum before exp, or use the framework's softmax, logsumexp, sigmoid or "
+           "softplus",
+       .notes = {cat("in ", info(context.dtype()).name, ", it overflows for exponents above ",
+                     number(limit))},
+       .details = {{"argument", context.arg(exponent).real()}, {"limit", limit}}},
+      {}};
   if (!context.in_gradient()) {
     add_stable_forms(explanation.repairs, context.trace, context.op);
     const std::string what = "the input of " + plain_name(context.trace, context.op);

@@ -103,19 +103,19 @@ std::optional<Explanation> exploding_gradient(RuleContext& context) {
     return std::nullopt;
   }
   Explanation explanation{
-      .headline = "the gradient grew from layer to layer until it overflowed",
-      .label = "is only where it overflowed: " + context.what_happened(),
-      .advice =
-          "Keep each layer's slope near 1, by normalisation, smaller weights or fewer "
-          "unrolled steps. Clipping comes too late for a gradient that is already Inf",
-      .notes = {cat("in this backward pass the largest gradient went from ", number(growth.front()),
-                    " to ", number(std::exp(sizes.back().log_size)), " over ",
-                    counted(std::ssize(sizes), "op"))},
-      .details = {{"gradient_growth", std::exp(total)}}};
+      {.headline = "the gradient grew from layer to layer until it overflowed",
+       .label = "is only where it overflowed: " + context.what_happened(),
+       .advice = "Keep each layer's slope near 1, by normalisation, smaller weights or fewer "
+                 "unrolled steps. Clipping comes too late for a gradient that is already Inf",
+       .notes = {cat("in this backward pass the largest gradient went from ",
+                     number(growth.front()), " to ", number(std::exp(sizes.back().log_size)),
+                     " over ", counted(std::ssize(sizes), "op"))},
+       .details = {{"gradient_growth", std::exp(total)}}},
+      {}};
   const AmplifyingLine amplifier = strongest_amplifier(context.trace, sizes);
   if (amplifier.log_growth > total / 2 && amplifier.ops.size() >= kLeastLayers &&
       !on_same_line(context.trace, amplifier.ops.back(), context.op)) {
-    explanation.root = origin_at_line(context.trace, amplifier, growth.front());
+    explanation.at_origin = origin_at_line(context.trace, amplifier, growth.front());
   }
   return explanation;
 }

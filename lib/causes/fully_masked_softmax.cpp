@@ -149,13 +149,14 @@ std::optional<Explanation> fully_masked_softmax(RuleContext& context) {
     return std::nullopt;
   }
   Explanation explanation{
-      .headline = "a row of a softmax or logsumexp is -Inf throughout",
-      .label = "every element of the row is masked, so " + context.what_happened(),
-      .advice = "Leave at least one element of each row unmasked, or drop such rows"};
+      {.headline = "a row of a softmax or logsumexp is -Inf throughout",
+       .label = "every element of the row is masked, so " + context.what_happened(),
+       .advice = "Leave at least one element of each row unmasked, or drop such rows"},
+      {}};
   const Trail masks = exp == kNone ? Trail{} : trail_of_masks(context.replay, exp);
   RuleContext with_masks(context.replay, exp == kNone ? context.trail : masks, context.event);
   relate_masks(with_masks, explanation);
-  explanation.root = filter_behind_masks(with_masks);
+  explanation.at_origin = filter_behind_masks(with_masks);
   add_finite_mask(explanation.repairs, with_masks);
   return explanation;
 }

@@ -22,13 +22,14 @@ std::optional<Explanation> infeasible_alignment(RuleContext& context) {
   const std::string blanks =
       repeats == 0 ? "" : cat(" and ", counted(repeats, "blank"), " between repeats");
   return Explanation{
-      .headline = "a CTC target cannot fit its input",
-      .label = cat(counted(length, "label"), blanks, " need ", counted(length + repeats, "frame"),
-                   ", but there are ", frames),
-      .advice =
-          "Filter out such samples, subsample the input less, or have the loss count them as 0",
-      .details = {{"frames", static_cast<double>(frames)},
-                  {"frames_needed", static_cast<double>(length + repeats)}}};
+      {.headline = "a CTC target cannot fit its input",
+       .label = cat(counted(length, "label"), blanks, " need ", counted(length + repeats, "frame"),
+                    ", but there are ", frames),
+       .advice =
+           "Filter out such samples, subsample the input less, or have the loss count them as 0",
+       .details = {{"frames", static_cast<double>(frames)},
+                   {"frames_needed", static_cast<double>(length + repeats)}}},
+      {}};
 }
 
 }  // namespace nanhunt::rules

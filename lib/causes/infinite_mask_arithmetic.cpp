@@ -10,12 +10,13 @@ std::optional<Explanation> infinite_mask_arithmetic(RuleContext& context) {
     return std::nullopt;
   }
   Explanation explanation{
-      .headline = became_nan ? "a deliberate infinity meets 0 or another infinity"
-                             : "a deliberate infinity is never masked out again",
-      .label = became_nan ? context.what_happened()
-                          : "fills in " + number(context.result()) + ", and that element is used",
-      .advice = cat("Take the masked elements out with ", context.spelled("where"),
-                    " before computing with them")};
+      {.headline = became_nan ? "a deliberate infinity meets 0 or another infinity"
+                              : "a deliberate infinity is never masked out again",
+       .label = became_nan ? context.what_happened()
+                           : "fills in " + number(context.result()) + ", and that element is used",
+       .advice = cat("Take the masked elements out with ", context.spelled("where"),
+                     " before computing with them")},
+      {}};
   if (became_nan) {
     relate_masks(context, explanation);
   }

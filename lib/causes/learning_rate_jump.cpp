@@ -50,15 +50,15 @@ bool update_overshoots(SpikeContext& context, const RateJump& jump, Explanation&
 SpikeExplanation explain_jump(const SpikeContext& context, const RateJump& jump) {
   OriginExplanation at_origin = origin_in_rate(context.trace, jump);
   const Proof unproved = at_origin.origin.confirmed;
-  return {.explanation = {.headline = jump.rate < 0 ? "the learning rate turned negative"
-                                                    : "the learning rate jumped",
-                          .label = cat("the rate went from ", number(jump.before), " to ",
-                                       number(jump.rate), " at step ", jump.step),
-                          .advice = at_origin.advice,
-                          .details = {{"learning_rate", jump.rate},
-                                      {"learning_rate_before", jump.before},
-                                      {"jump_step", static_cast<double>(jump.step)}},
-                          .root = std::move(at_origin)},
+  return {.explanation = {{.headline = jump.rate < 0 ? "the learning rate turned negative"
+                                                     : "the learning rate jumped",
+                           .label = cat("the rate went from ", number(jump.before), " to ",
+                                        number(jump.rate), " at step ", jump.step),
+                           .advice = at_origin.advice,
+                           .details = {{"learning_rate", jump.rate},
+                                       {"learning_rate_before", jump.before},
+                                       {"jump_step", static_cast<double>(jump.step)}}},
+                          {.at_origin = std::move(at_origin)}},
           .op = context.update_op(),
           .confirmed = unproved};
 }
@@ -79,7 +79,7 @@ std::optional<SpikeExplanation> blame_rate(SpikeContext& context, const RateJump
     found.explanation.notes.push_back(
         context.on_replay(last_updates(back.multiple) + " taken back", back.loss));
     found.confirmed = {true, ""};
-    if (std::optional<OriginExplanation>& at_origin = found.explanation.root) {
+    if (std::optional<OriginExplanation>& at_origin = found.explanation.at_origin) {
       at_origin->origin.confirmed = found.confirmed;
     }
     return found;

@@ -131,11 +131,13 @@ std::optional<Explanation> low_precision_overflow(RuleContext& context) {
   }
   const DTypeInfo& type = info(context.dtype());
   Explanation explanation{
-      .headline = cat("a value is too large for ", type.name, ", though finite in float32"),
-      .label = cat(number(*wide), " is beyond ", number(type.largest), ", the largest ", type.name),
-      .advice =
-          "Scale the values down before this op, or use bfloat16, which has the range of float32",
-      .details = {{"float32_value", *wide}, {"largest", type.largest}}};
+      {.headline = cat("a value is too large for ", type.name, ", though finite in float32"),
+       .label =
+           cat(number(*wide), " is beyond ", number(type.largest), ", the largest ", type.name),
+       .advice =
+           "Scale the values down before this op, or use bfloat16, which has the range of float32",
+       .details = {{"float32_value", *wide}, {"largest", type.largest}}},
+      {}};
   if (context.in_gradient()) {
     advise_on_loss_scale(context, explanation);
   } else if (context.site().phase == Phase::Forward && context.dtype() == DType::Float16) {

@@ -76,21 +76,21 @@ std::optional<Explanation> low_precision_underflow(RuleContext& context) {
   const DType dtype = elements.dtype(origin);
   const DTypeInfo& type = info(dtype);
   Explanation explanation{
-      .headline = cat("a small value rounds to 0 in ", type.name),
-      .label = context.what_happened(),
-      .advice = is_difference
-                    ? cat("Near 1, ", type.name, " has steps of ", number(type.epsilon),
-                          ": take this difference, and what leads to it, in float32")
-                    : cat("The smallest positive ", type.name, " is ", number(type.smallest),
-                          ": use a larger epsilon, or float32 here"),
-      .details = {{"smallest", type.smallest}},
-      .root = explain_origin(elements, *search.path, context.event)};
+      {.headline = cat("a small value rounds to 0 in ", type.name),
+       .label = context.what_happened(),
+       .advice = is_difference
+                     ? cat("Near 1, ", type.name, " has steps of ", number(type.epsilon),
+                           ": take this difference, and what leads to it, in float32")
+                     : cat("The smallest positive ", type.name, " is ", number(type.smallest),
+                           ": use a larger epsilon, or float32 here"),
+       .details = {{"smallest", type.smallest}}},
+      {.at_origin = explain_origin(elements, *search.path, context.event)}};
   Repairs repairs;
   if (const std::optional<double> epsilon =
           lost_epsilon(*context.replay.body(origin.place.op), type)) {
     add_larger_epsilon(repairs, context.trace, origin.place.op, *epsilon, dtype);
   }
-  Repairs& at_origin = explanation.root->repairs;
+  Repairs& at_origin = explanation.at_origin->repairs;
   at_origin.insert(at_origin.begin(), repairs.begin(), repairs.end());
   return explanation;
 }

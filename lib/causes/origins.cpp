@@ -345,9 +345,9 @@ bool needs_a_guard_anyway(Elements& elements, const WrongElement& wrong, const E
   return is_just_outside || elements.trace.site(birth.place.op).phase == Phase::Backward;
 }
 
-void walk_to_origin(Replay& replay, const Event& birth, Explanation& explanation) {
+void walk_to_origin(Replay& replay, const Event& birth, ProofPlan& plan, Description& description) {
   Elements elements(replay);
-  const WrongElement& wrong = *explanation.suspect;
+  const WrongElement& wrong = *plan.wrong_element;
   OriginSearch search;
   if (!needs_a_guard_anyway(elements, wrong, birth)) {
     search = find_rounding(elements, wrong);
@@ -356,7 +356,7 @@ void walk_to_origin(Replay& replay, const Event& birth, Explanation& explanation
     search = find_origin(elements, wrong);
   }
   if (search.met_limit) {
-    explanation.limits.push_back(
+    description.limits.push_back(
         cat("the walk to the origin stopped after ", kMostOriginSteps, " elements"));
   }
   if (!search.path) {
@@ -366,13 +366,13 @@ void walk_to_origin(Replay& replay, const Event& birth, Explanation& explanation
   const bool is_birth =
       search.path->kind == OriginKind::Op && on_same_line(replay.trace(), op, birth.place.op);
   if (!is_birth) {
-    explanation.root = explain_origin(elements, *search.path, birth);
+    plan.at_origin = explain_origin(elements, *search.path, birth);
     // An index or a label may well be meant, so the cause knows better what to change.
     const OriginKind kind = search.path->kind;
     const bool is_whole = is_integer(elements.dtype(wrong.element));
     if ((kind == OriginKind::Input && birth.kind == Event::Kind::Raise) ||
         (is_whole && (kind == OriginKind::Input || kind == OriginKind::Setting))) {
-      explanation.root->advice = explanation.advice;
+      plan.at_origin->advice = description.advice;
     }
   }
 }
@@ -398,19 +398,18 @@ OriginExplanation explain_origin(Elements& elements, const OriginPath& path, con
   return at_origin;
 }
 
-void add_origin(Replay& replay, const Event& birth, Explanation& explanation) {
-  if (!explanation.suspect) {
+void add_origin(Replay& replay, const Event& birth, ProofPlan& plan, Description& description) {
+  if (!plan.wrong_element) {
     return;
   }
   Elements elements(replay);
-  if (explanation.suspect->kind == Wrong::Outside &&
-      is_far_outside(elements, *explanation.suspect)) {
-    for (Repair& repair : explanation.repairs) {
+  if (plan.wrong_element->kind == Wrong::Outside && is_far_outside(elements, *plan.wrong_element)) {
+    for (Repair& repair : plan.repairs) {
       repair.is_stopgap = true;
     }
   }
-  if (!explanation.root) {
-    walk_to_origin(replay, birth, explanation);
+  if (!plan.at_origin) {
+    walk_to_origin(replay, birth, plan, description);
   }
 }
 

@@ -8,7 +8,7 @@ namespace nanhunt {
 
 // Walks back from the explanation's suspect, and gives it a root if one stands out. Marks the
 // repairs of a value that is far outside its domain as stopgaps.
-void add_origin(Replay& replay, const Event& birth, Explanation& explanation);
+void add_origin(Replay& replay, const Event& birth, ProofPlan& plan, Description& description);
 
 OriginExplanation explain_origin(Elements& elements, const OriginPath& path, const Event& birth);
 

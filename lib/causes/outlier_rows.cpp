@@ -60,12 +60,12 @@ std::optional<SpikeExplanation> outlier_rows(SpikeContext& context) {
   const bool is_one = outliers->rows.size() == 1;
   const std::string what = context.is_of_gradient() ? "the gradient" : "the loss";
   SpikeExplanation found{
-      .explanation = {.headline = "a few rows of the batch make most of the rise in " + what,
-                      .label = cat(rows, " of ", outliers->batch.size,
-                                   is_one ? " raises" : " raise", " the loss of the others too"),
-                      .advice = "Look at these samples, and mend them or filter them out; if they "
-                                "are legitimate, use a robust loss or clip the gradients",
-                      .root = origin_in_rows(context.trace, *outliers)},
+      .explanation = {{.headline = "a few rows of the batch make most of the rise in " + what,
+                       .label = cat(rows, " of ", outliers->batch.size,
+                                    is_one ? " raises" : " raise", " the loss of the others too"),
+                       .advice = "Look at these samples, and mend them or filter them out; if they "
+                                 "are legitimate, use a robust loss or clip the gradients"},
+                      {.at_origin = origin_in_rows(context.trace, *outliers)}},
       .op = context.loss_op(),
       .samples = outliers->batch.samples(outliers->rows),
       .confirmed = {std::nullopt, outliers->without.reason}};

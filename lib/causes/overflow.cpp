@@ -10,11 +10,12 @@ std::optional<Explanation> overflow(RuleContext& context) {
   }
   const DTypeInfo& type = info(context.dtype());
   Explanation explanation{
-      .headline = cat("a value is too large for ", type.name),
-      .label = context.what_happened(),
-      .advice = "Rescale or normalise the values, or work with their logarithms",
-      .notes = {cat("the largest ", type.name, " is ", number(type.largest))},
-      .details = {{"largest", type.largest}}};
+      {.headline = cat("a value is too large for ", type.name),
+       .label = context.what_happened(),
+       .advice = "Rescale or normalise the values, or work with their logarithms",
+       .notes = {cat("the largest ", type.name, " is ", number(type.largest))},
+       .details = {{"largest", type.largest}}},
+      {}};
   const std::vector<int> runs = runs_of_call(context.trace, context.op);
   const auto same_scope = [&](int run) {
     return context.trace.site(run).scope == context.site().scope;

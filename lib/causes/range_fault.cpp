@@ -101,18 +101,18 @@ Explanation explain_range_fault(RuleContext& context, const RangeFault& fault,
   }
   const int64_t lowest = fault.wraps ? -fault.length : 0;
   Explanation explanation{
-      .headline = "",
-      .label = cat(noun, " ", listed(values, 4), values.size() > 1 ? " are" : " is",
-                   " outside the valid range [", lowest, ", ", fault.length, ")"),
-      .details = {{"values", fault.values},
-                  {"valid_range",
-                   std::vector{static_cast<double>(lowest), static_cast<double>(fault.length)}}},
-      .suspect =
-          WrongElement{
-              Elements(context.replay).of(fault.indexes.place, first_marked(fault.indexes.marks)),
-              WrongElement::Kind::Outside, static_cast<double>(lowest),
-              static_cast<double>(fault.length - 1)},
-      .shown = fault.indexes};
+      {.headline = "",
+       .label = cat(noun, " ", listed(values, 4), values.size() > 1 ? " are" : " is",
+                    " outside the valid range [", lowest, ", ", fault.length, ")"),
+       .details = {{"values", fault.values},
+                   {"valid_range",
+                    std::vector{static_cast<double>(lowest), static_cast<double>(fault.length)}}}},
+      {.wrong_element =
+           WrongElement{
+               Elements(context.replay).of(fault.indexes.place, first_marked(fault.indexes.marks)),
+               WrongElement::Kind::Outside, static_cast<double>(lowest),
+               static_cast<double>(fault.length - 1)},
+       .shown = fault.indexes}};
   explanation.notes.push_back(cat(counted(count_marked(fault.indexes.marks), noun), " of ",
                                   fault.indexes.marks.size(), " out of range"));
   if (fault.looks_one_based) {

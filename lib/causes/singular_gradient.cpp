@@ -19,15 +19,15 @@ std::optional<Explanation> singular_gradient(RuleContext& context) {
   }
   const int op = context.written_op();
   const std::string name = plain_name(context.trace, op);
-  Explanation explanation{.headline = "the value is finite, but its derivative is not",
-                          .label = forward
-                                       ? cat(forward->expression, " is ", number(forward->value),
-                                             ", where the slope is infinite")
-                                       : "has no finite derivative here",
-                          .advice =
-                              "Keep the input away from the singular point, with an epsilon inside "
-                              "the root or a clamp short of the edge",
-                          .notes = {"in the gradient, " + context.what_happened()}};
+  Explanation explanation{
+      {.headline = "the value is finite, but its derivative is not",
+       .label = forward ? cat(forward->expression, " is ", number(forward->value),
+                              ", where the slope is infinite")
+                        : "has no finite derivative here",
+       .advice = "Keep the input away from the singular point, with an epsilon inside "
+                 "the root or a clamp short of the edge",
+       .notes = {"in the gradient, " + context.what_happened()}},
+      {}};
   if (forward) {
     explanation.details["forward_value"] = forward->value;
   }

@@ -105,12 +105,12 @@ std::optional<Explanation> singular_matrix(RuleContext& context) {
   if (failing.empty() && !negative_determinant) {
     return std::nullopt;
   }
-  Explanation explanation{.headline = needs_positive ? "the matrix is not positive definite"
-                                                     : "the matrix is singular or indefinite",
-                          .label = "the determinant is not positive",
-                          .advice =
-                              "Look for repeated or collinear rows; add a multiple of the "
-                              "identity, or use a pseudo-inverse"};
+  Explanation explanation{{.headline = needs_positive ? "the matrix is not positive definite"
+                                                      : "the matrix is singular or indefinite",
+                           .label = "the determinant is not positive",
+                           .advice = "Look for repeated or collinear rows; add a multiple of the "
+                                     "identity, or use a pseudo-inverse"},
+                          {}};
   if (negative_determinant) {
     return explanation;
   }

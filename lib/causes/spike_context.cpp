@@ -80,8 +80,8 @@ void SpikeExplanation::state(const Trace& trace, Finding& finding) const {
     finding.location = finding.op->location;
     finding.stack = trace.stack(op);
   }
-  if (explanation.root) {
-    finding.origin = explanation.root->origin;
+  if (explanation.at_origin) {
+    finding.origin = explanation.at_origin->origin;
   }
   finding.samples = samples;
   finding.samples_verified = samples ? confirmed.holds : std::nullopt;

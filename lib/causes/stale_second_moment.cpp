@@ -58,15 +58,15 @@ SpikeExplanation blame_moment(SpikeContext& context, const Updates& stale,
   std::ranges::transform(stale, names.begin(),
                          [](const Update* update) { return update->second->name; });
   SpikeExplanation found{
-      .explanation = {.headline = "an adaptive optimizer's update was far too large for its "
-                                  "gradient history",
-                      .label = size_of_update(context, example),
-                      .advice = at_origin.advice,
-                      .notes = {proof},
-                      .details = {{"states", names},
-                                  {"update_excess", example.excess},
-                                  {"last_update_size", example.last_size}},
-                      .root = at_origin},
+      .explanation = {{.headline = "an adaptive optimizer's update was far too large for its "
+                                   "gradient history",
+                       .label = size_of_update(context, example),
+                       .advice = at_origin.advice,
+                       .notes = {proof},
+                       .details = {{"states", names},
+                                   {"update_excess", example.excess},
+                                   {"last_update_size", example.last_size}}},
+                      {.at_origin = at_origin}},
       .op = example.op,
       .confirmed = {true, ""}};
   if (stale.size() > 1) {

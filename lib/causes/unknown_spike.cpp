@@ -170,13 +170,14 @@ int op_of_loss(const Trace& trace) {
 
 std::optional<SpikeExplanation> unknown_spike(SpikeContext& context) {
   SpikeExplanation found{
-      .explanation = {.headline = context.why_unusable().empty()
-                                      ? "the run spiked, for no reason that nanhunt knows"
-                                      : "the run spiked, and this trace cannot show why",
-                      .label = "makes the loss",
-                      .advice = "Look at what changed in the data or the program after step " +
-                                std::to_string(context.spike.since) +
-                                "; `nanhunt history` shows what moved first"},
+      .explanation = {{.headline = context.why_unusable().empty()
+                                       ? "the run spiked, for no reason that nanhunt knows"
+                                       : "the run spiked, and this trace cannot show why",
+                       .label = "makes the loss",
+                       .advice = "Look at what changed in the data or the program after step " +
+                                 std::to_string(context.spike.since) +
+                                 "; `nanhunt history` shows what moved first"},
+                      {}},
       .op = context.why_unusable().empty() ? context.loss_op() : op_of_loss(context.trace),
       .confirmed = {std::nullopt, "no cause is known"}};
   if (!context.why_unusable().empty()) {

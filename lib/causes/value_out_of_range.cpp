@@ -140,16 +140,15 @@ std::optional<Explanation> value_out_of_range(RuleContext& context) {
   const double value = elements.at(wrong->element);
   const std::string outside = describe_outside(*wrong, value);
   Explanation explanation{
-      .headline = raised ? "a finite value lies outside the range that an op accepts"
-                  : test ? "a finite value fails a test, and NaN is put in for it"
-                         : "a value lies outside the support, so its log-probability is -Inf",
-      .label =
-          raised ? "refuses " + outside : cat("gives ", test ? "NaN" : "-Inf", " for ", outside),
-      .advice =
-          "Make the value valid where it is made: a scale by exp or softplus, a probability "
-          "by a loss on logits, and data by its own check",
-      .details = {{"argument", value}, {"valid_range", std::vector{wrong->low, wrong->high}}},
-      .suspect = wrong};
+      {.headline = raised ? "a finite value lies outside the range that an op accepts"
+                   : test ? "a finite value fails a test, and NaN is put in for it"
+                          : "a value lies outside the support, so its log-probability is -Inf",
+       .label =
+           raised ? "refuses " + outside : cat("gives ", test ? "NaN" : "-Inf", " for ", outside),
+       .advice = "Make the value valid where it is made: a scale by exp or softplus, a probability "
+                 "by a loss on logits, and data by its own check",
+       .details = {{"argument", value}, {"valid_range", std::vector{wrong->low, wrong->high}}}},
+      {.wrong_element = wrong}};
   if (raised && test) {
     explanation.shown = refused_elements(elements, *test, *wrong);
   }

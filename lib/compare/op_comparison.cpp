@@ -11,7 +11,7 @@
 namespace nanhunt {
 namespace {
 
-// nanhunt's kernels give the same bits every time, so a device that does not is unsound.
+// nanhunt's kernels give the same bits every time, so a device that does not is faulty.
 constexpr int kRepeats = 3;
 
 struct Attempt {
@@ -31,9 +31,9 @@ std::string place_of(const Gap& gap, const Shape& shape) {
   return shape.empty() ? "" : " at " + to_string(unravel(gap.position, shape));
 }
 
-class OpRuns {
+class OpOnTwoDevices {
  public:
-  OpRuns(Replay& replay, int op, Backend& second, Backend& cpu)
+  OpOnTwoDevices(Replay& replay, int op, Backend& second, Backend& cpu)
       : replay_(replay),
         trace_(replay.trace()),
         op_(op),
@@ -42,7 +42,7 @@ class OpRuns {
         devices_{&replay.backend(), &second},
         cpu_(cpu) {}
 
-  std::optional<Difference> settle() {
+  std::optional<Difference> find_difference() {
     const std::array<Attempt, 2> attempts = {replayed(), attempt(*devices_[1])};
     const std::optional<Mismatch> mismatch = compare(attempts[0], attempts[1]);
     if (!mismatch) {
@@ -82,7 +82,7 @@ class OpRuns {
     return attempt;
   }
 
-  // What the replay itself got, since a passing fault is in no other attempt.
+  // What the replay itself got, since a transient fault would not show in a new attempt.
   Attempt replayed() const {
     Attempt own;
     for (const Result& result : trace_.results(op_)) {
@@ -195,8 +195,8 @@ class OpRuns {
 OpComparer::OpComparer(Replay& replay, Backend& second, int threads)
     : replay_(replay), second_(second), cpu_(make_cpu_backend(threads)) {}
 
-std::optional<Difference> OpComparer::judge(int op) {
-  return OpRuns(replay_, op, second_, *cpu_).settle();
+std::optional<Difference> OpComparer::compare(int op) {
+  return OpOnTwoDevices(replay_, op, second_, *cpu_).find_difference();
 }
 
 }  // namespace nanhunt

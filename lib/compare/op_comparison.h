@@ -12,7 +12,7 @@ class OpComparer {
 
   // Both devices get the replay's operands, so that no earlier rounding adds up. Empty if they
   // agree in class and within rounding. The op must have a body. Throws Unavailable.
-  std::optional<Difference> judge(int op);
+  std::optional<Difference> compare(int op);
 
  private:
   Replay& replay_;

@@ -24,7 +24,7 @@ std::optional<Gap> find_gap(const Tensor& first, const Tensor& second, Allowed&&
   const DTypeInfo& type = info(first.dtype);
   std::optional<Gap> found;
   int64_t next = 0;
-  // A gap in value gives way to a later one in class.
+  // A difference in class, such as NaN against a number, replaces an earlier one in value.
   any_pair(first, second, [&](double left, double right) {
     const int64_t i = next++;
     const Gap gap{i, left, right};
@@ -217,7 +217,7 @@ std::optional<Gap> gap_beyond_rounding(Backend& cpu, const Node& node, std::span
       (family == Family::Product || node.primitive == Fold || combines(node, Combine::Sum))) {
     return gap_between_sums(cpu, node, args, first, second);
   }
-  // These cancel near their zeros.
+  // Near their zeros these lose digits by cancellation, so their error is absolute there.
   const bool has_floor =
       node.primitive == Lgamma || node.primitive == Digamma || combines(node, Combine::LogSumExp);
   const double error = relative_error(first.dtype);

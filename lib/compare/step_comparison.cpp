@@ -31,7 +31,7 @@ std::string outcome_of(const Replay& replay, int op) {
 }
 
 // The first op that fails in only one of the two replays, or kNone.
-int first_drift(const Replay& first, const Replay& second) {
+int first_mismatch(const Replay& first, const Replay& second) {
   const Trace& trace = first.trace();
   for (int op = 0; op < trace.op_count(); ++op) {
     const auto stops = [&](const Replay& replay) {
@@ -52,11 +52,11 @@ int first_drift(const Replay& first, const Replay& second) {
   return kNone;
 }
 
-// The two replays are on one device.
-void add_unrepeated(Comparison& comparison, const Replay& earlier, const Replay& first) {
+// Two replays on one device must agree.
+void add_hardware_mismatch(Comparison& comparison, const Replay& earlier, const Replay& first) {
   const Trace& trace = first.trace();
   const std::string name(first.backend().name());
-  if (const int op = first_drift(earlier, first); op != kNone && !comparison.first_fault) {
+  if (const int op = first_mismatch(earlier, first); op != kNone && !comparison.first_fault) {
     add(comparison, {summarize(trace, op), true, MismatchKind::Hardware, name,
                      cat("in two replays ", name, " gave ", outcome_of(earlier, op), " and then ",
                          outcome_of(first, op), ", so suspect its hardware")});
@@ -65,10 +65,10 @@ void add_unrepeated(Comparison& comparison, const Replay& earlier, const Replay&
   }
 }
 
-void add_drift(Comparison& comparison, const Replay& first, const Replay& second) {
+void add_rounding_mismatch(Comparison& comparison, const Replay& first, const Replay& second) {
   const Trace& trace = first.trace();
   const std::string_view name = first.backend().name();
-  if (const int op = first_drift(first, second); op != kNone && comparison.differences.empty()) {
+  if (const int op = first_mismatch(first, second); op != kNone && comparison.differences.empty()) {
     add(comparison,
         {summarize(trace, op), true, MismatchKind::Rounding, "",
          cat(name, " gives ", outcome_of(first, op), " and ", comparison.device, " gives ",
@@ -85,22 +85,22 @@ Comparison compare_devices(Session& session, const Replay& earlier, Backend& sec
   comparison.device = second.name();
 
   std::optional<OpComparer> comparer;
-  const auto judge = [&](int op) {
+  const auto compare = [&](int op) {
     if (trace.body(op) != nullptr) {
       ++comparison.ops_compared;
-      if (std::optional<Difference> difference = comparer->judge(op)) {
+      if (std::optional<Difference> difference = comparer->compare(op)) {
         add(comparison, std::move(*difference));
       }
     }
   };
   session.set_task("comparing");
   ReplayOptions options = session.replay_options();
-  options.on_op = judge;
+  options.on_op = compare;
   Replay first(trace, session.backend(), options);
   comparer.emplace(first, second, session.settings().threads);
   first.run();
   if (first.stop()) {
-    judge(first.stop()->op);
+    compare(first.stop()->op);
   }
 
   session.set_task("replaying on " + comparison.device);
@@ -110,14 +110,14 @@ Comparison compare_devices(Session& session, const Replay& earlier, Backend& sec
   if (const std::optional<Symptom> symptom = find_symptom(alone)) {
     comparison.symptom = describe(alone, *symptom);
   }
-  // A passing fault of the second device must not pass for rounding.
-  if (first_drift(first, alone) != kNone) {
+  // A transient fault of the second device must not be taken for rounding.
+  if (first_mismatch(first, alone) != kNone) {
     Replay again(trace, second, session.replay_options());
     again.run();
-    add_unrepeated(comparison, alone, again);
+    add_hardware_mismatch(comparison, alone, again);
   }
-  add_unrepeated(comparison, earlier, first);
-  add_drift(comparison, first, alone);
+  add_hardware_mismatch(comparison, earlier, first);
+  add_rounding_mismatch(comparison, first, alone);
   return comparison;
 }
 

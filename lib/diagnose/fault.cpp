@@ -141,7 +141,7 @@ void add_rows(Replay& replay, const std::vector<Event>& events, Fault& fault) {
   }
   const auto is_ragged = [](const Input& input) { return !input.sample_rows.empty(); };
   if (std::ranges::none_of(replay.trace().inputs, is_ragged)) {
-    add_row_replacement(fault.explanation.repairs, replay, rows->samples.places);
+    add_row_replacement(fault.plan.repairs, replay, rows->samples.places);
   }
 }
 
@@ -160,7 +160,7 @@ std::vector<Event> events_like(const Replay& replay, const Trail& trail, const E
   return alike;
 }
 
-// A loop can make the way a million ops long, and only its ends tell anything.
+// A loop can make the path a million ops long, so only its two ends are kept.
 std::vector<OpSummary> path_from(const Replay& replay, const Trail& trail, int first_op) {
   std::vector<int> ops;
   for (int op = first_op; trail.next.contains(op); op = trail.next.at(op)) {
@@ -200,23 +200,23 @@ Fault describe_fault(Replay& replay, const Trail& trail, const Event& event,
   Fault fault;
   Finding& finding = fault.finding;
   if (event.kind != Event::Kind::Raise && trace.summary.collective_at(event.place.op) != nullptr) {
-    fault.explanation.unprovable = "it came from another rank";
+    fault.plan.unprovable = "it came from another rank";
   } else {
     Diagnosis diagnosis = doubt.empty() ? name_cause(context) : undecided(context, doubt);
     diagnosis.state(finding);
     fault.cause = diagnosis.cause;
-    fault.explanation = std::move(diagnosis.explanation);
+    fault.plan = std::move(diagnosis.explanation);
   }
-  const Explanation& explanation = fault.explanation;
+
   fault.event = event;
   fault.deliberate = is_deliberate(replay, event);
   add_step(trace, finding);
 
-  const Event& shown = explanation.shown ? *explanation.shown : event;
+  const Event& shown = fault.plan.shown ? *fault.plan.shown : event;
   std::vector<Event> alike = events_like(replay, trail, event);
   for (const Event& other : alike) {
     if (other.place.op != kNone && reads_nan(replay, other.place.op)) {
-      fault.births_beside_nan.push_back(other.place.op);
+      fault.births_that_read_nan.push_back(other.place.op);
     }
   }
   if (shown.kind == Event::Kind::Leaf) {
@@ -235,7 +235,7 @@ Fault describe_fault(Replay& replay, const Trail& trail, const Event& event,
         !is_cut_short(replay, shown)) {
       const bool filled_in = context.is_birth_at({Primitive::Constant}) && !trail.fills.empty();
       const std::vector<Event>& births = filled_in ? trail.fills : alike;
-      add_rows(replay, explanation.shown ? std::vector{shown} : births, fault);
+      add_rows(replay, fault.plan.shown ? std::vector{shown} : births, fault);
     }
   } catch (const Omitted&) {
     if (finding.phase != Phase::Optimizer) {

@@ -7,19 +7,19 @@ namespace nanhunt {
 
 struct Fault {
   Finding finding;
-  const Cause* cause = nullptr;  // Null for what a collective brought, which no report shows.
-  Explanation explanation;
+  const Cause* cause = nullptr;  // Null if the NaN or Inf came through a collective.
+  ProofPlan plan;
   Event event;
   bool overflowed = false;
-  bool deliberate = false;
-  // The ops on the trail at which the same call gave birth beside NaN from elsewhere.
-  std::vector<int> births_beside_nan;
+  bool deliberate = false;  // The program wrote the infinity on purpose, as in a mask.
+  // The runs of the same call that both make new NaN or Inf and read NaN from another fault.
+  std::vector<int> births_that_read_nan;
 
   bool came_from_another_rank() const { return cause == nullptr; }
   bool blames(Culprit culprit) const { return cause != nullptr && cause->blames(culprit); }
 };
 
-// With a `doubt`, the cause is left open.
+// `doubt` says what a partial trace leaves unknown. With one, the cause is `unknown`.
 Fault describe_fault(Replay& replay, const Trail& trail, const Event& event,
                      const std::string& doubt = "");
 Fault describe_raise(Replay& replay, int op);

@@ -50,7 +50,8 @@ int last_fetch(const Trace& trace) {
   return op;
 }
 
-// A NaN that is filled in because a test has met NaN or Inf only passes that on.
+// where(isfinite(x), y, NaN) writes a NaN, but the fault is that of x. This gives the bad elements
+// of x.
 std::vector<TrailStart> bad_behind_fill(Replay& replay, const Trail& trail, const Event& event) {
   if (event.kind != Event::Kind::Birth || event.place.slot == kNone || event.classes() != kNan ||
       trail.fills.empty() || !is_constant(replay, event.place)) {
@@ -76,9 +77,10 @@ Fault fault_at(Replay& replay, const Trail& trail, const Event& event) {
   return fault ? std::move(*fault) : describe_fault(replay, trail, event);
 }
 
-// A value that was meant to be discarded has a cause of its own, and another cure.
-Fault doubting_discard(Replay& replay, const Trail& trail, const Event& event,
-                       const std::string& reader) {
+// For a partial trace that does not show whether `reader` was meant to mask the value. If it was,
+// the cause and the fix would be others, so the cause is left open.
+Fault fault_that_may_be_masked(Replay& replay, const Trail& trail, const Event& event,
+                               const std::string& reader) {
   Fault alone = describe_fault(replay, trail, event);
   if (alone.came_from_another_rank() || alone.blames(Culprit::Unexplained) ||
       alone.blames(Culprit::Run)) {
@@ -98,7 +100,7 @@ std::string doubt_about(const Trace& trace, const TrailGap::Ambiguity& ambiguity
 }
 
 // The trail of a partial trace goes by the recorded counts up to where it has tensors.
-std::optional<Fault> fault_beyond_gap(Replay& replay, const std::vector<TrailStart>& starts) {
+std::optional<Fault> fault_in_partial_trace(Replay& replay, const std::vector<TrailStart>& starts) {
   const Trace& trace = replay.trace();
   const TrailGap gap = find_trail_gap(replay, starts);
   const Trail trail = follow_trail(replay, gap.starts);
@@ -116,40 +118,39 @@ std::optional<Fault> fault_beyond_gap(Replay& replay, const std::vector<TrailSta
     return std::nullopt;
   }
   Fault fault = fault_at(replay, trail, *event);
-  if (gap.possible_masked_product != kNone && !fault.explanation.shown &&
+  if (gap.possible_masked_product != kNone && !fault.plan.shown &&
       !fault.blames(Culprit::Unexplained) && !fault.came_from_another_rank()) {
-    return doubting_discard(replay, trail, *event,
-                            op_and_place(trace, gap.possible_masked_product));
+    return fault_that_may_be_masked(replay, trail, *event,
+                                    op_and_place(trace, gap.possible_masked_product));
   }
   if (gap.first_op != kNone) {
-    fault.explanation.limits.push_back(
-        cat("from op ", gap.first_op,
-            " on, the way to the symptom goes by the recorded counts, "
-            "which do not show a further fault or a mask"));
+    fault.finding.limits.push_back(cat("from op ", gap.first_op,
+                                       " on, the way to the symptom goes by the recorded counts, "
+                                       "which do not show a further fault or a mask"));
   }
   return fault;
 }
 
 std::optional<Fault> fault_from(Replay& replay, const std::vector<TrailStart>& starts) {
   if (replay.trace().is_partial()) {
-    return fault_beyond_gap(replay, starts);
+    return fault_in_partial_trace(replay, starts);
   }
   const Trail trail = follow_trail(replay, starts);
   const Event* event = first_fault(replay, trail);
   return event == nullptr ? std::nullopt : std::optional(fault_at(replay, trail, *event));
 }
 
-// For a partial trace in which the trail has given out. Only the place is sure.
+// For a partial trace whose trail cannot be followed. Only the op is certain.
 Fault undecided_fault(Replay& replay, const Event& birth) {
   const Trace& trace = replay.trace();
   if (birth.kind == Event::Kind::Leaf) {
-    return doubting_discard(replay, {}, birth, "a later op");
+    return fault_that_may_be_masked(replay, {}, birth, "a later op");
   }
   try {
     const Trail trail =
         follow_trail(replay, {start_at(replay, trace.result_of(birth.value).view, kBad)});
     if (const Event* event = first_fault(replay, trail)) {
-      return doubting_discard(replay, trail, *event, "a later op");
+      return fault_that_may_be_masked(replay, trail, *event, "a later op");
     }
     // The replay is finite here, so the kernel may be to blame.
     if (trace.extent_of_op(birth.place.op).is_whole()) {
@@ -164,8 +165,8 @@ Fault undecided_fault(Replay& replay, const Event& birth) {
   return describe_fault(replay, {}, birth, "why it was born is unknown");
 }
 
-// What made an argument check raise. An infinity counts only if it is no mask, and one number is
-// none.
+// The NaN or Inf that made an argument check raise. The infinities of a mask do not count, and a
+// scalar is never taken for a mask.
 std::optional<Fault> fault_behind_test(Replay& replay, int op) {
   if (std::optional<Fault> fault = fault_from(replay, bad_behind(replay, op, kNan))) {
     return fault;
@@ -175,7 +176,7 @@ std::optional<Fault> fault_behind_test(Replay& replay, int op) {
   return fault && (!fault->deliberate || starts.front().classes.size() == 1) ? fault : std::nullopt;
 }
 
-// A solver rejects the steps that give NaN, and in the end refuses for want of progress.
+// An ODE solver rejects each step that gives NaN, and at last raises because it makes no progress.
 std::optional<Fault> fault_behind_rejections(Replay& replay, int op) {
   std::optional<Fault> fault = fault_from(replay, nan_in_control_flow(replay, op));
   if (!fault || fault->event.kind == Event::Kind::Leaf || is_constant(replay, fault->event.place)) {
@@ -228,7 +229,7 @@ std::optional<Fault> find_recorded_fault(Replay& replay, const std::optional<Sym
     return fault;
   };
   try {
-    // Whether a nearly singular matrix is refused hangs on the library's rounding.
+    // Whether a nearly singular matrix is refused depends on the library's rounding.
     if (trace.raised && !symptom) {
       Fault fault = describe_raise(replay, trace.raised->op);
       return fault.blames(Culprit::Matrix) ? described(std::move(fault)) : std::nullopt;

@@ -108,10 +108,10 @@ class Constants {
       }
       for (const double magnitude : own_[side]) {
         const double meant = unrounded(magnitude);
-        const bool is_rough = meant == magnitude && looks_rounded(magnitude, DType::Float32);
+        const bool is_rounded = meant == magnitude && looks_rounded(magnitude, DType::Float32);
         if (!looks_rounded(magnitude, DType::BFloat16) &&
             !looks_rounded(magnitude, DType::Float16)) {
-          (is_rough ? rough_ : exact_)[side].insert(
+          (is_rounded ? rounded_ : exact_)[side].insert(
               {meant, 1 / meant, std::sqrt(meant), meant * meant, std::fabs(1 - meant)});
         }
       }
@@ -159,10 +159,10 @@ class Constants {
       if (!is_narrow_float(stored) && literal_of(magnitude)) {
         return unrounded(magnitude);
       }
-      // Of two rounded constants, B's gives way.
+      // If both constants are rounded, B takes A's.
       const bool gives_way = side == kB || is_narrow_float(stored);
       auto found = nearest_in(exact_[other(side)], magnitude, tolerance);
-      found = found || !gives_way ? found : nearest_in(rough_[other(side)], magnitude, tolerance);
+      found = found || !gives_way ? found : nearest_in(rounded_[other(side)], magnitude, tolerance);
       if (found) {
         return *found;
       }
@@ -185,7 +185,7 @@ class Constants {
   Both<std::set<double>> own_;
   // What each run's constants may stand for in the other: from exact ones, and from rounded ones.
   Both<std::set<double>> exact_;
-  Both<std::set<double>> rough_;
+  Both<std::set<double>> rounded_;
   Both<std::vector<double>> fetched_;
   std::vector<double> ratios_;
 };

@@ -6,15 +6,18 @@
 namespace nanhunt {
 namespace {
 
-// A ReLU or the sign of a small gradient that falls the other way moves some elements by a whole
-// update, and a replay in float64 need not show it. Statistics of the forward pass are spared that.
+// How far state may be from its replay, as a share of its update. Rounding can flip a ReLU or the
+// sign of a small gradient, which moves single elements by a whole update. Running statistics have
+// no such flips.
 double share_of_update(const StepPair& step, InputRole role, int64_t elements) {
   const double share = step.has_narrow_floats ? 0.5 : 0.1;
   return role == InputRole::Buffer ? share / 2
                                    : share + 4 / std::sqrt(static_cast<double>(elements));
 }
 
-// By value: whether it is, or is an update by, a gradient that would be 0 but for rounding.
+// Marks the gradients that would be 0 in exact arithmetic, and the updates made from them. The
+// bound is looser than that of the numbering, since a match here only excuses a value and zeroes
+// none.
 std::vector<bool> made_of_rounding(const Trace& trace, const Replay& exact) {
   constexpr double kLeastShrink = 16;
   std::vector<bool> found(trace.values.size());
@@ -33,7 +36,7 @@ std::vector<bool> made_of_rounding(const Trace& trace, const Replay& exact) {
   return found;
 }
 
-struct Followed {
+struct TrackedState {
   size_t place;  // In the list of leaves.
   Tensor before;
   Tensor now;
@@ -55,9 +58,9 @@ void follow_state(const StepPair& previous, const StepPair& step, size_t side,
     outputs[output.name] = &output;
   }
 
-  std::unordered_map<std::string, Followed> followed;
+  std::unordered_map<std::string, TrackedState> tracked;
   for (size_t i = 0; i < leaves.size(); ++i) {
-    const Endpoint& leaf = leaves[i].ends[side];
+    const TensorRef& leaf = leaves[i].ends[side];
     const Tensor now = contents_of(step.trace(side), leaf);
     Tensor before;
     if (const auto input = trace.input_by_name.find(leaf.input->name);
@@ -69,7 +72,7 @@ void follow_state(const StepPair& previous, const StepPair& step, size_t side,
     }
     const auto output = outputs.find("new." + leaf.input->name);
     if (output != outputs.end() && trace.layout(output->second->view).size() == now.size()) {
-      followed.emplace(output->first, Followed{i, before, now});
+      tracked.emplace(output->first, TrackedState{i, before, now});
     } else if (before && leaf.role() != InputRole::Gradient) {
       found[i][side] = gap_beyond_cast(before, now) ? Continuity::Changed : Continuity::Kept;
     }
@@ -78,7 +81,7 @@ void follow_state(const StepPair& previous, const StepPair& step, size_t side,
   const auto replay_each = [&](const Trace& version, const auto& visit) {
     ReplayOptions options = previous.sessions[side]->replay_options();
     options.on_output = [&](const Output& output, const Tensor& tensor) {
-      if (const auto entry = followed.find(output.name); entry != followed.end()) {
+      if (const auto entry = tracked.find(output.name); entry != tracked.end()) {
         visit(entry->second, reshaped(cpu, tensor, entry->second.now.shape()));
       }
     };
@@ -86,10 +89,10 @@ void follow_state(const StepPair& previous, const StepPair& step, size_t side,
     replay->run();
     return replay;
   };
-  if (followed.empty()) {
+  if (tracked.empty()) {
     return;
   }
-  replay_each(trace, [&](Followed& state, const Tensor& next) {
+  replay_each(trace, [&](TrackedState& state, const Tensor& next) {
     const Distance left = distance(next, state.now);
     state.unexplained = left.gap - info(as_real(next).dtype).epsilon * left.first;
     if (state.unexplained > 0) {
@@ -103,16 +106,16 @@ void follow_state(const StepPair& previous, const StepPair& step, size_t side,
       state.replayed = packed_copy(cpu, next);
     }
   });
-  std::erase_if(followed, [](const auto& entry) { return !entry.second.replayed; });
-  if (followed.empty()) {
+  std::erase_if(tracked, [](const auto& entry) { return !entry.second.replayed; });
+  if (tracked.empty()) {
     return;
   }
   const Trace wide = in_float64(trace);
-  const auto exact = replay_each(wide, [&](Followed& state, const Tensor& next) {
+  const auto exact = replay_each(wide, [&](TrackedState& state, const Tensor& next) {
     state.unexplained -= error_margin(next.size()) * distance(next, state.replayed).gap;
   });
   const std::vector<bool> is_rounding = made_of_rounding(trace, *exact);
-  for (const auto& [name, state] : followed) {
+  for (const auto& [name, state] : tracked) {
     if (state.unexplained <= 0 || is_rounding[outputs.at(name)->view.value]) {
       found[state.place][side] = Continuity::Kept;
     }

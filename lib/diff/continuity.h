@@ -11,8 +11,8 @@ enum class Continuity : uint8_t { Unknown, Kept, Changed };
 std::vector<Both<Continuity>> continuity_of(const StepPair& previous, const StepPair& step,
                                             std::span<const LeafGap> leaves);
 
-// How many times a replay's own error, measured against float64, that of another right engine may
-// be. A few elements can be nearly exact by luck.
+// A correct engine may be this many times further from the float64 result than the replay is. The
+// margin is wider for a few elements, where the replay can be nearly exact by luck.
 double error_margin(int64_t elements);
 
 // The trace in float64, with its tensors shared.

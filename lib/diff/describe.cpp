@@ -3,6 +3,7 @@
 #include <iomanip>
 #include <utility>
 
+#include "blame/retention.h"
 #include "finding/wording.h"
 #include "kernels/run_in_blocks.h"
 
@@ -14,7 +15,7 @@ std::string in_backticks(const std::string& name) {
 }
 
 // With as many digits as tell them apart.
-Both<std::string> told_apart(double first, double second) {
+Both<std::string> distinct_texts(double first, double second) {
   Both<std::string> texts = {number(first), number(second)};
   for (int digits = 5; texts[kA] == texts[kB] && digits <= 17 && first != second; ++digits) {
     texts = {cat(std::setprecision(digits), first), cat(std::setprecision(digits), second)};
@@ -34,7 +35,7 @@ void place_ops(const StepPair& step, const Both<int>& ops, FirstDifference& diff
 // Ends each side's label with its verb and its value.
 void add_values(FirstDifference& difference, const Both<const char*>& verbs, const Gap& gap,
                 const Shape& shape) {
-  const Both<std::string> texts = told_apart(gap.first, gap.second);
+  const Both<std::string> texts = distinct_texts(gap.first, gap.second);
   difference.element = unravel(gap.position, shape);
   const std::string place =
       element_count(shape) == 1 ? "" : " at " + to_string(*difference.element);
@@ -49,12 +50,12 @@ std::string call_of(const Trace& trace, int op) {
   return in_backticks(site.name + (site.arguments.empty() ? "" : "(" + site.arguments + ")"));
 }
 
-std::string name_of_leaf(const Endpoint& leaf) {
+std::string name_of_leaf(const TensorRef& leaf) {
   return leaf.input == nullptr ? "a constant tensor" : in_backticks(leaf.input->name);
 }
 
 // With its axes of size 1.
-Shape shape_of(const StepPair& step, const Endpoint& leaf) {
+Shape shape_of(const StepPair& step, const TensorRef& leaf) {
   for (const Trace* trace : step.traces) {
     if (std::ranges::any_of(trace->inputs,
                             [&](const Input& input) { return &input == leaf.input; })) {
@@ -75,7 +76,7 @@ void add_settings(const StepPair& step, FirstDifference& difference) {
     // A rate that is read off a graph may be some other factor.
     if (found != theirs.end() && own.value >= 0 && found->value >= 0 &&
         round_to(DType::Float32, found->value) != round_to(DType::Float32, own.value)) {
-      const Both<std::string> texts = told_apart(own.value, found->value);
+      const Both<std::string> texts = distinct_texts(own.value, found->value);
       const std::string sentence =
           cat("the optimizer's `", own.name, "` is ", texts[kA], " in A and ", texts[kB], " in B");
       if (std::exchange(is_first, false)) {
@@ -112,7 +113,7 @@ std::string contrast(const StepPair& step, const Numbering& numbering, const Bot
                                                constants_of(step, kB, ops[kB])};
   const auto [left, right] = std::ranges::mismatch(constants[kA], constants[kB]);
   if (constants[kA].size() == constants[kB].size() && left != constants[kA].end()) {
-    const Both<std::string> texts = told_apart(*left, *right);
+    const Both<std::string> texts = distinct_texts(*left, *right);
     for (const size_t side : kSides) {
       difference.sides[side].label += " with the constant " + texts[side];
     }
@@ -142,14 +143,14 @@ std::string contrast(const StepPair& step, const Numbering& numbering, const Bot
   return "computes something else";
 }
 
-// The results of a parting in float64. What the ops share, they take from A's replay.
-class PartingValues {
+// The results of a fork in float64. What the ops share, they take from A's replay.
+class ForkValues {
  public:
-  PartingValues(const StepPair& step, const Numbering& numbering)
+  ForkValues(const StepPair& step, const Numbering& numbering)
       : step_(step),
         numbering_(numbering),
-        replays_{Replay(step.trace(kA), step.cpu(), {.keep_values = true}),
-                 Replay(step.trace(kB), step.cpu(), {.keep_values = true})} {}
+        replays_{Replay(step.trace(kA), step.cpu(), {.retention = keep_for_blame}),
+                 Replay(step.trace(kB), step.cpu(), {.retention = keep_for_blame})} {}
 
   Tensor result(size_t side, int value) {
     const Trace& trace = step_.trace(side);
@@ -188,21 +189,21 @@ class PartingValues {
   Both<Replay> replays_;
 };
 
-void add_results(const StepPair& step, const Numbering& numbering, const Parting& parting,
+void add_results(const StepPair& step, const Numbering& numbering, const Fork& fork,
                  FirstDifference& difference) {
-  PartingValues values(step, numbering);
+  ForkValues values(step, numbering);
   Both<Tensor> results;
   try {
-    if (parting.extra) {
-      const size_t side = *parting.extra;
-      if (!substitution_for(step, parting)) {
+    if (fork.extra) {
+      const size_t side = *fork.extra;
+      if (!substitution_for(step, fork)) {
         return;
       }
-      results[side] = values.result(side, parting.values[side]);
+      results[side] = values.result(side, fork.values[side]);
       results[other(side)] =
-          values.first_operand(side, step.trace(side).producer(parting.values[side]));
+          values.first_operand(side, step.trace(side).producer(fork.values[side]));
     } else {
-      results = {values.result(kA, parting.values[kA]), values.result(kB, parting.values[kB])};
+      results = {values.result(kA, fork.values[kA]), values.result(kB, fork.values[kB])};
     }
   } catch (const Unavailable&) {
     return;
@@ -213,39 +214,39 @@ void add_results(const StepPair& step, const Numbering& numbering, const Parting
       is_complex(results[kA].dtype) != is_complex(results[kB].dtype)) {
     for (const size_t side : kSides) {
       difference.sides[side].label +=
-          parting.extra ? "" : " gives a result of the shape " + to_string(results[side].shape());
+          fork.extra ? "" : " gives a result of the shape " + to_string(results[side].shape());
     }
   } else if (const Distance apart = distance(results[kA], results[kB]); apart.widest) {
     add_values(difference,
-               {parting.extra == kB ? "with" : "gives", parting.extra == kA ? "with" : "gives"},
+               {fork.extra == kB ? "with" : "gives", fork.extra == kA ? "with" : "gives"},
                *apart.widest, results[kA].shape());
   }
 }
 
 // As it was paired, or else alone.
-Endpoint leaf_at(const StepPair& step, size_t side, int value) {
-  for (const Both<Endpoint>& pair : step.pairing.leaves) {
+TensorRef leaf_at(const StepPair& step, size_t side, int value) {
+  for (const Both<TensorRef>& pair : step.pairing.leaves) {
     if (pair[side].value == value) {
       return pair[side];
     }
   }
-  const auto found = std::ranges::find(step.pairing.unpaired[side], value, &Endpoint::value);
-  return found == step.pairing.unpaired[side].end() ? Endpoint{value} : *found;
+  const auto found = std::ranges::find(step.pairing.unpaired[side], value, &TensorRef::value);
+  return found == step.pairing.unpaired[side].end() ? TensorRef{value} : *found;
 }
 
-FirstDifference describe_leaves(const StepPair& step, const Parting& parting) {
+FirstDifference describe_leaves(const StepPair& step, const Fork& fork) {
   LeafGap gap;
   Both<Tensor> contents;
   for (const size_t side : kSides) {
-    if (const int value = parting.values[side]; value != kNone && step.trace(side).is_leaf(value)) {
+    if (const int value = fork.values[side]; value != kNone && step.trace(side).is_leaf(value)) {
       gap.ends[side] = leaf_at(step, side, value);
       contents[side] = contents_of(step.trace(side), gap.ends[side]);
     }
   }
   // What an op has put in the place of some state is that state.
   for (const size_t side : kSides) {
-    const Endpoint& theirs = gap.ends[other(side)];
-    const int value = parting.values[side];
+    const TensorRef& theirs = gap.ends[other(side)];
+    const int value = fork.values[side];
     if (is_state(theirs.role()) && value != kNone && gap.ends[side].input == nullptr &&
         step.trace(side).values[value].size == step.trace(other(side)).values[theirs.value].size) {
       gap.ends[side] = {value, theirs.layout, theirs.input};
@@ -260,8 +261,7 @@ FirstDifference describe_leaves(const StepPair& step, const Parting& parting) {
   }
   FirstDifference difference = describe_inputs(step, {&gap, 1});
   for (const size_t side : kSides) {
-    if (const int value = parting.values[side];
-        value != kNone && !step.trace(side).is_leaf(value)) {
+    if (const int value = fork.values[side]; value != kNone && !step.trace(side).is_leaf(value)) {
       const int op = step.trace(side).producer(value);
       DifferenceSide& own = difference.sides[side];
       own.op = summarize(step.trace(side), op);
@@ -287,7 +287,7 @@ FirstDifference describe_inputs(const StepPair& step, std::span<const LeafGap> g
   FirstDifference difference{.kind = DifferenceKind::Input};
   Both<int> readers = {kNone, kNone};
   for (const size_t side : kSides) {
-    const Endpoint& leaf = gap.ends[side];
+    const TensorRef& leaf = gap.ends[side];
     DifferenceSide& own = difference.sides[side];
     own.label = leaf.value == kNone ? "has no such tensor" : name_of_leaf(leaf);
     own.input = leaf.input == nullptr ? "" : leaf.input->name;
@@ -302,7 +302,7 @@ FirstDifference describe_inputs(const StepPair& step, std::span<const LeafGap> g
     }
   }
   place_ops(step, readers, difference);
-  const Endpoint& leaf = gap.ends[owner];
+  const TensorRef& leaf = gap.ends[owner];
   if (gap.distance.widest) {
     add_values(difference, {"holds", "holds"}, *gap.distance.widest, shape_of(step, leaf));
   }
@@ -331,14 +331,13 @@ FirstDifference describe_inputs(const StepPair& step, std::span<const LeafGap> g
   return difference;
 }
 
-FirstDifference describe_parting(const StepPair& step, const Numbering& numbering,
-                                 const Parting& parting) {
+FirstDifference describe_fork(const StepPair& step, const Numbering& numbering, const Fork& fork) {
   Both<int> ops = {kNone, kNone};
   FirstDifference difference;
   for (const size_t side : kSides) {
-    const int value = parting.values[side];
+    const int value = fork.values[side];
     if (value != kNone && step.trace(side).is_leaf(value)) {
-      return describe_leaves(step, parting);
+      return describe_leaves(step, fork);
     }
     ops[side] = value == kNone ? kNone : step.trace(side).producer(value);
     difference.sides[side].label =
@@ -346,24 +345,24 @@ FirstDifference describe_parting(const StepPair& step, const Numbering& numberin
   }
   place_ops(step, ops, difference);
   const bool has_both = ops[kA] != kNone && ops[kB] != kNone;
-  if (!has_both || parting.extra) {
-    const size_t side = parting.extra.value_or(ops[kA] == kNone ? kB : kA);
+  if (!has_both || fork.extra) {
+    const size_t side = fork.extra.value_or(ops[kA] == kNone ? kB : kA);
     difference.name = step.trace(side).site(ops[side]).name;
     difference.headline =
         cat("only ", kSideNames[side], " has this ", in_backticks(difference.name));
 
-  } else if (parting.is_same_op) {
+  } else if (fork.is_same_op) {
     difference.headline =
         cat(in_backticks(difference.name), " ", contrast(step, numbering, ops, difference));
   } else {
     difference.headline = cat("A has ", in_backticks(difference.name), " where B has ",
                               in_backticks(step.trace(kB).site(ops[kB]).name));
   }
-  if (parting.extra) {
-    difference.sides[other(*parting.extra)].label.insert(0, "goes straight on to ");
+  if (fork.extra) {
+    difference.sides[other(*fork.extra)].label.insert(0, "goes straight on to ");
   }
   if (has_both) {
-    add_results(step, numbering, parting, difference);
+    add_results(step, numbering, fork, difference);
   }
   if (std::ranges::any_of(difference.sides, [](const DifferenceSide& own) {
         return own.op && own.op->phase == Phase::Optimizer;
@@ -401,14 +400,14 @@ FirstDifference describe_kernel(const StepPair& step, const Both<int>& ops,
   place_ops(step, ops, difference);
   difference.headline =
       in_backticks(difference.name) + " gives another result from the same operands";
-  const Both<std::string> texts = told_apart(recorded[kA], recorded[kB]);
+  const Both<std::string> texts = distinct_texts(recorded[kA], recorded[kB]);
   for (const size_t side : kSides) {
     difference.sides[side].value = recorded[side];
     difference.sides[side].label =
         cat(call_of(step.trace(side), ops[side]), " gave magnitudes up to ", texts[side]);
   }
   const std::string seen =
-      cat("a replay gives up to ", told_apart(replayed, recorded[suspect.value_or(kA)])[0]);
+      cat("a replay gives up to ", distinct_texts(replayed, recorded[suspect.value_or(kA)])[0]);
   difference.confirmed =
       suspect ? Proof{true, cat(seen, ", so suspect the kernel in ", kSideNames[*suspect])}
               : Proof{std::nullopt, seen + ", which is unlike both"};

@@ -1,8 +1,8 @@
 // A difference in words, with both runs' places and values.
 #pragma once
 
+#include "diff/fork.h"
 #include "diff/leaves.h"
-#include "diff/parting.h"
 
 namespace nanhunt {
 
@@ -19,8 +19,7 @@ Both<int> ops_of(const FirstDifference& difference);
 FirstDifference describe_inputs(const StepPair& step, std::span<const LeafGap> gaps);
 
 // Replays as far as the two ops, for their values.
-FirstDifference describe_parting(const StepPair& step, const Numbering& numbering,
-                                 const Parting& parting);
+FirstDifference describe_fork(const StepPair& step, const Numbering& numbering, const Fork& fork);
 
 // For two ops without a body, whose stored results are apart.
 FirstDifference describe_stored(const StepPair& step, const Both<int>& ops, const Gap& gap,

@@ -1,7 +1,7 @@
 #include "diff/diff_step.h"
 
-#include "diff/graphs.h"
-#include "diff/recorded.h"
+#include "diff/graph_comparison.h"
+#include "diff/recorded_results.h"
 #include "diff/side_by_side.h"
 #include "finding/wording.h"
 
@@ -28,10 +28,10 @@ bool comes_before(const PlacedDifference& first, const PlacedDifference& second)
 
 class StepComparison {
  public:
-  StepComparison(StepPair& step, const Past& past)
+  StepComparison(StepPair& step, const EarlierSteps& earlier_steps)
       : step_(step),
-        past_(past),
-        leaves_(compare_leaves(step, past)),
+        earlier_steps_(earlier_steps),
+        leaves_(compare_leaves(step, earlier_steps)),
         exact_(compare_outputs(step, Equality::SameOps)),
         numbering_(std::make_shared<Numbering>(exact_.numbering)) {}
 
@@ -85,7 +85,7 @@ class StepComparison {
       consider(
           find_kernel_difference(step_, exact_.numbering, *numbering_, leaves_.have_same_bits));
     }
-    consider(find_lone_failure(step_, *numbering_));
+    consider(find_one_sided_failure(step_, *numbering_));
     if (!found && !leaves_.from_peers.empty()) {
       found = at_peers();
     }
@@ -160,7 +160,8 @@ class StepComparison {
     const std::vector<LeafGap>& gaps = leaves_.after_unseen_steps;
     const Summary& first = step_.trace(kA).summary;
     const Summary& second = step_.trace(kB).summary;
-    const bool rounds = past_.has_rounding || !has_same_ops() || first.device != second.device ||
+    const bool rounds = earlier_steps_.has_rounding || !has_same_ops() ||
+                        first.device != second.device ||
                         first.framework_version != second.framework_version ||
                         step_.trace(kA).regions.size() != step_.trace(kB).regions.size();
     double drift = step_.drift;
@@ -174,7 +175,7 @@ class StepComparison {
     const char* advice = "; record with `--keep-every 1` to check those steps";
     if (found) {
       found->difference.notes.push_back(apart + ", which this may have caused");
-    } else if (!rounds || (!past_.is_seen && drift > kMostDrift)) {
+    } else if (!rounds || (!earlier_steps_.is_seen && drift > kMostDrift)) {
       found = at_inputs(gaps);
       found->difference.notes.push_back(apart + advice);
     } else if (drift <= (step_.has_narrow_floats ? kUsualNarrowDrift : kUsualDrift)) {
@@ -187,7 +188,7 @@ class StepComparison {
   }
 
   StepPair& step_;
-  const Past& past_;
+  const EarlierSteps& earlier_steps_;
   LeafGaps leaves_;
   OutputComparison exact_;
   std::shared_ptr<Numbering> numbering_;  // The most thorough that was made.
@@ -196,8 +197,8 @@ class StepComparison {
 
 }  // namespace
 
-StepDiff diff_step(StepPair& step, const Past& past) {
-  return StepComparison(step, past).run();
+StepDiff diff_step(StepPair& step, const EarlierSteps& earlier_steps) {
+  return StepComparison(step, earlier_steps).run();
 }
 
 }  // namespace nanhunt

@@ -15,6 +15,6 @@ struct StepDiff {
   std::function<std::vector<AlignedOps>()> side_by_side{};
 };
 
-StepDiff diff_step(StepPair& step, const Past& past);
+StepDiff diff_step(StepPair& step, const EarlierSteps& earlier_steps);
 
 }  // namespace nanhunt

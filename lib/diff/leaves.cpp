@@ -57,11 +57,12 @@ std::vector<bool> positions_read(const Trace& trace, int leaf) {
 
 class LeafComparison {
  public:
-  LeafComparison(StepPair& step, const Past& past) : step_(step), past_(past) {}
+  LeafComparison(StepPair& step, const EarlierSteps& earlier_steps)
+      : step_(step), earlier_steps_(earlier_steps) {}
 
   LeafGaps run() {
     std::vector<LeafGap> gaps;
-    for (const Both<Endpoint>& pair : step_.pairing.leaves) {
+    for (const Both<TensorRef>& pair : step_.pairing.leaves) {
       if (std::optional<LeafGap> gap = gap_of(pair)) {
         gaps.push_back(std::move(*gap));
       } else {
@@ -70,11 +71,11 @@ class LeafComparison {
     }
     measure_drift(gaps);
     for (LeafGap& gap : gaps) {
-      sort_gap(std::move(gap));
+      classify_gap(std::move(gap));
     }
-    judge_state();
+    check_continuity();
     for (const size_t side : kSides) {
-      for (const Endpoint& leaf : step_.pairing.unpaired[side]) {
+      for (const TensorRef& leaf : step_.pairing.unpaired[side]) {
         if (counts_alone(side, leaf)) {
           found_.inputs.emplace_back().ends[side] = leaf;
         }
@@ -90,16 +91,17 @@ class LeafComparison {
   }
 
  private:
-  Both<Tensor> contents(const Both<Endpoint>& pair) const {
+  Both<Tensor> contents(const Both<TensorRef>& pair) const {
     return {contents_of(step_.trace(kA), pair[kA]), contents_of(step_.trace(kB), pair[kB])};
   }
 
-  bool matters(const Both<Endpoint>& pair) const {
+  bool matters(const Both<TensorRef>& pair) const {
     return step_.matters[kA][pair[kA].value] || step_.matters[kB][pair[kB].value];
   }
 
-  // Each with the other's elements where its own step reads none.
-  Both<Tensor> completed(const Both<Endpoint>& pair) {
+  // A recorder stores 0 for elements that its step does not read. This fills them from the other
+  // run.
+  Both<Tensor> completed(const Both<TensorRef>& pair) {
     Both<Tensor> both = contents(pair);
     const Both<Tensor> given = both;
     for (const size_t side : kSides) {
@@ -122,7 +124,7 @@ class LeafComparison {
     return both;
   }
 
-  std::optional<LeafGap> gap_of(const Both<Endpoint>& pair) {
+  std::optional<LeafGap> gap_of(const Both<TensorRef>& pair) {
     const InputRole role = pair[kA].role();
     const bool has_same_bits =
         pair[kA].layout == pair[kB].layout && content_hash(step_.trace(kA), pair[kA].value) ==
@@ -161,14 +163,14 @@ class LeafComparison {
     step_.drift = all.relative();
   }
 
-  bool comes_from_peers(const Endpoint& leaf) const {
+  bool comes_from_peers(const TensorRef& leaf) const {
     const int reader = step_.first_reader[kA][leaf.value];
     return leaf.role() == InputRole::Constant && reader != kNone &&
            step_.trace(kA).summary.collective_at(reader) != nullptr;
   }
 
   // Recorders store which of equal elements a sort took, and the signs of eigenvectors.
-  bool is_choice_of_kernel(const Endpoint& leaf) const {
+  bool is_choice_of_kernel(const TensorRef& leaf) const {
     const Trace& trace = step_.trace(kA);
     const int reader = step_.first_reader[kA][leaf.value];
     if (leaf.role() < InputRole::Random || reader == kNone || trace.operands(reader).empty() ||
@@ -184,16 +186,16 @@ class LeafComparison {
   // Whether an earlier step made the tensor, as it does the hidden state of a recurrent net.
   bool is_carried_over(const LeafGap& gap) {
     const Both<Tensor> both = contents(gap.ends);
-    if (!past_.has_rounding || is_count(both)) {
+    if (!earlier_steps_.has_rounding || is_count(both)) {
       return false;
     }
-    if (past_.previous != nullptr && std::ranges::all_of(kSides, [&](size_t side) {
+    if (earlier_steps_.previous != nullptr && std::ranges::all_of(kSides, [&](size_t side) {
           return earlier_magnitudes(side).contains(count_bad(both[side]).max_abs);
         })) {
       return true;
     }
     constexpr double kMostDrift = 0.3;
-    return (past_.previous == nullptr || gap.ends[kA].role() != InputRole::Batch) &&
+    return (earlier_steps_.previous == nullptr || gap.ends[kA].role() != InputRole::Batch) &&
            both[kA].size() > 1 &&
            gap.distance.relative() <= std::min(step_.kernel_tolerance(), kMostDrift);
   }
@@ -201,7 +203,7 @@ class LeafComparison {
   // Round ones, like the 1 of a mask, would be there by chance.
   const std::set<double>& earlier_magnitudes(size_t side) {
     if (magnitudes_[side].empty()) {
-      for (const Result& result : past_.previous->trace(side).all_results) {
+      for (const Result& result : earlier_steps_.previous->trace(side).all_results) {
         const double size = result.recorded.value_or(Counts{}).max_abs;
         if (size != std::round(size)) {
           magnitudes_[side].insert(size);
@@ -211,7 +213,7 @@ class LeafComparison {
     return magnitudes_[side];
   }
 
-  void sort_gap(LeafGap gap) {
+  void classify_gap(LeafGap gap) {
     const InputRole role = gap.ends[kA].role();
     if (is_choice_of_kernel(gap.ends[kA])) {
       step_.shared_leaves.push_back(gap.ends);
@@ -230,32 +232,33 @@ class LeafComparison {
     } else if (role == InputRole::Random) {
       found_.draws.push_back(std::move(gap));
     } else if (is_state(role) && !is_count(contents(gap.ends)) &&
-               (step_.trace(kA).summary.step > 0 || past_.is_seen) &&
+               (step_.trace(kA).summary.step > 0 || earlier_steps_.is_seen) &&
                std::isfinite(gap.distance.relative())) {
-      (past_.previous == nullptr ? found_.after_unseen_steps : moved_state_)
+      (earlier_steps_.previous == nullptr ? found_.after_unseen_steps : moved_state_)
           .push_back(std::move(gap));
     } else if (!is_rounding) {
       found_.inputs.push_back(std::move(gap));
     }
   }
 
-  // The step before differed by rounding at most. So state that is what that step left does too.
-  void judge_state() {
+  // The previous step differed by rounding at most, so state that it left unchanged does too.
+  void check_continuity() {
     if (moved_state_.empty()) {
       return;
     }
-    const std::vector<Both<Continuity>> all = continuity_of(*past_.previous, step_, moved_state_);
+    const std::vector<Both<Continuity>> all =
+        continuity_of(*earlier_steps_.previous, step_, moved_state_);
     for (size_t i = 0; i < all.size(); ++i) {
       LeafGap& gap = moved_state_[i];
       gap.was_changed = {all[i][kA] == Continuity::Changed, all[i][kB] == Continuity::Changed};
       // Both programs may change it between steps, as by clamping it or averaging it.
       const bool is_changed_alike = gap.was_changed[kA] && gap.was_changed[kB] &&
-                                    past_.has_rounding &&
+                                    earlier_steps_.has_rounding &&
                                     gap.distance.relative() <= step_.kernel_tolerance();
       if (std::ranges::count(all[i], Continuity::Unknown) > 0) {
         found_.after_unseen_steps.push_back(std::move(gap));
       } else if (!is_changed_alike &&
-                 (gap.was_changed[kA] || gap.was_changed[kB] || !past_.has_rounding)) {
+                 (gap.was_changed[kA] || gap.was_changed[kB] || !earlier_steps_.has_rounding)) {
         found_.inputs.push_back(std::move(gap));
       }
     }
@@ -263,7 +266,7 @@ class LeafComparison {
 
   // Scalars such as a loss scale, zeros, and buffers that stay as they are count only by what they
   // do to the outputs.
-  bool counts_alone(size_t side, const Endpoint& leaf) const {
+  bool counts_alone(size_t side, const TensorRef& leaf) const {
     const Trace& trace = step_.trace(side);
     const InputRole role = leaf.role();
     if (role == InputRole::Parameter || !is_state(role) || leaf.layout.size() == 1) {
@@ -282,7 +285,7 @@ class LeafComparison {
   }
 
   StepPair& step_;
-  const Past& past_;
+  const EarlierSteps& earlier_steps_;
   LeafGaps found_;
   std::vector<LeafGap> moved_state_;
   Both<std::set<double>> magnitudes_;
@@ -290,8 +293,8 @@ class LeafComparison {
 
 }  // namespace
 
-LeafGaps compare_leaves(StepPair& step, const Past& past) {
-  return LeafComparison(step, past).run();
+LeafGaps compare_leaves(StepPair& step, const EarlierSteps& earlier_steps) {
+  return LeafComparison(step, earlier_steps).run();
 }
 
 }  // namespace nanhunt

@@ -7,14 +7,14 @@
 namespace nanhunt {
 
 // What the steps before this one showed.
-struct Past {
+struct EarlierSteps {
   const StepPair* previous = nullptr;  // Only if it is the very step before.
   bool is_seen = false;                // Some were compared, and none differed.
   bool has_rounding = false;
 };
 
 struct LeafGap {
-  Both<Endpoint> ends;  // A side that lacks the leaf has no value.
+  Both<TensorRef> ends;  // A side that lacks the leaf has no value.
   Distance distance{};
   Both<bool> was_changed{};  // It is not what that run's last step left.
 };
@@ -32,6 +32,6 @@ struct LeafGaps {
 
 // Also decides which of B's leaves stand for A's. Differing constants do not: they count only by
 // what they do to the outputs.
-LeafGaps compare_leaves(StepPair& step, const Past& past);
+LeafGaps compare_leaves(StepPair& step, const EarlierSteps& earlier_steps);
 
 }  // namespace nanhunt

@@ -254,7 +254,7 @@ double Numbering::slack_of_constants() const {
   constexpr double kLeast = 2e-6;
   constexpr double kMost = 1e-3;
   return equality_ == Equality::SameButConstants
-             ? std::clamp(kGainOnDrift * step_->drift, kLeast, kMost)
+             ? std::clamp(kDriftAmplification * step_->drift, kLeast, kMost)
              : 0;
 }
 
@@ -359,7 +359,7 @@ bool Numbering::advance_to(Both<int> ends, const std::function<bool(size_t)>& is
   return true;
 }
 
-// The update of a large model is dear in float64, and mostly the same ops in both runs.
+// The update of a large model is slow in float64, and mostly the same ops in both runs.
 bool Numbering::finish_without_computing() {
   Numbering trial = *this;
   trial.equality_ = Equality::SameOpsButCasts;
@@ -394,7 +394,7 @@ void Numbering::drop_tensors(bool stays_resumable) {
 }
 
 Agreement Numbering::agreement(size_t output) const {
-  const Both<Endpoint>& ends = step_->pairing.outputs[output].ends;
+  const Both<TensorRef>& ends = step_->pairing.outputs[output].ends;
   const Both<int> numbers = {number(kA, ends[kA].value), number(kB, ends[kB].value)};
   if (numbers[kA] == kNone || numbers[kB] == kNone) {
     return Agreement::Unknown;
@@ -420,7 +420,7 @@ int Numbering::counterpart(size_t side, int value, size_t in) const {
   return number(side, value) == kNone ? kNone : table_[number(side, value)].first[in];
 }
 
-bool Numbering::says_little(size_t side, int value) const {
+bool Numbering::is_trivial(size_t side, int value) const {
   const std::optional<Sketch>& sketch = table_[number(side, value)].sketch;
   if (!sketch) {
     return true;

@@ -3,6 +3,12 @@
 // Ops that do the same to the same numbers give the same number, and are computed once or not at
 // all. Other results are computed in float64, and take the number of any value that they equal. So
 // each part in which the two graphs differ starts from the same operands, and is judged alone.
+//
+//   A: h = x * 0.5  (1)    y = relu(h)  (2)    loss = mean(y)  (3)
+//   B: h = x / 2    (1)    y = relu(h)  (2)    loss = sum(y)   (4)
+//
+// The two h are computed, and found equal. The two y then get one number by their op alone. The
+// losses read the same number and give different ones, so the graphs fork there.
 #pragma once
 
 #include <set>
@@ -26,7 +32,7 @@ enum class Equality : uint8_t {
 struct Substitution {
   std::unordered_map<int, int> results{};    // In place of this result of B's, that value of A's.
   Both<std::unordered_set<int>> bypassed{};  // These ops pass on their first operand.
-  std::vector<Both<Endpoint>> leaves{};      // B reads A's.
+  std::vector<Both<TensorRef>> leaves{};     // B reads A's.
   Both<int> ones{kNone, kNone};              // These scalars are 1.
 };
 
@@ -56,8 +62,8 @@ class Numbering {
   bool is_shared(size_t side, int value) const;
   // The first value of the side `in` with its number, or kNone.
   int counterpart(size_t side, int value, size_t in) const;
-  // Whether the value would come out the same from many operands, as zeros and masks do.
-  bool says_little(size_t side, int value) const;
+  // Whether many operands would give this same value, as with zeros and masks.
+  bool is_trivial(size_t side, int value) const;
   // Where an op could not be computed.
   const std::optional<Stop>& stop(size_t side) const { return sides_[side].stop; }
 
@@ -88,7 +94,7 @@ class Numbering {
   int number_for(size_t side, const Tensor& buffer, double slack);
   int number_of_one(size_t side);
   void number_own_leaf(size_t side, int value, bool is_shared);
-  void number_shared_leaf(int value, std::span<const Both<Endpoint>> pairs);
+  void number_shared_leaf(int value, std::span<const Both<TensorRef>> pairs);
 
   // Takes the side's next op, unless it would have to be computed and that is not allowed.
   bool advance(size_t side, bool may_compute);

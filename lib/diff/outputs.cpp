@@ -5,7 +5,6 @@ namespace {
 
 // A program that scales its loss by hand gives the scaled one to the backward pass.
 bool is_scaled(const StepPair& step, const OutputPair& loss) {
-  constexpr double kLeastScale = 32;
   Both<double> sizes{};
   for (const size_t side : kSides) {
     const Trace& trace = step.trace(side);
@@ -14,10 +13,11 @@ bool is_scaled(const StepPair& step, const OutputPair& loss) {
     }
   }
   return std::ranges::min(sizes) > 0 &&
-         std::ranges::max(sizes) >= kLeastScale * std::ranges::min(sizes);
+         std::ranges::max(sizes) >= kLeastLossScale * std::ranges::min(sizes);
 }
 
-// The outputs that decide. Where the updates can, the way to them may be any.
+// The outputs that must agree. If the updates are compared, the gradients may differ, as they do
+// under a loss scale.
 std::vector<bool> deciding_outputs(const StepPair& step) {
   const std::vector<OutputPair>& outputs = step.pairing.outputs;
   const bool has_update = step.pairing.has_update;

@@ -5,6 +5,9 @@
 
 namespace nanhunt {
 
+// A smaller factor on the loss is more likely a weight than a loss scale.
+inline constexpr double kLeastLossScale = 32;
+
 struct OutputComparison {
   Numbering numbering;
   Agreement agreement = Agreement::Agrees;

@@ -22,7 +22,7 @@ Layout squeezed(const Layout& layout) {
   return kept;
 }
 
-Endpoint endpoint_of(const Trace& trace, const View& view, const Input* input = nullptr) {
+TensorRef ref_of(const Trace& trace, const View& view, const Input* input = nullptr) {
   return {view.value, squeezed(trace.layout(view)), input};
 }
 
@@ -38,12 +38,12 @@ std::string suffix_of(const std::string& name, int parts) {
   return begin == std::string::npos ? name : name.substr(begin + 1);
 }
 
-bool is_parameter(const Endpoint& leaf) {
+bool is_parameter(const TensorRef& leaf) {
   return leaf.role() == InputRole::Parameter;
 }
 
 struct Item {
-  Endpoint end;
+  TensorRef end;
   std::string name;
   int role = kNone;
 };
@@ -131,7 +131,7 @@ std::optional<View> loaded_into(const Trace& trace, int updated) {
   return std::nullopt;
 }
 
-// State that the step loads from a checkpoint stands for itself as it is loaded.
+// If the step loads some state from a checkpoint, the loaded tensor is paired in its place.
 std::vector<Item> leaves_of(const Trace& trace) {
   const std::vector<bool> matters = values_that_matter(trace);
   std::vector<bool> is_named(trace.leaves.size());
@@ -155,7 +155,7 @@ std::vector<Item> leaves_of(const Trace& trace) {
   std::vector<Item> items;
   for (const Input& input : trace.inputs) {
     const View& view = loaded.contains(&input) ? loaded.at(&input) : input.view;
-    items.push_back({endpoint_of(trace, view, &input), input.name, static_cast<int>(input.role)});
+    items.push_back({ref_of(trace, view, &input), input.name, static_cast<int>(input.role)});
   }
   for (int value = 0; trace.is_leaf(value); ++value) {
     if (!is_named[value] && trace.stored_as(value) != nullptr) {
@@ -214,7 +214,7 @@ void pair_outputs(const Traces& traces, Pairing& pairing) {
       left[side][output.name] = &output;
     }
   }
-  for (const Both<Endpoint>& leaf : pairing.leaves) {
+  for (const Both<TensorRef>& leaf : pairing.leaves) {
     if (leaf[kA].input == nullptr || leaf[kB].input == nullptr) {
       continue;
     }
@@ -224,7 +224,7 @@ void pair_outputs(const Traces& traces, Pairing& pairing) {
       int found = 0;
       for (const size_t side : kSides) {
         if (const auto entry = left[side].extract(prefix + leaf[side].input->name)) {
-          pair.ends[side] = endpoint_of(*traces[side], entry.mapped()->view);
+          pair.ends[side] = ref_of(*traces[side], entry.mapped()->view);
           ++found;
         }
       }
@@ -240,7 +240,7 @@ void pair_outputs(const Traces& traces, Pairing& pairing) {
     for (const Output& output : traces[side]->outputs) {
       if (left[side].contains(output.name)) {
         items[side].push_back(
-            {endpoint_of(*traces[side], output.view), output.name, static_cast<int>(output.role)});
+            {ref_of(*traces[side], output.view), output.name, static_cast<int>(output.role)});
       }
     }
   }
@@ -265,7 +265,7 @@ Pairing pair_up(const Traces& traces, KnownNames& known) {
 
 std::string why_unrelated(const Traces& traces, const Pairing& pairing) {
   const int64_t shared = std::ranges::count_if(
-      pairing.leaves, [](const Both<Endpoint>& pair) { return is_parameter(pair[kA]); });
+      pairing.leaves, [](const Both<TensorRef>& pair) { return is_parameter(pair[kA]); });
   Both<int64_t> totals{};
   for (const size_t side : kSides) {
     totals[side] = shared + std::ranges::count_if(pairing.unpaired[side], is_parameter);
@@ -309,7 +309,7 @@ uint64_t content_hash(const Trace& trace, int value) {
   return hash;
 }
 
-Tensor contents_of(const Trace& trace, const Endpoint& leaf) {
+Tensor contents_of(const Trace& trace, const TensorRef& leaf) {
   const StoredTensor* stored = trace.stored_as(leaf.value);
   return stored == nullptr || stored->excerpt ? Tensor{} : stored->tensor.with_layout(leaf.layout);
 }

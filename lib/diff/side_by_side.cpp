@@ -9,7 +9,8 @@ namespace {
 constexpr size_t kMostRows = 2000;
 constexpr int64_t kRowsAroundMark = 20;
 
-// B's op for each of A's: the one with its value, or else with its name, size and turn.
+// B's op for each of A's: the one with its value, or else with its name, size and position among
+// such ops.
 std::vector<int> partners_of(const StepPair& step, const Numbering& numbering,
                              const Both<int>& marked) {
   const Trace& first = step.trace(kA);
@@ -32,8 +33,8 @@ std::vector<int> partners_of(const StepPair& step, const Numbering& numbering,
       }
       const int value = largest_result(trace, op);
       if (side == kA && numbering.counterpart(kA, value, kA) == value) {
-        const int twin = numbering.counterpart(kA, value, kB);
-        join(op, twin == kNone ? kNone : second.producer(twin));
+        const int partner = numbering.counterpart(kA, value, kB);
+        join(op, partner == kNone ? kNone : second.producer(partner));
       }
       if (side == kA ? partners[op] == kNone : !is_taken[op]) {
         alike[{trace.site(op).name, trace.site(op).phase, trace.values[value].size}][side]
@@ -73,7 +74,7 @@ std::vector<Both<int>> rows_of(const StepPair& step, const std::vector<int>& par
 
 // Some elements from all over the tensor, or all of a small one.
 Tensor sample_of(const Tensor& tensor) {
-  constexpr int64_t kMostElements = 1021;  // A prime, so as to fall in with no axis.
+  constexpr int64_t kMostElements = 1021;  // A prime, so that it lines up with no axis.
   const int64_t count = std::min(tensor.size(), kMostElements);
   std::vector<double> values(count);
   for (int64_t i = 0; i < count; ++i) {

@@ -53,7 +53,7 @@ Tensor StepPair::buffer_of_leaf(size_t side, int value) const {
 }
 
 double StepPair::kernel_tolerance() const {
-  return (has_narrow_floats ? 0.05 : 1e-4) + kGainOnDrift * drift;
+  return (has_narrow_floats ? 0.05 : 1e-4) + kDriftAmplification * drift;
 }
 
 int largest_result(const Trace& trace, int op) {

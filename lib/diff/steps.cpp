@@ -99,14 +99,14 @@ std::vector<std::vector<TracePair>> common_steps(const Both<Run>& runs,
     }
     return {{pair}};
   }
-  // By step, turn and rank. `with` blocks count no steps, so many may have one number.
+  // By step, repetition and rank. `with` blocks count no steps, so many may have one number.
   std::map<std::pair<int64_t, int>, std::map<int64_t, TracePair>> all;
   const Both<int64_t> offsets = offsets_of(runs, notes);
   for (const size_t side : kSides) {
-    std::map<std::pair<int64_t, int64_t>, int> turns;
+    std::map<std::pair<int64_t, int64_t>, int> repetitions;
     for (const TraceFile& file : runs[side].traces) {
       const Summary& summary = file.summary;
-      all[{summary.step + offsets[side], turns[{summary.step, summary.rank}]++}][summary.rank]
+      all[{summary.step + offsets[side], repetitions[{summary.step, summary.rank}]++}][summary.rank]
          [side] = &file;
     }
   }

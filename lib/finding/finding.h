@@ -13,7 +13,7 @@
 namespace nanhunt {
 
 struct ElementMap;
-struct RunDiff;
+
 struct RunHistory;
 struct StepProfile;
 
@@ -108,11 +108,22 @@ struct Samples {
   bool operator==(const Samples& other) const { return places == other.places; }
 };
 
+// A figure for programs that read the report.
 using Detail = std::variant<double, std::string, std::vector<double>, std::vector<std::string>>;
 
-struct Finding {
+// What the rule of a cause has to say.
+struct Description {
+  std::string headline{};
+  std::string label{};   // What happened at the location, with values.
+  std::string advice{};  // What else to try; never replayed.
+  std::vector<std::string> notes{};
+  std::map<std::string, Detail> details{};  // The figures in the notes, for programs.
+  std::vector<Related> related{};
+  std::vector<std::string> limits{};  // The walks and searches that stopped at their limit.
+};
+
+struct Finding : Description {
   std::string cause;
-  std::string headline;
   std::string trace;
   Phase phase = Phase::Forward;
   int64_t step = 0;
@@ -131,29 +142,23 @@ struct Finding {
   std::vector<OperandSummary> operands;
 
   std::optional<Frame> location;
-  std::string label;  // What happened at the location, with values.
   std::vector<Frame> stack;
-  std::vector<Related> related;
 
   std::vector<OpSummary> path;  // From the birth to the symptom.
   std::string symptom;
   std::optional<Samples> samples;
   // Whether the fault is not born in a replay with these rows replaced; empty if it was not tried.
   std::optional<bool> samples_verified;
-  std::vector<std::string> notes;
-  std::map<std::string, Detail> details;  // The figures in the notes, for programs.
 
-  std::optional<Origin> origin;     // Empty where the birth is the fault, or nothing stands out.
-  std::vector<std::string> limits;  // The walks and searches that stopped at their limit.
+  std::optional<Origin> origin;  // Empty where the birth is the fault, or nothing stands out.
 
   Proof confirmed;  // Proves the place, not the cause.
   // What removes the fault. Where no cure is known, it says what to look at, and has no proof.
   Fix fix;
   std::optional<Fix> stopgap;  // Only gets this step through.
-  std::string advice;          // What else to try; never replayed.
 
   bool is_difference = false;  // Between two runs: it has no symptom and no fix.
-  std::string trigger;         // For a trap that an audit found: the what-if that springs it.
+  std::string trigger;         // For a trap that an audit found: the what-if that makes it fail.
   std::string fingerprint;     // The same for this fault in every run.
   std::shared_ptr<const ElementMap> bad_elements;  // Only in a report with a profile.
 };
@@ -170,6 +175,19 @@ struct Warning {
 inline constexpr const char* kHandledWarning = "handled";
 inline constexpr const char* kOutsideTrainingWarning = "outside-training";
 inline constexpr const char* kSpikeWarning = "spike";
+
+// A cause's page of the manual.
+struct CausePage {
+  std::string id;
+  std::string summary;
+  std::string text;
+};
+
+// What `nanhunt explain` shows.
+struct CausePages {
+  std::vector<CausePage> pages;
+  bool is_index = false;  // The text then has only each page's summary.
+};
 
 enum class Verdict : uint8_t { Clean, Found, Inconclusive };
 inline constexpr std::array<std::string_view, 3> kVerdictNames = {"clean", "found", "inconclusive"};
@@ -195,10 +213,15 @@ struct RunSummary {
   bool complete = true;  // Else more steps may have been checked than the log knows of.
 };
 
+enum class Command : uint8_t { Bisect, Audit, Diff };
+inline constexpr std::array<std::string_view, 3> kCommandNames = {"bisect", "audit", "diff"};
+
 struct Report {
+  Command command = Command::Bisect;
   Verdict verdict = Verdict::Clean;
-  std::string trace;             // Empty where there was none to read.
-  std::string why_inconclusive;  // Where there is no trace.
+  std::string verdict_name;  // Empty unless the command has its own, as `rounding` is of diff.
+  std::string trace;         // Empty where there was none to read.
+  std::string conclusion;    // Empty where the step and its findings give one.
   std::optional<RunSummary> run;
   int64_t step = 0;
   OpTally ops;
@@ -212,11 +235,8 @@ struct Report {
   std::shared_ptr<const RunHistory> history;  // From the trace, if it holds earlier steps.
 
   std::optional<RankRoles> ranks;
-  int arrival = kNone;  // The collective op that brought the fault from another rank.
+  int arrival = kNone;  // The collective op through which another rank's NaN or Inf came.
 
-  std::shared_ptr<const RunDiff> diff;  // Only in the report of two runs.
-
-  bool is_audit = false;
   std::vector<Finding> accepted;               // The traps that a baseline lists.
   std::shared_ptr<const StepProfile> profile;  // Only where the settings ask for it.
 };

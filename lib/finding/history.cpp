@@ -50,7 +50,7 @@ std::string sentence_of(const ParameterMove& move, bool is_earliest) {
 
 }  // namespace
 
-const RunEvent* RunHistory::chief_event() const {
+const RunEvent* RunHistory::main_event() const {
   for (const char* kind : {"failure", "spike", "end"}) {
     if (const auto found = std::ranges::find(events, kind, &RunEvent::kind);
         found != events.end()) {
@@ -60,9 +60,9 @@ const RunEvent* RunHistory::chief_event() const {
   return nullptr;
 }
 
-std::vector<size_t> RunHistory::telling_timelines(size_t most) const {
+std::vector<size_t> RunHistory::timelines_to_show(size_t most) const {
   std::set<size_t> chosen;
-  if (const RunEvent* chief = chief_event()) {
+  if (const RunEvent* chief = main_event()) {
     chosen.insert(chief->timeline);
   }
   for (const RunEvent& event : events) {

@@ -77,9 +77,9 @@ struct RunHistory {
   std::vector<std::string> notes;
 
   // The first failure, else the first spike, else a move before the end. It may be null.
-  const RunEvent* chief_event() const;
+  const RunEvent* main_event() const;
   // The places of so many at most: those with a failure or a spike, and then the latest.
-  std::vector<size_t> telling_timelines(size_t most) const;
+  std::vector<size_t> timelines_to_show(size_t most) const;
 };
 
 struct HistoryReport {

@@ -21,6 +21,12 @@ enum class DiffVerdict : uint8_t { Same, Rounding, Different, Inconclusive };
 inline constexpr std::array<std::string_view, 4> kDiffVerdictNames = {"same", "rounding",
                                                                       "different", "inconclusive"};
 
+inline Verdict as_verdict(DiffVerdict verdict) {
+  constexpr std::array kVerdicts = {Verdict::Clean, Verdict::Clean, Verdict::Found,
+                                    Verdict::Inconclusive};
+  return kVerdicts[static_cast<size_t>(verdict)];
+}
+
 enum class DifferenceKind : uint8_t { Input, Graph, Kernel };
 inline constexpr std::array<std::string_view, 3> kDifferenceKindNames = {"input", "graph",
                                                                          "kernel"};

@@ -138,6 +138,14 @@ OpTally tally_ops(const Trace& trace) {
   return tally;
 }
 
+Report report_on(const Trace& trace) {
+  Report report;
+  report.trace = trace.path;
+  report.step = trace.summary.step;
+  report.ops = tally_ops(trace);
+  return report;
+}
+
 std::string op_and_place(const Trace& trace, int op) {
   const std::optional<Frame> place = trace.place(op);
   return trace.site(op).name + (place ? " (" + short_place(innermost(*place)) + ")" : "");

@@ -36,6 +36,8 @@ std::string describe(const Spike& spike);
 // `value` says which result to describe; by default the first.
 OpSummary summarize(const Trace& trace, int op, const Counts& counts = {}, int value = kNone);
 OpTally tally_ops(const Trace& trace);
+// With the path, the step and the tally of ops filled in.
+Report report_on(const Trace& trace);
 // As in "aten.log (train.py:31)".
 std::string op_and_place(const Trace& trace, int op);
 // The input that names a leaf, or null.

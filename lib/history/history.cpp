@@ -63,7 +63,7 @@ Timeline timeline_of(const Ranks& ranks) {
   return timeline;
 }
 
-// Several ranks may log the same one.
+// An event that several ranks logged is listed once.
 std::vector<RunEvent> events_of(const Ranks& ranks, size_t timeline) {
   std::map<std::string, std::map<int64_t, RunEvent>> by_kind;
   for (const LoggedWatcher* watcher : ranks) {

@@ -10,7 +10,8 @@ constexpr size_t kLevelSamples = 8;
 constexpr size_t kNoiseSamples = 16;
 constexpr ptrdiff_t kLastSamples = 4;
 constexpr double kNoiseMargin = 2.5;
-// What starts from 0 grows with the time, and under a warm-up with its square.
+// A norm that starts at 0 grows like t, or like t^2 under a warm-up. A move must be faster than
+// t^3.
 constexpr double kPowerOfTime = 3;
 constexpr int64_t kLeastStepsAtZero = 8;
 constexpr int64_t kRecentSteps = 32;
@@ -37,7 +38,8 @@ constexpr MoveRule kGradientsGrow = {Measure::GradientNorm, 1, 3, 5, 100, 0.05};
 
 using NamedCurves = std::map<std::string, Curve>;
 
-// The upper quartile of the norms: its least over the steps, since a divergence lifts all norms.
+// A share of a large norm: the upper quartile at the step where that is lowest, since a divergence
+// lifts all norms.
 double offset_of(const NamedCurves& curves, double share) {
   std::map<int64_t, std::vector<double>> by_step;
   for (const auto& [name, curve] : curves) {
@@ -113,7 +115,7 @@ class NormSamples {
 
   double age(size_t at) const { return static_cast<double>(step(at) - step(0) + 1); }
 
-  // Noise falls as far as it rises, and a trend does not.
+  // Measured by the falls alone, since noise falls as far as it rises and a trend does not.
   double noise_before(size_t at) const {
     std::vector<double> falls = {0};
     for (size_t place = at - std::min(at, kNoiseSamples) + 1; place < at; ++place) {
@@ -190,8 +192,9 @@ std::optional<ParameterMove> first_move(const RunEvent& event, const NamedCurves
   if (!move) {
     return std::nullopt;
   }
-  // Noise decides which of several crosses a limit first. So being half way there is a tie, and
-  // after a small move, so is being further by the next sample.
+  // Noise decides which of several parameters crosses the limit first. So one that is half way
+  // there counts as moving at the same step, and after a small move so does one that follows a
+  // sample later.
   const double enough = std::min(leading_rise / 2, std::log(rule.begins));
   const bool is_small = leading_rise < 2 * std::log(rule.begins);
   Ranking ranking;
@@ -240,7 +243,7 @@ std::optional<ParameterMove> move_to_nonfinite(const RunEvent& event,
       move.after = finite.back().step;
     }
   }
-  // That a NaN has reached most of them tells nothing.
+  // If most gradients hold NaN, none of them stands out.
   const bool are_few = !ranking.empty() && 2 * ranking.size() <= gradients.size();
   return are_few ? std::optional(with_parameters(move, ranking)) : std::nullopt;
 }

@@ -45,7 +45,7 @@ std::optional<LossRange> range_around(const Curve& losses, int64_t step) {
   return range;
 }
 
-// Each rank is held against the median one.
+// Each rank is compared with the median rank.
 std::optional<RankDeparture> departure_at(int64_t step, const std::map<int64_t, Curve>& losses) {
   std::vector<LossRange> ranges;
   for (const auto& [rank, curve] : losses) {
@@ -88,7 +88,7 @@ int64_t apart_since(int64_t step, int64_t rank, const std::map<int64_t, Curve>& 
 
 std::optional<RankDeparture> departure_before(const RunEvent& event,
                                               const std::map<int64_t, Curve>& losses) {
-  // A spike says when the loss was last usual. What one rank did before that has passed.
+  // A spike has the last step with a usual loss. A rank's excess before that step was over by then.
   const int64_t first = event.since ? *event.since - 1 : event.step - kStepsSearched;
   std::set<int64_t> steps;
   for (const auto& [rank, curve] : losses) {

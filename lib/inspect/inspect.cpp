@@ -3,6 +3,7 @@
 #include <charconv>
 #include <set>
 
+#include "blame/retention.h"
 #include "finding/wording.h"
 #include "graph/pieces.h"
 #include "trace/npy.h"
@@ -203,7 +204,7 @@ OpDetail inspect_op(Session& session, int64_t index) {
   const Trace& trace = session.trace();
   const int op = existing_op(trace, index);
   ReplayOptions options = session.replay_options();
-  options.keep_values = true;
+  options.retention = keep_for_blame;
   Replay replay(trace, session.backend(), options);
 
   OpDetail detail;

@@ -31,7 +31,8 @@ std::shared_ptr<const ElementMap> map_of(const Tensor& tensor, std::string subje
   return std::make_shared<ElementMap>(std::move(map));
 }
 
-std::pair<int64_t, double> alarm_of(const std::optional<Counts>& counts, DType dtype) {
+// Higher for more bad elements, and then for a value nearer to its type's limit.
+std::pair<int64_t, double> badness_of(const std::optional<Counts>& counts, DType dtype) {
   if (!counts || !is_inexact(dtype)) {
     return {0, -1};
   }
@@ -61,8 +62,8 @@ class Profiler {
     for (const Result& result : trace_.results(op)) {
       const TensorType& type = trace_.type(result.view);
       const std::optional<Counts> counts = replay_.known_counts(result.view.value);
-      if (entry.type == kNone || alarm_of(counts, type.dtype) > worst) {
-        worst = alarm_of(counts, type.dtype);
+      if (entry.type == kNone || badness_of(counts, type.dtype) > worst) {
+        worst = badness_of(counts, type.dtype);
         entry = {site->second, number_of(type), counts};
       }
     }

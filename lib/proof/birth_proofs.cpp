@@ -64,24 +64,24 @@ int64_t bad_results(Replay& replay, const Event& event) {
   return bad;
 }
 
-// Other elements of the same op may have origins of their own, so one that is spared is enough.
-bool is_spared(Replay& before, Replay& after, const Event& event) {
+// Fewer bad elements are enough, since the others may have origins of their own.
+bool is_less_bad(Replay& before, Replay& after, const Event& event) {
   return event.kind == Event::Kind::Raise ? runs_without_fault(before, after, event.place.op)
                                           : bad_results(after, event) < bad_results(before, event);
 }
 
-Proof prove_origin(Replay& replay, const OriginExplanation& root, const Event& event) {
-  if (!root.make_ordinary) {
-    return root.origin.confirmed;
+Proof prove_origin(Replay& replay, const OriginExplanation& at_origin, const Event& event) {
+  if (!at_origin.make_ordinary) {
+    return at_origin.origin.confirmed;
   }
   const Trace& trace = replay.trace();
   WhatIf edits = replay.edits();
   Editor editor(trace, edits);
-  if (!root.make_ordinary(editor)) {
+  if (!at_origin.make_ordinary(editor)) {
     return {std::nullopt, "a replay cannot make this change"};
   }
   Replay changed(replay.root(), std::move(edits));
-  if (is_spared(replay, changed, event)) {
+  if (is_less_bad(replay, changed, event)) {
     return {true, ""};
   }
   for (int op = 0; op < event.place.op; ++op) {
@@ -95,9 +95,9 @@ Proof prove_origin(Replay& replay, const OriginExplanation& root, const Event& e
 
 }  // namespace
 
-std::optional<bool> rows_are_guilty(Replay& base, const WhatIf& others, const Fault& fault) {
+std::optional<bool> verify_rows(Replay& base, const WhatIf& others, const Fault& fault) {
   const Trace& trace = base.trace();
-  const std::vector<Repair>& repairs = fault.explanation.repairs;
+  const std::vector<Repair>& repairs = fault.plan.repairs;
   const auto replacement = std::ranges::find_if(repairs, &Repair::replaces_rows);
   const Event& event = fault.event;
   const int op = event.place.op;
@@ -135,39 +135,40 @@ std::optional<bool> rows_are_guilty(Replay& base, const WhatIf& others, const Fa
   }
 }
 
-void add_origin(Replay& replay, Fault& fault) {
-  Explanation& explanation = fault.explanation;
-  std::optional<OriginExplanation>& root = explanation.root;
+Finding with_origin(Replay& replay, Fault& fault) {
+  Finding finding = fault.finding;
+  std::optional<OriginExplanation>& at_origin = fault.plan.at_origin;
   const bool may_replay = !replay.has_work_limit();
   try {
     if (may_replay) {
-      add_origin(replay, fault.event, explanation);
+      add_origin(replay, fault.event, fault.plan, finding);
     }
-    if (root) {
-      root->origin.confirmed =
-          may_replay ? prove_origin(replay, *root, fault.event) : Proof{{}, "--no-replay"};
+    if (at_origin) {
+      at_origin->origin.confirmed =
+          may_replay ? prove_origin(replay, *at_origin, fault.event) : Proof{{}, "--no-replay"};
     }
   } catch (const Omitted& omitted) {
-    if (root) {
-      root->origin.confirmed = {std::nullopt, omitted.what()};
+    if (at_origin) {
+      at_origin->origin.confirmed = {std::nullopt, omitted.what()};
     } else {
-      explanation.limits.emplace_back("the search for the origin ended at an omitted tensor");
+      finding.limits.emplace_back("the search for the origin ended at an omitted tensor");
     }
   } catch (const Unavailable&) {
-    if (root) {
-      root->origin.confirmed = {std::nullopt, "it needs a value that the failed step never had"};
+    if (at_origin) {
+      at_origin->origin.confirmed = {std::nullopt,
+                                     "it needs a value that the failed step never had"};
     }
   }
-  // A place that replay refutes is not worth the reader's time.
-  if (root && root->origin.confirmed.holds == false) {
-    root.reset();
+  // An origin that the replay refutes is not reported.
+  if (at_origin && at_origin->origin.confirmed.holds == false) {
+    at_origin.reset();
   }
-  if (root) {
-    fault.finding.origin = root->origin;
-    // What helps at the birth would only hide the fault.
-    fault.finding.advice = root->may_be_guarded ? fault.finding.advice : root->advice;
+  if (at_origin) {
+    finding.origin = at_origin->origin;
+    // Advice for the birth would only hide the fault, so that for the origin replaces it.
+    finding.advice = at_origin->may_be_guarded ? finding.advice : at_origin->advice;
   }
-  fault.finding.limits = explanation.limits;
+  return finding;
 }
 
 }  // namespace nanhunt

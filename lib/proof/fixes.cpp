@@ -46,57 +46,57 @@ bool is_absurd(const Trace& trace, double loss) {
   return std::fabs(loss) > (usual > 0 ? kAbsurdFactor * usual : kAbsurdLoss);
 }
 
-struct Candidate {
+struct RepairCandidate {
   const Repair* repair = nullptr;
   std::optional<Frame> location;
   bool can_cure = true;
 };
 
 // What can be done at the origin comes first.
-std::vector<Candidate> candidates_for(const Trace& trace, const Fault& fault) {
-  const std::optional<OriginExplanation>& root = fault.explanation.root;
+std::vector<RepairCandidate> candidates_for(const Trace& trace, const Fault& fault) {
+  const std::optional<OriginExplanation>& at_origin = fault.plan.at_origin;
   const auto placed = [&](const Repair* repair, bool can_cure) {
     const int op = repair->op == kNone ? fault.event.place.op : repair->op;
-    Candidate candidate{repair, fault.finding.location, can_cure && !repair->is_stopgap};
+    RepairCandidate candidate{repair, fault.finding.location, can_cure && !repair->is_stopgap};
     if (repair->op != kNone) {
       candidate.location = summarize(trace, op).location;
     }
     if (repair->replaces_rows) {
       candidate = {repair, std::nullopt, false};
     }
-    const bool is_setting = repair->is_global && (!root || root->may_be_widened);
+    const bool is_setting = repair->is_global && (!at_origin || at_origin->may_be_widened);
     // The user cannot change one op of a library's model, and its next layer would fail next.
     candidate.can_cure =
         candidate.can_cure && (op == kNone || is_setting || !is_deep_in_library(trace, op));
     return candidate;
   };
-  std::vector<Candidate> all;
-  if (root) {
-    for (const Repair* repair : in_order_of_trial(root->repairs)) {
+  std::vector<RepairCandidate> all;
+  if (at_origin) {
+    for (const Repair* repair : in_order_of_trial(at_origin->repairs)) {
       all.push_back(placed(repair, true));
     }
   }
-  for (const Repair* repair : in_order_of_trial(fault.explanation.repairs)) {
-    all.push_back(placed(repair, !root || repair->is_exact || root->may_be_guarded ||
-                                     (repair->widens && root->may_be_widened)));
+  for (const Repair* repair : in_order_of_trial(fault.plan.repairs)) {
+    all.push_back(placed(repair, !at_origin || repair->is_exact || at_origin->may_be_guarded ||
+                                     (repair->widens && at_origin->may_be_widened)));
   }
   return all;
 }
 
 Fix advice_on(const Fault& fault, const std::string& reason) {
-  const std::optional<OriginExplanation>& root = fault.explanation.root;
-  return {.summary = root ? root->advice : fault.explanation.advice,
+  const std::optional<OriginExplanation>& at_origin = fault.plan.at_origin;
+  return {.summary = at_origin ? at_origin->advice : fault.finding.advice,
           .verified = {std::nullopt, reason},
-          .location = root ? root->origin.location : fault.finding.location};
+          .location = at_origin ? at_origin->origin.location : fault.finding.location};
 }
 
-struct Outcome {
+struct RepairOutcome {
   Fix fix;
   bool has_absurd_loss = false;
 };
 
-std::optional<Outcome> try_repair(Replay& base, const WhatIf& others, const Candidate& candidate,
-                                  int op) {
+std::optional<RepairOutcome> try_repair(Replay& base, const WhatIf& others,
+                                        const RepairCandidate& candidate, int op) {
   const Repair& repair = *candidate.repair;
   WhatIf edits = others;
   Editor editor(base.trace(), edits);
@@ -111,7 +111,7 @@ std::optional<Outcome> try_repair(Replay& base, const WhatIf& others, const Cand
   if (proof.holds != true) {
     fix.effect =
         proof.holds ? "the step still fails: it " + describe(*trial.replay, *trial.symptom) : "";
-    return Outcome{fix};
+    return RepairOutcome{fix};
   }
   const std::optional<double> old_loss = loss_of(base);
   const std::optional<double> loss = loss_of(*trial.replay);
@@ -136,18 +136,18 @@ std::optional<Outcome> try_repair(Replay& base, const WhatIf& others, const Cand
   if (!others.ops.empty() || !others.leaves.empty()) {
     fix.effect += " (with the other findings made harmless)";
   }
-  return Outcome{fix, loss && !same && is_absurd(base.trace(), *loss)};
+  return RepairOutcome{fix, loss && !same && is_absurd(base.trace(), *loss)};
 }
 
 }  // namespace
 
 const Repair* add_fixes(Replay& base, const WhatIf& others, const Fault& fault, Finding& finding) {
   std::optional<Fix> unverified;
-  for (const Candidate& candidate : candidates_for(base.trace(), fault)) {
+  for (const RepairCandidate& candidate : candidates_for(base.trace(), fault)) {
     if (!candidate.can_cure && finding.stopgap) {
       continue;
     }
-    std::optional<Outcome> outcome;
+    std::optional<RepairOutcome> outcome;
     try {
       outcome = try_repair(base, others, candidate, fault.event.place.op);
     } catch (const Unavailable&) {
@@ -157,7 +157,7 @@ const Repair* add_fixes(Replay& base, const WhatIf& others, const Fault& fault, 
       continue;
     }
     Fix& fix = outcome->fix;
-    // A trap's what-if is extreme on purpose, and so may be its true loss.
+    // An audit's what-if is extreme on purpose, so a huge loss in a wider type may be right.
     const bool is_true_loss = !finding.trigger.empty() && candidate.repair->widens;
     const bool can_cure = candidate.can_cure && (!outcome->has_absurd_loss || is_true_loss);
     if (fix.verified.holds != true) {
@@ -165,10 +165,10 @@ const Repair* add_fixes(Replay& base, const WhatIf& others, const Fault& fault, 
     } else if (can_cure) {
       finding.fix = std::move(fix);
       finding.stopgap.reset();
-      // The same function, written another way, takes these values: the formula was the fault.
+      // An exact rewrite copes with the same values, so the formula was at fault and not an origin.
       if (candidate.repair->is_exact) {
         finding.origin.reset();
-        finding.advice = fault.explanation.advice;
+        finding.advice = fault.finding.advice;
       }
       return candidate.repair;
     } else if (!finding.stopgap) {
@@ -208,8 +208,8 @@ void join_patches(Replay& base, const std::vector<const Repair*>& cures,
 }
 
 Fix untried_fix(const Trace& trace, const Fault& fault, const std::string& reason) {
-  const std::vector<Candidate> all = candidates_for(trace, fault);
-  const auto cure = std::ranges::find_if(all, &Candidate::can_cure);
+  const std::vector<RepairCandidate> all = candidates_for(trace, fault);
+  const auto cure = std::ranges::find_if(all, &RepairCandidate::can_cure);
   if (cure == all.end()) {
     return advice_on(fault, reason);
   }

@@ -7,12 +7,12 @@
 namespace nanhunt {
 namespace {
 
-constexpr std::array<double, kScrubWays> kHarmless = {0.5, 0, 1};
-constexpr double kTameLimit = 1e3;
+constexpr std::array<double, kHarmlessValueCount> kHarmless = {0.5, 0, 1};
+constexpr double kClampLimit = 1e3;
 
-// A decision after the last computation, as for a log line, changes nothing in the step.
+// The program may branch on a value after this op, as for a log line, without changing the step.
 int last_computing_op(const Trace& trace) {
-  // What follows a refusal only words its message.
+  // The ops after a check that raised only build its message.
   int op = trace.raised ? trace.raised->op : trace.op_count() - 1;
   while (op >= 0 && trace.site(op).kind == OpKind::Fetch) {
     --op;
@@ -20,7 +20,7 @@ int last_computing_op(const Trace& trace) {
   return op;
 }
 
-std::string reason_to_void(Replay& base, const Replay& changed) {
+std::string why_invalid(Replay& base, const Replay& changed) {
   const Trace& trace = base.trace();
   for (int op = 0; op < trace.op_count(); ++op) {
     const bool has_results = !trace.results(op).empty() || (trace.raised && trace.raised->op == op);
@@ -32,7 +32,7 @@ std::string reason_to_void(Replay& base, const Replay& changed) {
   const int last = last_computing_op(trace);
   for (const auto& [op, values] : changed.decisions()) {
     const auto before = base.decisions().find(op);
-    // A test for NaN or Inf goes the way of every healthy step once the step is finite.
+    // A test for NaN or Inf is expected to flip: the program then runs as in every healthy step.
     if (op < last && before != base.decisions().end() && before->second != values &&
         !only_tests_finiteness(base, changed, op)) {
       return cat("the program might branch differently at ", op_and_place(trace, op));
@@ -98,7 +98,7 @@ void scrub_leaf(Replay& base, const Event& event, double harmless, Editor& edito
 Trial run_trial(Replay& base, WhatIf edits) {
   Trial trial{std::make_unique<Replay>(base, std::move(edits)), {}, {}};
   trial.replay->run();
-  trial.void_reason = reason_to_void(base, *trial.replay);
+  trial.why_invalid = why_invalid(base, *trial.replay);
   trial.symptom = find_symptom(*trial.replay);
   return trial;
 }
@@ -106,8 +106,8 @@ Trial run_trial(Replay& base, WhatIf edits) {
 std::pair<Proof, Trial> prove(Replay& base, const WhatIf& others, WhatIf edits) {
   Trial trial = run_trial(base, std::move(edits));
   Proof proof{!trial.symptom, ""};
-  if (!trial.void_reason.empty()) {
-    proof = {std::nullopt, trial.void_reason};
+  if (!trial.why_invalid.empty()) {
+    proof = {std::nullopt, trial.why_invalid};
   } else if (!trial.symptom &&
              (loses_a_pin(*trial.replay) || !others.ops.empty() || !others.leaves.empty())) {
     // The base is no fair control: it has other faults, or pins that the trial went without.
@@ -120,31 +120,32 @@ std::pair<Proof, Trial> prove(Replay& base, const WhatIf& others, WhatIf edits) 
   return {proof, std::move(trial)};
 }
 
-bool make_harmless(Replay& base, const Fault& fault, int way, WhatIf& edits) {
+bool make_harmless(Replay& base, const Fault& fault, int attempt, WhatIf& edits) {
   const Trace& trace = base.trace();
   const Event& event = fault.event;
-  const std::vector<int>& meetings = fault.explanation.also_scrub;
+  const std::vector<int>& masked_products = fault.plan.also_scrub;
   Editor editor(trace, edits);
   if (event.kind == Event::Kind::Raise) {
     return editor.tolerate(event.place.op);
   }
-  const bool spoils_forward =
-      meetings.empty() || trace.site(meetings.front()).phase <= Phase::Forward;
-  if (event.kind == Event::Kind::Leaf && spoils_forward) {
-    scrub_leaf(base, event, kHarmless[way], editor);
+  const bool harms_forward =
+      masked_products.empty() || trace.site(masked_products.front()).phase <= Phase::Forward;
+  if (event.kind == Event::Kind::Leaf && harms_forward) {
+    scrub_leaf(base, event, kHarmless[attempt], editor);
     return true;
   }
 
-  // Most ops are scrubbed only while their operands hold no NaN, lest they hide another fault.
+  // An op that reads NaN may only be passing on another fault, so its results are mostly left
+  // alone.
   std::map<int, bool> only_if_born_here;
-  const int origin = spoils_forward ? event.place.op : meetings.front();
-  const bool tames = fault.overflowed && way > 0;
+  const int origin = harms_forward ? event.place.op : masked_products.front();
+  const bool clamps = fault.overflowed && attempt > 0;
   for (const int op : recurrences_of(trace, origin)) {
-    if (op == origin || (trace.body(op) != nullptr && (tames || is_bad(base, op)))) {
+    if (op == origin || (trace.body(op) != nullptr && (clamps || is_bad(base, op)))) {
       only_if_born_here[op] = true;
     }
   }
-  for (const int op : spoils_forward ? fault.births_beside_nan : meetings) {
+  for (const int op : harms_forward ? fault.births_that_read_nan : masked_products) {
     only_if_born_here[op] = false;
   }
   return std::ranges::all_of(only_if_born_here, [&](const auto& entry) {
@@ -152,8 +153,8 @@ bool make_harmless(Replay& base, const Fault& fault, int way, WhatIf& edits) {
     // Infinities beside a NaN in the forward pass are masks.
     const Badness classes = forward && event.classes() == kNan ? kNan : kBad;
     const bool is_gradient = trace.site(entry.first).phase == Phase::Backward;
-    return editor.scrub(entry.first, {is_gradient ? 0 : kHarmless[way], classes,
-                                      tames ? kTameLimit : HUGE_VAL, entry.second});
+    return editor.scrub(entry.first, {is_gradient ? 0 : kHarmless[attempt], classes,
+                                      clamps ? kClampLimit : HUGE_VAL, entry.second});
   });
 }
 

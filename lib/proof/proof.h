@@ -10,7 +10,7 @@ struct Trial {
   std::unique_ptr<Replay> replay;
   std::optional<Symptom> symptom;
   // Why its outcome says nothing about the real program, if so.
-  std::string void_reason;
+  std::string why_invalid;
 };
 
 Trial run_trial(Replay& base, WhatIf edits);
@@ -19,9 +19,9 @@ Trial run_trial(Replay& base, WhatIf edits);
 // includes, it has one. Gives the trial too.
 std::pair<Proof, Trial> prove(Replay& base, const WhatIf& others, WhatIf edits);
 
-// There are several ways to make a fault's elements harmless, since any one value can itself cause
-// trouble further on. Gives false where it cannot be done.
-inline constexpr int kScrubWays = 3;
-bool make_harmless(Replay& base, const Fault& fault, int way, WhatIf& edits);
+// Replaces the fault's bad elements by a finite value. Any one value can cause trouble further on,
+// as 0 does in a division, so each `attempt` takes another. Gives false where it cannot be done.
+inline constexpr int kHarmlessValueCount = 3;
+bool make_harmless(Replay& base, const Fault& fault, int attempt, WhatIf& edits);
 
 }  // namespace nanhunt

@@ -31,7 +31,7 @@ Tensor picked(const Tensor& buffer, const std::vector<int64_t>& positions) {
 }
 
 // NaN, else the largest magnitude.
-int64_t most_telling_position(const Tensor& buffer) {
+int64_t position_of_extreme(const Tensor& buffer) {
   const std::vector<double> values = buffer.values();
   const auto rank = [](double value) { return std::pair(std::isnan(value), std::fabs(value)); };
   return std::ranges::max_element(values, {}, rank) - values.begin();
@@ -64,9 +64,9 @@ std::pair<Tensor, Move> compacted(const Tensor& buffer, const std::vector<Layout
           }};
 }
 
-class Builder {
+class CutBuilder {
  public:
-  Builder(Cutter& cutter, const CutPlan& plan)
+  CutBuilder(Cutter& cutter, const CutPlan& plan)
       : cutter_(cutter),
         old_(cutter.replay().trace()),
         plan_(plan),
@@ -127,7 +127,7 @@ class Builder {
   void add_leaf(int value, const std::vector<Layout>& reads, bool varies) {
     auto [data, move] = compacted(cutter_.buffer(value), reads);
     if (value == plan_.flattened) {
-      data = picked(data, {most_telling_position(data)});
+      data = picked(data, {position_of_extreme(data)});
       move = [](const Layout& read) { return Layout{read.shape, Shape(read.shape.size(), 0), 0}; };
     }
     moved_[value] = {static_cast<int>(new_.leaves.size()), move};
@@ -228,7 +228,7 @@ class Builder {
     }
     ops_[op] = new_.op_count();
     new_.ops.push_back(entry);
-    cut_.origins.push_back(op);
+    cut_.old_ops.push_back(op);
   }
 
   void add_ending() {
@@ -267,7 +267,7 @@ class Builder {
 }  // namespace
 
 Cut Cutter::cut(const CutPlan& plan) {
-  return Builder(*this, plan).build();
+  return CutBuilder(*this, plan).build();
 }
 
 const Tensor& Cutter::buffer(int value) {

@@ -20,8 +20,8 @@ struct CutPlan {
   // What the others computed becomes an input. Ops that the ending does not need go too.
   std::set<int> ops;
   Ending ending;
-  bool keeps_recording =
-      true;  // The pins and recorded counts, which hold only for the real values.
+  // The pins and recorded counts, which hold only for the real values.
+  bool keeps_recording = true;
   Window window{};
   int flattened = kNone;  // A leaf that is to repeat just one of its elements.
   std::vector<EarlierStep> history{};
@@ -29,7 +29,7 @@ struct CutPlan {
 
 struct Cut {
   Trace trace;
-  std::vector<int> origins;  // For each op, its number before the cut.
+  std::vector<int> old_ops;  // For each op, its number before the cut.
   bool hides_nan = false;    // An op that was left out made NaN, which is now an input.
 };
 

@@ -1,4 +1,4 @@
-// Which elements of which values a cut needs.
+// Which elements of which values a cut needs, as in the bounds inference of a compiler.
 #pragma once
 
 #include "reduce/cut.h"

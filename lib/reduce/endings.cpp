@@ -94,8 +94,8 @@ void add_bad_result(Replay& replay, int op, const std::optional<Shape>& element,
   }
 }
 
-// Whether a hand-written gradient is wrong is judged by the slope of the loss. The function's own
-// value stands in for that.
+// A hand-written gradient is checked against a finite difference of the loss. The reduced trace
+// has no loss, so the function's own result serves as one.
 void add_stand_in_loss(const Trace& trace, int op, Ending& ending) {
   const View& view = trace.results(op).front().view;
   const Shape& shape = trace.type(view).shape;

@@ -5,6 +5,7 @@
 
 #include "bisect/bisect.h"
 #include "blame/compiled_failure.h"
+#include "blame/retention.h"
 #include "diagnose/find_fault.h"
 #include "reduce/endings.h"
 #include "session/verdict.h"
@@ -77,11 +78,11 @@ std::set<std::pair<std::string, int64_t>> related_lines(const Finding& finding) 
 }
 
 // A smaller trace that fails the same way.
-struct Candidate {
-  Candidate(Cut cut, const Settings& settings)
-      : origins(std::move(cut.origins)),
+struct Reproducer {
+  Reproducer(Cut cut, const Settings& settings)
+      : old_ops(std::move(cut.old_ops)),
         session(std::move(cut.trace), settings),
-        replay(session.trace(), session.backend(), {.keep_values = true}),
+        replay(session.trace(), session.backend(), {.retention = keep_for_blame}),
         cutter(replay) {}
 
   const Trace& trace() const { return session.trace(); }
@@ -93,7 +94,7 @@ struct Candidate {
     return elements;
   }
 
-  std::vector<int> origins;  // For each op, its number in the whole step.
+  std::vector<int> old_ops;  // For each op, its number in the whole step.
   Session session;
   Replay replay;
   Cutter cutter;
@@ -114,7 +115,7 @@ class Reducer {
   }
 
   // Null if no part of the step fails the same way.
-  std::unique_ptr<Candidate> run() {
+  std::unique_ptr<Reproducer> run() {
     Cutter cutter(base_);
     const std::vector<Ending> endings = endings_for(base_, fault_);
     if (!cut_out(cutter, endings)) {
@@ -132,11 +133,11 @@ class Reducer {
   }
 
  private:
-  bool is_same_fault(const Candidate& candidate) const {
+  bool is_same_fault(const Reproducer& candidate) const {
     const Finding& was = fault_.finding;
     const Finding& now = candidate.finding;
     const bool same_op =
-        was.op && now.op ? candidate.origins[now.op->index] == was.op->index : !was.op && !now.op;
+        was.op && now.op ? candidate.old_ops[now.op->index] == was.op->index : !was.op && !now.op;
     const bool keeps_proofs =
         !best_ || ((now.confirmed.holds == true || best_->finding.confirmed.holds != true) &&
                    (now.fix.verified.holds == true || best_->finding.fix.verified.holds != true));
@@ -146,7 +147,7 @@ class Reducer {
                             related_lines(now) == related_lines(was)));
   }
 
-  std::unique_ptr<Candidate> attempt(Cutter& cutter, const CutPlan& plan) {
+  std::unique_ptr<Reproducer> attempt(Cutter& cutter, const CutPlan& plan) {
     if (++tries_ > kMostTries) {
       return nullptr;
     }
@@ -155,11 +156,11 @@ class Reducer {
       if (cut.hides_nan && tells_all_) {
         return nullptr;
       }
-      auto candidate = std::make_unique<Candidate>(std::move(cut), settings_);
+      auto candidate = std::make_unique<Reproducer>(std::move(cut), settings_);
       candidate->has_real_values =
           (!best_ || best_->has_real_values) && plan.window.length == 0 && plan.flattened == kNone;
-      for (int& origin : candidate->origins) {
-        origin = best_ ? best_->origins[origin] : origin;
+      for (int& origin : candidate->old_ops) {
+        origin = best_ ? best_->old_ops[origin] : origin;
       }
       const Report report = bisect_step(candidate->session);
       if (report.findings.empty()) {
@@ -174,7 +175,7 @@ class Reducer {
     }
   }
 
-  // Takes in more and more of what comes before the birth, until the fault is there.
+  // Includes ever more ops before the birth, until the cut reproduces the fault.
   bool cut_out(Cutter& cutter, const std::vector<Ending>& endings) {
     const Trace& trace = base_.trace();
     std::vector<size_t> tried(endings.size(), SIZE_MAX);
@@ -212,9 +213,9 @@ class Reducer {
 
   // Goes on from the smallest of the plans that keep the fault.
   bool adopt(const std::vector<CutPlan>& plans) {
-    std::unique_ptr<Candidate> chosen;
+    std::unique_ptr<Reproducer> chosen;
     for (const CutPlan& plan : plans) {
-      std::unique_ptr<Candidate> candidate = attempt(best_->cutter, plan);
+      std::unique_ptr<Reproducer> candidate = attempt(best_->cutter, plan);
       if (candidate && (!chosen || candidate->size() < chosen->size())) {
         chosen = std::move(candidate);
       }
@@ -265,12 +266,12 @@ class Reducer {
     }
   }
 
-  // A forward op explains its gradient ops, and goes by itself once they have gone.
+  // Causes need the forward op of each gradient op, so it is dropped only after those are.
   bool can_drop(int op) const {
     const Trace& trace = best_->trace();
     const bool explains = tells_all_ && std::ranges::count(trace.ops, op, &Op::forward) > 0;
     return !explains && !(trace.raised && trace.raised->op == op) &&
-           !needed_.contains(best_->origins[op]);
+           !needed_.contains(best_->old_ops[op]);
   }
 
   // Long runs of ops first, then ever shorter ones.
@@ -353,7 +354,7 @@ class Reducer {
   // Whether the report must also keep its birth, its related lines and its proofs.
   bool tells_all_ = true;
   int tries_ = 0;
-  std::unique_ptr<Candidate> best_;
+  std::unique_ptr<Reproducer> best_;
 };
 
 }  // namespace
@@ -362,7 +363,7 @@ Trace reduce_step(Session& session, Reduction& reduction) {
   require(!session.trace().summary.spike, "the step in ", session.trace().path,
           " is a spike, whose cause shows only in the whole step; --whole copies it");
   ReplayOptions options = session.replay_options();
-  options.keep_values = true;
+  options.retention = keep_for_blame;
   if (std::ranges::count(session.trace().leaves, kNone, &Leaf::tensor) > 0) {
     const std::vector<Finding> findings = bisect_step(session).findings;
     options.poisons_unwritten = !findings.empty() && findings.front().origin &&
@@ -382,7 +383,7 @@ Trace reduce_step(Session& session, Reduction& reduction) {
   // The candidates are cut from a trace that has that precision already.
   Settings settings = session.settings();
   settings.precision.reset();
-  const std::unique_ptr<Candidate> best = Reducer(base, fault, settings).run();
+  const std::unique_ptr<Reproducer> best = Reducer(base, fault, settings).run();
   if (!best) {
     reduction.notes.emplace_back("no part of the step fails the same way, so nothing was cut");
     return session.trace();

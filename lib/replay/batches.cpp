@@ -7,7 +7,7 @@
 namespace nanhunt {
 namespace {
 
-// A batch frees nothing until it has ended, because only then is it known what blame will need.
+// A batch frees nothing until it has ended, because what is kept depends on the counts.
 constexpr int64_t kBatchBytes = int64_t{512} << 20;
 constexpr size_t kBatchOps = 512;
 

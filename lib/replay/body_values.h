@@ -5,8 +5,8 @@
 
 namespace nanhunt {
 
-// A tensor inside an op. With a block, it is that block's part of the tensor, and positions and
-// marks count from the part's own first element.
+// A tensor inside an op: a slot of its body. With a block, it is that block's part of the tensor,
+// and positions and marks count from the part's own first element.
 struct Place {
   int op = kNone;
   int slot = kNone;

@@ -13,12 +13,13 @@ std::vector<int> runs_of_call(const Trace& trace, int op);
 // The gradient ops of these ops, of every order.
 std::vector<int> gradient_ops_of(const Trace& trace, const std::vector<int>& ops);
 
+// How Editor::scrub() replaces the bad elements of an op's results, as `nan_to_num` would.
 struct Scrub {
   double harmless = 0;
   Badness classes = kBad;
-  // Finite magnitudes above this go too: beside an overflow lie values that overflow next.
+  // Finite magnitudes above this are replaced too, since they would overflow a few ops later.
   double limit = INFINITY;
-  // Leaves the results alone if an operand holds NaN, which is then some other fault's doing.
+  // Leaves the results alone if an operand holds NaN, which then comes from another fault.
   bool only_if_born_here = false;
 };
 

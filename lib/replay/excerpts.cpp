@@ -7,7 +7,7 @@
 namespace nanhunt {
 
 // The excerpt lies at its own place, and is repeated over the rest, so that what is typical of the
-// tensor is that of real values. Blame starts only from elements within the trace's extents.
+// tensor is that of real values. Only the elements within the trace's extents are true.
 Tensor Replay::repeated_excerpt(int tensor) {
   constexpr size_t kMostKept = 6;
   const auto known = std::ranges::find(repeated_excerpts_, tensor, &std::pair<int, Tensor>::first);

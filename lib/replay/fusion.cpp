@@ -45,9 +45,9 @@ bool Replay::is_large_pass(int op) const {
 
 std::span<const int> Replay::fusable_start(std::span<const int> ops) const {
   const int first = ops.front();
-  // Blame would have to compute again what was not stored.
-  const bool may_be_blamed = options_.keep_values && (!is_large_step_ || first <= last_needed_op_);
-  if (device_ != nullptr || options_.on_op || options_.on_output || may_be_blamed ||
+  // A fused result may never reach memory, and then cannot be kept or cached.
+  const bool may_be_kept = retention_ && (!is_large_step_ || retention_->may_keep_from(first));
+  if (device_ != nullptr || options_.on_op || options_.on_output || may_be_kept ||
       !is_large_pass(first)) {
     return {};
   }
@@ -55,7 +55,7 @@ std::span<const int> Replay::fusable_start(std::span<const int> ops) const {
   std::vector<View> made;
   const auto can_read = [&](const View& operand, const TensorType& type) {
     const auto own = std::ranges::find(made, operand.value, &View::value);
-    return own == made.end() ? is_at_hand(operand.value) && trace_.type(operand) == type
+    return own == made.end() ? is_available(operand.value) && trace_.type(operand) == type
                              : is_same_view(trace_, *own, operand) && trace_.type(operand) == type;
   };
   size_t count = 0;

@@ -5,7 +5,8 @@
 
 namespace nanhunt {
 
-// One step back through what only moves a value: a view, or the way from an op of the same region.
+// Goes one step back to where a slot has its elements from: through a view, or from an operand to
+// the op of the same region that made it.
 std::optional<OpSlot> moved_from(const Trace& trace, OpSlot at);
 
 }  // namespace nanhunt

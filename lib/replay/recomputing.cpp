@@ -70,7 +70,7 @@ Replay::LateUses Replay::plan_recomputing(const std::vector<int>& ops) {
 void Replay::recompute_operands(int op, const LateUses& late_uses) {
   std::vector<int> ops;
   for_each_read(op, [&](int value) {
-    if (!is_at_hand(value) && std::ranges::count(ops, trace_.producer(value)) == 0) {
+    if (!is_available(value) && std::ranges::count(ops, trace_.producer(value)) == 0) {
       ops.push_back(trace_.producer(value));
     }
   });

@@ -52,14 +52,9 @@ Replay::Replay(const Trace& trace, Backend& backend, ReplayOptions options)
       changed_(trace.values.size()),
       versions_(trace.values.size(), kUnedited),
       counts_(trace.values.size()),
-      output_counts_(trace.outputs.size()),
-      last_needed_op_(trace.op_count()) {
+      output_counts_(trace.outputs.size()) {
   for (int output = 0; output < std::ssize(trace.outputs); ++output) {
-    const int value = trace.outputs[output].view.value;
-    outputs_by_value_.emplace(value, output);
-    if (trace.outputs[output].role == OutputRole::Gradient) {
-      last_gradient_op_ = std::max(last_gradient_op_, trace.producer(value));
-    }
+    outputs_by_value_.emplace(trace.outputs[output].view.value, output);
   }
 }
 
@@ -108,11 +103,11 @@ void Replay::charge(int64_t work) {
   work_ += work;
 }
 
-bool Replay::is_at_hand(int value) const {
+bool Replay::is_available(int value) const {
   if (held_[value].memory || trace_.is_leaf(value) || is_pinned(value)) {
     return true;
   }
-  return equals_base(value) && base_->is_at_hand(value);
+  return equals_base(value) && base_->is_available(value);
 }
 
 Tensor Replay::stored_tensor(int tensor) {
@@ -125,7 +120,7 @@ Tensor Replay::stored_tensor(int tensor) {
                                         : trace_.tensors[tensor].tensor;
 }
 
-Tensor Replay::at_hand(int value) {
+Tensor Replay::available(int value) {
   const Shape shape = {trace_.values[value].size};
   if (const Held& held = held_[value]; held.memory) {
     return {held.dtype, Layout::row_major(shape), held.memory};
@@ -141,11 +136,11 @@ Tensor Replay::at_hand(int value) {
     }
     return blank;
   }
-  return is_pinned(value) ? stored_tensor(trace_.stored.at(value)) : base_->at_hand(value);
+  return is_pinned(value) ? stored_tensor(trace_.stored.at(value)) : base_->available(value);
 }
 
 Tensor Replay::for_backend(int value) {
-  Tensor tensor = at_hand(value);
+  Tensor tensor = available(value);
   if (device_ != nullptr && !device_->holds(tensor)) {
     tensor = device_->to_device(tensor);
     hold(value, tensor, true);
@@ -160,7 +155,7 @@ void Replay::hold(int value, const Tensor& buffer, bool owned) {
 }
 
 Tensor Replay::buffer(int value) {
-  if (!is_at_hand(value)) {
+  if (!is_available(value)) {
     if (equals_base(value)) {
       return base_->buffer(value);
     }
@@ -172,7 +167,7 @@ Tensor Replay::buffer(int value) {
     charge(work);
     execute(ops, value);
   }
-  Tensor tensor = at_hand(value);
+  Tensor tensor = available(value);
   if (device_ == nullptr || !device_->holds(tensor)) {
     return tensor;
   }
@@ -235,7 +230,7 @@ std::vector<int> Replay::with_missing_ancestors(const std::vector<int>& ops) con
       throw Omitted();
     }
     for_each_read(all[next], [&](int value) {
-      if (!is_at_hand(value) && !listed[trace_.producer(value)]) {
+      if (!is_available(value) && !listed[trace_.producer(value)]) {
         listed[trace_.producer(value)] = true;
         all.push_back(trace_.producer(value));
       }
@@ -372,13 +367,13 @@ void Replay::execute(const std::vector<int>& ops, int wanted) {
 
 void Replay::release_dead(int op, int wanted) {
   for (const Result& result : trace_.results(op)) {
-    if (options_.keep_values && result.view.value != wanted) {
-      keep_while_room(result.view.value, wanted != kNone);
+    if (retention_ && result.view.value != wanted) {
+      add_to_cache(result.view.value, wanted != kNone);
     }
     released_.push_back(result.view.value);
   }
   if (wanted != kNone && trace_.producer(wanted) == op) {
-    keep_while_room(wanted, true);
+    add_to_cache(wanted, true);
   }
   for_each_read(op, [&](int value) { released_.push_back(value); });
   for (const int value : released_) {
@@ -405,15 +400,13 @@ void Replay::observe_outputs(int value) {
     const Counts counts =
         has_counts_of_result(output)
             ? *counts_[value]
-            : backend_.scan(at_hand(value).with_layout(trace_.layout(output.view)));
+            : backend_.scan(available(value).with_layout(trace_.layout(output.view)));
     output_counts_[entry->second] = counts;
     if (output.role == OutputRole::Loss) {
       keep(value);
     }
-    if (counts.bad() > 0 && !output.excused && output.role <= OutputRole::Gradient) {
-      const int last_op =
-          output.role == OutputRole::Loss ? trace_.producer(value) : last_gradient_op_;
-      last_needed_op_ = std::min(last_needed_op_, last_op);
+    if (retention_) {
+      retention_->note_output(output, counts);
     }
     if (options_.on_output) {
       options_.on_output(output, read(output.view));
@@ -441,14 +434,14 @@ void Replay::observe(int op, const std::vector<Counts>& counts) {
   if (may_reuse()) {
     compare_results(op);
   }
-  if (options_.keep_values && op <= last_needed_op_) {
-    keep_for_blame(op);
+  if (retention_) {
+    retention_->after_op(*this, op);
   }
 }
 
 void Replay::run() {
   std::vector<int> ops;
-  // Where the base stopped, it has nothing to offer for the ops that follow.
+  // If the base stopped at an op, the ops from there on have to run here.
   const int reached = base_ == nullptr ? 0 : base_->stop_ ? base_->stop_->op : trace_.op_count();
   for (int op = 0; op < trace_.op_count(); ++op) {
     if ((op >= reached || edits_.ops.contains(op) || reads_changed(op)) &&
@@ -460,7 +453,9 @@ void Replay::run() {
     for (int value = 0; value < std::ssize(counts_); ++value) {
       counts_[value] = changed_[value] ? std::nullopt : base_->counts_[value];
     }
-    drop_spoiled_gradients_of_base();
+    if (retention_) {
+      retention_->before_what_if(*base_, *this);
+    }
     for (const auto& [value, output] : outputs_by_value_) {
       output_counts_[output] = changed_[value] ? std::nullopt : base_->output_counts_[output];
     }

@@ -1,4 +1,7 @@
 // The executor: runs a trace on a backend, as recorded or with edits.
+//
+// run() goes through the ops once, counts the NaN and Inf of each result, and frees each value at
+// its last use. Afterwards buffer() and read() give any value, and recompute those that are gone.
 #pragma once
 
 #include <deque>
@@ -7,13 +10,14 @@
 
 #include "graph/box.h"
 #include "kernels/device.h"
+#include "replay/retention.h"
 #include "replay/what_if.h"
 
 namespace nanhunt {
 
 struct ReplayOptions {
-  // Keeps what a diagnosis is likely to ask for, rather than freeing all at its last use.
-  bool keep_values = false;
+  // With one, some values are kept or cached. Without, each is freed at its last use.
+  std::shared_ptr<Retention> (*retention)(const Trace&) = nullptr;
   // The most work that may be done, in elements. Negative for no limit.
   int64_t work_limit = -1;
   // Memory that nothing has written reads as NaN where it holds floats, and not as 0.
@@ -25,8 +29,8 @@ struct ReplayOptions {
   std::function<void(int op)> on_op{};
 };
 
-// A value cannot be had: its op stops, the trace omits what it is computed from, or it would take
-// more than the work limit.
+// A value cannot be computed: its op raises, the trace omits what it is computed from, or it would
+// take more than the work limit.
 class Unavailable : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
@@ -37,6 +41,7 @@ class Omitted : public Unavailable {
   Omitted() : Unavailable("it needs a tensor that the trace omits to stay within its size limit") {}
 };
 
+// The op at which a replay ends early, as for an index out of range.
 struct Stop {
   int op = kNone;
   KernelFault::Kind kind = KernelFault::Kind::FailedCheck;
@@ -81,39 +86,6 @@ class Replay {
   const Body* body(int op) const;
   Tensor operand(int op, int index, const Box* part = nullptr);
   std::vector<Tensor> operands(int op);
-
-  // These recompute what is no longer held, and throw Unavailable where they cannot. Like the
-  // operands above, what they give is in the host's memory.
-  Tensor buffer(int value);
-  Tensor read(const View& view) { return buffer(view.value).with_layout(trace_.layout(view)); }
-
-  // Counts work towards the limit.
-  void charge(int64_t work);
-
- private:
-  static constexpr int kUnedited = 0;
-
-  struct Held {
-    std::shared_ptr<std::byte> memory;
-    DType dtype = DType::Float32;
-    bool kept = false;                       // It outlives its last use.
-    bool spare = false;                      // It does so only while there is room.
-    bool owned = false;                      // It may be overwritten once it is dead.
-    std::shared_ptr<std::byte> host_copy{};  // Of memory on a device, once it has been read.
-  };
-
-  // Values kept only while there is room, oldest first.
-  struct Spares {
-    std::deque<int> values;
-    int64_t bytes = 0;
-  };
-
-  // An op's tensors, in the backend's memory.
-  struct Binding {
-    std::vector<Tensor> operands;
-    std::vector<Tensor> destinations;
-  };
-
   template <typename Visit>
   void for_each_read(int op, Visit&& visit) const {
     trace_.for_each_read(op, visit);
@@ -125,10 +97,49 @@ class Replay {
       }
     }
   }
+
+  // These recompute what is no longer held, and throw Unavailable where they cannot. Like the
+  // operands above, what they give is in the host's memory.
+  Tensor buffer(int value);
+  Tensor read(const View& view) { return buffer(view.value).with_layout(trace_.layout(view)); }
+
+  // Counts work towards the limit.
+  void charge(int64_t work);
+
+  // For a Retention: holds a value beyond its last use, and frees it.
+  void keep(int value);
+  void drop(int value) { held_[value] = {}; }
+  // Whether the step's values are far too large to be all cached.
+  bool is_large_step() const { return is_large_step_; }
+
+ private:
+  static constexpr int kUnedited = 0;
+
+  struct Held {
+    std::shared_ptr<std::byte> memory;
+    DType dtype = DType::Float32;
+    bool kept = false;                       // It outlives its last use.
+    bool cached = false;                     // It does so only while there is room.
+    bool owned = false;                      // It may be overwritten once it is dead.
+    std::shared_ptr<std::byte> host_copy{};  // Of memory on a device, once it has been read.
+  };
+
+  // Values kept only while there is room, oldest first.
+  struct Cache {
+    std::deque<int> values;
+    int64_t bytes = 0;
+  };
+
+  // An op's tensors, in the backend's memory.
+  struct Binding {
+    std::vector<Tensor> operands;
+    std::vector<Tensor> destinations;
+  };
+
   bool equals_base(int value) const { return base_ != nullptr && versions_[value] == kUnedited; }
-  bool is_at_hand(int value) const;
-  // In the memory where it happens to be, and in that of the backend.
-  Tensor at_hand(int value);
+  bool is_available(int value) const;
+  // The first gives it in whichever memory holds it, and the second in the backend's.
+  Tensor available(int value);
   Tensor for_backend(int value);
   Tensor stored_tensor(int tensor);
   Tensor repeated_excerpt(int tensor);
@@ -142,7 +153,7 @@ class Replay {
   size_t execute_batch(std::span<const int> ops, int wanted);
   void report_progress(size_t done, size_t total) const;
   void release_dead(int op, int wanted);
-  // Runs the first of the ops, and on a device as many more as are worth one wait.
+  // On the CPU, runs the first of the ops. A device runs several before it is waited for.
   std::vector<Completion> run_batch(std::span<const int> ops);
   std::vector<Completion> run_batch_on_device(std::span<const int> ops);
   std::vector<Counts> take_stored_results(int op);
@@ -159,7 +170,7 @@ class Replay {
   bool needs_only_counts(int value, int after_op) const;
   std::vector<Completion> run_fused(std::span<const int> ops);
 
-  // By value that is dropped before the backward pass, its true last use.
+  // For each value that is freed early and recomputed in the backward pass: its real last use.
   using LateUses = std::unordered_map<int, int>;
   LateUses plan_recomputing(const std::vector<int>& ops);
   void recompute_operands(int op, const LateUses& late_uses);
@@ -167,7 +178,7 @@ class Replay {
   bool may_reuse() const;
   void execute_or_reuse(const std::vector<int>& ops);
   // An earlier replay that ran the op on the same bits, or null.
-  const Replay* ran_alike(int op) const;
+  const Replay* find_same_run(int op) const;
   void compare_results(int op);
   void take_observations(int op, const Replay& other);
   void remember_if_finite();
@@ -176,33 +187,31 @@ class Replay {
   bool has_counts_of_result(const Output& output) const;
   void observe_outputs(int value);
 
-  static bool is_large_step(const Trace& trace);
-  void keep(int value);
-  void keep_while_room(int value, bool make_room);
-  void keep_for_blame(int op);
-  void drop_spoiled_gradients_of_base();
+  static bool has_large_values(const Trace& trace);
+  void add_to_cache(int value, bool make_room);
 
   const Trace& trace_;
   Backend& backend_;
   Device* device_ = as_device(backend_);
   ReplayOptions options_;
+  std::shared_ptr<Retention> retention_ =
+      options_.retention == nullptr ? nullptr : options_.retention(trace_);
   Replay* base_ = nullptr;
   WhatIf edits_;
 
   std::vector<Held> held_;
   std::vector<bool> changed_;
-  // By value: the number of the first what-if that is known to give these bits, or kUnedited.
+  // For each value, the first what-if that is known to give the same bits, or kUnedited. Two
+  // replays whose versions of a value are equal have the same bits in it.
   std::vector<int> versions_;
   int what_if_count_ = 0;
   // What the last what-if that ended finite saw, with a few of its values.
   std::shared_ptr<Replay> last_finite_;
   std::vector<int> last_use_;  // By value, among the ops being executed.
   std::vector<int> released_;  // Values that may have died with the current op.
-  bool is_large_step_ = is_large_step(trace_);
-  Spares spares_;
-  // The bad gradients that blame must compute again, with the bytes that this takes.
-  std::unordered_map<int, int64_t> remaking_bytes_;
-  Spares remade_;
+  bool is_large_step_ = has_large_values(trace_);
+  Cache cache_;
+  Cache recomputed_cache_;  // For the values that the retention expects to recompute.
   std::unordered_set<int> checked_tensors_;
   std::deque<std::pair<int, Tensor>> repeated_excerpts_;  // The latest few.
   int64_t work_ = 0;
@@ -213,14 +222,14 @@ class Replay {
   std::vector<std::optional<Counts>> output_counts_;
   std::map<int, std::vector<double>> decisions_;
   std::unordered_multimap<int, int> outputs_by_value_;
-  // Blame starts at a bad loss or bad gradients, so it needs nothing that comes after them.
-  int last_needed_op_ = 0;
-  int last_gradient_op_ = 0;
 };
 
 // From this size on, a value's memory matters.
 inline constexpr int64_t kLargeElements = int64_t{1} << 18;
 
+inline constexpr int64_t kRecomputedCacheBytes = int64_t{64} << 20;
+
+int64_t bytes_of(const ValueInfo& value);
 // Whether the body only works on elements or moves them, and cannot raise.
 bool is_one_pass(const Body* body);
 

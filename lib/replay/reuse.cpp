@@ -29,7 +29,7 @@ bool Replay::may_reuse() const {
          !options_.on_output;
 }
 
-const Replay* Replay::ran_alike(int op) const {
+const Replay* Replay::find_same_run(int op) const {
   for (const Replay* other : {base_, base_->last_finite_.get()}) {
     if (other == nullptr || (other->stop_ && op >= other->stop_->op)) {
       continue;
@@ -53,7 +53,7 @@ void Replay::compare_results(int op) {
     const int value = result.view.value;
     for (Replay* other : {base_, base_->last_finite_.get()}) {
       if (other != nullptr && versions_[value] != kUnedited && held_[value].memory &&
-          other->is_at_hand(value) && have_same_bits(at_hand(value), other->at_hand(value))) {
+          other->is_available(value) && have_same_bits(available(value), other->available(value))) {
         versions_[value] = other->versions_[value];
         break;
       }
@@ -84,7 +84,7 @@ void Replay::execute_or_reuse(const std::vector<int>& ops) {
   note_last_uses(ops);
   for (size_t next = 0; next < ops.size() && !stop_; ++next) {
     const int op = ops[next];
-    if (const Replay* other = ran_alike(op)) {
+    if (const Replay* other = find_same_run(op)) {
       for (const Result& result : trace_.results(op)) {
         versions_[result.view.value] = other->versions_[result.view.value];
       }
@@ -97,7 +97,7 @@ void Replay::execute_or_reuse(const std::vector<int>& ops) {
     // Recomputing operands op by op would take quadratic time, so from the first that is missing,
     // all the rest is planned at once.
     bool is_ready = planned.empty();
-    for_each_read(op, [&](int value) { is_ready = is_ready && is_at_hand(value); });
+    for_each_read(op, [&](int value) { is_ready = is_ready && is_available(value); });
     if (is_ready) {
       execute_batch({&op, 1}, kNone);
       report_progress(next + 1, ops.size());
@@ -124,20 +124,21 @@ void Replay::execute_or_reuse(const std::vector<int>& ops) {
 }
 
 void Replay::remember_if_finite() {
-  const auto is_spoiled = [&](const auto& entry) {
+  const auto is_bad = [&](const auto& entry) {
     const Output& output = trace_.outputs[entry.second];
     return output.role <= OutputRole::Gradient && !output.excused &&
            output_counts_[entry.second].value_or(Counts{}).bad() > 0;
   };
   if (stop_ || held_.size() > kMostRememberedValues ||
-      std::ranges::any_of(outputs_by_value_, is_spoiled)) {
+      std::ranges::any_of(outputs_by_value_, is_bad)) {
     return;
   }
-  // A later what-if can first equal this one at an edit, and needs its loss.
+  // Only the edited results and the loss are kept. A later what-if starts to equal this one at an
+  // edited op, and then takes its loss from here.
   const auto copy = std::make_shared<Replay>(*this);
   std::ranges::fill(copy->held_, Held{});
   int64_t room = kMostRememberedBytes;
-  for (const int value : spares_.values) {
+  for (const int value : cache_.values) {
     const int64_t bytes = trace_.values[value].size * info(held_[value].dtype).bytes;
     if (edits_.ops.contains(trace_.producer(value)) && bytes <= room) {
       room -= bytes;

@@ -1,6 +1,7 @@
 #include "report/diff.h"
 
 #include "finding/wording.h"
+#include "report/fingerprint.h"
 
 namespace nanhunt {
 namespace {
@@ -78,16 +79,17 @@ std::string conclusion_of(const RunDiff& diff) {
 }
 
 Report as_report(const RunDiff& diff) {
-  constexpr std::array kVerdicts = {Verdict::Clean, Verdict::Clean, Verdict::Found,
-                                    Verdict::Inconclusive};
   Report report;
-  report.diff = std::make_shared<RunDiff>(diff);
-  report.verdict = kVerdicts[static_cast<size_t>(diff.verdict)];
+  report.command = Command::Diff;
+  report.verdict_name = name_in(kDiffVerdictNames, diff.verdict);
+  report.conclusion = conclusion_of(diff);
+  report.verdict = as_verdict(diff.verdict);
   report.trace = diff.traces[kB];
   report.notes = diff.notes;
   if (diff.first) {
     report.findings.push_back(finding_for(diff, *diff.first));
   }
+  add_fingerprints(report);
   return report;
 }
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "finding/run_diff.h"
-#include "report/json.h"
 
 namespace nanhunt {
 

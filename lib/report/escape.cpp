@@ -38,7 +38,7 @@ Character first_character(std::string_view text) {
 }
 
 // Controls, line breaks, changes of the writing direction, and what XML forbids.
-bool steers(char32_t code) {
+bool is_control(char32_t code) {
   return code < 0x20 || (code >= 0x7F && code <= 0x9F) || (code >= 0x2028 && code <= 0x202E) ||
          (code >= 0x2066 && code <= 0x2069) || code == 0xFFFE || code == 0xFFFF;
 }
@@ -60,7 +60,7 @@ std::string printable(std::string_view text) {
     const auto [code, bytes, valid] = first_character(text);
     if (code == '\t') {
       safe += ' ';
-    } else if (!valid || steers(code) || starts_runner_command(text)) {
+    } else if (!valid || is_control(code) || starts_runner_command(text)) {
       safe += code <= 0xFF ? hex_escape("\\x", 2, code) : hex_escape("\\u", 4, code);
     } else {
       safe += text.substr(0, bytes);
@@ -109,7 +109,7 @@ std::string printable_json(std::string_view json) {
   while (!json.empty()) {
     const auto [code, bytes, valid] = first_character(json);
     // A raw line feed lies between values, and none of the others can.
-    if ((steers(code) && code != '\n') || code == '<' || starts_runner_command(json)) {
+    if ((is_control(code) && code != '\n') || code == '<' || starts_runner_command(json)) {
       safe += hex_escape("\\u", 4, code);
     } else {
       safe += json.substr(0, bytes);

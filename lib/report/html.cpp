@@ -14,7 +14,7 @@
 namespace nanhunt {
 namespace {
 
-constexpr size_t kStopsAtEachEnd = 3;
+constexpr size_t kBoxesAtEachEnd = 3;
 
 void write_help_box(std::ostream& out, const Help& help, const SourceRoot& sources) {
   constexpr std::array<std::string_view, 4> kStyles = {"fix verified", "fix", "stopgap", "advice"};
@@ -35,63 +35,63 @@ void write_help_box(std::ostream& out, const Help& help, const SourceRoot& sourc
 }
 
 // A box on the way from the origin to the symptom.
-struct Stop {
+struct PathBox {
   const OpSummary* op = nullptr;  // Null for an input, a state or a setting.
   std::string name;
   std::string value;
 };
 
-// `role` is that of the first stop of a stretch, and else empty.
-void write_stop(std::ostream& out, const Stop& stop, const std::string& role, const char* style) {
-  const OpSummary* op = stop.op;
+// `role` is that of the first box of a segment, and else empty.
+void write_box(std::ostream& out, const PathBox& box, const std::string& role, const char* style) {
+  const OpSummary* op = box.op;
   out << "<li class=\"" << style << "\">"
       << (op != nullptr ? cat("<a href=\"#ops\" data-op=\"", op->index, "\">") : "<div>")
-      << element("i", "", role) << element("b", "", stop.name);
+      << element("i", "", role) << element("b", "", box.name);
   if (op != nullptr) {
     out << element("span", "", op->location ? short_place(*op->location) : "")
         << element("span", "", op->scope);
   }
-  out << element("span", "", stop.value) << (op != nullptr ? "</a>" : "</div>") << "</li>\n";
+  out << element("span", "", box.value) << (op != nullptr ? "</a>" : "</div>") << "</li>\n";
 }
 
-// Of a long stretch, only the two ends.
-void write_stretch(std::ostream& out, const std::vector<Stop>& stops, const std::string& role,
+// Of a long segment, only the two ends.
+void write_segment(std::ostream& out, const std::vector<PathBox>& boxes, const std::string& role,
                    const char* first_style, const char* style) {
-  for (size_t at = 0; at < stops.size(); ++at) {
-    if (stops.size() > 2 * kStopsAtEachEnd && at == kStopsAtEachEnd) {
-      const size_t last = stops.size() - kStopsAtEachEnd + 1;
+  for (size_t at = 0; at < boxes.size(); ++at) {
+    if (boxes.size() > 2 * kBoxesAtEachEnd && at == kBoxesAtEachEnd) {
+      const size_t last = boxes.size() - kBoxesAtEachEnd + 1;
       out << "<li class=\"gap\">" << element("div", "", cat(last - at, " more ops")) << "</li>\n";
       at = last;
     }
-    write_stop(out, stops[at], at == 0 ? role : "", at == 0 ? first_style : style);
+    write_box(out, boxes[at], at == 0 ? role : "", at == 0 ? first_style : style);
   }
 }
 
-std::vector<Stop> stops_before_birth(const Origin& origin) {
-  std::vector<Stop> stops;
+std::vector<PathBox> boxes_before_birth(const Origin& origin) {
+  std::vector<PathBox> boxes;
   if (is_leaf(origin) || origin.path.empty()) {
-    stops.push_back({nullptr, origin.name, origin.value ? number(*origin.value) : ""});
+    boxes.push_back({nullptr, origin.name, origin.value ? number(*origin.value) : ""});
   }
   for (const auto& [op, value] : origin.path) {
-    stops.push_back({&op, op.name, number(value)});
+    boxes.push_back({&op, op.name, number(value)});
   }
-  return stops;
+  return boxes;
 }
 
-std::vector<Stop> stops_from_birth(const Finding& finding) {
-  std::vector<Stop> stops;
+std::vector<PathBox> boxes_from_birth(const Finding& finding) {
+  std::vector<PathBox> boxes;
   const auto add = [&](const OpSummary& op) {
-    stops.push_back(
+    boxes.push_back(
         {&op, op.name, cat(name_in(kPhaseNames, op.phase), ", ", to_string(op.counts))});
   };
   if (!finding.tensor.empty()) {
-    stops.push_back({nullptr, finding.tensor, "input"});
+    boxes.push_back({nullptr, finding.tensor, "input"});
   }
   if (finding.path.empty() && finding.op) {
     add(*finding.op);
   }
   std::ranges::for_each(finding.path, add);
-  return stops;
+  return boxes;
 }
 
 void write_path(std::ostream& out, const Finding& finding) {
@@ -101,9 +101,9 @@ void write_path(std::ostream& out, const Finding& finding) {
   out << "<h3>From " << (finding.origin ? "origin" : "birth")
       << " to symptom</h3>\n<ol class=\"path\">\n";
   if (const std::optional<Origin>& origin = finding.origin) {
-    write_stretch(out, stops_before_birth(*origin), title_of(*origin), "origin", "wrong");
+    write_segment(out, boxes_before_birth(*origin), title_of(*origin), "origin", "wrong");
   }
-  write_stretch(out, stops_from_birth(finding), "birth", "birth", "spread");
+  write_segment(out, boxes_from_birth(finding), "birth", "birth", "spread");
   out << "<li class=\"symptom\">" << element("div", "", finding.symptom) << "</li>\n</ol>\n";
 }
 
@@ -171,10 +171,6 @@ constexpr std::string_view kStepSections = R"(<section>
 }  // namespace
 
 void write_html(std::ostream& out, const Report& report, const ReportContext& context) {
-  if (report.diff) {
-    write_html(out, *report.diff, context);
-    return;
-  }
   const std::string verdict = verdict_of(report);
   write_page_start(out, report.findings.empty() ? verdict : report.findings[0].cause);
   write_header(out, job_of(report), verdict, conclusion_of(report));

@@ -49,7 +49,7 @@ void write_events(std::ostream& out, const RunHistory& history) {
 
 void write_run(std::ostream& out, const RunHistory& history, size_t run) {
   write_events(out, history);
-  for (const size_t index : history.telling_timelines(kMostTimelinesDrawn)) {
+  for (const size_t index : history.timelines_to_show(kMostTimelinesDrawn)) {
     out << "<section class=\"timeline\">" << element("h2", "", title_of(history.timelines[index]));
     write_plots(out, run, "watcher", index);
     out << "</section>\n";
@@ -61,7 +61,7 @@ void write_run(std::ostream& out, const RunHistory& history, size_t run) {
     const bool shows_more = !event.moves.empty() || event.lead_up_from > whole.first_step ||
                             event.step < whole.last_step;
     if (event.has_lead_up() && shows_more &&
-        (++drawn <= kMostLeadUpsDrawn || &event == history.chief_event())) {
+        (++drawn <= kMostLeadUpsDrawn || &event == history.main_event())) {
       out << "<section class=\"lead-up\">"
           << element("h2", "", cat("Up to the ", event.kind, " at step ", event.step));
       write_plots(out, run, "event", index);
@@ -74,7 +74,7 @@ void write_run(std::ostream& out, const RunHistory& history, size_t run) {
 
 void write_earlier_steps(std::ostream& out, const RunHistory& history) {
   out << "<section id=\"history\">\n<h2>Earlier steps</h2>\n";
-  const RunEvent* event = history.chief_event();
+  const RunEvent* event = history.main_event();
   if (event != nullptr && !event->moves.empty()) {
     write_moves(out, *event);
   }
@@ -87,7 +87,7 @@ void write_earlier_steps(std::ostream& out, const RunHistory& history) {
   out << "</section>\n";
 }
 
-void write_html(std::ostream& out, const HistoryReport& report, const std::string& version) {
+void write_html(std::ostream& out, const HistoryReport& report, const ReportContext& context) {
   write_page_start(out, "history");
   out << "<header>" << element("h1", "", "nanhunt history") << "</header>\n<main>\n";
   for (size_t run = 0; run < report.runs.size(); ++run) {
@@ -96,7 +96,7 @@ void write_html(std::ostream& out, const HistoryReport& report, const std::strin
   for (const std::string& note : report.notes) {
     out << element("p", "muted", note) << '\n';
   }
-  write_page_end(out, version, dump_json(history_json(report), -1));
+  write_page_end(out, context.version, dump_json(history_json(report), -1));
 }
 
 }  // namespace nanhunt

@@ -339,11 +339,11 @@ void print(std::ostream& out, const Json& fields) {
 
 }  // namespace
 
+void write_json(std::ostream& out, const RunDiff& diff) {
+  print(out, diff_json(diff));
+}
+
 void write_json(std::ostream& out, const Report& report) {
-  if (report.diff) {
-    print(out, diff_json(*report.diff));
-    return;
-  }
   print(out,
         joined({{"verdict", name_in(kVerdictNames, report.verdict)},
                 {"message", conclusion_of(report)},
@@ -475,9 +475,9 @@ void write_json(std::ostream& out, const Reduction& reduction) {
          {"notes", reduction.notes}});
 }
 
-void write_json(std::ostream& out, const std::vector<CausePage>& pages) {
+void write_json(std::ostream& out, const CausePages& pages) {
   Json causes = Json::array();
-  for (const CausePage& page : pages) {
+  for (const CausePage& page : pages.pages) {
     causes.push_back({{"id", page.id}, {"summary", page.summary}, {"page", page.text}});
   }
   print(out, {{"causes", causes}});

@@ -7,6 +7,7 @@
 #include "finding/history.h"
 #include "finding/overview.h"
 #include "finding/replay_report.h"
+#include "finding/run_diff.h"
 
 namespace nanhunt {
 
@@ -21,11 +22,7 @@ void write_json(std::ostream& out, const CheckpointScan& scan);
 void write_json(std::ostream& out, const Reduction& reduction);
 void write_json(std::ostream& out, const HistoryReport& report);
 
-struct CausePage {
-  std::string id;
-  std::string summary;
-  std::string text;
-};
-void write_json(std::ostream& out, const std::vector<CausePage>& pages);
+void write_json(std::ostream& out, const RunDiff& diff);
+void write_json(std::ostream& out, const CausePages& pages);
 
 }  // namespace nanhunt

@@ -113,7 +113,7 @@ Json history_json(const RunHistory& history) {
           {"files", history.files},
           {"checked", history.checked ? Json(*history.checked) : Json()},
           {"complete", history.complete},
-          {"moved_first", moved_first(history.chief_event())},
+          {"moved_first", moved_first(history.main_event())},
           {"notes", history.notes},
           {"events", std::move(events)},
           {"watchers", std::move(watchers)}};
@@ -128,7 +128,7 @@ Json history_json(const HistoryReport& report) {
 }
 
 Json lead_up_json(const RunHistory& history) {
-  const RunEvent* event = history.chief_event();
+  const RunEvent* event = history.main_event();
   if (event == nullptr || event->kind == "end") {
     return nullptr;
   }

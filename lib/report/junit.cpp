@@ -35,16 +35,16 @@ void open_case(std::ostream& out, const Report& report, const Finding& finding,
 
 bool is_skipped(const Report& report) {
   return report.verdict == Verdict::Clean && report.trace.empty() &&
-         (report.is_audit || !report.run);
+         (report.command == Command::Audit || !report.run);
 }
 
 void write_step_case(std::ostream& out, const Report& report) {
   const bool has_spike = std::ranges::count(report.warnings, kSpikeWarning, &Warning::cause) > 0;
   out << "    <testcase" << attribute("classname", job_of(report))
-      << attribute("name", report.diff       ? "no difference"
-                           : report.is_audit ? "no traps"
-                           : has_spike       ? "no spike"
-                                             : "no NaN or Inf")
+      << attribute("name", report.command == Command::Diff    ? "no difference"
+                           : report.command == Command::Audit ? "no traps"
+                           : has_spike                        ? "no spike"
+                                                              : "no NaN or Inf")
       << ">\n";
   const std::string message = attribute("message", conclusion_of(report));
   if (report.verdict == Verdict::Inconclusive) {

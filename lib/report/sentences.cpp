@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "finding/wording.h"
-#include "report/diff.h"
+
 #include "report/help.h"
 #include "report/terminal.h"
 
@@ -89,22 +89,18 @@ std::string describe(const Samples& samples) {
 }
 
 std::string job_of(const Report& report) {
-  return report.diff ? "nanhunt diff" : report.is_audit ? "nanhunt audit" : "nanhunt bisect";
+  return "nanhunt " + name_in(kCommandNames, report.command);
 }
 
 std::string verdict_of(const Report& report) {
-  return report.diff ? name_in(kDiffVerdictNames, report.diff->verdict)
-                     : name_in(kVerdictNames, report.verdict);
+  return report.verdict_name.empty() ? name_in(kVerdictNames, report.verdict) : report.verdict_name;
 }
 
 std::string conclusion_of(const Report& report) {
-  if (report.diff) {
-    return conclusion_of(*report.diff);
+  if (!report.conclusion.empty()) {
+    return report.conclusion;
   }
-  if (!report.why_inconclusive.empty()) {
-    return report.why_inconclusive;
-  }
-  if (report.run && report.verdict == Verdict::Clean && !report.is_audit) {
+  if (report.run && report.verdict == Verdict::Clean && report.command != Command::Audit) {
     const int64_t checked = report.run->checked;
     return cat(report.run->complete ? "" : "at least ", counted(checked, "step"),
                checked == 1 ? " was" : " were", " checked, and none failed (", report.run->log,
@@ -121,7 +117,7 @@ std::string conclusion_of(const Report& report) {
   if (!report.findings.empty() && report.findings.front().spike) {
     return "a spike in " + step;
   }
-  if (!report.is_audit) {
+  if (report.command != Command::Audit) {
     return report.verdict == Verdict::Found
                ? cat(counted(std::ssize(report.findings),
                              report.findings.front().handled ? "handled fault" : "fault"),

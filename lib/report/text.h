@@ -21,6 +21,7 @@ void write_text(Terminal& out, const ScopeList& list);
 void write_text(Terminal& out, const TensorValues& tensor);
 void write_text(Terminal& out, const CheckpointScan& scan);
 void write_text(Terminal& out, const Reduction& reduction);
+void write_text(Terminal& out, const CausePages& pages);
 void write_text(Terminal& out, const HistoryReport& report, int64_t columns);
 // The steps that led to a trace's own, in a few lines.
 void write_lead_up(Terminal& out, const RunHistory& history);

@@ -38,7 +38,7 @@ class FindingPrinter {
         .line(": " + finding_.headline, Tone::Strong);
     print_place();
     print_excerpts();
-    for (const Note& note : is_verbose_ ? all_notes(finding_) : chief_notes(finding_)) {
+    for (const Note& note : is_verbose_ ? all_notes(finding_) : main_notes(finding_)) {
       print_note(note.text, note.tone);
     }
     if (finding_.origin && !finding_.origin->location) {
@@ -186,7 +186,7 @@ void print_verdict(Terminal& out, const Report& report) {
   if (report.last_clean_step) {
     out.put(cat("; the last clean trace is of step ", *report.last_clean_step));
   }
-  if (report.traces_found > 1 && !report.trace.empty() && !report.is_audit) {
+  if (report.traces_found > 1 && !report.trace.empty() && report.command != Command::Audit) {
     out.put(cat("; replayed ", report.traces_replayed, " of ", report.traces_found, " traces"));
   }
   out.line();
@@ -208,7 +208,7 @@ void write_text(Terminal& out, const Report& report, Verbosity verbosity) {
   }
   print_remarks(out, report);
   print_verdict(out, report);
-  if (!report.findings.empty() && !report.diff) {
+  if (!report.findings.empty() && report.command != Command::Diff) {
     out.line(cat(
         "For more, run `nanhunt explain ", report.findings.front().cause, "`",
         verbosity == Verbosity::Brief ? ", or `" + job_of(report) + "` with --verbose" : "", "."));

@@ -132,7 +132,7 @@ void print_timeline(Terminal& out, const RunHistory& history, size_t index, int6
   if (timeline.last_step < timeline.first_step) {
     return;
   }
-  const RunEvent* event = history.chief_event();
+  const RunEvent* event = history.main_event();
   event = event != nullptr && event->timeline == index ? event : nullptr;
   const StepColumns columns(timeline.first_step, timeline.last_step, bars);
   print_measures(out, timeline, columns, event);
@@ -172,7 +172,7 @@ void print_events(Terminal& out, const RunHistory& history) {
   int64_t left_out = 0;
   for (size_t at = 0; at < events.size(); ++at) {
     const bool is_at_end = at < kEventsAtEachEnd || at + kEventsAtEachEnd >= events.size();
-    if (!is_at_end && &events[at] != history.chief_event()) {
+    if (!is_at_end && &events[at] != history.main_event()) {
       ++left_out;
       continue;
     }
@@ -185,7 +185,7 @@ void print_events(Terminal& out, const RunHistory& history) {
 
 void print_run(Terminal& out, const RunHistory& history, int64_t bars) {
   out.put(listed(history.files, 2), Tone::Strong).line(": " + state_of(history));
-  const std::vector<size_t> shown = history.telling_timelines(kMostTimelinesShown);
+  const std::vector<size_t> shown = history.timelines_to_show(kMostTimelinesShown);
   for (const size_t index : shown) {
     print_timeline(out, history, index, bars);
   }
@@ -211,7 +211,7 @@ void write_text(Terminal& out, const HistoryReport& report, int64_t columns) {
 }
 
 void write_lead_up(Terminal& out, const RunHistory& history) {
-  const RunEvent* event = history.chief_event();
+  const RunEvent* event = history.main_event();
   if (event == nullptr || event->lead_up_from == event->step) {
     return;
   }

@@ -17,35 +17,35 @@ std::string ordinal(int64_t number) {
   return cat(number, kEndings[last >= 1 && last <= 3 ? last : 0]);
 }
 
-// Of a long way, only the two ends.
-std::string with_arrows(std::vector<std::string> stops) {
-  if (stops.size() > 2 * kPathEnds) {
-    const std::string skipped = cat(stops.size() - 2 * kPathEnds + 2, " more");
-    stops.erase(stops.begin() + kPathEnds, stops.end() - (kPathEnds - 2) - 1);
-    stops[kPathEnds] = skipped;
+// Of a long path, only the two ends.
+std::string with_arrows(std::vector<std::string> items) {
+  if (items.size() > 2 * kPathEnds) {
+    const std::string skipped = cat(items.size() - 2 * kPathEnds + 2, " more");
+    items.erase(items.begin() + kPathEnds, items.end() - (kPathEnds - 2) - 1);
+    items[kPathEnds] = skipped;
   }
   std::string text;
-  for (const std::string& stop : stops) {
-    text += (text.empty() ? "" : " → ") + stop;
+  for (const std::string& item : items) {
+    text += (text.empty() ? "" : " → ") + item;
   }
   return text;
 }
 
-std::string way_to_birth(const Finding& finding) {
+std::string path_to_birth(const Finding& finding) {
   if (!finding.origin || finding.origin->path.empty()) {
     return "";
   }
-  std::vector<std::string> stops;
+  std::vector<std::string> items;
   for (const auto& [op, value] : finding.origin->path) {
-    stops.push_back(cat(op.name, op.location ? " (" + short_place(*op.location) + ")" : "",
+    items.push_back(cat(op.name, op.location ? " (" + short_place(*op.location) + ")" : "",
                         " gives ", number(value)));
   }
-  return "from the origin: " + with_arrows(stops);
+  return "from the origin: " + with_arrows(items);
 }
 
-// The ops at which the way to the symptom reaches another line, scope or phase.
-std::string way_to_symptom(const std::vector<OpSummary>& path) {
-  std::vector<std::string> stops;
+// The ops at which the path to the symptom reaches another line, scope or phase.
+std::string path_to_symptom(const std::vector<OpSummary>& path) {
+  std::vector<std::string> items;
   std::string last_place;
   for (const OpSummary& op : path) {
     const std::string line = op.location ? short_place(*op.location) : "";
@@ -53,12 +53,12 @@ std::string way_to_symptom(const std::vector<OpSummary>& path) {
     if (op.phase != path.front().phase) {
       place += (place.empty() ? "" : ", ") + name_in(kPhaseNames, op.phase);
     }
-    if (stops.empty() || place != last_place) {
-      stops.push_back(op.name + (place.empty() ? "" : " (" + place + ")"));
+    if (items.empty() || place != last_place) {
+      items.push_back(op.name + (place.empty() ? "" : " (" + place + ")"));
     }
     last_place = place;
   }
-  return stops.size() > 1 ? "spreads: " + with_arrows(stops) : "";
+  return items.size() > 1 ? "spreads: " + with_arrows(items) : "";
 }
 
 std::string from_rows(const Finding& finding) {
@@ -165,7 +165,7 @@ std::vector<Note> without_blanks(std::vector<Note> notes) {
 
 }  // namespace
 
-std::vector<Note> chief_notes(const Finding& finding) {
+std::vector<Note> main_notes(const Finding& finding) {
   if (finding.is_difference) {
     return all_notes(finding);
   }
@@ -201,8 +201,8 @@ std::vector<Note> all_notes(const Finding& finding) {
                              {library_call_of(finding)},
                              {loop_pass_of(finding)}});
   add_notes_of_cause(finding, notes);
-  notes.insert(notes.end(), {{way_to_birth(finding)},
-                             {way_to_symptom(finding.path)},
+  notes.insert(notes.end(), {{path_to_birth(finding)},
+                             {path_to_symptom(finding.path)},
                              {finding.symptom},
                              proof_note(finding),
                              {finding.origin && !finding.spike ? proof_of(*finding.origin) : ""}});

@@ -11,7 +11,7 @@ struct Note {
 };
 
 // The three that matter most.
-std::vector<Note> chief_notes(const Finding& finding);
+std::vector<Note> main_notes(const Finding& finding);
 std::vector<Note> all_notes(const Finding& finding);
 
 }  // namespace nanhunt

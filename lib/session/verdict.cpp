@@ -15,7 +15,8 @@ std::optional<Counts> recorded_counts(const Trace& trace, const Output& output) 
   return trace.layout(result.view) == trace.layout(output.view) ? result.recorded : std::nullopt;
 }
 
-// An infinity in a returned value that the replay has too, and has found to be a mask.
+// Whether the recorder failed the step for infinities in a returned value, which the replay has too
+// and takes for a mask.
 bool is_explained_mask(Replay& replay) {
   const Trace& trace = replay.trace();
   const std::string& kind = trace.summary.symptom->kind;

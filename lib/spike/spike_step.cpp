@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "blame/retention.h"
 #include "blame/structure.h"
 #include "finding/wording.h"
 
@@ -115,7 +116,7 @@ SpikeStep::SpikeStep(const Trace& of, Backend& backend, ReplayOptions options)
 
 // What-ifs inherit the options, so each run sets who listens.
 ReplayOptions SpikeStep::with_listener(ReplayOptions options) {
-  options.keep_values = true;
+  options.retention = keep_for_blame;
   options.on_output = [this](const Output& output, const Tensor& tensor) {
     if (listener_ && is_float(tensor.dtype)) {
       listener_(output, tensor);

@@ -3,6 +3,7 @@
 
 #include <doctest/doctest.h>
 
+#include "blame/retention.h"
 #include "diagnose/find_fault.h"
 #include "session/session.h"
 
@@ -30,7 +31,7 @@ class Demo {
 
   Fix fix_among(std::vector<Repair> repairs) {
     Fault fault = find_fault(base_, find_symptom(base_).value()).value();
-    fault.explanation.repairs = std::move(repairs);
+    fault.plan.repairs = std::move(repairs);
     add_fixes(base_, {}, fault, fault.finding);
     return fault.finding.fix;
   }
@@ -39,7 +40,7 @@ class Demo {
 
  private:
   Session session_{"testdata/demo.h5", {}};
-  Replay base_{session_.trace(), session_.backend(), {.keep_values = true}};
+  Replay base_{session_.trace(), session_.backend(), {.retention = keep_for_blame}};
 };
 
 TEST_CASE_FIXTURE(Demo, "a repair that works is verified") {

@@ -3,6 +3,7 @@
 
 #include <cstring>
 
+#include "blame/retention.h"
 #include "diagnose/find_fault.h"
 #include "proof/proof.h"
 #include "session/session.h"
@@ -53,10 +54,11 @@ class TwoWays {
   int slow_ops_ = 0;
   Replay reusing_{trace(),
                   session_.backend(),
-                  {.keep_values = true, .on_progress = [this](int, int) { ++quick_ops_; }}};
+                  {.retention = keep_for_blame, .on_progress = [this](int, int) { ++quick_ops_; }}};
   // Whoever listens to each op gets every op run.
-  Replay plain_{
-      trace(), session_.backend(), {.keep_values = true, .on_op = [this](int) { ++slow_ops_; }}};
+  Replay plain_{trace(), session_.backend(), {.retention = keep_for_blame, .on_op = [this](int) {
+                                                ++slow_ops_;
+                                              }}};
 };
 
 TEST_CASE("a guard equals the base after its where, and the confirmation after its gradient") {
@@ -68,7 +70,7 @@ TEST_CASE("a guard equals the base after its where, and the confirmation after i
 
   WhatIf guarded;
   Editor editor(step.trace(), guarded);
-  REQUIRE(fault.explanation.repairs.front().apply(editor));
+  REQUIRE(fault.plan.repairs.front().apply(editor));
   const auto [quick, slow] = step.try_both(guarded);
   CHECK(quick < 8);
   CHECK(slow > 3 * quick);

@@ -3,6 +3,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "blame/retention.h"
 #include "blame/symptom.h"
 #include "diagnose/fault.h"
 #include "session/session.h"
@@ -71,7 +72,7 @@ class SmallStep {
     validate(trace);
     session_ = std::make_unique<Session>(std::move(trace), Settings{});
     replay_ = std::make_unique<Replay>(session_->trace(), session_->backend(),
-                                       ReplayOptions{.keep_values = true});
+                                       ReplayOptions{.retention = keep_for_blame});
     replay_->run();
     return *replay_;
   }

@@ -62,11 +62,11 @@ class WrappedCounter {
     report.verdict = Verdict::Found;
     report.findings = {finding};
     const ReportContext context{"0", SourceRoot(""), nullptr};
-    std::map<std::string, std::string> all = {{"text", text()}};
-    for (const FindingFormat& format : finding_formats()) {
-      if (format.name != "sarif" && format.name != "patch") {
+    std::map<std::string, std::string> all;
+    for (const Format& format : all_formats()) {
+      if (format.name != "json" && format.name != "sarif" && format.name != "patch") {
         std::ostringstream out;
-        format.write(out, report, context);
+        format.printer<Report>()(out, report, context);
         all[std::string(format.name)] = out.str();
       }
     }

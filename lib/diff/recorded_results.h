@@ -19,6 +19,7 @@ std::optional<PlacedDifference> find_kernel_difference(const StepPair& step, con
                                                        bool leaves_have_same_bits);
 
 // Where NaN, Inf or an error arose, if only one of the steps had any.
-std::optional<PlacedDifference> find_lone_failure(const StepPair& step, const Numbering& numbering);
+std::optional<PlacedDifference> find_one_sided_failure(const StepPair& step,
+                                                       const Numbering& numbering);
 
 }  // namespace nanhunt

@@ -1,24 +1,24 @@
-// Where two graphs part: the ops that start from shared values, and give what the other lacks.
+// Where two graphs fork: the ops that read shared values, and give a value that the other lacks.
 #pragma once
 
 #include "diff/outputs.h"
 
 namespace nanhunt {
 
-struct Parting {
+struct Fork {
   // A result or a leaf of each step. kNone where one has nothing in that place.
   Both<int> values{kNone, kNone};
-  // The side whose op is one that the other does without, if that is how they part.
+  // The side that has an additional op here, if that is the difference.
   std::optional<size_t> extra{};
   bool is_same_op = false;
 };
 
 // Walks back from the outputs that differ. The likeliest comes first. With `after_backward` it
 // stops at the gradients.
-std::vector<Parting> find_partings(const StepPair& step, const OutputComparison& comparison,
-                                   bool after_backward);
+std::vector<Fork> find_forks(const StepPair& step, const OutputComparison& comparison,
+                             bool after_backward);
 
 // What takes the difference away, in every run of its call. Empty if that cannot be expressed.
-std::optional<Substitution> substitution_for(const StepPair& step, const Parting& parting);
+std::optional<Substitution> substitution_for(const StepPair& step, const Fork& fork);
 
 }  // namespace nanhunt

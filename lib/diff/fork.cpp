@@ -1,9 +1,9 @@
-#include "diff/parting.h"
+#include "diff/fork.h"
 
 #include <climits>
 #include <numeric>
 
-#include "diff/cone.h"
+#include "diff/ancestors.h"
 #include "finding/wording.h"
 #include "replay/edits.h"
 
@@ -12,23 +12,23 @@ namespace {
 
 // Weights and masks have many readers.
 constexpr size_t kMostPerOperand = 8;
-constexpr size_t kMostPartings = 3;
+constexpr size_t kMostForks = 3;
 constexpr int kNearbyOps = 3;
 
-class PartingSearch {
+class ForkSearch {
  public:
-  PartingSearch(const StepPair& step, const Numbering& numbering, bool after_backward)
+  ForkSearch(const StepPair& step, const Numbering& numbering, bool after_backward)
       : step_(step),
         numbering_(numbering),
-        cones_{Cone(step, numbering, kA, after_backward),
-               Cone(step, numbering, kB, after_backward)} {}
+        ancestors_{Ancestors(step, numbering, kA, after_backward),
+                   Ancestors(step, numbering, kB, after_backward)} {}
 
-  const Cone& cone(size_t side) const { return cones_[side]; }
+  const Ancestors& ancestors(size_t side) const { return ancestors_[side]; }
 
-  std::vector<Parting> from(const Both<std::vector<int>>& ends) const {
-    std::vector<Parting> found;
+  std::vector<Fork> from(const Both<std::vector<int>>& ends) const {
+    std::vector<Fork> found;
     for (const Both<int>& pair :
-         pair_roots({cones_[kA].roots(ends[kA], true), cones_[kB].roots(ends[kB], true)})) {
+         pair_roots({ancestors_[kA].roots(ends[kA], true), ancestors_[kB].roots(ends[kB], true)})) {
       found.push_back(described(descended(pair)));
     }
     return found;
@@ -40,7 +40,7 @@ class PartingSearch {
   std::vector<Both<int>> pair_roots(const Both<std::vector<int>>& roots) const {
     std::unordered_map<int, std::vector<int>> readers;
     for (const int root : roots[kB]) {
-      for (const int group : cones_[kB].shared_operands(root)) {
+      for (const int group : ancestors_[kB].shared_operands(root)) {
         if (readers[group].size() < kMostPerOperand) {
           readers[group].push_back(root);
         }
@@ -48,13 +48,14 @@ class PartingSearch {
     }
     std::vector<std::tuple<int, int, Both<int>>> ranked;
     for (const int root : roots[kA]) {
-      const std::vector<int> operands = cones_[kA].shared_operands(root);
+      const std::vector<int> operands = ancestors_[kA].shared_operands(root);
       for (const int group : operands) {
-        for (const int twin : readers[group]) {
-          const int rank = cones_[kB].shared_operands(twin) != operands     ? 2
-                           : cones_[kA].name(root) != cones_[kB].name(twin) ? 1
-                                                                            : 0;
-          ranked.emplace_back(rank, rank == 0 ? 0 : -cones_[kA].depth(root), Both<int>{root, twin});
+        for (const int partner : readers[group]) {
+          const int rank = ancestors_[kB].shared_operands(partner) != operands         ? 2
+                           : ancestors_[kA].name(root) != ancestors_[kB].name(partner) ? 1
+                                                                                       : 0;
+          ranked.emplace_back(rank, rank == 0 ? 0 : -ancestors_[kA].depth(root),
+                              Both<int>{root, partner});
         }
       }
     }
@@ -70,7 +71,7 @@ class PartingSearch {
                (pair[kA] != kNone && !trace.is_leaf(known[kA]) && !trace.is_leaf(pair[kA]) &&
                 trace.same_call(trace.producer(known[kA]), trace.producer(pair[kA])));
       };
-      if (pairs.size() < kMostPartings && pair != Both<int>{kNone, kNone} &&
+      if (pairs.size() < kMostForks && pair != Both<int>{kNone, kNone} &&
           std::ranges::none_of(pairs, is_like)) {
         pairs.push_back(pair);
       }
@@ -79,9 +80,9 @@ class PartingSearch {
   }
 
   int deepest(size_t side, const std::vector<int>& values) const {
-    return values.empty()
-               ? kNone
-               : std::ranges::max(values, {}, [&](int value) { return cones_[side].depth(value); });
+    return values.empty() ? kNone : std::ranges::max(values, {}, [&](int value) {
+      return ancestors_[side].depth(value);
+    });
   }
 
   bool has_same_body(const Both<int>& pair) const {
@@ -98,15 +99,15 @@ class PartingSearch {
       }
     }
     return signatures[kA] == signatures[kB] &&
-           cones_[kA].name(pair[kA]) == cones_[kB].name(pair[kB]);
+           ancestors_[kA].name(pair[kA]) == ancestors_[kB].name(pair[kB]);
   }
 
   // Where the two ops are alike, the difference lies in a table, a mask or a batch that they read.
   Both<int> descended(Both<int> pair) const {
     while (has_same_body(pair)) {
       const std::optional<Both<int>> operands = unlike_operands(pair);
-      if (!operands ||
-          (cones_[kA].is_learned((*operands)[kA]) && cones_[kA].is_harmless((*operands)[kA]))) {
+      if (!operands || (ancestors_[kA].is_learned((*operands)[kA]) &&
+                        ancestors_[kA].is_harmless((*operands)[kA]))) {
         break;
       }
       Both<bool> is_shared{};
@@ -117,15 +118,15 @@ class PartingSearch {
         }
       }
       // One of two masks may be shared with another layer, and still be the other's counterpart.
-      const std::string name = cones_[kA].name((*operands)[kA]);
-      const bool are_alike = !name.empty() && name == cones_[kB].name((*operands)[kB]) &&
+      const std::string name = ancestors_[kA].name((*operands)[kA]);
+      const bool are_alike = !name.empty() && name == ancestors_[kB].name((*operands)[kB]) &&
                              is_shared[kA] != is_shared[kB];
       if ((is_shared[kA] || is_shared[kB]) && !are_alike) {
         for (const size_t side : kSides) {
           const int operand = (*operands)[side];
           if (!is_shared[side]) {
-            pair[side] = deepest(side, cones_[side].roots({operand}, false));
-          } else if (is_shared[other(side)] && cones_[side].is_copy(operand)) {
+            pair[side] = deepest(side, ancestors_[side].roots({operand}, false));
+          } else if (is_shared[other(side)] && ancestors_[side].is_copy(operand)) {
             pair[side] = operand;
           }
         }
@@ -144,16 +145,17 @@ class PartingSearch {
     }
     std::optional<Both<int>> found;
     for (size_t i = 0; i < std::min(views[kA].size(), views[kB].size()); ++i) {
-      const Both<int> operands = {cones_[kA].original(views[kA][i].value),
-                                  cones_[kB].original(views[kB][i].value)};
-      // Equal elements in another order are only alike if the views make up for it.
+      const Both<int> operands = {ancestors_[kA].original(views[kA][i].value),
+                                  ancestors_[kB].original(views[kB][i].value)};
+      // The same elements in another order are a difference, unless the two views undo the order.
       const bool is_reordered =
           numbering_.number(kA, operands[kA]) != numbering_.number(kB, operands[kB]) &&
           signature_of(step_.trace(kA).layout(views[kA][i])) ==
               signature_of(step_.trace(kB).layout(views[kB][i]));
       if (is_reordered ||
           numbering_.group(kA, operands[kA]) != numbering_.group(kB, operands[kB])) {
-        if (!cones_[kA].is_harmless(operands[kA]) && !cones_[kB].is_harmless(operands[kB])) {
+        if (!ancestors_[kA].is_harmless(operands[kA]) &&
+            !ancestors_[kB].is_harmless(operands[kB])) {
           return operands;
         }
         found = found.value_or(operands);
@@ -169,34 +171,35 @@ class PartingSearch {
       return input != nullptr && is_state(input->role);
     };
     return is_state_leaf(side) && !is_state_leaf(other(side)) &&
-           !cones_[other(side)].is_learned(operands[other(side)]);
+           !ancestors_[other(side)].is_learned(operands[other(side)]);
   }
 
-  Parting described(const Both<int>& pair) const {
-    Parting parting{pair};
+  Fork described(const Both<int>& pair) const {
+    Fork fork{pair};
     if (pair[kA] == kNone || pair[kB] == kNone || step_.trace(kA).is_leaf(pair[kA]) ||
         step_.trace(kB).is_leaf(pair[kB])) {
-      return parting;
+      return fork;
     }
-    parting.is_same_op = cones_[kA].name(pair[kA]) == cones_[kB].name(pair[kB]);
-    if (parting.is_same_op &&
-        cones_[kA].shared_operands(pair[kA]) == cones_[kB].shared_operands(pair[kB])) {
-      return parting;
+    fork.is_same_op = ancestors_[kA].name(pair[kA]) == ancestors_[kB].name(pair[kB]);
+    if (fork.is_same_op &&
+        ancestors_[kA].shared_operands(pair[kA]) == ancestors_[kB].shared_operands(pair[kB])) {
+      return fork;
     }
-    // The run that comes to the other's op a little later has something more before it.
-    const Both<int> ways = {cones_[kA].ops_until_like(pair[kA], step_.trace(kB), pair[kB]),
-                            cones_[kB].ops_until_like(pair[kB], step_.trace(kA), pair[kA])};
-    if (ways[kA] != ways[kB] &&
-        (std::ranges::max(ways) == INT_MAX || std::ranges::min(ways) <= kNearbyOps)) {
-      parting.extra = ways[kA] < ways[kB] ? kA : kB;
-      parting.is_same_op = false;
+    // If one run reaches the other's op a few ops later, the ops in between are additional.
+    const Both<int> distances = {
+        ancestors_[kA].ops_until_like(pair[kA], step_.trace(kB), pair[kB]),
+        ancestors_[kB].ops_until_like(pair[kB], step_.trace(kA), pair[kA])};
+    if (distances[kA] != distances[kB] &&
+        (std::ranges::max(distances) == INT_MAX || std::ranges::min(distances) <= kNearbyOps)) {
+      fork.extra = distances[kA] < distances[kB] ? kA : kB;
+      fork.is_same_op = false;
     }
-    return parting;
+    return fork;
   }
 
   const StepPair& step_;
   const Numbering& numbering_;
-  Both<Cone> cones_;
+  Both<Ancestors> ancestors_;
 };
 
 bool have_one_layout(const Traces& traces, const Both<View>& views) {
@@ -222,10 +225,10 @@ std::optional<Substitution> without_op(const Trace& trace, size_t side, int op) 
 
 }  // namespace
 
-std::vector<Parting> find_partings(const StepPair& step, const OutputComparison& comparison,
-                                   bool after_backward) {
+std::vector<Fork> find_forks(const StepPair& step, const OutputComparison& comparison,
+                             bool after_backward) {
   const Numbering& numbering = comparison.numbering;
-  const PartingSearch search(step, numbering, after_backward);
+  const ForkSearch search(step, numbering, after_backward);
   Both<std::vector<int>> ends;
   for (const size_t side : kSides) {
     const Trace& trace = step.trace(side);
@@ -233,7 +236,7 @@ std::vector<Parting> find_partings(const StepPair& step, const OutputComparison&
       const OutputPair& output = step.pairing.outputs[index];
       const int value = output.ends[side].value;
       if (!numbering.is_shared(side, value) &&
-          !(output.role == OutputRole::Gradient && search.cone(side).is_harmless(value))) {
+          !(output.role == OutputRole::Gradient && search.ancestors(side).is_harmless(value))) {
         ends[side].push_back(value);
       }
     }
@@ -242,7 +245,7 @@ std::vector<Parting> find_partings(const StepPair& step, const OutputComparison&
     const int last = stop ? stop->op : trace.raised ? trace.raised->op : kNone;
     if (comparison.differing.empty() && last != kNone) {
       trace.for_each_read(last, [&](int value) {
-        if (search.cone(side).is_open(value, last)) {
+        if (search.ancestors(side).is_suspect(value, last)) {
           ends[side].push_back(value);
         }
       });
@@ -260,16 +263,16 @@ std::vector<Parting> find_partings(const StepPair& step, const OutputComparison&
   return search.from(ends);
 }
 
-std::optional<Substitution> substitution_for(const StepPair& step, const Parting& parting) {
-  const auto [a, b] = parting.values;
+std::optional<Substitution> substitution_for(const StepPair& step, const Fork& fork) {
+  const auto [a, b] = fork.values;
   if (a == kNone || b == kNone) {
     return std::nullopt;
   }
   const Trace& first = step.trace(kA);
   const Trace& second = step.trace(kB);
-  if (parting.extra) {
-    const Trace& trace = step.trace(*parting.extra);
-    return without_op(trace, *parting.extra, trace.producer(parting.values[*parting.extra]));
+  if (fork.extra) {
+    const Trace& trace = step.trace(*fork.extra);
+    return without_op(trace, *fork.extra, trace.producer(fork.values[*fork.extra]));
   }
   Substitution change;
   if (first.is_leaf(a) || second.is_leaf(b)) {
@@ -278,7 +281,7 @@ std::optional<Substitution> substitution_for(const StepPair& step, const Parting
       return std::nullopt;
     }
     if (second.is_leaf(b)) {
-      change.leaves.push_back({Endpoint{a, whole}, Endpoint{b, whole}});
+      change.leaves.push_back({TensorRef{a, whole}, TensorRef{b, whole}});
     } else {
       change.results[b] = a;
     }
@@ -301,7 +304,7 @@ std::optional<Substitution> substitution_for(const StepPair& step, const Parting
       }
       return fits;
     };
-    for (size_t result = 0; parting.is_same_op && result < results[kA].size(); ++result) {
+    for (size_t result = 0; fork.is_same_op && result < results[kA].size(); ++result) {
       substitute(result, result);
     }
     if (!substitute(first.result_index(a), second.result_index(b))) {

@@ -1,20 +1,21 @@
-// The values of one step that lead to a differing output, by what the other step makes of them.
+// The values that lead to a differing output of one step. Each is shared (the other step has it
+// too), harmless (the other step lacks it, but a shared value is made from it) or suspect.
 #pragma once
 
 #include "diff/numbering.h"
 
 namespace nanhunt {
 
-class Cone {
+class Ancestors {
  public:
-  // With `after_backward`, no value of a backward pass is open to what comes after it.
-  Cone(const StepPair& step, const Numbering& numbering, size_t side, bool after_backward);
+  // With `after_backward`, all values of the backward pass are harmless.
+  Ancestors(const StepPair& step, const Numbering& numbering, size_t side, bool after_backward);
 
   int depth(int value) const { return depth_[value]; }
   bool is_harmless(int value) const { return is_harmless_[value]; }
-  // Whether the other step lacks it, and it may be to blame for what `reader` makes of it.
-  // Within one pass, a value may lead to a shared one and still be wrong, as a mean hides an order.
-  bool is_open(int value, int reader) const;
+  // Whether this operand of `reader` may be why the reader's result differs. Within one pass, even
+  // a harmless value may be: shuffled rows give the same mean, but another product.
+  bool is_suspect(int value, int reader) const;
 
   // The value of which this one is a copy in another layout, or else itself.
   int source(int value) const;
@@ -24,8 +25,8 @@ class Cone {
   // The value of which this one is a copy or a cast.
   int original(int value) const;
 
-  // The open values that lead to `from`, and have no open operand. Tables and masks are often made
-  // in another way to the same end, so with `only_learned` they do not count.
+  // The earliest suspects behind `from`: those with no suspect operand. Two programs often build
+  // the same mask or table by other ops, so `only_learned` skips what no parameter flows into.
   std::vector<int> roots(std::vector<int> from, bool only_learned) const;
 
   // The groups of the shared values that its op reads.
@@ -35,11 +36,11 @@ class Cone {
 
   std::string name(int value) const;
 
-  // How far on an op like that one of the other step depends on the value; INT_MAX if none does.
+  // The number of ops from this value to an op that depends on it and resembles the producer of
+  // `other_value`; INT_MAX if there is none.
   int ops_until_like(int value, const Trace& other_trace, int other_value) const;
 
  private:
-  // A value that the other step lacks is only another way there, if a shared one is made of it.
   void mark_harmless(int op);
 
   const Trace& trace_;

@@ -1,17 +1,18 @@
-#include "diff/cone.h"
+#include "diff/ancestors.h"
 
 #include <climits>
 
 namespace nanhunt {
 
-Cone::Cone(const StepPair& step, const Numbering& numbering, size_t side, bool after_backward)
+Ancestors::Ancestors(const StepPair& step, const Numbering& numbering, size_t side,
+                     bool after_backward)
     : trace_(step.trace(side)),
       numbering_(numbering),
       side_(side),
       depth_(trace_.values.size()),
       is_learned_(trace_.values.size()),
       is_harmless_(trace_.values.size()) {
-  for (const Both<Endpoint>& pair : step.shared_leaves) {
+  for (const Both<TensorRef>& pair : step.shared_leaves) {
     const InputRole role = pair[side].role();
     if (role == InputRole::Parameter || role == InputRole::Optimizer) {
       is_learned_[pair[side].value] = true;
@@ -37,27 +38,27 @@ Cone::Cone(const StepPair& step, const Numbering& numbering, size_t side, bool a
   }
 }
 
-bool Cone::is_open(int value, int reader) const {
+bool Ancestors::is_suspect(int value, int reader) const {
   value = source(value);
   const bool is_same_pass = is_learned_[value] && !trace_.is_leaf(value) &&
                             trace_.site(trace_.producer(value)).phase == trace_.site(reader).phase;
   return !numbering_.is_shared(side_, value) && (!is_harmless_[value] || is_same_pass);
 }
 
-int Cone::source(int value) const {
+int Ancestors::source(int value) const {
   while (is_copy(value) && !numbering_.is_shared(side_, value) && !is_harmless_[value]) {
     value = trace_.operands(trace_.producer(value))[0].value;
   }
   return value;
 }
 
-bool Cone::is_copy(int value) const {
+bool Ancestors::is_copy(int value) const {
   const int op = trace_.producer(value);
   return op != kNone && trace_.body(op) != nullptr && trace_.body(op)->nodes().empty() &&
          trace_.operands(op).size() == 1 && trace_.result_of(value).base == kNone;
 }
 
-int Cone::original(int value) const {
+int Ancestors::original(int value) const {
   while (!trace_.is_leaf(value)) {
     const std::span<const View> operands = trace_.operands(trace_.producer(value));
     const auto same = std::ranges::find_if(operands, [&](const View& view) {
@@ -71,7 +72,7 @@ int Cone::original(int value) const {
   return value;
 }
 
-std::vector<int> Cone::roots(std::vector<int> from, bool only_learned) const {
+std::vector<int> Ancestors::roots(std::vector<int> from, bool only_learned) const {
   only_learned =
       only_learned && std::ranges::any_of(from, [&](int value) { return is_learned_[value]; });
   std::vector<int> found;
@@ -85,7 +86,8 @@ std::vector<int> Cone::roots(std::vector<int> from, bool only_learned) const {
     const size_t before = from.size();
     if (!trace_.is_leaf(value)) {
       trace_.for_each_read(trace_.producer(value), [&](int operand) {
-        if (is_open(operand, trace_.producer(value)) && (!only_learned || is_learned_[operand])) {
+        if (is_suspect(operand, trace_.producer(value)) &&
+            (!only_learned || is_learned_[operand])) {
           from.push_back(source(operand));
         }
       });
@@ -98,7 +100,7 @@ std::vector<int> Cone::roots(std::vector<int> from, bool only_learned) const {
   return found;
 }
 
-std::vector<int> Cone::shared_operands(int value) const {
+std::vector<int> Ancestors::shared_operands(int value) const {
   std::vector<int> groups;
   if (!trace_.is_leaf(value)) {
     trace_.for_each_read(trace_.producer(value), [&](int operand) {
@@ -112,11 +114,11 @@ std::vector<int> Cone::shared_operands(int value) const {
   return groups;
 }
 
-std::string Cone::name(int value) const {
+std::string Ancestors::name(int value) const {
   return trace_.is_leaf(value) ? "" : trace_.site(trace_.producer(value)).name;
 }
 
-int Cone::ops_until_like(int value, const Trace& other_trace, int other_value) const {
+int Ancestors::ops_until_like(int value, const Trace& other_trace, int other_value) const {
   const Site& wanted = other_trace.site(other_trace.producer(other_value));
   std::vector<bool> follows(trace_.values.size());
   follows[value] = true;
@@ -136,23 +138,23 @@ int Cone::ops_until_like(int value, const Trace& other_trace, int other_value) c
   return INT_MAX;
 }
 
-void Cone::mark_harmless(int op) {
+void Ancestors::mark_harmless(int op) {
   const std::span<const Result> results = trace_.results(op);
 
   if (results.empty()) {
     return;
   }
-  const int chief = largest_result(trace_, op);
+  const int largest = largest_result(trace_, op);
   const bool passes_on = std::ranges::any_of(trace_.operands(op), [&](const View& view) {
-    return numbering_.number(side_, view.value) == numbering_.number(side_, chief);
+    return numbering_.number(side_, view.value) == numbering_.number(side_, largest);
   });
-  if (!is_harmless_[chief] &&
-      (passes_on || !numbering_.is_shared(side_, chief) || numbering_.says_little(side_, chief))) {
+  if (!is_harmless_[largest] && (passes_on || !numbering_.is_shared(side_, largest) ||
+                                 numbering_.is_trivial(side_, largest))) {
     return;
   }
-  // What it saves for its gradient is its own affair.
+  // The smaller results are saved for the gradient, and each kernel may save others.
   for (const Result& result : results) {
-    if (trace_.values[result.view.value].size < trace_.values[chief].size) {
+    if (trace_.values[result.view.value].size < trace_.values[largest].size) {
       is_harmless_[result.view.value] = !numbering_.is_shared(side_, result.view.value);
     }
     if (result.base != kNone) {

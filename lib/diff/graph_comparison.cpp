@@ -1,18 +1,18 @@
-#include "diff/graphs.h"
+#include "diff/graph_comparison.h"
 
+#include "blame/retention.h"
 #include "finding/wording.h"
 
 namespace nanhunt {
 namespace {
 
-struct Located {
-  Parting parting;
+struct ConfirmedFork {
+  Fork fork;
   Proof confirmed;
 };
 
 // The large scalar that the loss is multiplied with, or kNone.
 int loss_scale_of(const Trace& trace) {
-  constexpr double kLeastScale = 32;
   const auto loss = std::ranges::find(trace.outputs, OutputRole::Loss, &Output::role);
   for (int op = 0; op < trace.op_count() && loss != trace.outputs.end(); ++op) {
     const std::span<const View> operands = trace.operands(op);
@@ -24,7 +24,7 @@ int loss_scale_of(const Trace& trace) {
                           : trace.is_leaf(value)
                               ? 0
                               : trace.result_of(value).recorded.value_or(Counts{}).max_abs;
-      if (size >= kLeastScale) {
+      if (size >= kLeastLossScale) {
         return value;
       }
     }
@@ -76,8 +76,8 @@ class GraphSearch {
     }
   }
 
-  Proof confirm(const Parting& parting, Equality equality) const {
-    std::optional<Substitution> change = substitution_for(step_, parting);
+  Proof confirm(const Fork& fork, Equality equality) const {
+    std::optional<Substitution> change = substitution_for(step_, fork);
     if (!change || outputs_.differing.empty()) {
       return {std::nullopt, "neither op's result can stand in for the other's"};
     }
@@ -89,19 +89,18 @@ class GraphSearch {
         compare_outputs(step_, equality, *change, is_loss ? std::optional(first) : std::nullopt,
                         &outputs_.numbering)
             .agreement,
-        parting.extra ? cat("without this op in ", kSideNames[*parting.extra])
-                      : "with A's value in B",
+        fork.extra ? cat("without this op in ", kSideNames[*fork.extra]) : "with A's value in B",
         is_loss ? "the loss is the same" : kSameOutputs);
   }
 
-  std::optional<Located> locate(Equality equality) const {
-    std::optional<Located> best;
-    for (const Parting& parting : find_partings(step_, outputs_, is_due_to_scale_)) {
+  std::optional<ConfirmedFork> locate(Equality equality) const {
+    std::optional<ConfirmedFork> best;
+    for (const Fork& fork : find_forks(step_, outputs_, is_due_to_scale_)) {
       // Without an output that differs, only one op that gives two results is evidence.
-      if (outputs_.agreement != Agreement::Differs && !parting.is_same_op) {
+      if (outputs_.agreement != Agreement::Differs && !fork.is_same_op) {
         continue;
       }
-      Located next{parting, confirm(parting, equality)};
+      ConfirmedFork next{fork, confirm(fork, equality)};
       if (next.confirmed.holds == true) {
         return next;
       }
@@ -110,12 +109,12 @@ class GraphSearch {
     return best;
   }
 
-  // Else one op may have as a constant what the other reads as a rounded tensor.
-  bool reads_only_shared(const Parting& parting) const {
+  // If not, one op may have as an exact constant what the other reads from a rounded tensor.
+  bool reads_only_shared(const Fork& fork) const {
     return std::ranges::all_of(kSides, [&](size_t side) {
       const Trace& trace = step_.trace(side);
       return std::ranges::all_of(
-          trace.operands(trace.producer(parting.values[side])),
+          trace.operands(trace.producer(fork.values[side])),
           [&](const View& view) { return outputs_.numbering.is_shared(side, view.value); });
     });
   }
@@ -134,7 +133,7 @@ class GraphSearch {
   bool has_rounded_constants() const {
     return std::ranges::any_of(kSides, [&](size_t side) {
       return std::ranges::any_of(step_.bodies[side], &WideBody::has_rounded_constant) ||
-             std::ranges::any_of(step_.pairing.unpaired[side], [&](const Endpoint& leaf) {
+             std::ranges::any_of(step_.pairing.unpaired[side], [&](const TensorRef& leaf) {
                return step_.matters[side][leaf.value] &&
                       step_.trace(side).values[leaf.value].dtype == DType::Float32;
              });
@@ -147,9 +146,9 @@ class GraphSearch {
       return std::nullopt;
     }
     leave_out_loss_scale();
-    std::optional<Located> located = locate(Equality::SameInFloat64);
-    const bool is_certain = located && located->parting.is_same_op &&
-                            located->confirmed.holds == true && reads_only_shared(located->parting);
+    std::optional<ConfirmedFork> located = locate(Equality::SameInFloat64);
+    const bool is_certain = located && located->fork.is_same_op &&
+                            located->confirmed.holds == true && reads_only_shared(located->fork);
     if (outputs_.agreement == Agreement::Differs && !is_certain && has_rounded_constants()) {
       outputs_ = compare_outputs(step_, Equality::SameButConstants, {.ones = ones_});
       if (outputs_.agreement == Agreement::Agrees) {
@@ -168,7 +167,7 @@ class GraphSearch {
       why_inconclusive_ = outputs_.agreement == Agreement::Unknown ? why_unknown() : "";
       return std::nullopt;
     }
-    FirstDifference difference = describe_parting(step_, outputs_.numbering, located->parting);
+    FirstDifference difference = describe_fork(step_, outputs_.numbering, located->fork);
     difference.confirmed = located->confirmed;
     if (is_due_to_scale_) {
       difference.headline =
@@ -219,19 +218,19 @@ class GraphSearch {
   std::string decision_before(const Both<int>& ops) const {
     const Numbering& numbering = outputs_.numbering;
     const Trace& trace = step_.trace(kA);
-    Both<Replay> replays = {Replay(trace, step_.cpu(), {.keep_values = true}),
-                            Replay(step_.trace(kB), step_.cpu(), {.keep_values = true})};
+    Both<Replay> replays = {Replay(trace, step_.cpu(), {.retention = keep_for_blame}),
+                            Replay(step_.trace(kB), step_.cpu(), {.retention = keep_for_blame})};
     for (int op = 0; op < (ops[kA] == kNone ? trace.op_count() : ops[kA]); ++op) {
       for (const View& view : trace.operands(op)) {
         if (trace.site(op).kind != OpKind::Fetch || is_inexact(trace.type(view).dtype)) {
           break;
         }
-        const int twin = numbering.counterpart(kA, view.value, kB);
+        const int partner = numbering.counterpart(kA, view.value, kB);
         try {
-          if (twin != kNone &&
-              distance(replays[kA].buffer(view.value), replays[kB].buffer(twin)).widest) {
+          if (partner != kNone &&
+              distance(replays[kA].buffer(view.value), replays[kB].buffer(partner)).widest) {
             return cat("rounding changes what the program reads at ", op_and_place(trace, op),
-                       ", and the runs go different ways after that");
+                       ", and the runs go different distances after that");
           }
         } catch (const Unavailable&) {
           return "";

@@ -1,9 +1,10 @@
-#include "diff/recorded.h"
+#include "diff/recorded_results.h"
 
 #include "bisect/bisect.h"
 #include "blame/structure.h"
 #include "diff/continuity.h"
 
+#include "blame/retention.h"
 #include "finding/wording.h"
 
 namespace nanhunt {
@@ -107,7 +108,7 @@ class KernelSearch {
   std::vector<std::optional<double>> deviations(size_t side) const {
     const Trace& trace = step_.trace(side);
     const Trace wide = in_float64(trace);
-    const ReplayOptions options{.keep_values = true};
+    const ReplayOptions options{.retention = keep_for_blame};
     Replay own(trace, step_.cpu(), options);
     Replay exact(wide, step_.cpu(), options);
     std::vector<std::optional<double>> found(suspects_.size());
@@ -184,9 +185,9 @@ bool has_failed(const Trace& trace) {
 int first_bad_in_one(const StepPair& step, const Numbering& numbering, size_t side) {
   const Trace& other_trace = step.trace(other(side));
   for (const Result& result : step.trace(side).all_results) {
-    const int twin = numbering.counterpart(side, result.view.value, other(side));
-    if (is_bad(result) && twin != kNone &&
-        (other_trace.is_leaf(twin) || !is_bad(other_trace.result_of(twin)))) {
+    const int partner = numbering.counterpart(side, result.view.value, other(side));
+    if (is_bad(result) && partner != kNone &&
+        (other_trace.is_leaf(partner) || !is_bad(other_trace.result_of(partner)))) {
       return step.trace(side).producer(result.view.value);
     }
   }
@@ -203,14 +204,15 @@ bool recorded_alike(const StepPair& step, const Numbering& exact) {
       std::ranges::equal(first.regions, second.regions, {}, &Region::compiler, &Region::compiler);
   return compile_alike && std::ranges::all_of(first.all_results, [&](const Result& result) {
            const int value = result.view.value;
-           const int twin = exact.counterpart(kA, value, kB);
-           if (twin == kNone || second.is_leaf(twin) || exact.counterpart(kA, value, kA) != value) {
+           const int partner = exact.counterpart(kA, value, kB);
+           if (partner == kNone || second.is_leaf(partner) ||
+               exact.counterpart(kA, value, kA) != value) {
              return true;
            }
            if (is_stored_result(first, value)) {
-             return content_hash(first, value) == content_hash(second, twin);
+             return content_hash(first, value) == content_hash(second, partner);
            }
-           const std::optional<Counts>& theirs = second.result_of(twin).recorded;
+           const std::optional<Counts>& theirs = second.result_of(partner).recorded;
            return !result.recorded || !theirs || result.recorded == theirs;
          });
 }
@@ -221,8 +223,8 @@ std::optional<PlacedDifference> find_kernel_difference(const StepPair& step, con
   return KernelSearch(step, exact, numbering, leaves_have_same_bits).run();
 }
 
-std::optional<PlacedDifference> find_lone_failure(const StepPair& step,
-                                                  const Numbering& numbering) {
+std::optional<PlacedDifference> find_one_sided_failure(const StepPair& step,
+                                                       const Numbering& numbering) {
   if (has_failed(step.trace(kA)) == has_failed(step.trace(kB))) {
     return std::nullopt;
   }
@@ -234,9 +236,9 @@ std::optional<PlacedDifference> find_lone_failure(const StepPair& step,
   ops[side] = finding != nullptr && finding->op ? finding->op->index
                                                 : first_bad_in_one(step, numbering, side);
   if (ops[side] != kNone && !trace.results(ops[side]).empty()) {
-    const int twin =
+    const int partner =
         numbering.counterpart(side, trace.results(ops[side])[0].view.value, other(side));
-    ops[other(side)] = twin == kNone ? kNone : step.trace(other(side)).producer(twin);
+    ops[other(side)] = partner == kNone ? kNone : step.trace(other(side)).producer(partner);
   }
   return PlacedDifference{describe_failure(step, side, ops, finding), ops,
                           trace.summary.received_fault()};
