@@ -16,6 +16,16 @@ Range either(Range a, Range b) {
   return {std::min(a.low, b.low), std::max(a.high, b.high)};
 }
 
+Range range_within(const ResultBounds& bounds) {
+  if (!bounds.is_open) {
+    return {bounds.low, bounds.high};
+  }
+  const auto inside = [](double limit, double inward) {
+    return limit == 0 ? inward * kTiny : limit * (limit * inward < 0 ? kAlmostOne : 1);
+  };
+  return {inside(bounds.low, 1), inside(bounds.high, -1)};
+}
+
 Range positive(Range range) {
   return {std::max(range.low, kTiny), std::max(range.high, kTiny)};
 }
@@ -112,12 +122,6 @@ class BodyRanges {
     switch (node.primitive) {
       case Constant:
         return {node.value.real(), node.value.real()};
-      case Iota:
-      case ArgReduce:
-      case Argsort:
-      case Nonzero:
-      case Hypot:
-        return {0};
       case View:
       case Convert:
       case Gather:
@@ -165,37 +169,14 @@ class BodyRanges {
         return rising(arg(0), std::sqrt, 0);
       case Rsqrt:
         return reciprocal(rising(arg(0), std::sqrt, 0));
-      case Logistic:
-        return {kTiny, kAlmostOne};
-      case Tanh:
-      case Erf:
-        return {-kAlmostOne, kAlmostOne};
-      case Sin:
-      case Cos:
-      case Sign:
-        return {-1, 1};
-      case Erfc:
-        return {kTiny, 2 * kAlmostOne};
-      case Cosh:
-        return {1};
       case Reduce:
       case Scan:
         return of_reduction(slot, arg(0));
       case Dot:
         return arg(0).low >= 0 && arg(1).low >= 0 ? product(product(arg(0), arg(1)), {1}) : Range{};
-      // clang-format off
-      case Floor: case Ceil: case Trunc: case Round: case Sinh: case Cbrt: case Asinh: case Tan:
-      case Asin: case Acos: case Acosh: case Atanh: case Erfinv: case Atan: case Lgamma:
-      case Digamma: case IsFinite: case Signbit: case Not: case Real: case Imag: case Complex:
-      case Rem: case Atan2: case Nextafter: case And: case Or: case Xor: case Shl: case Shr:
-      case Eq: case Ne: case Lt: case Le: case Gt: case Ge: case Fold: case Bitcast: case Scatter:
-      case Conv: case ConvInputGrad: case ConvWeightGrad: case Cholesky: case TriangularSolve:
-      case Lu: case Qr: case Eigh: case Svd: case CtcLoss: case CtcLossGrad: case Fft:
-      case Primitive::Check:
-        // clang-format on
-        break;
+      default:
+        return range_within(info(node.primitive).maths.bounds);
     }
-    return {};
   }
 
   const Trace& trace_;

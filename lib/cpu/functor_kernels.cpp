@@ -39,14 +39,20 @@ using namespace functors;
 template <typename T, typename... Others>
 constexpr bool kIsOneOf = (std::is_same_v<T, Others> || ...);
 
+// These two lists only save time. A functor that is in neither may call libmvec, so it gets
+// `padded_loop`, which is right for any functor.
 template <typename Functor>
-constexpr bool kCallsLibmvec =
-    kIsOneOf<Functor, Exp, Expm1, Log, Log1p, Sin, Cos, Tanh, Logistic, Erf, Erfc, Pow>;
+constexpr bool kIsPlainArithmetic =
+    kIsOneOf<Functor, Neg, Abs, Sign, Floor, Ceil, Trunc, Round, Sqrt, Rsqrt, Add, Sub, Mul, Div,
+             Max, Min, MaxIgnoringNan, MinIgnoringNan>;
 
 template <typename Functor>
 constexpr bool kStaysScalar =
     kIsOneOf<Functor, Sinh, Cosh, Cbrt, Asinh, Tan, Asin, Acos, Acosh, Atanh, Erfinv, Atan, Lgamma,
-             Digamma, Atan2, Nextafter, Hypot, Rem, Pow, Complex, LogAddExp>;
+             Digamma, Atan2, Nextafter, Hypot, Rem, Complex, LogAddExp>;
+
+template <typename Functor, typename T>
+using ResultOf = decltype(call_functor<Functor, T>(nullptr, nullptr, 0));
 
 // libmvec turns scalar where exp underflows, as it does on half of a masked attention score, and
 // for NaN.
@@ -113,10 +119,11 @@ BlockKernel kernel_for() {
     throw std::logic_error("the type rules let an unsupported type through");
   } else if constexpr (std::is_same_v<Functor, Exp> && std::is_same_v<T, float>) {
     return padded_loop<MaskedExp, T>;
-  } else if constexpr (kCallsLibmvec<Functor> && RealNumber<T>) {
-    return padded_loop<Functor, T>;
-  } else if constexpr (kStaysScalar<Functor>) {
+  } else if constexpr (kStaysScalar<Functor> || (std::is_same_v<Functor, Pow> && !RealNumber<T>)) {
     return scalar_loop<Functor, T>;
+  } else if constexpr (RealNumber<T> && std::is_same_v<ResultOf<Functor, T>, T> &&
+                       !kIsPlainArithmetic<Functor>) {
+    return padded_loop<Functor, T>;
   } else {
     return loop_for<Functor, T>();
   }

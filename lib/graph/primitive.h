@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <iterator>
 #include <optional>
 #include <span>
 #include <string_view>
@@ -11,23 +12,17 @@
 
 namespace nanhunt {
 
-// clang-format off
 enum class Primitive : uint8_t {
-  Constant, Iota, Neg, Abs, Sign, Floor, Ceil,
-  Trunc, Round, Exp, Expm1, Sinh, Cosh, Log,
-  Log1p, Sqrt, Rsqrt, Cbrt, Asinh, Sin, Cos,
-  Tan, Asin, Acos, Acosh, Atanh, Erfinv, Atan,
-  Tanh, Logistic, Erf, Erfc, Lgamma, Digamma, IsFinite,
-  Signbit, Not, Real, Imag, Complex, Add, Sub,
-  Mul, Div, Rem, Pow, Max, Min, Atan2,
-  Nextafter, Hypot, And, Or, Xor, Shl, Shr,
-  Eq, Ne, Lt, Le, Gt, Ge, Select,
-  Convert, View, Fold, Bitcast, Concat, Pad, Gather,
-  Scatter, Nonzero, Reduce, ArgReduce, Scan, Argsort, Dot,
-  Conv, ConvInputGrad, ConvWeightGrad, Cholesky, TriangularSolve, Lu, Qr,
-  Eigh, Svd, CtcLoss, CtcLossGrad, Fft, Check,  // Stays the last.
+#define PRIMITIVE(Id, ...) Id,
+#define ELEMENT(Id, ...) Id,
+#include "graph/primitives.inc"
 };
-// clang-format on
+
+inline constexpr size_t kPrimitiveCount = std::size({
+#define PRIMITIVE(Id, ...) Primitive::Id,
+#define ELEMENT(Id, ...) Primitive::Id,
+#include "graph/primitives.inc"
+});
 
 // The sections of docs/primitives.md.
 enum class Family : uint8_t { Source, Element, Move, Axes, Product, Matrix, Sequence, Check };
@@ -57,7 +52,15 @@ enum class Reads : uint8_t {
 // How finite arguments can give a result that is too large for its type.
 enum class Overflow : uint8_t { Never, Arithmetic, Exponential, BySumOrProduct, OffPole };
 
-// Where a primitive fails on finite, real arguments.
+// Limits on a result that hold whatever the arguments are.
+struct ResultBounds {
+  double low = -HUGE_VAL;
+  double high = HUGE_VAL;
+  bool is_open = false;  // It only approaches them, as tanh does.
+};
+
+// What blame, the causes and the audit know of a primitive as a function of finite, real numbers.
+// The default is a smooth function that is defined everywhere and cannot overflow.
 struct Maths {
   Overflow overflow = Overflow::Never;
   // It is defined wherever the first argument is strictly between these.
@@ -66,6 +69,7 @@ struct Maths {
   std::optional<size_t> pole{};  // The argument that must not be 0.
   bool singular = false;         // The value or the slope is not finite at some point.
   std::string_view domain{};     // In words, where it is not every number.
+  ResultBounds bounds{};
 
   bool is_bounded() const { return std::isfinite(low) || std::isfinite(high); }
 };
@@ -78,14 +82,6 @@ using ArgTypes = std::span<const TensorType>;
 // Gives the result's type, or throws if the node is malformed.
 using TypeRule = TensorType (*)(const Node&, ArgTypes);
 
-// A column that has no default, so that a row without it does not compile.
-template <typename Value>
-struct Required {
-  constexpr Required(Value given) : value(given) {}   // NOLINT(google-explicit-constructor)
-  constexpr operator Value() const { return value; }  // NOLINT(google-explicit-constructor)
-  Value value;
-};
-
 struct PrimitiveInfo {
   Primitive primitive;
   std::string_view name;
@@ -95,12 +91,22 @@ struct PrimitiveInfo {
   int types;  // The TypeSet of the first argument.
   TypeRule type_rule;
   Reads reads;
+  Raises raises;
   Maths maths;
-  Required<Raises> raises;
 };
 
 std::span<const PrimitiveInfo> all_primitives();
 const PrimitiveInfo& info(Primitive primitive);
 Primitive parse_primitive(std::string_view name);
+
+// Whether each element of the result needs only the same element of the arguments, if any.
+inline bool is_elementwise(Primitive primitive) {
+  const Family family = info(primitive).family;
+  return family == Family::Source || family == Family::Element;
+}
+
+inline bool is_elementwise_or_move(Primitive primitive) {
+  return is_elementwise(primitive) || info(primitive).family == Family::Move;
+}
 
 }  // namespace nanhunt

@@ -11,7 +11,7 @@ namespace nanhunt {
 // the changes to Device and Plugin.
 inline constexpr uint64_t kPluginInterface = uint64_t{1} << 48 | sizeof(Node) << 32 |
                                              sizeof(Body) << 20 | sizeof(Tensor) << 10 |
-                                             static_cast<uint64_t>(Primitive::Check);
+                                             kPrimitiveCount;
 
 struct Plugin {
   uint64_t interface;

@@ -56,10 +56,8 @@ def test_schema_knows_the_element_types(name):
     assert set(read_schema(name)["$defs"]["dtype"]["enum"]) == {dtype.value for dtype in DType}
 
 
-def test_schema_knows_the_primitives_and_attributes_of_the_engine():
+def test_schema_knows_the_attributes_of_the_engine():
     node = read_schema("trace")["$defs"]["node"]["properties"]
-    table = (ROOT / "lib/graph/primitive.cpp").read_text()
-    assert set(node["op"]["enum"]) == set(re.findall(r'\{P::\w+, "(\w+)"', table))
     reader = (ROOT / "lib/trace/body_json.cpp").read_text()
     parse_node = reader[reader.index("Node parse_node") : reader.index("Body parse_body")]
     assert set(node) == set(re.findall(r'fields\.\w+\("(\w+)"', parse_node))
@@ -92,7 +90,7 @@ def test_the_documented_trace_is_valid_and_fails_as_described(tmp_path):
         ("outputs.0.view", REMOVE),
         ("frames.0.line", REMOVE),
         ("sites.0.phase", "sideways"),
-        ("bodies.0.nodes.0.op", "logarithm"),
+        ("bodies.0.nodes.0.op", 5),
         ("bodies.0.nodes.0.op", "convert"),
         ("bodies.0.nodes.0.combine", "mean"),
         ("raised", {"type": "IndexError"}),

@@ -14,9 +14,12 @@ Tolerance tolerance_of(Primitive primitive, DType dtype) {
   if (primitive == P::Logistic) {
     return {4, 1e-30};  // As in the frameworks, it is 0 from where exp(-x) overflows.
   }
-  const bool from_library = (primitive >= P::Exp && primitive <= P::Digamma) ||
-                            primitive == P::Pow || primitive == P::Atan2 || primitive == P::Hypot;
-  return {from_library || is_complex(dtype) ? 4.0 : 0.0};
+  // IEEE 754 fixes the results of these. The others come from a maths library.
+  constexpr std::array kExact = {P::Neg,   P::Abs,     P::Sign, P::Floor,    P::Ceil, P::Trunc,
+                                 P::Round, P::Complex, P::Add,  P::Sub,      P::Mul,  P::Div,
+                                 P::Rem,   P::Max,     P::Min,  P::Nextafter};
+  const bool is_exact = std::ranges::count(kExact, primitive) > 0;
+  return {is_complex(dtype) || (is_float(dtype) && !is_exact) ? 4.0 : 0.0};
 }
 
 void add_functor_cases(Cases& cases, const PrimitiveInfo& row, DType dtype) {
@@ -70,7 +73,7 @@ Cases element_cases() {
       {{.primitive = P::Check, .message = "nothing fails"}, {list(Bool, {})}},
   };
   for (const PrimitiveInfo& row : all_primitives()) {
-    if (row.family != Family::Element || row.primitive >= P::Select) {
+    if (!has_functor(row)) {
       continue;
     }
     for (const DType dtype : dtypes_in(row.types)) {

@@ -29,6 +29,12 @@ struct Case {
 
 using Cases = std::vector<Case>;
 
+inline bool has_functor(const PrimitiveInfo& row) {
+  return row.family == Family::Element && row.primitive != Primitive::Select &&
+         row.primitive != Primitive::Convert;
+}
+
+// These come from the table of primitives, so a new element primitive is among them.
 Cases element_cases();
 Cases move_cases();
 Cases axes_cases();

@@ -3,6 +3,7 @@
 #include <doctest/doctest.h>
 
 #include <numbers>
+#include <set>
 
 #include "harness.h"
 
@@ -16,7 +17,11 @@ using std::numbers::pi;
 
 constexpr double kInf = kInfinity;
 
+// The primitives that `expect` and `complex_result` have been given.
+std::set<P> covered;
+
 void expect(const Node& node, const std::vector<Tensor>& args, const Values& values) {
+  covered.insert(node.primitive);
   INFO(std::string(info(node.primitive).name));
   const Tensor result = evaluate(reference(), {node, args});
   CHECK(difference(result, tensor(result.dtype, result.shape(), values), {64, 1e-2}) == "");
@@ -40,6 +45,7 @@ Tensor matrix(int64_t rows, const Values& values) {
 }
 
 std::complex<double> complex_result(const Node& node, const std::vector<std::complex<double>>& xs) {
+  covered.insert(node.primitive);
   std::vector<Tensor> args;
   for (const auto x : xs) {
     args.emplace_back(Tensor::zeros(Complex128, {})).set(0, x);
@@ -47,9 +53,7 @@ std::complex<double> complex_result(const Node& node, const std::vector<std::com
   return evaluate(reference(), {node, args}).complex_at(0);
 }
 
-}  // namespace
-
-TEST_CASE("known values of unary functions") {
+void check_unary_functions() {
   unary(P::Neg, {2, -kInf}, {-2, kInf});
   unary(P::Abs, {-2, -kInf, kNaN}, {2, kInf, kNaN});
   unary(P::Sign, {-3, 0, kInf, kNaN}, {-1, 0, 1, kNaN});
@@ -90,7 +94,7 @@ TEST_CASE("known values of unary functions") {
   unary(P::Signbit, {0.0, -0.0}, {0, 1});
 }
 
-TEST_CASE("known values of binary functions") {
+void check_binary_functions() {
   binary(P::Add, {1, kInf}, {2, -kInf}, {3, kNaN});
   binary(P::Sub, {1, kInf}, {3, kInf}, {-2, kNaN});
   binary(P::Mul, {2, 0}, {3, kInf}, {6, kNaN});
@@ -116,7 +120,7 @@ TEST_CASE("known values of binary functions") {
   binary(P::Ge, left, right, {0, 1, 1, 0});
 }
 
-TEST_CASE("known values of integers and complex numbers") {
+void check_integers_and_complex_numbers() {
   binary(P::Add, {127}, {1}, {-128}, Int8);
   binary(P::Div, {-7, 7, -0x1p63}, {2, 0, -1}, {-3, 0, -0x1p63}, Int64);
   binary(P::Rem, {-7, 7}, {2, 0}, {-1, 0}, Int32);
@@ -134,6 +138,23 @@ TEST_CASE("known values of integers and complex numbers") {
   CHECK(complex_result({.primitive = P::Div}, {{2, 11}, {4, -3}}) == std::complex(-1.0, 2.0));
   CHECK(complex_result({.primitive = P::Abs}, {{3, 4}}) == 5.0);
   CHECK(complex_result({.primitive = P::Imag}, {{3, 4}}) == 4.0);
+  CHECK(complex_result({.primitive = P::Real}, {{3, 4}}) == 3.0);
+  const Case parts{{.primitive = P::Complex}, {list(Float64, {3}), list(Float64, {4})}};
+  CHECK(evaluate(reference(), parts).complex_at(0) == std::complex(3.0, 4.0));
+  covered.insert(P::Complex);
+}
+
+}  // namespace
+
+TEST_CASE("every functor gives known values") {
+  covered.clear();
+  check_unary_functions();
+  check_binary_functions();
+  check_integers_and_complex_numbers();
+  for (const PrimitiveInfo& row : all_primitives()) {
+    INFO(std::string(row.name), " has no line in known_values_test.cpp");
+    CHECK((!has_functor(row) || covered.contains(row.primitive)));
+  }
 }
 
 TEST_CASE("known conversions") {
