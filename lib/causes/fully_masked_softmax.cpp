@@ -13,7 +13,8 @@ bool finds_peak(const Trace& trace, int op) {
   return has_node(trace.body(op), [](const Node& node) {
     return node.primitive == Primitive::Max || node.primitive == Primitive::Exp ||
            ((node.primitive == Primitive::Reduce || node.primitive == Primitive::Scan) &&
-            node.combine >= Combine::Max);
+            (node.combine == Combine::Max || node.combine == Combine::Min ||
+             node.combine == Combine::LogSumExp));
   });
 }
 

@@ -17,14 +17,6 @@ using RowKernel = void (*)(void* result, const void* elements, int64_t rows, int
 using ScatterKernel = void (*)(void* buffer, const int64_t* positions, const void* elements,
                                int64_t rows, int64_t length);
 
-// The type that functors compute `dtype` in.
-inline DType compute_type(DType dtype) {
-  if (is_narrow_float(dtype)) {
-    return DType::Float32;
-  }
-  return is_integer(dtype) && dtype != DType::UInt64 ? DType::Int64 : dtype;
-}
-
 // Calls visit(std::type_identity<T>{}) with the C++ type of compute_type(dtype).
 template <typename Visit>
 decltype(auto) visit_compute_type(DType dtype, Visit&& visit) {

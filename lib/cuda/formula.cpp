@@ -133,8 +133,7 @@ std::optional<Formula> Formula::before_widening() const {
 
 Formula Formula::widened() const {
   const DType wide = compute_type(dtype());
-  const bool is_signed = dtype() >= DType::Int8 && dtype() <= DType::Int32;
-  if (is_narrow_float(dtype()) || is_signed) {
+  if (is_narrow_float(dtype()) || (is_signed_integer(dtype()) && dtype() != wide)) {
     return followed_by({.kind = Kind::Widen, .dtype = dtype()}, wide);
   }
   return reinterpreted(wide);

@@ -10,14 +10,6 @@ namespace nanhunt::cuda {
 // The bits of one element, with zeros above them. It is the type that CUDA's atomics take.
 using Word = unsigned long long;
 
-// Arithmetic is done in float32, float64, int64, uint64 or bool.
-NANHUNT_HD inline DType compute_type(DType dtype) {
-  if (dtype == DType::Float64 || dtype == DType::UInt64 || dtype == DType::Bool) {
-    return dtype;
-  }
-  return dtype <= DType::Float8E5M2 ? DType::Float32 : DType::Int64;
-}
-
 inline constexpr int kMaxSteps = 32;
 inline constexpr int kMaxSources = 8;
 inline constexpr int kBlockThreads = 256;

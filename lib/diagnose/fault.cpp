@@ -62,9 +62,8 @@ void describe_element(Replay& replay, const Event& event, Finding& finding) {
     finding.element = unravel(first, shape);
   }
   const bool by_element =
-      aligned && trace.body(op) != nullptr && !has_node(trace.body(op), [](const Node& node) {
-        return info(node.primitive).family > Family::Element;
-      });
+      aligned && trace.body(op) != nullptr &&
+      !has_node(trace.body(op), [](const Node& node) { return !is_elementwise(node.primitive); });
   const std::vector<std::string>& names = trace.site(op).operand_names;
   for (size_t i = 0; i < trace.operands(op).size(); ++i) {
     const View& view = trace.operands(op)[i];

@@ -119,7 +119,7 @@ class KernelSearch {
         const double largest = step_.cpu().scan(replayed).max_abs;
         const Body* body = trace.body(trace.producer(value));
         const auto adds_up = [](const Node& node) {
-          return info(node.primitive).family > Family::Move;
+          return !is_elementwise_or_move(node.primitive);
         };
         double share = 2 * relative_error(replayed.dtype);
         share += has_node(body, adds_up) ? kErrorOfSums : 0;

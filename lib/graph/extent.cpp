@@ -111,7 +111,7 @@ bool works_by_element(const Trace& trace, int op) {
   return body != nullptr && std::ranges::all_of(body->nodes(), [&](const Node& node) {
            const bool repeats_one = node.primitive == Primitive::View &&
                                     element_count(body->type(node.args[0]).shape) == 1;
-           return info(node.primitive).family <= Family::Element || repeats_one;
+           return is_elementwise(node.primitive) || repeats_one;
          });
 }
 

@@ -68,7 +68,8 @@ inline constexpr std::array<std::string_view, 7> kInputRoleNames = {
     "batch", "parameter", "buffer", "optimizer", "gradient", "random", "constant"};
 
 inline bool is_state(InputRole role) {
-  return role >= InputRole::Parameter && role <= InputRole::Gradient;
+  return role == InputRole::Parameter || role == InputRole::Buffer ||
+         role == InputRole::Optimizer || role == InputRole::Gradient;
 }
 
 struct Input {

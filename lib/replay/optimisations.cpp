@@ -12,7 +12,8 @@ using Optimisations = std::vector<Optimisation>;
 
 bool works_in_any_float(const Node& node) {
   const Family family = info(node.primitive).family;
-  return family >= Family::Element && family <= Family::Product &&
+  return (family == Family::Element || family == Family::Move || family == Family::Axes ||
+          family == Family::Product) &&
          node.primitive != Primitive::Bitcast && node.primitive != Primitive::Nextafter;
 }
 

@@ -26,7 +26,7 @@ bool same_elements(const Layout& first, const Layout& second) {
 
 bool is_one_pass(const Body* body) {
   return body != nullptr && std::ranges::none_of(body->nodes(), [](const Node& node) {
-           return info(node.primitive).family > Family::Move || can_raise(node);
+           return !is_elementwise_or_move(node.primitive) || can_raise(node);
          });
 }
 

@@ -163,7 +163,7 @@ class AttentionSearch {
         return source.place;
       }
       const std::vector<size_t> args = activations(source.place);
-      if (args.empty() || info(source.node->primitive).family > Family::Move) {
+      if (args.empty() || !is_elementwise_or_move(source.node->primitive)) {
         break;
       }
       link = chain.emplace_back(Link{source.place, args.front()});

@@ -46,21 +46,35 @@ struct DTypeInfo {
 const DTypeInfo& info(DType dtype);
 DType parse_dtype(std::string_view name);
 
-inline bool is_float(DType dtype) {
-  return dtype <= DType::Float8E5M2;
+// These do not call info(), so that they are cheap in loops and can run on a GPU.
+constexpr bool is_narrow_float(DType dtype) {
+  return dtype == DType::Float16 || dtype == DType::BFloat16 || dtype == DType::Float8E4M3 ||
+         dtype == DType::Float8E5M2;
 }
-inline bool is_complex(DType dtype) {
-  return info(dtype).family == kComplexes;
+constexpr bool is_float(DType dtype) {
+  return dtype == DType::Float64 || dtype == DType::Float32 || is_narrow_float(dtype);
 }
-inline bool is_integer(DType dtype) {
-  return info(dtype).family == kIntegers;
+constexpr bool is_complex(DType dtype) {
+  return dtype == DType::Complex64 || dtype == DType::Complex128;
 }
 // Whether the type can hold NaN.
-inline bool is_inexact(DType dtype) {
-  return dtype <= DType::Complex128;
+constexpr bool is_inexact(DType dtype) {
+  return is_float(dtype) || is_complex(dtype);
 }
-inline bool is_narrow_float(DType dtype) {
-  return is_float(dtype) && dtype > DType::Float32;
+constexpr bool is_integer(DType dtype) {
+  return !is_inexact(dtype) && dtype != DType::Bool;
+}
+constexpr bool is_signed_integer(DType dtype) {
+  return dtype == DType::Int8 || dtype == DType::Int16 || dtype == DType::Int32 ||
+         dtype == DType::Int64;
+}
+
+// The type in which the backends do arithmetic on `dtype`.
+constexpr DType compute_type(DType dtype) {
+  if (is_narrow_float(dtype)) {
+    return DType::Float32;
+  }
+  return is_integer(dtype) && dtype != DType::UInt64 ? DType::Int64 : dtype;
 }
 
 // `value` as the float type would hold it.

@@ -24,7 +24,7 @@ enum class FileKind : uint8_t {
 FileKind kind_of(const std::string& path);
 
 inline bool is_checkpoint(FileKind kind) {
-  return kind >= FileKind::Safetensors;
+  return kind == FileKind::Safetensors || kind == FileKind::ShardIndex || kind == FileKind::Pickle;
 }
 
 // For a pickle or a Git LFS pointer, throws NotATrace with what to do about it.

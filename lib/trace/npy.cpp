@@ -19,7 +19,7 @@ char type_letter(DType dtype) {
   if (dtype == DType::Bool) {
     return 'b';
   }
-  return dtype >= DType::UInt8 ? 'u' : 'i';
+  return is_signed_integer(dtype) ? 'i' : 'u';
 }
 
 std::string header(const Tensor& tensor) {

@@ -48,7 +48,7 @@ cudaDataType data_type(DType dtype) {
   }
 }
 
-cublasComputeType_t compute_type(const MatrixProduct& product) {
+cublasComputeType_t blas_compute_type(const MatrixProduct& product) {
   if (product.dtype == DType::Float64) {
     return CUBLAS_COMPUTE_64F;
   }
@@ -173,14 +173,14 @@ void Gpu::multiply(const MatrixProduct& product) {
       product.batch == 1
           ? cublasGemmEx(blas_, operation(a), operation(b), product.columns, product.rows,
                          product.depth, one, a.data, factors, a.leading, b.data, factors, b.leading,
-                         zero, product.result, results, product.columns, compute_type(product),
+                         zero, product.result, results, product.columns, blas_compute_type(product),
                          CUBLAS_GEMM_DEFAULT)
           : cublasGemmStridedBatchedEx(blas_, operation(a), operation(b), product.columns,
                                        product.rows, product.depth, one, a.data, factors, a.leading,
                                        a.batch_stride, b.data, factors, b.leading, b.batch_stride,
                                        zero, product.result, results, product.columns,
                                        int64_t{product.rows} * product.columns, product.batch,
-                                       compute_type(product), CUBLAS_GEMM_DEFAULT);
+                                       blas_compute_type(product), CUBLAS_GEMM_DEFAULT);
   check(status == CUBLAS_STATUS_ALLOC_FAILED ? cudaErrorMemoryAllocation : cudaSuccess);
   if (status != CUBLAS_STATUS_SUCCESS) {
     fail("cuBLAS failed on ", name_, ": ", cublasGetStatusString(status));
