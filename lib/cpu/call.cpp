@@ -3,6 +3,7 @@
 #include <stdexcept>
 
 #include "cpu/loop_builder.h"
+#include "graph/box.h"
 #include "kernels/attributes.h"
 
 namespace nanhunt::cpu {
@@ -126,12 +127,7 @@ Place converted(Plan& plan, const Place& place, DType dtype) {
   if (place.dtype == dtype) {
     return place;
   }
-  Layout distinct = place.layout;
-  for (size_t axis = 0; axis < distinct.shape.size(); ++axis) {
-    if (distinct.strides[axis] == 0) {
-      distinct.shape[axis] = std::min<int64_t>(distinct.shape[axis], 1);
-    }
-  }
+  const Layout distinct = without_repeats(place.layout);
   const Place result = plan.temporary(dtype, dense_layout(distinct.shape, memory_order(distinct)));
   copy(plan, place.with_layout(distinct), result);
   return result.broadcast_to(place.shape());
@@ -145,12 +141,6 @@ Place packed(Plan& plan, const Place& place, DType dtype) {
   Place result = plan.temporary(dtype, place.shape());
   copy(plan, place, result);
   return result;
-}
-
-Layout sliced(Layout layout, size_t axis, int64_t start, int64_t length) {
-  layout.offset += start * layout.strides[axis];
-  layout.shape[axis] = length;
-  return layout;
 }
 
 void pad_into(Plan& plan, const Place& from, const Place& scalar, const Shape& low,

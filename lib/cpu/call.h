@@ -55,7 +55,5 @@ Place packed(Plan& plan, const Place& place, DType dtype);
 // Writes `from` into `to` after `low` elements on each axis, and the scalar all around it.
 void pad_into(Plan& plan, const Place& from, const Place& scalar, const Shape& low,
               const Place& to);
-// `length` elements of an axis.
-Layout sliced(Layout layout, size_t axis, int64_t start, int64_t length);
 
 }  // namespace nanhunt::cpu

@@ -14,10 +14,7 @@ using LineKernel = void (*)(const Node& node, const void* lines, int64_t count, 
                             void* results);
 
 Layout with_axis_last(const Layout& layout, int64_t axis) {
-  Shape order(layout.shape.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::rotate(order.begin() + axis, order.begin() + axis + 1, order.end());
-  return permuted(layout, order);
+  return permuted(layout, axis_last_order(layout.shape.size(), axis));
 }
 
 void run_lines(ThreadPool& threads, const Node& node, LineKernel kernel, const Tensor& input,

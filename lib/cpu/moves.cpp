@@ -10,20 +10,6 @@
 namespace nanhunt::cpu {
 namespace {
 
-// Errs toward true.
-bool may_overlap(const Layout& layout) {
-  const Layout sorted = permuted(layout, memory_order(layout));
-  int64_t reach = 0;
-  for (size_t axis = sorted.shape.size(); axis-- > 0;) {
-    const int64_t stride = std::abs(sorted.strides[axis]);
-    if (sorted.shape[axis] > 1 && stride <= reach) {
-      return true;
-    }
-    reach += stride * (sorted.shape[axis] - 1);
-  }
-  return false;
-}
-
 // Adds the elements to the result's buffer at `targets`, in row-major order.
 void add_at(const Tensor& elements, const Layout& targets, const Tensor& result) {
   const ScatterKernel add = scatter_kernel(Combine::Sum, false, elements.dtype);

@@ -73,23 +73,6 @@ void Strided::write(std::byte* buffer, int64_t start, int64_t count, const std::
   });
 }
 
-Layout permuted(const Layout& layout, const Shape& order) {
-  Layout result = layout;
-  for (size_t axis = 0; axis < order.size(); ++axis) {
-    result.shape[axis] = layout.shape[order[axis]];
-    result.strides[axis] = layout.strides[order[axis]];
-  }
-  return result;
-}
-
-Shape memory_order(const Layout& layout) {
-  Shape order(layout.shape.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::sort(order, {},
-                    [&](int64_t axis) { return std::pair(-std::abs(layout.strides[axis]), axis); });
-  return order;
-}
-
 Layout dense_layout(const Shape& shape, const Shape& order) {
   Layout layout{shape, Shape(shape.size()), 0};
   int64_t stride = 1;

@@ -108,10 +108,6 @@ class Strided {
   int64_t element_bytes_;
 };
 
-// Axis i of the result is axis order[i] of the layout.
-Layout permuted(const Layout& layout, const Shape& order);
-// The axes from the largest stride to the smallest.
-Shape memory_order(const Layout& layout);
 // A layout without gaps whose axes lie in memory in that order.
 Layout dense_layout(const Shape& shape, const Shape& order);
 // The axes [begin, end) alone, with no offset.

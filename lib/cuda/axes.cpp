@@ -46,11 +46,11 @@ Tensor reduce_to_totals(Work& work, const Formula& terms, const Shape& axes,
   job.identity = identity_of(combiner);
   job.results = terms.size() / job.terms;
   job.along_terms = adjacent_terms >= 8 || job.results < 8;
-  const auto useful_team = std::bit_floor<uint64_t>(divided_up(job.terms, kLanes));
+  const auto useful_team = std::bit_floor<uint64_t>(divide_up(job.terms, kLanes));
   job.team = static_cast<int>(
       std::min<uint64_t>(useful_team, job.along_terms ? kBlockThreads : kTeamAcrossResults));
   job.piece_terms = job.team * kTermsPerThread;
-  job.pieces = divided_up(job.terms, job.piece_terms);
+  job.pieces = divide_up(job.terms, job.piece_terms);
   Tensor partials = work.gpu.allocate(combiner.dtype, {job.pieces, job.results});
   job.partials = strided(partials);
   launch(work.gpu, job);
@@ -129,11 +129,11 @@ Formula scan(Work& work, const Node& node, const Formula& terms) {
   const bool sums = node.combine == Combine::Sum || node.combine == Combine::LogSumExp;
   const DType dtype =
       sums && is_float(terms.dtype()) ? DType::Float64 : compute_type(terms.dtype());
-  const Shape order = with_axis_last(terms.shape().size(), node.axis());
+  const Shape order = axis_last_order(terms.shape().size(), node.axis());
   const Tensor source = work.stored(work.converted(terms, dtype));
   const Tensor totals = work.gpu.allocate(dtype, terms.shape());
-  scan_last_axis(work, source.with_layout(reordered(source.layout, order)),
-                 totals.with_layout(reordered(totals.layout, order)),
+  scan_last_axis(work, source.with_layout(permuted(source.layout, order)),
+                 totals.with_layout(permuted(totals.layout, order)),
                  {node.combine, dtype, node.ignore_nan, work.flush_denormals},
                  is_associative(node.combine, terms.dtype()));
   return work.converted(Formula(totals), terms.dtype());
@@ -163,7 +163,7 @@ Formula argsort(Work& work, const Node& node, const Formula& keys) {
   if (is_float(keys.dtype())) {
     dtype = DType::Float64;
   }
-  const Shape order = with_axis_last(keys.shape().size(), node.axis());
+  const Shape order = axis_last_order(keys.shape().size(), node.axis());
   const Sorted sorted =
       sort_lines(work, work.converted(keys, dtype).reordered(order), node.descending);
   return Formula(sorted.positions).reordered(inverse_order(order));

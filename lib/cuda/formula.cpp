@@ -174,7 +174,7 @@ Formula Formula::reordered(const Shape& order) const {
     result.type_.shape[axis] = type_.shape[order[axis]];
   }
   for (Tensor& source : result.sources_) {
-    source.layout = cuda::reordered(source.layout, order);
+    source.layout = permuted(source.layout, order);
   }
   return result;
 }

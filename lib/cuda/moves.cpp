@@ -9,20 +9,6 @@ namespace {
 // A fold adds this many slices at most, one launch each. Beyond that, sorting is quicker.
 constexpr int64_t kMostSlices = 256;
 
-// Whether no two elements along these axes share a place. It may say no where they do not.
-bool has_no_overlap(const Layout& places, Shape axes) {
-  std::ranges::sort(axes, {}, [&](int64_t axis) { return std::abs(places.strides[axis]); });
-  int64_t reach = 0;
-  for (const int64_t axis : axes) {
-    const int64_t stride = std::abs(places.strides[axis]);
-    if (stride <= reach && places.shape[axis] > 1) {
-      return false;
-    }
-    reach += stride * (places.shape[axis] - 1);
-  }
-  return true;
-}
-
 // 1 for the axes that one launch can cover, longest first, and the length of each other axis.
 Shape slice_counts(const Layout& places) {
   Shape by_length(places.shape.size());
@@ -30,13 +16,15 @@ Shape slice_counts(const Layout& places) {
   std::ranges::stable_sort(by_length, std::greater(),
                            [&](int64_t axis) { return places.shape[axis]; });
   Shape counts = places.shape;
-  Shape covered;
+  Layout covered;
   for (const int64_t axis : by_length) {
-    covered.push_back(axis);
-    if (has_no_overlap(places, covered)) {
-      counts[axis] = 1;
+    covered.shape.push_back(places.shape[axis]);
+    covered.strides.push_back(places.strides[axis]);
+    if (may_overlap(covered)) {
+      covered.shape.pop_back();
+      covered.strides.pop_back();
     } else {
-      covered.pop_back();
+      counts[axis] = 1;
     }
   }
   return counts;

@@ -36,19 +36,4 @@ Strided strided(const Tensor& tensor) {
   return result;
 }
 
-Layout reordered(const Layout& layout, const Shape& order) {
-  Layout result = layout;
-  for (size_t axis = 0; axis < order.size(); ++axis) {
-    result.shape[axis] = layout.shape[order[axis]];
-    result.strides[axis] = layout.strides[order[axis]];
-  }
-  return result;
-}
-
-Layout sliced(Layout layout, int64_t axis, int64_t begin, int64_t length) {
-  layout.offset += begin * layout.strides[axis];
-  layout.shape[axis] = length;
-  return layout;
-}
-
 }  // namespace nanhunt::cuda

@@ -70,13 +70,4 @@ struct Strided {
 // Throws Unsupported if the layout cannot be put in kMaxAxes axes.
 Strided strided(const Tensor& tensor);
 
-// Axis i of the result is axis order[i] of the layout.
-Layout reordered(const Layout& layout, const Shape& order);
-// The elements from `begin` on along one axis.
-Layout sliced(Layout layout, int64_t axis, int64_t begin, int64_t length);
-
-inline int64_t divided_up(int64_t count, int64_t divisor) {
-  return (count + divisor - 1) / divisor;
-}
-
 }  // namespace nanhunt::cuda

@@ -19,15 +19,6 @@ Word overflow_pattern(DType dtype) {
   });
 }
 
-// The order of axes in which neighbouring threads touch neighbouring memory.
-Shape memory_order(const Layout& layout) {
-  Shape order(layout.shape.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater(),
-                           [&](int64_t axis) { return std::abs(layout.strides[axis]); });
-  return order;
-}
-
 Formula join(const Node& node, DType dtype, bool flush, std::vector<Formula> args) {
   if (node.primitive == Primitive::Select) {
     return Formula::of({.kind = Step::Kind::Select}, dtype, args);
@@ -52,13 +43,6 @@ Formula constant(DType dtype, double value, const Shape& shape) {
   return Formula::constant(Tensor::from_values(dtype, {}, {value}), shape);
 }
 
-Shape with_axis_last(size_t rank, int64_t axis) {
-  Shape order(rank);
-  std::iota(order.begin(), order.end(), 0);
-  std::rotate(order.begin() + axis, order.begin() + axis + 1, order.end());
-  return order;
-}
-
 Shape inverse_order(const Shape& order) {
   Shape inverse(order.size());
   for (int64_t axis = 0; axis < std::ssize(order); ++axis) {
@@ -71,7 +55,7 @@ void Work::write(const Formula& formula, const Tensor& destination, const Tensor
   if (destination && !destination.layout.is_row_major()) {
     const Shape order = memory_order(destination.layout);
     if (!std::ranges::is_sorted(order)) {
-      write(formula.reordered(order), destination.with_layout(reordered(destination.layout, order)),
+      write(formula.reordered(order), destination.with_layout(permuted(destination.layout, order)),
             tally);
       return;
     }

@@ -41,8 +41,7 @@ class Work {
 };
 
 Formula constant(DType dtype, double value, const Shape& shape);
-// 0, 1, ... with `axis` moved to the end.
-Shape with_axis_last(size_t rank, int64_t axis);
+
 Shape inverse_order(const Shape& order);
 
 }  // namespace nanhunt::cuda

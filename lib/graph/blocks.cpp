@@ -62,10 +62,6 @@ bool sums_large_product(const Body& body, int64_t large) {
   return false;
 }
 
-int64_t pieces(int64_t length, int64_t extent) {
-  return (length + extent - 1) / extent;
-}
-
 }  // namespace
 
 int64_t block_elements(bool on_gpu) {
@@ -150,8 +146,8 @@ Blocks::Pass Blocks::new_pass(Target lead, int64_t elements) const {
     Pass finer = pass;
     finer.targets[0].axes[axis] = static_cast<int>(axis);
     while (size > elements && finer.extents[axis] > 1) {
-      finer.extents[axis] = pieces(finer.extents[axis], 2);
-      finer.counts[axis] = pieces(whole[axis], finer.extents[axis]);
+      finer.extents[axis] = divide_up(finer.extents[axis], 2);
+      finer.counts[axis] = divide_up(whole[axis], finer.extents[axis]);
       const BodyCut first = cut(finer, 0);
       if (const int64_t smaller = largest_in(first);
           4 * smaller <= 3 * size && first.fits_in_place()) {

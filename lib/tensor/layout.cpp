@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <numeric>
 #include <utility>
 
 #include "tensor/error.h"
@@ -187,6 +188,49 @@ std::optional<Layout> Layout::compose(const Layout& view) const {
     }
   }
   return composed;
+}
+
+Layout permuted(const Layout& layout, const Shape& order) {
+  Layout result = layout;
+  for (size_t axis = 0; axis < order.size(); ++axis) {
+    result.shape[axis] = layout.shape[order[axis]];
+    result.strides[axis] = layout.strides[order[axis]];
+  }
+  return result;
+}
+
+Shape memory_order(const Layout& layout) {
+  Shape order(layout.shape.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {},
+                    [&](int64_t axis) { return std::pair(-std::abs(layout.strides[axis]), axis); });
+  return order;
+}
+
+Shape axis_last_order(size_t rank, int64_t axis) {
+  Shape order(rank);
+  std::iota(order.begin(), order.end(), 0);
+  std::rotate(order.begin() + axis, order.begin() + axis + 1, order.end());
+  return order;
+}
+
+Layout sliced(Layout layout, size_t axis, int64_t start, int64_t length) {
+  layout.offset += start * layout.strides[axis];
+  layout.shape[axis] = length;
+  return layout;
+}
+
+bool may_overlap(const Layout& layout) {
+  const Layout sorted = permuted(layout, memory_order(layout));
+  int64_t reach = 0;
+  for (size_t axis = sorted.shape.size(); axis-- > 0;) {
+    const int64_t stride = std::abs(sorted.strides[axis]);
+    if (sorted.shape[axis] > 1 && stride <= reach) {
+      return true;
+    }
+    reach += stride * (sorted.shape[axis] - 1);
+  }
+  return false;
 }
 
 }  // namespace nanhunt

@@ -15,6 +15,10 @@ using Shape = std::vector<int64_t>;
 inline constexpr size_t kMaxRank = 32;
 inline constexpr int64_t kMaxElements = int64_t{1} << 40;
 
+inline int64_t divide_up(int64_t total, int64_t part) {
+  return (total + part - 1) / part;
+}
+
 int64_t element_count(const Shape& shape);
 // Throws unless the shape is within the limits, so that arithmetic on it cannot overflow.
 void validate_shape(const Shape& shape);
@@ -60,6 +64,17 @@ struct Layout {
 
   bool operator==(const Layout&) const = default;
 };
+
+// Axis i of the result is axis order[i] of the layout.
+Layout permuted(const Layout& layout, const Shape& order);
+// The axes from the largest stride to the smallest.
+Shape memory_order(const Layout& layout);
+// 0, 1, ... with `axis` moved to the end.
+Shape axis_last_order(size_t rank, int64_t axis);
+// `length` elements of one axis, from `start` on.
+Layout sliced(Layout layout, size_t axis, int64_t start, int64_t length);
+// Whether two elements may lie at the same buffer position. It may say yes where none do.
+bool may_overlap(const Layout& layout);
 
 // Calls visit(buffer position) for each element, in row-major order.
 template <typename Visit>

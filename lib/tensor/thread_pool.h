@@ -11,14 +11,12 @@
 #include <thread>
 #include <vector>
 
+#include "tensor/layout.h"
+
 namespace nanhunt {
 
 // About how many elements make a task worth handing to another thread.
 inline constexpr int64_t kTaskElements = int64_t{1} << 16;
-
-inline int64_t divide_up(int64_t total, int64_t part) {
-  return (total + part - 1) / part;
-}
 
 // Memory of the calling thread, aligned to a cache line and valid until its next call.
 std::byte* thread_scratch(int64_t bytes);

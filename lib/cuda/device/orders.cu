@@ -119,7 +119,7 @@ __global__ void scatter_rows(const __grid_constant__ ScatterRows job) {
 }  // namespace
 
 void launch(Gpu& gpu, const ScanLines& job) {
-  launch_over(gpu, scan_lines, job, job.lines * divided_up(job.length, job.piece_length));
+  launch_over(gpu, scan_lines, job, job.lines * divide_up(job.length, job.piece_length));
 }
 
 void launch(Gpu& gpu, const MergeRuns& job) {

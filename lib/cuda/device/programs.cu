@@ -120,14 +120,14 @@ __global__ void __launch_bounds__(kBlockThreads, 3)
 }  // namespace
 
 void launch(Gpu& gpu, const MapElements& job) {
-  launch_over(gpu, map_elements, job, divided_up(job.size, kLanes));
+  launch_over(gpu, map_elements, job, divide_up(job.size, kLanes));
 }
 
 void launch(Gpu& gpu, const ReduceTerms& job) {
   const int64_t threads = job.pieces * job.results * job.team;
   if (threads > 0) {
     const int block_size = block_size_for(threads);
-    launch_blocks(gpu, reduce_terms, job, divided_up(threads, block_size), block_size);
+    launch_blocks(gpu, reduce_terms, job, divide_up(threads, block_size), block_size);
   }
 }
 

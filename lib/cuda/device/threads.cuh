@@ -86,7 +86,7 @@ void launch_over(Gpu& gpu, void (*kernel)(Job), const Job& job, int64_t items) {
   if (items > 0) {
     const int block_size = block_size_for(items);
     const int64_t most = int64_t{gpu.multiprocessors()} * kBlocksPerMultiprocessor;
-    launch_blocks(gpu, kernel, job, std::min(divided_up(items, block_size), most), block_size);
+    launch_blocks(gpu, kernel, job, std::min(divide_up(items, block_size), most), block_size);
   }
 }
 
