@@ -4,9 +4,9 @@
 #include <CLI/CLI.hpp>
 #include <functional>
 
-namespace nanhunt {
+#include "tensor/exit_status.h"
 
-enum ExitStatus : int { kClean = 0, kFound = 1, kUnusable = 2, kInconclusive = 3, kCaught = 4 };
+namespace nanhunt {
 
 // Adds the options to the subcommand, and gives what to run once they are parsed.
 using Action = std::function<int()>;

@@ -7,11 +7,11 @@
 #include <csignal>
 #include <cstring>
 #include <filesystem>
-#include <fstream>
 #include <iomanip>
 #include <nlohmann/json.hpp>
 #include <random>
 
+#include "record/hook_folder.h"
 #include "record/supervisor.h"
 #include "tensor/error.h"
 
@@ -20,72 +20,6 @@ namespace {
 
 namespace fs = std::filesystem;
 using Json = nlohmann::ordered_json;
-
-// Every Python of the command runs this, also one that is old or lacks the package.
-constexpr const char* kSiteCustomize = R"(import os
-import sys
-
-
-def _start():
-    here = os.path.dirname(os.path.abspath(__file__))
-    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
-    this = sys.modules.pop("sitecustomize")
-    try:
-        __import__("sitecustomize")
-    except ImportError as error:
-        if getattr(error, "name", "sitecustomize") != "sitecustomize":
-            raise
-    finally:
-        sys.modules.setdefault("sitecustomize", this)
-        _load_hooks()
-
-
-def _load_hooks():
-    if "NANHUNT_RECORD" not in os.environ:
-        return
-    try:
-        from nanhunt.launch.boot import boot
-    except (ImportError, SyntaxError) as error:
-        sys.stderr.write(
-            "nanhunt: %s cannot import the nanhunt package (%s), so nothing that it runs is "
-            "recorded; install the package there\n" % (sys.executable, error)
-        )
-        if os.environ.get("NANHUNT_RECORD_PID") == str(os.getppid()):
-            sys.stderr.flush()
-            os._exit(2)
-    else:
-        boot()
-
-
-_start()
-)";
-
-class HookFolder {
- public:
-  HookFolder() {
-    std::error_code error;
-    std::string name = (fs::temp_directory_path(error) / "nanhunt-XXXXXX").string();
-    require(!error, "there is no temporary folder; check TMPDIR: ", error.message());
-    if (mkdtemp(name.data()) == nullptr) {
-      fail("a temporary folder cannot be made: ", std::strerror(errno));
-    }
-    path_ = fs::absolute(name);
-    std::ofstream file(path_ / "sitecustomize.py");
-    file << kSiteCustomize;
-    require(file.flush().good(), path_.string(), " cannot be written");
-  }
-  HookFolder(const HookFolder&) = delete;
-  HookFolder& operator=(const HookFolder&) = delete;
-  ~HookFolder() {
-    std::error_code ignored;
-    fs::remove_all(path_, ignored);
-  }
-
-  const fs::path& path() const { return path_; }
-
- private:
-  fs::path path_;
-};
 
 struct Identity {
   std::string run;
@@ -168,12 +102,6 @@ std::string settings_of(const RecordOptions& options, const Identity& identity,
   }
 }
 
-void put_first_on_python_path(const fs::path& folder) {
-  const char* before = std::getenv("PYTHONPATH");
-  const std::string rest = before == nullptr || *before == '\0' ? "" : cat(":", before);
-  setenv("PYTHONPATH", (folder.string() + rest).c_str(), 1);
-}
-
 }  // namespace
 
 Recorded record(const RecordOptions& options) {
@@ -185,7 +113,7 @@ Recorded record(const RecordOptions& options) {
   int status = 0;
   try {
     setenv("NANHUNT_RECORD", settings_of(options, identity, log).c_str(), 1);
-    put_first_on_python_path(hooks.path());
+    hooks.put_first_on_python_path();
     status = supervise(options.command, reader, hooks.path());
   } catch (const Error&) {
     // A command that never ran must not become the folder's last run.

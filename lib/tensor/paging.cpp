@@ -6,7 +6,6 @@
 #include <unistd.h>
 
 #include <atomic>
-#include <cstdio>
 #include <cstring>
 #include <fstream>
 #include <map>
@@ -15,13 +14,13 @@
 #include <thread>
 
 #include "tensor/error.h"
+#include "tensor/exit_status.h"
 
 namespace nanhunt {
 namespace {
 
 using namespace std::chrono_literals;
 
-constexpr int kLimitCannotBeMet = 2;
 // The rest is for what the workers touch between two looks.
 constexpr double kShareToFill = 0.7;
 
@@ -62,10 +61,8 @@ void page_out() {
     if (static_cast<double>(resident_memory().all) > kShareToFill * static_cast<double>(limit)) {
       page_out();
       if (const Resident left = resident_memory(); left.all - left.backed_by_files > limit) {
-        const std::string line = cat("nanhunt: this trace needs more than the ", limit >> 20,
-                                     " MiB of --max-memory for what cannot go to disk\n");
-        std::fputs(line.c_str(), stderr);
-        _exit(kLimitCannotBeMet);
+        exit_unusable(cat("nanhunt: this trace needs more than the ", limit >> 20,
+                          " MiB of --max-memory for what cannot go to disk\n"));
       }
     }
     std::this_thread::sleep_for(2ms);
