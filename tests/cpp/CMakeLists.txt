@@ -15,8 +15,14 @@ function(nanhunt_test folder)
                          PROPERTIES FAIL_REGULAR_EXPRESSION "test cases: +0 ")
 endfunction()
 
+# The slow float64 backend that the others are checked against.
+file(GLOB reference_sources CONFIGURE_DEPENDS reference/*.cpp)
+add_library(reference_backend STATIC ${reference_sources})
+target_include_directories(reference_backend PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(reference_backend PUBLIC nanhunt_kernels)
+
 add_subdirectory(emulator)
-nanhunt_test(kernels nanhunt_cpu emulated_cuda)
+nanhunt_test(kernels nanhunt_cpu emulated_cuda reference_backend)
 nanhunt_test(diagnose nanhunt_bisect)
 nanhunt_test(report nanhunt_report)
 

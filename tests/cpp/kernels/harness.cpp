@@ -10,7 +10,7 @@
 #include "cpu/cpu_backend.h"
 #include "emulator.h"
 #include "kernels/plugin.h"
-#include "kernels/reference.h"
+#include "reference/backend.h"
 #include "tensor/error.h"
 
 extern "C" const nanhunt::Plugin nanhunt_plugin;

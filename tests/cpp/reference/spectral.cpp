@@ -3,7 +3,7 @@
 #include <cfloat>
 #include <numeric>
 
-#include "kernels/reference/dense.h"
+#include "reference/dense.h"
 
 namespace nanhunt::reference {
 namespace {
@@ -121,7 +121,7 @@ void eigh(Dense<T> a, Dense<T>& result) {
     rotation.apply(vectors, p, q);
     return true;
   });
-  result.place(vectors, 0);
+  result.insert(vectors, 0);
   std::vector<double> values(a.rows);
   for (int64_t i = 0; i < a.rows; ++i) {
     values[i] = std::real(a(i, i));
@@ -136,9 +136,9 @@ void svd(const Dense<T>& a, Dense<T>& result) {
   Dense<T> u{0, 0};
   Dense<T> v{0, 0};
   const auto values = a.rows >= a.columns ? tall_svd(a, u, v) : tall_svd(a.adjoint(), v, u);
-  result.place(u, 0);
-  result.place(v, a.rows);
-  result.place({1, std::ssize(values), {values.begin(), values.end()}}, a.rows + a.columns);
+  result.insert(u, 0);
+  result.insert(v, a.rows);
+  result.insert({1, std::ssize(values), {values.begin(), values.end()}}, a.rows + a.columns);
   fix_phases(result, a.rows);
 }
 

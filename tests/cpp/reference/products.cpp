@@ -1,25 +1,25 @@
 #include "kernels/functors.h"
-#include "kernels/reference/call.h"
+#include "reference/evaluation.h"
 
 namespace nanhunt::reference {
 namespace {
 
 template <typename Wide>
-void dot(const Call& call) {
-  const Shape& shape = call.result.shape();
+void dot(const Evaluation& eval) {
+  const Shape& shape = eval.result.shape();
   const int64_t rows = shape[shape.size() - 2];
   const int64_t columns = shape.back();
-  const int64_t depth = call.args[0].shape().back();
-  for (int64_t i = 0; i < call.result.size(); ++i) {
+  const int64_t depth = eval.args[0].shape().back();
+  for (int64_t i = 0; i < eval.result.size(); ++i) {
     const int64_t row = i / columns;
     const int64_t batch = row / rows;
     Wide sum{};
     for (int64_t k = 0; k < depth; ++k) {
-      const auto left = call.read<Wide>(call.args[0], row * depth + k);
-      const auto right = call.read<Wide>(call.args[1], (batch * depth + k) * columns + i % columns);
+      const auto left = eval.read<Wide>(eval.args[0], row * depth + k);
+      const auto right = eval.read<Wide>(eval.args[1], (batch * depth + k) * columns + i % columns);
       sum = functors::Add{}(sum, functors::Mul{}(left, right));
     }
-    call.write(i, sum);
+    eval.write(i, sum);
   }
 }
 
@@ -47,41 +47,41 @@ void for_each_term(const Node& node, const Shape& input, const Shape& weight, co
   }
 }
 
-void convolve(const Call& call) {
-  const Shape& first = call.args[0].shape();
-  const Shape& second = call.args[1].shape();
-  const Shape& result = call.result.shape();
-  std::vector<double> sums(call.result.size());
+void convolve(const Evaluation& eval) {
+  const Shape& first = eval.args[0].shape();
+  const Shape& second = eval.args[1].shape();
+  const Shape& result = eval.result.shape();
+  std::vector<double> sums(eval.result.size());
   const auto add = [&](int64_t to, int64_t from_first, int64_t from_second) {
     sums[to] +=
-        call.read<double>(call.args[0], from_first) * call.read<double>(call.args[1], from_second);
+        eval.read<double>(eval.args[0], from_first) * eval.read<double>(eval.args[1], from_second);
   };
-  if (call.node.primitive == Primitive::Conv) {
-    for_each_term(call.node, first, second, result,
+  if (eval.node.primitive == Primitive::Conv) {
+    for_each_term(eval.node, first, second, result,
                   [&](int64_t in, int64_t weight, int64_t out) { add(out, in, weight); });
-  } else if (call.node.primitive == Primitive::ConvInputGrad) {
-    for_each_term(call.node, result, second, first,
+  } else if (eval.node.primitive == Primitive::ConvInputGrad) {
+    for_each_term(eval.node, result, second, first,
                   [&](int64_t in, int64_t weight, int64_t out) { add(in, out, weight); });
   } else {
-    for_each_term(call.node, second, result, first,
+    for_each_term(eval.node, second, result, first,
                   [&](int64_t in, int64_t weight, int64_t out) { add(weight, out, in); });
   }
-  for (int64_t i = 0; i < call.result.size(); ++i) {
-    call.write(i, sums[i]);
+  for (int64_t i = 0; i < eval.result.size(); ++i) {
+    eval.write(i, sums[i]);
   }
 }
 
 }  // namespace
 
-void run_product(const Call& call) {
-  if (call.node.primitive != Primitive::Dot) {
-    convolve(call);
-  } else if (is_float(call.result.dtype)) {
-    dot<double>(call);
-  } else if (is_complex(call.result.dtype)) {
-    dot<std::complex<double>>(call);
+void run_product(const Evaluation& eval) {
+  if (eval.node.primitive != Primitive::Dot) {
+    convolve(eval);
+  } else if (is_float(eval.result.dtype)) {
+    dot<double>(eval);
+  } else if (is_complex(eval.result.dtype)) {
+    dot<std::complex<double>>(eval);
   } else {
-    dot<int64_t>(call);
+    dot<int64_t>(eval);
   }
 }
 

@@ -3,7 +3,7 @@
 
 #include "kernels/attributes.h"
 #include "kernels/functor_table.h"
-#include "kernels/reference/call.h"
+#include "reference/evaluation.h"
 
 namespace nanhunt::reference {
 namespace {
@@ -16,10 +16,10 @@ struct Line {
 };
 
 template <typename Wide>
-std::vector<Line<Wide>> split_into_lines(const Call& call) {
-  const Tensor& input = call.args[0];
+std::vector<Line<Wide>> split_into_lines(const Evaluation& eval) {
+  const Tensor& input = eval.args[0];
   Shape kept = input.shape();
-  for (const int64_t axis : call.node.axes) {
+  for (const int64_t axis : eval.node.axes) {
     kept[axis] = 1;
   }
   std::vector<Line<Wide>> lines(element_count(kept));
@@ -27,7 +27,7 @@ std::vector<Line<Wide>> split_into_lines(const Call& call) {
   for (int64_t i = 0; i < input.size(); ++i) {
     Line<Wide>& line = lines[line_of.locate(i)];
     line.positions.push_back(i);
-    line.values.push_back(call.read<Wide>(input, i));
+    line.values.push_back(eval.read<Wide>(input, i));
   }
   return lines;
 }
@@ -68,37 +68,37 @@ std::vector<int64_t> sorted_positions(const Node& node, const std::vector<Wide>&
 }
 
 template <typename Wide, typename Value>
-void write_line(const Call& call, const Line<Wide>& line, const std::vector<Value>& values) {
+void write_line(const Evaluation& eval, const Line<Wide>& line, const std::vector<Value>& values) {
   for (size_t i = 0; i < values.size(); ++i) {
-    call.write(line.positions[i], values[i]);
+    eval.write(line.positions[i], values[i]);
   }
 }
 
 template <typename Wide>
-void run_line(const Call& call, const Line<Wide>& line, int64_t number) {
-  const Node& node = call.node;
+void run_line(const Evaluation& eval, const Line<Wide>& line, int64_t number) {
+  const Node& node = eval.node;
   if (node.primitive == Primitive::Scan) {
-    write_line(call, line, running_totals(node, line.values));
+    write_line(eval, line, running_totals(node, line.values));
   } else if (node.primitive == Primitive::Reduce && line.values.empty()) {
-    copy_element(empty_reduction(node.combine, call.result.dtype), 0, call.result, number);
+    copy_element(empty_reduction(node.combine, eval.result.dtype), 0, eval.result, number);
   } else if (node.primitive == Primitive::Reduce) {
-    call.write(number, running_totals(node, line.values).back());
+    eval.write(number, running_totals(node, line.values).back());
   } else if constexpr (OrderedValue<Wide>) {
     if (node.primitive == Primitive::ArgReduce) {
-      call.write(number, extreme_position(node, line.values));
+      eval.write(number, extreme_position(node, line.values));
     } else {
-      write_line(call, line, sorted_positions(node, line.values));
+      write_line(eval, line, sorted_positions(node, line.values));
     }
   }
 }
 
 }  // namespace
 
-void run_axes(const Call& call) {
-  visit_wide(call.args[0].dtype, [&]<typename Wide>(Wide) {
+void run_axes(const Evaluation& eval) {
+  visit_wide(eval.args[0].dtype, [&]<typename Wide>(Wide) {
     int64_t number = 0;
-    for (const Line<Wide>& line : split_into_lines<Wide>(call)) {
-      run_line(call, line, number++);
+    for (const Line<Wide>& line : split_into_lines<Wide>(eval)) {
+      run_line(eval, line, number++);
     }
   });
 }

@@ -1,8 +1,8 @@
 #include <algorithm>
 
 #include "kernels/attributes.h"
-#include "kernels/reference/call.h"
 #include "kernels/special_functions.h"
+#include "reference/evaluation.h"
 #include "tensor/counts.h"
 
 namespace nanhunt::reference {
@@ -30,19 +30,19 @@ Table arrivals(const Table& scores, const std::vector<int64_t>& states) {
   return table;
 }
 
-void ctc(const Call& call, int64_t number) {
-  const int64_t time = call.args[0].shape()[1];
-  const int64_t classes = call.args[0].shape()[2];
-  const auto [frames, states] = ctc_sequence(call.node, call.args, number);
+void ctc(const Evaluation& eval, int64_t number) {
+  const int64_t time = eval.args[0].shape()[1];
+  const int64_t classes = eval.args[0].shape()[2];
+  const auto [frames, states] = ctc_sequence(eval.node, eval.args, number);
   Table scores(frames, std::vector<double>(classes));
   for (int64_t i = 0; i < frames * classes; ++i) {
-    scores[i / classes][i % classes] = call.read<double>(call.args[0], number * time * classes + i);
+    scores[i / classes][i % classes] = eval.read<double>(eval.args[0], number * time * classes + i);
   }
   const Table before = arrivals(scores, states);
   const bool nothing_to_fit_into = frames == 0 && states.size() > 1;
   const double loss = nothing_to_fit_into ? HUGE_VAL : -before.back().back();
-  if (call.node.primitive == Primitive::CtcLoss) {
-    call.write(number, loss);
+  if (eval.node.primitive == Primitive::CtcLoss) {
+    eval.write(number, loss);
     return;
   }
   const Table after = arrivals({scores.rbegin(), scores.rend()}, {states.rbegin(), states.rend()});
@@ -55,36 +55,36 @@ void ctc(const Call& call, int64_t number) {
                            after[frames - 1 - frame][states.size() - 1 - state] + loss);
       }
     }
-    call.write(number * time * classes + i, std::isfinite(loss) ? -chance : NAN);
+    eval.write(number * time * classes + i, std::isfinite(loss) ? -chance : NAN);
   }
 }
 
-void fft(const Call& call) {
+void fft(const Evaluation& eval) {
   using Complex = std::complex<double>;
-  const int64_t length = call.result.shape().back();
-  for (int64_t i = 0; i < call.result.size(); ++i) {
+  const int64_t length = eval.result.shape().back();
+  for (int64_t i = 0; i < eval.result.size(); ++i) {
     const int64_t frequency = i % length;
     Complex sum = 0;
     bool finite = true;
     for (int64_t k = 0; k < length; ++k) {
-      const auto x = call.read<Complex>(call.args[0], i - frequency + k);
+      const auto x = eval.read<Complex>(eval.args[0], i - frequency + k);
       const double turns = static_cast<double>(frequency * k % length) / length;
-      sum += x * std::polar(1.0, (call.node.inverse ? 2 : -2) * kPi * turns);
+      sum += x * std::polar(1.0, (eval.node.inverse ? 2 : -2) * kPi * turns);
       finite = finite && classify(x) == kFinite;
     }
-    call.write(i, finite ? sum : Complex(NAN, NAN));
+    eval.write(i, finite ? sum : Complex(NAN, NAN));
   }
 }
 
 }  // namespace
 
-void run_sequence(const Call& call) {
-  if (call.node.primitive == Primitive::Fft) {
-    fft(call);
+void run_sequence(const Evaluation& eval) {
+  if (eval.node.primitive == Primitive::Fft) {
+    fft(eval);
     return;
   }
-  for (int64_t number = 0; number < call.args[0].shape()[0]; ++number) {
-    ctc(call, number);
+  for (int64_t number = 0; number < eval.args[0].shape()[0]; ++number) {
+    ctc(eval, number);
   }
 }
 

@@ -10,7 +10,7 @@
 
 namespace nanhunt::reference {
 
-struct Call {
+struct Evaluation {
   const Node& node;
   std::span<const Tensor> args;
   Tensor result;  // Row-major, and zero at first.
@@ -64,12 +64,12 @@ void copy_element(const Tensor& from, int64_t from_position, const Tensor& to, i
 int64_t ravel(const Shape& index, const Shape& shape);
 
 // One for each Family.
-void run_source(const Call& call);
-void run_element(const Call& call);
-void run_move(const Call& call);
-void run_axes(const Call& call);
-void run_product(const Call& call);
-void run_matrix(const Call& call);
-void run_sequence(const Call& call);
+void run_source(const Evaluation& eval);
+void run_element(const Evaluation& eval);
+void run_move(const Evaluation& eval);
+void run_axes(const Evaluation& eval);
+void run_product(const Evaluation& eval);
+void run_matrix(const Evaluation& eval);
+void run_sequence(const Evaluation& eval);
 
 }  // namespace nanhunt::reference

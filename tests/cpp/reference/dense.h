@@ -52,7 +52,7 @@ struct Dense {
   }
 
   // Copies as many columns of `part` as fit, from `first_row` down.
-  void place(const Dense& part, int64_t first_row) {
+  void insert(const Dense& part, int64_t first_row) {
     for (int64_t row = 0; row < part.rows; ++row) {
       for (int64_t column = 0; column < std::min(columns, part.columns); ++column) {
         (*this)(first_row + row, column) = part(row, column);

@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include "kernels/reference/call.h"
-#include "kernels/reference/dense.h"
+#include "reference/dense.h"
+#include "reference/evaluation.h"
 #include "tensor/counts.h"
 
 namespace nanhunt::reference {
@@ -62,7 +62,7 @@ void lu(Dense<T> a, Dense<T>& result) {
       }
     }
   }
-  result.place(a, 0);
+  result.insert(a, 0);
 }
 
 // Multiplies from the left by I - scale v vᴴ.
@@ -81,7 +81,7 @@ void reflect(Dense<T>& matrix, const std::vector<T>& v, T scale) {
 
 template <typename T>
 void qr(Dense<T> a, Dense<T>& result) {
-  result.place(householder(a), 0);
+  result.insert(householder(a), 0);
   for (int64_t row = 0; row < result.columns; ++row) {
     for (int64_t column = row; column < a.columns; ++column) {
       result(a.rows + column, row) = a(row, column);
@@ -121,30 +121,30 @@ void factorise(Primitive primitive, Dense<T> a, Dense<T>& result) {
 }
 
 template <typename T>
-Dense<T> read_matrix(const Call& call, const Tensor& tensor, int64_t number) {
+Dense<T> read_matrix(const Evaluation& eval, const Tensor& tensor, int64_t number) {
   Dense<T> matrix{tensor.shape()[tensor.shape().size() - 2], tensor.shape().back()};
   const int64_t size = std::ssize(matrix.elements);
   for (int64_t i = 0; i < size; ++i) {
-    matrix.elements[i] = call.read<T>(tensor, number * size + i);
+    matrix.elements[i] = eval.read<T>(tensor, number * size + i);
   }
   return matrix;
 }
 
 template <typename T>
-void run_batch(const Call& call) {
+void run_batch(const Evaluation& eval) {
   int64_t written = 0;
-  for (int64_t number = 0; written < call.result.size(); ++number) {
-    const Dense<T> a = read_matrix<T>(call, call.args[0], number);
-    Dense<T> result = read_matrix<T>(call, call.result, number);
-    if (call.node.primitive == Primitive::Cholesky) {
+  for (int64_t number = 0; written < eval.result.size(); ++number) {
+    const Dense<T> a = read_matrix<T>(eval, eval.args[0], number);
+    Dense<T> result = read_matrix<T>(eval, eval.result, number);
+    if (eval.node.primitive == Primitive::Cholesky) {
       cholesky(a, result);
-    } else if (call.node.primitive == Primitive::TriangularSolve) {
-      triangular_solve(call.node, a, read_matrix<T>(call, call.args[1], number), result);
+    } else if (eval.node.primitive == Primitive::TriangularSolve) {
+      triangular_solve(eval.node, a, read_matrix<T>(eval, eval.args[1], number), result);
     } else {
-      factorise(call.node.primitive, a, result);
+      factorise(eval.node.primitive, a, result);
     }
     for (const T element : result.elements) {
-      call.write(written++, element);
+      eval.write(written++, element);
     }
   }
 }
@@ -178,11 +178,11 @@ Dense<T> householder(Dense<T>& a) {
 template Dense<double> householder(Dense<double>&);
 template Dense<std::complex<double>> householder(Dense<std::complex<double>>&);
 
-void run_matrix(const Call& call) {
-  if (is_complex(call.result.dtype)) {
-    run_batch<std::complex<double>>(call);
+void run_matrix(const Evaluation& eval) {
+  if (is_complex(eval.result.dtype)) {
+    run_batch<std::complex<double>>(eval);
   } else {
-    run_batch<double>(call);
+    run_batch<double>(eval);
   }
 }
 

@@ -1,16 +1,16 @@
-#include "kernels/reference.h"
-#include "kernels/reference/call.h"
+#include "reference/backend.h"
+#include "reference/evaluation.h"
 
 namespace nanhunt {
 namespace reference {
 namespace {
 
-void run_check(const Call& call) {
-  for (int64_t i = 0; i < call.result.size(); ++i) {
-    if (call.args[0].integer_at(i) == 0) {
-      throw KernelFault(KernelFault::Kind::FailedCheck, call.node.message);
+void run_check(const Evaluation& eval) {
+  for (int64_t i = 0; i < eval.result.size(); ++i) {
+    if (eval.args[0].integer_at(i) == 0) {
+      throw KernelFault(KernelFault::Kind::FailedCheck, eval.node.message);
     }
-    call.result.set_integer(i, 1);
+    eval.result.set_integer(i, 1);
   }
 }
 
@@ -30,34 +30,35 @@ class ReferenceBackend final : public Backend {
 
   Tensor evaluate(const Body& body, int slot, std::span<const Tensor> args) override {
     const TensorType& type = body.type(slot);
-    const Call call{body.node(slot), args, allocate(type.dtype, type.shape), body.flush_denormals};
-    switch (info(call.node.primitive).family) {
+    const Evaluation eval{body.node(slot), args, allocate(type.dtype, type.shape),
+                          body.flush_denormals};
+    switch (info(eval.node.primitive).family) {
       case Family::Source:
-        run_source(call);
+        run_source(eval);
         break;
       case Family::Element:
-        run_element(call);
+        run_element(eval);
         break;
       case Family::Move:
-        run_move(call);
+        run_move(eval);
         break;
       case Family::Axes:
-        run_axes(call);
+        run_axes(eval);
         break;
       case Family::Product:
-        run_product(call);
+        run_product(eval);
         break;
       case Family::Matrix:
-        run_matrix(call);
+        run_matrix(eval);
         break;
       case Family::Sequence:
-        run_sequence(call);
+        run_sequence(eval);
         break;
       case Family::Check:
-        run_check(call);
+        run_check(eval);
         break;
     }
-    return call.result;
+    return eval.result;
   }
 
   std::vector<Counts> run(const Body& body, std::span<const Tensor> operands,

@@ -1,17 +1,17 @@
-#include "kernels/reference/call.h"
+#include "reference/evaluation.h"
 
 #include <cfloat>
 #include <cstring>
 
 namespace nanhunt::reference {
 
-double Call::flushed(double value, DType dtype) const {
+double Evaluation::flushed(double value, DType dtype) const {
   const bool wide = dtype == DType::Float64 || dtype == DType::Complex128;
   const bool denormal = std::fabs(value) < (wide ? DBL_MIN : FLT_MIN);
   return flush_denormals && denormal ? std::copysign(0.0, value) : value;
 }
 
-std::complex<double> Call::flushed(std::complex<double> value, DType dtype) const {
+std::complex<double> Evaluation::flushed(std::complex<double> value, DType dtype) const {
   return {flushed(value.real(), dtype), flushed(value.imag(), dtype)};
 }
 
