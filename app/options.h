@@ -5,7 +5,7 @@
 #include "output.h"
 #include "session/paths.h"
 #include "session/session.h"
-#include "trace/folder.h"
+#include "trace/runs.h"
 
 namespace nanhunt {
 

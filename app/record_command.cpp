@@ -45,13 +45,13 @@ int conclude(const Recorded& recorded) {
   }
   if (log && !log->damage.empty()) {
     say(log->damage);
-    return recorded.wait_status == 0 ? kUnusable : end_like(recorded.wait_status);
+    return recorded.wait_status == 0 ? kUnusable : propagate_exit(recorded.wait_status);
   }
   if (log && !log->why_blind.empty() && recorded.wait_status == 0) {
     say("a failure could have gone unseen: " + log->why_blind);
     return kInconclusive;
   }
-  return end_like(recorded.wait_status);
+  return propagate_exit(recorded.wait_status);
 }
 
 }  // namespace

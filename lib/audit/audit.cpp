@@ -81,7 +81,7 @@ Report audit_runs(const Runs& runs, const Settings& settings) {
         continue;
       }
       ++report.traces_found;
-      if (file.summary.is_outline && !file.summary.symptom) {
+      if (file.summary.is_summary_only && !file.summary.symptom) {
         continue;
       }
       Session session(file.path, settings);

@@ -3,7 +3,7 @@
 
 #include "finding/finding.h"
 #include "session/session.h"
-#include "trace/folder.h"
+#include "trace/runs.h"
 
 namespace nanhunt {
 

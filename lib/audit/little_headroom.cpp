@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "audit/traps.h"
-#include "graph/pieces.h"
+#include "graph/chunks.h"
 
 namespace nanhunt::traps {
 namespace {

@@ -1,6 +1,6 @@
 #include "audit/singular.h"
 
-#include "graph/pieces.h"
+#include "graph/chunks.h"
 
 namespace nanhunt {
 

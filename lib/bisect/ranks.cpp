@@ -23,7 +23,7 @@ auto suspicion(const TraceFile& file) {
   const Summary& summary = file.summary;
   const std::string kind = summary.symptom ? summary.symptom->kind : "";
   return std::tuple(std::ranges::find(kSymptomOrder, kind) - kSymptomOrder.begin(),
-                    !summary.failed_first(), summary.is_outline, !summary.first_bad_op,
+                    !summary.failed_first(), summary.is_summary_only, !summary.first_bad_op,
                     summary.rank);
 }
 
@@ -80,7 +80,7 @@ class RankSearch {
     const std::vector<Output> sent = outputs_for(trace, sender.ops);
     Report report = report_on(trace);
     report.arrival = recorded_arrival(trace, sent);
-    if (report.arrival != kNone || trace.summary.is_outline) {
+    if (report.arrival != kNone || trace.summary.is_summary_only) {
       report.verdict = trace.summary.symptom ? Verdict::Inconclusive : Verdict::Clean;
 
       report.notes = trace.summary.notes;
@@ -98,7 +98,7 @@ class RankSearch {
 
   int recorded_arrival(const Trace& trace, const std::vector<Output>& sent) const {
     const Summary& summary = trace.summary;
-    if (summary.is_outline) {
+    if (summary.is_summary_only) {
       const auto first = std::ranges::find_if(summary.collectives, [](const Collective& entry) {
         return entry.is_fault(entry.received);
       });

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "finding/wording.h"
-#include "graph/pieces.h"
+#include "graph/chunks.h"
 
 namespace nanhunt {
 namespace {

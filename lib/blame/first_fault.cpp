@@ -4,7 +4,7 @@
 #include "blame/elements.h"
 #include "blame/trail.h"
 #include "finding/wording.h"
-#include "graph/pieces.h"
+#include "graph/chunks.h"
 
 namespace nanhunt {
 namespace {

@@ -4,7 +4,7 @@
 #include <set>
 
 #include "finding/wording.h"
-#include "graph/pieces.h"
+#include "graph/chunks.h"
 
 namespace nanhunt {
 namespace {

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "blame/origin.h"
-#include "graph/pieces.h"
+#include "graph/chunks.h"
 #include "replay/edits.h"
 
 namespace nanhunt {

@@ -114,7 +114,7 @@ int raising_op(Replay& replay) {
     return replay.stop()->op;
   }
   const std::optional<Raised>& raised = replay.trace().raised;
-  if (raised && replay.trace().is_refusal(raised->op)) {
+  if (raised && replay.trace().is_raising_test(raised->op)) {
     return is_still_refused(replay, raised->op) ? raised->op : kNone;
   }
   // Replay can show that an op no longer raises only by running its body.
@@ -189,7 +189,7 @@ std::vector<TrailStart> nan_in_control_flow(Replay& replay, int op) {
   std::vector<bool> is_needed(op + 1);
   is_needed[op] = true;
   const auto library_of = [&](int at) {
-    const std::optional<Frame> place = trace.place(at);
+    const std::optional<Frame> place = trace.full_location(at);
     return place && place->library ? place->library->file : "";
   };
   const std::string library = library_of(op);
@@ -243,8 +243,8 @@ std::string describe(Replay& replay, const Symptom& symptom) {
                  " stopped the replay: ", replay.stop()->message);
     }
     const std::string& message = trace.raised->message;
-    const bool is_refusal = trace.is_refusal(symptom.raised_op);
-    return cat(is_refusal ? "a check" : trace.site(symptom.raised_op).name, " raised ",
+    const bool is_raising_test = trace.is_raising_test(symptom.raised_op);
+    return cat(is_raising_test ? "a check" : trace.site(symptom.raised_op).name, " raised ",
                trace.raised->type, ": ", first_line(message));
   }
   std::vector<std::string> names;

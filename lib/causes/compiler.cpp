@@ -126,10 +126,10 @@ void state_reproduction(const Trace& trace, const CompiledFailure& failure,
   const Optimisation& change = search.optimisations.front();
   const auto [at_reader, at_source] = labels_of(trace, change);
   origin.label = at_reader;
-  origin.location = trace.place(change.reader.op);
+  origin.location = trace.full_location(change.reader.op);
   origin.confirmed = {true, ""};
   finding.fix.summary = keeping_out(trace, change);
-  finding.fix.location = trace.place(change.source.op);
+  finding.fix.location = trace.full_location(change.source.op);
   if (finding.fix.location && change.source.op != change.reader.op) {
     finding.related.push_back({"source", *finding.fix.location, at_source});
   }

@@ -211,7 +211,8 @@ std::string RuleContext::spelled(const std::string& function) const {
 
 void RuleContext::relate(std::vector<Related>& related, const std::string& role, int other,
                          const std::string& label) const {
-  if (const std::optional<Frame> place = other == kNone ? std::nullopt : trace.place(other)) {
+  if (const std::optional<Frame> place =
+          other == kNone ? std::nullopt : trace.full_location(other)) {
     related.push_back({role, *place, label});
   }
 }

@@ -5,7 +5,7 @@
 #include "blame/origin.h"
 #include "causes/repairs.h"
 #include "causes/wider.h"
-#include "graph/pieces.h"
+#include "graph/chunks.h"
 
 namespace nanhunt {
 namespace {
@@ -458,8 +458,8 @@ std::string describe_outside(const WrongElement& wrong, double value) {
 }
 
 bool on_same_line(const Trace& trace, int op, int other) {
-  const std::optional<Frame> here = op == kNone ? std::nullopt : trace.place(op);
-  const std::optional<Frame> there = other == kNone ? std::nullopt : trace.place(other);
+  const std::optional<Frame> here = op == kNone ? std::nullopt : trace.full_location(op);
+  const std::optional<Frame> there = other == kNone ? std::nullopt : trace.full_location(other);
   if (op == other || !here || !there) {
     return op == other;
   }

@@ -77,7 +77,7 @@ std::optional<RangeFault> find_range_fault(RuleContext& context) {
     BodyValues whole(context.replay, context.op);  // All bad indexes count, not one block's.
     return range_fault_in(context, whole);
   }
-  if (!trace.is_refusal(context.op)) {
+  if (!trace.is_raising_test(context.op)) {
     return trace.body(context.op) == nullptr ? std::nullopt
                                              : range_fault_in(context, context.values());
   }

@@ -27,7 +27,7 @@ std::optional<Place> factorisation_behind(const RuleContext& context) {
     }
   }
   // A factorisation that is tried again with jitter is given up on another line.
-  if (trace.is_refusal(context.op)) {
+  if (trace.is_raising_test(context.op)) {
     for (int op = context.op; op != kNone && !trace.operands(op).empty();) {
       const View& status = trace.operands(op).front();
       candidates.push_back(op);

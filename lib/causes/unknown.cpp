@@ -3,7 +3,7 @@
 namespace nanhunt::rules {
 
 std::optional<Explanation> unknown(RuleContext& context) {
-  if (context.event.kind == Event::Kind::Raise && context.trace.is_refusal(context.op)) {
+  if (context.event.kind == Event::Kind::Raise && context.trace.is_raising_test(context.op)) {
     return Explanation{{.headline = "a check of a value raised an error",
                         .label = "tests the value",
                         .advice = "The error's message says what was refused"},

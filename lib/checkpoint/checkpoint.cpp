@@ -7,7 +7,7 @@
 
 #include "finding/wording.h"
 #include "trace/file_kind.h"
-#include "trace/folder.h"
+#include "trace/runs.h"
 
 namespace nanhunt {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "graph/pieces.h"
+#include "graph/chunks.h"
 
 namespace nanhunt {
 namespace {

@@ -203,7 +203,7 @@ std::optional<Fault> find_fault(Replay& replay, const Symptom& symptom) {
                   ? fault_behind_test(replay, symptom.raised_op)
                   : fault_from(replay, bad_behind(replay, symptom.raised_op, kNan));
   }
-  if (!earlier && fault && replay.trace().is_refusal(symptom.raised_op)) {
+  if (!earlier && fault && replay.trace().is_raising_test(symptom.raised_op)) {
     earlier = fault_behind_rejections(replay, symptom.raised_op);
   }
   if (earlier) {

@@ -5,7 +5,7 @@
 #include "blame/structure.h"
 #include "diff/continuity.h"
 #include "diff/sketch.h"
-#include "graph/pieces.h"
+#include "graph/chunks.h"
 
 namespace nanhunt {
 namespace {

@@ -80,7 +80,7 @@ Run run_at(const std::string& path, std::vector<std::string>& notes) {
     notes.push_back(cat(path, " holds ", counted(std::ssize(runs.earlier), "earlier run"),
                         " too; this is about its last"));
   }
-  std::erase_if(run.traces, [](const TraceFile& file) { return file.summary.is_outline; });
+  std::erase_if(run.traces, [](const TraceFile& file) { return file.summary.is_summary_only; });
   std::ranges::stable_sort(run.traces, [](const TraceFile& left, const TraceFile& right) {
     return left.summary.step != right.summary.step
                ? left.summary.step < right.summary.step

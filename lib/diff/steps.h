@@ -2,7 +2,7 @@
 #pragma once
 
 #include "finding/run_diff.h"
-#include "trace/folder.h"
+#include "trace/runs.h"
 
 namespace nanhunt {
 

@@ -123,7 +123,7 @@ OpSummary summarize(const Trace& trace, int op, const Counts& counts, int value)
   } else if (const Body* body = trace.body(op); body != nullptr && !body->outputs().empty()) {
     summary.type = body->type(body->outputs().front());
   }
-  summary.location = trace.place(op);
+  summary.location = trace.full_location(op);
   return summary;
 }
 
@@ -147,7 +147,7 @@ Report report_on(const Trace& trace) {
 }
 
 std::string op_and_place(const Trace& trace, int op) {
-  const std::optional<Frame> place = trace.place(op);
+  const std::optional<Frame> place = trace.full_location(op);
   return trace.site(op).name + (place ? " (" + short_place(innermost(*place)) + ")" : "");
 }
 

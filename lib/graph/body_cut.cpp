@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "graph/pieces.h"
+#include "graph/chunks.h"
 
 namespace nanhunt {
 namespace {
@@ -87,7 +87,7 @@ const Shape& BodyCut::arg_shape(const Step& step, size_t arg) const {
 }
 
 void BodyCut::contract(Box& box, size_t axis, int64_t length) const {
-  const Window& window = options_.window;
+  const ContractionWindow& window = options_.window;
   const bool cut = length == window.length;
   box.set(axis, cut ? window.first : 0, cut ? window.size : length);
 }

@@ -12,14 +12,14 @@ namespace nanhunt {
 
 // Each axis of this length that a node sums or reduces over is cut to the range. That changes
 // values.
-struct Window {
+struct ContractionWindow {
   int64_t length = 0;
   int64_t first = 0;
   int64_t size = 0;
 };
 
 struct CutOptions {
-  Window window{};
+  ContractionWindow window{};
   // The value of a slot that holds indexes. With it, a gather needs only the rows that they name.
   std::function<Tensor(int slot)> indexes{};
   // Nodes whose results are at hand, in order. The new body takes them after its other inputs.

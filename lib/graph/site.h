@@ -44,7 +44,7 @@ struct Frame {
   // Null unless the recorder parsed the line. One of the expressions in `calls` made the call.
   std::shared_ptr<const Statement> statement{};
   std::vector<int> calls{};
-  // Only from Trace::place(): the innermost line of a library that this line leads to.
+  // Only from Trace::full_location(): the innermost line of a library that this line leads to.
   std::shared_ptr<const Frame> library{};
 };
 

@@ -68,7 +68,7 @@ struct Summary {
   // The ranks of each group that has not all of them.
   std::map<std::string, std::vector<int64_t>> groups;
   // The trace lists its collectives, and holds no other op and no tensor.
-  bool is_outline = false;
+  bool is_summary_only = false;
 
   const Collective* collective_at(int op) const;
   // False for a rank that was written only because another failed.

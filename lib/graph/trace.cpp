@@ -84,7 +84,7 @@ const Frame* Trace::location_in(int stack) const {
   return &frames[numbers.front()];
 }
 
-std::optional<Frame> Trace::place(int op) const {
+std::optional<Frame> Trace::full_location(int op) const {
   if (location(op) == nullptr) {
     return std::nullopt;
   }

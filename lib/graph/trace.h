@@ -225,9 +225,9 @@ struct Trace {
   const Frame* location(int op) const { return location_in(site(op).stack); }
   const Frame* location_in(int stack) const;
   // The location, with the line of a library above the framework if the op lies in one.
-  std::optional<Frame> place(int op) const;
+  std::optional<Frame> full_location(int op) const;
   // Whether the op is a test of the program's own, on whose outcome it raised.
-  bool is_refusal(int op) const {
+  bool is_raising_test(int op) const {
     return raised && raised->op == op && site(op).kind == OpKind::Fetch;
   }
   // The input of which a state output is the next version, or null.

@@ -179,7 +179,7 @@ void validate(Trace& trace) {
   define_leaves(trace);
   if (trace.raised) {
     require_entry(trace.raised->op, trace.ops, "the raising op");
-    require(!trace.is_refusal(trace.raised->op) || !trace.operands(trace.raised->op).empty(),
+    require(!trace.is_raising_test(trace.raised->op) || !trace.operands(trace.raised->op).empty(),
             "the test that raised reads nothing");
   }
   for (int op = 0; op < trace.op_count(); ++op) {

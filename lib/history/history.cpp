@@ -175,7 +175,8 @@ void name_traces(const Run& run, RunHistory& history) {
       const Summary& summary = file.summary;
       const bool is_of_event = summary.step == event.step && summary.symptom &&
                                summary.spike.has_value() == (event.kind == "spike");
-      if (is_of_event && !summary.is_outline && (event.trace.empty() || summary.failed_first())) {
+      if (is_of_event && !summary.is_summary_only &&
+          (event.trace.empty() || summary.failed_first())) {
         event.trace = file.path;
       }
     }
@@ -204,7 +205,7 @@ std::vector<RunLog> logs_of(const RunLog& log, const Runs& runs, bool is_named) 
 
 RunHistory history_of_run(const Run& run, const Runs& runs, bool is_named) {
   if (!run.log) {
-    const std::string path = most_telling({.last = {run}}).path;
+    const std::string path = default_trace({.last = {run}}).path;
     const Trace trace = read_trace(path);
     require(!trace.history.empty(), path, " has no run log and holds no earlier steps; `watch`, ",
             "the callbacks and `nanhunt record` keep a history");

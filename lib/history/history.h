@@ -3,7 +3,7 @@
 
 #include "finding/history.h"
 #include "graph/trace.h"
-#include "trace/folder.h"
+#include "trace/runs.h"
 
 namespace nanhunt {
 

@@ -5,7 +5,7 @@
 
 #include "blame/retention.h"
 #include "finding/wording.h"
-#include "graph/pieces.h"
+#include "graph/chunks.h"
 #include "trace/npy.h"
 
 namespace nanhunt {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "graph/pieces.h"
+#include "graph/chunks.h"
 
 namespace nanhunt {
 namespace {
@@ -85,9 +85,10 @@ std::vector<Counts> run_in_blocks(Backend& backend, const Body& body, const Bloc
   return totals;
 }
 
-Started start_in_blocks(Device& device, const Body& body, const Blocks* blocks,
-                        std::span<const Tensor> operands, std::span<const Tensor> destinations) {
-  Started started{destinations.size()};
+StartedBlocks start_in_blocks(Device& device, const Body& body, const Blocks* blocks,
+                              std::span<const Tensor> operands,
+                              std::span<const Tensor> destinations) {
+  StartedBlocks started{destinations.size()};
   if (blocks == nullptr) {
     device.start(body, operands, destinations);
     return started;
@@ -101,7 +102,7 @@ Started start_in_blocks(Device& device, const Body& body, const Blocks* blocks,
   return started;
 }
 
-Completion Started::joined(std::span<Completion> completions) const {
+Completion StartedBlocks::joined(std::span<Completion> completions) const {
   if (outputs.empty()) {
     return std::move(completions.front());
   }

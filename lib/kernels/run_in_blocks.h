@@ -21,7 +21,7 @@ inline std::vector<Counts> run_in_blocks(Backend& backend, const Body& body,
 }
 
 // The bodies that a device was given for one.
-struct Started {
+struct StartedBlocks {
   size_t output_count = 0;
   // For each, the whole body's outputs that its counts belong to. Empty if it was not cut.
   std::vector<std::vector<size_t>> outputs{};
@@ -32,7 +32,8 @@ struct Started {
 };
 
 // As Device::start.
-Started start_in_blocks(Device& device, const Body& body, const Blocks* blocks,
-                        std::span<const Tensor> operands, std::span<const Tensor> destinations);
+StartedBlocks start_in_blocks(Device& device, const Body& body, const Blocks* blocks,
+                              std::span<const Tensor> operands,
+                              std::span<const Tensor> destinations);
 
 }  // namespace nanhunt

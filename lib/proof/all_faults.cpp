@@ -104,10 +104,10 @@ class FaultSearch {
       }
       std::optional<WhatIf> edits = edits_without(kAll);
       if (!edits) {
-        const bool is_refusal =
-            base_.trace().is_refusal(groups_.back().faults.back().event.place.op);
+        const bool is_raising_test =
+            base_.trace().is_raising_test(groups_.back().faults.back().event.place.op);
         return {std::nullopt,
-                is_refusal ? "the error is raised outside any op" : "the op is opaque"};
+                is_raising_test ? "the error is raised outside any op" : "the op is opaque"};
       }
       auto [proof, trial] = prove(base_, {}, std::move(*edits));
       if (proof.holds != false) {

@@ -113,7 +113,7 @@ std::optional<bool> verify_rows(Replay& base, const WhatIf& others, const Fault&
   Replay changed(base, std::move(edits));
   for (int earlier = 0; earlier <= op; ++earlier) {
     // The program may have cut the batch by lengths that it read from it.
-    if (trace.site(earlier).kind != OpKind::Compute && !trace.is_refusal(earlier) &&
+    if (trace.site(earlier).kind != OpKind::Compute && !trace.is_raising_test(earlier) &&
         changed.reads_changed(earlier)) {
       return std::nullopt;
     }

@@ -5,7 +5,7 @@
 #include "blame/structure.h"
 #include "causes/origins.h"
 #include "causes/repairs.h"
-#include "graph/pieces.h"
+#include "graph/chunks.h"
 #include "proof/proof.h"
 
 namespace nanhunt {
@@ -121,9 +121,9 @@ std::optional<RepairOutcome> try_repair(Replay& base, const WhatIf& others,
     return std::nullopt;
   }
   const std::optional<Raised>& raised = base.trace().raised;
-  fix.effect = !raised                               ? "the step ends finite"
-               : base.trace().is_refusal(raised->op) ? "the check now passes"
-                                                     : "the op now runs";
+  fix.effect = !raised                                    ? "the step ends finite"
+               : base.trace().is_raising_test(raised->op) ? "the check now passes"
+                                                          : "the op now runs";
   if (loss) {
     fix.effect += same ? " and the loss is unchanged" : ", with loss " + number(*loss);
     fix.effect += comparable && number(*loss) != number(*old_loss) && !same

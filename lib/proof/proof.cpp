@@ -24,7 +24,7 @@ std::string why_invalid(Replay& base, const Replay& changed) {
   const Trace& trace = base.trace();
   for (int op = 0; op < trace.op_count(); ++op) {
     const bool has_results = !trace.results(op).empty() || (trace.raised && trace.raised->op == op);
-    if (trace.body(op) == nullptr && has_results && !trace.is_refusal(op) &&
+    if (trace.body(op) == nullptr && has_results && !trace.is_raising_test(op) &&
         changed.reads_changed(op)) {
       return cat("the opaque op ", op_and_place(trace, op), " cannot follow the change");
     }

@@ -109,7 +109,7 @@ Recorded record(const RecordOptions& options) {
   const Identity identity = new_identity();
   const fs::path log = start_log(options, identity, hooks.path());
   RunLogReader reader(log.string());
-  reader.read_on();
+  reader.read_new_lines();
   int status = 0;
   try {
     setenv("NANHUNT_RECORD", settings_of(options, identity, log).c_str(), 1);

@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "trace/folder.h"
+#include "trace/runs.h"
 
 namespace nanhunt {
 

@@ -37,7 +37,7 @@ class Supervisor {
     keeper_.start();
     while (!wait_for(keeper_.socket(), kPollMilliseconds)) {
       pass_on_signal();
-      log.read_on();
+      log.read_new_lines();
       if (const std::optional<int> process = log.stopping()) {
         hurry(*process);
       }
@@ -142,7 +142,7 @@ int supervise(const std::vector<std::string>& command, RunLogReader& log,
   return Supervisor(command, scratch).run(log);
 }
 
-int end_like(int status) {
+int propagate_exit(int status) {
   if (!WIFSIGNALED(status)) {
     return WEXITSTATUS(status);
   }

@@ -15,6 +15,6 @@ int supervise(const std::vector<std::string>& command, RunLogReader& log,
               const std::filesystem::path& scratch);
 
 // Ends this process by the signal in the wait status, if there is one. Else gives the exit status.
-int end_like(int status);
+int propagate_exit(int status);
 
 }  // namespace nanhunt

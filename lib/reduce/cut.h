@@ -22,7 +22,7 @@ struct CutPlan {
   Ending ending;
   // The pins and recorded counts, which hold only for the real values.
   bool keeps_recording = true;
-  Window window{};
+  ContractionWindow window{};
   int flattened = kNone;  // A leaf that is to repeat just one of its elements.
   std::vector<EarlierStep> history{};
 };

@@ -43,7 +43,7 @@ std::vector<Completion> Replay::run_batch(std::span<const int> ops) {
 
 std::vector<Completion> Replay::run_batch_on_device(std::span<const int> ops) {
   std::vector<Completion> batch;
-  std::vector<Started> started;
+  std::vector<StartedBlocks> started;
   int64_t bytes = 0;
   for (const int op : ops) {
     batch.emplace_back();

@@ -7,7 +7,7 @@
 
 #include "tensor/error.h"
 #include "trace/file_kind.h"
-#include "trace/folder.h"
+#include "trace/runs.h"
 
 namespace nanhunt {
 
@@ -17,7 +17,7 @@ std::string choose_trace(const std::string& argument) {
     return argument;
   }
   const std::vector<std::string> paths(argument.empty() ? 0 : 1, argument);
-  return most_telling(find_runs(paths, false)).path;
+  return default_trace(find_runs(paths, false)).path;
 }
 
 void require_writable(const std::string& path) {

@@ -1,5 +1,5 @@
 #include "trace/attribute_names.h"
-#include "trace/graph_json.h"
+#include "trace/graph_reading.h"
 
 namespace nanhunt {
 namespace {

@@ -255,7 +255,7 @@ OrderedJson to_json(const Summary& summary) {
       .unless<int64_t>("world_size", summary.world_size, 1)
       .unless("handled", summary.handled)
       .unless("reduced", summary.reduced)
-      .unless("outline", summary.is_outline)
+      .unless("outline", summary.is_summary_only)
       .unless("collectives", collectives, OrderedJson::array())
       .unless("groups", groups, OrderedJson::array())
       .json();

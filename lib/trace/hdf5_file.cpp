@@ -5,8 +5,8 @@
 #include <cstring>
 
 #include "graph/limits.h"
-#include "trace/forms.h"
 #include "trace/hash.h"
+#include "trace/readers.h"
 
 namespace nanhunt {
 namespace {

@@ -6,10 +6,10 @@
 
 #include "graph/limits.h"
 #include "trace/file_kind.h"
-#include "trace/forms.h"
-#include "trace/graph_json.h"
+#include "trace/graph_reading.h"
 #include "trace/hash.h"
 #include "trace/hdf5_file.h"
+#include "trace/readers.h"
 
 namespace nanhunt {
 namespace {

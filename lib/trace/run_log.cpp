@@ -8,7 +8,7 @@
 #include <cstring>
 #include <filesystem>
 
-#include "trace/graph_json.h"
+#include "trace/graph_reading.h"
 #include "trace/json_fields.h"
 
 namespace nanhunt {
@@ -114,7 +114,7 @@ void RunLogReader::read_to_end() {
   }
 }
 
-void RunLogReader::read_on() {
+void RunLogReader::read_new_lines() {
   if (!log_.damage.empty()) {
     return;
   }
@@ -296,7 +296,7 @@ int64_t RunLogReader::total(int64_t Process::*count) const {
 }
 
 RunLog RunLogReader::finish() {
-  read_on();
+  read_new_lines();
   try {
     if (log_.damage.empty()) {
       take_unfinished_line();

@@ -50,7 +50,7 @@ class RunLogReader {
   explicit RunLogReader(const std::string& path);
 
   // Takes in the whole lines that are new. It throws nothing: see RunLog::damage.
-  void read_on();
+  void read_new_lines();
   std::optional<int> stopping() const { return log_.stopping; }
   // What it all means if nothing more comes.
   RunLog finish();

@@ -5,7 +5,7 @@
 #include "graph/limits.h"
 #include "report/json.h"
 #include "report/text.h"
-#include "trace/forms.h"
+#include "trace/readers.h"
 
 namespace {
 

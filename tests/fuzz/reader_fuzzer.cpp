@@ -6,7 +6,7 @@
 #include "history/history.h"
 #include "report/json.h"
 #include "report/text.h"
-#include "trace/forms.h"
+#include "trace/readers.h"
 
 namespace {
 

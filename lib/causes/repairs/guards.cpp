@@ -309,7 +309,7 @@ void add_guard(Repairs& repairs, RuleContext& context, const std::vector<int>& s
     const bool divides = has_node(trace.body(op), Primitive::Div) && operand == 1;
     guarded.what = divides ? "the divisor" : cat("operand ", operand + 1);
   }
-  const std::optional<Frame> frame = trace.place(op);
+  const std::optional<Frame> frame = trace.full_location(op);
   guarded.what +=
       cat(" of ", plain_name(trace, op), frame ? " at " + short_place(innermost(*frame)) : "");
 

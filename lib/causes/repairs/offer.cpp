@@ -24,7 +24,7 @@ std::string plain_name(const Trace& trace, int op) {
 }
 
 std::string call_named(const Trace& trace, int op) {
-  const std::optional<Frame> place = trace.place(op);
+  const std::optional<Frame> place = trace.full_location(op);
   std::string name = plain_name(trace, op);
   if (!place || place->library || place->code.find(name) == std::string::npos) {
     const std::string& scope = trace.site(op).scope;

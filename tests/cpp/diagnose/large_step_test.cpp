@@ -7,7 +7,7 @@
 #include "cpu/cpu_backend.h"
 #include "replay/replay.h"
 #include "tensor/error.h"
-#include "trace/forms.h"
+#include "trace/readers.h"
 
 namespace nanhunt {
 namespace {

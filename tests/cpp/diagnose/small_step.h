@@ -7,7 +7,7 @@
 #include "blame/symptom.h"
 #include "diagnose/fault.h"
 #include "session/session.h"
-#include "trace/forms.h"
+#include "trace/readers.h"
 
 namespace nanhunt {
 

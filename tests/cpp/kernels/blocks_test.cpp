@@ -1,7 +1,7 @@
 // A body that is run or opened in blocks has the values of the whole.
 #include <doctest/doctest.h>
 
-#include "graph/pieces.h"
+#include "graph/chunks.h"
 #include "kernels/run_in_blocks.h"
 #include "random_body.h"
 
@@ -51,7 +51,7 @@ void check_run(Backend& backend, const Body& body, const std::vector<Tensor>& wh
   if (device == nullptr) {
     counts = run_in_blocks(backend, body, &blocks, operands, results);
   } else {
-    const Started started = start_in_blocks(*device, body, &blocks, operands, results);
+    const StartedBlocks started = start_in_blocks(*device, body, &blocks, operands, results);
     std::vector<Completion> completions = device->finish();
     REQUIRE(completions.size() == started.count());
     counts = started.joined(completions).counts;
@@ -169,7 +169,7 @@ TEST_CASE("labels pick the same logits in blocks, and a bad one still raises") {
   operands[1].set(9, 7);
   CHECK_THROWS_AS(run_in_blocks(cpu(1), body, blocks.get(), operands, {}), KernelFault);
   const std::vector results = {cuda().allocate(Float32, {11, 1})};
-  const Started started = start_in_blocks(cuda(), body, blocks.get(), operands, results);
+  const StartedBlocks started = start_in_blocks(cuda(), body, blocks.get(), operands, results);
   std::vector<Completion> completions = cuda().finish();
   CHECK(started.joined(completions).fault.has_value());
 }

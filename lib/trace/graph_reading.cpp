@@ -1,4 +1,4 @@
-#include "trace/graph_json.h"
+#include "trace/graph_reading.h"
 
 #include "trace/statement_json.h"
 
@@ -101,7 +101,7 @@ void parse_ranks(const Fields& fields, Summary& summary) {
   summary.world_size = fields.integer("world_size", 1);
   require(summary.world_size >= 1 && summary.world_size <= kMostRanks, "'world_size' cannot be ",
           summary.world_size);
-  summary.is_outline = fields.flag("outline");
+  summary.is_summary_only = fields.flag("outline");
   for (const Json& json : fields.list("collectives")) {
     const Fields entry(json, "a collective");
     summary.collectives.push_back({entry.index("op"), entry.text("name"), entry.text("group"),

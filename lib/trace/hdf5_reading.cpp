@@ -1,9 +1,9 @@
 #include <charconv>
 #include <climits>
 
-#include "trace/forms.h"
-#include "trace/graph_json.h"
+#include "trace/graph_reading.h"
 #include "trace/hdf5_file.h"
+#include "trace/readers.h"
 
 namespace nanhunt {
 namespace {

@@ -57,6 +57,6 @@ const TraceFile* first_spike(const std::vector<TraceFile>& files);
 // The earliest trace that failed when recorded, else of a spike or handled step, else the last.
 // Among the ranks of that step, one that failed before it received anything bad. Throws Error if
 // the trace that matters is missing.
-const TraceFile& most_telling(const Runs& runs);
+const TraceFile& default_trace(const Runs& runs);
 
 }  // namespace nanhunt

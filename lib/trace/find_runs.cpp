@@ -1,4 +1,4 @@
-#include "trace/folder.h"
+#include "trace/runs.h"
 
 #include <sys/stat.h>
 

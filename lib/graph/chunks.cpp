@@ -1,10 +1,10 @@
-#include "graph/pieces.h"
+#include "graph/chunks.h"
 
 #include <algorithm>
 
 namespace nanhunt {
 
-std::vector<Box> pieces_of(const Shape& shape) {
+std::vector<Box> chunks_of(const Shape& shape) {
   constexpr int64_t kPieceElements = int64_t{1} << 16;
   if (element_count(shape) <= kPieceElements) {
     return {Box::whole(shape)};

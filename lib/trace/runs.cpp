@@ -3,7 +3,7 @@
 #include <tuple>
 
 #include "tensor/error.h"
-#include "trace/folder.h"
+#include "trace/runs.h"
 
 namespace nanhunt {
 
@@ -33,13 +33,13 @@ const TraceFile* first_spike(const std::vector<TraceFile>& files) {
     const Summary& summary = file.summary;
     const Spike spike = summary.spike.value_or(Spike{});
     // All ranks share the gradient, but only the one with the rows has their loss.
-    return std::tuple(!summary.spike, summary.step, summary.is_outline, spike.measure != "loss",
-                      spike.usual - spike.value);
+    return std::tuple(!summary.spike, summary.step, summary.is_summary_only,
+                      spike.measure != "loss", spike.usual - spike.value);
   });
   return first != files.end() && first->summary.spike ? &*first : nullptr;
 }
 
-const TraceFile& most_telling(const Runs& runs) {
+const TraceFile& default_trace(const Runs& runs) {
   const auto has_traces = [](const Run& run) { return !run.traces.empty(); };
   const auto first = std::ranges::find_if(runs.last, has_traces);
   const Run& run = first == runs.last.end() ? runs.last.front() : *first;
@@ -70,7 +70,7 @@ const TraceFile& most_telling(const Runs& runs) {
   return *std::ranges::min_element(files, {}, [&](const TraceFile& file) {
     const Summary& summary = file.summary;
     return std::tuple(summary.step != found.summary.step, summary.handled != found.summary.handled,
-                      !summary.failed_first(), !summary.symptom, summary.is_outline);
+                      !summary.failed_first(), !summary.symptom, summary.is_summary_only);
   });
 }
 

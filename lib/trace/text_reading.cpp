@@ -1,5 +1,5 @@
-#include "trace/forms.h"
-#include "trace/graph_json.h"
+#include "trace/graph_reading.h"
+#include "trace/readers.h"
 
 namespace nanhunt {
 namespace {

@@ -7,7 +7,7 @@
 namespace nanhunt {
 
 // Small boxes that make up the shape, in row-major order.
-std::vector<Box> pieces_of(const Shape& shape);
+std::vector<Box> chunks_of(const Shape& shape);
 
 inline Tensor part_of(const Tensor& tensor, const Box& box) {
   return tensor.with_layout(part_of(tensor.layout, box));
@@ -16,7 +16,7 @@ inline Tensor part_of(const Tensor& tensor, const Box& box) {
 // Calls visit(real part) in row-major order until it gives true, and says whether it did.
 template <typename Visit>
 bool any_value(const Tensor& tensor, Visit&& visit) {
-  for (const Box& piece : pieces_of(tensor.shape())) {
+  for (const Box& piece : chunks_of(tensor.shape())) {
     for (const double value : part_of(tensor, piece).values()) {
       if (visit(value)) {
         return true;
@@ -29,7 +29,7 @@ bool any_value(const Tensor& tensor, Visit&& visit) {
 // The same with visit(first's, second's), for two tensors of one shape.
 template <typename Visit>
 bool any_pair(const Tensor& first, const Tensor& second, Visit&& visit) {
-  for (const Box& piece : pieces_of(first.shape())) {
+  for (const Box& piece : chunks_of(first.shape())) {
     const std::vector<double> left = part_of(first, piece).values();
     const std::vector<double> right = part_of(second, piece).values();
     for (size_t i = 0; i < left.size(); ++i) {
