@@ -18,7 +18,8 @@ constexpr int kOrdered = kFloats | kIntegers | kBools;
 constexpr bool kOpen = true;
 
 constexpr auto kPrimitives = std::to_array<PrimitiveInfo>({
-#define PRIMITIVE(Id, ...) {Primitive::Id, __VA_ARGS__},
+#define PRIMITIVE(Id, name, family, fewest, most, types, type_rule, reads, raises, ...) \
+  {Primitive::Id, name, family, fewest, most, types, type_rule, reads, raises, Maths __VA_ARGS__},
 #define ELEMENT(Id, name, arity, types, type_rule, ...)                                    \
   PRIMITIVE(Id, name, Element, arity, arity, types, type_rule, Reads::Same, Raises::Never, \
             __VA_ARGS__)

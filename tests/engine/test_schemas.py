@@ -105,6 +105,14 @@ def test_schema_and_reader_refuse_the_same_wrong_traces(place, value, tmp_path):
     assert_refused(run_command("show", path), path)
 
 
+def test_the_reader_names_an_unknown_primitive(tmp_path):
+    path = tmp_path / "trace.json"
+    path.write_text(json.dumps(changed(documented_trace(), "bodies.0.nodes.0.op", "logarithm")))
+    done = run_command("show", path)
+    assert_refused(done, path)
+    assert "'logarithm' is no primitive" in done.stderr
+
+
 @pytest.mark.parametrize(
     ("place", "value"),
     [("layouts", REMOVE), ("tensors.0.offset", 8), ("tensors.0.xxh3", "none")],
