@@ -1,8 +1,27 @@
-#include "trace/attribute_names.h"
+// Reading and writing a body, side by side, so that no attribute is known to only one of them.
 #include "trace/graph_reading.h"
+#include "trace/graph_writing.h"
 
 namespace nanhunt {
 namespace {
+
+// In the order of the enums Combine and OutOfRange.
+constexpr std::array<std::string_view, 6> kCombineNames = {"set", "sum", "prod",
+                                                           "max", "min", "logsumexp"};
+constexpr std::array<std::string_view, 4> kOutOfRangeNames = {"raise", "clamp", "fill", "drop"};
+
+constexpr auto kNodeFlags = std::to_array<std::pair<const char*, bool Node::*>>({
+    {"wrap", &Node::wrap},
+    {"labels", &Node::labels},
+    {"ignore_nan", &Node::ignore_nan},
+    {"descending", &Node::descending},
+    {"saturate", &Node::saturate},
+    {"upper", &Node::upper},
+    {"unit_diagonal", &Node::unit_diagonal},
+    {"full", &Node::full},
+    {"inverse", &Node::inverse},
+    {"tf32", &Node::tf32},
+});
 
 // Attributes whose default would silently stand for something else.
 std::vector<const char*> required_attributes(Primitive primitive) {
@@ -58,19 +77,56 @@ Node parse_node(const Json& json) {
   node.groups = fields.integer("groups", 1);
   node.combine = fields.choice("combine", kCombineNames, node.combine);
   node.out_of_range = fields.choice("out_of_range", kOutOfRangeNames, node.out_of_range);
-  node.wrap = fields.flag("wrap");
-  node.labels = fields.flag("labels");
-  node.ignore_nan = fields.flag("ignore_nan");
-  node.descending = fields.flag("descending");
-  node.saturate = fields.flag("saturate");
   node.blank = fields.integer("blank", 0);
-  node.upper = fields.flag("upper");
-  node.unit_diagonal = fields.flag("unit_diagonal");
-  node.full = fields.flag("full");
-  node.inverse = fields.flag("inverse");
-  node.tf32 = fields.flag("tf32");
+  for (const auto& [key, flag] : kNodeFlags) {
+    node.*flag = fields.flag(key);
+  }
   node.message = fields.optional_text("message");
   return node;
+}
+
+void add_shape_attributes(const Node& node, JsonObjectBuilder& fields) {
+  using enum Primitive;
+  const auto is = [&](std::initializer_list<Primitive> primitives) {
+    return std::ranges::count(primitives, node.primitive) > 0;
+  };
+  if (is({Constant, Iota, Convert, Bitcast})) {
+    fields.set("dtype", info(node.dtype).name);
+  }
+  if (is({Constant}) || node.value != 0.0) {
+    fields.set("value", node.integer ? OrderedJson(*node.integer) : to_json(node.value));
+  }
+  if (is({Iota, Nonzero})) {
+    fields.set("size", node.shape.front());
+  } else if (is({View, Fold}) || !node.shape.empty()) {
+    fields.set("shape", node.shape);
+  }
+  fields.unless("strides", node.strides, is({View}) ? row_major_strides(node.shape) : Shape{});
+  fields.unless("offset", node.offset);
+  if (is({Reduce})) {
+    fields.set("axes", node.axes);
+  } else if (!node.axes.empty()) {
+    fields.set("axis", node.axis());
+  }
+  if (is({Reduce, ArgReduce, Scan, Scatter})) {
+    fields.set("combine", name_in(kCombineNames, node.combine));
+  }
+}
+
+OrderedJson node_to_json(const Node& node) {
+  JsonObjectBuilder fields({{"op", info(node.primitive).name}});
+  fields.unless("args", node.args);
+  add_shape_attributes(node, fields);
+  fields.unless("low", node.low)
+      .unless("high", node.high)
+      .unless("dilations", node.dilations)
+      .unless<int64_t>("groups", node.groups, 1)
+      .unless("blank", node.blank)
+      .unless<std::string>("out_of_range", name_in(kOutOfRangeNames, node.out_of_range), "raise");
+  for (const auto& [key, flag] : kNodeFlags) {
+    fields.unless(key, node.*flag);
+  }
+  return fields.unless("message", node.message).json();
 }
 
 }  // namespace
@@ -92,6 +148,22 @@ Body parse_body(const Json& json) {
     body.add_output(as_index(slot, "outputs"));
   }
   return body;
+}
+
+OrderedJson body_to_json(const Body& body) {
+  OrderedJson json = {{"inputs", OrderedJson::array()}, {"nodes", OrderedJson::array()}};
+  for (int slot = 0; slot < body.input_count(); ++slot) {
+    const TensorType& type = body.type(slot);
+    json["inputs"].push_back({{"dtype", info(type.dtype).name}, {"shape", type.shape}});
+  }
+  for (const Node& node : body.nodes()) {
+    json["nodes"].push_back(node_to_json(node));
+  }
+  json["outputs"] = body.outputs();
+  if (body.flush_denormals) {
+    json["flush_denormals"] = true;
+  }
+  return json;
 }
 
 }  // namespace nanhunt

@@ -1,104 +1,12 @@
 #include "trace/graph_writing.h"
 
 #include "graph/statement.h"
-#include "trace/attribute_names.h"
 
 namespace nanhunt {
 namespace {
 
-// An object that leaves out the fields that have their default.
-class Object {
- public:
-  explicit Object(OrderedJson::initializer_list_t fields = {})
-      : json_(OrderedJson::object(fields)) {}
-
-  template <typename Value>
-  Object& unless(const char* key, const Value& value, const Value& absent = {}) {
-    return value == absent ? *this : set(key, value);
-  }
-  template <typename Value>
-  Object& if_known(const char* key, const std::optional<Value>& value) {
-    return value ? set(key, to_json(*value)) : *this;
-  }
-  Object& set(const char* key, OrderedJson value) {
-    json_[key] = std::move(value);
-    return *this;
-  }
-  const OrderedJson& json() const { return json_; }
-
- private:
-  OrderedJson json_;
-};
-
-void add_shape_attributes(const Node& node, Object& fields) {
-  using enum Primitive;
-  const auto is = [&](std::initializer_list<Primitive> primitives) {
-    return std::ranges::count(primitives, node.primitive) > 0;
-  };
-  if (is({Constant, Iota, Convert, Bitcast})) {
-    fields.set("dtype", info(node.dtype).name);
-  }
-  if (is({Constant}) || node.value != 0.0) {
-    fields.set("value", node.integer ? OrderedJson(*node.integer) : to_json(node.value));
-  }
-  if (is({Iota, Nonzero})) {
-    fields.set("size", node.shape.front());
-  } else if (is({View, Fold}) || !node.shape.empty()) {
-    fields.set("shape", node.shape);
-  }
-  fields.unless("strides", node.strides, is({View}) ? row_major_strides(node.shape) : Shape{});
-  fields.unless("offset", node.offset);
-  if (is({Reduce})) {
-    fields.set("axes", node.axes);
-  } else if (!node.axes.empty()) {
-    fields.set("axis", node.axis());
-  }
-  if (is({Reduce, ArgReduce, Scan, Scatter})) {
-    fields.set("combine", name_in(kCombineNames, node.combine));
-  }
-}
-
-OrderedJson node_to_json(const Node& node) {
-  Object fields({{"op", info(node.primitive).name}});
-  fields.unless("args", node.args);
-  add_shape_attributes(node, fields);
-  return fields.unless("low", node.low)
-      .unless("high", node.high)
-      .unless("dilations", node.dilations)
-      .unless<int64_t>("groups", node.groups, 1)
-      .unless("blank", node.blank)
-      .unless<std::string>("out_of_range", name_in(kOutOfRangeNames, node.out_of_range), "raise")
-      .unless("wrap", node.wrap)
-      .unless("labels", node.labels)
-      .unless("ignore_nan", node.ignore_nan)
-      .unless("descending", node.descending)
-      .unless("saturate", node.saturate)
-      .unless("upper", node.upper)
-      .unless("unit_diagonal", node.unit_diagonal)
-      .unless("full", node.full)
-      .unless("inverse", node.inverse)
-      .unless("message", node.message)
-      .json();
-}
-
-OrderedJson body_to_json(const Body& body) {
-  OrderedJson json = {{"inputs", OrderedJson::array()}, {"nodes", OrderedJson::array()}};
-  for (int slot = 0; slot < body.input_count(); ++slot) {
-    const TensorType& type = body.type(slot);
-    json["inputs"].push_back({{"dtype", info(type.dtype).name}, {"shape", type.shape}});
-  }
-  for (const Node& node : body.nodes()) {
-    json["nodes"].push_back(node_to_json(node));
-  }
-  json["outputs"] = body.outputs();
-  if (body.flush_denormals) {
-    json["flush_denormals"] = true;
-  }
-  return json;
-}
-
 OrderedJson expression_to_json(const Expression& expression) {
-  Object fields({{"kind", name_in(Expression::kKindNames, expression.kind)}});
+  JsonObjectBuilder fields({{"kind", name_in(Expression::kKindNames, expression.kind)}});
   if (expression.kind == Expression::Kind::Number) {
     fields.set("value", to_json(expression.value));
   }
@@ -111,7 +19,7 @@ OrderedJson expression_to_json(const Expression& expression) {
 }
 
 OrderedJson statement_to_json(const Statement* statement) {
-  OrderedJson json = Object({{"xxh3", statement->file_hash}, {"line", statement->line}})
+  OrderedJson json = JsonObjectBuilder({{"xxh3", statement->file_hash}, {"line", statement->line}})
                          .set("text", statement->text)
                          .unless("block_end", statement->block_end)
                          .unless("spare_name", statement->spare_name)
@@ -129,7 +37,7 @@ OrderedJson frame_to_json(const Frame& frame, std::vector<const Statement*>& sta
   if (frame.statement && number == std::ssize(statements)) {
     statements.push_back(frame.statement.get());
   }
-  return Object({{"file", frame.file}, {"line", frame.line}})
+  return JsonObjectBuilder({{"file", frame.file}, {"line", frame.line}})
       .unless("function", frame.function)
       .unless("code", frame.code)
       .unless("columns", Shape{frame.begin, frame.end}, {0, 0})
@@ -143,12 +51,12 @@ OrderedJson site_to_json(const Site& site) {
   std::vector<OrderedJson> maps;
   maps.reserve(site.maps.size());
   for (const Mapping& map : site.maps) {
-    maps.push_back(Object({{"kind", name_in(kMapKindNames, map.kind)}})
+    maps.push_back(JsonObjectBuilder({{"kind", name_in(kMapKindNames, map.kind)}})
                        .unless("axis", map.axis, kNone)
                        .unless("index", map.index, kNone)
                        .json());
   }
-  return Object({{"name", site.name}, {"phase", name_in(kPhaseNames, site.phase)}})
+  return JsonObjectBuilder({{"name", site.name}, {"phase", name_in(kPhaseNames, site.phase)}})
       .unless("stack", site.stack, kNone)
       .unless("scope", site.scope)
       .unless<std::string>("kind", name_in(kOpKindNames, site.kind), "compute")
@@ -162,7 +70,7 @@ OrderedJson site_to_json(const Site& site) {
 }
 
 OrderedJson step_to_json(const EarlierStep& step) {
-  OrderedJson json = Object({{"step", step.step}})
+  OrderedJson json = JsonObjectBuilder({{"step", step.step}})
                          .if_known("loss", step.loss)
                          .if_known("gradient_norm", step.gradient_norm)
                          .if_known("parameter_norm", step.parameter_norm)
@@ -205,20 +113,21 @@ OrderedJson to_json(std::complex<double> value) {
 }
 
 OrderedJson to_json(const Counts& counts) {
-  return Object({{"nan", counts.nan}, {"posinf", counts.posinf}, {"neginf", counts.neginf}})
+  return JsonObjectBuilder(
+             {{"nan", counts.nan}, {"posinf", counts.posinf}, {"neginf", counts.neginf}})
       .if_known("max_abs", counts.max_abs < 0 ? std::nullopt : std::optional(counts.max_abs))
       .json();
 }
 
 OrderedJson to_json(const Excerpt& excerpt) {
-  return Object({{"of", excerpt.of}, {"first", excerpt.first}})
+  return JsonObjectBuilder({{"of", excerpt.of}, {"first", excerpt.first}})
       .if_known("recorded", excerpt.recorded)
       .if_known("norm", excerpt.norm)
       .json();
 }
 
 OrderedJson to_json(const Summary& summary) {
-  Object fields({{"format", kTraceFormat}, {"step", summary.step}});
+  JsonObjectBuilder fields({{"format", kTraceFormat}, {"step", summary.step}});
   fields.unless("rank", summary.rank)
       .unless("run", summary.run)
       .unless("started", summary.started)
@@ -242,7 +151,7 @@ OrderedJson to_json(const Summary& summary) {
   }
   OrderedJson collectives = OrderedJson::array();
   for (const Collective& entry : summary.collectives) {
-    Object own({{"op", entry.op}, {"name", entry.name}, {"group", entry.group}});
+    JsonObjectBuilder own({{"op", entry.op}, {"name", entry.name}, {"group", entry.group}});
     own.set("order", entry.order).set("dtype", info(entry.dtype).name).unless("sums", entry.sums);
     collectives.push_back(
         own.if_known("sent", entry.sent).if_known("received", entry.received).json());
@@ -262,7 +171,7 @@ OrderedJson to_json(const Summary& summary) {
 }
 
 OrderedJson to_json(const Layout& layout) {
-  return Object()
+  return JsonObjectBuilder()
       .set("shape", layout.shape)
       .unless("strides", layout.strides, row_major_strides(layout.shape))
       .unless("offset", layout.offset)
@@ -278,12 +187,12 @@ OrderedJson to_json(const Trace& trace, const View& view) {
 OrderedJson graph_to_json(const Trace& trace) {
   OrderedJson graph = OrderedJson::object();
   add_list(graph, "leaves", trace.leaves, [](const Leaf& leaf) {
-    return Object({{"dtype", info(leaf.dtype).name}, {"size", leaf.size}})
+    return JsonObjectBuilder({{"dtype", info(leaf.dtype).name}, {"size", leaf.size}})
         .unless("tensor", leaf.tensor, kNone)
         .json();
   });
   add_list(graph, "inputs", trace.inputs, [&](const Input& input) {
-    return Object({{"name", input.name}, {"role", name_in(kInputRoleNames, input.role)}})
+    return JsonObjectBuilder({{"name", input.name}, {"role", name_in(kInputRoleNames, input.role)}})
         .set("view", to_json(trace, input.view))
         .unless("batch_axis", input.batch_axis)
         .unless("guessed", input.guessed)
@@ -292,7 +201,8 @@ OrderedJson graph_to_json(const Trace& trace) {
         .json();
   });
   add_list(graph, "outputs", trace.outputs, [&](const Output& output) {
-    return Object({{"name", output.name}, {"role", name_in(kOutputRoleNames, output.role)}})
+    return JsonObjectBuilder(
+               {{"name", output.name}, {"role", name_in(kOutputRoleNames, output.role)}})
         .set("view", to_json(trace, output.view))
         .if_known("recorded", output.recorded)
         .unless("excused", output.excused)
@@ -309,7 +219,7 @@ OrderedJson graph_to_json(const Trace& trace) {
   add_list(graph, "sites", trace.sites, site_to_json);
   add_list(graph, "bodies", trace.bodies, body_to_json);
   add_list(graph, "regions", trace.regions, [&](const Region& region) {
-    OrderedJson json = Object({{"name", region.name}, {"compiler", region.compiler}})
+    OrderedJson json = JsonObjectBuilder({{"name", region.name}, {"compiler", region.compiler}})
                            .unless("stack", region.stack, kNone)
                            .unless("redrawn", region.redrawn)
                            .json();
@@ -321,13 +231,13 @@ OrderedJson graph_to_json(const Trace& trace) {
     return json;
   });
   if (trace.raised) {
-    graph["raised"] = Object({{"op", trace.raised->op}})
+    graph["raised"] = JsonObjectBuilder({{"op", trace.raised->op}})
                           .unless("type", trace.raised->type)
                           .unless("message", trace.raised->message)
                           .json();
   }
   add_list(graph, "settings", trace.settings, [](const Setting& setting) {
-    return Object({{"name", setting.name}, {"value", to_json(setting.value)}}).json();
+    return JsonObjectBuilder({{"name", setting.name}, {"value", to_json(setting.value)}}).json();
   });
   add_list(graph, "history", trace.history, step_to_json);
   return graph;

@@ -18,9 +18,34 @@ OrderedJson to_json(const Summary& summary);
 OrderedJson to_json(const Layout& layout);
 OrderedJson to_json(const Trace& trace, const View& view);
 
+OrderedJson body_to_json(const Body& body);
 // All of the graph but its tensors.
 OrderedJson graph_to_json(const Trace& trace);
 std::string dump_line(const OrderedJson& json);
+
+// An object that leaves out the fields that have their default.
+class JsonObjectBuilder {
+ public:
+  explicit JsonObjectBuilder(OrderedJson::initializer_list_t fields = {})
+      : json_(OrderedJson::object(fields)) {}
+
+  template <typename Value>
+  JsonObjectBuilder& unless(const char* key, const Value& value, const Value& absent = {}) {
+    return value == absent ? *this : set(key, value);
+  }
+  template <typename Value>
+  JsonObjectBuilder& if_known(const char* key, const std::optional<Value>& value) {
+    return value ? set(key, to_json(*value)) : *this;
+  }
+  JsonObjectBuilder& set(const char* key, OrderedJson value) {
+    json_[key] = std::move(value);
+    return *this;
+  }
+  const OrderedJson& json() const { return json_; }
+
+ private:
+  OrderedJson json_;
+};
 
 // Their errors continue a sentence about the file.
 void write_text_form(const Trace& trace, const std::string& path);

@@ -59,8 +59,9 @@ def test_schema_knows_the_element_types(name):
 def test_schema_knows_the_attributes_of_the_engine():
     node = read_schema("trace")["$defs"]["node"]["properties"]
     reader = (ROOT / "lib/trace/body_json.cpp").read_text()
-    parse_node = reader[reader.index("Node parse_node") : reader.index("Body parse_body")]
-    assert set(node) == set(re.findall(r'fields\.\w+\("(\w+)"', parse_node))
+    parse_node = reader[reader.index("Node parse_node") : reader.index("return node;")]
+    flags = re.findall(r'\{"(\w+)", &Node::', reader)
+    assert set(node) == {*flags, *re.findall(r'fields\.\w+\("(\w+)"', parse_node)}
 
 
 def test_the_documented_trace_is_valid_and_fails_as_described(tmp_path):
