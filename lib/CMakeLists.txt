@@ -24,7 +24,7 @@ target_compile_options(nanhunt_cpu PRIVATE -fno-trapping-math -fno-strict-aliasi
 # Its declarations of glibc's vector maths must not reach the other files.
 set_source_files_properties(cpu/functor_kernels.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 # A matrix product may fuse its multiply-adds, as BLAS does.
-set_source_files_properties(cpu/direct_product.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+set_source_files_properties(cpu/implicit_gemm.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 add_subdirectory(cuda)
 nanhunt_library(trace nanhunt_graph)
 target_include_directories(nanhunt_trace SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})

@@ -15,7 +15,7 @@ namespace {
 namespace fs = std::filesystem;
 
 template <typename Parse>
-auto naming(const std::string& path, const Parse& parse) {
+auto with_path_in_errors(const std::string& path, const Parse& parse) {
   try {
     return parse();
   } catch (const Error& error) {
@@ -28,11 +28,11 @@ Shard open_shard(const fs::path& path) {
   const InputFile file(path);
   Shard shard{path, path.filename(), file.stamp(), file.size()};
   const std::string start = file.text(0, std::min(file.size(), kSizeFieldBytes));
-  const int64_t size = naming(path, [&] { return header_size(start, file.size()); });
+  const int64_t size = with_path_in_errors(path, [&] { return header_size(start, file.size()); });
   const std::string header = file.text(kSizeFieldBytes, size);
   shard.data_start = kSizeFieldBytes + size;
-  shard.entries =
-      naming(path, [&] { return parse_header(header, file.size() - shard.data_start); });
+  shard.entries = with_path_in_errors(
+      path, [&] { return parse_header(header, file.size() - shard.data_start); });
   return shard;
 }
 
@@ -42,7 +42,7 @@ WeightMap read_index(const fs::path& path) {
   require(file.size() <= kMaxHeaderBytes, path.string(),
           " is too large for an index: the limit is ", kMaxHeaderBytes, " bytes");
   const std::string text = file.text(0, file.size());
-  return naming(path, [&] { return parse_index(text); });
+  return with_path_in_errors(path, [&] { return parse_index(text); });
 }
 
 void require_present(const fs::path& index, const std::set<std::string>& names) {
@@ -74,8 +74,8 @@ std::vector<Shard> open_index(const fs::path& index) {
     Shard& shard = shards.emplace_back(open_shard(index.parent_path() / name));
     shard.name = name;
     for (const HeaderEntry& entry : shard.entries) {
-      const auto place = unseen.extract(entry.name);
-      if (!place || place.mapped() != name) {
+      const auto indexed = unseen.extract(entry.name);
+      if (!indexed || indexed.mapped() != name) {
         fail(disagrees, "does not put ", in_quotes(entry.name), " in ", in_quotes(name),
              ", which holds it");
       }

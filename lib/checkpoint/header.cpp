@@ -125,11 +125,11 @@ class HeaderReader {
 
 // Sorts the entries by their data, and gives its size. As in the safetensors library, each byte
 // must belong to exactly one tensor.
-int64_t lay_out(std::vector<HeaderEntry>& entries) {
+int64_t sort_and_check_offsets(std::vector<HeaderEntry>& entries) {
   std::ranges::sort(entries, {}, &HeaderEntry::name);
-  if (const auto twin = std::ranges::adjacent_find(entries, {}, &HeaderEntry::name);
-      twin != entries.end()) {
-    fail("it has the tensor ", in_quotes(twin->name), " twice");
+  if (const auto duplicate = std::ranges::adjacent_find(entries, {}, &HeaderEntry::name);
+      duplicate != entries.end()) {
+    fail("it has the tensor ", in_quotes(duplicate->name), " twice");
   }
   std::ranges::stable_sort(
       entries, {}, [](const HeaderEntry& entry) { return std::pair(entry.begin, entry.end); });
@@ -180,7 +180,7 @@ std::vector<HeaderEntry> parse_header(std::string_view text, int64_t data_bytes)
     HeaderReader reader;
     walk_json(text, [&](const JsonPath& path, const Json& value) { reader.take(path, value); });
     entries = reader.finish();
-    needed = lay_out(entries);
+    needed = sort_and_check_offsets(entries);
   } catch (const UnknownType&) {
     throw;
   } catch (const Error& error) {

@@ -9,7 +9,7 @@
 
 namespace nanhunt {
 
-// A file that is read in pieces. A mapping would count as the process's memory, and would crash it
+// A file that is read in chunks. A mapping would count as the process's memory, and would crash it
 // if a trainer saved over the file meanwhile.
 class InputFile {
  public:

@@ -10,12 +10,12 @@ namespace nanhunt {
 namespace {
 
 // Small enough to be in the cache still when it is scanned.
-constexpr int64_t kPieceBytes = int64_t{256} << 10;
+constexpr int64_t kChunkBytes = int64_t{256} << 10;
 // Halfway from float16's largest value, 65504, to 2^16. The tie rounds to even, which is Inf.
 constexpr double kFloat16Overflow = 65520;
 
 // Some elements of a tensor, in the thread's scratch memory.
-struct Piece {
+struct Chunk {
   DType dtype;
   std::byte* elements;
   int64_t count;
@@ -32,17 +32,17 @@ NANHUNT_SIMD double largest_integer(const T* elements, int64_t count) {
   return std::max(static_cast<double>(high), -static_cast<double>(low));
 }
 
-Counts count_piece(const Piece& piece) {
+Counts count_chunk(const Chunk& chunk) {
   Counts counts;
-  visit_dtype(piece.dtype, [&]<typename T>(std::type_identity<T>) {
+  visit_dtype(chunk.dtype, [&]<typename T>(std::type_identity<T>) {
     if constexpr (std::is_same_v<T, bool>) {
       // A file may hold any byte, which a C++ bool may not.
-      const auto* bytes = reinterpret_cast<const uint8_t*>(piece.elements);
-      counts.max_abs = std::min(largest_integer(bytes, piece.count), 1.0);
+      const auto* bytes = reinterpret_cast<const uint8_t*>(chunk.elements);
+      counts.max_abs = std::min(largest_integer(bytes, chunk.count), 1.0);
     } else if constexpr (std::is_integral_v<T>) {
-      counts.max_abs = largest_integer(reinterpret_cast<const T*>(piece.elements), piece.count);
+      counts.max_abs = largest_integer(reinterpret_cast<const T*>(chunk.elements), chunk.count);
     } else {
-      cpu::scan_packed(piece.dtype, piece.elements, piece.count, counts);
+      cpu::scan_packed(chunk.dtype, chunk.elements, chunk.count, counts);
     }
   });
   return counts;
@@ -50,34 +50,34 @@ Counts count_piece(const Piece& piece) {
 
 // Calls visit(position, value), with a double or a complex double.
 template <typename Visit>
-void for_each_value(const Piece& piece, const Visit& visit) {
-  const std::shared_ptr<std::byte> unowned(std::shared_ptr<std::byte>(), piece.elements);
+void for_each_value(const Chunk& chunk, const Visit& visit) {
+  const std::shared_ptr<std::byte> unowned(std::shared_ptr<std::byte>(), chunk.elements);
   int64_t position = 0;
-  for_each_inexact(Tensor{piece.dtype, Layout::row_major({piece.count}), unowned},
+  for_each_inexact(Tensor{chunk.dtype, Layout::row_major({chunk.count}), unowned},
                    [&](auto value) { visit(position++, value); });
 }
 
-int64_t count_overflows(const Piece& piece) {
+int64_t count_overflows(const Chunk& chunk) {
   int64_t count = 0;
-  for_each_value(piece, [&](int64_t /*position*/, auto value) {
+  for_each_value(chunk, [&](int64_t /*position*/, auto value) {
     const double size = std::max(std::fabs(std::real(value)), std::fabs(std::imag(value)));
     count += size >= kFloat16Overflow && classify(value) == kFinite ? 1 : 0;
   });
   return count;
 }
 
-int64_t first_bad_in(const Piece& piece) {
-  int64_t first = piece.count;
-  for_each_value(piece, [&](int64_t position, auto value) {
+int64_t first_bad_in(const Chunk& chunk) {
+  int64_t first = chunk.count;
+  for_each_value(chunk, [&](int64_t position, auto value) {
     first = classify(value) == kFinite ? first : std::min(first, position);
   });
   return first;
 }
 
 // Reads one tensor, whose type has a DType to be scanned as.
-class PieceReader {
+class ChunkReader {
  public:
-  PieceReader(const InputFile& file, int64_t data_start, const HeaderEntry& entry, DType dtype)
+  ChunkReader(const InputFile& file, int64_t data_start, const HeaderEntry& entry, DType dtype)
       : file_(file),
         start_(data_start + entry.begin),
         bytes_(entry.end - entry.begin),
@@ -88,15 +88,15 @@ class PieceReader {
     }
   }
 
-  int64_t pieces() const { return divide_up(bytes_, kPieceBytes); }
-  int64_t position_of(int64_t piece) const { return piece * kPieceBytes * 8 / bits_; }
+  int64_t chunks() const { return divide_up(bytes_, kChunkBytes); }
+  int64_t position_of(int64_t chunk) const { return chunk * kChunkBytes * 8 / bits_; }
 
-  Piece read(int64_t piece) const {
-    const int64_t bytes = std::min(kPieceBytes, bytes_ - piece * kPieceBytes);
+  Chunk read(int64_t chunk) const {
+    const int64_t bytes = std::min(kChunkBytes, bytes_ - chunk * kChunkBytes);
     const int64_t count = bytes * 8 / bits_;
     const int64_t wide_bytes = values_.empty() ? 0 : count * info(dtype_).bytes;
     std::byte* scratch = thread_scratch(wide_bytes + bytes);
-    file_.read(start_ + piece * kPieceBytes, bytes, scratch + wide_bytes);
+    file_.read(start_ + chunk * kChunkBytes, bytes, scratch + wide_bytes);
     if (!values_.empty()) {
       widen(reinterpret_cast<uint8_t*>(scratch + wide_bytes), bytes,
             reinterpret_cast<float*>(scratch));
@@ -124,18 +124,18 @@ class PieceReader {
   std::vector<float> values_;  // Of each pattern, if the type must be widened.
 };
 
-void scan_values(const PieceReader& reader, ThreadPool& threads, TensorScan& tensor) {
+void scan_values(const ChunkReader& reader, ThreadPool& threads, TensorScan& tensor) {
   std::mutex mutex;
-  threads.run(reader.pieces(), [&](int64_t number) {
-    const Piece piece = reader.read(number);
-    const Counts counts = count_piece(piece);
-    const int64_t overflows = counts.max_abs >= kFloat16Overflow ? count_overflows(piece) : 0;
+  threads.run(reader.chunks(), [&](int64_t number) {
+    const Chunk chunk = reader.read(number);
+    const Counts counts = count_chunk(chunk);
+    const int64_t overflows = counts.max_abs >= kFloat16Overflow ? count_overflows(chunk) : 0;
     const int64_t position = reader.position_of(number);
     const std::lock_guard lock(mutex);
     tensor.counts.merge(counts);
     tensor.float16_overflows += overflows;
     if (counts.bad() > 0 && position < tensor.first_bad.value_or(INT64_MAX)) {
-      tensor.first_bad = position + first_bad_in(piece);
+      tensor.first_bad = position + first_bad_in(chunk);
     }
   });
 }
@@ -146,7 +146,7 @@ void scan_shard(Shard& shard, ThreadPool& threads, CheckpointScan& scan) {
     const std::optional<DType> dtype = entry.type->dtype;
     TensorScan& tensor = scan.tensors.emplace_back();
     if (dtype) {
-      scan_values(PieceReader(file, shard.data_start, entry, *dtype), threads, tensor);
+      scan_values(ChunkReader(file, shard.data_start, entry, *dtype), threads, tensor);
     }
     if (!dtype || tensor.counts.bad() == element_count(entry.shape)) {
       tensor.counts.max_abs = -1;

@@ -1,4 +1,4 @@
-// Reading a checkpoint's values, a piece at a time.
+// Reading a checkpoint's values, a chunk at a time.
 #pragma once
 
 #include "finding/checkpoint.h"

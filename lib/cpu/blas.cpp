@@ -65,11 +65,11 @@ __attribute__((constructor(101))) void start_openblas() {
   openblas_set_num_threads(1);
 }
 
-struct Operand {
+struct GemmOperand {
   CBLAS_TRANSPOSE transpose;
   int leading;
 
-  explicit Operand(const Matrix& matrix) {
+  explicit GemmOperand(const Matrix& matrix) {
     const bool plain = matrix.has_packed_rows();
     const Matrix stored = plain ? matrix : matrix.transposed();
     transpose = plain ? CblasNoTrans : CblasTrans;
@@ -81,8 +81,8 @@ struct Operand {
 template <typename T, typename Gemm>
 void call_gemm(Gemm gemm, const Matrix& left, const Matrix& right, const Matrix& result,
                bool accumulate) {
-  const Operand a(left);
-  const Operand b(right);
+  const GemmOperand a(left);
+  const GemmOperand b(right);
   const T alpha = 1;
   const T beta = accumulate ? 1 : 0;
   const auto scalar = [](const T& value) {
@@ -95,7 +95,7 @@ void call_gemm(Gemm gemm, const Matrix& left, const Matrix& right, const Matrix&
   gemm(CblasRowMajor, a.transpose, b.transpose, result.rows, result.columns, left.columns,
        scalar(alpha), reinterpret_cast<const T*>(left.data), a.leading,
        reinterpret_cast<const T*>(right.data), b.leading, scalar(beta),
-       reinterpret_cast<T*>(result.data), Operand(result).leading);
+       reinterpret_cast<T*>(result.data), GemmOperand(result).leading);
 }
 
 // Unsigned, so that it wraps.

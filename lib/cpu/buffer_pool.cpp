@@ -12,8 +12,8 @@ namespace {
 
 // The C library recycles smaller buffers well enough.
 constexpr int64_t kPooledBytes = int64_t{64} << 10;
-constexpr int64_t kRegionBytes = int64_t{1} << 30;
-constexpr int64_t kIdleBytes = 2 * kRegionBytes;
+constexpr int64_t kArenaBytes = int64_t{1} << 30;
+constexpr int64_t kIdleBytes = 2 * kArenaBytes;
 // A small trace should not pay for clearing a huge page.
 constexpr int64_t kSmallPageBytes = int64_t{2} << 20;
 
@@ -25,7 +25,7 @@ int64_t padded(int64_t bytes) {
 }  // namespace
 
 // The first gap that fits, since low addresses are the ones already touched.
-std::byte* BufferPool::Region::take(int64_t wanted) {
+std::byte* BufferPool::Arena::take(int64_t wanted) {
   const auto gap = std::ranges::find_if(gaps, [&](auto& each) { return each.second >= wanted; });
   if (gap == gaps.end()) {
     return nullptr;
@@ -38,7 +38,7 @@ std::byte* BufferPool::Region::take(int64_t wanted) {
   return buffer;
 }
 
-void BufferPool::Region::give_back(std::byte* buffer, int64_t size) {
+void BufferPool::Arena::give_back(std::byte* buffer, int64_t size) {
   if (const auto after = gaps.find(buffer + size); after != gaps.end()) {
     size += after->second;
     gaps.erase(after);
@@ -54,7 +54,7 @@ void BufferPool::Region::give_back(std::byte* buffer, int64_t size) {
 }
 
 BufferPool::~BufferPool() {
-  unmap_idle_regions(0);
+  unmap_idle_arenas(0);
 }
 
 std::byte* BufferPool::acquire(int64_t bytes) {
@@ -62,14 +62,14 @@ std::byte* BufferPool::acquire(int64_t bytes) {
     return static_cast<std::byte*>(operator new(bytes));
   }
   const std::lock_guard lock(mutex_);
-  for (Region& region : regions_) {
-    if (std::byte* buffer = region.take(padded(bytes))) {
+  for (Arena& arena : arenas_) {
+    if (std::byte* buffer = arena.take(padded(bytes))) {
       return buffer;
     }
   }
-  unmap_idle_regions(0);
-  add_region(padded(bytes));
-  return regions_.back().take(padded(bytes));
+  unmap_idle_arenas(0);
+  add_arena(padded(bytes));
+  return arenas_.back().take(padded(bytes));
 }
 
 void BufferPool::release(std::byte* buffer, int64_t bytes) {
@@ -78,16 +78,16 @@ void BufferPool::release(std::byte* buffer, int64_t bytes) {
     return;
   }
   const std::lock_guard lock(mutex_);
-  for (Region& region : regions_) {
-    if (buffer >= region.start && buffer < region.start + region.bytes) {
-      region.give_back(buffer, padded(bytes));
+  for (Arena& arena : arenas_) {
+    if (buffer >= arena.start && buffer < arena.start + arena.bytes) {
+      arena.give_back(buffer, padded(bytes));
     }
   }
-  unmap_idle_regions(kIdleBytes);
+  unmap_idle_arenas(kIdleBytes);
 }
 
-void BufferPool::add_region(int64_t least_bytes) {
-  int64_t bytes = std::max(least_bytes, kRegionBytes);
+void BufferPool::add_arena(int64_t least_bytes) {
+  int64_t bytes = std::max(least_bytes, kArenaBytes);
   std::byte* start = map_scratch(bytes);
   if (start == nullptr) {
     bytes = least_bytes;  // The address space may be limited.
@@ -101,16 +101,16 @@ void BufferPool::add_region(int64_t least_bytes) {
     madvise(start + kSmallPageBytes, bytes - kSmallPageBytes, MADV_HUGEPAGE);
   }
 #endif
-  regions_.push_back({start, bytes, {{start, bytes}}});
+  arenas_.push_back({start, bytes, {{start, bytes}}});
 }
 
-void BufferPool::unmap_idle_regions(int64_t bytes_to_keep) {
+void BufferPool::unmap_idle_arenas(int64_t bytes_to_keep) {
   int64_t idle_bytes = 0;
-  regions_.remove_if([&](const Region& region) {
-    idle_bytes += region.idle() ? region.bytes : 0;
-    const bool goes = region.idle() && idle_bytes > bytes_to_keep;
+  arenas_.remove_if([&](const Arena& arena) {
+    idle_bytes += arena.idle() ? arena.bytes : 0;
+    const bool goes = arena.idle() && idle_bytes > bytes_to_keep;
     if (goes) {
-      unmap(region.start, region.bytes);
+      unmap(arena.start, arena.bytes);
     }
     return goes;
   });

@@ -1,5 +1,5 @@
 // Memory for tensors. Touching a fresh page costs more than most kernels do, so large buffers are
-// cut from regions that stay mapped, and freed neighbours merge to serve other sizes.
+// cut from arenas that stay mapped, and freed neighbours merge to serve other sizes.
 #pragma once
 
 #include <cstddef>
@@ -21,7 +21,7 @@ class BufferPool {
   void release(std::byte* buffer, int64_t bytes);
 
  private:
-  struct Region {
+  struct Arena {
     std::byte* start;
     int64_t bytes;
     std::map<std::byte*, int64_t> gaps;
@@ -31,11 +31,11 @@ class BufferPool {
     void give_back(std::byte* buffer, int64_t size);
   };
 
-  void add_region(int64_t least_bytes);
-  void unmap_idle_regions(int64_t bytes_to_keep);
+  void add_arena(int64_t least_bytes);
+  void unmap_idle_arenas(int64_t bytes_to_keep);
 
   std::mutex mutex_;
-  std::list<Region> regions_;
+  std::list<Arena> arenas_;
 };
 
 }  // namespace nanhunt::cpu

@@ -1,8 +1,8 @@
 // Convolutions as matrix products with the unfolded input.
 //
 // For one group, the unfolded input has a row for each tap (input channel and window position) and
-// a column for each site (image and output position). Over the padded input it is a strided view.
-#include "cpu/call.h"
+// a column for each pixel (image and output position). Over the padded input it is a strided view.
+#include "cpu/kernel_call.h"
 #include "cpu/reduction.h"
 #include "cpu/unfolded.h"
 
@@ -16,10 +16,10 @@ constexpr int64_t kColumnTile = 816;
 constexpr int64_t kRowUnit = 32;
 constexpr int64_t kColumnUnit = 48;
 constexpr int64_t kWantedConvTasks = 8;
-// The taps and the sites of a tile of the input's gradient.
+// The taps and the pixels of a tile of the input's gradient.
 constexpr int64_t kGradientTile = 384;
 // Fewer filters leave most of a vector empty.
-constexpr int64_t kFewestDirectFilters = 16;
+constexpr int64_t kFewestImplicitFilters = 16;
 
 // The sizes of one convolution, for each group where that applies.
 struct Geometry {
@@ -29,8 +29,8 @@ struct Geometry {
   int64_t filters = weight[0] / node.groups;
   int64_t taps = element_count(weight) / weight[0];
   int64_t window = taps / weight[1];
-  int64_t sites = element_count(output) / output[1];
-  int64_t image_sites = sites / output[0];
+  int64_t pixels = element_count(output) / output[1];
+  int64_t image_pixels = pixels / output[0];
 
   // Rows are the taps of all groups.
   Unfolded unfold_input(const Tensor& padded) const {
@@ -60,10 +60,10 @@ struct Geometry {
   // For a result whose rows are filters. Without a window, a copy is no larger than the input.
   void multiply(const UnfoldedPart& left, const UnfoldedPart& right,
                 const UnfoldedPart& result) const {
-    if (filters >= kFewestDirectFilters && window > 1) {
-      multiply_direct(left, right, result);
+    if (filters >= kFewestImplicitFilters && window > 1) {
+      multiply_implicit(left, right, result);
     } else {
-      multiply_copies(left, right, result, false);
+      multiply_im2col(left, right, result, false);
     }
   }
 
@@ -81,16 +81,16 @@ void forward(ThreadPool& threads, const Geometry& conv, const Tensor& padded, co
   const Unfolded weights = conv.unfold_weights(weight);
   const Unfolded output = Geometry::unfold_output(result);
   const Tile taps{0, conv.taps};
-  const Tiling sites(conv.sites, kColumnTile, kColumnUnit);
+  const Tiling pixels(conv.pixels, kColumnTile, kColumnUnit);
   const Tiling filters = conv.filter_tiles();
-  const int64_t tiles = conv.node.groups * sites.count() * filters.count();
-  threads.split(tiles, conv.taps * sites.longest(), [&](int64_t begin, int64_t end) {
+  const int64_t tiles = conv.node.groups * pixels.count() * filters.count();
+  threads.split(tiles, conv.taps * pixels.longest(), [&](int64_t begin, int64_t end) {
     for (int64_t number = begin; number < end; ++number) {
-      const int64_t group = number / filters.count() / sites.count();
-      const Tile site = sites[number / filters.count() % sites.count()];
+      const int64_t group = number / filters.count() / pixels.count();
+      const Tile pixel = pixels[number / filters.count() % pixels.count()];
       const Tile filter = conv.filters_of(group, filters[number % filters.count()]);
-      conv.multiply(weights.part(filter, taps), input.part(conv.taps_of(group, taps), site),
-                    output.part(filter, site));
+      conv.multiply(weights.part(filter, taps), input.part(conv.taps_of(group, taps), pixel),
+                    output.part(filter, pixel));
     }
   });
 }
@@ -101,10 +101,10 @@ void input_gradient(ThreadPool& threads, const Geometry& conv, const Tensor& gra
   const Unfolded input = conv.unfold_input(padded);
   const Unfolded weights = conv.unfold_weights(weight);
   const Unfolded output = Geometry::unfold_output(gradient);
-  const Tiling images(conv.output[0], std::max<int64_t>(kGradientTile / conv.image_sites, 1));
+  const Tiling images(conv.output[0], std::max<int64_t>(kGradientTile / conv.image_pixels, 1));
   const Tiling channels(conv.weight[1], std::max<int64_t>(kGradientTile / conv.window, 1));
   const int64_t tiles = conv.node.groups * images.count() * channels.count();
-  const int64_t cost = channels.longest() * conv.window * images.longest() * conv.image_sites;
+  const int64_t cost = channels.longest() * conv.window * images.longest() * conv.image_pixels;
   threads.split(tiles, cost, [&](int64_t begin, int64_t end) {
     for (int64_t number = begin; number < end; ++number) {
       const int64_t group = number / channels.count() / images.count();
@@ -112,22 +112,22 @@ void input_gradient(ThreadPool& threads, const Geometry& conv, const Tensor& gra
       const Tile channel = channels[number % channels.count()];
       const Tile tap{channel.start * conv.window, channel.length * conv.window};
       const Tile filters = conv.filters_of(group, {0, conv.filters});
-      const Tiling sites(image.length * conv.image_sites, kGradientTile, kColumnUnit);
-      for (int64_t i = 0; i < sites.count(); ++i) {
-        const Tile site{image.start * conv.image_sites + sites[i].start, sites[i].length};
-        multiply_copies(weights.part(filters, tap).transposed(), output.part(filters, site),
-                        input.part(conv.taps_of(group, tap), site), true);
+      const Tiling pixels(image.length * conv.image_pixels, kGradientTile, kColumnUnit);
+      for (int64_t i = 0; i < pixels.count(); ++i) {
+        const Tile pixel{image.start * conv.image_pixels + pixels[i].start, pixels[i].length};
+        multiply_im2col(weights.part(filters, tap).transposed(), output.part(filters, pixel),
+                        input.part(conv.taps_of(group, tap), pixel), true);
       }
     }
   });
 }
 
-// The sites are shared out among partial sums when the weight alone gives too few tasks.
-Tiling site_shares(const Geometry& conv) {
+// The pixels are shared out among partial sums when the weight alone gives too few tasks.
+Tiling pixel_splits(const Geometry& conv) {
   const int64_t tasks =
       conv.node.groups * divide_up(conv.taps, kColumnTile) * conv.filter_tiles().count();
-  return {conv.sites,
-          std::max(divide_up(conv.sites, divide_up(kWantedConvTasks, tasks)), kColumnTile)};
+  return {conv.pixels,
+          std::max(divide_up(conv.pixels, divide_up(kWantedConvTasks, tasks)), kColumnTile)};
 }
 
 void weight_gradient(ThreadPool& threads, const Geometry& conv, const Tensor& gradient,
@@ -137,18 +137,18 @@ void weight_gradient(ThreadPool& threads, const Geometry& conv, const Tensor& gr
   const Unfolded sums = conv.unfold_weights(partials);
   const Tiling taps(conv.taps, kColumnTile, kColumnUnit);
   const Tiling filters = conv.filter_tiles();
-  const Tiling shares = site_shares(conv);
-  const int64_t tiles = shares.count() * conv.node.groups * taps.count() * filters.count();
-  threads.split(tiles, taps.longest() * shares.longest(), [&](int64_t begin, int64_t end) {
+  const Tiling splits = pixel_splits(conv);
+  const int64_t tiles = splits.count() * conv.node.groups * taps.count() * filters.count();
+  threads.split(tiles, taps.longest() * splits.longest(), [&](int64_t begin, int64_t end) {
     for (int64_t number = begin; number < end; ++number) {
-      // There is a matrix of partial sums for each share and group.
+      // There is a matrix of partial sums for each split and group.
       const int64_t matrix = number / filters.count() / taps.count();
       const int64_t group = matrix % conv.node.groups;
-      const Tile share = shares[matrix / conv.node.groups];
+      const Tile split = splits[matrix / conv.node.groups];
       const Tile tap = taps[number / filters.count() % taps.count()];
       const Tile filter = filters[number % filters.count()];
-      conv.multiply(output.part(conv.filters_of(group, filter), share),
-                    input.part(conv.taps_of(group, tap), share).transposed(),
+      conv.multiply(output.part(conv.filters_of(group, filter), split),
+                    input.part(conv.taps_of(group, tap), split).transposed(),
                     sums.part(conv.filters_of(matrix, filter), tap));
     }
   });
@@ -162,34 +162,34 @@ Shape padded_shape(const Node& node, Shape shape) {
   return shape;
 }
 
-Place padded_input(const Call& call, const Place& input, DType dtype) {
+TensorRef padded_input(const KernelCall& call, const TensorRef& input, DType dtype) {
   const Shape shape = padded_shape(call.node, input.shape());
   if (shape == input.shape()) {
     return packed(call.plan, input, dtype);
   }
   Shape low = call.node.low;
   low.insert(low.begin(), 2, 0);
-  Place padded = call.plan.temporary(dtype, shape);
+  TensorRef padded = call.plan.temporary(dtype, shape);
   pad_into(call.plan, input, zeros(call.plan, dtype, {}), low, padded);
   return padded;
 }
 
-bool has_no_terms(const Call& call) {
+bool has_no_terms(const KernelCall& call) {
   return call.args[0].size() == 0 || call.args[1].size() == 0;
 }
 
 using ConvKernel = void (*)(ThreadPool&, const Geometry&, const Tensor&, const Tensor&,
                             const Tensor&);
 
-void add_conv(Plan& plan, ConvKernel kernel, const Geometry& conv, std::vector<Place> args,
-              const Place& result) {
+void add_conv(Plan& plan, ConvKernel kernel, const Geometry& conv, std::vector<TensorRef> args,
+              const TensorRef& result) {
   plan.add_kernel(std::move(args), result, [=](ThreadPool& threads, auto tensors, auto& out) {
     kernel(threads, conv, tensors[0], tensors[1], out);
   });
 }
 
 // Whether the input's gradient is a convolution of as many terms, whose sums need no scattering.
-bool can_mirror(const Call& call) {
+bool can_mirror(const KernelCall& call) {
   const Shape& output = call.args[0].shape();
   const Shape& input = call.type.shape;
   return std::ranges::all_of(call.node.strides, [](int64_t stride) { return stride == 1; }) &&
@@ -197,7 +197,7 @@ bool can_mirror(const Call& call) {
 }
 
 // In each group the filters and the channels change places, and the window is reversed.
-Place mirrored_weight(Plan& plan, const Place& weight, int64_t groups, DType dtype) {
+TensorRef mirrored_weight(Plan& plan, const TensorRef& weight, int64_t groups, DType dtype) {
   Layout view = weight.layout;
   for (size_t axis = 2; axis < view.shape.size(); ++axis) {
     view.offset += (view.shape[axis] - 1) * view.strides[axis];
@@ -211,25 +211,25 @@ Place mirrored_weight(Plan& plan, const Place& weight, int64_t groups, DType dty
   shape[0] *= groups;
   view.shape.insert(view.shape.begin(), groups);
   view.strides.insert(view.strides.begin(), filters * weight.layout.strides[0]);
-  const Place copy = packed(plan, weight.with_layout(view), dtype);
+  const TensorRef copy = packed(plan, weight.with_layout(view), dtype);
   return copy.with_layout({shape, row_major_strides(shape), copy.layout.offset});
 }
 
 }  // namespace
 
-Place plan_conv(const Call& call) {
+TensorRef plan_conv(const KernelCall& call) {
   if (has_no_terms(call)) {
     return zeros(call.plan, call.type.dtype, call.type.shape);
   }
   const DType dtype = compute_type(call.type.dtype);
-  Place result = call.packed_result(dtype);
+  TensorRef result = call.packed_result(dtype);
   add_conv(call.plan, forward, {call.node, call.args[1].shape(), call.type.shape},
            {padded_input(call, call.args[0], dtype), packed(call.plan, call.args[1], dtype)},
            result);
   return result;
 }
 
-Place plan_conv_input_grad(const Call& call) {
+TensorRef plan_conv_input_grad(const KernelCall& call) {
   if (has_no_terms(call)) {
     return zeros(call.plan, call.type.dtype, call.type.shape);
   }
@@ -237,11 +237,11 @@ Place plan_conv_input_grad(const Call& call) {
   if (can_mirror(call)) {
     Node mirror = call.node;
     std::swap(mirror.low, mirror.high);
-    const Place weight = mirrored_weight(call.plan, call.args[1], mirror.groups, dtype);
-    return plan_conv({call.plan, mirror, {call.args[0], weight}, call.type, call.home});
+    const TensorRef weight = mirrored_weight(call.plan, call.args[1], mirror.groups, dtype);
+    return plan_conv({call.plan, mirror, {call.args[0], weight}, call.type, call.target});
   }
   const Shape shape = padded_shape(call.node, call.type.shape);
-  Place padded =
+  TensorRef padded =
       shape == call.type.shape ? call.packed_result(dtype) : call.plan.temporary(dtype, shape);
   copy(call.plan, zeros(call.plan, dtype, {}), padded);
   add_conv(call.plan, input_gradient, {call.node, call.args[1].shape(), call.args[0].shape()},
@@ -253,20 +253,20 @@ Place plan_conv_input_grad(const Call& call) {
   return padded;
 }
 
-Place plan_conv_weight_grad(const Call& call) {
+TensorRef plan_conv_weight_grad(const KernelCall& call) {
   if (has_no_terms(call)) {
     return zeros(call.plan, call.type.dtype, call.type.shape);
   }
   const DType dtype = compute_type(call.type.dtype);
   const Geometry conv{call.node, call.type.shape, call.args[0].shape()};
-  const int64_t shares = site_shares(conv).count();
-  Place partials = shares == 1
-                       ? call.packed_result(dtype)
-                       : call.plan.temporary(dtype, Shape{shares, element_count(conv.weight)});
+  const int64_t splits = pixel_splits(conv).count();
+  TensorRef partials = splits == 1
+                           ? call.packed_result(dtype)
+                           : call.plan.temporary(dtype, Shape{splits, element_count(conv.weight)});
   add_conv(call.plan, weight_gradient, conv,
            {converted(call.plan, call.args[0], dtype), padded_input(call, call.args[1], dtype)},
            partials);
-  if (shares == 1) {
+  if (splits == 1) {
     return partials;
   }
   LoopBuilder loop(call.plan, partials.shape());

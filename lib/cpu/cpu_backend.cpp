@@ -4,7 +4,7 @@
 #include <numeric>
 #include <unordered_map>
 
-#include "cpu/call.h"
+#include "cpu/kernel_call.h"
 #include "cpu/planner.h"
 #include "cpu/scan.h"
 #include "kernels/attributes.h"

@@ -1,5 +1,5 @@
 // Connectionist temporal classification, by the forward-backward algorithm on float64 logarithms.
-#include "cpu/call.h"
+#include "cpu/kernel_call.h"
 #include "kernels/attributes.h"
 #include "kernels/special_functions.h"
 
@@ -93,10 +93,10 @@ void run_ctc(const Node& node, ThreadPool& threads, std::span<const Tensor> args
 
 }  // namespace
 
-Place plan_ctc(const Call& call) {
-  std::vector<Place> args = call.args;
+TensorRef plan_ctc(const KernelCall& call) {
+  std::vector<TensorRef> args = call.args;
   args[0] = packed(call.plan, args[0], DType::Float64);
-  Place result = call.packed_result(DType::Float64);
+  TensorRef result = call.packed_result(DType::Float64);
   call.plan.add_kernel(args, result, std::bind_front(run_ctc, call.node));
   return result;
 }

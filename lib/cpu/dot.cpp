@@ -1,10 +1,10 @@
+#include "cpu/avx512_gemm.h"
 #include "cpu/blas.h"
 #include "cpu/block_kernels.h"
-#include "cpu/call.h"
+#include "cpu/kernel_call.h"
 #include "cpu/scan.h"
 #include "cpu/strided.h"
 #include "cpu/tiling.h"
-#include "cpu/wide_product.h"
 
 namespace nanhunt::cpu {
 namespace {
@@ -23,13 +23,12 @@ constexpr int64_t kProductsPerElement = 16;
 // The matrices on the last two axes of a place.
 class MatrixStack {
  public:
-  explicit MatrixStack(const Place& place) : buffer_(place.buffer) {
-    const auto& [shape, strides, offset] = place.layout;
+  explicit MatrixStack(const TensorRef& ref) : buffer_(ref.buffer) {
+    const auto& [shape, strides, offset] = ref.layout;
     const size_t last = shape.size() - 1;
-    batch_ = axes_of(place.layout, 0, last - 1).coalesced();
+    batch_ = axes_of(ref.layout, 0, last - 1).coalesced();
     batch_.offset = offset;
-    matrix_ = {nullptr,     place.dtype,       shape[last - 1],
-               shape[last], strides[last - 1], strides[last]};
+    matrix_ = {nullptr, ref.dtype, shape[last - 1], shape[last], strides[last - 1], strides[last]};
   }
 
   int64_t count() const { return batch_.size(); }
@@ -44,9 +43,9 @@ class MatrixStack {
     return other;
   }
 
-  Matrix at(const Frame& frame, int64_t number) const {
+  Matrix at(const RunContext& context, int64_t number) const {
     Matrix matrix = matrix_;
-    matrix.data = frame.buffers[buffer_] + batch_.locate(number) * info(matrix.dtype).bytes;
+    matrix.data = context.buffers[buffer_] + batch_.locate(number) * info(matrix.dtype).bytes;
     return matrix;
   }
 
@@ -67,29 +66,30 @@ void scan_matrix(const Matrix& matrix, Counts& counts) {
   }
 }
 
-class DotStep {
+class DotStage {
  public:
   // The result has packed rows.
-  DotStep(MatrixStack left, MatrixStack right, MatrixStack result, int counts)
+  DotStage(MatrixStack left, MatrixStack right, MatrixStack result, int counts)
       : left_(std::move(left)),
         right_(std::move(right)),
         result_(std::move(result)),
         counts_(counts),
-        is_wide_(suits_wide_product(result_.dtype(), result_.rows(), result_.columns(),
-                                    left_.columns())),
+        uses_avx512_(
+            suits_avx512_gemm(result_.dtype(), result_.rows(), result_.columns(), left_.columns())),
         rows_(result_.rows(), kLargestTile, kVectorUnit),
-        columns_(result_.columns(), is_wide_ ? kWidestTile : kLargestTile, column_unit()) {
+        columns_(result_.columns(), uses_avx512_ ? kMostAvx512Columns : kLargestTile,
+                 column_unit()) {
     // An odd tile would leave half of the threads waiting.
-    if (is_wide_ && columns_.count() > 1 && tile_count() % 2 == 1) {
+    if (uses_avx512_ && columns_.count() > 1 && tile_count() % 2 == 1) {
       const int64_t width = divide_up(result_.columns(), columns_.count() + 1);
-      columns_ = Tiling(result_.columns(), width, kWidePanel);
+      columns_ = Tiling(result_.columns(), width, kPanelColumns);
     }
     for (int64_t before = 0;
          before < tile_count() && tile_count() < kWantedTiles && is_worth_halving();) {
       before = tile_count();
       // The wide product packs only the columns, once for each tile of rows.
-      const bool by_columns =
-          is_wide_ ? columns_.longest() >= 4 * kWidePanel : columns_.longest() > rows_.longest();
+      const bool by_columns = uses_avx512_ ? columns_.longest() >= 4 * kPanelColumns
+                                           : columns_.longest() > rows_.longest();
       if (by_columns) {
         columns_ = Tiling(result_.columns(), divide_up(columns_.longest(), 2), column_unit());
       } else {
@@ -98,13 +98,13 @@ class DotStep {
     }
   }
 
-  void operator()(const Frame& frame) const {
-    frame.threads.split(tile_count(), tile_products() / kProductsPerElement + kProductsPerElement,
-                        [&](int64_t begin, int64_t end) { run_tiles(frame, begin, end); });
+  void operator()(const RunContext& context) const {
+    context.threads.split(tile_count(), tile_products() / kProductsPerElement + kProductsPerElement,
+                          [&](int64_t begin, int64_t end) { run_tiles(context, begin, end); });
   }
 
  private:
-  int64_t column_unit() const { return is_wide_ ? kWidePanel : kVectorUnit; }
+  int64_t column_unit() const { return uses_avx512_ ? kPanelColumns : kVectorUnit; }
   int64_t tile_count() const { return result_.count() * rows_.count() * columns_.count(); }
   int64_t tile_products() const { return rows_.longest() * columns_.longest() * left_.columns(); }
 
@@ -114,18 +114,18 @@ class DotStep {
     return std::max(rows_.longest(), columns_.longest()) >= 2 * smallest;
   }
 
-  void run_tiles(const Frame& frame, int64_t begin, int64_t end) const {
+  void run_tiles(const RunContext& context, int64_t begin, int64_t end) const {
     const int64_t depth = left_.columns();
     Counts counts;
     for (int64_t tile = begin; tile < end; ++tile) {
       const auto [column, width] = columns_[tile % columns_.count()];
       const auto [row, height] = rows_[tile / columns_.count() % rows_.count()];
       const int64_t batch = tile / columns_.count() / rows_.count();
-      const Matrix out = result_.at(frame, batch).part(row, height, column, width);
-      const Matrix left = left_.at(frame, batch).part(row, height, 0, depth);
-      const Matrix right = right_.at(frame, batch).part(0, depth, column, width);
-      if (is_wide_) {
-        multiply_wide(left, right, out);
+      const Matrix out = result_.at(context, batch).part(row, height, column, width);
+      const Matrix left = left_.at(context, batch).part(row, height, 0, depth);
+      const Matrix right = right_.at(context, batch).part(0, depth, column, width);
+      if (uses_avx512_) {
+        multiply_avx512(left, right, out);
       } else {
         multiply(left, right, out);
       }
@@ -134,7 +134,7 @@ class DotStep {
       }
     }
     if (counts_ != kNotScanned) {
-      merge_shared(frame.counts[counts_], counts);
+      merge_shared(context.counts[counts_], counts);
     }
   }
 
@@ -142,45 +142,46 @@ class DotStep {
   MatrixStack right_;
   MatrixStack result_;
   int counts_;
-  bool is_wide_;
+  bool uses_avx512_;
   Tiling rows_;
   Tiling columns_;
 };
 
-Place blas_operand(Plan& plan, const Place& place, DType dtype) {
-  if (suits_blas(place.layout)) {
-    return converted(plan, place, dtype);
+TensorRef blas_operand(Plan& plan, const TensorRef& ref, DType dtype) {
+  if (suits_blas(ref.layout)) {
+    return converted(plan, ref, dtype);
   }
-  Layout distinct = place.layout;
+  Layout distinct = ref.layout;
   for (size_t axis = 0; axis + 2 < distinct.shape.size(); ++axis) {
     distinct.shape[axis] = distinct.strides[axis] == 0 ? 1 : distinct.shape[axis];
   }
-  return packed(plan, place.with_layout(distinct), dtype).broadcast_to(place.shape());
+  return packed(plan, ref.with_layout(distinct), dtype).broadcast_to(ref.shape());
 }
 
 }  // namespace
 
-Place plan_dot(const Call& call) {
+TensorRef plan_dot(const KernelCall& call) {
   if (call.args[0].size() == 0) {
     return zeros(call.plan, call.type.dtype, call.type.shape);
   }
   const DType dtype = compute_type(call.type.dtype);
-  const auto operand = [&](const Place& place) {
+  const auto operand = [&](const TensorRef& ref) {
     // Converting can put a batch axis innermost.
-    return blas_operand(call.plan, blas_operand(call.plan, place, dtype), dtype);
+    return blas_operand(call.plan, blas_operand(call.plan, ref, dtype), dtype);
   };
-  const Place left = operand(call.args[0]);
-  const Place right = operand(call.args[1]);
-  const bool at_home = call.home && call.home->dtype == dtype && suits_blas(call.home->layout);
-  Place result = at_home ? *call.home : call.plan.temporary(dtype, call.type.shape);
+  const TensorRef left = operand(call.args[0]);
+  const TensorRef right = operand(call.args[1]);
+  const bool writes_target =
+      call.target && call.target->dtype == dtype && suits_blas(call.target->layout);
+  TensorRef result = writes_target ? *call.target : call.plan.temporary(dtype, call.type.shape);
   const MatrixStack a(left);
   const MatrixStack b(right);
   const MatrixStack c(result);
   const int counts = call.plan.scan_when_written(result);
-  call.plan.add_step({left.buffer, right.buffer, result.buffer},
-                     c.has_packed_rows()
-                         ? DotStep(a, b, c, counts)
-                         : DotStep(b.transposed(), a.transposed(), c.transposed(), counts));
+  call.plan.add_stage({left.buffer, right.buffer, result.buffer},
+                      c.has_packed_rows()
+                          ? DotStage(a, b, c, counts)
+                          : DotStage(b.transposed(), a.transposed(), c.transposed(), counts));
   return result;
 }
 

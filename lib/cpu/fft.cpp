@@ -1,7 +1,7 @@
 // The Fourier transform in float64: radix 2, and Bluestein's convolution for other lengths.
 #include <bit>
 
-#include "cpu/call.h"
+#include "cpu/kernel_call.h"
 #include "kernels/functors.h"
 
 namespace nanhunt::cpu {
@@ -117,8 +117,8 @@ void transform_in_place(ThreadPool& threads, const Tensor& lines, bool inverse) 
 
 }  // namespace
 
-Place plan_fft(const Call& call) {
-  Place result = call.packed_result(DType::Complex128);
+TensorRef plan_fft(const KernelCall& call) {
+  TensorRef result = call.packed_result(DType::Complex128);
   copy(call.plan, call.args[0], result);
   call.plan.add_kernel(
       {}, result, [inverse = call.node.inverse](ThreadPool& threads, auto, const Tensor& lines) {

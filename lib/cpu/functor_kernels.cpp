@@ -80,13 +80,13 @@ struct Flush {
   }
 };
 
-constexpr int64_t kWhole = 64;
+constexpr int64_t kPaddedLength = 64;
 
 template <typename Functor, typename T>
-NANHUNT_SIMD void whole_pieces(T* __restrict out, const T* __restrict x, const T* __restrict y,
-                               int64_t pieces) {
-  for (int64_t start = 0; start < pieces * kWhole; start += kWhole) {
-    for (int64_t i = 0; i < kWhole; ++i) {
+NANHUNT_SIMD void whole_chunks(T* __restrict out, const T* __restrict x, const T* __restrict y,
+                               int64_t chunks) {
+  for (int64_t start = 0; start < chunks * kPaddedLength; start += kPaddedLength) {
+    for (int64_t i = 0; i < kPaddedLength; ++i) {
       out[start + i] = call_functor<Functor>(x + start, y + start, i);
     }
   }
@@ -100,15 +100,15 @@ void padded_loop(void* result, const void* first, const void* second, const void
   auto* out = static_cast<T*>(result);
   const auto* x = static_cast<const T*>(first);
   const auto* y = static_cast<const T*>(kIsUnary<Functor, T> ? first : second);
-  whole_pieces<Functor>(out, x, y, count / kWhole);
-  const int64_t done = count / kWhole * kWhole;
+  whole_chunks<Functor>(out, x, y, count / kPaddedLength);
+  const int64_t done = count / kPaddedLength * kPaddedLength;
   if (done < count) {
-    std::array<T, kWhole> padded_x;
-    std::array<T, kWhole> padded_y;
-    std::array<T, kWhole> padded_out;
+    std::array<T, kPaddedLength> padded_x;
+    std::array<T, kPaddedLength> padded_y;
+    std::array<T, kPaddedLength> padded_out;
     std::fill(std::copy(x + done, x + count, padded_x.begin()), padded_x.end(), 1);
     std::fill(std::copy(y + done, y + count, padded_y.begin()), padded_y.end(), 1);
-    whole_pieces<Functor>(padded_out.data(), padded_x.data(), padded_y.data(), 1);
+    whole_chunks<Functor>(padded_out.data(), padded_x.data(), padded_y.data(), 1);
     std::copy_n(padded_out.begin(), count - done, out + done);
   }
 }

@@ -2,7 +2,7 @@
 #include <cstring>
 
 #include "cpu/block_kernels.h"
-#include "cpu/call.h"
+#include "cpu/kernel_call.h"
 #include "cpu/strided.h"
 #include "kernels/attributes.h"
 
@@ -47,14 +47,14 @@ class IndexReader {
 };
 
 // The call's indexes as int64, broadcast together.
-std::vector<Place> wide_indexes(const Call& call) {
+std::vector<TensorRef> wide_indexes(const KernelCall& call) {
   const auto given = std::span(call.args).subspan(call.node.first_index());
   Shape shape;
-  for (const Place& index : given) {
+  for (const TensorRef& index : given) {
     shape = broadcast_shapes(shape, index.shape());
   }
-  std::vector<Place> indexes;
-  for (const Place& index : given) {
+  std::vector<TensorRef> indexes;
+  for (const TensorRef& index : given) {
     indexes.push_back(converted(call.plan, index, DType::Int64).broadcast_to(shape));
   }
   return indexes;
@@ -124,10 +124,10 @@ void nonzero(const Node& node, const Tensor& flags, const Tensor& result) {
 
 }  // namespace
 
-Place plan_gather(const Call& call) {
-  std::vector<Place> args = wide_indexes(call);
+TensorRef plan_gather(const KernelCall& call) {
+  std::vector<TensorRef> args = wide_indexes(call);
   args.insert(args.begin(), call.args[0]);
-  Place result = call.packed_result(call.type.dtype);
+  TensorRef result = call.packed_result(call.type.dtype);
   const Tensor fill = scalar_value(call.node, result.dtype);
   call.plan.add_kernel(
       args, result, [node = call.node, fill](ThreadPool& threads, auto tensors, const Tensor& out) {
@@ -138,12 +138,12 @@ Place plan_gather(const Call& call) {
   return result;
 }
 
-Place plan_scatter(const Call& call) {
+TensorRef plan_scatter(const KernelCall& call) {
   const bool sets = call.node.combine == Combine::Set;
-  Place result = call.packed_result(sets ? call.type.dtype : compute_type(call.type.dtype));
+  TensorRef result = call.packed_result(sets ? call.type.dtype : compute_type(call.type.dtype));
   copy(call.plan, call.args[0], result);
 
-  std::vector<Place> args = wide_indexes(call);
+  std::vector<TensorRef> args = wide_indexes(call);
   Shape picked = args[0].shape();
   picked.insert(picked.end(), result.shape().begin() + std::ssize(args), result.shape().end());
   args.insert(args.begin(), converted(call.plan, call.args[1], result.dtype).broadcast_to(picked));
@@ -154,8 +154,8 @@ Place plan_scatter(const Call& call) {
   return result;
 }
 
-Place plan_nonzero(const Call& call) {
-  Place result = call.packed_result(DType::Int64);
+TensorRef plan_nonzero(const KernelCall& call) {
+  TensorRef result = call.packed_result(DType::Int64);
   call.plan.add_kernel(call.args, result,
                        [node = call.node](ThreadPool&, auto args, const Tensor& out) {
                          nonzero(node, args[0], out);

@@ -19,17 +19,17 @@ std::vector<int> Loop::buffers() const {
   return all;
 }
 
-void Loop::run(const Frame& frame) const {
-  frame.threads.split(size, 1, [&](int64_t begin, int64_t end) {
-    LoopTask task(*this, frame);
+void Loop::run(const RunContext& context) const {
+  context.threads.split(size, 1, [&](int64_t begin, int64_t end) {
+    LoopTask task(*this, context);
     for (int64_t start = begin; start < end; start += kBlock) {
       task.compute(start, std::min(kBlock, end - start));
     }
   });
 }
 
-LoopTask::LoopTask(const Loop& loop, const Frame& frame, int64_t spare_bytes)
-    : loop_(loop), frame_(frame) {
+LoopTask::LoopTask(const Loop& loop, const RunContext& context, int64_t spare_bytes)
+    : loop_(loop), context_(context) {
   const size_t register_count = loop.scratch_offsets.size();
   const size_t store_count = loop.stores.size();
   const size_t table_bytes =
@@ -45,7 +45,7 @@ LoopTask::LoopTask(const Loop& loop, const Frame& frame, int64_t spare_bytes)
     registers_[reg] = scratch_ + loop.scratch_offsets[reg];
   }
   for (const Loop::Load& load : loop.uniforms) {
-    load.layout.read(frame.buffers[load.buffer], 0, std::min(loop.size, kBlock),
+    load.layout.read(context.buffers[load.buffer], 0, std::min(loop.size, kBlock),
                      registers_[load.target]);
   }
 }
@@ -53,7 +53,7 @@ LoopTask::LoopTask(const Loop& loop, const Frame& frame, int64_t spare_bytes)
 LoopTask::~LoopTask() {
   for (size_t i = 0; i < loop_.stores.size(); ++i) {
     if (loop_.stores[i].counts != kNotScanned) {
-      merge_shared(frame_.counts[loop_.stores[i].counts], counts_[i]);
+      merge_shared(context_.counts[loop_.stores[i].counts], counts_[i]);
     }
   }
 }
@@ -65,7 +65,7 @@ void LoopTask::compute(int64_t start, int64_t count) {
   }
   for (size_t i = 0; i < loop_.stores.size(); ++i) {
     const Loop::Store& store = loop_.stores[i];
-    in_place_[i] = store.layout.in_place(frame_.buffers[store.buffer], start, count);
+    in_place_[i] = store.layout.in_place(context_.buffers[store.buffer], start, count);
     registers_[store.source] = in_place_[i] != nullptr ? in_place_[i] : scratch_of(store.source);
   }
   for (const Loop::Load& load : loop_.uniforms) {
@@ -73,7 +73,7 @@ void LoopTask::compute(int64_t start, int64_t count) {
   }
   for (const Loop::Load& load : loop_.loads) {
     std::byte*& block = registers_[load.target];
-    block = load.layout.fetch(frame_.buffers[load.buffer], start, count, block);
+    block = load.layout.fetch(context_.buffers[load.buffer], start, count, block);
   }
 
   for (const auto& [kernel, target, sources] : loop_.instructions) {
@@ -85,7 +85,7 @@ void LoopTask::compute(int64_t start, int64_t count) {
     const Loop::Store& store = loop_.stores[i];
     const std::byte* block = registers_[store.source];
     if (block != in_place_[i] && !store.is_only_scanned) {
-      store.layout.write(frame_.buffers[store.buffer], start, count, block);
+      store.layout.write(context_.buffers[store.buffer], start, count, block);
     }
     if (store.counts != kNotScanned) {
       scan_packed(store.dtype, block, count, counts_[i]);

@@ -42,13 +42,13 @@ struct Loop {
   int64_t scratch_bytes = 0;
 
   std::vector<int> buffers() const;
-  void run(const Frame& frame) const;
+  void run(const RunContext& context) const;
 };
 
 // One task's state for running a loop. It lives in the thread's scratch memory.
 class LoopTask {
  public:
-  LoopTask(const Loop& loop, const Frame& frame, int64_t spare_bytes = 0);
+  LoopTask(const Loop& loop, const RunContext& context, int64_t spare_bytes = 0);
   // Adds what it scanned to the frame.
   ~LoopTask();
   LoopTask(const LoopTask&) = delete;
@@ -62,7 +62,7 @@ class LoopTask {
 
  private:
   const Loop& loop_;
-  const Frame& frame_;
+  const RunContext& context_;
   std::byte* scratch_;
   std::byte* spare_;
   std::byte** registers_;

@@ -36,13 +36,13 @@ int LoopBuilder::add_instruction(BlockKernel kernel, std::span<const int> source
   return target;
 }
 
-int LoopBuilder::load(const Place& place) {
-  loads_.push_back({add_register(place.dtype), place.broadcast_to(shape_)});
+int LoopBuilder::load(const TensorRef& ref) {
+  loads_.push_back({add_register(ref.dtype), ref.broadcast_to(shape_)});
   return loads_.back().value;
 }
 
-void LoopBuilder::store(int value, const Place& place) {
-  stores_.push_back({value, place});
+void LoopBuilder::store(int value, const TensorRef& ref) {
+  stores_.push_back({value, ref});
 }
 
 int LoopBuilder::widened(int value) {
@@ -107,26 +107,25 @@ int LoopBuilder::apply(const Node& node, std::span<const int> args, DType result
 Shape LoopBuilder::natural_order() const {
   for (const auto* accesses : {&stores_, &loads_}) {
     for (const Access& access : *accesses) {
-      if (!repeats_elements(access.place.layout)) {
-        return memory_order(access.place.layout);
+      if (!repeats_elements(access.ref.layout)) {
+        return memory_order(access.ref.layout);
       }
     }
   }
   return memory_order(Layout::row_major(shape_));
 }
 
-Loop LoopBuilder::build(const Walk& walk, std::optional<int> kept) {
+Loop LoopBuilder::build(const LoopOrder& loop_order, std::optional<int> kept) {
   Loop loop;
   loop.size = element_count(shape_);
-  for (const auto& [value, place] : loads_) {
-    const Strided layout(walk.arrange(place.layout), place.dtype);
-    (layout.is_uniform() ? loop.uniforms : loop.loads).push_back({value, place.buffer, layout});
+  for (const auto& [value, ref] : loads_) {
+    const Strided layout(loop_order.arrange(ref.layout), ref.dtype);
+    (layout.is_uniform() ? loop.uniforms : loop.loads).push_back({value, ref.buffer, layout});
   }
   loop.instructions = instructions_;
-  for (const auto& [value, place] : stores_) {
-    loop.stores.push_back({value, place.buffer, Strided(walk.arrange(place.layout), place.dtype),
-                           place.dtype, plan_.scan_when_written(place),
-                           plan_.is_only_scanned(place)});
+  for (const auto& [value, ref] : stores_) {
+    loop.stores.push_back({value, ref.buffer, Strided(loop_order.arrange(ref.layout), ref.dtype),
+                           ref.dtype, plan_.scan_when_written(ref), plan_.is_only_scanned(ref)});
   }
   assign_scratch(loop, kept);
   return loop;
@@ -181,15 +180,16 @@ void LoopBuilder::emit(const Shape& order) {
   if (element_count(shape_) == 0 || stores_.empty()) {
     return;
   }
-  Walk walk(order);
+  LoopOrder loop_order(order);
   for (const auto* accesses : {&stores_, &loads_}) {
     for (const Access& access : *accesses) {
-      walk.tile_if_across(access.place.layout);
+      loop_order.tile_if_transposed(access.ref.layout);
     }
   }
-  Loop loop = build(walk);
+  Loop loop = build(loop_order);
   const std::vector<int> buffers = loop.buffers();
-  plan_.add_step(buffers, [loop = std::move(loop)](const Frame& frame) { loop.run(frame); });
+  plan_.add_stage(buffers,
+                  [loop = std::move(loop)](const RunContext& context) { loop.run(context); });
 }
 
 }  // namespace nanhunt::cpu

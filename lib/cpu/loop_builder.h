@@ -5,7 +5,7 @@
 #include <span>
 
 #include "cpu/loop.h"
-#include "cpu/walk.h"
+#include "cpu/loop_order.h"
 
 namespace nanhunt::cpu {
 
@@ -19,18 +19,18 @@ class LoopBuilder {
   DType dtype(int value) const { return registers_[value].dtype; }
 
   // The place is broadcast to the loop's shape.
-  int load(const Place& place);
+  int load(const TensorRef& ref);
   int apply(const Node& node, std::span<const int> args, DType result);
   int convert(int value, DType to, bool saturate = false);
   // The value in its compute type, as a functor must see it.
   int operand(int value);
-  void store(int value, const Place& place);
+  void store(int value, const TensorRef& ref);
 
   // The order of axes that walks the first store, or else the first full load, through memory.
   Shape natural_order() const;
 
   // `kept` stays readable after each block.
-  Loop build(const Walk& walk, std::optional<int> kept = {});
+  Loop build(const LoopOrder& loop_order, std::optional<int> kept = {});
   // Adds the loop, over the axes in about that order, to the plan.
   void emit(const Shape& order);
 
@@ -42,7 +42,7 @@ class LoopBuilder {
   };
   struct Access {
     int value;
-    Place place;
+    TensorRef ref;
   };
 
   int add_register(DType dtype);

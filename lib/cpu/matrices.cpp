@@ -1,6 +1,6 @@
 // The matrix primitives: guards LAPACK against NaN, and packs its results.
 #include "cpu/block_kernels.h"
-#include "cpu/call.h"
+#include "cpu/kernel_call.h"
 #include "cpu/lapack.h"
 
 namespace nanhunt::cpu {
@@ -31,7 +31,7 @@ struct RowMajor {
   void fill(T value) const { std::fill(data, row(rows), value); }
 
   // Takes the part at `first_row`.
-  void place(const ColumnMajor<T>& part, int64_t first_row) const {
+  void insert(const ColumnMajor<T>& part, int64_t first_row) const {
     for (int64_t i = 0; i < part.rows; ++i) {
       for (int64_t j = 0; j < part.columns; ++j) {
         row(first_row + i)[j] = part(i, j);
@@ -75,7 +75,7 @@ void finish_failed_cholesky(const RowMajor<T>& input, int good, const RowMajor<T
 template <typename T>
 void cholesky(const RowMajor<T>& input, ColumnMajor<T>& a, const RowMajor<T>& result) {
   const int accepted = Lapack<T>::cholesky(a);
-  result.place(a, 0);
+  result.insert(a, 0);
   int good = 0;
   // OpenBLAS lets a NaN pivot pass.
   while (good < accepted && std::real(a(good, good)) > 0) {
@@ -89,13 +89,13 @@ void cholesky(const RowMajor<T>& input, ColumnMajor<T>& a, const RowMajor<T>& re
 template <typename T>
 void lu(ColumnMajor<T>& a, const RowMajor<T>& result) {
   const std::vector<int> pivots = Lapack<T>::lu(a);
-  result.place(a, 0);
+  result.insert(a, 0);
   std::ranges::transform(pivots, result.row(a.rows), [](int pivot) { return T(pivot - 1); });
 }
 
 template <typename T>
 void qr(ColumnMajor<T>& a, const RowMajor<T>& result) {
-  result.place(Lapack<T>::qr(a, result.columns), 0);
+  result.insert(Lapack<T>::qr(a, result.columns), 0);
   for (int column = 0; column < a.columns; ++column) {
     std::copy_n(&a(0, column), std::min(column + 1, result.columns), result.row(a.rows + column));
   }
@@ -126,7 +126,7 @@ void finish_spectrum(const typename Lapack<T>::Reals& values, int leading,
 template <typename T>
 void eigh(ColumnMajor<T>& a, const RowMajor<T>& result) {
   const auto values = Lapack<T>::eigh(a);
-  result.place(a, 0);
+  result.insert(a, 0);
   finish_spectrum(values, a.rows, result);
 }
 
@@ -135,7 +135,7 @@ void svd(ColumnMajor<T>& a, const RowMajor<T>& result) {
   ColumnMajor<T> u{a.rows, std::min(a.rows, result.columns)};
   ColumnMajor<T> v_adjoint{std::min(a.columns, result.columns), a.columns};
   const auto values = Lapack<T>::svd(a, u, v_adjoint);
-  result.place(u, 0);
+  result.insert(u, 0);
   for (int64_t i = 0; i < a.columns; ++i) {
     std::transform(&v_adjoint(0, i), &v_adjoint(0, i) + v_adjoint.rows, result.row(a.rows + i),
                    conjugate<T>);
@@ -179,7 +179,7 @@ void run_one(const Node& node, std::span<const Tensor> args, const Tensor& resul
   } else if (node.primitive == Primitive::TriangularSolve) {
     ColumnMajor<T> b = RowMajor<T>(args[1], number).for_lapack(false);
     Lapack<T>::solve(a, b, node.upper, node.unit_diagonal);
-    result.place(b, 0);
+    result.insert(b, 0);
   } else {
     factorise(node.primitive, a, result);
   }
@@ -202,12 +202,12 @@ void run_batch(const Node& node, ThreadPool& threads, std::span<const Tensor> ar
 
 }  // namespace
 
-Place plan_matrix(const Call& call) {
-  std::vector<Place> args = call.args;
-  for (Place& arg : args) {
+TensorRef plan_matrix(const KernelCall& call) {
+  std::vector<TensorRef> args = call.args;
+  for (TensorRef& arg : args) {
     arg = packed(call.plan, arg, arg.dtype);
   }
-  Place result = call.packed_result(call.type.dtype);
+  TensorRef result = call.packed_result(call.type.dtype);
   call.plan.add_kernel(args, result, std::bind_front(run_batch, call.node));
   return result;
 }

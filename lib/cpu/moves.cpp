@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "cpu/block_kernels.h"
-#include "cpu/call.h"
+#include "cpu/kernel_call.h"
 #include "cpu/strided.h"
 #include "kernels/backend.h"
 
@@ -32,36 +32,36 @@ void add_at(const Tensor& elements, const Layout& targets, const Tensor& result)
 
 }  // namespace
 
-Place plan_iota(const Call& call) {
-  Place result = call.packed_result(DType::Int64);
+TensorRef plan_iota(const KernelCall& call) {
+  TensorRef result = call.packed_result(DType::Int64);
   call.plan.add_kernel({}, result, [](ThreadPool&, auto, const Tensor& numbers) {
     std::iota(numbers.data<int64_t>(), numbers.data<int64_t>() + numbers.size(), int64_t{0});
   });
   return result;
 }
 
-Place plan_view(const Call& call) {
-  const Place& source = call.args[0];
+TensorRef plan_view(const KernelCall& call) {
+  const TensorRef& source = call.args[0];
   Layout view{call.node.shape, call.node.strides, call.node.offset};
   if (auto composed = source.layout.compose(view)) {
     return source.with_layout(std::move(*composed));
   }
   if (view.is_row_major() && view.size() == source.size()) {
-    Place result = call.packed_result(source.dtype);
+    TensorRef result = call.packed_result(source.dtype);
     const Layout unshaped{source.shape(), row_major_strides(source.shape()), result.layout.offset};
     copy(call.plan, source, result.with_layout(unshaped));
     return result;
   }
-  const Place elements = packed(call.plan, source, source.dtype);
+  const TensorRef elements = packed(call.plan, source, source.dtype);
   view.offset += elements.layout.offset;
   return elements.with_layout(std::move(view));
 }
 
-Place plan_fold(const Call& call) {
-  const Place& source = call.args[0];
+TensorRef plan_fold(const KernelCall& call) {
+  const TensorRef& source = call.args[0];
   Layout targets{source.shape(), call.node.strides, call.node.offset};
   const bool sums = may_overlap(targets);
-  Place result = call.packed_result(sums ? compute_type(source.dtype) : source.dtype);
+  TensorRef result = call.packed_result(sums ? compute_type(source.dtype) : source.dtype);
   targets.offset += result.layout.offset;
   if (sums || source.size() < result.size()) {
     copy(call.plan, zeros(call.plan, result.dtype, {}), result);
@@ -76,8 +76,8 @@ Place plan_fold(const Call& call) {
   return result;
 }
 
-Place plan_bitcast(const Call& call) {
-  const Place& source = call.args[0];
+TensorRef plan_bitcast(const KernelCall& call) {
+  const TensorRef& source = call.args[0];
   // Not every byte is a bool, so those are converted.
   const DType dtype = call.type.dtype == DType::Bool ? DType::UInt8 : call.type.dtype;
   const Layout result = Layout::row_major(call.type.shape);
@@ -86,16 +86,16 @@ Place plan_bitcast(const Call& call) {
   if (const auto reshaped = same_width ? source.layout.compose(result) : std::nullopt) {
     return {source.buffer, dtype, *reshaped};
   }
-  const Place bytes = call.plan.temporary(source.dtype, source.shape());
+  const TensorRef bytes = call.plan.temporary(source.dtype, source.shape());
   copy(call.plan, source, bytes);
   return {bytes.buffer, dtype, result};
 }
 
-Place plan_concat(const Call& call) {
-  Place result = call.result();
+TensorRef plan_concat(const KernelCall& call) {
+  TensorRef result = call.result();
   const int64_t axis = call.node.axis();
   int64_t start = 0;
-  for (const Place& part : call.args) {
+  for (const TensorRef& part : call.args) {
     copy(call.plan, part,
          result.with_layout(sliced(result.layout, axis, start, part.shape()[axis])));
     start += part.shape()[axis];
@@ -103,24 +103,25 @@ Place plan_concat(const Call& call) {
   return result;
 }
 
-Place plan_pad(const Call& call) {
+TensorRef plan_pad(const KernelCall& call) {
   if (call.args[0].shape() == call.type.shape) {
     return call.args[0];
   }
-  Place result = call.result();
+  TensorRef result = call.result();
   pad_into(call.plan, call.args[0], call.args[1], call.node.low, result);
   return result;
 }
 
-Place plan_check(const Call& call) {
-  const Place& flags = call.args[0];
-  call.plan.add_step({flags.buffer}, [flags, message = call.node.message](const Frame& frame) {
-    for_each_position(flags.layout, [&](int64_t position) {
-      if (frame.buffers[flags.buffer][position] == std::byte{0}) {
-        throw KernelFault(KernelFault::Kind::FailedCheck, message);
-      }
-    });
-  });
+TensorRef plan_check(const KernelCall& call) {
+  const TensorRef& flags = call.args[0];
+  call.plan.add_stage({flags.buffer},
+                      [flags, message = call.node.message](const RunContext& context) {
+                        for_each_position(flags.layout, [&](int64_t position) {
+                          if (context.buffers[flags.buffer][position] == std::byte{0}) {
+                            throw KernelFault(KernelFault::Kind::FailedCheck, message);
+                          }
+                        });
+                      });
   return flags;
 }
 

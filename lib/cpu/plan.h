@@ -13,26 +13,28 @@
 namespace nanhunt::cpu {
 
 // Where a tensor will lie when the plan runs.
-struct Place {
+struct TensorRef {
   int buffer = 0;
   DType dtype = DType::Float32;
   Layout layout;
 
   const Shape& shape() const { return layout.shape; }
   int64_t size() const { return layout.size(); }
-  Place with_layout(Layout other) const { return {buffer, dtype, std::move(other)}; }
-  Place broadcast_to(const Shape& target) const { return with_layout(layout.broadcast_to(target)); }
+  TensorRef with_layout(Layout other) const { return {buffer, dtype, std::move(other)}; }
+  TensorRef broadcast_to(const Shape& target) const {
+    return with_layout(layout.broadcast_to(target));
+  }
 };
 
 // What a step sees of a running plan.
-struct Frame {
+struct RunContext {
   ThreadPool& threads;
   std::span<std::byte* const> buffers;
   std::span<Counts> counts;  // One for each destination.
 
   // Does not own its memory.
-  Tensor tensor(const Place& place) const {
-    return {place.dtype, place.layout, {std::shared_ptr<void>(), buffers[place.buffer]}};
+  Tensor tensor(const TensorRef& ref) const {
+    return {ref.dtype, ref.layout, {std::shared_ptr<void>(), buffers[ref.buffer]}};
   }
 };
 
@@ -40,31 +42,31 @@ inline constexpr int kNotScanned = -1;
 
 class Plan {
  public:
-  using Action = std::function<void(const Frame&)>;
+  using Action = std::function<void(const RunContext&)>;
   using Kernel =
       std::function<void(ThreadPool&, std::span<const Tensor> args, const Tensor& result)>;
 
   // Keeps only their types and strides.
   Plan(std::span<const Tensor> operands, std::span<const Tensor> destinations);
 
-  const Place& operand(size_t number) const { return operands_[number]; }
-  const std::vector<Place>& destinations() const { return destinations_; }
+  const TensorRef& operand(size_t number) const { return operands_[number]; }
+  const std::vector<TensorRef>& destinations() const { return destinations_; }
   // Whether the place is a destination without memory. Only a loop may store to it.
-  bool is_only_scanned(const Place& place) const { return only_scanned_.contains(place.buffer); }
+  bool is_only_scanned(const TensorRef& ref) const { return only_scanned_.contains(ref.buffer); }
 
   // Allocated for its first step and freed after its last.
-  Place temporary(DType dtype, const Layout& dense);
-  Place temporary(DType dtype, const Shape& shape) {
+  TensorRef temporary(DType dtype, const Layout& dense);
+  TensorRef temporary(DType dtype, const Shape& shape) {
     return temporary(dtype, Layout::row_major(shape));
   }
-  Place constant(const Tensor& scalar);
+  TensorRef constant(const Tensor& scalar);
 
   // A step that uses those buffers. It must announce what it writes with `scan_when_written`.
-  void add_step(const std::vector<int>& buffers, Action action);
+  void add_stage(const std::vector<int>& buffers, Action action);
   // The entry of Frame::counts to which the writer of the place must add it, or kNotScanned.
-  int scan_when_written(const Place& place);
+  int scan_when_written(const TensorRef& ref);
   // A step that writes or updates `result` without scanning it.
-  void add_kernel(std::vector<Place> args, const Place& result, Kernel kernel);
+  void add_kernel(std::vector<TensorRef> args, const TensorRef& result, Kernel kernel);
   // Call after the last step.
   void finish();
 
@@ -73,7 +75,7 @@ class Plan {
                           std::span<const Tensor> destinations);
 
  private:
-  struct Step {
+  struct Stage {
     Action action;
     std::vector<int> allocated{};
     std::vector<int> freed{};
@@ -81,16 +83,16 @@ class Plan {
   struct Temporary {
     int buffer;
     int64_t bytes;
-    int first_step = -1;
-    int last_step = -1;
+    int first_stage = -1;
+    int last_stage = -1;
   };
 
   int add_buffer(std::byte* address);
-  int destination_of(const Place& place) const;
-  void run_steps(const Frame& frame, BufferPool& pool);
+  int destination_of(const TensorRef& ref) const;
+  void run_stages(const RunContext& context, BufferPool& pool);
 
-  std::vector<Place> operands_;
-  std::vector<Place> destinations_;
+  std::vector<TensorRef> operands_;
+  std::vector<TensorRef> destinations_;
   std::set<int> only_scanned_;
   // For each destination, the elements that were scanned as they were written.
   std::vector<int64_t> scanned_;
@@ -99,7 +101,7 @@ class Plan {
   std::vector<Temporary> temporaries_;
   std::vector<int> temporary_of_;  // For each buffer, or -1.
   std::vector<std::byte*> buffers_;
-  std::vector<Step> steps_;
+  std::vector<Stage> stages_;
 };
 
 }  // namespace nanhunt::cpu

@@ -3,7 +3,7 @@
 #include <map>
 #include <utility>
 
-#include "cpu/call.h"
+#include "cpu/kernel_call.h"
 #include "cpu/reduction.h"
 
 namespace nanhunt::cpu {
@@ -15,13 +15,15 @@ bool is_cheap(Primitive primitive) {
 }
 
 // Where a view's argument must lie for the view to lie at `home`, if strides can say that.
-std::optional<Place> home_behind_view(const Node& node, const Shape& source, const Place& home) {
+std::optional<TensorRef> target_behind_view(const Node& node, const Shape& source,
+                                            const TensorRef& target) {
   const Layout view{node.shape, node.strides, node.offset};
   if (view.size() != element_count(source) || view.size() == 0 || !view.is_dense()) {
     return std::nullopt;
   }
-  const auto layout = permuted(home.layout, memory_order(view)).compose(Layout::row_major(source));
-  return layout ? std::optional(home.with_layout(*layout)) : std::nullopt;
+  const auto layout =
+      permuted(target.layout, memory_order(view)).compose(Layout::row_major(source));
+  return layout ? std::optional(target.with_layout(*layout)) : std::nullopt;
 }
 
 // Element nodes wait in chains: connected nodes of one shape, which read only each other and
@@ -35,20 +37,20 @@ class Planner {
     find_readers();
     for (int slot = 0; slot < body_.slot_count(); ++slot) {
       if (body_.is_input(slot)) {
-        slots_[slot].place = plan_.operand(slot);
+        slots_[slot].ref = plan_.operand(slot);
       } else if (slots_[slot].needed) {
         add_node(slot);
       }
     }
     for (size_t number = 0; number < plan_.destinations().size(); ++number) {
-      const Place& destination = plan_.destinations()[number];
+      const TensorRef& destination = plan_.destinations()[number];
       if (plan_.is_only_scanned(destination)) {
         continue;
       }
-      const Place place = stored(body_.outputs()[number]);
+      const TensorRef ref = stored(body_.outputs()[number]);
       // Only this output's home leads into its buffer.
-      if (place.buffer != destination.buffer) {
-        copy(plan_, place, destination);
+      if (ref.buffer != destination.buffer) {
+        copy(plan_, ref, destination);
       }
     }
     for (const int output : body_.outputs()) {
@@ -66,22 +68,22 @@ class Planner {
     bool needed = false;
     bool must_store = false;
     std::vector<int> readers;
-    std::optional<Place> home;
-    std::optional<Place> place;
-    std::vector<Place> scans;  // The destinations without memory that still await it.
-    int chain = kNone;         // While it waits.
+    std::optional<TensorRef> target;
+    std::optional<TensorRef> ref;
+    std::vector<TensorRef> scans;  // The destinations without memory that still await it.
+    int chain = kNone;             // While it waits.
   };
 
   void find_readers() {
     for (size_t number = 0; number < plan_.destinations().size(); ++number) {
       Slot& output = slots_[body_.outputs()[number]];
       output.needed = true;
-      const Place& destination = plan_.destinations()[number];
+      const TensorRef& destination = plan_.destinations()[number];
       if (plan_.is_only_scanned(destination)) {
         output.scans.push_back(destination);
       } else {
         output.must_store = true;
-        output.home = destination;
+        output.target = destination;
       }
     }
     for (int slot = body_.slot_count() - 1; slot >= body_.input_count(); --slot) {
@@ -95,9 +97,9 @@ class Planner {
         slots_[arg].needed = true;
         slots_[arg].readers.push_back(slot);
       }
-      if (node.primitive == Primitive::View && self.home && !slots_[node.args[0]].home) {
+      if (node.primitive == Primitive::View && self.target && !slots_[node.args[0]].target) {
         const int source = node.args[0];
-        slots_[source].home = home_behind_view(node, body_.type(source).shape, *self.home);
+        slots_[source].target = target_behind_view(node, body_.type(source).shape, *self.target);
       }
     }
   }
@@ -106,13 +108,13 @@ class Planner {
     const Node& node = body_.node(slot);
     const TensorType& type = body_.type(slot);
     if (element_count(type.shape) == 0 && !can_raise(node)) {
-      slots_[slot].place = plan_.temporary(type.dtype, type.shape);
-    } else if (info(node.primitive).family == Family::Element || renames_waiting_value(node)) {
+      slots_[slot].ref = plan_.temporary(type.dtype, type.shape);
+    } else if (info(node.primitive).family == Family::Element || is_identity_view_of_chain(node)) {
       add_to_chain(slot);
     } else if (node.primitive == Primitive::Reduce) {
       add_reduction(slot);
     } else {
-      Call call{plan_, node, {}, type, slots_[slot].home};
+      KernelCall call{plan_, node, {}, type, slots_[slot].target};
       for (const int arg : node.args) {
         call.args.push_back(stored(arg));
       }
@@ -120,21 +122,21 @@ class Planner {
     }
   }
 
-  bool renames_waiting_value(const Node& node) const {
+  bool is_identity_view_of_chain(const Node& node) const {
     return node.primitive == Primitive::View && slots_[node.args[0]].chain != kNone &&
            node.shape == body_.type(node.args[0]).shape &&
            Layout{node.shape, node.strides}.is_row_major();
   }
 
   // Rounds or wraps a result that was computed in a wider type.
-  void set_result(int slot, const Place& place) {
+  void set_result(int slot, const TensorRef& ref) {
     Slot& self = slots_[slot];
     const DType dtype = body_.type(slot).dtype;
-    if (place.dtype != dtype && self.home) {
-      copy(plan_, place, *self.home);
-      self.place = *self.home;
+    if (ref.dtype != dtype && self.target) {
+      copy(plan_, ref, *self.target);
+      self.ref = *self.target;
     } else {
-      self.place = converted(plan_, place, dtype);
+      self.ref = converted(plan_, ref, dtype);
     }
   }
 
@@ -169,8 +171,8 @@ class Planner {
     set_result(slot, emit_reduction(plan_, loop, value, body_.node(slot)));
   }
 
-  Place stored(int slot) {
-    if (!slots_[slot].place) {
+  TensorRef stored(int slot) {
+    if (!slots_[slot].ref) {
       slots_[slot].must_store = true;
       LoopBuilder loop(plan_, body_.type(slot).shape, body_.flush_denormals);
       Registers registers;
@@ -181,7 +183,7 @@ class Planner {
       }
       loop.emit(loop.natural_order());
     }
-    return slots_[slot].place.value();
+    return slots_[slot].ref.value();
   }
 
   void scan_if_not_yet(int slot) {
@@ -195,7 +197,7 @@ class Planner {
   }
 
   void scan(int slot, LoopBuilder& loop, Registers& registers) {
-    for (const Place& destination : std::exchange(slots_[slot].scans, {})) {
+    for (const TensorRef& destination : std::exchange(slots_[slot].scans, {})) {
       loop.store(compute(slot, loop, registers), destination);
     }
   }
@@ -206,8 +208,8 @@ class Planner {
     std::vector<int> pending = {slot};
     while (!pending.empty()) {
       const int next = pending.back();
-      if (const auto& place = slots_[next].place; place && !registers.contains(next)) {
-        registers[next] = loop.load(*place);
+      if (const auto& ref = slots_[next].ref; ref && !registers.contains(next)) {
+        registers[next] = loop.load(*ref);
       }
       if (registers.contains(next)) {
         pending.pop_back();
@@ -223,8 +225,9 @@ class Planner {
         }
       }
       if (args.size() == node.args.size()) {
-        const bool renames = node.primitive == Primitive::View;
-        registers[next] = renames ? args[0] : loop.apply(node, args, body_.type(next).dtype);
+        const bool is_identity_view = node.primitive == Primitive::View;
+        registers[next] =
+            is_identity_view ? args[0] : loop.apply(node, args, body_.type(next).dtype);
       }
     }
     return registers[slot];
@@ -264,30 +267,30 @@ class Planner {
       return false;
     }
     const auto is_full = [&](int arg) { return body_.type(arg).shape == body_.type(slot).shape; };
-    for (int depth = 0; depth < kMostRepeated && !slots_[slot].place; ++depth) {
+    for (int depth = 0; depth < kMostRepeated && !slots_[slot].ref; ++depth) {
       const Node& node = body_.node(slot);
       if (!is_cheap(node.primitive) || std::ranges::count_if(node.args, is_full) != 1) {
         return false;
       }
       slot = *std::ranges::find_if(node.args, is_full);
     }
-    return slots_[slot].place.has_value();
+    return slots_[slot].ref.has_value();
   }
 
   void store(const std::vector<int>& slots, LoopBuilder& loop, Registers& registers) {
     for (const int slot : slots) {
       const int value = compute(slot, loop, registers);
-      if (const auto& home = slots_[slot].home) {
-        loop.store(value, *home);
+      if (const auto& target = slots_[slot].target) {
+        loop.store(value, *target);
       }
     }
     const Layout layout = dense_layout(loop.shape(), loop.natural_order());
     for (const int slot : slots) {
       Slot& self = slots_[slot];
-      self.place = self.home;
-      if (!self.place) {
-        self.place = plan_.temporary(body_.type(slot).dtype, layout);
-        loop.store(registers[slot], *self.place);
+      self.ref = self.target;
+      if (!self.ref) {
+        self.ref = plan_.temporary(body_.type(slot).dtype, layout);
+        loop.store(registers[slot], *self.ref);
       }
     }
   }

@@ -49,7 +49,7 @@ NANHUNT_SIMD Bits count_bad_patterns(const Bits* elements, int64_t count, Bits o
 
 template <typename T, typename Bits>
 void scan_floats(const std::byte* bytes, int64_t count, Counts& counts) {
-  constexpr int64_t kPiece = 4 * kBlock;
+  constexpr int64_t kChunk = 4 * kBlock;
   const auto* elements = reinterpret_cast<const Bits*>(bytes);
   Bits overflow = 0;
   if constexpr (kIsNarrowFloat<T>) {
@@ -58,8 +58,8 @@ void scan_floats(const std::byte* bytes, int64_t count, Counts& counts) {
     overflow = std::bit_cast<Bits>(std::numeric_limits<T>::infinity());
   }
   Bits largest = 0;
-  for (int64_t start = 0; start < count; start += kPiece) {
-    const int64_t length = std::min(kPiece, count - start);
+  for (int64_t start = 0; start < count; start += kChunk) {
+    const int64_t length = std::min(kChunk, count - start);
     Bits top = largest_magnitude(elements + start, length);
     if (top >= overflow) {
       top = count_bad_patterns(elements + start, length, overflow, counts);

@@ -16,23 +16,23 @@ inline constexpr int64_t kBlock = 1024;
 // memcpy, without the cost of a call for the short runs of windows and small images.
 template <typename T>
 void copy_run(T* __restrict to, const T* __restrict from, int64_t count) {
-  const auto copy_in_pieces = [&](auto piece_bytes) {
-    constexpr int64_t kPiece = piece_bytes / sizeof(T);
-    for (int64_t done = 0; done + kPiece < count; done += kPiece) {
-      std::memcpy(to + done, from + done, piece_bytes);
+  const auto copy_in_chunks = [&](auto chunk_bytes) {
+    constexpr int64_t kChunk = chunk_bytes / sizeof(T);
+    for (int64_t done = 0; done + kChunk < count; done += kChunk) {
+      std::memcpy(to + done, from + done, chunk_bytes);
       asm("");  // Or the compiler turns the loop back into a call.
     }
-    std::memcpy(to + count - kPiece, from + count - kPiece, piece_bytes);
+    std::memcpy(to + count - kChunk, from + count - kChunk, chunk_bytes);
   };
   const int64_t bytes = count * sizeof(T);
   if (bytes > 1024) {
     std::memcpy(to, from, bytes);
   } else if (bytes >= 64) {
-    copy_in_pieces(std::integral_constant<size_t, 64>{});
+    copy_in_chunks(std::integral_constant<size_t, 64>{});
   } else if (bytes >= 16) {
-    copy_in_pieces(std::integral_constant<size_t, 16>{});
+    copy_in_chunks(std::integral_constant<size_t, 16>{});
   } else {
-    copy_in_pieces(std::integral_constant<size_t, sizeof(T)>{});
+    copy_in_chunks(std::integral_constant<size_t, sizeof(T)>{});
   }
 }
 

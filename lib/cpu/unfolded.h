@@ -8,12 +8,12 @@
 namespace nanhunt::cpu {
 
 // Some consecutive rows or columns.
-struct Band {
+struct IndexRange {
   const Strided* all;
   Tile tile;
 
   int64_t size() const { return tile.length; }
-  Band part(Tile within) const { return {all, {tile.start + within.start, within.length}}; }
+  IndexRange part(Tile within) const { return {all, {tile.start + within.start, within.length}}; }
 
   void list_positions(std::vector<int64_t>& positions) const {
     positions.resize(tile.length);
@@ -31,8 +31,8 @@ struct Band {
 struct UnfoldedPart {
   std::byte* buffer;
   DType dtype;
-  Band rows;
-  Band columns;
+  IndexRange rows;
+  IndexRange columns;
   // The elements of a row lie closest together, unless this is set.
   bool is_transposed = false;
 
@@ -64,12 +64,12 @@ class Unfolded {
 
 // result = left x right, where none is empty. It reads `right` in place. Its vectors run down the
 // result's rows, so it wants many of those.
-void multiply_direct(const UnfoldedPart& left, const UnfoldedPart& right,
-                     const UnfoldedPart& result);
+void multiply_implicit(const UnfoldedPart& left, const UnfoldedPart& right,
+                       const UnfoldedPart& result);
 
 // The same on copies of all three. To accumulate, the result's elements may overlap. At most one
 // factor is transposed.
-void multiply_copies(const UnfoldedPart& left, const UnfoldedPart& right,
+void multiply_im2col(const UnfoldedPart& left, const UnfoldedPart& right,
                      const UnfoldedPart& result, bool accumulate);
 
 }  // namespace nanhunt::cpu

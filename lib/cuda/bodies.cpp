@@ -9,7 +9,7 @@ namespace nanhunt::cuda {
 namespace {
 
 // A value with several readers is computed again for each of them if it is no longer than this.
-constexpr int kMostRepeatedSteps = 10;
+constexpr int kMostRepeatedInstructions = 10;
 
 void require_real(const TensorType& type) {
   if (is_complex(type.dtype)) {
@@ -17,69 +17,69 @@ void require_real(const TensorType& type) {
   }
 }
 
-Formula several_steps(Work& work, const Node& node, const TensorType& type,
-                      std::span<const Formula> args) {
+LazyTensor queue_structured(KernelQueue& queue, const Node& node, const TensorType& type,
+                            std::span<const LazyTensor> args) {
   switch (node.primitive) {
     case Primitive::Fold:
-      return fold(work, args[0], {args[0].shape(), node.strides, node.offset}, type.shape)
+      return fold(queue, args[0], {args[0].shape(), node.strides, node.offset}, type.shape)
           .converted(type.dtype, false);
     case Primitive::Bitcast:
-      return bitcast(work, args[0], type);
+      return bitcast(queue, args[0], type);
     case Primitive::Concat:
-      return concat(work, args, node.axis(), type.shape);
+      return concat(queue, args, node.axis(), type.shape);
     case Primitive::Pad:
-      return pad(work, args[0], args[1], node.low, type.shape);
+      return pad(queue, args[0], args[1], node.low, type.shape);
     case Primitive::Gather:
-      return gather(work, node, args, type.shape);
+      return gather(queue, node, args, type.shape);
     case Primitive::Scatter:
-      return scatter(work, node, args);
+      return scatter(queue, node, args);
     case Primitive::Nonzero:
-      return nonzero(work, node, args[0]);
+      return nonzero(queue, node, args[0]);
     case Primitive::Check:
-      return check(work, node, args[0]);
+      return check(queue, node, args[0]);
     case Primitive::Reduce:
-      return reduce(work, args[0], node.axes, node.combine, node.ignore_nan);
+      return reduce(queue, args[0], node.axes, node.combine, node.ignore_nan);
     case Primitive::ArgReduce:
-      return arg_reduce(work, node, args[0]);
+      return arg_reduce(queue, node, args[0]);
     case Primitive::Scan:
-      return scan(work, node, args[0]);
+      return scan(queue, node, args[0]);
     case Primitive::Argsort:
-      return argsort(work, node, args[0]);
+      return argsort(queue, node, args[0]);
     case Primitive::Dot:
-      return dot(work, node, args[0], args[1], type.shape);
+      return dot(queue, node, args[0], args[1], type.shape);
     case Primitive::Conv:
     case Primitive::ConvInputGrad:
     case Primitive::ConvWeightGrad:
-      return convolve(work, node, args[0], args[1], type.shape);
+      return convolve(queue, node, args[0], args[1], type.shape);
     default:
       throw Unsupported(std::string(info(node.primitive).name));
   }
 }
 
-Formula formula_of(Work& work, const Node& node, const TensorType& type,
-                   std::span<Formula* const> args) {
+LazyTensor lazy_result(KernelQueue& queue, const Node& node, const TensorType& type,
+                       std::span<LazyTensor* const> args) {
   require_real(type);
   if (element_count(type.shape) == 0 && !can_raise(node)) {
     return constant(type.dtype, 0, type.shape);
   }
   if (node.primitive == Primitive::Constant) {
-    return Formula::constant(scalar_value(node, type.dtype), type.shape);
+    return LazyTensor::constant(scalar_value(node, type.dtype), type.shape);
   }
   if (node.primitive == Primitive::Iota) {
-    return Formula::positions(Layout::row_major(type.shape)).converted(type.dtype, false);
+    return LazyTensor::positions(Layout::row_major(type.shape)).converted(type.dtype, false);
   }
   if (node.primitive == Primitive::View) {
-    return work.view(*args[0], {node.shape, node.strides, node.offset});
+    return queue.view(*args[0], {node.shape, node.strides, node.offset});
   }
   if (info(node.primitive).family == Family::Element) {
-    return work.element(node, type.dtype, args);
+    return queue.element(node, type.dtype, args);
   }
-  std::vector<Formula> values;
+  std::vector<LazyTensor> values;
   values.reserve(args.size());
-  for (const Formula* arg : args) {
+  for (const LazyTensor* arg : args) {
     values.push_back(*arg);
   }
-  return several_steps(work, node, type, values);
+  return queue_structured(queue, node, type, values);
 }
 
 // For each slot, how many of the nodes that must run read it; or -1 if it need not run itself.
@@ -101,7 +101,7 @@ std::vector<int> count_readers(const Body& body, bool with_outputs) {
 
 }  // namespace
 
-Counts Tallied::read(std::span<const Word> counters) const {
+Counts PendingCounts::read(std::span<const Word> counters) const {
   if (!is_float(dtype)) {
     return {};
   }
@@ -112,33 +112,35 @@ Counts Tallied::read(std::span<const Word> counters) const {
           static_cast<int64_t>(words[kNegInfCount]), largest.at(0)};
 }
 
-Tallied write_and_count(Work& work, const Formula& formula, const Tensor& destination) {
-  require_real(formula.type());
-  const DeviceCounters::Entry entry = work.counters.add(kTallyWords);
-  work.write(formula, destination, is_float(formula.dtype()) ? entry.words : Tensor{});
-  return {formula.dtype(), entry.first};
+PendingCounts write_and_count(KernelQueue& queue, const LazyTensor& lazy,
+                              const Tensor& destination) {
+  require_real(lazy.type());
+  const DeviceCounters::Entry entry = queue.counters.add(kTallyWords);
+  queue.write(lazy, destination, is_float(lazy.dtype()) ? entry.words : Tensor{});
+  return {lazy.dtype(), entry.first};
 }
 
-std::vector<Tallied> queue_body(Work& work, const Body& body, std::span<const Tensor> operands,
-                                std::span<const Tensor> destinations) {
+std::vector<PendingCounts> queue_body(KernelQueue& queue, const Body& body,
+                                      std::span<const Tensor> operands,
+                                      std::span<const Tensor> destinations) {
   std::vector<int> readers = count_readers(body, !destinations.empty());
-  std::vector<Formula> values(body.slot_count());
-  std::vector<Tallied> tallies(destinations.size());
-  std::vector<Formula*> args;
+  std::vector<LazyTensor> values(body.slot_count());
+  std::vector<PendingCounts> pending_counts(destinations.size());
+  std::vector<LazyTensor*> args;
   for (int slot = 0; slot < body.slot_count(); ++slot) {
     if (readers[slot] < 0) {
       continue;
     }
     if (body.is_input(slot)) {
       require_real(body.type(slot));
-      values[slot] = Formula(operands[slot]);
+      values[slot] = LazyTensor(operands[slot]);
     } else {
       const Node& node = body.node(slot);
       args.clear();
       for (const int arg : node.args) {
         args.push_back(&values[arg]);
       }
-      values[slot] = formula_of(work, node, body.type(slot), args);
+      values[slot] = lazy_result(queue, node, body.type(slot), args);
       for (const int arg : node.args) {
         if (--readers[arg] == 0) {
           values[arg] = {};
@@ -147,25 +149,25 @@ std::vector<Tallied> queue_body(Work& work, const Body& body, std::span<const Te
     }
     for (size_t i = 0; i < destinations.size(); ++i) {
       if (body.outputs()[i] == slot) {
-        tallies[i] = write_and_count(work, values[slot], destinations[i]);
-        values[slot] = Formula(destinations[i]);
+        pending_counts[i] = write_and_count(queue, values[slot], destinations[i]);
+        values[slot] = LazyTensor(destinations[i]);
       }
     }
-    if (readers[slot] > 1 && values[slot].step_count() > kMostRepeatedSteps) {
-      values[slot] = Formula(work.packed(values[slot]));
+    if (readers[slot] > 1 && values[slot].instruction_count() > kMostRepeatedInstructions) {
+      values[slot] = LazyTensor(queue.packed(values[slot]));
     }
   }
-  return tallies;
+  return pending_counts;
 }
 
-Tensor queue_node(Work& work, const Body& body, int slot, std::span<const Tensor> args) {
-  std::vector<Formula> values(args.begin(), args.end());
-  std::vector<Formula*> places;
-  for (Formula& value : values) {
+Tensor queue_node(KernelQueue& queue, const Body& body, int slot, std::span<const Tensor> args) {
+  std::vector<LazyTensor> values(args.begin(), args.end());
+  std::vector<LazyTensor*> pointers;
+  for (LazyTensor& value : values) {
     require_real(value.type());
-    places.push_back(&value);
+    pointers.push_back(&value);
   }
-  return work.stored(formula_of(work, body.node(slot), body.type(slot), places));
+  return queue.stored(lazy_result(queue, body.node(slot), body.type(slot), pointers));
 }
 
 }  // namespace nanhunt::cuda

@@ -30,7 +30,7 @@ class CudaBackend final : public Device {
   void copy(const Tensor& from, const Tensor& to) override {
     if (holds(to) && !is_complex(to.dtype)) {
       try {
-        Work(*gpu_, counters_, false).write(Formula(to_device(from)), to);
+        KernelQueue(*gpu_, counters_, false).write(LazyTensor(to_device(from)), to);
         return;
       } catch (const Unsupported&) {
         // The host can copy anything.
@@ -46,9 +46,9 @@ class CudaBackend final : public Device {
   Counts scan(const Tensor& tensor) override {
     if (holds(tensor)) {
       try {
-        Work work(*gpu_, counters_, false);
-        const Tallied tallied = write_and_count(work, Formula(tensor), {});
-        return tallied.read(settle());
+        KernelQueue queue(*gpu_, counters_, false);
+        const PendingCounts pending = write_and_count(queue, LazyTensor(tensor), {});
+        return pending.read(synchronize());
       } catch (const Unsupported&) {
         // The host can scan anything.
       }
@@ -60,10 +60,10 @@ class CudaBackend final : public Device {
     const bool stays = std::ranges::any_of(args, [&](const Tensor& arg) { return holds(arg); });
     Tensor result;
     try {
-      Work work(*gpu_, counters_, body.flush_denormals);
-      result = queue_node(work, body, slot, on_device(args));
-      if (!work.fault_tests.empty()) {
-        test_for_faults(work.fault_tests, settle());
+      KernelQueue queue(*gpu_, counters_, body.flush_denormals);
+      result = queue_node(queue, body, slot, on_device(args));
+      if (!queue.fault_tests.empty()) {
+        test_for_faults(queue.fault_tests, synchronize());
       }
     } catch (const Unsupported&) {
       result = host_->evaluate(body, slot, on_host(args));
@@ -75,7 +75,7 @@ class CudaBackend final : public Device {
                           std::span<const Tensor> destinations) override {
     const std::vector<Tensor> targets = on_device(destinations);
     start(body, operands, targets);
-    settle();
+    synchronize();
     Completion completion = std::move(completions_.back());
     completions_.pop_back();
     if (completion.fault) {
@@ -92,26 +92,28 @@ class CudaBackend final : public Device {
   void start(const Body& body, std::span<const Tensor> operands,
              std::span<const Tensor> destinations) override {
     try {
-      Work work(*gpu_, counters_, body.flush_denormals);
-      std::vector<Tallied> tallies = queue_body(work, body, on_device(operands), destinations);
-      awaited_.push_back({completions_.size(), std::move(tallies), std::move(work.fault_tests)});
+      KernelQueue queue(*gpu_, counters_, body.flush_denormals);
+      std::vector<PendingCounts> pending_counts =
+          queue_body(queue, body, on_device(operands), destinations);
+      pending_bodies_.push_back(
+          {completions_.size(), std::move(pending_counts), std::move(queue.fault_tests)});
       completions_.emplace_back();
-    } catch (const Unsupported& lack) {
-      ++host_runs_[lack.what()];
+    } catch (const Unsupported& unsupported) {
+      ++host_runs_[unsupported.what()];
       completions_.push_back(run_on_host(body, operands, destinations));
     }
   }
 
   std::vector<Completion> finish() override {
-    settle();
+    synchronize();
     return std::exchange(completions_, {});
   }
 
  private:
   // A completion that is still to be read from the counters.
-  struct Awaited {
+  struct PendingBody {
     size_t completion;
-    std::vector<Tallied> tallies;
+    std::vector<PendingCounts> pending_counts;
     std::vector<FaultTest> fault_tests;
   };
 
@@ -122,17 +124,17 @@ class CudaBackend final : public Device {
   }
 
   // Waits, fills in the completions, and gives the counters's words.
-  std::vector<Word> settle() {
+  std::vector<Word> synchronize() {
     std::vector<Word> words = counters_.close();
-    for (const Awaited& awaited : std::exchange(awaited_, {})) {
-      Completion& completion = completions_[awaited.completion];
+    for (const PendingBody& body : std::exchange(pending_bodies_, {})) {
+      Completion& completion = completions_[body.completion];
       try {
-        test_for_faults(awaited.fault_tests, words);
+        test_for_faults(body.fault_tests, words);
       } catch (const KernelFault& fault) {
         completion.fault = fault;
       }
-      for (const Tallied& tallied : awaited.tallies) {
-        completion.counts.push_back(tallied.read(words));
+      for (const PendingCounts& pending : body.pending_counts) {
+        completion.counts.push_back(pending.read(words));
       }
     }
     return words;
@@ -169,7 +171,7 @@ class CudaBackend final : public Device {
   std::unique_ptr<Backend> host_;
   DeviceCounters counters_;
   std::vector<Completion> completions_;
-  std::vector<Awaited> awaited_;
+  std::vector<PendingBody> pending_bodies_;
   std::map<std::string, int> host_runs_;
 };
 

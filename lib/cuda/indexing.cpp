@@ -22,21 +22,22 @@ struct Picked {
   }
 };
 
-Picked pick(Work& work, const Node& node, const Shape& source, std::span<const Formula> indexes) {
+Picked pick(KernelQueue& queue, const Node& node, const Shape& source,
+            std::span<const LazyTensor> indexes) {
   if (indexes.size() > kMaxAxes) {
     throw Unsupported(cat("more than ", kMaxAxes, " indexes"));
   }
   Shape common;
-  for (const Formula& index : indexes) {
+  for (const LazyTensor& index : indexes) {
     common = broadcast_shapes(common, index.shape());
   }
-  Picked picked{work.gpu.allocate(DType::Int64, common),
+  Picked picked{queue.gpu.allocate(DType::Int64, common),
                 Shape(source.begin() + std::ssize(indexes), source.end())};
   ResolveIndexes job{};
   std::vector<Tensor> kept;
-  for (const Formula& index : indexes) {
-    kept.push_back(work.stored(index.widened()));
-    job.indexes[job.axis_count] = strided(kept.back().broadcast_to(common));
+  for (const LazyTensor& index : indexes) {
+    kept.push_back(queue.stored(index.widened()));
+    job.indexes[job.axis_count] = device_view(kept.back().broadcast_to(common));
     job.lengths[job.axis_count] = source[job.axis_count];
     ++job.axis_count;
   }
@@ -45,78 +46,81 @@ Picked pick(Work& work, const Node& node, const Shape& source, std::span<const F
   job.clamp = node.out_of_range == OutOfRange::Clamp;
   job.rows = picked.rows.data<int64_t>();
   if (node.out_of_range == OutOfRange::Raise) {
-    const DeviceCounters::Entry entry = work.counters.add(kIndexFaultWords);
+    const DeviceCounters::Entry entry = queue.counters.add(kIndexFaultWords);
     job.fault = entry.words.data<Word>();
-    work.fault_tests.emplace_back([node, source, first = entry.first](std::span<const Word> words) {
-      if (words[first + kFaultRank] != 0) {
-        const auto index = static_cast<int64_t>(words[first + kFaultIndex]);
-        resolve_index(node, index, source[words[first + kFaultAxis]]);
-      }
-    });
+    queue.fault_tests.emplace_back(
+        [node, source, first = entry.first](std::span<const Word> words) {
+          if (words[first + kFaultRank] != 0) {
+            const auto index = static_cast<int64_t>(words[first + kFaultIndex]);
+            resolve_index(node, index, source[words[first + kFaultAxis]]);
+          }
+        });
   }
-  launch(work.gpu, job);
+  launch(queue.gpu, job);
   return picked;
 }
 
 // Has the counters count the true flags, and gives the count's place in it.
-size_t count_on_device(Work& work, const Formula& flags) {
+size_t count_on_device(KernelQueue& queue, const LazyTensor& flags) {
   Shape axes(flags.shape().size());
   std::iota(axes.begin(), axes.end(), 0);
-  const Formula count = reduce(work, flags.reinterpreted(DType::Int64), axes, Combine::Sum);
-  const DeviceCounters::Entry entry = work.counters.add(1);
-  work.write(work.reshaped(count, {1}), entry.words);
+  const LazyTensor count = reduce(queue, flags.reinterpreted(DType::Int64), axes, Combine::Sum);
+  const DeviceCounters::Entry entry = queue.counters.add(1);
+  queue.write(queue.reshaped(count, {1}), entry.words);
   return entry.first;
 }
 
 }  // namespace
 
-Formula gather(Work& work, const Node& node, std::span<const Formula> args, const Shape& shape) {
-  const Picked picked = pick(work, node, args[0].shape(), args.subspan(1));
-  const Tensor source = work.stored(args[0]);
-  const Tensor result = work.gpu.allocate(source.dtype, shape);
-  launch(work.gpu, GatherRows{strided(source), strided(result), picked.rows.data<int64_t>(),
-                              element_count(picked.row_shape), result.size(),
-                              bits_of(scalar_value(node, source.dtype))});
-  return Formula(result);
+LazyTensor gather(KernelQueue& queue, const Node& node, std::span<const LazyTensor> args,
+                  const Shape& shape) {
+  const Picked picked = pick(queue, node, args[0].shape(), args.subspan(1));
+  const Tensor source = queue.stored(args[0]);
+  const Tensor result = queue.gpu.allocate(source.dtype, shape);
+  launch(queue.gpu, GatherRows{device_view(source), device_view(result),
+                               picked.rows.data<int64_t>(), element_count(picked.row_shape),
+                               result.size(), bits_of(scalar_value(node, source.dtype))});
+  return LazyTensor(result);
 }
 
-Formula scatter(Work& work, const Node& node, std::span<const Formula> args) {
-  const Picked picked = pick(work, node, args[0].shape(), args.subspan(2));
+LazyTensor scatter(KernelQueue& queue, const Node& node, std::span<const LazyTensor> args) {
+  const Picked picked = pick(queue, node, args[0].shape(), args.subspan(2));
   const bool only_moves = node.combine == Combine::Set;
-  const Tensor result = work.packed(only_moves ? args[0] : args[0].widened());
-  const Tensor updates = work.stored(only_moves ? args[1] : args[1].widened());
+  const Tensor result = queue.packed(only_moves ? args[0] : args[0].widened());
+  const Tensor updates = queue.stored(only_moves ? args[1] : args[1].widened());
   const int64_t count = picked.rows.size();
   const Sorted sorted =
-      sort_lines(work, Formula(picked.rows.with_layout(Layout::row_major({count}))), false);
-  launch(work.gpu,
-         ScatterRows{strided(updates.broadcast_to(picked.shape())),
-                     strided(result),
+      sort_lines(queue, LazyTensor(picked.rows.with_layout(Layout::row_major({count}))), false);
+  launch(queue.gpu,
+         ScatterRows{device_view(updates.broadcast_to(picked.shape())),
+                     device_view(result),
                      sorted.keys.data<int64_t>(),
                      sorted.positions.data<int64_t>(),
                      count,
                      element_count(picked.row_shape),
-                     {node.combine, result.dtype, node.ignore_nan, work.flush_denormals}});
-  return Formula(result).converted(args[0].dtype(), false);
+                     {node.combine, result.dtype, node.ignore_nan, queue.flush_denormals}});
+  return LazyTensor(result).converted(args[0].dtype(), false);
 }
 
 // A stable sort puts the true elements first, in order.
-Formula nonzero(Work& work, const Node& node, const Formula& flags) {
-  work.fault_tests.emplace_back(
-      [node, place = count_on_device(work, flags)](std::span<const Word> words) {
-        require_recorded_size(node, static_cast<int64_t>(words[place]));
+LazyTensor nonzero(KernelQueue& queue, const Node& node, const LazyTensor& flags) {
+  queue.fault_tests.emplace_back(
+      [node, counter = count_on_device(queue, flags)](std::span<const Word> words) {
+        require_recorded_size(node, static_cast<int64_t>(words[counter]));
       });
   if (node.shape[0] == 0 || node.shape[0] > flags.size()) {
     return constant(DType::Int64, 0, node.shape);
   }
-  const Formula keys = work.reshaped(flags, {flags.size()}).reinterpreted(DType::Int64);
-  return Formula(sort_lines(work, keys, true).positions.with_layout(Layout::row_major(node.shape)));
+  const LazyTensor keys = queue.reshaped(flags, {flags.size()}).reinterpreted(DType::Int64);
+  return LazyTensor(
+      sort_lines(queue, keys, true).positions.with_layout(Layout::row_major(node.shape)));
 }
 
-Formula check(Work& work, const Node& node, const Formula& flags) {
-  work.fault_tests.emplace_back(
+LazyTensor check(KernelQueue& queue, const Node& node, const LazyTensor& flags) {
+  queue.fault_tests.emplace_back(
       [message = node.message, size = flags.size(),
-       place = count_on_device(work, flags)](std::span<const Word> words) {
-        if (static_cast<int64_t>(words[place]) != size) {
+       counter = count_on_device(queue, flags)](std::span<const Word> words) {
+        if (static_cast<int64_t>(words[counter]) != size) {
           throw KernelFault(KernelFault::Kind::FailedCheck, message);
         }
       });

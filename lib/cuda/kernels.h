@@ -1,8 +1,8 @@
 // The kernels under device/, each with the one argument that it takes.
 #pragma once
 
+#include "cuda/device_view.h"
 #include "cuda/gpu.h"
-#include "cuda/strided.h"
 #include "graph/body.h"
 
 namespace nanhunt::cuda {
@@ -10,13 +10,13 @@ namespace nanhunt::cuda {
 // The bits of one element, with zeros above them. It is the type that CUDA's atomics take.
 using Word = unsigned long long;
 
-inline constexpr int kMaxSteps = 32;
+inline constexpr int kMaxInstructions = 32;
 inline constexpr int kMaxSources = 8;
 inline constexpr int kBlockThreads = 256;
 // How many elements a thread takes through each step, to spread the cost of decoding it.
 inline constexpr int kLanes = 4;
 
-struct Step {
+struct Instruction {
   enum class Kind : uint8_t {
     Load,      // From the source that args[0] numbers.
     Position,  // Where that source's element lies in its buffer, as int64.
@@ -38,15 +38,15 @@ struct Step {
   uint8_t args[3] = {};
   Word constant = 0;
 
-  bool operator==(const Step&) const = default;
+  bool operator==(const Instruction&) const = default;
 };
 
 // Computes the element at any row-major position. One kernel interprets every chain of element
 // primitives, so a chain needs no memory between its links and no compiler at run time.
 struct Program {
-  int step_count;
-  Step steps[kMaxSteps];
-  Strided sources[kMaxSources];
+  int instruction_count;
+  Instruction instructions[kMaxInstructions];
+  DeviceView sources[kMaxSources];
 };
 
 // The words in which a kernel counts.
@@ -55,8 +55,8 @@ enum Tally : uint8_t { kNanCount, kPosInfCount, kNegInfCount, kLargestMagnitude,
 struct MapElements {
   Program program;
   int64_t size;
-  Strided destination;  // Its buffer is null if the elements are only counted.
-  Word* tally;          // Null if they are not counted.
+  DeviceView destination;  // Its buffer is null if the elements are only counted.
+  Word* tally;             // Null if they are not counted.
   Word sign_bit;
   Word overflow;  // The first pattern above the finite ones: Inf, or NaN in a type without Inf.
 };
@@ -68,7 +68,7 @@ struct Combiner {
   bool flush_denormals;
 };
 
-// The program runs over [results, terms]. A team of threads combines one piece of a result's
+// The program runs over [results, terms]. A team of threads combines one chunk of a result's
 // terms, in an order that depends on nothing but these numbers.
 struct ReduceTerms {
   Program program;
@@ -76,23 +76,23 @@ struct ReduceTerms {
   Word identity;
   int64_t results;
   int64_t terms;
-  int64_t piece_terms;
-  int64_t pieces;
+  int64_t chunk_terms;
+  int64_t chunks;
   int team;  // A power of two.
   // Whether neighbouring threads take neighbouring terms, or else neighbouring results.
   bool along_terms;
-  Strided partials;  // [pieces, results]
+  DeviceView partials;  // [chunks, results]
 };
 
-// Both tensors are [lines, length]. One thread scans each piece of a line.
+// Both tensors are [lines, length]. One thread scans each chunk of a line.
 struct ScanLines {
-  Strided terms;
-  Strided totals;
+  DeviceView terms;
+  DeviceView totals;
   Combiner combiner;
   int64_t lines;
   int64_t length;
-  int64_t piece_length;
-  Strided carries;  // [lines, pieces - 1]: the running total at the end of each piece.
+  int64_t chunk_length;
+  DeviceView carries;  // [lines, chunks - 1]: the running total at the end of each chunk.
 };
 
 // One pass of a stable merge sort, over packed lines whose runs of `run` elements are in order.
@@ -115,7 +115,7 @@ enum IndexFault : uint8_t { kFaultRank, kFaultAxis, kFaultIndex, kIndexFaultWord
 // used as addresses.
 struct ResolveIndexes {
   int axis_count;
-  Strided indexes[kMaxAxes];  // Int64.
+  DeviceView indexes[kMaxAxes];  // Int64.
   int64_t lengths[kMaxAxes];
   int64_t count;
   bool wrap;
@@ -125,8 +125,8 @@ struct ResolveIndexes {
 };
 
 struct GatherRows {
-  Strided source;
-  Strided result;
+  DeviceView source;
+  DeviceView result;
   const int64_t* rows;
   int64_t row_size;
   int64_t size;
@@ -135,8 +135,8 @@ struct GatherRows {
 
 // The rows are sorted, so one thread does all the updates of an element, in order.
 struct ScatterRows {
-  Strided updates;
-  Strided result;
+  DeviceView updates;
+  DeviceView result;
   const int64_t* rows;
   const int64_t* positions;  // Of each sorted row among the updates.
   int64_t count;

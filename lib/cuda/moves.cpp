@@ -10,16 +10,16 @@ namespace {
 constexpr int64_t kMostSlices = 256;
 
 // 1 for the axes that one launch can cover, longest first, and the length of each other axis.
-Shape slice_counts(const Layout& places) {
-  Shape by_length(places.shape.size());
+Shape slice_counts(const Layout& targets) {
+  Shape by_length(targets.shape.size());
   std::iota(by_length.begin(), by_length.end(), 0);
   std::ranges::stable_sort(by_length, std::greater(),
-                           [&](int64_t axis) { return places.shape[axis]; });
-  Shape counts = places.shape;
+                           [&](int64_t axis) { return targets.shape[axis]; });
+  Shape counts = targets.shape;
   Layout covered;
   for (const int64_t axis : by_length) {
-    covered.shape.push_back(places.shape[axis]);
-    covered.strides.push_back(places.strides[axis]);
+    covered.shape.push_back(targets.shape[axis]);
+    covered.strides.push_back(targets.strides[axis]);
     if (may_overlap(covered)) {
       covered.shape.pop_back();
       covered.strides.pop_back();
@@ -42,68 +42,69 @@ Layout slice_at(Layout layout, const Shape& counts, int64_t number) {
 
 }  // namespace
 
-Formula bitcast(Work& work, const Formula& source, const TensorType& type) {
+LazyTensor bitcast(KernelQueue& queue, const LazyTensor& source, const TensorType& type) {
   const DType dtype = type.dtype == DType::Bool ? DType::UInt8 : type.dtype;
-  const Formula bits(Tensor{dtype, Layout::row_major(type.shape), work.packed(source).memory});
-  return dtype == type.dtype ? bits : work.converted(bits, DType::Bool);
+  const LazyTensor bits(Tensor{dtype, Layout::row_major(type.shape), queue.packed(source).memory});
+  return dtype == type.dtype ? bits : queue.converted(bits, DType::Bool);
 }
 
-Formula concat(Work& work, std::span<const Formula> parts, int64_t axis, const Shape& shape) {
-  const Tensor whole = work.gpu.allocate(parts.front().dtype(), shape);
+LazyTensor concat(KernelQueue& queue, std::span<const LazyTensor> parts, int64_t axis,
+                  const Shape& shape) {
+  const Tensor whole = queue.gpu.allocate(parts.front().dtype(), shape);
   int64_t begin = 0;
-  for (const Formula& part : parts) {
-    work.write(part, whole.with_layout(sliced(whole.layout, axis, begin, part.shape()[axis])));
+  for (const LazyTensor& part : parts) {
+    queue.write(part, whole.with_layout(sliced(whole.layout, axis, begin, part.shape()[axis])));
     begin += part.shape()[axis];
   }
-  return Formula(whole);
+  return LazyTensor(whole);
 }
 
-Formula pad(Work& work, const Formula& source, const Formula& value, const Shape& low,
-            const Shape& shape) {
+LazyTensor pad(KernelQueue& queue, const LazyTensor& source, const LazyTensor& value,
+               const Shape& low, const Shape& shape) {
   if (shape == source.shape()) {
     return source;
   }
-  const Tensor whole = work.packed(value.broadcast_to(shape));
+  const Tensor whole = queue.packed(value.broadcast_to(shape));
   Layout inside = whole.layout;
   for (int64_t axis = 0; axis < std::ssize(shape); ++axis) {
     inside = sliced(std::move(inside), axis, low[axis], source.shape()[axis]);
   }
-  work.write(source, whole.with_layout(inside));
-  return Formula(whole);
+  queue.write(source, whole.with_layout(inside));
+  return LazyTensor(whole);
 }
 
-Formula fold(Work& work, Formula terms, Layout places, const Shape& shape) {
+LazyTensor fold(KernelQueue& queue, LazyTensor terms, Layout targets, const Shape& shape) {
   terms = terms.widened();
   const DType dtype = terms.dtype();
   if (terms.size() == 0) {
     return constant(dtype, 0, shape);
   }
   Shape repeated;
-  for (int64_t axis = 0; axis < std::ssize(places.shape); ++axis) {
-    if (places.strides[axis] == 0 && places.shape[axis] > 1) {
+  for (int64_t axis = 0; axis < std::ssize(targets.shape); ++axis) {
+    if (targets.strides[axis] == 0 && targets.shape[axis] > 1) {
       repeated.push_back(axis);
-      places.shape[axis] = 1;
+      targets.shape[axis] = 1;
     }
   }
   if (!repeated.empty()) {
-    terms = reduce(work, terms, repeated, Combine::Sum);
+    terms = reduce(queue, terms, repeated, Combine::Sum);
   }
 
-  const Shape counts = slice_counts(places);
+  const Shape counts = slice_counts(targets);
   if (element_count(counts) > kMostSlices) {
     const Node sum{.primitive = Primitive::Scatter, .out_of_range = OutOfRange::Drop};
-    const Formula args[] = {constant(dtype, 0, {element_count(shape)}), terms,
-                            Formula::positions(places)};
-    return work.reshaped(scatter(work, sum, args), shape);
+    const LazyTensor args[] = {constant(dtype, 0, {element_count(shape)}), terms,
+                               LazyTensor::positions(targets)};
+    return queue.reshaped(scatter(queue, sum, args), shape);
   }
-  const Tensor totals = work.packed(constant(dtype, 0, shape));
+  const Tensor totals = queue.packed(constant(dtype, 0, shape));
   const Layout all_terms = Layout::row_major(terms.shape());
   for (int64_t number = 0; number < element_count(counts); ++number) {
-    const Tensor target = totals.with_layout(slice_at(places, counts, number));
-    const Formula slice = work.view(terms, slice_at(all_terms, counts, number));
-    work.write(work.apply(Primitive::Add, dtype, {Formula(target), slice}), target);
+    const Tensor target = totals.with_layout(slice_at(targets, counts, number));
+    const LazyTensor slice = queue.view(terms, slice_at(all_terms, counts, number));
+    queue.write(queue.apply(Primitive::Add, dtype, {LazyTensor(target), slice}), target);
   }
-  return Formula(totals);
+  return LazyTensor(totals);
 }
 
 }  // namespace nanhunt::cuda

@@ -2,16 +2,16 @@
 // unless it can raise.
 #pragma once
 
-#include "cuda/work.h"
+#include "cuda/kernel_queue.h"
 
 namespace nanhunt::cuda {
 
 // axes.cpp
-Formula reduce(Work& work, const Formula& terms, const Shape& axes, Combine combine,
-               bool ignore_nan = false);
-Formula arg_reduce(Work& work, const Node& node, const Formula& terms);
-Formula scan(Work& work, const Node& node, const Formula& terms);
-Formula argsort(Work& work, const Node& node, const Formula& keys);
+LazyTensor reduce(KernelQueue& queue, const LazyTensor& terms, const Shape& axes, Combine combine,
+                  bool ignore_nan = false);
+LazyTensor arg_reduce(KernelQueue& queue, const Node& node, const LazyTensor& terms);
+LazyTensor scan(KernelQueue& queue, const Node& node, const LazyTensor& terms);
+LazyTensor argsort(KernelQueue& queue, const Node& node, const LazyTensor& keys);
 
 // Both are packed, and of the keys' shape.
 struct Sorted {
@@ -19,36 +19,38 @@ struct Sorted {
   Tensor positions;
 };
 // Along the last axis. The keys are float64, int64 or uint64.
-Sorted sort_lines(Work& work, const Formula& keys, bool descending);
+Sorted sort_lines(KernelQueue& queue, const LazyTensor& keys, bool descending);
 
 // moves.cpp
-Formula bitcast(Work& work, const Formula& source, const TensorType& type);
-Formula concat(Work& work, std::span<const Formula> parts, int64_t axis, const Shape& shape);
-Formula pad(Work& work, const Formula& source, const Formula& value, const Shape& low,
-            const Shape& shape);
+LazyTensor bitcast(KernelQueue& queue, const LazyTensor& source, const TensorType& type);
+LazyTensor concat(KernelQueue& queue, std::span<const LazyTensor> parts, int64_t axis,
+                  const Shape& shape);
+LazyTensor pad(KernelQueue& queue, const LazyTensor& source, const LazyTensor& value,
+               const Shape& low, const Shape& shape);
 // `places` has the shape of the terms. The result stays in their compute type.
-Formula fold(Work& work, Formula terms, Layout places, const Shape& shape);
+LazyTensor fold(KernelQueue& queue, LazyTensor terms, Layout targets, const Shape& shape);
 
 // indexing.cpp
-Formula gather(Work& work, const Node& node, std::span<const Formula> args, const Shape& shape);
-Formula scatter(Work& work, const Node& node, std::span<const Formula> args);
-Formula nonzero(Work& work, const Node& node, const Formula& flags);
-Formula check(Work& work, const Node& node, const Formula& flags);
+LazyTensor gather(KernelQueue& queue, const Node& node, std::span<const LazyTensor> args,
+                  const Shape& shape);
+LazyTensor scatter(KernelQueue& queue, const Node& node, std::span<const LazyTensor> args);
+LazyTensor nonzero(KernelQueue& queue, const Node& node, const LazyTensor& flags);
+LazyTensor check(KernelQueue& queue, const Node& node, const LazyTensor& flags);
 
 // products.cpp
 // Two factors in a type that cuBLAS multiplies, and the narrowest that loses nothing.
 struct Factors {
-  Formula left;
-  Formula right;
+  LazyTensor left;
+  LazyTensor right;
 };
-Factors factors_of(Work& work, const Formula& left, const Formula& right);
+Factors factors_of(KernelQueue& queue, const LazyTensor& left, const LazyTensor& right);
 // Packed, in the compute type. No axis may be empty.
-Tensor multiply(Work& work, const Factors& factors, bool tf32);
-Formula dot(Work& work, const Node& node, const Formula& left, const Formula& right,
-            const Shape& shape);
+Tensor multiply(KernelQueue& queue, const Factors& factors, bool tf32);
+LazyTensor dot(KernelQueue& queue, const Node& node, const LazyTensor& left,
+               const LazyTensor& right, const Shape& shape);
 
 // convolution.cpp
-Formula convolve(Work& work, const Node& node, const Formula& first, const Formula& second,
-                 const Shape& shape);
+LazyTensor convolve(KernelQueue& queue, const Node& node, const LazyTensor& first,
+                    const LazyTensor& second, const Shape& shape);
 
 }  // namespace nanhunt::cuda

@@ -32,9 +32,9 @@ std::optional<Matrices> as_matrices(const Tensor& tensor) {
   return std::nullopt;
 }
 
-Tensor readable_by_blas(Work& work, const Formula& factor) {
+Tensor readable_by_blas(KernelQueue& queue, const LazyTensor& factor) {
   std::optional<Tensor> tensor = factor.tensor();
-  return tensor && as_matrices(*tensor) ? std::move(*tensor) : work.packed(factor);
+  return tensor && as_matrices(*tensor) ? std::move(*tensor) : queue.packed(factor);
 }
 
 Matrices matrices_from(const Tensor& tensor, int64_t first) {
@@ -45,35 +45,36 @@ Matrices matrices_from(const Tensor& tensor, int64_t first) {
 }
 
 // The sum of [..., rows, depth, 1] times [..., 1, depth, columns], which is never stored.
-Formula integer_dot(Work& work, const Formula& left, const Formula& right, const Shape& shape) {
+LazyTensor integer_dot(KernelQueue& queue, const LazyTensor& left, const LazyTensor& right,
+                       const Shape& shape) {
   Shape left_shape = left.shape();
   Shape right_shape = right.shape();
   left_shape.push_back(1);
   right_shape.insert(right_shape.end() - 2, 1);
-  const Formula terms =
-      work.apply(Primitive::Mul, left.dtype(),
-                 {work.reshaped(left, left_shape), work.reshaped(right, right_shape)});
-  return work.reshaped(reduce(work, terms, {std::ssize(shape) - 1}, Combine::Sum), shape);
+  const LazyTensor terms =
+      queue.apply(Primitive::Mul, left.dtype(),
+                  {queue.reshaped(left, left_shape), queue.reshaped(right, right_shape)});
+  return queue.reshaped(reduce(queue, terms, {std::ssize(shape) - 1}, Combine::Sum), shape);
 }
 
 }  // namespace
 
 // Bodies widen the factors where a bias is added before rounding. Products of 16-bit floats are
 // exact in float32, so going back to them changes nothing but lets the tensor cores do the work.
-Factors factors_of(Work& work, const Formula& left, const Formula& right) {
+Factors factors_of(KernelQueue& queue, const LazyTensor& left, const LazyTensor& right) {
   const DType dtype = compute_type(left.dtype());
-  Factors wide{work.converted(left, dtype), work.converted(right, dtype)};
-  const std::optional<Formula> first = wide.left.before_widening();
-  const std::optional<Formula> second = wide.right.before_widening();
+  Factors wide{queue.converted(left, dtype), queue.converted(right, dtype)};
+  const std::optional<LazyTensor> first = wide.left.before_widening();
+  const std::optional<LazyTensor> second = wide.right.before_widening();
   if (!first || !second || first->dtype() != second->dtype()) {
     return wide;
   }
   const bool has_cores = first->dtype() == DType::Float16 ||
-                         (first->dtype() == DType::BFloat16 && work.gpu.multiplies_bfloat16());
+                         (first->dtype() == DType::BFloat16 && queue.gpu.multiplies_bfloat16());
   return has_cores ? Factors{*first, *second} : wide;
 }
 
-Tensor multiply(Work& work, const Factors& factors, bool tf32) {
+Tensor multiply(KernelQueue& queue, const Factors& factors, bool tf32) {
   Shape shape = factors.left.shape();
   const int64_t depth = shape.back();
   const int64_t rows = shape[shape.size() - 2];
@@ -81,12 +82,12 @@ Tensor multiply(Work& work, const Factors& factors, bool tf32) {
   if (std::max({rows, columns, depth}) > INT_MAX) {
     throw Unsupported("a matrix with 2^31 rows or columns");
   }
-  const Tensor left = readable_by_blas(work, factors.left);
-  const Tensor right = readable_by_blas(work, factors.right);
-  Tensor result = work.gpu.allocate(compute_type(left.dtype), shape);
+  const Tensor left = readable_by_blas(queue, factors.left);
+  const Tensor right = readable_by_blas(queue, factors.right);
+  Tensor result = queue.gpu.allocate(compute_type(left.dtype), shape);
   const int64_t count = result.size() / (rows * columns);
   for (int64_t first = 0; first < count; first += kMostMatricesPerCall) {
-    work.gpu.multiply(
+    queue.gpu.multiply(
         {.dtype = left.dtype,
          .tf32 = tf32,
          .left = matrices_from(left, first),
@@ -100,16 +101,16 @@ Tensor multiply(Work& work, const Factors& factors, bool tf32) {
   return result;
 }
 
-Formula dot(Work& work, const Node& node, const Formula& left, const Formula& right,
-            const Shape& shape) {
+LazyTensor dot(KernelQueue& queue, const Node& node, const LazyTensor& left,
+               const LazyTensor& right, const Shape& shape) {
   if (left.size() == 0) {
     return constant(left.dtype(), 0, shape);
   }
   if (is_integer(left.dtype())) {
-    return integer_dot(work, left, right, shape);
+    return integer_dot(queue, left, right, shape);
   }
-  const Tensor product = multiply(work, factors_of(work, left, right), node.tf32);
-  return work.converted(Formula(product), left.dtype());
+  const Tensor product = multiply(queue, factors_of(queue, left, right), node.tf32);
+  return queue.converted(LazyTensor(product), left.dtype());
 }
 
 }  // namespace nanhunt::cuda

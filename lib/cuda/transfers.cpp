@@ -6,12 +6,12 @@ namespace {
 constexpr int64_t kAlignment = 256;
 
 // The part of a buffer that holds a tensor, in elements.
-struct Extent {
+struct BufferRange {
   int64_t begin = 0;
   int64_t size = 0;
   int64_t element_bytes;
 
-  explicit Extent(const Tensor& tensor) : element_bytes(info(tensor.dtype).bytes) {
+  explicit BufferRange(const Tensor& tensor) : element_bytes(info(tensor.dtype).bytes) {
     if (tensor.size() == 0) {
       return;
     }
@@ -37,27 +37,27 @@ struct Extent {
 }  // namespace
 
 Tensor uploaded(Gpu& gpu, const Tensor& tensor) {
-  const Extent extent(tensor);
-  const Tensor buffer = gpu.allocate(tensor.dtype, {extent.size});
-  gpu.upload(buffer.memory.get(), extent.in(tensor), extent.bytes());
-  return extent.moved(tensor, buffer);
+  const BufferRange range(tensor);
+  const Tensor buffer = gpu.allocate(tensor.dtype, {range.size});
+  gpu.upload(buffer.memory.get(), range.in(tensor), range.bytes());
+  return range.moved(tensor, buffer);
 }
 
 Tensor downloaded(Gpu& gpu, const Tensor& tensor, Backend& host) {
-  const Extent extent(tensor);
-  const Tensor buffer = host.allocate(tensor.dtype, {extent.size});
-  gpu.download(buffer.memory.get(), extent.in(tensor), extent.bytes());
-  return extent.moved(tensor, buffer);
+  const BufferRange range(tensor);
+  const Tensor buffer = host.allocate(tensor.dtype, {range.size});
+  gpu.download(buffer.memory.get(), range.in(tensor), range.bytes());
+  return range.moved(tensor, buffer);
 }
 
 void upload_into(Gpu& gpu, const Tensor& copy, const Tensor& tensor) {
-  const Extent extent(tensor);
-  gpu.upload(extent.in(tensor), copy.memory.get(), extent.bytes());
+  const BufferRange range(tensor);
+  gpu.upload(range.in(tensor), copy.memory.get(), range.bytes());
 }
 
 void download_into(Gpu& gpu, const Tensor& copy, const Tensor& tensor) {
-  const Extent extent(tensor);
-  gpu.download(extent.in(tensor), copy.memory.get(), extent.bytes());
+  const BufferRange range(tensor);
+  gpu.download(range.in(tensor), copy.memory.get(), range.bytes());
 }
 
 }  // namespace nanhunt::cuda

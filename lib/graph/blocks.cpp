@@ -122,7 +122,7 @@ bool Blocks::plan(int64_t elements) {
   std::ranges::stable_sort(targets, std::greater<>(),
                            [&](const Target& target) { return elements_at(body_, target.slot); });
   for (const Target& target : targets) {
-    if (std::ranges::none_of(passes_, [&](Pass& pass) { return join(pass, target); })) {
+    if (std::ranges::none_of(passes_, [&](Pass& pass) { return try_to_join(pass, target); })) {
       passes_.push_back(new_pass(target, elements));
     }
   }
@@ -132,15 +132,15 @@ bool Blocks::plan(int64_t elements) {
     total += element_count(pass.counts);
   }
   count_ = static_cast<int>(std::min(total, kMostBlocks));
-  return total > 1 && total <= kMostBlocks && measure();
+  return total > 1 && total <= kMostBlocks && is_worthwhile();
 }
 
 // Halves the outermost axis for as long as that makes the block smaller, and then the next. The
 // keys of a head stay whole, so a block keeps about as many query rows as a head has features.
-Blocks::Pass Blocks::new_pass(Target lead, int64_t elements) const {
-  const Shape& whole = shape(lead.slot);
-  lead.axes.assign(whole.size(), -1);
-  Pass pass{{std::move(lead)}, whole, Shape(whole.size(), 1)};
+Blocks::Pass Blocks::new_pass(Target leader, int64_t elements) const {
+  const Shape& whole = shape(leader.slot);
+  leader.axes.assign(whole.size(), -1);
+  Pass pass{{std::move(leader)}, whole, Shape(whole.size(), 1)};
   int64_t size = largest_in(cut(pass, 0));
   for (size_t axis = 0; axis < whole.size() && element_count(whole) > 0; ++axis) {
     Pass finer = pass;
@@ -160,14 +160,14 @@ Blocks::Pass Blocks::new_pass(Target lead, int64_t elements) const {
 }
 
 // A target joins a pass if cutting it alike makes no value larger.
-bool Blocks::join(Pass& pass, Target target) const {
-  const Target& lead = pass.targets.front();
+bool Blocks::try_to_join(Pass& pass, Target target) const {
+  const Target& leader = pass.targets.front();
   const Shape& own = shape(target.slot);
-  target.axes = lead.axes;
-  for (size_t axis = 0; axis < lead.axes.size(); ++axis) {
-    const int64_t length = shape(lead.slot)[axis];
+  target.axes = leader.axes;
+  for (size_t axis = 0; axis < leader.axes.size(); ++axis) {
+    const int64_t length = shape(leader.slot)[axis];
     // A longer axis may be the same one with padding.
-    if (lead.axes[axis] >= 0 && (axis >= own.size() || own[axis] < length)) {
+    if (leader.axes[axis] >= 0 && (axis >= own.size() || own[axis] < length)) {
       target.axes[axis] = static_cast<int>(std::ranges::find(own, length) - own.begin());
     }
   }
@@ -189,7 +189,7 @@ bool Blocks::join(Pass& pass, Target target) const {
 }
 
 // Whether every block can be built, and the cut is worth it.
-bool Blocks::measure() {
+bool Blocks::is_worthwhile() {
   double work = 0;
   for (int block = 0; block < count_; ++block) {
     const BodyCut each = cut(block);

@@ -59,9 +59,9 @@ class Blocks {
 
   explicit Blocks(const Body& body);
   bool plan(int64_t elements);
-  Pass new_pass(Target lead, int64_t elements) const;
-  bool join(Pass& pass, Target target) const;
-  bool measure();
+  Pass new_pass(Target leader, int64_t elements) const;
+  bool try_to_join(Pass& pass, Target target) const;
+  bool is_worthwhile();
 
   const Shape& shape(int slot) const { return body_.type(slot).shape; }
   const Pass& pass_of(int block) const;

@@ -18,7 +18,7 @@ Shape shape_of_indexes(const Body& body, const Node& node) {
   return shape;
 }
 
-Box joined(Box box, const Box& other, size_t from_axis) {
+Box with_trailing_axes(Box box, const Box& other, size_t from_axis) {
   box.first.insert(box.first.end(), other.first.begin() + from_axis, other.first.end());
   box.shape.insert(box.shape.end(), other.shape.begin() + from_axis, other.shape.end());
   return box;
@@ -67,10 +67,10 @@ BodyCut::BodyCut(const Body& body, std::vector<std::pair<int, Box>> wanted, CutO
     if (!box || std::ranges::binary_search(options_.given, slot)) {
       continue;
     }
-    const Step& step = steps_[slot] = plan(slot, *box);
-    for (size_t arg = 0; arg < step.args.size(); ++arg) {
-      if (const std::optional<Box>& part = step.args[arg]) {
-        include(needed_[step.node.args[arg]], *part);
+    const CutNode& planned = planned_[slot] = plan(slot, *box);
+    for (size_t arg = 0; arg < planned.args.size(); ++arg) {
+      if (const std::optional<Box>& part = planned.args[arg]) {
+        include(needed_[planned.node.args[arg]], *part);
       }
     }
   }
@@ -78,12 +78,12 @@ BodyCut::BodyCut(const Body& body, std::vector<std::pair<int, Box>> wanted, CutO
 }
 
 std::optional<Box> BodyCut::part(int slot) const {
-  const auto step = steps_.find(slot);
-  return step == steps_.end() ? needed_[slot] : step->second.made;
+  const auto planned = planned_.find(slot);
+  return planned == planned_.end() ? needed_[slot] : planned->second.made;
 }
 
-const Shape& BodyCut::arg_shape(const Step& step, size_t arg) const {
-  return old_->type(step.node.args[arg]).shape;
+const Shape& BodyCut::arg_shape(const CutNode& planned, size_t arg) const {
+  return old_->type(planned.node.args[arg]).shape;
 }
 
 void BodyCut::contract(Box& box, size_t axis, int64_t length) const {
@@ -92,79 +92,79 @@ void BodyCut::contract(Box& box, size_t axis, int64_t length) const {
   box.set(axis, cut ? window.first : 0, cut ? window.size : length);
 }
 
-BodyCut::Step BodyCut::plan(int slot, const Box& box) const {
+BodyCut::CutNode BodyCut::plan(int slot, const Box& box) const {
   using enum Primitive;
-  Step step{old_->node(slot), box, {}, {}};
-  Node& node = step.node;
+  CutNode planned{old_->node(slot), box, {}, {}};
+  Node& node = planned.node;
   const Shape& result = old_->type(slot).shape;
   const Family family = info(node.primitive).family;
   for (size_t arg = 0; arg < node.args.size(); ++arg) {
     const bool by_element = family == Family::Element || family == Family::Check;
-    step.args.emplace_back(by_element ? box.before_broadcast(arg_shape(step, arg))
-                                      : Box::whole(arg_shape(step, arg)));
+    planned.args.emplace_back(by_element ? box.before_broadcast(arg_shape(planned, arg))
+                                         : Box::whole(arg_shape(planned, arg)));
   }
   if (node.primitive == Constant) {
     node.shape = box.shape;
   } else if (node.primitive == Iota) {
     node.shape = {box.first[0] + box.shape[0]};
-    step.made = Box::whole(node.shape);
+    planned.made = Box::whole(node.shape);
   } else if (node.primitive == Primitive::View) {
     const Layout read = part_of({node.shape, node.strides, node.offset}, box);
-    step.args[0] = box_read_by(read, arg_shape(step, 0));
+    planned.args[0] = box_read_by(read, arg_shape(planned, 0));
   } else if (family == Family::Axes) {
-    plan_axes(step);
+    plan_axes(planned);
   } else if (node.primitive == Dot) {
-    plan_dot(step);
+    plan_dot(planned);
   } else if (node.primitive == Conv && node.groups == 1) {
-    plan_convolution(step);
+    plan_convolution(planned);
   } else if (node.primitive == Concat && element_count(result) > 0) {
-    plan_concat(step);
+    plan_concat(planned);
   } else if (node.primitive == Pad) {
-    plan_pad(step);
+    plan_pad(planned);
   } else if (info(node.primitive).reads == Reads::Indexed) {
-    plan_indexing(step);
+    plan_indexing(planned);
   } else if (family == Family::Matrix || node.primitive == Fft) {
-    plan_batch(step, node.primitive == Fft ? 1 : 2, result);
+    plan_batch(planned, node.primitive == Fft ? 1 : 2, result);
   } else if (family == Family::Sequence) {
-    plan_batch(step, result.size() - 1, result);
+    plan_batch(planned, result.size() - 1, result);
   } else if (family != Family::Element && family != Family::Check) {
-    step.made = Box::whole(result);
+    planned.made = Box::whole(result);
   }
-  return step;
+  return planned;
 }
 
-void BodyCut::plan_axes(Step& step) const {
-  Box part = step.made;
-  for (const int64_t axis : step.node.axes) {
-    const int64_t length = arg_shape(step, 0)[axis];
-    if (step.node.primitive == Primitive::Reduce) {
+void BodyCut::plan_axes(CutNode& planned) const {
+  Box part = planned.made;
+  for (const int64_t axis : planned.node.axes) {
+    const int64_t length = arg_shape(planned, 0)[axis];
+    if (planned.node.primitive == Primitive::Reduce) {
       contract(part, axis, length);
-    } else if (step.node.primitive == Primitive::Scan) {
+    } else if (planned.node.primitive == Primitive::Scan) {
       part.set(axis, 0, part.first[axis] + part.shape[axis]);
     } else {
       part.set(axis, 0, length);
     }
   }
-  if (step.node.primitive == Primitive::Scan || step.node.primitive == Primitive::Argsort) {
-    step.made = part;
+  if (planned.node.primitive == Primitive::Scan || planned.node.primitive == Primitive::Argsort) {
+    planned.made = part;
   }
-  step.args[0] = part;
+  planned.args[0] = part;
 }
 
-void BodyCut::plan_dot(Step& step) const {
-  const size_t last = step.made.shape.size() - 1;
-  Box left = step.made;
-  Box right = step.made;
-  contract(left, last, arg_shape(step, 0)[last]);
-  contract(right, last - 1, arg_shape(step, 0)[last]);
-  step.args = {left, right};
+void BodyCut::plan_dot(CutNode& planned) const {
+  const size_t last = planned.made.shape.size() - 1;
+  Box left = planned.made;
+  Box right = planned.made;
+  contract(left, last, arg_shape(planned, 0)[last]);
+  contract(right, last - 1, arg_shape(planned, 0)[last]);
+  planned.args = {left, right};
 }
 
-void BodyCut::plan_convolution(Step& step) const {
-  Node& node = step.node;
-  Box& made = step.made;
-  Box input = Box::whole(arg_shape(step, 0));
-  Box weight = Box::whole(arg_shape(step, 1));
+void BodyCut::plan_convolution(CutNode& planned) const {
+  Node& node = planned.node;
+  Box& made = planned.made;
+  Box input = Box::whole(arg_shape(planned, 0));
+  Box weight = Box::whole(arg_shape(planned, 1));
   input.set(0, made.first[0], made.shape[0]);
   weight.set(0, made.first[1], made.shape[1]);
   contract(input, 1, input.shape[1]);
@@ -180,35 +180,35 @@ void BodyCut::plan_convolution(Step& step) const {
     node.low[spatial] = std::clamp<int64_t>(-begin, 0, std::max<int64_t>(end - begin, 0));
     node.high[spatial] = end - begin - node.low[spatial] - input.shape[axis];
   }
-  step.args = {input, weight};
+  planned.args = {input, weight};
 }
 
-void BodyCut::plan_concat(Step& step) const {
-  const int64_t axis = step.node.axis();
-  int64_t begin = step.made.first[axis];
-  for (size_t arg = 0; arg < step.args.size(); ++arg) {
-    const int64_t length = arg_shape(step, arg)[axis];
+void BodyCut::plan_concat(CutNode& planned) const {
+  const int64_t axis = planned.node.axis();
+  int64_t begin = planned.made.first[axis];
+  for (size_t arg = 0; arg < planned.args.size(); ++arg) {
+    const int64_t length = arg_shape(planned, arg)[axis];
     const int64_t first = std::max<int64_t>(begin, 0);
-    Box part = step.made;
-    part.set(axis, first, std::min(begin + step.made.shape[axis], length) - first);
-    step.args[arg] = part.shape[axis] > 0 ? std::optional(part) : std::nullopt;
+    Box part = planned.made;
+    part.set(axis, first, std::min(begin + planned.made.shape[axis], length) - first);
+    planned.args[arg] = part.shape[axis] > 0 ? std::optional(part) : std::nullopt;
     begin -= length;
   }
 }
 
-void BodyCut::plan_pad(Step& step) const {
-  Node& node = step.node;
-  Box inner = step.made;
+void BodyCut::plan_pad(CutNode& planned) const {
+  Node& node = planned.node;
+  Box inner = planned.made;
   for (size_t axis = 0; axis < inner.shape.size(); ++axis) {
-    const int64_t length = arg_shape(step, 0)[axis];
-    const int64_t size = step.made.shape[axis];
-    const int64_t begin = step.made.first[axis] - node.low[axis];
+    const int64_t length = arg_shape(planned, 0)[axis];
+    const int64_t size = planned.made.shape[axis];
+    const int64_t begin = planned.made.first[axis] - node.low[axis];
     const int64_t first = std::clamp<int64_t>(begin, 0, length);
     inner.set(axis, first, std::clamp(begin + size, first, length) - first);
     node.low[axis] = std::clamp<int64_t>(-begin, 0, size);
     node.high[axis] = size - node.low[axis] - inner.shape[axis];
   }
-  step.args[0] = inner;
+  planned.args[0] = inner;
 }
 
 // The lowest and the highest index in a part of a slot, where they are known.
@@ -229,28 +229,28 @@ std::optional<std::pair<int64_t, int64_t>> BodyCut::index_range(int slot, const 
   return std::pair(static_cast<int64_t>(low), static_cast<int64_t>(high));
 }
 
-void BodyCut::plan_indexing(Step& step) const {
-  const Node& node = step.node;
+void BodyCut::plan_indexing(CutNode& planned) const {
+  const Node& node = planned.node;
   const bool gathers = node.primitive == Primitive::Gather;
   const size_t indexed_axes = node.args.size() - node.first_index();
   const Shape all_indexes = shape_of_indexes(*old_, node);
   Box indexes = Box::whole(all_indexes);
   for (size_t axis = 0; axis < all_indexes.size(); ++axis) {
     if (gathers) {
-      indexes.set(axis, step.made.first[axis], step.made.shape[axis]);
+      indexes.set(axis, planned.made.first[axis], planned.made.shape[axis]);
     } else {
       contract(indexes, axis, all_indexes[axis]);
     }
   }
 
-  const Shape& table = arg_shape(step, 0);
-  Box source = joined(
+  const Shape& table = arg_shape(planned, 0);
+  Box source = with_trailing_axes(
       Box::whole({table.begin(), table.begin() + std::ssize(node.args) - node.first_index()}),
-      step.made, gathers ? all_indexes.size() : indexed_axes);
+      planned.made, gathers ? all_indexes.size() : indexed_axes);
   for (size_t axis = 0; axis < indexed_axes; ++axis) {
     const size_t arg = node.first_index() + axis;
-    const Box part = indexes.before_broadcast(arg_shape(step, arg));
-    step.args[arg] = part;
+    const Box part = indexes.before_broadcast(arg_shape(planned, arg));
+    planned.args[arg] = part;
     const bool is_worth_it = table[axis] > kShortAxis || views_iota(*old_, node.args[arg]);
     if (gathers && is_worth_it && element_count(part.shape) > 0) {
       if (const auto range = index_range(node.args[arg], part);
@@ -259,31 +259,32 @@ void BodyCut::plan_indexing(Step& step) const {
       }
     }
   }
-  step.args[0] = source;
+  planned.args[0] = source;
   if (gathers) {
-    step.index_shifts.assign(source.first.begin(), source.first.begin() + indexed_axes);
+    planned.index_shifts.assign(source.first.begin(), source.first.begin() + indexed_axes);
   } else {
-    step.args[1] = joined(indexes, source, indexed_axes).before_broadcast(arg_shape(step, 1));
-    step.made = source;
+    planned.args[1] =
+        with_trailing_axes(indexes, source, indexed_axes).before_broadcast(arg_shape(planned, 1));
+    planned.made = source;
   }
 }
 
 // The leading axes number separate problems, and the last `own_axes` are needed whole.
-void BodyCut::plan_batch(Step& step, size_t own_axes, const Shape& result) const {
+void BodyCut::plan_batch(CutNode& planned, size_t own_axes, const Shape& result) const {
   const size_t batch_axes = result.size() - own_axes;
-  Box batch = step.made;
+  Box batch = planned.made;
   batch.first.resize(batch_axes);
   batch.shape.resize(batch_axes);
-  step.made = joined(batch, Box::whole(result), batch_axes);
-  for (size_t arg = 0; arg < step.args.size(); ++arg) {
-    step.args[arg] = joined(batch, Box::whole(arg_shape(step, arg)), batch_axes);
+  planned.made = with_trailing_axes(batch, Box::whole(result), batch_axes);
+  for (size_t arg = 0; arg < planned.args.size(); ++arg) {
+    planned.args[arg] = with_trailing_axes(batch, Box::whole(arg_shape(planned, arg)), batch_axes);
   }
 }
 
-Layout BodyCut::moved_view(const Step& step) const {
-  const Node& node = step.node;
-  const Shape& source = arg_shape(step, 0);
-  return read_within(part_of({node.shape, node.strides, node.offset}, step.made), source,
+Layout BodyCut::moved_view(const CutNode& planned) const {
+  const Node& node = planned.node;
+  const Shape& source = arg_shape(planned, 0);
+  return read_within(part_of({node.shape, node.strides, node.offset}, planned.made), source,
                      part(node.args[0]).value_or(Box::whole(source)));
 }
 
@@ -295,7 +296,7 @@ Body BodyCut::build() const {
   std::map<int, Made> made;
   std::vector<TensorType> inputs;
   for (int slot = 0; slot < old_->slot_count(); ++slot) {
-    if (const std::optional<Box>& box = needed_[slot]; box && !steps_.contains(slot)) {
+    if (const std::optional<Box>& box = needed_[slot]; box && !planned_.contains(slot)) {
       made[slot] = {static_cast<int>(inputs.size()), *box};
       inputs.push_back({old_->type(slot).dtype, box->shape});
     }
@@ -308,20 +309,20 @@ Body BodyCut::build() const {
     return add_view(body, source.slot, part_of(Layout::row_major(source.box.shape), part));
   };
 
-  for (const auto& [slot, step] : steps_) {
-    Node node = step.node;
+  for (const auto& [slot, planned] : planned_) {
+    Node node = planned.node;
     if (node.primitive == Primitive::View) {
-      made[slot] = {add_view(body, made.at(node.args[0]).slot, moved_view(step)), step.made};
+      made[slot] = {add_view(body, made.at(node.args[0]).slot, moved_view(planned)), planned.made};
       continue;
     }
     node.args.clear();
-    for (size_t arg = 0; arg < step.args.size(); ++arg) {
-      if (const std::optional<Box>& part = step.args[arg]) {
-        node.args.push_back(take(step.node.args[arg], *part));
+    for (size_t arg = 0; arg < planned.args.size(); ++arg) {
+      if (const std::optional<Box>& part = planned.args[arg]) {
+        node.args.push_back(take(planned.node.args[arg], *part));
       }
     }
-    for (size_t axis = 0; axis < step.index_shifts.size(); ++axis) {
-      if (const int64_t shift = step.index_shifts[axis]; shift != 0) {
+    for (size_t axis = 0; axis < planned.index_shifts.size(); ++axis) {
+      if (const int64_t shift = planned.index_shifts[axis]; shift != 0) {
         int& index = node.args[1 + axis];
         const int amount = body.add({.primitive = Primitive::Constant,
                                      .dtype = body.type(index).dtype,
@@ -330,7 +331,7 @@ Body BodyCut::build() const {
         index = body.add({.primitive = Primitive::Sub, .args = {index, amount}});
       }
     }
-    made[slot] = {body.add(std::move(node)), step.made};
+    made[slot] = {body.add(std::move(node)), planned.made};
   }
   for (const auto& [slot, box] : wanted_) {
     body.add_output(take(slot, box));
@@ -339,17 +340,17 @@ Body BodyCut::build() const {
 }
 
 bool BodyCut::fits_in_place() const {
-  for (const auto& [slot, step] : steps_) {
-    const std::vector<int>& args = step.node.args;
-    for (size_t arg = 0; arg < args.size() && step.node.primitive != Primitive::View; ++arg) {
-      if (!step.args[arg] || step.args[arg] != part(args[arg])) {
+  for (const auto& [slot, planned] : planned_) {
+    const std::vector<int>& args = planned.node.args;
+    for (size_t arg = 0; arg < args.size() && planned.node.primitive != Primitive::View; ++arg) {
+      if (!planned.args[arg] || planned.args[arg] != part(args[arg])) {
         return false;
       }
     }
     // Row numbers are shifted by viewing others, which no other reader must see.
-    for (size_t axis = 0; axis < step.index_shifts.size(); ++axis) {
+    for (size_t axis = 0; axis < planned.index_shifts.size(); ++axis) {
       const int index = args[1 + axis];
-      if (step.index_shifts[axis] != 0 &&
+      if (planned.index_shifts[axis] != 0 &&
           (!views_iota(*old_, index) || read_count(*old_, index) > 1)) {
         return false;
       }
@@ -370,23 +371,23 @@ Body BodyCut::build_in_place() const {
     inputs.push_back(type_of(slot));
   }
   std::vector<int64_t> shifts(old_->slot_count());
-  for (const auto& [slot, step] : steps_) {
-    for (size_t axis = 0; axis < step.index_shifts.size(); ++axis) {
-      shifts[step.node.args[1 + axis]] += step.index_shifts[axis];
+  for (const auto& [slot, planned] : planned_) {
+    for (size_t axis = 0; axis < planned.index_shifts.size(); ++axis) {
+      shifts[planned.node.args[1 + axis]] += planned.index_shifts[axis];
     }
   }
   Body body(inputs);
   body.flush_denormals = old_->flush_denormals;
   for (int slot = old_->input_count(); slot < old_->slot_count(); ++slot) {
-    const auto step = steps_.find(slot);
-    if (step == steps_.end()) {
+    const auto planned = planned_.find(slot);
+    if (planned == planned_.end()) {
       const TensorType type = type_of(slot);
       body.add({.primitive = Primitive::Constant, .dtype = type.dtype, .shape = type.shape});
       continue;
     }
-    Node node = step->second.node;
+    Node node = planned->second.node;
     if (node.primitive == Primitive::View) {
-      const Layout view = moved_view(step->second);
+      const Layout view = moved_view(planned->second);
       node.shape = view.shape;
       node.strides = view.strides;
       node.offset = view.offset - shifts[slot];

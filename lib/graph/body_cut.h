@@ -46,32 +46,32 @@ class BodyCut {
  private:
   // A node as it will be, with the part of the old result that it makes, which may be more than
   // needed.
-  struct Step {
+  struct CutNode {
     Node node;
     Box made;
     std::vector<std::optional<Box>> args;
     Shape index_shifts;  // What to subtract from a gather's indexes.
   };
 
-  Step plan(int slot, const Box& box) const;
-  const Shape& arg_shape(const Step& step, size_t arg) const;
+  CutNode plan(int slot, const Box& box) const;
+  const Shape& arg_shape(const CutNode& planned, size_t arg) const;
   void contract(Box& box, size_t axis, int64_t length) const;
-  void plan_axes(Step& step) const;
-  void plan_dot(Step& step) const;
-  void plan_convolution(Step& step) const;
-  void plan_concat(Step& step) const;
-  void plan_pad(Step& step) const;
-  void plan_indexing(Step& step) const;
+  void plan_axes(CutNode& planned) const;
+  void plan_dot(CutNode& planned) const;
+  void plan_convolution(CutNode& planned) const;
+  void plan_concat(CutNode& planned) const;
+  void plan_pad(CutNode& planned) const;
+  void plan_indexing(CutNode& planned) const;
   std::optional<std::pair<int64_t, int64_t>> index_range(int slot, const Box& part) const;
-  void plan_batch(Step& step, size_t own_axes, const Shape& result) const;
+  void plan_batch(CutNode& planned, size_t own_axes, const Shape& result) const;
   // The view that a step makes, of what is left of its argument.
-  Layout moved_view(const Step& step) const;
+  Layout moved_view(const CutNode& planned) const;
 
   const Body* old_;
   CutOptions options_;
   std::vector<std::pair<int, Box>> wanted_;
   std::vector<std::optional<Box>> needed_;
-  std::map<int, Step> steps_;
+  std::map<int, CutNode> planned_;
 };
 
 // The lengths that a Window could cut in this body.

@@ -5,26 +5,26 @@
 namespace nanhunt {
 
 std::vector<Box> chunks_of(const Shape& shape) {
-  constexpr int64_t kPieceElements = int64_t{1} << 16;
-  if (element_count(shape) <= kPieceElements) {
+  constexpr int64_t kChunkElements = int64_t{1} << 16;
+  if (element_count(shape) <= kChunkElements) {
     return {Box::whole(shape)};
   }
-  // A piece has one place on the axes before this one, and all of those after it.
+  // A chunk has one place on the axes before this one, and all of those after it.
   size_t axis = shape.size() - 1;
   int64_t row = 1;
-  for (; row * shape[axis] <= kPieceElements; --axis) {
+  for (; row * shape[axis] <= kChunkElements; --axis) {
     row *= shape[axis];
   }
-  const int64_t extent = kPieceElements / row;
-  std::vector<Box> pieces;
+  const int64_t extent = kChunkElements / row;
+  std::vector<Box> chunks;
   for (int64_t start = 0; start < element_count(shape);) {
-    Box piece{unravel(start, shape), shape};
-    std::fill_n(piece.shape.begin(), axis, 1);
-    piece.shape[axis] = std::min(extent, shape[axis] - piece.first[axis]);
-    start += piece.shape[axis] * row;
-    pieces.push_back(std::move(piece));
+    Box chunk{unravel(start, shape), shape};
+    std::fill_n(chunk.shape.begin(), axis, 1);
+    chunk.shape[axis] = std::min(extent, shape[axis] - chunk.first[axis]);
+    start += chunk.shape[axis] * row;
+    chunks.push_back(std::move(chunk));
   }
-  return pieces;
+  return chunks;
 }
 
 }  // namespace nanhunt

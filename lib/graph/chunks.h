@@ -16,8 +16,8 @@ inline Tensor part_of(const Tensor& tensor, const Box& box) {
 // Calls visit(real part) in row-major order until it gives true, and says whether it did.
 template <typename Visit>
 bool any_value(const Tensor& tensor, Visit&& visit) {
-  for (const Box& piece : chunks_of(tensor.shape())) {
-    for (const double value : part_of(tensor, piece).values()) {
+  for (const Box& chunk : chunks_of(tensor.shape())) {
+    for (const double value : part_of(tensor, chunk).values()) {
       if (visit(value)) {
         return true;
       }
@@ -29,9 +29,9 @@ bool any_value(const Tensor& tensor, Visit&& visit) {
 // The same with visit(first's, second's), for two tensors of one shape.
 template <typename Visit>
 bool any_pair(const Tensor& first, const Tensor& second, Visit&& visit) {
-  for (const Box& piece : chunks_of(first.shape())) {
-    const std::vector<double> left = part_of(first, piece).values();
-    const std::vector<double> right = part_of(second, piece).values();
+  for (const Box& chunk : chunks_of(first.shape())) {
+    const std::vector<double> left = part_of(first, chunk).values();
+    const std::vector<double> right = part_of(second, chunk).values();
     for (size_t i = 0; i < left.size(); ++i) {
       if (visit(left[i], right[i])) {
         return true;

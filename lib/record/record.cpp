@@ -21,12 +21,12 @@ namespace {
 namespace fs = std::filesystem;
 using Json = nlohmann::ordered_json;
 
-struct Identity {
+struct RunIdentity {
   std::string run;
   double started = 0;
 };
 
-Identity new_identity() {
+RunIdentity new_identity() {
   const auto now = std::chrono::system_clock::now();
   const std::time_t seconds = std::chrono::system_clock::to_time_t(now);
   std::tm local{};
@@ -56,7 +56,8 @@ int append(const fs::path& log, const char* event, const Json& details, int flag
   return written == std::ssize(line) ? 0 : error;
 }
 
-fs::path start_log(const RecordOptions& options, const Identity& identity, const fs::path& spare) {
+fs::path start_log(const RecordOptions& options, const RunIdentity& identity,
+                   const fs::path& fallback) {
   const Json start = {{"format", kRunLogFormat},
                       {"run", identity.run},
                       {"started", identity.started},
@@ -72,13 +73,13 @@ fs::path start_log(const RecordOptions& options, const Identity& identity, const
   fs::remove(folder / name, error);
   options.warn(cat(folder.string(), " cannot be written: ", std::strerror(problem),
                    "; steps are checked all the same, but no trace or run log will be left there"));
-  const int next = append(spare / name, "start", start, O_CREAT);
-  require(next == 0, spare.string(), " cannot be written: ", std::strerror(next));
-  return spare / name;
+  const int next = append(fallback / name, "start", start, O_CREAT);
+  require(next == 0, fallback.string(), " cannot be written: ", std::strerror(next));
+  return fallback / name;
 }
 
 // JSON holds only UTF-8.
-std::string settings_of(const RecordOptions& options, const Identity& identity,
+std::string settings_of(const RecordOptions& options, const RunIdentity& identity,
                         const fs::path& log) {
   Json settings = {{"path", fs::absolute(options.path).string()},
                    {"log", fs::absolute(log).string()},
@@ -106,7 +107,7 @@ std::string settings_of(const RecordOptions& options, const Identity& identity,
 
 Recorded record(const RecordOptions& options) {
   const HookFolder hooks;
-  const Identity identity = new_identity();
+  const RunIdentity identity = new_identity();
   const fs::path log = start_log(options, identity, hooks.path());
   RunLogReader reader(log.string());
   reader.read_new_lines();

@@ -28,27 +28,27 @@ bool take_pending(int number) {
 
 }  // namespace
 
-HeldSignals::HeldSignals() {
-  sigset_t held;
-  sigemptyset(&held);
+BlockedSignals::BlockedSignals() {
+  sigset_t blocked;
+  sigemptyset(&blocked);
   for (const int number : {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGXCPU}) {
-    sigaddset(&held, number);
+    sigaddset(&blocked, number);
   }
-  descriptor_ = Descriptor(signalfd(-1, &held, SFD_NONBLOCK | SFD_CLOEXEC));
+  descriptor_ = Descriptor(signalfd(-1, &blocked, SFD_NONBLOCK | SFD_CLOEXEC));
   require(descriptor_ >= 0, "signals cannot be passed on: ", std::strerror(errno));
   // If it is ignored, the command's status is thrown away.
   std::ignore = std::signal(SIGCHLD, SIG_DFL);
-  pthread_sigmask(SIG_BLOCK, &held, &before_);
+  pthread_sigmask(SIG_BLOCK, &blocked, &before_);
 }
 
-HeldSignals::~HeldSignals() {
+BlockedSignals::~BlockedSignals() {
   // What came as the command ended was meant for it, and must not replace its status.
   while (take()) {
   }
   pthread_sigmask(SIG_SETMASK, &before_, nullptr);
 }
 
-std::optional<int> HeldSignals::take() const {
+std::optional<int> BlockedSignals::take() const {
   signalfd_siginfo info{};
   if (read(descriptor_, &info, sizeof info) <= 0) {
     return std::nullopt;
@@ -56,7 +56,7 @@ std::optional<int> HeldSignals::take() const {
   return static_cast<int>(info.ssi_signo);
 }
 
-Witness::Witness(int unwanted) {
+GroupSignalListener::GroupSignalListener(int unwanted) {
   std::tie(process_, socket_) = fork_helper("witness");
   if (process_ == 0) {
     close(unwanted);
@@ -68,12 +68,12 @@ Witness::Witness(int unwanted) {
   }
 }
 
-Witness::~Witness() {
+GroupSignalListener::~GroupSignalListener() {
   kill(process_, SIGKILL);
   waitpid(process_, nullptr, 0);
 }
 
-bool Witness::also_got(int number) const {
+bool GroupSignalListener::also_received(int number) const {
   std::this_thread::sleep_for(kSenderTime);
   take_pending(number);
   // It would not answer if the group was stopped, and only we were continued.

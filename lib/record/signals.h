@@ -11,12 +11,12 @@
 namespace nanhunt {
 
 // While it lives, the signals that are meant for the command wait to be taken.
-class HeldSignals {
+class BlockedSignals {
  public:
-  HeldSignals();
-  ~HeldSignals();
-  HeldSignals(const HeldSignals&) = delete;
-  HeldSignals& operator=(const HeldSignals&) = delete;
+  BlockedSignals();
+  ~BlockedSignals();
+  BlockedSignals(const BlockedSignals&) = delete;
+  BlockedSignals& operator=(const BlockedSignals&) = delete;
 
   const sigset_t& before() const { return before_; }
   // Readable while one waits.
@@ -30,16 +30,16 @@ class HeldSignals {
 
 // Nothing in a signal says whether it was sent to us alone. This idle member of our process group
 // tells: it also gets what a terminal, killpg or a job scheduler sends to all.
-class Witness {
+class GroupSignalListener {
  public:
   // `unwanted` is a descriptor that it must not keep open.
-  explicit Witness(int unwanted);
-  ~Witness();
-  Witness(const Witness&) = delete;
-  Witness& operator=(const Witness&) = delete;
+  explicit GroupSignalListener(int unwanted);
+  ~GroupSignalListener();
+  GroupSignalListener(const GroupSignalListener&) = delete;
+  GroupSignalListener& operator=(const GroupSignalListener&) = delete;
 
   // Whether it got the signal that we have just taken.
-  bool also_got(int number) const;
+  bool also_received(int number) const;
 
  private:
   pid_t process_ = 0;

@@ -11,9 +11,9 @@
 #include <set>
 #include <tuple>
 
-#include "record/keeper.h"
 #include "record/processes.h"
 #include "record/signals.h"
+#include "record/subreaper.h"
 
 namespace nanhunt {
 namespace {
@@ -31,18 +31,18 @@ constexpr int kShellSignalBase = 128;
 class Supervisor {
  public:
   Supervisor(const std::vector<std::string>& command, const std::filesystem::path& scratch)
-      : keeper_(command, signals_.before(), scratch), witness_(keeper_.socket()) {}
+      : subreaper_(command, signals_.before(), scratch), group_listener_(subreaper_.socket()) {}
 
   int run(RunLogReader& log) {
-    keeper_.start();
-    while (!wait_for(keeper_.socket(), kPollMilliseconds)) {
+    subreaper_.start();
+    while (!wait_for(subreaper_.socket(), kPollMilliseconds)) {
       pass_on_signal();
       log.read_new_lines();
       if (const std::optional<int> process = log.stopping()) {
-        hurry(*process);
+        enforce_stop(*process);
       }
     }
-    const int status = keeper_.wait();
+    const int status = subreaper_.wait();
     // The command may have died of a signal to the group before we looked at ours.
     while (take_signal()) {
     }
@@ -63,30 +63,31 @@ class Supervisor {
   std::optional<int> take_signal() {
     const std::optional<int> number = signals_.take();
     if (number) {
-      went_to_group_[*number] = witness_.also_got(*number);
+      went_to_group_[*number] = group_listener_.also_received(*number);
     }
     return number;
   }
 
-  bool has_got(pid_t process, int number) {
+  bool already_received(pid_t process, int number) {
     return went_to_group_[number] && getpgid(process) == getpgrp();
   }
 
   void pass_on_signal() {
     const std::optional<int> number = take_signal();
-    if (number && !has_got(keeper_.command(), *number) && !wait_for(keeper_.socket(), 0)) {
-      kill(keeper_.command(), *number);
+    if (number && !already_received(subreaper_.command(), *number) &&
+        !wait_for(subreaper_.socket(), 0)) {
+      kill(subreaper_.command(), *number);
     }
   }
 
   // The process that has failed exits, but its launcher may have to be told.
-  void hurry(pid_t stopping) {
+  void enforce_stop(pid_t stopping) {
     if (!has_terminated_) {
       const auto grace = is_running(stopping) ? kGrace : kLauncherGrace;
       deadline_ = std::min(deadline_, Clock::now() + grace);
     }
     if (Clock::now() >= deadline_) {
-      kill(keeper_.command(), has_terminated_ ? SIGKILL : SIGTERM);
+      kill(subreaper_.command(), has_terminated_ ? SIGKILL : SIGTERM);
       has_terminated_ = true;
       deadline_ = Clock::now() + kGrace;
     }
@@ -106,30 +107,30 @@ class Supervisor {
   // A shell dies without passing its signal on. Its orphans may be saving a checkpoint, so they
   // have their time, unless the run has failed or the user insists.
   void end_orphans(int number) {
-    std::set<pid_t> told;
-    bool insist = false;
+    std::set<pid_t> signalled;
+    bool force = false;
     // One that is being adopted can escape a single look.
-    for (int empty_looks = 0; empty_looks < 2;) {
-      const std::vector<pid_t> orphans = keeper_.children();
-      insist = insist || (has_terminated_ && Clock::now() >= deadline_);
+    for (int empty_scans = 0; empty_scans < 2;) {
+      const std::vector<pid_t> orphans = subreaper_.children();
+      force = force || (has_terminated_ && Clock::now() >= deadline_);
       const auto remains = [&](pid_t orphan) {
-        if (insist) {
+        if (force) {
           return kill(orphan, SIGKILL) == 0;
         }
         const int chosen = ignores_signal(orphan, number) ? SIGTERM : number;
-        const bool is_due = told.insert(orphan).second && !has_got(orphan, chosen);
+        const bool is_due = signalled.insert(orphan).second && !already_received(orphan, chosen);
         return kill(orphan, is_due ? chosen : 0) == 0;
       };
-      empty_looks = std::ranges::count_if(orphans, remains) == 0 ? empty_looks + 1 : 0;
+      empty_scans = std::ranges::count_if(orphans, remains) == 0 ? empty_scans + 1 : 0;
       wait_for(-1, kOrphanPollMilliseconds);
       const int next = signals_.take().value_or(0);
-      insist = insist || next == SIGINT || next == SIGTERM || next == SIGQUIT;
+      force = force || next == SIGINT || next == SIGTERM || next == SIGQUIT;
     }
   }
 
-  HeldSignals signals_;
-  Keeper keeper_;
-  Witness witness_;
+  BlockedSignals signals_;
+  Subreaper subreaper_;
+  GroupSignalListener group_listener_;
   std::map<int, bool> went_to_group_;  // For each signal that came, the last time.
   Clock::time_point deadline_ = Clock::time_point::max();
   bool has_terminated_ = false;

@@ -43,7 +43,7 @@ void for_each_inexact(const Tensor& tensor, Visit&& visit) {
       using Wide = std::conditional_t<kIsComplex<T>, std::complex<double>, double>;
       const T* buffer = reinterpret_cast<const T*>(tensor.memory.get());
       for_each_position(tensor.layout,
-                        [&](int64_t place) { visit(static_cast<Wide>(buffer[place])); });
+                        [&](int64_t address) { visit(static_cast<Wide>(buffer[address])); });
     }
   });
 }

@@ -126,12 +126,12 @@ bool Layout::fits(int64_t buffer_size) const {
 }
 
 int64_t Layout::locate(int64_t position) const {
-  int64_t place = offset;
+  int64_t address = offset;
   for (size_t axis = shape.size(); axis-- > 0;) {
-    place += position % shape[axis] * strides[axis];
+    address += position % shape[axis] * strides[axis];
     position /= shape[axis];
   }
-  return place;
+  return address;
 }
 
 Layout Layout::coalesced() const {

@@ -101,7 +101,8 @@ std::vector<double> Tensor::values() const {
   all.reserve(size());
   visit_dtype(dtype, [&]<typename T>(std::type_identity<T>) {
     const T* buffer = reinterpret_cast<const T*>(memory.get());
-    for_each_position(layout, [&](int64_t place) { all.push_back(widen(buffer[place]).real()); });
+    for_each_position(layout,
+                      [&](int64_t address) { all.push_back(widen(buffer[address]).real()); });
   });
   return all;
 }

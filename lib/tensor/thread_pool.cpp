@@ -52,14 +52,14 @@ ThreadPool& host_threads() {
 }
 
 std::byte* thread_scratch(int64_t bytes) {
-  struct alignas(64) Line {
+  struct alignas(64) CacheLine {
     std::byte bytes[64];
   };
-  thread_local std::unique_ptr<Line[]> lines;
+  thread_local std::unique_ptr<CacheLine[]> lines;
   thread_local int64_t capacity = 0;
-  const int64_t needed = divide_up(bytes, sizeof(Line)) + 1;
+  const int64_t needed = divide_up(bytes, sizeof(CacheLine)) + 1;
   if (needed > capacity) {
-    lines = std::make_unique_for_overwrite<Line[]>(2 * needed);
+    lines = std::make_unique_for_overwrite<CacheLine[]>(2 * needed);
     capacity = 2 * needed;
   }
   return reinterpret_cast<std::byte*>(lines.get());

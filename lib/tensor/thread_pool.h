@@ -40,12 +40,12 @@ class ThreadPool {
     }
   }
 
-  // Calls task(begin, end) on pieces of [0, total), where each item is `cost` elements of work.
+  // Calls task(begin, end) on chunks of [0, total), where each item is `cost` elements of work.
   template <typename Task>
   void split(int64_t total, int64_t cost, const Task& task) {
-    const int64_t piece = std::max<int64_t>(kTaskElements / std::max<int64_t>(cost, 1), 1);
-    run(divide_up(total, piece),
-        [&](int64_t number) { task(number * piece, std::min(total, (number + 1) * piece)); });
+    const int64_t chunk = std::max<int64_t>(kTaskElements / std::max<int64_t>(cost, 1), 1);
+    run(divide_up(total, chunk),
+        [&](int64_t number) { task(number * chunk, std::min(total, (number + 1) * chunk)); });
   }
 
  private:

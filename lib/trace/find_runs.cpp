@@ -224,22 +224,22 @@ Runs sort_into_runs(const Contents& contents) {
       by_folder[folder].push_back(&run);
     }
   }
-  std::set<const Run*> counting;
+  std::set<const Run*> current;
   for (auto& [folder, members] : by_folder) {
     members = last_of(members);
-    counting.insert(members.begin(), members.end());
+    current.insert(members.begin(), members.end());
   }
-  Run strays;
+  Run without_run;
   for (const Unreadable& file : contents.unreadable) {
     const auto neighbours = by_folder.find(folder_of(file.path));
-    add_unreadable(file, neighbours == by_folder.end() ? strays : *neighbours->second.front());
+    add_unreadable(file, neighbours == by_folder.end() ? without_run : *neighbours->second.front());
   }
   Runs runs;
   for (Run& run : all) {
-    (counting.contains(&run) ? runs.last : runs.earlier).push_back(std::move(run));
+    (current.contains(&run) ? runs.last : runs.earlier).push_back(std::move(run));
   }
-  if (!strays.unreadable.empty()) {
-    runs.last.push_back(strays);
+  if (!without_run.unreadable.empty()) {
+    runs.last.push_back(without_run);
   }
   return runs;
 }

@@ -28,7 +28,7 @@ void require_json(const MappedFile& file) {
 }
 
 template <typename Read>
-auto naming_the_file(const std::string& path, Read read) {
+auto with_path_in_errors(const std::string& path, Read read) {
   const MappedFile file(path);
   const FileKind kind = kind_of(path);
   refuse_unreadable_kind(path, kind);
@@ -64,7 +64,7 @@ Trace read_either_form(const MappedFile& file) {
 }  // namespace
 
 Trace read_trace(const std::string& path) {
-  Trace whole = naming_the_file(path, [](const MappedFile& file) {
+  Trace whole = with_path_in_errors(path, [](const MappedFile& file) {
     Trace trace = read_either_form(file);
     trace.path = file.path;
     validate(trace);
@@ -75,7 +75,7 @@ Trace read_trace(const std::string& path) {
 }
 
 Summary read_summary(const std::string& path) {
-  return naming_the_file(path, [](const MappedFile& file) {
+  return with_path_in_errors(path, [](const MappedFile& file) {
     return has_hdf5_signature(file) ? read_hdf5_summary(file) : read_either_form(file).summary;
   });
 }

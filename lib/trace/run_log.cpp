@@ -188,13 +188,13 @@ void RunLogReader::take_event(const std::string& event, const Fields& fields) {
 }
 
 LoggedWatcher& RunLogReader::watcher_of(const Fields& fields, Process& process) {
-  const auto [place, is_new] =
+  const auto [entry, is_new] =
       process.watchers.emplace(fields.integer("watcher", 0), log_.watchers.size());
   if (is_new) {
     require(log_.watchers.size() < kMostWatchers, "it has over ", kMostWatchers, " watchers");
     log_.watchers.emplace_back().process = name_of(fields, "process");
   }
-  return log_.watchers[place->second];
+  return log_.watchers[entry->second];
 }
 
 void RunLogReader::take_history(const std::string& event, const Fields& fields, Process& process) {

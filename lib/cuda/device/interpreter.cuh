@@ -96,12 +96,14 @@ NANHUNT_OUT_OF_LINE __device__ inline Word convert_any(DType dtype, DType target
                                : convert_value(from_word<uint64_t>(word), target, saturate, flush);
 }
 
-__device__ inline Word convert(const Step& step, Word word) {
-  const bool to_16_bits = step.target == DType::Float16 || step.target == DType::BFloat16;
-  if (step.dtype == DType::Float32 && to_16_bits) {
-    return narrow(step.target, from_word<float>(word, step.flush_denormals));
+__device__ inline Word convert(const Instruction& instruction, Word word) {
+  const bool to_16_bits =
+      instruction.target == DType::Float16 || instruction.target == DType::BFloat16;
+  if (instruction.dtype == DType::Float32 && to_16_bits) {
+    return narrow(instruction.target, from_word<float>(word, instruction.flush_denormals));
   }
-  return convert_any(step.dtype, step.target, step.saturate, step.flush_denormals, word);
+  return convert_any(instruction.dtype, instruction.target, instruction.saturate,
+                     instruction.flush_denormals, word);
 }
 
 __device__ inline float next_in(DType dtype, float from, float toward) {
@@ -126,20 +128,21 @@ NANHUNT_OUT_OF_LINE __device__ inline Word apply_any(Primitive primitive, DType 
   return visit_functor(primitive, ignore_nan, CallFunctor{wide, x, y, flush});
 }
 
-__device__ inline Word apply(const Step& step, Word x, Word y) {
-  if (compute_type(step.dtype) == DType::Float32) {
-    switch (step.primitive) {
+__device__ inline Word apply(const Instruction& instruction, Word x, Word y) {
+  if (compute_type(instruction.dtype) == DType::Float32) {
+    switch (instruction.primitive) {
       case Primitive::Add:
-        return call_in<float>(functors::Add{}, x, y, step.flush_denormals);
+        return call_in<float>(functors::Add{}, x, y, instruction.flush_denormals);
       case Primitive::Sub:
-        return call_in<float>(functors::Sub{}, x, y, step.flush_denormals);
+        return call_in<float>(functors::Sub{}, x, y, instruction.flush_denormals);
       case Primitive::Mul:
-        return call_in<float>(functors::Mul{}, x, y, step.flush_denormals);
+        return call_in<float>(functors::Mul{}, x, y, instruction.flush_denormals);
       default:
         break;
     }
   }
-  return apply_any(step.primitive, step.dtype, step.ignore_nan, step.flush_denormals, x, y);
+  return apply_any(instruction.primitive, instruction.dtype, instruction.ignore_nan,
+                   instruction.flush_denormals, x, y);
 }
 
 struct Lanes {
@@ -163,38 +166,40 @@ __device__ inline Lanes run_program(const Program& program, int64_t first, int64
   const auto position = [&](int lane) {
     return first + lane * gap < end ? first + lane * gap : first;
   };
-  Lanes registers[kMaxSteps];
+  Lanes registers[kMaxInstructions];
   Lanes last{};
-  for (int number = 0; number < program.step_count; ++number) {
-    const Step step = program.steps[number];
-    const auto arg = [&](int index, int lane) { return registers[step.args[index]].words[lane]; };
-    switch (step.kind) {
-      case Step::Kind::Load:
+  for (int number = 0; number < program.instruction_count; ++number) {
+    const Instruction instruction = program.instructions[number];
+    const auto arg = [&](int index, int lane) {
+      return registers[instruction.args[index]].words[lane];
+    };
+    switch (instruction.kind) {
+      case Instruction::Kind::Load:
         last = each_lane(
-            [&](int lane) { return load(program.sources[step.args[0]], position(lane)); });
+            [&](int lane) { return load(program.sources[instruction.args[0]], position(lane)); });
         break;
-      case Step::Kind::Position:
+      case Instruction::Kind::Position:
         last = each_lane([&](int lane) {
-          return to_word(program.sources[step.args[0]].locate(position(lane)));
+          return to_word(program.sources[instruction.args[0]].locate(position(lane)));
         });
         break;
-      case Step::Kind::Constant:
-        last = each_lane([&](int /*lane*/) { return step.constant; });
+      case Instruction::Kind::Constant:
+        last = each_lane([&](int /*lane*/) { return instruction.constant; });
         break;
-      case Step::Kind::Widen:
-        last = each_lane([&](int lane) { return widen(step.dtype, arg(0, lane)); });
+      case Instruction::Kind::Widen:
+        last = each_lane([&](int lane) { return widen(instruction.dtype, arg(0, lane)); });
         break;
-      case Step::Kind::Apply:
-        last = each_lane([&](int lane) { return apply(step, arg(0, lane), arg(1, lane)); });
+      case Instruction::Kind::Apply:
+        last = each_lane([&](int lane) { return apply(instruction, arg(0, lane), arg(1, lane)); });
         break;
-      case Step::Kind::Convert:
-        last = each_lane([&](int lane) { return convert(step, arg(0, lane)); });
+      case Instruction::Kind::Convert:
+        last = each_lane([&](int lane) { return convert(instruction, arg(0, lane)); });
         break;
-      case Step::Kind::Select:
+      case Instruction::Kind::Select:
         last = each_lane([&](int lane) { return arg(0, lane) != 0 ? arg(1, lane) : arg(2, lane); });
         break;
     }
-    registers[step.result] = last;
+    registers[instruction.result] = last;
   }
   return last;
 }

@@ -76,12 +76,12 @@ __global__ void __launch_bounds__(kBlockThreads, 3)
   }
 }
 
-// What one member of a team makes of its share of a piece.
+// What one member of a team makes of its share of a chunk.
 __device__ Word reduce_share(const ReduceTerms& job, int64_t partial, int member) {
   const int64_t line = partial % job.results * job.terms;
-  const int64_t begin = line + partial / job.results * job.piece_terms;
+  const int64_t begin = line + partial / job.results * job.chunk_terms;
   const int64_t end =
-      begin + job.piece_terms < line + job.terms ? begin + job.piece_terms : line + job.terms;
+      begin + job.chunk_terms < line + job.terms ? begin + job.chunk_terms : line + job.terms;
   const int64_t gap = job.team;
   Word total = job.identity;
   for (int64_t first = begin + member; first < end; first += gap * kLanes) {
@@ -104,7 +104,7 @@ __global__ void __launch_bounds__(kBlockThreads, 3)
   const int next_member = job.along_terms ? 1 : teams;
   const int64_t partial =
       int64_t{blockIdx.x} * teams + (job.along_terms ? self / job.team : self % teams);
-  const bool has_work = partial < job.pieces * job.results;
+  const bool has_work = partial < job.chunks * job.results;
   totals[self] = has_work ? reduce_share(job, partial, member) : job.identity;
   for (int half = job.team / 2; half > 0; half /= 2) {
     __syncthreads();
@@ -124,7 +124,7 @@ void launch(Gpu& gpu, const MapElements& job) {
 }
 
 void launch(Gpu& gpu, const ReduceTerms& job) {
-  const int64_t threads = job.pieces * job.results * job.team;
+  const int64_t threads = job.chunks * job.results * job.team;
   if (threads > 0) {
     const int block_size = block_size_for(threads);
     launch_blocks(gpu, reduce_terms, job, divide_up(threads, block_size), block_size);

@@ -23,38 +23,38 @@ __device__ T& at(T* data, int64_t index) {
 }
 
 template <typename T>
-__device__ T& element(const Strided& tensor, int64_t place) {
-  return at(reinterpret_cast<T*>(tensor.buffer), place);
+__device__ T& element(const DeviceView& tensor, int64_t address) {
+  return at(reinterpret_cast<T*>(tensor.buffer), address);
 }
 
-__device__ inline Word load(const Strided& tensor, int64_t position) {
-  const int64_t place = tensor.locate(position);
+__device__ inline Word load(const DeviceView& tensor, int64_t position) {
+  const int64_t address = tensor.locate(position);
   switch (tensor.element_bytes) {
     case 1:
-      return element<uint8_t>(tensor, place);
+      return element<uint8_t>(tensor, address);
     case 2:
-      return element<uint16_t>(tensor, place);
+      return element<uint16_t>(tensor, address);
     case 4:
-      return element<uint32_t>(tensor, place);
+      return element<uint32_t>(tensor, address);
     default:
-      return element<Word>(tensor, place);
+      return element<Word>(tensor, address);
   }
 }
 
-__device__ inline void store(const Strided& tensor, int64_t position, Word word) {
-  const int64_t place = tensor.locate(position);
+__device__ inline void store(const DeviceView& tensor, int64_t position, Word word) {
+  const int64_t address = tensor.locate(position);
   switch (tensor.element_bytes) {
     case 1:
-      element<uint8_t>(tensor, place) = static_cast<uint8_t>(word);
+      element<uint8_t>(tensor, address) = static_cast<uint8_t>(word);
       break;
     case 2:
-      element<uint16_t>(tensor, place) = static_cast<uint16_t>(word);
+      element<uint16_t>(tensor, address) = static_cast<uint16_t>(word);
       break;
     case 4:
-      element<uint32_t>(tensor, place) = static_cast<uint32_t>(word);
+      element<uint32_t>(tensor, address) = static_cast<uint32_t>(word);
       break;
     default:
-      element<Word>(tensor, place) = word;
+      element<Word>(tensor, address) = word;
   }
 }
 

@@ -3,7 +3,7 @@
 
 #include <random>
 
-#include "cuda/strided.h"
+#include "cuda/device_view.h"
 #include "emulator.h"
 #include "harness.h"
 #include "tensor/error.h"
@@ -195,10 +195,11 @@ TEST_CASE("kernels locate elements on both sides of 2^31") {
     if (round == 0) {
       layout.shape = {2, 1, (1 << 30) - 1};
     }
-    const nanhunt::cuda::Strided strided = nanhunt::cuda::strided({Float32, layout, nullptr});
+    const nanhunt::cuda::DeviceView device_view =
+        nanhunt::cuda::device_view({Float32, layout, nullptr});
     for (const auto position :
          {layout.size() - 1, static_cast<int64_t>(random() % layout.size())}) {
-      CHECK(strided.locate(position) == layout.locate(position));
+      CHECK(device_view.locate(position) == layout.locate(position));
     }
   }
 }

@@ -1,4 +1,4 @@
-#include "cpu/wide_product.h"
+#include "cpu/avx512_gemm.h"
 
 #if defined(__x86_64__) && !defined(NANHUNT_PORTABLE)
 #include <immintrin.h>
@@ -14,7 +14,7 @@ namespace nanhunt::cpu {
 namespace {
 
 constexpr int64_t kVectorFloats = 16;
-constexpr int64_t kPanelVectors = kWidePanel / kVectorFloats;
+constexpr int64_t kPanelVectors = kPanelColumns / kVectorFloats;
 // The kernel's sums fill 24 of the 32 registers.
 constexpr int64_t kKernelRows = 6;
 constexpr int64_t kBlockRows = 8 * kKernelRows;
@@ -23,7 +23,7 @@ constexpr int64_t kTermsPerPrefetch = 4;
 constexpr int64_t kPrefetches = kBlockDepth / kTermsPerPrefetch;
 
 // Unlike __m512 it aliases nothing, so an array of them stays in registers.
-using WideVector [[gnu::vector_size(64)]] = float;
+using Vector512 [[gnu::vector_size(64)]] = float;
 
 float* floats_of(const Matrix& matrix) {
   return reinterpret_cast<float*>(matrix.data);
@@ -61,7 +61,7 @@ class CacheLines {
 };
 
 // Swaps the off-diagonal squares of each size in turn.
-NANHUNT_AVX512 void transpose_square(WideVector (&rows)[kVectorFloats]) {
+NANHUNT_AVX512 void transpose_square(Vector512 (&rows)[kVectorFloats]) {
   const __m512i lanes = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
 #pragma GCC unroll 4
   for (int side = kVectorFloats / 2; side > 0; side /= 2) {
@@ -72,7 +72,7 @@ NANHUNT_AVX512 void transpose_square(WideVector (&rows)[kVectorFloats]) {
 #pragma GCC unroll 16
     for (int row = 0; row < kVectorFloats; ++row) {
       if ((row & side) == 0) {
-        const WideVector first = rows[row];
+        const Vector512 first = rows[row];
         rows[row] = _mm512_permutex2var_ps(first, upper, rows[row + side]);
         rows[row + side] = _mm512_permutex2var_ps(first, lower, rows[row + side]);
       }
@@ -101,7 +101,7 @@ NANHUNT_AVX512 void pack_panels(const Matrix& matrix, int64_t width, float* pane
     float* target = panels + column / width * width * matrix.rows + column % width;
     for (int64_t row = 0; row < matrix.rows; row += kVectorFloats) {
       const __mmask16 valid = first_lanes(matrix.rows - row);
-      WideVector square[kVectorFloats];
+      Vector512 square[kVectorFloats];
 #pragma GCC unroll 16
       for (int64_t i = 0; i < kVectorFloats; ++i) {
         square[i] =
@@ -124,7 +124,7 @@ NANHUNT_AVX512 void pack_panels(const Matrix& matrix, int64_t width, float* pane
 [[gnu::noinline]] NANHUNT_AVX512 void multiply_panel(const Matrix& left, const float* panel,
                                                      const Matrix& result, bool accumulate,
                                                      const float* const* wanted_next) {
-  WideVector sums[kKernelRows][kPanelVectors] = {};
+  Vector512 sums[kKernelRows][kPanelVectors] = {};
   const float* rows[kKernelRows];
 #pragma GCC unroll 6
   for (int64_t row = 0; row < kKernelRows; ++row) {
@@ -136,10 +136,10 @@ NANHUNT_AVX512 void pack_panels(const Matrix& matrix, int64_t width, float* pane
     }
 #pragma GCC unroll 6
     for (int64_t row = 0; row < kKernelRows; ++row) {
-      const WideVector factor = _mm512_set1_ps(rows[row][k]);
+      const Vector512 factor = _mm512_set1_ps(rows[row][k]);
 #pragma GCC unroll 4
       for (int64_t i = 0; i < kPanelVectors; ++i) {
-        const WideVector term = _mm512_load_ps(panel + k * kWidePanel + i * kVectorFloats);
+        const Vector512 term = _mm512_load_ps(panel + k * kPanelColumns + i * kVectorFloats);
         sums[row][i] = _mm512_fmadd_ps(factor, term, sums[row][i]);
       }
     }
@@ -156,7 +156,7 @@ NANHUNT_AVX512 void pack_panels(const Matrix& matrix, int64_t width, float* pane
 #pragma GCC unroll 4
       for (int64_t i = 0; i < kPanelVectors; ++i) {
         float* at = floats_of(target) + row * target.row_stride + i * kVectorFloats;
-        const WideVector sum = sums[row][i];
+        const Vector512 sum = sums[row][i];
         _mm512_mask_storeu_ps(at, valid[i],
                               accumulate ? _mm512_maskz_loadu_ps(valid[i], at) + sum : sum);
       }
@@ -176,15 +176,16 @@ Matrix clipped_part(const Matrix& matrix, int64_t row, int64_t height, int64_t c
 // Up to kBlockRows rows of `left`, times all panels.
 NANHUNT_AVX512 void multiply_block(const Matrix& left, const float* panels, const Matrix& result,
                                    bool accumulate, CacheLines next_block) {
-  const int64_t calls = divide_up(result.rows, kKernelRows) * divide_up(result.columns, kWidePanel);
+  const int64_t calls =
+      divide_up(result.rows, kKernelRows) * divide_up(result.columns, kPanelColumns);
   const int64_t slots = divide_up(left.columns, kTermsPerPrefetch);
   const int64_t share = divide_up(next_block.count(), calls);
   std::array<const float*, kPrefetches> wanted;
   wanted.fill(panels);
   for (int64_t row = 0; row < result.rows; row += kKernelRows) {
     const Matrix rows = clipped_part(left, row, kKernelRows, 0, kBlockDepth);
-    for (int64_t column = 0; column < result.columns; column += kWidePanel) {
-      const Matrix sums = clipped_part(result, row, kKernelRows, column, kWidePanel);
+    for (int64_t column = 0; column < result.columns; column += kPanelColumns) {
+      const Matrix sums = clipped_part(result, row, kKernelRows, column, kPanelColumns);
       int64_t slot = 0;
       for (int64_t i = 0; i < sums.rows; ++i) {
         for (int64_t j = 0; j < sums.columns; j += kVectorFloats) {
@@ -201,16 +202,17 @@ NANHUNT_AVX512 void multiply_block(const Matrix& left, const float* panels, cons
 
 }  // namespace
 
-bool suits_wide_product(DType dtype, int64_t rows, int64_t columns, int64_t depth) {
-  return dtype == DType::Float32 && std::min({rows, columns, depth}) >= kWidePanel &&
+bool suits_avx512_gemm(DType dtype, int64_t rows, int64_t columns, int64_t depth) {
+  return dtype == DType::Float32 && std::min({rows, columns, depth}) >= kPanelColumns &&
          __builtin_cpu_supports("avx512f");
 }
 
-void multiply_wide(const Matrix& left, const Matrix& right, const Matrix& result) {
-  std::byte* block_copy = thread_scratch((kBlockRows + kWidestTile) * kBlockDepth * sizeof(float));
+void multiply_avx512(const Matrix& left, const Matrix& right, const Matrix& result) {
+  std::byte* block_copy =
+      thread_scratch((kBlockRows + kMostAvx512Columns) * kBlockDepth * sizeof(float));
   float* panels = reinterpret_cast<float*>(block_copy) + kBlockRows * kBlockDepth;
   for (int64_t first = 0; first < left.columns; first += kBlockDepth) {
-    pack_panels(clipped_part(right, first, kBlockDepth, 0, right.columns), kWidePanel, panels);
+    pack_panels(clipped_part(right, first, kBlockDepth, 0, right.columns), kPanelColumns, panels);
     for (int64_t row = 0; row < left.rows; row += kBlockRows) {
       Matrix block = clipped_part(left, row, kBlockRows, first, kBlockDepth);
       if (block.column_stride != 1) {
@@ -238,11 +240,11 @@ void multiply_wide(const Matrix& left, const Matrix& right, const Matrix& result
 
 namespace nanhunt::cpu {
 
-bool suits_wide_product(DType /*dtype*/, int64_t /*rows*/, int64_t /*columns*/, int64_t /*depth*/) {
+bool suits_avx512_gemm(DType /*dtype*/, int64_t /*rows*/, int64_t /*columns*/, int64_t /*depth*/) {
   return false;
 }
 
-void multiply_wide(const Matrix& left, const Matrix& right, const Matrix& result) {
+void multiply_avx512(const Matrix& left, const Matrix& right, const Matrix& result) {
   multiply(left, right, result);
 }
 

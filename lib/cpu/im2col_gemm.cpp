@@ -1,7 +1,7 @@
 // A product of unfolded matrices, on packed copies of them (im2col).
 #include <span>
 
-#include "cpu/thin_products.h"
+#include "cpu/skinny_gemm.h"
 #include "cpu/unfolded.h"
 #include "tensor/simd.h"
 
@@ -11,7 +11,7 @@ namespace {
 // A copy stays in the second-level cache.
 constexpr int64_t kCopiedElements = int64_t{1} << 17;
 // So few rows or terms do not repay BLAS's packing, as in a depthwise convolution.
-constexpr int64_t kThin = 2;
+constexpr int64_t kSkinny = 2;
 
 // Each moves one run between the tensor and a packed tile.
 struct Read {
@@ -41,19 +41,19 @@ struct Write {
 struct Add {
   template <typename T, typename Step>
   static void move(T* __restrict tensor, Step step, T* __restrict tile, int64_t length) {
-    // Runs are short, so pieces of fixed sizes beat the compiler's general vector loop.
+    // Runs are short, so chunks of fixed sizes beat the compiler's general vector loop.
     int64_t done = 0;
-    const auto add_pieces = [&](auto piece) {
-      for (; done + piece <= length; done += piece) {
-        for (int64_t i = 0; i < piece; ++i) {
+    const auto add_chunks = [&](auto chunk) {
+      for (; done + chunk <= length; done += chunk) {
+        for (int64_t i = 0; i < chunk; ++i) {
           tensor[(done + i) * step] += tile[done + i];
         }
         asm("");
       }
     };
-    add_pieces(std::integral_constant<int64_t, 8>{});
-    add_pieces(std::integral_constant<int64_t, 2>{});
-    add_pieces(std::integral_constant<int64_t, 1>{});
+    add_chunks(std::integral_constant<int64_t, 8>{});
+    add_chunks(std::integral_constant<int64_t, 2>{});
+    add_chunks(std::integral_constant<int64_t, 1>{});
   }
 };
 
@@ -107,7 +107,7 @@ Matrix read(const UnfoldedPart& part, std::byte* block) {
 
 }  // namespace
 
-void multiply_copies(const UnfoldedPart& left, const UnfoldedPart& right,
+void multiply_im2col(const UnfoldedPart& left, const UnfoldedPart& right,
                      const UnfoldedPart& result, bool accumulate) {
   const int64_t height = result.rows.size();
   const int64_t width = result.columns.size();
@@ -119,7 +119,7 @@ void multiply_copies(const UnfoldedPart& left, const UnfoldedPart& right,
   const Matrix sums =
       Matrix::packed(left_copy + height * depth * bytes, result.dtype, height, width);
   for (int64_t i = 0; i < depths.count(); ++i) {
-    (std::min(height, depth) <= kThin ? multiply_thin : multiply)(
+    (std::min(height, depth) <= kSkinny ? multiply_skinny : multiply)(
         read(left.part({0, height}, depths[i]), left_copy),
         read(right.part(depths[i], {0, width}), right_copy), sums, i > 0);
   }

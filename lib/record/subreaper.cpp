@@ -1,4 +1,4 @@
-#include "record/keeper.h"
+#include "record/subreaper.h"
 
 #include <poll.h>
 #include <sys/prctl.h>
@@ -21,17 +21,16 @@ struct Message {
   int value;  // The process id, errno or the wait status.
 };
 
-void tell(int socket, Message message) {
+void send_message(int socket, Message message) {
   send(socket, &message, sizeof message, MSG_NOSIGNAL);
 }
 
-std::optional<Message> hear(int socket) {
+std::optional<Message> receive_message(int socket) {
   Message message{};
   return recv(socket, &message, sizeof message, 0) > 0 ? std::optional(message) : std::nullopt;
 }
 
-[[noreturn]] void become_command(std::vector<std::string> command, const sigset_t& mask,
-                                 int socket) {
+[[noreturn]] void exec_command(std::vector<std::string> command, const sigset_t& mask, int socket) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   std::vector<char*> arguments;
   arguments.reserve(command.size() + 1);
@@ -39,10 +38,10 @@ std::optional<Message> hear(int socket) {
     arguments.push_back(argument.data());
   }
   arguments.push_back(nullptr);
-  if (hear(socket)) {
+  if (receive_message(socket)) {
     sigprocmask(SIG_SETMASK, &mask, nullptr);
     execvp(arguments[0], arguments.data());
-    tell(socket, {Message::kCannotRun, errno});
+    send_message(socket, {Message::kCannotRun, errno});
   }
   _exit(1);
 }
@@ -72,27 +71,27 @@ void reap_until_hangup(pid_t command, int socket) {
     int status = 0;
     for (pid_t ended = 0; (ended = waitpid(-1, &status, WNOHANG)) > 0;) {
       if (ended == command) {
-        tell(socket, {Message::kEnded, status});
+        send_message(socket, {Message::kEnded, status});
       }
     }
     poll(sources.data(), sources.size(), 1000);
   }
 }
 
-[[noreturn]] void keep(const std::vector<std::string>& command, const sigset_t& mask, int socket,
-                       const std::filesystem::path& scratch) noexcept {
+[[noreturn]] void run_subreaper(const std::vector<std::string>& command, const sigset_t& mask,
+                                int socket, const std::filesystem::path& scratch) noexcept {
   prctl(PR_SET_CHILD_SUBREAPER, 1);
   setenv("NANHUNT_RECORD_PID", std::to_string(getpid()).c_str(), 1);
   const pid_t child = fork();
   if (child == 0) {
-    become_command(command, mask, socket);
+    exec_command(command, mask, socket);
   }
   if (child < 0) {
-    tell(socket, {Message::kCannotRun, errno});
+    send_message(socket, {Message::kCannotRun, errno});
     _exit(1);
   }
   setsid();
-  tell(socket, {Message::kStarted, child});
+  send_message(socket, {Message::kStarted, child});
   reap_until_hangup(child, socket);
   kill_descendants();
   std::error_code ignored;
@@ -102,37 +101,38 @@ void reap_until_hangup(pid_t command, int socket) {
 
 }  // namespace
 
-Keeper::Keeper(const std::vector<std::string>& command, const sigset_t& mask,
-               const std::filesystem::path& scratch)
+Subreaper::Subreaper(const std::vector<std::string>& command, const sigset_t& mask,
+                     const std::filesystem::path& scratch)
     : program_(command.front()) {
-  std::tie(keeper_, socket_) = fork_helper("keeper");
-  if (keeper_ == 0) {
-    keep(command, mask, socket_, scratch);
+  std::tie(pid_, socket_) = fork_helper("keeper");
+  if (pid_ == 0) {
+    run_subreaper(command, mask, socket_, scratch);
   }
-  const Message first = hear(socket_).value_or(Message{Message::kCannotRun, ECHILD});
+  const Message first = receive_message(socket_).value_or(Message{Message::kCannotRun, ECHILD});
   require(first.kind == Message::kStarted, program_,
           " cannot be run: ", std::strerror(first.value));
   command_ = first.value;
 }
 
-Keeper::~Keeper() {
-  kill(keeper_, SIGKILL);
-  waitpid(keeper_, nullptr, 0);
+Subreaper::~Subreaper() {
+  kill(pid_, SIGKILL);
+  waitpid(pid_, nullptr, 0);
 }
 
-void Keeper::start() const {
-  tell(socket_, {Message::kStarted, 0});
+void Subreaper::start() const {
+  send_message(socket_, {Message::kStarted, 0});
 }
 
-int Keeper::wait() {
+int Subreaper::wait() {
   // If the keeper is killed, so is the command.
-  const Message last = hear(socket_).value_or(Message{Message::kEnded, W_EXITCODE(0, SIGKILL)});
+  const Message last =
+      receive_message(socket_).value_or(Message{Message::kEnded, W_EXITCODE(0, SIGKILL)});
   require(last.kind == Message::kEnded, program_, " cannot be run: ", std::strerror(last.value));
   return last.value;
 }
 
-std::vector<pid_t> Keeper::children() const {
-  return children_of(keeper_);
+std::vector<pid_t> Subreaper::children() const {
+  return children_of(pid_);
 }
 
 }  // namespace nanhunt

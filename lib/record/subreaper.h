@@ -16,15 +16,15 @@ namespace nanhunt {
 // Starts the command, and adopts its orphans. The command stays in our process group, so it keeps
 // the terminal. The keeper leaves our session, so it outlives a SIGKILL to us or to that group, and
 // then kills all that the command has started.
-class Keeper {
+class Subreaper {
  public:
   // The command waits for `start`. If we are killed, `scratch` is removed.
-  Keeper(const std::vector<std::string>& command, const sigset_t& mask,
-         const std::filesystem::path& scratch);
+  Subreaper(const std::vector<std::string>& command, const sigset_t& mask,
+            const std::filesystem::path& scratch);
   // Lets go of whatever still runs.
-  ~Keeper();
-  Keeper(const Keeper&) = delete;
-  Keeper& operator=(const Keeper&) = delete;
+  ~Subreaper();
+  Subreaper(const Subreaper&) = delete;
+  Subreaper& operator=(const Subreaper&) = delete;
 
   void start() const;
   pid_t command() const { return command_; }
@@ -38,7 +38,7 @@ class Keeper {
  private:
   std::string program_;
   Descriptor socket_;
-  pid_t keeper_ = 0;
+  pid_t pid_ = 0;
   pid_t command_ = 0;
 };
 

@@ -1,4 +1,4 @@
-#include "cpu/walk.h"
+#include "cpu/loop_order.h"
 
 #include <cstdlib>
 
@@ -22,7 +22,7 @@ int64_t tile_side(int64_t length) {
 
 }  // namespace
 
-void Walk::tile_if_across(const Layout& layout) {
+void LoopOrder::tile_if_transposed(const Layout& layout) {
   if (height_ > 1 || layout.size() <= kBlock) {
     return;
   }
@@ -33,18 +33,18 @@ void Walk::tile_if_across(const Layout& layout) {
   }
   for (size_t axis = 0; axis + 1 < shape.size(); ++axis) {
     if (strides[axis] == 1 && tile_side(shape[axis]) > 1) {
-      across_ = axis;
+      tiled_axis_ = axis;
       height_ = tile_side(shape[axis]);
       width_ = width;
     }
   }
 }
 
-Layout Walk::arrange(const Layout& layout) const {
+Layout LoopOrder::arrange(const Layout& layout) const {
   Layout arranged = permuted(layout, order_);
   if (height_ > 1) {
     const size_t last = order_.size() - 1;
-    for (const auto& [axis, side] : {std::pair(across_, height_), std::pair(last, width_)}) {
+    for (const auto& [axis, side] : {std::pair(tiled_axis_, height_), std::pair(last, width_)}) {
       const int64_t stride = arranged.strides[axis];
       arranged.shape[axis] /= side;
       arranged.strides[axis] *= side;

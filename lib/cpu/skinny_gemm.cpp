@@ -1,4 +1,4 @@
-#include "cpu/thin_products.h"
+#include "cpu/skinny_gemm.h"
 
 #include <algorithm>
 #include <array>
@@ -54,7 +54,8 @@ NANHUNT_SIMD void multiply_rows(const Matrix& left, const Matrix& right, const M
 
 }  // namespace
 
-void multiply_thin(const Matrix& left, const Matrix& right, const Matrix& result, bool accumulate) {
+void multiply_skinny(const Matrix& left, const Matrix& right, const Matrix& result,
+                     bool accumulate) {
   if (result.dtype == DType::Float32) {
     multiply_rows<float>(left, right, result, accumulate);
   } else {

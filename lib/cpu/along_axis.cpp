@@ -2,7 +2,7 @@
 #include <numeric>
 
 #include "cpu/block_kernels.h"
-#include "cpu/call.h"
+#include "cpu/kernel_call.h"
 #include "cpu/strided.h"
 #include "kernels/functor_table.h"
 
@@ -35,8 +35,9 @@ void run_lines(ThreadPool& threads, const Node& node, LineKernel kernel, const T
   });
 }
 
-Place plan_lines(const Call& call, DType input_dtype, DType result_dtype, LineKernel kernel) {
-  Place result = call.packed_result(result_dtype);
+TensorRef plan_lines(const KernelCall& call, DType input_dtype, DType result_dtype,
+                     LineKernel kernel) {
+  TensorRef result = call.packed_result(result_dtype);
   call.plan.add_kernel({converted(call.plan, call.args[0], input_dtype)}, result,
                        [node = call.node, kernel](ThreadPool& threads, auto args, auto& out) {
                          run_lines(threads, node, kernel, args[0], out);
@@ -96,7 +97,7 @@ void sort_positions(const Node& node, const void* lines, int64_t count, int64_t 
 
 }  // namespace
 
-Place plan_arg_reduce(const Call& call) {
+TensorRef plan_arg_reduce(const KernelCall& call) {
   const DType dtype = compute_type(call.args[0].dtype);
   const bool largest = call.node.combine == Combine::Max;
   const auto kernel = visit_compute_type(dtype, [&]<typename T>(std::type_identity<T>) {
@@ -108,7 +109,7 @@ Place plan_arg_reduce(const Call& call) {
   return plan_lines(call, dtype, DType::Int64, kernel);
 }
 
-Place plan_scan(const Call& call) {
+TensorRef plan_scan(const KernelCall& call) {
   const Node& node = call.node;
   // A long running sum would drift in float32.
   const bool sums = node.combine == Combine::Sum || node.combine == Combine::LogSumExp;
@@ -125,7 +126,7 @@ Place plan_scan(const Call& call) {
   return plan_lines(call, dtype, dtype, kernel);
 }
 
-Place plan_argsort(const Call& call) {
+TensorRef plan_argsort(const KernelCall& call) {
   const DType dtype = compute_type(call.args[0].dtype);
   const auto kernel = visit_compute_type(dtype, []<typename T>(std::type_identity<T>) {
     if constexpr (OrderedValue<T>) {

@@ -5,14 +5,14 @@
 
 namespace nanhunt::cpu {
 
-class Walk {
+class LoopOrder {
  public:
   // The axes, from the outermost to the innermost.
-  explicit Walk(Shape order) : order_(std::move(order)) {}
+  explicit LoopOrder(Shape order) : order_(std::move(order)) {}
 
   // If the walk would cut across this layout's rows, as in a transposition, makes it go tile by
   // tile, so that a cache line is used up once it is loaded.
-  void tile_if_across(const Layout& layout);
+  void tile_if_transposed(const Layout& layout);
 
   // A layout of the same elements whose row-major order is that of the walk.
   Layout arrange(const Layout& layout) const;
@@ -20,7 +20,7 @@ class Walk {
  private:
   Shape order_;
   // With tiles: their second axis, as a position in the order, and their size.
-  size_t across_ = 0;
+  size_t tiled_axis_ = 0;
   int64_t height_ = 1;
   int64_t width_ = 1;
 };

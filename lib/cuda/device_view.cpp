@@ -1,4 +1,4 @@
-#include "cuda/strided.h"
+#include "cuda/device_view.h"
 
 #include <bit>
 
@@ -6,8 +6,8 @@
 
 namespace nanhunt::cuda {
 
-Strided strided(const Tensor& tensor) {
-  Strided result{};
+DeviceView device_view(const Tensor& tensor) {
+  DeviceView result{};
   result.buffer = tensor.memory.get();
   result.offset = tensor.layout.offset;
   result.element_bytes = static_cast<int16_t>(info(tensor.dtype).bytes);
@@ -22,7 +22,7 @@ Strided strided(const Tensor& tensor) {
   }
   result.rank = static_cast<int16_t>(flat.shape.size());
   for (int number = 0; number < result.rank; ++number) {
-    Strided::Axis& axis = result.axes[number];
+    DeviceView::Axis& axis = result.axes[number];
     axis.length = flat.shape[result.rank - 1 - number];
     axis.stride = flat.strides[result.rank - 1 - number];
     if (result.has_31_bit_positions) {

@@ -6,12 +6,12 @@ namespace nanhunt::cuda {
 namespace {
 
 __global__ void scan_lines(const __grid_constant__ ScanLines job) {
-  const int64_t pieces = (job.length + job.piece_length - 1) / job.piece_length;
-  for (int64_t piece = thread_number(); piece < job.lines * pieces; piece += thread_count()) {
-    const int64_t line = piece / pieces * job.length;
-    const int64_t begin = piece % pieces * job.piece_length;
-    const int64_t end = std::min(begin + job.piece_length, job.length);
-    Word total = begin == 0 ? 0 : load(job.carries, piece - piece / pieces - 1);
+  const int64_t chunks = (job.length + job.chunk_length - 1) / job.chunk_length;
+  for (int64_t chunk = thread_number(); chunk < job.lines * chunks; chunk += thread_count()) {
+    const int64_t line = chunk / chunks * job.length;
+    const int64_t begin = chunk % chunks * job.chunk_length;
+    const int64_t end = std::min(begin + job.chunk_length, job.length);
+    Word total = begin == 0 ? 0 : load(job.carries, chunk - chunk / chunks - 1);
     for (int64_t i = begin; i < end; ++i) {
       const Word term = load(job.terms, line + i);
       total = i == 0 ? term : combine(job.combiner, total, term);
@@ -52,9 +52,9 @@ __global__ void merge_runs(const __grid_constant__ MergeRuns job) {
         high = probe;
       }
     }
-    const int64_t place = self + low - middle;
-    at(job.merged_keys, place) = key;
-    at(job.merged_positions, place) = job.positions == nullptr ? in_line : at(job.positions, self);
+    const int64_t target = self + low - middle;
+    at(job.merged_keys, target) = key;
+    at(job.merged_positions, target) = job.positions == nullptr ? in_line : at(job.positions, self);
   }
 }
 
@@ -119,7 +119,7 @@ __global__ void scatter_rows(const __grid_constant__ ScatterRows job) {
 }  // namespace
 
 void launch(Gpu& gpu, const ScanLines& job) {
-  launch_over(gpu, scan_lines, job, job.lines * divide_up(job.length, job.piece_length));
+  launch_over(gpu, scan_lines, job, job.lines * divide_up(job.length, job.chunk_length));
 }
 
 void launch(Gpu& gpu, const MergeRuns& job) {

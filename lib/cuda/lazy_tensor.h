@@ -8,56 +8,56 @@
 
 namespace nanhunt::cuda {
 
-class Formula {
+class LazyTensor {
  public:
-  Formula() = default;
+  LazyTensor() = default;
   // The tensor is on the device.
-  explicit Formula(const Tensor& tensor);
+  explicit LazyTensor(const Tensor& tensor);
   // The scalar is on the host.
-  static Formula constant(const Tensor& scalar, const Shape& shape);
+  static LazyTensor constant(const Tensor& scalar, const Shape& shape);
   // The buffer position of each element of the layout, as int64.
-  static Formula positions(const Layout& layout);
+  static LazyTensor positions(const Layout& layout);
   // Joins arguments of one shape in a step that takes them. It may be too large to run.
-  static Formula of(Step step, DType dtype, std::span<const Formula> args);
+  static LazyTensor of(Instruction instruction, DType dtype, std::span<const LazyTensor> args);
 
   const TensorType& type() const { return type_; }
   DType dtype() const { return type_.dtype; }
   const Shape& shape() const { return type_.shape; }
   int64_t size() const { return element_count(type_.shape); }
 
-  int step_count() const { return static_cast<int>(steps_.size()); }
+  int instruction_count() const { return static_cast<int>(instructions_.size()); }
   // Whether a Program has room for it, and for the few steps that a kernel's caller may add.
   bool fits() const;
   // The tensor, if there is nothing to compute.
   std::optional<Tensor> tensor() const;
   // The formula of which this is only a widening.
-  std::optional<Formula> before_widening() const;
+  std::optional<LazyTensor> before_widening() const;
 
   // In its compute type.
-  Formula widened() const;
+  LazyTensor widened() const;
   // From a compute type.
-  Formula converted(DType target, bool flush_denormals, bool saturate = false) const;
+  LazyTensor converted(DType target, bool flush_denormals, bool saturate = false) const;
   // The same bits as another type, with zeros above them if it is wider.
-  Formula reinterpreted(DType target) const;
+  LazyTensor reinterpreted(DType target) const;
 
-  Formula broadcast_to(const Shape& shape) const;
-  Formula reordered(const Shape& order) const;
+  LazyTensor broadcast_to(const Shape& shape) const;
+  LazyTensor permuted_axes(const Shape& order) const;
   // As the `view` primitive. Empty if no strides can express it.
-  std::optional<Formula> viewed(const Layout& view) const;
+  std::optional<LazyTensor> viewed(const Layout& view) const;
 
   // Throws Unsupported.
   Program program() const;
 
  private:
   // Each gives the number of its argument, which is added unless it is there already.
-  uint8_t add_step(const Step& step);
+  uint8_t add_instruction(const Instruction& instruction);
   uint8_t add_source(const Tensor& source);
-  uint8_t add_all(const Formula& other);
-  Formula followed_by(Step step, DType dtype) const;
+  uint8_t add_all(const LazyTensor& other);
+  LazyTensor followed_by(Instruction instruction, DType dtype) const;
 
   TensorType type_;
   // Arguments number earlier steps, and the last step is the value.
-  std::vector<Step> steps_;
+  std::vector<Instruction> instructions_;
   // All have the formula's shape. Those that only give positions have no memory.
   std::vector<Tensor> sources_;
 };

@@ -58,7 +58,7 @@ void transpose_quads(const auto& from, const auto& to) {
 }
 
 template <typename T, size_t kVectorBytes, int64_t kVectors>
-class DirectProduct {
+class ImplicitGemm {
  public:
   static void run(const UnfoldedPart& left, const UnfoldedPart& right, const UnfoldedPart& result) {
     thread_local Positions of_left;
@@ -192,9 +192,9 @@ template <size_t kVectorBytes, int64_t kVectors = 2>
 void multiply_with_vectors(const UnfoldedPart& left, const UnfoldedPart& right,
                            const UnfoldedPart& result) {
   if (result.dtype == DType::Float32) {
-    DirectProduct<float, kVectorBytes, kVectors>::run(left, right, result);
+    ImplicitGemm<float, kVectorBytes, kVectors>::run(left, right, result);
   } else {
-    DirectProduct<double, kVectorBytes, kVectors>::run(left, right, result);
+    ImplicitGemm<double, kVectorBytes, kVectors>::run(left, right, result);
   }
 }
 
@@ -218,8 +218,8 @@ void multiply_with_vectors(const UnfoldedPart& left, const UnfoldedPart& right,
 
 }  // namespace
 
-void multiply_direct(const UnfoldedPart& left, const UnfoldedPart& right,
-                     const UnfoldedPart& result) {
+void multiply_implicit(const UnfoldedPart& left, const UnfoldedPart& right,
+                       const UnfoldedPart& result) {
 #if defined(__x86_64__) && !defined(NANHUNT_PORTABLE)
   if (__builtin_cpu_supports("avx512f")) {
     return multiply_with_avx512(left, right, result);

@@ -30,7 +30,7 @@ NANHUNT_OUT_OF_LINE NANHUNT_HD inline int64_t long_quotient(int64_t dividend, in
   return dividend / divisor;
 }
 
-struct Strided {
+struct DeviceView {
   struct Axis {
     int64_t length;
     int64_t stride;
@@ -48,7 +48,7 @@ struct Strided {
 
   // The buffer position of the element at a row-major position.
   NANHUNT_HD int64_t locate(int64_t position) const {
-    int64_t place = offset;
+    int64_t address = offset;
     NANHUNT_UNROLL(1)
     for (int number = 0; number + 1 < rank; ++number) {
       const Axis& axis = axes[number];
@@ -60,14 +60,14 @@ struct Strided {
       } else {
         outer = long_quotient(position, axis.length);
       }
-      place += (position - outer * axis.length) * axis.stride;
+      address += (position - outer * axis.length) * axis.stride;
       position = outer;
     }
-    return place + position * axes[rank - 1].stride;
+    return address + position * axes[rank - 1].stride;
   }
 };
 
 // Throws Unsupported if the layout cannot be put in kMaxAxes axes.
-Strided strided(const Tensor& tensor);
+DeviceView device_view(const Tensor& tensor);
 
 }  // namespace nanhunt::cuda
