@@ -59,8 +59,8 @@ void require_present(const fs::path& index, const std::set<std::string>& names) 
           is_blob ? "; in a Hugging Face cache, name the link to it in snapshots/" : "");
 }
 
-// Shards lie beside the index as it was named: in a Hugging Face cache, it links to a folder in
-// which they have other names.
+// Shards are looked up beside the path as given, without resolving links: in a Hugging Face cache
+// the index links into blobs/, where the shards have other names.
 std::vector<Shard> open_index(const fs::path& index) {
   WeightMap unseen = read_index(index);
   std::set<std::string> names;

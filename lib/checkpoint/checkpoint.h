@@ -17,7 +17,7 @@ struct Shard {
 
 struct Checkpoint {
   std::vector<Shard> shards;
-  std::vector<std::string> notes;  // On what is left out.
+  std::vector<std::string> notes;  // Which files are not checked, and why.
 };
 
 // Whether the path is a checkpoint rather than a trace. A folder that holds both means its trace.

@@ -23,7 +23,8 @@ const ElementType* find_element_type(std::string_view code) {
       {"F8_E4M3FNUZ", "float8_e4m3fnuz", 8, DType::Float32, widen_fnuz<3>},
       {"F8_E5M2FNUZ", "float8_e5m2fnuz", 8, DType::Float32, widen_fnuz<2>},
       {"F8_E8M0", "float8_e8m0fnu", 8, DType::Float32, widen_e8m0},
-      // The format does not say how these lie in their bytes. They end at 7.5 and at 28.
+      // The format does not say how these are packed into bytes. Their largest values are 7.5 and
+      // 28.
       {"F6_E2M3", "float6_e2m3fn", 6, std::nullopt},
       {"F6_E3M2", "float6_e3m2fn", 6, std::nullopt},
       {"F4", "float4_e2m1fn", 4, DType::Float32, widen_e2m1},

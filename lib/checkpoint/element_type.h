@@ -12,8 +12,8 @@ struct ElementType {
   std::string_view code;  // As a header spells it.
   std::string_view name;
   int64_t bits;
-  // What it is scanned as. Empty for a type that is not read, which must have no pattern for NaN or
-  // Inf and no value beyond float16.
+  // The type that it is scanned as. Empty if its data is not read, which is right only for a type
+  // that has no NaN or Inf and whose values all fit in float16.
   std::optional<DType> dtype;
   // Widens a type that DType lacks to float32.
   float (*widen)(uint8_t pattern) = nullptr;

@@ -11,7 +11,7 @@ namespace {
 
 constexpr std::string_view kMetadata = "__metadata__";
 
-// Its message is whole, and must not be taken for one about damage.
+// Passed on as it is, so that the file is not reported as damaged.
 class UnknownType : public Error {
  public:
   using Error::Error;
@@ -117,7 +117,7 @@ class HeaderReader {
 
   std::vector<HeaderEntry> entries_;
   bool has_metadata_ = false;
-  // The entry that is being read, and what it has had.
+  // The entry that is being read, and the fields and offsets seen in it so far.
   HeaderEntry* entry_ = nullptr;
   std::set<std::string> fields_;
   std::vector<int64_t> offsets_;

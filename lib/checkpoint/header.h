@@ -1,5 +1,5 @@
-// The JSON of a checkpoint: the header of a safetensors file, and the index of its shards. An Error
-// from here is a sentence that lacks only its subject, the file.
+// The JSON of a checkpoint: the header of a safetensors file, and the index of its shards. Error
+// messages lack the file's name, which the caller puts in front.
 #pragma once
 
 #include <map>

@@ -1,4 +1,4 @@
-// The primitives that treat each line along one axis in order.
+// arg_reduce, scan and argsort. Each works on lines: the 1-D slices of a tensor along one axis.
 #include <numeric>
 
 #include "cpu/block_kernels.h"

@@ -41,7 +41,7 @@ class CacheLines {
 
   int64_t count() const { return stored_.rows * (divide_up(stored_.columns, kVectorFloats) + 1); }
 
-  // After the last it gives that again.
+  // At the end it keeps giving the last line.
   const float* next() {
     const float* line =
         floats_of(stored_) + row_ * stored_.row_stride + std::min(column_, stored_.columns - 1);

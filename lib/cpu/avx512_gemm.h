@@ -1,5 +1,5 @@
-// Large float32 products with AVX-512. BLAS stops to pack both operands and to clear the result.
-// This packs less, and fetches what it needs next while it multiplies.
+// Large float32 products with AVX-512. It is faster than OpenBLAS because it packs less, does not
+// clear the result first, and prefetches the next block while it multiplies.
 #pragma once
 
 #include "cpu/blas.h"
@@ -7,7 +7,7 @@
 namespace nanhunt::cpu {
 
 inline constexpr int64_t kPanelColumns = 64;
-// That many packed columns stay in the second-level cache.
+// This many packed columns fit in the L2 cache.
 inline constexpr int64_t kMostAvx512Columns = 512;
 
 // Whether the processor and the whole product suit `multiply_avx512`.

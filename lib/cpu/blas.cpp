@@ -15,7 +15,8 @@ extern "C" __attribute__((weak)) void gotoblas_init();
 namespace nanhunt::cpu {
 namespace {
 
-// Sets an environment variable for as long as it lives, so that no child process inherits it.
+// Sets an environment variable and restores it on destruction, so that no child process inherits
+// it.
 class ScopedVariable {
  public:
   ScopedVariable(const char* name, const char* value) : name_(name) {
@@ -37,7 +38,7 @@ class ScopedVariable {
   std::optional<std::string> before_;
 };
 
-// OpenBLAS goes by the model number, and takes SSE3 kernels for a processor newer than itself.
+// OpenBLAS picks kernels by model number, and falls back to SSE3 on a CPU that is newer than it.
 const char* core_by_features() {
 #if defined(__x86_64__)
   __builtin_cpu_init();

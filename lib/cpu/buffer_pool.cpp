@@ -24,7 +24,7 @@ int64_t padded(int64_t bytes) {
 
 }  // namespace
 
-// The first gap that fits, since low addresses are the ones already touched.
+// First fit, since the pages at low addresses have been touched already.
 std::byte* BufferPool::Arena::take(int64_t wanted) {
   const auto gap = std::ranges::find_if(gaps, [&](auto& each) { return each.second >= wanted; });
   if (gap == gaps.end()) {

@@ -17,7 +17,7 @@ class BufferPool {
 
   // Never null. Throws std::bad_alloc.
   std::byte* acquire(int64_t bytes);
-  // Takes the size that was asked for.
+  // `bytes` is the size that was passed to acquire().
   void release(std::byte* buffer, int64_t bytes);
 
  private:

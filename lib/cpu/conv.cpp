@@ -9,8 +9,8 @@
 namespace nanhunt::cpu {
 namespace {
 
-// The rows and columns of a task's result. Each task packs its left operand anew, so wide ones are
-// cheaper, as long as they stay in the second-level cache.
+// The size of a task's tile of the result. Each task repacks its left operand, so wide tiles are
+// cheaper, as long as they fit in the L2 cache.
 constexpr int64_t kRowTile = 64;
 constexpr int64_t kColumnTile = 816;
 constexpr int64_t kRowUnit = 32;
@@ -18,7 +18,7 @@ constexpr int64_t kColumnUnit = 48;
 constexpr int64_t kWantedConvTasks = 8;
 // The taps and the pixels of a tile of the input's gradient.
 constexpr int64_t kGradientTile = 384;
-// Fewer filters leave most of a vector empty.
+// implicit_gemm.cpp vectorises across filters, so with fewer than this most lanes would be idle.
 constexpr int64_t kFewestImplicitFilters = 16;
 
 // The sizes of one convolution, for each group where that applies.
@@ -52,12 +52,12 @@ struct Geometry {
             sliced(axes_of(tensor.layout, 0, tensor.shape().size()), 1, 0, 1)};
   }
 
-  // Of a row-major tensor that holds `weight`, or several in a row. Rows are filters.
+  // For a row-major tensor that holds one or more copies of the weight's shape. Rows are filters.
   Unfolded unfold_weights(const Tensor& tensor) const {
     return {tensor, {{tensor.size() / taps}, {taps}}, {{taps}, {1}}};
   }
 
-  // For a result whose rows are filters. Without a window, a copy is no larger than the input.
+  // The result's rows are filters. For a 1x1 window, im2col copies no more than the input.
   void multiply(const UnfoldedPart& left, const UnfoldedPart& right,
                 const UnfoldedPart& result) const {
     if (filters >= kFewestImplicitFilters && window > 1) {
@@ -95,7 +95,7 @@ void forward(ThreadPool& threads, const Geometry& conv, const Tensor& padded, co
   });
 }
 
-// A task owns some channels of some images, since the windows within one overlap.
+// Overlapping windows add to the same elements, so each task takes whole channels of whole images.
 void input_gradient(ThreadPool& threads, const Geometry& conv, const Tensor& gradient,
                     const Tensor& weight, const Tensor& padded) {
   const Unfolded input = conv.unfold_input(padded);
@@ -122,7 +122,7 @@ void input_gradient(ThreadPool& threads, const Geometry& conv, const Tensor& gra
   });
 }
 
-// The pixels are shared out among partial sums when the weight alone gives too few tasks.
+// If tiling the weight gives too few tasks, the pixels are split too, each part with its own sums.
 Tiling pixel_splits(const Geometry& conv) {
   const int64_t tasks =
       conv.node.groups * divide_up(conv.taps, kColumnTile) * conv.filter_tiles().count();
@@ -188,7 +188,8 @@ void add_conv(Plan& plan, ConvKernel kernel, const Geometry& conv, std::vector<T
   });
 }
 
-// Whether the input's gradient is a convolution of as many terms, whose sums need no scattering.
+// With stride 1 and an output as large as the input, the input's gradient is a plain convolution
+// with the mirrored weight. That is faster than adding into overlapping windows.
 bool can_mirror(const KernelCall& call) {
   const Shape& output = call.args[0].shape();
   const Shape& input = call.type.shape;
@@ -196,7 +197,7 @@ bool can_mirror(const KernelCall& call) {
          std::equal(input.begin() + 2, input.end(), output.begin() + 2);
 }
 
-// In each group the filters and the channels change places, and the window is reversed.
+// Swaps filters and channels in each group, and reverses the window.
 TensorRef mirrored_weight(Plan& plan, const TensorRef& weight, int64_t groups, DType dtype) {
   Layout view = weight.layout;
   for (size_t axis = 2; axis < view.shape.size(); ++axis) {

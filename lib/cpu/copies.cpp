@@ -6,8 +6,9 @@
 namespace nanhunt::cpu {
 namespace {
 
-// The borders of small planes, such as images, share their cache lines with the inside. So a few
-// planes at a time are filled whole, and then get their inside while they are in the cache.
+// In small planes, such as images, the border shares cache lines with the interior. So this fills a
+// few whole planes with the padding value, and copies their interiors in while they are cached.
+// Gives false if the tensors do not suit that.
 bool pad_by_planes(Plan& plan, const TensorRef& from, const TensorRef& scalar, const Shape& low,
                    const TensorRef& to) {
   const Shape& shape = to.shape();

@@ -34,14 +34,15 @@ class Alignments {
     return count_ > 1 ? -log_add_exp(last[0], last[-1]) : -last[0];
   }
 
-  // Into rows that are zero.
+  // `gradient` must be zero at first.
   void write_gradient(double* gradient) {
     const double total_loss = loss();
     if (!std::isfinite(total_loss)) {
       std::fill_n(gradient, frames_ * classes_, NAN);
       return;
     }
-    // The log probability of all ways on from each state, with the frame's own score.
+    // The backward variables: the log probability of all paths from each state to the end,
+    // including the frame's own score.
     std::vector<double> onward(count_, kImpossible);
     onward.back() = 0;
     for (int64_t frame = frames_; frame-- > 0;) {
@@ -57,7 +58,8 @@ class Alignments {
   }
 
  private:
-  // The log probability of all ways into each state, with the frame's own score.
+  // The forward variables: the log probability of all paths into each state, including the frame's
+  // own score.
   double* forward(int64_t frame) { return &forward_[(frame + 1) * count_]; }
   double score(int64_t frame, int64_t state) const {
     return scores_[frame * classes_ + states_[state]];

@@ -9,10 +9,11 @@
 namespace nanhunt::cpu {
 namespace {
 
-// Each tile packs its operands anew, so larger tiles are cheaper, but leave fewer tasks to share.
+// Each tile repacks its operands, so larger tiles are cheaper, but give the threads fewer tasks.
 constexpr int64_t kLargestTile = 1024;
 constexpr int64_t kSmallestTile = 256;
-// Less will do where a tile is still this many multiply-adds, as in a block of attention.
+// Smaller tiles are allowed if each still has kDeepProducts multiply-adds, as in a block of
+// attention.
 constexpr int64_t kSmallestDeepTile = 32;
 constexpr int64_t kDeepProducts = int64_t{1} << 24;
 constexpr int64_t kWantedTiles = 4;
@@ -20,7 +21,7 @@ constexpr int64_t kVectorUnit = 16;
 // Multiply-adds that take as long as one element of a plain loop.
 constexpr int64_t kProductsPerElement = 16;
 
-// The matrices on the last two axes of a place.
+// The batch of matrices on the last two axes of a tensor.
 class MatrixStack {
  public:
   explicit MatrixStack(const TensorRef& ref) : buffer_(ref.buffer) {
@@ -87,7 +88,8 @@ class DotStage {
     for (int64_t before = 0;
          before < tile_count() && tile_count() < kWantedTiles && is_worth_halving();) {
       before = tile_count();
-      // The wide product packs only the columns, once for each tile of rows.
+      // The AVX-512 kernel repacks the columns for each tile of rows, so splitting columns is
+      // cheaper.
       const bool by_columns = uses_avx512_ ? columns_.longest() >= 4 * kPanelColumns
                                            : columns_.longest() > rows_.longest();
       if (by_columns) {

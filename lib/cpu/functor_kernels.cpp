@@ -54,8 +54,8 @@ constexpr bool kStaysScalar =
 template <typename Functor, typename T>
 using ResultOf = decltype(call_functor<Functor, T>(nullptr, nullptr, 0));
 
-// libmvec turns scalar where exp underflows, as it does on half of a masked attention score, and
-// for NaN.
+// libmvec falls back to slow scalar code for NaN and where exp underflows, as it does for half of a
+// causally masked attention. So those lanes are masked to 0, and patched afterwards.
 struct MaskedExp {
   float operator()(float x) const {
     constexpr float kAlwaysZero = -104;

@@ -1,4 +1,5 @@
-// A product of unfolded matrices, on packed copies of them (im2col).
+// The general way to multiply unfolded matrices: copy tiles of them into packed memory (im2col),
+// and call BLAS. implicit_gemm.cpp is the faster way for most convolutions.
 #include <span>
 
 #include "cpu/skinny_gemm.h"
@@ -10,7 +11,8 @@ namespace {
 
 // A copy stays in the second-level cache.
 constexpr int64_t kCopiedElements = int64_t{1} << 17;
-// So few rows or terms do not repay BLAS's packing, as in a depthwise convolution.
+// With this few rows or terms, as in a depthwise convolution, BLAS's packing costs more than it
+// saves.
 constexpr int64_t kSkinny = 2;
 
 // Each moves one run between the tensor and a packed tile.
@@ -60,7 +62,7 @@ struct Add {
 template <typename Move, typename T>
 NANHUNT_SIMD void move_rows(T* tensor, std::span<const int64_t> rows, std::span<const Tile> runs,
                             int64_t step, T* tile) {
-  // A step that is known when compiling lets the loops be vectorised.
+  // A stride that is known at compile time lets the loops be vectorised.
   const auto move_with = [&](auto known_step) {
     for (const int64_t row : rows) {
       for (const auto [position, length] : runs) {

@@ -1,5 +1,7 @@
-// A matrix product that looks up the elements of its right operand by position. A convolution's
-// unfolded input is many times the size of the input, and this way it is never made.
+// Implicit GEMM: multiplies by a convolution's unfolded input without making it, by looking up each
+// element in the input itself.
+//
+// im2col_gemm.cpp could do the same job, but is slower. FIGURE
 #include <cmath>
 
 #include "cpu/unfolded.h"
@@ -9,7 +11,7 @@ namespace {
 
 // The kernel's sums fill 12 of the 16 vector registers of AVX2, or 24 of the 32 of AVX-512.
 constexpr int64_t kColumns = 6;
-// What the kernel reads of `right` stays in the first-level cache, and the rest in the second.
+// With these, the kernel's part of `right` fits in the L1 cache, and the other operands in L2.
 constexpr int64_t kDepthTile = 192;
 constexpr int64_t kRowTile = 64;
 
@@ -23,7 +25,8 @@ struct Positions {
   }
 };
 
-// The kernel always computes a whole block. What it makes of the repeats is dropped.
+// The kernel always computes a whole block, so short lists are padded. The extra results are
+// dropped.
 void repeat_last(std::vector<int64_t>& positions, int64_t unit) {
   positions.resize(divide_up(std::ssize(positions), unit) * unit, positions.back());
 }
@@ -95,7 +98,8 @@ class ImplicitGemm {
   static constexpr int64_t kPanelRows = kVectors * kVectorBytes / sizeof(T);
   static_assert(kRowTile % kPanelRows == 0);
 
-  // No further term can change such sums, and much of a failed step is like that.
+  // A sum that is NaN stays NaN, so the remaining terms can be skipped. That is common in a failed
+  // step.
   static bool is_all_nan(const T* sums, int64_t height, int64_t width) {
     for (int64_t column = 0; column < width; ++column, sums += kRowTile) {
       if (!std::all_of(sums, sums + height, [](T sum) { return std::isnan(sum); })) {

@@ -13,16 +13,17 @@ struct KernelCall {
   const Node& node;
   std::vector<TensorRef> args;
   const TensorType& type;
-  // The part of a destination that the result is bound for. Writing it there saves a copy.
+  // Where in a destination the result must end up, if it is an output. Writing it there directly
+  // saves a copy.
   std::optional<TensorRef> target;
 
-  // The home, or else a temporary.
+  // `target`, or else a new temporary.
   TensorRef result() const;
-  // The home if it is row-major and of that type, or else such a temporary.
+  // `target` if it is row-major and of that type, or else such a temporary.
   TensorRef packed_result(DType dtype) const;
 };
 
-// Each adds its steps and gives the place of the result, which may still have a wider type.
+// Each adds its stages to the plan and gives its result, which may still have a wider type.
 TensorRef plan_call(const KernelCall& call);
 TensorRef plan_iota(const KernelCall& call);
 TensorRef plan_view(const KernelCall& call);

@@ -25,7 +25,7 @@ struct Lapack {
   using Matrix = ColumnMajor<T>;
   using Reals = std::vector<decltype(std::real(T{}))>;
 
-  // On the lower triangle. Gives the number of rows before the pivot that it refused, if any.
+  // Reads the lower triangle. Gives the index of the first bad pivot, or the size if there is none.
   static int cholesky(Matrix& a);
   static void solve(const Matrix& a, Matrix& b, bool upper, bool unit_diagonal);
   // Gives the pivots, numbered from 1.

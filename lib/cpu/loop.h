@@ -28,7 +28,7 @@ struct Loop {
     int buffer;
     Strided layout;
     DType dtype;
-    int counts;  // The entry of Frame::counts, or kNotScanned.
+    int counts;  // The entry of RunContext::counts, or kNotScanned.
     bool is_only_scanned;
   };
 
@@ -49,14 +49,15 @@ struct Loop {
 class LoopTask {
  public:
   LoopTask(const Loop& loop, const RunContext& context, int64_t spare_bytes = 0);
-  // Adds what it scanned to the frame.
+  // Adds its counts to those of the context.
   ~LoopTask();
   LoopTask(const LoopTask&) = delete;
   LoopTask& operator=(const LoopTask&) = delete;
 
   // Computes and stores at most kBlock elements.
   void compute(int64_t start, int64_t count);
-  // Of the last block, for a register that was kept.
+  // A register's contents after compute(). It must be the one that LoopBuilder::build was told to
+  // keep.
   const std::byte* value(int reg) const { return registers_[reg]; }
   std::byte* spare() const { return spare_; }
 

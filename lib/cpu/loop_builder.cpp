@@ -7,7 +7,8 @@
 namespace nanhunt::cpu {
 namespace {
 
-// Library functions and bit operations ignore the processor's mode, or are confused by it.
+// Only plain arithmetic obeys the CPU's flush-to-zero mode reliably. The rest is flushed
+// explicitly.
 bool hardware_flushes(Primitive primitive) {
   return kHardwareFlushes && (primitive == Primitive::Add || primitive == Primitive::Sub ||
                               primitive == Primitive::Mul || primitive == Primitive::Div);

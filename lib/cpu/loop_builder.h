@@ -18,15 +18,15 @@ class LoopBuilder {
   const Shape& shape() const { return shape_; }
   DType dtype(int value) const { return registers_[value].dtype; }
 
-  // The place is broadcast to the loop's shape.
+  // The tensor is broadcast to the loop's shape.
   int load(const TensorRef& ref);
   int apply(const Node& node, std::span<const int> args, DType result);
   int convert(int value, DType to, bool saturate = false);
-  // The value in its compute type, as a functor must see it.
+  // The value widened to its compute type, with denormals flushed if the body asks for that.
   int operand(int value);
   void store(int value, const TensorRef& ref);
 
-  // The order of axes that walks the first store, or else the first full load, through memory.
+  // The memory order of the first store, or else of the first load that is not broadcast.
   Shape natural_order() const;
 
   // `kept` stays readable after each block.

@@ -10,11 +10,11 @@ class LoopOrder {
   // The axes, from the outermost to the innermost.
   explicit LoopOrder(Shape order) : order_(std::move(order)) {}
 
-  // If the walk would cut across this layout's rows, as in a transposition, makes it go tile by
-  // tile, so that a cache line is used up once it is loaded.
+  // If this order would stride across the layout's rows, as in a transposition, switches to tiles,
+  // so that each cache line is used up once it is loaded.
   void tile_if_transposed(const Layout& layout);
 
-  // A layout of the same elements whose row-major order is that of the walk.
+  // A layout of the same elements whose row-major order is this order.
   Layout arrange(const Layout& layout) const;
 
  private:

@@ -30,7 +30,7 @@ struct RowMajor {
   T* row(int64_t number) const { return data + number * columns; }
   void fill(T value) const { std::fill(data, row(rows), value); }
 
-  // Takes the part at `first_row`.
+  // Copies `part` in, from `first_row` down.
   void insert(const ColumnMajor<T>& part, int64_t first_row) const {
     for (int64_t i = 0; i < part.rows; ++i) {
       for (int64_t j = 0; j < part.columns; ++j) {
@@ -101,7 +101,8 @@ void qr(ColumnMajor<T>& a, const RowMajor<T>& result) {
   }
 }
 
-// Adds the values, and makes the largest entry in the first `leading` rows of each vector positive.
+// Appends the eigenvalues or singular values. Then fixes each vector's sign or phase, so that its
+// largest entry among the first `leading` rows is positive.
 template <typename T>
 void finish_spectrum(const typename Lapack<T>::Reals& values, int leading,
                      const RowMajor<T>& result) {
@@ -147,7 +148,7 @@ template <typename T>
 void factorise(Primitive primitive, ColumnMajor<T>& a, const RowMajor<T>& result) {
   result.fill(0);
   if (a.elements.empty()) {
-    // Only a full basis is left, and any will do.
+    // An empty matrix has only a `full` basis to give, and the identity is one.
     for (int64_t i = 0; i < result.columns && primitive != Primitive::Lu; ++i) {
       result.row(i)[i] = 1;
     }

@@ -87,7 +87,7 @@ void Plan::add_kernel(std::vector<TensorRef> args, const TensorRef& result, Kern
 void Plan::finish() {
   for (size_t number = 0; number < destinations_.size(); ++number) {
     const TensorRef& ref = destinations_[number];
-    // Counts made on the way hold only if each element was written exactly once.
+    // Counts taken while writing are right only if each element was written exactly once.
     if (is_inexact(ref.dtype) && (needs_scan_[number] || scanned_[number] != ref.size())) {
       add_stage({}, [number, ref](const RunContext& context) {
         context.counts[number] = scan_tensor(context.threads, context.tensor(ref));

@@ -1,4 +1,5 @@
-// A plan: the steps that compute one body, for given strides of its operands and destinations.
+// A plan: the stages that compute one body, for given strides of its operands and destinations. It
+// is made once and run many times, so it refers to buffers by number and not by address.
 #pragma once
 
 #include <functional>
@@ -12,7 +13,7 @@
 
 namespace nanhunt::cpu {
 
-// Where a tensor will lie when the plan runs.
+// A tensor in a plan: a layout within a numbered buffer.
 struct TensorRef {
   int buffer = 0;
   DType dtype = DType::Float32;
@@ -26,7 +27,7 @@ struct TensorRef {
   }
 };
 
-// What a step sees of a running plan.
+// What a stage gets when the plan runs.
 struct RunContext {
   ThreadPool& threads;
   std::span<std::byte* const> buffers;
@@ -51,23 +52,24 @@ class Plan {
 
   const TensorRef& operand(size_t number) const { return operands_[number]; }
   const std::vector<TensorRef>& destinations() const { return destinations_; }
-  // Whether the place is a destination without memory. Only a loop may store to it.
+  // Whether it is a destination without memory, which is only counted. Only a loop may store to it.
   bool is_only_scanned(const TensorRef& ref) const { return only_scanned_.contains(ref.buffer); }
 
-  // Allocated for its first step and freed after its last.
+  // Allocated before the first stage that uses it, and freed after the last.
   TensorRef temporary(DType dtype, const Layout& dense);
   TensorRef temporary(DType dtype, const Shape& shape) {
     return temporary(dtype, Layout::row_major(shape));
   }
   TensorRef constant(const Tensor& scalar);
 
-  // A step that uses those buffers. It must announce what it writes with `scan_when_written`.
+  // A stage that uses those buffers. It must declare what it writes with `scan_when_written`.
   void add_stage(const std::vector<int>& buffers, Action action);
-  // The entry of Frame::counts to which the writer of the place must add it, or kNotScanned.
+  // The entry of RunContext::counts to which the stage that writes `ref` must add the counts of
+  // what it writes, or kNotScanned.
   int scan_when_written(const TensorRef& ref);
-  // A step that writes or updates `result` without scanning it.
+  // A stage that writes or updates `result` without counting NaN and Inf.
   void add_kernel(std::vector<TensorRef> args, const TensorRef& result, Kernel kernel);
-  // Call after the last step.
+  // Call after the last stage is added.
   void finish();
 
   bool accepts(std::span<const Tensor> operands, std::span<const Tensor> destinations) const;

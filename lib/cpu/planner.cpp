@@ -14,7 +14,8 @@ bool is_cheap(Primitive primitive) {
          primitive == Primitive::Mul || primitive == Primitive::Convert;
 }
 
-// Where a view's argument must lie for the view to lie at `home`, if strides can say that.
+// For a view that only reshapes or permutes: where its argument must be written so that the view
+// lands at `target`. Empty if no strides can express that.
 std::optional<TensorRef> target_behind_view(const Node& node, const Shape& source,
                                             const TensorRef& target) {
   const Layout view{node.shape, node.strides, node.offset};
@@ -26,9 +27,15 @@ std::optional<TensorRef> target_behind_view(const Node& node, const Shape& sourc
   return layout ? std::optional(target.with_layout(*layout)) : std::nullopt;
 }
 
-// Element nodes wait in chains: connected nodes of one shape, which read only each other and
-// stored values. A chain becomes a loop when something else needs one of its values. Where a value
-// that is needed again costs less to compute than to store, as `x - mean` does, it is repeated.
+// Element nodes are not computed at once, but collected in chains: connected nodes of one shape
+// that read only each other and stored values. A chain becomes one fused loop when another kind of
+// node needs one of its values. A value that is needed again later is stored, unless it is cheaper
+// to recompute.
+//
+// Softmax becomes three loops:
+//   m = max(x)                      a reduction over x
+//   e = exp(x - m), s = sum(e)      one loop, which stores e and reduces it
+//   y = e / s                       one loop, which writes and counts the destination
 class Planner {
  public:
   Planner(const Body& body, Plan& plan) : body_(body), plan_(plan), slots_(body.slot_count()) {}
@@ -48,7 +55,7 @@ class Planner {
         continue;
       }
       const TensorRef ref = stored(body_.outputs()[number]);
-      // Only this output's home leads into its buffer.
+      // If the buffers are the same, the value was written straight to its target.
       if (ref.buffer != destination.buffer) {
         copy(plan_, ref, destination);
       }
@@ -70,8 +77,8 @@ class Planner {
     std::vector<int> readers;
     std::optional<TensorRef> target;
     std::optional<TensorRef> ref;
-    std::vector<TensorRef> scans;  // The destinations without memory that still await it.
-    int chain = kNone;             // While it waits.
+    std::vector<TensorRef> scans;  // Destinations without memory, not yet counted.
+    int chain = kNone;             // Until it is computed.
   };
 
   void find_readers() {
@@ -233,7 +240,8 @@ class Planner {
     return registers[slot];
   }
 
-  // Stores what is read after the chain, other than by the reduction that ends it.
+  // Emits a chain into the loop. Stores the values that later nodes read; `reduction`, which is
+  // fused onto the end of the loop, needs none stored.
   void end_chain(int name, int reduction, LoopBuilder& loop, Registers& registers) {
     if (name == kNone) {
       return;
@@ -257,7 +265,8 @@ class Planner {
     store(kept, loop, registers);
   }
 
-  // Whether only loops read it, and a few cheap nodes make it from one full-size stored value.
+  // Whether to recompute the slot instead of storing it, as for `x - mean`: only loops read it, and
+  // a few cheap nodes compute it from one stored value of its own size.
   bool is_worth_repeating(int slot) const {
     const auto is_loop = [&](int reader) {
       const Primitive primitive = body_.node(reader).primitive;

@@ -7,7 +7,7 @@
 namespace nanhunt::cpu {
 namespace {
 
-// With fewer neighbours to combine than this, vectors run across the results instead...
+// Reductions over rows shorter than this are vectorised across the results instead...
 constexpr int64_t kShortRow = 16;
 // ...if there are at least this many.
 constexpr int64_t kFewResults = 32;

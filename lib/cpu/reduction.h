@@ -6,8 +6,8 @@
 
 namespace nanhunt::cpu {
 
-// Emits the loop, and reduces one of its values as the node says. The result has the value's
-// compute type, unless the loop is empty.
+// Adds the loop to the plan, and reduces one of its values as the node says. The result has the
+// value's compute type, unless the loop is empty.
 TensorRef emit_reduction(Plan& plan, LoopBuilder& loop, int value, const Node& node);
 
 }  // namespace nanhunt::cpu

@@ -11,7 +11,7 @@ namespace {
 template <typename T>
 NANHUNT_SIMD void read_runs(const Strided& layout, const T* __restrict buffer, int64_t start,
                             int64_t count, T* __restrict block) {
-  // A step that is known when compiling lets the loop be vectorised.
+  // A stride that is known at compile time lets the loop be vectorised.
   const auto read_with = [&](auto step) {
     layout.for_each_run(start, count, [&](int64_t position, int64_t length) {
       for (int64_t i = 0; i < length; ++i) {

@@ -50,7 +50,7 @@ class Unfolded {
         rows_(rows, dtype_),
         columns_(columns, dtype_) {}
 
-  // It must not outlive this.
+  // The part points into this object.
   UnfoldedPart part(Tile rows, Tile columns) const {
     return {buffer_, dtype_, {&rows_, rows}, {&columns_, columns}};
   }
@@ -62,13 +62,13 @@ class Unfolded {
   Strided columns_;
 };
 
-// result = left x right, where none is empty. It reads `right` in place. Its vectors run down the
-// result's rows, so it wants many of those.
+// result = left x right, where none is empty. Reads `right` in place. It vectorises across the
+// result's rows, so it needs many of those to be fast.
 void multiply_implicit(const UnfoldedPart& left, const UnfoldedPart& right,
                        const UnfoldedPart& result);
 
-// The same on copies of all three. To accumulate, the result's elements may overlap. At most one
-// factor is transposed.
+// The same through packed copies and BLAS. With `accumulate` it adds to the result, whose elements
+// may then overlap. At most one factor may be transposed.
 void multiply_im2col(const UnfoldedPart& left, const UnfoldedPart& right,
                      const UnfoldedPart& result, bool accumulate);
 

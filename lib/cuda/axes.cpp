@@ -7,7 +7,7 @@
 namespace nanhunt::cuda {
 namespace {
 
-// Where neighbouring threads take neighbouring results, a block should span a warp's worth.
+// When adjacent threads work on adjacent results, a block should cover 32 results, a warp's worth.
 constexpr int64_t kTeamAcrossResults = kBlockThreads / 32;
 // How many terms one thread combines in a row. More would leave threads idle, and let a sum drift.
 constexpr int64_t kTermsPerThread = 8 * kLanes;
@@ -105,7 +105,7 @@ LazyTensor reduce(KernelQueue& queue, const LazyTensor& terms, const Shape& axes
   return LazyTensor(totals.with_layout(Layout::row_major(shape))).converted(terms.dtype(), false);
 }
 
-// The least position that holds the extreme.
+// The lowest index at which the maximum or minimum occurs.
 LazyTensor arg_reduce(KernelQueue& queue, const Node& node, const LazyTensor& terms) {
   using enum Primitive;
   const LazyTensor extreme = reduce(queue, terms, node.axes, node.combine, node.ignore_nan);

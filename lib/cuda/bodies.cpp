@@ -8,7 +8,7 @@
 namespace nanhunt::cuda {
 namespace {
 
-// A value with several readers is computed again for each of them if it is no longer than this.
+// A value with several readers is recomputed for each if it takes no more instructions than this.
 constexpr int kMostRepeatedInstructions = 10;
 
 void require_real(const TensorType& type) {

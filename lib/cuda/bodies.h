@@ -1,4 +1,4 @@
-// From a body to the work that computes it.
+// From a body to the kernel launches that compute it.
 #pragma once
 
 #include "cuda/kernel_queue.h"
@@ -6,7 +6,7 @@
 
 namespace nanhunt::cuda {
 
-// Where the counts of a tensor will be in the counters.
+// Counts that the device has yet to produce, by their index in DeviceCounters.
 struct PendingCounts {
   DType dtype = DType::Bool;
   size_t first = 0;
@@ -14,7 +14,7 @@ struct PendingCounts {
   Counts read(std::span<const Word> counters) const;
 };
 
-// Writes the formula to the destination, which may be null, and counts it.
+// Computes the tensor into the destination, which may be null, and counts its NaN and Inf.
 PendingCounts write_and_count(KernelQueue& queue, const LazyTensor& lazy,
                               const Tensor& destination);
 

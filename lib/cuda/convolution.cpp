@@ -7,7 +7,7 @@
 namespace nanhunt::cuda {
 namespace {
 
-// The windows of so many rows of the batch are unfolded at once as fit in this share of the memory.
+// The batch is unfolded in parts, each of at most 1/32 of the device's memory.
 constexpr int64_t kShareOfMemory = 32;
 
 class Convolution {
@@ -105,7 +105,7 @@ class Convolution {
     return shape;
   }
 
-  // [channels, taps..., rows, places...] in the padded input.
+  // [channels, taps..., rows, pixels...] in the padded input.
   Layout window_layout(int64_t rows) const {
     const Shape strides = row_major_strides(padded_shape(rows));
     Layout targets{{input_[1]}, {strides[1]}};
@@ -127,7 +127,7 @@ class Convolution {
     return LazyTensor(queue_.stored(queue_.reshaped(weights, {node_.groups, filters_, taps_})));
   }
 
-  // [groups, taps, rows × places]
+  // [groups, taps, rows × pixels]
   LazyTensor windows(LazyTensor& input, int64_t first, int64_t rows) {
     Shape low = {0, 0};
     low.insert(low.end(), node_.low.begin(), node_.low.end());
@@ -138,7 +138,7 @@ class Convolution {
         unfolded.with_layout(Layout::row_major({node_.groups, taps_, rows * pixels_})));
   }
 
-  // [groups, filters, rows × places]
+  // [groups, filters, rows × pixels]
   LazyTensor gradients(LazyTensor& gradient, int64_t first, int64_t rows) {
     return queue_.reshaped(channels_and_rows_swapped(rows_of(gradient, first, rows)),
                            {node_.groups, filters_, rows * pixels_});

@@ -1,4 +1,5 @@
-// Words on the device in which kernels leave their counts and faults, to be read back at once.
+// Device memory in which kernels leave their counts and faults. It is read back in one copy for a
+// whole batch of ops, since each wait for the device is slow.
 #pragma once
 
 #include <vector>
@@ -11,7 +12,7 @@ class DeviceCounters {
  public:
   struct Entry {
     Tensor words;  // Zero at first.
-    size_t first;  // Their place in what close() gives.
+    size_t first;  // Their index in the result of close().
   };
 
   explicit DeviceCounters(Gpu& gpu) : gpu_(gpu) {}

@@ -110,7 +110,7 @@ class CudaBackend final : public Device {
   }
 
  private:
-  // A completion that is still to be read from the counters.
+  // A started body whose counts and faults have not been read back yet.
   struct PendingBody {
     size_t completion;
     std::vector<PendingCounts> pending_counts;
@@ -123,7 +123,7 @@ class CudaBackend final : public Device {
     }
   }
 
-  // Waits, fills in the completions, and gives the counters's words.
+  // Waits for the device, fills in the completions, and gives the counters.
   std::vector<Word> synchronize() {
     std::vector<Word> words = counters_.close();
     for (const PendingBody& body : std::exchange(pending_bodies_, {})) {

@@ -45,7 +45,7 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
   int multiprocessors() const { return multiprocessors_; }
   bool multiplies_bfloat16() const { return capability_ >= 80; }
 
-  // Row-major, with undefined contents. Work that is queued may still use a tensor that has gone.
+  // Row-major, with undefined contents. A tensor may be freed while queued kernels still use it.
   Tensor allocate(DType dtype, const Shape& shape);
   bool holds(const Tensor& tensor) const;
 

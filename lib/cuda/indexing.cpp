@@ -60,7 +60,7 @@ Picked pick(KernelQueue& queue, const Node& node, const Shape& source,
   return picked;
 }
 
-// Has the counters count the true flags, and gives the count's place in it.
+// Counts the true flags on the device, and gives the index of that counter.
 size_t count_on_device(KernelQueue& queue, const LazyTensor& flags) {
   Shape axes(flags.shape().size());
   std::iota(axes.begin(), axes.end(), 0);

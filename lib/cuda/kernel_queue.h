@@ -21,14 +21,15 @@ class KernelQueue {
   const bool flush_denormals;
   std::vector<FaultTest> fault_tests;
 
-  // Computes the formula into the destination, and counts it in the tally. Either may be null.
+  // Computes the tensor into the destination, and counts it in the tally. Either may be null.
   void write(const LazyTensor& lazy, const Tensor& destination, const Tensor& tally = {});
   // In new row-major memory.
   Tensor packed(const LazyTensor& lazy);
   // In any layout, and computed only if it must be.
   Tensor stored(const LazyTensor& lazy);
 
-  // These store an argument, in place, where it would not fit or be computed many times over.
+  // These may compute an argument and replace it by the stored result: when the Program would be
+  // too large, or when broadcasting would recompute it many times.
   LazyTensor element(const Node& node, DType dtype, std::span<LazyTensor* const> args);
   LazyTensor view(LazyTensor& lazy, const Layout& view);
 

@@ -13,7 +13,7 @@ using Word = unsigned long long;
 inline constexpr int kMaxInstructions = 32;
 inline constexpr int kMaxSources = 8;
 inline constexpr int kBlockThreads = 256;
-// How many elements a thread takes through each step, to spread the cost of decoding it.
+// How many elements a thread takes through each instruction, to spread the cost of decoding it.
 inline constexpr int kLanes = 4;
 
 struct Instruction {
@@ -49,7 +49,7 @@ struct Program {
   DeviceView sources[kMaxSources];
 };
 
-// The words in which a kernel counts.
+// The layout of a tally: the counters of one tensor.
 enum Tally : uint8_t { kNanCount, kPosInfCount, kNegInfCount, kLargestMagnitude, kTallyWords };
 
 struct MapElements {

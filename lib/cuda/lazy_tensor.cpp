@@ -9,14 +9,14 @@ namespace {
 
 using Kind = Instruction::Kind;
 
-// Enough to widen a formula and convert it, twice.
+// Enough to widen and convert a value twice.
 constexpr int kSpareInstructions = 4;
 
 bool reads_source(const Instruction& instruction) {
   return instruction.kind == Kind::Load || instruction.kind == Kind::Position;
 }
 
-// How many of its `args` number steps. A functor of one argument is given it twice.
+// How many of its `args` refer to instructions. A unary functor is given its argument twice.
 int arg_count(const Instruction& instruction) {
   switch (instruction.kind) {
     case Kind::Widen:
@@ -196,7 +196,7 @@ std::optional<LazyTensor> LazyTensor::viewed(const Layout& view) const {
 
 Program LazyTensor::program() const {
   if (instruction_count() > kMaxInstructions || sources_.size() > kMaxSources) {
-    throw std::logic_error("a formula is too large to run");
+    throw std::logic_error("a lazy tensor is too large to run");
   }
   Program program{};
   program.instruction_count = instruction_count();

@@ -1,4 +1,5 @@
-// A value that has not been computed yet: element primitives applied to views of stored tensors.
+// A tensor that has not been computed yet: element primitives applied to views of stored tensors.
+// It becomes a Program, and so one kernel launch, when its elements are needed in memory.
 #pragma once
 
 #include <optional>
@@ -17,7 +18,8 @@ class LazyTensor {
   static LazyTensor constant(const Tensor& scalar, const Shape& shape);
   // The buffer position of each element of the layout, as int64.
   static LazyTensor positions(const Layout& layout);
-  // Joins arguments of one shape in a step that takes them. It may be too large to run.
+  // Applies the instruction to arguments of one shape. The result may be too large to run; see
+  // fits().
   static LazyTensor of(Instruction instruction, DType dtype, std::span<const LazyTensor> args);
 
   const TensorType& type() const { return type_; }
@@ -26,11 +28,11 @@ class LazyTensor {
   int64_t size() const { return element_count(type_.shape); }
 
   int instruction_count() const { return static_cast<int>(instructions_.size()); }
-  // Whether a Program has room for it, and for the few steps that a kernel's caller may add.
+  // Whether a Program has room for it, and for the few instructions that a caller may append.
   bool fits() const;
   // The tensor, if there is nothing to compute.
   std::optional<Tensor> tensor() const;
-  // The formula of which this is only a widening.
+  // If the last instruction only widens, the tensor before that.
   std::optional<LazyTensor> before_widening() const;
 
   // In its compute type.
@@ -49,16 +51,16 @@ class LazyTensor {
   Program program() const;
 
  private:
-  // Each gives the number of its argument, which is added unless it is there already.
+  // Each gives the index of its argument, which is added unless it is there already.
   uint8_t add_instruction(const Instruction& instruction);
   uint8_t add_source(const Tensor& source);
   uint8_t add_all(const LazyTensor& other);
   LazyTensor followed_by(Instruction instruction, DType dtype) const;
 
   TensorType type_;
-  // Arguments number earlier steps, and the last step is the value.
+  // Arguments are indexes of earlier instructions. The last one gives the value.
   std::vector<Instruction> instructions_;
-  // All have the formula's shape. Those that only give positions have no memory.
+  // All have this tensor's shape. Those that only give positions have no memory.
   std::vector<Tensor> sources_;
 };
 

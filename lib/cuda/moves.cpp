@@ -9,7 +9,8 @@ namespace {
 // A fold adds this many slices at most, one launch each. Beyond that, sorting is quicker.
 constexpr int64_t kMostSlices = 256;
 
-// 1 for the axes that one launch can cover, longest first, and the length of each other axis.
+// Splits a fold into slices whose elements do not overlap, so that each slice is one launch without
+// atomics. Gives the number of slices along each axis: 1 where a launch covers the whole axis.
 Shape slice_counts(const Layout& targets) {
   Shape by_length(targets.shape.size());
   std::iota(by_length.begin(), by_length.end(), 0);

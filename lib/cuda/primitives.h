@@ -1,5 +1,5 @@
-// The primitives that are more than a step of a formula. None is given an empty result to make,
-// unless it can raise.
+// The primitives that need launches of their own. None is called for an empty result, unless it can
+// raise.
 #pragma once
 
 #include "cuda/kernel_queue.h"
@@ -27,7 +27,7 @@ LazyTensor concat(KernelQueue& queue, std::span<const LazyTensor> parts, int64_t
                   const Shape& shape);
 LazyTensor pad(KernelQueue& queue, const LazyTensor& source, const LazyTensor& value,
                const Shape& low, const Shape& shape);
-// `places` has the shape of the terms. The result stays in their compute type.
+// `targets` has the shape of the terms. The result stays in their compute type.
 LazyTensor fold(KernelQueue& queue, LazyTensor terms, Layout targets, const Shape& shape);
 
 // indexing.cpp

@@ -12,7 +12,7 @@ namespace nanhunt::cuda {
 Tensor uploaded(Gpu& gpu, const Tensor& tensor);
 // Waits for all work. The memory is that of `host`, which knows of any limit on it.
 Tensor downloaded(Gpu& gpu, const Tensor& tensor, Backend& host);
-// Each copies back what the other direction gave for that tensor.
+// Each writes `copy`, which downloaded() or uploaded() made of `tensor`, back into `tensor`.
 void upload_into(Gpu& gpu, const Tensor& copy, const Tensor& tensor);
 void download_into(Gpu& gpu, const Tensor& copy, const Tensor& tensor);
 

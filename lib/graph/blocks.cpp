@@ -9,7 +9,7 @@
 namespace nanhunt {
 namespace {
 
-// A few such values fit a processor's cache. A GPU needs more work for each launch.
+// A few tensors of this size fit in a CPU's cache. A GPU needs larger ones to pay for each launch.
 constexpr int64_t kCpuBlockElements = int64_t{1} << 20;
 constexpr int64_t kGpuBlockElements = int64_t{1} << 25;
 // A value is large if it fills more blocks than this.
@@ -46,7 +46,8 @@ bool can_be_cut(const Node& node) {
          node.primitive == Dot || node.primitive == Check;
 }
 
-// A product that is the op's own result is better left whole.
+// Whether a large matrix product feeds a sum, as attention scores do. A product that is only the
+// op's result is faster uncut.
 bool sums_large_product(const Body& body, int64_t large) {
   std::vector<bool> from_product(body.slot_count());
   for (int slot = body.input_count(); slot < body.slot_count(); ++slot) {
@@ -91,7 +92,7 @@ std::shared_ptr<const Blocks> Blocks::of(const Body& body, int64_t elements) {
   if (const auto found = known.find(key); found != known.end()) {
     return found->second;
   }
-  // What-if replays make new bodies without end.
+  // What-if replays keep making new bodies, so the cache must be bounded.
   if (known.size() == kMostBodiesKept) {
     known.clear();
   }
@@ -135,8 +136,9 @@ bool Blocks::plan(int64_t elements) {
   return total > 1 && total <= kMostBlocks && is_worthwhile();
 }
 
-// Halves the outermost axis for as long as that makes the block smaller, and then the next. The
-// keys of a head stay whole, so a block keeps about as many query rows as a head has features.
+// Halves the outermost axis while that shrinks the block's largest tensor by a quarter or more,
+// then goes on to the next axis. In attention the keys of a head are always needed whole, so the
+// halving stops at about as many query rows as a head has features.
 Blocks::Pass Blocks::new_pass(Target leader, int64_t elements) const {
   const Shape& whole = shape(leader.slot);
   leader.axes.assign(whole.size(), -1);
@@ -159,7 +161,7 @@ Blocks::Pass Blocks::new_pass(Target leader, int64_t elements) const {
   return pass;
 }
 
-// A target joins a pass if cutting it alike makes no value larger.
+// Adds the target to the pass if cutting it along the same axes makes no tensor of a block larger.
 bool Blocks::try_to_join(Pass& pass, Target target) const {
   const Target& leader = pass.targets.front();
   const Shape& own = shape(target.slot);
@@ -188,7 +190,8 @@ bool Blocks::try_to_join(Pass& pass, Target target) const {
   return true;
 }
 
-// Whether every block can be built, and the cut is worth it.
+// Whether every block can be built, and cutting at least halves the largest tensor without too much
+// recomputation. Also sets `largest_`.
 bool Blocks::is_worthwhile() {
   double work = 0;
   for (int block = 0; block < count_; ++block) {
@@ -290,7 +293,7 @@ BodyCut Blocks::cut(int block) const {
 
 const Body& Blocks::body_to_run(const BodyCut& cut) const {
   Body body = cut.build();
-  // All in which the bodies of two blocks can differ.
+  // The key holds everything in which the bodies of two blocks can differ.
   Shape key = {body.input_count()};
   const auto add = [&](const auto& numbers) {
     key.push_back(std::ssize(numbers));

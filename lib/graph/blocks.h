@@ -1,9 +1,10 @@
 // A body with large inner values, cut into blocks that are computed one after another.
 //
-// A block makes a part of some results from the operands alone, with every sum in it whole. So no
-// arithmetic is added or moved, and NaN and Inf arise just where they do in the whole body.
-// Attention is cut by samples, heads and then query rows. The gradients of its keys and values sum
-// over the queries, so they get a second pass, by key rows.
+// A block computes a part of some results from the operands alone, and never splits a sum. So no
+// arithmetic is added or reordered, and NaN and Inf arise exactly where they do in the whole body.
+//
+// Attention, for example, is cut by samples, then heads, then query rows. The gradients of its keys
+// and values sum over all queries, so they need a second pass, which is cut by key rows.
 #pragma once
 
 #include <memory>
@@ -18,8 +19,8 @@ int64_t block_elements(bool on_gpu = false);
 
 class Blocks {
  public:
-  // Null for a body that needs no cutting, or allows none. It goes by shapes and not by float
-  // types, so a widened body has the same blocks.
+  // Null if the body needs no cutting or cannot be cut. The choice depends on shapes alone, so the
+  // float64 version of a body gets the same blocks.
   static std::shared_ptr<const Blocks> of(const Body& body, int64_t elements = block_elements());
 
   int count() const { return count_; }
@@ -31,12 +32,15 @@ class Blocks {
   // Empty for an element that no result needs.
   std::optional<int> block_holding(int slot, const Shape& coordinates) const;
 
-  // It wants the block's parts of the outputs, in order, and then of the nodes that can raise.
+  // The cut's outputs are the block's parts of the body's outputs, in order, followed by its parts
+  // of the nodes that can raise.
   BodyCut cut(int block) const;
-  // What `cut` builds. Blocks that differ only in their operands share one, and so its plan.
+  // The body that `cut` builds. It is cached, so blocks that differ only in their operands share a
+  // body, and with it the backend's plan.
   const Body& body_to_run(const BodyCut& cut) const;
 
-  // Nodes that sum a whole tensor up in one bool. They are computed once, and given to the blocks.
+  // The nodes that reduce a whole tensor to one bool, such as `any`. Each is computed once and
+  // passed to every block as an extra input.
   const std::vector<int>& flags() const { return flags_; }
   BodyCut cut_for_flag(int slot) const { return {body_, {{slot, Box::whole(shape(slot))}}}; }
 
@@ -49,7 +53,7 @@ class Blocks {
     std::vector<int> axes{};
   };
 
-  // Blocks that tile the first target, and the others along with it.
+  // A grid of blocks over the first target. The other targets are cut along the matching axes.
   struct Pass {
     std::vector<Target> targets;
     Shape extents;

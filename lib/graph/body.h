@@ -49,7 +49,7 @@ struct Node {
   size_t first_index() const { return primitive == Primitive::Scatter ? 2 : 1; }
 };
 
-// Whether the node can stop a step.
+// Whether running the node can throw KernelFault, as the framework's kernel would raise.
 inline bool can_raise(const Node& node) {
   const Raises raises = info(node.primitive).raises;
   return raises == Raises::Sometimes ||
@@ -59,7 +59,8 @@ inline bool can_raise(const Node& node) {
 // Checks the node against its arguments and gives its result's type. Throws Error.
 TensorType infer_type(const Node& node, ArgTypes args);
 
-// Slots number the inputs and then the nodes. A Body is valid by construction.
+// A slot is a tensor of the body: the inputs come first, then the result of each node. A Body is
+// valid by construction.
 class Body {
  public:
   Body() = default;
@@ -70,7 +71,7 @@ class Body {
   int add(Node node);
   void add_output(int slot);
 
-  // Differs between any two bodies that differ.
+  // A cache key: it changes whenever the body does.
   uint64_t id() const { return id_; }
   int input_count() const { return input_count_; }
   int slot_count() const { return static_cast<int>(types_.size()); }

@@ -7,7 +7,8 @@
 namespace nanhunt {
 namespace {
 
-// A shorter axis is not worth the node that shifts its indexes.
+// Cutting a gather's table takes an extra node to shift its indexes, which a short axis does not
+// repay.
 constexpr int64_t kShortAxis = 8;
 
 Shape shape_of_indexes(const Body& body, const Node& node) {
@@ -74,7 +75,7 @@ BodyCut::BodyCut(const Body& body, std::vector<std::pair<int, Box>> wanted, CutO
       }
     }
   }
-  options_.indexes = nullptr;  // What it refers to need not outlive the call.
+  options_.indexes = nullptr;  // Its captures may not outlive this call.
 }
 
 std::optional<Box> BodyCut::part(int slot) const {
@@ -269,7 +270,7 @@ void BodyCut::plan_indexing(CutNode& planned) const {
   }
 }
 
-// The leading axes number separate problems, and the last `own_axes` are needed whole.
+// For primitives whose leading axes are a batch, and whose last `own_axes` are needed whole.
 void BodyCut::plan_batch(CutNode& planned, size_t own_axes, const Shape& result) const {
   const size_t batch_axes = result.size() - own_axes;
   Box batch = planned.made;
@@ -347,7 +348,7 @@ bool BodyCut::fits_in_place() const {
         return false;
       }
     }
-    // Row numbers are shifted by viewing others, which no other reader must see.
+    // Indexes are shifted in place by moving their view of an iota, so no other node may read it.
     for (size_t axis = 0; axis < planned.index_shifts.size(); ++axis) {
       const int index = args[1 + axis];
       if (planned.index_shifts[axis] != 0 &&

@@ -1,4 +1,8 @@
-// Cutting a body down to the parts of its tensors that some of its results need.
+// Cutting a body down to what is needed for some parts of its results.
+//
+// The wanted boxes are pushed back through the nodes, last to first. For y = exp(dot(a, b)) with a
+// [8, 4] and b [4, 6], rows 2 to 3 of y need rows 2 to 3 of the dot, and so those rows of a and all
+// of b. The new body takes a [2, 4] and b [4, 6], and gives [2, 6].
 #pragma once
 
 #include <functional>
@@ -10,8 +14,8 @@
 
 namespace nanhunt {
 
-// Each axis of this length that a node sums or reduces over is cut to the range. That changes
-// values.
+// Shortens sums: every summed or reduced axis of size `length` keeps only `size` terms, from
+// `first` on. Unlike the other cuts, this changes the results.
 struct ContractionWindow {
   int64_t length = 0;
   int64_t first = 0;
@@ -20,9 +24,11 @@ struct ContractionWindow {
 
 struct CutOptions {
   ContractionWindow window{};
-  // The value of a slot that holds indexes. With it, a gather needs only the rows that they name.
+  // Gives the value of an index tensor. If it is set, a gather needs only the rows that are
+  // indexed.
   std::function<Tensor(int slot)> indexes{};
-  // Nodes whose results are at hand, in order. The new body takes them after its other inputs.
+  // Slots whose values are known already, in ascending order. They become the new body's last
+  // inputs.
   std::vector<int> given{};
 };
 
@@ -37,15 +43,15 @@ class BodyCut {
   // Throws Error where the parts do not fit together.
   Body build() const;
 
-  // Whether each node takes all that is left of its arguments, so that no node need be added.
+  // Whether each node reads exactly the kept part of its arguments, so that no view must be added.
   bool fits_in_place() const;
-  // For a cut that fits: a body with the old one's slots and no outputs. A slot that is not needed
-  // is empty, and a given one is a constant that stands in for the value.
+  // Needs fits_in_place(). Builds a body with the same slot numbers as the old one, and no outputs.
+  // Slots that are not needed are empty, and `given` slots are placeholder constants.
   Body build_in_place() const;
 
  private:
-  // A node as it will be, with the part of the old result that it makes, which may be more than
-  // needed.
+  // A node after the cut. `made` is the part of its old result that it computes, which may be more
+  // than is needed, and `args` are the parts that it reads.
   struct CutNode {
     Node node;
     Box made;
@@ -64,7 +70,7 @@ class BodyCut {
   void plan_indexing(CutNode& planned) const;
   std::optional<std::pair<int64_t, int64_t>> index_range(int slot, const Box& part) const;
   void plan_batch(CutNode& planned, size_t own_axes, const Shape& result) const;
-  // The view that a step makes, of what is left of its argument.
+  // The layout of a view node within the kept part of its argument.
   Layout moved_view(const CutNode& planned) const;
 
   const Body* old_;

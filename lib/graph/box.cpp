@@ -31,7 +31,8 @@ struct JoinedAxes {
     return digits;
   }
 
-  // Sets the ranges, and gives the last axis that its range does not fit; else 0.
+  // Sets `low` and `high`, and gives the last axis whose range runs off its end; 0 if there is
+  // none.
   int64_t overrun_axis(const Layout& read) {
     low = high = unravel(read.offset, lengths);
     for (size_t own = 0; own < read.shape.size(); ++own) {

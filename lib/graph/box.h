@@ -18,7 +18,7 @@ struct Box {
     shape[axis] = length;
   }
   bool holds(const Shape& coordinates) const;
-  // The part of a tensor that is broadcast to this part.
+  // The part of a tensor of shape `of` that broadcasts to this box.
   Box before_broadcast(const Shape& of) const;
 
   bool operator==(const Box&) const = default;
@@ -34,7 +34,8 @@ Layout without_repeats(Layout layout);
 
 // A box of a row-major tensor of this shape that holds all that `read` picks from it.
 Box box_read_by(const Layout& read, const Shape& shape);
-// `read` once only `box`, which covers that one, is left of the tensor.
+// The layout `read`, for a copy of the tensor that holds only `box`. The box must cover all that it
+// reads.
 Layout read_within(const Layout& read, const Shape& shape, const Box& box);
 
 }  // namespace nanhunt

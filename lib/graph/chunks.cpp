@@ -9,7 +9,7 @@ std::vector<Box> chunks_of(const Shape& shape) {
   if (element_count(shape) <= kChunkElements) {
     return {Box::whole(shape)};
   }
-  // A chunk has one place on the axes before this one, and all of those after it.
+  // A chunk has length 1 on the axes before `axis`, and spans the axes after it.
   size_t axis = shape.size() - 1;
   int64_t row = 1;
   for (; row * shape[axis] <= kChunkElements; --axis) {

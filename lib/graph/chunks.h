@@ -1,4 +1,4 @@
-// Going through a tensor's elements as doubles, without a copy of a large one.
+// Iterating over a tensor's elements as doubles, a chunk at a time, so that no large copy is made.
 #pragma once
 
 #include "graph/box.h"

@@ -11,7 +11,7 @@
 
 namespace nanhunt {
 
-// Steps beyond this are taken as this, so that no distance between two overflows.
+// Step numbers are limited to this, so that their differences cannot overflow.
 inline constexpr int64_t kLargestStep = int64_t{1} << 53;
 
 struct CurvePoint {
@@ -35,7 +35,7 @@ struct ParameterCurves {
   std::map<std::string, Curve> gradients;
 };
 
-// Also drops a point that its step has already.
+// Also drops duplicates: points with the same step and value.
 void sort_by_step(Curve& curve);
 // Both ends are included.
 Curve between(const Curve& curve, int64_t first, int64_t last);
@@ -45,7 +45,8 @@ struct Extremes {
   CurvePoint lowest;
   CurvePoint highest;
 };
-// The first of each among the finite points, if there are any.
+// The lowest and the highest finite point; the earliest, if there is a tie. Empty if none is
+// finite.
 std::optional<Extremes> extremes_of(const Curve& curve);
 
 }  // namespace nanhunt

@@ -11,7 +11,8 @@ Extent extent_of_tensor(const StoredTensor& stored) {
              : Extent{};
 }
 
-// Part of an operand gives the same part of the result only if the two lie alike.
+// A part of an operand gives the same part of the result only if the op is element-wise and the two
+// have the same layout.
 Extent extent_through(const Trace& trace, const Extent& known, const View& operand, int value) {
   if (known.is_whole() || known.is_empty()) {
     return known;

@@ -1,4 +1,5 @@
-// How much of each value a trace can give, when it has omitted tensors to stay small.
+// A trace may omit large tensors, or keep only an excerpt. This says how much of each value can
+// still be read or computed.
 #pragma once
 
 #include <algorithm>
@@ -26,7 +27,7 @@ struct Extent {
 // The lists are empty for a trace that has all its tensors.
 struct Extents {
   std::vector<Extent> of_values;
-  std::vector<Extent> of_ops;  // Where running the op gives its real results.
+  std::vector<Extent> of_ops;  // The positions at which running the op gives its true results.
   // By value: whether it is computed from an omitted tensor, however indirectly.
   std::vector<bool> follows_omission;
 };
@@ -37,7 +38,7 @@ Extents find_extents(const Trace& trace);
 // The operands that one result of an op is computed from, by their position. An optimizer's op may
 // update all parameters at once, each from operands of its own.
 std::vector<int> operands_of_result(const Trace& trace, int value);
-// Where the result can be computed from those.
+// The positions of a result that can be computed from the known parts of those operands.
 Extent computable_extent(const Trace& trace, int value);
 // Whether each element of the op's results comes from the same position of its operands.
 bool works_by_element(const Trace& trace, int op);

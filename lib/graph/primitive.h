@@ -1,4 +1,5 @@
-// The closed set of primitives. docs/primitives.md says what each computes.
+// The closed set of primitives. primitives.inc lists them, and docs/primitives.md says what each
+// computes.
 #pragma once
 
 #include <cmath>
@@ -30,17 +31,17 @@ enum class Family : uint8_t { Source, Element, Move, Axes, Product, Matrix, Sequ
 // Which elements of an argument an element of the result is computed from.
 enum class Reads : uint8_t {
   Nothing,
-  Same,         // The one at its place, after broadcasting.
+  Same,         // The one at the same index, after broadcasting.
   Chosen,       // As Same, on the side that the condition takes.
   Strided,      // The one that the node's strides lead to.
-  Folded,       // All that the node's strides lead to it.
+  Folded,       // All that the node's strides add into it.
   Bytes,        // Those that share its bytes.
-  Joined,       // The one at its place in a concatenation.
-  Padded,       // The one at its place inside the padding, else the fill.
+  Joined,       // The matching one in a concatenation.
+  Padded,       // The matching one inside the padding, else the fill value.
   Indexed,      // Those that the indexes name.
   Found,        // The true element that it gives the position of.
   Reduced,      // All along the reduced axes.
-  Prefix,       // Those up to its place along the axis.
+  Prefix,       // Those up to its index along the axis.
   Axis,         // All along the axis.
   RowOrColumn,  // A row of the first matrix, and a column of the second.
   Window,       // A window of a convolution.
@@ -49,7 +50,8 @@ enum class Reads : uint8_t {
   LastAxis,
 };
 
-// How finite arguments can give a result that is too large for its type.
+// How finite arguments can give a result that is too large for its type. BySumOrProduct depends on
+// the node's `combine`. OffPole is near a pole, as for a tiny divisor.
 enum class Overflow : uint8_t { Never, Arithmetic, Exponential, BySumOrProduct, OffPole };
 
 // Limits on a result that hold whatever the arguments are.

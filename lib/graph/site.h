@@ -13,6 +13,8 @@ namespace nanhunt {
 inline constexpr int kNone = -1;
 
 // Each enum has a table of the names that traces and reports use, in the enum's order.
+
+// In the order of time, so phases may be compared.
 enum class Phase : uint8_t { Input, Forward, Backward, Optimizer };
 inline constexpr std::array<std::string_view, 4> kPhaseNames = {"input", "forward", "backward",
                                                                 "optimizer"};
@@ -32,6 +34,7 @@ std::string name_in(const std::array<std::string_view, kCount>& names, Enum valu
 
 struct Statement;
 
+// One level of a Python stack.
 struct Frame {
   std::string file;
   int64_t line = 0;
@@ -44,20 +47,23 @@ struct Frame {
   // Null unless the recorder parsed the line. One of the expressions in `calls` made the call.
   std::shared_ptr<const Statement> statement{};
   std::vector<int> calls{};
-  // Only from Trace::full_location(): the innermost line of a library that this line leads to.
+  // Set by Trace::full_location(): the innermost line, in a library such as transformers, that this
+  // line calls into.
   std::shared_ptr<const Frame> library{};
 };
 
 enum class MapKind : uint8_t { Vmap, Pmap, Replica };
 inline constexpr std::array<std::string_view, 3> kMapKindNames = {"vmap", "pmap", "replica"};
 
-// An op under a map runs for all members along an axis of its results, or else for one of them.
+// An op under vmap or the like either runs for all members at once, along `axis` of its results, or
+// for the one member `index`.
 struct Mapping {
   MapKind kind = MapKind::Vmap;
   int axis = kNone;
   int index = kNone;
 };
 
+// What all runs of one call in the source have in common.
 struct Site {
   std::string name;
   Phase phase = Phase::Forward;

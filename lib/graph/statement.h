@@ -14,7 +14,7 @@ struct Expression {
 
   Kind kind = Kind::Other;
   std::string name;
-  std::string keyword;  // Under which its call takes it; empty for a positional argument.
+  std::string keyword;  // The keyword that it is passed by; empty if it is positional.
   double value = 0;
   // Bytes of the statement's text.
   size_t begin = 0;

@@ -1,4 +1,4 @@
-// The part of a trace that can be read alone.
+// The summary of a trace, which can be read without its graph or tensors.
 #pragma once
 
 #include <cstdint>
@@ -42,7 +42,7 @@ struct Collective {
   bool is_same(const Collective& other) const {
     return order == other.order && group == other.group;
   }
-  // An infinity that is only passed on may be a mask.
+  // NaN is always a fault. Inf is one only in a sum, since other collectives may pass on a mask.
   bool is_fault(const std::optional<Counts>& counts) const;
 };
 
@@ -65,13 +65,13 @@ struct Summary {
 
   int64_t world_size = 1;
   std::vector<Collective> collectives;
-  // The ranks of each group that has not all of them.
+  // The ranks of each process group that is smaller than the world.
   std::map<std::string, std::vector<int64_t>> groups;
   // The trace lists its collectives, and holds no other op and no tensor.
   bool is_summary_only = false;
 
   const Collective* collective_at(int op) const;
-  // False for a rank that was written only because another failed.
+  // False if this rank wrote its trace only because another rank failed.
   bool failed_itself() const;
   bool received_fault() const;
   // Whether the rank failed, or sent NaN or Inf, before it received any.

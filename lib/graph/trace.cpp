@@ -5,7 +5,8 @@
 namespace nanhunt {
 namespace {
 
-// Installed code that is no library above a framework: the frameworks, and Keras's names for ops.
+// Frames under these paths belong to a framework or to Keras's thin wrappers of ops, so they are
+// not shown as library code.
 constexpr std::array<std::string_view, 12> kFrameworkPaths = {"torch/",
                                                               "functorch/",
                                                               "jax/",

@@ -20,6 +20,7 @@ struct ViewType {
   Shape strides;
 };
 
+// A tensor as an op sees it: a strided view of a value. A value is one version of a flat buffer.
 struct View {
   int value = kNone;
   int view_type = kNone;
@@ -28,7 +29,7 @@ struct View {
 
 struct Result {
   View view;
-  int base = kNone;
+  int base = kNone;  // For an in-place write, the value that supplies the rest of the buffer.
   std::optional<Counts> recorded;
 };
 
@@ -43,11 +44,12 @@ struct Op {
   int result_count = 0;
 };
 
-// Says that a tensor is only a run of a buffer's elements. With none, the buffer is omitted.
+// Marks a stored tensor as a contiguous part of a larger buffer. If the tensor is empty, the whole
+// buffer is omitted.
 struct Excerpt {
   int64_t of = 0;  // The size of the buffer.
   int64_t first = 0;
-  std::optional<Counts> recorded;  // Of the whole buffer, like the norm of its finite elements.
+  std::optional<Counts> recorded;  // This and `norm` describe the whole buffer.
   std::optional<double> norm;
 };
 
@@ -57,6 +59,7 @@ struct StoredTensor {
   std::optional<Excerpt> excerpt{};
 };
 
+// A value that exists before the step.
 struct Leaf {
   DType dtype = DType::Float32;
   int64_t size = 0;
@@ -82,7 +85,7 @@ struct Input {
   Shape sample_rows{};  // How many rows each sample takes, where that is not one.
 };
 
-// In the order in which they count as symptoms.
+// In order of priority as a symptom, so roles may be compared: up to Gradient is before the update.
 enum class OutputRole : uint8_t { Loss, Gradient, State, Returned, Fetched };
 inline constexpr std::array<std::string_view, 5> kOutputRoleNames = {"loss", "gradient", "state",
                                                                      "returned", "fetched"};
@@ -95,7 +98,8 @@ struct Output {
   bool excused = false;
 };
 
-// What a value held in the compiled run. All else in a trace is from the ops run one by one.
+// The counts of a value in the compiled run. Everything else in a trace comes from running the same
+// ops eagerly.
 struct CompiledResult {
   std::string name;
   View view;
@@ -107,7 +111,7 @@ struct Region {
   std::string name;
   std::string compiler;
   int stack = kNone;
-  bool redrawn = false;  // The ops run one by one drew other random numbers.
+  bool redrawn = false;  // The eager run drew other random numbers than the compiled one.
   std::vector<CompiledResult> results{};
 };
 
@@ -185,12 +189,12 @@ struct Trace {
   bool is_leaf(int value) const { return value < std::ssize(leaves); }
   int producer(int value) const { return values[value].producer; }
   const Result& result_of(int value) const { return all_results[value - leaves.size()]; }
-  // Its place among the results of its op.
+  // The value's index among the results of its op.
   int result_index(int value) const { return value - results(producer(value)).front().view.value; }
 
   // The tensor of a leaf, a pin or an opaque result; else null.
   const StoredTensor* stored_as(int value) const;
-  // The same, if the trace has only part of it or nothing.
+  // Null unless the trace stores only a part of the value, or none of it.
   const Excerpt* excerpt_of(int value) const;
   bool omits_tensors() const { return !extents.of_values.empty(); }
   Extent extent(int value) const { return omits_tensors() ? extents.of_values[value] : Extent{}; }
@@ -224,9 +228,10 @@ struct Trace {
   // The innermost frame in the user's code, else the innermost of all, else null.
   const Frame* location(int op) const { return location_in(site(op).stack); }
   const Frame* location_in(int stack) const;
-  // The location, with the line of a library above the framework if the op lies in one.
+  // location(), with Frame::library set if the op was called from a library such as transformers.
   std::optional<Frame> full_location(int op) const;
-  // Whether the op is a test of the program's own, on whose outcome it raised.
+  // Whether the op is the program's own test of a tensor, as in `assert x.isfinite().all()`, and
+  // the program raised because of it.
   bool is_raising_test(int op) const {
     return raised && raised->op == op && site(op).kind == OpKind::Fetch;
   }

@@ -9,7 +9,7 @@ namespace nanhunt {
 namespace {
 
 constexpr int64_t kMaxWindowAttribute = int64_t{1} << 20;
-// `lu` gives row numbers as floats.
+// `lu` stores its pivots as floats, and float32 is exact up to here.
 constexpr int64_t kMaxMatrixSide = int64_t{1} << 24;
 
 void require_one_dtype(ArgTypes args) {

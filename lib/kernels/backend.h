@@ -12,7 +12,7 @@
 
 namespace nanhunt {
 
-// A primitive stopped, as the framework's kernel would have by raising.
+// A primitive failed where the framework's kernel would have raised.
 class KernelFault : public std::runtime_error {
  public:
   enum class Kind : uint8_t { BadIndex, FailedCheck, ChangedSize };
@@ -36,19 +36,21 @@ class Backend {
   // The two have the same type and shape, and do not overlap.
   virtual void copy(const Tensor& from, const Tensor& to) = 0;
 
+  // Counts NaN and Inf. It has nothing to do with the primitive `scan`.
   virtual Counts scan(const Tensor& tensor) = 0;
 
   // The node at `slot` alone. The result may have any layout and share memory with an argument.
   // Throws KernelFault.
   virtual Tensor evaluate(const Body& body, int slot, std::span<const Tensor> args) = 0;
 
-  // The whole body: writes each output to its destination, which overlaps no operand, and scans
-  // it. With no destinations it only runs the checks. On the host, one with no memory and zero
-  // strides is only scanned. Throws KernelFault. A backend may keep a plan under `body.id()`.
+  // Runs the whole body, writes each output to its destination, and gives its counts. Destinations
+  // must not overlap operands. With no destinations, only the nodes that can raise are run. On the
+  // host, a destination with null memory and zero strides is counted but not stored. Throws
+  // KernelFault. A backend may cache a plan under `body.id()`.
   virtual std::vector<Counts> run(const Body& body, std::span<const Tensor> operands,
                                   std::span<const Tensor> destinations) = 0;
 
-  // The tensor itself if it has that type.
+  // Makes no copy if the tensor has that type already.
   Tensor convert(const Tensor& tensor, DType dtype) {
     if (tensor.dtype == dtype) {
       return tensor;

@@ -10,7 +10,7 @@
 
 namespace nanhunt {
 
-// Toward zero. What does not fit gives the lowest value of x86's 32- or 64-bit instruction, of
+// Rounds toward zero, as x86 does: NaN and values out of range give INT32_MIN or INT64_MIN, of
 // which a narrower type keeps the low bits.
 template <std::integral To>
 NANHUNT_HD To truncate_as_x86(double value) {
@@ -58,7 +58,7 @@ NANHUNT_HD float widen_float(NarrowFloat<Bits, kExponentBits, kFractionBits, kHa
   }
 }
 
-// Gives the bits of the type of the second argument.
+// The second argument only selects the narrow type. Gives its bit pattern.
 template <typename Bits, int kExponentBits, int kFractionBits, bool kHasInfinity>
 NANHUNT_HD Bits narrow_float(float value,
                              NarrowFloat<Bits, kExponentBits, kFractionBits, kHasInfinity> type) {
@@ -71,7 +71,8 @@ NANHUNT_HD Bits narrow_float(float value,
   uint32_t bits = (magnitude - kRebias + half_to_even) >> kShift;
   bits = bits < Narrow::kOverflow ? bits : Narrow::kOverflow;
   if constexpr (kExponentBits < 8) {
-    // The last place of this number is the smallest denormal, so adding it does the rounding.
+    // One ulp of this number is the narrow type's smallest denormal, so adding it does the
+    // rounding.
     constexpr uint32_t kRounder = kRebias + ((kShift + 1U) << 23);
     const float sum = std::fabs(value) + std::bit_cast<float>(kRounder);
     bits = magnitude < kRebias + (1U << 23) ? std::bit_cast<uint32_t>(sum) - kRounder : bits;
@@ -79,7 +80,8 @@ NANHUNT_HD Bits narrow_float(float value,
   return static_cast<Bits>(sign | (magnitude > 0x7f800000 ? Narrow::kNan : bits));
 }
 
-// Marks an inexact result in its last bit, so that rounding it again is as good as rounding once.
+// Sets the last bit of an inexact result. Rounding that to a narrower type is then the same as
+// rounding `value` directly.
 NANHUNT_HD inline float round_to_odd(double value) {
   const auto nearest = static_cast<float>(value);
   if (nearest == value || std::isnan(value)) {

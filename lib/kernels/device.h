@@ -8,7 +8,7 @@
 
 namespace nanhunt {
 
-// What came of one body.
+// The outcome of one body.
 struct Completion {
   std::vector<Counts> counts;
   std::optional<KernelFault> fault;
@@ -28,10 +28,10 @@ class Device : public Backend {
   // started. Those after a fault still run, safely, on undefined values.
   virtual void start(const Body& body, std::span<const Tensor> operands,
                      std::span<const Tensor> destinations) = 0;
-  // Waits, and gives what came of each body that was started since the last call.
+  // Waits, and gives the outcome of each body that was started since the last call.
   virtual std::vector<Completion> finish() = 0;
 
-  // How many bodies have run on the host instead, by what the device lacks for them.
+  // How many bodies fell back to the host, by the feature that the device lacked.
   virtual std::map<std::string, int> host_runs() const = 0;
 };
 

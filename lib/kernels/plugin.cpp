@@ -24,7 +24,7 @@ std::vector<fs::path> entries_named(const fs::path& folder, std::string_view pre
   return paths;
 }
 
-// Of the command's own environment, of those on the PATH, and of `pip install --user`.
+// The bin folders of the command itself, of the PATH, and of `pip install --user`.
 std::vector<fs::path> bin_folders() {
   std::error_code error;
   std::vector<fs::path> folders = {fs::read_symlink("/proc/self/exe", error).parent_path()};
@@ -42,7 +42,7 @@ std::vector<fs::path> bin_folders() {
   return folders;
 }
 
-// PyTorch and JAX bring it, in nvidia/cublas for CUDA 12 and in nvidia/cu13 for 13.
+// PyTorch and JAX install cuBLAS, in nvidia/cublas for CUDA 12 and in nvidia/cu13 for 13.
 std::vector<fs::path> cublas_from_pip() {
   std::vector<fs::path> found;
   for (const fs::path& bin : bin_folders()) {
@@ -67,7 +67,7 @@ void* open_with_cublas(const std::string& path) {
     return library;
   }
   const std::string reason = dlerror();
-  // The loader takes a library that is loaded already, if it is of the release that is needed.
+  // The dynamic loader reuses a cuBLAS that is loaded already, if it has the right version.
   for (const fs::path& cublas : cublas_from_pip()) {
     if (void* library = open_library(cublas) == nullptr ? nullptr : open_library(path)) {
       return library;

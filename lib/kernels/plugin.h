@@ -22,8 +22,8 @@ struct Plugin {
 // The name under which a plug-in exports its Plugin.
 inline constexpr const char* kPluginSymbol = "nanhunt_plugin";
 
-// Loads the plug-in, which then stays loaded. If the system lacks its cuBLAS, one that pip
-// installed will do. Throws Error.
+// Loads the plug-in for the rest of the process. If the system has no cuBLAS, one that pip
+// installed is used. Throws Error.
 const Plugin& load_plugin(const std::string& path);
 
 }  // namespace nanhunt

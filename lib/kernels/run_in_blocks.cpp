@@ -43,7 +43,7 @@ void launch_blocks(Backend& backend, const Body& body, const Blocks& blocks,
         outputs.push_back(output);
       }
     }
-    // The results of nodes that are there only because they can raise.
+    // The remaining outputs belong to nodes that run only because they can raise.
     while (!destinations.empty() && targets.size() < small.outputs().size()) {
       const TensorType& type = small.type(small.outputs()[targets.size()]);
       targets.push_back(backend.allocate(type.dtype, type.shape));
@@ -65,7 +65,8 @@ std::shared_ptr<const Blocks> blocks_to_run(Backend& backend, const Body& body) 
   const auto uses = [&](Primitive primitive) {
     return std::ranges::count(body.nodes(), primitive, &Node::primitive) > 0;
   };
-  // Backends fuse element nodes, and repeat the cheap ones of a norm rather than store them.
+  // Other bodies store no large intermediate: backends fuse element nodes, and recompute cheap
+  // ones.
   const bool stores = uses(Primitive::Dot) || (uses(Primitive::Reduce) && uses(Primitive::Exp));
   return stores ? Blocks::of(body, block_elements(as_device(backend) != nullptr)) : nullptr;
 }

@@ -6,10 +6,10 @@
 
 namespace nanhunt {
 
-// The blocks to run a body in on this backend. Null where it does as well with the whole.
+// How to cut the body for this backend. Null if cutting would save no memory.
 std::shared_ptr<const Blocks> blocks_to_run(Backend& backend, const Body& body);
 
-// As Backend::run, which is what it does without blocks.
+// As Backend::run, one block after another. `blocks` may be null.
 std::vector<Counts> run_in_blocks(Backend& backend, const Body& body, const Blocks* blocks,
                                   std::span<const Tensor> operands,
                                   std::span<const Tensor> destinations);
@@ -20,14 +20,14 @@ inline std::vector<Counts> run_in_blocks(Backend& backend, const Body& body,
   return run_in_blocks(backend, body, blocks_to_run(backend, body).get(), operands, destinations);
 }
 
-// The bodies that a device was given for one.
+// The blocks of one body that were started on a device.
 struct StartedBlocks {
   size_t output_count = 0;
-  // For each, the whole body's outputs that its counts belong to. Empty if it was not cut.
+  // For each block, which outputs of the whole body it counts. Empty if the body was not cut.
   std::vector<std::vector<size_t>> outputs{};
 
   size_t count() const { return std::max<size_t>(outputs.size(), 1); }
-  // Takes as many completions as that.
+  // Merges count() completions into that of the whole body.
   Completion joined(std::span<Completion> completions) const;
 };
 

@@ -41,7 +41,8 @@ void rename_process(const char* name) {
   for (const std::string& argument : own_arguments()) {
     length += argument.size() + 1;
   }
-  // The arguments lie one after another. Started through the loader, they are not all ours.
+  // Overwrites argv, which is contiguous. When run through ld.so, argv starts with the loader's own
+  // arguments, and is left alone.
   if (length > 0 && own_arguments().front() == program_invocation_name) {
     std::memset(program_invocation_name, 0, length);
     std::string_view(name).copy(program_invocation_name, length - 1);

@@ -36,7 +36,8 @@ RunIdentity new_identity() {
           std::chrono::duration<double>(now.time_since_epoch()).count()};
 }
 
-// Gives errno, or 0. After a torn line nothing is added, since that would join the two.
+// Appends one event, and gives errno or 0. If the last line is unfinished, nothing is added, since
+// the two lines would merge.
 int append(const fs::path& log, const char* event, const Json& details, int flags = 0) {
   const Descriptor file(open(log.c_str(), O_RDWR | O_APPEND | O_CLOEXEC | flags, 0666));
   if (file < 0) {
@@ -78,7 +79,7 @@ fs::path start_log(const RecordOptions& options, const RunIdentity& identity,
   return fallback / name;
 }
 
-// JSON holds only UTF-8.
+// The JSON for NANHUNT_RECORD, which the hooks read.
 std::string settings_of(const RecordOptions& options, const RunIdentity& identity,
                         const fs::path& log) {
   Json settings = {{"path", fs::absolute(options.path).string()},

@@ -15,7 +15,8 @@
 namespace nanhunt {
 namespace {
 
-// A scheduler signals the processes one by one, and `timeout` its child and then the group.
+// How long to wait for the sender to reach the listener too: a scheduler signals processes one by
+// one, and `timeout` signals its child before the group.
 constexpr std::chrono::milliseconds kSenderTime{50};
 
 bool take_pending(int number) {
@@ -36,13 +37,13 @@ BlockedSignals::BlockedSignals() {
   }
   descriptor_ = Descriptor(signalfd(-1, &blocked, SFD_NONBLOCK | SFD_CLOEXEC));
   require(descriptor_ >= 0, "signals cannot be passed on: ", std::strerror(errno));
-  // If it is ignored, the command's status is thrown away.
+  // If SIGCHLD is ignored, the kernel discards the command's exit status.
   std::ignore = std::signal(SIGCHLD, SIG_DFL);
   pthread_sigmask(SIG_BLOCK, &blocked, &before_);
 }
 
 BlockedSignals::~BlockedSignals() {
-  // What came as the command ended was meant for it, and must not replace its status.
+  // A signal that arrived as the command ended was meant for it, and must not kill `record`.
   while (take()) {
   }
   pthread_sigmask(SIG_SETMASK, &before_, nullptr);
@@ -76,7 +77,7 @@ GroupSignalListener::~GroupSignalListener() {
 bool GroupSignalListener::also_received(int number) const {
   std::this_thread::sleep_for(kSenderTime);
   take_pending(number);
-  // It would not answer if the group was stopped, and only we were continued.
+  // The listener may still be stopped, if the group was stopped and only `record` was continued.
   kill(process_, SIGCONT);
   bool got = false;
   send(socket_, &number, sizeof number, MSG_NOSIGNAL);

@@ -1,4 +1,4 @@
-// The signals that `nanhunt record` gets in its command's stead.
+// Catching the signals that are sent to `nanhunt record` but meant for its command.
 #pragma once
 
 #include <sys/types.h>
@@ -10,7 +10,7 @@
 
 namespace nanhunt {
 
-// While it lives, the signals that are meant for the command wait to be taken.
+// Blocks those signals while it exists, so that they can be read with take().
 class BlockedSignals {
  public:
   BlockedSignals();
@@ -19,7 +19,7 @@ class BlockedSignals {
   BlockedSignals& operator=(const BlockedSignals&) = delete;
 
   const sigset_t& before() const { return before_; }
-  // Readable while one waits.
+  // Readable while a signal is pending.
   int descriptor() const { return descriptor_; }
   std::optional<int> take() const;
 
@@ -28,8 +28,10 @@ class BlockedSignals {
   Descriptor descriptor_;
 };
 
-// Nothing in a signal says whether it was sent to us alone. This idle member of our process group
-// tells: it also gets what a terminal, killpg or a job scheduler sends to all.
+// A signal does not say whether it went to this process alone or to its whole group, as from a
+// terminal, killpg or a job scheduler. In the second case the command has it already, and must not
+// get it twice. This idle process in the same group tells the two apart. `ps` shows it as
+// "witness".
 class GroupSignalListener {
  public:
   // `unwanted` is a descriptor that it must not keep open.
@@ -38,7 +40,7 @@ class GroupSignalListener {
   GroupSignalListener(const GroupSignalListener&) = delete;
   GroupSignalListener& operator=(const GroupSignalListener&) = delete;
 
-  // Whether it got the signal that we have just taken.
+  // Whether the listener also received the signal that was just taken.
   bool also_received(int number) const;
 
  private:

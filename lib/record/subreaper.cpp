@@ -124,7 +124,7 @@ void Subreaper::start() const {
 }
 
 int Subreaper::wait() {
-  // If the keeper is killed, so is the command.
+  // If the subreaper is killed, so is the command.
   const Message last =
       receive_message(socket_).value_or(Message{Message::kEnded, W_EXITCODE(0, SIGKILL)});
   require(last.kind == Message::kEnded, program_, " cannot be run: ", std::strerror(last.value));

@@ -1,4 +1,4 @@
-// The process between `nanhunt record` and its command.
+// The helper process between `nanhunt record` and its command. `ps` shows it as "keeper".
 #pragma once
 
 #include <sys/types.h>
@@ -13,15 +13,15 @@
 
 namespace nanhunt {
 
-// Starts the command, and adopts its orphans. The command stays in our process group, so it keeps
-// the terminal. The keeper leaves our session, so it outlives a SIGKILL to us or to that group, and
-// then kills all that the command has started.
+// Starts the command, and adopts its orphans (PR_SET_CHILD_SUBREAPER). The command stays in the
+// process group of `record`, so it keeps the terminal. The subreaper moves to a new session, so it
+// survives a SIGKILL to `record` or to that group, and then kills all that the command has started.
 class Subreaper {
  public:
-  // The command waits for `start`. If we are killed, `scratch` is removed.
+  // The command does not run until start(). If `record` is killed, `scratch` is removed.
   Subreaper(const std::vector<std::string>& command, const sigset_t& mask,
             const std::filesystem::path& scratch);
-  // Lets go of whatever still runs.
+  // Ends the subreaper, and leaves any orphans running.
   ~Subreaper();
   Subreaper(const Subreaper&) = delete;
   Subreaper& operator=(const Subreaper&) = delete;

@@ -43,7 +43,7 @@ class Supervisor {
       }
     }
     const int status = subreaper_.wait();
-    // The command may have died of a signal to the group before we looked at ours.
+    // A signal to the group may have killed the command before it was read here.
     while (take_signal()) {
     }
     if (const std::optional<int> number = fatal_signal(status)) {
@@ -80,7 +80,8 @@ class Supervisor {
     }
   }
 
-  // The process that has failed exits, but its launcher may have to be told.
+  // The process that failed exits by itself, but its launcher may not. After a grace period the
+  // launcher gets SIGTERM, and after another SIGKILL.
   void enforce_stop(pid_t stopping) {
     if (!has_terminated_) {
       const auto grace = is_running(stopping) ? kGrace : kLauncherGrace;
@@ -93,7 +94,8 @@ class Supervisor {
     }
   }
 
-  // The signal of ours that ended the command. One that ends by itself may leave a server running.
+  // The signal that ended the command, if `record` received or sent it. Otherwise the command ended
+  // by itself, and what it leaves running, such as a server, is left alone.
   std::optional<int> fatal_signal(int status) const {
     const int number =
         WIFSIGNALED(status) ? WTERMSIG(status) : WEXITSTATUS(status) - kShellSignalBase;
@@ -104,12 +106,13 @@ class Supervisor {
     return terminated ? std::optional(SIGTERM) : std::nullopt;
   }
 
-  // A shell dies without passing its signal on. Its orphans may be saving a checkpoint, so they
-  // have their time, unless the run has failed or the user insists.
+  // A shell dies without passing its signal on, so its orphans get the signal here. They may be
+  // saving a checkpoint, so this waits for them. They are killed only if the run has failed and the
+  // grace period is over, or if the user sends another signal.
   void end_orphans(int number) {
     std::set<pid_t> signalled;
     bool force = false;
-    // One that is being adopted can escape a single look.
+    // A process that is being reparented can be missed by one scan of /proc, so this needs two.
     for (int empty_scans = 0; empty_scans < 2;) {
       const std::vector<pid_t> orphans = subreaper_.children();
       force = force || (has_terminated_ && Clock::now() >= deadline_);
@@ -131,7 +134,7 @@ class Supervisor {
   BlockedSignals signals_;
   Subreaper subreaper_;
   GroupSignalListener group_listener_;
-  std::map<int, bool> went_to_group_;  // For each signal that came, the last time.
+  std::map<int, bool> went_to_group_;  // For each signal, as of its last arrival.
   Clock::time_point deadline_ = Clock::time_point::max();
   bool has_terminated_ = false;
 };

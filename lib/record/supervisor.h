@@ -1,4 +1,4 @@
-// Running a command as if nothing stood between it and its caller.
+// Running a command so that signals and exit status behave as if it had been run directly.
 #pragma once
 
 #include <filesystem>
@@ -9,12 +9,14 @@
 
 namespace nanhunt {
 
-// Gives the wait status. Each signal reaches the command once, and if one ends it, what it has
-// started ends too. Once the log says that a process stops for a failure, so must the command.
+// Runs the command, and gives its wait status. Each signal reaches the command once. If a signal
+// ends the command, the processes that it leaves get the signal too. If the log says that a process
+// is stopping for a failure, the command is terminated after a grace period.
 int supervise(const std::vector<std::string>& command, RunLogReader& log,
               const std::filesystem::path& scratch);
 
-// Ends this process by the signal in the wait status, if there is one. Else gives the exit status.
+// If the wait status says that a signal killed the command, kills this process with the same
+// signal. Otherwise gives the command's exit status.
 int propagate_exit(int status);
 
 }  // namespace nanhunt

@@ -7,7 +7,7 @@
 namespace nanhunt {
 namespace {
 
-// On the bits and without branches, so that a loop of it is vectorised.
+// Works on the bits, without branches, so that the compiler can vectorise loops over it.
 uint8_t classify_float(float value) {
   constexpr int32_t kInfinity = 0x7F800000;
   const auto bits = std::bit_cast<int32_t>(value);

@@ -10,7 +10,7 @@
 
 namespace nanhunt {
 
-// The classes of a bad element, as bits of a set. A finite element has none.
+// Why an element is not finite. The values are bits, so kInf and kBad are masks.
 enum Badness : uint8_t { kFinite = 0, kNan = 1, kPosInf = 2, kNegInf = 4, kInf = 6, kBad = 7 };
 
 // One Badness for each element, in row-major order.
@@ -67,7 +67,7 @@ struct Counts {
   bool operator==(const Counts&) const = default;
 };
 
-// The plain way, element by element. All zero for types that cannot hold NaN.
+// Slow; Backend::scan is the fast version. All zero for types that cannot hold NaN.
 Counts count_bad(const Tensor& tensor);
 
 }  // namespace nanhunt

@@ -11,7 +11,7 @@ inline constexpr bool kHardwareFlushes = false;
 
 bool flushing_denormals();
 
-// Sets the mode of this thread for as long as it lives.
+// Sets the mode of the calling thread, and restores it on destruction.
 class DenormalMode {
  public:
   explicit DenormalMode(bool flush);

@@ -166,7 +166,8 @@ std::optional<Layout> Layout::compose(const Layout& view) const {
   if (view.size() == 0) {
     return Layout::row_major(view.shape);
   }
-  // A step of the view is a fixed step in the buffer as long as no coordinate carries over.
+  // A stride of the view is a constant stride in the buffer unless some coordinate wraps around
+  // into the next row. `lowest` and `highest` track the coordinates to detect that.
   const Layout flat = coalesced();
   Shape lowest = unravel(view.offset, flat.shape);
   Shape highest = lowest;

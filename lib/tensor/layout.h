@@ -58,8 +58,12 @@ struct Layout {
   // The same elements in the same order, with as few axes as possible.
   Layout coalesced() const;
   Layout broadcast_to(const Shape& target) const;
-  // `view`, which addresses this layout's elements in row-major order, as a layout of the buffer.
-  // Empty where no strides can express it.
+  // A view of a view. The offset and strides of `view` count this layout's elements in row-major
+  // order; the result has the same elements, counted in the buffer. Empty if no strides can do
+  // that.
+  //
+  // For the transposed layout {shape [3, 2], strides [1, 3]}, its first column is the view {[3],
+  // [2]}, which composes to {[3], [1]}. Flattening it, {[6], [1]}, needs a copy.
   std::optional<Layout> compose(const Layout& view) const;
 
   bool operator==(const Layout&) const = default;

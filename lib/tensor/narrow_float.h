@@ -57,7 +57,8 @@ struct NarrowFloat {
     if (exponent > kBias + 1) {
       return kOverflow;
     }
-    // The leading 1 lands in the exponent field, so that a carry and a denormal need no case.
+    // The implicit leading 1 is added into the exponent field, so rounding up into the next
+    // exponent and denormals both need no special case.
     const auto units =
         static_cast<uint32_t>(std::nearbyint(std::ldexp(magnitude, kFractionBits - exponent)));
     const auto below = static_cast<uint32_t>(exponent + kBias - 1) << kFractionBits;
@@ -86,7 +87,7 @@ inline float finite_magnitude(uint32_t fields, int fraction_bits, int bias) {
   return std::ldexp(static_cast<float>(units), std::max(exponent, 1) - bias - fraction_bits);
 }
 
-// A float8 whose only NaN has the place of -0, and whose bias is one more than usual.
+// A float8 whose only NaN is the bit pattern of -0, and whose bias is one more than usual.
 template <int kFractionBits>
 float widen_fnuz(uint8_t bits) {
   const float magnitude = finite_magnitude(bits & 0x7F, kFractionBits, 1 << (6 - kFractionBits));

@@ -21,7 +21,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// The rest is for what the workers touch between two looks.
+// Paging out starts at this share of the limit, since the workers touch more between two checks.
 constexpr double kShareToFill = 0.7;
 
 struct Pager {
@@ -79,7 +79,7 @@ std::byte* map_backed(int descriptor, int64_t bytes, int protection, int sharing
   return static_cast<std::byte*>(start);
 }
 
-// /tmp is often memory itself.
+// The default is /var/tmp, because /tmp is often a tmpfs, which is memory too.
 int open_temporary_file(int64_t bytes) {
   const char* chosen = std::getenv("TMPDIR");
   const std::string folder = chosen == nullptr || *chosen == '\0' ? "/var/tmp" : chosen;

@@ -1,8 +1,8 @@
 // Keeping the process within a limit on resident memory.
 //
-// Under a limit, large buffers are mapped from temporary files, as the trace is from its own. A
-// thread hands such pages back to the system whenever the limit comes near, and they are read in
-// again when next touched. Nothing else has to know, so the answer cannot change.
+// Under a limit, large buffers are mapped from temporary files, and the trace from its own file. A
+// background thread drops those pages whenever the limit comes near, and the kernel reads them back
+// on the next access. The rest of the code is unaware of this, so results do not change.
 #pragma once
 
 #include <cstddef>
@@ -10,8 +10,8 @@
 
 namespace nanhunt {
 
-// Call it once, before any work. If what cannot be paged out passes the limit, the process ends
-// with exit status 2 and a sentence that says so.
+// Call once, before any work. If the memory that cannot be paged out exceeds the limit, the process
+// exits with kUnusable and a message.
 void limit_resident_memory(int64_t bytes);
 bool has_memory_limit();
 

@@ -1,4 +1,4 @@
-// Walks over a layout a row at a time, so that the compiler can vectorise the inner loop.
+// Iterates over a layout a row at a time, so that the compiler can vectorise the inner loop.
 #pragma once
 
 #include <algorithm>
@@ -11,7 +11,7 @@ namespace nanhunt {
 
 // Consecutive elements of a view.
 struct ContiguousRun {
-  int64_t first;     // Its row-major number.
+  int64_t first;     // The row-major index of the first.
   int64_t position;  // In the buffer.
   int64_t length;
   int64_t step;

@@ -28,7 +28,7 @@ class ThreadPool {
   ~ThreadPool();
 
   // Calls task(0) ... task(count - 1) in the caller's denormal mode. If some throw, rethrows the
-  // exception of the first.
+  // exception of the lowest-numbered one.
   template <typename Task>
   void run(int64_t count, const Task& task) {
     if (count > 1 && threads_ > 1) {
@@ -67,7 +67,8 @@ class ThreadPool {
   std::atomic<int> busy_ = 0;
 };
 
-// For the calling thread's work outside a backend, as on masks. It works alone until this is set.
+// A pool for work outside a backend, such as on masks. Each calling thread has its own, which is
+// single-threaded until set_host_threads is called.
 void set_host_threads(int threads);
 ThreadPool& host_threads();
 

@@ -18,7 +18,7 @@ namespace {
 using namespace std::string_view_literals;
 
 constexpr size_t kHeadBytes = size_t{1} << 16;
-// Nobody writes a larger trace as text, but data sets are larger.
+// Text traces are smaller than this. The limit avoids searching a whole JSON data set.
 constexpr size_t kMostSearchedBytes = size_t{32} << 20;
 constexpr std::string_view kBlank = "\xEF\xBB\xBF \t\r\n";
 constexpr const char* kAboutPickles =
@@ -86,7 +86,7 @@ bool zip_lists_a_trace(std::string_view bytes) {
   for (size_t at = 0; (at = rest.find("PK\1\2")) < rest.size() && at + kNameAt < rest.size();) {
     const std::string_view name =
         rest.substr(at + kNameAt, static_cast<uint8_t>(rest[at + kNameLengthAt]));
-    // PyTorch's zip files have one folder, which is called as the file is.
+    // Ignore folders: in a PyTorch zip file, the folder has the checkpoint's own name.
     if (names_a_trace(name.substr(name.rfind('/') + 1))) {
       return true;
     }
@@ -155,7 +155,7 @@ FileKind kind_of_plain_file(const std::string& name, std::string_view bytes) {
 
 void add_checkpoint_file(const std::filesystem::path& path, CheckpointFiles& files) {
   const std::string name = lower_case(path.filename().string());
-  // What is named as part of a checkpoint must be one, whatever it holds.
+  // A file with a checkpoint's name counts as one, so that damage is reported and not skipped.
   const FileKind named = kind_by_checkpoint_name(name);
   const FileKind kind = named == FileKind::Other ? kind_of(path) : named;
   if (kind == FileKind::Safetensors) {
@@ -255,7 +255,7 @@ CheckpointFiles checkpoint_files(const std::string& folder) {
     }
   }
   require(!error, folder, " cannot be read: ", error.message());
-  // A link with a name comes before the blob that it leads to.
+  // In a Hugging Face cache, this puts a named link before the blob that it points to.
   std::ranges::sort(paths, {}, [](const fs::path& path) {
     return std::pair(!path.has_extension(), std::string_view(path.native()));
   });

@@ -10,7 +10,7 @@ namespace nanhunt {
 
 enum class FileKind : uint8_t {
   Other,
-  Candidate,  // A trace, or something that only read_summary can tell from one.
+  Candidate,  // Probably a trace; read_summary decides.
   RunLog,
   PackedTrace,  // An archive that names a trace.
   Packed,       // An archive that does not say what it holds.
@@ -18,7 +18,7 @@ enum class FileKind : uint8_t {
   // Checkpoints, even damaged ones.
   Safetensors,
   ShardIndex,
-  Pickle,  // Or the index of pickled shards.
+  Pickle,  // A pickle, or an index of pickled shards.
 };
 
 FileKind kind_of(const std::string& path);
@@ -39,14 +39,14 @@ struct CheckpointFiles {
   bool empty() const { return indexes.empty() && safetensors.empty() && unreadable.empty(); }
 };
 
-// Those in the folder and below it, except hidden ones.
+// The checkpoint files in the folder and below it, except hidden ones.
 CheckpointFiles checkpoint_files(const std::string& folder);
 
 // Whether it is a trace, even a damaged or packed one, or a run log.
 bool is_trace_or_log(const std::string& path);
 bool is_reduced_trace(const std::string& path);
 
-// As in "gzip". Empty if the bytes begin no archive.
+// The archive format, such as "gzip". Empty if the bytes are not an archive.
 std::string_view packing_of(std::string_view bytes);
 
 // In any letter case.

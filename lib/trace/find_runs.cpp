@@ -132,8 +132,8 @@ bool is_log_name(const std::string& name) {
   return name.ends_with(".jsonl");
 }
 
-// Adds the logs beside a trace's path, and their traces. The folder may be anything, so other
-// files count only through a log.
+// Adds the run logs in a folder, and their traces. It may be the user's working folder, so a trace
+// counts only if a log names its run.
 void add_logged_runs(const std::string& folder, Contents& contents) {
   Contents found;
   add_files(folder, found, is_log_name);
@@ -179,8 +179,8 @@ std::vector<Run> group_by_run(const Contents& contents) {
   return runs;
 }
 
-// Of the runs in one folder. A trace that was written while a logged run went on, as by a `with`
-// block, does not supersede that run.
+// The latest of the runs in one folder. A trace that was written during a logged run, as by a
+// `with` block, does not supersede that run, so there may be two.
 std::vector<Run*> last_of(const std::vector<Run*>& runs) {
   const auto order = [](const Run& run) {
     return std::pair(run.log ? start_of(run) : stated_start(run), last_written(run));
@@ -244,7 +244,8 @@ Runs sort_into_runs(const Contents& contents) {
   return runs;
 }
 
-// Named traces are one run, whatever they say, unless a folder has the rest of theirs.
+// Traces named on the command line count as one run, whatever their ids. One whose run was also
+// found in a folder joins that run.
 void add_named(const std::vector<TraceFile>& files, Runs& runs) {
   Run named;
   for (const TraceFile& file : files) {
@@ -261,7 +262,7 @@ void add_named(const std::vector<TraceFile>& files, Runs& runs) {
   }
 }
 
-// Where nothing was found: why a recorder could have left nothing there, or nothing.
+// Why a recorder could not have written to the folder. Empty if it could.
 std::string why_unwritable(const std::string& folder) {
   std::error_code ignored;
   fs::path nearest = folder;
@@ -333,7 +334,7 @@ Runs default_runs() {
   };
   if (has_file && last_written(kDefaultFile) >= std::max(newest(newer), newest(older)) &&
       here.logs.empty()) {
-    read_summary(kDefaultFile);  // If it is not a trace, that is the thing to say.
+    read_summary(kDefaultFile);  // Throws if it is not a trace.
   }
   if (!older.last.empty() && (newer.last.empty() || newest(older) >= newest(newer))) {
     std::swap(newer, older);

@@ -1,4 +1,4 @@
-// The JSON that the HDF5 form and the text form share.
+// Parsing the JSON that the HDF5 form and the text form share.
 #pragma once
 
 #include "graph/trace.h"
@@ -6,7 +6,7 @@
 
 namespace nanhunt {
 
-// The file is sound, but of a format that this release does not know.
+// The file is intact, but its format version is newer than this release reads.
 class NewerFormat : public Error {
  public:
   using Error::Error;

@@ -31,7 +31,7 @@ OrderedJson statement_to_json(const Statement* statement) {
   return json;
 }
 
-// Numbers the frame's statement among those met so far.
+// Adds the frame's statement to `statements`, unless it is there already.
 OrderedJson frame_to_json(const Frame& frame, std::vector<const Statement*>& statements) {
   const int64_t number = std::ranges::find(statements, frame.statement.get()) - statements.begin();
   if (frame.statement && number == std::ssize(statements)) {

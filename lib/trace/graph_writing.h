@@ -23,7 +23,7 @@ OrderedJson body_to_json(const Body& body);
 OrderedJson graph_to_json(const Trace& trace);
 std::string dump_line(const OrderedJson& json);
 
-// An object that leaves out the fields that have their default.
+// Builds a JSON object without the fields that have their default value.
 class JsonObjectBuilder {
  public:
   explicit JsonObjectBuilder(OrderedJson::initializer_list_t fields = {})
@@ -47,7 +47,7 @@ class JsonObjectBuilder {
   OrderedJson json_;
 };
 
-// Their errors continue a sentence about the file.
+// Their error messages lack the file's name, which write.cpp puts in front.
 void write_text_form(const Trace& trace, const std::string& path);
 void write_hdf5_form(const Trace& trace, const std::string& path);
 

@@ -15,7 +15,7 @@ constexpr std::string_view kSignature = "\x89HDF\r\n\x1a\n";
 constexpr size_t kSuperblockBytes = 48;
 constexpr int64_t kBestDeflateRatio = 1100;
 constexpr int64_t kLargestAlignment = 16;
-// Far more time than a sound file takes, compressed or not.
+// The time limit of LibraryGuard: far more than an intact file takes, compressed or not.
 constexpr int kLeastSeconds = 10;
 constexpr size_t kBytesPerSecond = 200'000;
 
@@ -41,7 +41,8 @@ bool has_checksums(const MappedFile& file) {
   return file.text()[8] >= 2;
 }
 
-// The library reports every problem as "unable to open file", so find the usual one first.
+// HDF5 reports every problem as "unable to open file", so check for truncation, the usual one,
+// first.
 void require_complete(const MappedFile& file) {
   require(file.size >= kSuperblockBytes, "it is truncated inside its header");
   const std::string_view header = file.text();

@@ -53,7 +53,7 @@ class Hdf5Writer {
     add_hashed(name, H5T_NATIVE_INT64, cells);
   }
 
-  // Gives the graph's list of them.
+  // Gives the "tensors" entry of the graph's JSON.
   OrderedJson add_tensors(const std::vector<StoredTensor>& tensors) {
     const auto padded = [](const Tensor& tensor) {
       return (tensor.bytes() + kAlignment - 1) / kAlignment * kAlignment;

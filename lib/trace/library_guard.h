@@ -8,7 +8,7 @@
 
 namespace nanhunt {
 
-// While it lives, a crash or an endless loop ends the process with exit status 2 and the sentence.
+// While the guard exists, a crash or an endless loop prints `sentence` and exits with kUnusable.
 class LibraryGuard {
  public:
   LibraryGuard(const std::string& sentence, int cpu_seconds);

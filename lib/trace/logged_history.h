@@ -1,4 +1,4 @@
-// What a run log says of the course of its run, as opposed to its verdict.
+// The curves and events in a run log, which `nanhunt history` shows.
 #pragma once
 
 #include <optional>

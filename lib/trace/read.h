@@ -8,7 +8,7 @@
 
 namespace nanhunt {
 
-// The file is sound, but something else.
+// The file is intact, but it is not a trace.
 class NotATrace : public Error {
  public:
   using Error::Error;

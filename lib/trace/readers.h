@@ -1,4 +1,5 @@
-// The readers of the two forms. Their errors continue a sentence about the file.
+// The readers of the text form and the HDF5 form. Their error messages lack the file's name, which
+// read.cpp puts in front.
 #pragma once
 
 #include "graph/trace.h"

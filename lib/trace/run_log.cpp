@@ -281,7 +281,7 @@ void RunLogReader::take_unfinished_line() {
   }
 }
 
-// The ranks of a job go through the same steps.
+// The ranks of a job run the same steps, so they count once. Other processes add up.
 int64_t RunLogReader::total(int64_t Process::*count) const {
   int64_t of_ranks = 0;
   int64_t of_others = 0;
@@ -327,7 +327,8 @@ RunLog RunLogReader::finish() {
   for (const auto& [name, process] : processes_) {
     log.complete = log.complete && process.ended;
     for (const auto& [framework, reason] : process.blind_by_framework) {
-      // Frameworks import each other, and one that a process does not train with hides nothing.
+      // Frameworks import each other. Losing sight of one that the process does not train with
+      // hides no failure.
       const bool matters = framework.empty() || process.trains_with.empty() ||
                            process.trains_with.contains(framework);
       if (matters && log.why_blind.empty()) {

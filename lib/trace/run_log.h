@@ -49,10 +49,10 @@ class RunLogReader {
  public:
   explicit RunLogReader(const std::string& path);
 
-  // Takes in the whole lines that are new. It throws nothing: see RunLog::damage.
+  // Reads the complete lines that were added since the last call. Never throws: see RunLog::damage.
   void read_new_lines();
   std::optional<int> stopping() const { return log_.stopping; }
-  // What it all means if nothing more comes.
+  // Reads the rest and sums the run up, assuming that the log has ended.
   RunLog finish();
 
  private:
@@ -62,7 +62,7 @@ class RunLogReader {
     int64_t warnings = 0;
     std::optional<int64_t> rank;
     bool ended = false;
-    std::map<int64_t, size_t> watchers;  // Their places in the log's list, by their numbers.
+    std::map<int64_t, size_t> watchers;  // From watcher number to index in RunLog::watchers.
     std::set<std::string> trains_with;
     std::map<std::string, std::string> blind_by_framework;
   };

@@ -32,7 +32,8 @@ const TraceFile* first_spike(const std::vector<TraceFile>& files) {
   const auto first = std::ranges::min_element(files, {}, [](const TraceFile& file) {
     const Summary& summary = file.summary;
     const Spike spike = summary.spike.value_or(Spike{});
-    // All ranks share the gradient, but only the one with the rows has their loss.
+    // Prefer a spike of the loss: all ranks share the gradient, but the loss shows whose batch it
+    // was.
     return std::tuple(!summary.spike, summary.step, summary.is_summary_only,
                       spike.measure != "loss", spike.usual - spike.value);
   });

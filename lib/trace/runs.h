@@ -25,16 +25,16 @@ struct Run {
 
   // The first step that the log or a trace calls a failure.
   std::optional<int64_t> failed_step() const;
-  // Those of the log and of the traces, one for each step, the earliest first.
+  // The spikes in the log and in the traces, one for each step, the earliest first.
   std::vector<BadStep> spikes() const;
 };
 
 struct Runs {
-  // Those that count: the last of each folder. Failed ones come first, and then newer ones.
+  // The last run of each folder. Failed ones come first, and then newer ones.
   std::vector<Run> last{};
   // Those that a later run in their folder has superseded, newest first.
   std::vector<Run> earlier{};
-  // Where there is no run: why none could have been written, if that is so.
+  // If no run was found and the folder cannot be written: the reason.
   std::string unwritable{};
 };
 
@@ -51,12 +51,12 @@ Run run_of(RunLog log, const std::string& path);
 // The other logs of its run in the same folder. Each rank may have its own.
 std::vector<RunLog> logs_beside(const RunLog& log);
 
-// Of the ranks' traces of the earliest spike, the one that rose most; null if there is none.
+// The trace of the earliest spike, from the rank where it rose most. Null if there is no spike.
 const TraceFile* first_spike(const std::vector<TraceFile>& files);
 
-// The earliest trace that failed when recorded, else of a spike or handled step, else the last.
-// Among the ranks of that step, one that failed before it received anything bad. Throws Error if
-// the trace that matters is missing.
+// The trace to use when the user names none: the earliest failure, else the earliest spike or
+// handled step, else the last trace. Among the ranks of that step, it prefers one that failed
+// before it received NaN or Inf. Throws Error if the step that failed has no trace.
 const TraceFile& default_trace(const Runs& runs);
 
 }  // namespace nanhunt

@@ -1,5 +1,6 @@
-"""Python's builder of bodies agrees with the engine's table of primitives."""
+"""Python and the trace writer agree with the engine on primitives and their attributes."""
 
+import json
 import re
 from pathlib import Path
 
@@ -7,6 +8,9 @@ import pytest
 
 from nanhunt.lowering.body import Body, BodyError, elementwise
 from nanhunt.trace.dtypes import DType
+from reduce_checks import reduce
+from schema_checks import read_schema
+from text_traces import write_log_of_zero
 
 TABLE = (Path(__file__).parents[2] / "lib/graph/primitives.inc").read_text()
 ROWS = re.findall(r'^ELEMENT\(\w+, "(\w+)", (\d), ([\w |]+), (\w+),', TABLE, re.MULTILINE)
@@ -46,3 +50,16 @@ def test_element_primitive_takes_and_gives_the_types_of_its_row(name, arity, typ
         else:
             with pytest.raises(BodyError):
                 elementwise(name, *args)
+
+
+def test_a_trace_that_is_written_again_keeps_every_flag_of_a_node(tmp_path):
+    attributes = read_schema("trace")["$defs"]["node"]["properties"]
+    flags = {name: True for name, rule in attributes.items() if rule.get("type") == "boolean"}
+    assert "tf32" in flags
+    source = write_log_of_zero(tmp_path / "step.json")
+    trace = json.loads(source.read_text())
+    trace["bodies"][0]["nodes"][0].update(flags)
+    source.write_text(json.dumps(trace))
+    reduce(source, tmp_path / "copy.json", "--whole")
+    node = json.loads((tmp_path / "copy.json").read_text())["bodies"][0]["nodes"][0]
+    assert flags.items() <= node.items()

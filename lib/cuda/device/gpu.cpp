@@ -20,7 +20,7 @@ std::string release_text(int version) {
 
 int count_gpus() {
   int driver = 0;
-  // Without this test, the runtime calls a driver that is missing too old.
+  // Without this test, the runtime reports a missing driver as one that is too old.
   require(cudaDriverGetVersion(&driver) == cudaSuccess && driver > 0,
           "this machine has no NVIDIA driver, so CUDA cannot run; use --device cpu");
   int count = 0;
@@ -62,7 +62,7 @@ cublasOperation_t operation(const Matrices& matrices) {
 
 }  // namespace
 
-// Also marks a tensor as being on this GPU.
+// The deleter of device memory. holds() recognises a device tensor by it.
 struct Gpu::Release {
   std::shared_ptr<const Gpu> gpu;
 
@@ -96,7 +96,7 @@ Gpu::Gpu(int number) : number_(number), name_(cat(NANHUNT_DEVICE_KIND, ":", numb
     check(cudaDeviceGetDefaultMemPool(&pool, number));
     check(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &kept_bytes));
   }
-  // Now, because it needs memory that the pool may have taken later.
+  // Created now, because cuBLAS needs memory that the pool may have taken later.
   const cublasStatus_t status = cublasCreate(&blas_);
   check(status == CUBLAS_STATUS_ALLOC_FAILED ? cudaErrorMemoryAllocation : cudaSuccess);
   require(status == CUBLAS_STATUS_SUCCESS, "cuBLAS cannot start on ", name_, ": ",

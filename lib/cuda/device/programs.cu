@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(kBlockThreads, 3)
   }
 }
 
-// What one member of a team makes of its share of a chunk.
+// Reduces one thread's share of a chunk.
 __device__ Word reduce_share(const ReduceTerms& job, int64_t partial, int member) {
   const int64_t line = partial % job.results * job.terms;
   const int64_t begin = line + partial / job.results * job.chunk_terms;

@@ -31,7 +31,8 @@ __device__ bool comes_before(const MergeRuns& job, Word first, Word second) {
   return job.dtype == DType::Int64 ? from_word<int64_t>(x) < from_word<int64_t>(y) : x < y;
 }
 
-// Each element finds its place by a binary search in the other run. Ties go to the left run.
+// Each element finds its merged position by a binary search in the other run. Ties go to the left
+// run.
 __global__ void merge_runs(const __grid_constant__ MergeRuns job) {
   for (int64_t self = thread_number(); self < job.size; self += thread_count()) {
     const int64_t in_line = self % job.length;
@@ -81,7 +82,7 @@ __global__ void resolve_indexes(const __grid_constant__ ResolveIndexes job) {
   }
 }
 
-// Later ops may overwrite the indexes before the host hears of the fault.
+// Saves the bad index, since later ops may overwrite it before the host reads the fault.
 __global__ void describe_fault(const __grid_constant__ ResolveIndexes job) {
   if (const Word rank = at(job.fault, kFaultRank); rank != 0) {
     const Word axis = ~rank % kMaxAxes;

@@ -174,7 +174,7 @@ TEST_CASE("labels pick the same logits in blocks, and a bad one still raises") {
   CHECK(started.joined(completions).fault.has_value());
 }
 
-TEST_CASE("the pieces of a tensor give its elements in order") {
+TEST_CASE("the chunks of a tensor give its elements in order") {
   for (const Shape& shape : std::vector<Shape>{{}, {0, 3}, {70001}, {2, 3, 300, 90}, {2, 66000}}) {
     const Tensor tensor = noise(Float32, shape);
     std::vector<double> seen;

@@ -43,7 +43,7 @@ TEST_CASE("CUDA's long float32 sum does not drift") {
   }
 }
 
-TEST_CASE("long lines along axes are scanned in pieces, to the same totals") {
+TEST_CASE("long lines along axes are scanned in chunks, to the same totals") {
   for (const Shape& shape : {Shape{257, 2}, Shape{512, 1}, Shape{1000, 3}, Shape{66000, 1}}) {
     for (const DType dtype : {Float32, Int64}) {
       const Tensor terms = whole(dtype, shape);

@@ -57,7 +57,7 @@ Cases product_cases() {
   add_dot(cases, Float32, {1100, 2}, {2, 19});
   add_dot(cases, Float32, {17, 3}, {3, 1100});
   add_dot(cases, Float32, {110, 101}, {101, 103});
-  // A remainder in each tile of the wide product.
+  // A remainder in each tile of avx512_gemm.cpp.
   add_dot(cases, Float32, {65, 275}, {275, 83});
   add_dot(cases, Float32, {64, 64}, {64, 530});
   cases.push_back({{.primitive = P::Dot},
@@ -76,7 +76,7 @@ Cases product_cases() {
   add_conv(cases, Float32, {2, 70, 4, 4}, {3, 70, 3, 3}, {{1, 1}, {1, 1}, {1, 1}, {1, 1}});
   add_conv(cases, Float32, {3, 2, 25, 25}, {2, 2, 2, 2}, {{1, 1}, {1, 1}, {0, 1}, {1, 0}});
   add_conv(cases, Float32, {1, 2, 5}, {300, 2, 2}, {{1}, {1}, {0}, {0}});
-  // Enough filters for the direct product, in sizes that leave a remainder in each of its tiles.
+  // Enough filters for implicit_gemm.cpp, in sizes that leave a remainder in each of its tiles.
   for (const DType dtype : {Float32, Float64}) {
     add_conv(cases, dtype, {2, 34, 3, 5}, {38, 17, 2, 3}, {{1, 1}, {1, 2}, {1, 1}, {0, 3}, 2});
   }
