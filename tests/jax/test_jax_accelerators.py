@@ -16,9 +16,8 @@ from jax._src.interpreters import mlir
 import nanhunt
 from helpers import faithful_replay, first_finding, read_graph, relative_error
 from jax_helpers import normal, record_call
-from nanhunt.jax.capture import kernels
-from nanhunt.jax.capture.measures import measure
-from nanhunt.jax.core import arrays
+from nanhunt.jax.core import arrays, kernels
+from nanhunt.jax.core.array_stats import measure
 from nanhunt.trace.dtypes import DType
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -31,8 +30,8 @@ STATE, BATCH = (37, 3), (41, 3)
 def accelerator(monkeypatch):
     """Its memory is JAX's live arrays. Python's collector does not see that, so it is off."""
     monkeypatch.setattr("jax.default_backend", lambda: "gpu")
-    monkeypatch.setattr("nanhunt.jax.capture.measures.Measures.ready", lambda _: False)
-    monkeypatch.setattr("nanhunt.jax.capture.offload.SPARE_BYTES", 0)
+    monkeypatch.setattr("nanhunt.jax.core.array_stats.AsyncStats.ready", lambda _: False)
+    monkeypatch.setattr("nanhunt.jax.core.offload.SPARE_BYTES", 0)
     # On the CPU NumPy's view of an array would keep it alive.
     view = arrays.to_host
     monkeypatch.setattr(arrays, "to_host", lambda array: np.array(view(array)))
@@ -97,14 +96,14 @@ def test_watch_does_not_hold_results_that_the_program_drops(tmp_path, accelerato
 def test_a_re_run_takes_the_place_of_the_state(
     tmp_path, accelerator, large, monkeypatch, on_failure
 ):
-    seen, restored = [], arrays.Saved.restored
+    seen, restored = [], arrays.HostCopy.restored
 
     def counting(saved):
         array = restored(saved)
         seen.append(on_device(STATE))
         return array
 
-    monkeypatch.setattr(arrays.Saved, "restored", counting)
+    monkeypatch.setattr(arrays.HostCopy, "restored", counting)
     watched = nanhunt.watch(DONATING, path=tmp_path, on_failure=on_failure)
     weight, plain = jnp.ones(STATE), np.ones(STATE, "float32")
     try:
@@ -143,9 +142,9 @@ def test_healthy_state_comes_back_from_a_re_run_as_it_was(tmp_path, accelerator)
 
 
 def test_frozen_weights_are_copied_to_the_host_once(tmp_path, accelerator, monkeypatch):
-    copied, save = [], arrays.Saved.__init__
+    copied, save = [], arrays.HostCopy.__init__
     monkeypatch.setattr(
-        arrays.Saved, "__init__", lambda saved, x: copied.append(x.shape) or save(saved, x)
+        arrays.HostCopy, "__init__", lambda saved, x: copied.append(x.shape) or save(saved, x)
     )
     watched, weight, frozen = nanhunt.watch(DONATING, path=tmp_path), jnp.ones(STATE), jnp.ones(3)
     for number in range(6):
@@ -155,7 +154,7 @@ def test_frozen_weights_are_copied_to_the_host_once(tmp_path, accelerator, monke
 
 def test_a_snapshot_goes_back_shard_by_shard(monkeypatch):
     sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:3], "a"), jax.P(None, "a"))
-    saved = arrays.Saved(jax.device_put(normal(*STATE), sharding))
+    saved = arrays.HostCopy(jax.device_put(normal(*STATE), sharding))
     given, put = [], jax.device_put
     monkeypatch.setattr(jax, "device_put", lambda x, to: given.append(type(x)) or put(x, to))
     array = saved.restored()

@@ -134,9 +134,9 @@ def test_a_batch_in_one_argument_with_the_state_is_still_the_batch(tmp_path):
 EVALUATING = """
 import jax, jax.numpy as jnp, numpy as np
 from nanhunt.jax.core import arrays
-from nanhunt.jax.capture import call_log as capture
+from nanhunt.jax.capture.calls import call_log
 from nanhunt.jax.launch import steps as launch
-from nanhunt.jax.capture import offload
+from nanhunt.jax.core import offload
 
 # An accelerator on which these arrays are large, and of whose memory NumPy has no view.
 jax.default_backend, offload.SPARE_BYTES, launch._MAX_IDLE_BYTES = lambda: "gpu", 0, 10_000
@@ -152,7 +152,7 @@ spoiled = jnp.log(jnp.arange(-1.0, 11).reshape(4, 3))  # log
 for number in range(60):
     predict(weight, np.full((41, 3), number, "float32"))
     assert sum(array.shape == (41, 3) for array in jax.live_arrays()) <= 1
-    assert len(capture.Capture.of_all_threads.calls) < 30
+    assert len(call_log.CallLog.of_all_threads.calls) < 30
 step(weight, spoiled)
 """
 

@@ -22,7 +22,7 @@ from helpers import (
 )
 from jax_helpers import normal, record_call
 from nanhunt.catch import exits
-from nanhunt.jax.capture import runner
+from nanhunt.jax.capture import interpreter
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 OPTIMIZER = optax.sgd(1e-3, momentum=0.5)
@@ -224,8 +224,8 @@ def test_a_healthy_training_is_recorded_by_its_last_iteration(path):
 
 @pytest.mark.parametrize("reverse", [False, True])
 def test_loops_beyond_the_limit_keep_their_results_and_their_births(path, monkeypatch, reverse):
-    monkeypatch.setattr(runner, "_MAX_SCAN_OPS", 5)
-    monkeypatch.setattr(runner, "_MAX_WHILE_OPS", 5)
+    monkeypatch.setattr(interpreter, "_MAX_SCAN_OPS", 5)
+    monkeypatch.setattr(interpreter, "_MAX_WHILE_OPS", 5)
 
     def loops(x):
         total, sums = lax.scan(lambda a, b: (a + b, a), 0.0, x, reverse=reverse)

@@ -24,7 +24,7 @@ from helpers import (
     replay,
 )
 from jax_helpers import flat, normal, record_call
-from nanhunt.jax.capture import runner
+from nanhunt.jax.capture import interpreter
 
 ONES = np.ones(4, "float32")
 WITH_ZERO = np.float32([1, 4, 0, 9])
@@ -116,7 +116,7 @@ def test_a_call_in_a_python_loop_has_its_own_gradient_each_time(path):
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.checkpoint], ids=["plain", "checkpoint"])
 @pytest.mark.parametrize("long_loop_ops", [10**9, 1], ids=["op by op", "compiled"])
 def test_a_report_gives_the_pass_of_a_scan(path, monkeypatch, wrap, long_loop_ops):
-    monkeypatch.setattr(runner, "_LONG_LOOP_OPS", long_loop_ops)
+    monkeypatch.setattr(interpreter, "_LONG_LOOP_OPS", long_loop_ops)
 
     def loss(w, xs):
         def cell(total, x):

@@ -112,7 +112,7 @@ def test_skip_gives_back_the_state_from_before_the_bad_step(tmp_path, bad):
 
 
 def test_a_batch_buffer_that_is_written_again_is_kept_as_it_was(tmp_path, monkeypatch):
-    monkeypatch.setattr("nanhunt.jax.watch.batches._ALWAYS_COPIED_BYTES", 0)
+    monkeypatch.setattr("nanhunt.jax.watch.batch_copies._ALWAYS_COPIED_BYTES", 0)
     watched = nanhunt.watch(DONATING, path=tmp_path, snapshot_every=100)
     state, buffer = ({"w": jnp.ones(3)}, jax.random.key(0)), np.empty((4, 3), "float32")
     with pytest.raises(nanhunt.NonFiniteError):

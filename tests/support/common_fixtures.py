@@ -69,7 +69,7 @@ def lag(request, monkeypatch):
     """JAX computes behind the program's back. When "busy", a check is never ready unasked."""
     if request.param == "busy":
         monkeypatch.setattr("jax.default_backend", lambda: "gpu")
-        monkeypatch.setattr("nanhunt.jax.capture.measures.Measures.ready", lambda _: False)
+        monkeypatch.setattr("nanhunt.jax.core.array_stats.AsyncStats.ready", lambda _: False)
 
 
 @pytest.fixture

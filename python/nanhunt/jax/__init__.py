@@ -1,4 +1,8 @@
-"""The JAX recorder. `docs/jax.md` describes how it works."""
+"""The JAX recorder.
+
+A folder imports only those before it: internals, core, lowering, capture, checks, and then watch or
+launch. Inside capture the order is calls, analysis, scalars, and then its own files.
+"""
 
 from collections.abc import Callable
 from typing import Any

@@ -77,8 +77,9 @@ _generator_of = names.getter(
     "jax._src.random.prng:KeyTy._impl", KEYS, older="jax._src.prng:KeyTy._impl"
 )
 
-# A setting of each thread. It is part of the key under which a jitted function finds its
-# executable without entering Python, and not of the keys of its jaxpr or its compilation.
+# A thread-local setting. As part of the jit dispatch key, it makes a jitted function leave the C++
+# fast path while nanhunt is logging. It is in no other cache key, so nothing is traced or compiled
+# again.
 _Setting = names.find("jax._src.config:config_ext.Config")
 if names.has(EVERYTHING):
     _watching = _Setting("nanhunt_watching", False, include_in_jit_key=True)
@@ -150,7 +151,7 @@ def current_names() -> tuple[Any, ...]:
 
 
 def rename_transform(name: str) -> None:
-    """Of the innermost one, until it ends."""
+    """Renames the innermost transform of the name stack, until that transform ends."""
     info = _source_holder.context
     _source_holder.context = info.replace(name_stack=info.name_stack[:-1].transform(name))
 
@@ -175,7 +176,7 @@ def contains(jaxpr: Any, test: Callable[[Any], bool]) -> bool:
 
 
 def can_repeat(jaxpr: Any) -> bool:
-    """Whether it has no effects but those that `without_prints` takes away."""
+    """Whether a jaxpr's only effects are `jax.debug` callbacks, which `without_prints` drops."""
     kinds = (type(effect).__name__ for effect in getattr(jaxpr, "effects", ()))
     return all("Debug" in kind and names.has(CALLBACKS) for kind in kinds)
 
@@ -200,7 +201,7 @@ def is_searching_for_nan(traceback: Any) -> bool:
 
 
 def file_of(traced: Any) -> str:
-    """That of the function behind a jaxpr or a wrapped function, with its line."""
+    """The "file:line" of the function behind a jaxpr or a wrapped function."""
     info = getattr(traced, "debug_info", None)
     return (getattr(info, "func_src_info", None) or "").partition(" at ")[2]
 
@@ -228,7 +229,7 @@ def raw_frames(traceback: Any) -> list[tuple[Any, int]]:
 
 @contextmanager
 def on_one_device(device: Any, x64: bool) -> Iterator[None]:
-    """Lets single primitives run, whatever the program has configured."""
+    """Overrides the program's settings that would keep a primitive from running by itself."""
     with ExitStack() as stack:
         stack.enter_context(watching(False))
         stack.enter_context(jax.default_device(device or jax.config.jax_default_device))
@@ -252,7 +253,7 @@ def without_shardings(params: Mapping[str, Any]) -> dict[str, Any]:
 
 def bind(primitive: Any, params: Mapping[str, Any], *operands: Any) -> Sequence[Any]:
     arguments = primitive.get_bind_params(dict(params))
-    # Before 0.10 the functions of a call primitive came apart from its parameters.
+    # Before 0.10 a call primitive's functions were returned separately from its parameters.
     functions, arguments = arguments if isinstance(arguments, tuple) else ((), arguments)
     results = primitive.bind(*functions, *operands, **arguments)
     return results if primitive.multiple_results else [results]

@@ -11,7 +11,7 @@ import keras
 
 from nanhunt.catch.adapter import StepCall
 from nanhunt.catch.options import WatchOptions
-from nanhunt.jax.capture.outline import Declarations
+from nanhunt.jax.capture.analysis.interface import Declarations
 from nanhunt.jax.core import trees
 from nanhunt.jax.watch.adapter import JaxAdapter
 from nanhunt.keras import internals
@@ -87,8 +87,8 @@ class _KerasAdapter(JaxAdapter):
         return super().skipped_result(call, result)
 
 
-def _entries(variables: dict[str, Any]) -> list[trees.Entry]:
-    return [trees.Entry((name,), array) for name, array in variables.items()]
+def _entries(variables: dict[str, Any]) -> list[trees.NamedArray]:
+    return [trees.NamedArray((name,), array) for name, array in variables.items()]
 
 
 def make_adapter(model: Any, mode: str, options: WatchOptions) -> JaxAdapter:

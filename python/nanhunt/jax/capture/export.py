@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from nanhunt.jax.capture import kernels
-from nanhunt.jax.capture.values import Birth, Rows, Value
-from nanhunt.jax.core import arrays, devices
+from nanhunt.jax.capture.values import Birth, StackedRows, Value
+from nanhunt.jax.core import arrays, devices, kernels
 from nanhunt.jax.core.arrays import Host
 from nanhunt.jax.core.program import Fill, Loop, Op, Scan, Var
 from nanhunt.jax.core.sources import Frames, Region, Source, Sources
@@ -25,14 +24,14 @@ from nanhunt.trace.layout import Layout
 
 # A scan's rows are joined this many at a time, so that no op has thousands of operands.
 _JOINED_ROWS = 64
-# A loop may make a harmless infinity in each pass.
-_MAX_PINNED_PASSES = 64
+# A loop may make a harmless infinity in each iteration.
+_MAX_PINNED_ITERATIONS = 64
 
 _logger = logging.getLogger("nanhunt")
 
 
 @dataclass
-class _Plan:
+class _OpTemplate:
     """What all runs of an op share."""
 
     site: int
@@ -40,14 +39,14 @@ class _Plan:
     # The positions of the inputs and outputs that the trace has.
     operands: Sequence[int]
     layouts: list[Layout | None]
-    # The worst that the op was told to fill in.
-    deliberate: Counts
+    # How many of the op's constants are NaN or Inf, as in `where(mask, x, -inf)`.
+    literal_counts: Counts
     numbers: dict[tuple[int, ...], int] = field(default_factory=dict)
     latest: int | None = None
     births: int = 0
 
 
-class Export:
+class Exporter:
     def __init__(
         self,
         sources: Sources,
@@ -57,23 +56,23 @@ class Export:
         maps: Mapping[Op, Any],
         may_differ: bool,
     ) -> None:
-        """`may_differ` says that a second run need not get the values that the step got."""
+        """`may_differ`: the step has callbacks or RNG ops that may give other values this time."""
         self.graph = Graph()
         self.unpinned = 0
-        # Sees each result as it is made.
+        # Called with each result as it is made.
         self.on_result: Callable[[Value], None] = lambda value: None
         self._sources, self._may_differ = sources, may_differ
         self._label_readers = label_readers
         self._scopes, self._maps = scopes, maps
         self._pin_room = options.pin_bytes
-        self._plans: dict[Op, _Plan] = {}
-        self._joins: dict[Hashable, int] = {}
+        self._templates: dict[Op, _OpTemplate] = {}
+        self._shared: dict[Hashable, int] = {}
         self._frames: dict[tuple[int, int], int] = {}
         self._regions: dict[Region, int] = {}
         self._leaf_count = 0
 
     def leaf(self, var: Var, data: Host, role: str | None = None) -> Value:
-        """A leaf with a role gets a name of ours."""
+        """A leaf with a role is also listed as an input, under a made-up name."""
         if var.dtype is None:
             return Value(None, data)
         number = self.graph.add_leaf(var.dtype, var.size, partial(arrays.to_bytes, data))
@@ -102,10 +101,10 @@ class Export:
         site = self._shared_site(name, source, kind="fetch")
         return self.graph.add_op(site, None, views, [], iteration=iteration)[0]
 
-    def left_out(
+    def skipped_iterations(
         self, loop: Loop, operands: Sequence[Value], var: Var, data: Host, at: tuple[int, ...]
     ) -> Value:
-        """One result of the passes of a loop that are not recorded."""
+        """An opaque op for one result of the iterations that are not recorded."""
         if var.dtype is None:
             return Value(None, data)
         name = "scan" if isinstance(loop, Scan) else "while_loop"
@@ -122,32 +121,34 @@ class Export:
         self,
         op: Op,
         operands: Sequence[Value],
-        computed: kernels.Computed,
+        computed: kernels.OpResults,
         iteration: tuple[int, ...],
     ) -> list[Value]:
-        plan = self._plans.get(op) or self._plan(op)
+        template = self._templates.get(op) or self._template(op)
         data, counts = computed
-        views: list[Any] = [operands[position].view for position in plan.operands]
+        views: list[Any] = [operands[position].view for position in template.operands]
         results = [
             Result(layout, None, own)
-            for layout, own in zip(plan.layouts, counts, strict=True)
+            for layout, own in zip(template.layouts, counts, strict=True)
             if layout is not None
         ]
         forward = None if op.forward is None else self._number(op.forward, iteration)
-        number, ids = self.graph.add_op(plan.site, plan.body, views, results, forward, iteration)
+        number, ids = self.graph.add_op(
+            template.site, template.body, views, results, forward, iteration
+        )
         if op.gradient is None:
-            plan.numbers[iteration] = plan.latest = number
+            template.numbers[iteration] = template.latest = number
         fresh = iter(ids)
         values = [
             Value(None if layout is None else View(next(fresh), layout), own, counted)
-            for layout, own, counted in zip(plan.layouts, data, counts, strict=True)
+            for layout, own, counted in zip(template.layouts, data, counts, strict=True)
         ]
         for value in values:
             self.on_result(value)
-            if plan.body is None and value.view is not None:
+            if template.body is None and value.view is not None:
                 value.store(self.graph)
         if bad := [value for value in values if value.counts is not None and value.counts.bad]:
-            self._trace_back(bad, operands, plan, Birth(op, iteration))
+            self._trace_back(bad, operands, template, Birth(op, iteration))
         return values
 
     def pin(self, value: Value) -> None:
@@ -161,7 +162,7 @@ class Export:
         value.data = value.data.copy()
         value.store(self.graph)
 
-    def join(self, stacked: Rows) -> Value:
+    def join(self, stacked: StackedRows) -> Value:
         """The rows as one value."""
         if stacked.joined is None:
             parts = [_with_leading_axis(row) for row in stacked.rows]
@@ -171,53 +172,58 @@ class Export:
             stacked.joined = parts[0]
         return stacked.joined
 
-    def _concat(self, parts: list[Value], stacked: Rows) -> Value:
+    def _concat(self, parts: list[Value], stacked: StackedRows) -> Value:
         data = np.concatenate([part.data for part in parts])
         views = [part.view for part in parts if part.view is not None]
         if not views:
             return Value(None, data)
         dtype = views[0].layout.dtype
         key = (dtype, *(view.layout.shape for view in views))
-        if key not in self._joins:
+        if key not in self._shared:
             body = Body()
             joined = p.concat([body.input(dtype, view.layout.shape) for view in views], 0)
-            self._joins[key] = self.graph.bodies.add(body.finish([joined]).json)
+            self._shared[key] = self.graph.bodies.add(body.finish([joined]).json)
         layout, counts = Layout.row_major(dtype, data.shape), arrays.count(data, dtype)
         site = self._shared_site("scan", stacked.scan.source)
         results = [Result(layout, None, counts)]
-        _, ids = self.graph.add_op(site, self._joins[key], views, results, None, stacked.iteration)
+        _, ids = self.graph.add_op(site, self._shared[key], views, results, None, stacked.iteration)
         value = Value(View(ids[0], layout), data, counts)
         value.birth = next((part.birth for part in parts if part.birth), None)
         self.on_result(value)
         return value
 
     def _trace_back(
-        self, bad: list[Value], operands: Sequence[Value], plan: _Plan, here: Birth
+        self, bad: list[Value], operands: Sequence[Value], template: _OpTemplate, here: Birth
     ) -> None:
+        """Sets the birth of bad results. If it is this op, the operands are pinned."""
         makes_nan = any(value.counted().nan for value in bad)
         with_nan = [value for value in operands if value.counted().nan]
         with_inf = [value for value in operands if value.counted().inf]
         earlier = with_nan or ([] if makes_nan else with_inf)
         for value in bad:
             value.birth = earlier[0].birth if earlier else here
-        if earlier or plan.deliberate.nan or (plan.deliberate.inf and not makes_nan):
+        if (
+            earlier
+            or template.literal_counts.nan
+            or (template.literal_counts.inf and not makes_nan)
+        ):
             return
-        plan.births += 1
-        if plan.births <= _MAX_PINNED_PASSES:
+        template.births += 1
+        if template.births <= _MAX_PINNED_ITERATIONS:
             for value in operands:
                 self.pin(value)
 
     def _number(self, forward: Op, iteration: tuple[int, ...]) -> int | None:
-        """The run of the forward op in the same pass. JAX may have moved either out of a loop."""
-        plan = self._plans.get(forward)
-        if plan is None:
+        """The forward op's number in the same iteration. JAX may have hoisted either op."""
+        template = self._templates.get(forward)
+        if template is None:
             return None
         for depth in range(len(iteration), 0, -1):
-            if (number := plan.numbers.get(iteration[:depth])) is not None:
+            if (number := template.numbers.get(iteration[:depth])) is not None:
                 return number
-        return plan.latest
+        return template.latest
 
-    def _plan(self, op: Op) -> _Plan:
+    def _template(self, op: Op) -> _OpTemplate:
         try:
             finished = lower(op, op in self._label_readers)
             flushing = {} if devices.keeps_denormals() else {"flush_denormals": True}
@@ -240,15 +246,15 @@ class Export:
             None if var.dtype is None else Layout.row_major(var.dtype, var.shape)
             for var in op.outputs
         ]
-        deliberate = Counts(sum(map(math.isnan, op.fills)), sum(map(math.isinf, op.fills)))
-        plan = self._plans[op] = _Plan(site, body, used, layouts, deliberate)
-        return plan
+        literal_counts = Counts(sum(map(math.isnan, op.fills)), sum(map(math.isinf, op.fills)))
+        template = self._templates[op] = _OpTemplate(site, body, used, layouts, literal_counts)
+        return template
 
     def _shared_site(self, name: str, source: Source, kind: str | None = None) -> int:
         key = (name, source, kind)
-        if key not in self._joins:
+        if key not in self._shared:
             backward = source.stage == "transposed"
-            self._joins[key] = self._site(
+            self._shared[key] = self._site(
                 name,
                 source,
                 source.region,
@@ -257,7 +263,7 @@ class Export:
                 maps=[{"kind": "pmap", "index": device} for device in source.devices],
                 kind=kind,
             )
-        return self._joins[key]
+        return self._shared[key]
 
     def _site(self, name: str, source: Source, region: Region | None, **fields: Any) -> int:
         site: dict[str, Any] = {"name": name, "stack": self._stack(source.stack)}

@@ -3,13 +3,16 @@
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
-from nanhunt.jax.capture.grouping import formulas
+from nanhunt.jax.capture.analysis.grouping import structural_hashes
 from nanhunt.jax.capture.values import Value
 from nanhunt.jax.core.program import Block, Fill, Op, Var, walk
 
 
-class Recomputed:
-    """Lets a checkpoint's second run of an op stand for the first, whose gradient it serves."""
+class RecomputationCache:
+    """Gives an op that `jax.checkpoint` runs again the results of its first run.
+
+    The gradient ops then read the forward pass's own values, so blame can follow them.
+    """
 
     def __init__(self) -> None:
         # For each result of an op that runs twice: its formula, and the inputs that it reads.
@@ -40,7 +43,7 @@ class Recomputed:
 
 
 def _recipes(op: Op) -> list[tuple[Hashable, list[int]]]:
-    hashes = formulas(op.eqns)
+    hashes = structural_hashes(op.eqns)
     # Each variable's inputs and constants, in the order in which its formula reads them.
     needs: dict[Var, list[Hashable]] = defaultdict(list)
     needs.update((var, [var]) for var in op.inputs)

@@ -12,15 +12,16 @@ import jax
 
 import nanhunt
 from nanhunt.jax import internals
-from nanhunt.jax.capture import refusals
-from nanhunt.jax.capture.call_log import Call, Capture
+from nanhunt.jax.capture.analysis.interface import Declarations, StepInterface
+from nanhunt.jax.capture.analysis.roles import OutputRoles
+from nanhunt.jax.capture.analysis.step_program import StepProgram
+from nanhunt.jax.capture.calls import value_errors
+from nanhunt.jax.capture.calls.call_log import CallLog
+from nanhunt.jax.capture.calls.logged import LoggedCall
 from nanhunt.jax.capture.outcome import Outcome
-from nanhunt.jax.capture.outline import Declarations, Outline
-from nanhunt.jax.capture.roles import Roles
-from nanhunt.jax.capture.translation import Translation
+from nanhunt.jax.capture.scalars.equations import EquationFlow
+from nanhunt.jax.capture.scalars.reader import CallLogReader
 from nanhunt.jax.core import annotations, trees
-from nanhunt.jax.numbers.equations import Equations
-from nanhunt.jax.numbers.reader import LogReader
 from nanhunt.step.recorder import RecorderOptions
 from nanhunt.step.rule import Reading
 from nanhunt.trace.graph import Intermediates
@@ -34,20 +35,20 @@ class Recording:
 
     def __init__(
         self,
-        calls: Sequence[Call],
+        calls: Sequence[LoggedCall],
         declared: Declarations,
         is_block: bool = False,
         error: BaseException | None = None,
     ) -> None:
         """`error` is the exception that ended the step."""
-        self.error, self._test = error, refusals.find_read(calls, error)
+        self.error, self._test = error, value_errors.find_read(calls, error)
         calls = calls if self._test is None or self._test in calls else [*calls, self._test]
         self._calls, self._declared, self._is_block = calls, declared, is_block
-        self._structure: tuple[Translation, Outline, Roles] | None = None
+        self._structure: tuple[StepProgram, StepInterface, OutputRoles] | None = None
         self._outcome: Outcome | None = None
 
-    def structure(self) -> tuple[Translation, Outline, Roles]:
-        """It takes no op-by-op run."""
+    def structure(self) -> tuple[StepProgram, StepInterface, OutputRoles]:
+        """The analysis of the step, which runs no op."""
         if self._structure is None:
             with self._on_one_device():
                 try:
@@ -56,31 +57,34 @@ class Recording:
                     self._structure = self._translate(problem)
         return self._structure
 
-    def equations(self) -> Equations:
-        return Equations(*self.structure())
+    def equations(self) -> EquationFlow:
+        return EquationFlow(*self.structure())
 
     def outcome(self) -> Outcome:
         if self._outcome is None:
-            # Without the steps around it, a test of a scaled gradient has to stand for a scaler.
+            # A `with` block sees no later step, and so no falling scale. There a step that scales
+            # its loss and tests the gradients is taken to use a loss scaler.
             roles = self.structure()[2]
             self._outcome = self._run(self._is_block and bool(roles.scale) and roles.is_guarded)
         return self._outcome
 
     def _on_one_device(self) -> AbstractContextManager[None]:
-        """One of those that ran the step, whose kernels it must use."""
-        own = [call for call in self._calls if call.part or call.is_users_function]
+        """Chooses a device that ran the step, so that the same kernels are used."""
+        own = [call for call in self._calls if call.gradient_part or call.is_users_function]
         local = (x for x in _devices(own or self._calls) if x.process_index == jax.process_index())
         device = min(local, key=lambda each: (each.platform == "cpu", each.id), default=None)
         return internals.on_one_device(device, x64=any(call.is_x64 for call in self._calls))
 
-    def _translate(self, problem: Exception | None) -> tuple[Translation, Outline, Roles]:
-        obstacle = None
+    def _translate(
+        self, problem: Exception | None
+    ) -> tuple[StepProgram, StepInterface, OutputRoles]:
+        opaque_reason = None
         if problem is not None:
             _logger.debug("the step could not be run op by op", exc_info=problem)
-            obstacle = f"the step could not be run op by op ({_first_line(problem)})"
-        step = Translation(self._calls, obstacle, self._test)
-        outline = Outline(step, self._declared)
-        return step, outline, Roles(step, outline)
+            opaque_reason = f"the step could not be run op by op ({_first_line(problem)})"
+        step = StepProgram(self._calls, opaque_reason, self._test)
+        interface = StepInterface(step, self._declared)
+        return step, interface, OutputRoles(step, interface)
 
     def _run(self, excuses_gradients: bool) -> Outcome:
         options = RecorderOptions(excuses_gradients=excuses_gradients)
@@ -90,23 +94,23 @@ class Recording:
             except Exception as problem:
                 return Outcome(*self._translate(problem), options)
 
-    def is_refused(self) -> bool:
+    def raised_on_value(self) -> bool:
         """Whether the exception that ended the step was about a value."""
-        if self._test is None and not refusals.may_refuse(self.error):
+        if self._test is None and not value_errors.may_be_about_value(self.error):
             return False
         outcome = self.outcome()
         if self._test is not None:
             # A program that stops on a bad loss or gradient has that as its symptom.
-            return outcome.refusal is not None and not outcome.reading.has(
+            return outcome.failed_test is not None and not outcome.reading.has(
                 "loss", "gradient", "state"
             )
-        # A callback may raise for another reason. What the run cannot show gets no such excuse.
-        return outcome.refusal is not None or not outcome.has_raised
+        # It is about no value only if the op-by-op run raised too, and found no failed test.
+        return outcome.failed_test is not None or not outcome.has_raised
 
     def reading(self) -> Reading:
         reading = self.outcome().reading
         is_unexplained = not reading.faults and isinstance(self.error, Exception)
-        if is_unexplained or self.is_refused():
+        if is_unexplained or self.raised_on_value():
             return reading.adding("raised", type(self.error).__name__)
         return reading
 
@@ -118,11 +122,11 @@ class Recording:
     ) -> None:
         outcome, reading = self.outcome(), self.reading()
         if reading.has("gradient") and (summary or {}).get("symptom", True) is None:
-            # It is kept as a healthy step, so its skip was routine.
+            # The step is written as a healthy one, so its skip was a loss scaler's.
             outcome = self._run(excuses_gradients=True)
         graph, notes = outcome.graph, [*outcome.notes, *internals.names.notes()]
-        if self.error is not None and outcome.refusal is not None and self.is_refused():
-            graph.set_raised(outcome.refusal.op, outcome.refusal.error or self.error)
+        if self.error is not None and outcome.failed_test is not None and self.raised_on_value():
+            graph.set_raised(outcome.failed_test.op, outcome.failed_test.error or self.error)
         elif self.error is not None:
             notes.append(f"The step ended early with {_first_line(self.error)}")
         graph.summary.update(
@@ -136,7 +140,7 @@ class Recording:
             notes=notes,
         )
         graph.amend(summary, history)
-        rate = LogReader(self.equations()).read(self._calls).learning_rate
+        rate = CallLogReader(self.equations()).read(self._calls).learning_rate
         graph.settings = [] if rate is None else [("learning_rate", rate)]
         # On a copy, since a cycle would keep the outcome's arrays alive.
         graph = copy.copy(graph)
@@ -145,7 +149,7 @@ class Recording:
             write_trace(graph, path)
 
 
-def _devices(calls: Sequence[Call]) -> set[Any]:
+def _devices(calls: Sequence[LoggedCall]) -> set[Any]:
     shardings = {held.sharding for call in calls for held in call.made}
     return {device for own in shardings if own is not None for device in own.device_set}
 
@@ -160,11 +164,11 @@ class JaxRecorder:
     The step runs as it always does, with the same executables. So it computes the same bits.
     """
 
-    def __init__(self, capture: Capture | None = None) -> None:
+    def __init__(self, capture: CallLog | None = None) -> None:
         internals.names.require("block")
         annotations.install()
         self.declared = Declarations()
-        self.capture = capture or Capture()
+        self.call_log = capture or CallLog()
         self._undo: ExitStack | None = None
         self._error: BaseException | None = None
         self._recording: Recording | None = None
@@ -173,7 +177,7 @@ class JaxRecorder:
         if not self.declared.is_call:
             self.declared.before = trees.program_variables()
         with ExitStack() as undo:
-            self.capture.install(undo)
+            self.call_log.install(undo)
             self._undo = undo.pop_all()
 
     def stop(self, error: BaseException | None = None) -> None:
@@ -181,7 +185,7 @@ class JaxRecorder:
             return
         self._undo.close()
         self._undo, self._error, self._recording = None, error, None
-        if not self.declared.is_call and self.capture.calls:
+        if not self.declared.is_call and self.call_log.calls:
             self.declared.after = trees.program_variables()
 
     def input(self, name: str, value: Any, batch_axis: int = 0) -> None:
@@ -194,7 +198,7 @@ class JaxRecorder:
         self.declared.losses += self._entries("loss", value)
 
     def op_count(self) -> int:
-        jaxprs = (call.params.get("jaxpr") for call in self.capture.calls)
+        jaxprs = (call.params.get("jaxpr") for call in self.call_log.calls)
         return sum(len(getattr(jaxpr, "eqns", ())) or 1 for jaxpr in jaxprs)
 
     def reading(self) -> Reading:
@@ -211,13 +215,13 @@ class JaxRecorder:
     def recording(self) -> Recording:
         if self._undo is not None:
             raise RuntimeError("stop the recorder first")
-        if (failure := self.capture.failure) is not None:
+        if (failure := self.call_log.failure) is not None:
             raise RuntimeError(f"the recorder failed with {failure!r}") from failure
         if self._recording is None:
             is_block = not self.declared.is_call
-            self._recording = Recording(self.capture.calls, self.declared, is_block, self._error)
+            self._recording = Recording(self.call_log.calls, self.declared, is_block, self._error)
         return self._recording
 
-    def _entries(self, name: str, value: Any) -> list[trees.Entry]:
+    def _entries(self, name: str, value: Any) -> list[trees.NamedArray]:
         self._recording = None
         return trees.entries((name,), value)

@@ -32,7 +32,7 @@ class Value:
         self.is_stored = is_stored
         # The value of which this is one row.
         self.whole: Value | None = None
-        # Where its NaN or Inf came from, going by whole tensors.
+        # Where its NaN or Inf came from, judged by whole tensors and not by element.
         self.birth: Birth | None = None
 
     def counted(self) -> Counts:
@@ -57,8 +57,8 @@ class Value:
         self.is_stored = True
 
 
-class Rows:
-    """What a scan stacks up. The scan of the backward pass reads the rows where they were made."""
+class StackedRows:
+    """A scan's stacked result. It is kept as rows, since the backward scan reads it row by row."""
 
     def __init__(self, rows: list[Value], scan: Scan, iteration: tuple[int, ...]) -> None:
         self.rows = rows

@@ -1,4 +1,4 @@
-"""Reads a step from the measures of its inputs and outputs, so that it need not run op by op."""
+"""Checks a step by the stats of its inputs and outputs, so that it need not run op by op."""
 
 import math
 from collections import Counter
@@ -7,46 +7,48 @@ from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
 
-from nanhunt.jax.capture.measures import Measure, is_inexact
+from nanhunt.jax.capture.analysis.roles import STATE, fault_kind
 from nanhunt.jax.capture.recorder import Recording
-from nanhunt.jax.capture.roles import STATE, fault_kind
-from nanhunt.jax.checks.models import Models
+from nanhunt.jax.capture.scalars.reader import StepScalars
+from nanhunt.jax.checks.new_model import NewModelDetector
+from nanhunt.jax.core.array_stats import ArrayStats, is_inexact
 from nanhunt.jax.core.program import Fill
-from nanhunt.jax.numbers.reader import Numbers
 from nanhunt.step.rule import Reading, Symptom
 
-# Steps that look alike may differ inside, so the question is asked again ever more rarely.
-_ASKED_AT = frozenset(16**power for power in range(8))
+# Steps with the same pattern of faults may differ inside, so the 1st, 16th, 256th... of them are
+# run op by op.
+_RECHECKED_AT = frozenset(16**power for power in range(8))
 _SAMPLED_STATE = 16
 
 
 @dataclass(slots=True)
-class Question(Reading):
-    """A tentative reading. `answer` takes that of the step's recording, and gives the final one."""
+class TentativeReading(Reading):
+    """A reading that only a recording can settle. `resolve` takes the recording's reading."""
 
-    answer: Callable[[Reading], Reading] | None = None
+    resolve: Callable[[Reading], Reading] | None = None
 
 
-class Checker:
-    """Knows what the inputs and outputs of one form of step are, by their positions."""
+class StepChecker:
+    """Knows the role of each flat input and output, for all steps of one variant."""
 
     def __init__(
         self,
         recording: Recording,
         inputs: Sequence[Any],
         outputs: Sequence[Any],
-        models: Models,
+        new_model: NewModelDetector,
         names: Sequence[str] = (),
-        feeds: Mapping[int, int] | None = None,
+        next_inputs: Mapping[int, int] | None = None,
     ) -> None:
-        """With `names`, outputs count even if the recording has not seen them being made."""
-        step, outline, roles = recording.structure()
+        """With `names`, outputs count even if no logged call made them."""
+        step, interface, roles = recording.structure()
         given = {step.find(leaf): at for at, leaf in enumerate(inputs)}
         given.pop(None, None)
-        known = {output.var: output for output in reversed(outline.outputs)}
+        known = {output.var: output for output in reversed(interface.outputs)}
         self.trains, self.is_guarded = roles.trains, roles.is_guarded
-        # Its results are no state that could show a skip, and a re-run would repeat the training.
-        self.is_whole = not roles.trained and bool(roles.loops)
+        # Whether the call holds a whole training, and returns no state. A skip cannot be seen then,
+        # and a re-run would repeat the training.
+        self.is_whole_training = not roles.trained and bool(roles.loops)
         self.roles: dict[int, str] = {}
         self.names: dict[int, str] = {}
         # For each output that is state, its position among the inputs.
@@ -56,16 +58,16 @@ class Checker:
         self._trained: list[int] = []
         self._unseen: set[int] = set()
         losses = [step.native[var] for var in roles.losses if var in step.native and var.size == 1]
-        values = [held.measure().size for held in losses if not held.is_lost()]
+        values = [held.measure().value_or_norm for held in losses if not held.is_lost()]
         passed = set(map(id, inputs))
         for at, leaf in enumerate(outputs):
             var = None if id(leaf) in passed else step.find(leaf)
             output = None if var is None else known.get(var)
-            is_fed = at in (feeds or ()) and id(leaf) not in passed
-            if output is not None and not outline.is_unseen(output):
+            is_fed = at in (next_inputs or ()) and id(leaf) not in passed
+            if output is not None and not interface.is_unseen(output):
                 role, self.names[at] = roles.of(output), output.name
-                if output.partner in given:
-                    self.earlier[at] = given[output.partner]
+                if output.previous in given:
+                    self.earlier[at] = given[output.previous]
                     self._trained += [at] * (var in roles.trained)
                 elif role in ("returned", "fetched") and var in roles.losses:
                     role = "loss"
@@ -78,8 +80,8 @@ class Checker:
                 is_fed = is_fed and not isinstance(leaf, float)
             else:
                 continue
-            if is_fed and feeds and is_inexact(inputs[feeds[at]]):
-                role, self.earlier[at] = "buffer", feeds[at]
+            if is_fed and next_inputs and is_inexact(inputs[next_inputs[at]]):
+                role, self.earlier[at] = "buffer", next_inputs[at]
             if is_inexact(leaf) and role != "placeholder":
                 self.roles[at] = role
             if role == "loss" and var not in roles.unscaled and getattr(leaf, "size", 1) == 1:
@@ -87,25 +89,25 @@ class Checker:
         self._own_loss = self.loss
         self._scale = given.get(roles.scale)
         if isinstance(roles.scale, Fill):
-            numbers = {x: at for at, x in enumerate(inputs) if type(x) in (int, float)}
-            self._scale = numbers.get(roles.scale.value)
+            scalars = {x: at for at, x in enumerate(inputs) if type(x) in (int, float)}
+            self._scale = scalars.get(roles.scale.value)
         self.has_scale = roles.scale is not None
-        input_names = {entry.var: entry.name for entry in outline.inputs}
+        input_names = {entry.var: entry.name for entry in interface.inputs}
         self.state = {given[x]: input_names.get(x, "") for x in roles.trained_inputs if x in given}
-        self._parameters = {given[var] for var in outline.parameters if var in given}
+        self._parameters = {given[var] for var in interface.parameters if var in given}
         # The inputs that `read` looks at.
         earlier = (at for output, at in self.earlier.items() if output in self.roles)
         self.inputs = [x for x in {*self.state, *earlier, self._scale} if x is not None]
-        self._models = models
+        self._new_model = new_model
         self._sampled = self._trained[:: len(self._trained) // _SAMPLED_STATE + 1]
         self._answers: dict[Hashable, Reading] = {}
         self._seen: Counter[Hashable] = Counter()
 
     def read(
         self,
-        before: Mapping[int, Measure],
-        after: Mapping[int, Measure],
-        numbers: Numbers,
+        before: Mapping[int, ArrayStats],
+        after: Mapping[int, ArrayStats],
+        scalars: StepScalars,
         inner: Hashable = None,
     ) -> Reading:
         """`inner` describes the NaN and Inf that were seen inside a step of Python."""
@@ -122,12 +124,12 @@ class Checker:
         inherited = [
             {"kind": "state", "name": self.state[at]} for at, x in spoiled.items() if x.nan
         ]
-        reading = self._with_numbers(before, after, numbers, [*faults.values(), *inherited])
+        reading = self._with_scalars(before, after, scalars, [*faults.values(), *inherited])
         # The caller makes the update from the gradients that it gets.
         hands_over = not self._trained and "gradient" in self.roles.values()
         reading.updates = updates or (hands_over and not faults)
         may_have_skipped = self.trains and not updates and not hands_over and self.is_guarded
-        if not (reading.faults or inner or (may_have_skipped and not self.is_whole)):
+        if not (reading.faults or inner or (may_have_skipped and not self.is_whole_training)):
             return reading
         reading.is_inherited = reading.has("state") and any(x.bad for x in spoiled.values())
         with_nan = [fault for at, fault in faults.items() if after[at].counts.nan]
@@ -136,54 +138,57 @@ class Checker:
         if inherited or any(x["kind"] == "state" for x in with_nan) or (is_metric and is_beside):
             return reading
         signs = tuple((at, *map(bool, after[at].counts[:3])) for at in faults)
-        look = signs, updates, inner
-        self._seen[look] += 1
+        pattern = signs, updates, inner
+        self._seen[pattern] += 1
         unseen = [fault for at, fault in faults.items() if at in self._unseen and fault in with_nan]
-        if look in self._answers and self._seen[look] not in _ASKED_AT:
-            return self._answer(look, reading, unseen, self._answers[look])
+        if pattern in self._answers and self._seen[pattern] not in _RECHECKED_AT:
+            return self._resolve(pattern, reading, unseen, self._answers[pattern])
         suspected = reading.faults or [{"kind": "gradient", "name": "gradient"}]
-        question = Question(*(getattr(reading, each.name) for each in fields(reading)))
-        answer = partial(self._answer, look, reading, unseen)
-        return replace(question, faults=suspected, is_tentative=True, answer=answer)
+        tentative = TentativeReading(*(getattr(reading, each.name) for each in fields(reading)))
+        resolve = partial(self._resolve, pattern, reading, unseen)
+        return replace(tentative, faults=suspected, is_tentative=True, resolve=resolve)
 
-    def _answer(
-        self, look: Hashable, reading: Reading, unseen: list[Symptom], recorded: Reading
+    def _resolve(
+        self, pattern: Hashable, reading: Reading, unseen: list[Symptom], recorded: Reading
     ) -> Reading:
-        self._answers[look] = recorded = recorded.without("raised")
+        self._answers[pattern] = recorded = recorded.without("raised")
         updates = recorded.updates if recorded.faults else reading.updates
         faults = [*recorded.faults, *unseen]
         return replace(
             reading, faults=faults, updates=updates, has_recovered=recorded.has_recovered
         )
 
-    def _with_numbers(
+    def _with_scalars(
         self,
-        before: Mapping[int, Measure],
-        after: Mapping[int, Measure],
-        numbers: Numbers,
+        before: Mapping[int, ArrayStats],
+        after: Mapping[int, ArrayStats],
+        scalars: StepScalars,
         faults: list[Symptom],
     ) -> Reading:
-        def size(measures: Mapping[int, Measure], at: int | None) -> float | None:
-            return measures[at].size if at is not None and at in measures else None
+        def value_of(stats: Mapping[int, ArrayStats], at: int | None) -> float | None:
+            return stats[at].value_or_norm if at is not None and at in stats else None
 
-        if numbers.loss is None:
-            numbers = numbers._replace(loss=size(after, self._own_loss))
+        if scalars.loss is None:
+            scalars = scalars._replace(loss=value_of(after, self._own_loss))
         pairs = [(before.get(self.earlier[at]), after.get(at)) for at in self._sampled]
-        norms = {self.state[at]: abs(before[at].size) for at in self._parameters if at in before}
+        changes = [(x.value_or_norm, y.value_or_norm) for x, y in pairs if x and y]
+        norms = {
+            self.state[at]: abs(before[at].value_or_norm) for at in self._parameters if at in before
+        }
         return Reading(
             faults,
             trains=self.trains,
-            # A scale that Python keeps to itself cannot be seen to fall.
+            # A scale that is no input cannot be seen to fall, so it counts as a scaler's.
             has_scaler=self.has_scale and self._scale is None,
-            is_new_model=self._models.is_new([(x.size, y.size) for x, y in pairs if x and y]),
-            **numbers._asdict(),
+            is_new_model=self._new_model.is_new(changes),
+            **scalars._asdict(),
             parameter_norm=math.hypot(*norms.values()) if norms else None,
-            loss_scale=size(before, self._scale),
+            loss_scale=value_of(before, self._scale),
             parameter_norms=norms or None,
         )
 
     def spoiled(self, reading: Reading) -> dict[int, int]:
-        """The state that the step has spoiled, as in `earlier`."""
+        """The entries of `earlier` whose output the reading names as bad state."""
         names = {fault["name"] for fault in reading.faults if fault["kind"] == "state"}
         pairs = self.earlier.items()
         return {x: y for x, y in pairs if self.roles.get(x) in STATE and self.names[x] in names}

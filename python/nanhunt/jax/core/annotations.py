@@ -1,7 +1,8 @@
 """Keeps three facts that JAX drops while it traces a function. None changes what is computed.
 
-The equations of a hand-written derivative get the stack of the call that they differentiate, a
-scalar is rounded to a 16-bit type before it reaches the jaxpr, and a vmap leaves no axis marked.
+- The source line of a hand-written derivative: JAX gives it that of the differentiated call.
+- The value of a scalar before it was rounded to a 16-bit type.
+- The axis that a vmap maps.
 """
 
 import functools
@@ -27,10 +28,10 @@ class RuleScope(str):
 
 
 class Vmap(str):
-    """Stands for the name of one vmap in a name stack."""
+    """Replaces the name "vmap" in a name stack, to tell vmaps apart and to hold their axes."""
 
     size = 0
-    # By the kind and shape of its arguments, their mapped axes. None for one that is not mapped.
+    # The mapped axis of each argument, by dtype kind and shape. None if it is not mapped.
     arguments: dict[tuple[Any, tuple[int, ...]], list[int | None]]
 
 
@@ -113,7 +114,7 @@ def unrounded(scalar: Any) -> Any:
 
 @functools.cache
 def install() -> None:
-    """Stays in force, since a function is traced long before its step is recorded."""
+    """Is never undone, since a function is traced long before its step is recorded."""
     if internals.names.has(internals.RULES):
         for owner, name in filter(None, internals.CUSTOM_CALLS):
             setattr(owner, name, _wrap_custom_call(getattr(owner, name)))

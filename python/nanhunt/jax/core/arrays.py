@@ -40,7 +40,7 @@ def to_host(array: Any) -> Host:
 
 
 def host_copy(array: Any) -> Host:
-    """In the type that JAX computes with."""
+    """A copy in the dtype that JAX would use: without x64, float64 becomes float32."""
     host = to_host(array)
     narrows = not isinstance(array, jax.Array)
     with np.errstate(over="ignore"):
@@ -52,7 +52,7 @@ def to_bytes(data: Host) -> NDArray[np.uint8]:
 
 
 def is_jax_type(kind: type) -> bool:
-    """Asked of every leaf at every step, for which `isinstance` is too slow."""
+    """Called for every leaf at every step, for which `isinstance` is too slow."""
     return hasattr(kind, "is_deleted") and hasattr(kind, "block_until_ready")
 
 
@@ -60,7 +60,7 @@ def is_deleted(value: Any) -> bool:
     return is_jax_type(type(value)) and value.is_deleted()
 
 
-class Saved:
+class HostCopy:
     """A copy in host memory, which outlives the donation of its array."""
 
     def __init__(self, array: Any) -> None:
@@ -74,7 +74,7 @@ class Saved:
         self._sharding = array.sharding if array.committed else None
 
     def restored(self) -> Any:
-        """With another type or placement, the step would be traced and compiled anew."""
+        """Keeps the weak type and the sharding, or else the step would be compiled again."""
         with jax.transfer_guard("allow"):
             # Each device gets only its shard, since the whole may not fit on one.
             array: Any = self.data.copy() if self._shares_memory else self.data

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-# XLA's kernels need room to work in, and free memory is in pieces.
+# XLA's kernels need scratch space, and free memory is fragmented.
 _MARGIN = 2
 
 

@@ -31,13 +31,13 @@ class Var:
         return self.dtype is not None and self.dtype.is_inexact
 
     @property
-    def given(self) -> Var:
-        """Itself, unless it only repeats a Python number that a call was given."""
+    def original(self) -> Var:
+        """The variable itself, or the constant that it is a broadcast or cast of."""
         return self
 
 
 class Fill(Var):
-    """One number everywhere. Bodies hold it as a constant."""
+    """An array with the same value in every element. Bodies hold it as a constant."""
 
     __slots__ = ("_repeats", "value")
 
@@ -48,13 +48,17 @@ class Fill(Var):
         self.value, self._repeats = value, repeats
 
     @property
-    def given(self) -> Var:
-        return self if self._repeats is None else self._repeats.given
+    def original(self) -> Var:
+        return self if self._repeats is None else self._repeats.original
 
 
 @dataclass(eq=False)
 class Eqn:
-    """`kind` is `compute`, `fetch`, or the role of the leaves that the results become."""
+    """One JAX primitive.
+
+    `kind` is `compute`, `fetch` (Python reads the inputs), or the role of the leaves that its
+    results become in the trace, such as `random`.
+    """
 
     name: str
     inputs: list[Var]
@@ -79,8 +83,9 @@ class Op:
     name: str
     phase: str = "forward"
     gradient: str | None = None
-    # Part of a derivative that JAX computes during the forward pass.
-    is_factor: bool = False
+    # Whether it is the part of a derivative that JAX computes during the forward pass, such as the
+    # cos(x) of sin(x).
+    is_residual: bool = False
     forward: Op | None = None
 
     @property
@@ -97,7 +102,7 @@ class Op:
         return [abs(var.value) for eqn in self.eqns for var in eqn.inputs if isinstance(var, Fill)]
 
     def inputs_behind(self, output: Var) -> list[Var]:
-        """An inlined function may work on many tensors, each apart from the others."""
+        """The inputs that one output depends on. One op may handle many unrelated tensors."""
         if len(self.outputs) == 1:
             return self.inputs
         needed = {output}
@@ -123,8 +128,8 @@ class Control:
     blocks: list[Block]
     source: Source
 
-    def passes(self) -> Iterator[tuple[Var, Var]]:
-        """Each variable that is handed on, with the variable that receives it."""
+    def edges(self) -> Iterator[tuple[Var, Var]]:
+        """Pairs (from, to) for each value that enters, repeats in or leaves the blocks."""
         raise NotImplementedError
 
 
@@ -138,9 +143,9 @@ class Loop(Control):
     def body(self) -> Block:
         return self.blocks[-1]
 
-    def index(self, passes: Any) -> Any:
-        """Of the pass that follows so many others."""
-        return passes
+    def index(self, iterations: Any) -> Any:
+        """The loop index after that many iterations. A reversed scan counts down."""
+        return iterations
 
 
 @dataclass(eq=False)
@@ -148,10 +153,10 @@ class Scan(Loop):
     length: int
     reverse: bool
 
-    def index(self, passes: Any) -> Any:
-        return self.length - 1 - passes if self.reverse else passes
+    def index(self, iterations: Any) -> Any:
+        return self.length - 1 - iterations if self.reverse else iterations
 
-    def passes(self) -> Iterator[tuple[Var, Var]]:
+    def edges(self) -> Iterator[tuple[Var, Var]]:
         (body,) = self.blocks
         yield from zip(self.inputs, body.params, strict=True)
         yield from zip(body.results[: self.carries], body.params, strict=False)
@@ -162,7 +167,7 @@ class Scan(Loop):
 class While(Loop):
     """The blocks are the test and the body. They share their params."""
 
-    def passes(self) -> Iterator[tuple[Var, Var]]:
+    def edges(self) -> Iterator[tuple[Var, Var]]:
         body = self.blocks[1]
         yield from zip(self.inputs, body.params, strict=True)
         yield from zip(body.results, body.params, strict=True)
@@ -173,7 +178,7 @@ class While(Loop):
 class Cond(Control):
     """The one input is the number of the block to run."""
 
-    def passes(self) -> Iterator[tuple[Var, Var]]:
+    def edges(self) -> Iterator[tuple[Var, Var]]:
         for branch in self.blocks:
             yield from zip(branch.results, self.outputs, strict=True)
 
@@ -196,68 +201,77 @@ def reads(step: Any) -> Iterator[Var]:
             yield from reads(inner)
 
 
-class Flow:
-    """Who makes and reads each variable, looking through loops and branches.
+def _any_step(step: Any) -> bool:
+    return True
 
-    The steps are equations before grouping, and ops after it.
-    """
+
+class DataFlow:
+    """The producer and the readers of each variable, looking through loops and branches."""
 
     def __init__(self, block: Block) -> None:
         self.steps: list[Any] = []
-        self.maker: dict[Var, Any] = {}
+        self.producer: dict[Var, Any] = {}
         self.controlling: set[Var] = set()
         self._readers: dict[Var, list[Any]] = defaultdict(list)
-        self._onward: dict[Var, list[Var]] = defaultdict(list)
-        self._back: dict[Var, list[Var]] = defaultdict(list)
+        self._receivers: dict[Var, list[Var]] = defaultdict(list)
+        self._givers: dict[Var, list[Var]] = defaultdict(list)
         for step in walk(block):
             if isinstance(step, Control):
                 self._add_control(step)
                 continue
             self.steps.append(step)
-            self.maker.update(dict.fromkeys(step.outputs, step))
+            self.producer.update(dict.fromkeys(step.outputs, step))
             for var in step.inputs:
                 self._readers[var].append(step)
 
     def _add_control(self, step: Control) -> None:
         self.controlling.update(step.inputs)
         self.controlling.update(var for block in step.blocks for var in block.results)
-        for giver, receiver in step.passes():
-            self._onward[giver].append(receiver)
-            self._back[receiver].append(giver)
+        for giver, receiver in step.edges():
+            self._receivers[giver].append(receiver)
+            self._givers[receiver].append(giver)
 
-    def onward(self, var: Var) -> list[Var]:
-        """The variable and those that it is handed on to."""
-        return _closure(var, self._onward)
+    def passed_to(self, var: Var) -> list[Var]:
+        """The variable, and those that a loop or branch passes its value to."""
+        return _closure(var, self._receivers)
 
-    def origins(self, var: Var) -> list[Var]:
-        """The variable and those that are handed on to it."""
-        return _closure(var, self._back)
+    def passed_from(self, var: Var) -> list[Var]:
+        """The variable, and those that a loop or branch may take its value from."""
+        return _closure(var, self._givers)
 
     def readers(self, var: Var) -> list[Any]:
-        return [step for alias in self.onward(var) for step in self._readers.get(alias, ())]
+        return [step for alias in self.passed_to(var) for step in self._readers.get(alias, ())]
 
-    def makers(self, var: Var) -> list[Any]:
-        return [self.maker[origin] for origin in self.origins(var) if origin in self.maker]
+    def producers(self, var: Var) -> list[Any]:
+        return [
+            self.producer[origin] for origin in self.passed_from(var) if origin in self.producer
+        ]
 
-    def spread(self, starts: Sequence[Var], through: Callable[[Any], bool]) -> set[Var]:
+    def descendants(
+        self, starts: Sequence[Var], through: Callable[[Any], bool] = _any_step
+    ) -> set[Var]:
         """All that is computed from `starts` by the steps that pass the test."""
         found, waiting = set(starts), list(starts)
         while waiting:
             var = waiting.pop()
             steps = filter(through, self._readers.get(var, ()))
-            fresh = {out for step in steps for out in step.outputs}.union(self._onward.get(var, ()))
+            fresh = {out for step in steps for out in step.outputs}.union(
+                self._receivers.get(var, ())
+            )
             waiting += fresh - found
             found |= fresh
         return found
 
-    def ancestors(self, starts: Sequence[Var], through: Callable[[Any], bool]) -> set[Var]:
+    def ancestors(
+        self, starts: Sequence[Var], through: Callable[[Any], bool] = _any_step
+    ) -> set[Var]:
         """All that `starts` are computed from by the steps that pass the test."""
         found, waiting = set(starts), list(starts)
         while waiting:
             var = waiting.pop()
-            fresh = set(self._back.get(var, ()))
-            if var in self.maker and through(self.maker[var]):
-                fresh.update(self.maker[var].inputs)
+            fresh = set(self._givers.get(var, ()))
+            if var in self.producer and through(self.producer[var]):
+                fresh.update(self.producer[var].inputs)
             waiting += fresh - found
             found |= fresh
         return found

@@ -38,17 +38,19 @@ class Source:
     stack: Frames = ()
     # The part of the stack that an equation shares with its derivatives, wherever they are moved.
     call: Frames = ()
-    # The same, or the call of the function with a custom derivative that the equation is part of.
-    family: Frames = ()
+    # Shared by a forward op and its gradient ops. It is `call`, except inside a function with a
+    # custom derivative, where it is the call of that function.
+    link_key: Frames = ()
     in_custom_call: bool = False
     is_handwritten: bool = False
     # The function of JAX that was called, if the stack shows it.
     function: str | None = None
     # Transformations and scopes, outermost first.
     names: tuple[Any, ...] = ()
-    # Two runs of one call have the same path through JAX, and are different visits.
+    # The whole stack, JAX's frames included. Two invocations from a Python loop have the same
+    # `path`, and only `invocation` tells them apart.
     path: Frames = ()
-    visit: object = None
+    invocation: object = None
     shard: int = 0
     # Under a pmap or a shard_map of a whole mesh, the device's place in it.
     devices: tuple[int, ...] = ()
@@ -136,22 +138,26 @@ class Sources(StackTable):
         ]
         if own:
             path = tuple((id(code), offset) for code, offset in raw)
-            source = replace(parent, stack=own + parent.stack, call=own, path=path, visit=object())
+            source = replace(
+                parent, stack=own + parent.stack, call=own, path=path, invocation=object()
+            )
             source = replace(source, function=self._library_function(raw))
         else:
             source = replace(parent, function=parent.function or self._library_function(raw))
         if parent.in_custom_call:
             return replace(source, is_handwritten=parent.is_handwritten or opens_rule)
         if not custom_calls and not opens_rule:
-            return replace(source, family=source.call)
+            return replace(source, link_key=source.call)
         site = raw[custom_calls[-1] :] if custom_calls else raw
-        family = self._outside_jax(site) or parent.call
+        link_key = self._outside_jax(site) or parent.call
         # JAX's own functions have custom JVPs, and hardly any a custom VJP.
-        is_handwritten = opens_rule or family != source.call or "vjp" in site[0][0].co_name
-        return replace(source, family=family, in_custom_call=True, is_handwritten=is_handwritten)
+        is_handwritten = opens_rule or link_key != source.call or "vjp" in site[0][0].co_name
+        return replace(
+            source, link_key=link_key, in_custom_call=True, is_handwritten=is_handwritten
+        )
 
     def _own_frames(self, traceback: Any) -> _Raw:
-        """The frames inside the traced function. A cached jaxpr has the rest from its first use."""
+        """The frames inside the traced function. In a cached jaxpr the outer ones are stale."""
         if id(traceback) not in self._raw:
             raw = []
             for code, offset in internals.raw_frames(traceback):
