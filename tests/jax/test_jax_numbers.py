@@ -83,6 +83,10 @@ OPTIMIZERS = {
     "adafactor": optax.adafactor(SCHEDULE),
     "injected": optax.inject_hyperparams(optax.sgd)(SCHEDULE),
     "in a branch": optax.apply_if_finite(optax.sgd(SCHEDULE), 3),
+    "norm clipped after": optax.chain(optax.adam(SCHEDULE), optax.clip_by_global_norm(0.1)),
+    "clipped after": optax.chain(optax.adam(SCHEDULE), optax.clip(0.1)),
+    "blocks clipped after": optax.chain(optax.adam(SCHEDULE), optax.clip_by_block_rms(0.1)),
+    "units clipped after": optax.chain(optax.adam(SCHEDULE), optax.adaptive_grad_clip(0.1)),
 }
 
 
@@ -91,6 +95,41 @@ def test_the_rate_of_an_optax_schedule(tmp_path, seen, name):
     optimizer = OPTIMIZERS[name]
     step = nanhunt.watch(jax.jit(step_of(optimizer)), path=tmp_path)
     train(step, start(), optimizer.init(start()))
+    assert seen("learning_rate") == pytest.approx(RATES)
+
+
+AFTER_THE_RATE = {
+    "scaled after a clip": (optax.clip_by_global_norm(0.1), optax.scale(0.5)),
+    "averaged": (optax.ema(0.9),),
+    "normalised": (optax.normalize_by_update_norm(0.1),),
+}
+
+
+@pytest.mark.parametrize("name", AFTER_THE_RATE)
+def test_a_later_factor_is_not_taken_for_the_rate(tmp_path, seen, name):
+    optimizer = optax.chain(optax.adam(SCHEDULE), *AFTER_THE_RATE[name])
+    step = nanhunt.watch(jax.jit(step_of(optimizer)), path=tmp_path)
+    train(step, start(), optimizer.init(start()))
+    assert seen("learning_rate") == [None] * STEPS
+
+
+CLIPPED = {
+    "divided last": lambda rate, g, norm: rate * g * 0.5 / jnp.maximum(norm, 0.5),
+    "divided first": lambda rate, g, norm: rate * (g / jnp.maximum(norm, 0.5) * 0.5),
+    "by a quotient": lambda rate, g, norm: rate * g * (0.5 / jnp.maximum(norm, 0.5)),
+    "by a minimum": lambda rate, g, norm: rate * g * jnp.minimum(1, 0.5 / norm),
+    "rate in two parts": lambda rate, g, norm: 2 * rate * g * (0.5 / norm),
+}
+
+
+@pytest.mark.parametrize("name", CLIPPED)
+def test_the_threshold_of_a_clip_by_hand_is_no_part_of_the_rate(tmp_path, seen, name):
+    def step(params, x, rate):
+        loss, gradients = jax.value_and_grad(loss_fn)(params, x)
+        norm = optax.tree.norm(gradients)
+        return jax.tree.map(lambda p, g: p - CLIPPED[name](rate, g, norm), params, gradients), loss
+
+    train(nanhunt.watch(jax.jit(step), path=tmp_path), start(), extra=lambda at: (RATES[at],))
     assert seen("learning_rate") == pytest.approx(RATES)
 
 

@@ -45,23 +45,23 @@ class _Path(NamedTuple):
     is_normalised: bool = False
     # What those scales are computed from. A factor of any of it cancels out.
     in_norms: frozenset[Var] = frozenset()
-    # The scalars to leave out when they are met, such as the threshold of a clip.
-    excluded: tuple[Var, ...] = ()
+    # The thresholds of clips, which are left out when they are met as factors.
+    thresholds: tuple[Var, ...] = ()
 
     @property
     def has_rate(self) -> bool:
         return any(factor.is_rate for factor in self.factors)
 
     def times(self, *factors: _Factor) -> "_Path":
-        path = self._replace(factors=self.factors + factors, excluded=())
-        return reduce(_Path.without, self.excluded, path)
+        path = self._replace(factors=self.factors + factors, thresholds=())
+        return reduce(_Path.without, self.thresholds, path)
 
     def without(self, scalar: Var) -> "_Path":
         """Leaves out one factor with that value: one that was passed, or else the next."""
         for at, (var, power, _) in enumerate(self.factors):
             if power == 1 and _is_same(var, scalar):
                 return self._replace(factors=self.factors[:at] + self.factors[at + 1 :])
-        return self._replace(excluded=(*self.excluded, scalar))
+        return self._replace(thresholds=(*self.thresholds, scalar))
 
 
 def _is_same(a: Var, b: Var) -> bool:
@@ -196,11 +196,7 @@ class _Search:
         elif eqn.name in _SUMS and not path.is_normalised:
             # Of Nesterov's `decay * m - rate * g`, the term that is nearer to the gradient.
             for var in sorted(operands, key=lambda term: len(behind(term))):
-                if (eqn.name, var) == ("sub", eqn.inputs[1]):
-                    yield var, path.times(_MINUS)
-                else:
-                    weight = self._weight_in_average(var, eqn)
-                    yield var, path if weight is None else path.without(weight)
+                yield var, path.times(_MINUS) if (eqn.name, var) == ("sub", eqn.inputs[1]) else path
 
     def _ways_through_product(self, eqn: Eqn, path: _Path) -> Iterator[tuple[Var, _Path]]:
         pairs = eqn.inputs, eqn.inputs[::-1]
@@ -257,23 +253,6 @@ class _Search:
         )
         in_norm = set() if is_clip else self._equations.behind(scale)
         return path._replace(is_normalised=True, in_norms=path.in_norms | in_norm)
-
-    def _weight_in_average(self, term: Var, total: Eqn) -> Var | None:
-        """The `1 - d` of a moving average `d * m + (1 - d) * term`."""
-        other = total.inputs[total.inputs[0] is term]
-        weight, decay = self._coefficient(term), self._coefficient(other)
-        if total.name != "add" or weight is None or decay is None:
-            return None
-        if isinstance(weight, Fill) and isinstance(decay, Fill):
-            return weight if math.isclose(weight.value + decay.value, 1, rel_tol=1e-6) else None
-        eqn = self._equations.producer.get(weight)
-        is_rest = eqn and eqn.name == "sub" and self._equations.underlying(eqn.inputs[1]) is decay
-        return weight if is_rest else None
-
-    def _coefficient(self, term: Var) -> Var | None:
-        eqn = self._producer(term)
-        scalars = filter(self._is_free, eqn.inputs if eqn and eqn.name == "mul" else ())
-        return next(map(self._equations.underlying, scalars), None)
 
     def _scaled(self, path: _Path, scalar: Var) -> _Path:
         return path.times(
