@@ -59,7 +59,7 @@ struct Cause {
   CauseId id;
   std::string_view name;                                  // In reports, and of its page.
   std::optional<Explanation> (*recognise)(RuleContext&);  // Null if it explains only spikes.
-  Required<Culprit> culprit;
+  Culprit culprit;
   std::optional<SpikeExplanation> (*recognise_spike)(SpikeContext&) = nullptr;
 
   bool blames(Culprit wanted) const { return culprit == wanted; }
