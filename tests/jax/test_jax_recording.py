@@ -1,6 +1,8 @@
 """What a JAX trace says about a step: its ops, phases, lines, names and symptom."""
 
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -467,3 +469,28 @@ def test_a_call_that_cannot_run_op_by_op_still_leaves_a_trace(path, monkeypatch)
     report = bisect(path)
     assert "no kernel" in report["notes"][0]
     assert report["findings"][0]["cause"] == "unknown"
+
+
+def test_a_gradient_that_no_variable_holds_is_checked(path):
+    with nanhunt.record(path):
+        np.asarray(jax.grad(lambda w: jnp.sqrt(w).sum())(jnp.zeros(2)))
+    assert first_finding(path)["cause"] == "singular-gradient"
+
+
+@both_ways
+def test_a_block_follows_its_gradients_into_an_older_thread(path, compile_):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        with nanhunt.record(path):
+            pool.submit(compile_(jax.grad(lambda w: jnp.sqrt(w).sum())), WITH_ZERO).result()
+    assert first_finding(path)["cause"] == "singular-gradient"
+
+
+@pytest.mark.parametrize(("daemon", "expected"), [(False, "found"), (True, "clean")])
+def test_a_block_follows_a_worker_that_it_starts_but_no_loader(path, daemon, expected):
+    with nanhunt.record(path):
+        thread = threading.Thread(target=jax.jit(lambda x: jnp.log(-x)), args=[ONES], daemon=daemon)
+        thread.start()
+        thread.join()
+        jnp.sum(ONES)
+    assert bisect(path)["verdict"] == expected

@@ -1,6 +1,7 @@
 """Runs a step's program op by op, and finds its faults by what the real step computed."""
 
 import math
+import os
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import NamedTuple
@@ -190,7 +191,8 @@ class Outcome:
             return ""
         frames = (self._step.sources.describe(*frame) for frame in birth.op.source.stack)
         frame = next((frame for frame in frames if frame.get("user", True)), None)
-        return f" in {birth.op.name}" + (f" at {frame['file']}:{frame['line']}" if frame else "")
+        line = f" at {os.path.basename(frame['file'])}:{frame['line']}" if frame else ""
+        return f" in {birth.op.name}{line}"
 
     def _add_inputs(self) -> None:
         inputs = {x.name: (x, self._interpreter.value(x.var)) for x in self._interface.inputs}

@@ -16,7 +16,7 @@ from nanhunt.jax.capture.analysis.interface import Declarations, StepInterface
 from nanhunt.jax.capture.analysis.roles import OutputRoles
 from nanhunt.jax.capture.analysis.step_program import StepProgram
 from nanhunt.jax.capture.calls import value_errors
-from nanhunt.jax.capture.calls.call_log import CallLog
+from nanhunt.jax.capture.calls.call_log import BlockLog, CallLog
 from nanhunt.jax.capture.calls.logged import LoggedCall
 from nanhunt.jax.capture.outcome import Outcome
 from nanhunt.jax.capture.scalars.equations import EquationFlow
@@ -159,16 +159,16 @@ def _first_line(error: BaseException) -> str:
 
 
 class JaxRecorder:
-    """Implements `nanhunt.step.recorder.Recorder`. It sees the thread that starts it.
+    """Implements `nanhunt.step.recorder.Recorder`.
 
     The step runs as it always does, with the same executables. So it computes the same bits.
     """
 
-    def __init__(self, capture: CallLog | None = None) -> None:
+    def __init__(self, call_log: CallLog | None = None) -> None:
         internals.names.require("block")
         annotations.install()
         self.declared = Declarations()
-        self.call_log = capture or CallLog()
+        self.call_log = call_log or BlockLog()
         self._undo: ExitStack | None = None
         self._error: BaseException | None = None
         self._recording: Recording | None = None
@@ -177,7 +177,7 @@ class JaxRecorder:
         if not self.declared.is_call:
             self.declared.before = trees.program_variables()
         with ExitStack() as undo:
-            self.call_log.install(undo)
+            self.call_log.install(undo, in_all_threads=isinstance(self.call_log, BlockLog))
             self._undo = undo.pop_all()
 
     def stop(self, error: BaseException | None = None) -> None:

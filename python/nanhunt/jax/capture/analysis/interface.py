@@ -208,6 +208,11 @@ class StepInterface:
                 role = "gradient" if gradients.is_gradient(self.flow, named.var) else "returned"
                 known.add(named.var)
                 yield StepOutput(named.name, role, named.var)
+        if not (self._is_call or self._gradients):
+            # No variable holds what was differentiated, so the gradients have no names.
+            unnamed = [x for x in gradients.last_gradients(self.flow) if x not in known]
+            known.update(unnamed)
+            yield from (StepOutput("gradient", "gradient", x) for x in unnamed if x.is_inexact)
         # A number counts as read if Python reads a test of it, such as `isfinite(loss)`.
         asked = self.flow.ancestors(self._step.fetched, lambda op: not op.outputs[0].is_inexact)
         tested = [var for op in self.flow.steps for var in op.outputs if var in asked]

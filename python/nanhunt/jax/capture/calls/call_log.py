@@ -67,12 +67,13 @@ class CallLog:
     def install(self, undo: ExitStack, in_all_threads: bool = False) -> None:
         undo.enter_context(_hooks.installed())
         if in_all_threads:
+            undo.callback(setattr, CallLog, "of_all_threads", CallLog.of_all_threads)
             CallLog.of_all_threads = self
             undo.callback(internals.watch_all_threads, False)
             internals.watch_all_threads(True)
         else:
-            undo.callback(setattr, _thread, "capture", getattr(_thread, "capture", None))
-            _thread.capture = self
+            undo.callback(setattr, _thread, "call_log", getattr(_thread, "call_log", None))
+            _thread.call_log = self
             undo.enter_context(internals.watching(True))
 
     def log(self, call: LoggedCall, args: Iterable[Any], run: Callable[[], Sequence[Any]]) -> Any:
@@ -147,6 +148,27 @@ class CallLog:
         return [others.get(x, y) if x else y for x, y in zip(call.results, results, strict=True)]
 
 
+class BlockLog(CallLog):
+    """The calls of a `with` block, which may hand its work to other threads.
+
+    Another thread is followed once it computes a gradient, or if the block started it and it calls
+    a compiled function. The rest load data, or run XLA's callbacks.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._followed = {threading.current_thread()}
+        self._older = set(threading.enumerate())
+
+    def should_log(self, call: LoggedCall) -> AbstractContextManager[bool]:
+        thread = threading.current_thread()
+        if thread not in self._followed:
+            is_worker = not (thread in self._older or thread.daemon)
+            if call.gradient_part is not None or (is_worker and call.is_users_function):
+                self._followed.add(thread)
+        return nullcontext(thread in self._followed)
+
+
 def _finished(call: LoggedCall, run: Callable[[], Sequence[Any]]) -> Sequence[Any]:
     """Runs a call, and waits for its callbacks if they may raise or print a result."""
     shown, results = _hooks.bad_prints, run()
@@ -183,11 +205,11 @@ class _Hooks:
 
 
 def _log(call: LoggedCall, args: Iterable[Any], run: Callable[[], Sequence[Any]]) -> Any:
-    capture: Any = getattr(_thread, "capture", None) or CallLog.of_all_threads
+    call_log: Any = getattr(_thread, "call_log", None) or CallLog.of_all_threads
     call.source_info = internals.current_source_info()
-    if internals.is_searching_for_nan(call.source_info.traceback):
+    if call_log is None or internals.is_searching_for_nan(call.source_info.traceback):
         return run()
-    return capture.log(call, args, run)
+    return call_log.log(call, args, run)
 
 
 def _wrap_primitive(original: Callable[..., Any]) -> Callable[..., Any]:
