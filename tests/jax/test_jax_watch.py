@@ -253,3 +253,21 @@ def test_a_step_that_runs_in_another_thread_is_not_blamed_on_the_data(tmp_path):
     report = bisect(tmp_path)
     assert (report["verdict"], report["findings"]) == ("inconclusive", [])
     assert any("another thread" in note for note in report["notes"])
+
+
+def test_one_more_infinity_than_the_mask_has_is_a_fault(tmp_path):
+    mask = jnp.array([True, True, False])
+    infer = nanhunt.watch(jax.jit(lambda x: jnp.where(mask, jnp.log(x), -jnp.inf)), path=tmp_path)
+    for step in range(8):
+        infer(jnp.array([1.0, step != 5, 3.0]))
+    with pytest.raises(nanhunt.NonFiniteError, match="(?s)step 5 .*log-of-nonpositive"):
+        infer.check()
+
+
+def test_a_donating_step_without_snapshots_says_why_it_is_not_run_again(tmp_path):
+    watched = nanhunt.watch(DONATING, path=tmp_path, snapshot_every=0)
+    with (
+        pytest.warns(RuntimeWarning, match="snapshot_every=0 keeps no copy"),
+        pytest.raises(nanhunt.NonFiniteError),
+    ):
+        train(watched, bad=3)

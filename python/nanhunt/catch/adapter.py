@@ -80,6 +80,7 @@ class Adapter(ABC):
     records_live = True
     # False where a re-run could hang or do harm. A failure is then saved by `batch_only_trace`.
     can_rerun = True
+    why_no_rerun = "in this set-up a re-run could hang"
 
     def world(self) -> World | None:
         """The ranks that take part in each step, if there are several."""

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from nanhunt.catch.adapter import Adapter, StepAborted, StepCall
@@ -18,7 +18,7 @@ from nanhunt.step.rule import Reading, Symptom
 BAD_STEP = RecorderOptions(outside_writes=False, excuses_gradients=False)
 SPIKE = RecorderOptions(outside_writes=False)
 
-NOT_REPRODUCED = (
+_NOT_REPRODUCED = (
     "The failure did not reproduce when the step was run again. The trace holds the batch, and "
     "the state as the re-run found it; the next failure will be traced live. Name what the step "
     "changes out of nanhunt's sight in state=, or run the training under `nanhunt record`."
@@ -41,9 +41,20 @@ class PastStep:
     error: BaseException | None = None
 
 
-class Run(NamedTuple):
+class Rerun(NamedTuple):
     recorder: Recorder
     error: BaseException | None
+    # The type of the iterator or queue before which it was stopped.
+    stopped_at: str | None
+
+    def why_no_symptom(self) -> str:
+        if self.stopped_at is None:
+            return _NOT_REPRODUCED
+        return (
+            f"The step could not be run again, because it takes from a {self.stopped_at}, which "
+            "has moved on. Pass what it takes as an argument, or run the training under "
+            "`nanhunt record`. The next failure will be traced live."
+        )
 
 
 def rewind(adapter: Adapter, step: PastStep) -> StepCall:
@@ -64,20 +75,23 @@ def rerun(
     step: PastStep,
     options: RecorderOptions = BAD_STEP,
     within: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
-    change: Callable[[StepCall], StepCall] = lambda call: call,
-) -> Iterator[Run]:
+    is_healthy: bool = False,
+) -> Iterator[Rerun]:
     """The recording reads the live tensors, so write it inside the block."""
-    present = step.python_state.save()
+    state, guard = step.python_state, StreamGuard(only_reads=not is_healthy)
+    present, variables = state.save(), step.python.variables
     try:
         with adapter.preserving_state(step.snapshot):
-            step.python_state.load(step.python)
-            call = change(rewind(adapter, step))
-            with sandbox(), within():
+            state.load(step.python._replace(variables=list(map(guard.stand_in, variables))))
+            call = guard.stand_ins_for(rewind(adapter, step))
+            # Only now, since loading the state has refilled its short lists.
+            stand_ins = guard.stand_ins_in([*state.containers, *variables], state.library_cells)
+            with sandbox(), stand_ins, within():
                 recorder = adapter.start_recording(call, options)
                 error = _run(adapter, call, recorder)
-            yield Run(recorder, error)
+            yield Rerun(recorder, error, guard.stopped_at)
     finally:
-        step.python_state.load(present)
+        state.load(present)
 
 
 @contextlib.contextmanager
@@ -97,23 +111,13 @@ def recording_of(
         raise RuntimeError("it cannot be run again")
     if not adapter.can_rewind(step.content):
         raise RuntimeError("there is no copy of the state from before its update")
-    state, guard = step.python_state, StreamGuard()
-    python = step.python._replace(variables=list(map(guard.stand_in, step.python.variables)))
-
-    @contextlib.contextmanager
-    def guarded() -> Iterator[None]:
-        # Only once the step's state is loaded, which refills its short lists.
-        containers = [*state.containers, *step.python.variables]
-        with guard.stand_ins_in(containers, state.library_cells), within():
-            yield
-
     with (
-        state.containers_put_back(step.python),
-        rerun(adapter, replace(step, python=python), options, guarded, guard.stand_ins_for) as run,
+        step.python_state.containers_put_back(step.python),
+        rerun(adapter, step, options, within, is_healthy=True) as run,
     ):
-        if guard.stopped_at is not None:
+        if run.stopped_at is not None:
             raise RuntimeError(
-                f"running it again would use its {guard.stopped_at} twice; do that outside the "
+                f"running it again would use its {run.stopped_at} twice; do that outside the "
                 "step, or use `nanhunt record`"
             )
         if run.error is not None:
@@ -137,7 +141,7 @@ def _run(adapter: Adapter, call: StepCall, recorder: Recorder | None) -> BaseExc
     return error
 
 
-def symptom_shown(run: Run, step: PastStep, seen: Reading, ignore: Any) -> Symptom | None:
+def symptom_shown(run: Rerun, step: PastStep, seen: Reading, ignore: Any) -> Symptom | None:
     """Raises if the re-run failed for reasons of its own, as with a spent iterator."""
     symptom = run.recorder.reading().ignoring(ignore).symptom
     kind = symptom and symptom["kind"]

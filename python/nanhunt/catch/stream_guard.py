@@ -1,6 +1,7 @@
-"""Stops a healthy step that runs again at the program's iterators, queues and databases.
+"""Stops a re-run before it uses one of the program's iterators, queues or databases.
 
-What is taken from one, or put into it, cannot be undone.
+Neither taking from such a stream nor adding to it can be undone. And a re-run that took the next
+batch would show another step's fault as its own.
 """
 
 import contextlib
@@ -9,9 +10,9 @@ import io
 import operator
 import types
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
-from typing import Any, NoReturn
+from collections.abc import Iterable, Iterator
+from itertools import count, islice
+from typing import Any
 
 from nanhunt.catch.adapter import StepAborted, StepCall
 from nanhunt.catch.reachable import CONTAINERS, MAX_ITEMS, MAX_NESTING, slot_of
@@ -26,25 +27,30 @@ _STREAMS = {
     "sqlite3.Connection",
 }
 _METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
+_READS = {"__next__", "__iter__", "send", "get", "get_nowait", "read", "readline", "readlines"}
 
 
 class StreamGuard:
-    def __init__(self) -> None:
+    """Swaps the streams that a step can reach for stand-ins, which stop it."""
+
+    def __init__(self, only_reads: bool) -> None:
+        """With `only_reads` the step may add to a stream, and take from a mere counter."""
+        self._only_reads = only_reads
         # The type of the stream at which the step was stopped.
         self.stopped_at: str | None = None
 
-    def stop(self, stream: Any) -> NoReturn:
-        self.stopped_at = type(stream).__name__
-        raise StepAborted
+    def check(self, stream: Any, method: str) -> None:
+        is_allowed = self._only_reads and (method not in _READS or type(stream) is count)
+        if replaying() and not is_allowed:
+            self.stopped_at = type(stream).__name__
+            raise StepAborted
 
     def stand_in(self, value: Any) -> Any:
         kind: Any = type(value)
         if _is_stream(value):
             return _StandIn(value, self)
         if kind in _METHODS and _is_stream(value.__self__):
-            return lambda *args, **named: (
-                self.stop(value.__self__) if replaying() else value(*args, **named)
-            )
+            return functools.partial(self._call, value)
         if kind is functools.partial:
             parts = value.func, value.args, tuple(value.keywords.items())
             function, args, named = others = self.stand_in(parts)
@@ -54,6 +60,10 @@ class StreamGuard:
             return value
         items = tuple(map(self.stand_in, value))
         return value if all(map(operator.is_, items, value)) else tuple.__new__(kind, items)
+
+    def _call(self, method: Any, /, *args: Any, **named: Any) -> Any:
+        self.check(method.__self__, method.__name__)
+        return method(*args, **named)
 
     def stand_ins_for(self, call: StepCall) -> StepCall:
         named = {name: self.stand_in(value) for name, value in call.kwargs.items()}
@@ -77,25 +87,29 @@ class StreamGuard:
 
 
 class _StandIn:
-    """Older threads share the variable, and still get the stream."""
+    """Other threads share the variable, so for them it acts as the stream."""
 
     def __init__(self, stream: Any, guard: StreamGuard) -> None:
-        self.__reach: Callable[[], Any] = lambda: guard.stop(stream) if replaying() else stream
+        self.__stream, self.__guard = stream, guard
+
+    def __use(self, method: str) -> Any:
+        self.__guard.check(self.__stream, method)
+        return self.__stream
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.__reach(), name)
+        return getattr(self.__use(name), name)
 
     def __iter__(self) -> Any:
-        return iter(self.__reach())
+        return iter(self.__use("__iter__"))
 
     def __next__(self) -> Any:
-        return next(self.__reach())
+        return next(self.__use("__next__"))
 
     def __enter__(self) -> Any:
-        return self.__reach().__enter__()
+        return self.__use("__enter__").__enter__()
 
     def __exit__(self, *error: object) -> Any:
-        return self.__reach().__exit__(*error)
+        return self.__use("__exit__").__exit__(*error)
 
 
 def _values_of(container: Any) -> list[Any]:

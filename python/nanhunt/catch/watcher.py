@@ -17,7 +17,6 @@ from nanhunt.catch.python_state import PythonState, SavedPython
 from nanhunt.catch.reachable import ReachableObjects
 from nanhunt.catch.rerun import (
     BAD_STEP,
-    NOT_REPRODUCED,
     SPIKE,
     PastStep,
     batch_only_trace,
@@ -336,6 +335,10 @@ class Watcher:
         else:
             # The one re-run has to serve for the trace too.
             with rerun(self.adapter, step) as run:
+                if run.stopped_at is not None:
+                    why = f"it takes from a {run.stopped_at}, and so cannot be run again"
+                    warn_unchecked(f"nanhunt cannot tell whether step {step.number} failed: {why}")
+                    return None
                 reading = self.adapter.resolve_tentative(reading, run.recorder, is_later=False)
                 step.recorder = run.recorder
                 checked = CheckedStep(step.number, reading, partial(self._write, step, reading))
@@ -384,7 +387,7 @@ class Watcher:
         return failure
 
     def _write(self, step: PastStep, seen: Reading, failure: Failure) -> None:
-        reason, ignore = "in this set-up a re-run could hang", self._options.ignore
+        reason, ignore = self.adapter.why_no_rerun, self._options.ignore
         try:
             if step.recorder is not None:
                 failure.symptom = (
@@ -398,8 +401,8 @@ class Watcher:
                         return None
                     if symptom is None:
                         self._distrusts_reruns = True
-                        failure.notes.append(NOT_REPRODUCED)
-                        warn(f"nanhunt: step {step.number} failed. {NOT_REPRODUCED}")
+                        failure.notes.append(run.why_no_symptom())
+                        warn(f"nanhunt: step {step.number} failed. {run.why_no_symptom()}")
                     failure.symptom = symptom or failure.symptom
                     return self.policy.write(run.recorder, failure)
         except Exception as problem:

@@ -14,10 +14,9 @@ from nanhunt.catch.failure import Failure, report
 from nanhunt.catch.host_memory import lack_of_memory
 from nanhunt.catch.options import WatchOptions
 from nanhunt.catch.rerun import (
-    NOT_REPRODUCED,
     SPIKE,
     PastStep,
-    Run,
+    Rerun,
     batch_only_trace,
     recording_of,
     rerun,
@@ -275,7 +274,7 @@ class RankWatcher(Watcher):
             if failing:
                 failure.symptom = symptom or peer_symptom(f"rank {failing[0]}")
             else:
-                failure.notes.append(NOT_REPRODUCED)
+                failure.notes.append(run.why_no_symptom())
             self._rank_writer.claim(failure.step)
             self._rank_writer.write(run.recorder, failure)
             is_origin = symptom is not None and world.is_origin(run.recorder)
@@ -284,7 +283,7 @@ class RankWatcher(Watcher):
             raise absence
         self._share_diagnosis(failure, is_origin)
 
-    def _symptom_in(self, run: Run, step: PastStep) -> Symptom | None:
+    def _symptom_in(self, run: Rerun, step: PastStep) -> Symptom | None:
         reading = run.recorder.reading().ignoring(self._options.ignore)
         is_own = type(run.error) is type(step.error) and not self._world.has_lost_peer(run.error)
         return (reading if is_own else reading.without("raised")).symptom

@@ -431,7 +431,9 @@ class JaxAdapter(Adapter):
             calls = recorder.call_log.calls
             if is_new:
                 donates = any(each.donated for each in calls)
-                self.can_rerun &= self._options.may_copy_parameters or not donates
+                if donates and self.can_rerun and not self._options.may_copy_parameters:
+                    self.can_rerun = False
+                    self.why_no_rerun = "it donates its state, and snapshot_every=0 keeps no copy"
                 self._mutable = self._mutable.without_logs()
             if step.key in self._graphs and not has_accelerator():
                 self._waits |= any(each.has_callbacks for each in calls)
