@@ -1,10 +1,14 @@
 """`nanhunt.watch` as a callback for Lightning's Trainer."""
 
 import contextlib
+import copy
 import dataclasses
+import inspect
+import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 from nanhunt import runlog
 from nanhunt.catch.adapter import StepCall
@@ -67,7 +71,9 @@ class Watch(Callback):
             counts: list[dict[str, Any]] = []
 
             def step(**batch_arguments: Any) -> Any:
-                with _without_logging(pl_module) if replaying() else contextlib.nullcontext():
+                with (
+                    _muted(pl_module, trainer.loggers) if replaying() else contextlib.nullcontext()
+                ):
                     result = run_batch(*leading, type(arguments)(batch_arguments))
                 if not replaying():
                     counts.extend(vars(counter).copy() for counter in counters)
@@ -108,10 +114,58 @@ def _counters(*holders: Any) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def _without_logging(module: Any) -> Iterator[None]:
-    """A re-run must not count twice in the epoch's metrics."""
-    vars(module)["log"] = lambda *args, **kwargs: None
-    try:
+def _muted(module: Any, loggers: list[Any]) -> Iterator[None]:
+    """Keeps a re-run out of the epoch's metrics, and out of every logger of the Trainer."""
+    with contextlib.ExitStack() as undo:
+        vars(module)["log"] = lambda *args, **kwargs: None
+        undo.callback(vars(module).pop, "log", None)
+        # On the class, since a callback may hold the logger itself.
+        for kind in set(map(type, loggers)):
+            undo.enter_context(mock.patch.object(kind, "__getattribute__", _muting_getter(kind)))
         yield
-    finally:
-        vars(module).pop("log", None)
+
+
+def _muting_getter(kind: type) -> Callable[[Any, str], Any]:
+    original: Any = kind.__getattribute__
+
+    def get(logger: Any, name: str) -> Any:
+        value = original(logger, name)
+        return _mute(value) if replaying() and not name.startswith("_") else value
+
+    return get
+
+
+def _mute(value: Any) -> Any:
+    """Gives a value that reads as the real one does, but through which nothing is logged."""
+    if value is None or isinstance(value, str | bytes | int | float | tuple | os.PathLike):
+        return value
+    if isinstance(value, dict | list | set):
+        return copy.copy(value)
+    if not inspect.isroutine(value):
+        return _ReadOnlyProxy(value)
+    if value.__name__.partition("_")[0] == "get":
+        # The step may compute from the answer, as from `config.get("weight")`.
+        return lambda *args, **kwargs: _mute(value(*args, **kwargs))
+    return mock.MagicMock()
+
+
+class _ReadOnlyProxy:
+    """Stands in for a logger's `experiment`, and for the objects that are reached through it."""
+
+    def __init__(self, real: Any) -> None:
+        self._real = real
+
+    def __getattribute__(self, name: str) -> Any:
+        real = object.__getattribute__(self, "_real")
+        if name == "__class__":
+            return type(real)
+        return real if name == "_real" else _mute(getattr(real, name))
+
+    def __getitem__(self, key: Any) -> Any:
+        return _mute(self._real[key])
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        return
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return mock.MagicMock()

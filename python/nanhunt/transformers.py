@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
+from unittest import mock
 
 from transformers import Trainer, TrainerCallback
 
@@ -144,7 +145,9 @@ class _Training:
         trainer.current_gradient_accumulation_steps = len(batches)
         for number, batch in enumerate(batches, start=1):
             accelerator.sync_gradients = number == len(batches)
-            self._training_step(model, batch, item_count)
+            # A `compute_loss` that calls `log` has given the loggers this point already.
+            with mock.patch.object(trainer, "log"):
+                self._training_step(model, batch, item_count)
         if trainer.args.max_grad_norm:
             accelerator.clip_grad_norm_(model.parameters(), trainer.args.max_grad_norm)
         self._update()

@@ -1,7 +1,10 @@
 """The callbacks, and `nanhunt record`, with the real Lightning and transformers Trainers."""
 
+import queue
 import subprocess
 import sys
+from collections import Counter
+from csv import DictReader
 
 import pytest
 import torch
@@ -9,7 +12,7 @@ import torch
 import nanhunt
 import trainer_runs
 from helpers import bisect, first_finding
-from trainer_runs import RUNS, run_lightning
+from trainer_runs import RUNS, run_lightning, run_transformers
 from watch_helpers import assert_identical, make_batches, steps_in
 
 pytestmark = pytest.mark.filterwarnings("error:nanhunt")
@@ -78,6 +81,71 @@ def test_manual_optimization(tmp_path):
     with pytest.raises(nanhunt.NonFiniteError) as caught:
         run_lightning(tmp_path, [nanhunt.lightning.Watch(path=tmp_path)], bad=[8], manual=True)
     assert caught.value.step == 8
+
+
+def test_any_lightning_logger_gets_each_point_once(tmp_path):
+    import lightning
+    from lightning.pytorch.loggers import CSVLogger, Logger
+
+    points = queue.SimpleQueue()
+
+    class Experiment:
+        """Like the clients of Comet and Neptune, it hands its points to an older thread."""
+
+        def __init__(self, series="experiment"):
+            self.series, self.settings = series, {"weight": 2}
+
+        def __getitem__(self, series):
+            return Experiment(series)
+
+        def append(self, value):
+            points.put(self.series)
+
+    class OwnLogger(Logger):
+        name, version, experiment = "own", 0, Experiment()
+
+        def log_hyperparams(self, params):
+            pass
+
+        def log_metrics(self, metrics, step=None):
+            if "point" in metrics:
+                points.put("logger")
+
+    own, csv = OwnLogger(), CSVLogger(tmp_path)
+
+    class LogsInStep(lightning.Callback):
+        def on_before_backward(self, trainer, module, loss):
+            for logger in (own, trainer.loggers[1]):
+                logger.log_metrics({"point": 1.0})
+            experiment = module.logger.experiment
+            assert isinstance(experiment, Experiment)
+            assert (module.logger.name, experiment.settings["weight"]) == ("own", 2)
+            experiment.append(1.0)
+            experiment["series"].append(1.0)
+
+    watch = nanhunt.lightning.Watch(path=tmp_path / "traces", on_failure="continue")
+    run_lightning(tmp_path, [watch, LogsInStep()], bad=[8], logger=[own, csv])
+    assert first_finding(tmp_path / "traces")["cause"] == "singular-gradient"
+    counts = Counter(points.get() for _ in range(points.qsize()))
+    with open(csv.experiment.metrics_file_path) as rows:
+        counts["csv"] = sum(bool(row["point"]) for row in DictReader(rows))
+    assert counts == dict.fromkeys(("logger", "experiment", "series", "csv"), 12)
+
+
+def test_what_compute_loss_logs_is_logged_once(tmp_path):
+    import transformers
+
+    points = queue.SimpleQueue()
+
+    class Logger(transformers.TrainerCallback):
+        def on_log(self, args, state, control, logs, **kwargs):
+            if "batches" in logs:
+                points.put(state.global_step)
+
+    watch = nanhunt.transformers.Watch(path=tmp_path / "traces", on_failure="continue")
+    run_transformers(tmp_path, [watch, Logger()], bad=[8], logs_batches=True)
+    assert steps_in(tmp_path / "traces") == [(4, "gradient")]
+    assert [points.get() for _ in range(points.qsize())] == [x // 2 for x in range(12)]
 
 
 @pytest.mark.full

@@ -7,7 +7,9 @@ import torch
 from watch_helpers import loss_of, make_batches, make_model
 
 
-def run_lightning(folder, callbacks, bad=(), manual=False, held_out=1.0, batches=None):
+def run_lightning(
+    folder, callbacks, bad=(), manual=False, held_out=1.0, batches=None, logger=False
+):
     import lightning
 
     class Module(lightning.LightningModule):
@@ -40,7 +42,7 @@ def run_lightning(folder, callbacks, bad=(), manual=False, held_out=1.0, batches
         callbacks=callbacks,
         max_epochs=1,
         val_check_interval=6,
-        logger=False,
+        logger=logger,
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
@@ -52,7 +54,7 @@ def run_lightning(folder, callbacks, bad=(), manual=False, held_out=1.0, batches
     return module.state_dict(), trainer.global_step, trainer.callback_metrics["loss"]
 
 
-def run_transformers(folder, callbacks, bad=(), held_out=None, batches=None):
+def run_transformers(folder, callbacks, bad=(), held_out=None, batches=None, logs_batches=False):
     import transformers
 
     class Model(torch.nn.Module):
@@ -83,6 +85,11 @@ def run_transformers(folder, callbacks, bad=(), held_out=None, batches=None):
     ]
 
     class InOrder(transformers.Trainer):
+        def compute_loss(self, model, *args, **kwargs):
+            if logs_batches and model.training:
+                self.log({"batches": 1})
+            return super().compute_loss(model, *args, **kwargs)
+
         def _get_train_sampler(self, *args):
             return torch.utils.data.SequentialSampler(rows)
 
