@@ -101,6 +101,18 @@ def test_recording_changes_no_bit(name, path):
     assert_same(replay(path).outputs["slope"], expected, tolerance=2e-2)
 
 
+@pytest.mark.parametrize("quantile", [torch.quantile, torch.nanquantile])
+@NEEDS_KERNELS
+def test_quantile_still_checks_its_levels(quantile, path):
+    x, levels = torch.rand(5, requires_grad=True), torch.tensor([0.3, 1.0])
+    with nanhunt.record(path):
+        recorded = quantile(x, levels)
+        recorded.sum().backward()
+        with pytest.raises(RuntimeError, match="range"):
+            quantile(x, -levels)
+    assert torch.equal(recorded, quantile(x, levels))
+
+
 def test_error_that_only_the_usual_formula_raises(path):
     x = torch.randn(4, 4, dtype=torch.complex64, requires_grad=True)
     with nanhunt.record(path) as trace:

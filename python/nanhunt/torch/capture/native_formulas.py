@@ -28,7 +28,8 @@ _NODES = {
     "LinalgEigBackward0": "linalg_eig",
     "LinalgLstsqBackward0": "linalg_lstsq",
 }
-COMPOSITES = ("matmul", "linalg_svdvals", "linalg_eigvalsh", "linalg_eigvals")
+_QUANTILES = ("quantile", "nanquantile")
+COMPOSITES = ("matmul", "linalg_svdvals", "linalg_eigvalsh", "linalg_eigvals", *_QUANTILES)
 
 
 def call_composite(operator: internals.Operator, *args: Any, **kwargs: Any) -> Any:
@@ -43,11 +44,21 @@ def call_composite(operator: internals.Operator, *args: Any, **kwargs: Any) -> A
                 a.expand(b.shape[0], -1, -1) if a.shape[0] == 1 and not a.requires_grad else a
                 for a, b in (args, args[::-1])
             )
+    elif name in _QUANTILES:
+        # Under a mode PyTorch leaves out its check of `q`, so a bad `q` runs without one, to raise.
+        q = args[1]
+        with internals.unrecorded():
+            if isinstance(q, torch.Tensor) and _is_outside_unit_interval(q):
+                internals.call_composite(operator, args, kwargs)
     elif (
         internals.names.has(internals.SPECTRA) and tensors.is_plain(x) and not _is_differentiated(x)
     ):
         return internals.values_without_vectors(name, *args, **kwargs)
     return internals.call_composite(operator, args, kwargs)
+
+
+def _is_outside_unit_interval(q: torch.Tensor) -> bool:
+    return tensors.is_plain(q) and q.is_cpu and not ((q >= 0) & (q <= 1)).all()
 
 
 def _is_differentiated(x: torch.Tensor) -> bool:
