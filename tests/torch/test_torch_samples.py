@@ -1,9 +1,14 @@
 """Which sample of the data set a finding names."""
 
+import itertools
+
 import pytest
+import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from both_ways import both_ways, run
 from helpers import first_finding
+from nanhunt.torch.core import collation
 
 TRAINING = """
 from torch.utils.data import DataLoader, TensorDataset, default_collate, random_split
@@ -59,7 +64,7 @@ def test_first_batch(tmp_path, way):
 
 
 @both_ways
-@pytest.mark.parametrize("x", ["x.double().float()", "x / 255"])
+@pytest.mark.parametrize("x", ["x.double().float()", "x / 255", "x / torch.tensor([1, 9, 99])"])
 def test_batch_that_is_copied_or_scaled(tmp_path, way, x):
     assert train(tmp_path, way, "DataLoader(data, 4, shuffle=True)", x=x)["sample_ids"] == [29]
 
@@ -81,6 +86,88 @@ def test_batch_that_is_copied_or_scaled(tmp_path, way, x):
 def test_no_ids_where_they_might_be_wrong(tmp_path, loader):
     finding = train(tmp_path, "watch", loader)
     assert (len(finding["samples"]), finding["sample_ids"]) == (1, None)
+
+
+@both_ways
+@pytest.mark.parametrize("x", ["x.roll(1, 0)", "x.flip(0) / 255"])
+def test_no_ids_for_rows_that_were_moved_after_loading(tmp_path, way, x):
+    finding = train(tmp_path, way, "DataLoader(data, 4)", x=x)
+    assert (len(finding["samples"]), finding["sample_ids"]) == (1, None)
+
+
+TEXTS = """
+model = torch.nn.Linear(1, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+texts = [("w" * (1 + number % 5) + str(number), {label}) for number in range(24)]
+texts[13] = ("", texts[13][1])
+
+def collate(samples):
+    samples = {order}
+    sizes = [[float(len(text))] for text, _ in samples]
+    return torch.tensor(sizes), torch.tensor([label for _, label in samples])
+
+@nanhunt.watch
+def train_step(x, y):
+    optimizer.zero_grad()
+    (model(x.log())[:, 0] - y).square().mean().backward()
+    optimizer.step()
+
+for batch in torch.utils.data.DataLoader(texts, 4, collate_fn=collate):
+    train_step(*batch)
+"""
+EMPTY_LAST = "[x for x in samples if x[0]] + [x for x in samples if not x[0]]"
+
+
+@both_ways
+@pytest.mark.parametrize(
+    ("label", "order", "expected"),
+    [
+        ("number / 2", "samples", ([1], [13])),
+        ("number / 2", EMPTY_LAST, ([3], None)),
+        ("float(number % 4 > 0)", EMPTY_LAST, ([3], None)),
+    ],
+)
+def test_tokenized_samples_have_ids_only_if_labels_show_the_order(
+    tmp_path, way, label, order, expected
+):
+    finding = first_finding(run(tmp_path, way, TEXTS.format(label=label, order=order)))
+    assert (finding["samples"], finding["sample_ids"]) == expected
+
+
+def padded(samples, **options):
+    return pad_sequence([torch.as_tensor(x) for x in samples], **options)
+
+
+COLLATES = {
+    "time first": padded,
+    "batch first": lambda samples: padded(samples, batch_first=True),
+    "padded on the left": lambda samples: padded([x[::-1] for x in samples]).flip(0).T,
+    "truncated": lambda samples: padded(samples, batch_first=True)[:, :11],
+    "packed": lambda samples: {"ids": torch.tensor([[x for sample in samples for x in sample]])},
+}
+
+
+@pytest.mark.parametrize("name", COLLATES)
+def test_only_the_true_order_passes_the_check(name):
+    # They share a long prefix, as prompts do.
+    samples = [[7] * 9 + [number + 1] * (1 + number % 3) for number in range(4)]
+
+    for order in itertools.permutations(range(4)):
+
+        def collate(given, order=order):
+            return COLLATES[name]([given[at] for at in order])
+
+        collation.collate_and_check(collate, range(4), list(samples))
+        assert collation.is_in_order(collate, range(4)) == (order == (0, 1, 2, 3))
+
+
+@pytest.mark.parametrize("name", COLLATES)
+def test_padding_is_no_evidence_of_order(name):
+    def collate(samples):
+        return COLLATES[name]([zeros for _, zeros in samples[::-1]])
+
+    collation.collate_and_check(collate, range(3), [("w" * n, [0] * n) for n in (1, 2, 3)])
+    assert not collation.is_in_order(collate, range(3))
 
 
 GRAPHS = """

@@ -134,7 +134,7 @@ _stored_values = names.find("torch:Tensor._values", SPARSE, lambda tensor: torch
 
 _LOADING = "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter"
 NEXT_INDEX = names.place("torch.utils.data.dataloader:_BaseDataLoaderIter._next_index", SAMPLES)
-Fetcher = names.find("torch.utils.data._utils.fetch:_MapDatasetFetcher", SAMPLES)
+FETCH = names.place("torch.utils.data._utils.fetch:_MapDatasetFetcher.fetch", SAMPLES)
 dataset_of = names.getter(f"{_LOADING}._dataset", SAMPLES)
 collate_of = names.getter(f"{_LOADING}._collate_fn", SAMPLES)
 # A loader without workers has none of these: it asks for each batch as it delivers it.

@@ -1,5 +1,7 @@
 """Tells which of a step's leaves a DataLoader made, and of which samples."""
 
+import itertools
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -68,13 +70,37 @@ def _by_call(found: list[BatchTensor]) -> list[list[BatchTensor]]:
 
 def _as_derived(entry: BatchTensor, loaded: LoadedBatch) -> BatchTensor:
     division = _divide(loaded, entry.name, entry.ref.layout.shape)
-    if division is None or not (division[1].rows or _has_row_for_each(entry, loaded)):
+    if division is None or not (division[1].rows or _is_rescaled_field(entry, loaded)):
         return entry
     return entry._replace(axis=division[0], samples=division[1])
 
 
-def _has_row_for_each(entry: BatchTensor, loaded: LoadedBatch) -> bool:
-    return entry.ref.layout.shape[entry.axis] == len(loaded.ids)
+def _is_rescaled_field(entry: BatchTensor, loaded: LoadedBatch) -> bool:
+    """Whether it rises and falls with a field of the batch, element by element.
+
+    That holds after `x / 255`, a reshape, or a normalisation of each channel, and not after a
+    permutation of the rows.
+    """
+    layout, contents = entry.ref.layout, entry.ref.value.contents
+    if contents is None or layout.shape[entry.axis] != len(loaded.ids) or layout.dtype.is_complex:
+        return False
+    derived = loaders.excerpt_of(tensors.view_of(contents, layout)).tolist()
+    positions = loaders.excerpt_positions(layout.size, torch.device("cpu")).tolist()
+    for field in loaded.fields:
+        if math.prod(field.shape) == layout.size and not field.excerpt.is_complex():
+            count, size = (*field.shape, 1)[1], math.prod(field.shape[2:])
+            for channels in ([0] * len(positions), [at // size % count for at in positions]):
+                if _is_monotonic(channels, field.excerpt.tolist(), derived):
+                    return True
+    return False
+
+
+def _is_monotonic(channels: list[int], xs: list[float], ys: list[float]) -> bool:
+    """Whether y is a rising function of x in each channel, with enough points to show it."""
+    points = sorted(p for p in zip(channels, xs, ys, strict=True) if math.isfinite(p[1] + p[2]))
+    steps = [(b[1] - a[1], b[2] - a[2]) for a, b in itertools.pairwise(points) if a[0] == b[0]]
+    is_enough = 2 * len(steps) >= len(xs) and any(dy > 0 for _, dy in steps)
+    return is_enough and all(dy >= 0 if dx else dy == 0 for dx, dy in steps)
 
 
 def _matches(ref: Ref, recent: list[LoadedBatch]) -> list[tuple[LoadedBatch, Field]]:

@@ -1,133 +1,166 @@
-"""Tells whether a DataLoader's collate function may put the samples in another order."""
+"""Checks that a collate function has kept the order of a batch's samples.
+
+A collate function may sort, filter or replace its samples. So a batch gets sample ids only if the
+values of each sample are found in that sample's own rows.
+"""
 
 import contextlib
-import functools
-import inspect
 import itertools
 import mmap
-import sys
-from collections import UserDict
-from collections.abc import Iterator
-from types import CodeType
+import operator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch.utils.data import default_collate, default_convert
 
 from nanhunt.torch import internals
-from nanhunt.trace.source import is_user_file
+from nanhunt.torch.core import tensors
 
-# So many samples of a batch are looked for, by the first elements of so many of their fields.
-_SAMPLES, _ELEMENTS, _FIELDS = 8, 8, 4
-_MAX_DEPTH = 3
-# A collate function that calls one of these may not keep the order of the samples.
-_REORDERING = frozenset(
-    {"sort", "sorted", "argsort", "lexsort", "reverse", "reversed"}
-    | {"shuffle", "randperm", "permutation"}
-)
-# A flag for each function that was seen to reorder. Forked workers share this memory.
-_seen = mmap.mmap(-1, 1 << 16)
+Array = NDArray[Any]
 
+_MAX_DEPTH = 4
+_MAX_ITEMS = 64
+# A larger field is compared by evenly spaced elements.
+_COMPARED_ELEMENTS = 1024
+# A larger tensor on a GPU is not worth its transfer.
+_MAX_TRANSFERRED_BYTES = 1 << 20
+_NUMBERS = (int, float, np.number)
 
-def may_reorder(collate: Any) -> bool:
-    return bool(_seen[_flag_of(collate)]) or _names_a_sort(collate)
+# A hash table of the batches that were found in order. Forked workers share its memory.
+_in_order = memoryview(mmap.mmap(-1, 1 << 19)).cast("q")
 
 
-class Compared:
-    """A collate function that looks for its samples among the rows that it gives."""
-
-    def __init__(self, collate: Any) -> None:
-        self._collate = collate
-
-    def __call__(self, samples: Any) -> Any:
-        heads: list[list[bytes]] = []
-        with contextlib.suppress(Exception), internals.unrecorded():
-            fields = (itertools.islice(_fields(x), _FIELDS) for x in samples[:_SAMPLES])
-            heads, size = [list(map(_head, x)) for x in zip(*fields, strict=True)], len(samples)
-        batch = self._collate(samples)
-        with contextlib.suppress(Exception), internals.unrecorded():
-            if heads and _has_moved(heads, list(_rows(batch, size))):
-                _seen[_flag_of(self._collate)] = 1
-        return batch
+def is_default(collate: Any) -> bool:
+    return collate is default_collate or collate is default_convert
 
 
-def _flag_of(collate: Any) -> int:
-    return id(collate) // 16 % len(_seen)
+def is_in_order(collate: Any, indexes: Sequence[Any]) -> bool:
+    key = _key(collate, indexes)
+    return is_default(collate) or _in_order[key % len(_in_order)] == key
 
 
-def _fields(value: Any, depth: int = 0) -> Iterator[Any]:
-    """The tensors, arrays, numbers and lists of numbers. None of the program's code runs."""
-    is_numbers = type(value) is list and value and type(value[0]) in (int, float)
-    if is_numbers or isinstance(value, torch.Tensor | np.ndarray | np.number | int | float):
-        yield value
-    elif isinstance(value, UserDict):
-        yield from _fields(value.data, depth)
-    elif isinstance(value, dict | list | tuple) and depth < _MAX_DEPTH:
-        for item in dict.values(value) if isinstance(value, dict) else value:
-            yield from _fields(item, depth + 1)
+def collate_and_check(collate: Any, indexes: Sequence[Any], samples: Any) -> Any:
+    """Calls `collate`, and stores the answer for `is_in_order`."""
+    fields: list[list[Any]] = []
+    with contextlib.suppress(Exception):
+        # Before the call, which may sort the list or take fields out of the samples.
+        if type(samples) is list and len(samples) == len(indexes):
+            fields = [[value for _, value in leaves_in("", sample)] for sample in samples]
+    batch = collate(samples)
+    with contextlib.suppress(Exception), internals.unrecorded(), np.errstate(all="ignore"):
+        key = _key(collate, indexes)
+        _in_order[key % len(_in_order)] = 0
+        if fields and _shows_order(fields, batch):
+            _in_order[key % len(_in_order)] = key
+    return batch
 
 
-def _floats(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        value = value.detach().tolist()
-    return np.asarray(value).astype(np.float32, casting="same_kind")
+def leaves_in(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """The contents of a sample or a batch. It reads `vars`, so none of the program's code runs."""
+    items: Any = None
+    if isinstance(value, dict):
+        items = list(dict.items(value))
+    elif isinstance(value, list | tuple) and not _is_list_of_numbers(value):
+        items = [(f"{name}.{at}", item) for at, item in enumerate(value[: _MAX_ITEMS + 1])]
+    elif type(value).__dictoffset__ and not isinstance(
+        value, (torch.Tensor, torch.nn.Module, type)
+    ):
+        items = list(vars(value).items())
+    if not items or len(items) > _MAX_ITEMS or depth == _MAX_DEPTH:
+        yield name, value
+    for key, item in items[:_MAX_ITEMS] if items and depth < _MAX_DEPTH else ():
+        yield from leaves_in(str(key), item, depth + 1)
 
 
-def _head(field: Any) -> bytes:
-    while getattr(field, "ndim", 0) > 1:
-        field = field[0]
-    is_scalar = type(field) is not list and getattr(field, "ndim", 0) == 0
-    return _floats(field if is_scalar else field[:_ELEMENTS]).tobytes()
+def _key(collate: Any, indexes: Sequence[Any]) -> int:
+    return hash((id(collate), *map(operator.index, indexes)))
 
 
-def _rows(batch: Any, size: int) -> Iterator[list[bytes]]:
-    """The heads of the rows of each tensor that has one for each sample, on axis 0 or 1."""
-    for field in itertools.islice(_fields(batch), 2 * _FIELDS):
-        for axis in range(min(getattr(field, "ndim", 0), 2)):
-            if field.shape[axis] == size:
-                rows = field.swapaxes(0, axis)
-                while rows.ndim > 2:
-                    rows = rows[:, 0]
-                yield [x.tobytes() for x in _floats(rows[:, :_ELEMENTS] if rows.ndim > 1 else rows)]
+def _shows_order(samples: list[list[Any]], batch: Any) -> bool:
+    """Whether the fields that are found in their own rows tell all different samples apart.
+
+    Samples ("ab", 0), ("c", 1), ("de", 1) may give token ids and the labels [0, 1, 1]. The labels
+    are in place, but would be so too if the last two samples had been swapped. So the answer is no.
+    With the labels [0, 1, 2] it is yes.
+    """
+    leaves = (leaf for _, leaf in leaves_in("", batch) if isinstance(leaf, torch.Tensor))
+    arrays = [array for array in map(_as_array, leaves) if array is not None]
+    evidence: list[tuple[bytes, ...]] = [()] * len(samples)
+    for column in zip(*samples, strict=False):
+        field = list(itertools.takewhile(lambda x: x is not None, map(_as_array, column)))
+        if len(field) == len(samples) and (rows := _own_rows(field, arrays)):
+            evidence = [(*earlier, row) for earlier, row in zip(evidence, rows, strict=True)]
+            if len(set(evidence)) == len(samples):
+                return True
+    # Samples that are equal in every field may change places freely.
+    first: dict[Any, Any] = {}
+    contents = (list(map(_contents, sample)) for sample in samples)
+    return all(first.setdefault(key, x) == x for key, x in zip(evidence, contents, strict=True))
 
 
-def _has_moved(fields: list[list[bytes]], tensors: list[list[bytes]]) -> bool:
-    """Whether some field is found in other rows, and none in its own. Rows may be padded."""
-    # A few labels may be found anywhere.
-    telling = [x for x in fields if len(set(x)) == len(x) > 1 and sum(map(len, x)) > 8]
-    pairs = [(heads, rows) for heads in telling for rows in tensors]
-    if any(all(map(bytes.startswith, rows, heads)) for heads, rows in pairs):
+def _own_rows(field: list[Any], arrays: list[Array]) -> list[bytes]:
+    """If an array of the batch has each sample's value in its own rows: what it holds there."""
+    for array in arrays:
+        for axis in range(min(array.ndim, 2)):
+            if array.shape[axis] == len(field):
+                stacked = array.swapaxes(0, axis)
+                stacked = stacked[:, None] if stacked.ndim == 1 else stacked
+                # The padding may be at either end.
+                for side in (1, -1):
+                    pairs = zip(field, stacked, strict=True)
+                    if all(_begin_alike(x[::side], row[::side]) for x, row in pairs):
+                        return list(map(_excerpt, stacked))
+        lengths = list(map(len, field))
+        joined = array[0] if len(array) == 1 and array.ndim > field[0].ndim else array
+        if len(joined) == sum(lengths):
+            parts = np.split(joined, np.cumsum(lengths[:-1], dtype=int))
+            if all(map(_begin_alike, field, parts)):
+                # Runs of zeros match in any order, so their lengths are no evidence.
+                return [_excerpt(part[: min(lengths)]) for part in parts]
+    return []
+
+
+def _begin_alike(a: Array, b: Array) -> bool:
+    """Whether one is the other, padded or truncated."""
+    if a.ndim != b.ndim:
         return False
-    return any(all(any(x.startswith(y) for x in rows) for y in heads) for heads, rows in pairs)
+    common = tuple(map(slice, map(min, a.shape, b.shape)))
+    return _excerpt(a[common]) == _excerpt(b[common])
 
 
-def _names_a_sort(collate: Any, depth: int = 0) -> bool:
-    """For what no comparison shows: samples of text, or workers that were not forked."""
-    if isinstance(collate, functools.partial):
-        return _names_a_sort(collate.func, depth)
-    if inspect.isroutine(collate):
-        return hasattr(collate, "__code__") and _calls_sort(collate.__code__, collate.__module__)
-    # Trainers wrap the program's function in an object of their own.
-    parts = [type(collate).__call__, *getattr(collate, "__dict__", {}).values()]
-    return depth < 2 and any(_names_a_sort(part, depth + 1) for part in filter(callable, parts))
+def _excerpt(array: Array) -> bytes:
+    if array.size > _COMPARED_ELEMENTS:
+        array = array.flat[:: array.size // _COMPARED_ELEMENTS + 1]
+    return array.astype(np.float32).tobytes()
 
 
-def _names_in(code: CodeType) -> set[str]:
-    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
-    return set(code.co_names).union(*map(_names_in, inner))
+def _contents(value: Any) -> Any:
+    """Equal for two fields only if they are equal."""
+    if isinstance(value, str | bytes):
+        return value
+    array = _as_array(value)
+    return id(value) if array is None else (array.shape, array.tobytes())
 
 
-@functools.lru_cache(maxsize=16)
-def _calls_sort(code: CodeType, module: str) -> bool:
-    """Also through the program's own functions that it calls."""
-    waiting = [(code, getattr(sys.modules.get(module), "__dict__", {}))]
-    seen = {code}
-    for code, variables in waiting:
-        names = _names_in(code)
-        if not _REORDERING.isdisjoint(names):
-            return True
-        for helper in filter(inspect.isfunction, map(variables.get, names)):
-            if helper.__code__ not in seen and is_user_file(helper.__code__.co_filename):
-                seen.add(helper.__code__)
-                waiting.append((helper.__code__, helper.__globals__))
-    return False
+def _is_list_of_numbers(value: Any) -> bool:
+    ends = value[:1] + value[-1:] if type(value) is list else ()
+    return bool(ends) and all(isinstance(x, _NUMBERS) for x in ends)
+
+
+def _as_array(value: Any) -> Array | None:
+    """With at least one axis. None unless the value is made of real numbers."""
+    if isinstance(value, torch.Tensor):
+        if not tensors.is_plain(value) or value.is_complex():
+            return None
+        if not value.is_cpu and value.nbytes > _MAX_TRANSFERRED_BYTES:
+            return None
+        value = value.detach().cpu()
+        # `Tensor.numpy` would forbid the program to resize the storage.
+        value = np.from_dlpack(value.float() if value.dtype is torch.bfloat16 else value)
+    elif not (isinstance(value, (np.ndarray, *_NUMBERS)) or _is_list_of_numbers(value)):
+        return None
+    array = np.atleast_1d(value)
+    return array if array.dtype.kind in "biuf" else None

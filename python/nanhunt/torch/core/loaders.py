@@ -5,7 +5,6 @@ A batch is known again by a few of its elements, so it may be copied to a device
 
 import contextlib
 import functools
-import itertools
 import operator
 import weakref
 from collections import deque
@@ -14,14 +13,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import Subset, default_collate
+from torch.utils.data import Subset
 
 from nanhunt.torch import internals
 from nanhunt.torch.core import collation, tensors
 
 _EXCERPT_ELEMENTS = 256
-_MAX_DEPTH = 4
-_MAX_ITEMS = 64
 
 
 class Field(NamedTuple):
@@ -47,11 +44,11 @@ _requested: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDict
 
 
 def excerpt_of(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.take(_spread(tensor.numel(), tensor.device))
+    return tensor.take(excerpt_positions(tensor.numel(), tensor.device))
 
 
 @functools.lru_cache(maxsize=64)
-def _spread(size: int, device: torch.device) -> torch.Tensor:
+def excerpt_positions(size: int, device: torch.device) -> torch.Tensor:
     count = min(size, _EXCERPT_ELEMENTS)
     return torch.arange(count, device=device) * (size - 1) // max(count - 1, 1)
 
@@ -61,10 +58,10 @@ def follow_loaders() -> None:
     """The wrappers stay in place."""
     if not internals.names.has(internals.SAMPLES):
         return
-    assert internals.NEXT_INDEX is not None
+    assert internals.NEXT_INDEX is not None and internals.FETCH is not None
     owner, name = internals.NEXT_INDEX
     next_index, next_batch = getattr(owner, name), owner.__next__
-    make_fetcher = internals.Fetcher.__init__
+    fetch = getattr(*internals.FETCH)
 
     @functools.wraps(next_index)
     def request(iterator: Any) -> Any:
@@ -81,17 +78,24 @@ def follow_loaders() -> None:
             _note(iterator, batch)
         return batch
 
-    @functools.wraps(make_fetcher)
-    def compare(fetcher: Any, *args: Any, **kwargs: Any) -> None:
-        make_fetcher(fetcher, *args, **kwargs)
-        with contextlib.suppress(AttributeError):
-            if fetcher.auto_collation and fetcher.collate_fn is not default_collate:
-                fetcher.collate_fn = collation.Compared(fetcher.collate_fn)
+    @functools.wraps(fetch)
+    def fetch_and_check(fetcher: Any, indexes: Any) -> Any:
+        collate = getattr(fetcher, "collate_fn", None)
+        if collate is None or collation.is_default(collate):
+            return fetch(fetcher, indexes)
+        fetcher.collate_fn = functools.partial(collation.collate_and_check, collate, indexes)
+        try:
+            return fetch(fetcher, indexes)
+        finally:
+            fetcher.collate_fn = collate
 
-    for attribute, wrapper in ((name, request), ("__next__", deliver)):
+    for attribute, wrapper in (
+        (internals.NEXT_INDEX, request),
+        ((owner, "__next__"), deliver),
+        (internals.FETCH, fetch_and_check),
+    ):
         internals.never_compile(wrapper)
-        setattr(owner, attribute, wrapper)
-    internals.Fetcher.__init__ = compare
+        setattr(*attribute, wrapper)
 
 
 def _note(iterator: Any, batch: Any) -> None:
@@ -99,13 +103,13 @@ def _note(iterator: Any, batch: Any) -> None:
         _requested.pop(iterator)
         return
     index = _requested[iterator].pop(internals.batches_received(iterator) - 1)
-    if collation.may_reorder(internals.collate_of(iterator)):
+    if not collation.is_in_order(internals.collate_of(iterator), index):
         return
     ids, dataset = tuple(map(operator.index, index)), internals.dataset_of(iterator)
     while isinstance(dataset, Subset):
         ids, dataset = tuple(int(dataset.indices[x]) for x in ids), dataset.dataset
     loaded, size = LoadedBatch(ids), len(ids)
-    for name, tensor in _tensors_in("batch", batch, 0):
+    for name, tensor in _tensors_in(batch):
         loaded.fields.append(Field(name, tuple(tensor.shape), excerpt_of(tensor)))
         if tensor.ndim != 1 or tensor.dtype not in (torch.int64, torch.int32) or not tensor.is_cpu:
             continue
@@ -117,17 +121,7 @@ def _note(iterator: Any, batch: Any) -> None:
     recent.append(loaded)
 
 
-def _tensors_in(name: str, value: Any, depth: int) -> Iterator[tuple[str, torch.Tensor]]:
-    """It goes by `vars`, so that none of the program's code runs."""
-    items: Any = ()
-    if isinstance(value, torch.Tensor):
-        if value.ndim and value.numel() and tensors.is_plain(value):
-            yield name, value
-    elif isinstance(value, dict):
-        items = dict.items(value)
-    elif isinstance(value, list | tuple):
-        items = ((f"{name}.{position}", item) for position, item in enumerate(value))
-    elif type(value).__dictoffset__ and not isinstance(value, torch.nn.Module | type):
-        items = vars(value).items()
-    for key, item in itertools.islice(items, _MAX_ITEMS if depth < _MAX_DEPTH else 0):
-        yield from _tensors_in(str(key), item, depth + 1)
+def _tensors_in(batch: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    for name, x in collation.leaves_in("batch", batch):
+        if isinstance(x, torch.Tensor) and x.ndim and x.numel() and tensors.is_plain(x):
+            yield name, x
