@@ -54,11 +54,18 @@ def doubled(x):
     return (x * y,)
 
 
+def view_beside_a_write(x):
+    y = x.exp()
+    x[0] = y[1]
+    return y.T, y.detach()
+
+
 GRAPHS = {
     "argument returned": lambda x: (x, x.T, x.exp()),
     "argument overwritten": lambda x: (x.mul_(2).sin(),),
     "part overwritten": lambda x: (x[1].add_(1).cos(),),
     "views of one result": lambda x: (y := x.exp(), y.T, *y.chunk(2)),
+    "view beside a write": view_beside_a_write,
     "broadcast": lambda x: (x.sum(0).expand(5, -1), x.sum()),
     "unused result": lambda x: (x.sin(), x.cos().detach(), x.argmax()),
     "no gradient": lambda x: (x.floor(), x * 2),

@@ -201,9 +201,9 @@ class CompiledRuns:
         forward, node = begun.run.forward, None
         assert forward is not None
         older = {id(earlier) for earlier, _ in begun.edges}
-        bases = {("base", at): internals.base_of(x) for (_, at), x in by_port.items()}
-        outputs = (port for port in bases if ("output", port[1]) in by_port)
-        for port, tensor in (*by_port.items(), *((port, bases[port]) for port in outputs)):
+        outputs = ((at, x) for (kind, at), x in by_port.items() if kind == "output")
+        bases = {("base", at): internals.base_of(x) for at, x in outputs}
+        for port, tensor in (by_port | bases).items():
             if tensor is None:
                 continue
             maker, number = tensor.grad_fn, tensor.output_nr
