@@ -45,7 +45,7 @@ def write_steps(folder: Path, case: Case, steps: int, rank: int) -> float:
     """With a spike of one step at 70%, and NaN at the end. Gives the CPU time of a step."""
     noise = random.Random(rank)
     policy = Policy(WatchOptions(path=folder), "pytorch")
-    policy.store.place = {"rank": rank, "world_size": case.ranks}
+    policy.store.rank_fields = {"rank": rank, "world_size": case.ranks}
     norms = {f"model.layers.{x}.mlp.up_proj.weight": noise.random() for x in range(case.parameters)}
     step = 0
     with mock.patch("time.monotonic", lambda: step * case.step_seconds):

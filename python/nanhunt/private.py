@@ -28,13 +28,13 @@ class Unsupported(RuntimeError):
 
 
 class Limitation(NamedTuple):
-    """What a user goes without if a name is missing."""
+    """What stops working if a private name is missing."""
 
     text: str
     stops: tuple[Mode, ...] = ()
-    # If so, `nanhunt record` still runs, but cannot vouch for a run in which it caught nothing.
+    # `nanhunt record` then still runs, but cannot call a run clean.
     hides_failures: bool = False
-    # If so, it concerns few programs, and is told only once `PrivateNames.need` is called.
+    # It concerns few programs, so it is reported only once `PrivateNames.need` is called.
     is_deferred: bool = False
 
 
@@ -48,7 +48,7 @@ class PrivateNames:
     def __init__(self, framework: str, title: str, version: str) -> None:
         self.release = tuple(map(int, re.findall(r"\d+", version)[:2]))
         self.listed: dict[str, Limitation] = {}
-        # A sentence for each loss.
+        # The message for each limitation that applies.
         self.missing: dict[Limitation, str] = {}
         self._deferred: dict[Limitation, str] = {}
         self._framework = framework
@@ -81,7 +81,7 @@ class PrivateNames:
         default: Any = _NO_DEFAULT,
         older: str | None = None,
     ) -> Any:
-        """Without a default, what stands in for a missing name raises when it is called."""
+        """The object at the path. If that is missing: the default, or a stub that raises."""
         place = self.place(path, limitation, older)
         if place is not None:
             return getattr(*place)
@@ -105,7 +105,7 @@ class PrivateNames:
     def later(
         self, look_up: Callable[..., Any], path: str, limitation: Limitation, *default: Any
     ) -> Callable[[], Any]:
-        """Puts off `find` or `getter`, for a module that only the program should import."""
+        """Defers `find` or `getter`, for a module that only the program should import."""
         self.listed[path] = limitation
         return functools.cache(lambda: look_up(path, limitation, *default))
 
@@ -123,7 +123,7 @@ class PrivateNames:
     def _tell(self, sentence: str, limitation: Limitation) -> None:
         if limitation in self.missing:
             return
-        # Once all is lost, the rest is no news. It is no warning, since many programs filter those.
+        # After EVERYTHING, say no more. It is printed, since many programs filter warnings.
         if self.has(EVERYTHING):
             say(f"nanhunt: {sentence}")
         self.missing[limitation] = sentence
@@ -131,7 +131,7 @@ class PrivateNames:
             runlog.note_blind(sentence, self._framework)
 
     def has(self, limitation: Limitation) -> bool:
-        """Whether all the names are there whose absence would be this loss."""
+        """Whether all the names that are listed with this limitation were found."""
         return limitation not in self.missing and limitation not in self._deferred
 
     def require(self, mode: Mode) -> None:
@@ -140,7 +140,7 @@ class PrivateNames:
                 raise Unsupported(sentence)
 
     def notes(self, *needed: Limitation) -> list[str]:
-        """For a trace, whose reader has not seen what the training printed."""
+        """The messages, as notes for a trace, whose reader has not seen the training's output."""
         told = {x: self._deferred[x] for x in needed if x in self._deferred} | self.missing
         return [f"{sentence}." for sentence in told.values()]
 
@@ -167,7 +167,7 @@ def locate(path: str, of_instances: bool = False) -> Attribute | None:
 
 
 def _methods_use(owner: Any, name: str) -> bool:
-    """A class does not list the attributes of its instances, but its code names them."""
+    """Whether a class's methods use the name, since it does not list its instances' attributes."""
     members = (member for base in getattr(owner, "__mro__", ()) for member in vars(base).values())
     methods = map(inspect.unwrap, filter(inspect.isfunction, members))
     return any(name in method.__code__.co_names for method in filter(inspect.isfunction, methods))

@@ -21,7 +21,8 @@ from nanhunt.trace.hdf5_writer import amend_summary
 class Trace:
     """A recording in progress. Leaving its `with` block writes it to `path`.
 
-    Frameworks import each other, so all that are imported listen, and the busiest is written.
+    Frameworks import each other, so every imported one gets a recorder. The one that saw the most
+    ops is written.
     """
 
     def __init__(
@@ -102,7 +103,7 @@ class Trace:
             session.judge_block(reading, recorder)
 
     def _write(self, recorder: Recorder, reading: Reading) -> None:
-        """A block ends no run. It only says, by the one rule, which faults were no failures."""
+        """Writes the trace. A block never stops a run, but marks the faults that were handled."""
         verdict = judge(reading)
         is_warning = reading.trains and verdict is Verdict.BAD_RESULT
         if self.path in _skipped:

@@ -52,11 +52,12 @@ def is_one_file(path: str) -> bool:
 class RunLog:
     def __init__(self, folder: str) -> None:
         self.checked = self.handled = self.warnings = 0
-        # As of the last write. Other processes add to it too.
+        # The file's size after the last write. Other processes append to it too.
         self.size = 0
         # The frameworks that the log knows this process to train with.
         self.trains_with: set[str] = set()
-        # For `catch.history_log`: those that are still open, and their use of the log by event.
+        # For `catch.history_log`: the open histories, and the bytes of norms written for each
+        # event.
         self.histories: list[Any] = []
         self.norm_bytes: Counter[str] = Counter()
         run, settings = identity(), record_settings()
@@ -73,7 +74,7 @@ class RunLog:
         return False
 
     def write(self, event: str, **details: Any) -> None:
-        """One write to a file that is opened to append, so that no processes mix their lines."""
+        """Appends one line in one write, so that the lines of several processes do not mix."""
         line = json.dumps({"event": event, **_process, **details}, separators=(",", ":")) + "\n"
         with contextlib.suppress(OSError):
             os.makedirs(os.path.dirname(self._path), exist_ok=True)
@@ -94,7 +95,7 @@ def log_for(path: str) -> RunLog:
 
 
 def note_blind(reason: str, framework: str | None = None) -> None:
-    """Steps may go unchecked. Given a framework, only that one's."""
+    """Logs that steps may go unchecked: all of them, or those of one framework."""
     if settings := record_settings():
         log_for(settings["path"])
     _blind_spots.append({"reason": reason} | ({"framework": framework} if framework else {}))

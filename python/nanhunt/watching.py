@@ -94,12 +94,12 @@ class Watched:
         finish_with(self, self._watcher)
 
     def _run_to_find_framework(self, call: StepCall) -> Any:
-        """The last resort, which leaves this one step unwatched."""
-        votes: Counter[str] = Counter()
+        """Profiles one step to see which framework it calls. That step goes unwatched."""
+        calls: Counter[str] = Counter()
 
         def count(frame: types.FrameType, event: str, argument: Any) -> None:
             module = getattr(argument, "__module__", None) if event == "c_call" else None
-            votes[module or frame.f_globals.get("__name__", "")] += 1
+            calls[module or frame.f_globals.get("__name__", "")] += 1
 
         profiler = sys.getprofile()
         if profiler is None:
@@ -109,7 +109,7 @@ class Watched:
         finally:
             if profiler is None:
                 sys.setprofile(None)
-            found = (framework_of(module) for module, _ in votes.most_common())
+            found = (framework_of(module) for module, _ in calls.most_common())
             self._framework = next(filter(None, found), None)
             self._options = replace(self._options, first_step=self._options.first_step + 1)
             if self._framework is None:
@@ -118,7 +118,10 @@ class Watched:
 
 
 def _follow_loaders(framework: Framework | None) -> None:
-    """The first batch is loaded before the first call. If this fails, that call says why."""
+    """Hooks PyTorch's loaders now, since the first batch is loaded before the first step.
+
+    If that fails, the first step says why.
+    """
     with contextlib.suppress(Exception):
         if (chosen := framework or choose_framework()).module == "torch":
             importlib.import_module(f"{chosen.package}.core.loaders").follow_loaders()
@@ -128,10 +131,9 @@ def _framework_in_reach(call: StepCall, options: WatchOptions) -> Framework | No
     imported = [framework for framework in FRAMEWORKS if sys.modules.get(framework.module)]
     if len(imported) == 1:
         return imported[0]
-    votes = ReachableObjects(
-        call.function, [*call.args, *call.kwargs.values()], options.state
-    ).votes
-    return max(votes, key=votes.__getitem__, default=None)
+    arguments = [*call.args, *call.kwargs.values()]
+    scores = ReachableObjects(call.function, arguments, options.state).framework_scores
+    return max(scores, key=scores.__getitem__, default=None)
 
 
 def cannot_watch(options: WatchOptions, problem: object) -> None:

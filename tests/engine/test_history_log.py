@@ -77,7 +77,7 @@ def test_a_killed_run_is_not_far_behind(tmp_path, monkeypatch, seconds, most_beh
 def test_a_later_rank_of_many_writes_little_and_keeps_its_extremes(tmp_path):
     for rank in (0, 5):
         policy = start(tmp_path / str(rank))
-        policy.store.place = {"rank": rank, "world_size": 64}
+        policy.store.rank_fields = {"rank": rank, "world_size": 64}
         for step in range(20_000):
             judge(policy, step, 1.01 if step == 15_001 else 1 + step % 7 / 1000)
     runlog.close_all()

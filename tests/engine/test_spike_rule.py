@@ -100,7 +100,7 @@ def spikes_in(curve, seed, steps=400):
     detector, found = SpikeDetector(), []
     for step, reading in readings(curve, seed, steps):
         # The state is copied on the first answer, and the step is written on the second.
-        foreseen = detector.look_at(step, reading)
+        foreseen = detector.peek(step, reading)
         assert detector.add(step, reading) == foreseen
         found += [foreseen] if foreseen else []
     return found

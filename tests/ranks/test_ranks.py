@@ -47,7 +47,7 @@ def check_random_fault(folder, way, parallel, size, fault, seed=0, **plan):
         assert read_summary(job.traces / name)["symptom"]["kind"] == "peer"
     report = assert_named(job, fault, place)
     assert report["traces"]["replayed"] == 1
-    assert report["findings"][0]["confirmed"] is not False
+    assert report["findings"][0]["confirmed"] is True
     assert job.statuses[place[0]] == (4 if way == "record" and fault != "label" else 1)
     for name in job.names():
         assert replay(job.traces / name).report["reproduced"]

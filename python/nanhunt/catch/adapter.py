@@ -1,8 +1,12 @@
 """What `watch` needs from a framework. An adapter reports facts, and decides nothing.
 
-A step is: `snapshot` if one is due, `save_inputs`, `begin`, `invoke`, `end`. To record a past step,
-inside `preserving_state`: `restore`, `load_inputs`, then the same between `start_recording` and
-`stop_recording`.
+For each step the watcher calls `snapshot` (if one is due), `save_inputs`, `begin`, `invoke`, `end`
+and `release_result`.
+
+To run a past step again it enters `preserving_state`, and calls `restore`, `load_inputs`,
+`start_recording`, `begin`, `invoke`, `stop_recording` and `end`.
+
+A step is a "graph" if it is one compiled call, and otherwise a step "of Python".
 """
 
 from abc import ABC, abstractmethod
@@ -20,7 +24,7 @@ from nanhunt.step.rule import Reading
 
 @dataclass(slots=True)
 class StepCall:
-    """One step."""
+    """The function that makes a step, with that step's arguments."""
 
     function: Callable[..., Any]
     args: tuple[Any, ...] = ()
@@ -28,7 +32,7 @@ class StepCall:
 
 
 class StepAborted(BaseException):
-    """Ends a step just before its update. The program's `except Exception` lets it pass."""
+    """Ends a step early, as before a bad update. The program's `except Exception` misses it."""
 
 
 class PendingReading:
@@ -46,7 +50,7 @@ class PendingReading:
 
 
 class SavedInputs(NamedTuple):
-    """All that a step needs beyond the state that the step before it left."""
+    """A step's batch and random state: all that a re-run needs beside the snapshot."""
 
     content: Any
     nbytes: int = 0
@@ -56,13 +60,14 @@ class StepListener(Protocol):
     """The watcher, as an adapter sees it."""
 
     def must_hold(self, reading: Reading, is_late: bool = False) -> bool:
-        """Asked before each update of a step that is not run again. It may raise `StepAborted`.
+        """Whether to hold an update back. Asked before each one, except in a re-run.
 
-        A question that only this rank may have, after the update, `is_late`.
+        It may raise `StepAborted`. `is_late` marks a call after the update, which the other ranks
+        may not make, so that they are not asked to vote.
         """
 
     def wants_state(self, reading: Reading) -> bool:
-        """Asked before each update too: whether the step is a spike, and so will be run again."""
+        """Whether to copy the state before this update: the step is a spike, to be run again."""
 
     def resume(self) -> bool:
         """Opens the last step again, for an update outside of it. `end` closes it."""
@@ -75,8 +80,8 @@ class StepListener(Protocol):
 class Adapter(ABC):
     framework: str
     listener: StepListener
-    # Whether a step can run under the recorder in place of running natively, with the same bits.
-    # If not, a kept step is recorded by a re-run.
+    # Whether a recorded step computes the same bits as an unrecorded one. If not, a kept step is
+    # recorded by a re-run.
     records_live = True
     # False where a re-run could hang or do harm. A failure is then saved by `batch_only_trace`.
     can_rerun = True
@@ -103,22 +108,22 @@ class Adapter(ABC):
         return False
 
     def discover(self, reachable: ReachableObjects, python_state: PythonState) -> None:
-        """Shows the objects that the step can reach, before the first and some later steps."""
+        """Gets the objects that the step can reach, before the first and some later steps."""
         return
 
     def bytes_to_copy(self, call: StepCall) -> int:
-        """For a graph: what a snapshot costs. The more it is, the rarer they are.
+        """For a graph: the cost of a snapshot. Larger ones are taken more rarely.
 
-        0 has one taken now, as it must be if the state is no longer what the last step left.
+        0 asks for one now, as is needed if the state is no longer what the last step left.
         """
         return 0
 
     @abstractmethod
     def snapshot(self, call: StepCall, is_full: bool) -> Any:
-        """Saves what it takes to come back to the state before `call`.
+        """Saves what it takes to return to the state before `call`.
 
-        For Python that is no parameter or moment, unless `is_full`: their update is held back.
-        With `snapshot_every=0` it is none for a graph either.
+        A step of Python needs no copy of parameters or optimizer state unless `is_full`, since its
+        bad update is held back. With `snapshot_every=0` a graph gets none either.
         """
 
     @abstractmethod
@@ -137,23 +142,23 @@ class Adapter(ABC):
 
     @abstractmethod
     def read_state(self, call: StepCall | None) -> Reading:
-        """Checks, and waits for, all state before `call`, or else what the last step left."""
+        """Checks all state, and waits for the result: that before `call`, or else the latest."""
 
     def is_failure(self, error: Exception) -> bool:
-        """Whether an exception may be the framework's answer to bad numbers."""
+        """Whether an exception may have been caused by a bad value."""
         return False
 
     def resolve_tentative(self, reading: Reading, recorder: Recorder, is_later: bool) -> Reading:
-        """Corrects a tentative reading by a recording of its step, or else of the next one.
+        """Settles a tentative reading by a recording of its step, or if `is_later`, of the next.
 
-        The result is still tentative if the later step cannot tell. The adapter should keep what
-        it learns, so that the same question needs no second recording.
+        The result stays tentative if the later step cannot tell. The adapter should keep what it
+        learns, so that the same doubt needs no second recording.
         """
         return reading if is_later else recorder.reading()
 
     @abstractmethod
     def preserving_state(self, snapshot: Any) -> AbstractContextManager[None]:
-        """Puts back, on leaving, all that re-runs from the snapshot change, the adapter too."""
+        """On exit, undoes all that a re-run has changed, the adapter's own state included."""
 
     @abstractmethod
     def restore(self, snapshot: Any) -> None:
@@ -161,14 +166,14 @@ class Adapter(ABC):
 
     @abstractmethod
     def load_inputs(self, content: Any) -> StepCall:
-        """Prepares the step that follows the snapshot or the last re-run. It may be asked twice."""
+        """Gives the call of the step after the snapshot or the last re-run. It may be repeated."""
 
     def skipped_result(self, call: StepCall, result: Any) -> Any:
         """What an undone step returns. `call` comes from `load_inputs`, after `restore`."""
         return result
 
     def state_bytes(self) -> int:
-        """Of the parameters and the optimizer's state, which recording a spike has to copy."""
+        """The size of the parameters and optimizer state, which recording a spike copies."""
         return 0
 
     def can_rewind(self, content: Any) -> bool:
@@ -180,9 +185,9 @@ class Adapter(ABC):
         return True
 
     def release_result(self, result: Any) -> Any:
-        """The last call of a step. It gives what the program gets, and takes None if that is none.
+        """Gives what the program gets as the step's result. `result` is None if it gets none.
 
-        Until then a re-run may take the place of the step's results on the device.
+        Until this call, a re-run may move the step's results off the device to make room.
         """
         return result
 

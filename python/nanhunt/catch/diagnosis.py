@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 _VERDICT_STATUSES = (0, 1, 3)
-# The part of the time that is held back for the answer without a replay.
+# The share of the time that is reserved for a second try, without a replay.
 _QUICK_SHARE = 0.2
 
 

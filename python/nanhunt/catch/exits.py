@@ -1,4 +1,4 @@
-"""Runs the last checks as the process ends, and has a failure show in its exit status."""
+"""Runs the last checks as the process ends, and makes a failure show in its exit status."""
 
 import atexit
 import contextlib
@@ -22,7 +22,8 @@ def before_exit(check: Callable[[], None]) -> None:
     if check not in _last_checks:
         _last_checks[check] = None
         _install()
-        # Again each time, so that it runs before the frameworks that were imported since shut down.
+        # Handlers run in reverse order, so this puts ours before those of frameworks imported
+        # since.
         atexit.unregister(_at_exit)
         atexit.register(_at_exit)
 
@@ -47,7 +48,7 @@ def fail_at_exit() -> None:
 
 
 def run_last_checks() -> bool:
-    """Says whether the exit status has to change."""
+    """Gives whether the exit status must change from 0 to 1."""
     while _last_checks:
         check = next(iter(_last_checks))
         del _last_checks[check]
@@ -72,8 +73,8 @@ def forget() -> None:
 
 def _at_exit() -> None:
     if run_last_checks():
-        # Python ignores an exit from here, and `os._exit` would lose the program's buffered files.
-        # So the C library calls exit(1) once Python has shut down, and finishes its handlers.
+        # Python ignores `sys.exit` in an atexit handler, and `os._exit` would lose buffered files.
+        # So a C exit handler calls exit(1), after Python has shut down.
         libc = ctypes.CDLL(None)
         libc["__cxa_atexit"](libc.exit, ctypes.c_void_p(1), None)
 

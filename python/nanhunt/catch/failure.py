@@ -41,7 +41,7 @@ class Failure:
     # Whether the program has dealt with it, or may yet.
     is_handled: bool = False
     trace: Path | None = None
-    # With several ranks: the traces of all, and the diagnosis if one rank made it for all.
+    # With several ranks: the traces of all, the diagnosis, and whether another rank prints that.
     traces: list[Path] = field(default_factory=list)
     diagnosis: Diagnosis | None = None
     is_told_elsewhere: bool = False
@@ -64,7 +64,7 @@ class Failure:
 
 
 def report(failure: Failure, options: WatchOptions, may_raise: bool) -> None:
-    """`may_raise` is false at exit, and while another exception is on its way."""
+    """Raises or prints a failure. `may_raise` is false at exit, and during another exception."""
     if failure.trace is not None and failure.diagnosis is None:
         failure.diagnosis = diagnose(failure.traces or [failure.trace], options.diagnosis_seconds)
     diagnosis = failure.diagnosis or Diagnosis("")

@@ -12,7 +12,7 @@ from nanhunt.step.rule import Reading
 MEASURES = ("loss", "gradient_norm", "parameter_norm", "learning_rate", "loss_scale")
 _FIELDS = (*MEASURES, "batch_bytes", "group_rates")
 _fields_of = attrgetter(*_FIELDS)
-# A row has its place in the history, the number of its step, and then the fields.
+# (index in the history, step number, *_FIELDS)
 Row = tuple[Any, ...]
 COLUMNS = {name: column for column, name in enumerate(MEASURES, start=2)}
 
@@ -42,7 +42,7 @@ def extremes(span: list[Row], column: int) -> list[Row]:
 
 
 def thinned(rows: Iterable[Row], length: int) -> list[Row]:
-    """Of each span of that length, the rows that hold an extreme."""
+    """Keeps, of each span of `length` rows, those that hold an extreme."""
     spans = spans_of(rows, length)
     return in_order(row for span in spans for at in COLUMNS.values() for row in extremes(span, at))
 
@@ -57,11 +57,11 @@ class NormSample(NamedTuple):
 
 
 class NormSamples:
-    """The norm of each parameter: the first sample, the latest, and ever fewer between them."""
+    """Samples of the per-parameter norms, spaced ever wider into the past."""
 
     def __init__(self) -> None:
         self._first: list[NormSample] = []
-        # Level k has the latest samples whose count is an odd multiple of 2^k.
+        # Level k has the latest samples whose count has its lowest set bit at position k.
         self._levels: dict[int, deque[NormSample]] = {}
         self._count = 0
 
@@ -102,11 +102,11 @@ class History:
         return row
 
     def amend(self, reading: Reading) -> Row:
-        """For an update that the program makes after the step has returned."""
-        place, step, *known = self.recent[-1]
+        """Completes the last row, for an update that the program makes after the step returned."""
+        index, step, *known = self.recent[-1]
         later = _fields_of(reading)
         fields = (old if new is None else new for old, new in zip(known, later, strict=True))
-        row = self.recent[-1] = (place, step, *fields)
+        row = self.recent[-1] = (index, step, *fields)
         self._add_norms(row, reading)
         return row
 
@@ -117,9 +117,9 @@ class History:
             norms["gradient_norms"] = self.gradients.all()
         sampled = [sample.row for samples in norms.values() for sample in samples]
         entries = {}
-        for place, *values in in_order((*sampled, *self._first, *self._older, *self.recent)):
+        for index, *values in in_order((*sampled, *self._first, *self._older, *self.recent)):
             named = zip(("step", *_FIELDS), values, strict=True)
-            entries[place] = {name: value for name, value in named if value is not None}
+            entries[index] = {name: value for name, value in named if value is not None}
         for name, samples in norms.items():
             for sample in samples:
                 entries[sample.row[0]][name] = sample.norms
@@ -128,15 +128,15 @@ class History:
     def _add_norms(self, row: Row, reading: Reading) -> None:
         if norms := reading.parameter_norms:
             self.weights.add(sample := NormSample(row, norms))
-            if self._is_news(norms):
+            if self._has_grown(norms):
                 self._norm_changes.append(sample)
         # Until the update a gradient may be only part of a sum, and still scaled.
         is_whole = reading.updates or (reading.faults and not reading.has_scaler)
         if reading.gradient_norms and is_whole:
             self.gradients.add(NormSample(row, reading.gradient_norms))
 
-    def _is_news(self, norms: Mapping[str, float]) -> bool:
-        """Every trace has the weights' norms at first, and whenever one had grown tenfold."""
+    def _has_grown(self, norms: Mapping[str, float]) -> bool:
+        """Whether all traces get this sample: the first, and any with a norm grown tenfold."""
         if not 0 < len(self._norm_changes) < _MAX_NORM_CHANGES:
             return not self._norm_changes
         earlier = self._norm_changes[-1].norms

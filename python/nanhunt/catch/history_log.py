@@ -23,14 +23,14 @@ from nanhunt.step.rule import Reading
 
 _WHOLE_STEPS = 2048
 _LEAD_UP_STEPS = 128
-# Of each kind of event.
+# For each kind of event.
 _MAX_LEAD_UPS = 100
 _NORM_BYTES = 1_500_000
-# A write costs as much as all the checks of a small step, so steps wait for it.
+# A write costs as much as all the checks of a small step, so rows are written in batches.
 _WAIT_SECONDS = 1, 60
 _WAIT_SHARE_OF_RUN = 0.002
 _MAX_WAITING = 512
-# Whatever else fills the log, less is written each time that it has grown by this much.
+# Each time that the log grows by this much, half as much is written.
 _HALVING_BYTES = 4 << 20
 _MAX_BYTES = 32 << 20
 # Far from the limit on a line, even with long names.
@@ -42,18 +42,23 @@ _ids = itertools.count()
 
 class HistoryLog:
     def __init__(
-        self, log: RunLog, history: History, owner: object, place: Mapping[str, int], **facts: str
+        self,
+        log: RunLog,
+        history: History,
+        owner: object,
+        rank_fields: Mapping[str, int],
+        **facts: str,
     ) -> None:
-        """It stays open while `owner` lives. `place` has the rank, once that is known."""
+        """It stays open while `owner` lives. `rank_fields` gets the rank once that is known."""
         self.log = log
         self.history = history
         self.id = next(_ids)
         self._owner = weakref.ref(owner)
-        self._place = place
+        self._rank_fields = rank_fields
         self._waiting: list[Row] = []
         self._span = self._due_count = 1
         self._began = self._due_time = time.monotonic()
-        # The place of the first row after those that were written one by one.
+        # The index of the first row that has not been written unthinned.
         self._whole_until = 0
         self._lead_ups: Counter[str] = Counter()
         self._last_training: int | None = None
@@ -87,7 +92,7 @@ class HistoryLog:
             self._waiting.append(self.history.amend(reading))
 
     def write_event(self, event: str, step: int, **details: Any) -> None:
-        """For a failure or a spike, which gets the steps that led to it."""
+        """Logs a failure or a spike, with the steps that led to it."""
         self._lead_ups[event] += 1
         is_wanted = self._lead_ups[event] <= _MAX_LEAD_UPS
         if is_wanted or event == "failure":
@@ -104,10 +109,11 @@ class HistoryLog:
                 self._write_norms("end", self.history.recent[-1][1])
 
     def _share(self, most_ranks: int | None = None) -> int:
-        """This watcher writes 1 / share of what it would write alone. All ranks but the first
-        together write as much as that one.
+        """The divisor of how much this watcher writes, which grows with the log.
+
+        Rank 0 writes in full, and all other ranks together about as much again.
         """
-        ranks = self._place["world_size"] if self._place.get("rank") else 1
+        ranks = self._rank_fields["world_size"] if self._rank_fields.get("rank") else 1
         share = 1 << (ranks - 1).bit_length()
         return min(share, most_ranks or share) << self.log.size // _HALVING_BYTES
 
@@ -139,7 +145,7 @@ class HistoryLog:
             return
         last, spans, curves = int(whole[-1][1]), spans_of(rows, span), {}
         # The first rank's norms and rate stand for all.
-        for name in ("loss",) if self._place.get("rank") else COLUMNS:
+        for name in ("loss",) if self._rank_fields.get("rank") else COLUMNS:
             column = COLUMNS[name]
             kept = [row for each in spans for row in extremes(each, column)]
             kept = in_order(kept + [row for row in whole if row[column] is not None])

@@ -12,7 +12,7 @@ _CGROUPS = {"": ("memory.max", "anon"), "memory": ("memory.limit_in_bytes", "tot
 
 
 def lack_of_memory(state_bytes: int) -> str | None:
-    """A clause that says what is lacking, if anything is."""
+    """Says how much memory is lacking, or gives None if there is enough."""
     needed = _COPIES * state_bytes
     free = min(_free_bytes(), default=needed)
     if needed <= free:
@@ -21,7 +21,7 @@ def lack_of_memory(state_bytes: int) -> str | None:
 
 
 def _free_bytes() -> Iterator[int]:
-    """On the host, and under each limit that a container or a batch job has."""
+    """The free memory of the host, and under each cgroup limit of a container or batch job."""
     with contextlib.suppress(OSError, KeyError, ValueError):
         yield _numbers_in(_ROOT / "proc/meminfo")["MemAvailable:"] * 1024
         for line in (_ROOT / "proc/self/cgroup").read_text().splitlines():

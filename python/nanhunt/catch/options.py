@@ -62,7 +62,7 @@ class WatchOptions:
         return self.snapshot_every != 0
 
     def needs_full_snapshot(self, step: int) -> bool:
-        """Whether the user has asked for more than it takes to run the step again."""
+        """Whether the options ask for a copy of the parameters too, as undoing a step needs."""
         if self.snapshot_every == "auto":
             return self.on_failure == "skip"
         return self.snapshot_every > 0 and (

@@ -42,12 +42,13 @@ from nanhunt.messages import say
 from nanhunt.step.recorder import Writable
 from nanhunt.step.rule import Reading, Verdict, judge
 
-# Of each kind of handled step or warning, so many get a trace where traces are wanted.
+# How many handled steps or warnings of each kind get a trace, if traces are wanted.
 _FIRST_FEW = 3
 _MAX_LOGGED = 100
-# Each is a new line in the history, and a program may number its steps in any way.
+# Each restart begins a new curve in the history, and a program may number steps in any way.
 _MAX_RESTARTS = 100
-# One update by another watcher may belong to the same round, after which the program stops.
+# A skip counts as handled after this many updates by other watchers. One is too few: a GAN may
+# update its other model once more before it stops.
 _UPDATES_THAT_GO_ON = 2
 
 _policies: weakref.WeakSet["Policy"] = weakref.WeakSet()
@@ -66,14 +67,16 @@ class CheckedStep:
 
 @dataclass
 class _Undecided:
+    """A bad step that is a failure or not, depending on what the program does next."""
+
     step: CheckedStep
     failure: Failure
-    # How many skips in a row it stands for, and how many updates others have made since.
+    # The length of the run of skips that it ends, and other watchers' updates since.
     length: int = 1
     updates_since: int = 0
     id: int | None = None
     is_routine: bool = False
-    # The first skip of that row, if it is another, and the traces of the earlier ones.
+    # The first skip of that run, unless it is this one, and the earlier ones that have traces.
     first: "_Undecided | None" = None
     written: list[Failure] = field(default_factory=list)
 
@@ -90,7 +93,7 @@ class Policy:
         # The history shows spikes even where none is to be written.
         self._detector = SpikeDetector()
         self.spikes = SpikePolicy(self.store, self._detector) if options.spikes else None
-        # What is written of a healthy step.
+        # Replaces a healthy step's trace before it is written. A rank may write only an outline.
         self.as_kept: Callable[[Writable], Writable] = lambda trace: trace
         self._name = name
         self._history_log: HistoryLog | None = None
@@ -100,7 +103,7 @@ class Policy:
         self._longest_skip = self._restarts = 0
         self._told: set[str] = set()
         self._written: Counter[str] = Counter()
-        # Where nothing has to be run again, or the user has asked for that.
+        # A handled step gets a trace if that takes no re-run, or if the user has asked for it.
         self._writes_handled = bool(runlog.record_settings()) or options.on_failure == "continue"
         _policies.add(self)
 
@@ -116,31 +119,34 @@ class Policy:
         return judge(reading.ignoring(self.options.ignore))
 
     def judge(self, step: CheckedStep, is_new: bool = True) -> Failure | None:
-        """Gives a failure once it is logged and written. A step judged before is not `is_new`."""
+        """Gives the step's failure, if any, once that is logged and written.
+
+        `is_new` is false for a step that has been judged before.
+        """
         reading = step.reading = step.reading.ignoring(self.options.ignore)
         verdict = judge(reading)
         if is_new and not reading.is_empty:
             self._count(step)
         elif reading.updates:
-            self._logged().amend(step.number, reading)
+            self._current_history_log().amend(step.number, reading)
         if reading.trains and (reading.updates or not Policy.has_trained):
-            self._tell_of_training(reading)
+            self._note_updates(reading)
         if verdict is Verdict.FAILED:
             inherited = self._skipping if reading.is_inherited else None
             return self._fail(inherited or _Undecided(step, _failure_of(step)))
         if verdict is Verdict.SKIPPED and reading.has_recovered:
             self._limit = SkipLimit()
             self._skip(step)
-            self._go_on(Reading())
+            self._close_skips(Reading())
             return None
         if verdict is Verdict.SKIPPED:
             return None if reading.is_inherited and self._skipping else self._skip(step)
         skipping = self._skipping
         if skipping is not None and (reading.trains or not skipping.step.reading.trains):
-            self._go_on(reading)
+            self._close_skips(reading)
         self._limit.note_healthy(step.number, reading)
         if verdict is Verdict.BAD_RESULT:
-            self._warn(step)
+            self._note_bad_result(step)
         if is_new and reading.trains:
             self._look_for_spike(step)
         return None
@@ -151,15 +157,15 @@ class Policy:
         if skipping is not None and is_exiting:
             reading = skipping.step.reading
             is_aside = reading.has("raised") and not reading.trains
-            # A scaler's skips are not the program's choice, and it has gone on after the first.
+            # A scaler's skips are not the program's choice, and a second one shows that it went on.
             is_scalers = reading.has_scaler and skipping.length > 1
             is_handled = is_aside or is_scalers or skipping.length <= self._longest_skip
             if not (skipping.is_routine or (is_handled and not exits.is_abrupt())):
-                # An exception has ended the program itself. Other skips may follow from the first.
+                # Blame the exception that ended the program, or else the first of the skips.
                 self._skipping = skipping if reading.has("raised") else skipping.first or skipping
                 self._skipping.failure.notes.append("The training did not go on after this step.")
                 return self._fail(self._skipping)
-            self._go_on(Reading())
+            self._close_skips(Reading())
         if self._bad_result is not None and self.log.shows_training():
             Policy.note_training()
         return None if self._bad_result is None else self._fail(self._bad_result)
@@ -188,21 +194,21 @@ class Policy:
     def _contents(self) -> dict[str, Any]:
         return {"ignored": list(self.options.ignore), "max_bytes": self.options.max_trace_bytes}
 
-    def _logged(self) -> HistoryLog:
+    def _current_history_log(self) -> HistoryLog:
         """A forked child has a log of its own."""
         log = self.log
         if self._history_log is None or self._history_log.log is not log:
             facts = {"name": self._name, "framework": self.framework}
-            self._history_log = HistoryLog(log, self.history, self, self.store.place, **facts)
+            self._history_log = HistoryLog(log, self.history, self, self.store.rank_fields, **facts)
         return self._history_log
 
     def _count(self, step: CheckedStep) -> None:
-        logged, reading = self._logged(), step.reading
+        logged, reading = self._current_history_log(), step.reading
         if not logged.is_followed_by(step.number, reading) and self._restarts < _MAX_RESTARTS:
             logged.close()
             self.history, self._history_log = History(), None
             self._restarts += 1
-            logged = self._logged()
+            logged = self._current_history_log()
         log = logged.log
         log.checked += 1
         if log.checked == 1 or (reading.trains and self.framework not in log.trains_with):
@@ -215,7 +221,7 @@ class Policy:
         spike = self._detector.add(step.number, step.reading)
         if spike is not None:
             details = {**spike._asdict(), "message": spike.what(), "quiet": self.spikes is None}
-            self._logged().write_event("spike", **details)
+            self._current_history_log().write_event("spike", **details)
         if self.spikes is not None:
             self.spikes.follow(spike, step.reading, step.write_spike)
 
@@ -227,19 +233,19 @@ class Policy:
                 policy._bad_result = None
                 policy._log_as("warning", result)
 
-    def _tell_of_training(self, reading: Reading) -> None:
+    def _note_updates(self, reading: Reading) -> None:
         Policy.note_training()
         for policy in list(_policies):
             if (skipping := policy._skipping) is not None and policy is not self:
                 skipping.updates_since += reading.updates and not reading.faults
                 if skipping.updates_since >= _UPDATES_THAT_GO_ON:
-                    policy._go_on(Reading())
+                    policy._close_skips(Reading())
 
     def _skip(self, step: CheckedStep) -> Failure | None:
         earlier, reading = self._skipping, step.reading
         is_routine = self._limit.is_routine(reading, reading)
         if earlier is not None and earlier.is_routine != is_routine:
-            self._go_on(reading, is_recovery=False)
+            self._close_skips(reading, is_recovery=False)
             earlier = None
         skipping = self._skipping = _Undecided(step, _failure_of(step), is_routine=is_routine)
         if earlier is not None:
@@ -250,14 +256,14 @@ class Policy:
             skipping.failure.notes.append(sentence)
             return self._fail(skipping)
         if not is_routine:
-            self._open(skipping)
+            self._log_undecided(skipping)
         return None
 
-    def _go_on(self, later: Reading, is_recovery: bool = True) -> None:
+    def _close_skips(self, later: Reading, is_recovery: bool = True) -> None:
         skipping, self._skipping = self._skipping, None
         assert skipping is not None
         if skipping.is_routine or self._limit.is_routine(skipping.step.reading, later):
-            # A scaler that was written by hand shows itself only by lowering its scale.
+            # A hand-written scaler is recognised only now, by its lowered scale.
             for failure in (*skipping.written, skipping.failure):
                 self.store.remove(failure.trace)
             if skipping.id is not None:
@@ -267,20 +273,22 @@ class Policy:
             self._longest_skip = max(self._longest_skip, skipping.length)
         first = replace(skipping, failure=(skipping.first or skipping).failure)
         self._log_as("handled", first)
-        self._tell(first.failure, "The program dealt with it, and the training goes on.")
+        self._warn_once(first.failure, "The program dealt with it, and the training goes on.")
 
-    def _warn(self, step: CheckedStep) -> None:
+    def _note_bad_result(self, step: CheckedStep) -> None:
         result = _Undecided(step, _failure_of(step))
         if Policy.has_trained:
             self._write_if_wanted(result)
             self._log_as("warning", result)
-            self._tell(result.failure, "The training itself is finite.")
+            self._warn_once(result.failure, "The training itself is finite.")
         elif self._bad_result is None:
             self._bad_result = result
-            self._open(result)
-            self._tell(result.failure, "That is a failure, unless the program goes on to train.")
+            self._log_undecided(result)
+            self._warn_once(
+                result.failure, "That is a failure, unless the program goes on to train."
+            )
 
-    def _open(self, undecided: _Undecided) -> None:
+    def _log_undecided(self, undecided: _Undecided) -> None:
         if undecided.id is None and self.log.handled < _MAX_LOGGED:
             undecided.id = next(_ids)
             self.log.write("undecided", id=undecided.id, **undecided.failure.for_log())
@@ -299,11 +307,16 @@ class Policy:
         count = log.handled if event == "handled" else log.warnings
         if undecided.id is not None or count < _MAX_LOGGED:
             settles = {} if undecided.id is None else {"id": undecided.id}
-            log.write(event, watcher=self._logged().id, **settles, **undecided.failure.for_log())
+            log.write(
+                event,
+                watcher=self._current_history_log().id,
+                **settles,
+                **undecided.failure.for_log(),
+            )
         log.handled += undecided.length * (event == "handled")
         log.warnings += event == "warning"
 
-    def _tell(self, failure: Failure, sentence: str) -> None:
+    def _warn_once(self, failure: Failure, sentence: str) -> None:
         if failure.symptom["kind"] not in self._told:
             self._told.add(failure.symptom["kind"])
             where = 'For a trace, watch with on_failure="continue", or use `nanhunt record`.'
@@ -313,12 +326,14 @@ class Policy:
 
     def _fail(self, culprit: _Undecided) -> Failure:
         if self._skipping not in (None, culprit):
-            self._go_on(Reading(), is_recovery=False)
+            self._close_skips(Reading(), is_recovery=False)
         self._skipping, self._limit = None, SkipLimit()
         self._bad_result = None if self._bad_result is culprit else self._bad_result
         failure, log = culprit.failure, self.log
         settles = {} if culprit.id is None else {"id": culprit.id}
-        self._logged().write_event("failure", **settles, **failure.for_log(), checked=log.checked)
+        self._current_history_log().write_event(
+            "failure", **settles, **failure.for_log(), checked=log.checked
+        )
         failure.is_handled = False
         if failure.trace is not None:
             self.store.mark_failed(failure.trace, failure.step, failure.notes)
@@ -329,7 +344,7 @@ class Policy:
 
 
 def _forget_undecided() -> None:
-    """They are the parent's to decide."""
+    """In a forked child: undecided steps are the parent's to decide."""
     for policy in _policies:
         policy._skipping = policy._bad_result = None
 

@@ -18,12 +18,12 @@ import numpy as np
 from nanhunt.catch.reachable import CONTAINERS, SCALARS, ReachableObjects, slot_of
 
 _ABSENT = object()
-# A short list is a box for a counter or a hidden state. A longer one is data, or a log.
-_MAX_BOX_ITEMS = 8
+# A short list may hold a counter or a hidden state. A longer one is data, or a log.
+_MAX_SHORT_ITEMS = 8
 # A running mean or a window of recent values is small. These are saved before each step.
 _MAX_RUNNING = 16
 _MAX_RUNNING_ITEMS = 1024
-# Arrays beyond this, smallest first, are taken for data that no step writes to.
+# Arrays are saved, smallest first, up to this total. The rest are taken for read-only data.
 _MAX_ARRAY_BYTES = 256 << 20
 
 
@@ -56,7 +56,9 @@ class PythonState:
         self._mutables: list[Any] = [*reachable.containers, *reachable.instances(np.ndarray)]
         self.containers = [*reachable.containers, *reachable.library_attributes]
         self.library_cells = reachable.library_cells
-        self._accessors += [_box_accessor(box) for box in reachable.containers if _is_box(box)]
+        self._accessors += [
+            _short_list_accessor(short) for short in reachable.containers if _is_short_list(short)
+        ]
         generators = reachable.instances(
             (random.Random, np.random.RandomState, np.random.Generator)
         )
@@ -95,7 +97,7 @@ class PythonState:
             self.track_scalars(item)
 
     def track_running_values(self) -> None:
-        """Small arrays and bounded deques, which a step may both read and change in place."""
+        """Tracks small arrays and bounded deques, which a step may read and change in place."""
         arrays = _writable_arrays(self._mutables)
         small = [
             x for x in self._mutables if 0 < (getattr(x, "maxlen", 0) or 0) <= _MAX_RUNNING_ITEMS
@@ -128,7 +130,7 @@ class PythonState:
         )
 
     def rebound_objects(self, saved: SavedPython) -> list[Any]:
-        """The objects that variables were bound to since this was last asked."""
+        """The objects that variables have been bound to since the last call."""
         last, self._last = self._last, saved.variables
         changed = compress(saved.variables, map(operator.is_not, saved.variables, last))
         return [value for value in changed if type(value) not in SCALARS]
@@ -155,25 +157,25 @@ def _attribute_accessor(item: Any, name: str) -> _Accessor:
 
 
 def _writable_arrays(items: Iterable[Any]) -> list[Any]:
-    """Smallest first. A memory map is a file, and no `np.ndarray` itself."""
+    """Smallest first. Subclasses are left out, since an `np.memmap` is a file."""
     arrays = (x for x in items if type(x) is np.ndarray and x.flags.writeable)
     return sorted(arrays, key=operator.attrgetter("nbytes"))
 
 
-def _is_box(items: Any) -> bool:
-    return type(items) is list and 0 < len(items) <= _MAX_BOX_ITEMS
+def _is_short_list(items: Any) -> bool:
+    return type(items) is list and 0 < len(items) <= _MAX_SHORT_ITEMS
 
 
-def _box_accessor(box: list[Any]) -> _Accessor:
+def _short_list_accessor(short: list[Any]) -> _Accessor:
     def put(items: list[Any]) -> None:
-        if len(items) == len(box):
-            box[: len(items)] = items
+        if len(items) == len(short):
+            short[: len(items)] = items
 
-    return _Accessor(lambda: box[:_MAX_BOX_ITEMS], put)
+    return _Accessor(lambda: short[:_MAX_SHORT_ITEMS], put)
 
 
 def _put_back(container: Any, contents: Any) -> None:
-    """Another thread may be reading one that the step left alone."""
+    """Refills a container only if it has changed, since another thread may be reading it."""
     pair = container.copy(), contents
     now, then = ([*x, *x.values()] if isinstance(x, dict) else x for x in pair)
     if len(now) != len(then) or any(map(operator.is_not, now, then)):

@@ -20,7 +20,7 @@ CONTAINERS = (list, set, deque, dict, defaultdict, OrderedDict, Counter)
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
 _MAX_OBJECTS = 20_000
 _MAX_DEPTH = 12
-# A longer container is taken for data, of which the first items are sample enough.
+# A longer container is taken for data, and only its first items are searched.
 MAX_ITEMS = 256
 MAX_NESTING = 4
 
@@ -59,7 +59,7 @@ def _layers_in(attributes: dict[str, Any], framework: Framework) -> list[Any]:
 
 
 def _attributes(item: Any) -> dict[str, Any]:
-    """Without running any code of the object's."""
+    """An object's `vars`, without running any of its code."""
     try:
         attributes = object.__getattribute__(item, "__dict__")
     except (AttributeError, TypeError):
@@ -68,7 +68,7 @@ def _attributes(item: Any) -> dict[str, Any]:
 
 
 def slot_of(owner: Any, name: str, default: Any) -> Any:
-    """Without running any code of the owner's."""
+    """`getattr`, without running any of the owner's code."""
     if issubclass(type(owner), type):
         return vars(owner).get(name, default)
     try:
@@ -84,13 +84,13 @@ class ReachableObjects:
         # The variables that the user's code can assign: globals, attributes, items and cells.
         self.variables: list[tuple[dict[Any, Any], Any]] = []
         self.cells: list[tuple[str, types.CellType]] = []
-        # The attributes that no `vars` gives to assign: a class's, slots, and default arguments.
+        # Attributes that are not in an instance's dict: a class's, `__slots__`, default arguments.
         self.slots: list[tuple[Any, str]] = []
         self.containers: list[Any] = []
         self.library_cells: list[types.CellType] = []
         # The `vars` of libraries' objects.
         self.library_attributes: list[dict[str, Any]] = []
-        self.votes: Counter[Framework] = Counter()
+        self.framework_scores: Counter[Framework] = Counter()
         self._seen: dict[int, Any] = {}
         self._waiting: deque[tuple[Any, int]] = deque()
         self._add([function, *state, *_leaves(arguments)], 0)
@@ -118,7 +118,7 @@ class ReachableObjects:
         if issubclass(kind, functools.partial):
             return item.func, *item.args, *item.keywords.values()
         if issubclass(kind, types.ModuleType):
-            self._vote(framework_of(_attributes(item).get("__name__", "")), 1)
+            self._score(framework_of(_attributes(item).get("__name__", "")), 1)
             return ()
         if issubclass(kind, type):
             return self._visit_class(item)
@@ -146,7 +146,7 @@ class ReachableObjects:
             else:
                 self.library_cells.append(cell)
         if not is_users:
-            self._vote(framework_of(function.__module__ or ""), 1)
+            self._score(framework_of(function.__module__ or ""), 1)
             return
         names = sorted(names_in(function.__code__))
         if function.__defaults__:
@@ -182,9 +182,10 @@ class ReachableObjects:
         is_users, framework = _classify(kind)
         attributes = _attributes(item)
         if framework is not None:
-            # A compiled function or a model says more than a tensor, which a loader may have made.
-            self._vote(framework, 10_000 if callable(item) else 10)
-            # Its private attributes are the adapter's business.
+            # A model or compiled function is better evidence than a tensor, which may be a
+            # loader's.
+            self._score(framework, 10_000 if callable(item) else 10)
+            # The adapter saves a framework object's private attributes.
             public = [name for name in attributes if is_users and not name.startswith("_")]
             inner = [attributes.get("__wrapped__"), *_layers_in(attributes, framework)]
             return [kind, *inner, *self._track(attributes, public)]
@@ -192,7 +193,7 @@ class ReachableObjects:
             return [kind, *self._track(attributes, list(attributes)), *self._visit_slots(item)]
         if str(kind.__module__).partition(".")[0] in sys.stdlib_module_names:
             return [attributes.get("__wrapped__")]
-        # A library's object may hold the model, but its bookkeeping is not ours to rewind.
+        # A library's object is searched for the model, but its own attributes are not rewound.
         self.library_attributes.append(attributes)
         return list(_leaves(attributes.values()))
 
@@ -201,13 +202,13 @@ class ReachableObjects:
         self.variables += [(holder, key) for key in present]
         return [dict.__getitem__(holder, key) for key in present]
 
-    def _vote(self, framework: Framework | None, weight: int) -> None:
+    def _score(self, framework: Framework | None, weight: int) -> None:
         if framework is not None:
-            self.votes[framework] += weight
+            self.framework_scores[framework] += weight
 
 
 def _leaves(items: Iterable[Any], depth: int = 0) -> Iterator[Any]:
-    """Looks through containers, so that they are not taken for the user's variables."""
+    """The items inside nested containers. The containers themselves are then not tracked."""
     for item in islice(items, MAX_ITEMS):
         if not issubclass(type(item), dict | list | tuple):
             yield item

@@ -1,4 +1,4 @@
-"""Runs a past step again under the recorder, in the sandbox, and then takes that back."""
+"""Runs a past step again under the recorder, in the sandbox, and then undoes its effects."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -14,7 +14,7 @@ from nanhunt.messages import warn
 from nanhunt.step.recorder import Recorder, RecorderOptions, Writable
 from nanhunt.step.rule import Reading, Symptom
 
-# A copy of each leaf would be a copy of the model, and nothing writes to them during a re-run.
+# Leaves are not copied: that would copy the model, and nothing else writes during a re-run.
 BAD_STEP = RecorderOptions(outside_writes=False, excuses_gradients=False)
 SPIKE = RecorderOptions(outside_writes=False)
 
@@ -77,7 +77,7 @@ def rerun(
     within: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
     is_healthy: bool = False,
 ) -> Iterator[Rerun]:
-    """The recording reads the live tensors, so write it inside the block."""
+    """Runs a step again. The recording reads live tensors, so write it inside the block."""
     state, guard = step.python_state, StreamGuard(only_reads=not is_healthy)
     present, variables = state.save(), step.python.variables
     try:
@@ -101,8 +101,9 @@ def recording_of(
     options: RecorderOptions,
     within: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
 ) -> Iterator[Recorder]:
-    """Of a healthy step: the live one, or else that of a re-run, after which the training must go
-    on as if unwatched. It raises if there can be none.
+    """A healthy step's live recording, or else that of a re-run which leaves no effect.
+
+    It raises if there can be neither.
     """
     if step.recorder is not None:
         yield step.recorder
@@ -142,7 +143,7 @@ def _run(adapter: Adapter, call: StepCall, recorder: Recorder | None) -> BaseExc
 
 
 def symptom_shown(run: Rerun, step: PastStep, seen: Reading, ignore: Any) -> Symptom | None:
-    """Raises if the re-run failed for reasons of its own, as with a spent iterator."""
+    """The re-run's symptom. It raises if the re-run failed in another way than the step."""
     symptom = run.recorder.reading().ignoring(ignore).symptom
     kind = symptom and symptom["kind"]
     if kind == "raised" and type(run.error) is not type(step.error):

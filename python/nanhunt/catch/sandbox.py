@@ -1,7 +1,7 @@
 """Keeps a step that runs again from writing files, opening sockets and starting processes.
 
-The usual ways to do those are answered as if they had worked, so that the step gets as far as its
-fault. An audit hook refuses any other way that Python knows of. Older threads are left alone.
+The usual calls for those pretend to succeed, so that the step gets as far as its fault. An audit
+hook refuses all others that Python knows of. Threads that existed before are not affected.
 """
 
 import contextlib
@@ -28,7 +28,7 @@ _AUDITED = {
     *("socket.connect", "socket.bind", "socket.sendto", "socket.sendmsg"),
     *("subprocess.Popen", "sqlite3.connect"),
 }
-# These keep their points in memory, or hand them to an older thread.
+# These loggers buffer in memory or write from an older thread, which the sandbox would miss.
 _LOGGERS = (
     "logging:Handler.handle",
     "tensorboard.summary.writer.event_file_writer:EventFileWriter.add_event",
@@ -42,19 +42,19 @@ _SECONDS_FOR_THREADS = 10
 _SECONDS_BETWEEN_WAKES = 0.01
 
 # While a step runs again: the threads that were there before.
-_outsiders: set[threading.Thread] | None = None
+_older_threads: set[threading.Thread] | None = None
 # The event loops that the step itself is running, with their timers.
 _loops: dict[Any, Any] = {}
 
 
 def replaying() -> bool:
     """Whether nanhunt is running a step again. Test it to leave out what must happen only once."""
-    return _outsiders is not None and threading.current_thread() not in _outsiders
+    return _older_threads is not None and threading.current_thread() not in _older_threads
 
 
 @contextlib.contextmanager
 def sandbox() -> Iterator[None]:
-    global _outsiders
+    global _older_threads
     _install_audit_hook()
     streams = _open_streams()
     _flush(streams)
@@ -69,17 +69,20 @@ def sandbox() -> Iterator[None]:
             )
             if owner is not None and hasattr(owner, name):
                 _replace(undo, owner, name, replacement)
-        _outsiders = set(threading.enumerate()) - {threading.current_thread()}
+        _older_threads = set(threading.enumerate()) - {threading.current_thread()}
         try:
             yield
         finally:
-            for thread in set(threading.enumerate()) - _outsiders - {threading.current_thread()}:
-                # One that saves a checkpoint must not outlast the sandbox.
+            for thread in (
+                set(threading.enumerate()) - _older_threads - {threading.current_thread()}
+            ):
+                # A thread that saves a checkpoint must not outlive the sandbox.
                 if not thread.daemon:
                     thread.join(_SECONDS_FOR_THREADS)
-            # A writer that holds a bound `write`, as csv's does, has got as far as the buffer.
+            # A writer that kept the real `write`, as csv's does, has filled a buffer. Drop that
+            # now.
             _flush(streams)
-            _outsiders = None
+            _older_threads = None
 
 
 def _replace(undo: contextlib.ExitStack, owner: Any, name: str, replacement: Replacement) -> None:
@@ -111,7 +114,7 @@ def _mute(undo: contextlib.ExitStack, stream: Any) -> None:
         write = stream.write
 
         def write_through(data: Any) -> Any:
-            # What another thread left in the buffer would be dropped with the step's.
+            # Flush at once, or this other thread's text would be dropped with the step's.
             count = write(data)
             _flush([stream])
             return count
@@ -132,7 +135,7 @@ def _flush(streams: list[Any]) -> None:
 @functools.cache
 def _install_audit_hook() -> None:
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        if _outsiders is not None and (event in _AUDITED or event == "open") and replaying():
+        if _older_threads is not None and (event in _AUDITED or event == "open") and replaying():
             is_read = event == "open" and not arguments[2] & _WRITES
             if not (is_read or (event == "open" and _is_harmless(arguments[0]))):
                 _refuse(event)
@@ -170,7 +173,7 @@ def _open_hdf5(original: Replacement, file: Any, name: Any, mode: str = "r", **n
 
 
 def _run_here(original: Any, pool: Any, work: Replacement, /, *args: Any, **kwargs: Any) -> Any:
-    """The pool's threads may be older than the sandbox."""
+    """Runs a pool's task in this thread, since the pool's own may be outside the sandbox."""
     future: Future[Any] = Future()
     try:
         future.set_result(work(*args, **kwargs))
@@ -199,7 +202,7 @@ def _call_in_loop(original: Replacement, loop: Any, /, *args: Any, **kwargs: Any
 
 
 class _NoProcess(contextlib.AbstractContextManager[Any]):
-    """One that has succeeded, and printed nothing."""
+    """Stands in for `Popen`: a process that has succeeded, and printed nothing."""
 
     pid = returncode = 0
     poll = wait = kill = terminate = _nothing
@@ -216,8 +219,8 @@ class _NoProcess(contextlib.AbstractContextManager[Any]):
         return self.stdout.read(0), self.stderr.read(0)
 
 
-# Each is given the original, and then the arguments. A module that is not imported is passed over.
-# A framework adds the writers of its own that Python does not see.
+# Each replacement gets the original function, and then the arguments. Modules that are not imported
+# are skipped. Frameworks add their native writers.
 REPLACEMENTS: dict[str, Replacement] = {
     **{f"os:{name}": _nothing for name in _CHANGES},
     **{f"shutil:{name}": _nothing for name in ("rmtree", "copyfile", "copytree", "copystat")},

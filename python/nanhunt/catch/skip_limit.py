@@ -1,4 +1,4 @@
-"""The limit on skipped steps."""
+"""Tells a loss scaler's routine skips from others, and notices skips that never end."""
 
 import math
 
@@ -29,12 +29,12 @@ class SkipLimit:
     def note_healthy(self, step: int, reading: Reading) -> None:
         self._note_scale(step, reading)
         self._has_updates |= reading.updates
-        # The healthy parts of an update that is then skipped are no progress.
+        # Healthy micro-batches of an update that is then skipped are no progress.
         if reading.updates or not self._has_updates:
             self._skips = 0
 
     def note_skip(self, step: int, reading: Reading) -> str | None:
-        """A sentence on why the skips will never end, if with this step that is clear."""
+        """Gives a sentence on why the skips will never end, once that is clear."""
         scale, fell = reading.loss_scale, self._note_scale(step, reading)
         if (
             fell

@@ -12,7 +12,8 @@ _LEVEL_STEPS = 16
 _PEAK_STEPS = 32
 _SIGMA_STEPS = 48
 _RECORD_STEPS = 256
-# The limits are worked out after each block. The last may hold an onset, and is no noise yet.
+# The limits are recomputed after each block of steps. The latest block may hold the start of a
+# spike, so it does not count as noise yet.
 _BLOCK_STEPS = 8
 _FIRST_STEPS = 24
 _LONG_RUN_STEPS = 500
@@ -20,10 +21,10 @@ QUIET_STEPS = 32
 
 _BEYOND_AFTERMATH = math.log(4)
 _MOST_BEYOND_RECORD = math.log(8)
-# This share of the fall since the start is added to both sides of a ratio, so that one has a
-# meaning near 0.
+# This share of the fall since the start is added to both sides of a ratio, which keeps it
+# meaningful for a loss near 0.
 _OFFSET_SHARE = 0.01
-# As a share of the level.
+# A sigma up to this share of the level counts as smooth.
 _SMOOTH_SIGMA = 0.25
 _MOST_ROUGH = 4
 # The median distance between two standard normal numbers.
@@ -37,11 +38,12 @@ class _Test(NamedTuple):
 
     steps: int
     sigmas: float
-    # The longer the tail of the noise, the further its next record lies beyond the last.
+    # The ratio to the level must exceed the record ratio to this power: heavy-tailed noise breaks
+    # its records by a wide margin.
     power_of_record: float = 1
-    # Of the distance from the level to the highest recent value.
+    # A multiple of the distance from the level to the highest recent value.
     times_peak: float = 1
-    # It also has to matter: by these shares of the level and of the fall since the start, together.
+    # The least rise that matters: this share of the level, plus that of the fall since the start.
     of_level: float = 0.3
     of_fall: float = 0.03
 
@@ -80,7 +82,11 @@ class _Level(NamedTuple):
 
 
 class _Series:
-    """One measure of a run. A rise is the logarithm of a value's ratio to the level."""
+    """One measure of a run, such as the loss.
+
+    Its level is the median of the latest values. A rise is the logarithm of a value's ratio to the
+    level. The steps just after a spike are quiet: they report only a much larger one.
+    """
 
     def __init__(self, measure: str, jumps: tuple[_Test, ...], climb: _Test | None = None) -> None:
         self._measure, self._jumps, self._climb = measure, jumps, climb
@@ -97,7 +103,7 @@ class _Series:
         self._lowest: _Level | None = None
         self._has_climbed = False
 
-    def look_at(self, step: int, value: float, size: int, is_quiet: bool) -> Spike | None:
+    def peek(self, step: int, value: float, size: int, is_quiet: bool) -> Spike | None:
         if is_quiet and not self._dwarfs_aftermath(value):
             return None
         rise = self._rise(value, self._level, size)
@@ -109,7 +115,7 @@ class _Series:
         return None
 
     def add(self, step: int, value: float, size: int, is_quiet: bool) -> None:
-        """A spike and its aftermath move the level, but set no record that would hide the next."""
+        """Quiet steps move the level, but set no record, which would hide the next spike."""
         self._count += 1
         self._rises.appendleft(self._rise(value, self._level, size))
         if self._rises[0] <= min(self._limits):
@@ -123,14 +129,14 @@ class _Series:
             self._refresh(step)
 
     def _dwarfs_aftermath(self, value: float) -> bool:
-        """A small spike must not hide a large one, once it has passed."""
+        """Whether a value dwarfs a recent spike that has passed, which must not hide it."""
         highest = max(islice(self._values, QUIET_STEPS), default=math.inf)
         # A batch whose gradient was accumulated shows in the norm only at the next update.
         has_passed = self._last_quiet == self._count and max(self._rises) <= min(self._limits)
         return has_passed and self._rise(value, highest) > _BEYOND_AFTERMATH
 
     def _rise(self, value: float, level: float, size: int = 0) -> float:
-        """A long batch may sum to more, and a short one is noisier. Their rise counts for less."""
+        """A batch of unusual size may have a larger or noisier loss, so its rise counts less."""
         if min(value, level) <= self._zero:
             return 0
         small, large = self._usual_sizes
@@ -141,7 +147,7 @@ class _Series:
         values, sizes = list(self._values), sorted(islice(self._sizes, _LEVEL_STEPS))
         level = self._level = median_high(values[:_LEVEL_STEPS])
         self._first = level if self._count == _BLOCK_STEPS else self._first
-        # It lies well below a loss that can be negative.
+        # Ratios are taken from this zero, which lies well below a loss that can be negative.
         self._zero = 2 * self._least - _OFFSET_SHARE * max(self._first - level, 0)
         self._usual_sizes = sizes[len(sizes) // 4], sizes[-1 - len(sizes) // 4]
         if self._count < _FIRST_STEPS:
@@ -152,7 +158,7 @@ class _Series:
         distance = median_high(abs(x - y) for x, y in pairwise(values[_BLOCK_STEPS:]))
         # The first few steps may understate the noise.
         doubt = 1 + _FIRST_STEPS / self._count
-        # And a long run gives noise many more chances.
+        # In a long run, noise has more chances to pass a limit.
         chances = 1 + max(math.log10(self._count / _LONG_RUN_STEPS), 0) / 2
         self._sigma = doubt * chances * distance / _DISTANCE_PER_SIGMA
         record, peak = doubt * max(self._records), max(values[_BLOCK_STEPS:_PEAK_STEPS])
@@ -172,8 +178,9 @@ class _Series:
         self._has_climbed = is_broad and now.value / growth > bound
 
     def _highest_rise(self, values: list[float]) -> float:
-        """In the block before the last, over the level at its end. Where the loss falls, the
-        level at its start lies too high, and would hide the noise.
+        """The highest rise in the block before the last, over the level at that block's end.
+
+        While the loss falls, the level at the block's start is too high, and would hide the noise.
         """
         level = median_high(values[_BLOCK_STEPS : _BLOCK_STEPS + _LEVEL_STEPS])
         block = range(_BLOCK_STEPS, 2 * _BLOCK_STEPS)
@@ -181,14 +188,14 @@ class _Series:
 
     def _limit(self, test: _Test, record: float, peak: float) -> float:
         beyond_record = min(test.power_of_record * record, record + _MOST_BEYOND_RECORD)
-        # While the level falls fast, the batches that stay hard set no record.
+        # While the level falls fast, hard batches set no record, so the peak is tested too.
         beyond_peak = self._level + test.times_peak * (peak - self._level)
         bound = self._rise(max(self._bound(test, self._level), beyond_peak), self._level)
         # A measure that has only been 0 has no ratios.
         return max(bound or math.inf, beyond_record)
 
     def _bound(self, test: _Test, level: float) -> float:
-        # Where single rows make the loss, as near 0, one hard sample goes a long way.
+        # Near 0 a few rows make up the loss, and one hard sample moves it far.
         roughness = min(max(self._sigma / (_SMOOTH_SIGMA * abs(level) or math.inf), 1), _MOST_ROUGH)
         fall = max(self._first - level, 0)
         that_matters = test.of_level * abs(level) + test.of_fall * roughness * fall
@@ -205,8 +212,8 @@ class SpikeDetector:
         self._quiet_steps = self._last_step = 0
         self._highest_rate, self._was_negative = 0.0, False
 
-    def look_at(self, step: int, reading: Reading) -> Spike | None:
-        """It may be asked of a step that has not ended, and more than once."""
+    def peek(self, step: int, reading: Reading) -> Spike | None:
+        """Whether a step is a spike, without adding it. The step need not have ended."""
         if reading.is_new_model or step < self._last_step:
             self._start_over()
         rate = min([reading.learning_rate or 0, *(reading.group_rates or ())])
@@ -214,14 +221,12 @@ class SpikeDetector:
         if rate < -_RATE_ROUNDING * highest < 0 and not self._was_negative:
             return Spike(step, "learning_rate", "jump", rate, highest, self._last_step)
         for series, value in self._measures(reading):
-            if spike := series.look_at(
-                step, value, reading.batch_bytes or 1, self._quiet_steps > 0
-            ):
+            if spike := series.peek(step, value, reading.batch_bytes or 1, self._quiet_steps > 0):
                 return spike
         return None
 
     def add(self, step: int, reading: Reading) -> Spike | None:
-        spike = self.look_at(step, reading)
+        spike = self.peek(step, reading)
         self._quiet_steps = QUIET_STEPS if spike else max(self._quiet_steps - 1, 0)
         for series, value in self._measures(reading):
             series.add(step, value, reading.batch_bytes or 1, self._quiet_steps > 0)

@@ -15,9 +15,9 @@ _MAX_STEPS_WITHOUT_LOSS = 24
 
 class SpikePolicy:
     def __init__(self, store: TraceStore, detector: SpikeDetector) -> None:
-        # With several ranks: whether this one is to write the spike. It may be asked again.
+        # With several ranks: whether this one writes the spike. It may be called twice for one.
         self.claims: Callable[[Spike], bool] = lambda spike: True
-        # Of the parameters and the optimizer's state.
+        # The size of the parameters and optimizer state.
         self.state_bytes: Callable[[], int] = lambda: 0
         self._store = store
         self._detector = detector
@@ -26,13 +26,13 @@ class SpikePolicy:
 
     def wants(self, number: int, reading: Reading) -> bool:
         """Whether the open step, as far as it has got, is a spike that will be written."""
-        spike = self._detector.look_at(number, reading)
+        spike = self._detector.peek(number, reading)
         return spike is not None and self._is_wanted(spike) and not self._lack_at(number)
 
     def follow(
         self, spike: Spike | None, reading: Reading, write: Callable[[Spike], Path | None]
     ) -> None:
-        """Takes each healthy step that trains. `write` raises if it cannot record the step."""
+        """Called for each healthy training step. `write` raises if it cannot record the step."""
         self._steps_without_loss = self._steps_without_loss + 1 if reading.loss is None else 0
         if self._steps_without_loss == _MAX_STEPS_WITHOUT_LOSS:
             warn("nanhunt cannot see the loss, so spikes may go unseen. Return it from the step.")
@@ -44,7 +44,7 @@ class SpikePolicy:
         return self._tried < MAX_TRACES and self._store.has_room("spike") and self.claims(spike)
 
     def _lack_at(self, number: int) -> str | None:
-        """Asked once for a step, since the copy that follows takes some of the memory."""
+        """Cached for a step, since the copy that follows takes some of the memory."""
         if self._lack is None or self._lack[0] != number:
             self._lack = number, lack_of_memory(self.state_bytes())
         return self._lack[1]

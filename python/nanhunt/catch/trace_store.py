@@ -18,11 +18,11 @@ Kind = Literal["failure", "handled", "spike", "kept"]
 
 
 class TraceStore:
-    """No other trace crowds out a failure, and no kept step a spike: the oldest makes way."""
+    """Keeps at most `max_traces`. A failure displaces any other trace, and a spike a kept one."""
 
     def __init__(self, path: str | os.PathLike[str], max_traces: int) -> None:
-        # What the traces of one rank add to their summaries.
-        self.place: dict[str, Any] = {}
+        # The fields that a rank adds to the summary of each trace.
+        self.rank_fields: dict[str, Any] = {}
         self._path = Path(path)
         self._is_file = runlog.is_one_file(str(path))
         self._limit = min(max_traces, 1) if self._is_file else max_traces
@@ -46,7 +46,7 @@ class TraceStore:
         kind: Kind,
     ) -> Path | None:
         """None, after a warning, if the trace could not be written."""
-        summary, step = {**runlog.identity(), **self.place, **summary}, summary["step"]
+        summary, step = {**runlog.identity(), **self.rank_fields, **summary}, summary["step"]
         try:
             if self._is_file:
                 path = self._path.with_stem(self._path.stem + self._rank_tag())
@@ -75,7 +75,7 @@ class TraceStore:
             path.unlink(missing_ok=True)
 
     def remove_step(self, step: int) -> None:
-        """A rank may have written a step as kept or handled, which then fails on another."""
+        """Removes a step that this rank wrote as kept or handled, once it has failed on another."""
         for path, (kind, number) in list(self._traces.items()):
             if number == step and kind != "failure":
                 self.remove(path)
@@ -88,8 +88,8 @@ class TraceStore:
             self.remove(min(others, key=lambda x: self._traces[x][0] != "kept", default=None))
 
     def _rank_tag(self) -> str:
-        digits = len(str(self.place.get("world_size", 1) - 1))
-        return f"-rank-{self.place['rank']:0{digits}d}" if self.place else ""
+        digits = len(str(self.rank_fields.get("world_size", 1) - 1))
+        return f"-rank-{self.rank_fields['rank']:0{digits}d}" if self.rank_fields else ""
 
     def _write_new(
         self, trace: Writable, summary: Mapping[str, Any], history: Sequence[Mapping[str, Any]]
@@ -114,7 +114,7 @@ def trace_store_for(path: str, max_traces: int) -> TraceStore:
 
 
 def _publish(source: Path, target: Path) -> bool:
-    """False if the name is taken. Unlike a rename, a link cannot replace another run's trace."""
+    """Gives the file its name, unless that is taken. Unlike a rename, a link replaces nothing."""
     try:
         os.link(source, target)
     except FileExistsError:

@@ -1,4 +1,4 @@
-"""Takes the steps of a function or a trainer through their checks, and hands them to the policy."""
+"""Runs the steps of a function or a trainer, checks them, and hands them to the policy."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -33,9 +33,10 @@ from nanhunt.step.rule import Reading, Verdict
 
 Report = Callable[[Failure, WatchOptions, bool], None]
 
-# A graph that overwrites its state gets a snapshot as often as this allowance pays for one.
+# A graph that overwrites its state gets a snapshot once per this many bytes' worth of steps: every
+# 100 steps for 100 MB of state.
 _COPIED_BYTES_PER_STEP = 1 << 20
-# The limits on what is kept, and run again, since that snapshot.
+# The limits on the calls and batches that are kept since a snapshot, for a re-run.
 _MAX_CALLS = 256
 _MAX_BATCH_BYTES = 1 << 30
 
@@ -61,13 +62,14 @@ class Watcher:
         self._last: PastStep | None = None
         self._last_kept: int | None = None
         self._is_open = self._is_resumed = False
-        # The last step's check, if the device still owes it.
-        self._owed: tuple[PastStep, PendingReading] | None = None
-        # A step of Python whose reading the next step's recording, or else a re-run, must review.
+        # The last step's check, while the device is still computing it.
+        self._pending: tuple[PastStep, PendingReading] | None = None
+        # A step of Python with a tentative reading. The next step's recording settles it, or at
+        # exit a re-run.
         self._tentative: tuple[PastStep, Reading] | None = None
-        # The failure whose NaN the state still holds. Later steps have nothing new to tell.
+        # The failure whose NaN is still in the state. Until that is gone, steps are not checked.
         self._poisoned_by: Failure | None = None
-        self._distrusts_reruns = self._is_broken = False
+        self._always_records = self._is_broken = False
 
     def run(self, call: StepCall, step: int | None = None) -> Any:
         if self._is_open or replaying() or not self.adapter.accepts(call):
@@ -131,8 +133,8 @@ class Watcher:
         return result
 
     def flush(self) -> None:
-        """Waits for the check that is owed, as before a trainer's checkpoint."""
-        self._tell(self._guarded(self._settle), may_raise=True)
+        """Waits for the pending check, as before a trainer's checkpoint."""
+        self._report_if_any(self._guarded(self._judge_pending), may_raise=True)
 
     def note_evaluation(self, metrics: Mapping[str, Any]) -> None:
         """For the results of a trainer's evaluation, which runs outside the steps."""
@@ -141,7 +143,7 @@ class Watcher:
     def check(self, is_exiting: bool = False) -> None:
         """Checks all state, and decides all that can be decided now."""
         if not self._is_open:
-            self._tell(self._guarded(self._conclude, is_exiting), may_raise=not is_exiting)
+            self._report_if_any(self._guarded(self._conclude, is_exiting), may_raise=not is_exiting)
 
     def close(self) -> None:
         self._is_open = False
@@ -149,11 +151,11 @@ class Watcher:
         self._last = None
 
     def retire(self) -> None:
-        """No step will follow. It lets go of the training, unless the exit has more to decide."""
-        reading = self._owed and self._guarded(self._owed[1].read)
+        """No step will follow. Drops the model, unless something is left to decide at exit."""
+        reading = self._pending and self._guarded(self._pending[1].read)
         if reading and reading.faults:
             return
-        self._guarded(self._settle)
+        self._guarded(self._judge_pending)
         if not (self._tentative or self.policy.is_undecided):
             exits.cancel(self.close)
             self._last = None
@@ -167,7 +169,7 @@ class Watcher:
             warn_unchecked(f"nanhunt has stopped watching, and the training goes on: {problem!r}")
             return None
 
-    def _tell(self, failure: Failure | None, may_raise: bool) -> None:
+    def _report_if_any(self, failure: Failure | None, may_raise: bool) -> None:
         if failure is not None:
             self._report(failure, self._options, may_raise)
 
@@ -202,20 +204,20 @@ class Watcher:
         step = self._last = PastStep(
             number, snapshot, content, python_state, python, last, is_graph, nbytes
         )
-        has_question = self._tentative and self._tentative[0].number >= number - 1
+        has_tentative = self._tentative and self._tentative[0].number >= number - 1
         if is_kept and (adapter.records_live or not (adapter.can_rerun and is_full)):
             step.recorder = adapter.start_recording(call, RecorderOptions(outside_writes=is_full))
         elif (
-            self._distrusts_reruns
+            self._always_records
             or adapter.needs_recording(call)
-            or (has_question and adapter.records_live)
+            or (has_tentative and adapter.records_live)
         ):
             step.recorder = adapter.start_recording(call, CHEAP)
         self._is_open, self._is_resumed = True, False
         adapter.begin(call)
 
     def _save_python(self, call: StepCall) -> tuple[PythonState, SavedPython, bool]:
-        """Also says whether the step's objects were looked for anew."""
+        """Saves the Python state. The flag says whether the step's objects were searched anew."""
         known = self._python_state
         if known is not None and self._steps_run < self._next_discovery:
             python = known.save()
@@ -249,13 +251,13 @@ class Watcher:
             adapter.stop_recording(step.recorder, result, error)
             step.recorder = None if was_live and not adapter.records_live else step.recorder
         pending = adapter.end(result)
-        failure = self._settle()
+        failure = self._judge_pending()
         if failure is None:
-            self._owed = step, pending
+            self._pending = step, pending
             is_kept = step.number != self._last_kept and self.policy.keeps(step.number)
             waits = error or step.recorder or is_kept or self._options.on_failure == "skip"
             if waits or pending.ready():
-                failure = self._settle(is_kept and not self._is_resumed)
+                failure = self._judge_pending(is_kept and not self._is_resumed)
         if failure is not None and self._options.on_failure == "skip" and error is None:
             if not self._is_resumed:
                 step.python_state.load(step.python)
@@ -263,17 +265,17 @@ class Watcher:
             self._poisoned_by = failure if self._is_poisoned(None) else None
         return failure, result
 
-    def _settle(self, is_kept: bool = False) -> Failure | None:
-        if self._owed is None:
+    def _judge_pending(self, is_kept: bool = False) -> Failure | None:
+        if self._pending is None:
             return None
-        (step, pending), self._owed = self._owed, None
-        failure = self._review_earlier(step.recorder) if step.recorder else None
+        (step, pending), self._pending = self._pending, None
+        failure = self._resolve_earlier(step.recorder) if step.recorder else None
         if failure is not None:
             return failure
         reading = self._read(step, pending)
         if reading.is_tentative and self.policy.verdict(reading) is not Verdict.HEALTHY:
             if step.recorder is not None or step.is_graph:
-                reading = self._review(step, reading)
+                reading = self._resolve(step, reading)
             else:
                 self._tentative = self._tentative or (step, reading)
                 reading = replace(reading, faults=())
@@ -287,7 +289,7 @@ class Watcher:
                 # The steps until the next snapshot would keep its tensors alive.
                 step.recorder = None
         if step.error is not None and not reading.faults:
-            # Its frames hold the step's activations, which matters if memory has just run out.
+            # The traceback holds the activations, which matters if memory has just run out.
             step.error = StepAborted()
         if step is self._last and not (reading.faults or self.adapter.needs_last_step()):
             self._last = None
@@ -300,7 +302,7 @@ class Watcher:
             # A device reports its errors late, and after some it answers no more.
             step.error = step.error or problem
             return Reading().adding("raised", type(step.error).__name__)
-        # A watcher inside this one has told of its own failure.
+        # A nested watcher has already reported its own failure.
         is_told = isinstance(step.error, NonFiniteError)
         if (
             not is_told
@@ -312,7 +314,7 @@ class Watcher:
             )
         return reading
 
-    def _review(self, step: PastStep, reading: Reading) -> Reading:
+    def _resolve(self, step: PastStep, reading: Reading) -> Reading:
         if step.recorder is not None:
             return self.adapter.resolve_tentative(reading, step.recorder, is_later=False)
         if not self.adapter.can_rerun:
@@ -320,7 +322,7 @@ class Watcher:
         with rerun(self.adapter, step) as run:
             return self.adapter.resolve_tentative(reading, run.recorder, is_later=False)
 
-    def _review_earlier(self, later: Recorder | None) -> Failure | None:
+    def _resolve_earlier(self, later: Recorder | None) -> Failure | None:
         if self._tentative is None:
             return None
         (step, reading), self._tentative = self._tentative, None
@@ -333,7 +335,7 @@ class Watcher:
             # It would be a warning at most, which is not worth a re-run.
             return None
         else:
-            # The one re-run has to serve for the trace too.
+            # A step is run again only once, so this recording also serves for the trace.
             with rerun(self.adapter, step) as run:
                 if run.stopped_at is not None:
                     why = f"it takes from a {run.stopped_at}, and so cannot be run again"
@@ -352,13 +354,13 @@ class Watcher:
             self._tentative = None
             try:
                 if self._options.on_failure == "raise" and self.adapter.can_rerun:
-                    # So that a checkpoint that is saved on the way out holds no NaN.
+                    # Rewind, so that a checkpoint that is saved on the way out holds no NaN.
                     self.adapter.skipped_result(rewind(self.adapter, step), None)
                 self._poisoned_by = failure if self._is_poisoned(None) else None
             except Exception:
                 # The device or the state is lost, and the failure has said so.
                 self._is_broken = True
-            # The next call of a graph does not follow from this one.
+            # An error makes the next call of a graph take a new snapshot.
             step.error = step.error or StepAborted()
         return failure
 
@@ -374,14 +376,14 @@ class Watcher:
             self.policy.judge(checked, is_new=False)
 
     def _conclude(self, is_exiting: bool) -> Failure | None:
-        failure, last = self._settle(), self._last
+        failure, last = self._judge_pending(), self._last
         if failure is None and is_exiting:
-            failure = self._review_earlier(None)
+            failure = self._resolve_earlier(None)
         failure = failure or self.policy.conclude(is_exiting)
         if failure is None and last is not None and not (self._poisoned_by or last.error):
             reading = self.adapter.read_state(None)
             if is_exiting and reading.has("raised"):
-                # The program refused a value of its last step after the call.
+                # The program raised on a value of its last step, after the call had returned.
                 return self._judge(last, reading, is_new=False) or self.policy.conclude(True)
             failure = self._judge(last, reading, is_new=False) if self._fails(reading) else None
         return failure
@@ -400,13 +402,13 @@ class Watcher:
                     if symptom is None and failure.is_handled:
                         return None
                     if symptom is None:
-                        self._distrusts_reruns = True
+                        self._always_records = True
                         failure.notes.append(run.why_no_symptom())
                         warn(f"nanhunt: step {step.number} failed. {run.why_no_symptom()}")
                     failure.symptom = symptom or failure.symptom
                     return self.policy.write(run.recorder, failure)
         except Exception as problem:
-            reason, self._distrusts_reruns = repr(problem), True
+            reason, self._always_records = repr(problem), True
         if failure.trace is None and not failure.is_handled:
             trace = batch_only_trace(self.adapter, step, failure, reason)
             return None if trace is None else self.policy.write(trace, failure)

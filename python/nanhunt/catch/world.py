@@ -1,4 +1,4 @@
-"""What the agreement between ranks needs from a framework."""
+"""What the rank protocol needs from a framework."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -25,10 +25,12 @@ class World(Protocol):
         """Whether the error only says that another rank did not take part in a collective."""
 
     def before_shutdown(self, callback: Callable[[], None]) -> None:
-        """Calls it, once however often given, whenever the program ends its communication."""
+        """Registers a callback for when the program destroys its process group. Repeats are
+        ignored.
+        """
 
     def hang_up(self) -> None:
-        """Frees the ranks that wait for this one in a collective. The training cannot go on."""
+        """Closes the training's connections for good, to free the ranks that wait for this one."""
 
     def connect(self, name: str, seconds: float) -> None:
         """Opens the connections for a re-run, in place of any earlier. All ranks must call it."""
@@ -39,7 +41,7 @@ class World(Protocol):
     def disconnect(self) -> None: ...
 
     def recover(self, everywhere: bool) -> None:
-        """Clears what an unfinished step left. `everywhere` says that all ranks do so now."""
+        """Resets what an unfinished step left behind. `everywhere`: all ranks do so now."""
 
     def together(self, seconds: float) -> AbstractContextManager[None]:
         """For a step that all ranks run again. No collective in it waits longer than `seconds`."""
@@ -51,7 +53,7 @@ class World(Protocol):
         """
 
     def is_origin(self, trace: Writable) -> bool:
-        """Whether the recorded step failed by more than what it received."""
+        """Whether the step has a fault of its own, and not only one received from other ranks."""
 
     def outline(self, trace: Writable | None) -> Writable:
         """A trace of the collectives alone."""

@@ -21,7 +21,7 @@ _WORKS, _FAILS, _NOTHING_TO_TRY = 0, 1, 3
 _WAYS = ("watch", "record")
 _SECONDS = 600
 _MOST_AT_ONCE = 4
-# The status of an uncaught NonFiniteError, and that of `record` with a trace.
+# The exit status of an uncaught NonFiniteError, and that of `record` with a trace.
 _CAUGHT = {"watch": 1, "record": 4}
 _TRAININGS = Path(__file__).with_name("trainings")
 _STEP, _ROWS, _CAUSE = 3, [2], "unsafe-where"
@@ -38,7 +38,7 @@ class Subject(NamedTuple):
 class Result(NamedTuple):
     version: str
     problem: str | None
-    # What the recorder said that it lacks in this release.
+    # The recorder's messages about private names that this release lacks.
     notes: list[str]
 
 

@@ -43,10 +43,10 @@ def _install(framework: Framework) -> None:
 
 
 def _install_keras(package: str) -> None:
-    """Its batches are the steps, whatever the backend."""
+    """Under Keras each batch is a step, whatever the backend."""
     try:
         session = _session()
-        # Keras 3 has its own turn first, which must not fall inside the import below.
+        # Import Keras 3 first, or its own hook would run in the middle of the next import.
         importlib.import_module("keras")
         command = importlib.import_module("nanhunt.keras.launch")
         command.install(session, importlib.import_module(package))
@@ -57,6 +57,6 @@ def _install_keras(package: str) -> None:
 
 
 def _finish_at_exit(session: "Session") -> None:
-    # Anew for each framework, so that it runs before the framework shuts down.
+    # Registered again for each framework, so that it runs before that one shuts down.
     exits.cancel(session.finish)
     exits.before_exit(session.finish)

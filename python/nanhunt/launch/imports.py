@@ -38,7 +38,8 @@ class _Finder(importlib.abc.MetaPathFinder):
         return spec
 
     def _imported(self) -> None:
-        # Libraries also ask for a spec only to see what is installed, so not before now.
+        # The finder stays until now, since libraries also ask for a spec just to see what is
+        # installed.
         if self in sys.meta_path:
             sys.meta_path.remove(self)
             self._action()

@@ -29,7 +29,7 @@ _CAUGHT = 4
 
 
 class Hook:
-    """What `install` gives back."""
+    """A framework's hook under `nanhunt record`, as its `install` returns it."""
 
     def suspended(self) -> contextlib.AbstractContextManager[None]:
         """Steps aside for a `nanhunt.record` block. `Session.is_suspended` is true meanwhile."""
@@ -40,8 +40,10 @@ class Hook:
 
 
 class Session:
-    """A hook that has a graph to call uses `watcher`. One that logs the step as it runs uses
-    `judge`. Either asks `claim` before it takes anything for a step.
+    """The state of `nanhunt record` in one process.
+
+    A hook calls `claim` before it treats anything as a step. It then passes a graph to a `watcher`,
+    or a step that it logged as it ran to `judge`.
     """
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
@@ -53,7 +55,7 @@ class Session:
         self.hooks: list[Hook] = []
         self.is_suspended = False
         self.policy = Policy(self.options, "", "the command")
-        # The other ranks, for a hook that logs the step as it runs.
+        # Set by `join`, in a distributed run whose steps go through `judge`.
         self.rank_writer: RankWriter | None = None
         self._owner: tuple[str, bool] | None = None
         self._has_skipped = self._has_checked = False
@@ -132,7 +134,7 @@ class Session:
         return failure is not None and self.options.on_failure == "skip"
 
     def judge_block(self, reading: Reading, recorder: Recorder) -> None:
-        """A `with` block hides its step from the hooks."""
+        """Judges the step of a `with` block, during which the hooks were suspended."""
         self.judge(self.policy.log.checked, reading, lambda is_bad: recorder)
 
     def write(self, trace: Writable, failure: Failure) -> None:
@@ -166,7 +168,8 @@ class Session:
     def _report(self, failure: Failure, options: WatchOptions, may_raise: bool) -> None:
         """The command prints the diagnosis, once the training has let go of its devices."""
         if self.rank_writer is not None and not failure.traces:
-            # It was written while it still looked handled.
+            # The trace was written while the step looked handled, so the other ranks do not know
+            # yet.
             self.rank_writer.announce(failure, is_mid_step=True)
             self.rank_writer.await_others(failure, self.rank_writer.answer_seconds)
         if options.on_failure != "raise":

@@ -13,23 +13,23 @@ from nanhunt.ranks.timeouts import wait_until
 
 Message = dict[str, Any]
 
-# The listeners of all ranks together ask the store no more often than this, each second.
+# The limit on polls per second, for the listener threads of all ranks together.
 _MOST_POLLS = 4000
 _SHORTEST_POLL_SECONDS = 0.05
 
-# The ranks make their channels of one name in the same order.
-_made: Counter[str] = Counter()
+# Numbers the channels of one name, which all ranks create in the same order.
+_created: Counter[str] = Counter()
 
 
-class Absent(Exception):
+class RanksAbsent(Exception):
     """Some ranks did not do their part in time."""
 
 
 class Channel:
     def __init__(self, world: World, name: str) -> None:
         self.rank, self.size = world.rank, world.size
-        _made[name] += 1
-        self.name = f"{name}-{_made[name]}"
+        _created[name] += 1
+        self.name = f"{name}-{_created[name]}"
         self.handlers: dict[str, Callable[[Message], None]] = {}
         self._store = world.store
         self._has_left = threading.Event()
@@ -37,7 +37,7 @@ class Channel:
         self.add("present", 1)
 
     def listen(self) -> None:
-        """From now on a thread passes each piece of news to its handler."""
+        """Starts the listener thread, which passes each broadcast to the handler of its kind."""
         self._listener.start()
 
     def leave(self) -> None:
@@ -52,22 +52,24 @@ class Channel:
     def has_left(self) -> bool:
         return self._has_left.is_set()
 
-    def is_whole(self) -> bool:
+    def all_present(self) -> bool:
         """Whether all ranks have joined, and none has left. One that was killed still counts."""
         return self.add("present", 0) >= self.size
 
     def add(self, key: str, amount: int) -> int:
         return self._store.add(self._key(key), amount)
 
-    def settle(self, key: str, proposal: Any) -> Any:
-        """The first proposal that any rank made. It waits for none."""
+    def first_proposal(self, key: str, proposal: Any) -> Any:
+        """The value of the first rank to propose one for this key. It does not wait."""
         return json.loads(self._store.compare_set(self._key(key), "", json.dumps(proposal)))
 
-    def announce(self, key: str, kind: str, **details: Any) -> None:
-        """Of the ranks that use the same key, only the first is heard."""
-        if self.add(f"announced/{key}", 1) == 1:
-            number = self.add("news", 1) - 1
-            self._store.set(self._key(f"news/{number}"), json.dumps({"kind": kind, **details}))
+    def broadcast(self, key: str, kind: str, **details: Any) -> None:
+        """Sends a message to all listeners, unless one with the same key has been sent."""
+        if self.add(f"sent/{key}", 1) == 1:
+            number = self.add("broadcasts", 1) - 1
+            self._store.set(
+                self._key(f"broadcasts/{number}"), json.dumps({"kind": kind, **details})
+            )
 
     def contribute(self, key: str, **details: Any) -> None:
         self._store.append(self._key(key), json.dumps({"rank": self.rank, **details}) + "\n")
@@ -75,14 +77,14 @@ class Channel:
 
     def await_count(self, key: str, count: int, seconds: float) -> bool:
         """It gives up early if a rank has left."""
-        wait_until(lambda: self.add(key, 0) >= count or not self.is_whole(), seconds)
+        wait_until(lambda: self.add(key, 0) >= count or not self.all_present(), seconds)
         return self.add(key, 0) >= count
 
     def has_all(self, key: str, seconds: float) -> bool:
         return self.await_count(f"{key}/count", self.size, seconds)
 
     def contributions(self, key: str) -> list[Message]:
-        """Those so far, by rank. This rank's own must be among them."""
+        """The contributions so far, by rank. This rank must have made its own."""
         lines = self._store.get(self._key(key)).splitlines()
         return sorted(map(json.loads, lines), key=lambda message: message["rank"])
 
@@ -92,7 +94,9 @@ class Channel:
         if not is_complete:
             absent = sorted(set(range(self.size)) - {message["rank"] for message in messages})
             listed = ", ".join(map(str, absent[:8])) + (" and more" if len(absent) > 8 else "")
-            raise Absent(f"{'ranks' if len(absent) > 1 else 'rank'} {listed} did not take part")
+            raise RanksAbsent(
+                f"{'ranks' if len(absent) > 1 else 'rank'} {listed} did not take part"
+            )
         return messages
 
     def _key(self, key: str) -> str:
@@ -102,7 +106,7 @@ class Channel:
         heard = 0
         while not self._has_left.wait(max(_SHORTEST_POLL_SECONDS, self.size / _MOST_POLLS)):
             try:
-                key = self._key(f"news/{heard}")
+                key = self._key(f"broadcasts/{heard}")
                 message = json.loads(self._store.get(key)) if self._store.check([key]) else None
             except RuntimeError:
                 # The process that held the store has ended.

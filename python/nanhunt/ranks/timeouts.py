@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 _SHORTEST_PAUSE = 0.0002
 _LONGEST_PAUSE = 0.02
-# A launcher that sends SIGTERM follows it with SIGKILL, so from then on no wait is longer.
+# A launcher follows SIGTERM with SIGKILL, so after it no wait is longer than this.
 _SECONDS_ONCE_TERMINATED = 2
 
 _terminated = threading.Event()
@@ -33,7 +33,7 @@ def _note_termination(number: int, frame: object) -> None:
 
 @contextlib.contextmanager
 def termination_deferred() -> Iterator[None]:
-    """torchrun sends SIGTERM to every rank as soon as one has ended."""
+    """Delays SIGTERM, which torchrun sends to every rank as soon as one has ended."""
     before = signal.getsignal(signal.SIGTERM)
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or before is None or before is _note_termination:

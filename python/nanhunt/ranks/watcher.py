@@ -1,4 +1,4 @@
-"""The watcher of one rank among several. All hold the same update, and run its step again."""
+"""The watcher of one rank among several. All hold back the same update, and re-run its step."""
 
 import contextlib
 import os
@@ -25,14 +25,14 @@ from nanhunt.catch.spike_detector import Spike
 from nanhunt.catch.watcher import Report, Watcher
 from nanhunt.catch.world import World
 from nanhunt.messages import warn
-from nanhunt.ranks.channel import Absent
-from nanhunt.ranks.consensus import Votes
+from nanhunt.ranks.channel import RanksAbsent
+from nanhunt.ranks.consensus import Consensus
 from nanhunt.ranks.timeouts import termination_deferred
 from nanhunt.ranks.writer import SECONDS_AFTER_LOSS, RankWriter, peer_symptom, traces_in
 from nanhunt.step.recorder import Recorder
 from nanhunt.step.rule import Reading, Symptom
 
-# How long a rank that can go no further waits for the others, before it takes them to be stuck.
+# How long a failed rank waits at the barrier, before it takes the others to be stuck.
 _SECONDS_BEFORE_HANGING_UP = 3
 # Another rank may need any step since the last update to be run again.
 _MAX_ACCUMULATED_STEPS = 64
@@ -43,7 +43,7 @@ _open_watchers: list["RankWatcher"] = []
 def make_watcher(
     adapter: Adapter, options: WatchOptions, name: str = "step", report: Report = report
 ) -> Watcher:
-    """`name` tells a program's watched functions apart, for ranks that do not all call each."""
+    """`name` tells watched functions apart, since not every rank need call each of them."""
     world = adapter.world()
     if world is not None:
         for watcher in [watcher for watcher in _open_watchers if watcher.is_retired]:
@@ -64,7 +64,7 @@ class RankWatcher(Watcher):
         self.is_retired = False
         self._world = world
         self._rank_writer = RankWriter(world, self.policy, name)
-        self._votes = Votes(self._rank_writer.channel, options.rank_timeout)
+        self._consensus = Consensus(self._rank_writer.channel, options.rank_timeout)
         # The steps since the last update, by the number of calls before each.
         self._recent: dict[int, PastStep] = {}
         self._has_updated = True
@@ -96,10 +96,10 @@ class RankWatcher(Watcher):
             with termination_deferred():
                 super().close()
                 if last is not None and not self._why_alone:
-                    self._rank_writer.linger(until=lambda: self._votes.is_alarmed)
-                    if self._votes.is_alarmed:
+                    self._rank_writer.linger(until=lambda: self._consensus.is_alarmed)
+                    if self._consensus.is_alarmed:
                         reading = Reading([peer_symptom("another rank")])
-                        self._tell(self._guarded(self._judge, last, reading, False), False)
+                        self._report_if_any(self._guarded(self._judge, last, reading, False), False)
             self._recent.clear()
             self._rank_writer.channel.leave()
 
@@ -109,20 +109,20 @@ class RankWatcher(Watcher):
         return self._is_spike and not lack_of_memory(self.adapter.state_bytes() * _ranks_on_host())
 
     def _shares_spikes(self) -> bool:
-        """A replica can run a step again by itself. Other ranks need each other."""
+        """Whether a spike is run again by all ranks. Only replicas can do that alone."""
         return self._options.spikes and not (self._why_alone or self._world.is_replicated())
 
     def _judge(self, step: PastStep, reading: Reading, is_new: bool) -> Failure | None:
         failure = super()._judge(step, reading, is_new)
         if self._is_spike and failure is None and step is self._last:
-            with contextlib.suppress(Exception), self._rerun_together(step):
+            with contextlib.suppress(Exception), self._rerun_spike_together(step):
                 pass
         return failure
 
     def _write_spike(self, step: PastStep, spike: Spike) -> Path | None:
         alone = partial(self._world.alone, skips_all_reduce=True)
         if self._is_spike:
-            recording = self._rerun_together(step)
+            recording = self._rerun_spike_together(step)
         elif step.recorder is not None or not self._world.is_sharded():
             recording = recording_of(self.adapter, step, SPIKE, alone)
         else:
@@ -131,16 +131,16 @@ class RankWatcher(Watcher):
             return self.policy.write_spike(recorder, spike)
 
     @contextlib.contextmanager
-    def _rerun_together(self, step: PastStep) -> Iterator[Recorder]:
-        """For a spike that one rank writes."""
+    def _rerun_spike_together(self, step: PastStep) -> Iterator[Recorder]:
+        """Runs a spike again on all ranks, of which one writes it."""
         world, seconds, self._is_spike = self._world, self._options.rank_timeout, False
         is_able = self.adapter.can_rerun and self.adapter.can_rewind(step.content)
         try:
-            said = self._votes.exchange(is_able=is_able and step.error is None)
-        except Absent as problem:
-            self._go_alone(problem)
+            messages = self._consensus.all_gather(is_able=is_able and step.error is None)
+        except RanksAbsent as problem:
+            self._leave_consensus(problem)
             raise
-        if not all(message["is_able"] for message in said):
+        if not all(message["is_able"] for message in messages):
             raise RuntimeError("not every rank has a copy of the state from before its update")
         try:
             world.recover(everywhere=True)
@@ -182,7 +182,7 @@ class RankWatcher(Watcher):
         return fails or self._is_agreed
 
     def _is_poisoned(self, call: StepCall | None) -> bool:
-        """A shard that has gone on with NaN spoils the next step of every rank."""
+        """One shard that keeps its NaN spoils the next step of every rank."""
         is_own = super()._is_poisoned(call)
         goes_on = self._options.on_failure == "continue" and self._is_agreed
         return (goes_on and not self._why_alone and self._vote(is_own)) or is_own
@@ -192,22 +192,22 @@ class RankWatcher(Watcher):
         is_needless = self._world.is_replicated() and self._options.on_failure == "raise"
         return not (is_needless or self._why_alone)
 
-    def _vote(self, objects: bool) -> bool:
+    def _vote(self, has_failed: bool) -> bool:
         try:
-            return self._votes.anyone(objects)
-        except (Absent, RuntimeError) as problem:
-            self._go_alone(problem)
+            return self._consensus.vote(has_failed)
+        except (RanksAbsent, RuntimeError) as problem:
+            self._leave_consensus(problem)
             return False
 
-    def _go_alone(self, problem: Exception) -> None:
-        self._why_alone = str(problem) if isinstance(problem, Absent) else repr(problem)
+    def _leave_consensus(self, problem: Exception) -> None:
+        self._why_alone = str(problem) if isinstance(problem, RanksAbsent) else repr(problem)
         warn(f"nanhunt now watches rank {self._world.rank} by itself: {self._why_alone}")
 
     def _read(self, step: PastStep, pending: PendingReading) -> Reading:
         reading = super()._read(step, pending)
         self._has_updated = reading.updates or not reading.trains
         if self._world.has_lost_peer(step.error):
-            return self._read_after_loss(step, reading.without("raised"))
+            return self._read_after_lost_peer(step, reading.without("raised"))
         if reading.updates and step.error is None and self._needs_votes() and not self._is_agreed:
             # An update, or what follows it, may spoil a single shard.
             self._is_agreed = self._vote(self._fails(reading))
@@ -215,9 +215,9 @@ class RankWatcher(Watcher):
             return replace(reading, faults=[peer_symptom("another rank")], is_tentative=False)
         return reading
 
-    def _read_after_loss(self, step: PastStep, reading: Reading) -> Reading:
-        """Another rank has ended, or has hung up to bring this one to a meeting."""
-        if self._votes.is_alarmed:
+    def _read_after_lost_peer(self, step: PastStep, reading: Reading) -> Reading:
+        """Another rank has ended, or has hung up to bring this one to the barrier."""
+        if self._consensus.is_alarmed:
             # In a ring, a third rank may be waiting for this one rather than for the lost one.
             self._world.hang_up()
             self._is_agreed = True
@@ -226,7 +226,7 @@ class RankWatcher(Watcher):
         if reading.faults:
             return replace(reading, updates=True)
         if not self._rank_writer.has_stood_in(step.number):
-            # No NaN was seen, so it is no failure of this kind. But this much is on record.
+            # Without a NaN this is no failure of nanhunt's kind, but the step is still written.
             notes = ["Another rank ended, or stopped answering, in this step."]
             self._write_alone(step, Failure(step.number, peer_symptom("a lost rank"), notes))
         return reading
@@ -239,37 +239,39 @@ class RankWatcher(Watcher):
         with termination_deferred():
             if needs_others and self.adapter.can_rerun and not self._why_alone:
                 try:
-                    self._meet(step, failure)
+                    self._write_together(step, failure)
                 except Exception as problem:
-                    self._go_alone(problem)
+                    self._leave_consensus(problem)
                 finally:
                     self._world.disconnect()
-                    self._votes.dismiss()
+                    self._consensus.next_round()
             if failure.trace is None:
                 self._write_alone(step, failure)
 
-    def _meet(self, step: PastStep, failure: Failure) -> None:
-        votes, world, seconds = self._votes, self._world, self._options.rank_timeout
-        votes.sound_alarm()
-        if not votes.arrive(_SECONDS_BEFORE_HANGING_UP) and not self._is_agreed:
+    def _write_together(self, step: PastStep, failure: Failure) -> None:
+        consensus, world, seconds = self._consensus, self._world, self._options.rank_timeout
+        consensus.raise_alarm()
+        if not consensus.barrier(_SECONDS_BEFORE_HANGING_UP) and not self._is_agreed:
             world.hang_up()
         own = next((index for index, past in self._recent.items() if past is step), 0)
-        said = votes.exchange(index=own, first=min(self._recent))
-        index = min(message["index"] for message in said)
-        if any(message["first"] > index for message in said):
-            raise Absent("some ranks have made the update already")
+        messages = consensus.all_gather(index=own, first=min(self._recent))
+        index = min(message["index"] for message in messages)
+        if any(message["first"] > index for message in messages):
+            raise RanksAbsent("some ranks have made the update already")
         step = self._recent[index]
         failure.step = step.number
         world.recover(everywhere=True)
-        world.connect(f"{self._rank_writer.channel.name}/{votes.key('connections')}", seconds)
+        world.connect(f"{self._rank_writer.channel.name}/{consensus.key('connections')}", seconds)
         with rerun(self.adapter, step, within=lambda: world.together(seconds)) as run:
             if run.error is not None:
                 # The others may be waiting for this rank in the rest of the step.
                 world.abandon_step()
             symptom, absence = self._symptom_in(run, step), None
             try:
-                failing = [x["rank"] for x in votes.exchange(fails=bool(symptom)) if x["fails"]]
-            except Absent as problem:
+                failing = [
+                    x["rank"] for x in consensus.all_gather(fails=bool(symptom)) if x["fails"]
+                ]
+            except RanksAbsent as problem:
                 failing, absence = [world.rank] if symptom else [], problem
             if failing:
                 failure.symptom = symptom or peer_symptom(f"rank {failing[0]}")
@@ -289,16 +291,20 @@ class RankWatcher(Watcher):
         return (reading if is_own else reading.without("raised")).symptom
 
     def _share_diagnosis(self, failure: Failure, is_origin: bool) -> None:
-        """One rank makes it: one that is sure to have the origin's trace on its own disk."""
+        """One rank diagnoses for all: that of the birth, whose trace is surely on its own disk."""
         seconds = self._options.diagnosis_seconds
-        said = self._votes.exchange(trace=failure.trace and str(failure.trace), is_origin=is_origin)
-        failure.traces = traces_in(said)
-        speaker = max(said, key=lambda message: message["is_origin"])["rank"]
-        is_speaker = speaker == self._world.rank and bool(failure.traces)
-        diagnosis = diagnose(failure.traces, seconds) if is_speaker else None
-        shared = self._votes.exchange(seconds, diagnosis=diagnosis)[speaker]["diagnosis"]
+        messages = self._consensus.all_gather(
+            trace=failure.trace and str(failure.trace), is_origin=is_origin
+        )
+        failure.traces = traces_in(messages)
+        diagnosing_rank = max(messages, key=lambda message: message["is_origin"])["rank"]
+        diagnoses = diagnosing_rank == self._world.rank and bool(failure.traces)
+        diagnosis = diagnose(failure.traces, seconds) if diagnoses else None
+        shared = self._consensus.all_gather(seconds, diagnosis=diagnosis)[diagnosing_rank][
+            "diagnosis"
+        ]
         failure.diagnosis = shared and Diagnosis(*shared)
-        failure.is_told_elsewhere = not is_speaker and shared is not None
+        failure.is_told_elsewhere = not diagnoses and shared is not None
 
     def _write_alone(self, step: PastStep, failure: Failure) -> None:
         rank_writer, world, reason = self._rank_writer, self._world, "this set-up is not supported"

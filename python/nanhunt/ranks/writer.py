@@ -1,4 +1,4 @@
-"""Sees to it that every rank leaves a trace of a failure, and that none exits before that."""
+"""Makes every rank write a trace of a failure, and lets none exit before that."""
 
 import contextlib
 import math
@@ -18,11 +18,11 @@ from nanhunt.ranks.channel import Channel, Message
 from nanhunt.ranks.timeouts import wait_until
 from nanhunt.step.recorder import Writable
 
-# For what a listener answers by itself, which takes long only if its process is gone.
+# How long to wait for a listener thread, which is slow only if its process is gone.
 _ANSWER_SECONDS = 10
-# For the ranks that are left, once one is known to be gone.
+# How long to wait for the remaining ranks, once one is known to be gone.
 SECONDS_AFTER_LOSS = 3
-# For a rank to run into the same exception as the one that has announced it.
+# How long a rank gets to reach the exception that another rank has announced.
 _SECONDS_TO_FOLLOW = 1
 _REMEMBERED_STEPS = 8
 
@@ -32,7 +32,11 @@ def peer_symptom(name: str) -> dict[str, str]:
 
 
 class RankWriter:
-    """A rank whose own thread is busy, or stuck in a collective, has its listener write for it."""
+    """Writes one rank's traces.
+
+    If another rank fails while this one is busy or stuck in a collective, the listener thread
+    writes an outline as a stand-in.
+    """
 
     def __init__(self, world: World, policy: Policy, name: str) -> None:
         options = policy.options
@@ -43,13 +47,13 @@ class RankWriter:
         self._store = policy.store
         self._options = options
         self._lock = threading.Lock()
-        # The steps that this rank's own thread writes, and the outlines that stand in for others.
+        # The steps that the training thread writes, and the stand-ins that the listener wrote.
         self._claimed: set[int] = set()
         self._stand_ins: dict[int, Path | None] = {}
-        self._signed: set[int] = set()
+        self._reported: set[int] = set()
         self._passed: dict[int, Writable] = {}
-        runlog.join(self.channel.settle("run", runlog.identity()), world.rank)
-        self._store.place = {"rank": world.rank, "world_size": world.size}
+        runlog.join(self.channel.first_proposal("run", runlog.identity()), world.rank)
+        self._store.rank_fields = {"rank": world.rank, "world_size": world.size}
         policy.as_kept = lambda trace: self.as_stored(trace, failed=False)
         self._spike_claims: dict[str, bool] = {}
         if policy.spikes is not None:
@@ -67,7 +71,7 @@ class RankWriter:
         return any(step - earlier in self._stand_ins for earlier in range(_REMEMBERED_STEPS))
 
     def claim(self, step: int) -> None:
-        """This rank's own thread is about to write the step."""
+        """The training thread is about to write the step, so it needs no stand-in."""
         with self._lock:
             self._claimed.add(step)
 
@@ -88,27 +92,27 @@ class RankWriter:
     def announce(self, failure: Failure, is_mid_step: bool) -> None:
         """Has the other ranks write the step too. `is_mid_step` means that they cannot end it."""
         self.claim(failure.step)
-        patience = _SECONDS_TO_FOLLOW if is_mid_step else self._options.rank_timeout / 2
-        details = {"step": failure.step, "rank": self.world.rank, "patience": patience}
+        seconds = _SECONDS_TO_FOLLOW if is_mid_step else self._options.rank_timeout / 2
+        details = {"step": failure.step, "rank": self.world.rank, "seconds": seconds}
         with contextlib.suppress(RuntimeError):
-            self.channel.announce(f"failed/{failure.step}", "failed", **details)
+            self.channel.broadcast(f"failed/{failure.step}", "failed", **details)
 
     def await_others(self, failure: Failure, seconds: float) -> None:
         """Comes after `announce` and `write`. It fills in the traces of all ranks."""
         key = f"written/{failure.step}"
         with contextlib.suppress(RuntimeError):
-            self._sign(failure)
+            self._report_written(failure)
             self.channel.has_all(key, seconds)
             failure.traces = traces_in(self.channel.contributions(key))
 
     def linger(self, until: Callable[[], bool]) -> None:
-        """Keeps an ending rank, in case another has yet to find a fault in its last step."""
+        """Delays this rank's exit, in case another has yet to find a fault in the last step."""
         channel = self.channel
         # After an exception the others may be stuck until this rank is gone.
         is_abrupt = sys.exc_info()[1] is not None or exits.is_abrupt()
 
         def may_go() -> bool:
-            return until() or channel.add("done", 0) >= channel.size or not channel.is_whole()
+            return until() or channel.add("done", 0) >= channel.size or not channel.all_present()
 
         with contextlib.suppress(RuntimeError):
             if not until():
@@ -116,7 +120,7 @@ class RankWriter:
                 wait_until(may_go, 0 if is_abrupt else self.answer_seconds)
 
     def _claims_spike(self, spike: Spike) -> bool:
-        """The first rank to see it writes it. All share a gradient, but only one has the rows."""
+        """The first rank to see a spike writes it, since all ranks may see the same one."""
         key = f"spike/{spike.measure}/{spike.step // QUIET_STEPS}"
         if key not in self._spike_claims:
             self._spike_claims[key] = False
@@ -131,34 +135,34 @@ class RankWriter:
 
     def _write(self, trace: Writable, failure: Failure) -> None:
         self._store.remove_step(failure.step)
-        self._store.place["device"] = self.world.devices()
+        self._store.rank_fields["device"] = self.world.devices()
         if self._store.has_room("failure"):
             self._policy.write(trace, failure)
 
-    def _sign(self, failure: Failure) -> None:
-        if failure.step not in self._signed:
-            self._signed.add(failure.step)
+    def _report_written(self, failure: Failure) -> None:
+        if failure.step not in self._reported:
+            self._reported.add(failure.step)
             trace = failure.trace and str(failure.trace)
             self.channel.contribute(f"written/{failure.step}", trace=trace)
 
-    def _stand_in(self, news: Message) -> None:
-        step = news["step"]
+    def _stand_in(self, message: Message) -> None:
+        step = message["step"]
 
         def is_decided() -> bool:
             return step in self._claimed or step in self._passed or self.channel.has_left
 
-        wait_until(is_decided, news["patience"])
+        wait_until(is_decided, message["seconds"])
         with self._lock:
             if step in self._claimed:
                 return
-            failure = Failure(step, peer_symptom(f"rank {news['rank']}"))
+            failure = Failure(step, peer_symptom(f"rank {message['rank']}"))
             failure.notes.append("This rank saw no fault. It wrote because another rank failed.")
             self._write(self._passed.get(step) or self.world.outline(None), failure)
             self._stand_ins[step] = failure.trace
-            self._sign(failure)
+            self._report_written(failure)
 
 
 def traces_in(messages: list[Message]) -> list[Path]:
-    """Those that this host can read."""
+    """The traces that the messages name, as far as this host can read them."""
     paths = (Path(message["trace"]) for message in messages if message["trace"])
     return [path for path in paths if path.exists()]

@@ -10,7 +10,7 @@ _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 
 
 class Branches:
-    """The ways through one function. Instructions are given by their offsets."""
+    """The control flow of one function. Instructions are given by their offsets."""
 
     def __init__(self, code: CodeType) -> None:
         self._all = list(dis.get_instructions(code))
@@ -45,7 +45,10 @@ class Branches:
         )
 
     def decides(self, test: int, target: int) -> bool:
-        """Whether a branch on the value that `test` gave leads to `target`, and nowhere else."""
+        """Whether the value that `test` gave decides a branch that always leads to `target`.
+
+        In `bad = x.isnan().any()`, `if bad: raise E`, the call of `any` decides the `raise`.
+        """
         goal, has_value = self._at(target), True
         holders: set[object] = set()
         for at in range(self._at(test), goal):
@@ -68,7 +71,7 @@ class Branches:
         return max(bisect.bisect_right(self._offsets, offset) - 1, 0)
 
     def _next(self, at: int) -> list[int]:
-        """Loops are taken to be over."""
+        """The instructions that may follow. A loop is taken not to repeat."""
         instruction = self._all[at]
         if instruction.opcode not in _JUMPS:
             return [at + 1]

@@ -24,7 +24,7 @@ class Guard:
 
 
 def attempt(work: Callable[..., Any], *args: Any) -> Any:
-    """For a number of the history, which is None if it cannot be had. The step is still checked."""
+    """Gives None on any error. For the history's scalars, which are not worth a failure."""
     try:
         return work(*args)
     except Exception:

@@ -7,7 +7,7 @@ from types import FrameType
 from nanhunt.step.branches import Branches
 from nanhunt.trace.source import Stack, is_user_file
 
-# A program's other exceptions may be its way to leave a loop.
+# A program may use exceptions of other types to leave a loop.
 _KINDS = (RuntimeError, IndexError, ValueError, AssertionError, ArithmeticError)
 # The test may be a helper's, and the error's message may read further values.
 _TEST_FRAMES = 3
@@ -15,7 +15,7 @@ _tests: deque[Stack] = deque(maxlen=32)
 
 
 def note_test(frame: FrameType | None) -> None:
-    """For a frame that reads a tensor's value."""
+    """Notes that this frame reads a tensor's value, which it may be about to test."""
     stack: Stack = ()
     while frame is not None and len(stack) < 2 * _TEST_FRAMES:
         stack += (id(frame.f_code), frame.f_lasti)
@@ -26,12 +26,12 @@ def note_test(frame: FrameType | None) -> None:
 
 
 def forget_tests() -> None:
-    """For a new step, in which another part of the same condition may be what raises."""
+    """Called for each new step, where another part of the same condition may be what raises."""
     _tests.clear()
 
 
 def chain_of(error: BaseException | None) -> Iterator[BaseException]:
-    """The error, and those that it was raised in answer to."""
+    """The error, and its chain of causes and contexts."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
@@ -53,13 +53,13 @@ class RaiseSite:
         for entry in reversed(entries[-_TEST_FRAMES:]):
             branches = Branches(entry.tb_frame.f_code)
             self._frames.append((entry.tb_frame, entry.tb_lasti, branches))
-            # Only for a helper that does nothing but raise can the caller have made the test.
+            # The caller made the test only if this function does nothing but raise.
             if not branches.always_reaches(entry.tb_lasti):
                 break
 
     @property
     def is_statement(self) -> bool:
-        """An operator's exception has no `raise` statement."""
+        """Whether it came from a `raise` statement, and not from an operator."""
         return any(branches.is_raise(at) for _, at, branches in self._frames[:1])
 
     @property
@@ -73,7 +73,7 @@ class RaiseSite:
 
     @property
     def may_refuse(self) -> bool:
-        """Whether it is a statement, and not the program's own way to leave a loop."""
+        """Whether it may reject a value: a `raise` statement that is not just leaving a loop."""
         return self.is_statement and (self._is_plain or not self.is_users)
 
     def follows(self, test: Stack) -> bool:
@@ -86,21 +86,21 @@ class RaiseSite:
         )
 
     def tested_variables(self) -> Iterator[object]:
-        """The values of those whose test is why the statement ran, by whatever means."""
+        """The values of the variables whose test is why the statement ran."""
         for frame, at, branches in self._frames if self.is_statement else ():
             variables = {**frame.f_globals, **frame.f_locals}
             names = {name for load, name in branches.loads() if branches.decides(load, at)}
             yield from (variables[name] for name in names if name in variables)
 
     def counts(self, is_in_step: bool) -> bool:
-        """Outside a step the program's own checks are of its results, and no affair of nanhunt."""
+        """Outside a step, the program's own checks are of its results, and do not count."""
         return self.may_refuse and (is_in_step or not self.is_users)
 
     def follows_noted_test(self, is_in_step: bool = True) -> bool:
         return self.counts(is_in_step) and any(map(self.follows, list(_tests)))
 
     def gives_up_on(self, tensor: type, op: Stack | None = None) -> bool:
-        """Whether it ends a loop that retries an op, which has this stack, when that raises."""
+        """Whether it ends a loop that retries a failing op. `op` is that op's stack."""
         return self.is_statement and any(
             branches.follows_handler(at)
             and (op is None or id(frame.f_code) in op[::2])

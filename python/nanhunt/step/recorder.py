@@ -19,7 +19,7 @@ class RecorderOptions:
     outside_writes: bool = True
     # Whether the gradients of a loss scaler's routine skip are no faults. Off for a bad step.
     excuses_gradients: bool = True
-    # Off where the log only has to show what was read. It cannot then be written as a trace.
+    # Off if the log need only show what was read. It cannot then be written as a trace.
     keeps_overwritten: bool = True
 
 
@@ -57,7 +57,7 @@ class Recorder(Writable, Protocol):
         """Names the loss, in place of the one that the recorder would choose."""
 
     def op_count(self) -> int:
-        """Roughly how much was seen, which tells the framework in use from those only imported."""
+        """Roughly how many ops ran, to tell the framework in use from those only imported."""
 
     def reading(self) -> Reading:
         """The faults of the stopped step, of which the first is the trace's symptom."""

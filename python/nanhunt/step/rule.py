@@ -19,8 +19,8 @@ _IGNORABLE = ("state", "returned", "fetched")
 class Verdict(enum.Enum):
     HEALTHY = enum.auto()
     FAILED = enum.auto()
-    # No update came of a bad loss, a bad gradient or a refused value. It is handled if the
-    # training goes on, and a failure if not.
+    # A bad loss, a bad gradient or an exception led to no update. It is handled if the training
+    # goes on, and a failure if not.
     SKIPPED = enum.auto()
     # Only a result is bad. It is a warning if the program trains, and a failure if it never does.
     BAD_RESULT = enum.auto()
@@ -28,7 +28,10 @@ class Verdict(enum.Enum):
 
 @dataclass(slots=True)
 class Reading:
-    """What is known of one step. Placeholders are no faults."""
+    """The facts of one step, as a framework's check or recorder found them.
+
+    A NaN or Inf that is only a placeholder, such as a mask, is not among the faults.
+    """
 
     faults: Sequence[Symptom] = ()
     # Whether it computed gradients, or changed parameters.
@@ -43,7 +46,7 @@ class Reading:
     is_empty: bool = False
     # Whether only a recording can tell what the faults are, or that they are placeholders.
     is_tentative: bool = False
-    # Whether a framework's own loss scaler is in use. One by hand shows only in `loss_scale`.
+    # Whether a framework's loss scaler is in use. A hand-written one shows only in `loss_scale`.
     has_scaler: bool = False
     # Whether it trains no parameter that an earlier step did, as in the next fold or trial.
     is_new_model: bool = False
@@ -52,7 +55,7 @@ class Reading:
     gradient_norm: float | None = None
     parameter_norm: float | None = None
     learning_rate: float | None = None
-    # Of the parameter groups after the first.
+    # The rates of the parameter groups after the first.
     group_rates: list[float] | None = None
     loss_scale: float | None = None
     batch_bytes: int | None = None
@@ -94,7 +97,7 @@ def spoils_state(role: str, before: Counts | None, after: Counts | None, is_used
     """Whether a piece of state is a fault, as a step has left it.
 
     `is_used` matters for a buffer: it is false if no op reads the buffer, or if its NaN and Inf
-    were set from a constant. An infinity that was there before is no news.
+    were set from a constant. An infinity that was there before the step does not count.
     """
     if after is None or not after.bad or (role == "buffer" and not is_used):
         return False
