@@ -375,3 +375,9 @@ def test_finished_training_is_let_go(tmp_path):
 def test_bad_option_is_refused_at_once(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         nanhunt.watch(print, **options)
+
+
+def test_a_run_in_which_nothing_could_be_checked_is_not_clean(tmp_path):
+    infer = nanhunt.watch(lambda x: bool((x.log() > 0).all()), path=tmp_path)
+    assert not infer(-torch.ones(3))
+    assert bisect(tmp_path, "--allow-empty")["verdict"] == "inconclusive"

@@ -125,7 +125,10 @@ class Policy:
         """
         reading = step.reading = step.reading.ignoring(self.options.ignore)
         verdict = judge(reading)
-        if is_new and not reading.is_empty:
+        if is_new and reading.is_empty:
+            # It is not counted, but a log must show that the run was watched.
+            runlog.log_for(str(self.options.path))
+        elif is_new:
             self._count(step)
         elif reading.updates:
             self._current_history_log().amend(step.number, reading)
