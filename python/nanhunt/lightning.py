@@ -47,7 +47,7 @@ class Watch(Callback):
         epoch_loop = trainer.fit_loop.epoch_loop
         automatic = pl_module.automatic_optimization
         loop = epoch_loop.automatic_optimization if automatic else epoch_loop.manual_optimization
-        # They decide whether a batch ends in an update, and what `global_step` is.
+        # These counters decide whether a batch ends in an update, and what `global_step` is.
         counters = list(_counters(trainer.fit_loop, epoch_loop, loop))
         state = [
             *self._options.state,
@@ -81,7 +81,7 @@ class Watch(Callback):
 
             number = options.first_step + trainer.global_step
             result = watcher.run(StepCall(step, (), arguments), number)
-            # Skipping a step does not take back its count, which schedulers have followed.
+            # A skipped step still counts, since the schedulers have followed the count.
             for counter, count in zip(counters, counts, strict=False):
                 vars(counter).update(count)
             return result

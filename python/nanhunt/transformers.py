@@ -85,7 +85,7 @@ class _Training:
         self._trainer = trainer
         self._waiting: tuple[Any, Any] | None = None
         self._is_open = False
-        # Before the watcher's own last check.
+        # Registered so that it runs before the watcher's own check at exit.
         exits.before_exit(self._end_broken_step)
         self.unwrap.callback(exits.cancel, self._end_broken_step)
         self._get_batches = self._wrap(trainer, "get_batch_samples", self._note_batches)
@@ -95,7 +95,7 @@ class _Training:
     def end_step(self, error: BaseException | None = None) -> None:
         if self._is_open:
             self._is_open = False
-            # Skipping a step does not take back its count, or the training would never end.
+            # A skipped step still counts, or the training would never end.
             counts = self._trainer.state.global_step, self._trainer.state.epoch
             try:
                 self.watcher.end(error=error)
@@ -103,7 +103,7 @@ class _Training:
                 self._trainer.state.global_step, self._trainer.state.epoch = counts
 
     def _end_broken_step(self) -> None:
-        """A GPU reports its errors late, and so perhaps in the Trainer's own code."""
+        """A GPU reports errors late, so the step's error may come in the Trainer's own code."""
         if isinstance(error := getattr(sys, "last_value", None), Exception):
             self.end_step(error)
 
@@ -155,7 +155,7 @@ class _Training:
 
 
 def _calling_trainer(frame: FrameType | None) -> Any:
-    """Callbacks are not told their Trainer."""
+    """Finds the Trainer on the stack, since callbacks are not given it."""
     while frame is not None:
         if isinstance(caller := frame.f_locals.get("self"), Trainer):
             return caller

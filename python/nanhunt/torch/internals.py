@@ -44,7 +44,7 @@ CUDA_GRAPHS = Limitation("compiled code runs eagerly in a step that `watch` runs
 DRAWS = Limitation("the trace of a step with Inductor's dropout has other random numbers")
 SHARDING_RESET = Limitation("under FSDP2 `watch` cannot re-run a step that raised")
 
-# The functions that are wrapped.
+# Where the functions that nanhunt wraps are found.
 RUN_BACKWARD = names.place("torch.autograd:_engine_run_backward")
 CALL_MODULE = names.place("torch.nn:Module._call_impl", MODULES)
 NEXT_BATCH = names.place("torch.utils.data.dataloader:_BaseDataLoaderIter.__next__", RECORD)
@@ -76,7 +76,7 @@ _Strategy = names.find("torch._dynamo.types:FrameExecStrategy", CHECKS, None)
 _Action = names.find("torch._dynamo.types:FrameAction", CHECKS, None)
 compile_context = names.find("torch._guards:CompileContext.try_get", CHECKS, lambda: None)
 names.place("torch.utils._python_dispatch:TorchDispatchMode.ignore_compile_internals", COMPILED)
-# Without it Dynamo's guards tell a tensor under a mode from the same one without.
+# Without this, Dynamo's guards fail for any tensor under a mode, and it compiles again.
 names.place("torch._C._dynamo.guards:set_is_in_mode_without_ignore_compile_internals", COMPILED)
 SET_CALLBACK = names.place("torch._dynamo.eval_frame:_maybe_set_eval_frame", COMPILED)
 COMPILING = names.place(
@@ -122,7 +122,7 @@ _all_decompositions = names.find("torch._decomp:decomposition_table", DECOMPOSIT
 _core_decompositions = names.find("torch._decomp:core_aten_decompositions", DECOMPOSITIONS, dict)
 
 _storage_from_weak = names.find("torch:UntypedStorage._new_with_weak_ptr", CHECKS)
-# Such a tensor has no memory, and reading its storage crashes.
+# A "zero tensor" has no memory, and reading its storage crashes.
 is_zero_tensor = names.find("torch:Tensor._is_zerotensor")
 version_of = names.getter("torch:Tensor._version", WATCH)
 norms_of = names.find("torch:_foreach_norm", CHECKS)
@@ -166,7 +166,7 @@ if torch.distributed.is_available():
     set_group_name = names.find("torch.distributed:ProcessGroup._set_group_name", RANKS)
     check_reducer = names.find("torch.distributed:Reducer._check_reducer_finalized", RANKS)
     reset_reducer = names.find("torch.distributed:Reducer._reset_state", RANKS)
-    # `IdleReducer` stands in for it.
+    # `IdleReducer` overrides this method.
     names.place("torch.distributed:Reducer._rebuild_buckets", RANKS)
 
 _FSDP = "torch.distributed.fsdp._fully_shard"
@@ -189,7 +189,7 @@ _reset_iteration = names.later(
 
 
 class DispatchMode(_Mode):  # type: ignore[misc, valid-type]
-    # Lets `torch.cond` and its kind reach the mode, on releases that can, instead of raising.
+    # Lets `torch.cond` and other higher-order ops reach the mode, instead of raising.
     supports_higher_order_operators = True
 
     def __init_subclass__(cls) -> None:
@@ -198,18 +198,18 @@ class DispatchMode(_Mode):  # type: ignore[misc, valid-type]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        # PyTorch's way to do that is a wrapper, which costs time at each op.
+        # PyTorch would hide the mode from Dynamo by a wrapper, which costs time at each op.
         return False
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """Dynamo goes on compiling under it."""
+        """Lets Dynamo keep compiling while this mode is active."""
         return True
 
 
 @contextmanager
 def unrecorded() -> Iterator[None]:
-    """For nanhunt's own work on tensors, outside of an op."""
+    """Switches off dispatch modes and autograd, for nanhunt's own work on tensors."""
     with _disable_modes() if is_recording() else nullcontext(), torch.no_grad():
         yield
 
@@ -233,13 +233,13 @@ def in_custom_forward() -> bool:
 
 
 def is_computed(tensor: torch.Tensor) -> bool:
-    """Whether an op that autograd knows of made the tensor's memory."""
+    """Whether the tensor, or the one that it is a view of, has a `grad_fn`."""
     base = base_of(tensor)
     return not (tensor if base is None else base).is_leaf
 
 
 def on_new_node(hook: Callable[[Any], None]) -> AbstractContextManager[Any]:
-    """For the nodes that this thread makes. Older releases never call it."""
+    """Calls `hook` for each autograd node that this thread makes. Older releases never do."""
     return getattr(torch.autograd.graph, "node_creation_hook", nullcontext)(hook)
 
 
@@ -249,7 +249,7 @@ def is_faking() -> bool:
 
 
 def scoped_library(namespace: str) -> AbstractContextManager[Any]:
-    """Its kernels are gone when the block ends. It gives None if PyTorch has no such thing."""
+    """A library whose kernels are removed when the block ends. None if PyTorch lacks that."""
     return nullcontext() if _scoped_library is None else _scoped_library(namespace, "IMPL")
 
 
@@ -279,7 +279,7 @@ def is_composite(operator: Operator) -> bool:
 
 
 def has_kernel(operator: Operator, key: str) -> bool:
-    """Whether one was written for this very dispatch key."""
+    """Whether the operator has a kernel for exactly this dispatch key."""
     name = operator.name()
     return names.has(COMPOSITES) and _has_kernel(name) and _has_kernel_for(name, key)
 
@@ -310,7 +310,7 @@ def decomposition_of(operator: Operator) -> Callable[..., Any] | None:
 
 
 def storage_key(storage: torch.UntypedStorage) -> int:
-    """No other storage ever has it. PyTorch keeps a storage's Python object as long as its data."""
+    """A unique number. PyTorch keeps a storage's Python object as long as its data."""
     return storage.__dict__.setdefault("nanhunt_key", next(_storage_keys))
 
 
@@ -319,12 +319,12 @@ def weak_storage(storage: torch.UntypedStorage) -> object:
 
 
 def strong_storage(weak: Any) -> torch.UntypedStorage | None:
-    """None once it has been freed."""
+    """The storage behind a `weak_storage`, or None once it has been freed."""
     return _storage_from_weak(weak.cdata)
 
 
 def has_python_key(tensor: torch.Tensor) -> bool:
-    """As a subclass has that dispatches by itself."""
+    """True for a tensor subclass with its own `__torch_dispatch__`."""
     return _keys_of(tensor).has(_KEYS.Python)
 
 
@@ -334,7 +334,7 @@ def has_own_memory(tensor: torch.Tensor) -> bool:
 
 
 def is_freed(tensor: torch.Tensor) -> bool:
-    """FSDP takes the memory from under a parameter that it has finished with."""
+    """Whether its storage was resized to 0, as FSDP does to a parameter after use."""
     return tensor.untyped_storage().nbytes() == 0 and tensor.numel() > 0
 
 
@@ -343,14 +343,14 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
     if type(tensor) is torch.Tensor or not dispatches_by_itself(type(tensor)):
         return tensor
     if hasattr(tensor, "to_local"):
-        # Without gradients it gives the shard itself, and runs no op.
+        # Under `no_grad`, `to_local` returns the shard itself and runs no op.
         with torch.no_grad():
             return local_part(tensor.to_local())
     return tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor
 
 
 def sharded_like(tensor: Any) -> Callable[[torch.Tensor], torch.Tensor]:
-    """The inverse of `local_part`, which does not hold the tensor."""
+    """The inverse of `local_part` for this tensor. It keeps no reference to the tensor."""
     if not hasattr(tensor, "from_local"):
         return lambda part: part
     spread = {"device_mesh": tensor.device_mesh, "placements": tensor.placements}
@@ -358,7 +358,7 @@ def sharded_like(tensor: Any) -> Callable[[torch.Tensor], torch.Tensor]:
 
 
 def dispatches_by_itself(kind: Any) -> bool:
-    """False for a subclass such as Parameter, which a mode is shown when `.data` is read."""
+    """Whether a tensor type has its own `__torch_dispatch__`. Parameter has none."""
     return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
@@ -403,7 +403,7 @@ def default_generators(devices: Iterable[torch.device]) -> list[torch.Generator]
 
 
 def never_compile(function: Callable[..., Any], with_callees: bool = False) -> None:
-    """Unlike `torch.compiler.disable` it adds no wrapper, and Dynamo may still inline it."""
+    """Like `torch.compiler.disable`, but adds no wrapper. Dynamo may still inline the function."""
     if None not in (_set_strategy, _Strategy, _Action):
         callees = _Action.SKIP if with_callees else _Action.DEFAULT
         _set_strategy(function.__code__, _Strategy(_Action.SKIP, callees))
@@ -414,7 +414,7 @@ def can_record_compiled() -> bool:
 
 
 def has_cuda_graph_trees() -> bool:
-    """If so, compiled code that ran again would take away results that the program holds."""
+    """If so, running compiled code again would overwrite results that the program holds."""
     if _TREES not in sys.modules:
         return False
     place, devices = _tree_manager(), range(max(torch.cuda.device_count(), 1))
@@ -456,7 +456,7 @@ def sharded_versions() -> dict[int, torch.Tensor]:
 
 
 def reset_sharding() -> None:
-    """Takes FSDP2 out of a step that an exception has ended."""
+    """Resets FSDP2 after an exception has ended a step half way."""
     for state in _sharding_states():
         if _is_root()(state):
             _reset_iteration()(state)

@@ -1,4 +1,4 @@
-"""Says where each op comes from: its stack, module and phase, and its forward op."""
+"""Finds the site of each op: its stack, module and phase, and for a gradient its forward op."""
 
 import bisect
 import itertools
@@ -42,7 +42,7 @@ _thread_keys = itertools.count()
 
 
 def _is_plumbing(code: CodeType) -> bool:
-    # Only `_apply` tells `model.half()` from the cast of a tensor, which a patch may rewrite.
+    # `_apply` is kept: it tells `model.half()` from a tensor's cast, which a patch may rewrite.
     return code.co_filename.startswith(_PLUMBING) and code.co_name != "_apply"
 
 
@@ -57,18 +57,18 @@ class _Backward:
 
 @dataclass
 class _ThreadLog:
-    """Autograd numbers its nodes by thread."""
+    """The ops of one thread, since autograd numbers its nodes by thread."""
 
     first_node: int = 0
     key: int = field(default_factory=_thread_keys.__next__)
-    # For each op that was sighted: the number that autograd would have given its next node.
+    # For each op: the number that autograd would give its next node, as the op was dispatched.
     counters: list[int] = field(default_factory=list)
     operators: list[OperatorInfo] = field(default_factory=list)
     origins: list[CallSite] = field(default_factory=list)
     modules: list[torch.nn.Module] = field(default_factory=list)
     backwards: list[_Backward] = field(default_factory=list)
-    # The frame of each module call and backward pass that is running, and the frames from there to
-    # the nearest pass. Those stand still, so an op walks no further.
+    # The frame of each running module call and backward pass, with its stack up to the nearest
+    # pass. Those stacks do not change, so an op only has to walk up to the last of these frames.
     callers: list[tuple[FrameType | None, Stack]] = field(default_factory=lambda: [(None, ())])
 
 
@@ -79,6 +79,7 @@ class _Local(threading.local):
 
 
 def time_first_shapes(module: Any, args: Sequence[Any]) -> list[tuple[int, ...]]:
+    """The (time, batch) sizes of the input, if the module has `batch_first=False`."""
     is_sequence = args and isinstance(args[0], torch.Tensor) and args[0].ndim == 3
     is_time_first = is_sequence and vars(module).get("batch_first") is False
     return [tuple(args[0].shape[:2])] if is_time_first else []
@@ -93,7 +94,7 @@ class Attribution:
     def __init__(self) -> None:
         self.stacks = StackTable(_TORCH_FOLDER, _is_plumbing, expansion_of)
         self.in_optimizer = False
-        # The leading sizes of what modules that take time first were given.
+        # The `time_first_shapes` of all module calls so far.
         self.time_first: set[tuple[int, ...]] = set()
         self._optimizer_caller: tuple[FrameType | None, Stack] = None, ()
         self._threads: dict[int, _ThreadLog] = {}
@@ -115,11 +116,11 @@ class Attribution:
         return len(self._local.thread.callers) > 1 or self.in_optimizer
 
     def take_last_node(self) -> None:
-        """For a step that opens inside its first op, for which autograd has made a node already."""
+        """For a step that opens during its first op, whose autograd node exists already."""
         self._main.first_node -= 1
 
     def note_thread(self, node: Any) -> None:
-        """For a new node of any thread but the one that made the step."""
+        """Marks a node that was made outside the step's main thread."""
         for _ in nodes_below([node], only_new=True):
             node.metadata[_CREATOR_THREAD] = self._local.thread.key
 
@@ -134,7 +135,7 @@ class Attribution:
 
     @contextmanager
     def called_from(self, frame: FrameType, stack: Stack, scope: Any) -> Iterator[None]:
-        """For ops that run later than the step. `stack` stands for `frame` and those outside it."""
+        """Gives ops that run after the step their real site: `stack` replaces `frame` and above."""
         thread = self._local.thread
         depth = len(thread.modules)
         thread.callers.append((frame, stack))
@@ -158,14 +159,14 @@ class Attribution:
             del thread.callers[-1], thread.backwards[-1]
 
     def attribute_if_differentiable(self, info: OperatorInfo, caller: FrameType) -> None:
-        """For an op that needs an origin only if autograd has made a node since the last one."""
+        """For a view, which needs a site only if autograd has made a node for it."""
         thread = self._local.thread
         last = thread.counters[-1] if thread.counters else thread.first_node
         if internals.next_node_number() != last:
             self.attribute_op(info, caller)
 
     def attribute_op(self, info: OperatorInfo, caller: FrameType | None = None) -> CallSite:
-        """The origin of the op that is being dispatched, remembered for its gradient."""
+        """The site of the op that is being dispatched. It is kept for the op's gradient."""
         thread, site = self._local.thread, self.here(caller)
         # A custom Function's forward pass runs without gradients too, but has a node.
         if torch.is_grad_enabled() or not (site.gradient == "rule" or self.in_optimizer):
@@ -175,18 +176,18 @@ class Attribution:
         return site
 
     def here(self, caller: FrameType | None = None) -> CallSite:
-        """Given the frame that called the op, it need not walk through nanhunt's own."""
+        """The current site. Passing the op's `caller` saves a walk through nanhunt's own frames."""
         thread = self._local.thread
         if self.in_optimizer and caller is not None and len(thread.callers) == 1:
             return CallSite(self._stack_in_optimizer(caller), None, "optimizer")
         frames = self.stacks.capture(caller or sys._getframe(1), *thread.callers[-1])
         scope = thread.modules[-1] if thread.modules else None
         if thread.backwards:
-            # Only the nodes of a pass that is seen have been walked, and so may be touched.
+            # Touching a node is safe only in a pass that the hooks have walked: see `nodes_below`.
             node = internals.running_node()
             if node is not None:
                 return self._in_node(node, thread, frames)
-            # It is a callback at the end of the pass, as DDP's is.
+            # Outside any node: a callback at the end of the pass, such as DDP's.
             return CallSite(frames + thread.backwards[-1].stack, scope, "backward")
         if internals.in_backward_pass():
             return CallSite(frames, scope, "backward")
@@ -196,7 +197,7 @@ class Attribution:
         return CallSite(frames, scope, "optimizer" if self.in_optimizer else "forward")
 
     def _stack_in_optimizer(self, caller: FrameType) -> Stack:
-        """Most of its ops come from one frame, and those beyond that stand still."""
+        """Most ops of an optimizer come from one frame, so the stack above that is cached."""
         frame, beyond = self._optimizer_caller
         if frame is not caller:
             frame, beyond = self._optimizer_caller = caller, self.stacks.capture(caller.f_back)
@@ -229,14 +230,19 @@ class Attribution:
         return CallSite(python_frames + backward.stack, scope, "backward", node=number)
 
     def _find_source(self, node: Any, thread_key: int, number: int) -> CallSite | None:
-        """The forward op of a node. Autograd makes the node just before that op runs."""
+        """The site of the forward op whose gradient the node computes.
+
+        Autograd makes a node just before its op is dispatched. So the op is the first one whose
+        counter is above the node's number: with counters [5, 6, 6, 7], node 5 belongs to the second
+        op or the third. The node's name decides between those.
+        """
         thread = self._threads.get(thread_key)
         if thread is None or number < thread.first_node:
             return None
         counters, operators, origins = thread.counters, thread.operators, thread.origins
         first = bisect.bisect_right(counters, number)
         if "CopySlices" in node.name():
-            # This one is made just after its op, an in-place write to a view.
+            # This node is made just after its op, which is an in-place write to a view.
             earlier = reversed(range(max(first - _MAX_CANDIDATES, 0), first))
             return next((origins[at] for at in earlier if operators[at].written), None)
         if first == len(counters):

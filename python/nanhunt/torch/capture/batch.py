@@ -21,23 +21,28 @@ _MAX_ARGUMENTS = 64
 
 
 class _Candidate(NamedTuple):
+    """A tensor that may be a part of the batch."""
+
     name: str | None
-    # Only the key, since most arguments are activations that must be free to go.
+    # Only the key, since most module arguments are activations, which must not be kept alive.
     storage_key: int
     layout: Layout
     axis: int
 
 
 class Batch:
+    """What the user names, or else the step's arguments, or else a guess from module calls."""
+
     def __init__(self, memory: Memory, state: State, time_first: set[tuple[int, ...]]) -> None:
-        # For a log of what runs between the steps.
+        # Set for a log of the ops between two steps, which has no batch.
         self.is_absent = False
         self._memory = memory
         self._state = state
         self._named: list[tuple[str, StorageView, int]] = []
         self._arguments: list[_Candidate] = []
         self._idle_arguments: list[_Candidate] = []
-        # The arguments of a watched call, and rows of a dataset: the batch, on an axis to be found.
+        # A watched call's arguments, and rows gathered from a dataset. Their batch axis is not
+        # known.
         self._received: list[tuple[str | None, StorageView]] = []
         self._row_numbers: list[torch.Tensor] = []
         self._time_first = time_first
@@ -48,7 +53,7 @@ class Batch:
                 self._named.append((path, StorageView.of(tensor), axis))
 
     def receive(self, name: str | None, tensor: torch.Tensor) -> None:
-        # Each part of a compiled function, between its graph breaks, is given the same.
+        # After a graph break, the rest of a compiled function receives the same tensors again.
         if (
             tensors.is_storable(tensor)
             and (name, StorageView.of(tensor)) not in self._received[-_MAX_ARGUMENTS:]
@@ -56,7 +61,7 @@ class Batch:
             self._received.append((name, StorageView.of(tensor)))
 
     def take_rows(self, info: OperatorInfo, args: Sequence[Any], rows: torch.Tensor) -> bool:
-        """Whether a gather fetched the batch from a dataset. If so, it is no op of the step."""
+        """Whether a gather fetched the batch from a dataset. Its result is then a leaf."""
         source, index = args[0], row_numbers(info, args)
         if index is None or not (tensors.is_plain(source) and tensors.is_plain(rows)):
             return False
@@ -65,7 +70,7 @@ class Batch:
         slot = self._memory.slot(source.untyped_storage())
         if slot.value is not slot.leaf or 2 * len(index) > len(source) or self._state.holds(source):
             return False
-        # Labels take little room, but belong with their samples.
+        # A small source counts too if it is gathered by the same index, as labels are.
         if source.nbytes < _MIN_GATHER_SOURCE_BYTES and not any(
             index is x for x in self._row_numbers
         ):
@@ -92,7 +97,7 @@ class Batch:
                 calls.append(_Candidate(name, key, tensors.layout_of(tensor), axis))
 
     def nbytes(self) -> int:
-        """Of the arguments that are known so far, without the search that `find` makes."""
+        """An estimate of the batch's size, without the search that `find` makes."""
         layouts = [x.layout for x in self._arguments] or [x.layout for _, x in self._received]
         return sum(layout.size * layout.dtype.itemsize for layout in layouts)
 
@@ -139,6 +144,7 @@ class Batch:
         return [BatchTensor(*entry, axis) for entry, axis in zip(found, axes, strict=True)]
 
     def _guess(self, state: set[Value], variables: list[tuple[str, Any]]) -> Iterator[BatchTensor]:
+        """The leaves that have the batch size, taken from the first outermost module call."""
         slots = {
             key: slot
             for key, slot in self._memory.slots.items()
@@ -164,7 +170,7 @@ class Batch:
             seen = [_with_batch_axis(sizes[0], argument) for argument in seen]
         names = _variable_names(variables)
         taken: dict[int, list[_Candidate]] = {}
-        # The view that the step met first is the batch as it was received, before any slicing.
+        # The first view that the step used is the batch as it was received, before any slicing.
         for argument in self._with_passed_axes(seen, passed) + passed:
             _, key, layout, axis = argument
             leaf = slots[key].leaf
@@ -194,7 +200,7 @@ def row_numbers(info: OperatorInfo, args: Sequence[Any]) -> torch.Tensor | None:
 
 
 def _commonest_leading_size(seen: list[_Candidate]) -> int:
-    """With no module call to go by. Labels and indexes break a tie, since no weight is one."""
+    """The batch size where no module was called. Integers weigh more, since they are no weights."""
     votes: dict[int, float] = {}
     for size, dtype, _ in dict.fromkeys(
         (x.layout.shape[0], x.layout.dtype, x.storage_key) for x in seen
@@ -210,7 +216,7 @@ def _with_batch_axis(size: int, argument: _Candidate) -> _Candidate:
 
 
 def _batch_axes(shapes: list[tuple[int, ...]], time_first: set[tuple[int, ...]]) -> list[int]:
-    """The axis of each shape that has the size which all share: the first, or else the second."""
+    """For each shape the axis, 0 or 1, that has the size which all the shapes share."""
     for size in [shape[shape[:2] in time_first] for shape in shapes]:
         if all(size in shape[:2] for shape in shapes):
             is_second = (s[0] != size or (s[:2] in time_first and s[1] == size) for s in shapes)

@@ -47,28 +47,29 @@ class PendingCall:
     # Every tensor among the arguments, in order; None where a trace cannot hold it.
     inputs: list[torch.Tensor | None]
     written: list[torch.Tensor]
-    # What had to be read before the op overwrote it, by position in `inputs`.
+    # The operands that were read before the op overwrote them, by position in `inputs`.
     refs: dict[int, Ref] = field(default_factory=dict)
     old_values: list[Value | None] = field(default_factory=list)
     old_contents: dict[Value, torch.UntypedStorage | None] = field(default_factory=dict)
     random_state: Any = None
 
 
-# A deferred op is a plain tuple, which is made the fastest.
+# A deferred op is a plain tuple, since that is the cheapest object to make.
 StartedCall = PendingCall | tuple[list[Any], OperatorInfo, CallSite, Sequence[Any], dict[str, Any]]
 
 
 def _may_load(info: OperatorInfo, site: CallSite) -> bool:
+    """Whether the op may be a gather of the batch from a dataset."""
     return info.is_gather and site.phase == "forward" and site.scope is None
 
 
 def _is_in_function(site: CallSite) -> bool:
-    """In an `autograd.Function`, which is where extensions run their kernels."""
+    """Whether the op is inside an `autograd.Function`, where extensions launch their kernels."""
     return site.gradient == "custom" or internals.in_custom_forward()
 
 
 def _reads_indexes(info: OperatorInfo, args: Sequence[Any], site: CallSite) -> bool:
-    """Whether the log of an op depends on more than the types of its indexes."""
+    """Whether logging the op needs the values of its indexes, so that it cannot be deferred."""
     return _may_load(info, site) or lowering.has_masks(info, args)
 
 
@@ -90,7 +91,7 @@ class CallLogger:
         self.untraceable = False
         self.predicates = Predicates(memory)
         self.collectives = CollectiveLog(memory, attribution)
-        # Whether the usual op is left to be lowered when the step is written.
+        # Whether ordinary ops are lowered only if the step is written: see `deferred.py`.
         self._defers = not (options.counts or options.outside_writes)
         self._counts = options.counts
         self._pinning = options.counts and options.pin_bytes > 0
@@ -104,7 +105,7 @@ class CallLogger:
     def log_no_op(
         self, info: OperatorInfo, args: Sequence[Any], returned: Any, caller: FrameType
     ) -> None:
-        """Views and allocations compute nothing."""
+        """Notes a view, an allocation or a literal. None of them computes anything."""
         self._attribution.attribute_if_differentiable(info, caller)
         if not info.is_source:
             self._memory.note_view(
@@ -125,14 +126,14 @@ class CallLogger:
             self._literals.add(tensor, self._attribution.here(), caller)
 
     def log_clone(self, clone: torch.Tensor, source: torch.Tensor) -> None:
-        """For the bytes of a whole storage. The copy of a leaf is a leaf of its own."""
+        """Notes the copy of a whole storage by `deepcopy`. The copy of a leaf is a new leaf."""
         value = self._memory.value_in(source)
         if value is not None and value.producer is not None:
             whole = tensors.flat_view(source.untyped_storage(), value.dtype)[: value.size]
             self._memory.alias(clone, whole)
 
     def log_export(self, name: str, tensor: torch.Tensor, is_in_step: bool) -> None:
-        """`tolist` and `numpy`, which read a tensor without an operator."""
+        """Notes `tolist` or `numpy`, which read a tensor without an operator."""
         observed = self._memory.observe(tensor)
         if observed is None:
             return
@@ -147,7 +148,7 @@ class CallLogger:
             self._memory.expose(tensor, self._attribution.here())
 
     def log_address(self, tensor: torch.Tensor) -> None:
-        """`data_ptr`, by which a kernel that is no operator gets at a tensor."""
+        """Notes `data_ptr`, by which a kernel outside PyTorch gets at a tensor."""
         may_compute = self._attribution.is_inside() or internals.in_custom_forward()
         if tensors.is_plain(tensor) and (may_compute or self._memory.was_used(tensor)):
             self._external_kernels.note_address(tensor, self._attribution.here())
@@ -191,7 +192,7 @@ class CallLogger:
         self.failed = call, error
 
     def _in_full(self, begun: StartedCall) -> PendingCall:
-        """For a deferred op that has turned out to be unusual. What it overwrote has been saved."""
+        """Turns a deferred op into a full one, when it has raised or given an unusual result."""
         if isinstance(begun, PendingCall):
             return begun
         entry, info, site, args, kwargs = begun
@@ -240,13 +241,13 @@ class CallLogger:
             self.pins.pin(sources, pending.old_contents)
 
     def classify_update(self) -> None:
-        """Says whose parameter each op of an optimizer serves, which only later ops ask."""
+        """Finds the parameter of each deferred optimizer op. Only later ops need to know that."""
         for call in self._unclassified:
             updates.classify(deferred.expand(call), ())
         self._unclassified.clear()
 
     def complete(self) -> None:
-        """Does all that was put off."""
+        """Finishes all deferred work, before the step is written."""
         self.classify_update()
         deferred.lower_deferred(self._memory.calls)
 
@@ -326,7 +327,7 @@ class CallLogger:
         return Recipe(pending.info, args, kwargs, *settings)
 
     def _unread_operand(self, tensor: torch.Tensor) -> Ref | None:
-        """The op has run, so a read now could take its own write for one from outside."""
+        """Avoids `Memory.read`, which would take the op's write for one from outside PyTorch."""
         if not self._counts:
             return self._memory.read(tensor)
         value = self._memory.value_in(tensor)

@@ -22,7 +22,7 @@ from nanhunt.trace.layout import Layout
 
 
 class CollectiveKey(NamedTuple):
-    """What names a collective alike on all its ranks."""
+    """Identifies a collective in the same way on all its ranks."""
 
     name: str
     group: str
@@ -32,7 +32,7 @@ class CollectiveKey(NamedTuple):
 
 
 class Numbering:
-    """Counts the collectives of each group. The ranks must start theirs at the same point."""
+    """Numbers the collectives of each group. All ranks must start counting at the same point."""
 
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
@@ -54,7 +54,7 @@ class Numbering:
 
 @dataclass(eq=False)
 class CollectiveOp:
-    """One op of a collective."""
+    """One op of the log. A collective with several results has one for each."""
 
     key: CollectiveKey
     call: OpCall
@@ -62,7 +62,7 @@ class CollectiveOp:
     sums: bool = False
     sent: Counts | None = None
     received: Counts | None = None
-    # What was sent, where part of it is summed on other ranks only.
+    # For a reduce-scatter of gradients: all that was sent, since other ranks sum a part of it.
     scattered: Ref | None = None
 
     def note_if_scattered(self, given: Ref, received_size: int) -> None:
@@ -70,7 +70,7 @@ class CollectiveOp:
             self.scattered = given
 
     def is_fault(self, counts: Counts | None) -> bool:
-        """An infinity that is only passed on may be a mask."""
+        """NaN always is. Inf is only in a sum, since one that is merely passed on may be a mask."""
         return counts is not None and (counts.bad if self.sums else counts.nan > 0)
 
     def json(self, op: int) -> dict[str, Any]:
@@ -107,7 +107,7 @@ class CollectiveLog:
         # Only a step that is written needs the leaves that hold the other ranks' parts.
         self._leaves_to_fill: list[Callable[[], None]] = []
         self._needless_pins: list[Value] = []
-        # The results that replay can give, and a second run of the kernels cannot.
+        # Results that the trace need not store, since a replay computes them. Re-execution cannot.
         self.unpinned: dict[Value, torch.UntypedStorage] = {}
 
     def scattered_faults(self) -> list[CollectiveOp]:
@@ -269,7 +269,7 @@ def _total(parts: list[Counts | None]) -> Counts | None:
 
 
 def describe_collectives(numbered: list[tuple[int, CollectiveOp]]) -> dict[str, Any]:
-    """The fields of a trace's summary. Each exchange comes with the number of its op."""
+    """The fields of a trace's summary. Each collective comes with the number of its op."""
     groups = {entry.key.group: entry.key.members for _, entry in numbered}
     return {
         "collectives": [entry.json(op) for op, entry in numbered],

@@ -1,7 +1,7 @@
-"""Draws the random numbers that a run of compiled code drew.
+"""Reproduces the random numbers that Inductor's code drew, for the graph's run op by op.
 
-On the CPU Inductor takes one seed for each op from PyTorch's generator, and gives an element the
-first words of Philox 4x32 with that key and the element's position as the counter.
+On the CPU Inductor takes one seed for each op from PyTorch's generator. An element gets the first
+words of Philox 4x32, with that seed as the key and the element's position as the counter.
 """
 
 from collections.abc import Iterator, Sequence
@@ -35,7 +35,7 @@ class Draws:
 
     @contextmanager
     def rewound(self) -> Iterator[None]:
-        """The generators are as they were before the run."""
+        """Sets the generators back to before the compiled run, and restores them afterwards."""
         with ExitStack() as undo:
             for generator, before, _ in self._forward.draws:
                 undo.callback(generator.set_state, generator.get_state())
@@ -43,21 +43,22 @@ class Draws:
             yield
 
     def were_the_same(self) -> bool:
-        """Whether each generator has come as far as it did in the run, and by the same way."""
+        """Whether the ops drew what the compiled run drew, as the generators' states show."""
         pairs = []
         for generator, before, after in self._forward.draws:
             if generator.device.type != "cpu":
-                # Triton's numbers are not drawn here.
+                # Triton's numbers are not reproduced, so they match only if the run drew none.
                 pairs.append((before if self._has_own else generator.get_state(), after))
             elif self._is_used:
-                # Inductor takes all its seeds first, so any other draw came at another time.
+                # Inductor takes all its seeds first. So a draw by any other op would be out of
+                # order.
                 pairs += [(self._seeds.get_state(), after), (generator.get_state(), before)]
             else:
                 pairs.append((generator.get_state(), after))
         return all(torch.equal(*pair) for pair in pairs)
 
     def covers(self, info: OperatorInfo, args: Sequence[Any], kwargs: Any, node: str) -> bool:
-        """`node` is the name of the graph's node. A `bernoulli` by name is left to ATen."""
+        """Whether Inductor draws for this op itself. It leaves an explicit `bernoulli` to ATen."""
         if not self._has_own or kwargs.get("generator") is not None:
             return False
         if info.name == "aten.bernoulli_":
@@ -83,7 +84,7 @@ class Draws:
 
 
 def _chance(args: Sequence[Any]) -> Any:
-    """An argument that has its default is left out."""
+    """The probability of `bernoulli_`. The dispatcher leaves out an argument at its default."""
     return args[1] if len(args) > 1 else 0.5
 
 

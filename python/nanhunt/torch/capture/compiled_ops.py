@@ -1,7 +1,7 @@
-"""Puts the ops of each graph in the log, in place of the compiled code that ran.
+"""Inlines compiled regions: replaces each compiled run in the log with the ops of its graph.
 
-The log then holds the step as eager PyTorch would have run it. Its kernels run again from the
-leaves, so that each graph gets the operands that those ops give.
+The whole step runs again from its leaves, with each graph interpreted op by op. The log then holds
+the step as eager PyTorch would have run it.
 """
 
 import sys
@@ -42,7 +42,7 @@ from nanhunt.torch.core.operators import OperatorInfo
 
 
 def inline_regions(step: StepLog) -> bool:
-    """Says whether the log has changed. Its counts and pins are then to be taken anew."""
+    """Says whether the log has changed, in which case its counts and pins are out of date."""
     failed = step.runs.failed if step.error and step.logger.failed else None
     if failed and step.logger.failed and step.logger.failed[0] not in failed.calls:
         failed = None
@@ -57,7 +57,7 @@ def inline_regions(step: StepLog) -> bool:
 
 @dataclass
 class _AutogradGraph:
-    """What a backward pass needs of a forward run."""
+    """What a backward pass needs of the inlined forward run."""
 
     ports: dict[Port, Any] = field(default_factory=dict)
     edges: dict[int, Any] = field(default_factory=dict)
@@ -68,9 +68,9 @@ class _InliningMode(RecordingMode):
         super().__init__(step.logger, step.guard)
         self.draws: Draws | None = None
         self.node = ""
-        # The calls whose kernels would not give their results again.
+        # The calls whose results are stored, since their kernels would not give them again.
         self.kept: list[OpCall] = []
-        # The keys of operands that are no copies, and may be the program's own memory.
+        # The storages of operands that were not copied. They may be the program's own memory.
         self.read_only: set[int] = set()
         self._memory = step.memory
 
@@ -94,14 +94,14 @@ class _InliningMode(RecordingMode):
 
 
 class _Inliner:
-    """It lasts as long as the step, which may be written more than once as it goes on."""
+    """It lives as long as the step, since a running step may be written more than once."""
 
     def __init__(self, step: StepLog) -> None:
         self._log = StepLog(CHEAP)
         self._log.attribution.stacks = step.attribution.stacks
         self._mode = _InliningMode(self._log)
         self._graphs: dict[ForwardCall, _AutogradGraph] = {}
-        # For each result of the ops, the value by which the rest of the log knows it.
+        # Maps a result of the inlined ops to the value that later ops of the log already refer to.
         self._logged_values: dict[Value, Value] = {}
         self._executor = Reexecutor(Pins(0))
 
@@ -135,12 +135,13 @@ class _Inliner:
         ops: dict[OpCall, list[OpCall]],
         failed: CompiledRun | None,
     ) -> None:
+        """Puts the inlined ops into the step's log, in place of the compiled runs."""
         raised = self._log.logger.failed if failed and failed.calls[0] in ops else None
         for call in (*self._log.memory.calls, *(raised or ())[:1]):
             self._substitute_values(call)
         calls = [*step.memory.calls, *(failed.calls if raised and failed else ())]
         for call in calls:
-            # What the compiled run gave downstream would not follow from these ops.
+            # Earlier pins came from the compiled results, and do not follow from the inlined ops.
             for result in call.results if call.recipe and call.lowered.body else ():
                 result.value.contents = None
         step.memory.calls[:] = [
@@ -157,7 +158,8 @@ class _Inliner:
         try:
             made = self._executor.compute(call)
         except Exception:
-            # Its shape depends on values, and these differ. The two runs cannot be compared.
+            # Its shape depends on values that differ from the compiled run's, so the two runs
+            # cannot be compared.
             sizes = (x.value.size * x.value.dtype.itemsize for x in call.results)
             made = [torch.zeros(size, dtype=torch.uint8).untyped_storage() for size in sizes]
             for run in waiting:
@@ -216,8 +218,10 @@ class _Inliner:
         return graph.ports
 
     def _finite_when_compiled(self, run: CompiledRun, by_port: dict[Port, Any]) -> dict[Port, Any]:
-        """Fused code keeps in float32 what overflows float16 op by op. The step went on from its
-        results, so it runs again to give those.
+        """The compiled results that are finite where the inlined ops give NaN or Inf.
+
+        Fused code may keep in float32 what overflows float16 op by op. The real step went on from
+        the finite results, so the compiled code runs again to give them.
         """
         forward = run.forward
         assert forward is not None
@@ -246,7 +250,7 @@ class _Inliner:
         self._bind(target, result)
 
     def _inputs(self, forward: ForwardCall) -> list[Any]:
-        """Values never change, so what the graph writes to is a copy."""
+        """The graph's inputs. Those that it writes to are copies, since values never change."""
         written = (forward.arguments[at] for at in forward.region.written)
         values = {x.ref.value for x in written if isinstance(x, TensorArgument) and x.ref}
         copies = {value: self._executor.storage(value).clone() for value in values}
@@ -278,7 +282,7 @@ class _Inliner:
     def _gradients(
         self, run: CompiledRun, graph: _AutogradGraph, retains: bool, nodes: list[Any] | None = None
     ) -> dict[Port, Any]:
-        """Given the nodes of the pass, it is logged."""
+        """Runs a backward pass through the graph. It is logged if `nodes` is given."""
         assert run.incoming is not None
         pairs = [(graph.ports[port], self._tensor(x, {})) for port, x in run.incoming.items()]
         pairs = [(root, gradient) for root, gradient in pairs if root.requires_grad]
@@ -300,7 +304,7 @@ class _Inliner:
     def _bind_result(
         self, run: CompiledRun, result: RunResult, tensor: torch.Tensor | None, ops: set[OpCall]
     ) -> None:
-        """Makes what the ops gave the value that the compiled code gave."""
+        """Makes a result of the inlined ops stand for the compiled result, by a copy if need be."""
         memory, (value, layout, _, _) = self._log.memory, result.written
         tensor = None if tensor is None else _as_written(result, tensor)
         found = None if tensor is None or not tensors.is_plain(tensor) else memory.read(tensor)
@@ -318,7 +322,7 @@ class _Inliner:
     def _copy(
         self, run: CompiledRun, result: RunResult, source: torch.Tensor | None
     ) -> torch.Tensor:
-        """Into the layout that the compiler chose. Without a source it is a gradient of zeros."""
+        """Logs a copy into the layout that the compiler chose. Without `source` it writes zeros."""
         value, layout, base, _ = result.written
         device = torch.device("cpu") if source is None else source.device
         flat = torch.zeros(value.size, dtype=tensors.TORCH_DTYPES[value.dtype], device=device)
@@ -372,7 +376,7 @@ def _ports(forward: ForwardCall, inputs: list[Any], returned: Any) -> dict[Port,
 
 
 def _as_written(result: RunResult, tensor: torch.Tensor) -> torch.Tensor:
-    """The part of its memory that the log has as the result."""
+    """The part of the tensor's storage that the log has as the result."""
     value = result.written.value
     if result.port[0] == "input":
         return tensors.flat_view(tensor.untyped_storage(), value.dtype)[: value.size]

@@ -28,13 +28,13 @@ _NODE = "CompiledFunctionBackward"
 _RUN = "nanhunt.run"
 _AUTOCAST_DEVICES = ("cpu", tensors.GPU)
 
-# A tensor of a run, by its position: an "output", the "base" of one, an "input" as the run leaves
-# it, or the "gradient" of an input.
+# Names a tensor of a run by kind and position: an "output", the "base" of an output that is a view,
+# an "input" that the run overwrites, or the "gradient" of an input.
 Port = tuple[str, int]
 
 
 class _Operator:
-    """Stands for compiled code where an operator is asked for."""
+    """Stands for compiled code where an operator is expected."""
 
     @staticmethod
     def name() -> str:
@@ -59,7 +59,7 @@ class TorchModes(NamedTuple):
 class RunResult(NamedTuple):
     port: Port
     written: Written
-    # The tensor itself, where `written` is all of its memory.
+    # The tensor's own view. `written` may cover its whole storage.
     ref: Ref
     # As the compiled code computed it. None for a type that is always finite.
     counts: Counts | None
@@ -72,18 +72,18 @@ class CompiledRun:
     forward: "ForwardCall | None"
     operands: list[Ref]
     site: CallSite = field(default_factory=lambda: CallSite((), None, "forward"))
-    # They hold its place in the log, until its ops do.
+    # Its placeholders in the log, until the graph's ops are inlined.
     calls: list[OpCall] = field(default_factory=list)
     results: list[RunResult] = field(default_factory=list)
-    # Otherwise it stays an opaque op.
+    # If not, it cannot be inlined, and stays an opaque op.
     can_run_again: bool = False
-    # For a backward pass.
+    # For a backward pass: the gradient that it was given for each port.
     incoming: dict[Port, TensorArgument] | None = None
 
 
 @dataclass(eq=False)
 class ForwardCall:
-    """What a call shares with its backward passes."""
+    """What a call of a region shares with its backward passes."""
 
     region: Region
     name: str
@@ -94,15 +94,15 @@ class ForwardCall:
     arguments: list[Any] = field(default_factory=list)
     # The inputs that need a gradient, and whether each is a leaf.
     tracked: dict[int, bool] = field(default_factory=dict)
-    # The inputs that may have a name.
+    # The inputs that may be state, and so have a name.
     state: dict[int, torch.Tensor] = field(default_factory=dict)
     # Each generator, with its state before the call and after it.
     draws: list[tuple[torch.Generator, torch.Tensor, torch.Tensor]] = field(default_factory=list)
-    # What its node takes gradients of, and the input that each of the node's edges leads to.
+    # For its autograd node: the port of each incoming gradient, and the input of each edge.
     ports: dict[int, Port] = field(default_factory=dict)
     edges: list[int | None] = field(default_factory=list)
     can_run_again: bool = False
-    # Whether its ops, one by one, may have had other random numbers or operands.
+    # Whether the inlined ops may have had other random numbers or operands than the real run.
     is_redrawn: bool = False
 
 
@@ -111,7 +111,7 @@ class StartedRun(NamedTuple):
     inputs: list[Any]
     caller: FrameType | None
     old_values: dict[int, Value | None]
-    # The autograd edge of each input, from before the run may change it.
+    # The position of each input by its autograd edge, from before the run may change that.
     edges: dict[tuple[Any, int], int]
 
 
@@ -129,7 +129,7 @@ class CompiledRuns:
         self._logger, self._memory, self._attribution = logger, memory, attribution
         self._state = state
         self._noted: set[int] = set()
-        # A node has only the key, since the program may keep it long after the step.
+        # A node holds only the key, since the program may keep the node long after the step.
         self._by_node: dict[object, ForwardCall] = {}
 
     def begin(
@@ -198,6 +198,7 @@ class CompiledRuns:
         self._logger.failed = run.calls[0], error
 
     def _link_node(self, begun: StartedRun, by_port: dict[Port, torch.Tensor]) -> None:
+        """Finds the run's autograd node, so that its backward pass can be matched to the ports."""
         forward, node = begun.run.forward, None
         assert forward is not None
         older = {id(earlier) for earlier, _ in begun.edges}
@@ -250,7 +251,7 @@ class CompiledRuns:
         self._log(run, made, given, {})
 
     def begin_pass(self, roots: list[torch.Tensor], leaves: list[torch.Tensor]) -> StartedRun:
-        """For a backward pass that compiled autograd runs as a whole. It stays opaque."""
+        """For a whole backward pass under compiled autograd, which stays opaque."""
         memory, earlier = self._memory, [leaf.grad for leaf in leaves]
         parts = {at: tensors.plain_part(x) for at, x in enumerate(earlier) if x is not None}
         given = (*map(tensors.plain_part, roots), *parts.values())
@@ -317,7 +318,7 @@ class CompiledRuns:
 
 
 def without_repeats(tensor: torch.Tensor, like: Sequence[int] | None = None) -> torch.Tensor:
-    """A broadcast tensor cannot be written to. `like` has the strides to go by."""
+    """Narrows each broadcast axis to 1, so that the tensor can be written to."""
     for axis, stride in enumerate(tensor.stride() if like is None else like):
         if stride == 0 and tensor.shape[axis] > 1:
             tensor = tensor.narrow(axis, 0, 1)
@@ -328,7 +329,7 @@ def without_repeats(tensor: torch.Tensor, like: Sequence[int] | None = None) -> 
 def native_backward(
     nodes: Iterable[Any], runs: CompiledRuns | None, note: Callable[..., Any] | None
 ) -> Iterator[None]:
-    """For a backward pass through `nodes`. `note` does guarded work for the log."""
+    """Lets compiled nodes run unrecorded, and logs each as one run. `note` is `StepLog.note`."""
     with regions.restoring_bypass(), ExitStack() as undo:
         for node in nodes:
             if type(node).__name__ == _NODE:

@@ -1,13 +1,12 @@
-"""Logs the usual op of a step that may never be written, and leaves the rest until it is.
+"""Logs an ordinary op as cheaply as possible, and does the rest only if the step is written.
 
-This is what `nanhunt record` pays for each op, with caches that the last kernel has emptied. So it
-reads the least that it can, and makes few objects: the garbage collector has to visit each.
+`nanhunt record` runs this for every op, just after a kernel has emptied the CPU's caches. So it
+reads little, and makes few objects for the garbage collector to visit. A call is completed in three
+stages:
 
-A deferred call gets its parts in three stages:
-
-    `log`             its origin, and one list with its arguments
+    `log`             its site, and one flat list with its arguments
     `expand`          its results, its recipe, and as operands all that it may have read
-    `lower_deferred`  its body, and the operands that this reads
+    `lower_deferred`  its body, and the operands that the body reads
 """
 
 import math
@@ -27,7 +26,7 @@ from nanhunt.torch.core.operators import OperatorInfo, tensors_in
 from nanhunt.torch.core.tensors import Metadata, cached_metadata
 
 _NEVER_TENSORS = frozenset({int, float, bool, type(None), str, torch.dtype, torch.device})
-# In place of the lists of a call that has not been expanded.
+# Marks the operands and results of a call that has not been expanded.
 _NOTHING: Any = ()
 _HEAD = 7
 _ITEM = "_local_scalar_dense"
@@ -37,7 +36,7 @@ class Plan(NamedTuple):
     """What all deferred calls of one operator share."""
 
     info: OperatorInfo
-    # Stands in until `lower_deferred`.
+    # A placeholder until `lower_deferred`.
     lowered: Lowered
     has_draws: bool
     is_product: bool
@@ -68,10 +67,11 @@ def plan_of(info: OperatorInfo) -> Plan | None:
 def begin(
     memory: Memory, plan: Plan, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> list[Any] | None:
-    """All that is needed of a call from before it runs. None if an argument is unusual.
+    """Saves a call's arguments before it runs. None if one of them needs the full path.
 
-    The head of the list has its results, which `log` fills in, and what its kernel depends on.
-    Then come the arguments, with each tensor as its metadata and then its value or producer.
+    The first `_HEAD` items of the list are the results, which `log` fills in, and the settings that
+    the kernel depends on. The arguments follow. A tensor takes two items: its metadata, and its
+    value or producer.
     """
     info = plan.info
     tf32 = plan.is_product and lowering.may_use_tf32(info, args)
@@ -100,7 +100,7 @@ def begin(
 def log(
     memory: Memory, entry: list[Any], site: CallSite, args: Any, returned: Any
 ) -> OpCall | None:
-    """None, with nothing logged, if a result is unusual."""
+    """Logs a call that has run. None, with nothing logged, if a result needs the full path."""
     plan: Plan = entry[1]
     call = OpCall(plan.lowered, site, _NOTHING, _NOTHING, entry)
     if plan.info.written:
@@ -156,13 +156,13 @@ def _take(memory: Memory, values: Any, taken: list[Any], overwrites_first: bool)
             taken.append([])
             _take(memory, value, taken[-1], overwrites_first)
         else:
-            # The collector soon leaves a tuple of numbers alone.
+            # The garbage collector stops tracking a tuple of numbers, but never a list.
             taken.append(tuple(value) if type(value) is list else value)
         overwrites_first = False
 
 
 def expand(call: OpCall) -> OpCall:
-    """It does nothing to a call that has its operands."""
+    """Gives a deferred call its operands, results and recipe. Any other call is left as it is."""
     if call.operands is not _NOTHING:
         return call
     results, plan, grad_enabled, dtype, tf32, state, names = call.recipe[:_HEAD]
@@ -192,7 +192,7 @@ def _with_arguments(items: Iterator[Any]) -> Iterator[Any]:
 
 
 def lower_deferred(calls: list[OpCall]) -> None:
-    """An op that turns out to be opaque gets its results when its kernel is run again."""
+    """Gives each deferred call its body. An opaque one gets its results by re-execution."""
     for call in calls:
         if call.lowered.kind == "deferred":
             recipe: Recipe = expand(call).recipe
@@ -211,7 +211,7 @@ def lower_deferred(calls: list[OpCall]) -> None:
 
 
 def _stand_in(value: Any) -> Any:
-    """With a tensor of one element for each that a call had."""
+    """Replaces each tensor's metadata with a tensor of that shape, which has one real element."""
     if type(value) is list:
         return list(map(_stand_in, value))
     value = value.metadata if isinstance(value, TensorArgument) else value

@@ -18,12 +18,13 @@ from nanhunt.torch.collectives import table as collectives
 from nanhunt.torch.core import device_asserts, operators
 from nanhunt.torch.core.operators import OperatorInfo
 
-# Composites that check their operands outside any op, and that have no gradient.
+# Composites that check their operands outside any op, and so are logged whole. None of them has a
+# gradient.
 _WHOLE_COMPOSITES = ("one_hot",)
 _COLLECTIVE_SECONDS = 120
 # What `copy.deepcopy` calls for a tensor.
 _CLONE_STORAGE = torch.UntypedStorage.clone.__code__
-# Another thread may still be in a kernel when it is taken away, so the last ones are kept.
+# Another thread may still be in a kernel when it is unregistered, so the last ones are kept.
 _kernels: dict[tuple[str, str], Any] = {}
 _registered: list[ExitStack] = []
 _compilations = 0
@@ -31,7 +32,7 @@ _compilations = 0
 
 @contextmanager
 def recorder_composites() -> Iterator[None]:
-    """Leaves some whole, so that the mode sees the op that raises, and expands others natively."""
+    """Overrides some composite ops: `_WHOLE_COMPOSITES`, and those of `native_formulas`."""
     with ExitStack() as registered:
         registered.enter_context(_register_composites())
         _registered.append(registered)
@@ -43,7 +44,7 @@ def recorder_composites() -> Iterator[None]:
 
 @contextmanager
 def default_composites() -> Iterator[None]:
-    """For the compiler, which would make another graph from those of `recorder_composites`."""
+    """Lifts `recorder_composites` during a compilation, whose graph they would change."""
     global _compilations
     _compilations += 1
     for registered in reversed(_registered):
@@ -105,7 +106,8 @@ class RecordingMode(internals.DispatchMode):
             # A subclass goes first; the ops that it runs on plain tensors come back here.
             return NotImplemented
         if caller.f_code is _CLONE_STORAGE:
-            # It works on bytes, and would hide the type by which state is known.
+            # `deepcopy` copies bytes. Logged as ops, they would lose the type by which state is
+            # known.
             returned = info.call(*args, **kwargs)
             if info.base_name == "copy":
                 self._guard(self._logger.log_clone, *args[:2])
@@ -121,7 +123,7 @@ class RecordingMode(internals.DispatchMode):
                 return native_formulas.call_composite(operator, *args, **kwargs)
         if info.is_view or info.is_allocator:
             returned = info.call(*args, **kwargs)
-            # A view in a gradient's formula has no gradient, and is not of the batch.
+            # A view in a gradient's formula has no gradient, and cannot be the batch.
             if info.is_source or torch.is_grad_enabled() or not internals.in_backward_pass():
                 self._guard(self._logger.log_no_op, info, args, returned, caller)
             return returned
@@ -147,7 +149,7 @@ class RecordingMode(internals.DispatchMode):
                 seconds = _COLLECTIVE_SECONDS
                 returned = collectives.complete(info, arguments, returned, results, seconds)
             except groups.WaitTimeoutError as error:
-                # Another rank may be waiting for what this one does before it waits.
+                # Give up the recording: a peer may be waiting for this rank to go on.
                 guard.failure = error
         guard(log.finish, started, results)
         return returned
@@ -155,7 +157,7 @@ class RecordingMode(internals.DispatchMode):
     def _run_per_tensor(
         self, info: OperatorInfo, args: Sequence[Any], kwargs: dict[str, Any], caller: FrameType
     ) -> Any:
-        """One op for each tensor lets a report name the parameter."""
+        """Runs a `_foreach` op once for each tensor, so that a report can name the parameter."""
         shares = operators.split_per_tensor(info, args)
         if not shares:
             return self._run(info, args, kwargs, caller)
@@ -166,7 +168,7 @@ class RecordingMode(internals.DispatchMode):
         self, info: OperatorInfo, args: Sequence[Any], kwargs: dict[str, Any], caller: FrameType
     ) -> Any:
         logger, guard = self._logger, self._guard
-        # An op that changes nothing can as well be looked at afterwards, in one go.
+        # A pure op leaves its operands intact, so one call afterwards can log all of it.
         begun = None if info.is_pure else guard(logger.begin, info, args, kwargs, caller)
         try:
             is_checked = info.base_name in device_asserts.CHECKS

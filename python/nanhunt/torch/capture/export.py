@@ -28,7 +28,7 @@ def build_graph(step: StepLog, outcome: Outcome) -> Graph:
 
 
 def _without_unread_allocations(calls: list[OpCall], outcome: Outcome) -> list[OpCall]:
-    """An op that works in place may turn out not to read the fresh memory that it was given."""
+    """Drops uninitialised memory that no op reads, as when an in-place op overwrites it."""
     if not any(call.lowered is UNINITIALISED for call in calls):
         return calls
     read: set[Value | None] = {ref.value for call in calls for ref in call.operands}
@@ -89,7 +89,7 @@ class _Exporter:
         self._regions: dict[ForwardCall, int] = {}
         self._frames: dict[tuple[int, int], int] = {}
 
-        # A test that the program raised on is in the log already.
+        # If the program raised after a test, that test is in the log already.
         calls = list(dict.fromkeys([*step.memory.calls, *(outcome.raised or ())[:1]]))
         calls = _without_unread_allocations(calls, outcome)
         state = (entry.ref for entry in outcome.inputs if entry.role != "batch")
@@ -129,7 +129,7 @@ class _Exporter:
         return self._regions[forward]
 
     def _add_compiled_results(self) -> None:
-        """Those of each run, and then the step's outputs, which follow from them."""
+        """Adds the counts that the compiled code gave: each run's, and then the step's outputs."""
         regions = []
         for run in self._step.runs.all:
             if (region := self._region(run)) is not None and run.forward is not None:

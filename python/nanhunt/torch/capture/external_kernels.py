@@ -1,6 +1,6 @@
-"""Finds the operands of kernels that are no operators of PyTorch: Triton's, and extensions'.
+"""Finds the operands of kernels outside PyTorch's dispatcher: Triton's, and those of extensions.
 
-Memory that such a kernel turns out to have written is the result of an opaque op on those.
+Memory that such a kernel has written is logged as the result of an opaque op on those operands.
 """
 
 from collections.abc import Iterable
@@ -11,14 +11,15 @@ from nanhunt.torch import internals
 from nanhunt.torch.capture.memory import Memory, StorageView
 from nanhunt.torch.core.log import CallSite, Ref
 
-# Launches with no op between them look like one, so a result's operands are only its neighbours.
+# Launches with no op between them look like one. So a result's operands are only the tensors whose
+# addresses were taken near its own.
 _MAX_NEIGHBOURS = 16
 
 
 class ExternalKernels:
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
-        # Of the kernel that is being launched, and the length of the log by then.
+        # The operands of the current launch, and the length of the log when the last was added.
         self._operands: list[Ref] = []
         self._logged: int | None = None
 
@@ -26,7 +27,7 @@ class ExternalKernels:
         self._logged = None
 
     def note_address(self, tensor: torch.Tensor, site: CallSite) -> None:
-        """The addresses that are taken with no op or allocation between are of one launch."""
+        """Addresses that are taken with no op or allocation between them belong to one launch."""
         memory = self._memory
         if self._logged != len(memory.calls):
             self._operands = []
@@ -35,7 +36,7 @@ class ExternalKernels:
             if slot.allocated_at is None or slot.launch is not None:
                 operands.append(memory.read(tensor))
             else:
-                # The allocator may have given it the very bytes that the kernel writes.
+                # A hash could miss the write: reused memory may hold the same bytes already.
                 slot.fingerprint = None
             memory.expose(tensor, site)
             near = slice(max(len(operands) - _MAX_NEIGHBOURS, 0), len(operands) + _MAX_NEIGHBOURS)
@@ -45,7 +46,7 @@ class ExternalKernels:
     def note_allocation(
         self, tensor: torch.Tensor, site: CallSite, held: Iterable[torch.Tensor]
     ) -> None:
-        """C++ shows no addresses, so the tensors that its caller holds stand in for them."""
+        """C++ code takes addresses unseen, so its Python caller's tensors count as its operands."""
         memory, found = self._memory, []
         for candidate in filter(memory.was_used, filter(torch.is_floating_point, held)):
             slot = memory.slot(StorageView.of(candidate).storage)

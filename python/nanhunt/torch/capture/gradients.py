@@ -19,7 +19,7 @@ from nanhunt.trace.counts import Counts
 class Gradient:
     parameter: torch.Tensor
     observed: Observed
-    # Whether an optimizer took it or the program dropped it. Until then it may still be clipped.
+    # Whether it is final: an optimizer used it, or the program dropped it. Else it may be clipped.
     settled: bool = False
 
 
@@ -82,7 +82,7 @@ class Gradients:
         return [ref for ref, counts in found if counts is UNCOUNTED]
 
     def add_counts(self, counted: dict[Ref, Counts | None]) -> None:
-        """From running the kernels again. What was finite in the real step stays so."""
+        """Takes the counts from re-execution, unless they call bad what was really finite."""
         for gradient in self.by_parameter.values():
             ref, counts = gradient.observed.ref, counted.get(gradient.observed.ref)
             if gradient.observed.counts is UNCOUNTED and counts is not None and not counts.bad:
@@ -95,6 +95,7 @@ class Gradients:
         return [(x, new) for x, new in pairs if new is not None and isinstance(x, torch.Tensor)]
 
     def _note_computed(self, parameter: torch.Tensor, new: Observed) -> None:
+        """Keeps the newest gradient, except that a finite one never replaces a bad one."""
         _claim(new.ref, parameter)
         old = self.by_parameter.get(id(parameter))
         if old is not None and old.observed.bad and (old.settled or not new.bad):

@@ -45,7 +45,7 @@ def with_closure(args: Any, kwargs: Any, wrap: Callable[[Function], Function]) -
 
 
 class Hooks:
-    """Fills `step`, which a subclass may replace at any time, or set to None to see nothing."""
+    """Fills `step`. A subclass may replace it at any time, or set it to None to record nothing."""
 
     def __init__(self, step: StepLog | None) -> None:
         self.step = step
@@ -54,9 +54,9 @@ class Hooks:
         self._optimizer_depth = 0
 
     def listen(self, mode: AbstractContextManager[Any]) -> ExitStack:
-        """Closing the result ends it."""
+        """Installs the wrappers and the mode. Closing the result removes them."""
         with ExitStack() as undo:
-            # Autograd numbers its nodes by thread, and the stack of a backward pass is needed.
+            # The backward pass must run in this thread, which has its stack and its node numbers.
             undo.enter_context(torch.autograd.set_multithreading_enabled(False))
             self._install(undo)
             self._allow_compiled_code(undo)
@@ -115,7 +115,7 @@ class Hooks:
         handler: Function,
         other_thread_handler: Function | None = None,
     ) -> None:
-        """`other_thread_handler` handles the calls of other threads."""
+        """Sends this thread's calls to `handler(original, args, kwargs)`."""
         if place is None:
             return
         owner, name = place
@@ -158,7 +158,7 @@ class Hooks:
             step.attribution.leave_module()
 
     def _step_for_thread(self) -> StepLog | None:
-        """The step that takes the ops of another thread, which is the caller."""
+        """The step that logs the ops of the calling thread, which is not the recording one."""
         return self.step
 
     def _thread_mode(self) -> ThreadMode:
@@ -167,6 +167,7 @@ class Hooks:
         return self._others.mode
 
     def _as_task(self, work: Function) -> Function:
+        """Wraps work that is handed to another thread, so that its ops are recorded too."""
         if self.step is None or not internals.is_recording():
             return work
         from_module = bool(self.step.attribution.modules)
@@ -221,7 +222,7 @@ class Hooks:
         outermost = not step.attribution.in_backward
         step.note(step.gradients.before_backward, roots, nodes, trains and outermost, accumulates)
         if internals.compiles_autograd():
-            # It would compile any hook on a node, so the pass can only be seen from outside.
+            # Compiled autograd would compile any hook on a node, so the pass is logged as one op.
             losses = list(tensors_in(roots))
             leaves = leaves_of(losses, nodes) if accumulates else []
             begun = step.note(step.runs.begin_pass, losses, leaves)
@@ -269,7 +270,8 @@ class Hooks:
         if step is None:
             return original(*args)
         if replaying() and region.graph and not region.can_run_again(region.inputs(given)):
-            # A step that runs again has no bits to keep, and its collectives are provided for.
+            # A re-run may differ in rounding and has its own process groups, so it can run the
+            # graph op by op at once.
             step.ran_compiled_code = True
             return interpret(region, region.inputs(given))
         begun = step.note(step.runs.begin, region, given, runs.TorchModes.now(), sys._getframe())
@@ -289,7 +291,8 @@ class Hooks:
         # `torch.compiler.disable` gets here too, with no callback.
         step = self.step
         if step is not None and args[0] is not None:
-            # The mode can leave only from the top of the stack, and the engine would put it back.
+            # The mode can be removed only from the top of the stack, and not in a backward pass,
+            # after which the engine restores it.
             is_on_top = isinstance(internals.innermost_mode(), RecordingMode)
             if step.on_compiled is not None and is_on_top and not internals.in_backward_pass():
                 step.on_compiled()
@@ -333,7 +336,7 @@ class Hooks:
         reason = "nanhunt cannot see into the replay of a CUDA graph"
         self._lose_step(reason)
         if replaying():
-            # Nothing could take back what it writes.
+            # A re-run could not undo what the graph writes.
             raise RuntimeError(reason)
         return original(*args, **kwargs)
 

@@ -1,4 +1,4 @@
-"""Tells the data from the other tensors that a step makes out of Python's or NumPy's numbers."""
+"""Tells data from the other tensors that a step makes out of Python's or NumPy's numbers."""
 
 from collections import deque
 from types import CodeType, FrameType
@@ -30,7 +30,7 @@ class Literals:
         self._exported_result |= is_array and observed.ref.value.producer is not None
 
     def add(self, tensor: torch.Tensor, site: CallSite, caller: FrameType) -> None:
-        """For the result of `torch.tensor`, `from_numpy` and their kind."""
+        """Classifies the result of `torch.tensor`, `from_numpy` or a similar function."""
         counts = tensors.count(tensor) if tensor.nbytes <= DATASET_BYTES else None
         is_bad, has_nan = bool(counts and counts.bad), bool(counts and counts.nan)
         sources = [x.ref for x in self._exports if x.bad]
@@ -50,12 +50,12 @@ class Literals:
 
 
 def _is_written_out(frame: FrameType, is_all_nan: bool) -> bool:
-    """Whether the calling code has the NaN from a constant. A script may plant one in its data."""
+    """Whether the caller has the NaN as a constant. In user code, a few NaN may be planted data."""
     return (is_all_nan or not is_user_file(frame.f_code.co_filename)) and _spells_nan(frame.f_code)
 
 
 def _spells_nan(code: CodeType) -> bool:
-    """As `math.nan`, `np.nan` or `float("nan")`."""
+    """Whether the code mentions `math.nan`, `np.nan` or `float("nan")`."""
     texts = (x.lower() for x in code.co_consts if isinstance(x, str))
     inner = (x for x in code.co_consts if isinstance(x, CodeType))
     return "nan" in code.co_names or "nan" in texts or any(map(_spells_nan, inner))

@@ -1,4 +1,8 @@
-"""Turns storages, which change, into values, which do not."""
+"""Turns storages, which change, into values, which do not.
+
+`x.add_(1)` reads the current value of x's storage and makes a new one. `x[0] = 1` makes a new value
+too, with the old one as its `base`. The first read of a storage from before the step makes a leaf.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -28,12 +32,12 @@ UNCOUNTED = Counts()
 DATASET_BYTES = 16 << 20
 _DATASET_SHARE = 1 / 8
 _MAX_FIRST_LAYOUTS = 8
-# Of the results and draws that only the log needs, so much stays on a GPU.
+# The GPU memory that the log may hold for results and draws. Any more go to the host.
 _HELD_ON_GPU_BYTES = 16 << 20
 
 
 class StorageView(NamedTuple):
-    """Where a tensor's elements were, which outlasts an assignment to its `.data`."""
+    """Where a tensor's elements are. Unlike the tensor, it survives an assignment to `.data`."""
 
     storage: torch.UntypedStorage
     layout: Layout
@@ -59,7 +63,7 @@ class Slot:
     is_literal: bool = False
     # Where `torch.empty` made it, until its first use.
     allocated_at: CallSite | None = None
-    # The op that is filling it from another rank, and what to tell once its data is first read.
+    # The op that is receiving into it from another rank, and a callback for its first read.
     awaited: tuple[Lowered, Callable[[OpCall], None]] | None = None
     # Where it was handed out: the best guess at where an outside write came from.
     exported_at: CallSite | None = None
@@ -67,7 +71,7 @@ class Slot:
     sources: Callable[[], list[Ref]] | None = None
     # The launch that was last given its address.
     launch: object = None
-    # The first views of the leaf that the step used, among which is the batch as it was passed.
+    # The first views of the leaf that the step used. One of them may be the batch.
     first_layouts: tuple[Layout, ...] = ()
 
 
@@ -75,10 +79,10 @@ class Memory:
     def __init__(self, options: RecorderOptions, here: Callable[[], CallSite]) -> None:
         self.calls: list[OpCall] = []
         self.slots: dict[int, Slot] = {}
-        # The only result of a deferred call gets its slot once that is asked for. A slot's weak
-        # reference pins a piece of the heap between the large blocks, which slows the allocator.
+        # The results of deferred calls, which get a slot only on demand. A slot's weak reference is
+        # a small allocation between large ones, and so slows the allocator.
         self._fresh: dict[int, OpCall] = {}
-        # If so, `slots` has all results. Otherwise it has at least those of one element.
+        # If true, every result gets a slot at once. Otherwise only those of one element do.
         self.may_be_inference = options.counts
         # Only a copy is safe from an outside write.
         self.copies_leaves = options.outside_writes
@@ -87,7 +91,7 @@ class Memory:
         self._here = here
 
     def __del__(self) -> None:
-        # Without its cycles the log goes at once, with the tensors that it holds.
+        # Breaking the cycles frees the log and its tensors at once, without the garbage collector.
         for call in self.calls:
             call.results, call.site.call = [], None
 
@@ -188,13 +192,13 @@ class Memory:
             self.calls[-1].operands += operands
 
     def alias(self, tensor: torch.Tensor, source: torch.Tensor) -> None:
-        """Takes a new tensor for the value of `source`, from which only rounding sets it apart."""
+        """Gives a new tensor the value of `source`, from which it differs only by rounding."""
         slot = self.slot(tensor.untyped_storage())
         slot.value = self.read(source).value
         self._take_fingerprint(slot, tensor.untyped_storage())
 
     def _log_if_unseen(self, tensor: torch.Tensor, storage: torch.UntypedStorage) -> None:
-        """A NaN that an op made where the recorder could not see it is no fault of the data."""
+        """Logs an op for a bad tensor that autograd computed unseen, so the data is not blamed."""
         if not self._knows(storage) and internals.is_computed(tensor):
             tensor = internals.local_part(tensor)
             counts = tensors.count(tensor)
@@ -207,7 +211,7 @@ class Memory:
         return self.read_view(view)
 
     def source_of(self, tensor: torch.Tensor, metadata: Metadata) -> OpCall | Value | None:
-        """What `read` would find, or the call whose result that is. None if it would log an op."""
+        """A cheap `read`: the value, or the call that made it. None if a read would log an op."""
         key = internals.storage_key(tensor.untyped_storage())
         producer = self._fresh.get(key)
         if producer is not None:
@@ -227,7 +231,7 @@ class Memory:
         return value
 
     def add_result(self, call: OpCall, tensor: torch.Tensor, metadata: Metadata) -> bool:
-        """For a deferred call. False, with nothing done, unless its result fills new memory."""
+        """Adds a deferred call's result. False, with nothing done, unless that fills new memory."""
         storage = tensor.untyped_storage()
         key = internals.storage_key(storage)
         if key in self._fresh or key in self.slots or not metadata.is_dense:
@@ -238,7 +242,7 @@ class Memory:
         return True
 
     def save_before_write(self, tensor: torch.Tensor) -> bool:
-        """False if the write cannot be deferred, since it would be taken for one from outside."""
+        """Copies a borrowed leaf. False if the storage is hashed: the op cannot be deferred."""
         storage = tensor.untyped_storage()
         if internals.storage_key(storage) in self._fresh:
             return True
@@ -277,7 +281,7 @@ class Memory:
         return None if part is None else Observed(self._read_resolved(part), tensors.count(part))
 
     def observe_all(self, given: Sequence[torch.Tensor | None]) -> list[Observed | None]:
-        """Without `counts` it waits for each device once, and finite ones get `UNCOUNTED`."""
+        """Observes many at once. Unless ops are counted, a finite tensor gets `UNCOUNTED`."""
         if self._options.counts:
             return [None if tensor is None else self.observe(tensor) for tensor in given]
         parts = [None if tensor is None else tensors.plain_part(tensor) for tensor in given]
@@ -345,11 +349,12 @@ class Memory:
         return Written(value, layout, base, counts)
 
     def keep(self, value: Value, storage: torch.UntypedStorage) -> None:
+        """Stores a value's contents: as a copy, or else as a reference until the next write."""
         value.borrowed = not self.copies_leaves
         value.contents = storage if value.borrowed else tensors.host_copy(storage)
 
     def limit_gpu_memory(self, value: Value) -> None:
-        """For contents that the program would free, and that only the log then holds."""
+        """Moves contents that only the log holds to the host, once they are over the limit."""
         if value.borrowed and value.contents is not None and tensors.is_on_gpu(value.contents):
             self._held_on_gpu_bytes += value.contents.nbytes()
             if self._held_on_gpu_bytes > _HELD_ON_GPU_BYTES:
@@ -361,6 +366,7 @@ class Memory:
                 value.contents, value.borrowed = tensors.host_copy(storage), False
 
     def _current(self, slot: Slot, view: StorageView) -> Value:
+        """The storage's value now. It first logs any write that no op has made."""
         storage, layout = view
         if slot.awaited is not None and slot.allocated_at is not None:
             (lowered, arrived), slot.awaited, slot.value = slot.awaited, None, None
@@ -390,7 +396,7 @@ class Memory:
         return value
 
     def _allocation(self, slot: Slot, view: StorageView) -> Value | None:
-        """What remains of new memory beside a write to a part of it. It is never stored."""
+        """The base for a write to a part of new memory. Its contents are never stored."""
         dtype = view.layout.dtype
         capacity = view.storage.nbytes() // dtype.itemsize
         if view.layout.size >= capacity:
@@ -461,7 +467,7 @@ class Memory:
 
 
 def result_of(call: OpCall) -> Value:
-    """Of a call that `add_result` took."""
+    """The value of a deferred call's only result, which is made on demand."""
     if not call.results:
         made: Metadata = call.made
         call.results = [Written(Value(made.layout.dtype, made.end, call), made.layout)]

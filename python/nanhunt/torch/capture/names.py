@@ -67,7 +67,8 @@ class Names:
             label = self._variable(root) or type(root).__name__
             prefix = prefixes.take(label) if collide else ""
             for path, module in root.named_modules(prefix=prefix):
-                # Beside another model, or a loss module, a root needs a name of its own.
+                # Only the main model has the empty name. Another model or a loss module needs its
+                # own.
                 is_model = root is roots[0] and bool(tensor_names)
                 self._paths.setdefault(
                     id(module), layer_path(module) or path or ("" if is_model else label)
@@ -122,7 +123,7 @@ def _tensor_names(root: torch.nn.Module) -> list[str]:
 
 
 def _used_roots(state: State, alive: Iterable[torch.nn.Module]) -> list[torch.nn.Module]:
-    """The outermost modules that cover all that the step used, the one covering most first."""
+    """The outermost modules that hold all that the step used. The one with the most comes first."""
     modules = {id(module): module for module in (*state.modules.values(), *alive)}
     modules = {key: module for key, module in modules.items() if internals.is_initialised(module)}
     children = {id(child) for module in modules.values() for child in module.children()}

@@ -1,4 +1,4 @@
-"""Keeps the bits of a run where PyTorch picks another formula while a dispatch mode is active."""
+"""Keeps a run's exact results where PyTorch picks another formula under a dispatch mode."""
 
 import ctypes
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,7 +13,7 @@ from nanhunt.torch.capture.step_log import StepLog
 from nanhunt.torch.core import tensors
 from nanhunt.torch.core.log import Lowered
 
-# The operator of each such gradient node. `bench/fidelity/torch_bits.py` finds them.
+# The gradient nodes that do so, and their ops. `bench/fidelity/torch_bits.py` finds them.
 _NODES = {
     "ProdBackward0": "prod",
     "ProdBackward1": "prod",
@@ -33,7 +33,7 @@ COMPOSITES = ("matmul", "linalg_svdvals", "linalg_eigvalsh", "linalg_eigvals", *
 
 
 def call_composite(operator: internals.Operator, *args: Any, **kwargs: Any) -> Any:
-    """Expands it as without a mode, under which PyTorch takes each tensor to need a gradient."""
+    """Expands a composite op as without a mode. Under one, PyTorch assumes a gradient is needed."""
     name = operator.overloadpacket.__name__
     if name not in COMPOSITES or "out" in kwargs or not internals.is_only_mode():
         return internals.call_composite(operator, args, kwargs)
@@ -68,7 +68,7 @@ def _is_differentiated(x: torch.Tensor) -> bool:
 
 @contextmanager
 def native_gradients(nodes: Iterable[Any], step: StepLog | None) -> Iterator[None]:
-    """For a backward pass through `nodes`."""
+    """Makes a backward pass through `nodes` compute the gradients that it would unrecorded."""
     with ExitStack() as undo:
         for node in nodes:
             if type(node).__name__ in _NODES:
@@ -95,7 +95,7 @@ class _FormulaNodeHooks:
             return
         internals.push_mode(self._mode)
         self._mode, logged = None, [None] * len(gradients)
-        # A checkpoint gives out its tensors only once.
+        # Under activation checkpointing a node can run only once, so this may fail.
         with suppress(Exception), torch.no_grad():
             returned = self._node(*incoming)
             logged = list(returned) if isinstance(returned, tuple) else [returned]

@@ -25,7 +25,7 @@ from nanhunt.trace.graph import Samples
 from nanhunt.trace.names import UniqueNames
 
 _MAX_TEST_OPS = 32
-# As an op's arguments are written.
+# Finds NaN or Inf in the text of an op's arguments.
 _NOT_FINITE = re.compile(r"\b(inf|nan)\b", re.IGNORECASE)
 _CUBLAS = {f"aten.{name}" for name in ("mm", "addmm", "bmm", "baddbmm")}
 _COPIES = {f"aten.{name}" for name in ("clone", "_to_copy", "copy_", "cat", "stack", "index")}
@@ -60,7 +60,7 @@ class Outcome:
 
         # Whether a result holds infinities that were put there on purpose.
         self.returns_masks = False
-        # The buffers with NaN or Inf, by key: those that no op reads, and what the others hold.
+        # The bad buffers, by key: those that no op reads, and the contents of those that one does.
         self.unread_buffers: set[Hashable] = set()
         self._read_buffers: dict[Hashable, tuple[Observed, bool]] = {}
 
@@ -118,7 +118,7 @@ class Outcome:
 
     @cached_property
     def _overflowed(self) -> set[Value | None]:
-        """The values whose infinities do not all come from constants and older tensors."""
+        """The values with an Inf that an op computed, and that is no constant or older tensor's."""
         found: set[Value | None] = set()
         for call in self._step.memory.calls:
             read = [ref.value for ref in call.operands]
@@ -130,11 +130,11 @@ class Outcome:
         return found
 
     def _is_placeholder(self, observed: Observed, may_be_passed_on: bool) -> bool:
-        """Whether its NaN and Inf were set from a constant, or else only copied, as labels are."""
+        """Whether its NaN and Inf come from a constant, or are only copied from an input."""
         value, counts = observed.ref.value, observed.counts
         is_shown = value.has_nan if counts and counts.nan else value.has_inf
         if self._step.runs.all and value.producer is not None and not is_shown:
-            # Only the compiled code has given it.
+            # Only the compiled code gave the NaN or Inf, so it is no constant.
             return False
         if not (observed.counts and observed.counts.nan):
             return value not in self._overflowed
@@ -178,7 +178,7 @@ class Outcome:
         return outputs
 
     def _is_used(self, key: Hashable, before: Ref | None, after: Observed) -> bool:
-        """Whether a buffer that the model computes from has taken on its NaN or Inf just now."""
+        """False for a bad buffer that no op reads, that was bad before, or is a placeholder."""
         if not after.bad:
             return True
         was_written = before is None or before.value is not after.ref.value
@@ -277,7 +277,7 @@ def _raising_call(step: StepLog) -> tuple[OpCall, Exception] | None:
 
 
 def _has_scaler(step: StepLog) -> bool:
-    """One that was written by hand multiplies the loss, and tests the gradients."""
+    """A GradScaler, or code that multiplies the loss and tests the gradients for NaN or Inf."""
     is_by_hand = step.logger.tests_gradients and any(map(_is_scaled, step.gradients.losses))
     return bool(step.state.scalers) or (is_by_hand and not isinstance(step.error, Exception))
 
@@ -304,7 +304,7 @@ def _is_scaled(loss: Observed) -> bool:
 
 
 def _before_scaling(loss: Observed) -> Observed:
-    """The loss of a hand-written scaler, whose product with the scale is allowed to overflow."""
+    """The unscaled loss under a scaler written by hand, whose scaled loss may overflow."""
     producer = loss.ref.value.producer
     if producer is not None and _is_scaled(loss) and not (loss.counts and loss.counts.nan):
         for operand in producer.operands:

@@ -16,7 +16,7 @@ def is_birth(operands: Sequence[Ref], results: Sequence[Written], arguments: Ite
     counts = [result.counts for result in results if result.counts is not None]
     if not any(count.bad for count in counts):
         return False
-    # What an op was told to fill in is deliberate.
+    # NaN or Inf that is a scalar argument, as of `masked_fill`, is deliberate.
     scalars = [argument for argument in arguments if isinstance(argument, float)]
     had_nan = any(ref.value.has_nan for ref in operands) or any(map(math.isnan, scalars))
     had_inf = any(ref.value.has_inf for ref in operands) or any(map(math.isinf, scalars))

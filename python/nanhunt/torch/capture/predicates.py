@@ -15,11 +15,13 @@ _PREDICATES = {
 
 
 class Predicates:
+    """Follows a comparison of a bad tensor through boolean ops, to where Python reads it."""
+
     def __init__(self, memory: Memory) -> None:
-        # What lay behind the last such test that Python read.
+        # The bad tensor behind the last test that Python read.
         self.found: Observed | None = None
         self._memory = memory
-        # For each bool that comes of testing a result with NaN or Inf: that result.
+        # Maps each boolean value that depends on a bad tensor to that tensor.
         self._bad_source: dict[Value, Observed] = {}
 
     def concerns(self, info: OperatorInfo) -> bool:

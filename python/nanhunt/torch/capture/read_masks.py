@@ -1,4 +1,4 @@
-"""Finds the bytes of each leaf that the step read, since a trace must hold no others."""
+"""Finds the bytes of each leaf that the step read. A trace must not leak any others."""
 
 from collections.abc import Iterable
 
@@ -10,7 +10,7 @@ from nanhunt.trace.crop import bytes_at
 from nanhunt.trace.layout import Layout
 
 Mask = NDArray[np.uint8]
-# The log has these only where a whole buffer is read as another type.
+# Views are logged as ops only where a whole storage is read as another type.
 _REINTERPRETATIONS = ("aten.view", "aten.view_as_real", "aten.view_as_complex")
 
 
@@ -37,7 +37,7 @@ class ReadMasks:
             self._note(ref)
 
     def mask(self, value: Value) -> Mask | None:
-        """Is 1 for each byte that may be stored. None if all may."""
+        """1 for each byte that may be stored, and 0 for the rest. None if all may be stored."""
         leaf = self._leaf_of(value)
         if leaf is None:
             return None

@@ -38,9 +38,9 @@ def describe_run() -> dict[str, Any]:
 
 
 class TorchRecorder:
-    """Implements `nanhunt.step.recorder.Recorder`. It sees the thread that starts it.
+    """Implements `nanhunt.step.recorder.Recorder`. It records the thread that starts it.
 
-    Given a step that other hooks have filled, it needs no starting.
+    It can also write a `step` that other hooks have filled, and is then never started.
     """
 
     is_running: ClassVar[bool] = False
@@ -70,7 +70,7 @@ class TorchRecorder:
     def note_state(
         self, modules: Iterable[torch.nn.Module], optimizers: Iterable[torch.optim.Optimizer]
     ) -> None:
-        """Makes them part of the step, whether or not it uses them."""
+        """Adds modules and optimizers to the step's state, whether or not it uses them."""
         for module in modules:
             self.step.state.knows_containers = True
             self.step.state.note_module(module)
@@ -81,19 +81,19 @@ class TorchRecorder:
         self.step.variables += [(name, item) for name, item in variables if isinstance(name, str)]
 
     def receive(self, arguments: Iterable[tuple[str, torch.Tensor]]) -> None:
-        """Like `input`, but finds the batch's axis, and passes over what the step does not use."""
+        """Like `input`, but finds the batch axis, and ignores what the step does not use."""
         for name, tensor in arguments:
             self.step.batch.receive(name, tensor)
 
     def note_fetches(self, fetches: Iterable[tuple[str, torch.Tensor]]) -> None:
-        """Tensors that Python has read or tested, each as a "loss" or as "fetched"."""
+        """Adds bad tensors that Python has read or tested, with the role "loss" or "fetched"."""
         for role, tensor in fetches:
             found = self._observe(role, tensor) if self.step.memory.was_used(tensor) else []
             known = self.step.named_losses if role == "loss" else self.step.logger.bad_fetches
             known += [x for _, x in found if x.bad and all(x.ref != other.ref for other in known)]
 
     def undo_writes(self, storage_keys: Container[int] | None = None) -> None:
-        """Puts back what the step has overwritten of older tensors, or only of these."""
+        """Restores the older storages that the step overwrote: all, or those in `storage_keys`."""
         with internals.unrecorded():
             for key, slot in self.step.memory.slots.items():
                 leaf, live = slot.leaf, internals.strong_storage(slot.storage)
@@ -162,7 +162,7 @@ class TorchRecorder:
         return self._outcome
 
     def _note_tested(self) -> None:
-        """In a step that has nothing else to show for it."""
+        """Makes a bad tensor that the program tested an output, if there is no other symptom."""
         step, found = self.step, self.step.logger.predicates.found
         has_more = step.error or step.named_losses or any(x.bad for _, x in step.returned)
         if found and not (has_more or step.gradients.ran_backward or step.logger.bad_fetches):

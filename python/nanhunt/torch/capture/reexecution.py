@@ -1,4 +1,4 @@
-"""Counts and pins for a step that was recorded without them, by running its real kernels again."""
+"""Runs a logged step's real kernels again, for the counts and pins that were not taken live."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -24,7 +24,7 @@ from nanhunt.trace.counts import Counts
 
 
 class TensorArgument(NamedTuple):
-    """A tensor among the arguments. Without `ref`, its contents did not matter."""
+    """A tensor among a call's arguments. `ref` is None if its contents did not matter."""
 
     metadata: Metadata
     ref: Ref | None
@@ -32,7 +32,7 @@ class TensorArgument(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Recipe:
-    """A call, with an `TensorArgument` in place of each tensor."""
+    """What it takes to run a call again. A `TensorArgument` stands for each tensor."""
 
     info: OperatorInfo
     args: list[Any]
@@ -59,7 +59,7 @@ class Recipe:
 
 
 def without_tensors(value: Any, refs: Iterator[Ref | None]) -> Any:
-    """`refs` has the contents of each tensor in turn."""
+    """Replaces each tensor with a `TensorArgument`. `refs` gives their contents in order."""
     if isinstance(value, torch.Tensor):
         flags = value.is_conj(), value.is_neg()
         return TensorArgument(
@@ -94,9 +94,9 @@ def random_state(
 def count_by_reexecution(
     calls: list[OpCall], failed: OpCall | None, pins: Pins, wanted: Iterable[Ref]
 ) -> dict[Ref, Counts | None]:
-    """Fills in the counts of each result, and gives those of `wanted`.
+    """Fills in the counts of every result, and returns the counts of `wanted`.
 
-    `failed` raised, and gets its operands pinned.
+    `failed` is the op that raised, if any. Its operands are pinned.
     """
     expiring = last_uses_by_position([*calls, *([failed] if failed else [])])
     views: dict[Value, list[Ref]] = {}
@@ -171,7 +171,7 @@ class Reexecutor:
         if call.recipe is not None:
             pairs = zip(call.results, self._execute(call.recipe), strict=True)
             return [_laid_out_as(result, tensor) for result, tensor in pairs]
-        # Its results were kept, or else it only reads its operand as another type.
+        # Without a recipe, its results were stored, or it only reinterprets its operand's type.
         kept = [result.value.contents for result in call.results]
         return [self.storage(call.operands[0].value) if x is None else x for x in kept]
 
@@ -253,7 +253,7 @@ class Reexecutor:
 
 
 def _laid_out_as(result: Written, tensor: torch.Tensor) -> torch.UntypedStorage:
-    """An op that wrote into blank memory has been given no more of it than it wrote."""
+    """A storage with the result in its logged layout. A re-executed op may give a smaller one."""
     storage = tensor.untyped_storage()
     is_whole = storage.nbytes() >= result.value.size * tensor.element_size()
     if is_whole and tensors.layout_of(tensor) == result.layout:

@@ -12,7 +12,7 @@ from nanhunt.torch.core.loaders import Field, LoadedBatch
 from nanhunt.torch.core.log import Ref
 from nanhunt.trace.graph import Samples
 
-# Fewer elements, or all equal ones, may well be those of a tensor that no loader made.
+# A shorter or constant excerpt could match a tensor that no loader made.
 _MIN_DISTINCTIVE_ELEMENTS = 4
 
 
@@ -25,7 +25,11 @@ class BatchTensor(NamedTuple):
 
 
 def with_samples(found: list[BatchTensor], others: Iterable[Ref]) -> list[BatchTensor]:
-    """`found` is the batch as far as it is known, and `others` are leaves that may belong to it."""
+    """Adds sample ids to the batch tensors that match a recently loaded batch.
+
+    `found` is the batch as far as it is known. Of the leaves in `others`, those that match are
+    added to it.
+    """
     known = {entry.ref: entry for entry in found}
     recent = list(loaders.recent)
     matches = {ref: _matches(ref, recent) for ref in dict.fromkeys((*known, *others))}
@@ -49,7 +53,7 @@ def with_samples(found: list[BatchTensor], others: Iterable[Ref]) -> list[BatchT
     values = {ref.value for ref in loaded_leaves}
     rest = []
     for call in _by_call(found):
-        # What was computed from the batch before the step still has its rows.
+        # A tensor that matches nothing may be computed from the batch that was passed with it.
         beside = {source_of[x.ref] for x in call if x.ref in source_of}
         beside = beside or {x for x in source_of.values() if call[0].is_guess}
         for entry in call:
@@ -59,7 +63,7 @@ def with_samples(found: list[BatchTensor], others: Iterable[Ref]) -> list[BatchT
 
 
 def _by_call(found: list[BatchTensor]) -> list[list[BatchTensor]]:
-    """In an accumulated step, an argument's name comes again with each batch."""
+    """Groups the tensors by call. In an accumulated step, a name repeats with each batch."""
     calls: list[list[BatchTensor]] = []
     for entry in found:
         if not calls or any(entry.name == other.name for other in calls[-1]):
@@ -128,7 +132,11 @@ def _is_bad(field: Field) -> bool:
 
 
 def _divide(loaded: LoadedBatch, name: str, shape: tuple[int, ...]) -> tuple[int, Samples] | None:
-    """The axis along which the samples were joined, and the rows that each takes there."""
+    """The axis along which the samples were joined, and the rows that each takes there.
+
+    For 3 samples, the shape (3, 8) gives axis 0 and one row each. The shape (9, 8), in a batch that
+    also has the offsets [0, 2, 5, 9], gives axis 0 and the rows (2, 3, 4).
+    """
     size, dense = len(loaded.ids), Samples(loaded.ids)
     divisions = _divisions(loaded, shape)
     # A batch of graphs keeps each tensor's offsets under that tensor's name.
@@ -145,7 +153,8 @@ def _divide(loaded: LoadedBatch, name: str, shape: tuple[int, ...]) -> tuple[int
         return axis, Samples(loaded.ids, rows)
     if shape[1:2] == (size,):
         return 1, dense
-    # Its rows are no samples if others' are; else the collate function drops or repeats samples.
+    # No axis fits. If no other field has a row for each sample either, samples were dropped or
+    # repeated.
     has_samples = shape and any(field.shape[0] == size for field in loaded.fields)
     return (0, dense) if has_samples else None
 

@@ -15,7 +15,7 @@ class State:
     def __init__(self, memory: Memory) -> None:
         self.memory = memory
         self.modules: dict[int, torch.nn.Module] = {}
-        # Whether `modules` has the outermost ones, also those that are never called.
+        # Whether `modules` includes containers such as ModuleDict, which are never called.
         self.knows_containers = False
         self.optimizers: dict[int, torch.optim.Optimizer] = {}
         self.settings: dict[int, list[tuple[str, Any]]] = {}
@@ -40,7 +40,7 @@ class State:
                 self.earlier_gradients[id(parameter)] = StorageView.of(gradient)
 
     def note_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        # A scheduler changes them, and one that is a tensor in place.
+        # Copied now, since a scheduler changes them, and changes a tensor in place.
         self.settings[id(optimizer)] = [
             (name, value.clone() if isinstance(value, torch.Tensor) else value)
             for name, value in settings_of(optimizer)

@@ -17,14 +17,14 @@ from nanhunt.torch.capture.memory import Memory
 from nanhunt.torch.capture.state import State
 from nanhunt.torch.core.log import Observed
 
-# Threads take turns at the log. No op of the program runs under this lock.
+# Guards the log against other threads. No op of the program runs under this lock.
 LOCK = threading.RLock()
 os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
 
 
 class _LockingGuard(Guard):
     def __call__(self, work: Callable[..., Any], *args: Any) -> Any:
-        # It runs for each op, so it spares the call of `super`.
+        # This runs for every op, so it repeats the base class instead of calling it.
         try:
             with LOCK:
                 return work(*args) if self.failure is None else None
@@ -45,21 +45,21 @@ class StepLog:
         self.logger = CallLogger(options, self.memory, self.attribution, self.batch)
         self.collectives = self.logger.collectives
         self.runs = CompiledRuns(self.logger, self.memory, self.attribution, self.state)
-        # What has put the ops of those runs in the log, once that was needed.
+        # The inliner of `compiled_ops.py`, once the step has needed one.
         self.inliner: Any = None
         self.returned: list[tuple[str, Observed]] = []
         self.named_losses: list[Observed] = []
         # Names for models and tensors, beside those that the stack shows.
         self.variables: list[tuple[str, Any]] = []
-        # The keys of the buffers that other steps are known to compute from.
+        # The keys of the buffers that ops of other steps have read.
         self.read_buffers: Container[Any] = ()
         self.runs_eagerly = not internals.can_record_compiled()
         self.ran_compiled_code = False
-        # Called before compiled code runs eagerly, wherever the recording can be stopped.
+        # Called before compiled code runs eagerly, at a point where the recording can be stopped.
         self.on_compiled: Callable[[], None] | None = None
         self.error: BaseException | None = None
 
     def note(self, work: Callable[..., Any], *args: Any) -> Any:
-        """Guarded work on tensors, outside of an op."""
+        """Does the recorder's own work on tensors: unrecorded, and with its errors caught."""
         with internals.unrecorded():
             return self.guard(work, *args)

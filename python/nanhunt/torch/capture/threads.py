@@ -19,7 +19,7 @@ _MAX_IDLE_OPS = 16
 
 
 class ThreadMode(RecordingMode):
-    """The mode of one other thread. It logs nothing until that thread starts a forward pass."""
+    """The mode of one worker thread. It logs nothing until the thread starts a forward pass."""
 
     def __init__(self, open_step: Callable[[], StepLog | None]) -> None:
         super().__init__(None, self._guard_if_open)
@@ -27,10 +27,10 @@ class ThreadMode(RecordingMode):
         self._open_step = open_step
         self._undo: ExitStack | None = None
         self._first_node = self._idle_ops = self._depth = 0
-        # The last ops before the forward pass, which may turn out to be its first.
+        # The latest unlogged ops. They are logged after all if a forward pass follows.
         self._early: list[tuple[StartedCall, Any]] = []
 
-    # The base class saves and restores flags that all threads share.
+    # Overridden, since the base class saves and restores flags that all threads share.
     def __enter__(self) -> None:
         self._depth += 1
         internals.push_mode(self)
@@ -44,7 +44,7 @@ class ThreadMode(RecordingMode):
         return self._undo is not None
 
     def run(self, from_module: bool, work: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """For work that the step has handed to this thread."""
+        """Runs work that the step has handed to this thread."""
         self.leave()
         self._enable()
         self._in_task, self._from_module = True, from_module
@@ -56,7 +56,7 @@ class ThreadMode(RecordingMode):
 
     @contextmanager
     def module_call(self, module: torch.nn.Module) -> Iterator[None]:
-        """A loader's transforms are modules too, but have no parameters."""
+        """Starts recording at a module with parameters. A loader's transforms have none."""
         may_start = not self.in_forward and (self._in_task or torch.is_grad_enabled())
         starts = may_start and (self._from_module or any(True for _ in module.parameters()))
         if starts and self._open_step() is not None:
@@ -65,7 +65,7 @@ class ThreadMode(RecordingMode):
         try:
             yield
         finally:
-            # A thread must not end with a mode on, and only a task's end is seen.
+            # A thread must not end with a mode on. Outside a task, this is the last chance.
             if starts and not self._in_task:
                 self.leave()
 
@@ -78,7 +78,7 @@ class ThreadMode(RecordingMode):
             self._undo.enter_context(self)
 
     def leave(self) -> None:
-        """It can leave only from the top of the stack, and not while an op runs."""
+        """Removes the mode, if it is on top of the stack and no op is running."""
         if self._undo is not None and self._depth == 1 and internals.innermost_mode() is self:
             self._undo.close()
             self._undo, self.in_forward, self._early = None, False, []
@@ -110,7 +110,7 @@ class ThreadMode(RecordingMode):
         return returned
 
     def _leave_after_op(self, *event: Any) -> None:
-        # The engine would put the mode back.
+        # In a backward pass the engine would restore the mode.
         if not internals.in_backward_pass():
             self.leave()
         if self._undo is None:

@@ -23,7 +23,7 @@ def note_accumulation(call: OpCall, info: OperatorInfo) -> None:
 
 
 def classify(call: OpCall, args: Sequence[Any]) -> None:
-    """For an op outside of modules and backward passes."""
+    """Moves an op outside modules to the optimizer's phase, if it reads a gradient or a moment."""
     site = call.site
     owners = [ref.value.owner for ref in call.operands if ref.value.owner is not None]
     if not owners:
@@ -44,7 +44,7 @@ def classify(call: OpCall, args: Sequence[Any]) -> None:
 
 
 def _joins_gradients(call: OpCall) -> bool:
-    """The engine adds a node's result to what earlier nodes sent to the same place."""
+    """Whether an `add` is the engine's sum of two nodes' gradients for one tensor."""
     if len(call.operands) != 2 or call.operands[0].layout.shape != call.operands[1].layout.shape:
         return False
     earlier = call.operands[0].value.producer

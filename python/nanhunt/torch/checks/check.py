@@ -26,32 +26,37 @@ from nanhunt.torch.core.model_state import optimized_by
 from nanhunt.torch.core.variables import variables_near
 from nanhunt.trace.counts import Counts
 
-# Gives what a buffer held before the step, if that is known.
+# Gives a buffer's contents from before the step, if they were saved.
 EarlierContents = Callable[[torch.Tensor], torch.Tensor | None]
 
-# All state is checked as often as this allowance pays for. An update that could spoil it is
-# always checked, so this finds only what the program itself has written.
+# Each step adds this to a budget, and all state is checked when the budget covers its size. An
+# update that could spoil the state is always checked, so this only finds the program's own writes.
 _STATE_BYTES_PER_STEP = 1 << 18
 _MOST_GROUPS = 64
 _MAX_FETCHES = 32
-# A smaller factor of the loss is a weight, unless it falls after a skip.
+# A smaller factor of the loss is taken for a weight, and not a loss scale, unless a step is bad.
 _LEAST_PLAIN_SCALE = 32
 
 
 class Check:
-    """One object serves all steps, since gradients may be accumulated over several."""
+    """Turns the events of each step into a `Reading`.
+
+    One object serves all steps, since gradients may be accumulated over several. A fault of the
+    loss or gradients starts as *pending*. An update then moves it into the reading, `zero_grad`
+    makes it *cleared*, and if the step ends with neither, it is *carried* into the next.
+    """
 
     def __init__(self, objects: TrainingObjects) -> None:
         self.objects = objects
         self.has_trained = False
-        # Buffers that a recording has shown an op to read, and no op to read.
+        # The buffers that a recording has shown to be read, and the bad ones that no op reads.
         self.read_buffers: set[Hashable] = set()
         self.placeholders: set[Hashable] = set()
         self.changes_buffers = False
         self._buffer_norms: dict[str, str] = {}
         self._counts: dict[str, Counts] = {}
         self._state_budget = math.inf
-        # What the last step left in the gradients with no update, and the marks of those.
+        # The faults that earlier steps left in the gradients, and those gradients' versions.
         self._carried_faults: list[Symptom] = []
         self._carried_versions: list[Any] = []
         self._reported: weakref.WeakValueDictionary[int, torch.Tensor] = (
@@ -65,24 +70,24 @@ class Check:
     def begin(self) -> None:
         forget_tests()
         self.reading = Reading()
-        # The tensors of the faults that only the program's own test has shown.
+        # Bad tensors that were found only because the program tested them, with their roles.
         self.tested: list[tuple[str, torch.Tensor]] = []
         # The buffers that have taken on NaN or Inf, which may be placeholders.
         self.new_in_buffers: dict[Hashable, tuple[str, Counts]] = {}
         self.updates_by_hand = self.was_state_spoiled = False
-        # Each one's type, what reads its value, and its scale.
+        # For each loss: its type, a function that reads its value, and its scale.
         self._losses: list[tuple[torch.dtype, Callable[[], float | None], Any]] = []
         self._seen_losses: list[weakref.ref[torch.Tensor]] = []
         # Faults that an update would now use, and those that the program has cleared.
         self._pending_faults: list[Symptom] = []
         self._cleared_faults: list[Symptom] = []
         self._unmeasured: list[Any] | None = None
-        # Whether a bad loss itself gave gradients of zero. They are then no skip by the program.
+        # Whether a bad loss gave zero gradients by itself. Otherwise zeros mean a skipped update.
         self._has_zero_gradients = False
         self._clipped: tuple[torch.Tensor, dict[int, Any]] | None = None
         self._norms_before: list[float] | None = None
         self.fetches: deque[torch.Tensor] = deque(maxlen=_MAX_FETCHES)
-        # These count only if a recording shows them to.
+        # Tensors whose NaN or Inf is a failure only if a recording confirms it.
         self._suspects: list[torch.Tensor] = []
         self._testing_frame: FrameType | None = None
         self._has_checked_state = self.is_update_unsafe = self._has_tested = False
@@ -93,7 +98,7 @@ class Check:
 
     @contextmanager
     def gradients_set_aside(self) -> Iterator[None]:
-        """They may come back as new tensors, which is no change by the program."""
+        """For a re-run. Gradients may come back as new tensors, which must not count as cleared."""
         is_unchanged = self._carried_versions == self._gradient_versions(self.objects.parameters)
         try:
             yield
@@ -119,7 +124,7 @@ class Check:
         objects = self.objects
         self._clipped = None
         if computed is None and objects.optimizers:
-            # They are measured once, when the program uses them or lets them go.
+            # The gradients are measured once, when the program uses or clears them.
             self._unmeasured = objects.gradients()
             self._has_zero_gradients = self._is_last_loss_bad() and (
                 measure(zip(objects.names, self._unmeasured, strict=False)).norm == 0
@@ -200,7 +205,7 @@ class Check:
         return bool(self._pending_faults or self._cleared_faults)
 
     def after_update(self) -> Reading:
-        """Also for an update by hand, once it may have happened."""
+        """Checks the state after an unsafe update, or one that may have been made by hand."""
         if self.is_update_unsafe or self.updates_by_hand:
             self.is_update_unsafe, had_state = False, self.reading.has("state")
             measured = self._add_state(is_due=True, follows_update=True)
@@ -216,11 +221,11 @@ class Check:
         return self.reading
 
     def suspect(self, held: list[torch.Tensor]) -> None:
-        """Where nothing trains: what the step has kept, and the variables around its last test."""
+        """For inference: notes the tensors that the step kept, and those near its last test."""
         self._suspects = [*held, *variables_near(self._testing_frame if self._has_tested else None)]
 
     def find_tested_loss(self, has_raised: bool = False) -> bool:
-        """Looks for what has made the program leave a step before its backward pass."""
+        """Looks for a bad tensor that made the program leave the step before its backward pass."""
         frame, self._testing_frame = self._testing_frame, None
         may_train = self.has_trained or bool(self.objects.optimizers)
         for tensor in variables_near(frame):
@@ -247,7 +252,7 @@ class Check:
         given: Any = (),
         earlier: EarlierContents = lambda buffer: None,
     ) -> Reading:
-        """The step may pass through what it was `given`."""
+        """Finishes the reading. NaN or Inf that is only copied from `given` is no fault."""
         objects, reading = self.objects, self.reading
         self._measure_late()
         self.after_update()
@@ -300,7 +305,7 @@ class Check:
         return reading
 
     def _add_rates(self, rates: list[Any]) -> None:
-        """The groups of a step's later optimizers follow those of its first."""
+        """Appends the rates of one optimizer's groups to those of the earlier optimizers."""
         reading = self.reading
         if reading.learning_rate is None:
             reading.learning_rate = number_in(rates.pop(0))
@@ -317,7 +322,7 @@ class Check:
             self._add_gradients(measure(zip(self.objects.names, gradients, strict=False)))
 
     def _clipped_norm(self, parameters: list[torch.Tensor]) -> Norms | None:
-        """The program's own norm serves, if it is finite and covers the gradients as they are."""
+        """The norm from `clip_grad_norm_`, if it is finite and no gradient has changed since."""
         clipped, self._clipped = self._clipped, None
         if clipped is None or [
             clipped[1].get(id(x)) for x in parameters
@@ -357,7 +362,7 @@ class Check:
             self._state_budget = 0
             parameters = measure(objects.named_parameters())
             found = parameters.bad | measure(objects.optimizer_state()).bad
-            # Only an update makes an infinity that counts: one that the program sets is a mask.
+            # A new infinity counts only after an update. One that the program sets is a mask.
             before, self._counts = (self._counts if follows_update else found), self._counts | found
             bad |= found
             if reading.parameter_norm is None:
@@ -371,6 +376,7 @@ class Check:
         return parameters
 
     def add_buffers(self, earlier: EarlierContents = lambda buffer: None) -> None:
+        """Notes the buffers that hold more NaN or Inf than before."""
         changed = self.objects.changed_buffers()
         measured = measure((name, tensor) for _, name, tensor in changed)
         bad, norms = measured.bad, dict(zip(measured.names, map(repr, measured.norms), strict=True))
@@ -444,7 +450,7 @@ def _named_results(name: str, value: Any) -> Iterable[tuple[str, torch.Tensor]]:
 
 
 def _is_same(result: torch.Tensor, given: torch.Tensor) -> bool:
-    """Whether a result is only a copy, as of labels. A lone NaN must be the very same."""
+    """Whether a result is only a copy, as of labels. If it is all NaN, it must share the memory."""
     other = tensors.plain_part(given)
     if other is None or other.numel() != result.numel() or not other.is_floating_point():
         return False

@@ -1,4 +1,4 @@
-"""Each gradient's norm for the history, where the check itself needs only the program's total."""
+"""The norm of each gradient, for the history, where the check uses only the clipping's total."""
 
 import math
 from collections import deque
@@ -15,7 +15,7 @@ _RISE = 2
 
 
 class ClippedNorms:
-    """They are measured now and then, and whenever the total has risen well above the last few."""
+    """Measures them every few updates, and whenever the total is well above the recent ones."""
 
     def __init__(self) -> None:
         self._updates = 0
@@ -24,7 +24,7 @@ class ClippedNorms:
     def sample(
         self, clipped: Iterable[tuple[str, torch.Tensor | None]], total: float
     ) -> dict[str, float] | None:
-        """As they were before the clipping, which scales all by one factor."""
+        """The norms from before the clipping, which scaled all by one factor. None if not due."""
         is_due = self._updates % _EVERY == 0
         self._updates += 1
         if not (is_due or total > _RISE * median(self._totals)):
@@ -36,7 +36,7 @@ class ClippedNorms:
 
 
 def undo_clipping(reading: Reading, total: float | None) -> None:
-    """For gradients that were measured after it. A norm that sticks to its limit says nothing."""
+    """Scales norms that were measured after clipping back up, or the history would be flat."""
     norm = reading.gradient_norm
     if norm and total and norm < total < math.inf:
         norms = reading.gradient_norms or {}

@@ -1,4 +1,4 @@
-"""Tells the exceptions that refuse a value from a program's others."""
+"""Tells an exception about a bad value from the program's other exceptions."""
 
 import re
 
@@ -9,7 +9,7 @@ from nanhunt.torch import internals
 from nanhunt.torch.core import tensors
 from nanhunt.torch.core.device_asserts import DeviceAssertError
 
-# What an operator says of a mistake that no value is to blame for.
+# The messages of errors in shapes, types or memory, for which no value is to blame.
 _ABOUT_CODE = re.compile(
     r"can't allocate memory|shapes? .*(multiplied|invalid|broadcast)|[Ss]izes? of tensor|"
     r"same (dtype|device)|expected scalar type|require grad|a second time|inplace operation"

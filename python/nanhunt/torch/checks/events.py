@@ -1,6 +1,7 @@
-"""Shows a listener the events of a step that runs natively. Compiled code stays compiled.
+"""Tells a listener of the backward passes, updates and reads of a step that is not recorded.
 
-The wrappers stay in place once they are installed, and do nothing in a thread with no listener.
+No dispatch mode is needed, so compiled code stays compiled. The wrappers are never removed, and do
+nothing in a thread with no listener.
 """
 
 import functools
@@ -32,7 +33,7 @@ from nanhunt.trace.source import PACKAGE_FOLDER
 
 # The ways in which Python reads a tensor.
 _FETCHES = ("item", "tolist", "numpy", "__float__", "__bool__", "__repr__")
-# What these read is not the program's doing: the recorder's counts, and the pieces of a print.
+# Reads from these files are not the program's: nanhunt's own, and the parts of a `print`.
 _NOT_FETCHING = (
     PACKAGE_FOLDER,
     os.path.join(os.path.dirname(torch.__file__), "_tensor_str.py"),
@@ -61,7 +62,7 @@ class EventListener(Protocol):
 
 class UpdateOwner(EventListener, Protocol):
     def claims(self, optimizer: Any) -> bool:
-        """Whether an update outside any step is one that it listens to."""
+        """Whether an update outside any step belongs to this listener's last step."""
 
 
 class _Thread(threading.local):
@@ -79,7 +80,7 @@ owners: weakref.WeakSet[UpdateOwner] = weakref.WeakSet()
 
 
 def listen(listener: EventListener | None) -> EventListener | None:
-    """Gives the one that listened in this thread before."""
+    """Sets this thread's listener, and returns the previous one."""
     install()
     if _thread.updating is not None:
         _restore_gradients()
@@ -89,6 +90,7 @@ def listen(listener: EventListener | None) -> EventListener | None:
 
 
 def _notify(event: str, *args: Any) -> Any:
+    """Calls the listener, which hears no events of its own work meanwhile."""
     if tensors.is_capturing():
         return None
     listener, changes, _thread.listener = _thread.listener, _thread.changes, None
@@ -96,7 +98,7 @@ def _notify(event: str, *args: Any) -> Any:
         with internals.unrecorded():
             return getattr(listener, event)(*args)
     finally:
-        # Unless the event has ended the step.
+        # If the event ended the step, another listener has been set, and stays.
         if _thread.changes == changes:
             _thread.listener = listener
 
@@ -133,7 +135,7 @@ def _clip(original: Function, parameters: Any, limit: Any, norm: Any, *args: Any
 def _clip_by_given_norm(
     original: Function, parameters: Any, max_norm: Any, total_norm: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """Nothing says that this norm covers the gradients, so it is told without them."""
+    """The norm may not be that of these gradients, so the listener is given no parameters."""
     returned = original(parameters, max_norm, total_norm, *args, **kwargs)
     _notify_uncompiled("after_clipping", [], total_norm)
     return returned
@@ -150,7 +152,7 @@ def _replay_graph(original: Function, *args: Any, **kwargs: Any) -> Any:
 
 
 def replays_graphs() -> bool:
-    """Whether a step of this thread has replayed a CUDA graph, which has its tensors' addresses."""
+    """Whether this thread has replayed a CUDA graph, which writes to fixed addresses."""
     return _thread.replays_graphs
 
 
@@ -158,7 +160,7 @@ def _before_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
     if _thread.listener is None and not internals.is_recording():
         _thread.listener = next((owner for owner in owners if owner.claims(optimizer)), None)
     if _thread.listener is None:
-        # It may be that only the evaluation is watched.
+        # The program trains, though perhaps only its evaluation is watched.
         Policy.note_training()
         return None
     _thread.depth += 1
@@ -188,7 +190,7 @@ def _decide(optimizer: Any) -> None:
 
 
 def hide_gradients(optimizer: Any) -> None:
-    """An optimizer passes over a parameter that has no gradient."""
+    """Skips an update: an optimizer ignores a parameter that has no gradient."""
     _thread.hidden = [(parameter, parameter.grad) for parameter in optimized_by(optimizer)]
     for parameter, _ in _thread.hidden:
         parameter.grad = None
@@ -210,8 +212,10 @@ def _after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
 
 
 class _Fetch:
-    """A descriptor, so that the method is still called by the program's own frame. Its warnings
-    and tracebacks are then what they were.
+    """Reports a read of a tensor.
+
+    It is a descriptor and no wrapper, so the program's own frame still calls the method, and
+    warnings and tracebacks are unchanged.
     """
 
     def __init__(self, name: str) -> None:

@@ -31,7 +31,7 @@ STATEFUL_TYPES = (Module, Optimizer, GradScaler, LRScheduler)
 _KINDS = (*STATEFUL_TYPES, torch.Generator, torch.Tensor)
 
 _gradient_of = attrgetter("grad")
-# A smaller buffer is looked at in every step, since a write through `.data` leaves no mark.
+# A smaller buffer is checked in every step, since a write through `.data` changes no version.
 _SMALL_BYTES = 1 << 16
 
 
@@ -43,14 +43,14 @@ class TrainingObjects:
         self.scalers: list[GradScaler] = []
         self.schedulers: list[LRScheduler] = []
         self.generators: list[torch.Generator] = []
-        # All that can get a gradient, now or once it is unfrozen.
+        # Every tensor that can get a gradient, now or once it is unfrozen.
         self.parameters: list[torch.Tensor] = []
         self.parameter_ids: set[int] = set()
-        # Tensors that are not state by their place: hidden states and averages, but also data.
+        # Tensors that are no parameter or buffer: hidden states and averages, but also data.
         self.loose: list[torch.Tensor] = []
         self.devices: set[torch.device] = set()
         self.names: list[str] = []
-        # Of the parameters and the optimizers' state.
+        # The size of the parameters and the optimizers' state.
         self.nbytes = 0
         # The dicts in which a step may assign: each module's attributes and buffers.
         self.tables: list[dict[str, Any]] = []
@@ -60,11 +60,11 @@ class TrainingObjects:
         self._members: list[Any] = []
         self._buffer_tables: list[tuple[str, Module, dict[str, Any]]] = []
         self._signature: tuple[int, ...] = ()
-        # By identity: the version at which a tensor was last seen, or None once it has changed.
+        # By id: the version at which a tensor was first seen, or None once it has changed.
         self._versions: dict[int, int | None] = {}
 
     def add(self, items: Iterable[Any]) -> None:
-        """Call `refresh` afterwards."""
+        """Takes in the stateful objects among `items`. Call `refresh` afterwards."""
         for item in items:
             if issubclass(type(item), _KINDS) and id(item) not in self.found:
                 self.found[id(item)] = item
@@ -86,7 +86,7 @@ class TrainingObjects:
         self.refresh()
 
     def refresh(self) -> None:
-        """Looks again at what the objects hold."""
+        """Rebuilds all lists from the objects that have been found."""
         self._paths, earlier = {}, self._paths
         named: dict[int, tuple[str, Module]] = {}
         for root in filter(internals.is_initialised, self._of(Module)):
@@ -103,7 +103,7 @@ class TrainingObjects:
             own, buffers, children = internals.module_tables(module)
             self._members += [table.values() for table in (own, children) if table]
             self.tables += [buffers] if buffers else []
-            # PyTorch's own layers assign nothing else.
+            # PyTorch's own layers assign only to buffers.
             self.tables += [] if type(module).__module__.startswith("torch.nn.") else [vars(module)]
             self._buffer_tables += [(prefix, module, buffers)] if buffers else []
             if has_statistics(module):
@@ -137,7 +137,7 @@ class TrainingObjects:
         return self._compute_signature() != self._signature
 
     def find_trained(self, losses: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-        """The parameters that the losses gave a gradient, unless a known one has some."""
+        """The leaves to which the losses gave a gradient. Empty if a known parameter has one."""
         if any(gradient is not None for gradient in self.gradients()):
             return []
         nodes = nodes_below(loss.grad_fn for loss in losses)
@@ -145,8 +145,9 @@ class TrainingObjects:
         return [x for x in leaves if x is not None and _is_trainable(x) and x.grad is not None]
 
     def _disambiguate(self, earlier: dict[int, str]) -> None:
-        """A parameter outside a module, or whose path another model has too, is named after the
-        user's variable, as in a trace. It keeps that name, for the history.
+        """Names a parameter that has no unique path after the user's variable, as a trace does.
+
+        A name is kept once given, so that the history's curves go on.
         """
         uses = Counter(self._paths.values())
         unclear = [x for x in self.parameters if uses[self._paths.get(id(x), "")] != 1]
@@ -171,7 +172,7 @@ class TrainingObjects:
         return list(zip(self.names, self.parameters, strict=True))
 
     def buffers(self) -> Iterator[tuple[Module, str, str, torch.Tensor]]:
-        """Each with its module, the path of that, and its own name."""
+        """Each buffer as (module, the module's path, name, tensor)."""
         for prefix, module, table in self._buffer_tables:
             for name, buffer in table.items():
                 if buffer is not None:
@@ -185,7 +186,7 @@ class TrainingObjects:
         return [buffer for module, _, _, buffer in self.buffers() if has_statistics(module)]
 
     def changed_buffers(self) -> list[tuple[Hashable, str, torch.Tensor]]:
-        """Those that may have changed, running statistics aside. Each has a key and a name."""
+        """Each buffer that may have changed, as (key, name, tensor). No running statistics."""
         return [
             ((id(module), name), prefix + name, buffer)
             for module, prefix, name, buffer in self.buffers()
@@ -201,7 +202,7 @@ class TrainingObjects:
         return buffers, [x for x in self.loose if everything or self._has_changed(x)]
 
     def state(self) -> Iterator[tuple[str, str, torch.Tensor]]:
-        """Each with its role and its name."""
+        """All state as (role, name, tensor)."""
         yield from (("buffer", prefix + name, x) for _, prefix, name, x in self.buffers())
         yield from (("parameter", *entry) for entry in self.named_parameters())
         yield from (("optimizer", *entry) for entry in self.optimizer_state())

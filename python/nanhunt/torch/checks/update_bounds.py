@@ -12,7 +12,7 @@ _BOUNDED_OPTIMIZERS = (
     *(optim.Adamax, optim.NAdam, optim.RAdam, optim.Adadelta),
 )
 _WIDE_TYPES = {torch.float32, torch.float64, torch.bfloat16}
-# Its square, summed over any number of steps, is still far from overflowing.
+# The square of this norm, summed over any number of steps, is still far from overflowing.
 MAX_GRADIENT_NORM = 1e12
 _MAX_SETTING = 1e3
 _LEAST_EPSILON = 1e-20
@@ -23,7 +23,7 @@ def cannot_overflow(optimizer: Any, gradient_norm: float | None) -> bool:
 
 
 def may_overflow(optimizer: Any, gradient_norm: float | None) -> bool:
-    """Whether there is a reason to expect it, beyond an optimizer that is not known."""
+    """Whether the gradients, types or settings could overflow, whatever the optimizer's class."""
     if not (gradient_norm or 0) < MAX_GRADIENT_NORM:
         return True
     if not {x.dtype for x in optimized_by(optimizer) if x.requires_grad} <= _WIDE_TYPES:
@@ -43,6 +43,6 @@ def _has_plain_settings(group: dict[str, Any]) -> bool:
         and all(0 <= (decay or 0) < 1 for decay in decays)
         and sizes[0] * sizes[1] <= 1
         and setting("eps", 1) >= _LEAST_EPSILON
-        # It takes the root of a difference.
+        # Centered RMSprop takes the root of a difference, which may be negative.
         and not group.get("centered")
     )

@@ -1,7 +1,7 @@
 """The body of a collective: this rank's own part, combined with a leaf that holds the others'.
 
-That leaf is always finite, and the op's real result is pinned. So a replay gets what the rank got,
-and a what-if shows what it would have got had only its own part been bad.
+That leaf is always finite, and the op's real result is pinned. So a replay gives what the rank
+really received, and a what-if shows what it would have received had the other ranks been finite.
 """
 
 from functools import lru_cache
@@ -17,7 +17,7 @@ Shape = tuple[int, ...]
 
 
 def type_of_others(dtype: DType) -> DType:
-    """A difference of two narrow floats need not fit their type."""
+    """The others' part is the result less the own part, which may not fit a narrow float."""
     return DType.FLOAT32 if dtype.is_inexact and dtype.itemsize < 4 else dtype
 
 
@@ -32,7 +32,7 @@ def sum_body(dtype: DType, given: Shape, result: Shape, chunk: int, scale: float
 
 @lru_cache(maxsize=1024)
 def gather_body(dtype: DType, given: Shape | None, result: Shape, chunk: int) -> dict[str, Any]:
-    """Its inputs are what this rank gave, if anything, and the rest, if there is any."""
+    """Its inputs are this rank's part, if it gave one, and then the whole result."""
     body = Body()
     if given is None:
         return body.finish([body.input(dtype, result)]).json
@@ -43,6 +43,6 @@ def gather_body(dtype: DType, given: Shape | None, result: Shape, chunk: int) ->
 
 
 def finite_part(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor itself if it is finite and in row-major order."""
+    """A contiguous tensor with 0 for NaN and Inf. It copies only if it has to."""
     finite = tensor.float().isfinite() if tensor.element_size() == 1 else tensor.isfinite()
     return (tensor if finite.all() else torch.where(finite, tensor, 0)).contiguous()

@@ -20,7 +20,7 @@ _UNUSED_TAG = 0x6E616E
 
 
 class WaitTimeoutError(RuntimeError):
-    """nanhunt has stopped waiting for a collective that is still under way."""
+    """nanhunt has stopped waiting for a collective, which is still running."""
 
 
 def has_peers() -> bool:
@@ -28,12 +28,12 @@ def has_peers() -> bool:
 
 
 def rank_fields() -> dict[str, int]:
-    """As a trace's summary gives it. It is empty for a process that has no peers."""
+    """The rank and world size for a trace's summary. Empty for a single process."""
     return {"rank": dist.get_rank(), "world_size": dist.get_world_size()} if has_peers() else {}
 
 
 def group_in(argument: Any) -> Group:
-    """An operator is given its group boxed, or by name."""
+    """The process group in an operator's argument, which has it boxed or by name."""
     if isinstance(argument, str):
         return internals.group_named(argument)
     is_boxed = isinstance(argument, torch.ScriptObject)
@@ -56,7 +56,7 @@ def reduction_in(argument: Any) -> str:
     if isinstance(argument, str):
         return argument.lower()
     if not hasattr(argument, "op"):
-        # Older releases hide it from a dispatch mode.
+        # Older releases hide the reduction from a dispatch mode.
         return "other"
     number = argument.op() if isinstance(argument, torch.ScriptObject) else int(argument.op)
     return _REDUCTIONS.get(number, "other")
@@ -80,7 +80,8 @@ def wait_for(work: Any, group: Group, device: torch.device, seconds: float) -> N
                 raise
             raise WaitTimeoutError(str(error)) from error
         return
-    # NCCL and its kind abort the communicator when a wait times out. Others may not be polled.
+    # NCCL and similar backends abort when a wait times out, so they are polled. Other backends may
+    # not support polling.
     start = time.monotonic()
     while "ccl" in backend and not work.is_completed():
         waited = time.monotonic() - start
@@ -99,7 +100,7 @@ def finished_work(results: list[torch.Tensor]) -> Any:
 
 
 def gloo_groups() -> list[Group]:
-    """This rank's, in an order that all ranks share."""
+    """This rank's gloo groups, in an order that all ranks share."""
     groups = [
         group
         for group, config in internals.world.pg_backend_config.items()
@@ -128,7 +129,7 @@ def unregister_group(duplicate: Group) -> None:
 
 
 def hang_up(group: Group) -> None:
-    """Makes the collectives that other ranks wait in fail. Gloo hangs up when a wait times out."""
+    """Fails the collectives that other ranks wait in: gloo disconnects after a timeout."""
     for peer in range(group.size()):
         if peer != group.rank():
             with contextlib.suppress(RuntimeError):
@@ -155,7 +156,7 @@ def replicated(modules: Iterable[Any]) -> list[Any]:
 
 
 def reset_reducer(module: Any, only_if_stuck: bool) -> None:
-    """A reset makes DDP sort its buckets again, which is a collective."""
+    """Clears an unfinished backward pass. DDP then rebuilds its buckets, which is a collective."""
     if only_if_stuck:
         with contextlib.suppress(RuntimeError):
             internals.check_reducer(module.reducer)

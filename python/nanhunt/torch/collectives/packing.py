@@ -1,4 +1,4 @@
-"""FSDP2's operators that pack tensors for a collective, spelled as copies that blame can follow."""
+"""FSDP2's ops that pack tensors for a collective, rewritten as copies that blame can follow."""
 
 from collections.abc import Callable
 from typing import Any
@@ -53,7 +53,7 @@ _EXPANSIONS: dict[str, Callable[..., Any]] = {
 
 
 def as_copies(info: OperatorInfo, arguments: dict[str, Any]) -> Callable[..., Any] | None:
-    """A function of the operator's named arguments. None for forms that stay opaque."""
+    """A function that does what the op does, from its named arguments. None if it stays opaque."""
     expansion = _EXPANSIONS.get(info.name)
     if expansion is _pack_gradients and (arguments["dim"] or arguments.get("num_leading_dims")):
         return None

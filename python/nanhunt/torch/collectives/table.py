@@ -28,7 +28,7 @@ POINT_TO_POINT = (Kind.SEND, Kind.RECEIVE)
 
 class Signature(NamedTuple):
     kind: Kind
-    # The names of the arguments. Without `results`, the operator returns them.
+    # The names of the arguments that are sent and received. Without `results`, the op returns them.
     given: str | None
     results: str | None = None
 
@@ -72,7 +72,7 @@ _SIGNATURES = {
     "_dtensor.shard_dim_alltoall": Signature(Kind.OTHER, "input"),
 }
 _GROUP_ARGUMENTS = ("process_group", "group_name")
-# Gloo copies their result into place only when it is waited for, and again at each wait.
+# For these ops gloo copies the result into place only at a wait, and again at each wait.
 _COPIES_AT_WAIT = ("c10d._reduce_scatter_base_", "c10d.reduce_scatter_tensor_coalesced_")
 
 
@@ -120,16 +120,16 @@ class ResultPart(NamedTuple):
     """One result of a collective."""
 
     result: torch.Tensor
-    # Which of the tensors that this rank gave it holds or sums. None if it is all from others.
+    # Which of this rank's inputs the result holds or sums. None if it all comes from other ranks.
     given: int | None
-    # Which chunk of the larger of the two the smaller is.
+    # Where input and result differ in size: which chunk of the larger one the smaller one is.
     chunk: int = 0
 
 
 def parts_of(
     signature: Signature, arguments: dict[str, Any], results: list[torch.Tensor], rank: int
 ) -> Iterator[ResultPart]:
-    """`rank` is this rank's number in the group."""
+    """Pairs each result with this rank's input. `rank` is the number within the group."""
     for number, result in enumerate(results):
         if signature.kind is Kind.GATHER_INTO_LIST:
             yield ResultPart(result, 0 if number == rank else None)

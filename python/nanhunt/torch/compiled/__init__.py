@@ -1,1 +1,1 @@
-"""`torch.compile`: it runs natively, and its graph runs op by op only if the step is written."""
+"""`torch.compile`. Compiled code runs as it is; its graph runs op by op only for a trace."""

@@ -1,4 +1,4 @@
-"""Keeps the recorder out of Dynamo's sight, so that it compiles what it would without one."""
+"""Hides the recorder from Dynamo, which must compile the same graphs as without it."""
 
 import functools
 import inspect
@@ -19,7 +19,7 @@ from nanhunt.trace.source import local_variables
 
 Function = Callable[..., Any]
 
-# The attribute by which a wrapper of the recorder's leads to what it wraps.
+# The attribute in which each of the recorder's wrappers keeps the function that it wraps.
 ORIGINAL = "nanhunt_original"
 
 _CALL_CODE = internals.CALL_MODULE and getattr(*internals.CALL_MODULE).__code__
@@ -33,13 +33,13 @@ _removed_wrappers: dict[str, Function] = {}
 
 
 def without_compiling() -> AbstractContextManager[Any]:
-    """For a step that runs again: what is compiled stays so, and nothing more is."""
+    """For a re-run: code that is already compiled runs compiled, and nothing new is compiled."""
     is_safe = internals.can_record_compiled() and not internals.has_cuda_graph_trees()
     return torch.compiler.set_stance("eager_on_recompile" if is_safe else "force_eager")
 
 
 def call_hidden_from_dynamo(handler: Function, original: Function, args: Any, kwargs: Any) -> Any:
-    """Dynamo, if it is looking at each frame that starts, sees only those of `original`."""
+    """Calls `handler(original, args, kwargs)`. Dynamo may compile `original`, but not `handler`."""
     callback = internals.set_eval_frame(None)
     if callback is None:
         return handler(original, args, kwargs)
@@ -58,18 +58,18 @@ def _call_visible_to_dynamo(callback: Any, original: Function, /, *args: Any, **
 
 
 internals.never_compile(call_hidden_from_dynamo)
-# Outside Dynamo's trace it is a frame like any other.
+# The wrappers call this function, and Dynamo would otherwise compile it as a frame of its own.
 internals.never_compile(torch.compiler.is_dynamo_compiling)
 
 
 @contextmanager
 def unwrapped_modules() -> Iterator[None]:
-    """Unwraps `nn.Module` during compiled calls. Dynamo's guards hold its methods' identities."""
+    """Removes the wrappers from `nn.Module` during compiled calls, since Dynamo guards on them."""
     assert internals.ENTER_COMPILED is not None and internals.SET_CALLBACK is not None
     choose, install = getattr(*internals.ENTER_COMPILED), getattr(*internals.SET_CALLBACK)
 
     def enter(callback: Any) -> Any:
-        # `without_compiling` would let compiled code run where the program has disabled that.
+        # In a re-run, the stance would run compiled code even under `torch.compiler.disable`.
         chosen = None if callback is None and replaying() else choose(callback)
         if callback is not None and chosen is not None and threading.get_ident() not in _calls:
             _unwrap(_caller())
@@ -98,7 +98,7 @@ def unwrapped_modules() -> Iterator[None]:
 
 @contextmanager
 def while_compiling(around: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
-    """Dynamo has callbacks for that, but `torch.compiler.reset` drops them."""
+    """Enters `around()` for each compilation. `torch.compiler.reset` would drop a callback."""
     assert internals.COMPILING is not None
     original = getattr(*internals.COMPILING)
 
@@ -115,7 +115,7 @@ def while_compiling(around: Callable[[], AbstractContextManager[Any]]) -> Iterat
 
 
 def module_called(frame: FrameType | None, stop: FrameType | None) -> tuple[Any, Any] | None:
-    """The innermost call that `unwrapped_modules` has hidden: its module and its arguments."""
+    """The innermost module call and its arguments, from the stack, while the wrappers are off."""
     while _removed_wrappers and frame is not None and frame is not stop:
         if frame.f_code is _CALL_CODE:
             variables = dict(local_variables(frame))
@@ -125,7 +125,7 @@ def module_called(frame: FrameType | None, stop: FrameType | None) -> tuple[Any,
 
 
 def compiled_arguments(frame: FrameType) -> dict[str, Any] | None:
-    """Of the compiled function that `frame` is a part of. Dynamo's frames drop their variables."""
+    """The arguments of the compiled function in `frame`. Dynamo's frames drop their variables."""
     call, _ = _calls.get(threading.get_ident(), (None, False))
     variables = dict(local_variables(call)) if call else {}
     code = getattr(variables.get("fn"), "__code__", None)

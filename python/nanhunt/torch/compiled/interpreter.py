@@ -17,7 +17,7 @@ AroundNode = Callable[[Node, FrameType], AbstractContextManager[Any]]
 def interpret(
     region: Region, inputs: Sequence[Any], around: AroundNode = lambda *_: nullcontext()
 ) -> Any:
-    """`inputs` has one for each of the region's `sources`."""
+    """`inputs` has a value for each of the region's `sources`. `around` encloses each node."""
     assert region.graph is not None
     given = dict(zip(region.sources, inputs, strict=True))
     return _Interpreter(region.graph, around).run(initial_env=given, enable_io_processing=False)

@@ -1,4 +1,4 @@
-"""Finds the functions that AOTAutograd has made of Dynamo's graphs, and runs them unobserved."""
+"""Finds the functions that AOTAutograd makes of Dynamo's graphs, and runs them unrecorded."""
 
 import functools
 import gc
@@ -17,7 +17,7 @@ from nanhunt.torch import internals
 from nanhunt.torch.compiled.sources import module_paths
 from nanhunt.torch.core import tensors
 
-# What a graph must not do a second time, or does to memory that it does not declare.
+# Calls that must not run twice, or that write to memory without declaring it.
 _UNREPEATABLE = re.compile(r"c10d|torch\.distributed|triton_kernel|resize_storage|\bfsdp\b")
 _NORMS = re.compile(r"(batch|instance)_norm")
 _NORM_TRAINS = 5
@@ -32,7 +32,7 @@ _thread = _Thread()
 
 
 class Region:
-    """One graph, and what the compiler made of it."""
+    """One of Dynamo's graphs, and the function that was compiled from it."""
 
     def __init__(self, compiled: Callable[..., Any], graph: Any) -> None:
         self._compiled = compiled
@@ -49,13 +49,13 @@ class Region:
 
     @functools.cached_property
     def sources(self) -> list[Node]:
-        """The nodes of its arguments, and then those of the tensors that it holds."""
+        """The graph's inputs: its placeholders, and then its tensor attributes."""
         nodes = list(self.graph.graph.nodes) if self.graph else []
         held = [x for x in nodes if x.op == "get_attr" and torch.is_tensor(self._held_by(x))]
         return [x for x in nodes if x.op == "placeholder"] + held
 
     def inputs(self, args: Sequence[Any]) -> list[Any]:
-        """One for each of `sources`."""
+        """The value of each of `sources`."""
         return [*args, *map(self._held_by, self.sources[len(args) :])]
 
     def arguments(self, inputs: Sequence[Any]) -> Sequence[Any]:
@@ -63,19 +63,19 @@ class Region:
 
     @functools.cached_property
     def nodes(self) -> list[Node]:
-        """With those of its subgraphs."""
+        """All nodes, those of subgraphs included."""
         graphs = self.graph.modules() if self.graph else ()
         return [node for x in graphs if isinstance(x, GraphModule) for node in x.graph.nodes]
 
     @functools.cached_property
     def outermost_paths(self) -> list[str]:
-        """Of the modules that it calls, and of the one whose method it may be."""
+        """The paths of the modules that the graph calls, and of `self` in case it is a method."""
         paths = (path for node in self.nodes for path in module_paths(node)[:1])
         return list(dict.fromkeys((*paths, "L['self']")))
 
     @functools.cached_property
     def written(self) -> list[int]:
-        """Which `sources` it may write to. Dynamo has run it on fake tensors, which show that."""
+        """The positions in `sources` that it may write to, as Dynamo's fake tensors show."""
         unversioned = (x for node in self.nodes for x in _written_without_version(node))
         changed = set(map(_memory_of, (*filter(_was_written, self.nodes), *unversioned)))
         return [at for at, node in enumerate(self.sources) if _memory_of(node) in changed]
@@ -115,6 +115,7 @@ def _was_written(node: Node) -> bool:
 
 
 def _written_without_version(node: Node) -> Sequence[Any]:
+    """The inputs that a node writes to without raising their version counters."""
     name = getattr(node.target, "__name__", "").partition(".")[0]
     if _NORMS.search(name):
         flags = [*node.args[_NORM_TRAINS : _NORM_TRAINS + 1], node.kwargs.get("training")]
@@ -134,12 +135,12 @@ def _memory_of(node: Node) -> Any:
 
 
 def is_bypassed() -> bool:
-    """Whether the compiler is at work in this thread, or code that it has made is running."""
+    """Whether this thread is compiling or running compiled code, which the recorder must ignore."""
     return _thread.is_bypassing or internals.compile_context() is not None
 
 
 def begin_bypass() -> Callable[[], None]:
-    """Takes the recorder's modes and wrappers out of the way, until the result is called."""
+    """Switches off the recorder's modes and wrappers. Calling the result switches them on again."""
     modes = [internals.pop_mode(None) for _ in range(internals.mode_count())][::-1]
     others = [mode for mode in modes if not getattr(mode, "is_recorder", False)]
     for mode in others:
@@ -167,7 +168,7 @@ def bypass_recorder() -> Iterator[None]:
 
 @contextmanager
 def restoring_bypass() -> Iterator[None]:
-    """For a backward pass: after a node that raises, the engine puts back only the modes."""
+    """For a backward pass: if a node raises, the engine restores the modes but not our flag."""
     was_bypassing = _thread.is_bypassing
     try:
         yield
@@ -177,7 +178,7 @@ def restoring_bypass() -> Iterator[None]:
 
 @functools.cache
 def follow_compiler() -> None:
-    """The wrappers stay in place. What was compiled before is found by a search of the heap."""
+    """Wraps each compiled function in a `Region`. A search of the heap finds the earlier ones."""
     assert internals.HIDE_FROM_DYNAMO is not None
     owner, name = internals.HIDE_FROM_DYNAMO
     hide = getattr(owner, name)

@@ -20,7 +20,7 @@ _VARIABLE = re.compile(r"([LG])\['(\w+)'\]")
 
 
 def lines_of(node: Node | None) -> list[Line]:
-    """Innermost first. Dynamo keeps them only as the text of a traceback."""
+    """A node's source lines, innermost first. Dynamo keeps them only as the text of a traceback."""
     return _parse((node and node.stack_trace) or "")
 
 
@@ -41,12 +41,12 @@ def _indent(text: str) -> int:
 
 
 def function_name(name: str) -> str:
-    """After a graph break Dynamo goes on in a function of its own."""
+    """The user's name of a function. Dynamo renames the rest of it after a graph break."""
     return _RESUMED.sub(r"\1", name)
 
 
 def expansion_of(code: CodeType) -> Expansion | None:
-    """For code that runs a graph: it gives the lines of the node that a frame is at."""
+    """For code that runs a graph: a function from a frame to its current node's source lines."""
     if code is Interpreter.run_node.__code__:
         return lambda frame: lines_of(dict(local_variables(frame)).get(code.co_varnames[1]))
     if not code.co_filename.startswith("<eval_with_key>"):
@@ -63,7 +63,7 @@ def expansion_of(code: CodeType) -> Expansion | None:
 
 
 def compiled_frame(frame: FrameType) -> FrameType:
-    """The frame, further out, that Dynamo has rewritten to call a graph."""
+    """The nearest frame that Dynamo has rewritten to call a graph."""
     found: FrameType | None = frame
     while found and not any(name.startswith("__compiled_fn") for name in found.f_code.co_names):
         found = found.f_back
@@ -71,7 +71,7 @@ def compiled_frame(frame: FrameType) -> FrameType:
 
 
 def module_paths(node: Node) -> list[str]:
-    """Outermost first, each as Dynamo would reach it from a variable."""
+    """The node's modules, outermost first, as Dynamo's paths such as `L['self'].head`."""
     return [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
 
 
@@ -91,7 +91,7 @@ def module_at(path: str, variables: Mapping[str, Any]) -> torch.nn.Module | None
 
 
 def _member(item: Any, name: str) -> Any:
-    """It runs none of the program's code."""
+    """An item or attribute, found without running any of the program's code."""
     if type(item) in (list, tuple):
         return item[int(name)] if name.isdigit() and int(name) < len(item) else None
     if isinstance(item, dict):

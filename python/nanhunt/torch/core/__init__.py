@@ -1,1 +1,1 @@
-"""PyTorch's tensors and ops, in the form that the other folders use."""
+"""Reads PyTorch's tensors, operators, models and loaders, for the other folders."""

@@ -25,12 +25,12 @@ class DeviceAssertError(RuntimeError):
 def error_for(
     info: OperatorInfo, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> DeviceAssertError | None:
-    """For an op that `CHECKS` has. It waits for the device."""
+    """The error to raise in place of an op of `CHECKS`, or None. It waits for the device."""
     first = args[0]
     if not (tensors.is_on_gpu(first) and tensors.is_plain(first) and first.numel()):
         return None
     if internals.in_backward_pass():
-        # It reads the indexes that the forward pass did.
+        # A backward op uses indexes that were checked in the forward pass.
         return None
     arguments = info.bind(args, kwargs)
     if info.base_name == "bernoulli" and "p" not in info.argument_names:
@@ -81,7 +81,7 @@ def _rows(weight: torch.Tensor, indices: torch.Tensor, **rest: Any) -> str | Non
 
 def _indexes(self: torch.Tensor, indices: Sequence[torch.Tensor | None], **rest: Any) -> str | None:
     given = [(x, size) for x, size in zip(indices, self.shape, strict=False) if x is not None]
-    # Beside a mask or an empty index, the others may never be read.
+    # Next to a mask or an empty index, the other indexes may never be read.
     may_be_unread = any(x.dtype in (torch.bool, torch.uint8) or not x.numel() for x, _ in given)
     if may_be_unread or rest.get("unsafe"):
         return None

@@ -1,4 +1,4 @@
-"""What a Keras model on PyTorch keeps outside its modules."""
+"""The state that a Keras model on PyTorch keeps outside its modules."""
 
 import sys
 import threading
@@ -25,7 +25,7 @@ def without_prefix(name: str) -> str:
 
 
 def role_in_keras(module: torch.nn.Module, path: str, tensor: torch.Tensor) -> str | None:
-    """To PyTorch each variable of Keras is a parameter."""
+    """The role of a Keras variable, which PyTorch sees as a parameter whatever it holds."""
     if isinstance(module, KerasState):
         return "optimizer" if id(tensor) in module.of_optimizers else "buffer"
     return "buffer" if _VARIABLES in path and not tensor.requires_grad else None
@@ -46,7 +46,7 @@ def _note_rate(rate: Any) -> None:
 
 
 class KerasState(torch.nn.Module):
-    """Holds the variables of optimizers, metrics and seeds, so that they are put back."""
+    """Holds the variables of optimizers, metrics and seeds, so that a snapshot restores them."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -60,7 +60,7 @@ class KerasState(torch.nn.Module):
         return bool(self._seen)
 
     def add(self, owners: Iterable[Any]) -> None:
-        """Layers, optimizers and metrics."""
+        """Takes in the variables of layers, optimizers and metrics."""
         for owner in owners:
             self._owners[id(owner)] = owner
             if isinstance(owner, torch.nn.Module):
@@ -72,7 +72,7 @@ class KerasState(torch.nn.Module):
                     self._hold(variable, is_result=_is_keras(owner, "Metric"))
 
     def among(self, items: Iterable[Any]) -> "KerasState":
-        """The callback's, if a step can reach that. Else one with all that it can reach."""
+        """The callback's `KerasState` if `items` has it, or else one for their Keras objects."""
         owners = []
         for item in items:
             if type(item) is KerasState:
@@ -81,7 +81,7 @@ class KerasState(torch.nn.Module):
                 owners += [item, *item.metrics, *filter(None, [getattr(item, "optimizer", None)])]
             elif _is_keras(item, "Optimizer") or _is_keras(item, "Metric"):
                 owners.append(item)
-        # The last trial's model must be free to go.
+        # Start afresh when an owner is gone, so that an earlier model can be freed.
         state = self if self._owners.keys() <= set(map(id, owners)) else KerasState()
         state.add(owners)
         return state
@@ -90,7 +90,7 @@ class KerasState(torch.nn.Module):
         _thread.rate = None
 
     def rate(self) -> Any:
-        """Of the first update since `begin`. In compiled code only a variable's is known."""
+        """The learning rate of the first update since `begin`. In compiled code, its variable."""
         rate = self._rate_variable if _thread.rate is None else _thread.rate
         return rate.value if _is_keras(rate, "Variable") else rate
 
@@ -114,7 +114,7 @@ class KerasState(torch.nn.Module):
         while hasattr(self, name):
             name += "_"
         if is_result:
-            # NaN in a buffer would be a failure.
+            # A metric may be NaN in a healthy run, so it must not be a buffer.
             setattr(self, name, variable.value.detach())
         else:
             self.register_buffer(name, variable.value)

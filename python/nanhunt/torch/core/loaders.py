@@ -1,6 +1,7 @@
 """Remembers which samples a DataLoader has put into its last batches.
 
-A batch is known again by a few of its elements, so it may be copied to a device, and is not held.
+A batch is recognised by an excerpt of its elements. So the program may copy it to a device, and its
+memory is not held.
 """
 
 import contextlib
@@ -31,9 +32,11 @@ class Field(NamedTuple):
 
 @dataclass(eq=False)
 class LoadedBatch:
+    """The data set's indexes of a batch's samples, and what it takes to recognise the batch."""
+
     ids: tuple[int, ...]
     fields: list[Field] = field(default_factory=list)
-    # The integers that may say how many rows each sample takes: offsets, or counts.
+    # Integer fields that may give the number of rows of each sample, as offsets or counts.
     tables: list[tuple[str, torch.Tensor]] = field(default_factory=list)
 
 
@@ -55,7 +58,7 @@ def excerpt_positions(size: int, device: torch.device) -> torch.Tensor:
 
 @functools.cache
 def follow_loaders() -> None:
-    """The wrappers stay in place."""
+    """Wraps the DataLoader's iterator and fetcher, for the rest of the process."""
     if not internals.names.has(internals.SAMPLES):
         return
     assert internals.NEXT_INDEX is not None and internals.FETCH is not None
@@ -73,7 +76,7 @@ def follow_loaders() -> None:
     @functools.wraps(next_batch)
     def deliver(iterator: Any) -> Any:
         batch = next_batch(iterator)
-        # Samples that have no integer indexes, as a stream's, go without ids.
+        # Samples without integer indexes, as those of an IterableDataset, get no ids.
         with contextlib.suppress(Exception), internals.unrecorded():
             _note(iterator, batch)
         return batch
@@ -116,7 +119,7 @@ def _note(iterator: Any, batch: Any) -> None:
         if len(tensor) in (size, size + 1):
             loaded.tables.append((name, tensor.clone()))
         elif tensor[0] == 0 and tensor[-1] == size - 1 and (tensor.diff() >= 0).all():
-            # It gives each row's sample.
+            # It gives the sample of each row, as `batch` does in PyTorch Geometric.
             loaded.tables.append((name, tensor.bincount()))
     recent.append(loaded)
 

@@ -1,4 +1,8 @@
-"""What the recorder keeps of a running step."""
+"""The types in which the recorder logs a running step.
+
+PyTorch changes storages in place, but a trace has values that never change. So each write to a
+storage makes a new `Value`, and a tensor is a `Ref`: a value and a layout in it.
+"""
 
 from __future__ import annotations
 
@@ -26,12 +30,12 @@ class Value:
     producer: OpCall | None = None
     # Kept for leaves, pins and the results of opaque ops.
     contents: torch.UntypedStorage | None = None
-    # Whether `contents` is the program's own storage, to be copied before it is written.
+    # Whether `contents` is the program's own storage, which must be copied before a write.
     borrowed: bool = False
     has_nan: bool = False
     has_inf: bool = False
     is_random: bool = False
-    # The parameter whose update this value serves, or SEVERAL.
+    # The parameter whose gradient, moment or update this is, or SEVERAL.
     owner: Any = None
 
 
@@ -45,6 +49,8 @@ class Ref(NamedTuple):
 
 
 class Written(NamedTuple):
+    """A result of an op. If the op wrote only a part of the storage, `base` has the rest."""
+
     value: Value
     layout: Layout
     base: Value | None = None
@@ -53,7 +59,7 @@ class Written(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class CallSite:
-    """Where an operator was called. Views have one too, since their gradients are ops."""
+    """Where an operator was called. A view has a site too, since its gradient is an op."""
 
     stack: Stack
     # A module, a parameter or None.
@@ -65,7 +71,7 @@ class CallSite:
     node: tuple[int, int] | None = None
     # Filled in once the operator has run, unless it was a view.
     call: OpCall | None = None
-    # The run of compiled code that it is a part of.
+    # The `CompiledRun` that the op is a part of.
     run: Any = None
 
 
@@ -88,14 +94,14 @@ class OpCall:
     site: CallSite
     operands: list[Ref]
     results: list[Written]
-    # How to run the real operator again.
+    # A `Recipe`, by which the real operator can run again.
     recipe: Any = None
     # The metadata of a deferred call's only result.
     made: Any = None
 
 
 class Observed(NamedTuple):
-    """A tensor as it was at some moment of the step."""
+    """A tensor as it was at some moment of the step, with its counts of NaN and Inf."""
 
     ref: Ref
     counts: Counts | None

@@ -25,12 +25,12 @@ class Norms(NamedTuple):
 
 
 def measure(named: Iterable[tuple[str, torch.Tensor | None]], is_state: bool = False) -> Norms:
-    """It waits for each device once."""
+    """`is_state` says that the tensors are gradients or state. It waits once for each device."""
     groups: dict[Any, tuple[list[str], list[torch.Tensor]]] = defaultdict(lambda: ([], []))
     for name, tensor in named:
         if tensor is None:
             continue
-        # Most are gradients or statistics, for which the full test would take too long.
+        # State is nearly always a plain tensor, and `plain_part` would take too long for each.
         is_usual = is_state and type(tensor) is torch.Tensor and tensor.layout is torch.strided
         part = tensor if is_usual else tensors.plain_part(tensor)
         if part is not None:
@@ -52,7 +52,7 @@ def measure(named: Iterable[tuple[str, torch.Tensor | None]], is_state: bool = F
 
 def _norms(parts: list[torch.Tensor]) -> list[float]:
     if parts[0].is_cpu and parts[0].dtype in _WIDE:
-        # BLAS is several times as fast there as PyTorch's own norm.
+        # On the CPU a dot product is several times as fast as PyTorch's norm.
         flat = [x if x.ndim == 1 else x.reshape(-1) for x in parts]
         return list(map(math.sqrt, map(torch.Tensor.item, map(torch.dot, flat, flat))))
     parts = [x.float() for x in parts] if parts[0].element_size() == 1 else parts
@@ -61,7 +61,7 @@ def _norms(parts: list[torch.Tensor]) -> list[float]:
 
 
 def number_in(tensor: Any) -> float | None:
-    """The sum of this rank's part of a real tensor."""
+    """A Python number, or the sum of this rank's part of a real tensor."""
     if not isinstance(tensor, torch.Tensor):
         return float(tensor) if isinstance(tensor, int | float) else None
     part = tensors.plain_part(tensor)
@@ -71,7 +71,7 @@ def number_in(tensor: Any) -> float | None:
 
 
 def number_in_async(tensor: torch.Tensor) -> Callable[[], float | None]:
-    """`number_in` for later. It then waits for none of the kernels that were launched since."""
+    """Starts `number_in`. Calling the result waits for no kernel that was launched later."""
     part = tensors.plain_part(tensor)
     if part is None or not part.is_cuda:
         return lambda: number_in(tensor)

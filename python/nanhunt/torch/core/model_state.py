@@ -19,12 +19,12 @@ _SETTINGS = {
 
 
 def module_tensor_key(module: torch.nn.Module, name: str, tensor: torch.Tensor) -> Hashable:
-    """A parameter keeps its identity through a step. A buffer may be replaced."""
+    """Identifies state through a step. A buffer goes by its name, since it may be replaced."""
     return id(tensor) if isinstance(tensor, torch.nn.Parameter) else (id(module), name)
 
 
 def has_statistics(module: Any) -> bool:
-    """Whether it is a normalisation layer that computes from its `STATISTICS` when evaluated."""
+    """Whether it is a normalisation layer that uses its running `STATISTICS` in evaluation."""
     return vars(module).get("track_running_stats") is True
 
 
@@ -38,7 +38,7 @@ def live_instances(kinds: Any) -> list[Any]:
 
 
 def optimized_by(item: Any) -> list[torch.Tensor]:
-    """The parameters of an optimizer. Nothing for a trainer's wrapper of one, or anything else."""
+    """An optimizer's parameters. Empty for any other object, a trainer's wrapper included."""
     groups = vars(item).get("param_groups", ()) if isinstance(item, torch.optim.Optimizer) else ()
     return [parameter for group in groups for parameter in group["params"]]
 

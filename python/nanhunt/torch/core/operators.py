@@ -28,7 +28,7 @@ _OVERWRITE_SELF = {
 }
 _COMMUNICATION = ("c10d", "_c10d_functional", "_dtensor")
 _BOOKKEEPING = {"record_stream", "fsdp.record_grad_output_stream"}
-# The efficient attention kernel, and the axis of its output that has the queries.
+# The kernels that pad their logsumexp, each with the query axis of its output.
 _PADDING = {
     "aten._scaled_dot_product_efficient_attention": 2,
     "aten._efficient_attention_forward": 1,
@@ -43,7 +43,7 @@ class OperatorInfo:
     name: str
     # Shared by the in-place and `out=` forms: `add`. Outside ATen it keeps its namespace.
     base_name: str
-    # Runs the operator, for ATen's without a frame of Python.
+    # Runs the operator. For those of ATen it adds no Python frame.
     call: Callable[..., Any]
     argument_names: tuple[str, ...] = ()
     written: tuple[str, ...] = ()
@@ -62,11 +62,11 @@ class OperatorInfo:
     is_fill: bool = False
     # Takes only the shape and the type of its first argument.
     reads_only_shape: bool = False
-    # In training, though its schema does not say so.
+    # Writes to the running statistics in training, though its schema does not say so.
     writes_statistics: bool = False
     returns_tensors: bool = False
     is_random: bool = False
-    # One of ATen's that writes to no tensor and draws no numbers.
+    # An ATen op that writes to no tensor and draws no random numbers.
     is_pure: bool = False
     # Belongs to `torch.distributed`: a collective, a barrier or a wait.
     is_communication: bool = False
@@ -86,7 +86,7 @@ class OperatorInfo:
         return [tensor for name in names for tensor in tensors_in(arguments.get(name))]
 
 
-# By identity, since an operator's hash is a call of Python. Each entry keeps its operator alive.
+# Keyed by id, since hashing an operator calls Python. Each entry keeps its operator alive.
 described: dict[int, OperatorInfo] = {}
 
 
@@ -147,7 +147,7 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
 
 
 def split_per_tensor(info: OperatorInfo, args: Sequence[Any]) -> list[list[Any]]:
-    """The arguments of calls that each do one tensor's share of a `_foreach` or fused op."""
+    """Splits the arguments of a `_foreach` or fused op into those of one call for each tensor."""
     length = max(len(arg) for arg in args if isinstance(arg, list | tuple))
     is_split = [
         isinstance(arg, list | tuple) or name == "scalars"
@@ -162,7 +162,7 @@ def split_per_tensor(info: OperatorInfo, args: Sequence[Any]) -> list[list[Any]]
 def fresh_results(
     inputs: Sequence[torch.Tensor | None], written: Sequence[torch.Tensor], returned: Any
 ) -> list[torch.Tensor | None]:
-    """What the op returned, less its written arguments, with None for an input or nothing."""
+    """The op's results other than its written arguments. None stands for an alias of an input."""
     written_ids = {id(tensor) for tensor in written}
     known = {internals.storage_key(x.untyped_storage()) for x in inputs if x is not None}
     fresh: list[torch.Tensor | None] = []
@@ -184,7 +184,7 @@ def is_scratch_result(name: str, position: int) -> bool:
 
 
 def without_padding(call: OpCall, position: int, result: torch.Tensor) -> torch.Tensor:
-    """A result as a trace has it. One kernel pads its logsumexp with Inf, which nothing reads."""
+    """A result as the trace has it. Efficient attention pads its logsumexp with unread Inf."""
     if position != 1 or call.lowered.name not in _PADDING:
         return result
     shown = result.detach().clone()

@@ -29,9 +29,9 @@ _SPARSE_LAYOUTS = (
 
 # The type of device that runs ahead of the host, and whose memory is scarce.
 GPU = "cuda"
-# To count an element takes up to 9 bytes, on its own device.
+# Counting needs up to 9 bytes of device memory for each element, so it goes in chunks.
 _CHUNK_ELEMENTS = 1 << 20
-# Shapes that change from batch to batch never stop coming.
+# The cache is bounded, since shapes may differ in every batch.
 _MAX_METADATA = 16384
 
 
@@ -42,7 +42,7 @@ class Metadata:
     layout: Layout
     dtype: torch.dtype
     device: torch.device
-    # Of the layout, which would work them out each time.
+    # Cached, since the layout would compute them at each use.
     end: int
     is_dense: bool
     is_conj: bool = False
@@ -57,7 +57,7 @@ _metadata: dict[tuple[Any, ...], Metadata | None] = {}
 
 
 def cached_metadata(tensor: torch.Tensor) -> Metadata | None:
-    """One object for all tensors alike. None for a complex one, and for most that are not plain."""
+    """One shared object for all equal layouts. None for complex and most non-plain tensors."""
     try:
         key = tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.device
         return None if tensor.is_neg() or not internals.has_storage(tensor) else _metadata[key]
@@ -90,7 +90,7 @@ def is_on_gpu(item: torch.Tensor | torch.UntypedStorage) -> bool:
 
 
 def is_capturing() -> bool:
-    """Whether launches go into a CUDA graph. A wait for the device would end its capture."""
+    """Whether a CUDA graph is being captured. Waiting for the device would break the capture."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
@@ -152,6 +152,7 @@ def host_copy(storage: torch.UntypedStorage) -> torch.UntypedStorage:
 
 
 def overwrite(live: torch.UntypedStorage, saved: torch.UntypedStorage) -> None:
+    """Puts the saved bytes back into a live storage."""
     if live.nbytes() < saved.nbytes():
         live.resize_(saved.nbytes())
     now, before = flat_view(live)[: saved.nbytes()], flat_view(saved)
@@ -174,7 +175,7 @@ def read_piece(storage: torch.UntypedStorage, dtype: DType, piece: Piece) -> NDA
 
 
 def fingerprint(storage: torch.UntypedStorage) -> int:
-    """Changes when the contents do."""
+    """A hash of the contents, to notice writes from outside PyTorch."""
     data = flat_view(storage)
     if data.is_cpu:
         return xxhash.xxh3_64_intdigest(_as_array(data).data)
@@ -184,7 +185,7 @@ def fingerprint(storage: torch.UntypedStorage) -> int:
 
 
 def count(tensor: torch.Tensor) -> Counts | None:
-    """None for a type that is always finite."""
+    """The tensor's NaN and Inf. None for a type that is always finite."""
     if not (tensor.is_floating_point() or tensor.is_complex()):
         return None
     if tensor.numel() == 0:
@@ -193,7 +194,7 @@ def count(tensor: torch.Tensor) -> Counts | None:
         lowest, highest = extremes(tensor)
         if math.isfinite(lowest) and math.isfinite(highest):
             return Counts(max_abs=max(abs(lowest), abs(highest)))
-    # Each is on the device, so that there is one wait.
+    # The partial counts stay on the device, so that there is only one wait.
     tallies, sizes = zip(*map(_count_chunk, _chunks(tensor)), strict=True)
     nan, posinf, neginf = torch.Tensor.tolist(torch.stack(tallies).sum(0))
     max_abs = None if tensor.is_complex() else float(torch.stack(sizes).max())

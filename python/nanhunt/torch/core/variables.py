@@ -13,11 +13,11 @@ _MAX_ITEMS = 64
 
 
 def variables_near(frame: FrameType | None) -> Iterator[torch.Tensor]:
-    """The tensors that the user's innermost functions hold, whatever they are called."""
+    """The tensors in the local variables of the user's innermost frames."""
     frames = 0
     while frame is not None and frames < _MAX_FRAMES:
         if frame.f_globals.get("__package__", None) in ("nanhunt.catch", "nanhunt.torch.watch"):
-            # What lies beyond is outside the step.
+            # The frames above `watch` are outside the step.
             return
         if is_user_file(frame.f_code.co_filename):
             frames += 1
@@ -27,6 +27,7 @@ def variables_near(frame: FrameType | None) -> Iterator[torch.Tensor]:
 
 
 def tensors_held_by(value: Any) -> Iterator[torch.Tensor]:
+    """The value itself if it is a tensor, or else its items or attributes that are."""
     kind = type(value)
     if issubclass(kind, dict):
         items = list(dict.values(value))

@@ -8,15 +8,15 @@ from nanhunt.torch.capture.step_log import StepLog
 from nanhunt.torch.core.operators import OperatorInfo, tensors_in
 
 _MAX_LATER_OPS = 256
-# Each bad result that is recorded is run again, to tell it from a placeholder.
+# Each recorded bad result costs a re-execution, to tell it from a placeholder.
 _MAX_REVIEWS = 8
 
 
 class Evaluation:
-    """It records no more ops than the training has, until it has missed a bad result."""
+    """Records at most as many ops as the training has run, until a bad result goes unrecorded."""
 
     def __init__(self) -> None:
-        # The last call, or else only its results, and the ops that have followed.
+        # The log of the last call, or of its results alone, and of the ops that have used them.
         self.log: StepLog | None = None
         self.is_running = False
         self._budget: float = 0
@@ -38,12 +38,12 @@ class Evaluation:
             self._budget = float("inf")
 
     def log_for(self, info: OperatorInfo, args: Sequence[Any], kwargs: Any) -> StepLog | None:
-        """For an op that belongs to no step."""
+        """The log for an op outside any step, if the op uses the last call's results."""
         log = self.log
         if log is None or len(log.memory.calls) > self._call_ops + _MAX_LATER_OPS:
             self.log = None
             return None
-        # A write to any other tensor, such as one that gathers all predictions, would copy that.
+        # Logging a write to another tensor, such as one of all predictions, would copy that tensor.
         written = info.written_tensors(info.bind(args, kwargs)) if info.written else []
         is_known = log.memory.was_used
         return log if any(map(is_known, tensors_in(args))) and all(map(is_known, written)) else None

@@ -1,4 +1,4 @@
-"""Checks each step that `nanhunt record` has cut out, and hands it to the session with its log."""
+"""Checks each step that `steps.py` has delimited, and submits it to the session with its log."""
 
 import traceback
 from collections.abc import Iterator, Sequence
@@ -27,7 +27,7 @@ from nanhunt.torch.ranks.summary_trace import SummaryTrace
 from nanhunt.torch.ranks.world import find_world, unsupported_among
 from nanhunt.trace.source import Stack, local_variables
 
-# Recording an update copies the parameters and the moments, which a smaller model can afford.
+# Recording an update copies the parameters and the moments. Up to this size it is always done.
 _SMALL_BYTES = 8 << 20
 
 
@@ -41,17 +41,18 @@ class StepReporter:
         self._has_checked_set_up = False
         # The collectives of a step whose update runs unrecorded.
         self._summary: SummaryTrace | None = None
-        # The last step's log, if it is small, and its scalars: they may be read after its update.
+        # The last step's log, if it is small, and its scalars, which may be read after its update.
         self._last: StepLog | None = None
         self._last_scalars: set[int] = set()
         self._had_bad_loss = False
-        # A step without gradients that left NaN or Inf behind, and a weak hold on that.
+        # An inference step that left NaN or Inf in a tensor: its log, its number and a weak
+        # storage.
         self._left_behind: tuple[StepLog, int, Any] | None = None
         # The lines whose infinities have turned out to be masks.
         self._masks: set[Stack] = set()
 
     def forget_objects(self) -> None:
-        """A new optimizer may mean a new model, and the old one must be free to go."""
+        """A new optimizer may mean a new model, and the old one must not be kept alive."""
         self.objects.found.clear()
         self._refresh()
 
@@ -59,7 +60,7 @@ class StepReporter:
         return tensors.is_storable(tensor) and tensors.storage_key_of(tensor) in self._state_keys
 
     def register(self, item: Any) -> None:
-        """An optimizer, a scaler or an outermost module."""
+        """Takes in an optimizer, a scaler or an outermost module."""
         self._join_ranks(item)
         is_new = id(item) not in self.objects.found
         if is_new and (not isinstance(item, torch.nn.Module) or any(True for _ in item.buffers())):
@@ -88,7 +89,7 @@ class StepReporter:
         self.check.reading.batch_bytes = (step and step.batch.nbytes()) or None
 
     def may_skip_update(self, step: StepLog, number: int) -> bool:
-        """Whether all is well so far, and the update is large and cannot change that."""
+        """Whether the update can run unrecorded: it is large and safe, and all is finite."""
         check = self.check
         is_safe = not (check.is_update_unsafe or check.has_faults or check.reading.faults)
         if not is_safe or self.objects.nbytes <= _SMALL_BYTES:
@@ -104,10 +105,10 @@ class StepReporter:
         return True
 
     def close(self, step: StepLog | None, number: int, is_whole: bool = True) -> bool:
-        """Says whether to leave out the update. A further update is not `is_whole`."""
+        """Submits a step, and says whether to skip its update. A second update is not `is_whole`."""
         check, objects = self.check, self.objects
         if step is not None and check.reading.trains:
-            # Those that belong to no module or optimizer are met only here.
+            # Trained tensors outside any module or optimizer show only in the log.
             loose = [
                 x for x in step.state.parameters.values() if x.is_leaf and _was_written(step, x)
             ]
@@ -162,7 +163,7 @@ class StepReporter:
             return session.judge(number, reading, record if step else None, is_new)
         finally:
             if fails and step is not None and session.options.on_failure != "continue":
-                # So that no checkpoint that is saved from here on holds NaN.
+                # Undo the step's writes, so that a checkpoint saved from here on holds no NaN.
                 self._refresh()
                 state = {
                     tensors.storage_key_of(x)
@@ -172,7 +173,7 @@ class StepReporter:
                 TorchRecorder(step=step).undo_writes(state)
 
     def report_late_writes(self, step: StepLog, number: int) -> None:
-        """For what a step wrote to its buffers after its update, which the next log has."""
+        """Checks what a step wrote to buffers after its update. Those ops are in the next log."""
         check = self.check
         check.add_buffers()
         found, check.new_in_buffers = check.new_in_buffers, {}
@@ -182,7 +183,7 @@ class StepReporter:
             self._submit_result(step, number, Reading(trains=True, is_tentative=True))
 
     def report_fetch(self, step: StepLog | None, number: int, tensor: torch.Tensor) -> None:
-        """For a result that is read between the steps of a training, such as a metric."""
+        """Checks a number that is read between two steps, such as a metric."""
         if self._had_bad_loss:
             return  # That step has been told of, and its own trace says more.
         counts = measure([("", tensor)]).bad.get("")
@@ -198,7 +199,7 @@ class StepReporter:
             self.submit(None, number, Reading().adding("fetched", "fetched"))
 
     def report_evaluation(self, log: StepLog | None, returned: Any, number: int) -> None:
-        """For a module's call between the steps. NaN among its results is only a warning."""
+        """Checks a module call between two steps. NaN among its results is only a warning."""
         named = [x for x in tensors.named_tensors("", returned) if tensors.is_storable(x[1])]
         bad = measure(named).bad
         spoiled = [x for name, x in named if name in bad and bad[name].nan]
@@ -231,8 +232,8 @@ class StepReporter:
         left = self._left_behind
         if left is not None and not has_trained and internals.strong_storage(left[2]):
             self.submit(*left[:2], self._reviewed(left[0], Reading().adding("fetched", "fetched")))
-        # Whatever has written to the state was out of sight. A healthy reading would say that the
-        # program went on after its last exception.
+        # Catches writes to the state that no hook saw. A healthy reading is not submitted, since it
+        # would say that the program went on after its last exception.
         if has_trained and (reading := self.check.read_state()).faults:
             self.submit(None, number, reading)
 
@@ -243,7 +244,7 @@ class StepReporter:
         )
 
     def report_lost_peer(self, step: StepLog, number: int, error: BaseException) -> bool:
-        """Says whether the error only tells of another rank's end."""
+        """Handles an error that only means that another rank has ended. False for any other."""
         rank_writer = self._session.rank_writer
         if rank_writer is None or not rank_writer.world.has_lost_peer(error):
             return False
@@ -252,7 +253,7 @@ class StepReporter:
         if reading.faults:
             self.submit(step, number, replace(reading, updates=True), error=error)
         elif not rank_writer.has_stood_in(number):
-            # No NaN was seen, so the command has caught nothing. But this much is on record.
+            # No NaN was seen, so this is no failure, but the trace may help with the other rank's.
             self._session.write(recorder, Failure(number, peer_symptom("a lost rank")))
         return True
 
@@ -266,7 +267,7 @@ class StepReporter:
             step.batch.is_absent = was_absent
 
     def _reviewed(self, step: StepLog | None, reading: Reading) -> Reading:
-        """Only the log tells a placeholder from a bad result or buffer."""
+        """Corrects a reading by the log, which alone tells a placeholder from a bad value."""
         if not (
             reading.is_tentative or self._session.policy.verdict(reading) is Verdict.BAD_RESULT
         ):
@@ -304,6 +305,7 @@ class StepReporter:
 
 
 def computes_floats(step: StepLog) -> bool:
+    """Whether the step computes from floats, and does not just draw or index data."""
     calls = map(expand, step.memory.calls)
     operands = (ref.value for call in calls if call.results for ref in call.operands)
     return any(value.dtype.is_inexact and not value.is_random for value in operands)
@@ -323,7 +325,7 @@ def _leftovers(step: StepLog) -> Iterator[tuple[Observed, object]]:
 
 
 def _scalars_of(step: StepLog) -> set[int]:
-    """The storages of the single numbers that it computed."""
+    """The storage keys of the single numbers that the step computed."""
     made = ((key, slot.value) for key, slot in step.memory.slots.items())
     return {
         key for key, x in made if x and x.size == 1 and x.producer and expand(x.producer).operands
@@ -337,5 +339,5 @@ def _was_written(step: StepLog, tensor: torch.Tensor) -> bool:
 
 
 def _is_blank(value: Any) -> bool:
-    """Memory that was written only in part may hold anything."""
+    """Whether the value was written only in part, so that the rest may be uninitialised."""
     return any(x.value is value and x.base is not None for x in value.producer.results)

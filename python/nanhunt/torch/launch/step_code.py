@@ -1,7 +1,7 @@
 """Tells a script's step from its set-up, data loading and validation, by the code that is running.
 
 The step is the function that calls `backward`, or the loop in it that holds both that call and the
-update. If the forward pass ran elsewhere, it takes in the code that calls both.
+update. If the forward pass ran in another function, the step is the code that calls both.
 """
 
 import dis
@@ -20,7 +20,7 @@ _ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD"}
 
 
 class _Span(NamedTuple):
-    """Offsets of instructions."""
+    """The bytecode offsets of a step in its function, and of its call of `backward`."""
 
     inside: range
     backward: int
@@ -28,6 +28,8 @@ class _Span(NamedTuple):
 
 
 class Position(NamedTuple):
+    """Where the program is in a step's code."""
+
     frame: FrameType
     is_loop: bool
     is_before_backward: bool
@@ -35,7 +37,7 @@ class Position(NamedTuple):
 
 class StepCode:
     def __init__(self) -> None:
-        # By identity, with the code kept so that its identity stays its own.
+        # By id: the code, which keeps the id valid; its step, if any; and whether it loads data.
         self._known: dict[int, tuple[CodeType, _Span | None, bool]] = {}
         # The frames that were running when the last forward pass began, and their code.
         self._forward: set[tuple[int, int]] = set()
@@ -44,9 +46,9 @@ class StepCode:
         self._forward = {(id(x), id(x.f_code)) for x, _ in traceback.walk_stack(frame)}
 
     def locate(self, frame: FrameType | None, in_forward: bool = False) -> Position | None:
-        """The innermost step on the stack, unless it has called out for data.
+        """The innermost step on the stack. None if there is none, or if it is loading data.
 
-        A generator gives data, but in the midst of a forward pass it may as well run the model.
+        A generator counts as loading, except during a forward pass, where it may run the model.
         """
         while frame is not None:
             _, span, loads = self._known.get(id(frame.f_code)) or self._analyse(frame.f_code)
@@ -58,7 +60,7 @@ class StepCode:
         return None
 
     def is_script(self, frame: FrameType | None, in_forward: bool) -> bool:
-        """Whether the user's own code is computing something, other than data or a model."""
+        """Whether user code is running, and is neither loading data nor building a model."""
         is_users = False
         while frame is not None:
             code = frame.f_code
@@ -73,7 +75,7 @@ class StepCode:
         return is_users
 
     def learn(self, frame: FrameType | None) -> None:
-        """`frame` computes gradients, perhaps by another name than `backward`."""
+        """Finds the step around a backward pass, which `autograd.grad` may have started too."""
         callers = (caller for caller, _ in traceback.walk_stack(frame))
         common = next((x for x in callers if (id(x), id(x.f_code)) in self._forward), None)
         if common is not None and is_user_file(common.f_code.co_filename):
@@ -111,6 +113,7 @@ def _uses(code: CodeType, attribute: str) -> list[int]:
 
 
 def _span(code: CodeType, backward: int) -> _Span | None:
+    """The smallest loop that holds the backward pass and the update, or else the whole function."""
     instructions = list(dis.get_instructions(code))
     ends: dict[int, int] = {}
     for item in instructions:

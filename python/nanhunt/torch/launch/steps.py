@@ -1,9 +1,29 @@
 """Cuts an unmodified program into steps, and records each in case it is the one that fails.
 
-A step ends with an optimizer's update, or with `GradScaler.update`. It *may* end after a backward
-pass that no optimizer will follow, or whose gradients are bad, and then does once the next forward
-pass shows. It is *left* if the program goes round its loop after testing a bad loss, or after an op
-has raised. Until the program trains, a step ends with a batch, or when a module is called again.
+The program goes through these states:
+
+    set-up     `_has_begun` is false. All is logged as inference: a step ends with the next batch,
+               or when a module is called again.
+    begun      The step's code has been entered, or a forward pass has followed an optimizer's
+               creation. The log starts afresh. A new optimizer goes back to set-up.
+    training   `_has_trained`: a backward pass has run. Module calls between steps are evaluation.
+
+One step is always open. `_open_step` puts it in the first of these states:
+
+    state      flag            entered at                      ends at
+    idle                       `_open_step`
+    forward    `_has_forward`  the first use of a parameter
+    tested     `_tested_at`    a read of a tensor in Python    the next iteration, if the tensor
+                                                               was bad and no backward pass ran
+    raised     `_has_raised`   an op's error about a value     the next iteration; it is reported
+                                                               at once
+    backward   `_has_backward` a backward pass                 the optimizer's update, or else
+                                                               `GradScaler.update` if `_has_scaler`
+    may close  `_may_close`    bad gradients, or a backward    the next forward pass or batch,
+                               pass with no optimizer          unless an update comes first
+
+A step that fails is closed before its update (`_is_closed_early`), so that this can be skipped.
+`self.step` is None while a step runs unrecorded: before `--from-step`, and in a large, safe update.
 """
 
 import contextlib
@@ -34,7 +54,8 @@ from nanhunt.torch.launch.step_code import Position, StepCode, arguments_of, has
 from nanhunt.torch.launch.trainer_steps import find_counter
 from nanhunt.torch.launch.training_thread import TrainingThreadHooks
 
-# The log holds on to what its ops read. So many calls without gradients are no step's beginning.
+# The log keeps its operands alive, so it is dropped after this many calls or ops with no forward
+# pass.
 _MAX_IDLE_CALLS = 8
 _MAX_IDLE_OPS = 200_000
 
@@ -53,8 +74,8 @@ class TorchHook(TrainingThreadHooks, Hook):
         # What is known of the program.
         self._has_optimizer = self._has_begun = self._uses_loader = False
         self._trainer_step: Function | None = None
-        # Of the open step, beside its flags: the outermost modules that it has called, and where
-        # its code was when it last read a value or raised, and at its last op.
+        # The open step: the outermost modules that it has called, whether it was opened by an
+        # update, and its position in the code at its last read or error, and at its last op.
         self._called: list[int] = []
         self._follows_update: bool = False
         self._tested_at: tuple[FrameType | None, int] | None = None
@@ -96,20 +117,20 @@ class TorchHook(TrainingThreadHooks, Hook):
         self._stop_recording()
 
     def op_raised(self, step: StepLog, error: Exception) -> None:
-        """The program may catch it, but by the time that shows, the state may have moved on."""
+        """Reports the error at once: the program may catch it, and change the state afterwards."""
         is_logged = step.logger.failed is not None and step.logger.failed[1] is error
         is_logged &= not self._evaluation.is_running
         if is_logged and is_value_error(error) and not self._reporter.is_lost_peer(error):
             self._has_raised, self._tested_at = True, self._here()
             self._report_error(step, error)
-            # It is the step's last op only in that trace.
+            # If the program catches the error, the step goes on without it.
             step.error = None
 
     def before_backward(self, losses: list[torch.Tensor]) -> None:
         if not self._is_training():
             return
         if self._may_close and self.step is None:
-            # With no mode and no module, nothing has shown that a new step began.
+            # An unrecorded step with no modules shows its forward pass to no hook.
             self._close_step()
         if not self._session.claim("pytorch"):
             self._stop_recording()
@@ -170,7 +191,7 @@ class TorchHook(TrainingThreadHooks, Hook):
         if not self._is_training() or not (self.step is None or internals.is_recording()):
             return
         if self._tested_at and self._tested_at[0] and has_left(*self._tested_at):
-            # This read is of something else, and would hide the one on which the step was left.
+            # The step was left after an earlier read, which this one must not replace.
             self._close_if_abandoned()
         if self._has_trained and not self._has_forward:
             if name != "__bool__" and tensor.numel() == 1 and tensor.is_floating_point():
@@ -193,6 +214,7 @@ class TorchHook(TrainingThreadHooks, Hook):
         return self.step
 
     def _is_step_op(self, info: OperatorInfo, args: Sequence[Any], kwargs: Any) -> bool:
+        """Whether a top-level op is the step's, and not of data loading, logging or evaluation."""
         inputs = list(tensors_in([args, list(kwargs.values())]))
         tracked = [x for x in inputs if x.requires_grad] if torch.is_grad_enabled() else []
         reads_parameter = not info.is_view and any(x.is_leaf for x in tracked)
@@ -214,7 +236,8 @@ class TorchHook(TrainingThreadHooks, Hook):
             is_open = self._is_in_forward or not (self._has_trained or self._has_begun)
             return is_open and self._code.is_script(sys._getframe(), self._is_in_forward)
         if position.is_loop and not self._has_forward:
-            # A loop that is the step also makes its batch.
+            # If the step is a loop's body, the ops that make its batch come first, and are left
+            # out.
             is_gather = info.is_gather and row_numbers(info, args) is not None
             return not (is_gather or written or not inputs or info.base_name == "lift_fresh")
         return True
@@ -231,7 +254,7 @@ class TorchHook(TrainingThreadHooks, Hook):
         if is_forward or is_next_iteration:
             self._end_last_step()
         if not self._has_begun and (position is not None or (is_forward and self._has_optimizer)):
-            # What was built so far is starting state.
+            # All that the set-up has made becomes the first step's leaves.
             self._close_inference_step()
             self._has_begun, self._number = True, self._number * self._has_trained
             self._open_step()
@@ -268,7 +291,7 @@ class TorchHook(TrainingThreadHooks, Hook):
         return (None, 0) if position is None else (position.frame, position.frame.f_lasti)
 
     def _close_if_abandoned(self, has_raised: bool = False) -> bool:
-        """Ends a step that the program has left, if a bad value or an exception is why."""
+        """Ends a step that the program has left early, if a bad value or an exception is why."""
         tested_at, self._tested_at = self._tested_at, None
         if self._has_raised:
             self._number += self._has_forward
@@ -421,14 +444,14 @@ class TorchHook(TrainingThreadHooks, Hook):
         return returned
 
     def _close_step(self) -> bool:
-        """Says whether to leave out the update."""
+        """Submits the open step and opens the next. Says whether to skip the update."""
         # A second optimizer's update, from the same gradients, is more of the same step.
         is_whole = self._has_backward or self._has_forward or not self._has_trained
         if not self._session.claim("pytorch"):
             self._stop_recording()
         number = self._number if is_whole else self._number - 1
         self._number = number + 1
-        # The log was left out as the step opened, but only now is it known to have run.
+        # Tells the session of a step before `--from-step`, now that it is known to have run.
         self._session.skips(number)
         skips = self._guarded(self._reporter.close, self.step, number, is_whole)
         self._open_step()
@@ -436,6 +459,7 @@ class TorchHook(TrainingThreadHooks, Hook):
         return bool(skips)
 
     def _close_inference_step(self) -> None:
+        """Submits the open step if the program has not trained, and this step is not about to."""
         step = self.step
         may_train = self._has_begun and self._has_forward and not self._is_ending
         if self._has_trained or step is None or may_train:
@@ -453,7 +477,7 @@ class TorchHook(TrainingThreadHooks, Hook):
         self._has_forward = self._has_backward = self._has_scaler = self._may_close = False
         self._has_raised = self._is_in_training_mode = self._follows_update = False
         self._called, self._tested_at, self._entry = [], None, None
-        # A program without gradients has its steps counted by what the mode sees.
+        # Inference steps are counted by the mode, so only a training can go without it.
         is_counting = self._has_trained or self._has_optimizer
         if self._is_over or (is_counting and self._number < self._session.from_step):
             self._leave_mode()

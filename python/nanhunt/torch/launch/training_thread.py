@@ -1,4 +1,4 @@
-"""Keeps a dispatch mode on the thread that trains, and follows it to other threads and forks."""
+"""Keeps a dispatch mode on the thread that trains, and moves it when another thread takes over."""
 
 import abc
 import contextlib
@@ -46,7 +46,7 @@ class _RoutingMode(RecordingMode):
             raise
 
     def _run_unrecorded(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Other ranks may record a collective that this one does not, so it is counted."""
+        """A collective is still numbered, since other ranks may be recording it."""
         info = operators.describe(operator)
         signature = collectives.signature_of(info) if info.is_communication else None
         if signature is not None:
@@ -55,7 +55,7 @@ class _RoutingMode(RecordingMode):
 
 
 class TrainingThreadHooks(Hooks, events.EventListener):
-    """A subclass says where the steps begin and end."""
+    """Hooks that last for the whole program. A subclass says where the steps begin and end."""
 
     def __init__(self, session: Session) -> None:
         super().__init__(None)
@@ -66,7 +66,7 @@ class TrainingThreadHooks(Hooks, events.EventListener):
         self._mode: _RoutingMode | None = None
         # The thread that had the training before another took it over, and its mode.
         self._earlier: tuple[int, _RoutingMode | None] = (0, None)
-        # A loader's workers inherit all this. A child that trains takes it up again.
+        # A loader's forked workers must record nothing. A child that trains calls `_take_over`.
         os.register_at_fork(after_in_child=self._reset_after_fork)
 
     def step_for(
@@ -92,7 +92,7 @@ class TrainingThreadHooks(Hooks, events.EventListener):
     def _step_for_top_level_op(
         self, info: operators.OperatorInfo, args: Sequence[Any], kwargs: Any
     ) -> StepLog | None:
-        """For an op outside of modules, backward passes and optimizers."""
+        """The log for an op outside of modules, backward passes and optimizers."""
 
     @abc.abstractmethod
     def _open_step(self) -> None: ...
@@ -113,7 +113,7 @@ class TrainingThreadHooks(Hooks, events.EventListener):
             self._is_capturing = True
 
     def _take_over(self) -> bool:
-        """Follows the training into this thread, or into a forked child."""
+        """Moves the hooks to the calling thread or forked child. False if they cannot move."""
         if self._is_over or self._session.is_suspended:
             return False
         others = {thread.ident for thread in threading.enumerate()} - {
@@ -165,13 +165,13 @@ class TrainingThreadHooks(Hooks, events.EventListener):
             self._mode = _RoutingMode(self).__enter__()
 
     def _leave_mode(self) -> None:
-        """Even an idle mode costs time. It can leave only from the top of the stack."""
+        """Removes the mode, which costs time even when idle, if it is on top of the stack."""
         if self._mode is not None and internals.innermost_mode() is self._mode:
             self._mode.__exit__(None, None, None)
             self._mode = None
 
     def _guarded(self, work: Function, *args: Any) -> Any:
-        """nanhunt's own work, whose failure ends the recording and nothing else."""
+        """Does nanhunt's own work. A failure in it stops the recording, and never the training."""
         if self._is_over:
             return None
         try:

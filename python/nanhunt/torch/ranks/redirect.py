@@ -1,4 +1,4 @@
-"""Keeps the collectives of a re-run away from the training's own connections."""
+"""Keeps the collectives of a re-run off the training's own process groups."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,11 +11,15 @@ from nanhunt.torch.core.operators import OperatorInfo, tensors_in
 
 
 class NeedsOtherRanks(RuntimeError):
-    """Ends a step that one rank runs alone, at the first collective that it cannot do without."""
+    """Ends a step that one rank re-runs alone, at the first collective that it needs."""
 
 
 class CollectiveRedirect(internals.DispatchMode):
-    """Sends each collective to the duplicate of its group."""
+    """Sends each collective to the duplicate of its group, by the group's name.
+
+    A group with no duplicate is used as it is, with a timeout. If `duplicates` is None, the rank
+    re-runs alone.
+    """
 
     def __init__(
         self,

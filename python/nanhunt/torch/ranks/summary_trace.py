@@ -1,4 +1,4 @@
-"""The small trace of a rank that only passed a fault on, or saw nothing of it."""
+"""The outline of a step: a small trace for a rank that only passed a fault on, or saw none."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -52,7 +52,7 @@ def _without_tensors(call: OpCall) -> OpCall:
 
 
 def is_source_of_fault(step: StepLog, outcome: Outcome) -> bool:
-    """Whether the step failed, or sent NaN or Inf, for a reason other than what it received."""
+    """Whether this rank failed, or sent NaN or Inf, without first receiving them."""
     ops = {collective.call: collective for collective in step.collectives.all}
     tainted: set[Value | None] = set()
 

@@ -18,7 +18,7 @@ from nanhunt.torch.ranks.redirect import CollectiveRedirect, NeedsOtherRanks
 from nanhunt.torch.ranks.summary_trace import SummaryTrace, is_source_of_fault
 
 _LOST_PEER = re.compile(r"gloo/transport|pair closure|by peer|NCCL|Operation timed out")
-# Their state is out of a snapshot's reach, or their steps differ from rank to rank.
+# A snapshot cannot reach these libraries' state, or their steps differ from rank to rank.
 _UNSUPPORTED = {
     "deepspeed": "DeepSpeed",
     "megatron": "Megatron",
@@ -44,7 +44,7 @@ def find_world(objects: TrainingObjects) -> "TorchWorld | None":
 class TorchWorld:
     def __init__(self, objects: TrainingObjects) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        # A restarted job meets the keys that it left in torchrun's store.
+        # A restarted job would find its old keys in torchrun's store.
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         self.store = dist.PrefixStore(f"nanhunt/{attempt}", internals.default_store())
         self._objects = objects

@@ -43,14 +43,15 @@ from nanhunt.trace.counts import Counts
 
 # What DDP's `no_sync` clears.
 _SYNC_FLAG = "require_backward_grad_sync"
-# State up to this size is copied before an update of which nothing is known.
+# State up to this size is copied before any update that is not known to be safe.
 _SMALL_BYTES = 4 << 20
-# And up to this size after a skipped step, in case the program loads other weights and ends.
+# State up to this size is copied after a skipped step. The program may load other weights and end,
+# and the step must then still be run again.
 _AFTER_SKIP_BYTES = 64 << 20
 
 
 class TorchAdapter(Adapter):
-    """It is also the `events.UpdateOwner` of the step that it watches."""
+    """It also listens to the events of the watched step, as an `events.UpdateOwner`."""
 
     framework = "pytorch"
 
@@ -65,22 +66,23 @@ class TorchAdapter(Adapter):
         self._arguments = ArgumentCopier()
         self._python_state: PythonState | None = None
         self._variables: list[tuple[dict[Any, Any], Any]] = []
-        # What the steps led to, and a search from the function will not find again.
+        # Models and optimizers that a step trained, but that cannot be reached from its function.
         self._discovered_late: list[Any] = []
         self._snapshot: Snapshot | None = None
         self._saved_step: SavedStep | None = None
         self._given: list[Any] = []
-        # What the step's variables held before it, while nothing trains.
+        # For inference: the tensors that the step's variables held before it.
         self._held: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         self._outer: events.EventListener | None = None
         self._updates = 0
-        # The optimizers that have followed the last step. None if it left nothing to update from.
+        # The optimizers that were stepped after the last call. None if that call made its own
+        # update.
         self._stepped: set[int] | None = None
         self._is_inside = self._is_outside = self._has_searched = self._returns_masks = False
         self._knows_reads = False
         self._reads: TorchRecorder | None = None
         self._suspect_buffers: dict[Hashable, tuple[str, Counts]] = {}
-        # While a step runs again: the recordings whose writes are to be taken back.
+        # None except in a re-run. Then it has the recorders whose writes must be undone.
         self._reruns: list[TorchRecorder] | None = None
 
     def world(self) -> TorchWorld | None:
@@ -129,7 +131,7 @@ class TorchAdapter(Adapter):
         launch_checks.allow()
         is_free = self.records_live and not TorchRecorder.is_running and not has_peers()
         if self._check.changes_buffers and is_free and not self._knows_reads:
-            # Once, to tell at once a spoiled buffer from a placeholder.
+            # Log one step to learn which buffers ops read. NaN in those needs no second look.
             self._knows_reads, reads = True, self._recorder(replace(CHEAP, keeps_overwritten=False))
             reads.step.on_compiled = lambda: self._give_up(reads)
             reads.start()
@@ -164,7 +166,7 @@ class TorchAdapter(Adapter):
         self._check.fetched(name, tensor, frame)
 
     def claims(self, optimizer: Any) -> bool:
-        """The update belongs to the last step if that computed its gradients, or a loss."""
+        """An update after the call belongs to it, if the call left gradients or a loss."""
         saved_step, ids = self._saved_step, self._objects.parameter_ids
         if saved_step is None or self._stepped is None or id(optimizer) in self._stepped:
             return False
@@ -178,6 +180,7 @@ class TorchAdapter(Adapter):
         return True
 
     def before_update(self, optimizer: Any) -> bool:
+        """Says whether to skip the update. A re-run makes only the updates that it can undo."""
         saved_step = self._saved_step
         assert saved_step is not None
         if self._reruns is not None:
@@ -245,7 +248,7 @@ class TorchAdapter(Adapter):
         with internals.unrecorded():
             reading = self._check.read_state()
         if (saved_step := self._saved_step) is not None and reading.has("state"):
-            # A re-run would start from these weights, and say that the step had found them bad.
+            # Without a copy, a re-run would start from the spoiled weights and blame them.
             saved_step.has_lost_state |= saved_step.has_updated and saved_step.copied_at is None
         return reading
 
@@ -263,7 +266,7 @@ class TorchAdapter(Adapter):
         shown, outcome = recorder.reading(), recorder.outcome()
         self._returns_masks |= outcome.returns_masks
         if is_later and reading.has("state"):
-            # A buffer that the next step computes from, and does not cure, was no placeholder.
+            # A bad buffer that the next step reads, and leaves bad, was no placeholder.
             suspects, self._suspect_buffers = self._suspect_buffers, {}
             lasting = [x for key, (x, old) in suspects.items() if outcome.keeps_bad(key, old)]
             faults = [x for x in reading.faults if x["name"].removeprefix("new.") in lasting]
@@ -279,7 +282,7 @@ class TorchAdapter(Adapter):
         if self._saved_step is not None:
             self._saved_step.prepare_rerun()
         self._objects.refresh()
-        # A graph would go on writing to the memory of these, so they must not be freed.
+        # A CUDA graph goes on writing to these gradients' memory, so it must not be freed.
         static = self._objects.gradients() if events.replays_graphs() else []
         with self._check.gradients_set_aside(), self._restoring_afterwards(snapshot):
             yield
@@ -370,7 +373,7 @@ class TorchAdapter(Adapter):
         return [tensor for key, tensor in self._held_now().items() if key not in self._held]
 
     def _give_up(self, recorder: TorchRecorder) -> None:
-        """On older releases compiled code runs eagerly under the recorder, with other bits."""
+        """Stops a live recording. On older releases it would run compiled code eagerly."""
         self.records_live = False
         recorder.stop()
 
@@ -406,6 +409,7 @@ class TorchAdapter(Adapter):
         return reading
 
     def _must_hold(self, reading: Reading, is_late: bool = False) -> bool:
+        """Asks the watcher whether to hold back the update, and notes which update that was."""
         assert self._saved_step is not None
         saved_step, holds = self._saved_step, True
         try:
@@ -455,7 +459,7 @@ class TorchAdapter(Adapter):
                 self._copy_parameters()
 
     def _register(self, items: list[Any]) -> None:
-        """Adds what the step trains but could not be seen to reach. It is not yet updated."""
+        """Adds parameters or an optimizer that `discover` missed, before their first update."""
         objects = self._objects
         known = len(objects.found)
         items = [
@@ -486,7 +490,7 @@ class TorchAdapter(Adapter):
         if any(device.type == tensors.GPU for device in self._objects.devices):
             launch_checks.install()
         for module in self._objects.modules if self._python_state is not None else ():
-            # Flags, and what a program anneals: a dropout rate, a momentum.
+            # Track the flags, and the floats that a program may anneal: a dropout rate, a momentum.
             changeable = [key for key, value in vars(module).items() if type(value) is float]
             changeable += [_SYNC_FLAG] if _SYNC_FLAG in vars(module) else []
             assert self._python_state is not None
@@ -503,6 +507,8 @@ def _is_loss(value: Any) -> bool:
 
 
 class _FailedReading(PendingReading):
+    """The check of a step after which the GPU cannot be read."""
+
     def __init__(self, error: Exception) -> None:
         self._error = error
 

@@ -34,7 +34,7 @@ class _Large(NamedTuple):
 
 
 def map_leaves(change: Callable[[Any], Any], value: Any, depth: int = 0) -> Any:
-    """Rebuilds the containers that batches come in."""
+    """Applies `change` to each tensor or array, and rebuilds the containers around them."""
     kind = type(value)
     if kind in SCALARS or depth > _MAX_DEPTH:
         return value
@@ -57,7 +57,7 @@ def map_leaves(change: Callable[[Any], Any], value: Any, depth: int = 0) -> Any:
 
 class ArgumentCopier:
     def __init__(self) -> None:
-        # Of the last call.
+        # The size of the last call's arguments.
         self.nbytes = 0
         self._large: dict[int, _Large] = {}
 
@@ -93,6 +93,7 @@ class ArgumentCopier:
 
 
 def rebuild_call(call: StepCall, on_host: bool = False) -> StepCall:
+    """Makes fresh arguments from the host copies."""
     rebuilt: dict[int, torch.Tensor] = {}
 
     def rebuild(item: Any) -> Any:

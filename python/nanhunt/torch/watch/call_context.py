@@ -1,4 +1,4 @@
-"""The generators, settings and modes in which a step was called."""
+"""The random generators, hyperparameters and modes with which a step was called."""
 
 import contextlib
 from collections.abc import Iterator
@@ -30,11 +30,11 @@ class CallContext:
 
     @contextlib.contextmanager
     def modes(self) -> Iterator[None]:
-        """The contexts that the step was called in."""
+        """Enters the grad mode and the autocast in which the step was called."""
         with contextlib.ExitStack() as contexts:
             contexts.enter_context(torch.set_grad_enabled(self.has_gradients))
             for device_type, dtype in self._autocast:
-                # Weights that an enclosing autocast has cached are those of a later step.
+                # An enclosing autocast may have cached the weights of a later step.
                 torch.clear_autocast_cache()
                 contexts.enter_context(torch.autocast(device_type, dtype))
             yield

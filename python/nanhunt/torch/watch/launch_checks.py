@@ -1,6 +1,6 @@
-"""Puts the checks of `device_asserts` in front of CUDA's kernels, for a step that runs natively.
+"""Runs the checks of `device_asserts` before CUDA's kernels, in a step that is not recorded.
 
-The kernels stay in place once they are installed, and check nothing outside a watched step.
+The overriding kernels are never removed, and check nothing outside a watched step.
 """
 
 import functools
@@ -15,7 +15,8 @@ from nanhunt.torch import internals
 from nanhunt.torch.core import device_asserts, operators, tensors
 from nanhunt.torch.core.operators import OperatorInfo
 
-# Each check waits for the GPU. So many of each forward pass are made, beside those of the losses.
+# Each check waits for the GPU, so only this many are made in a forward pass. Losses are always
+# checked.
 _CHECKS_PER_PASS = 16
 
 
@@ -28,7 +29,7 @@ _thread = _Thread()
 
 
 def allow() -> None:
-    """A forward pass may begin."""
+    """Renews the budget of checks, where a forward pass may begin."""
     _thread.budget = _CHECKS_PER_PASS
 
 
@@ -53,7 +54,7 @@ def _launch(info: OperatorInfo, kernel: Any, keys: Any, *args: Any, **kwargs: An
 
 
 def _checked_operators(key: str) -> Iterator[OperatorInfo]:
-    """The others, such as `embedding`, come down to these."""
+    """The checked ops that have a kernel of their own. Others, such as `embedding`, call these."""
     names = (name + ending for name in device_asserts.CHECKS for ending in ("", "_"))
     for packet in filter(None, (getattr(torch.ops.aten, name, None) for name in names)):
         for info in (operators.describe(getattr(packet, x)) for x in packet.overloads()):
@@ -63,7 +64,7 @@ def _checked_operators(key: str) -> Iterator[OperatorInfo]:
 
 @functools.cache
 def install() -> Any:
-    """Gives the library, whose kernels last as long as it does."""
+    """Returns the library, which the cache must keep alive for its kernels to last."""
     if not hasattr(torch.library, "get_kernel"):
         return None
     library, key = torch.library.Library("aten", "IMPL"), tensors.GPU.upper()

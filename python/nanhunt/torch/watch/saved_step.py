@@ -18,22 +18,22 @@ class SavedStep:
     context: CallContext
     snapshot: Snapshot
     held_at: int | None = None
-    # The first update from before which the snapshot has the parameters.
+    # The update before which the snapshot took the parameters. None if it has none.
     copied_at: int | None = None
     # The optimizer that the program stepped after the call.
     outside_optimizer: Any = None
     has_updated: bool = False
     has_lost_state: bool = False
     has_lost_device: bool = False
-    # The id of what it raised, and how many frames that had left. The error itself would keep the
-    # activations alive, also where the program goes on after running out of memory.
+    # The id of its exception, and the depth of the traceback. Holding the exception would keep the
+    # activations alive, even where the program goes on after running out of memory.
     raised: tuple[int, int] | None = None
 
     def note_error(self, error: BaseException) -> None:
         self.raised = id(error), len(list(traceback.walk_tb(error.__traceback__)))
 
     def prepare_rerun(self) -> None:
-        """Before a re-run. It raises if there can be none."""
+        """Frees the failed step's activations. It raises if the device is lost."""
         if self.has_lost_device:
             raise RuntimeError(
                 "the GPU cannot be read after a device-side assert. `nanhunt record` checks "
@@ -41,7 +41,7 @@ class SavedStep:
             )
         error = getattr(sys, "last_value", None)
         if error is not None and self.raised is not None and self.raised[0] == id(error):
-            # It has ended the program, and still holds the activations of a whole forward pass.
+            # This exception ended the program. Its frames still hold a whole forward pass.
             frames = error.__traceback__
             for _ in list(traceback.walk_tb(frames))[: -self.raised[1]]:
                 frames = frames.tb_next

@@ -11,9 +11,9 @@ from nanhunt.torch import internals
 from nanhunt.torch.checks.objects import TrainingObjects
 from nanhunt.torch.core import tensors
 
-# Loose tensors are copied, smallest first, up to this. What is larger is taken for a dataset.
+# Tensors outside modules are copied, smallest first, up to this total. The rest count as data.
 _LOOSE_BYTES = 8 << 20
-# A copy to the host waits for the device, so this much of the buffers is copied where it is.
+# A copy to the host waits for the device, so copies up to this total stay on the device.
 _ON_DEVICE_BYTES = 64 << 20
 
 
@@ -23,7 +23,7 @@ class _Stored(NamedTuple):
 
 
 class _Gradient:
-    """A copy on the host. It leaves the gradient's own memory free to go."""
+    """A gradient's copy on the host. The gradient itself may be freed meanwhile."""
 
     def __init__(self, gradient: torch.Tensor) -> None:
         part = internals.local_part(gradient)
@@ -41,10 +41,10 @@ class _Gradient:
 
 
 class Snapshot:
-    """Unless it is full, it leaves out what is as large as the model: parameters, gradients and
-    moments. Unless it is thorough, it leaves out what no step has been seen to change.
+    """By default it saves only small state that a step has been seen to change.
 
-    A thorough one is taken for a re-run, and has the gradients that this sets aside.
+    `is_full` adds all the rest: parameters, gradients and moments. `is_thorough`, for the state
+    that a re-run must restore, adds the unchanged small state and the gradients.
     """
 
     def __init__(
@@ -82,7 +82,7 @@ class Snapshot:
             self.add_parameters(objects)
 
     def add_parameters(self, objects: TrainingObjects) -> None:
-        """With the optimizers' state, as they are now. Their copies go to the host."""
+        """Copies the parameters and the optimizers' state, as they are now, to the host."""
         self.has_parameters = True
         for parameter in objects.parameters:
             self._save_tensor(parameter)
@@ -110,7 +110,7 @@ class Snapshot:
             parameter.grad = gradient.restored() if type(gradient) is _Gradient else gradient
         for parameter, had in zip(self._parameters, self._had_gradient, strict=True):
             if not self._gradients and parameter.grad is not None:
-                # What had been accumulated is gone, but nothing of the undone step may stay.
+                # The earlier gradients were not saved, but the undone step's must not stay.
                 parameter.grad = parameter.grad.detach().zero_() if had else None
 
     def saved_version(self, tensor: torch.Tensor) -> torch.Tensor | None:
