@@ -99,6 +99,7 @@ BodyCut::CutNode BodyCut::plan(int slot, const Box& box) const {
   Node& node = planned.node;
   const Shape& result = old_->type(slot).shape;
   const Family family = info(node.primitive).family;
+  const Reads reads = info(node.primitive).reads;
   for (size_t arg = 0; arg < node.args.size(); ++arg) {
     const bool by_element = family == Family::Element || family == Family::Check;
     planned.args.emplace_back(by_element ? box.before_broadcast(arg_shape(planned, arg))
@@ -122,11 +123,11 @@ BodyCut::CutNode BodyCut::plan(int slot, const Box& box) const {
     plan_concat(planned);
   } else if (node.primitive == Pad) {
     plan_pad(planned);
-  } else if (info(node.primitive).reads == Reads::Indexed) {
+  } else if (reads == Reads::Indexed) {
     plan_indexing(planned);
-  } else if (family == Family::Matrix || node.primitive == Fft) {
-    plan_batch(planned, node.primitive == Fft ? 1 : 2, result);
-  } else if (family == Family::Sequence) {
+  } else if (reads == Reads::Matrix || reads == Reads::LastAxis) {
+    plan_batch(planned, reads == Reads::Matrix ? 2 : 1, result);
+  } else if (reads == Reads::Sample) {
     plan_batch(planned, result.size() - 1, result);
   } else if (family != Family::Element && family != Family::Check) {
     planned.made = Box::whole(result);
@@ -146,7 +147,7 @@ void BodyCut::plan_axes(CutNode& planned) const {
       part.set(axis, 0, length);
     }
   }
-  if (planned.node.primitive == Primitive::Scan || planned.node.primitive == Primitive::Argsort) {
+  if (info(planned.node.primitive).reads != Reads::Reduced) {
     planned.made = part;
   }
   planned.args[0] = part;
