@@ -17,6 +17,7 @@ def _for_each_head(x: Sym, heads: int) -> Sym:
 
 
 def _for_shared_heads(grad: Sym, like: Sym) -> Sym:
+    """The gradient of `_for_each_head`."""
     batch, own_heads, *rest = like.shape
     if grad.shape == like.shape:
         return grad
@@ -63,7 +64,10 @@ def gradients(
     scale: float | None,
     factor_type: DType,
 ) -> tuple[Sym, Sym, Sym, Sym]:
-    """Of query, key, value and mask. The last is rounded to `factor_type`, and may overflow it."""
+    """The gradients of query, key, value and mask.
+
+    Kernels round the gradient of the scores to `factor_type` for their products. It may overflow.
+    """
     grad, heads = grad.widen(), query.shape[1]
     weights = p.exp(_scores(query, key, is_causal, attn_mask, scale) - logsumexp.unsqueeze(-1))
     grad_weights = p.dot(grad, _for_each_head(value, heads).transposed())

@@ -64,6 +64,13 @@ class FinishedBody:
 
 
 class Body:
+    """The primitive nodes of one op, built by computing with symbolic tensors.
+
+    body = Body()
+    x = body.input(DType.FLOAT32, [4, 3])
+    body.finish([x.transposed() + 1])  # Three nodes: view, constant and add.
+    """
+
     def __init__(self) -> None:
         self._nodes: list[_Node] = []
         self._numbers: dict[tuple[str, tuple[int, ...], str], int] = {}
@@ -75,7 +82,7 @@ class Body:
         return Sym(self, self._inputs[-1], dtype, tuple(shape))
 
     def constant(self, value: Scalar, dtype: DType, shape: Sequence[int] = ()) -> Sym:
-        """The value stays unrounded, so that a report can say what rounding did to it."""
+        """The value is stored unrounded, so a report can show that 1e-8 became 0 in float16."""
         if dtype.is_complex:
             value = complex(value)
         elif isinstance(value, complex):
@@ -110,7 +117,7 @@ class Body:
         return Sym(self, self._numbers[key], dtype, tuple(shape))
 
     def finish(self, outputs: Sequence[Sym]) -> FinishedBody:
-        """Drops the nodes and inputs that no output and no check needs."""
+        """Gives the body's JSON, without the nodes and inputs that no output or check needs."""
         results = [self._number(output) for output in outputs]
         live = set(results)
         for number in reversed(range(len(self._nodes))):
@@ -136,7 +143,7 @@ class Body:
         return FinishedBody(json, used)
 
     def _number(self, x: Sym) -> int:
-        """The node that holds `x`. A pending view becomes a node only here."""
+        """The number of the node that holds `x`. Adds a `view` node if `x` rearranges it."""
         plain = x.offset == 0 and is_row_major(x.shape, x.strides)
         if plain and x.shape == self._nodes[x.source].shape:
             return x.source
@@ -147,7 +154,7 @@ class Body:
         whole = Sym(self, x.source, source.dtype, source.shape)
         return self.node("view", [whole], x.dtype, x.shape, attributes).source
 
-    def settle(self, x: Sym) -> Sym:
+    def materialize(self, x: Sym) -> Sym:
         """`x` as a node of its own, whose elements are in row-major order."""
         return Sym(self, self._number(x), x.dtype, x.shape)
 
@@ -177,7 +184,7 @@ def elementwise(primitive: str, *args: Operand, **attributes: Any) -> Sym:
 
 
 class Sym:
-    """A tensor in a body: a strided view of a node, so that consecutive views become one."""
+    """A symbolic tensor. It is a strided view of a node, so a chain of views costs one node."""
 
     def __init__(
         self,
@@ -212,12 +219,15 @@ class Sym:
             raise BodyError(f"{self} has no axis {axis}")
         return axis % self.ndim
 
-    def to(self, dtype: DType) -> Sym:
+    def to(self, dtype: DType, *, saturate: bool = False) -> Sym:
+        """With `saturate`, a float beyond an integer type's range gives the limit, and NaN 0."""
         if dtype is self.dtype:
             return self
-        return self.body.node("convert", [self], dtype, self.shape, {"dtype": dtype})
+        attributes = {"dtype": dtype, "saturate": saturate or None}
+        return self.body.node("convert", [self], dtype, self.shape, attributes)
 
     def widen(self) -> Sym:
+        """Converts the floats narrower than float32 to float32, as most kernels do."""
         return self.to(self.dtype.compute_type)
 
     def full(self, value: Scalar, shape: Sequence[int] = ()) -> Sym:
@@ -231,7 +241,7 @@ class Sym:
 
     def view(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Sym:
         """A strided view of this tensor's elements in row-major order."""
-        flat = self if is_row_major(self.shape, self.strides) else self.body.settle(self)
+        flat = self if is_row_major(self.shape, self.strides) else self.body.materialize(self)
         return flat.restride(shape, strides, offset)
 
     def reshape(self, shape: Sequence[int]) -> Sym:
@@ -249,6 +259,10 @@ class Sym:
     def permute(self, order: Sequence[int]) -> Sym:
         shape = [self.shape[axis] for axis in order]
         return self.restride(shape, [self.strides[axis] for axis in order])
+
+    def unpermute(self, order: Sequence[int]) -> Sym:
+        """Undoes `permute(order)`."""
+        return self.permute([order.index(axis) for axis in range(self.ndim)])
 
     def move_axis(self, source: int, destination: int) -> Sym:
         order = [axis for axis in range(self.ndim) if axis != self.axis(source)]
@@ -286,11 +300,15 @@ class Sym:
         return self.restride(shape, strides, chosen.start * self.strides[axis] if chosen else 0)
 
     def at(self, axis: int, position: int) -> Sym:
+        """Picks one position along the axis, and drops the axis."""
         position %= self.shape[axis]
         return self.slice(axis, position, position + 1).squeeze(axis)
 
-    def reverse(self, axis: int) -> Sym:
-        return self.slice(axis, None, None, -1)
+    def reverse(self, *axes: int) -> Sym:
+        x = self
+        for axis in axes:
+            x = x.slice(axis, None, None, -1)
+        return x
 
     def __neg__(self) -> Sym:
         return elementwise("neg", self)

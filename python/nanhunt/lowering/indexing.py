@@ -1,6 +1,10 @@
-"""Gathers and scatters along any axis. `policy` is passed on to the primitive."""
+"""Gathers, scatters and rearrangements along any axis.
 
-from collections.abc import Callable, Sequence
+`policy` is passed on to the `gather` or `scatter` primitive, and says what a bad index does.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 from nanhunt.lowering import primitives as p
@@ -56,10 +60,35 @@ def put_along_axis(
     return p.scatter(x, updates, _coordinates(index, axis), combine, **policy)
 
 
+def stack(parts: Sequence[Sym], axis: int) -> Sym:
+    return p.concat([part.unsqueeze(axis) for part in parts], axis)
+
+
+def unstack(x: Sym, axis: int) -> list[Sym]:
+    return [x.at(axis, position) for position in range(x.shape[axis])]
+
+
+def split(x: Sym, axis: int, sizes: Iterable[int]) -> list[Sym]:
+    return [x.slice(axis, start, end) for start, end in pairwise([0, *accumulate(sizes)])]
+
+
+def roll(x: Sym, shift: int, axis: int) -> Sym:
+    cut = -shift % max(x.shape[axis], 1)
+    return p.concat([x.slice(axis, cut, None), x.slice(axis, 0, cut)], axis) if cut else x
+
+
+def tile(x: Sym, repeats: Sequence[int]) -> Sym:
+    """`repeats` has an entry for each axis."""
+    pairs = list(zip(repeats, x.shape, strict=True))
+    spaced = x.reshape([size for length in x.shape for size in (1, length)])
+    tiled = spaced.broadcast([size for pair in pairs for size in pair])
+    return tiled.reshape([times * length for times, length in pairs])
+
+
 def bisect(ordered: Sym, shape: Sequence[int], goes_right: Callable[[Sym], Sym]) -> Sym:
     """Binary searches along the last axis, one for each element of `shape`.
 
-    Taking the steps that a kernel takes also gives its answers for NaN and for unsorted values.
+    It makes the same comparisons as a kernel, and so agrees with it on NaN and on unsorted values.
     """
     size = ordered.shape[-1]
     low, high = (ordered.body.constant(bound, DType.INT64, shape) for bound in (0, size))

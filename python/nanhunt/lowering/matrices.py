@@ -1,22 +1,25 @@
 """The matrix primitives with their results unpacked, and what every framework builds on them."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from nanhunt.lowering import primitives as p
 from nanhunt.lowering.body import Body, BodyError, Sym, unify
-from nanhunt.lowering.composites import conjugate
+from nanhunt.lowering.composites import conjugate, total
 from nanhunt.lowering.indexing import positions, take_along_axis
 from nanhunt.trace.dtypes import DType
 
 
 def _factorise(primitive: str, a: Sym, rows: int, columns: int, full: bool = False) -> Sym:
+    """A node has one result, so the factors come stacked in one matrix of `rows` by `columns`."""
     if not a.dtype.is_inexact or a.dtype is not a.dtype.compute_type:
         raise BodyError(f"{primitive} does not take {a}")
     shape = (*a.shape[:-2], rows, columns)
     return a.body.node(primitive, [a], a.dtype, shape, {"full": full or None})
 
 
-def _side(a: Sym) -> int:
+def _square_size(a: Sym) -> int:
     if a.ndim < 2 or a.shape[-1] != a.shape[-2]:
         raise BodyError(f"{a} is not square")
     return a.shape[-1]
@@ -40,12 +43,12 @@ def identity(body: Body, size: int, dtype: DType) -> Sym:
 
 
 def cholesky(a: Sym) -> Sym:
-    return _factorise("cholesky", a, _side(a), _side(a))
+    return _factorise("cholesky", a, _square_size(a), _square_size(a))
 
 
 def triangular_solve(a: Sym, b: Sym, upper: bool, unit_diagonal: bool = False) -> Sym:
     """The x of `a @ x = b`. Both have the same batch axes."""
-    if b.shape[:-1] != (*a.shape[:-2], _side(a)):
+    if b.shape[:-1] != (*a.shape[:-2], _square_size(a)):
         raise BodyError(f"cannot solve {a} for {b}")
     attributes = {"upper": upper or None, "unit_diagonal": unit_diagonal or None}
     return a.body.node("triangular_solve", unify(a, b), b.dtype, b.shape, attributes)
@@ -67,7 +70,7 @@ def qr(a: Sym, full: bool) -> tuple[Sym, Sym]:
 
 def eigh(a: Sym) -> tuple[Sym, Sym]:
     """The values and vectors, from the lower triangle."""
-    size = _side(a)
+    size = _square_size(a)
     packed = _factorise("eigh", a, size + 1, size)
     return real_part(packed.at(-2, size)), packed.slice(-2, 0, size)
 
@@ -82,6 +85,24 @@ def svd(a: Sym, full: bool) -> tuple[Sym, Sym, Sym]:
     return u, real_part(packed.at(-2, rows + columns).slice(-1, 0, count)), v
 
 
+def check_factorisable(a: Sym) -> None:
+    """Only for an op that raised: whether NaN makes a library fail depends on where the NaN is."""
+    p.check(p.is_finite(abs(a)), "the matrix holds NaN or Inf, so its factorisation failed")
+
+
+def match_signs(bases: Sequence[Sym], rows: Sym, phases: Sym) -> list[Sym]:
+    """Gives eigenvectors or singular vectors the signs, or phases, that the framework gave them.
+
+    Each library chooses these freely, and a loss may depend on them. So the recorder stores the row
+    and the phase of the largest entry in each column of the framework's first basis. If that entry
+    was negative and ours is positive, the column is negated, in every basis alike.
+    """
+    own = take_along_axis(bases[0], -2, rows)
+    turns = phases * conjugate(own) / abs(own).to(own.dtype)
+    turns = p.select(abs(own) > 0, turns, 1)
+    return [basis * p.pad(turns, 1, [0], [basis.shape[-1] - turns.shape[-1]]) for basis in bases]
+
+
 def permutation(pivots: Sym, size: int) -> Sym:
     """The original number of each row, after the swaps that `pivots` lists."""
     rows = pivots.body.iota(size)
@@ -89,7 +110,7 @@ def permutation(pivots: Sym, size: int) -> Sym:
         return rows.broadcast((*pivots.shape[:-1], size))
     steps, partners = positions(pivots, -1).unsqueeze(-1), pivots.unsqueeze(-1)
     swaps = p.select(p.eq(rows, steps), partners, p.select(p.eq(rows, partners), steps, rows))
-    # Composing neighbours takes a logarithmic number of nodes.
+    # Each row of `swaps` is one swap as a permutation. Composing them in pairs takes log(n) rounds.
     while swaps.shape[-2] > 1:
         if swaps.shape[-2] % 2:
             swaps = p.concat([swaps, rows.broadcast((*swaps.shape[:-2], 1, size))], -2)
@@ -97,10 +118,16 @@ def permutation(pivots: Sym, size: int) -> Sym:
     return swaps.squeeze(-2)
 
 
-def permutation_sign(pivots: Sym, dtype: DType) -> Sym:
-    swapped = p.ne(pivots, positions(pivots, -1))
-    signs = p.select(swapped, pivots.body.constant(-1, dtype), 1)
-    return p.reduce(signs, "prod", [-1]).squeeze(-1)
+def signed_product(values: Sym, pivots: Sym) -> Sym:
+    """The product along the last axis, negated for each row swap. U's diagonal gives det(a)."""
+    product = p.reduce(values, "prod", [-1]).squeeze(-1)
+    signs = p.select(p.ne(pivots, positions(pivots, -1)), values.full(-1), 1)
+    return product * p.reduce(signs, "prod", [-1]).squeeze(-1)
+
+
+def log_abs_determinant(factors: Sym) -> Sym:
+    """From the factors that `lu` gives."""
+    return total(p.log(abs(diagonal(factors))), [-1]).squeeze(-1)
 
 
 def _take_rows(b: Sym, rows: Sym) -> Sym:
@@ -109,7 +136,7 @@ def _take_rows(b: Sym, rows: Sym) -> Sym:
 
 def lu_solve(factors: Sym, pivots: Sym, b: Sym, transposed: bool = False) -> Sym:
     """The x of `a @ x = b`, or of `a.T @ x = b`, from `lu(a)`. All have the same batch axes."""
-    order = permutation(pivots, _side(factors))
+    order = permutation(pivots, _square_size(factors))
     if transposed:
         x = triangular_solve(factors.transposed(), b, upper=False)
         x = triangular_solve(factors.transposed(), x, upper=True, unit_diagonal=True)

@@ -1,4 +1,4 @@
-"""Special functions that are no primitives, as short series and quadratures of float64 tensors."""
+"""Special functions that are not primitives, as short series and quadratures in float64."""
 
 import math
 from collections.abc import Callable
@@ -16,8 +16,8 @@ _BESSEL_NODES = 48
 _BESSEL_LARGE = 100.0
 # Just above this, exp(x * x) overflows.
 _ERFCX_LARGE = 26.0
-# Below this, 2 * chance - 1 has lost too many digits.
-_SMALL_CHANCE = 1e-6
+# Below this, 2 * probability - 1 has lost too many digits.
+_SMALL_PROBABILITY = 1e-6
 _NEWTON_STEPS = 4
 
 
@@ -89,11 +89,11 @@ def log_normal_cdf(x: Sym) -> Sym:
     return p.select(x < -1, lower_tail, p.log1p(elementwise("erfc", z) / -2))
 
 
-def normal_quantile(chance: Sym) -> Sym:
-    wanted = p.log(chance)
+def normal_quantile(probability: Sym) -> Sym:
+    wanted = p.log(probability)
     tail = -p.sqrt(-2 * wanted)
     for _ in range(_NEWTON_STEPS):
         slope = math.sqrt(2 / math.pi) / erfcx(tail * -math.sqrt(0.5))
         tail = tail - (log_normal_cdf(tail) - wanted) / slope
-    middle = elementwise("erfinv", 2 * chance - 1) * math.sqrt(2)
-    return p.select((chance < _SMALL_CHANCE) & p.ne(chance, 0), tail, middle)
+    middle = elementwise("erfinv", 2 * probability - 1) * math.sqrt(2)
+    return p.select((probability < _SMALL_PROBABILITY) & p.ne(probability, 0), tail, middle)

@@ -72,10 +72,11 @@ def max_pool_with_positions(x: Sym, windows: Windows) -> tuple[Sym, Sym]:
     cells = windows.of(x, -math.inf)
     peak = p.reduce(cells, "max", axes)
     pooled = x.shape[-windows.rank :]
-    # The padding gets the last position, so that it wins only where nothing else can.
+    # Padding gets the last position, so that it loses a tie with a real -Inf.
     last = math.prod(pooled) - 1
     numbers = windows.of(x.body.iota(last + 1).reshape(pooled), last)
-    # The first maximum wins, but the last NaN, whose number is therefore inverted.
+    # The first maximum wins, or the last NaN if there is one. Inverting a NaN's position makes it
+    # negative and reverses its order, so that one minimum finds either.
     keys = p.select(is_nan(cells), ~numbers, p.select(p.eq(cells, peak), numbers, last))
     key = p.reduce(keys, "min", axes).squeeze(*axes)
     return peak.squeeze(*axes), p.maximum(key, ~key)
@@ -98,7 +99,7 @@ def cubic_slope(offset: Sym) -> Sym:
 
 @dataclass(frozen=True)
 class Taps:
-    """Resamples one axis: output `i` sums the inputs `index[i, :]`, weighted and where valid."""
+    """Resamples one axis: `y[i]` is the sum over the valid k of `weight[i, k] * x[index[i, k]]`."""
 
     index: Sym
     weight: Sym | None = None

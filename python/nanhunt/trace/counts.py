@@ -34,7 +34,7 @@ class Counts(NamedTuple):
 def count_array(array: NDArray[Any]) -> Counts:
     """Takes float and complex arrays, also of the narrow types that `ml_dtypes` adds to NumPy."""
     if array.size > 1 << 20:
-        # In halves, since counting takes several times the memory of what is counted.
+        # Counting needs several times the array's memory, so a large array is counted in halves.
         longest = array.shape.index(max(array.shape))
         one, other = map(count_array, np.array_split(array, 2, longest))
         nan, posinf, neginf = (x + y for x, y in zip(one[:3], other[:3], strict=True))
@@ -72,7 +72,7 @@ def measure_bytes(data: NDArray[np.uint8], dtype: DType) -> tuple[Counts, float]
 
 
 def first_bad_element(data: NDArray[np.uint8], dtype: DType, is_nan: bool) -> int:
-    """The position of the first NaN, or else of the first infinity. 0 if there is none."""
+    """The position of the first NaN if `is_nan`, or else of the first Inf. 0 if there is none."""
     for start, chunk in _chunks(data, dtype):
         if (found := np.isnan(chunk) if is_nan else np.isinf(chunk)).any():
             return start + int(found.argmax())

@@ -13,7 +13,11 @@ from nanhunt.trace.layout import Layout
 
 @dataclass(frozen=True)
 class Piece:
-    """`rows` runs of `width` elements, `pitch` apart, the first at `start`. Stored without gaps."""
+    """A rectangle of a buffer: `rows` runs of `width` elements, `pitch` apart, from `start` on.
+
+    It is stored without the gaps. For a `data` of shape [1000, 64], `data[10:20, :8]` is
+    `Piece(start=640, rows=10, width=8, pitch=64)`, and takes 80 elements.
+    """
 
     start: int
     rows: int
@@ -52,6 +56,7 @@ def plan_pieces(layouts: Iterable[Layout], buffer_size: int) -> dict[Layout, Pie
 
 
 def bytes_at(mask: NDArray[np.uint8], layout: Layout) -> NDArray[np.uint8]:
+    """A writable view of the layout's bytes in `mask`. Broadcast axes have size 1."""
     unit = layout.dtype.itemsize
     axes = [
         (size if stride else min(size, 1), stride * unit)
@@ -62,7 +67,7 @@ def bytes_at(mask: NDArray[np.uint8], layout: Layout) -> NDArray[np.uint8]:
 
 
 def slices_of(body: dict[str, Any], position: int) -> list[dict[str, Any]] | None:
-    """The views through which a body reads an input, or None unless each leaves some of it out."""
+    """The `view` nodes that slice an input of a body. None if any node reads the input whole."""
     readers = [node for node in body["nodes"] if position in node.get("args", ())]
     size = math.prod(body["inputs"][position]["shape"])
     are_slices = all(
@@ -72,7 +77,7 @@ def slices_of(body: dict[str, Any], position: int) -> list[dict[str, Any]] | Non
 
 
 def without_unread(data: NDArray[np.uint8], reads: list[tuple[Layout, Any]]) -> NDArray[np.uint8]:
-    """Zeroes the bytes that no read takes in. Each is an operand, and its `slices_of`."""
+    """Zeroes the bytes that no op reads. A read is an operand's layout and its `slices_of`."""
     mask = np.zeros_like(data)
     for layout, slices in reads:
         taken = np.full(layout.size, slices is None, np.uint8)

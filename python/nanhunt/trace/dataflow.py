@@ -14,8 +14,8 @@ from nanhunt.trace.layout import Layout
 
 # The roles of outputs, in the order in which they count as symptoms.
 _ROLES = ("loss", "gradient", "state", "returned", "fetched")
-_MOST_OPS_OF_FUNCTION = 64
-_MOST_OPS_OF_TEST = 4096
+_MAX_CUSTOM_FUNCTION_OPS = 64
+_MAX_CONDITION_OPS = 4096
 
 
 class BadValue(NamedTuple):
@@ -75,14 +75,14 @@ class Dataflow:
         return self.layout(value).dtype if value >= 0 else self.graph.leaves[value]["dtype"]
 
     def reads(self, op: int) -> list[ValueId]:
-        """Its operands, and the bases of its results."""
+        """The op's operands, and the buffers that its results partly overwrite."""
         operands = self._columns["operand_value"][
             self._first_operand[op] : self._first_operand[op + 1]
         ]
         return [*operands, *(x for x in map(self.base, self.results(op)) if x is not None)]
 
     def operands_of(self, result: ValueId) -> list[View]:
-        """An optimizer's op may update all parameters at once, each from operands of its own."""
+        """The operands that this result depends on. One op may update all parameters at once."""
         op = self._producers[result]
         operands, body = self.operands(op), self.body(op)
         if body is None or len(self.results(op)) == 1:
@@ -96,13 +96,15 @@ class Dataflow:
         return [operand for slot, operand in enumerate(operands) if slot in slots]
 
     def differentiated_by(self, value: ValueId) -> list[ValueId]:
-        """For the result of a gradient op: those of its forward op, or hand-written function."""
+        """For a backward op's result: the results of its forward op or custom function."""
         op = self.producer(value)
         if op is None or (first := self._columns["op_forward"][op]) == NONE:
             return []
         found = list(self.results(first))
         is_custom = self.site(op).get("gradient") == "custom"
-        for later in range(first + 1, min(op, first + _MOST_OPS_OF_FUNCTION) if is_custom else 0):
+        for later in range(
+            first + 1, min(op, first + _MAX_CUSTOM_FUNCTION_OPS) if is_custom else 0
+        ):
             if later in self._differentiated_ops or self.site(later)["phase"] != "forward":
                 break
             if any(read in found for read in self.reads(later)):
@@ -110,7 +112,7 @@ class Dataflow:
         return found
 
     def ancestors(self, values: Iterable[ValueId]) -> set[ValueId]:
-        """With the values themselves."""
+        """The values, and all that they were computed from."""
         found = set(values)
         for op in reversed(range(self.op_count)):
             if not found.isdisjoint(self.results(op)):
@@ -134,7 +136,7 @@ class Dataflow:
         )
 
     def counts(self, value: ValueId) -> Counts:
-        """It may have to read a leaf."""
+        """The recorded counts. A leaf has none, so its tensor is read and counted."""
         while value >= 0:
             counts, base = self.recorded(value) or Counts(), self.base(value)
             if counts.bad or base is None or base < 0:
@@ -152,7 +154,7 @@ class Dataflow:
         return self._measured[value]
 
     def raising_op(self) -> int | None:
-        """Or else, if the program raised, the last read that may have made it do so."""
+        """The op that raised. If the user's code raised, the last op that fetched a value."""
         if self.graph.raised is not None:
             return self.graph.raised["op"]
         if (self.graph.summary.get("symptom") or {}).get("kind") != "raised":
@@ -161,19 +163,24 @@ class Dataflow:
         return next((op for op in latest if self.site(op).get("kind") == "fetch"), None)
 
     def trail(self) -> dict[ValueId, BadValue]:
-        """In the order in which they were made. It must agree with `lib/blame/recorded_trail.cpp`."""
+        """The bad values that lead to the symptom, in the order of their ops.
+
+        It walks back from the symptom by the recorded counts alone. For `y = exp(x)` with Inf,
+        `z = y - y` with NaN and `loss = sum(z)`, it gives y and z, which are births, and loss.
+        It must agree with `lib/blame/recorded_trail.cpp`.
+        """
         found: dict[ValueId, BadValue] = {}
-        with_wanted_nan = set(self._symptoms())
-        # The latest first, so that all readers of a value have said what they want of it.
-        waiting = sorted(-value for value in with_wanted_nan)
+        followed_for_nan = set(self._symptoms())
+        # Latest first, so that a value's readers have decided whether its NaN or its Inf matters.
+        waiting = sorted(-value for value in followed_for_nan)
         while waiting:
             if (value := -heapq.heappop(waiting)) in found:
                 continue
             own = self.counts(value)
-            own = own if value in with_wanted_nan else own._replace(nan=0)
+            own = own if value in followed_for_nan else own._replace(nan=0)
             if own.bad:
-                found[value] = self._explain(value, own)
-                with_wanted_nan.update(found[value].sources if own.nan else ())
+                found[value] = self._bad_value(value, own)
+                followed_for_nan.update(found[value].sources if own.nan else ())
                 for source in found[value].sources:
                     heapq.heappush(waiting, -source)
         return dict(sorted(found.items()))
@@ -188,7 +195,7 @@ class Dataflow:
 
     @cached_property
     def _counts_of_outputs(self) -> dict[ValueId, Counts]:
-        """State that the step left alone has been counted already."""
+        """The recorded counts of whole outputs. A leaf that is an output need not be read."""
         return {
             view.value: Counts(**output["recorded"])
             for output in self.graph.outputs
@@ -209,23 +216,23 @@ class Dataflow:
                 bad.setdefault(output["role"], []).append(value)
         found = next((bad[role] for role in _ROLES if role in bad), [])
         for collective in self.graph.summary.get("collectives", ()):
-            # A rank's own outputs may be finite, or spoiled only by what came back.
+            # A rank that sent NaN or Inf is at fault, even if its own outputs are finite.
             if symptom and Counts(**collective.get("sent", {})).bad:
                 return [*found, *(x.value for x in self.operands(collective["op"]))]
         return found or [x for x, role in self.roles.items() if symptom and self.counts(x).nan]
 
     def _floats_behind(self, op: int) -> list[ValueId]:
-        """The bad numbers that an op read, directly or as the outcome of a test."""
+        """The bad floats that an op read, directly or through a test such as `isnan`."""
         found, ops = [], [op]
         for each in ops:
             for value in self.reads(each):
                 if self.dtype(value).is_inexact:
                     found += [value] * self.counts(value).bad
                 elif value >= 0 and self._producers[value] not in ops:
-                    ops += [self._producers[value]] * (len(ops) < _MOST_OPS_OF_TEST)
+                    ops += [self._producers[value]] * (len(ops) < _MAX_CONDITION_OPS)
         return found
 
-    def _explain(self, value: ValueId, own: Counts) -> BadValue:
+    def _bad_value(self, value: ValueId, own: Counts) -> BadValue:
         op = self.producer(value)
         if op is None:
             return BadValue([], own.nan > 0 or self.roles.get(value) == "batch")
@@ -234,7 +241,7 @@ class Dataflow:
         bad = [x.value for x in self.operands_of(value) if self.counts(x.value).bad]
         with_nan = [x for x in bad if self.counts(x).nan]
         if own.nan and with_nan:
-            # Once the incoming gradient is NaN, the factor that it meets is beside the point.
+            # If the incoming gradient is NaN, follow it, and not a NaN in the local derivative.
             return BadValue([x for x in with_nan if self._is_incoming(op, x)] or with_nan, False)
         sources = [x for x in bad if self.counts(x)._replace(nan=0).bad]
         return BadValue(sources, own.nan > 0 or not (sources or self._fills_infinity(op)))
@@ -244,18 +251,19 @@ class Dataflow:
         values = (node["value"] for node in nodes if node["op"] == "constant")
         return any(x in ("inf", "-inf", math.inf, -math.inf) for x in values)
 
-    def _is_incoming(self, op: int, value: ValueId, flows: list[bool] | None = None) -> bool:
-        """Whether it is the gradient that flows through the op, rather than a factor."""
+    def _is_incoming(self, op: int, value: ValueId, carries: list[bool] | None = None) -> bool:
+        """Whether `value` is a backward op's incoming gradient, and not a local derivative."""
         source, forwards = self.producer(value), self._columns["op_forward"]
         if source is None or source <= forwards[op]:
             return False
         if self.site(op)["phase"] != "backward" or self.site(source)["phase"] != "backward":
             return False
-        return forwards[source] != forwards[op] or (flows or self._flows)[source]
+        return forwards[source] != forwards[op] or (carries or self._carries_gradient)[source]
 
     @cached_property
-    def _flows(self) -> list[bool]:
-        flows = [False] * self.op_count
+    def _carries_gradient(self) -> list[bool]:
+        """For each op, whether it reads an incoming gradient."""
+        carries = [False] * self.op_count
         for op in range(self.op_count):
-            flows[op] = any(self._is_incoming(op, value, flows) for value in self.reads(op))
-        return flows
+            carries[op] = any(self._is_incoming(op, value, carries) for value in self.reads(op))
+        return carries

@@ -36,7 +36,7 @@ _Node = ast.expr | ast.stmt
 
 
 class Expressions:
-    """Each comes after its arguments, and the statement itself is the last."""
+    """A statement's syntax tree as a list. Each entry follows its arguments; the root is last."""
 
     def __init__(self, statement: ast.stmt, lines: Sequence[bytes], scope: Scope) -> None:
         self.entries: list[dict[str, Any]] = []
@@ -112,7 +112,7 @@ class Expressions:
 
 
 def _is_tensor_method(name: str) -> bool:
-    # Other calls, such as those of a model or a trainer, get no patch, so they need not be stored.
+    # A patch rewrites only tensor methods, so the names of other methods are not stored.
     tensor = getattr(sys.modules.get("torch"), "Tensor", None)
     return name != "backward" and (hasattr(np.ndarray, name) or hasattr(tensor, name))
 

@@ -61,7 +61,7 @@ class StoredTensor:
     dtype: DType
     size: int
     read: ReadBytes
-    # If it is only a run of a buffer's elements, or none of them: the file's field of that name.
+    # Set if only a part of the buffer is stored. See "Omitted tensors" in docs/trace-format.md.
     excerpt: Mapping[str, Any] | None = None
 
     @property
@@ -74,9 +74,9 @@ class StoredTensor:
 
 
 class Intermediates(NamedTuple):
-    """Gives results that the graph does not store, for a trace that has no room for its leaves."""
+    """Recomputes op results. A trace with no room for its leaves stores those near the birth."""
 
-    # Hands each of the values to the callback, which reads it at once.
+    # Calls the callback with each value. The bytes are valid only during that call.
     fetch: Callable[[Collection[ValueId], Callable[[ValueId, ReadBytes], None]], None]
     has: Callable[[ValueId], bool] = lambda value: True
 
@@ -103,7 +103,7 @@ class Graph:
         # The optimizers' hyperparameters in this step, as names and values.
         self.settings: list[tuple[str, float]] = []
         self.max_bytes = MAX_TRACE_BYTES
-        # Whether the step's update is no part of its failure, even if the graph has its ops.
+        # Whether the update was held back. It then cannot be at fault, even if its ops are here.
         self.is_held = False
         self.intermediates: Intermediates | None = None
         self.frames = Table()
@@ -118,7 +118,7 @@ class Graph:
         self.outputs: list[dict[str, Any]] = []
         self.stored: list[dict[str, Any]] = []
         self.regions: list[dict[str, Any]] = []
-        # How the ops read each leaf that none has yet read in full.
+        # For each leaf that no op has read whole, the parts that were read. The rest is zeroed.
         self._reads: dict[ValueId, list[tuple[Layout, Any]]] = {}
         self.raised: dict[str, Any] | None = None
         self.op_columns = {name: array("q") for name in _INTEGER_COLUMNS}
@@ -209,7 +209,7 @@ class Graph:
     def add_region(
         self, name: str, compiler: str, stack: int | None = None, *, redrawn: bool = False
     ) -> int:
-        """Code that a compiler ran as a whole. Gives the number for the `region` of its sites."""
+        """Adds a compiled function. Returns the number that its sites take as their `region`."""
         region: dict[str, Any] = {"name": name, "compiler": compiler, "results": []}
         if stack is not None:
             region["stack"] = stack
@@ -219,7 +219,7 @@ class Graph:
         return len(self.regions) - 1
 
     def add_compiled_result(self, region: int, name: str, view: View, recorded: Counts) -> None:
-        """What a result of the region, or a value that follows from one, held when compiled."""
+        """Notes the counts of a value in the compiled run, to compare with those of its ops."""
         self._note_read(view)
         result = {"name": name, "view": view, "recorded": recorded.json()}
         self.regions[region]["results"].append(result)
@@ -230,9 +230,9 @@ class Graph:
     def amend(
         self, summary: Mapping[str, Any] | None, history: Sequence[Mapping[str, Any]]
     ) -> None:
-        """A watcher's fields replace the recorder's, but its notes are added to them.
+        """Merges a watcher's fields into the summary. Notes are added; other fields replace.
 
-        Three of them are not stored. The patterns under `ignored` excuse the outputs that they
+        Three fields are not stored. The patterns under `ignored` excuse the outputs that they
         match, and `max_bytes` and `is_held` say which tensors to write.
         """
         fields = dict(summary or {})

@@ -18,8 +18,8 @@ from nanhunt.trace.sync import sync
 _ALIGNMENT = 64
 
 
-class _File(io.FileIO):
-    """Keeps write errors from the HDF5 library, which may crash the process when it meets one."""
+class _ErrorCatchingFile(io.FileIO):
+    """Catches write errors and keeps them in `error`, since HDF5 may crash when it sees one."""
 
     error: OSError | None = None
 
@@ -47,7 +47,7 @@ def write_hdf5(graph: Graph, path: Path) -> None:
         "alignment_threshold": 1,
         "alignment_interval": _ALIGNMENT,
     }
-    with _File(path, "w+") as raw:
+    with _ErrorCatchingFile(path, "w+") as raw:
         with h5py.File(raw, "w", **layout) as file:
             _write_parts(file, graph)
         if raw.error is not None:
@@ -56,7 +56,7 @@ def write_hdf5(graph: Graph, path: Path) -> None:
 
 def amend_summary(path: Path, notes: Sequence[str], **changes: Any) -> None:
     """Changes fields of a trace's summary in place, and adds the notes that it lacks."""
-    with _File(path, "r+") as raw:
+    with _ErrorCatchingFile(path, "r+") as raw:
         with h5py.File(raw, "r+", libver=("v108", "v108")) as file:
             summary = json.loads(file["nanhunt_summary"][()].tobytes())
             summary.update(changes, notes=list(dict.fromkeys([*summary["notes"], *notes])))
@@ -112,6 +112,6 @@ def _write_tensors(file: h5py.File, tensors: list[StoredTensor]) -> list[dict[st
             blob[offset : offset + data.size] = data
         digest = xxhash.xxh3_64_hexdigest(data.data)
         entries.append({**tensor.json(), "offset": offset, "xxh3": digest})
-        # Or else two tensors would be on the host while the next is read.
+        # Freed before the next is read, so that the host never holds two tensors.
         del data
     return entries

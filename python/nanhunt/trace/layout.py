@@ -26,7 +26,8 @@ def is_row_major(shape: Sequence[int], strides: Sequence[int]) -> bool:
 
 def reshaped_strides(shape: Shape, strides: Shape, new_shape: Shape) -> Shape | None:
     """Strides that give the same elements in `new_shape`, or None if that takes a copy."""
-    # Axes that step evenly into each other form runs, which the new axes may split but not span.
+    # Adjacent axes that are contiguous with each other form a run, as [size, stride]. A new axis
+    # may take a part of a run, but cannot span two.
     runs: list[list[int]] = []
     for size, stride in zip(shape, strides, strict=True):
         if size == 1:

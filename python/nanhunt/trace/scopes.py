@@ -89,7 +89,7 @@ class Scope:
 
     @cached_property
     def _places(self) -> dict[ast.stmt, tuple[list[tuple[ast.stmt, set[str]]], int]]:
-        """For each statement, those that run with it one after another, and what each writes."""
+        """For each statement: its block, with the names that each one writes, and its index."""
         places = {}
         pending = list(blocks_of(self.node))
         while pending:
@@ -168,7 +168,7 @@ def _written_names(statement: ast.AST) -> set[str]:
         elif isinstance(getattr(node, "ctx", None), ast.Store | ast.Del):
             written.append(node)
         elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
-            # A call whose result is dropped is made for what it does to its object or arguments.
+            # A call whose result is dropped probably changes its object or its arguments.
             written += [node.value.func, *node.value.args]
         elif isinstance(node, ast.Call) and getattr(node.func, "attr", "").endswith("_"):
             written.append(node.func)

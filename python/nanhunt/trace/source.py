@@ -48,22 +48,22 @@ class Line(NamedTuple):
     columns: tuple[int, int] | None
 
 
-# For a frame of generated code, those of the code that it was made from.
+# Maps a frame of generated code to the lines of the source that it was generated from.
 Expansion = Callable[[FrameType], Iterable[Line]]
 
 
 class StackTable:
-    """Captures stacks, leaving out nanhunt's frames and the code that `is_plumbing` names."""
+    """Captures stacks, leaving out nanhunt's frames and the code for which `is_hidden` holds."""
 
     def __init__(
         self,
         framework_folder: str,
-        is_plumbing: Callable[[CodeType], bool],
+        is_hidden: Callable[[CodeType], bool],
         expansion_of: Callable[[CodeType], Expansion | None] = lambda code: None,
     ) -> None:
         self._expansion_of = expansion_of
         self._framework_folder = framework_folder
-        self._is_plumbing = is_plumbing
+        self._is_hidden = is_hidden
         # Keyed by identity, because hashing a code object reads all of it.
         self._codes: dict[int, CodeType] = {}
         self._shown: dict[int, bool | Expansion] = {}
@@ -74,13 +74,13 @@ class StackTable:
     def capture(
         self, frame: FrameType | None, stop: FrameType | None = None, beyond: Stack = ()
     ) -> Stack:
-        """The frames from `frame` outward. `beyond` stands for `stop` and those outside it."""
+        """The frames from `frame` outward. At `stop` the walk ends, and `beyond` is appended."""
         entries: list[int] = []
         while frame is not None and frame is not stop:
             key = id(frame.f_code)
             shown = self._shown.get(key)
             if shown is None:
-                shown = self._meet(frame.f_code)
+                shown = self._add_code(frame.f_code)
             if shown is True:
                 entries += (key, frame.f_lasti)
             elif shown:
@@ -89,10 +89,10 @@ class StackTable:
         stack = (tuple(entries) + (() if frame is None else beyond))[: 2 * _MAX_FRAMES]
         return self._stacks.setdefault(stack, stack)
 
-    def _meet(self, code: CodeType) -> bool | Expansion:
+    def _add_code(self, code: CodeType) -> bool | Expansion:
         self._codes[id(code)] = code
-        is_hidden = code.co_filename.startswith(PACKAGE_FOLDER) or self._is_plumbing(code)
-        self._shown[id(code)] = self._expansion_of(code) or not is_hidden
+        hidden = code.co_filename.startswith(PACKAGE_FOLDER) or self._is_hidden(code)
+        self._shown[id(code)] = self._expansion_of(code) or not hidden
         return self._shown[id(code)]
 
     def _key_of(self, line: Line) -> int:
@@ -155,10 +155,14 @@ def _position(code: CodeType, instruction: int) -> tuple[int, int | None, int | 
 
 
 def local_variables(frame: FrameType) -> list[tuple[str, Any]]:
-    """Before Python 3.13 a frame keeps the copy that it gives, with tensors that it has dropped."""
+    """A frame's variables, without keeping them alive.
+
+    Before Python 3.13, reading `f_locals` leaves a copy of the variables in the frame. That copy
+    would keep a tensor's memory after the program has deleted the tensor, so it is emptied here.
+    """
     copy, code, own = frame.f_locals, frame.f_code, dict[str, Any]()
     variables = list(copy.items())
-    # Beside the frame, a debugger or the program's `locals()` may have it.
+    # A debugger, or the program through `locals()`, may be using the same copy.
     is_unshared = sys.getrefcount(copy) == sys.getrefcount(own) + 1 and sys.gettrace() is None
     if type(copy) is dict and code.co_flags & inspect.CO_OPTIMIZED and is_unshared:
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
@@ -174,5 +178,5 @@ def user_variables(frame: FrameType | None) -> list[tuple[str, Any]]:
             variables += [*local_variables(frame), *frame.f_globals.items()]
         frame = frame.f_back
     named = (entry for entry in variables if not str(entry[0]).startswith(("__", "@")))
-    # A private name serves only where a value has no other.
+    # Private names go last, so a value is called by a public name if it has one.
     return sorted(named, key=lambda entry: str(entry[0]).startswith("_"))

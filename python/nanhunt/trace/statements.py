@@ -16,7 +16,7 @@ import xxhash
 from nanhunt.trace.expressions import Expressions
 from nanhunt.trace.scopes import Scope, blocks_of
 
-# A file that was saved later may not be the code that runs.
+# A file that was saved after the program started may differ from the code that runs.
 _STARTED = time.time()
 _MAX_FILE_BYTES = 1 << 20
 _MAX_STATEMENT_BYTES = 4000
@@ -49,7 +49,7 @@ def with_statements(
     return linked, statements
 
 
-def _read(path: str) -> "_File | None":
+def _read(path: str) -> "_SourceFile | None":
     status = os.stat(path)
     if status.st_mtime > _STARTED or status.st_size > _MAX_FILE_BYTES:
         return None
@@ -57,22 +57,22 @@ def _read(path: str) -> "_File | None":
 
 
 @lru_cache(maxsize=32)
-def _parse(path: str, _modified: int) -> "_File | None":
+def _parse(path: str, _modified: int) -> "_SourceFile | None":
     with open(path, "rb") as file:
         data = file.read()
     # Python ends a line at a lone CR, and `patch` does not.
     if b"\r" in data.replace(b"\r\n", b""):
         return None
     try:
-        return _File(data)
+        return _SourceFile(data)
     except (SyntaxError, ValueError):
         return None
 
 
-class _File:
+class _SourceFile:
     def __init__(self, data: bytes) -> None:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # The program has shown them once already.
+            warnings.simplefilter("ignore")  # Python showed them when it ran the file.
             module = ast.parse(data)
         self._hash = xxhash.xxh3_64_hexdigest(data)
         self._lines = data.splitlines(keepends=True)
@@ -96,8 +96,8 @@ class _File:
             if parsed := self._parsed[statement]:
                 calls = parsed[0].calls_at(line, frame.get("columns"))
                 found += [(*parsed, calls)] if calls else []
-        is_clear = len(found) == 1 and ("columns" in frame or len(statements) == 1)
-        return found[0] if is_clear else None
+        is_unambiguous = len(found) == 1 and ("columns" in frame or len(statements) == 1)
+        return found[0] if is_unambiguous else None
 
     def _describe(self, statement: ast.stmt, scope: Scope) -> tuple[Expressions, Entry] | None:
         # `git apply` needs one line of context after a change, and none before it.

@@ -1,4 +1,4 @@
-"""Makes what was written outlast a host that dies."""
+"""Flushes files to disk, so that a trace survives a crash of the host."""
 
 import errno
 import os
@@ -19,6 +19,6 @@ def sync(path: Path) -> None:
 
 
 def sync_folder(folder: Path) -> None:
-    """Makes a new name last. One may be allowed to write to a folder, and not to open it."""
+    """Flushes a new file's name. Errors are ignored: a folder may be writable but not readable."""
     with suppress(OSError):
         sync(folder)

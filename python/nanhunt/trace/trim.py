@@ -14,14 +14,14 @@ from nanhunt.trace.counts import first_bad_element, measure_bytes
 from nanhunt.trace.dataflow import Dataflow
 from nanhunt.trace.dtypes import DType
 from nanhunt.trace.graph import Graph, ReadBytes, StoredTensor, ValueId
-from nanhunt.trace.window import Cost, Window
+from nanhunt.trace.selection import Cost, TensorSelection
 
 # Up to this size, an optimizer's state is kept whether or not it is needed.
 _NEGLIGIBLE_BYTES = 1 << 20
-# What is kept all the same where the ops alone exceed the limit.
-_LEAST_ROOM = 1 << 20
-# A value that was computed again counts as the same up to this factor in its largest magnitude.
-_SAME_SIZE = 1.25
+# The room for tensors when the ops alone exceed the limit.
+_MIN_ROOM = 1 << 20
+# A recomputed value is accepted if its largest magnitude is within this factor of the recorded one.
+_MAGNITUDE_RATIO = 1.25
 
 
 def without_needless_state(graph: Graph) -> Graph:
@@ -46,12 +46,12 @@ def without_needless_state(graph: Graph) -> Graph:
     omitted = {
         value
         for value in needless.intersection(flow.stored)
-        # Moments that float16 has rounded to 0 explain a divergence.
+        # float16 moments stay, since one that has underflowed to 0 explains a divergence.
         if flow.size(value) > 1
         and (flow.dtype(value) is not DType.FLOAT16 or is_too_large)
         and not flow.counts(value).bad
     }
-    # A pin would let replay go on with a part of the update.
+    # Pins of the update go too, or the replay would run a part of the update from them.
     omitted = flow.descendants(omitted)
     kept = {value: tensor for value, tensor in flow.stored.items() if value not in omitted}
     return _with_tensors(flow, kept, is_measured=is_too_large)
@@ -62,24 +62,24 @@ def without_tensors(graph: Graph) -> Graph:
 
 
 def around_birth(graph: Graph, fixed_bytes: int, cost: Cost) -> Graph:
-    """`fixed_bytes` is what the file takes without any tensor."""
+    """Keeps the tensors nearest to the birth. `fixed_bytes` is the file's size without tensors."""
     flow, room = Dataflow(graph), graph.max_bytes - fixed_bytes
-    window = Window(flow, room if room > 0 else _LEAST_ROOM, cost)
+    selection = TensorSelection(flow, room if room > 0 else _MIN_ROOM, cost)
     notes = []
     if room <= 0:
         notes.append(
             f"The trace exceeds max_trace_bytes={graph.max_bytes}, since its ops and their counts "
             f"alone take {fixed_bytes} bytes."
         )
-    if not window.has_birth:
+    if not selection.has_birth:
         notes.append(
             f"max_trace_bytes={graph.max_bytes} has no room for the operands of the op at fault. "
-            f"With them the trace takes {fixed_bytes + window.needed_bytes} bytes, and naming "
+            f"With them the trace takes {fixed_bytes + selection.needed_bytes} bytes, and naming "
             "the cause may take a few times that."
         )
     kept: dict[ValueId, StoredTensor] = {}
     try:
-        _gather(flow, window, kept)
+        _gather(flow, selection, kept)
     except Exception as problem:
         notes.append(f"The values around the birth could not be computed again: {problem!r}")
     for note in notes:
@@ -89,40 +89,40 @@ def around_birth(graph: Graph, fixed_bytes: int, cost: Cost) -> Graph:
     return trimmed
 
 
-def _gather(flow: Dataflow, window: Window, kept: dict[ValueId, StoredTensor]) -> None:
-    """Fills in `kept`, first with what cannot fail."""
-    whole = (x for x in window.kept if x in flow.stored and not window.is_excerpt(x))
+def _gather(flow: Dataflow, selection: TensorSelection, kept: dict[ValueId, StoredTensor]) -> None:
+    """Fills in `kept`. Stored tensors go first, since recomputing the others may raise."""
+    whole = (x for x in selection.kept if x in flow.stored and not selection.is_excerpt(x))
     kept.update((value, flow.stored[value]) for value in whole)
-    first, length = _place_excerpts(flow, window), window.excerpt_length or 0
+    first, length = _excerpt_start(flow, selection), selection.excerpt_length or 0
 
     def keep(value: ValueId, data: NDArray[np.uint8]) -> None:
         dtype, size, excerpt = flow.dtype(value), flow.size(value), None
-        if window.is_excerpt(value):
+        if selection.is_excerpt(value):
             data = data[first * dtype.itemsize : (first + length) * dtype.itemsize]
             size, excerpt = length, {"of": size, "first": first}
         kept[value] = StoredTensor(dtype, size, partial(np.asarray, data.copy()), excerpt)
 
-    _read(flow, window.kept - kept.keys(), keep)
+    _read(flow, selection.kept - kept.keys(), keep)
 
 
-def _place_excerpts(flow: Dataflow, window: Window) -> int:
-    """The position at which they start, a little before the first bad element."""
-    if window.birth is None or window.excerpt_length is None:
+def _excerpt_start(flow: Dataflow, selection: TensorSelection) -> int:
+    """Where the excerpts start: a little before the birth's first bad element."""
+    if selection.birth is None or selection.excerpt_length is None:
         return 0
     found = [0]
 
     def look(value: ValueId, data: NDArray[np.uint8]) -> None:
         found[0] = first_bad_element(data, flow.dtype(value), flow.counts(value).nan > 0)
 
-    _read(flow, [window.birth], look)
-    length = window.excerpt_length
-    return max(min(found[0] - length // 8, flow.size(window.birth) - length), 0)
+    _read(flow, [selection.birth], look)
+    length = selection.excerpt_length
+    return max(min(found[0] - length // 8, flow.size(selection.birth) - length), 0)
 
 
 def _read(
     flow: Dataflow, values: Collection[ValueId], take: Callable[[ValueId, NDArray[np.uint8]], None]
 ) -> None:
-    """Calls `take` with each value and its bytes, which last only that long."""
+    """Calls `take` with each value and its bytes. The bytes are valid only during the call."""
 
     def check(value: ValueId, read: ReadBytes) -> None:
         data = read()
@@ -138,7 +138,7 @@ def _read(
 
 
 def _is_as_recorded(flow: Dataflow, value: ValueId, data: NDArray[np.uint8]) -> bool:
-    """A second run may take another way, and its values would then mislead."""
+    """Whether a recomputed value has the recorded counts. A re-run may take another branch."""
     dtype, recorded = flow.dtype(value), flow.recorded(value)
     if data.nbytes != flow.size(value) * dtype.itemsize:
         return False
@@ -146,7 +146,7 @@ def _is_as_recorded(flow: Dataflow, value: ValueId, data: NDArray[np.uint8]) -> 
         return True
     counts, _ = measure_bytes(data, dtype)
     small, large = sorted((counts.max_abs or 0, recorded.max_abs or 0))
-    has_same_size = recorded.max_abs is None or large <= small * _SAME_SIZE
+    has_same_size = recorded.max_abs is None or large <= small * _MAGNITUDE_RATIO
     return has_same_size and (counts.nan > 0, counts.bad) == (recorded.nan > 0, recorded.bad)
 
 
@@ -161,7 +161,7 @@ def _with_tensors(flow: Dataflow, kept: Mapping[ValueId, StoredTensor], is_measu
         if tensor is None:
             tensor = StoredTensor(flow.dtype(value), 0, _no_bytes, {"of": flow.size(value)})
         if tensor.excerpt is not None and op is None and is_measured:
-            facts = {**_describe(flow, value), **tensor.excerpt}
+            facts = {**_leaf_statistics(flow, value), **tensor.excerpt}
             tensor = StoredTensor(tensor.dtype, tensor.size, tensor.read, facts)
         if op is None:
             graph.leaves[value] = {**graph.leaves[value], "tensor": len(graph.tensors)}
@@ -175,8 +175,8 @@ def _no_bytes() -> NDArray[np.uint8]:
     return np.empty(0, np.uint8)
 
 
-def _describe(flow: Dataflow, leaf: ValueId) -> dict[str, Any]:
-    """What diagnosis asks of a leaf as a whole."""
+def _leaf_statistics(flow: Dataflow, leaf: ValueId) -> dict[str, Any]:
+    """The counts and the norm of a leaf, which the diagnosis needs when the leaf is omitted."""
     if not flow.dtype(leaf).is_inexact:
         return {}
     facts: dict[str, Any] = {"recorded": flow.counts(leaf).json()}

@@ -12,7 +12,7 @@ from nanhunt.trace.sync import sync, sync_folder
 from nanhunt.trace.text_writer import write_text
 from nanhunt.trace.trim import around_birth, without_needless_state, without_tensors
 
-# The most that a tensor adds to a file beside its elements, and a number takes in the text form.
+# Upper bounds: a tensor's overhead in the file, and a number's length in the text form.
 _BYTES_PER_TENSOR = 256
 _LONGEST_NUMBER = 25
 # For notes, also those that are added after the file has been written.
@@ -26,7 +26,7 @@ def write_trace(graph: Graph, path: str | os.PathLike[str]) -> None:
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         _write_within_limit(graph, temporary, is_text=path.suffix == ".json")
-        # Or else a host that dies could leave the name with only a part of the contents.
+        # Flushed before the rename, or a crash of the host could leave a partial file at `path`.
         sync(temporary)
         temporary.replace(path)
         sync_folder(path.parent)

@@ -169,7 +169,7 @@ class Sources(StackTable):
 
     def _is_shown(self, code: CodeType) -> bool:
         shown = self._shown.get(id(code))
-        return bool(self._meet(code) if shown is None else shown)
+        return bool(self._add_code(code) if shown is None else shown)
 
     def _outside_jax(self, raw: _Raw) -> Frames:
         return tuple((id(code), offset) for code, offset in raw if self._is_shown(code))

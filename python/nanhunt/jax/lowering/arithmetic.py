@@ -97,7 +97,7 @@ def power(eqn: Context, x: Sym, y: Sym) -> Sym:
 
 @rules("integer_pow")
 def integer_power(eqn: Context, x: Sym) -> Sym:
-    """By squaring, as JAX does: `x ** -2` is 0 once the square overflows."""
+    """Uses repeated squaring, as JAX does, so `x ** -2` is 0 once the square overflows."""
     exponent = eqn.param("y")
     remaining, square, product = abs(exponent), x, None
     while remaining:
@@ -160,7 +160,7 @@ def angle_in_half_turns(eqn: Context, *args: Sym) -> Sym:
 
 @rules("sinpi", "cospi", "tanpi")
 def of_half_turns(eqn: Context, x: Sym) -> Sym:
-    """Whole turns go first, so that the zeros and poles are exact."""
+    """Subtracts the nearest integer before it multiplies by pi, so zeros and poles are exact."""
     whole = elementwise("round", x)
     rest = x - whole
     sine = elementwise("sin", rest * math.pi)
@@ -201,10 +201,7 @@ def select(eqn: Context, which: Sym, *cases: Sym) -> Sym:
 def convert(eqn: Context, x: Sym) -> Sym:
     if eqn.dtype is DType.BOOL:
         return p.ne(x, 0)
-    if x.dtype.is_inexact and eqn.dtype.is_integer:
-        attributes = {"dtype": eqn.dtype, "saturate": True}
-        return eqn.body.node("convert", [x], eqn.dtype, x.shape, attributes)
-    return x.to(eqn.dtype)
+    return x.to(eqn.dtype, saturate=x.dtype.is_inexact and eqn.dtype.is_integer)
 
 
 @rules("reduce_precision")

@@ -19,7 +19,7 @@ _HEADS_FIRST = 1
 
 
 def _swapped(eqn: Context, x: Sym) -> Sym:
-    """From the kernel's layout to ours, or back."""
+    """Converts between the kernel's layout and `[batch, head, row, feature]`, either way."""
     return x if eqn.param("layout") == _HEADS_FIRST else x.permute([0, 2, 1, 3])
 
 

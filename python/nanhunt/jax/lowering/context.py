@@ -30,7 +30,7 @@ class Context(NamedTuple):
 
 
 def _plain(value: Any) -> Any:
-    """With Python's integers in place of NumPy's, which JSON does not take."""
+    """Replaces NumPy's integers, which JSON does not take, with Python's."""
     if isinstance(value, np.integer):
         return int(value)
     if isinstance(value, tuple | list):

@@ -22,7 +22,7 @@ _COMBINE = {"": "set", "-add": "sum", "-sub": "sum", "-mul": "prod", "-min": "mi
 
 
 def _starts(indexes: Sym, axes: Sequence[int], batch_pairs: Any) -> dict[int, Sym]:
-    """For each indexed axis of the operand, where the windows begin."""
+    """For each indexed axis of the operand, the positions at which the slices start."""
     starts = {axis: indexes.at(-1, number) for number, axis in enumerate(axes)}
     for axis, index_axis in batch_pairs:
         starts[axis] = positions(indexes, index_axis).squeeze(-1).broadcast(indexes.shape[:-1])
@@ -30,8 +30,8 @@ def _starts(indexes: Sym, axes: Sequence[int], batch_pairs: Any) -> dict[int, Sy
 
 
 def _read_windows(x: Sym, starts: dict[int, Sym], sizes: Sequence[int], **policy: Any) -> Sym:
-    """The shape of the starts, followed by `sizes`."""
-    # One axis numbers the windows that fit, so the policy applies to a window as a whole.
+    """Reads a slice of `sizes` at each start. The result has the starts' axes, then `sizes`."""
+    # A leading axis runs over the valid starts, so a bad index clamps or fills a whole slice.
     counts = [x.shape[axis] - sizes[axis] + 1 for axis in starts]
     windows = x.restride([*counts, *sizes], [*(x.strides[axis] for axis in starts), *x.strides])
     if not starts or all(sizes[axis] == 1 or x.shape[axis] == sizes[axis] for axis in starts):
@@ -60,7 +60,7 @@ def _elements(
 
 
 def _read_elements(x: Sym, starts: dict[int, Sym], sizes: Sequence[int], **policy: Any) -> Sym:
-    """Overlapping windows are not laid out side by side, which could take far more memory."""
+    """For slices that overlap. A view of all of them could take far more memory than `x`."""
     for axis in set(range(x.ndim)).difference(starts):
         x = x.slice(axis, 0, sizes[axis])
     moved, indexes, order = _elements(x, starts, sizes, policy["out_of_range"] == "clamp")
@@ -84,7 +84,7 @@ def _write_windows(
     updates = updates.permute([*range(batch), *(batch + axis for axis in order)])
     written = p.scatter(moved, updates, indexes, combine, out_of_range=out_of_range)
     written = written.reshape([x.shape[axis] for axis in order])
-    return written.permute([order.index(axis) for axis in range(x.ndim)])
+    return written.unpermute(order)
 
 
 @rules("gather")
@@ -101,7 +101,7 @@ def gather(eqn: Context, x: Sym, indexes: Sym) -> Sym:
     read = read.broadcast((*batch, *sizes)).reshape((*batch, *kept))
     places = [axis for axis in range(read.ndim) if axis not in numbers.offset_dims]
     places += numbers.offset_dims
-    return read.permute([places.index(axis) for axis in range(read.ndim)])
+    return read.unpermute(places)
 
 
 @rules(*(f"scatter{suffix}" for suffix in _COMBINE))

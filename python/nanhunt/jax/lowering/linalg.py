@@ -65,7 +65,10 @@ def qr(eqn: Context, a: Sym) -> tuple[Sym, Sym]:
 
 
 def _aligned(vectors: Sym, recorded: Sym) -> Sym:
-    """The columns, each turned to point the way of the recorded one."""
+    """Gives each column the sign, or phase, of the recorded one.
+
+    Unlike `matrices.match_signs`, this has the framework's whole result to compare with.
+    """
     overlap = total(conjugate(vectors) * recorded, [-2])
     if not vectors.dtype.is_complex:
         return p.select(overlap < 0, -vectors, vectors)

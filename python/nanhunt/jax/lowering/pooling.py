@@ -26,7 +26,7 @@ def _identity(combine: str, dtype: DType) -> float:
 
 
 class _Pooling:
-    """The windows of an equation, over the axes along which they are more than one element."""
+    """An equation's windows. `order` moves the axes that are really pooled to the end."""
 
     def __init__(self, eqn: Context, counts: tuple[int, ...]) -> None:
         ones = (1,) * len(counts)
@@ -53,7 +53,7 @@ class _Pooling:
         )
 
     def restored(self, x: Sym) -> Sym:
-        return x.permute([self.order.index(axis) for axis in range(x.ndim)])
+        return x.unpermute(self.order)
 
 
 @rules("reduce_window_sum", "reduce_window_max", "reduce_window_min")
@@ -67,8 +67,8 @@ def pool(eqn: Context, x: Sym) -> Sym:
 def _winners(eqn: Context, pooling: _Pooling, x: Sym) -> Sym:
     """For each cell of each window, whether it is the first extreme one.
 
-    The kernel moves on from its best cell whenever a comparison is false, so a NaN makes it forget
-    the cells before.
+    The kernel replaces its best cell whenever a comparison is false, so only the cells after the
+    last NaN can win.
     """
     combine = "max" if eqn.param("select_prim").name == "ge" else "min"
     worst = _identity(combine, x.dtype)

@@ -30,7 +30,7 @@ def _product_type(eqn: Context, left: Sym, right: Sym) -> DType:
 
 
 def _factors(eqn: Context, left: Sym, right: Sym) -> tuple[Sym, Sym, bool]:
-    """As the device rounds them for the equation's precision, and whether it may use TF32."""
+    """The factors, rounded as the equation's precision asks, and whether TF32 may be used."""
     dtype, precision = _product_type(eqn, left, right), eqn.params.get("precision")
     rounded: tuple[DType | None, ...] = (None, None)
     if isinstance(precision, lax.DotAlgorithmPreset) and precision.name != "DEFAULT":
@@ -101,4 +101,4 @@ def convolution(eqn: Context, x: Sym, weight: Sym) -> Sym:
         result = p.make_complex(convolve(a, c) - convolve(b, d), convolve(a, d) + convolve(b, c))
     else:
         result = convolve(x, weight)
-    return result.permute([result_order.index(axis) for axis in range(x.ndim)]).to(eqn.dtype)
+    return result.unpermute(result_order).to(eqn.dtype)

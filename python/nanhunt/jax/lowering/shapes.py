@@ -1,9 +1,9 @@
-"""Primitives that only rearrange elements."""
+"""Primitives that create or rearrange tensors."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 
 from nanhunt.jax.lowering.context import Context
+from nanhunt.lowering import indexing
 from nanhunt.lowering import primitives as p
 from nanhunt.lowering.body import Operand, Sym
 from nanhunt.lowering.rules import Rules
@@ -35,9 +35,7 @@ def transpose(eqn: Context, x: Sym) -> Sym:
 
 @rules("rev")
 def reverse(eqn: Context, x: Sym) -> Sym:
-    for axis in eqn.param("dimensions"):
-        x = x.reverse(axis)
-    return x
+    return x.reverse(*eqn.param("dimensions"))
 
 
 @rules("slice")
@@ -51,15 +49,12 @@ def slice_(eqn: Context, x: Sym) -> Sym:
 
 @rules("split")
 def split(eqn: Context, x: Sym) -> list[Sym]:
-    sizes = eqn.param("sizes")
-    ends = zip(sizes, accumulate(sizes), strict=True)
-    return [x.slice(eqn.param("axis"), end - size, end) for size, end in ends]
+    return indexing.split(x, eqn.param("axis"), eqn.param("sizes"))
 
 
 @rules("unstack")
 def unstack(eqn: Context, x: Sym) -> list[Sym]:
-    axis = eqn.param("axis")
-    return [x.at(axis, position) for position in range(x.shape[axis])]
+    return indexing.unstack(x, eqn.param("axis"))
 
 
 @rules("concatenate")
@@ -69,15 +64,12 @@ def concatenate(eqn: Context, *parts: Sym) -> Sym:
 
 @rules("stack")
 def stack(eqn: Context, *parts: Sym) -> Sym:
-    axis = eqn.param("axis")
-    return p.concat([part.unsqueeze(axis) for part in parts], axis)
+    return indexing.stack(parts, eqn.param("axis"))
 
 
 @rules("tile")
 def tile(eqn: Context, x: Sym) -> Sym:
-    shape = [size for pair in zip(eqn.param("reps"), x.shape, strict=True) for size in pair]
-    strides = [own for stride in x.strides for own in (0, stride)]
-    return x.restride(shape, strides).reshape(eqn.shape)
+    return indexing.tile(x, eqn.param("reps"))
 
 
 @rules("iota")

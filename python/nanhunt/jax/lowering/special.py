@@ -1,4 +1,4 @@
-"""Special functions that are no primitives."""
+"""Special functions that are not among nanhunt's primitives."""
 
 from nanhunt.jax.lowering.context import Context
 from nanhunt.lowering import special_functions

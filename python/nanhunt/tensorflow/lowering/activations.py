@@ -20,9 +20,9 @@ _SELU_SCALE_ALPHA = 1.7580993408473768
 _EPSILONS = {DType.FLOAT16: 2.0**-10, DType.BFLOAT16: 2.0**-7, DType.FLOAT64: 2.0**-52}
 
 
-def _where_alive(op: Context, alive: Sym, grad: Sym) -> Sym:
-    """TensorFlow's kernels multiply, so that a dead unit turns an infinite gradient into NaN."""
-    return p.select(alive, grad, 0) if op.kernels == "xla" else grad * alive.to(grad.dtype)
+def _where_active(op: Context, is_active: Sym, grad: Sym) -> Sym:
+    """XLA selects. TensorFlow's kernels multiply by 0, so an infinite gradient becomes NaN."""
+    return p.select(is_active, grad, 0) if op.kernels == "xla" else grad * is_active.to(grad.dtype)
 
 
 @rules("Relu")
@@ -32,7 +32,7 @@ def relu(op: Context, x: Sym) -> Sym:
 
 @rules("ReluGrad")
 def relu_grad(op: Context, grad: Sym, x: Sym) -> Sym:
-    return _where_alive(op, x > 0, grad)
+    return _where_active(op, x > 0, grad)
 
 
 @rules("Relu6")
@@ -42,7 +42,7 @@ def relu6(op: Context, x: Sym) -> Sym:
 
 @rules("Relu6Grad")
 def relu6_grad(op: Context, grad: Sym, x: Sym) -> Sym:
-    return _where_alive(op, (x > 0) & (x < 6), grad)
+    return _where_active(op, (x > 0) & (x < 6), grad)
 
 
 @rules("LeakyRelu")

@@ -8,11 +8,13 @@ from collections.abc import Callable
 from nanhunt.lowering import composites as c
 from nanhunt.lowering import primitives as p
 from nanhunt.lowering.body import BodyError, Sym, elementwise
+from nanhunt.lowering.indexing import roll
 from nanhunt.lowering.rules import Rule, Rules
 from nanhunt.tensorflow.lowering.context import Context
 
 rules = Rules()
 
+# TensorDebugMode.REDUCE_INF_NAN_THREE_SLOTS
 _THREE_SLOTS = 8
 
 _PRIMITIVES = {
@@ -95,7 +97,7 @@ def _as_rule(formula: Callable[..., Sym]) -> Rule:
 
 
 def _guarded(formula: Callable[[Sym, Sym], Sym], op: Context, y: Sym, grad: Sym) -> Sym:
-    """TensorFlow's own kernels pass a zero gradient on, whatever the slope. XLA multiplies."""
+    """TensorFlow's kernels give 0 for a zero gradient, even at an infinite slope. XLA gives NaN."""
     return formula(y, grad) if op.kernels == "xla" else _unless_zero(grad, formula(y, grad))
 
 
@@ -113,10 +115,6 @@ def _checked_divisor(op: Context, y: Sym) -> Sym:
     return y
 
 
-def _signs_differ(remainder: Sym, y: Sym) -> Sym:
-    return p.ne(remainder, 0) & p.ne(remainder < 0, y < 0)
-
-
 @rules("Div")
 def divide(op: Context, x: Sym, y: Sym) -> Sym:
     return x / _checked_divisor(op, y)
@@ -131,7 +129,7 @@ def truncate_divide(op: Context, x: Sym, y: Sym) -> Sym:
 def floor_divide(op: Context, x: Sym, y: Sym) -> Sym:
     if x.dtype.is_float:
         return p.floor(x / y)
-    return divide(op, x, y) - _signs_differ(p.rem(x, y), y).to(x.dtype)
+    return divide(op, x, y) - c.signs_differ(p.rem(x, y), y).to(x.dtype)
 
 
 @rules("Mod", "TruncateMod")
@@ -141,8 +139,7 @@ def truncate_mod(op: Context, x: Sym, y: Sym) -> Sym:
 
 @rules("FloorMod")
 def floor_mod(op: Context, x: Sym, y: Sym) -> Sym:
-    remainder = truncate_mod(op, x, y)
-    return p.select(_signs_differ(remainder, y), remainder + y, remainder)
+    return c.floor_mod(x, _checked_divisor(op, y))
 
 
 @rules("ApproximateEqual")
@@ -152,7 +149,7 @@ def approximate_equal(op: Context, x: Sym, y: Sym) -> Sym:
 
 @rules("Select")
 def select_rows(op: Context, condition: Sym, if_true: Sym, if_false: Sym) -> Sym:
-    """A vector chooses among rows."""
+    """A condition with one axis chooses whole rows."""
     if condition.ndim == 1:
         condition = condition.along(0, if_true.ndim)
     return p.select(condition, if_true, if_false)
@@ -162,7 +159,7 @@ def select_rows(op: Context, condition: Sym, if_true: Sym, if_false: Sym) -> Sym
 def cast(op: Context, x: Sym) -> Sym:
     dtype = op.result.dtype
     if x.dtype.is_float and dtype.is_integer and op.kernels != "cpu":
-        return op.body.node("convert", [x], dtype, x.shape, {"dtype": dtype, "saturate": True})
+        return x.to(dtype, saturate=True)
     return x.to(dtype)
 
 
@@ -196,7 +193,4 @@ def assert_true(op: Context, condition: Sym, *_data: Sym | None) -> list[Sym]:
 
 @rules("Cross")
 def cross(op: Context, a: Sym, b: Sym) -> Sym:
-    def turned(x: Sym, by: int) -> Sym:
-        return p.concat([x.slice(-1, by, None), x.slice(-1, 0, by)], -1)
-
-    return turned(a, 1) * turned(b, 2) - turned(a, 2) * turned(b, 1)
+    return roll(a, -1, -1) * roll(b, -2, -1) - roll(a, -2, -1) * roll(b, -1, -1)

@@ -27,9 +27,9 @@ class Context:
     # Empty if the op raised.
     results: Sequence[TensorType]
     kernels: Kernels
-    # The contents of an input. The body is then right only for those.
+    # Reads an input's real contents, such as an axis. The body is then valid only for that value.
     array: Callable[[Sym], NDArray[Any]]
-    # The contents of a result.
+    # Reads a result's real contents.
     result_array: Callable[[int], NDArray[Any]]
     stored: list[tuple[DType, NDArray[Any]]] = field(default_factory=list)
 
@@ -61,8 +61,12 @@ class Context:
         (only,) = self.integers(x)
         return only
 
+    def zeros_from(self, first: int) -> list[Sym]:
+        """Zeros for the results from `first` on, which are scratch memory or were not asked for."""
+        return [self.body.constant(0, *result) for result in self.results[first:]]
+
     def store(self, dtype: DType, array: NDArray[Any]) -> Sym:
-        """A further operand, which the trace keeps like a random draw."""
+        """Adds an operand whose contents the trace stores, as it does a random draw."""
         self.stored.append((dtype, array))
         return self.body.input(dtype, array.shape)
 
@@ -90,14 +94,14 @@ def is_channels_first(op: Context) -> bool:
 
 
 def spatial(op: Context, per_axis: Sequence[int]) -> Shape:
-    """Of a shape or an attribute with an entry for each axis, those of height, width and depth."""
+    """Keeps the entries of the spatial axes, and drops those of the batch and the channels."""
     return tuple(per_axis[2:] if is_channels_first(op) else per_axis[1:-1])
 
 
 def padding_of(
     op: Context, shape: Shape, sizes: Shape, strides: Shape, dilations: Shape
 ) -> tuple[Shape, Shape]:
-    """Before and after each spatial axis of `shape`, for windows of `sizes`."""
+    """The padding before and after each spatial axis of `shape`, for windows of `sizes`."""
     kind = op.text("padding")
     if kind == "EXPLICIT":
         amounts = op.attrs["explicit_paddings"]

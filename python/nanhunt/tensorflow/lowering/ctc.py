@@ -23,7 +23,7 @@ def ctc_loss(op: Context, logits: Sym, places: Sym, labels: Sym, frames: Sym) ->
     longest = int(op.array(places)[:, 1].max(initial=0)) + 1
     rows, columns = places.at(1, 0), places.at(1, 1)
     if not op.results:
-        # A lookup lets the diagnosis name a bad label.
+        # The op raised. A gather with the labels lets the diagnosis name the one out of range.
         labels = p.gather(op.body.iota(classes, labels.dtype), [labels], labels=True)
     targets = p.scatter(labels.full(0, (batch, longest)), labels, [rows, columns], "set")
     # A blank among the labels ends its target.

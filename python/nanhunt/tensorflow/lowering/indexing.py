@@ -1,7 +1,8 @@
-"""Gathers, scatters and the other ops whose contents say where elements go."""
+"""Gathers, scatters, and other ops that place elements by the values of a tensor."""
 
 import functools
 
+from nanhunt.lowering import composites as c
 from nanhunt.lowering import primitives as p
 from nanhunt.lowering.body import Sym
 from nanhunt.lowering.indexing import positions, take, unravel
@@ -89,10 +90,10 @@ def where(op: Context, mask: Sym) -> Sym:
     count, rank = op.shape
     if count == 0 or rank == 0:
         if rank:
-            # It stops a what-if that selects something.
+            # The result has no room for an element, so a what-if that selects one must stop.
             p.check(p.eq(mask, 0), "the recording selected no element")
         return op.body.constant(0, *op.result)
-    found = p.nonzero(mask if mask.dtype is DType.BOOL else p.ne(mask, 0), count)
+    found = p.nonzero(c.truth(mask), count)
     return p.concat([axis.unsqueeze(1) for axis in unravel(found, mask.shape)], 1)
 
 

@@ -6,7 +6,7 @@ from nanhunt.lowering import composites as c
 from nanhunt.lowering import matrices as m
 from nanhunt.lowering import primitives as p
 from nanhunt.lowering.body import Sym
-from nanhunt.lowering.indexing import positions, take_along_axis
+from nanhunt.lowering.indexing import positions
 from nanhunt.lowering.rules import Rules
 from nanhunt.tensorflow.lowering.context import Context
 from nanhunt.tensorflow.lowering.products import adjoint_if
@@ -59,8 +59,7 @@ def lu(op: Context, a: Sym) -> tuple[Sym, Sym]:
 @rules("MatrixDeterminant")
 def determinant(op: Context, a: Sym) -> Sym:
     factors, pivots = m.lu(a)
-    product = p.reduce(m.diagonal(factors), "prod", [-1]).squeeze(-1)
-    return product * m.permutation_sign(pivots, a.dtype)
+    return m.signed_product(m.diagonal(factors), pivots)
 
 
 @rules("LogMatrixDeterminant")
@@ -68,51 +67,39 @@ def log_determinant(op: Context, a: Sym) -> tuple[Sym, Sym]:
     factors, pivots = m.lu(a)
     diagonal = m.diagonal(factors)
     phases = p.select(p.eq(diagonal, 0), 0, diagonal / abs(diagonal).to(a.dtype))
-    sign = p.reduce(phases, "prod", [-1]).squeeze(-1) * m.permutation_sign(pivots, a.dtype)
-    return sign, c.total(p.log(abs(diagonal)), [-1])
+    return m.signed_product(phases, pivots), m.log_abs_determinant(factors)
 
 
-def _turned_like(op: Context, position: int, count: int, *bases: Sym) -> list[Sym]:
-    """The sign of a vector is the library's choice, and a loss may depend on it. So the largest
-    entry of each real vector is stored, and the body turns its own vectors to match.
-    """
+def _with_recorded_signs(op: Context, count: int, *bases: Sym) -> list[Sym]:
+    """The op's second result holds the first basis. Only its first `count` columns are matched."""
     if not op.results:
         return list(bases)
-    vectors = np.nan_to_num(op.result_array(position)[..., :count])
+    vectors = np.nan_to_num(op.result_array(1)[..., :count])
     rows = np.abs(vectors).argmax(-2)[..., None, :]
     phases = np.take_along_axis(vectors, rows, -2)
     phases = np.where(phases == 0, 1, phases)
-    own = take_along_axis(bases[0], -2, op.store(DType.INT64, rows.astype(np.int64)))
-    wanted = op.store(own.dtype, phases / np.abs(phases))
-    turns = p.select(abs(own) > 0, wanted * c.conjugate(own) / abs(own).to(own.dtype), 1)
-    return [basis * p.pad(turns, 1, [0], [basis.shape[-1] - count]) for basis in bases]
-
-
-def _check_if_raised(op: Context, a: Sym) -> None:
-    if not op.results:
-        p.check(p.is_finite(abs(a)), "the matrix holds NaN or Inf, so its factorisation failed")
-
-
-def _unwanted(op: Context) -> list[Sym]:
-    return [op.body.constant(0, *result) for result in op.results[1:]]
+    stored_rows = op.store(DType.INT64, rows.astype(np.int64))
+    return m.match_signs(bases, stored_rows, op.store(bases[0].dtype, phases / np.abs(phases)))
 
 
 @rules("SelfAdjointEigV2")
 def eigh(op: Context, a: Sym) -> list[Sym]:
-    _check_if_raised(op, a)
+    if not op.results:
+        m.check_factorisable(a)
     values, vectors = m.eigh(a)
     if not op.flag("compute_v"):
-        return [values, *_unwanted(op)]
-    return [values, *_turned_like(op, 1, a.shape[-1], vectors)]
+        return [values, *op.zeros_from(1)]
+    return [values, *_with_recorded_signs(op, a.shape[-1], vectors)]
 
 
 @rules("Svd")
 def svd(op: Context, a: Sym) -> list[Sym]:
-    _check_if_raised(op, a)
+    if not op.results:
+        m.check_factorisable(a)
     u, values, v = m.svd(a, op.flag("full_matrices"))
     if not op.flag("compute_uv"):
-        return [values, *_unwanted(op)]
-    return [values, *_turned_like(op, 1, values.shape[-1], u, v)]
+        return [values, *op.zeros_from(1)]
+    return [values, *_with_recorded_signs(op, values.shape[-1], u, v)]
 
 
 @rules("Qr")

@@ -1,4 +1,4 @@
-"""Every rule, and how one is applied."""
+"""Lowers one op, and caches the result by its attributes, types and small constants."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from nanhunt.tensorflow.lowering.context import Context, Kernels
 from nanhunt.tensorflow.lowering.registry import RULES
 from nanhunt.trace.dtypes import DType
 
-# Constants up to this size are part of what tells one use of a rule from another.
+# Constants up to this size are part of the cache key, since a rule may read them.
 _MAX_KEY_ELEMENTS = 64
 _PRODUCTS = ("MatMul", "Einsum", "Conv", "XlaDot")
 _logger = logging.getLogger("nanhunt")
@@ -43,7 +43,7 @@ def passed_on(types: tuple[TensorType, ...]) -> Lowered:
 
 class Lowerer:
     def __init__(self) -> None:
-        self._known: dict[Any, Lowered] = {}
+        self._cache: dict[Any, Lowered] = {}
 
     def lower(
         self, event: OpEvent, arguments: Sequence[Argument | None], results: Sequence[TensorType]
@@ -51,12 +51,12 @@ class Lowerer:
         kernels = _kernels_of(event)
         signature = tuple(None if each is None else _signature(each.value) for each in arguments)
         key = (event.kind, repr(event.attrs), signature, tuple(results), kernels, _is_on_gpu(event))
-        if key in self._known:
-            return self._known[key]
-        use = _Use(event, arguments, results, kernels)
-        lowered = use.lowered()
-        if not use.read_results and all(_is_in_key(arguments[each]) for each in use.read):
-            self._known[key] = lowered
+        if key in self._cache:
+            return self._cache[key]
+        call = _RuleCall(event, arguments, results, kernels)
+        lowered = call.lowered()
+        if not call.read_results and all(_is_in_key(arguments[each]) for each in call.read):
+            self._cache[key] = lowered
         return lowered
 
 
@@ -85,8 +85,8 @@ def _is_on_gpu(event: OpEvent) -> bool:
     return bool(made) and devices.type_of(made[0]) == "GPU"
 
 
-class _Use:
-    """One application of a rule."""
+class _RuleCall:
+    """Applies an op's rule, and notes which real inputs and results the rule read."""
 
     def __init__(
         self,
@@ -101,8 +101,8 @@ class _Use:
         self._arguments = arguments
         attrs = dict(zip(event.attrs[::2], event.attrs[1::2], strict=True))
         # A cycle would keep the op's tensors on their device until Python's collector runs.
-        use = weakref.proxy(self)
-        readers = (lambda x: use._array(x)), (lambda position: use._result_array(position))
+        call = weakref.proxy(self)
+        readers = (lambda x: call._array(x)), (lambda position: call._result_array(position))
         self._op = Context(Body(), attrs, results, kernels, *readers)
         self._inputs: list[Sym | None] = []
         self._declared: list[int] = []
@@ -125,7 +125,7 @@ class _Use:
         used = [self._declared[each] for each in finished.used_inputs if each < len(self._declared)]
         shown = {place: array.tolist() for place, array in self.read.items() if array.size <= 8}
         is_on_gpu, body = _is_on_gpu(self._event), finished.json
-        # TensorFlow's own kernels are built to flush on every device.
+        # All kernels flush denormals to 0, except those that XLA compiles for a GPU.
         if not (is_on_gpu and self._op.kernels == "xla"):
             body["flush_denormals"] = True
         is_product = is_on_gpu and any(word in self._event.kind for word in _PRODUCTS)

@@ -20,11 +20,6 @@ class _Channels:
         return vector.along(self._axis, self._ndim)
 
 
-def _scratch(op: Context, first: int) -> list[Sym]:
-    """The results that only TensorFlow's own gradient kernel reads."""
-    return [op.body.constant(0, *result) for result in op.results[first:]]
-
-
 @rules("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
 def batch_norm(
     op: Context, x: Sym, scale: Sym, offset: Sym, old_mean: Sym, old_variance: Sym
@@ -42,7 +37,7 @@ def batch_norm(
         mean, variance = channels.spread(old_mean), channels.spread(old_variance)
     factor = p.rsqrt(variance + op.attrs["epsilon"]) * channels.spread(scale)
     y = (x - mean) * factor + channels.spread(offset)
-    return [y, new_mean, new_variance, mean, variance, *_scratch(op, 5)]
+    return [y, new_mean, new_variance, mean, variance, *op.zeros_from(5)]
 
 
 @rules("FusedBatchNormGrad", "FusedBatchNormGradV2", "FusedBatchNormGradV3")
@@ -52,17 +47,15 @@ def batch_norm_grad(
     grad, x, channels = grad.widen(), x.widen(), _Channels(op, x)
     axes = channels.others
     if op.flag("is_training"):
-        # What the forward op saved depends on the device.
+        # Recomputed, since the statistics that the forward op saves differ by device.
         mean, variance = c.mean(x, axes), c.variance(x, axes)
     else:
         mean, variance = channels.spread(mean), channels.spread(variance)
     factor = p.rsqrt(variance + op.attrs["epsilon"])
-    normal = (x - mean) * factor
-    inner = grad
-    if op.flag("is_training"):
-        inner = grad - c.mean(grad, axes) - normal * c.mean(grad * normal, axes)
+    normalized = (x - mean) * factor
+    inner = c.normalization_gradient(grad, normalized, axes) if op.flag("is_training") else grad
     x_grad = inner * (factor * channels.spread(scale))
-    return [x_grad, c.total(grad * normal, axes), c.total(grad, axes), *_scratch(op, 3)]
+    return [x_grad, c.total(grad * normalized, axes), c.total(grad, axes), *op.zeros_from(3)]
 
 
 def _neighbours(op: Context, x: Sym) -> Sym:

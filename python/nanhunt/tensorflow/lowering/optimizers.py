@@ -24,10 +24,13 @@ def momentum(op: Context, weight: Sym, total: Sym, rate: Sym, grad: Sym, decay: 
 
 @rules("ResourceApplyKerasMomentum")
 def keras_momentum(
-    op: Context, weight: Sym, speed: Sym, rate: Sym, grad: Sym, decay: Sym
+    op: Context, weight: Sym, velocity: Sym, rate: Sym, grad: Sym, decay: Sym
 ) -> list[Sym]:
-    speed = speed * decay - grad * rate
-    return [weight + (speed * decay - grad * rate if op.flag("use_nesterov") else speed), speed]
+    velocity = velocity * decay - grad * rate
+    return [
+        weight + (velocity * decay - grad * rate if op.flag("use_nesterov") else velocity),
+        velocity,
+    ]
 
 
 @rules("ResourceApplyAdagradV2")
@@ -39,11 +42,11 @@ def adagrad(
 
 
 @rules("ResourceApplyRMSProp")
-def rms_prop(op: Context, weight: Sym, squares: Sym, speed: Sym, *rest: Sym) -> list[Sym]:
+def rms_prop(op: Context, weight: Sym, squares: Sym, velocity: Sym, *rest: Sym) -> list[Sym]:
     rate, rho, decay, epsilon, grad = rest
     squares = squares + (grad * grad - squares) * (1 - rho)
-    speed = speed * decay + grad * rate / p.sqrt(squares + epsilon)
-    return [weight - speed, squares, speed]
+    velocity = velocity * decay + grad * rate / p.sqrt(squares + epsilon)
+    return [weight - velocity, squares, velocity]
 
 
 @rules("ResourceApplyAdam")
@@ -64,11 +67,11 @@ def old_adagrad(op: Context, weight: Sym, squares: Sym, rate: Sym, grad: Sym) ->
 
 @rules("ResourceApplyCenteredRMSProp")
 def centered_rms_prop(op: Context, weight: Sym, mean: Sym, squares: Sym, *rest: Sym) -> list[Sym]:
-    speed, rate, rho, decay, epsilon, grad = rest
+    velocity, rate, rho, decay, epsilon, grad = rest
     squares = squares + (grad * grad - squares) * (1 - rho)
     mean = mean + (grad - mean) * (1 - rho)
-    speed = speed * decay + grad * rate / p.sqrt(squares - mean * mean + epsilon)
-    return [weight - speed, mean, squares, speed]
+    velocity = velocity * decay + grad * rate / p.sqrt(squares - mean * mean + epsilon)
+    return [weight - velocity, mean, squares, velocity]
 
 
 @rules("ResourceApplyAdadelta")
@@ -104,14 +107,14 @@ def ftrl(op: Context, weight: Sym, squares: Sym, linear: Sym, grad: Sym, *rest: 
 
 
 def _on_rows(rule: Rule, variables: int, index_at: int, op: Context, *inputs: Sym) -> list[Sym]:
-    """The optimizers have added up the gradients of a row that appears twice."""
+    """Applies a dense rule to the indexed rows. The optimizers have merged repeated rows."""
     wholes, index = inputs[:variables], inputs[index_at]
     rows = [p.gather(whole, [index]) for whole in wholes]
     rows = rule(op, *rows, *inputs[variables:index_at], *inputs[index_at + 1 :])
     return [p.scatter(x, new, [index], "set") for x, new in zip(wholes, rows, strict=True)]
 
 
-# How many variables each takes, and where its indices stand.
+# For each sparse update: how many variables it takes, and the position of its indices.
 _SPARSE = {
     "Momentum": (2, 4),
     "KerasMomentum": (2, 4),

@@ -24,7 +24,7 @@ rules = Rules()
 
 
 def _windows(op: Context, shape: Shape, given: Sequence[Sym] = ()) -> Windows:
-    """The second versions of the ops are `given` their sizes and strides as tensors."""
+    """The V2 ops take their sizes and strides as tensors, which `given` holds."""
     named: Any = (op.attrs.get("ksize") or op.attrs.get("ksizes"), op.attrs.get("strides"))
     sizes, strides = (spatial(op, each) for each in (map(op.integers, given) if given else named))
     lengths, dilations = spatial(op, shape), spatial(op, op.attrs.get("rates") or [1] * len(shape))
@@ -38,14 +38,14 @@ def _windows(op: Context, shape: Shape, given: Sequence[Sym] = ()) -> Windows:
 
 
 def _cells(x: Sym, windows: Windows) -> Sym:
-    """With each window along the last axis."""
+    """The windows, each flattened along the last axis."""
     cells = windows.of(x, -math.inf)
     return cells.reshape((*cells.shape[: -windows.rank], math.prod(windows.sizes)))
 
 
 @rules("MaxPool", "MaxPoolV2", "MaxPool3D")
 def max_pool(op: Context, x: Sym, *given: Sym) -> Sym:
-    """It drops NaN. TensorFlow's kernels start from the lowest finite number."""
+    """Ignores NaN. Outside XLA the maximum starts from the lowest finite number, not from -Inf."""
     windows = _windows(op, x.shape, given)
     axes = range(-windows.rank, 0)
     cells = windows.of(channels_first(op, x), -math.inf)
@@ -58,7 +58,7 @@ def _winners(op: Context, x: Sym, windows: Windows) -> Sym:
     cells = _cells(x, windows)
     best = p.arg_reduce(cells, "max", -1, ignore_nan=True)
     if op.kernels == "cpu":
-        # The kernel starts from the first cell that is no padding, and nothing beats a NaN there.
+        # The kernel starts from the first cell that is not padding. A NaN there stays the winner.
         first = p.arg_reduce(_cells(x.full(0, x.shape[2:]), windows), "max", -1).broadcast(
             best.shape
         )
@@ -82,7 +82,7 @@ def max_pool_grad(op: Context, x: Sym, peaks: Sym, grad: Sym, *given: Sym) -> Sy
 
 
 def _counts(op: Context, windows: Windows, shape: Shape, dtype: DType) -> Sym:
-    """The padding does not count."""
+    """The number of cells in each window, without the padding."""
     if op.text("padding") == "VALID":
         return op.body.constant(math.prod(windows.sizes), dtype)
     return pool(op.body.constant(1, dtype, spatial(op, shape)), windows, "sum")

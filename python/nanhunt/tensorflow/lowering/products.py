@@ -53,7 +53,7 @@ def sparse_dense_matmul(op: Context, index: Sym, values: Sym, _shape: Sym, b: Sy
     return p.scatter(b.full(0, op.shape), terms, [rows], "sum") if op.results else terms
 
 
-def _spelled_out(equation: str, operands: tuple[Sym, ...]) -> tuple[list[str], str]:
+def _expand_ellipses(equation: str, operands: tuple[Sym, ...]) -> tuple[list[str], str]:
     """The labels of the operands and of the result, with letters in place of each ellipsis."""
     left, result = equation.split("->")
     labels = left.split(",")
@@ -70,7 +70,11 @@ def _spelled_out(equation: str, operands: tuple[Sym, ...]) -> tuple[list[str], s
 
 
 def _by_label(x: Sym, labels: str, order: list[str], sizes: dict[str, int]) -> Sym:
-    """One axis for each of `order`. A repeated label takes a diagonal, and any other is summed."""
+    """Gives `x` one axis for each label in `order`.
+
+    A repeated label takes a diagonal, and a label that `order` lacks is summed over. So "iij" with
+    the order ["i"] gives `sum_j x[i, i, j]`.
+    """
     steps = dict.fromkeys(labels, 0)
     for label, size, stride in zip(labels, x.shape, x.strides, strict=True):
         steps[label] += stride if size > 1 else 0
@@ -81,7 +85,7 @@ def _by_label(x: Sym, labels: str, order: list[str], sizes: dict[str, int]) -> S
 
 @rules("Einsum")
 def einsum(op: Context, *operands: Sym) -> Sym:
-    labels, result = _spelled_out(op.text("equation"), operands)
+    labels, result = _expand_ellipses(op.text("equation"), operands)
     sizes: dict[str, int] = {}
     for text, x in zip(labels, operands, strict=True):
         sizes.update(pair for pair in zip(text, x.shape, strict=True) if sizes.get(pair[0], 1) == 1)
@@ -117,7 +121,7 @@ def _channels(op: Context, shape: Sequence[int]) -> int:
 
 
 def _weight_shape(is_depthwise: bool, shape: Shape) -> Shape:
-    """TensorFlow's are `[..., in, out]`, or `[..., in, multiplier]` with a group for each input."""
+    """As `[..., in, out]`. A depthwise filter is `[..., in, multiplier]`, one group per input."""
     return (*shape[:-2], 1, shape[-2] * shape[-1]) if is_depthwise else shape
 
 

@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 
+from nanhunt.lowering import composites as c
 from nanhunt.lowering import primitives as p
 from nanhunt.lowering.body import Sym
 from nanhunt.lowering.rules import Rules
@@ -13,17 +14,15 @@ from nanhunt.trace.dtypes import DType
 
 rules = Rules()
 
-_BFLOAT16_MAX = 3.3895313892515355e38
-
 
 def neutral_of(combine: str, dtype: DType) -> float:
-    """For a maximum it is the lowest finite number, which an empty segment then gives."""
+    """What an empty segment gives. For a maximum it is the lowest finite number, not -Inf."""
     if combine in ("sum", "prod"):
         return int(combine == "prod")
     if dtype.is_integer:
         limits = np.iinfo(dtype.value)
         return limits.min if combine == "max" else limits.max
-    largest = _BFLOAT16_MAX if dtype is DType.BFLOAT16 else float(np.finfo(dtype.value).max)
+    largest = c.LARGEST_FINITE[dtype]
     return -largest if combine == "max" else largest
 
 

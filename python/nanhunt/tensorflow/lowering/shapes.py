@@ -1,11 +1,11 @@
-"""Ops that make tensors or rearrange them, whatever their contents."""
+"""Ops that create, copy or rearrange tensors."""
 
-import functools
 import itertools
 import math
 from collections.abc import Sequence
 
 from nanhunt.lowering import composites as c
+from nanhunt.lowering import indexing
 from nanhunt.lowering import matrices as m
 from nanhunt.lowering import primitives as p
 from nanhunt.lowering.body import BodyError, Sym
@@ -62,19 +62,17 @@ def conjugate_transpose(op: Context, x: Sym, order: Sym) -> Sym:
 
 @rules("Tile")
 def tile(op: Context, x: Sym, repeats: Sym) -> Sym:
-    shape = itertools.chain(*zip(op.integers(repeats), x.shape, strict=True))
-    return x.reshape([size for length in x.shape for size in (1, length)]).broadcast(tuple(shape))
+    return indexing.tile(x, op.integers(repeats))
 
 
 @rules("Pack")
 def pack(op: Context, *parts: Sym) -> Sym:
-    return p.concat([part.unsqueeze(op.attrs["axis"]) for part in parts], op.attrs["axis"])
+    return indexing.stack(parts, op.attrs["axis"])
 
 
 @rules("Unpack")
 def unpack(op: Context, x: Sym) -> list[Sym]:
-    axis = x.axis(op.attrs["axis"])
-    return [x.at(axis, position) for position in range(x.shape[axis])]
+    return indexing.unstack(x, x.axis(op.attrs["axis"]))
 
 
 @rules("ConcatV2")
@@ -85,14 +83,13 @@ def concat(op: Context, *inputs: Sym) -> Sym:
 
 @rules("JoinRows")
 def join_rows(op: Context, *parts: Sym) -> Sym:
-    """No op of TensorFlow's: like `SplitRows`, it stands for one on a tensor list."""
+    """`JoinRows` and `SplitRows` are not TensorFlow's. The recorder uses them for tensor lists."""
     return p.concat(parts, 0)
 
 
 @rules("SplitRows")
 def split_rows(op: Context, x: Sym, axis: int = 0) -> list[Sym]:
-    ends = [0, *itertools.accumulate(result.shape[axis] for result in op.results)]
-    return [x.slice(axis, start, end) for start, end in itertools.pairwise(ends)]
+    return indexing.split(x, axis, (result.shape[axis] for result in op.results))
 
 
 @rules("Split")
@@ -113,7 +110,7 @@ def slice_block(op: Context, x: Sym, begin: Sym, _size: Sym) -> Sym:
 
 
 def _strided(op: Context, x: Sym, begin: Sym, end: Sym, strides: Sym) -> Sym:
-    """Axes that an index drops stay, and new ones are left out: reshape the result as needed."""
+    """The sliced elements. Shrunk axes stay and new axes are not added, so callers must reshape."""
 
     def has(mask: str, entry: int) -> bool:
         return bool((op.attrs[f"{mask}_mask"] or 0) >> entry & 1)
@@ -131,7 +128,7 @@ def _strided(op: Context, x: Sym, begin: Sym, end: Sym, strides: Sym) -> Sym:
             if op.results:
                 x = x.at(axis, start).unsqueeze(axis)
             else:
-                # A lookup lets the diagnosis name a bad index.
+                # The op raised. A gather lets the diagnosis name the index that is out of range.
                 x = take(x, axis, begin.slice(0, entry, entry + 1), wrap=True)
             axis += 1
         else:
@@ -176,7 +173,7 @@ def pad(op: Context, x: Sym, paddings: Sym, value: Sym | None = None) -> Sym:
 
 
 def _mirrored(op: Context, length: int, low: int, high: int) -> Sym:
-    """For each padded position, the one that it repeats."""
+    """For each position of the padded axis, the position that it copies."""
     skip = int(op.text("mode") == "REFLECT")
     own = op.body.iota(length)
     before = own.slice(0, skip, skip + low).reverse(0)
@@ -203,7 +200,7 @@ def mirror_pad_grad(op: Context, grad: Sym, paddings: Sym) -> Sym:
 
 @rules("ReverseV2")
 def reverse(op: Context, x: Sym, axes: Sym) -> Sym:
-    return functools.reduce(Sym.reverse, op.integers(axes), x)
+    return x.reverse(*op.integers(axes))
 
 
 @rules("ReverseSequence")
@@ -217,15 +214,14 @@ def reverse_sequence(op: Context, x: Sym, lengths: Sym) -> Sym:
 @rules("Roll")
 def roll(op: Context, x: Sym, shifts: Sym, axes: Sym) -> Sym:
     for shift, axis in zip(op.integers(shifts), op.integers(axes), strict=True):
-        cut = -shift % max(x.shape[axis], 1)
-        x = p.concat([x.slice(axis, cut, None), x.slice(axis, 0, cut)], axis)
+        x = indexing.roll(x, shift, axis)
     return x
 
 
 def _diagonal_offset(op: Context, k: Sym) -> int:
     offsets = set(op.integers(k))
     if len(offsets) > 1:
-        raise BodyError("a band of diagonals")
+        raise BodyError("a band of diagonals is not lowered")
     return offsets.pop()
 
 

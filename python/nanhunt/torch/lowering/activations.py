@@ -48,9 +48,9 @@ def hardtanh(op: Context, x: Sym, low: float = -1, high: float = 1) -> Sym:
 
 
 def _runs_vector_code(op: Context, x: Sym) -> bool:
-    """For a NaN, it differs from the scalar code in the next four gradients.
+    """Whether the CPU's SIMD loop runs. It and the scalar loop send NaN down different branches.
 
-    Strided tensors get the scalar code too, but a rule does not see strides.
+    Strided tensors get the scalar loop too, but a rule does not see strides.
     """
     return op.on_cpu and x.size > 1
 

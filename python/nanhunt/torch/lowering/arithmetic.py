@@ -17,12 +17,6 @@ _FLOAT_FUNCTIONS = (
     *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfc", "erfinv"),
     *("lgamma", "digamma", "atan2", "hypot"),
 )
-_LARGEST = {
-    DType.FLOAT64: 1.7976931348623157e308,
-    DType.FLOAT32: 3.4028234663852886e38,
-    DType.BFLOAT16: 3.3895313892515355e38,
-    DType.FLOAT16: 65504.0,
-}
 
 
 def _float_function(primitive: str, op: Context, *args: Operand) -> Sym:
@@ -40,7 +34,7 @@ def _compare(primitive: str, op: Context, x: Operand, y: Operand) -> Sym:
 
 
 def _logical(primitive: str, op: Context, *args: Sym) -> Sym:
-    return elementwise(primitive, *(truth(arg) for arg in args))
+    return elementwise(primitive, *(c.truth(arg) for arg in args))
 
 
 def _rounding(primitive: str, op: Context, x: Sym, decimals: int = 0) -> Sym:
@@ -76,10 +70,6 @@ rules.update(
 )
 
 
-def truth(x: Sym) -> Sym:
-    return x if x.dtype is DType.BOOL else p.ne(x, 0)
-
-
 @rules("add")
 def add(op: Context, x: Operand, y: Operand, alpha: Scalar = 1) -> Sym:
     x, y = promote(op, x, y)
@@ -110,10 +100,12 @@ def div(op: Context, x: Operand, y: Operand, rounding_mode: str | None = None) -
         return x / y
     if x.dtype.is_integer:
         _check_divisor(op, y)
-        return x / y if rounding_mode == "trunc" else x / y - _signs_differ(x, y).to(x.dtype)
+        if rounding_mode == "trunc":
+            return x / y
+        return x / y - c.signs_differ(p.rem(x, y), y).to(x.dtype)
     if rounding_mode == "trunc":
         return elementwise("trunc", x / y)
-    quotient = (x - p.rem(x, y)) / y - _signs_differ(x, y).to(x.dtype)
+    quotient = (x - p.rem(x, y)) / y - c.signs_differ(p.rem(x, y), y).to(x.dtype)
     return p.select(p.eq(y, 0), x / y, elementwise("round", quotient))
 
 
@@ -125,17 +117,11 @@ def _check_divisor(op: Context, y: Sym) -> None:
         p.check(p.ne(y, 0), "ZeroDivisionError")
 
 
-def _signs_differ(x: Sym, y: Sym) -> Sym:
-    """Where rounding the quotient down differs from rounding it toward 0."""
-    rest = p.rem(x, y)
-    return p.ne(rest, 0) & p.ne(rest < 0, y < 0)
-
-
 @rules("remainder")
 def remainder(op: Context, x: Operand, y: Operand) -> Sym:
     x, y = promote(op, x, y)
     _check_divisor(op, y)
-    return p.select(_signs_differ(x, y), p.rem(x, y) + y, p.rem(x, y))
+    return c.floor_mod(x, y)
 
 
 @rules("reciprocal")
@@ -148,7 +134,7 @@ def power(op: Context, base: Operand, exponent: Operand) -> Sym:
     x, y = promote(op, base, exponent)
     if isinstance(exponent, Sym):
         return p.power(x, y)
-    # The kernel has these special cases, and some differ from pow at -Inf and -0.
+    # The kernel special-cases these exponents, and some cases differ from pow at -Inf and -0.
     if exponent == 0:
         return x.full(1, x.shape)
     if exponent in (1, 2, 3):
@@ -234,7 +220,7 @@ def nan_to_num(
         return p.make_complex(*parts)
     if not x.dtype.is_float:
         return x
-    largest = _LARGEST[x.dtype]
+    largest = c.LARGEST_FINITE[x.dtype]
     y = p.select(p.eq(x, math.inf), largest if posinf is None else posinf, x)
     y = p.select(p.eq(x, -math.inf), -largest if neginf is None else neginf, y)
     return p.select(c.is_nan(x), nan or 0, y)
@@ -263,7 +249,7 @@ def clamp(op: Context, x: Sym, low: Operand | None = None, high: Operand | None 
 @rules("where")
 def where(op: Context, condition: Sym, x: Operand, y: Operand) -> Sym:
     dtype = promoted_type(x, y)
-    return p.select(truth(condition), as_type(op, x, dtype), as_type(op, y, dtype))
+    return p.select(c.truth(condition), as_type(op, x, dtype), as_type(op, y, dtype))
 
 
 @rules("masked_fill")

@@ -1,4 +1,4 @@
-"""The fused attention kernel of the CPU, whose arithmetic those of CUDA share."""
+"""The fused attention kernels of the CPU and of CUDA, which share their arithmetic."""
 
 import math
 from collections.abc import Sequence
@@ -49,14 +49,14 @@ def flash_attention_backward(
 
 
 def _attention_results(op: Context, output: Sym, logsumexp: Sym) -> list[Sym | None]:
-    """The results after these two are seeds and the like, which no gradient's body reads."""
+    """The kernel's other results, such as seeds, are zeros here: no gradient's body reads them."""
     results: list[Sym | None] = [
         None if result is None else op.body.constant(0, *result) for result in op.results
     ]
     results[0] = output
     wanted = op.results[1]
     if wanted is not None and math.prod(wanted.shape) > 0:
-        # The efficient kernel pads its rows (see `without_padding`), and cuDNN adds an axis.
+        # The efficient kernel pads its rows, and cuDNN adds an axis.
         padding = wanted.shape[2] - logsumexp.shape[2]
         if padding:
             logsumexp = p.pad(logsumexp, 0, [0, 0, 0], [0, 0, padding])

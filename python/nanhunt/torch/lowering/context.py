@@ -33,9 +33,9 @@ class Context:
     results: Sequence[TensorType | None]
     on_cpu: bool = True
     in_place: bool = False
-    # Of the first argument, for the few ops whose results depend on it.
+    # Whether the first argument is contiguous. Set only for `linalg.DEPEND_ON_LAYOUT`.
     is_contiguous: bool = False
-    # What a random op drew, or the signs that a factorisation chose.
+    # Recorded choices: a random op's numbers, a factorisation's signs, or a sort's order of ties.
     draws: Sequence[Sym] = ()
     # How many elements are true in each mask that is used as an index.
     true_counts: dict[Sym, int] = field(default_factory=dict)
@@ -48,6 +48,7 @@ class Context:
 
 
 def _category(dtype: DType) -> int:
+    """PyTorch ranks bool below integers, floats and complex numbers, whatever their sizes."""
     return 3 if dtype.is_complex else 2 if dtype.is_float else 1 if dtype.is_integer else 0
 
 

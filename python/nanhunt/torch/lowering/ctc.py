@@ -26,7 +26,8 @@ def _arguments(
     time, _, classes = log_probs.shape
     lengths = _as_tensor(op, target_lengths)
     if targets.ndim == 1:
-        # The targets lie end to end. One label more than there are frames is as infeasible as many.
+        # The targets are concatenated. Any target longer than the input is infeasible, so cutting
+        # it to `time + 1` labels changes no result.
         longest = targets.size if isinstance(target_lengths, Sym) else max(target_lengths)
         longest = min(longest, time + 1)
         starts = p.scan(lengths, "sum", 0) - lengths
@@ -34,7 +35,7 @@ def _arguments(
         targets = p.gather(targets, [places], out_of_range="fill", value=0)
         lengths = p.minimum(lengths, longest)
     if not op.results:
-        # A lookup lets the diagnosis name a bad label.
+        # The op raised. A gather with the labels lets the diagnosis name the one out of range.
         used = op.body.iota(targets.shape[1]) < lengths.unsqueeze(1)
         targets = p.gather(op.body.iota(classes), [p.select(used, targets, 0)], labels=True)
     return [log_probs.widen().move_axis(1, 0), targets, _as_tensor(op, input_lengths), lengths]

@@ -22,7 +22,7 @@ def decompose(
     # A decomposition leaves out its kernel's checks, so it cannot say why an op raised.
     if not op.results or torch.Tag.nondeterministic_seeded in getattr(info.operator, "tags", ()):
         raise BodyError(f"{info.name} cannot be decomposed")
-    tracer = _Tracer(op)
+    tracer = _DecompositionTracer(op)
     meta_args = tracer.to_meta(args)
     meta_kwargs = {name: tracer.to_meta(value) for name, value in kwargs.items()}
     returned = tracer.expand(info, meta_args, meta_kwargs)
@@ -33,7 +33,9 @@ def decompose(
     return fit_results(outputs, op.results, converts=False)
 
 
-class _Tracer(internals.DispatchMode):
+class _DecompositionTracer(internals.DispatchMode):
+    """Applies the rule of each operator that a decomposition calls, and tracks views and writes."""
+
     def __init__(self, op: Context) -> None:
         super().__init__()
         self._op = op

@@ -13,7 +13,7 @@ from nanhunt.torch.lowering.reductions import norm_along
 
 rules = Rules()
 
-# The kernels never hold all the differences at once, as a body does.
+# A body holds all pairwise differences at once, which the kernels do not.
 _MAX_DIFFERENCES = 1 << 26
 
 

@@ -13,6 +13,8 @@ _SUM, _MEAN = 0, 1
 
 
 class _Bags:
+    """Which bag each index belongs to. Offsets [0, 2] and 5 indices give [0, 0, 1, 1, 1]."""
+
     def __init__(self, indices: Sym, offsets: Sym, count: int, padding_index: int) -> None:
         starts = offsets.slice(0, 1, count)
         marks = p.scatter(offsets.full(0, indices.shape), 1, [starts], "sum", out_of_range="drop")
@@ -22,7 +24,7 @@ class _Bags:
         self.sizes = p.scatter(offsets.full(0, [count]), ones, [self.of_index], "sum")
 
     def weigh(self, rows: Sym, mode: int, sample_weights: Sym | None) -> Sym:
-        """Each index's share of its bag."""
+        """What each looked-up row adds to its bag."""
         if sample_weights is not None:
             rows = rows * sample_weights.widen().unsqueeze(1)
         if mode == _MEAN:
@@ -48,13 +50,13 @@ def embedding_bag(
     if not op.results:
         return [rows]
     if mode not in (_SUM, _MEAN):
-        raise BodyError("the largest of a bag")
+        raise BodyError("mode=max is not lowered")
     bags = _Bags(indices, offsets, op.result.shape[0], padding_index)
     shares = bags.weigh(rows, mode, sample_weights)
     reduced = p.scatter(rows.full(0, op.result.shape), shares, [bags.of_index], "sum")
-    # The other results are the kernel's notes for its gradient, which the rule below does without.
-    notes = [op.body.constant(0, *result) for result in op.results[1:] if result is not None]
-    return [reduced, *notes]
+    # The other results serve only the kernel's own gradient. The rule below recomputes them.
+    scratch = [op.body.constant(0, *result) for result in op.results[1:] if result is not None]
+    return [reduced, *scratch]
 
 
 @rules("_embedding_bag_backward")
@@ -63,7 +65,7 @@ def embedding_bag_backward(
 ) -> Sym:
     _, _, _, _, by_frequency, mode, _, sample_weights, *padding = arguments
     if by_frequency or mode not in (_SUM, _MEAN):
-        raise BodyError("the largest of a bag, or a gradient scaled by frequency")
+        raise BodyError("mode=max and scale_grad_by_freq are not lowered")
     bags = _Bags(indices, offsets, grad.shape[0], padding[0] if padding else -1)
     shares = bags.weigh(p.gather(grad, [bags.of_index]).widen(), mode, sample_weights)
     return p.scatter(shares.full(0, op.result.shape), shares, [indices], "sum")

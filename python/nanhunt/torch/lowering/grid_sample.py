@@ -20,17 +20,17 @@ _LINEAR, _NEAREST, _CUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
 
 
-class _Taps(NamedTuple):
+class _GridTaps(NamedTuple):
     """The pixels that each point reads along one axis."""
 
     place: Sym
     weight: Sym
-    # Of the weight, by the grid's coordinate.
+    # The derivative of the weight with respect to the grid's coordinate.
     slope: Sym
 
 
-def _brought_inside(place: Sym, size: int, padding: int, align_corners: bool) -> tuple[Sym, Sym]:
-    """The place after the padding's rule, and its derivative."""
+def _apply_padding(place: Sym, size: int, padding: int, align_corners: bool) -> tuple[Sym, Sym]:
+    """The coordinate after the padding mode has clamped or reflected it, and its derivative."""
     slope = place.full(1)
     if padding == _ZEROS:
         return place, slope
@@ -44,21 +44,23 @@ def _brought_inside(place: Sym, size: int, padding: int, align_corners: bool) ->
     return c.clamp(place, 0, size - 1), p.select(is_inside, slope, 0)
 
 
-def _taps(coordinate: Sym, size: int, mode: int, padding: int, align_corners: bool) -> _Taps:
+def _grid_taps(
+    coordinate: Sym, size: int, mode: int, padding: int, align_corners: bool
+) -> _GridTaps:
     """`coordinate` ends in an axis of size 1, along which the taps lie."""
     scale = (size - 1) / 2 if align_corners else size / 2
     place = (coordinate + 1) * scale - (0 if align_corners else 0.5)
     if mode == _CUBIC:
         neighbours = p.floor(place) + (place.body.iota(4, place.dtype) - 1)
         offsets = place - neighbours
-        inside, _ = _brought_inside(neighbours, size, padding, align_corners)
-        return _Taps(inside, cubic_weight(offsets), cubic_slope(offsets) * scale)
-    place, slope = _brought_inside(place, size, padding, align_corners)
+        inside, _ = _apply_padding(neighbours, size, padding, align_corners)
+        return _GridTaps(inside, cubic_weight(offsets), cubic_slope(offsets) * scale)
+    place, slope = _apply_padding(place, size, padding, align_corners)
     if mode == _NEAREST:
-        return _Taps(elementwise("round", place), place.full(1), place.full(0))
+        return _GridTaps(elementwise("round", place), place.full(1), place.full(0))
     sides, fraction = place.body.iota(2, place.dtype), place - p.floor(place)
     weights = p.concat([1 - fraction, fraction], -1)
-    return _Taps(p.floor(place) + sides, weights, (2 * sides - 1) * (slope * scale))
+    return _GridTaps(p.floor(place) + sides, weights, (2 * sides - 1) * (slope * scale))
 
 
 def _product(factors: Sequence[Sym]) -> Sym:
@@ -66,7 +68,7 @@ def _product(factors: Sequence[Sym]) -> Sym:
 
 
 class _Sampling:
-    """Its tensors have the axes `[batch, *points, *taps, channels]`."""
+    """The pixels and weights of one call, with the axes `[batch, *points, *taps, channels]`."""
 
     def __init__(self, x: Sym, grid: Sym, mode: int, padding: int, align_corners: bool) -> None:
         rank = x.ndim - 2
@@ -76,11 +78,11 @@ class _Sampling:
         for axis, size in enumerate(x.shape[2:]):
             # The grid lists the last axis first.
             coordinate = grid.widen().at(-1, rank - 1 - axis).unsqueeze(-1)
-            taps = _taps(coordinate, size, mode, padding, align_corners)
+            taps = _grid_taps(coordinate, size, mode, padding, align_corners)
             own_axis = [taps.place.shape[-1] if other == axis else 1 for other in range(rank + 1)]
             shape = (*grid.shape[:-1], *own_axis)
             parts = (part.broadcast(taps.place.shape).reshape(shape) for part in taps)
-            self.taps.append(_Taps(*parts))
+            self.taps.append(_GridTaps(*parts))
         places = [taps.place.squeeze(-1).to(DType.INT64) for taps in self.taps]
         clamped = [c.clamp(at, 0, size - 1) for at, size in zip(places, x.shape[2:], strict=True)]
         self.indexes = [positions(places[0], 0), *clamped]

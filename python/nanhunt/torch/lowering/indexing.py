@@ -8,7 +8,6 @@ from nanhunt.lowering import primitives as p
 from nanhunt.lowering.body import BodyError, Operand, Scalar, Sym
 from nanhunt.lowering.indexing import put, put_along_axis, take, take_along_axis, unravel
 from nanhunt.lowering.rules import Rules
-from nanhunt.torch.lowering.arithmetic import truth
 from nanhunt.torch.lowering.context import Context, as_type, at_least_1d
 from nanhunt.trace.dtypes import DType
 
@@ -91,14 +90,14 @@ def scatter_reduce(
     op: Context, x: Sym, dim: int, index: Sym, source: Sym, reduce: str, include_self: bool = True
 ) -> Sym:
     if not include_self:
-        # For the extremes, any of the new values is a neutral start.
+        # A maximum or minimum can start from any one of the new values.
         neutral = {"sum": 0, "mean": 0, "prod": 1}.get(reduce, source)
         x = scatter(op, x, dim, index, neutral)
     combined = scatter(op, x, dim, index, source, reduce)
     if reduce != "mean":
         return combined
     if not x.dtype.is_inexact:
-        raise BodyError("the mean of integers")
+        raise BodyError("the mean of integers is not lowered")
     counts = scatter(op, x.full(int(include_self), x.shape), dim, index, 1, "sum")
     return combined / p.maximum(counts, 1)
 
@@ -142,7 +141,7 @@ class _Indexing:
         expanded: list[Sym | None] = []
         for index in indices:
             if index is not None and _is_mask(index):
-                expanded += unravel(p.nonzero(truth(index), op.true_counts[index]), index.shape)
+                expanded += unravel(p.nonzero(c.truth(index), op.true_counts[index]), index.shape)
             else:
                 expanded.append(index)
         axes = [axis for axis, index in enumerate(expanded) if index is not None]
@@ -154,10 +153,6 @@ class _Indexing:
         place = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
         self.result_order = list(range(index_rank, self.gathered.ndim))
         self.result_order[place:place] = range(index_rank)
-
-
-def _inverse(order: Sequence[int]) -> list[int]:
-    return sorted(range(len(order)), key=order.__getitem__)
 
 
 @rules("index", "_unsafe_index")
@@ -179,20 +174,20 @@ def index_put(
     *skipped, last = indices
     if last is not None and _is_mask(last) and values.size == 1 and not any(skipped):
         trailing = x.ndim - len(skipped) - last.ndim
-        mask, value = truth(last).reshape(last.shape + (1,) * trailing), values.reshape([])
+        mask, value = c.truth(last).reshape(last.shape + (1,) * trailing), values.reshape([])
         return p.select(mask, x + value if accumulate else value, x)
     indexing = _Indexing(op, x, indices)
     shape = indexing.gathered.permute(indexing.result_order).shape
     values = values.reshape(values.shape[max(values.ndim - len(shape), 0) :])
-    updates = values.broadcast(shape).permute(_inverse(indexing.result_order))
+    updates = values.broadcast(shape).unpermute(indexing.result_order)
     combine = "sum" if accumulate else "set"
     scattered = p.scatter(x.permute(indexing.order), updates, indexing.indexes, combine, wrap=True)
-    return scattered.permute(_inverse(indexing.order))
+    return scattered.unpermute(indexing.order)
 
 
 @rules("nonzero")
 def nonzero(op: Context, x: Sym) -> Sym:
-    flat = p.nonzero(truth(x), op.result.shape[0])
+    flat = p.nonzero(c.truth(x), op.result.shape[0])
     return p.concat([coordinate.unsqueeze(1) for coordinate in unravel(flat, x.shape)], 1)
 
 
@@ -201,7 +196,7 @@ def nonzero_static(op: Context, x: Sym, size: int, fill_value: int = -1) -> Sym:
     flat = op.body.constant(-1, DType.INT64, [size])
     if size == 0 or x.size == 0 or x.ndim == 0:
         return flat.full(fill_value, op.result.shape)
-    chosen = truth(x).flatten()
+    chosen = c.truth(x).flatten()
     ranks = p.select(chosen, p.scan(chosen.to(DType.INT64), "sum", 0) - 1, size)
     flat = p.scatter(flat, op.body.iota(x.size), [ranks], "set", out_of_range="drop").unsqueeze(1)
     return p.select(flat < 0, fill_value, p.concat(unravel(flat, x.shape), 1))
@@ -248,7 +243,7 @@ def repeat_interleave(op: Context, repeats: Sym, output_size: int | None = None)
 @rules("histc")
 def histc(op: Context, x: Sym, bins: int = 100, min: float = 0, max: float = 0) -> Sym:
     if not min < max:
-        raise BodyError("the range is that of the data")
+        raise BodyError("a range that comes from the data is not lowered")
     x = x.flatten().widen() if x.dtype.is_float else x.flatten().to(DType.FLOAT64)
     is_counted = (x >= min) & (x <= max)
     places = p.select(is_counted, (x - min) * bins / (max - min), 0).to(DType.INT64)

@@ -1,4 +1,4 @@
-"""Cholesky and LU factorisations, and the solves, inverses and determinants built on them."""
+"""Factorisations, and the solves, inverses and determinants built on them."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -9,14 +9,14 @@ from nanhunt.lowering import composites as c
 from nanhunt.lowering import matrices as m
 from nanhunt.lowering import primitives as p
 from nanhunt.lowering.body import BodyError, Sym
-from nanhunt.lowering.indexing import positions, take_along_axis
+from nanhunt.lowering.indexing import positions
 from nanhunt.lowering.rules import Rules
 from nanhunt.torch.lowering.context import Context
 from nanhunt.trace.dtypes import DType
 
 rules = Rules()
 
-# These may factorise the transpose of a contiguous matrix, and their gradients rely on it.
+# These may factorise the transpose of a contiguous matrix, and return that for their gradients.
 DEPEND_ON_LAYOUT = frozenset(
     {"_linalg_det", "_linalg_slogdet", "_linalg_solve_ex", "linalg_inv_ex"}
 )
@@ -184,14 +184,10 @@ def solve_ex(
     return x.squeeze(-1) if is_vector else x, factors, pivots, status
 
 
-def _signed_product(values: Sym, pivots: Sym) -> Sym:
-    return p.reduce(values, "prod", [-1]).squeeze(-1) * m.permutation_sign(pivots, values.dtype)
-
-
 @rules("_linalg_det")
 def det(op: Context, a: Sym) -> tuple[Sym, Sym, Sym]:
     factors, pivots = m.lu(a.transposed() if _takes_transpose(op, "_linalg_det", a) else a)
-    return _signed_product(m.diagonal(factors), pivots), factors, _one_based(pivots)
+    return m.signed_product(m.diagonal(factors), pivots), factors, _one_based(pivots)
 
 
 @rules("_linalg_slogdet")
@@ -200,16 +196,16 @@ def slogdet(op: Context, a: Sym) -> tuple[Sym, Sym, Sym, Sym]:
     values = m.diagonal(factors)
     sizes = abs(values)
     signs = values / sizes.to(a.dtype) if a.dtype.is_complex else p.sign(values)
-    sign = _signed_product(p.select(sizes > 0, signs, 0), pivots)
-    return sign, c.total(p.log(sizes), [-1]).squeeze(-1), factors, _one_based(pivots)
+    sign = m.signed_product(p.select(sizes > 0, signs, 0), pivots)
+    return sign, m.log_abs_determinant(factors), factors, _one_based(pivots)
 
 
-# Which result holds the vectors, and which the values.
+# The operators whose vectors have arbitrary signs: the positions of their vectors and values.
 SIGNED_RESULTS = {"_linalg_eigh": (1, 0), "_linalg_svd": (0, 1)}
 
 
 def chosen_signs(name: str, results: Sequence[torch.Tensor | None]) -> list[torch.Tensor]:
-    """The row and the phase of each vector's largest entry; nothing for other operators."""
+    """What `matrices.match_signs` needs of the real results. Empty for other operators."""
     if name not in SIGNED_RESULTS:
         return []
     vectors, values = (results[position] for position in SIGNED_RESULTS[name])
@@ -221,28 +217,16 @@ def chosen_signs(name: str, results: Sequence[torch.Tensor | None]) -> list[torc
     return [rows, torch.where(phases.abs() > 0, phases, 1)]
 
 
-def _turned_like_torch(op: Context, *bases: Sym) -> list[Sym]:
-    """Turns the leading columns of all the bases by what makes those of the first match."""
-    if not op.draws:
-        return list(bases)
-    rows, phases = op.draws
-    own = take_along_axis(bases[0], -2, rows)
-    turns = phases * c.conjugate(own) / abs(own).to(own.dtype)
-    turns = p.select(abs(own) > 0, turns, 1)
-    return [basis * p.pad(turns, 1, [0], [basis.shape[-1] - turns.shape[-1]]) for basis in bases]
-
-
-def _check_if_raised(op: Context, a: Sym) -> None:
-    """Whether NaN and Inf make the library fail depends on the device and on where they are."""
-    if not op.results:
-        p.check(p.is_finite(abs(a)), "the matrix holds NaN or Inf, so its factorisation failed")
+def _with_recorded_signs(op: Context, *bases: Sym) -> list[Sym]:
+    return m.match_signs(bases, *op.draws) if op.draws else list(bases)
 
 
 @rules("_linalg_eigh")
 def eigh(op: Context, a: Sym, triangle: str = "L", compute_v: bool = True) -> tuple[Sym, Sym]:
-    _check_if_raised(op, a)
+    if not op.results:
+        m.check_factorisable(a)
     values, vectors = m.eigh(m.adjoint(a) if triangle.upper() == "U" else a)
-    return values, _turned_like_torch(op, vectors)[0] if compute_v else a.full(0, [0])
+    return values, _with_recorded_signs(op, vectors)[0] if compute_v else a.full(0, [0])
 
 
 @rules("_linalg_svd")
@@ -254,11 +238,12 @@ def svd(
     *,
     driver: str | None = None,
 ) -> tuple[Sym, Sym, Sym]:
-    _check_if_raised(op, a)
+    if not op.results:
+        m.check_factorisable(a)
     u, values, v = m.svd(a, full_matrices and compute_uv)
     if not compute_uv:
         return a.full(0, [0]), values, a.full(0, [0])
-    u, v = _turned_like_torch(op, u, v)
+    u, v = _with_recorded_signs(op, u, v)
     return u, values, m.adjoint(v)
 
 
@@ -277,7 +262,8 @@ def pinv(
     rtol: Sym | None = None,
     hermitian: bool = False,
 ) -> Sym:
-    _check_if_raised(op, a)
+    if not op.results:
+        m.check_factorisable(a)
     if hermitian:
         values, u = m.eigh(a)
         v = u

@@ -20,7 +20,7 @@ def _reduced(losses: Sym, reduction: int) -> Sym:
     return combine(losses, range(losses.ndim)).reshape([])
 
 
-def _spread(grad: Sym, over: Sym, reduction: int) -> Sym:
+def _gradient_per_element(grad: Sym, over: Sym, reduction: int) -> Sym:
     return grad / over.size if reduction == _MEAN else grad
 
 
@@ -109,7 +109,7 @@ def smooth_l1_loss_backward(
     grad, x, target = promote(op, grad, x, target)
     error = x - target
     slope = p.select(error <= -beta, -1, p.select(error >= beta, 1, error / beta))
-    return slope * _spread(grad, x, reduction)
+    return slope * _gradient_per_element(grad, x, reduction)
 
 
 @rules("huber_loss")
@@ -125,7 +125,7 @@ def huber_loss_backward(
     op: Context, grad: Sym, x: Sym, target: Sym, reduction: int, delta: float
 ) -> Sym:
     grad, x, target = promote(op, grad, x, target)
-    return c.clamp(x - target, -delta, delta) * _spread(grad, x, reduction)
+    return c.clamp(x - target, -delta, delta) * _gradient_per_element(grad, x, reduction)
 
 
 def _weighted(x: Sym, weight: Sym | None) -> Sym:
@@ -149,7 +149,7 @@ def binary_cross_entropy_backward(
 ) -> Sym:
     # Not widened: in float16 the kernel's own epsilon is 0.
     grad_x = grad * (x - target) / p.maximum((1 - x) * x, 1e-12)
-    return _spread(_weighted(grad_x, weight), x, reduction)
+    return _gradient_per_element(_weighted(grad_x, weight), x, reduction)
 
 
 @rules("binary_cross_entropy_with_logits")
@@ -171,7 +171,7 @@ def binary_cross_entropy_with_logits(
 
 @rules("soft_margin_loss")
 def soft_margin_loss(op: Context, x: Sym, target: Sym, reduction: int = _MEAN) -> Sym:
-    # The kernel and its gradient's are sequences of ops, each of which rounds.
+    # Not widened: this kernel and its gradient round after each operation.
     return _reduced(p.log1p(p.exp(-x * target.to(x.dtype))).widen(), reduction)
 
 
@@ -179,7 +179,11 @@ def soft_margin_loss(op: Context, x: Sym, target: Sym, reduction: int = _MEAN) -
 def soft_margin_loss_backward(op: Context, grad: Sym, x: Sym, target: Sym, reduction: int) -> Sym:
     target = target.to(x.dtype)
     odds = p.exp(-target * x)
-    return _spread((-target * odds).widen(), x, reduction).to(x.dtype) / (odds + 1) * grad
+    return (
+        _gradient_per_element((-target * odds).widen(), x, reduction).to(x.dtype)
+        / (odds + 1)
+        * grad
+    )
 
 
 @rules("one_hot")
@@ -190,7 +194,7 @@ def one_hot(op: Context, labels: Sym, classes: int = -1) -> Sym:
 
 
 class _Margins:
-    """How far each wrong class's score is within the margin of the right one's."""
+    """The terms of `multi_margin_loss`: `gaps` is `margin - scores[target] + scores`."""
 
     def __init__(self, scores: Sym, target: Sym, margin: float, weight: Sym | None) -> None:
         scores = scores.widen().reshape([target.size, at_least_1d(scores).shape[-1]])
@@ -235,5 +239,5 @@ def multi_margin_loss_backward(
     slopes = margins.scale if power == 1 else 2 * margins.gaps * margins.scale
     slopes = p.select(margins.counted, slopes, 0)
     slopes = p.select(margins.is_right, -c.total(slopes, [1]), slopes)
-    incoming = _spread(grad.widen(), target, reduction).reshape([grad.size, 1])
+    incoming = _gradient_per_element(grad.widen(), target, reduction).reshape([grad.size, 1])
     return (slopes * incoming).reshape(scores.shape)

@@ -1,4 +1,4 @@
-"""Lowers one call, once for each signature."""
+"""Lowers one call of an operator, and caches the result by its types, shapes and scalars."""
 
 import logging
 from collections.abc import Hashable, Sequence
@@ -21,7 +21,7 @@ from nanhunt.torch.lowering.linalg import DEPEND_ON_LAYOUT
 from nanhunt.torch.lowering.registry import apply_rule, find_rule
 from nanhunt.trace.dtypes import DType
 
-# Step sizes and other scalars change at every step, so signatures never stop coming.
+# Scalars such as the learning rate change at every step, so the cache would grow without end.
 _MAX_CACHED = 16384
 _MAX_ARGUMENT_TEXT = 60
 _INDEXED_BY_MASKS = {"index", "index_put", "_index_put_impl"}
@@ -34,7 +34,7 @@ Results = Sequence[torch.Tensor | None] | None
 
 
 def can_wait(info: OperatorInfo) -> bool:
-    """Whether types and shapes are enough to lower it, and its kernel may be run again."""
+    """Whether the call can be lowered later, from types and shapes alone, and is safe to re-run."""
     if not info.name.startswith("aten.") or info.base_name in DEPEND_ON_LAYOUT:
         return False
     return bool(find_rule(info) or internals.decomposition_of(info.operator))
@@ -45,7 +45,7 @@ def takes_masks(info: OperatorInfo) -> bool:
 
 
 def has_masks(info: OperatorInfo, args: Sequence[Any]) -> bool:
-    """Its body then depends on their contents."""
+    """Whether it indexes with a bool mask. The body's shapes then depend on the mask's contents."""
     return takes_masks(info) and bool(_masks(args))
 
 
@@ -168,7 +168,7 @@ def _build_body(
     outputs = apply_rule(rule, info, op, sym_args, sym_kwargs)
     if results is not None:
         real = [result for result in results if result is not None]
-        outputs = [_as_stored(*pair) for pair in zip(outputs, real, strict=True)]
+        outputs = [_apply_lazy_flags(*pair) for pair in zip(outputs, real, strict=True)]
     return body.finish(outputs)
 
 
@@ -190,17 +190,17 @@ def _symbolic(body: Body, value: Any) -> Any:
         return x.full(0, x.shape)
     if not tensors.is_plain(value):
         raise BodyError("a trace cannot hold an operand")
-    return _as_stored(x, value)
+    return _apply_lazy_flags(x, value)
 
 
-def _as_stored(x: Sym, tensor: torch.Tensor) -> Sym:
-    """Converts, either way, between the memory of a lazily conjugated tensor and its meaning."""
+def _apply_lazy_flags(x: Sym, tensor: torch.Tensor) -> Sym:
+    """Applies a tensor's lazy conjugation or negation. Applying it again undoes it."""
     x = conjugate(x) if tensor.is_conj() else x
     return -x if tensor.is_neg() else x
 
 
 def lower_resolution(tensor: torch.Tensor) -> Lowered:
-    """From the memory of a lazily conjugated or negated tensor to what it means."""
+    """An op that turns the memory of a lazily conjugated or negated tensor into its values."""
     body = Body()
     name = "aten.resolve_conj" if tensor.is_conj() else "aten.resolve_neg"
     return Lowered(name, body=body.finish([_symbolic(body, tensor)]).json)
@@ -208,7 +208,7 @@ def lower_resolution(tensor: torch.Tensor) -> Lowered:
 
 @lru_cache(maxsize=1024)
 def lower_allocation(dtype: DType, size: int) -> Lowered:
-    """Passes on a leaf that nothing has written, which so gets a line of the source."""
+    """An identity op on uninitialised memory, so that a report can show where it was allocated."""
     body = Body()
     return Lowered("aten.empty", body=body.finish([body.input(dtype, [size])]).json)
 

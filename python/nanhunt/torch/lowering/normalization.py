@@ -24,10 +24,6 @@ def _affine(y: Sym, weight: Sym | None, bias: Sym | None, shape: Sequence[int]) 
     return y if bias is None else y + bias.to(y.dtype).reshape(shape)
 
 
-def _input_gradient(grad: Sym, normalized: Sym, rstd: Sym, axes: Sequence[int]) -> Sym:
-    return rstd * (grad - c.mean(grad, axes) - normalized * c.mean(grad * normalized, axes))
-
-
 @rules("native_layer_norm")
 def layer_norm(
     op: Context, x: Sym, shape: Sequence[int], weight: Sym | None, bias: Sym | None, eps: float
@@ -35,7 +31,7 @@ def layer_norm(
     x = x.widen()
     mean, rstd = _statistics(x, range(-len(shape), 0), eps)
     if op.on_cpu:
-        # In merging partial moments the kernel multiplies a mean's square by a count of 0.
+        # The kernel multiplies mean**2 by a count of 0, so an overflow there gives NaN.
         rstd = rstd + mean * mean * 0
     return _affine((x - mean) * rstd, weight, bias, shape), mean, rstd
 
@@ -57,7 +53,7 @@ def layer_norm_backward(
     rows = range(x.ndim - len(shape))
     weighted = _affine(grad, weight, None, shape)
     return (
-        _input_gradient(weighted, normalized, rstd, range(-len(shape), 0)),
+        rstd * c.normalization_gradient(weighted, normalized, range(-len(shape), 0)),
         c.total(grad * normalized, rows).reshape(shape),
         c.total(grad, rows).reshape(shape),
     )
@@ -101,7 +97,7 @@ def group_norm_backward(
     normalized = (x.widen().reshape(shape) - mean) * rstd
     weighted = _affine(grad, weight, None, [groups, channels // groups, 1])
     return (
-        _input_gradient(weighted, normalized, rstd, [2, 3]).reshape(x.shape),
+        (rstd * c.normalization_gradient(weighted, normalized, [2, 3])).reshape(x.shape),
         c.total(grad * normalized, [0, 3]).flatten(),
         c.total(grad, [0, 3]).flatten(),
     )
@@ -115,6 +111,15 @@ def _running_statistics(x: Sym, mean: Sym | None, var: Sym | None, eps: float) -
     assert mean is not None and var is not None
     shape = _channel_shape(x)
     return mean.to(x.dtype).reshape(shape), p.rsqrt(var.to(x.dtype).reshape(shape) + eps)
+
+
+def _moving_averages(momentum: float, *pairs: tuple[Sym | None, Sym]) -> list[Sym]:
+    """Each pair is a running statistic, if the layer keeps one, and this batch's value of it."""
+    return [
+        momentum * new.flatten() + (1 - momentum) * old.to(new.dtype)
+        for old, new in pairs
+        if old is not None
+    ]
 
 
 @rules("native_batch_norm", "_native_batch_norm_legit", "cudnn_batch_norm")
@@ -133,9 +138,8 @@ def batch_norm(
     updated = []
     if training:
         mean, rstd = _statistics(x, axes, eps)
-        for old, new in ((running_mean, mean), (running_var, c.variance(x, axes, correction=1))):
-            if old is not None:
-                updated.append(momentum * new.flatten() + (1 - momentum) * old.to(x.dtype))
+        unbiased = c.variance(x, axes, correction=1)
+        updated = _moving_averages(momentum, (running_mean, mean), (running_var, unbiased))
     else:
         mean, rstd = _running_statistics(x, running_mean, running_var, eps)
     outputs = [*updated, _affine((x - mean) * rstd, weight, bias, _channel_shape(x))]
@@ -169,14 +173,14 @@ def batch_norm_backward(
         mean, rstd = saved_mean.widen().reshape(shape), saved_rstd.widen().reshape(shape)
     else:
         mean, rstd = _running_statistics(x, running_mean, running_var, eps)
-    # The kernel scales this sum afterwards, so it may overflow where rstd is 0.
-    overlap = c.total((x - mean) * grad, axes)
+    # The kernel sums before it multiplies by rstd, so the sum may overflow even where rstd is 0.
+    dot = c.total((x - mean) * grad, axes)
     grad_x = grad
     if training:
-        grad_x = grad - c.mean(grad, axes) - (x - mean) * (overlap * rstd * rstd / c.count(x, axes))
+        grad_x = grad - c.mean(grad, axes) - (x - mean) * (dot * rstd * rstd / c.count(x, axes))
     return (
         _affine(grad_x * rstd, weight, None, shape),
-        (overlap * rstd).flatten(),
+        (dot * rstd).flatten(),
         c.total(grad, axes).flatten(),
     )
 
@@ -190,13 +194,13 @@ def cudnn_batch_norm_backward(
 
 
 @rules("batch_norm_stats")
-def rank_statistics(op: Context, x: Sym, eps: float) -> list[Sym]:
-    """This and the next four are the parts of `SyncBatchNorm`, between its collectives."""
+def local_statistics(op: Context, x: Sym, eps: float) -> list[Sym]:
+    """This rule and the next four are the ops that `SyncBatchNorm` runs between its collectives."""
     return [each.flatten() for each in _statistics(x.widen(), [0, *range(2, x.ndim)], eps)]
 
 
 @rules("batch_norm_gather_stats_with_counts")
-def joint_statistics(
+def global_statistics(
     op: Context,
     x: Sym,
     means: Sym,
@@ -213,11 +217,7 @@ def joint_statistics(
     spreads, offsets = 1 / rstds, means - mean
     squares = c.total((spreads * spreads - eps + offsets * offsets) * counts, [0])
     pairs = (running_mean, mean), (running_var, squares / (count - 1))
-    updated = [
-        momentum * new.flatten() + (1 - momentum) * old.to(mean.dtype)
-        for old, new in pairs
-        if old is not None
-    ]
+    updated = _moving_averages(momentum, *pairs)
     return [*updated, mean.flatten(), p.rsqrt(squares / count + eps).flatten()]
 
 
@@ -231,17 +231,17 @@ def normalize(
 
 
 @rules("batch_norm_backward_reduce")
-def rank_gradient_sums(
+def local_gradient_sums(
     op: Context, grad: Sym, x: Sym, mean: Sym, rstd: Sym, *others: Any
 ) -> list[Sym]:
     grad, axes = grad.widen(), [0, *range(2, x.ndim)]
     total = c.total(grad, axes).flatten()
-    overlap = c.total((x.widen() - mean.widen().along(1, x.ndim)) * grad, axes).flatten()
-    return [total, overlap, overlap * rstd.widen(), total]
+    dot = c.total((x.widen() - mean.widen().along(1, x.ndim)) * grad, axes).flatten()
+    return [total, dot, dot * rstd.widen(), total]
 
 
 @rules("batch_norm_backward_elemt")
-def joint_input_gradient(
+def global_input_gradient(
     op: Context,
     grad: Sym,
     x: Sym,
@@ -249,13 +249,13 @@ def joint_input_gradient(
     rstd: Sym,
     weight: Sym | None,
     total: Sym,
-    overlap: Sym,
+    dot: Sym,
     counts: Sym,
 ) -> Sym:
     x, shape = x.widen(), _channel_shape(x)
-    mean, rstd, total, overlap = (y.widen().reshape(shape) for y in (mean, rstd, total, overlap))
+    mean, rstd, total, dot = (y.widen().reshape(shape) for y in (mean, rstd, total, dot))
     count = c.total(counts.flatten().to(x.dtype), [0]).reshape([])
-    grad_x = grad.widen() - total / count - (x - mean) * (overlap * rstd * rstd / count)
+    grad_x = grad.widen() - total / count - (x - mean) * (dot * rstd * rstd / count)
     return _affine(grad_x * rstd, weight, None, shape)
 
 

@@ -1,4 +1,4 @@
-"""Fused optimizers and loss scaling, for one parameter. Other `_foreach` ops share plain rules."""
+"""Fused optimizers and loss scaling. The recorder splits them into one op for each parameter."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -150,15 +150,15 @@ def check_and_unscale(
 def update_scale(
     op: Context,
     scale: Sym,
-    streak: Sym,
+    growth_tracker: Sym,
     found_inf: Sym,
     growth: float,
     backoff: float,
     interval: int,
 ) -> tuple[Sym, Sym]:
     overflowed = p.ne(found_inf, 0).reshape([])
-    is_due = p.eq(streak + 1, interval)
+    is_due = p.eq(growth_tracker + 1, interval)
     grown = p.select(is_due & p.is_finite(scale * growth), scale * growth, scale)
     return p.select(overflowed, scale * backoff, grown), p.select(
-        overflowed | is_due, 0, streak + 1
+        overflowed | is_due, 0, growth_tracker + 1
     )

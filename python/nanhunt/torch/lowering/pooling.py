@@ -124,7 +124,7 @@ def _adaptive_max_pool(rank: int, op: Context, x: Sym, size: Ints) -> tuple[Sym,
         last = p.reduce(p.select(taps.valid, taps.index, 0), "max", [1])
         index = p.minimum(taps.index, last)
         cells, places = take(values, axis, index), take(winners, axis, index)
-        # The first maximum wins, but the last NaN.
+        # The first maximum wins, or the last NaN if there is one.
         last_nan = p.reduce(
             p.select(c.is_nan(cells), positions(cells, axis + 1), 0), "max", [axis + 1]
         )
@@ -135,7 +135,7 @@ def _adaptive_max_pool(rank: int, op: Context, x: Sym, size: Ints) -> tuple[Sym,
 
 
 def _adaptive_avg_pool(rank: int, op: Context, x: Sym, size: Ints) -> Sym:
-    """The sums come first, and may overflow."""
+    """As in the kernel, the sums are taken before the division, and may overflow."""
     sums, scale = x.widen(), x.widen().full(1)
     for axis in reversed(range(x.ndim - rank, x.ndim)):
         taps = _adaptive_taps(op, sums.dtype, x.shape[axis], op.result.shape[axis], None)

@@ -73,7 +73,7 @@ def _geometry(
 
 
 def _trim_output_padding(geometry: dict[str, Any], output_padding: Sequence[int]) -> list[int]:
-    """Takes it out of the geometry's padding. Gives the rest, which no input reaches."""
+    """Subtracts `output_padding` from `geometry["high"]`. Returns the excess, a border of 0."""
     amounts = per_axis(output_padding, len(geometry["high"]))
     left = [high - amount for high, amount in zip(geometry["high"], amounts, strict=True)]
     geometry["high"] = [max(amount, 0) for amount in left]
@@ -145,7 +145,7 @@ def grouped_mm(
     bias: Sym | None = None,
     out_dtype: Any = None,
 ) -> Sym:
-    """The ends of the groups stay an operand, since a what-if may route the rows otherwise."""
+    """`offs` is an operand and not a constant, since a what-if may route rows to other experts."""
     if bias is not None:
         raise BodyError("no kernel takes a bias yet")
     left, right = left.widen(), right.widen()
@@ -175,7 +175,11 @@ def _rows_of(x: Sym, rows: Sym) -> Sym:
 def _tiles(ends: Sym, size: int) -> tuple[Sym, Sym]:
     """Cuts the groups into tiles of one height, of which there are at most twice as many.
 
-    Gives the group of each tile, and its rows. What fills up a group's last tile is row `size`.
+    Returns each tile's group and rows. A group's last tile is padded with the row number `size`.
+    This gives fixed shapes whatever the groups' sizes. With `ends` [1, 6] the height is 3:
+
+        groups  [0,         1,         1,         1        ]
+        rows    [[0, 6, 6], [1, 2, 3], [4, 5, 6], [6, 6, 6]]
     """
     body, count = ends.body, ends.size
     height = max(-(-size // count), 1)

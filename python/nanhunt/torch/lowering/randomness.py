@@ -19,7 +19,7 @@ rules = Rules()
 
 
 def random_draws(info: OperatorInfo, results: Sequence[torch.Tensor | None]) -> list[torch.Tensor]:
-    """Copies of the results that are random, with masks as bool; or what a kernel chose freely."""
+    """The tensors to store for `Context.draws`. Masks are stored as bool, to save space."""
     drawn = results[-1] if info.base_name in _DRAWING and results else None
     if drawn is None or not tensors.is_plain(drawn):
         return chosen_signs(info.base_name, results) or chosen_positions(info.base_name, results)
@@ -32,7 +32,7 @@ def has_draws(info: OperatorInfo) -> bool:
 
 
 def _drawn(op: Context) -> list[Sym]:
-    """Nothing, if the op raised."""
+    """The stored draws in the result's type. Empty if the op raised."""
     return [draw.to(op.result.dtype) for draw in op.draws]
 
 
@@ -54,10 +54,10 @@ def normal(op: Context, *args: Any, **options: Any) -> Sym | list[Sym]:
 
 
 @rules("bernoulli")
-def bernoulli(op: Context, x: Sym, chance: Operand | None = None, **options: Any) -> list[Sym]:
-    chance = x if chance is None and not op.in_place else chance
-    if isinstance(chance, Sym):
-        p.check((chance >= 0) & (chance <= 1), "probabilities must be between 0 and 1")
+def bernoulli(op: Context, x: Sym, probability: Operand | None = None, **options: Any) -> list[Sym]:
+    probability = x if probability is None and not op.in_place else probability
+    if isinstance(probability, Sym):
+        p.check((probability >= 0) & (probability <= 1), "probabilities must be between 0 and 1")
     return _drawn(op)
 
 
@@ -75,16 +75,16 @@ def multinomial(op: Context, weights: Sym, *args: Any, **options: Any) -> list[S
 
 
 @rules("native_dropout")
-def dropout(op: Context, x: Sym, chance: float, training: bool | None) -> tuple[Sym, Sym]:
+def dropout(op: Context, x: Sym, probability: float, training: bool | None) -> tuple[Sym, Sym]:
     (mask,) = op.draws
     if training is False:
         return x, mask
-    return dropout_backward(op, x, mask, 0 if chance == 1 else 1 / (1 - chance)), mask
+    return dropout_backward(op, x, mask, 0 if probability == 1 else 1 / (1 - probability)), mask
 
 
 @rules("_fused_dropout")
-def fused_dropout(op: Context, x: Sym, chance_to_keep: float, **options: Any) -> tuple[Sym, Sym]:
-    return dropout(op, x, 1 - chance_to_keep, True)
+def fused_dropout(op: Context, x: Sym, keep_probability: float, **options: Any) -> tuple[Sym, Sym]:
+    return dropout(op, x, 1 - keep_probability, True)
 
 
 # Every rule above this line reads `op.draws`.

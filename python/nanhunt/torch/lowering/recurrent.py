@@ -1,4 +1,7 @@
-"""The fused LSTM layer of the CPU, unrolled in time. Other recurrent layers arrive as small ops."""
+"""The CPU's fused LSTM layer, unrolled in time, and CUDA's fused LSTM and GRU cells.
+
+Other recurrent layers reach the recorder as small ops. `memory` is the LSTM's cell state.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,6 +9,7 @@ from typing import Any, NamedTuple
 from nanhunt.lowering import composites as c
 from nanhunt.lowering import primitives as p
 from nanhunt.lowering.body import BodyError, Sym
+from nanhunt.lowering.indexing import stack
 from nanhunt.lowering.rules import Rules
 from nanhunt.torch.lowering.context import Context
 
@@ -14,17 +18,23 @@ rules = Rules()
 _LSTM = 2
 
 
-class _Cell(NamedTuple):
+class _LstmStep(NamedTuple):
     """One time step: the state that it began with, its gates, and the state that it left."""
 
     old_hidden: Sym
     old_memory: Sym
-    admit: Sym
-    keep: Sym
+    input_gate: Sym
+    forget_gate: Sym
     candidate: Sym
-    emit: Sym
+    output_gate: Sym
     memory: Sym
     hidden: Sym
+
+
+def _gates(gates: Sym, bias: Sym | None, count: int) -> list[Sym]:
+    gates = gates.widen() if bias is None else gates.widen() + bias.widen()
+    size = gates.shape[1] // count
+    return [gates.slice(1, part * size, (part + 1) * size) for part in range(count)]
 
 
 def _as_rows(sequence: Sym) -> Sym:
@@ -33,31 +43,33 @@ def _as_rows(sequence: Sym) -> Sym:
 
 
 def _stack(by_time: dict[int, Sym]) -> Sym:
-    return p.concat([by_time[time].unsqueeze(0) for time in sorted(by_time)], 0)
+    return stack([by_time[time] for time in sorted(by_time)], 0)
 
 
-def _run(
+def _unroll(
     x: Sym, weights: Sequence[Sym], hidden: Sym, memory: Sym, reverse: bool, has_biases: bool
-) -> dict[int, _Cell]:
-    """The cells by time, in the order in which they ran."""
+) -> dict[int, _LstmStep]:
+    """Each time step by its position in the sequence, in the order in which they ran."""
     input_weight, hidden_weight, *biases = (weight.widen() for weight in weights)
     steps, batch, _ = x.shape
     size = hidden_weight.shape[1]
-    driven = p.dot(_as_rows(x), input_weight.transposed()).reshape([steps, batch, 4 * size])
+    from_input = p.dot(_as_rows(x), input_weight.transposed()).reshape([steps, batch, 4 * size])
     if has_biases:
-        driven = driven + (biases[0] + biases[1])
+        from_input = from_input + (biases[0] + biases[1])
     hidden, memory = hidden.widen().reshape([batch, size]), memory.widen().reshape([batch, size])
-    cells = {}
+    unrolled = {}
     for time in reversed(range(steps)) if reverse else range(steps):
-        gates = driven.at(0, time) + p.dot(hidden, hidden_weight.transposed())
-        parts = [gates.slice(1, part * size, (part + 1) * size) for part in range(4)]
-        admit, keep, emit = (p.logistic(parts[part]) for part in (0, 1, 3))
+        gates = from_input.at(0, time) + p.dot(hidden, hidden_weight.transposed())
+        parts = _gates(gates, None, 4)
+        input_gate, forget_gate, output_gate = (p.logistic(parts[part]) for part in (0, 1, 3))
         candidate = p.tanh(parts[2])
-        new_memory = keep * memory + admit * candidate
-        new_hidden = emit * p.tanh(new_memory)
-        cells[time] = _Cell(hidden, memory, admit, keep, candidate, emit, new_memory, new_hidden)
+        new_memory = forget_gate * memory + input_gate * candidate
+        new_hidden = output_gate * p.tanh(new_memory)
+        unrolled[time] = _LstmStep(
+            hidden, memory, input_gate, forget_gate, candidate, output_gate, new_memory, new_hidden
+        )
         hidden, memory = new_hidden, new_memory
-    return cells
+    return unrolled
 
 
 @rules("mkldnn_rnn_layer")
@@ -65,12 +77,12 @@ def lstm_layer(op: Context, x: Sym, *args: Any) -> list[Sym | None]:
     *weights, hidden, memory, reverse, batch_sizes, mode, _, _, has_biases, _, _, _ = args
     if mode != _LSTM or batch_sizes:
         raise BodyError("only an LSTM over sequences of one length is lowered")
-    cells = _run(x, weights, hidden, memory, reverse, has_biases)
-    last = list(cells.values())[-1]
+    unrolled = _unroll(x, weights, hidden, memory, reverse, has_biases)
+    last = list(unrolled.values())[-1]
     # The gradient's body recomputes the gates, so nothing reads the kernel's workspace.
     workspace = op.results[3]
     return [
-        _stack({time: cell.hidden for time, cell in cells.items()}),
+        _stack({time: step.hidden for time, step in unrolled.items()}),
         last.hidden.reshape(hidden.shape),
         last.memory.reshape(memory.shape),
         None if workspace is None else op.body.constant(0, *workspace),
@@ -83,29 +95,29 @@ def lstm_layer_backward(op: Context, x: Sym, *args: Any) -> list[Sym]:
     grad_output, grad_hidden, grad_memory, reverse, mode, size, _, has_biases = args[9:17]
     if mode != _LSTM or args[19]:
         raise BodyError("only an LSTM over sequences of one length is lowered")
-    cells = _run(x, weights, hidden, memory, reverse, has_biases)
+    unrolled = _unroll(x, weights, hidden, memory, reverse, has_biases)
     shape = [x.shape[1], size]
     grad_hidden, grad_memory = (
         x.widen().full(0, shape) if grad is None else grad.widen().reshape(shape)
         for grad in (grad_hidden, grad_memory)
     )
     grad_gates = {}
-    for time, cell in reversed(cells.items()):
+    for time, step in reversed(unrolled.items()):
         if grad_output is not None:
             grad_hidden = grad_hidden + grad_output.widen().at(0, time)
-        squashed = p.tanh(cell.memory)
-        grad_memory = grad_memory + grad_hidden * cell.emit * (1 - squashed * squashed)
+        squashed = p.tanh(step.memory)
+        grad_memory = grad_memory + grad_hidden * step.output_gate * (1 - squashed * squashed)
         parts = [
-            grad_memory * cell.candidate * cell.admit * (1 - cell.admit),
-            grad_memory * cell.old_memory * cell.keep * (1 - cell.keep),
-            grad_memory * cell.admit * (1 - cell.candidate * cell.candidate),
-            grad_hidden * squashed * cell.emit * (1 - cell.emit),
+            grad_memory * step.candidate * step.input_gate * (1 - step.input_gate),
+            grad_memory * step.old_memory * step.forget_gate * (1 - step.forget_gate),
+            grad_memory * step.input_gate * (1 - step.candidate * step.candidate),
+            grad_hidden * squashed * step.output_gate * (1 - step.output_gate),
         ]
         grad_gates[time] = p.concat(parts, 1)
         grad_hidden = p.dot(grad_gates[time], weights[1].widen())
-        grad_memory = grad_memory * cell.keep
+        grad_memory = grad_memory * step.forget_gate
     rows = _as_rows(_stack(grad_gates))
-    old_hidden = _as_rows(_stack({time: cell.old_hidden for time, cell in cells.items()}))
+    old_hidden = _as_rows(_stack({time: step.old_hidden for time, step in unrolled.items()}))
     grad_bias = c.total(rows, [0]).flatten()
     return [
         p.dot(rows, weights[0].widen()).reshape(x.shape),
@@ -118,12 +130,6 @@ def lstm_layer_backward(op: Context, x: Sym, *args: Any) -> list[Sym]:
     ]
 
 
-def _gates(gates: Sym, bias: Sym | None, count: int) -> list[Sym]:
-    gates = gates.widen() if bias is None else gates.widen() + bias.widen()
-    size = gates.shape[1] // count
-    return [gates.slice(1, part * size, (part + 1) * size) for part in range(count)]
-
-
 @rules("_thnn_fused_lstm_cell")
 def lstm_cell(
     op: Context,
@@ -134,11 +140,15 @@ def lstm_cell(
     hidden_bias: Sym | None = None,
 ) -> tuple[Sym, Sym, Sym]:
     pairs = zip(_gates(from_input, input_bias, 4), _gates(from_hidden, hidden_bias, 4), strict=True)
-    drives = [first + second for first, second in pairs]
-    admit, keep, emit = (p.logistic(drives[part]) for part in (0, 1, 3))
-    candidate = p.tanh(drives[2])
-    new_memory = keep * memory.widen() + admit * candidate
-    return emit * p.tanh(new_memory), new_memory, p.concat([admit, keep, candidate, emit], 1)
+    gates = [first + second for first, second in pairs]
+    input_gate, forget_gate, output_gate = (p.logistic(gates[part]) for part in (0, 1, 3))
+    candidate = p.tanh(gates[2])
+    new_memory = forget_gate * memory.widen() + input_gate * candidate
+    return (
+        output_gate * p.tanh(new_memory),
+        new_memory,
+        p.concat([input_gate, forget_gate, candidate, output_gate], 1),
+    )
 
 
 @rules("_thnn_fused_lstm_cell_backward_impl")
@@ -151,20 +161,20 @@ def lstm_cell_backward(
     workspace: Sym,
     has_bias: bool,
 ) -> tuple[Sym, Sym, Sym]:
-    admit, keep, candidate, emit = _gates(workspace, None, 4)
+    input_gate, forget_gate, candidate, output_gate = _gates(workspace, None, 4)
     squashed = p.tanh(memory.widen())
     outer, inner = (
         squashed.full(0) if grad is None else grad.widen() for grad in (grad_hidden, grad_memory)
     )
-    inner = inner + outer * emit * (1 - squashed * squashed)
+    inner = inner + outer * output_gate * (1 - squashed * squashed)
     parts = [
-        inner * candidate * (1 - admit) * admit,
-        inner * old_memory.widen() * (1 - keep) * keep,
-        inner * admit * (1 - candidate * candidate),
-        outer * squashed * (1 - emit) * emit,
+        inner * candidate * (1 - input_gate) * input_gate,
+        inner * old_memory.widen() * (1 - forget_gate) * forget_gate,
+        inner * input_gate * (1 - candidate * candidate),
+        outer * squashed * (1 - output_gate) * output_gate,
     ]
     grad_gates = p.concat(parts, 1).to(workspace.dtype)
-    return grad_gates, inner * keep, c.total(grad_gates, [0]).flatten()
+    return grad_gates, inner * forget_gate, c.total(grad_gates, [0]).flatten()
 
 
 @rules("_thnn_fused_gru_cell")
@@ -177,21 +187,21 @@ def gru_cell(
     hidden_bias: Sym | None = None,
 ) -> tuple[Sym, Sym]:
     inputs, recurrent = _gates(from_input, input_bias, 3), _gates(from_hidden, hidden_bias, 3)
-    reset, keep = (p.logistic(inputs[part] + recurrent[part]) for part in (0, 1))
+    reset, update = (p.logistic(inputs[part] + recurrent[part]) for part in (0, 1))
     candidate = p.tanh(inputs[2] + reset * recurrent[2])
-    workspace = p.concat([reset, keep, candidate, hidden.widen(), recurrent[2]], 1)
-    return candidate + keep * (hidden.widen() - candidate), workspace
+    workspace = p.concat([reset, update, candidate, hidden.widen(), recurrent[2]], 1)
+    return candidate + update * (hidden.widen() - candidate), workspace
 
 
 @rules("_thnn_fused_gru_cell_backward")
 def gru_cell_backward(op: Context, grad: Sym, workspace: Sym, has_bias: bool) -> list[Sym]:
-    reset, keep, candidate, hidden, recurrent = _gates(workspace, None, 5)
+    reset, update, candidate, hidden, recurrent = _gates(workspace, None, 5)
     grad = grad.widen()
-    grad_keep = grad * (hidden - candidate) * (1 - keep) * keep
-    grad_candidate = grad * (1 - keep) * (1 - candidate * candidate)
+    grad_update = grad * (hidden - candidate) * (1 - update) * update
+    grad_candidate = grad * (1 - update) * (1 - candidate * candidate)
     grad_reset = grad_candidate * recurrent * (1 - reset) * reset
     grad_gates = [
-        p.concat([grad_reset, grad_keep, last], 1).to(workspace.dtype)
+        p.concat([grad_reset, grad_update, last], 1).to(workspace.dtype)
         for last in (grad_candidate, grad_candidate * reset)
     ]
-    return [*grad_gates, grad * keep, *(c.total(gates, [0]).flatten() for gates in grad_gates)]
+    return [*grad_gates, grad * update, *(c.total(gates, [0]).flatten() for gates in grad_gates)]

@@ -8,7 +8,6 @@ from nanhunt.lowering import composites as c
 from nanhunt.lowering import primitives as p
 from nanhunt.lowering.body import Sym, elementwise
 from nanhunt.lowering.rules import Rules
-from nanhunt.torch.lowering.arithmetic import truth
 from nanhunt.torch.lowering.context import Context, Dims, at_least_1d, axes_of, promote
 from nanhunt.trace.dtypes import DType
 
@@ -52,7 +51,7 @@ def _max_or_min(
 
 def _any_or_all(combine: str, op: Context, x: Sym, dim: Dims = None, keepdim: bool = False) -> Sym:
     axes = [] if dim == [] else axes_of(x, dim)
-    return _shaped(op, p.reduce(truth(x), combine, axes)).to(op.result.dtype)
+    return _shaped(op, p.reduce(c.truth(x), combine, axes)).to(op.result.dtype)
 
 
 def _running(combine: str, op: Context, x: Sym, dim: int, dtype: Any = None) -> Sym:
@@ -172,7 +171,7 @@ def vector_norm(
     dtype: Any = None,
 ) -> Sym:
     axes = axes_of(x, dim)
-    # The kernel takes the size of a single element without squaring it.
+    # For a single element the kernel takes the absolute value, so no square overflows.
     is_single = order != 0 and c.count(x, axes) == 1 and (x.ndim > 0 or not dim)
     return _shaped(op, norm_along(_real(op, x), math.inf if is_single else order, axes))
 

@@ -48,7 +48,7 @@ def apply_rule(
     rule: Rule, info: OperatorInfo, op: Context, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> list[Sym]:
     if info.is_per_tensor:
-        # The recorder has split the op, so each list has one item or none.
+        # The recorder splits a `_foreach` op into one op for each tensor, so no list has more.
         args = [next(iter(arg), None) if isinstance(arg, list) else arg for arg in args]
     kwargs = {name: value for name, value in kwargs.items() if name not in info.out_arguments}
     returned = rule(op, *args, **kwargs)

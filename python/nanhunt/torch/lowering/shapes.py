@@ -1,14 +1,15 @@
-"""Ops that make, copy or rearrange tensors. Their options show in the type of the real result."""
+"""Ops that create, copy or rearrange tensors. The real result gives their dtype and shape."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
+from nanhunt.lowering import composites as c
+from nanhunt.lowering import indexing
 from nanhunt.lowering import primitives as p
 from nanhunt.lowering.body import Operand, Scalar, Sym, elementwise
 from nanhunt.lowering.indexing import positions, put, take
 from nanhunt.lowering.rules import Rules
-from nanhunt.torch.lowering.arithmetic import truth
 from nanhunt.torch.lowering.context import Context, as_type, promoted_type
 from nanhunt.trace.dtypes import DType
 
@@ -26,12 +27,12 @@ def _filled(op: Context, value: Operand) -> Sym:
 
 
 def _cast(x: Sym, dtype: DType) -> Sym:
-    return truth(x) if dtype is DType.BOOL else x.to(dtype)
+    return c.truth(x) if dtype is DType.BOOL else x.to(dtype)
 
 
 def _saturated(x: Sym, dtype: DType) -> Sym:
-    """CUDA's cast. NaN gives 0, or the least integer if either type has 64 bits."""
-    y = x.body.node("convert", [x], dtype, x.shape, {"dtype": dtype, "saturate": True})
+    """CUDA's cast to an integer. NaN gives 0, or the lowest integer if either type has 64 bits."""
+    y = x.to(dtype, saturate=True)
     if dtype is DType.INT32 and x.dtype is not DType.FLOAT64:
         return y
     return p.select(p.ne(x, x), -(2 ** (_SATURATED[dtype] - 1)), y)
@@ -112,9 +113,7 @@ def stack(op: Context, parts: list[Sym], dim: int = 0) -> Sym:
 
 @rules("flip")
 def flip(op: Context, x: Sym, dims: Sequence[int]) -> Sym:
-    for dim in dims if x.ndim else ():
-        x = x.reverse(dim)
-    return x
+    return x.reverse(*dims) if x.ndim else x
 
 
 @rules("roll")
@@ -122,19 +121,13 @@ def roll(op: Context, x: Sym, shifts: Sequence[int], dims: Sequence[int] = ()) -
     if not dims:
         return roll(op, x.flatten(), shifts, [0]).reshape(x.shape)
     for shift, dim in zip(shifts, dims, strict=True):
-        cut = -shift % max(x.shape[dim], 1)
-        if cut:
-            x = p.concat([x.slice(dim, cut, None), x.slice(dim, 0, cut)], dim)
+        x = indexing.roll(x, shift, dim)
     return x
 
 
 @rules("repeat")
 def repeat(op: Context, x: Sym, repeats: Sequence[int]) -> Sym:
-    shape = (1,) * (len(repeats) - x.ndim) + x.shape
-    pairs = list(zip(repeats, shape, strict=True))
-    spaced = x.reshape([size for _, length in pairs for size in (1, length)])
-    tiled = spaced.broadcast([size for pair in pairs for size in pair])
-    return tiled.reshape([times * length for times, length in pairs])
+    return indexing.tile(x.reshape((1,) * (len(repeats) - x.ndim) + x.shape), repeats)
 
 
 @rules("constant_pad_nd")

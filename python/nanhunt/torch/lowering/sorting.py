@@ -1,7 +1,7 @@
-"""Sorting, and what else depends on the order of the values.
+"""Ops that depend on the order of the values.
 
-The order of equal values is the kernel's own choice, and decides where their gradients go. So the
-real positions are stored like a random draw, and stand wherever they still hold the right values.
+A kernel orders equal values as it likes, and that order decides where their gradients go. So the
+recorder stores the real positions, and the body uses them wherever they still give sorted values.
 """
 
 import math
@@ -25,7 +25,7 @@ BREAKING_TIES = frozenset({"sort", "topk", "kthvalue", "median", "nanmedian"})
 
 
 def chosen_positions(name: str, results: Sequence[torch.Tensor | None]) -> list[torch.Tensor]:
-    """Nothing for other operators."""
+    """The positions that the kernel gave. Empty for other operators."""
     if name not in BREAKING_TIES or len(results) != 2 or results[1] is None:
         return []
     return [results[1].to(torch.int32, memory_format=torch.contiguous_format)]

@@ -51,7 +51,7 @@ def polygamma(op: Context, order: int, x: Sym) -> Sym:
         return elementwise("digamma", x)
     if order > 1:
         return _in_float64(special.polygamma, op, order, x)
-    # The kernel reflects with a rounded pi, so that it is finite at the negative integers.
+    # The kernel's reflection formula rounds pi, so its result is finite at the negative integers.
     value = _in_float64(special.polygamma, op, 1, p.select(x < 0.5, 1 - x, x))
     sine = elementwise("sin", x * math.pi)
     return p.select(x < 0.5, math.pi**2 / (sine * sine) - value, value)

@@ -1,4 +1,4 @@
-"""Chooses the tensors around the birth that fit into a given room."""
+"""Chooses which tensors to keep when a trace exceeds its size limit."""
 
 import heapq
 from collections.abc import Callable, Iterable, Sequence
@@ -8,17 +8,17 @@ from nanhunt.trace.dataflow import BadValue, Dataflow
 from nanhunt.trace.dtypes import DType
 from nanhunt.trace.graph import ValueId
 
-# How many ops the window reaches along the trail, and back from there.
-_REACH = 64
-# An op with more results is taken result by result.
+# The most ops that are selected along the trail, and back from each of those.
+_MAX_DISTANCE = 64
+# For an op with more results, such as a fused update, each result is selected on its own.
 _FEW_RESULTS = 4
-# Such a tensor is kept wherever it lies, since indexes and settings tell much for their size.
+# Inputs up to this size are kept however far from the birth: indexes and settings tell much.
 _SMALL_BYTES = 256 << 10
-# Naming a cause takes about so many tensors of the size of the one that went bad.
+# Naming a cause needs about this many tensors of the size of the first bad one.
 _TENSORS_FOR_A_CAUSE = 8
-_MOST_OPS_TO_RECOMPUTE = 16
+_MAX_OPS_TO_RECOMPUTE = 16
 _STATE = ("parameter", "optimizer")
-_NOT_BY_ELEMENT = frozenset(
+_NOT_ELEMENTWISE = frozenset(
     """
     iota view fold bitcast concat pad gather scatter nonzero reduce arg_reduce scan argsort dot conv
     conv_input_grad conv_weight_grad cholesky triangular_solve lu qr eigh svd ctc_loss ctc_loss_grad
@@ -26,29 +26,31 @@ _NOT_BY_ELEMENT = frozenset(
     """.split()  # noqa: SIM905
 )
 
-# What so many elements of a type take in the file.
+# The bytes that a number of elements of a type take in the file.
 Cost = Callable[[DType, int], int]
 
 
-class Window:
-    """Takes the birth, the batch, small tensors, and then the nearest ops while there is room.
+class TensorSelection:
+    """Selects the birth, the batch, small inputs, and then the nearest ops while there is room.
 
-    An op is taken by keeping what it reads. Its results then need no room, as replay gives them.
+    To take an op is to keep what it reads. Its results then need no room, since the replay
+    recomputes them. For `h = x @ w; y = exp(h); z = y / y` with the birth at `exp`, taking `exp`
+    keeps h. Taking the division costs nothing more, and taking the product keeps x and w.
     """
 
     def __init__(self, flow: Dataflow, room: int, cost: Cost) -> None:
         self.kept: set[ValueId] = set()
-        # The value that first went bad, and what its op takes.
+        # The value that first went bad, the bytes of its op's operands, and whether they fit.
         self.birth: ValueId | None = None
         self.needed_bytes = 0
         self.has_birth = True
-        # If set, only so many elements are kept of each value as large as `birth`.
+        # If set, each value of the birth's size is cut to an excerpt of this many elements.
         self.excerpt_length: int | None = None
         self._flow, self._room, self._cost = flow, room, cost
         self._whole_room = room
         self._computed: set[ValueId] = set()
-        # The results whose operands are at hand.
-        self._explained: set[ValueId] = set()
+        # The results whose operands are kept or can be recomputed.
+        self._taken: set[ValueId] = set()
 
         trail, raising = flow.trail(), flow.raising_op()
         birth = next((value for value in trail if trail[value].is_birth), next(iter(trail), None))
@@ -64,18 +66,18 @@ class Window:
         reached = set(onward)
         seeds = [
             (distance, each)
-            for distance, value in enumerate(onward[:_REACH])
+            for distance, value in enumerate(onward[:_MAX_DISTANCE])
             for each in _with_sources(value, trail, reached)
         ]
         seeds += [(at + 1, x) for at, value in seeds for x in flow.differentiated_by(value)]
         seeds += [(1, value) for value in (flow.reads(raising) if raising is not None else ())]
-        # One weight could take the room of many activations.
-        self._spread(seeds, trail, takes_weights=False)
-        self._spread(seeds, trail, takes_weights=True)
+        # Ops with large weights come last, since one weight could crowd out many activations.
+        self._take_nearest(seeds, trail, takes_weights=False)
+        self._take_nearest(seeds, trail, takes_weights=True)
 
     def is_excerpt(self, value: ValueId) -> bool:
-        is_cutting = self.excerpt_length is not None and self.birth is not None
-        return is_cutting and self._flow.size(value) == self._flow.size(self.birth or 0)
+        has_excerpts = self.excerpt_length is not None and self.birth is not None
+        return has_excerpts and self._flow.size(value) == self._flow.size(self.birth or 0)
 
     def _bytes(self, values: Iterable[ValueId]) -> int:
         flow, length = self._flow, self.excerpt_length or 0
@@ -97,24 +99,24 @@ class Window:
         operands = [value] if value < 0 else [x.value for x in flow.operands_of(value)]
         self.needed_bytes = self._bytes(operands)
         count = 1 if value < 0 else _TENSORS_FOR_A_CAUSE
-        if self._cost(dtype, size) * count > self._room and self._works_by_element(value):
+        if self._cost(dtype, size) * count > self._room and self._is_elementwise(value):
             unit = self._cost(dtype, 1024) / 1024
             length = int(self._room / (4 * _TENSORS_FOR_A_CAUSE * unit))
             self.excerpt_length = length if 0 < length < size else None
         self.has_birth = self._take(value, takes_weights=True)
 
     def _take_raising_op(self, op: int) -> None:
-        """A bad index shows without the table that it is for."""
+        """Keeps its smallest operands first: a bad index can be found without the table."""
         reads = self._flow.reads(op)
         for value in sorted(reads, key=lambda value: self._bytes([value])):
             self._keep([value] * self._is_obtainable(value))
-        telling = [x for x in reads if self._flow.dtype(x).is_integer] or reads
-        lacks_room = any(self._is_obtainable(x) and x not in self.kept for x in telling)
+        essential = [x for x in reads if self._flow.dtype(x).is_integer] or reads
+        lacks_room = any(self._is_obtainable(x) and x not in self.kept for x in essential)
         if self.birth is None and lacks_room:
-            self.has_birth, self.needed_bytes = False, self._bytes(telling)
+            self.has_birth, self.needed_bytes = False, self._bytes(essential)
 
     def _factors_if_masked(self, value: ValueId) -> list[ValueId]:
-        """They tell whether a mask, however far on, was meant to discard what went bad."""
+        """Both factors, if `value` is a product with a mask. They explain a 0 * NaN."""
         flow = self._flow
         op = flow.producer(value)
         body = None if op is None else flow.body(op)
@@ -140,18 +142,18 @@ class Window:
                 chosen.append(value)
         self._keep(chosen)
 
-    def _spread(
+    def _take_nearest(
         self, seeds: list[tuple[int, ValueId]], trail: dict[ValueId, BadValue], takes_weights: bool
     ) -> None:
         waiting, seen = sorted(seeds), set()
         while waiting:
             distance, value = heapq.heappop(waiting)
             sources = trail[value].sources if value in trail else ()
-            # Blame can go back from a bad value only if it can from all that it came from.
-            if value in seen or not self._explained.issuperset(sources):
+            # Blame can pass through a bad value only if all of its bad sources were taken too.
+            if value in seen or not self._taken.issuperset(sources):
                 continue
             seen.add(value)
-            if self._take(value, takes_weights) and value >= 0 and distance < _REACH:
+            if self._take(value, takes_weights) and value >= 0 and distance < _MAX_DISTANCE:
                 for read in self._reads_of(value):
                     heapq.heappush(waiting, (distance + 1, read))
 
@@ -168,17 +170,17 @@ class Window:
         """Keeps what it takes to compute the value, or the value itself if it is a leaf."""
         flow = self._flow
         op = flow.producer(value)
-        if value in self._explained:
+        if value in self._taken:
             return True
         reads = [value] if op is None else self._reads_of(value)
-        if any(map(self.is_excerpt, (value, *reads))) and not self._works_by_element(value):
+        if any(map(self.is_excerpt, (value, *reads))) and not self._is_elementwise(value):
             return False
         needed = [x for x in reads if x in flow.stored or (x >= 0 and x not in self._computed)]
         has_weights = any(map(self._is_weight, needed))
         if not takes_weights and any(self._is_weight(x) and x not in self.kept for x in needed):
             return False
         for missing in [x for x in needed if not self._is_obtainable(x)]:
-            if depth == _MOST_OPS_TO_RECOMPUTE or not self._take(missing, takes_weights, depth + 1):
+            if depth == _MAX_OPS_TO_RECOMPUTE or not self._take(missing, takes_weights, depth + 1):
                 return False
             needed = [x for x in needed if x != missing]
         results: Sequence[ValueId] = () if op is None else flow.results(op)
@@ -188,12 +190,12 @@ class Window:
             if not all(map(self._is_obtainable, results)):
                 return False
             needed += results
-        # A result that follows a large product stays, so that replay need not go through them all.
+        # The result of an op with large weights stays stored, so the replay can skip that op.
         is_cheap = can_run and not has_weights
         freed = [x for x in results if is_cheap and x in self.kept and x not in flow.stored]
         if not self._keep(needed, freed):
             return False
-        self._explained.update((value, *results))
+        self._taken.update((value, *results))
         self._computed.update(results if can_run else ())
         return True
 
@@ -205,21 +207,25 @@ class Window:
         is_state = self._flow.roles.get(value) in _STATE
         return is_state and self._bytes([value]) > min(_SMALL_BYTES, self._whole_room // 16)
 
-    def _works_by_element(self, value: ValueId) -> bool:
-        """Whether a run of its elements comes from the same run of each operand of its size."""
+    def _is_elementwise(self, value: ValueId) -> bool:
+        """Whether an excerpt of the value can be computed from the same excerpt of its operands."""
         flow = self._flow
         op = flow.producer(value)
         if op is None:
             return True
         body, layout = flow.body(op), flow.layout(value)
-        if body is None or flow.base(value) is not None or not all(map(_is_local, body["nodes"])):
+        if (
+            body is None
+            or flow.base(value) is not None
+            or not all(map(_is_elementwise_node, body["nodes"]))
+        ):
             return False
         large = (x for x in flow.operands_of(value) if flow.size(x.value) == flow.size(value))
         return all(operand.layout[1:] == layout[1:] for operand in large)
 
 
 def _onward_from(birth: ValueId, trail: dict[ValueId, BadValue]) -> list[ValueId]:
-    """Another layer may have the same fault, and one birth is enough to name it."""
+    """The part of the trail that follows from this birth. One birth is enough to name a fault."""
     reached = {birth: None}
     for value, (sources, _) in trail.items():
         if any(source in reached for source in sources):
@@ -230,15 +236,15 @@ def _onward_from(birth: ValueId, trail: dict[ValueId, BadValue]) -> list[ValueId
 def _with_sources(
     value: ValueId, trail: dict[ValueId, BadValue], known: set[ValueId]
 ) -> list[ValueId]:
-    """With the few other bad values that it comes from, such as a mask's."""
+    """The value and its bad sources outside `known`, such as a -Inf mask, if they are few."""
     found = [value]
     for each in found:
         found += [x for x in trail[each].sources if x not in known and x not in found]
-        if len(found) > _MOST_OPS_TO_RECOMPUTE:
+        if len(found) > _MAX_OPS_TO_RECOMPUTE:
             return [value]
     return found
 
 
-def _is_local(node: dict[str, Any]) -> bool:
+def _is_elementwise_node(node: dict[str, Any]) -> bool:
     repeats_one = node["op"] == "view" and not any(node.get("strides", (1,)))
-    return repeats_one or node["op"] not in _NOT_BY_ELEMENT
+    return repeats_one or node["op"] not in _NOT_ELEMENTWISE
