@@ -10,17 +10,20 @@ TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-
 SMALLEST_SCALE = 0.1
 # How many times the framework's own rounding error the replay's may be.
 ERROR_RATIO = 4
-# The gravest first. In "non-finite", one side has NaN or Inf and the other has another of them.
+# The most serious first. "class": one side is finite. "non-finite": NaN and ±Inf are swapped.
 KINDS = ("shape", "class", "non-finite", "value")
 
 
 class Difference(NamedTuple):
     kind: str
     detail: str
+    # The elements that differ.
+    got: np.ndarray = np.empty(0)
+    want: np.ndarray = np.empty(0)
 
 
 def tolerance_of(*dtypes: str) -> float:
-    """That of the narrowest type."""
+    """The tolerance of the narrowest of the types."""
     real_types = (dtype.replace("complex64", "float32") for dtype in dtypes)
     return max(TOLERANCES.get(dtype, TOLERANCES["float64"]) for dtype in real_types)
 
@@ -35,9 +38,8 @@ def classes(array: np.ndarray) -> np.ndarray:
 def _describe(kind: str, differs: np.ndarray, got: np.ndarray, want: np.ndarray) -> Difference:
     first = np.flatnonzero(differs)[0]
     share = f"{np.count_nonzero(differs)} of {differs.size}"
-    return Difference(
-        kind, f"{share}; element {first} is {got.flat[first]}, not {want.flat[first]}"
-    )
+    detail = f"{share}; element {first} is {got.flat[first]}, not {want.flat[first]}"
+    return Difference(kind, detail, got[differs], want[differs])
 
 
 def _slack(want: np.ndarray, tolerance: float) -> np.ndarray:

@@ -19,6 +19,7 @@ from special_values import FLOAT_TYPES, Injector
 from suite import Batch, Case, choose, seed_of
 
 VERSION = jax.__version__
+KERNELS = "XLA"
 REQUIRED_OPS = frozenset()
 SPECIAL_ROUNDS = 2
 
@@ -58,13 +59,16 @@ def _is_float(argument: Any) -> bool:
     return hasattr(argument, "dtype") and argument.dtype.name in FLOAT_TYPES
 
 
+def _widened(argument: Any) -> Any:
+    if getattr(argument, "dtype", None) == np.complex64:
+        return np.asarray(argument, "complex128")
+    return np.asarray(argument, "float64") if _is_float(argument) else argument
+
+
 def _case(label: str, function: Any, arguments: list[Any]) -> Case:
     def compute_precisely() -> dict[str, Any]:
         with jax.enable_x64(True):
-            wide = jax.tree.map(
-                lambda x: np.asarray(x, "float64") if _is_float(x) else x, arguments
-            )
-            return _named(function(*wide))
+            return _named(function(*jax.tree.map(_widened, arguments)))
 
     return Case(label, lambda: arguments, lambda given: _named(function(*given)), compute_precisely)
 

@@ -4,13 +4,12 @@
 import argparse
 import textwrap
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 
 import results
 from results import Entry
-from suite import Outcome, Result
-from tolerated import is_failure, tolerance_for
+from suite import FAILURES, Outcome, Result
 
 TITLES = {"torch": "PyTorch", "jax": "JAX", "tensorflow": "TensorFlow"}
 REPORTED = (Outcome.NOT_REPRODUCED, Outcome.NOTED)
@@ -32,26 +31,22 @@ def names(items: Iterable[str]) -> str:
     return ", ".join(f"`{item}`" for item in sorted(set(items))) or "none"
 
 
-def groups_with(entries: list[Entry], holds: Callable[[Result], bool]) -> set[str]:
-    return {group_of(entry) for entry in entries if any(map(holds, entry.results))}
-
-
-def column_of(suite: str, entry: Entry, result: Result) -> str:
-    if is_failure(suite, entry.name, result):
+def column_of(result: Result) -> str:
+    if result.outcome in FAILURES:
         return "failed"
-    if result.outcome is Outcome.SILENT:
-        return "listed"
+    if result.outcome is Outcome.WAIVED:
+        return "waived"
     return "reported" if result.outcome in REPORTED else "match"
 
 
-def outcome_table(suite: str, entries: list[Entry]) -> str:
-    columns = ("match", "reported", "listed", "failed")
+def outcome_table(entries: list[Entry]) -> str:
+    columns = ("match", "reported", "waived", "failed")
     rows = defaultdict(Counter)
     for entry in entries:
         for result in entry.results:
             dtype = result.dtype if "float" in result.dtype else "other"
             values = "special" if result.special else "ordinary"
-            rows[values, dtype][column_of(suite, entry, result)] += 1
+            rows[values, dtype][column_of(result)] += 1
     lines = [f"| Values | Type | {' | '.join(columns)} |", "|---|---|" + "--:|" * len(columns)]
     for (values, dtype), counts in sorted(rows.items()):
         cells = " | ".join(f"{counts[column]:,}" for column in columns)
@@ -67,7 +62,7 @@ def recomputed_share(suite: str, entries: list[Entry]) -> str:
 
     def is_recomputed(entry: Entry) -> bool:
         return all(
-            not result.opaque and column_of(suite, entry, result) == "match"
+            not result.opaque and column_of(result) == "match"
             for result in filter(counts, entry.results)
         )
 
@@ -78,30 +73,37 @@ def recomputed_share(suite: str, entries: list[Entry]) -> str:
     )
 
 
-def listed_differences(suite: str, entries: list[Entry]) -> list[str]:
+def waived_differences(entries: list[Entry]) -> list[str]:
     by_reason = defaultdict(list)
     for entry in entries:
-        for result in entry.results:
-            if tolerance := tolerance_for(suite, entry.name, result):
-                by_reason[tolerance.reason].append(group_of(entry))
-    return [wrapped(f"- Listed: {names(x)}. {reason}", "  ") for reason, x in by_reason.items()]
+        for reason in (reason for result in entry.results for reason in result.reasons):
+            by_reason[reason].append(group_of(entry))
+    return [wrapped(f"- Waived in {names(x)}. {reason}", "  ") for reason, x in by_reason.items()]
+
+
+def groups_reported(entries: list[Entry], special: bool) -> set[str]:
+    return {
+        group_of(entry)
+        for entry in entries
+        if any(x.outcome in REPORTED and x.special == special for x in entry.results)
+    }
 
 
 def section(suite: str, entries: list[Entry]) -> str:
-    opaque = [op for entry in entries for result in entry.results for op in result.opaque]
-    ordinary = groups_with(entries, lambda x: x.outcome in REPORTED and not x.special)
-    special = groups_with(entries, lambda x: x.outcome in REPORTED and x.special)
+    opaque = {op for entry in entries for result in entry.results for op in result.opaque}
+    ordinary, special = (groups_reported(entries, special) for special in (False, True))
     unit = "harnesses from each group" if suite == "jax" else "cases of each entry, type and kind"
+    kinds = "Groups" if suite == "jax" else "Entries"
     facts = [
-        wrapped(f"- Opaque in some case: {names(opaque)}.", "  "),
+        f"- Ops that are opaque in some case: {len(opaque)}.",
         wrapped(f"- Reported on ordinary values: {names(ordinary)}.", "  "),
-        wrapped(f"- Reported on special values: {names(special)}.", "  "),
-        *listed_differences(suite, entries),
+        f"- {kinds} reported on special values: {len(special)}.",
+        *waived_differences(entries),
     ]
     parts = [
         f"## {TITLES[suite]} {entries[0].version}",
         wrapped(f"{recomputed_share(suite, entries)} At most {entries[0].samples} {unit} are run."),
-        outcome_table(suite, entries),
+        outcome_table(entries),
         "\n".join(facts),
     ]
     return "\n\n".join(parts) + "\n"

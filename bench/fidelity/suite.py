@@ -1,4 +1,4 @@
-"""What a framework's suite hands to the trials, and what comes back."""
+"""The cases that a framework's suite gives to the checker, and the results that come back."""
 
 import zlib
 from collections.abc import Callable, Sequence
@@ -39,8 +39,14 @@ class Outcome(str, Enum):
     NOT_REPRODUCED = "not reproduced"
     # `replay` notes that its numbers of NaN and Inf are not the recorded ones.
     NOTED = "noted"
+    # A result differs, and `replay` does not say so.
     SILENT = "silent"
+    # The same, but waivers.py explains every difference.
+    WAIVED = "waived"
     ERROR = "error"
+
+
+FAILURES = (Outcome.SILENT, Outcome.ERROR)
 
 
 @dataclass
@@ -54,6 +60,8 @@ class Result:
     # One of compare.KINDS, if a result differs.
     kind: str = ""
     detail: str = ""
+    # The reasons of the waivers, if it is waived.
+    reasons: list[str] = field(default_factory=list)
 
 
 def seed_of(*names: object) -> int:

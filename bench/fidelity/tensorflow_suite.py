@@ -10,6 +10,7 @@ sys.path.append(str(Path(__file__).parents[2] / "tests" / "tensorflow"))
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.framework.test_util import IsMklEnabled
 
 from nanhunt.tensorflow.lowering.registry import RULES
 from special_values import Injector
@@ -18,6 +19,8 @@ from tensorflow_cases import RAW
 from tensorflow_op_cases import FORWARD_ONLY, ORDINARY, SPECIAL
 
 VERSION = tf.__version__
+# TensorFlow chooses by processor, unless TF_ENABLE_ONEDNN_OPTS is set.
+KERNELS = "oneDNN" if IsMklEnabled() else "Eigen"
 DTYPES = ("float32", "float16", "bfloat16")
 # The recorder cannot run these one by one on a CPU, so their lowerings go untested.
 _WITHOUT_CPU_KERNEL = {"CTCLossV2", *(f"Segment{name}V2" for name in ("Sum", "Prod", "Max", "Min"))}

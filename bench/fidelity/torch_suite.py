@@ -15,6 +15,7 @@ from special_values import FLOAT_TYPES, Injector
 from suite import Batch, Case, choose, seed_of
 
 VERSION = torch.__version__.split("+")[0]
+KERNELS = "ATen"
 REQUIRED_OPS = frozenset()
 DTYPES = ("float32", "float16", "bfloat16")
 # PyTorch itself crashes on special values in a grid, so these get them in the first argument alone.

@@ -1,5 +1,6 @@
 """Runs seeded samples of the frameworks' own op tests. `make fidelity` runs them all."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -7,9 +8,10 @@ from pathlib import Path
 FIDELITY = Path(__file__).parents[2] / "bench" / "fidelity"
 
 
-def run_python(*words):
+def run_python(*words, **variables):
     command = [sys.executable, *map(str, words)]
-    return subprocess.run(command, cwd=FIDELITY, capture_output=True, text=True)
+    environment = os.environ | variables
+    return subprocess.run(command, cwd=FIDELITY, env=environment, capture_output=True, text=True)
 
 
 def assert_sample_has_no_silent_difference(suite, entries, folder):

@@ -208,9 +208,10 @@ def test_special_values(case, path):
 
 
 @pytest.mark.parametrize("case", HALF_CASES)
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 2e-2), (torch.bfloat16, 1e-1)])
-def test_narrow_types(case, dtype, tolerance, path):
-    check(case, make_variables(dtype), path, tolerance)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_narrow_types(case, dtype, path):
+    # Some kernels round their partial sums, where the replay rounds once. That costs up to 3 ulps.
+    check(case, make_variables(dtype), path, 4 * torch.finfo(dtype).eps)
 
 
 @pytest.mark.parametrize(("case", "cause"), RAISING)
