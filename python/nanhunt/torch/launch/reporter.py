@@ -89,7 +89,7 @@ class StepReporter:
         self.check.reading.batch_bytes = (step and step.batch.nbytes()) or None
 
     def may_skip_update(self, step: StepLog, number: int) -> bool:
-        """Whether the update can run unrecorded: it is large and safe, and all is finite."""
+        """Whether the update can run unrecorded: it is large and safe, and all is well."""
         check = self.check
         is_safe = not (check.is_update_unsafe or check.has_faults or check.reading.faults)
         if not is_safe or self.objects.nbytes <= _SMALL_BYTES:
