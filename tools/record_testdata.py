@@ -2,9 +2,12 @@
 """Runs a script and keeps its traces, with nothing of this machine in them.
 
     tools/record_testdata.py examples/unsafe_where.py testdata/demo.h5
-    tools/record_testdata.py bench/accuracy/jax/left_to_right_hmm.py testdata/format-1/jax-hmm.h5
+    tools/record_testdata.py testdata/programs/spike.py testdata/release-X/spike
+    torchrun --nproc-per-node 3 tools/record_testdata.py testdata/programs/ranks.py FOLDER
+    nanhunt record -o FOLDER -- tools/record_testdata.py testdata/programs/loader.py FOLDER
 
-A script that has a `train_step` runs under `watch`. Any other's `main` is given the path.
+A script that has a `train_step` runs under `watch`. Any other's `main` is given the path, which is
+a trace or a folder.
 """
 
 import argparse
@@ -32,6 +35,8 @@ def portable_name(file):
 def make_portable(graph):
     if "host" in graph.summary:
         graph.summary["host"] = "localhost"
+    if "notes" in graph.summary:
+        graph.summary["notes"] = [note.replace(f"{ROOT}/", "") for note in graph.summary["notes"]]
     frames = graph.frames.entries
     for frame in frames:
         frame["file"] = portable_name(frame["file"])
@@ -67,7 +72,8 @@ def main():
                 print(f"the script stopped with {type(error).__name__}")
         else:
             script.main(options.trace)
-    size = options.trace.stat().st_size
+    files = options.trace.iterdir() if options.trace.is_dir() else [options.trace]
+    size = sum(file.stat().st_size for file in files)
     if size > MAX_BYTES:
         raise SystemExit(f"{options.trace} has {size} bytes, over the limit of {MAX_BYTES}")
 
