@@ -8,7 +8,7 @@ refuse() {
 }
 
 command -v nanhunt >/dev/null || refuse "nanhunt is not on PATH; install it in an earlier step"
-[[ $INPUT_COMMAND == bisect || $INPUT_COMMAND == audit ]] || refuse "command must be bisect or audit"
+[[ $INPUT_COMMAND =~ ^(bisect|audit|diff)$ ]] || refuse "command must be bisect, audit or diff"
 for flag in "$INPUT_ALLOW_EMPTY" "$INPUT_FAIL_ON_FINDING"; do
   [[ $flag == true || $flag == false ]] || refuse "allow-empty and fail-on-finding must be true or false"
 done
@@ -24,8 +24,11 @@ arguments=(
   --report "sarif=$reports.sarif"
   --report "junit=$reports.xml"
 )
-if [[ $INPUT_ALLOW_EMPTY == true ]]; then
-  arguments+=(--allow-empty)
+if [[ $INPUT_COMMAND != diff ]]; then
+  arguments+=(--report "patch=$reports.patch")
+  if [[ $INPUT_ALLOW_EMPTY == true ]]; then
+    arguments+=(--allow-empty)
+  fi
 fi
 if [[ -n $INPUT_BASELINE ]]; then
   arguments+=(--baseline "$INPUT_BASELINE")

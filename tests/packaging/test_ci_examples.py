@@ -15,6 +15,7 @@ from small_traces import copy_of_demo, write_healthy
 from text_traces import write_inconclusive
 
 ROOT = Path(__file__).parents[2]
+TESTDATA = ROOT / "testdata"
 ACTION = yaml.safe_load((ROOT / "action.yml").read_text())
 WORKFLOW = ROOT / "examples" / "ci" / "github-workflow.yml"
 TRAINING = """
@@ -64,10 +65,42 @@ def test_action_annotates_summarises_and_fails(tmp_path):
     assert (done.returncode, outputs["verdict"]) == (1, "found")
     assert outputs.keys() == ACTION["outputs"].keys()
     assert done.stdout.startswith("::error ")
+    (tmp_path / "nanhunt-report" / "nanhunt.patch").unlink()
     reports = [tmp_path / "summary.md", *(tmp_path / "nanhunt-report").iterdir()]
     assert len(reports) == 5 and tmp_path / outputs["sarif"] in reports
     assert all("unsafe-where" in report.read_text() for report in reports)
     assert run_action(tmp_path, fail_on_finding="false")[0].returncode == 0
+
+
+def test_action_writes_every_format_but_text(tmp_path):
+    helped = run_shell("nanhunt bisect --help", tmp_path).stdout
+    formats = re.search(r"--format \w*:?\{(.*?)}", helped)[1].split(",")
+    used = re.findall(r'--(?:format |report ")(\w+)', (ROOT / "action" / "run.sh").read_text())
+    assert {"text", *used} == set(formats)
+    done, _ = run_action(tmp_path, traces=TESTDATA / "release-0.2.0" / "loader")
+    assert done.returncode == 1
+    patch = (tmp_path / "nanhunt-report" / "nanhunt.patch").read_text()
+    assert "torch.sqrt(torch.where(drive > 0, drive, 1.0))" in patch
+
+
+def test_manual_has_the_inputs_of_the_action_and_their_defaults():
+    page = (ROOT / "docs" / "ci.md").read_text()
+    table = re.search(r"^\| Input \| Default \|.*?\n\n", page, re.MULTILINE | re.DOTALL)[0]
+    rows = re.findall(r"^\| `(\S+)` \| (?:`(\S+)` )?\|", table, re.MULTILINE)
+    assert dict(rows) == {name: entry["default"] for name, entry in ACTION["inputs"].items()}
+
+
+def test_action_compares_two_runs(tmp_path):
+    def compare(*values):
+        for name, value in zip("ab", values, strict=True):
+            trace = json.loads((TESTDATA / "format-1" / "torch-text.json").read_text())
+            trace["tensors"][0]["values"][0] += value
+            (tmp_path / f"{name}.json").write_text(json.dumps(trace))
+        done, outputs = run_action(tmp_path, command="diff", traces="a.json\nb.json")
+        return done.returncode, outputs["verdict"]
+
+    assert compare(0, 0) == (0, "clean")
+    assert compare(0, 1) == (1, "found")
 
 
 def test_action_passes_without_a_trace_unless_told_otherwise(tmp_path):
