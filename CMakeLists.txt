@@ -1,6 +1,6 @@
 cmake_minimum_required(VERSION 3.22)
 
-file(STRINGS pyproject.toml version_line REGEX "^version = ")
+file(STRINGS python/nanhunt/__init__.py version_line REGEX "^__version__ = ")
 string(REGEX MATCH "[0-9.]+" version "${version_line}")
 project(nanhunt VERSION ${version} LANGUAGES C CXX)
 

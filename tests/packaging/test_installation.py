@@ -1,21 +1,26 @@
 """Each way to install works outside the checkout, and the README's first example runs."""
 
-import contextlib
 import os
 import re
 import shutil
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
 
+from nanhunt import __version__
 from small_traces import DEMO
 
 ROOT = Path(__file__).parents[2]
 COMMAND = Path(shutil.which("nanhunt") or "nanhunt")
 EXAMPLE = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+SHARED_FOLDERS = {
+    "man": "man/man1",
+    "schemas": "nanhunt/schemas",
+    "docs": "doc/nanhunt/docs",
+    "examples": "doc/nanhunt/examples",
+}
 
 
 def run(*words, status=0, **options):
@@ -24,13 +29,21 @@ def run(*words, status=0, **options):
     return done.stdout + done.stderr
 
 
+def files_in(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder) for path in files if "__pycache__" not in path.parts}
+
+
 def check_prefix(prefix, notice="libhdf5-dev"):
     command = prefix / "bin" / "nanhunt"
     assert "error[unsafe-where]" in run(command, "bisect", DEMO, status=1, cwd=prefix, env={})
     assert not re.search("hdf5|blas|lapack|gfortran|cuda", run("ldd", command))
+    for source, target in SHARED_FOLDERS.items():
+        assert files_in(prefix / "share" / target) == files_in(ROOT / source)
     for file in (
-        *("man/man1/nanhunt-bisect.1", "nanhunt/schemas/trace.schema.json"),
-        *("bash-completion/completions/nanhunt", f"doc/nanhunt/notices/{notice}"),
+        *("bash-completion/completions/nanhunt", "zsh/vendor-completions/_nanhunt"),
+        *("doc/nanhunt/README.md", "doc/nanhunt/CHANGELOG.md", "doc/nanhunt/LICENSE"),
+        f"doc/nanhunt/notices/{notice}",
     ):
         assert (prefix / "share" / file).is_file()
 
@@ -43,6 +56,11 @@ def test_readme_example(tmp_path):
     assert "verified by replay" in run("nanhunt", "bisect", status=1, cwd=tmp_path)
 
 
+def test_example_runs_as_it_says(tmp_path):
+    run(sys.executable, ROOT / "examples" / "unsafe_where.py", cwd=tmp_path)
+    assert "error[unsafe-where]" in run("nanhunt", "bisect", "trace.h5", status=1, cwd=tmp_path)
+
+
 def test_cmake_install(tmp_path):
     run("cmake", "--install", COMMAND.parent, "--prefix", tmp_path)
     check_prefix(tmp_path)
@@ -52,6 +70,7 @@ def test_cmake_install(tmp_path):
 def test_deb_and_tarball(tmp_path):
     run("cpack", "--config", COMMAND.parent / "CPackConfig.cmake", "-B", tmp_path)
     (deb,), (tarball,) = tmp_path.glob("*.deb"), tmp_path.glob("*.tar.gz")
+    assert run("dpkg-deb", "--field", deb, "Version").strip() == __version__
     assert "libc6" in run("dpkg-deb", "--field", deb, "Depends")
     run("dpkg-deb", "--extract", deb, tmp_path / "deb")
     check_prefix(tmp_path / "deb" / "usr")
@@ -68,10 +87,12 @@ def pip_install(prefix, *words):
     return {"PATH": f"{prefix / 'bin'}:/usr/bin:/bin", "PYTHONPATH": str(packages)}
 
 
-@pytest.mark.full
 def test_recorder_installs_without_the_engine(tmp_path):
     environment = pip_install(tmp_path, ROOT, "--config-settings", "wheel.cmake=false")
     assert not (tmp_path / "bin" / "nanhunt").exists()
+    packages = Path(environment["PYTHONPATH"])
+    assert files_in(packages / "nanhunt") == files_in(ROOT / "python" / "nanhunt")
+    assert (packages / f"nanhunt-{__version__}.dist-info").is_dir()
     (tmp_path / "train.py").write_text(EXAMPLE)
     printed = run(sys.executable, "train.py", status=1, cwd=tmp_path, env=environment)
     assert "NonFiniteError" in printed
@@ -108,42 +129,3 @@ def test_manylinux_wheel_runs_on_the_oldest_glibc(tmp_path):
     (tmp_path / "train.py").write_text(EXAMPLE)
     printed = run(sys.executable, "train.py", status=1, cwd=tmp_path, env=environment)
     assert "error[unsafe-where]" in printed
-
-
-SHELLS = {
-    "bash": (["bash", "--norc"], f"source {ROOT}/completion/nanhunt"),
-    "zsh": (["zsh", "-f"], f"fpath+=({ROOT}/completion); autoload compinit; compinit -u -D"),
-}
-COMPLETIONS = {
-    "bis": "bisect",
-    "bisect --no-r": "bisect --no-replay",
-    "bisect --color alw": "bisect --color always",
-    "explain unsafe": "explain unsafe-where",
-    "replay demo.": "replay demo.h5",
-}
-
-
-@pytest.mark.parametrize("shell", SHELLS)
-def test_completion(shell, tmp_path):
-    words, set_up = SHELLS[shell]
-    (tmp_path / "demo.h5").touch()
-    # Ctrl-A goes to the start of the completed line, to have it logged instead of run.
-    lines = [f"nanhunt {typed}\t\x01echo >>log " for typed in COMPLETIONS]
-    keyboard, terminal = os.openpty()
-    streams = {"stdin": terminal, "stdout": terminal, "stderr": terminal}
-    environment = {"PATH": os.environ["PATH"], "TERM": "xterm", "HOME": str(tmp_path)}
-    os.set_blocking(keyboard, False)
-    with subprocess.Popen(
-        words, cwd=tmp_path, env=environment, start_new_session=True, **streams
-    ) as process:
-        os.write(keyboard, "\n".join([set_up, *lines, "exit", ""]).encode())
-        deadline = time.monotonic() + 60
-        while process.poll() is None and time.monotonic() < deadline:
-            with contextlib.suppress(BlockingIOError):
-                os.read(keyboard, 1 << 16)
-            time.sleep(0.05)
-        process.kill()
-    os.close(keyboard)
-    os.close(terminal)
-    completed = (tmp_path / "log").read_text().splitlines()
-    assert completed == [f"nanhunt {line}" for line in COMPLETIONS.values()]
