@@ -346,6 +346,36 @@ Runs default_runs() {
   return newer;
 }
 
+std::string id_of_run(const Run& run) {
+  if (run.log) {
+    return run.log->run;
+  }
+  return run.traces.empty() ? "" : run.traces.front().summary.run;
+}
+
+// Larger is worse. A log that checked no step, such as a launcher's, does not count as blind.
+auto badness_of(const Run& run) {
+  const RunLog* log = run.log ? &*run.log : nullptr;
+  const bool may_hide_failure =
+      !run.unreadable.empty() ||
+      (log != nullptr && (!log->damage.empty() || (!log->why_blind.empty() && log->checked > 0)));
+  return std::tuple(run.failed_step().has_value(), may_hide_failure, !run.spikes().empty(),
+                    log != nullptr && !log->handled.empty());
+}
+
+// One run has several logs if its watchers write to different folders, or if each rank has its own.
+// The worst of them stands for the run, so that a newer, healthy one hides no failure.
+void prefer_worst_part(Runs& runs) {
+  for (Run& chosen : runs.last) {
+    const std::string id = id_of_run(chosen);
+    for (Run& other : runs.earlier) {
+      if (!id.empty() && id_of_run(other) == id && badness_of(other) > badness_of(chosen)) {
+        std::swap(chosen, other);
+      }
+    }
+  }
+}
+
 void put_in_order(std::vector<Run>& runs) {
   std::vector<std::tuple<bool, double, size_t>> keys;
   keys.reserve(runs.size());
@@ -365,6 +395,7 @@ void put_in_order(std::vector<Run>& runs) {
 
 Runs find_runs(const std::vector<std::string>& paths, bool allow_empty) {
   Runs runs = paths.empty() ? default_runs() : named_runs(paths, allow_empty);
+  prefer_worst_part(runs);
   std::erase_if(runs.last, [&](const Run& run) {
     return allow_empty && run.log && run.log->never_began && run.traces.empty();
   });

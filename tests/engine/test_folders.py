@@ -102,6 +102,22 @@ def test_the_log_beside_the_default_trace_is_seen(args):
     assert status_of(*args) == 1
 
 
+@pytest.mark.parametrize(("failed", "healthy"), [("nanhunt-traces", "."), (".", "nanhunt-traces")])
+def test_a_newer_log_of_the_same_run_hides_no_failure(failed, healthy):
+    set_written(write_log(failed, FAILED), 200)
+    set_written(write_failing(f"{failed}/step-23.h5", run=RUN, started=100, step=23), 200)
+    set_written(write_log(healthy, HEALTHY), 300)
+    report = run_json("bisect")
+    assert (report["verdict"], report["step"]) == ("found", 23)
+    assert not any("earlier run" in note for note in report["notes"])
+
+
+def test_a_newer_log_of_another_rank_hides_no_failure():
+    set_written(write_log("runs", FAILED).rename("runs/run-rank1.jsonl"), 200)
+    set_written(write_log("runs", HEALTHY), 300)
+    assert status_of("runs") == 3
+
+
 def test_a_stale_default_trace_gives_way_to_a_later_run():
     write_log(".", FAILED)
     write_failing("trace.h5", run=RUN, started=100, step=23)
