@@ -17,14 +17,14 @@ def run_pool3d(change, folder):
     return run_python("-c", program, "tensorflow", *options, TF_ENABLE_ONEDNN_OPTS="0")
 
 
-# Wrong only beside a NaN and only in finite values, like the difference that is waived.
+# Wrong only beside a NaN, like the waived difference, and by too little for `replay` to report.
 WRONG_RULE = """
 from nanhunt.lowering import primitives as p
 from nanhunt.tensorflow.lowering.registry import RULES
 
 def wrong(op, x, right=RULES["MaxPool3D"]):
     y, has_nan = right(op, x), p.reduce(p.ne(x, x), "max", range(x.ndim))
-    return p.select(has_nan & (abs(y) < 10), y + 1, y)
+    return p.select(has_nan, y * 1.001, y)
 
 RULES["MaxPool3D"] = wrong
 """
