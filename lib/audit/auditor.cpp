@@ -13,10 +13,6 @@ namespace {
 constexpr size_t kMostSources = 64;
 constexpr size_t kMostNamed = 3;
 
-bool is_product(const Node& node) {
-  return info(node.primitive).family == Family::Product;
-}
-
 // The perturbation becomes a pin, so that blame and repairs work as they do on a recorded failure.
 Trace perturbed_trace(const Trace& healthy, const Perturbation& perturbation,
                       const Replay& changed) {
@@ -40,8 +36,8 @@ Trace perturbed_trace(const Trace& healthy, const Perturbation& perturbation,
   return trace;
 }
 
-// A program that tests its values first may never get to the op. How it tests a float is not in
-// the trace, but a count is tested for 0.
+// Whether the program might branch away before the op. The trace does not show how a fetched number
+// is tested, so assume a test for 0, as of a count.
 bool branches_before(Replay& base, Replay& perturbed, int op) {
   const Trace& trace = base.trace();
   const auto is_zero_in = [](Replay& replay, const View& view) {
@@ -117,7 +113,7 @@ std::vector<int> Auditor::calls(const std::function<bool(int op)>& test) const {
 }
 
 std::vector<View> Auditor::sources(const View& view, int depth) const {
-  return sources({view}, depth, [&](int op) { return has_node(trace.body(op), is_product); });
+  return sources({view}, depth, [&](int op) { return has_node(trace.body(op), sums_products); });
 }
 
 std::vector<View> Auditor::sources(const std::vector<View>& starts, int depth,
@@ -225,7 +221,7 @@ Finding* Auditor::confirm(const Perturbation& perturbation,
         !is_expected(*fault)) {
       return nullptr;
     }
-    // The guilty rows would be those that the perturbation chose, and the remedy to undo it.
+    // The bad rows are just those that the perturbation chose, so replacing them is no fix.
     std::erase_if(fault->plan.repairs, [](const Repair& repair) { return repair.replaces_rows; });
     Finding finding = fault->finding;
     finding.samples.reset();

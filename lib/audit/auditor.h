@@ -9,7 +9,7 @@
 
 namespace nanhunt {
 
-// Other contents for some values.
+// The what-if of a trap: other contents for some values of the step.
 struct Perturbation {
   std::map<int, Tensor> buffers;  // By value.
   std::string description;        // As in "`x` is 0 at [0, 0]".
@@ -45,13 +45,13 @@ class Auditor {
   std::string name_of(int value) const;
   std::string names_of(const Perturbation& perturbation) const;
 
+  // The value, with `change` applied to the elements at `part` of its buffer.
   Perturbation perturbation(int value, const Layout& part,
                             const std::function<double(double)>& change) const;
-  // The part gets the first elements of `contents`.
+  // The same, but `part` gets the first elements of `contents`.
   Perturbation perturbation(int value, const Layout& part, const Tensor& contents) const;
 
-  // The step with the perturbation. It computes nothing until it is read, so a look at one op is
-  // cheap.
+  // The step with the perturbation. It computes only what is read, so checking one op is cheap.
   Replay preview(const Perturbation& perturbation) const;
 
   // Replays the whole step with the perturbation. If it then fails, and bisect's own blame names

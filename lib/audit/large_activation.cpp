@@ -28,7 +28,7 @@ Range range_of_sample(const Tensor& tensor) {
   return range;
 }
 
-// What has one sign throughout may be kept so on purpose, as distances are.
+// Values of one sign, such as distances, may be so on purpose, and must not be negated.
 bool has_both_signs(Range range) {
   return range.low < 0 && range.high > 0;
 }
@@ -52,7 +52,7 @@ std::vector<View> weighted_sources(const RiskyNode& risky) {
     return auditor.varies[view.value] && !auditor.from_batch[view.value];
   };
   const auto multiplies = [](const Node& node) {
-    return node.primitive == Primitive::Mul || info(node.primitive).family == Family::Product;
+    return node.primitive == Primitive::Mul || sums_products(node);
   };
   std::vector<View> weighted = risky.sources;
   std::erase_if(weighted, [&](const View& view) {
@@ -92,7 +92,8 @@ class GrowthSearch {
   }
 
  private:
-  // As larger weights would make them. Two runs of one layer thus stay in step.
+  // Scales the results of all layers at once, as larger weights would, so that two runs of one
+  // layer still agree.
   Scaling growth_of_layers() const {
     const auto is_signed = [&](const View& layer) {
       const int weights = weights_of_layer(auditor_.base, auditor_.trace.producer(layer.value));
@@ -101,7 +102,7 @@ class GrowthSearch {
     return {risky_.layers, kMostLayerGrowth, std::ranges::all_of(risky_.layers, is_signed)};
   }
 
-  // Data within [0, 1] is taken for pixels, chances or flags, which stay there.
+  // Data within [0, 1] is taken for pixels, probabilities or flags, and is not scaled.
   std::vector<Scaling> growths_of_batch() const {
     std::vector<Scaling> growths;
     for (const Input* input : batch_behind(auditor_.trace, activations_)) {
@@ -138,7 +139,7 @@ class GrowthSearch {
     }
   }
 
-  // For each sign the least factor, and then the greatest, at which more of the rows fail.
+  // The factors that make the op fail in a preview: for each sign the least, and then the greatest.
   std::vector<double> factors_that_hit(const Scaling& growth) const {
     std::vector<double> least;
     std::vector<double> greatest;

@@ -21,7 +21,7 @@ double used_range(const Auditor& auditor, int value) {
   return has_narrow_range(dtype) && counts ? counts->max_abs / info(dtype).largest : 0;
 }
 
-// Zero and one other number: a mask, whatever its size.
+// A tensor of 0 and one other number is a mask, however large that number is.
 bool looks_like_mask(const Tensor& tensor) {
   std::set<double> seen;
   if (any_value(tensor,

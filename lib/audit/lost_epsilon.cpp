@@ -83,7 +83,7 @@ void lost_epsilon(Auditor& auditor) {
       triggers(auditor, op, *epsilon, operands[operand], false);
       continue;
     }
-    // The op computes what it guards, as a norm does, so its input has to vanish.
+    // The guarded value is computed inside the op, as a norm is, so set a row of its input to 0.
     for (const View& operand : operands.first(std::min(operands.size(), kMostOperands))) {
       if (triggers(auditor, op, *epsilon, operand, true)) {
         break;

@@ -1,4 +1,4 @@
-// What another batch could hold.
+// Perturbations that stand for another batch.
 #pragma once
 
 #include "audit/auditor.h"

@@ -15,7 +15,7 @@ struct Range {
 // For each value, by interval arithmetic. Data and state may be anything; constants and buffers
 // stay as they are. An exponential or a sigmoid reaches 0 only in a type that soon rounds it to 0.
 std::vector<Range> ranges_of(Replay& replay);
-// For a tensor inside an op, given those of the values.
+// The range of a tensor inside an op, given the result of ranges_of().
 Range range_in_op(const Trace& trace, const Place& place, const std::vector<Range>& values);
 
 }  // namespace nanhunt

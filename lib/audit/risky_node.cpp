@@ -53,8 +53,8 @@ bool is_risky(const Auditor& auditor, int op, int slot) {
   return false;
 }
 
-// Softmax, logsumexp and attention subtract the maximum themselves. What can still empty their
-// rows is another trap's business, and so is the count of a loss that ignores some labels.
+// Softmax, logsumexp and attention subtract the maximum themselves, and emptiable_softmax() looks
+// at their masks. A loss on class labels is skipped too.
 bool guards_itself(const Body& body) {
   const auto takes_maximum = [](const Node& node) {
     return node.primitive == Primitive::Reduce && node.combine == Combine::Max;
@@ -185,8 +185,8 @@ void RiskyNode::settle_for_masked() {
   }
 }
 
-// A NaN that is born where a label of 0 multiplies it is blamed on that product. Another what-if
-// usually shows the op's own fault, whose fix also cures that one.
+// If a label of 0 multiplies the NaN, blame names that product. Keep such a perturbation as a last
+// resort: another usually shows the op's own fault, whose fix cures both.
 bool RiskyNode::confirm(const Perturbation& perturbation, bool even_if_masked) {
   return auditor.confirm(perturbation, [&](const Fault& fault) {
     const int op = written_op(trace, fault.event.place.op);

@@ -1,5 +1,5 @@
-// A log, root, quotient or exponential in the forward pass, and the search for a what-if that
-// makes it fail.
+// A log, root, quotient or exponential in the forward pass, and the checks of whether a
+// perturbation makes it fail.
 #pragma once
 
 #include "audit/auditor.h"
@@ -18,9 +18,9 @@ class RiskyNode {
   // What the argument is computed from, the nearest first. Only what depends on the batch is
   // listed, and nothing beyond a trained layer.
   std::vector<View> sources;
-  // The results of those layers.
+  // The results of the trained layers at which `sources` ends.
   std::vector<View> layers;
-  // The nodes on the way from there to the argument.
+  // The nodes between `sources` and the argument.
   std::vector<Place> nodes_behind;
 
   const Node& node_at(const Place& earlier) const {
@@ -30,13 +30,15 @@ class RiskyNode {
   // Whether the argument's range has a point at which the value or the slope is not finite.
   bool can_reach_singular_point() const;
 
-  // Whether the op has more such points in the preview than as recorded. It costs no whole replay.
+  // Whether the op has more such points in the preview than in the recorded step. It needs no whole
+  // replay.
   bool is_hit(Replay& preview);
-  // How many whole replays springs() may spend from here on.
+  // How many whole replays triggers() may still use.
   void allow_replays(int64_t count) { replays_left_ = count; }
-  // Whether the perturbation makes the step fail at this op, which adds a finding.
+  // Whether the perturbation makes the step fail at this op. If so, it adds a finding.
   bool triggers(const Perturbation& perturbation);
-  // For when no perturbation sprang. Accepts one whose NaN or Inf only met a zero mask afterwards.
+  // If nothing else triggered: accepts a perturbation whose NaN or Inf reached the symptom only
+  // through a zero mask.
   void settle_for_masked();
 
  private:

@@ -60,7 +60,7 @@ std::vector<UncheckedIndex> in_written_wrap(BodyValues& values, int slot) {
   if (wrapped == nullptr || wrapped->primitive != Primitive::Add || values.at(slot).size() == 0) {
     return {};
   }
-  // The test is known by its values, since NumPy may have done it before the step saw the indexes.
+  // Recognise the test by its values, since NumPy may have done it outside the recorded step.
   const auto tests_sign = [](double flag, double index) { return (flag != 0) == (index < 0); };
   if (!std::ranges::equal(values.aligned_arg(slot, 0).values(),
                           values.aligned_arg(slot, 2).values(), tests_sign)) {
@@ -199,7 +199,7 @@ bool report_if_bad(Auditor& auditor, BodyValues& values, int slot,
   return true;
 }
 
-// An index that the program itself wrote, such as -1, is meant.
+// Only indexes from the batch are checked. One that the program wrote, such as -1, is intended.
 std::vector<bool> slots_from_batch(const Auditor& auditor, int op) {
   const Body& body = *auditor.trace.body(op);
   std::vector<bool> from_batch;

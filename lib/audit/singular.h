@@ -9,7 +9,7 @@ namespace nanhunt {
 bool is_exponential(const Node& node);
 // Whether the node has such a point, or overflows as soon as an exponential does.
 bool can_be_singular(const Node& node);
-// The argument that gets to that point: a divisor, or else the first.
+// The argument whose value makes it singular: a divisor, or else the first.
 size_t critical_arg(const Node& node);
 // Whether a value of that argument within the range can be such a point.
 bool reaches_singular_point(const Node& node, Range range);

@@ -12,7 +12,7 @@ void lost_epsilon(Auditor& auditor);
 void silent_index(Auditor& auditor);
 void unguarded_maths(Auditor& auditor);
 
-// The ways in which unguarded_maths tries to make one op fail. Each gives whether it did.
+// The ways in which unguarded_maths() tries to make one node fail. Each gives whether it did.
 bool count_is_zero(RiskyNode& risky);
 bool norm_is_zero(RiskyNode& risky);
 bool activation_is_large(RiskyNode& risky);

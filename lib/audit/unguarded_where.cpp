@@ -1,4 +1,5 @@
-// An op with a pole or a limited domain, whose result a selection discards just where it matters.
+// An op with a pole or a limited domain, whose bad results a selection discards too late: the
+// gradient, or a product with a mask, is still NaN.
 #include <algorithm>
 
 #include "audit/singular.h"
@@ -66,7 +67,8 @@ class SelectionSearch {
  private:
   bool is_masking() const { return is_plain_product(trace_, op_); }
 
-  // The condition and the op both go by this tensor, so each sees the other value, as does a guard.
+  // Changes a tensor that both the condition and the op read, so that any guard acts as in
+  // training.
   bool try_tested_value(int risky_op, const View& view) {
     const Layout layout = trace_.layout(view);
     if (layout.size() == 0 || is_complex(trace_.type(view).dtype)) {
@@ -81,7 +83,8 @@ class SelectionSearch {
     }
     values.insert(values.end(), {kReach * std::ceil(scale), -kReach * std::ceil(scale)});
 
-    // The first element is the same one in every broadcast. A norm needs its whole line.
+    // Change the first element, which every broadcast includes. To make a norm 0, change its whole
+    // row.
     Layout element{Shape(layout.shape.size(), 1), layout.strides, layout.offset};
     Layout line = element;
     if (!line.shape.empty()) {
@@ -95,7 +98,7 @@ class SelectionSearch {
            (line != element && with(line, 0, "a row"));
   }
 
-  // The condition is a mask of the batch that the op knows nothing of. What it discards is padding.
+  // The condition is a separate mask from the batch. What it discards is padding, which may be 0.
   void try_masked_element(int risky_op) {
     if (is_masking() || !auditor_.from_batch[tested_.front().value]) {
       return;

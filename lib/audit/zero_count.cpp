@@ -14,10 +14,10 @@ bool adds_up(const Node& node) {
   const bool combines =
       node.primitive == Reduce || node.primitive == Scatter || node.primitive == Scan;
   return (combines && node.combine == Combine::Sum) || node.primitive == Fold ||
-         info(node.primitive).family == Family::Product;
+         sums_products(node);
 }
 
-// Exactly one 1 along the last axis. No batch has a row without it.
+// Exactly one 1 along the last axis. No batch could have a row of zeros there.
 bool is_one_hot(const Tensor& tensor) {
   if (tensor.shape().size() < 2 || tensor.shape().back() < 2 || !holds_only_zero_and_one(tensor)) {
     return false;
@@ -97,7 +97,7 @@ class CountSearch {
            (auditor_.base.backend().scan(tensor).nan > 0 && with(NAN));
   }
 
-  // As for a count of the other rows that have a row's label.
+  // Gives the first row a label of its own, for a count of the other rows with the same label.
   bool has_unique_label(const Input& input) {
     const Tensor labels = auditor_.base.read(input.view);
     if (!is_integer(labels.dtype) || labels.size() != row_count(trace_, input)) {
@@ -115,7 +115,7 @@ class CountSearch {
     return risky_.triggers(perturbation);
   }
 
-  // As for a count of the losses above 0, or of the predictions above a half.
+  // Makes every element fail the mask's test, for a count such as that of the losses above 0.
   bool fails_test(const View& mask) {
     const int op = trace_.producer(mask.value);
     if (op == kNone || risky_.layers.empty()) {
@@ -128,7 +128,7 @@ class CountSearch {
         trace_.is_leaf(tested[0].value) || is_softmax(tested[0])) {
       return false;
     }
-    // An element that fails the test today shows a value that the tensor can hold.
+    // An element that fails the test in this batch shows a value that the tensor can hold.
     const Mask passes = zero_elements(auditor_.base.read(mask));
     const Tensor values = auditor_.base.read(tested[0]);
     if (std::ssize(passes) != values.size() || !any(passes)) {
@@ -141,13 +141,13 @@ class CountSearch {
     return risky_.triggers(perturbation);
   }
 
-  // Its elements add up to 1, so they cannot all be small.
+  // A softmax adds up to 1, so its elements cannot all be small.
   bool is_softmax(const View& view) const {
     const Body* body = trace_.body(trace_.producer(view.value));
     return has_node(body, Primitive::Div) && !has_node(body, Primitive::Logistic);
   }
 
-  // A sum that is divided by whole numbers from the batch.
+  // Sets a length to 0, for a sum that is divided by whole numbers from the batch.
   bool length_is_zero() {
     if (risky_.node.primitive != Primitive::Div || !risky_.layers.empty()) {
       return false;

@@ -24,7 +24,8 @@ bool is_magnitude(const RiskyNode& risky, const Place& earlier) {
   return node.primitive == Abs || node.primitive == Pow || node.primitive == Hypot;
 }
 
-// The log of a price is no trap, though the price could be 0 for all that the trace tells.
+// Only norms count. The log of plain data, such as a price, is no trap, although the trace cannot
+// rule out a 0.
 bool takes_a_norm(const RiskyNode& risky) {
   using enum Primitive;
   const auto combines = [](const Node& node) {
@@ -97,7 +98,7 @@ class NormSearch {
     });
   }
 
-  // Where one side of a difference is an input, that gets the values of the other side.
+  // If one side of a difference is an input, such as a target, gives it the other side's values.
   Perturbation exact_prediction(const Place& difference, size_t side, Rows rows) const {
     const Source target = source_of_arg(auditor_.base, difference, side);
     const auto input = std::ranges::find(inputs_, target.value,
@@ -129,7 +130,8 @@ class NormSearch {
     return perturbation;
   }
 
-  // A whole batch of zeros is likely only of what goes straight into the norm, as rewards do.
+  // A whole batch of zeros is likely only for an input that goes straight into the norm, as rewards
+  // do.
   bool has_zero_rows(Rows rows) {
     size_t tried = 0;
     return std::ranges::any_of(data_, [&](const Input* input) {
@@ -148,7 +150,7 @@ class NormSearch {
     return perturbation;
   }
 
-  // For some row of data a linear layer gives 0, whatever its bias.
+  // Sets a row of each layer's result to 0, which some row of data would do, whatever the bias.
   Perturbation zero_activations() const {
     Perturbation perturbation;
     for (const View& layer : risky_.layers) {

@@ -7,7 +7,7 @@
 namespace nanhunt {
 namespace {
 
-// Beyond these, the places that remain are not told apart, and a set is given up.
+// Limits on the search: the calls that it isolates, and the calls it drops for another failure.
 constexpr size_t kMostNeededCalls = 4;
 constexpr int kMostWrongCalls = 3;
 
@@ -61,7 +61,8 @@ std::vector<const CompiledResult*> results_in_order(const Trace& trace) {
   return results;
 }
 
-// An opaque op, a pin or a refusal after a bad result still has what the compiled run gave it.
+// Whether the replay's symptom is only inherited from the compiled run. After a bad result, opaque
+// ops, pins and a check that raised still hold what that run gave them.
 bool is_left_by_compiled_run(Replay& base, const CompiledFailure& failure, const Symptom& symptom) {
   const Trace& trace = base.trace();
   std::vector<bool> follows(trace.values.size());
@@ -119,7 +120,7 @@ class OptimisationSearch {
   }
 
  private:
-  // A compiler treats all runs of a call alike, so they are one place.
+  // The changes, grouped by the call in the source: a compiler treats all runs of a call alike.
   using ByCall = std::vector<std::vector<Optimisation>>;
 
   ByCall by_call(const std::vector<Optimisation>& set) const {
@@ -134,7 +135,7 @@ class OptimisationSearch {
     return calls;
   }
 
-  // The places that are `chosen`, and then all below `end`.
+  // The changes of the `chosen` calls, and then of all calls before `end`.
   static std::vector<Optimisation> gather(const ByCall& calls, const std::vector<size_t>& chosen,
                                           size_t end) {
     std::vector<Optimisation> all;
@@ -170,8 +171,8 @@ class OptimisationSearch {
     return match_of(optimised(trace_, optimisations)) != Match::Fewer;
   }
 
-  // Bisects for the last place that the failure needs, then for the one before it, and so on.
-  // Gives them, and how many places from the start are needed beside them.
+  // Bisects for the last call that the failure needs, then for the one before it, and so on. Gives
+  // those calls, and how many calls from the start are still needed beside them.
   std::pair<std::vector<size_t>, size_t> narrow(const ByCall& calls) {
     std::vector<size_t> needed;
     size_t end = calls.size();
@@ -188,7 +189,7 @@ class OptimisationSearch {
     return {needed, end};
   }
 
-  // An edit takes pins away, and the replay's own rounding must not pass for its doing.
+  // A control replay. An edit drops the pins after it, and the replay's own rounding may then fail.
   bool fails_unedited(const WhatIf& edits) {
     WhatIf control;
     for (const auto& [op, edit] : edits.ops) {
@@ -209,7 +210,7 @@ class OptimisationSearch {
         found_.has_same_counts = match == Match::SameCounts;
         return true;
       }
-      // That is another failure than the one that was seen, and it may hide this one.
+      // This call causes another failure than the recorded one, and may hide it, so drop the call.
       calls.erase(calls.begin() + static_cast<std::ptrdiff_t>(needed.front()));
       if (calls.empty() || !fails_with(gather(calls, {}, calls.size()))) {
         break;
@@ -233,7 +234,8 @@ std::optional<CompiledFailure> find_compiled_failure(Replay& base,
   for (const CompiledResult* result : results_in_order(trace)) {
     const bool is_bad = result->recorded.bad() > 0;
     const Result& own = trace.result_of(result->view.value);
-    // What follows a bad result may have been recorded from it, but not so the first.
+    // If the first bad result was bad op by op too, the compiler is not at fault. Later results
+    // prove nothing, since they may have been recorded from the first.
     if (is_bad && failure.bad.empty() && own.recorded && own.recorded->bad() > 0 &&
         trace.layout(own.view) == trace.layout(result->view)) {
       if (own.recorded->nan > 0) {

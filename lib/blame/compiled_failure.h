@@ -13,21 +13,22 @@ struct CompiledFailure {
   std::vector<int> regions;  // Those that the first bad result follows from, the nearest first.
 };
 
-// Empty unless the compiled run has a bad result of its own that follows from a region, and the
-// base's `symptom` is no failure of the ops themselves.
+// Empty unless a compiled region gave a bad result that its ops, run one by one, do not give. Also
+// empty if those ops fail by themselves; `symptom` is what their replay shows.
 std::optional<CompiledFailure> find_compiled_failure(Replay& base,
                                                      const std::optional<Symptom>& symptom);
 
 struct Reproduction {
-  // What makes the same results go bad; empty if nothing does. The latest place comes first.
+  // The compiler's changes that make the same results go bad, the latest first; empty if none does.
   std::vector<Optimisation> optimisations;
-  int other_places = 0;          // How many calls beside the first one's they change.
-  bool has_same_counts = false;  // Also of NaN and Inf in each result.
+  int other_places = 0;          // How many further calls they change.
+  bool has_same_counts = false;  // The counts of NaN and Inf agree too.
   std::vector<OptimisationKind> tried;
   int replays = 0;
 };
 
-// The base must have run. The number of replays grows with the logarithm of the number of calls.
+// Tries what compilers do, and bisects down to the calls that the failure needs, in O(log n)
+// replays. `base` must have run.
 Reproduction reproduce(Replay& base, const CompiledFailure& failure);
 
 }  // namespace nanhunt

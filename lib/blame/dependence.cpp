@@ -250,6 +250,7 @@ void Dependence::set_convolution(const Node& node, size_t arg) {
   }
 }
 
+// Moves marks from one side to the other, which has `size` elements.
 Mask Dependence::carry(const Map& from, const Map& to, const Mask& marks, int64_t size) const {
   if (form_ == Form::Groups) {
     return to.read(from.spread(marks, group_count_));

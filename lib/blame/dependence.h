@@ -5,8 +5,11 @@
 
 namespace nanhunt {
 
-// Exact, except that a convolution counts a whole sample and channel group as one source, and a
-// matrix or sequence primitive a whole problem.
+// For example, in a running sum [a, a+b, a+b+c] of [a, b, c], forward() turns marks on {b} into
+// marks on the last two results, and backward() turns a mark on a+b into marks on {a, b}.
+//
+// It is exact, except that a convolution counts a whole sample and channel group as one source, and
+// a matrix or sequence primitive a whole matrix or sample.
 class Dependence {
  public:
   // With `chosen_only`, a select depends on a side only where it takes that side.
@@ -16,14 +19,14 @@ class Dependence {
   Mask forward(const Mask& arg_marks) const;
   // Each argument element gets the marks of the result elements that it feeds.
   Mask backward(Mask result_marks) const;
-  // Whether both leave marks as they are.
+  // Whether forward() and backward() leave marks as they are.
   bool is_identity() const { return form_ == Form::Same && gate_.empty(); }
 
  private:
-  // A function from the elements of one space to the positions of another.
+  // For each element of one list, its position in another.
   struct Map {
     Layout affine;
-    std::optional<std::vector<int64_t>> listed{};  // In place of `affine`; -1 leads nowhere.
+    std::optional<std::vector<int64_t>> listed{};  // Replaces `affine`; -1 is no position.
 
     bool is_identity(int64_t target_size) const;
     Mask read(const Mask& target) const;
@@ -32,13 +35,13 @@ class Dependence {
 
   enum class Form : uint8_t {
     Same,    // Element for element.
-    Pairs,   // Both maps lead from a list of pairs to the two tensors.
-    Groups,  // Both maps lead from the two tensors to groups, within which all depends on all.
+    Pairs,   // The maps lead from each (result, argument) pair to its two positions.
+    Groups,  // The maps give each element a group. A result depends on its whole group.
     Prefix,  // As Same, but also on everything earlier along an axis.
   };
 
   void set_pairs(Map to_result, Map to_arg);
-  // Groups by the listed axes of the result and of the argument, which correspond.
+  // Elements are in one group if they agree on these axes, which correspond pairwise.
   void set_groups(const Shape& result, const Shape& result_axes, const Shape& arg,
                   const Shape& arg_axes);
   void set_indexing(BodyValues& values, int slot, size_t arg);

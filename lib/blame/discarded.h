@@ -5,8 +5,8 @@
 
 namespace nanhunt {
 
-// For each value that `readers` take as their operand `operand`: the positions of its buffer that
-// they read only for results which `selections` discard. Both lists are in order.
+// For each value that the ops `readers` take as operand number `operand`: the positions of its
+// buffer that lead only to elements which the ops `selections` discard. Both lists are sorted.
 std::map<int, Mask> discarded_elements(Replay& replay, const std::vector<int>& selections,
                                        const std::vector<int>& readers, int operand);
 

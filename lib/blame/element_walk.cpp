@@ -47,6 +47,8 @@ void ElementWalk::follow(int slot, Mask marks) {
   }
 }
 
+// Gives the marks on each result. Where the op wrote in place to a part of a buffer, the marks on
+// the rest go to the buffer's earlier version.
 std::vector<Mask> ElementWalk::take_result_marks(int op) {
   std::vector<Mask> all;
   for (const Result& result : trace_.results(op)) {

@@ -1,4 +1,7 @@
-// Walking back through a step by element. A subclass says which elements to follow.
+// Walks back through a step by element, from the last op to the first.
+//
+// The walk holds marks for the elements that it has reached, and carries them across views,
+// in-place writes and blocks. A subclass says what the marks mean, and how they cross one node.
 #pragma once
 
 #include <map>
@@ -14,7 +17,7 @@ class ElementWalk {
   explicit ElementWalk(Replay& replay) : replay_(replay), trace_(replay.trace()) {}
   virtual ~ElementWalk() = default;
 
-  // Give the elements to start from with these, and then run().
+  // Mark the elements to start from with these, and then call run().
   void mark(const View& view, const Mask& marks);
   void mark(const Place& place, const Mask& marks) { mark(place, PackedMask(marks)); }
   void mark(const Place& place, PackedMask marks);
@@ -24,17 +27,18 @@ class ElementWalk {
   void run();
 
  protected:
-  // Calls follow() for the arguments to go on with. A large op is visited block by block.
+  // Gets the marks on a node's result, and calls follow() for the arguments to go on with. A large
+  // op is visited block by block.
   virtual void visit_node(BodyValues& values, int slot, Mask marks) = 0;
-  // An op without a body, with marks for each result. Calls mark() for what to go on with.
+  // The same for an op without a body. Gets marks for each result, and calls mark() to go on.
   virtual void visit_stored(int /*op*/, const std::vector<Mask>& /*marks*/) {}
-  // The marks that reached the elements at `layout` of a value that the op being visited reads.
+  // Gets the marks that reached an operand, which lies at `layout` in the buffer of `value`.
   virtual void visit_operand(int /*op*/, int value, const Layout& layout, const Mask& marks) {
     mark(value, layout, marks);
   }
-  // With marks for the whole buffer.
+  // Gets marks for the leaf's whole buffer.
   virtual void visit_leaf(int /*value*/, const Mask& /*marks*/) {}
-  // Comes before an op's nodes, and may change the marks. Gives false to stop at this op.
+  // Called before an op's nodes, and may change the marks. Gives false to go no further back here.
   virtual bool enter(int /*op*/, std::vector<Mask>& /*result_marks*/) { return true; }
 
   void mark(int value, const Layout& layout, const Mask& marks);
@@ -55,7 +59,7 @@ class ElementWalk {
   Replay& replay_;
   const Trace& trace_;
   std::map<int, Mask> value_marks_;
-  // By op and then by block, with the marks given for its slots.
+  // The ops still to visit. For each, by block: the slots that were marked directly, and how.
   std::map<int, std::multimap<int, std::pair<int, PackedMask>>> pending_;
   std::vector<Mask> slot_marks_;
   std::unordered_map<int, int> reached_from_;

@@ -15,7 +15,7 @@ constexpr int64_t kLargestUnsampled = 1 << 22;
 constexpr int64_t kSampledBlocks = 16;
 
 void add_sample(const Tensor& tensor, int64_t count, std::vector<double>& sample) {
-  // An odd stride does not keep to one column.
+  // An even stride could stay in one column.
   const int64_t stride = (tensor.size() / count) | 1;
   for (int64_t i = 0; i < tensor.size(); i += stride) {
     sample.push_back(is_complex(tensor.dtype) ? std::abs(tensor.complex_at(i)) : tensor.at(i));
@@ -43,7 +43,7 @@ Element Elements::of(const Place& place, int64_t position) {
   if (place.slot < trace.ops[place.op].operand_count) {
     return of(trace.operands(place.op)[place.slot], whole_position(replay, place, position));
   }
-  // A block is given its flags, and only the whole body shows where they come from.
+  // A block gets its flags ready-made, so their sources show only in the whole body.
   if (place.block != kNone &&
       std::ranges::binary_search(Blocks::of(*replay.body(place.op))->flags(), place.slot)) {
     return {{place.op, place.slot}, position};
@@ -74,7 +74,7 @@ Element Elements::in_block(const Place& whole, int64_t position) {
 Element Elements::of(const View& view, int64_t position) {
   int64_t at = trace.layout(view).locate(position);
   int value = view.value;
-  // A list rather than recursion, since a loop can pass a value on a million times.
+  // No recursion, since a loop of the program can pass a value on a million times.
   while (!trace.is_leaf(value)) {
     const Result& result = trace.result_of(value);
     const Mask written =
@@ -104,7 +104,7 @@ Tensor Elements::tensor(const Element& element) {
   if (element.place.slot == kNone) {
     return replay.read(trace.result_of(element.value).view);
   }
-  // The framework's own result counts, where the trace has it.
+  // Prefer a pin, which is the framework's own result.
   const std::span<const Result> results = trace.results(element.place.op);
   for (size_t i = 0; i < results.size(); ++i) {
     if (replay.body(element.place.op)->outputs()[i] == element.place.slot &&
@@ -136,7 +136,7 @@ Tensor Elements::sample_of_blocks(const Place& place) {
   BodyValues inside(replay, place.op);
   const Body& body = inside.whole_body();
   const std::shared_ptr<const Blocks> blocks = Blocks::of(body);
-  // Each part once, although several blocks may need it.
+  // Sample each part of the tensor once, although several blocks may read it.
   std::map<Shape, int> by_corner;
   for (int block = 0; block < blocks->count(); ++block) {
     if (const std::optional<Box> part = blocks->cut(block).part(place.slot)) {
@@ -253,7 +253,7 @@ bool Elements::is_constant(const Element& element) {
 
 double typical_size(const Tensor& tensor) {
   std::vector<double> sizes;
-  // An odd stride does not keep to one column.
+  // An even stride could stay in one column.
   const int64_t stride = (tensor.size() / kSampleSize) | 1;
   for (int64_t i = 0; i < tensor.size(); i += stride) {
     if (const double size = std::abs(tensor.complex_at(i)); size > 0 && std::isfinite(size)) {

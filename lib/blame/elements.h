@@ -24,15 +24,15 @@ class Elements {
   Replay& replay;
   const Trace& trace;
 
-  // The element where it was made: an operand's is that of the op or leaf behind it.
+  // Both look through operands: they give the element in the op or leaf that made it.
   Element of(const Place& place, int64_t position);
   Element of(const View& view, int64_t position);
   // An element of a whole node, in the first block that has it.
   Element in_block(const Place& whole, int64_t position);
 
-  // The tensor that its position counts in.
+  // The tensor that `element.position` is a position in.
   Tensor tensor(const Element& element);
-  // What to compare it with: its whole tensor, or an even sample if that is large.
+  // For judging how usual the element is: its whole tensor, or an even sample of a large one.
   Tensor tensor_or_sample(const Element& element);
   double at(const Element& element) { return tensor(element).at(element.position); }
   DType dtype(const Element& element) const;
@@ -40,7 +40,7 @@ class Elements {
   const Node* node(const Element& element) const;
   bool is(const Element& element, Primitive primitive) const;
 
-  // The rest needs a node.
+  // The functions below need an element that has a node.
   Tensor arg_tensor(const Element& element, size_t arg);
   // The positions in an argument that the element comes from.
   std::vector<int64_t> sources(const Element& element, size_t arg, bool chosen_only = true);
@@ -49,7 +49,7 @@ class Elements {
   Element arg(const Element& element, size_t arg);
   // The one element that a move, a select, a conversion or a gather passes on, if there is one.
   std::optional<Element> copied_from(const Element& element);
-  // Goes back through all of those.
+  // Repeats copied_from() as far as it goes.
   Element behind_copies(Element element);
   // A literal, or a single number from outside the step that is neither data nor state.
   bool is_constant(const Element& element);

@@ -7,7 +7,7 @@
 namespace nanhunt {
 namespace {
 
-// Frameworks spell it as x != x, or as a comparison with Inf.
+// Besides isfinite, frameworks write such a test as x != x, or as a comparison with Inf.
 bool is_finiteness_test(Elements& elements, const Element& flag) {
   if (!elements.is(flag, Primitive::Eq) && !elements.is(flag, Primitive::Ne)) {
     return elements.is(flag, Primitive::IsFinite);

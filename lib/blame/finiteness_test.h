@@ -5,8 +5,8 @@
 
 namespace nanhunt {
 
-// Whether the edits of `changed` reach the flags and counts that the op reads only through tests
-// for NaN or Inf.
+// Whether each changed bool or integer that the op reads comes from tests for NaN or Inf alone, as
+// in `if isfinite(loss)`. Such a branch does not invalidate a what-if.
 bool only_tests_finiteness(Replay& base, const Replay& changed, int op);
 
 }  // namespace nanhunt

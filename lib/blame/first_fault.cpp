@@ -18,7 +18,8 @@ bool is_deliberate_leaf(const Trace& trace, const Event& event) {
   if (input == nullptr || input->role == InputRole::Constant || input->role == InputRole::Buffer) {
     return true;
   }
-  // A forbidden transition is -Inf. An overflowed weight or moment is nobody's intention.
+  // A parameter may hold -Inf on purpose, as for a forbidden transition of a CRF. Any other
+  // infinity in trained state is an overflow.
   return input->role == InputRole::Parameter && event.classes() == kNegInf;
 }
 
@@ -41,7 +42,7 @@ const Node* node_of(const Replay& replay, const Event& event) {
 
 bool is_product(const Replay& replay, const Event& event) {
   const Node* node = node_of(replay, event);
-  return node != nullptr && info(node->primitive).family == Family::Product;
+  return node != nullptr && sums_products(*node);
 }
 
 bool is_gradient_of_logsumexp(const Trace& trace, int op) {
@@ -51,7 +52,7 @@ bool is_gradient_of_logsumexp(const Trace& trace, int op) {
          (has_node(body, Primitive::Log) || has_node(body, Primitive::Log1p));
 }
 
-// A mask has one finite value.
+// An additive mask has only one finite value, and data has several.
 bool looks_like_data(const Trace& trace, const Event& leaf) {
   const int tensor = trace.leaves[leaf.value].tensor;
   if (tensor == kNone) {
@@ -63,7 +64,7 @@ bool looks_like_data(const Trace& trace, const Event& leaf) {
   });
 }
 
-// Masks and log-probabilities are made for these.
+// An exp or a logsumexp is where masks and log-probabilities are meant to go.
 bool takes_exponent(const Trace& trace, int op) {
   return has_node(trace.body(written_op(trace, op)), [](const Node& node) {
     return node.primitive == Primitive::Exp || node.combine == Combine::LogSumExp;
@@ -101,23 +102,31 @@ bool is_deliberate(const Replay& replay, const Event& event) {
   }
   const Node& node = replay.body(event.place.op)->node(event.place.slot);
   if (node.primitive == Primitive::Constant) {
-    return classify(node.value) != kFinite;  // Else it overflowed when it was rounded.
+    return classify(node.value) != kFinite;  // A finite one overflowed in its type.
   }
   return event.is_log_probability || (node.primitive == Primitive::Log &&
                                       reads_constants_alone(replay.trace(), event.place.op));
 }
 
 const Event* first_fault(const Replay& replay, const Trail& trail) {
+  // Leaves whose infinities count as deliberate, until their use shows that they are no masks.
   const Event* state = nullptr;
   const Event* data = nullptr;
+  bool may_be_data = false;
   const Event* fallback = nullptr;
   for (const Event& event : trail.events) {
     if (event.kind == Event::Kind::InfToNan) {
-      // All that came before was deliberate. But no mask is meant to go through a matrix product.
+      // All earlier events were deliberate. But a mask does not belong in a matrix product.
       if (state != nullptr && is_product(replay, event)) {
         return state;
       }
-      return data != nullptr && !takes_exponent(replay.trace(), event.place.op) ? data : &event;
+      if (takes_exponent(replay.trace(), event.place.op)) {
+        return &event;
+      }
+      if (data == nullptr && may_be_data) {
+        throw Omitted();
+      }
+      return data == nullptr ? &event : data;
     }
     if (event.kind != Event::Kind::InfRecreated && !is_deliberate(replay, event)) {
       return &event;
@@ -127,8 +136,10 @@ const Event* first_fault(const Replay& replay, const Trail& trail) {
     if (input != nullptr && is_state(input->role)) {
       state = &event;
     }
-    if (event.kind == Event::Kind::Leaf && looks_like_data(replay.trace(), event)) {
-      data = &event;
+    if (event.kind == Event::Kind::Leaf) {
+      data = looks_like_data(replay.trace(), event) ? &event : data;
+      // An excerpt of data may hold only one finite value too.
+      may_be_data = may_be_data || !replay.trace().extent(event.value).is_whole();
     }
     if (fallback == nullptr || event.kind == Event::Kind::InfRecreated) {
       fallback = &event;

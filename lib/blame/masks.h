@@ -1,4 +1,5 @@
-// Sets of elements. A Mask holds one byte of marks for each element, and marks combine by OR.
+// Sets of elements. A Mask has one byte of marks for each element, and marks combine by OR. (This
+// is not the user's mask of 0 and 1; for that, see is_mask().)
 #pragma once
 
 #include "tensor/counts.h"
@@ -17,6 +18,7 @@ uint8_t union_of(const Mask& mask);
 int64_t count_marked(const Mask& mask);
 // The position of the first marked element, which must exist.
 int64_t first_marked(const Mask& mask);
+// A mask of `size` elements, of which one is marked.
 Mask only(int64_t position, int64_t size);
 
 // 1 where the element is zero, else 0.

@@ -9,7 +9,7 @@
 namespace nanhunt {
 namespace {
 
-// Data and weights have long tails, so a leaf must stand well clear of them.
+// How many times the usual size a leaf's element must be, since data and weights have long tails.
 constexpr double kOutlyingInput = 50;
 constexpr double kOutlyingState = 100;
 constexpr double kLeastOutlier = 10;
@@ -62,7 +62,7 @@ double share_of(const Tensor& tensor, const std::function<bool(double)>& test) {
   return static_cast<double>(count) / static_cast<double>(std::max<int64_t>(tensor.size(), 1));
 }
 
-// Where several are found, harder evidence wins.
+// Of several origins, the one with the more certain evidence wins.
 int weight_of(OriginKind kind) {
   constexpr std::array kOrder = {OriginKind::Op,           OriginKind::Setting,
                                  OriginKind::Input,        OriginKind::State,
@@ -82,7 +82,8 @@ class OriginFinder {
     while (!pending.empty()) {
       const int at = pending.back();
       pending.pop_back();
-      // Beyond the wrong values, the walk only looks for a wrap or unwritten memory on the chance.
+      // Past the wrong values, the walk only checks for a wrapped integer or unwritten memory.
+      // Cutting that short does not count as meeting the limit.
       if (std::ssize(seen) >= most_steps) {
         if (visits_[at].contributor.is_wrong) {
           return {std::nullopt, true};
@@ -101,7 +102,7 @@ class OriginFinder {
     int ordinary_ops = 0;  // How many ops lie between it and the last wrong value.
   };
 
-  // How far the walk goes on beyond the wrong values.
+  // How many ops the walk goes on for after the last wrong value.
   static constexpr int kMostOrdinaryOps = 16;
 
   void visit(int at, std::vector<int>& pending) {
@@ -143,10 +144,11 @@ class OriginFinder {
   bool made_wrong_here(const WrongElement& wrong, const std::vector<Contributor>& contributors) {
     const double size = std::fabs(elements_.at(wrong.element));
     if (wrong.kind == WrongElement::Kind::Outside) {
-      // Where many elements lie outside, nothing keeps them in, and that is the birth's own fault.
+      // If many elements lie outside, the program does not keep them in range at all, and the birth
+      // itself is the fault.
       const auto is_outside = [&](double value) { return wrong.excess(value) > 0; };
       if (has_cancelled(elements_, wrong.element)) {
-        // The replay's own noise may have the other sign, so the birth's operand decides.
+        // The replay's rounding error may have the other sign, so judge by the birth's operand.
         return is_far_outside(elements_, visits_.front().contributor.wrong);
       }
       return std::ranges::none_of(contributors, &Contributor::is_wrong) &&
@@ -184,7 +186,7 @@ class OriginFinder {
     }
     const bool holds_state = input != nullptr && is_state(input->role);
     const DType dtype = elements_.dtype(element);
-    // A counter that has wrapped lies in the far half of the negative numbers.
+    // A counter that has just wrapped around is close to the type's lowest value.
     if (holds_state && is_integer(dtype) && value < -integer_span(dtype) / 4) {
       return offer(OriginKind::IntegerOverflow, at, value + integer_span(dtype));
     }
@@ -248,7 +250,7 @@ class OriginFinder {
            });
   }
 
-  // Of equals, the one found last lies furthest back.
+  // Keeps the best origin. Of two with the same weight, the later one lies further back, and wins.
   void offer(OriginKind kind, int at, double exact = 0) {
     if (best_ && weight_of(kind) < weight_of(best_->kind)) {
       return;

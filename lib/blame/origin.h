@@ -10,7 +10,7 @@ inline constexpr int kMostOriginSteps = 4096;
 
 struct OriginPath {
   OriginKind kind = OriginKind::Op;
-  // The origin first, and last the suspect that the walk began with.
+  // From the origin to the element that the walk began with.
   std::vector<WrongElement> elements;
   // For rounding or an integer that wrapped, what the value should have been.
   double exact = 0;
@@ -23,8 +23,8 @@ struct OriginSearch {
   bool met_limit = false;
 };
 
-// Follows the element that made the suspect wrong, and the one that made that wrong, and so on.
-// For sqrt(squares / count) with a count that wrapped around:
+// Follows the element that made `start` wrong, then the one that made that wrong, and so on. For
+// sqrt(squares / count) with a count that wrapped around:
 //
 //   squares / count = -9    should be at least 0, so follow the negative factor
 //   float(seen)     = -2e9  a conversion passes it on
@@ -34,11 +34,11 @@ struct OriginSearch {
 OriginSearch find_origin(Elements& elements, const WrongElement& start,
                          int most_steps = kMostOriginSteps);
 
-// The rounding without which the suspect would not be wrong, if there is one.
+// The rounding without which `start` would not be wrong, if there is one.
 OriginSearch find_rounding(Elements& elements, const WrongElement& start,
                            int most_steps = kMostOriginSteps);
 
-// Whether an Outside suspect lies further out than rounding or noise would put it.
+// Whether an element of the kind Outside lies further out than rounding or noise would put it.
 bool is_far_outside(Elements& elements, const WrongElement& wrong);
 
 // Whether the element is a difference of which only the rounding errors of its terms are left.

@@ -8,8 +8,8 @@ namespace nanhunt {
 class PackedMask {
  public:
   explicit PackedMask(const Mask& marks);
-  // Where the runs would outnumber the tensor's lines, it keeps only the first element of each line
-  // that has each mark. Lines run along the longer of the last two axes.
+  // Lossy, for marks that pack badly: in each row of a matrix, it keeps only the first element that
+  // has each mark. In a matrix with more rows than columns, it does so for each column.
   static PackedMask thinned(const Mask& marks, const Shape& shape);
 
   Mask unpacked() const;

@@ -8,7 +8,7 @@
 namespace nanhunt {
 namespace {
 
-// Empty where it is not known.
+// Empty if the recording has no counts for the value.
 std::optional<Counts> recorded_counts(Replay& replay, int value) {
   const Trace& trace = replay.trace();
   if (!is_inexact(trace.values[value].dtype)) {
@@ -75,7 +75,7 @@ RecordedValue recorded_result(Replay& replay, const GradientFlow& flow, int valu
       with_infinity.push_back(operand);
     }
   }
-  // Once the incoming gradient is NaN, the factor that it meets is beside the point.
+  // If the incoming gradient is NaN already, a bad factor beside it is not to blame.
   const auto is_incoming = [&](int operand) { return flow.is_incoming(op, operand); };
   if (std::ranges::any_of(with_nan, is_incoming)) {
     std::erase_if(with_nan, std::not_fn(is_incoming));
@@ -102,7 +102,7 @@ std::map<int, RecordedValue> recorded_trail(Replay& replay, const std::vector<in
     if (!own) {
       return {};
     }
-    // Such as padding, which was left out before the infinities beside it did their harm.
+    // Ignore NaN that no later value inherits, such as padding that is sliced off.
     own->nan = with_wanted_nan.contains(value) ? own->nan : 0;
     if (own->bad() > 0) {
       const RecordedValue& found = trail[value] = trace.is_leaf(value)

@@ -7,12 +7,12 @@ namespace nanhunt {
 
 // A value with NaN or Inf on the way to a symptom.
 struct RecordedValue {
-  Counts counts;               // Without its NaN, if only its infinities went on.
+  Counts counts;               // NaN is left out if only its infinities are on the trail.
   std::vector<int> sources;    // The values that its NaN or Inf may have come from.
-  std::optional<Event> event;  // If it was born there. It has a value, but no slot and no marks.
+  std::optional<Event> event;  // If it was born here. The event has no slot and no marks.
 };
 
-// By value. Empty if nothing was bad, or the counts give out on the way.
+// The bad values that `starts` come from. Empty if there are none, or a count is missing.
 std::map<int, RecordedValue> recorded_trail(Replay& replay, const std::vector<int>& starts);
 
 // The earliest event on the way to the outputs that were bad when recorded.

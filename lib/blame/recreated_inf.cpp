@@ -7,7 +7,7 @@ namespace {
 
 constexpr uint8_t kFromFinite = 8;
 
-// Calls visit(dependence, argument slot) for the arguments that have a mask.
+// Calls visit(dependence, argument slot) for the arguments that the operand reaches.
 template <typename Visit>
 void for_reached_args(BodyValues& values, int slot, const std::vector<Mask>& reach, Visit visit) {
   const std::vector<int>& args = values.body().node(slot).args;
@@ -30,6 +30,7 @@ std::optional<RecreatedInf> find_recreated_inf(BodyValues& values, int slot, int
     return std::nullopt;
   }
 
+  // Forward from the operand: which classes of its elements does each inner element come from?
   std::vector<Mask> reach(slot + 1);
   reach[operand] = classify(values.at(operand));
   std::ranges::replace(reach[operand], uint8_t{kFinite}, kFromFinite);
@@ -39,6 +40,7 @@ std::optional<RecreatedInf> find_recreated_inf(BodyValues& values, int slot, int
     });
   }
 
+  // Keep the marked elements that come from -Inf alone, and carry their marks back.
   std::vector<Mask> back(slot + 1);
   for (size_t i = 0; i < reach[slot].size(); ++i) {
     back[slot].push_back(reach[slot][i] == kNegInf ? marks[i] : 0);

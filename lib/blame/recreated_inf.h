@@ -10,7 +10,8 @@ struct RecreatedInf {
   Mask sources;  // The same marks on those elements of the operand.
 };
 
-// For marked elements that the node at `slot` made from finite arguments.
+// `marks` are on bad elements that the node at `slot` made from finite arguments. Gives those that
+// come only from -Inf in the op's operand number `operand`.
 std::optional<RecreatedInf> find_recreated_inf(BodyValues& values, int slot, int operand,
                                                const Mask& marks);
 

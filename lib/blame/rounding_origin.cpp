@@ -1,4 +1,4 @@
-// Finds the rounding that mattered, by setting a replay in a wider type beside the real one.
+// Finds the rounding that made an element wrong, by comparing with a replay in a wider type.
 #include <algorithm>
 
 #include "blame/origin.h"
@@ -8,7 +8,8 @@
 namespace nanhunt {
 namespace {
 
-// Whether a pinned result is another matter than its op computes, as an audit's what-if is.
+// Whether a pin differs widely from what its op computes, as one that an audit has changed does.
+// Widening that op would undo the change.
 bool is_overridden(Replay& replay, int value) {
   const Trace& trace = replay.trace();
   const int op = trace.producer(value);
@@ -28,8 +29,8 @@ bool is_overridden(Replay& replay, int value) {
   });
 }
 
-// The ops that passed the element on, the op that made it, and all that this is computed from,
-// as far as the trace has the tensors.
+// The ops that copied the element, the op that made it, and all ops that this one depends on, as
+// far as the trace has their tensors.
 std::vector<int> with_ancestors(Elements& elements, Element element) {
   Replay& replay = elements.replay;
   const Trace& trace = elements.trace;
@@ -62,7 +63,8 @@ std::vector<int> with_ancestors(Elements& elements, Element element) {
   return ops;
 }
 
-// float32's own rounding is nobody's choice, but a cast to it from a wider type is.
+// Arithmetic in float32 is the norm and gets no blame. A narrower type does, and so does a cast to
+// float32 from a type with more digits.
 bool is_avoidable_rounding(const Body& body, int slot) {
   const DType dtype = body.type(slot).dtype;
   if (is_narrow_float(dtype)) {
@@ -166,7 +168,7 @@ class RoundingFinder {
     return source;
   }
 
-  // The element's node on these numbers, with floats in float64.
+  // Computes the element's node from these arguments, with floats in float64.
   double evaluate(const Element& element, const std::vector<double>& args) {
     const Body& body = *real_.replay.body(element.place.op);
     const auto widest = [](DType dtype) { return is_float(dtype) ? DType::Float64 : dtype; };

@@ -5,15 +5,16 @@
 
 namespace nanhunt {
 
-// Nearly every element depends on every row somehow, through a batch statistic or the mean loss.
-// So at each node only the argument counts that the element is most its own: of those that come
-// from the batch, the widest, then a forward value, then the earliest made.
+// Nearly every element depends on every row in some way, through a batch statistic or the mean
+// loss. So at each node only one argument gives the row. Of those that come from the batch, it is
+// the one with the most elements, then a forward value rather than a gradient, then the earliest.
+// In x - mean(x), that is x.
 class RowArguments {
  public:
   RowArguments(const Replay& replay, const std::vector<bool>& from_batch)
       : replay_(replay), from_batch_(from_batch), flow_(replay.trace()) {}
 
-  // The rest is about this op.
+  // Chooses the op that the other functions answer for.
   void enter(int op);
   bool is_from_batch(int slot) const { return priorities_[slot].width >= 0; }
   bool follows(const Node& node, size_t arg) const;
@@ -41,7 +42,8 @@ class RowArguments {
   std::vector<Priority> priorities_;
 };
 
-// Carries marks across an op without a body, trusting the leading axes that the two shapes share.
+// Carries marks across an op without a body, assuming that it keeps the leading axes which the two
+// shapes share.
 Mask by_leading_axes(const Mask& marks, const Shape& from, const Shape& to);
 
 }  // namespace nanhunt

@@ -7,7 +7,8 @@
 namespace nanhunt {
 namespace {
 
-// Empty where the rows are known not to be the samples, but not how they are divided among them.
+// From marked rows to marked samples. Empty if the rows are not the samples, and the trace does not
+// say how they are grouped.
 std::vector<bool> by_sample(const Input& input, std::vector<bool> rows) {
   if (input.sample_rows.empty()) {
     const bool fits = input.sample_ids.empty() || input.sample_ids.size() == rows.size();
@@ -133,6 +134,7 @@ std::optional<BatchRows> rows_of(Replay& replay, const std::vector<Event>& event
   if (walk.rows.empty()) {
     return std::nullopt;
   }
+  // Every row is named. That tells something only if a single element has fewer rows.
   if (walk.batch_size > 1 && std::ssize(walk.rows) == walk.batch_size) {
     const Mask& marks = events.front().marks;
     RowWalk single(replay, from_batch);

@@ -10,7 +10,7 @@ namespace nanhunt {
 
 struct BatchRows {
   Samples samples;
-  // Where the elements all go back to one element of the batch, as a token's do: that element.
+  // Set if all elements come from one element of the batch, such as one token.
   const Input* input = nullptr;
   std::optional<Shape> element;
 };

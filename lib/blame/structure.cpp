@@ -34,6 +34,16 @@ bool has_node(const Body* body, Primitive primitive) {
   return has_node(body, [&](const Node& node) { return node.primitive == primitive; });
 }
 
+bool picks_one(const Node& node) {
+  const bool combines = info(node.primitive).maths.overflow == Overflow::BySumOrProduct;
+  return node.primitive == Primitive::Max || node.primitive == Primitive::Min ||
+         (combines && (node.combine == Combine::Max || node.combine == Combine::Min));
+}
+
+bool sums_products(const Node& node) {
+  return info(node.primitive).family == Family::Product;
+}
+
 GradientFlow::GradientFlow(const Trace& trace) : trace_(trace), flows_(trace.op_count()) {
   for (int op = 0; op < trace.op_count(); ++op) {
     trace.for_each_read(op, [&](int value) { flows_[op] = flows_[op] || is_incoming(op, value); });
@@ -84,7 +94,7 @@ std::vector<int> differentiated_ops(const Trace& trace, int op) {
       has_gradient[other.forward] = true;
     }
   }
-  // Inside the function no op has a gradient of its own.
+  // The function's inner ops have no gradient ops of their own.
   std::vector<int> ops = {first};
   for (int next = first + 1;
        next < op && !has_gradient[next] && trace.site(next).phase == Phase::Forward; ++next) {
@@ -123,7 +133,7 @@ bool only_converts(const Body* body) {
 }
 
 bool is_deep_in_library(const Trace& trace, int op) {
-  // A library's function, such as a norm or a loss, takes a few lines of its own.
+  // A small function of a library, such as a norm or a loss, runs ops from only a few lines.
   constexpr size_t kMostLines = 6;
   const Frame* call = trace.location(op);
   if (call == nullptr || trace.frames[trace.stacks[trace.site(op).stack].front()].user) {
@@ -140,7 +150,7 @@ bool is_deep_in_library(const Trace& trace, int op) {
     }
     const std::vector<int>& stack = trace.stacks[site.stack];
     const auto user = std::ranges::find_if(stack, [&](int at) { return trace.frames[at].user; });
-    // Nested library calls, not the thin wrappers around single ops.
+    // Count nested library calls, and not the thin wrappers around single ops.
     if (user != stack.end() && &trace.frames[*user] == call && user - stack.begin() > 1) {
       library_stacks.emplace(stack.begin(), user);
     }
@@ -197,9 +207,21 @@ bool is_mask(BodyValues& values, int slot) {
   if (!values.throughout(slot, holds_only_zero_and_one)) {
     return false;
   }
+  const Trace& trace = values.replay().trace();
   const Source source = source_of(values.replay(), {values.op(), slot});
-  if (source.node == nullptr ||
-      !is_inexact(values.replay().body(source.place.op)->type(source.place.slot).dtype)) {
+  if (source.node == nullptr && source.value == kNone) {
+    return true;  // A what-if supplied it.
+  }
+  const DType dtype = source.node == nullptr
+                          ? trace.values[source.value].dtype
+                          : values.replay().body(source.place.op)->type(source.place.slot).dtype;
+  // An excerpt of weights may hold only zeros and ones.
+  if (dtype != DType::Bool && trace.is_partial() &&
+      !trace.extent(trace.operands(values.op())[operand_behind(values.body(), slot)].value)
+           .is_whole()) {
+    throw Omitted();
+  }
+  if (source.node == nullptr || !is_inexact(dtype)) {
     return true;
   }
   switch (source.node->primitive) {

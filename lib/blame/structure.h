@@ -8,11 +8,14 @@
 namespace nanhunt {
 
 bool has_node(const Body* body, const std::function<bool(const Node&)>& test);
-std::vector<bool> computed_from(const Trace& trace, InputRole role);
 bool has_node(const Body* body, Primitive primitive);
 bool only_converts(const Body* body);
+// Whether the node is a maximum or a minimum, whose result is one of its arguments' elements.
+bool picks_one(const Node& node);
+// Whether the node is a matrix product or a convolution.
+bool sums_products(const Node& node);
 
-// Tells the gradient that flows through the backward pass from the factors that multiply it.
+// In a gradient op such as grad * cos(x), tells the incoming gradient from the other factors.
 class GradientFlow {
  public:
   explicit GradientFlow(const Trace& trace);
@@ -27,7 +30,7 @@ class GradientFlow {
   std::vector<bool> flows_;  // By op.
 };
 
-// The op as the user wrote it: for a framework's gradient op, its forward op.
+// The op that the user wrote: for a framework's gradient op its forward op, and else the op itself.
 int written_op(const Trace& trace, int op);
 // The forward ops of the function that a hand-written gradient op belongs to; else none.
 std::vector<int> differentiated_ops(const Trace& trace, int op);
@@ -47,19 +50,22 @@ bool is_deep_in_library(const Trace& trace, int op);
 struct Source {
   Place place;         // A node, unless `node` is null.
   const Node* node{};  // Null for a leaf or an op without a body.
-  int value = kNone;   // The last value that was passed.
+  int value = kNone;   // The last value that the search went through.
 };
 Source source_of(const Replay& replay, Place place);
 Source source_of_arg(const Replay& replay, const Place& place, size_t arg);
 bool is_constant(const Replay& replay, const Place& place);
 
-// Whether the tensor holds only 0 and 1, and not because an activation has saturated or died.
+// Whether an operand holds only 0 and 1, and not because an activation has saturated or died.
+// Throws Omitted if the trace has too little of it to tell.
 bool is_mask(BodyValues& values, int slot);
 
 // The operand that a slot merely views or converts, or kNone.
 int operand_behind(const Body& body, int slot);
 
-// For each value, whether it is computed from a leaf that passes the test.
+// For each value, whether it is computed from a leaf that passes the test, or has the role. The
+// test gets null for a leaf that is no named input.
 std::vector<bool> computed_from(const Trace& trace, const std::function<bool(const Input*)>& test);
+std::vector<bool> computed_from(const Trace& trace, InputRole role);
 
 }  // namespace nanhunt

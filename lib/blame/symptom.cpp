@@ -16,7 +16,7 @@ std::optional<Counts> counts_of(const Replay& replay, const Output& output) {
   return output.recorded ? output.recorded : replay.known_counts(output.view.value);
 }
 
-// An infinity that state held from the start is no news.
+// Leaves out the infinities that the state already held before the step.
 Mask failing_elements(Replay& replay, const Output& output) {
   Mask badness = classify(replay.read(output.view));
   const Input* before = replay.trace().earlier_version(output);
@@ -51,7 +51,7 @@ bool is_failing(Replay& replay, const Output& output) {
     if (output.role == OutputRole::State) {
       return any(failing_elements(replay, output));
     }
-    // One number is no mask, though it may come from one, as a loss does.
+    // A returned tensor may be a mask, but a single number that the recorder saw fail is not.
     const std::optional<RecordedSymptom>& recorded = replay.trace().summary.symptom;
     const bool is_number = replay.trace().layout(output.view).size() == 1;
     return (is_number && recorded && recorded->name == output.name) ||
@@ -96,7 +96,8 @@ std::string first_line(const std::string& message) {
   return line.size() <= kLongest ? line : line.substr(0, line.rfind(' ', kLongest)) + " ...";
 }
 
-// A what-if passes the program's own test if it changes the outcome, or makes the number finite.
+// A what-if gets past the program's own check if it changes the tested flag, or makes the tested
+// number finite.
 bool is_still_refused(Replay& replay, int op) {
   if (!replay.reads_changed(op)) {
     return true;
@@ -201,7 +202,8 @@ std::vector<TrailStart> nan_in_control_flow(Replay& replay, int op) {
     }
     const bool steers =
         trace.ops[at].iteration != kNone || (!library.empty() && library_of(at) == library);
-    // What a fetch decides is not in the graph.
+    // The graph does not show what a fetched value decided, so a fetch counts even if nothing reads
+    // it.
     if (!is_needed[at] && !steers) {
       continue;
     }

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <atomic>
-#include <climits>
 #include <utility>
 
 #include "blame/combine_masks.h"
+#include "blame/event_blocks.h"
 #include "blame/masked_products.h"
 #include "blame/recreated_inf.h"
 
@@ -14,40 +14,67 @@ namespace {
 
 using namespace trail_mark;
 
-// Copies elements without looking at them, so their classes need no check.
+// Such a node changes no value, so marks pass through it without a look at its arguments.
 bool only_copies(const Node& node) {
   using enum Primitive;
   return node.primitive == View || node.primitive == Concat || node.primitive == Pad ||
          node.primitive == Select;
 }
 
-// Gives one of its arguments' elements, so an infinity of the other sign played no part.
-bool picks_one(const Node& node) {
-  using enum Primitive;
-  const bool combines =
-      node.primitive == Reduce || node.primitive == Scan || node.primitive == Scatter;
-  return node.primitive == Max || node.primitive == Min ||
-         (combines && (node.combine == Combine::Max || node.combine == Combine::Min));
-}
-
-// The marks to pass on from an element, given the classes `seen` in its sources. Those in
-// `any_sign` count for an infinity whatever its own sign. Inline, so that it is vectorised.
-inline uint8_t onward_mark(uint8_t mark, uint8_t seen, uint8_t any_sign) {
+// The mark that a bad element passes on to its sources, which hold the classes `seen`:
+//
+//   sources hold       the element is NaN         the element is infinite
+//   NaN                follow only the NaN        follow their infinities, if they have any
+//   only infinities    follow them (InfToNan)     follow them
+//   nothing bad        0 (Birth)                  0 (Birth)
+//
+// An infinity follows those of its own sign, and the classes in `also`. Inline, to be vectorised.
+inline uint8_t onward_mark(uint8_t mark, uint8_t seen, uint8_t also) {
   const uint8_t own = classes(mark);
   const uint8_t wanted_by_nan = (seen & kNan) != 0 ? kNan : kInf;
-  const uint8_t wanted = (own & kNan) != 0 ? wanted_by_nan : own | any_sign;
+  const uint8_t wanted = (own & kNan) != 0 ? wanted_by_nan : own | also;
   return make_mark(seen & wanted, routes(mark));
+}
+
+// What becomes of the marks on a node's result. Each mask has the shape of the result.
+struct MarkSplit {
+  Mask to_gradient;  // To pass to the arguments that carry the incoming gradient.
+  Mask to_others;    // To pass to the other arguments.
+  Mask inf_to_nan;   // NaN whose sources hold infinities and no NaN.
+  Mask born;         // Elements whose sources are finite.
+};
+
+// For each element of the result, `seen` has the classes in its sources, and `seen_in_gradient`
+// those in the sources that carry the incoming gradient.
+MarkSplit split_marks(const Node& node, Mask marks, Mask seen, Mask seen_in_gradient) {
+  // The +Inf of a maximum owes nothing to a -Inf beside it, but that of a product may.
+  const uint8_t also = picks_one(node) ? kFinite : kInf;
+  const Mask onward = combined(std::move(seen), marks, [also](uint8_t bad, uint8_t mark) {
+    return onward_mark(mark, bad, also);
+  });
+  MarkSplit split;
+  // Where the incoming gradient is bad already, a bad factor beside it is not to blame.
+  split.to_gradient = combined(
+      std::move(seen_in_gradient), onward,
+      [](uint8_t bad, uint8_t mark) -> uint8_t { return (bad & classes(mark)) != 0 ? mark : 0; });
+  split.to_others = combined(onward, split.to_gradient, std::bit_xor<>());
+  split.inf_to_nan = combined(marks, onward, [](uint8_t mark, uint8_t next) -> uint8_t {
+    return classes(mark) == kNan && (classes(next) & kInf) != 0 ? mark : 0;
+  });
+  split.born = combined(std::move(marks), onward,
+                        [](uint8_t mark, uint8_t next) -> uint8_t { return next == 0 ? mark : 0; });
+  return split;
 }
 
 NANHUNT_SIMD uint8_t marks_without_nan(const uint8_t* marks, const uint8_t* seen, int64_t count) {
   uint8_t found = 0;
   for (int64_t i = 0; i < count; ++i) {
-    found |= marks[i] & ~make_mark(seen[i] & kNan, kDirect | kDiscarded);
+    found |= marks[i] & ~make_mark(seen[i] & kNan, kBothRoutes);
   }
   return found;
 }
 
-// Whether each mark is on a NaN that has a NaN among the classes `seen` in its sources.
+// Whether every marked element is a NaN whose sources, with the classes `seen`, hold a NaN too.
 bool only_passes_nan_on(const Mask& marks, const Mask& seen) {
   std::atomic<bool> all = true;
   host_threads().split(std::ssize(marks), 1, [&](int64_t begin, int64_t end) {
@@ -58,19 +85,14 @@ bool only_passes_nan_on(const Mask& marks, const Mask& seen) {
   return all;
 }
 
+// Drops the part of each mark that names another class than the element has.
 void keep_classes(Mask& marks, const Mask& badness) {
   marks = combined(std::move(marks), badness, [](uint8_t mark, uint8_t kept) -> uint8_t {
-    return mark & make_mark(kept, kDirect | kDiscarded);
+    return mark & make_mark(kept, kBothRoutes);
   });
 }
 
-void mark_discarded(Mask& marks, const Mask& elements) {
-  marks = combined(std::move(marks), elements, [](uint8_t mark, uint8_t times_zero) {
-    return times_zero != 0 ? make_mark(classes(mark), kDiscarded) : mark;
-  });
-}
-
-// The classes of an output as its body computes it, at least where it has marks.
+// The classes of an op's output as its body computes it. Blocks without marks are left at 0.
 Mask computed_classes(BodyValues& values, size_t output, const Mask& marks) {
   const int slot = values.whole_body().outputs()[output];
   const Layout whole = Layout::row_major(values.whole_body().type(slot).shape);
@@ -85,55 +107,6 @@ Mask computed_classes(BodyValues& values, size_t output, const Mask& marks) {
   return classes;
 }
 
-// The marks in scores of attention could take memory by the square of the length. They serve to
-// find the rows of the batch, for which one in each row of the block is enough.
-PackedMask packed_for_rows(Replay& replay, const Place& place, const Mask& marks) {
-  const Body& body = *replay.body(place.op);
-  const bool is_inner_only = std::ranges::all_of(body.outputs(), [&](int output) {
-    return element_count(body.type(output).shape) < element_count(body.type(place.slot).shape);
-  });
-  return is_inner_only ? PackedMask::thinned(marks, part_at(replay, place).shape)
-                       : PackedMask(marks);
-}
-
-Mask& marks_of(Event& event) {
-  return event.marks;
-}
-Mask& marks_of(MaskedProduct& masked) {
-  return masked.elements;
-}
-// Entries of one slot are the same if these are, and they are found in this order.
-int rank_of(const Event& event) {
-  return event.kind == Event::Kind::Birth ? INT_MAX : static_cast<int>(event.kind);
-}
-int rank_of(const MaskedProduct& masked) {
-  return masked.selection;
-}
-
-// Adds to a list that runs from the latest to the earliest, as if the op's body were visited whole.
-template <typename Entry>
-void add_entry(Replay& replay, std::vector<Entry>& list, Entry entry) {
-  const auto order = [](const Entry& one) { return std::pair(-one.place.slot, rank_of(one)); };
-  auto at = list.end();
-  while (entry.place.block != kNone && at != list.begin() && at[-1].place.op == entry.place.op &&
-         at[-1].place.block != kNone && order(at[-1]) >= order(entry)) {
-    --at;
-  }
-  if (at == list.end() || order(*at) != order(entry)) {
-    list.insert(at, std::move(entry));
-    return;
-  }
-  const auto first = [&](Entry& one) {
-    return whole_position(replay, one.place, first_marked(marks_of(one)));
-  };
-  if (first(entry) < first(*at)) {
-    std::swap(entry.place, at->place);
-    std::swap(marks_of(entry), marks_of(*at));
-  }
-  at->other_blocks.emplace_back(entry.place.block,
-                                packed_for_rows(replay, entry.place, marks_of(entry)));
-}
-
 class TrailWalk : public ElementWalk {
  public:
   explicit TrailWalk(Replay& replay) : ElementWalk(replay), flow_(replay.trace()) {}
@@ -145,12 +118,12 @@ class TrailWalk : public ElementWalk {
   }
 
  private:
-  // One argument that holds bad elements.
+  // An argument of the node being visited that holds NaN or Inf.
   struct BadArg {
     size_t index;
     Dependence dependence;
-    Mask badness;
-    bool is_gradient;
+    Mask badness;      // The class of each of its elements.
+    bool is_gradient;  // It is computed from the incoming gradient.
   };
 
   bool enter(int op, std::vector<Mask>& marks) override {
@@ -167,7 +140,8 @@ class TrailWalk : public ElementWalk {
     return true;
   }
 
-  // A pinned result may be bad where the body computes otherwise.
+  // A pin holds the framework's own result, which may differ from what the body computes. Marks
+  // take the class that the body gives. Where that is finite, the body cannot explain them.
   void reconcile_pins(int op, std::vector<Mask>& marks) {
     for (size_t i = 0; i < marks.size(); ++i) {
       const int value = trace().results(op)[i].view.value;
@@ -191,7 +165,7 @@ class TrailWalk : public ElementWalk {
     }
   }
 
-  // With no body to consult, any bad operand element may be the source.
+  // Without a body there is no dependence by element, so any bad operand element may be the source.
   void cross_without_body(int op, int value, Mask marks) {
     const uint8_t all = union_of(marks);
     if (all == 0) {
@@ -206,6 +180,7 @@ class TrailWalk : public ElementWalk {
       badness.push_back(classify(replay().buffer(operand.value).with_layout(layouts.back())));
       seen |= union_of(badness.back());
     }
+    // A write from outside the framework: what was bad before goes on, and the rest is born here.
     const bool overwrites = trace().site(op).kind == OpKind::External && badness.size() == 1 &&
                             badness[0].size() == marks.size();
     if (overwrites) {
@@ -236,19 +211,7 @@ class TrailWalk : public ElementWalk {
   void visit_node(BodyValues& values, int slot, Mask marks) override {
     const Node& node = values.body().node(slot);
     if (only_copies(node)) {
-      for (size_t arg = node.primitive == Primitive::Select ? 1 : 0; arg < node.args.size();
-           ++arg) {
-        const Dependence dependence(values, slot, arg);
-        Mask arg_marks = dependence.backward(marks);
-        if (node.primitive == Primitive::Select && any(arg_marks) &&
-            is_constant(replay(), {values.op(), node.args[arg]})) {
-          Mask taken = dependence.forward(arg_marks);
-          std::ranges::transform(taken, marks, taken.begin(), std::bit_and<>());
-          add_entry(replay(), trail_.fills,
-                    Event{Event::Kind::Birth, values.place(slot), kNone, std::move(taken)});
-        }
-        follow(node.args[arg], std::move(arg_marks));
-      }
+      follow_copies(values, slot, marks);
       return;
     }
     if (node.primitive == Primitive::Constant && follow_fetched(values.op(), node, marks)) {
@@ -257,19 +220,43 @@ class TrailWalk : public ElementWalk {
     if (follow_nan_gradient(values, slot, marks)) {
       return;
     }
-    if (auto masked = find_masked_product(values, slot, marks, flow_)) {
-      mark_discarded(marks, masked->elements);
-      add_entry(replay(), trail_.masked_products, std::move(*masked));
-    }
+    note_masked(find_masked_product(values, slot, marks, flow_), marks);
     follow_bad_args(values, slot, std::move(marks));
   }
 
-  // Most of a trail through the backward pass is NaN that comes with the gradient. It meets no zero
-  // and nothing is born of it, so the other arguments need not even be computed.
+  void follow_copies(BodyValues& values, int slot, const Mask& marks) {
+    const Node& node = values.body().node(slot);
+    const bool selects = node.primitive == Primitive::Select;
+    // The first argument of a select is its condition.
+    for (size_t arg = selects ? 1 : 0; arg < node.args.size(); ++arg) {
+      const Dependence dependence(values, slot, arg);
+      Mask arg_marks = dependence.backward(marks);
+      if (selects && any(arg_marks) && is_constant(replay(), {values.op(), node.args[arg]})) {
+        Mask filled = combined(dependence.forward(arg_marks), marks, std::bit_and<>());
+        add_entry(replay(), trail_.fills,
+                  Event{Event::Kind::Birth, values.place(slot), kNone, std::move(filled)});
+      }
+      follow(node.args[arg], std::move(arg_marks));
+    }
+  }
+
+  // Notes the product, if there is one, and gives its elements the discarded route in `marks`.
+  void note_masked(std::optional<MaskedProduct> masked, Mask& marks) {
+    if (masked) {
+      marks = combined(std::move(marks), masked->elements, [](uint8_t mark, uint8_t is_masked) {
+        return is_masked != 0 ? make_mark(classes(mark), kDiscarded) : mark;
+      });
+      add_entry(replay(), trail_.masked_products, std::move(*masked));
+    }
+  }
+
+  // A shortcut. Most nodes of the backward pass only pass on a NaN of the incoming gradient, so
+  // their other arguments need not be computed. Gives false if this node does more.
   bool follow_nan_gradient(BodyValues& values, int slot, Mask& marks) {
     const Node& node = values.body().node(slot);
     std::vector<BadArg> args;
     const auto gradients = std::ranges::count_if(node.args, [&](int arg) { return flows_[arg]; });
+    // Of two gradients in a product, one may be the zero that discards the other.
     const bool may_be_masked = node.primitive == Primitive::Mul || node.primitive == Primitive::Div;
     if (gradients == 0 || (gradients > 1 && may_be_masked)) {
       return false;
@@ -282,7 +269,8 @@ class TrailWalk : public ElementWalk {
     return follow_nan(values, slot, args, marks);
   }
 
-  // Gives false, and leaves the marks, unless each is NaN because one of these arguments is.
+  // If every marked element is NaN because one of these arguments is, passes the marks to them.
+  // Else gives false, and leaves the marks as they are.
   bool follow_nan(BodyValues& values, int slot, const std::vector<BadArg>& args, Mask& marks) {
     const bool is_plain = args.size() == 1 && args[0].dependence.is_identity();
     Mask seen;
@@ -299,13 +287,11 @@ class TrailWalk : public ElementWalk {
     return true;
   }
 
+  // Passes marks from the result to the bad elements of one argument.
   void follow_arg(BodyValues& values, int slot, const BadArg& arg, Mask marks) {
     Mask arg_marks = arg.dependence.backward(std::move(marks));
     keep_classes(arg_marks, arg.badness);
-    if (auto masked = find_masked_terms(values, slot, arg.index, arg_marks, flow_)) {
-      mark_discarded(arg_marks, masked->elements);
-      add_entry(replay(), trail_.masked_products, std::move(*masked));
-    }
+    note_masked(find_masked_terms(values, slot, arg.index, arg_marks, flow_), arg_marks);
     follow(values.body().node(slot).args[arg.index], std::move(arg_marks));
   }
 
@@ -322,6 +308,7 @@ class TrailWalk : public ElementWalk {
     return found;
   }
 
+  // The general case, which the example in trail.h goes through.
   void follow_bad_args(BodyValues& values, int slot, Mask marks) {
     const Node& node = values.body().node(slot);
     const std::vector<BadArg> args = bad_args(values, slot);
@@ -340,32 +327,21 @@ class TrailWalk : public ElementWalk {
     seen.resize(marks.size());
     seen_in_gradient.resize(marks.size());
 
-    const uint8_t any_sign = picks_one(node) ? kFinite : kInf;
-    const Mask onward = combined(std::move(seen), marks, [any_sign](uint8_t bad, uint8_t mark) {
-      return onward_mark(mark, bad, any_sign);
-    });
-    // Where the incoming gradient is bad already, the factor that it meets is beside the point.
-    const Mask to_gradient = combined(
-        std::move(seen_in_gradient), onward,
-        [](uint8_t bad, uint8_t mark) -> uint8_t { return (bad & classes(mark)) != 0 ? mark : 0; });
-    const Mask to_others = combined(onward, to_gradient, std::bit_xor<>());
-    Mask turned = combined(marks, onward, [](uint8_t mark, uint8_t next) -> uint8_t {
-      return classes(mark) == kNan && (classes(next) & kInf) != 0 ? mark : 0;
-    });
-    marks = combined(std::move(marks), onward,
-                     [](uint8_t mark, uint8_t next) -> uint8_t { return next == 0 ? mark : 0; });
+    MarkSplit split =
+        split_marks(node, std::move(marks), std::move(seen), std::move(seen_in_gradient));
     for (const BadArg& arg : args) {
-      follow_arg(values, slot, arg, arg.is_gradient ? to_gradient : to_others);
+      follow_arg(values, slot, arg, arg.is_gradient ? split.to_gradient : split.to_others);
     }
-    add_event(Event::Kind::InfToNan, values.place(slot), kNone, std::move(turned));
-    if (any(marks)) {
-      follow_swallowed(values, slot, marks);
-      add_event(Event::Kind::Birth, values.place(slot), kNone, std::move(marks));
+    add_event(Event::Kind::InfToNan, values.place(slot), kNone, std::move(split.inf_to_nan));
+    if (any(split.born)) {
+      follow_recreated_inf(values, slot, split.born);
+      add_event(Event::Kind::Birth, values.place(slot), kNone, std::move(split.born));
     }
   }
 
-  // Takes the elements that an infinite operand explains out of `born`.
-  void follow_swallowed(BodyValues& values, int slot, Mask& born) {
+  // In log(sum(exp(-Inf))), the log gets a finite 0, but the op as a whole only passes -Inf on.
+  // Takes such elements out of `born`, and follows them to the op's operand.
+  void follow_recreated_inf(BodyValues& values, int slot, Mask& born) {
     for (int input = 0; input < trace().ops[values.op()].operand_count; ++input) {
       std::optional<RecreatedInf> recreated = find_recreated_inf(values, slot, input, born);
       if (!recreated) {
@@ -382,7 +358,8 @@ class TrailWalk : public ElementWalk {
     }
   }
 
-  // A NaN that the program fetched as a number may have come back as a constant.
+  // A program may fetch a NaN as a Python number and use it again, where it shows as a constant.
+  // Follows the last fetch of a bad value, and gives false if there is none.
   bool follow_fetched(int op, const Node& constant, const Mask& marks) {
     if (classify(constant.value) != kNan) {
       return false;
@@ -413,39 +390,12 @@ class TrailWalk : public ElementWalk {
   }
 
   GradientFlow flow_;
-  std::vector<bool> flows_;
+  std::vector<bool>
+      flows_;  // By slot of the current op: is it computed from the incoming gradient?
   Trail trail_;
 };
 
 }  // namespace
-
-uint8_t Event::all_marks() const {
-  uint8_t all = union_of(marks);
-  for (const auto& [block, packed] : other_blocks) {
-    all |= packed.all_marks();
-  }
-  return all;
-}
-
-int64_t whole_size(const Replay& replay, const Event& event) {
-  return event.place.block == kNone
-             ? std::ssize(event.marks)
-             : element_count(replay.body(event.place.op)->type(event.place.slot).shape);
-}
-
-Mask whole_marks(Replay& replay, const Event& event) {
-  if (event.place.block == kNone) {
-    return event.marks;
-  }
-  const auto& [op, slot, first_block] = event.place;
-  const Layout whole = Layout::row_major(replay.body(op)->type(slot).shape);
-  Mask marks(whole.size());
-  merge_through(part_of(whole, part_at(replay, event.place)), event.marks, marks);
-  for (const auto& [block, packed] : event.other_blocks) {
-    merge_through(part_of(whole, part_at(replay, {op, slot, block})), packed.unpacked(), marks);
-  }
-  return marks;
-}
 
 Trail follow_trail(Replay& replay, const std::vector<TrailStart>& starts) {
   TrailWalk walk(replay);

@@ -25,7 +25,7 @@ TrailStart within_extent(const Trace& trace, TrailStart start) {
   return start;
 }
 
-// A leaf is followed through the view by which `reader` was computed from it.
+// The view to start from. For a leaf, it is the one from which the value `reader` was computed.
 View view_of(const Trace& trace, int value, int reader) {
   if (!trace.is_leaf(value)) {
     return trace.result_of(value).view;
@@ -42,7 +42,8 @@ View view_of(const Trace& trace, int value, int reader) {
   return input->view;
 }
 
-// Where the recording has NaN, another order of arithmetic may give infinities.
+// The elements of the recorded class, NaN before Inf. If there are none it takes any bad ones,
+// since the replay's order of arithmetic may give Inf where the recording had NaN.
 TrailStart worst_elements(Replay& replay, const View& view, const Counts& recorded) {
   TrailStart alike = start_at(replay, view, recorded.nan > 0 ? kNan : kInf);
   return any(alike.classes) ? alike : start_at(replay, view, kBad);
@@ -92,14 +93,14 @@ std::optional<bool> may_cover(Replay& replay, const View& mask, const View& othe
                             [](uint8_t bad, uint8_t zero) { return bad == 0 || zero != 0; });
 }
 
-// The gradient of a discarded value is 0 × NaN, and so is its product with a mask. A large factor
-// that reaches 1 is as often a gate, so an omitted one counts only in the first op of the gap.
+// Whether the op that makes `value` may be a MaskedProduct. An omitted factor that reaches 1 is as
+// often a gate as a mask, so a large one counts only where the op reads a computable value.
 bool may_discard(Replay& replay, const GradientFlow& flow, int value, const RecordedValue& entry,
                  bool is_first) {
   const Trace& trace = replay.trace();
   const int op = trace.producer(value);
   if (trace.site(op).phase == Phase::Backward) {
-    // Once the incoming gradient is bad, the factor that it meets is beside the point.
+    // If the incoming gradient is bad already, it is not the zero of a selection.
     const auto is_incoming = [&](int source) { return flow.is_incoming(op, source); };
     const auto is_forward = [&](int source) {
       return trace.is_leaf(source) || trace.site(trace.producer(source)).phase != Phase::Backward;
@@ -126,7 +127,8 @@ bool may_discard(Replay& replay, const GradientFlow& flow, int value, const Reco
   return false;
 }
 
-// By indexing, a slice or a choice, rather than by adding bad elements together.
+// Whether the op may drop bad elements by indexing, a slice or a select. A sum also lowers their
+// count, but drops none.
 bool may_leave_out(const Trace& trace, const RecordedTrail& trail, int value, int source) {
   const int op = trace.producer(value);
   const auto is_slice = [&](const View& operand) {
@@ -201,7 +203,7 @@ TrailGap find_trail_gap(Replay& replay, const std::vector<TrailStart>& starts) {
   }
   const GradientFlow flow(trace);
   std::set<int> started;
-  std::set<int> reached;  // The values in the gap that come from a start.
+  std::set<int> reached;  // The values in the gap that depend on a start.
   for (const auto& [value, entry] : trail) {
     if (computable.contains(value)) {
       continue;
@@ -229,6 +231,20 @@ TrailGap find_trail_gap(Replay& replay, const std::vector<TrailStart>& starts) {
     }
   }
   return gap;
+}
+
+bool has_bad_beyond_excerpt(Replay& replay, const Event& event) {
+  const Trace& trace = replay.trace();
+  if (event.kind == Event::Kind::Leaf) {
+    return !trace.extent(event.value).is_whole() &&
+           count_bad(trace.stored_as(event.value)->tensor).bad() <
+               counts_of_leaf(replay, event.value).bad();
+  }
+  return !trace.extent_of_op(event.place.op).is_whole() &&
+         std::ranges::any_of(trace.results(event.place.op), [&](const Result& result) {
+           return !result.recorded || count_marked(start_at(replay, result.view, kBad).classes) <
+                                          result.recorded->bad();
+         });
 }
 
 bool is_first_birth(const Replay& replay, const TrailGap& gap, const Event& event) {

@@ -1,4 +1,7 @@
-// Where blame by element can start in a partial trace, whose symptom lies beyond its tensors.
+// The part of a partial trace's trail that has no tensors.
+//
+// Between the symptom and the ops that the trace kept, the trail is known only by each op's
+// recorded counts of NaN and Inf. The walk by element starts where that gap ends.
 #pragma once
 
 #include "blame/trail.h"
@@ -6,16 +9,16 @@
 namespace nanhunt {
 
 struct TrailGap {
-  // The last bad values from which the whole way back can be computed.
+  // The latest bad values whose whole trail can be computed.
   std::vector<TrailStart> starts;
-  // The first op that took them further, going by its recorded counts; kNone if there is no gap.
+  // The earliest op of the gap; kNone if there is no gap.
   int first_op = kNone;
-  // An op in the gap that may multiply them by a zero that was meant to discard them.
+  // An op in the gap that may multiply those values by a zero that was meant to discard them.
   int possible_masked_product = kNone;
-  // The earliest birth that the counts show and the tensors do not.
+  // The earliest birth in the gap.
   std::optional<Event> omitted_birth;
 
-  // An op in the gap that may have left out all that came from one of two births.
+  // An op in the gap that drops some bad elements, so that either of two births may be harmless.
   struct Ambiguity {
     int op;
     Event first;
@@ -27,8 +30,11 @@ struct TrailGap {
 // A start has no classes if the trace omits its value.
 TrailGap find_trail_gap(Replay& replay, const std::vector<TrailStart>& starts);
 
-// Whether the way back from the elements ends at a birth that the trace has the tensors for.
+// Whether no birth in the gap comes before the event, other than a run of the same call.
 bool is_first_birth(const Replay& replay, const TrailGap& gap, const Event& event);
+
+// Whether the event's leaf or op has NaN or Inf outside the excerpts that the trace holds.
+bool has_bad_beyond_excerpt(Replay& replay, const Event& event);
 
 // The elements of the classes `wanted`, as far as the trace has them.
 TrailStart start_at(Replay& replay, const View& view, Badness wanted);

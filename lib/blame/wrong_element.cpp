@@ -10,7 +10,7 @@ namespace {
 using Wrong = WrongElement::Kind;
 using Contributors = std::vector<Contributor>;
 
-// A value counts as large while it is this far above the rest of its tensor, or above 1.
+// A value counts as large if it is this many times the usual size in its tensor, or reaches 100.
 constexpr double kOutlyingSize = 8;
 constexpr double kLargeByItself = 100;
 // A constant divisor above this is an ordinary temperature or unit.
@@ -31,13 +31,6 @@ bool is_sum_or_pick(const Node& node) {
          reads == Reads::Prefix || node.primitive == Reduce;
 }
 
-bool picks(const Node& node) {
-  using enum Primitive;
-  const bool combines = info(node.primitive).maths.overflow == Overflow::BySumOrProduct;
-  return node.primitive == Max || node.primitive == Min ||
-         (combines && (node.combine == Combine::Max || node.combine == Combine::Min));
-}
-
 class ContributorSearch {
  public:
   ContributorSearch(Elements& elements, const WrongElement& wrong)
@@ -54,13 +47,13 @@ class ContributorSearch {
     if (node_.args.empty() || is_complex(elements_.arg_tensor(element_, 0).dtype)) {
       return {};
     }
-    if (picks(node_)) {
+    if (picks_one(node_)) {
       return of_pick();
     }
     if (is_sum_or_pick(node_)) {
       return of_sum();
     }
-    if (info(node_.primitive).family == Family::Product) {
+    if (sums_products(node_)) {
       return of_sum_of_products();
     }
     if (info(node_.primitive).family != Family::Element) {
@@ -89,7 +82,8 @@ class ContributorSearch {
   }
   static Contributor contributing(Contributor contributor) { return {contributor.wrong, false}; }
 
-  // A constant that stands in for NaN or Inf, as nan_to_num's does, only hides the fault.
+  // A constant that replaces NaN or Inf, as in nan_to_num, only hides the fault. Follow what it
+  // replaced.
   Element behind_replacement(const Element& chosen) {
     if (!is(Primitive::Select) || !elements_.is_constant(chosen)) {
       return chosen;
@@ -122,7 +116,7 @@ class ContributorSearch {
   }
 
   Contributors of_pick() {
-    // What a clamp cut off lay further out still.
+    // For a clamp, follow its input, which may have been further out still.
     if (const std::optional<size_t> bound = constant_side()) {
       const double other = elements_.at(arg(1 - *bound));
       const bool was_as_wrong = is(Wrong::Outside)    ? wrong_.excess(other) >= 0
@@ -151,7 +145,7 @@ class ContributorSearch {
       const Term& varying = all[1 - *constant];
       const double shift = all[*constant].value;
       if (is(Wrong::TooSmall)) {
-        // An epsilon leaves the other term small; anything larger has cancelled it.
+        // Beside an epsilon, the other term was small itself. A larger constant has cancelled it.
         return {{small(element_of(varying)).wrong, std::fabs(varying.value) <= std::fabs(value_)}};
       }
       const double sign = is(Primitive::Sub) && varying.arg == 1 ? -1 : 1;
@@ -334,7 +328,7 @@ std::optional<Element> comparison_behind(Elements& elements, Element flag) {
       return std::nullopt;
     }
     if (elements.arg_tensor(flag, 0).dtype != DType::Bool) {
-      // A branch is chosen by its number, which may be a flag's.
+      // A `cond` may compare its branch's number, which is a converted flag.
       const bool may_be_flag = elements.is(flag, Primitive::Eq) || elements.is(flag, Primitive::Ne);
       const Element number = may_be_flag ? elements.behind_copies(elements.arg(flag, 0)) : flag;
       if (!may_be_flag || elements.dtype(number) != DType::Bool) {
@@ -350,7 +344,7 @@ std::optional<Element> comparison_behind(Elements& elements, Element flag) {
     for (size_t arg = 0; arg < node->args.size() && !next; ++arg) {
       const Tensor flags = elements.arg_tensor(flag, arg);
       const std::vector<int64_t> from = elements.sources(flag, arg);
-      // Where it takes every element to decide, no one of them was refused.
+      // If all elements together decide, as for an `all` that is true, no single one is to blame.
       if (node->primitive == Primitive::Reduce && from.size() > 1 &&
           (wanted != 0) == (node->combine == Combine::Min || node->combine == Combine::Prod)) {
         return std::nullopt;

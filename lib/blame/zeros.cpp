@@ -5,13 +5,13 @@
 namespace nanhunt {
 namespace {
 
-// Follows a zero to each argument whose contribution was zero throughout.
+// Follows a zero back to each argument whose contributing elements were all zero.
 class ZeroWalk : public ElementWalk {
  public:
   using ElementWalk::ElementWalk;
 
  protected:
-  // Gives the marks that none of the eligible arguments explains.
+  // Gives the marks that no eligible argument explains: those zeros are made at this node.
   Mask follow_zeros(BodyValues& values, int slot, const Mask& marks,
                     const std::function<bool(int arg_slot)>& eligible) {
     constexpr uint8_t kZero = 1;
@@ -83,6 +83,7 @@ class SelectionWalk : public ZeroWalk {
     }
   }
 
+  // The user's selection whose gradient op makes this zero, or kNone.
   int written_selection(BodyValues& values, int slot) const {
     const int op = values.op();
     const int forward = trace().ops[op].forward;

@@ -6,7 +6,8 @@ namespace nanhunt::rules {
 
 std::optional<SpikeExplanation> attention_logit_growth(SpikeContext& context) {
   const std::optional<GrownAttention>& grown = context.grown_attention();
-  // A jump out of the blue is the batch's doing, unless the last update is shown to be at fault.
+  // A sudden jump of the loss is blamed on the batch, unless taking back the last update removes
+  // it.
   if (!grown || !(grown->has_harmed || context.removes_rise(context.taken_back().loss))) {
     return std::nullopt;
   }

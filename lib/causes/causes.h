@@ -1,4 +1,4 @@
-// The table of causes.
+// Naming the cause of a fault or a spike. The table of causes is in causes.inc.
 #pragma once
 
 #include "causes/context.h"
@@ -6,48 +6,18 @@
 
 namespace nanhunt {
 
-// In the order of precedence: where several fit, the first wins.
 enum class CauseId : uint8_t {
-  UninitialisedMemory,
-  LabelOutOfRange,
-  IndexOutOfRange,
-  SingularMatrix,
-  DegenerateSpectrum,
-  InfeasibleAlignment,
-  ValueOutOfRange,
-  FullyMaskedSoftmax,
-  UnsafeWhere,
-  MaskedMultiply,
-  NonfiniteInput,
-  NonfiniteState,
-  KernelMismatch,
-  Divergence,
-  ProdGradientAtZero,
-  CustomGradient,
-  InfiniteMaskArithmetic,
-  EmptyReduction,
-  ExplodingGradient,
-  LowPrecisionOverflow,
-  LowPrecisionUnderflow,
-  SingularGradient,
-  ExpOverflow,
-  LogOfNonpositive,
-  DivideByZero,
-  DomainError,
-  Overflow,
-  // Those of a spike.
-  LearningRateJump,
-  StaleSecondMoment,
-  OutlierRows,
-  AttentionLogitGrowth,
-  Unknown,  // Fits everything, and stays the last.
+#define CAUSE(Id, ...) Id,
+#define SPIKE_CAUSE(Id, ...) Id,
+#include "causes/causes.inc"
+  Unknown,
 };
 
-// What a cause lays the fault to.
+// What a cause blames. Other folders decide by this, and not by the cause's id.
 enum class Culprit : uint8_t {
   Value,    // An element of the op's operands.
   Index,    // An index or label, whatever the other operands hold.
-  Matrix,   // A matrix as a whole. Whether a library fails on it hangs on its rounding.
+  Matrix,   // A whole matrix. Whether a library fails on it depends on its rounding.
   Formula,  // How the program is written; the values are legitimate.
   Leaf,     // NaN or Inf that no op of the step made.
   Run,      // Earlier steps, which mix all rows.
@@ -90,7 +60,7 @@ Diagnosis undecided(RuleContext& context, const std::string& doubt);
 // Writes the first cause that fits into the finding, with its place and its proof.
 void name_cause(SpikeContext& context, Finding& finding);
 
-// These have no context, since no replay shows them.
+// These take no RuleContext, since no single replay shows them.
 Diagnosis blame_device(const std::string& device, bool is_hardware);
 // `bound` is the sum of the largest magnitudes that the ranks sent.
 Diagnosis blame_sum_across_ranks(DType dtype, double bound);

@@ -68,8 +68,8 @@ std::pair<std::string, std::string> labels_of(const Trace& trace, const Optimisa
           ""};
 }
 
-// XLA fuses a multiply-add on the CPU even across a barrier, and TensorFlow's has no gradient. No
-// compiler looks through a selection.
+// How to keep the compiler from making the change. A barrier is not always enough: on the CPU, XLA
+// fuses a multiply-add across one, and TensorFlow's has no gradient. A `where` always works.
 std::string keeping_out(const Trace& trace, const Optimisation& change) {
   using enum OptimisationKind;
   const std::string& framework = trace.summary.framework;

@@ -26,7 +26,7 @@ const char* infix_of(Primitive primitive) {
 }
 
 std::string in_words(const Node& node) {
-  if (info(node.primitive).family == Family::Product) {
+  if (sums_products(node)) {
     return "a sum of products";
   }
   if (node.primitive == Primitive::Reduce || node.primitive == Primitive::Scan ||
@@ -195,18 +195,12 @@ std::optional<RuleContext::ForwardValue> RuleContext::forward_value() {
                       inside.at(slot).at(element.position)};
 }
 
-std::string RuleContext::spelled(const std::string& function) const {
+const char* RuleContext::where_function() const {
   const std::string& framework = trace.summary.framework;
-  if (framework == "pytorch") {
-    return "torch." + function;
-  }
-  if (framework == "tensorflow") {
-    return function == "clamp" ? "tf.clip_by_value" : "tf." + function;
-  }
-  if (framework == "jax") {
-    return function == "clamp" ? "jnp.clip" : "jnp." + function;
-  }
-  return function;
+  return framework == "pytorch"      ? "torch.where"
+         : framework == "tensorflow" ? "tf.where"
+         : framework == "jax"        ? "jnp.where"
+                                     : "where";
 }
 
 void RuleContext::relate(std::vector<Related>& related, const std::string& role, int other,

@@ -1,4 +1,4 @@
-// What a cause gets to look at, and what it says in return.
+// What the rule of a cause gets to look at, and what it returns.
 #pragma once
 
 #include "blame/symptom.h"
@@ -36,7 +36,7 @@ class RuleContext {
   bool is_birth() const { return event.kind == Event::Kind::Birth && node() != nullptr; }
   bool is_birth_at(std::initializer_list<Primitive> primitives) const;
 
-  // The rest needs a node, and those that take an argument need an element primitive.
+  // The functions below need a node. Those that take an index need an element primitive.
   const Maths& maths() const { return info(node()->primitive).maths; }
   BodyValues& values() { return *values_; }
   DType dtype() const { return values_->body().type(event.place.slot).dtype; }
@@ -58,15 +58,15 @@ class RuleContext {
 
   // As in "log(0) is -Inf".
   std::string what_happened();
-  // The same for the forward op of a gradient op, if it works by element; with its result.
+  // For a gradient op whose forward op works by element: that op's expression and value here.
   struct ForwardValue {
     std::string expression;
     double value = 0;
   };
   std::optional<ForwardValue> forward_value();
 
-  // A function as the trace's framework spells it: "torch.where".
-  std::string spelled(const std::string& function) const;
+  // How the trace's framework spells `where`, as in "torch.where".
+  const char* where_function() const;
   // Adds the op's line to `related`, if it has one.
   void relate(std::vector<Related>& related, const std::string& role, int other,
               const std::string& label) const;
@@ -80,9 +80,9 @@ struct Repair {
   std::string summary;
   std::function<bool(Editor&)> apply;
   bool must_keep_loss = false;
-  // It changes the data, not the program, so it is worth mentioning only if it works.
+  // It changes the data and not the program, so the report names it only if it works.
   bool replaces_rows = false;
-  // It hides the fault at best, so it is never given as the fix.
+  // It only hides the fault, so it is never given as the fix.
   bool is_stopgap = false;
   // It computes the same function in a way that cannot fail, so it cures whatever the values are.
   bool is_exact = false;
@@ -90,9 +90,9 @@ struct Repair {
   bool widens = false;
   // The op whose line is to change; kNone for the line of the finding.
   int op = kNone;
-  // The same change in the user's source; empty unless that is sure.
+  // The same change in the user's source; empty if no safe patch is known.
   std::vector<SourceEdit> edits{};
-  // It is a setting of the training, which the user can change wherever the op lies.
+  // It changes a setting of the whole training, so it applies even to an op inside a library.
   bool is_global = false;
 };
 
@@ -100,12 +100,12 @@ struct Repair {
 struct OriginExplanation {
   Origin origin;
   std::string advice;  // What to change there.
-  // Puts an ordinary value there, for the proof. Without one, `origin.confirmed` has the reason.
+  // For the proof: puts an ordinary value at the origin. If unset, `origin.confirmed` says why.
   std::function<bool(Editor&)> make_ordinary{};
   std::vector<Repair> repairs{};
   // The value is legitimate, so a guard on the line that reads it is a cure too.
   bool may_be_guarded = false;
-  // It is legitimate but large, so a type with room for it is a cure.
+  // The value is legitimate but large, so a wider type is a cure too.
   bool may_be_widened = false;
 };
 

@@ -8,8 +8,7 @@ std::optional<Explanation> custom_gradient(RuleContext& context) {
       context.event.kind == Event::Kind::Raise) {
     return std::nullopt;
   }
-  // Without a finite slope there is no telling that the formula is at fault rather than the
-  // function.
+  // Only a finite slope shows that the formula is at fault, and not the function itself.
   const std::optional<Slope> slope = true_slope(context);
   if (!slope || !slope->finite) {
     return std::nullopt;

@@ -3,12 +3,14 @@
 #include <algorithm>
 #include <set>
 
+#include "blame/trail_gap.h"
+
 namespace nanhunt {
 
 namespace {
 
-// Whether the op at fault takes the log of a softmax or sigmoid that has rounded to 0 or to 1, or
-// of a probability that has rounded just beyond.
+// Whether the op at fault takes the log of a softmax or a sigmoid that has rounded to 0 or 1, or of
+// a probability that has rounded to just below 0.
 bool logs_lost_probability(const RuleContext& context) {
   const int op = context.written_op();
   const Body* body = op == kNone ? nullptr : context.replay.body(op);
@@ -47,20 +49,28 @@ const MaskedProduct* discarding_product(const RuleContext& context) {
   for (; op != kNone; op = context.trail.next.at(op)) {
     onward.insert(op);
   }
-  // Best is a meeting in the gradient of the very op at fault, then any on its way.
+  // Prefer a product in the gradient of the op at fault, then one on its path to the symptom.
   const auto rank = [&](const MaskedProduct& masked) {
     const int forward = context.trace.ops[masked.place.op].forward;
     return std::tuple(forward != kNone && forward == first_op_on_branch(context),
                       onward.contains(masked.place.op), masked.place.op >= context.op);
   };
   const MaskedProduct& masked = *std::ranges::max_element(context.trail.masked_products, {}, rank);
-  // Targets of 0 and 1, or the index of the true class, are not there to discard anything.
+  // In a cross-entropy, the zeros come from one-hot targets or a class index. They are no mask, and
+  // the fault is the log's.
   const bool is_guard = has_node(context.trace.body(masked.selection), Primitive::Select) &&
                         !has_node(context.trace.body(masked.selection), Primitive::Gather);
   return !is_guard && logs_lost_probability(context) ? nullptr : &masked;
 }
 
 Explanation explain_discarded(RuleContext& context, const MaskedProduct& masked) {
+  // Bad elements beyond an excerpt may be ones that nothing discards. But if a forward value spoils
+  // only the gradient, the finite loss shows that all of them were discarded.
+  const bool spoils_only_gradient =
+      !context.in_gradient() && context.trace.site(masked.place.op).phase == Phase::Backward;
+  if (!spoils_only_gradient && has_bad_beyond_excerpt(context.replay, context.event)) {
+    throw Omitted();
+  }
   Explanation explanation{{.headline = ""},
                           {.shown = Event{Event::Kind::Birth, masked.place, kNone, masked.elements,
                                           masked.other_blocks}}};

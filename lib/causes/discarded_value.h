@@ -5,11 +5,11 @@
 
 namespace nanhunt {
 
-// Where the context's elements meet a discarding zero, if all of them do so on their way. Else
-// null.
+// The product with a zero that was meant to discard the event's elements. Null if any of them also
+// reaches the symptom directly.
 const MaskedProduct* discarding_product(const RuleContext& context);
 
-// Points at the meeting, and has the proof scrub it.
+// Points the report at that product, and has the proof make it harmless. Throws Omitted.
 Explanation explain_discarded(RuleContext& context, const MaskedProduct& masked);
 
 // The forward op that made the bad value, or that first read it.

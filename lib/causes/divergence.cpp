@@ -7,14 +7,15 @@ namespace nanhunt::rules {
 namespace {
 
 constexpr double kFactor = 1e3;
-constexpr double kFactorInHalf = 30;  // There is no room for more.
+constexpr double kFactorInHalf = 30;  // float16 overflows before it grows more.
 constexpr double kWeightFactor = 3;
 
 using Series = std::vector<std::pair<int64_t, double>>;
 
 struct Growth {
-  Series points;  // From where it began.
+  Series points;  // From the step at which it began.
   double factor = 1;
+  // How often it more than doubled in one step.
   int rises = 0;
 };
 
@@ -74,14 +75,6 @@ std::map<std::string, double> parameter_norms(Replay& replay) {
     }
   }
   return norms;
-}
-
-double total_norm(const std::map<std::string, double>& norms) {
-  double total = 0;
-  for (const auto& [name, norm] : norms) {
-    total = std::hypot(total, norm);
-  }
-  return total;
 }
 
 std::string describe_parameters(const std::map<std::string, double>& norms,

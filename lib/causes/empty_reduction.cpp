@@ -10,7 +10,7 @@ bool is_sum(const Source& source) {
          source.node->combine == Combine::Sum;
 }
 
-// A mask is bools, or data of only 0 and 1. Activations that happen to be all 0 are none.
+// A mask is bools, or data of only 0 and 1. Activations that happen to be all 0 do not count.
 bool sums_a_mask(RuleContext& context, const Source& sum) {
   BodyValues values(context.replay, sum.place.op);
   const size_t summed = sum.node->primitive == Primitive::Scatter ? 1 : 0;
@@ -37,7 +37,8 @@ bool sums_a_loss(const RuleContext& context, const Source& total) {
   return total.place.op != kNone && takes_labels(context.trace.body(total.place.op));
 }
 
-// A whole batch without a label is a fault of the data, which no count of 1 cures.
+// If every label is ignored, the data is at fault, so give a label as the element to walk back
+// from.
 std::optional<WrongElement> ignored_label(RuleContext& context) {
   const Source total = source_of_arg(context.replay, context.event.place, 0);
   if (!sums_a_loss(context, total)) {

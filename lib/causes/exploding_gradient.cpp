@@ -7,7 +7,7 @@ namespace nanhunt::rules {
 namespace {
 
 constexpr double kGrowth = 1e8;
-constexpr double kGrowthInHalf = 1e3;  // There is no room for more.
+constexpr double kGrowthInHalf = 1e3;  // float16 overflows before it grows more.
 constexpr int kLeastLayers = 4;
 
 // A gradient op, and the log of the largest magnitude that it gives.
@@ -16,7 +16,8 @@ struct GradientSize {
   double log_size = 0;
 };
 
-// The way that the largest gradient took to the birth, in the order in which it ran.
+// The chain of largest incoming gradients that ends at the birth, in the order in which it ran,
+// from its smallest member on.
 std::vector<GradientSize> sizes_before(RuleContext& context) {
   const Trace& trace = context.trace;
   const GradientFlow flow(trace);
@@ -42,7 +43,7 @@ std::vector<GradientSize> sizes_before(RuleContext& context) {
   return sizes;
 }
 
-// The runs of one call in the source, and by how much they enlarge the gradient in all.
+// The runs of one source line, and the log of the factor by which they enlarge the gradient in all.
 struct AmplifyingLine {
   std::vector<int> ops;
   double log_growth = 0;
@@ -88,7 +89,7 @@ std::optional<Explanation> exploding_gradient(RuleContext& context) {
   if (sizes.empty()) {
     return std::nullopt;
   }
-  // One steep op is that op's fault, so no one rise may make half of the growth.
+  // A single steep op is another fault, so no one op may make over half of the growth in log terms.
   const double total = sizes.back().log_size - sizes.front().log_size;
   std::vector<double> growth = {std::exp(sizes.front().log_size)};
   double steepest = 0;

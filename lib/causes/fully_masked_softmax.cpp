@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <set>
 
-#include "blame/recorded_trail.h"
 #include "blame/zeros.h"
 #include "causes/infinite_masks.h"
 #include "causes/rules.h"
@@ -9,6 +8,7 @@
 namespace nanhunt::rules {
 namespace {
 
+// Whether the op can give a row's peak: its maximum or its logsumexp.
 bool finds_peak(const Trace& trace, int op) {
   return has_node(trace.body(op), [](const Node& node) {
     return node.primitive == Primitive::Max || node.primitive == Primitive::Exp ||
@@ -18,7 +18,7 @@ bool finds_peak(const Trace& trace, int op) {
   });
 }
 
-// The peak may have been reshaped, clamped or chosen on the way.
+// Whether `last_op` gives the peak of `value`, perhaps reshaped, clamped or selected on the way.
 bool is_peak_of(const Trace& trace, int last_op, int value) {
   std::vector<int> ops = {last_op};
   // The subtraction may read a reshaped copy of the value.
@@ -47,7 +47,7 @@ bool is_peak_of(const Trace& trace, int last_op, int value) {
   return false;
 }
 
-// x - max(x), or x - logsumexp(x) in a gradient.
+// Whether the NaN is -Inf - (-Inf) in x - max(x), or in the x - logsumexp(x) of a gradient.
 bool subtracts_infinite_peak(RuleContext& context) {
   if (context.event.kind != Event::Kind::InfToNan || !context.is(Primitive::Sub) ||
       context.arg(0) != -HUGE_VAL || context.arg(1) != -HUGE_VAL) {
@@ -72,32 +72,17 @@ bool recreates_infinity(RuleContext& context) {
           context.arg(1) == 0.0);
 }
 
-bool may_hold_masks(Replay& replay, int op) {
-  const Trace& trace = replay.trace();
-  const auto is_masked = [&](const View& operand) {
-    const std::optional<Counts> counts = trace.is_leaf(operand.value)
-                                             ? counts_of_leaf(replay, operand.value)
-                                             : replay.known_counts(operand.value);
-    return is_inexact(trace.type(operand).dtype) && (!counts || counts->neginf > 0);
-  };
-  return std::ranges::any_of(trace.operands(op), is_masked) ||
-         has_node(trace.body(op), [](const Node& node) { return node.value.real() == -HUGE_VAL; });
-}
-
 // Whether an exp of -Inf leads to the op, other than through a product with an omitted tensor.
 bool follows_masked_exp(Replay& replay, int last_op) {
   const Trace& trace = replay.trace();
   std::set<int> pending = {last_op};
   while (!pending.empty()) {
     const int op = pending.extract(std::prev(pending.end())).value();
-    const bool ends =
-        !trace.extent_of_op(op).is_whole() && has_node(trace.body(op), [](const Node& node) {
-          return info(node.primitive).family == Family::Product;
-        });
+    const bool ends = !trace.extent_of_op(op).is_whole() && has_node(trace.body(op), sums_products);
     if (ends) {
       continue;
     }
-    if (has_node(trace.body(op), Primitive::Exp) && may_hold_masks(replay, op)) {
+    if (has_node(trace.body(op), Primitive::Exp) && may_read_mask(replay, op)) {
       return true;
     }
     trace.for_each_read(op, [&](int value) {
@@ -109,7 +94,7 @@ bool follows_masked_exp(Replay& replay, int last_op) {
   return false;
 }
 
-// For a sum of exp(-Inf), divided by or its log taken: the op with the exp. Else kNone.
+// If the op divides by a sum of exp(-Inf), or takes its log: the op with the exp. Else kNone.
 int exp_of_masked_terms(RuleContext& context) {
   const std::optional<size_t> zero = context.zero_at_pole();
   if (!zero) {
@@ -119,7 +104,8 @@ int exp_of_masked_terms(RuleContext& context) {
   if (sum.node == nullptr || !has_node(context.trace.body(sum.place.op), Primitive::Reduce)) {
     return kNone;
   }
-  // The zero may be older than the tensors of a partial trace, and the graph alone may settle it.
+  // A partial trace may omit the ops that made the zero, so first try to rule this out by the
+  // graph.
   if (context.trace.is_partial() && !follows_masked_exp(context.replay, sum.place.op)) {
     return kNone;
   }
@@ -133,7 +119,7 @@ int exp_of_masked_terms(RuleContext& context) {
   return all_masked && !origins.empty() ? origins.front().place.op : kNone;
 }
 
-// The exp swallowed the masks, so the symptom's own trail does not reach them.
+// exp(-Inf) is finite, so the symptom's trail ends after it. This is the trail of its operands.
 Trail trail_of_masks(Replay& replay, int op) {
   std::vector<TrailStart> starts;
   for (const View& operand : replay.trace().operands(op)) {
@@ -147,6 +133,7 @@ Trail trail_of_masks(Replay& replay, int op) {
 std::optional<Explanation> fully_masked_softmax(RuleContext& context) {
   const int exp = exp_of_masked_terms(context);
   if (exp == kNone && !subtracts_infinite_peak(context) && !recreates_infinity(context)) {
+    require_softmax_of_mask(context);
     return std::nullopt;
   }
   Explanation explanation{

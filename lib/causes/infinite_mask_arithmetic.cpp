@@ -14,7 +14,7 @@ std::optional<Explanation> infinite_mask_arithmetic(RuleContext& context) {
                               : "a deliberate infinity is never masked out again",
        .label = became_nan ? context.what_happened()
                            : "fills in " + number(context.result()) + ", and that element is used",
-       .advice = cat("Take the masked elements out with ", context.spelled("where"),
+       .advice = cat("Take the masked elements out with ", context.where_function(),
                      " before computing with them")},
       {}};
   if (became_nan) {

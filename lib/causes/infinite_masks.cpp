@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "blame/recorded_trail.h"
 #include "causes/origins.h"
 
 namespace nanhunt {
@@ -20,6 +21,31 @@ void relate_masks(const RuleContext& context, Explanation& explanation) {
   }
 }
 
+bool may_read_mask(Replay& replay, int op) {
+  const Trace& trace = replay.trace();
+  const auto is_masked = [&](const View& operand) {
+    const std::optional<Counts> counts = trace.is_leaf(operand.value)
+                                             ? counts_of_leaf(replay, operand.value)
+                                             : replay.known_counts(operand.value);
+    return is_inexact(trace.type(operand).dtype) && (!counts || counts->neginf > 0);
+  };
+  return std::ranges::any_of(trace.operands(op), is_masked) ||
+         has_node(trace.body(op), [](const Node& node) { return node.value.real() == -HUGE_VAL; });
+}
+
+void require_softmax_of_mask(const RuleContext& context) {
+  const Trace& trace = context.trace;
+  if (!trace.is_partial() || !is_deliberate(context.replay, context.event)) {
+    return;
+  }
+  for (int op = context.op + 1; op < trace.op_count(); ++op) {
+    if (!trace.extent_of_op(op).is_whole() && has_node(trace.body(op), Primitive::Exp) &&
+        may_read_mask(context.replay, op)) {
+      throw Omitted();
+    }
+  }
+}
+
 std::vector<Element> comparisons_behind_fills(const RuleContext& context, Elements& elements) {
   std::vector<Element> found;
   for (const Event& fill : context.trail.fills) {
@@ -35,7 +61,7 @@ std::vector<Element> comparisons_behind_fills(const RuleContext& context, Elemen
 
 std::optional<OriginExplanation> filter_behind_masks(const RuleContext& context) {
   const std::vector<bool> learned = computed_from(context.trace, InputRole::Parameter);
-  // Without parameters, the trace begins at a model's results.
+  // A trace without parameters takes a model's results as inputs, so any float may be a score.
   const bool has_model =
       std::ranges::count(context.trace.inputs, InputRole::Parameter, &Input::role) > 0;
   Elements elements(context.replay);

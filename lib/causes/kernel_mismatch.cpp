@@ -5,7 +5,7 @@
 namespace nanhunt::rules {
 namespace {
 
-// Recomputed operands differ in the last bit, and that can be the whole difference.
+// A recomputed operand may differ in its last bit, which alone could explain the mismatch.
 bool has_exact_operands(const RuleContext& context) {
   return std::ranges::all_of(context.trace.operands(context.op), [&](const View& operand) {
     return context.trace.is_leaf(operand.value) || context.replay.is_pinned(operand.value) ||

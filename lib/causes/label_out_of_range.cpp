@@ -5,7 +5,7 @@ namespace nanhunt::rules {
 
 namespace {
 
-// The one integer operand, which the op may have reshaped or compared before it indexes with it.
+// The op's only integer operand, or kNone. The op may reshape or mask it before indexing with it.
 int labels_operand(const RuleContext& context) {
   int found = kNone;
   for (int operand = 0; operand < context.trace.ops[context.op].operand_count; ++operand) {

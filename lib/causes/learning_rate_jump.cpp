@@ -84,7 +84,7 @@ std::optional<SpikeExplanation> blame_rate(SpikeContext& context, const RateJump
     }
     return found;
   }
-  // The update of an outlying batch may overshoot at any rate.
+  // Outlying rows make an update overshoot at any rate, so with them only a lasting rise counts.
   if (context.outliers() && (!follows || age <= 2)) {
     return std::nullopt;
   }

@@ -2,7 +2,6 @@
 #include <numeric>
 
 #include "causes/rules.h"
-#include "causes/wider.h"
 
 namespace nanhunt::rules {
 namespace {
@@ -10,15 +9,25 @@ namespace {
 // Another batch may well give values this many times larger.
 constexpr double kNearLimit = 8;
 
+// The bad element, with its op computed in float32.
+std::optional<double> result_in_float32(RuleContext& context) {
+  WhatIf what_if = context.replay.edits();
+  if (!Editor(context.trace, what_if).widen({context.op}, DType::Float32)) {
+    return std::nullopt;
+  }
+  Replay wide(context.replay.root(), std::move(what_if));
+  // Widening keeps the numbers of the slots and blocks.
+  return BodyValues(wide, context.event.place).at(context.event.place.slot).at(context.position);
+}
+
 bool casts_own_constant(const RuleContext& context) {
   const Source source = source_of_arg(context.replay, context.event.place, 0);
   return source.node != nullptr && source.node->primitive == Primitive::Constant &&
          source.place.op == context.op;
 }
 
-// Gradients are linear in the loss scale, so a float32 replay shows how far it is too large.
-// A factor that a gradient rule makes from forward values alone, as 3x² is, does not shrink with
-// it.
+// Gradients are linear in the loss scale, so a float32 replay shows by how much it is too large. No
+// scale helps if what overflows is a factor made from forward values alone, such as 3x².
 void advise_on_loss_scale(RuleContext& context, Explanation& explanation) {
   const Trace& trace = context.trace;
   const GradientFlow flow(trace);
@@ -62,7 +71,8 @@ void advise_on_loss_scale(RuleContext& context, Explanation& explanation) {
   explanation.advice = "Use a dynamic loss scale, which skips such a step and backs off";
 }
 
-// The next batch overflows in the next layer that is near the limit, so name them all.
+// With this layer in float32, another batch would overflow in the next one near the limit. So name
+// them all.
 void advise_on_layers(RuleContext& context, Explanation& explanation) {
   const Trace& trace = context.trace;
   if (!context.replay.has_run() || context.site().scope.empty()) {
@@ -125,7 +135,7 @@ std::optional<Explanation> low_precision_overflow(RuleContext& context) {
   if (!context.overflowed() || !is_narrow_float(context.dtype())) {
     return std::nullopt;
   }
-  const std::optional<double> wide = result_in_float32(context, {context.op});
+  const std::optional<double> wide = result_in_float32(context);
   if (!wide || !std::isfinite(*wide)) {
     return std::nullopt;
   }

@@ -22,8 +22,8 @@ bool has_narrow_floats(const Trace& trace) {
                              [](const ValueInfo& value) { return is_narrow_float(value.dtype); });
 }
 
-// The search saw only the ops that a partial trace has tensors for. The zero may be older, or the
-// difference of terms that were rounded before those ops.
+// Throws Omitted if the search for a rounding may have ended only because a partial trace lacks
+// tensors: the zero was made in an omitted op, or by cancelling terms that one had rounded.
 void require_whole_search(RuleContext& context, size_t zero) {
   const Trace& trace = context.trace;
   const auto hides_rounding = [&](const View& operand) {

@@ -22,7 +22,7 @@ std::optional<Explanation> masked_multiply(RuleContext& context) {
     context.relate(explanation.related, "origin", context.op, context.what_happened());
   }
   explanation.advice =
-      cat("Select with ", context.spelled("where"),
+      cat("Select with ", context.where_function(),
           " instead of multiplying, and do so before the value meets anything that has a gradient");
   if (context.is(Primitive::Constant) && context.overflowed()) {
     add_smaller_constant(explanation.repairs, context, context.node()->value.real());

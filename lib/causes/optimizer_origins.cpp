@@ -9,7 +9,7 @@ namespace {
 
 constexpr std::string_view kRate = "learning_rate";
 constexpr double kRateJump = 5;
-// A warm-up that starts again from a tiny rate stays below the rates just before it.
+// A jump must exceed this many earlier rates, so that a restarted warm-up is not taken for one.
 constexpr size_t kRatesBefore = 8;
 
 OriginExplanation origin_in_setting(std::string_view name, double value, const std::string& wrong,

@@ -1,4 +1,4 @@
-// What can be wrong with the updates of a run that diverged or spiked.
+// The origin of a divergence or a spike in the optimizer: its schedule, settings or state.
 #pragma once
 
 #include "causes/context.h"
@@ -21,7 +21,8 @@ struct RateJump {
 std::vector<RateJump> rate_jumps(const Trace& trace);
 OriginExplanation origin_in_rate(const Trace& trace, const RateJump& jump);
 
-// `began` is the step at which the growth began. A loss that `overshot` grew with every update.
+// `began` is the step at which the growth began. `overshot` says that the loss grew with each
+// update.
 std::optional<OriginExplanation> origin_of_divergence(Replay& replay, int64_t began, bool overshot);
 
 }  // namespace nanhunt

@@ -1,10 +1,10 @@
 #include "causes/origins.h"
 
 #include <algorithm>
+#include <set>
 
 #include "blame/origin.h"
 #include "causes/repairs.h"
-#include "causes/wider.h"
 #include "graph/chunks.h"
 
 namespace nanhunt {
@@ -19,7 +19,7 @@ constexpr double kLongTail = 1e3;
 constexpr std::array<std::string_view, 9> kVariableSettings = {
     "learning_rate", "weight_decay", "momentum", "b1", "b2", "eps", "beta_1", "beta_2", "epsilon"};
 
-// The elements that are wrong as the suspect is, and an ordinary value to put in their place.
+// For the proof of an origin: which elements of its tensor are ordinary, and a value for the rest.
 struct Replacement {
   bool by_magnitude = true;
   double low = 0;  // Those from here to `high` stay.
@@ -43,7 +43,7 @@ Replacement replacement_for(Elements& elements, const WrongElement& wrong) {
     replacement.low = std::max(
         {10 * std::fabs(value), info(tensor.dtype).smallest, is_float(tensor.dtype) ? 0 : step});
   } else {
-    // The edge itself may be what fails.
+    // The edge of the range may fail too, as in log(0).
     const double inward = wrong.excess(value) >= 0 && is_float(tensor.dtype) ? step : 0;
     replacement = {false, wrong.low + inward, wrong.high - inward,
                    std::isinf(wrong.low)    ? wrong.high - 1
@@ -88,6 +88,27 @@ std::function<bool(Editor&)> replacing(Elements& elements, const WrongElement& w
     const auto is_origin = [node](const Node& other) { return &other == node; };
     return node != nullptr && editor.change_nodes({op}, is_origin, replace);
   };
+}
+
+// The ops that lead from `first` to `last`, both included.
+std::vector<int> ops_between(const Trace& trace, int first, int last) {
+  std::set<int> after = {first};
+  for (int op = first + 1; op <= last; ++op) {
+    trace.for_each_read(op, [&](int value) {
+      if (after.contains(trace.producer(value))) {
+        after.insert(op);
+      }
+    });
+  }
+  std::set<int> between = {last};
+  for (int op = last; op > first; --op) {
+    trace.for_each_read(op, [&](int value) {
+      if (between.contains(op) && after.contains(trace.producer(value))) {
+        between.insert(trace.producer(value));
+      }
+    });
+  }
+  return {between.begin(), between.end()};
 }
 
 class OriginDescriber {
@@ -237,7 +258,7 @@ class OriginDescriber {
                       at_origin_.origin.step ? cat(", at step ", *at_origin_.origin.step) : "");
   }
 
-  // The first of the last steps that all had the parameter's norm near to what it is now.
+  // The step since which the parameter's norm has been within a factor of 10 of today's.
   std::optional<int64_t> since_when() const {
     double squares = 0;
     for_each_value(elements_.replay.read(input_->view),
@@ -253,7 +274,7 @@ class OriginDescriber {
         since = is_near ? since.value_or(step.step) : std::optional<int64_t>();
       }
     }
-    // A norm that never changed says nothing of one element.
+    // If the norm was always like this, it does not show when the element went wrong.
     return has_differed ? since : std::nullopt;
   }
 
@@ -312,7 +333,7 @@ class OriginDescriber {
                             : cat("Convert to ", wider, " before this line computes");
   }
 
-  // One for each op, with the last element that the walk met in it.
+  // Lists the ops from the origin to the birth, each with the last wrong element in it.
   void add_hops() {
     std::vector<Origin::Hop>& hops = at_origin_.origin.path;
     const std::vector<WrongElement>& all = path_.elements;
@@ -337,7 +358,8 @@ class OriginDescriber {
   OriginExplanation at_origin_;
 };
 
-// The same pole or edge waits in float32, only a little further on.
+// Whether rounding is not worth blaming, because float32 would fail at the same pole or edge on
+// slightly different values.
 bool needs_a_guard_anyway(Elements& elements, const WrongElement& wrong, const Event& birth) {
   const bool is_just_outside = wrong.kind == Wrong::Outside &&
                                is_float(elements.dtype(wrong.element)) &&
@@ -367,7 +389,7 @@ void walk_to_origin(Replay& replay, const Event& birth, ProofPlan& plan, Descrip
       search.path->kind == OriginKind::Op && on_same_line(replay.trace(), op, birth.place.op);
   if (!is_birth) {
     plan.at_origin = explain_origin(elements, *search.path, birth);
-    // An index or a label may well be meant, so the cause knows better what to change.
+    // An index or a label may be correct and the table too small, so keep the cause's advice.
     const OriginKind kind = search.path->kind;
     const bool is_whole = is_integer(elements.dtype(wrong.element));
     if ((kind == OriginKind::Input && birth.kind == Event::Kind::Raise) ||

@@ -6,7 +6,7 @@
 
 namespace nanhunt {
 
-// Walks back from the explanation's suspect, and gives it a root if one stands out. Marks the
+// Walks back from the explanation's wrong element, and adds its origin if one stands out. Marks the
 // repairs of a value that is far outside its domain as stopgaps.
 void add_origin(Replay& replay, const Event& birth, ProofPlan& plan, Description& description);
 
@@ -19,7 +19,7 @@ OriginExplanation origin_in_unwritten_memory(Replay& replay, int value);
 // As in "-0.5, which is not above 0".
 std::string describe_outside(const WrongElement& wrong, double value);
 bool on_same_line(const Trace& trace, int op, int other);
-// The optimizer's setting that has this value, if just one has; else null.
+// The optimizer's setting that has this value; null if none has, or several have.
 const Setting* setting_with(const Trace& trace, double value);
 
 }  // namespace nanhunt

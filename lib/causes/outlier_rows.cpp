@@ -10,7 +10,7 @@ namespace {
 // From here on, an adaptive optimizer's update is several times its usual size.
 constexpr double kLargeExcess = 3;
 
-// Where no input stands out by size, the rows can be named only in a batch of one input.
+// If no input stands out by size, one can be named only when the batch has a single input.
 std::optional<OriginExplanation> origin_in_rows(const Trace& trace, const Outliers& outliers) {
   const std::vector<Batch::Part>& parts = outliers.batch.parts;
   const Input* input =
@@ -33,7 +33,7 @@ std::optional<OriginExplanation> origin_in_rows(const Trace& trace, const Outlie
   return at_origin;
 }
 
-// Ordinary rows stand out too, where they are the first to meet the harm that the state has taken.
+// Ordinary rows also stand out if they are the first to show damage in the weights.
 bool state_is_at_fault(SpikeContext& context) {
   return context.is_of_loss() ? context.removes_rise(context.taken_back().loss)
                               : context.is_harmed_by_attention();

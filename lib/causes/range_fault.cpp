@@ -49,7 +49,8 @@ std::optional<RangeFault> range_fault_in(RuleContext& context, BodyValues& value
         distinct.insert(indexes[i]);
       }
     }
-    // A new token or class is one too large as well, so only the lack of any 0 tells.
+    // A newly added class is also one too large. Labels look 1-based only if, among enough of them,
+    // none is 0.
     const auto length = static_cast<double>(bad->axis_length);
     const double chance_of_no_zero =
         std::pow(length / (length + 1), static_cast<double>(indexes.size()));

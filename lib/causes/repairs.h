@@ -34,19 +34,19 @@ void add_guards(Repairs& repairs, RuleContext& context, int op, bool must_keep_l
 // Puts log_softmax, softplus or the like in place of a formula that the op is part of.
 void add_stable_forms(Repairs& repairs, const Trace& trace, int op);
 
-// For a divisor that the context's op computes or holds by itself, as a norm layer does.
+// Adds an epsilon to a divisor that the op computes inside, as a norm layer does.
 void add_inner_shift(Repairs& repairs, const RuleContext& context, size_t arg);
-// For a norm or a standard deviation, whose gradient divides by the result.
+// Adds an epsilon under the root of a norm or a standard deviation.
 void add_inner_epsilon(Repairs& repairs, const Trace& trace, int op);
-// For a count that the context's op takes by itself.
+// Makes a count that the op computes inside at least 1, as in a mean.
 void add_count_of_one(Repairs& repairs, const RuleContext& context);
 
 // Runs more and more of the step in float32, starting with `ops`.
 void add_widening(Repairs& repairs, const RuleContext& context, const std::vector<int>& ops);
 
-// For a constant of the context's op that is too large for its type.
+// Shrinks a constant of the op that is too large for its type.
 void add_smaller_constant(Repairs& repairs, const RuleContext& context, double constant);
-// For a constant of the op that rounds to 0 in the type.
+// Enlarges a constant of the op that rounds to 0 in the type.
 void add_larger_epsilon(Repairs& repairs, const Trace& trace, int op, double epsilon, DType dtype);
 // Makes the deliberate infinities on the trail finite.
 void add_finite_mask(Repairs& repairs, RuleContext& context);

@@ -26,7 +26,7 @@ std::optional<Place> factorisation_behind(const RuleContext& context) {
       candidates.push_back(op);
     }
   }
-  // A factorisation that is tried again with jitter is given up on another line.
+  // A library that retries with jitter raises on another line, so follow the tested status back.
   if (trace.is_raising_test(context.op)) {
     for (int op = context.op; op != kNone && !trace.operands(op).empty();) {
       const View& status = trace.operands(op).front();
@@ -58,7 +58,7 @@ void add_jitter(Repairs& repairs, const Trace& trace, int op, int operand,
   }
 }
 
-// The log of a solution, say, is none of the matrix's business.
+// Whether the failing log takes the determinant, and not some other result such as a solution.
 bool takes_log_of_determinant(RuleContext& context, const Place& factorisation,
                               const std::vector<std::vector<double>>& spectra) {
   if (context.is_birth_at({Primitive::Constant, Primitive::Log}) &&

@@ -12,7 +12,7 @@ constexpr double kStep = 1e-5;
 // A slope that grows this much when the step shrinks 100 times has no limit.
 constexpr double kSingularGrowth = 3;
 
-// The loss with one position of a value moved, for the ops from `first_op` on.
+// Replays the ops from `first_op` to the loss in float64, with one element of `input` moved.
 class FiniteDifference {
  public:
   FiniteDifference(RuleContext& context, const View& input, int first_op, const View& loss)
@@ -58,7 +58,7 @@ class FiniteDifference {
   View loss_;
 };
 
-// Drops the digits that the method does not give.
+// Rounds to the digits that finite differences can give.
 double tidy(double slope) {
   return std::fabs(slope) < 1e-9 ? 0 : std::stod(cat(std::setprecision(6), slope));
 }

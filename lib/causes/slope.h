@@ -12,9 +12,10 @@ struct Slope {
   bool finite = true;
 };
 
-// Empty where the function's input or the loss cannot be found or recomputed.
+// Empty if the function's input or the loss cannot be found or recomputed. Throws Omitted.
 std::optional<Slope> true_slope(RuleContext& context);
 
+// Adds the slope to the notes and the details.
 void state_slope(const Slope& slope, Explanation& explanation);
 
 }  // namespace nanhunt

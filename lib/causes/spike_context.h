@@ -1,4 +1,4 @@
-// What the cause of a spike gets to look at, and what it says in return.
+// What the rule of a spike's cause gets to look at, and what it returns.
 #pragma once
 
 #include "causes/context.h"
@@ -13,18 +13,18 @@ class SpikeContext : public SpikeStep {
  public:
   using SpikeStep::SpikeStep;
 
-  // Those that could be neither shown nor ruled out, with the reasons.
+  // The causes that could be neither shown nor ruled out, with the reasons.
   std::vector<std::string> limits;
   void leave_open(std::string_view cause, const std::string& reason);
 
-  // These are empty where the replay is in doubt, and throw Unavailable.
+  // These are empty unless why_unusable() is. They throw Unavailable.
   const std::optional<Outliers>& outliers();
   const std::optional<GrownAttention>& grown_attention();
-  // Such a run has bursts of gradients and large updates, which are then no cause of their own.
+  // If so, bursts of gradients and large updates are its effects, and no causes of their own.
   bool is_harmed_by_attention();
   const std::vector<Update>& updates();
   Updates updates_with(const std::function<bool(const Update&)>& test);
-  // With the last update of every parameter taken back.
+  // The loss with the last update of every parameter taken back.
   const LineSearch& taken_back();
 
   // The op that makes the first parameter's next version, or kNone.

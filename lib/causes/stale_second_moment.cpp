@@ -10,11 +10,12 @@
 namespace nanhunt::rules {
 namespace {
 
-// Against a settled optimizer's. With decay rates of 0.9 and 0.95, an update from v = 0 has 1.95.
+// Relative to a settled optimizer's update. With decay rates of 0.9 and 0.95, one from v = 0 is
+// 1.95.
 constexpr double kLargeUpdate = 1.8;
 constexpr double kStaleExcess = 2.5;
 
-// Those within a factor of 2 of the largest figure, that one first.
+// The updates whose figure is at least half of the largest, in falling order.
 Updates worst_by(double Update::*figure, Updates updates) {
   std::ranges::stable_sort(updates, std::greater<>(), figure);
   const double least = updates.empty() ? 0 : updates.front()->*figure / 2;
@@ -22,7 +23,7 @@ Updates worst_by(double Update::*figure, Updates updates) {
   return updates;
 }
 
-// Among several, the one that has a burst on record and the most elements.
+// The update to name in the report: one with a burst in the history, and then the largest tensor.
 const Update& best_example(SpikeContext& context, const Updates& updates, const Bursts& bursts) {
   return **std::ranges::max_element(updates, {}, [&](const Update* update) {
     return std::pair(bursts.contains(update), context.trace.layout(update->parameter->view).size());
@@ -105,8 +106,8 @@ std::optional<SpikeExplanation> by_last_update(SpikeContext& context) {
   return blame_moment(context, large, context.on_replay(edit + " taken back", back.loss));
 }
 
-// Without one, or where it cancels as the weights swing to and fro, the history must show that the
-// gradients burst first, and this update must lead back from where the last one overshot to.
+// For an optimizer without a first moment, or where that cancels out as the weights oscillate. The
+// history must show that the gradients burst first, and this step's update must undo the overshoot.
 std::optional<SpikeExplanation> by_overshoot(SpikeContext& context) {
   const Bursts bursts = find_bursts(context, context.updates());
   const Updates burst = context.updates_with([&](const Update& update) {
@@ -126,7 +127,7 @@ std::optional<SpikeExplanation> by_overshoot(SpikeContext& context) {
                         best.loss));
 }
 
-// The harm may yet be to come, from this step's update. It must then outweigh any rise so far.
+// The harm may come from this step's own update. It must then exceed any rise so far.
 std::optional<SpikeExplanation> by_next_update(SpikeContext& context) {
   const Updates stale = worst_by(&Update::excess, context.updates_with([](const Update& update) {
     return update.excess >= kStaleExcess;

@@ -77,8 +77,8 @@ std::vector<RankedChange> by_update(SpikeContext& context) {
 
 bool amplifies(const Node& node) {
   using enum Primitive;
-  return info(node.primitive).family == Family::Product || node.primitive == Mul ||
-         node.primitive == Div || node.primitive == Exp;
+  return sums_products(node) || node.primitive == Mul || node.primitive == Div ||
+         node.primitive == Exp;
 }
 
 // The forward ops whose results are largest against their operands.

@@ -14,7 +14,7 @@ std::optional<WrongElement> wrong_element_behind_flag(Elements& elements, const 
   return comparison ? wrong_side_of(elements, *comparison) : std::nullopt;
 }
 
-// The op checks its own arguments, or the program tested a flag and raised.
+// The comparison behind the error: in the op's own check, or in a flag that the program tested.
 std::optional<Element> failed_comparison(RuleContext& context, Elements& elements) {
   const Body* body = context.replay.body(context.op);
   if (body == nullptr) {
@@ -49,8 +49,8 @@ std::optional<WrongElement> refused_by(Elements& elements, const Element& test) 
                       elements.at(side) == other ? HUGE_VAL : other};
 }
 
-// All that were refused, for their rows: the elements with the same outcome, or for a test such
-// as `x.min() < 0` the elements of `x`.
+// Marks all refused elements, so that the report can give their rows: those with the same outcome,
+// or for a test such as `x.min() < 0` the elements of `x`.
 Event refused_elements(Elements& elements, const Element& comparison, const WrongElement& wrong) {
   const Element tested = elements.behind_copies(wrong.element);
   const double value = elements.at(tested);
@@ -83,7 +83,11 @@ std::optional<WrongElement> outside_support(RuleContext& context, Elements& elem
       return link.first > context.op && has_node(context.trace.body(link.first), Primitive::Exp);
     });
     const std::vector<Element> tests = comparisons_behind_fills(context, elements);
-    return is_score || tests.empty() ? std::nullopt : wrong_side_of(elements, tests.back());
+    if (is_score || tests.empty()) {
+      return std::nullopt;
+    }
+    require_softmax_of_mask(context);
+    return wrong_side_of(elements, tests.back());
   }
   if (!context.is_birth_at({Primitive::Log}) || !context.zero_at_pole() ||
       !context.values().throughout(context.node()->args[0], holds_only_zero_and_one)) {
@@ -100,7 +104,7 @@ std::optional<WrongElement> outside_support(RuleContext& context, Elements& elem
   return std::nullopt;
 }
 
-// Others answer a value that fails their test with NaN.
+// Some libraries give NaN for a value that fails their test. This finds that test.
 std::optional<Element> test_behind_nan(RuleContext& context, Elements& elements) {
   if (!context.is_birth_at({Primitive::Constant}) || context.event.classes() != kNan ||
       context.event.only_discarded()) {
@@ -110,7 +114,7 @@ std::optional<Element> test_behind_nan(RuleContext& context, Elements& elements)
   return tests.empty() ? std::nullopt : std::optional(tests.back());
 }
 
-// Only for an operand that rounding has pushed just over the edge.
+// Offers a clamp. add_origin() makes it a stopgap unless the value is only just outside.
 void add_clamp_to_range(Repairs& repairs, RuleContext& context, Elements& elements,
                         const WrongElement& wrong) {
   const double value = elements.at(wrong.element);

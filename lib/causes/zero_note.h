@@ -5,7 +5,7 @@
 
 namespace nanhunt {
 
-// Adds a note, if the context is at a pole and another op made the zero by rounding or cancelling.
+// Adds a note, if the event is at a pole and another op made the zero.
 void explain_zero(RuleContext& context, Explanation& explanation);
 
 }  // namespace nanhunt

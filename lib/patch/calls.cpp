@@ -45,7 +45,7 @@ size_t position_in(const Trace& trace, int op, int operand, const Syntax& call,
       return side;
     }
   }
-  // With a Python number on its left, a sum or product is turned round.
+  // The framework swaps the sides of `2 * x`, so with one operand its side is unknown.
   const bool commutes = call.is_among({"add", "mul"});
   patch_only_if(!commutes || trace.ops[op].operand_count == 2);
   for (const Node& node : body.nodes()) {
@@ -231,7 +231,8 @@ Syntax SourceCalls::argument(int op, int operand) {
                   !call->name.ends_with("torch.triangular_solve"));
   } else {
     const std::vector<Syntax> given = call.positional();
-    // What the kernel drew or chose, as the signs of eigenvectors, is no argument.
+    // Random draws and the kernel's own choices, such as the signs of eigenvectors, are recorded as
+    // operands but are not arguments.
     const auto is_argument = [&](const View& view) {
       const Input* input = trace_.is_leaf(view.value) ? input_of(trace_, view.value) : nullptr;
       return input == nullptr || input->role != InputRole::Random;

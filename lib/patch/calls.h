@@ -1,4 +1,4 @@
-// From an op to the expression that made it. All of these throw Unsure rather than guess.
+// Finds the expression that made an op. All of these throw NoSafePatch rather than guess.
 #pragma once
 
 #include "graph/trace.h"
@@ -19,7 +19,7 @@ class SourceCalls {
   // call's runs may be missing.
   std::vector<int> one_of_each(const std::vector<int>& runs);
 
-  // The argument that is this operand of the op, and of no other op of its call.
+  // The call's argument that is this operand of the op. No other op of the call may read it.
   Syntax argument(int op, int operand);
   // Whether one run of the user's function made both ops, as far as their stacks show.
   bool share_caller(int op, int other) const;

@@ -91,7 +91,7 @@ Code Rewrite::hoist(const Syntax& argument) {
   patch_only_if(!name.empty() && root->kind == Syntax::Kind::Other && parts.size() == 2 &&
                 parts[0]->kind == Syntax::Kind::Variable && argument.parent() == parts[1] &&
                 parts[1].arguments().front() == argument);
-  // There is one spare name in a file.
+  // The recorder gives only one unused variable name for each file.
   for (const Lines& other : statements_) {
     patch_only_if(other.before.empty() || other.root == root);
   }
@@ -162,7 +162,7 @@ Code Rewrite::changed(const Syntax& expression) const {
 std::vector<SourceEdit> Rewrite::edits() const {
   std::vector<SourceEdit> all;
   for (const auto& [root, before, header] : statements_) {
-    // Two statements on one line would each give the line a text of their own.
+    // Two edits of one line would overwrite each other.
     for (const SourceEdit& other : all) {
       patch_only_if(other.frame.file != root.frame().file ||
                     other.frame.statement->line != root.statement().line);

@@ -1,4 +1,4 @@
-// Changes to the user's statements. Each throws Unsure if it cannot be made.
+// Collects changes to the user's statements. Each throws NoSafePatch if it cannot be made.
 #pragma once
 
 #include <functional>

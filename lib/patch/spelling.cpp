@@ -10,7 +10,7 @@
 namespace nanhunt {
 namespace {
 
-// Where a name is missing, it is the function's own, in the framework's main module.
+// A function's path in each framework. If empty, it is `name` in the framework's main module.
 struct FunctionNames {
   std::string_view name;
   std::string_view pytorch{};
@@ -84,7 +84,7 @@ Spelling::Spelling(std::string framework)
 Spelling::Spelling(std::string framework, const Statement& statement)
     : framework_(std::move(framework)), imports_(statement.imports) {}
 
-// The shortest way to write it.
+// The shortest way to write the name with the file's imports.
 std::optional<std::string> Spelling::imported(std::string_view full_name) const {
   std::optional<std::string> best;
   for (const auto& [alias, module] : imports_) {

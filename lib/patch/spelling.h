@@ -12,7 +12,7 @@ Code plus(const Code& left, const Code& right);
 Code times(const Code& left, const Code& right);
 Code over(const Code& left, const Code& right);
 
-// Each throws Unsure if the file does not import what it needs.
+// Each function throws NoSafePatch if the file does not import what it needs.
 class Spelling {
  public:
   // With the imports that the framework's own manual uses.
@@ -22,7 +22,7 @@ class Spelling {
   bool is_pytorch() const { return framework_ == "pytorch"; }
   bool is_tensorflow() const { return framework_ == "tensorflow"; }
 
-  // `function` is a row of the table in spelling.cpp.
+  // `function` has its PyTorch name, or that of a row of the table in spelling.cpp.
   Code call(std::string_view function, const std::vector<std::string>& arguments) const;
   // The same with `input` first, and as its method where that is usual.
   Code apply(std::string_view function, const Code& input,

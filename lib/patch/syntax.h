@@ -7,7 +7,7 @@
 
 namespace nanhunt {
 
-// Thrown where it is not sure that the source, once changed, would do what was replayed.
+// Thrown unless the changed source would surely do what was replayed.
 struct NoSafePatch {};
 
 inline void patch_only_if(bool holds) {
@@ -18,7 +18,7 @@ inline void patch_only_if(bool holds) {
 
 // A Python expression.
 struct Code {
-  // How tightly it holds together: `a < b`, `a + b`, `a * b` and `f(a)`.
+  // Of its outermost operator, as in `a < b`, `a + b`, `a * b` and `f(a)`.
   enum class Precedence : uint8_t { Lowest, Sum, Product, Primary };
 
   std::string text;
@@ -62,10 +62,10 @@ class Syntax {
   std::vector<Syntax> positional() const;
   std::optional<Syntax> find(size_t position,
                              std::initializer_list<std::string_view> keywords) const;
-  // Throws Unsure if there is none.
+  // Throws NoSafePatch if there is none.
   Syntax argument(size_t position, std::initializer_list<std::string_view> keywords = {}) const;
 
-  // Its code, to be evaluated once more at `place`. Throws Unsure unless that gives the same value.
+  // Its code, to be evaluated again at `place`. Throws NoSafePatch if the value could differ there.
   Code repeated_at(const Syntax& place) const;
   Code repeated() const { return repeated_at(*this); }
   bool can_repeat_at(const Syntax& place) const;

@@ -87,7 +87,7 @@ class AttentionSearch {
     return saturated / std::max(rows, 1.0);
   }
 
-  // Goes back from the scores as far as the nearest products.
+  // The weights of the queries and keys: goes back from the scores as far as the nearest products.
   std::vector<const Input*> projections(const AttentionLayer& layer) const {
     std::vector<const Input*> found;
     std::set<int> pending;
@@ -109,9 +109,7 @@ class AttentionSearch {
           trace_.type(input->view).shape.size() > 1) {
         found.push_back(input);
       } else if (const int op = trace_.producer(value); op != kNone) {
-        const bool projects = has_node(trace_.body(op), [](const Node& node) {
-          return info(node.primitive).family == Family::Product;
-        });
+        const bool projects = has_node(trace_.body(op), sums_products);
         for (const View& operand : trace_.operands(op)) {
           if (!projects || !from_batch_[operand.value]) {
             pending.insert(operand.value);
@@ -119,7 +117,7 @@ class AttentionSearch {
         }
       }
     }
-    // A bias has an axis for the heads too.
+    // Drop the biases, which may have several axes too but are far smaller.
     const auto size_of = [&](const Input* input) { return trace_.layout(input->view).size(); };
     const int64_t largest = found.empty() ? 0 : size_of(std::ranges::max(found, {}, size_of));
     std::erase_if(found, [&](const Input* input) { return size_of(input) * 8 < largest; });
@@ -129,7 +127,8 @@ class AttentionSearch {
  private:
   const Node& node_at(const Place& place) const { return trace_.body(place.op)->node(place.slot); }
 
-  // A classifier's probabilities meet labels or a table, and not a sequence of vectors.
+  // Both factors must come from the batch, and the result must be a matrix. That rules out a
+  // classifier's softmax, which is multiplied by labels or a table.
   bool mixes_values(const Place& dot) const {
     const std::vector<bool> of_batch = slots_from(trace_, dot.op, from_batch_);
     const Shape& shape = trace_.body(dot.op)->type(dot.slot).shape;
@@ -137,7 +136,7 @@ class AttentionSearch {
            shape[shape.size() - 2] * shape.back() > 1;
   }
 
-  // The float arguments that depend on the batch and the parameters, as no mask does.
+  // The float arguments that depend on both the batch and the parameters, which a mask does not.
   std::vector<size_t> activations(const Place& place) const {
     const std::vector<bool> of_batch = slots_from(trace_, place.op, from_batch_);
     const std::vector<bool> of_parameters = slots_from(trace_, place.op, from_parameters_);

@@ -1,4 +1,4 @@
-// Attention, told by its primitives: a product, a softmax of it, and a product with that.
+// Recognises attention by its primitives: a product, a softmax of it, and a product with that.
 #pragma once
 
 #include "blame/structure.h"
@@ -6,8 +6,8 @@
 namespace nanhunt {
 
 struct Attention {
-  int op = kNone;            // It has the softmax's exp.
-  int scores_op = kNone;     // It has the product of queries and keys.
+  int op = kNone;            // The op with the softmax's exp.
+  int scores_op = kNone;     // The op with the product of queries and keys.
   double largest_score = 0;  // Scaled, and before any mask.
   double saturated = 0;      // The share of the rows that give one key nearly all their weight.
   std::vector<const Input*> projections{};  // The matrices that make the queries and the keys.

@@ -9,11 +9,12 @@ namespace {
 constexpr double kLargeScore = 50;
 constexpr double kSaturatedRows = 0.5;
 constexpr double kGrownWeights = 1.25;
-// From here on it is enough that the scores still grow, and that one head of many saturates.
+// With scores this large, slight growth and one saturated head of many are enough.
 constexpr double kHugeScore = 300;
 constexpr double kGrowingWeights = 1.05;
 constexpr double kRowsOfOneHead = 0.01;
-// Without a growth on record it takes more, since a pretrained model may have such a head.
+// If the history shows no growth, more rows must saturate: a pretrained model may have a sharp
+// head.
 constexpr double kRowsOfSomeHeads = 0.2;
 constexpr int64_t kStepsInARow = 3;
 
@@ -29,7 +30,7 @@ std::optional<WeightGrowth> growth_of_projections(SpikeStep& step, const Attenti
     }
     const auto first = std::ranges::find_if(norms.rbegin(), std::prev(norms.rend()),
                                             [&](const auto& norm) { return norm.first <= since; });
-    // The last on record, since weights that were overwritten have not grown.
+    // Use the history's last norm and not this step's, so that overwritten weights do not count.
     const WeightGrowth own{weights, first->first, first->second, norms.back().second};
     if (!most || own.now * most->first > most->now * own.first) {
       most = own;
@@ -60,7 +61,7 @@ std::optional<GrownAttention> find_grown_attention(SpikeStep& step) {
   const bool is_huge = attention->largest_score >= kHugeScore;
   std::optional<WeightGrowth> growth = growth_of_projections(step, *attention);
   if (growth && growth->now < (is_huge ? kGrowingWeights : kGrownWeights) * growth->first) {
-    // A gain or the inputs may have grown instead, but only a climb suggests that anything has.
+    // The weights have not grown. A gain or the inputs may have, which is likely only in a climb.
     if (!is_huge || !step.spike.is_climb) {
       return std::nullopt;
     }

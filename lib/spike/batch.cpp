@@ -20,7 +20,7 @@ int64_t sample_count(const Trace& trace, const Input& input) {
 // The inputs that hold the same samples.
 struct InputGroup {
   std::vector<const Input*> inputs;
-  std::set<int> losses;  // The values of those that they feed.
+  std::set<int> losses;  // The losses that they feed, as values.
   Shape sample_ids;
 };
 
@@ -56,7 +56,7 @@ std::vector<InputGroup> groups_of(const Trace& trace) {
   return groups;
 }
 
-// An input of one row may be one that all rows share, so it counts last.
+// The inputs that have the most common size. A size of 1 comes last, as it may be broadcast.
 Batch with_common_size(const Trace& trace, const std::vector<const Input*>& inputs) {
   Batch common;
   std::map<int64_t, std::vector<Batch::Part>> by_size;

@@ -30,14 +30,15 @@ struct Batch {
   Batch along_second_axis(const Trace& trace) const;
 
   Samples samples(const std::vector<int64_t>& rows) const;
-  // Puts the first stand-ins of each row's own batch in its place. Empty if there are none, or the
-  // samples differ in size.
+  // Replaces each row by one of the first `replacements` from the same batch. Empty if there is
+  // none, or the samples differ in size.
   std::optional<WhatIf> with_rows_replaced(Replay& replay, const std::vector<int64_t>& rows,
                                            const std::vector<int64_t>& replacements) const;
 };
 
-// The row of each element of a tensor. A mask holds four bits of it and their complement, so that
-// the marks of two rows, once merged, can be told from those of one.
+// The row of each element of a tensor, as one Mask for each hexadecimal digit of the row's number.
+// A mark holds the digit and its complement: row 5 is 0b1010'0101. When the marks of two rows are
+// merged by OR, the halves are no longer complements, which shows that the element mixes rows.
 struct RowLabels {
   static constexpr int64_t kMixed = -2;
   std::vector<Mask> digits;
@@ -48,7 +49,7 @@ struct RowLabels {
   bool are_separate() const;
 };
 
-// For whole places. Throws Unavailable.
+// The places must have no block. Throws Unavailable.
 std::vector<RowLabels> label_rows(Replay& replay, const Batch& batch,
                                   const std::vector<Place>& places);
 

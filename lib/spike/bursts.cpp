@@ -6,7 +6,7 @@ namespace nanhunt {
 namespace {
 
 constexpr int64_t kBurstSteps = 8;
-// Gradients were larger when the run began, and the second moment may have forgotten them.
+// How far back to compare. The larger gradients of the run's start may have left the second moment.
 constexpr int64_t kQuietSteps = 96;
 constexpr double kGradientBurst = 3;
 // How far a norm moves in a step is noisier than a gradient's norm.
@@ -14,7 +14,7 @@ constexpr double kMoveBurst = 10;
 
 using Sizes = std::vector<std::pair<int64_t, double>>;
 
-// The first of the last steps whose size is that many times all those of the quiet steps before.
+// The first of the steps just before `last` whose size is `factor` times that of all earlier ones.
 std::optional<int64_t> first_burst(const Sizes& sizes, double factor, int64_t last) {
   std::optional<double> largest;
   for (const auto& [at, size] : sizes) {
@@ -24,7 +24,7 @@ std::optional<int64_t> first_burst(const Sizes& sizes, double factor, int64_t la
     if (largest && at > last - kBurstSteps && size > factor * *largest) {
       return at;
     }
-    // Gradients that swing ever wider must not raise their own mark.
+    // Leave the latest steps out of the baseline, or a growing oscillation would hide itself.
     if (!largest || at <= last - kBurstSteps / 2) {
       largest = std::max(largest.value_or(0), size);
     }
@@ -44,8 +44,8 @@ Sizes moves_of(const Sizes& norms, bool are_after_update) {
   return moves;
 }
 
-// Where the history has the norms after each update, most have not moved since its last step. One
-// that has was overwritten, and its move is no update.
+// Whether the history's norms were taken after each update. If so, most parameters still have the
+// last norm of the history, and the few that do not were overwritten.
 bool are_after_update(const std::map<const Update*, Sizes>& norms) {
   std::vector<double> ratios;
   for (const auto& [update, own] : norms) {
@@ -56,7 +56,8 @@ bool are_after_update(const std::map<const Update*, Sizes>& norms) {
   return quantile(ratios, 0.25) < 0.02;
 }
 
-// The size of an update shows a burst too, unless the rate may have changed: then all would move.
+// Without gradient norms, the change of a parameter's norm shows a burst. If the rate is unknown
+// and nearly all parameters burst, the rate may have changed instead.
 Bursts bursts_by_moves(SpikeStep& step, const std::vector<Update>& updates) {
   const Trace& trace = step.trace;
   std::map<const Update*, Sizes> norms;

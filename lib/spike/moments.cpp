@@ -11,7 +11,7 @@
 namespace nanhunt {
 namespace {
 
-// The bits of a way to enter the update.
+// The bits of a placement, which says how a value enters the update.
 constexpr int kPlain = 0;
 constexpr int kInverted = 1;
 constexpr int kRooted = 2;
@@ -58,7 +58,8 @@ class MomentSearch {
  private:
   int64_t size_of(const Input& input) const { return trace_.layout(input.view).size(); }
 
-  // A norm over all parameters would link each of them to the states of all others.
+  // `skips_numbers` leaves scalars out, since a global norm would link each parameter to the states
+  // of all others.
   void pass_through(int value, const std::set<int>& placements, bool skips_numbers,
                     Placements& pending) {
     const int op = trace_.producer(value);
@@ -108,7 +109,8 @@ class MomentSearch {
     return sample_of(step_.replay.read(input.view));
   }
 
-  // Master weights and slow weights enter as a first moment does.
+  // Whether the state is a copy of the weights. Master weights enter the update as a first moment
+  // does.
   bool is_copy(const Input& state, const Input& parameter) {
     const std::vector<double> weights = sample(parameter);
     std::vector<double> differences = sample(state);
@@ -116,7 +118,8 @@ class MomentSearch {
     return root_mean_square(differences) < 0.2 * root_mean_square(weights);
   }
 
-  // For a parameter with one element, so do the rate, the step counter and the powers of a decay.
+  // The rate, the step counter and the powers of a decay look like moments of a scalar parameter,
+  // but do not depend on its gradient.
   bool is_setting(const Input& state) {
     return size_of(state) == 1 && !sources_of(state).has_gradient;
   }

@@ -1,4 +1,4 @@
-// The optimizer's states of a parameter, told by how they enter its update and not by their names.
+// Finds a parameter's optimizer states by how they enter its update, and not by their names.
 #pragma once
 
 #include "spike/spike_step.h"
@@ -7,7 +7,7 @@ namespace nanhunt {
 
 struct Moments {
   const Input* parameter = nullptr;
-  int op = kNone;  // It makes the parameter's next version.
+  int op = kNone;  // The op that makes the parameter's next version.
   // A running mean of gradients or of updates, which the update follows.
   const Input* first = nullptr;
   // A running mean or sum of squares, by whose root the update is divided.

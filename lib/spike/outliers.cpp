@@ -34,7 +34,8 @@ class Ranking {
   size_t most() const { return (rows_.size() + 1) / 3; }
   double score(size_t rank) const { return scores_[rows_[rank]]; }
   double typical() const { return typical_; }
-  // Between the first `count` rows and the others. Rows far below the typical one make no gap.
+  // The ratio of the scores on either side of the first `count` rows. The divisor is at least the
+  // typical score.
   double gap_after(size_t count) const {
     return score(count - 1) / std::max({score(count), typical_, 1e-300});
   }
@@ -53,7 +54,7 @@ class Ranking {
     return found;
   }
 
-  // The others, from their middle down, and then the worse half.
+  // The other rows, as replacements: from the median down, and then those above it.
   std::vector<int64_t> replacements(const std::vector<int64_t>& rows) const {
     std::vector<int64_t> others = rows_;
     std::erase_if(others, [&](int64_t row) { return std::ranges::binary_search(rows, row); });
@@ -110,6 +111,7 @@ class OutlierSearch {
           weight * (shares.own[row] - shares.if_equal[row] * step_.level().usual / step_.loss());
     }
     const Ranking& ranking = ranking_.emplace(excess);
+    // The fewest rows without which the rise would be ordinary.
     size_t least = 0;
     const auto count = static_cast<double>(excess.size());
     for (double rise = step_.rise();
@@ -169,7 +171,7 @@ class OutlierSearch {
         extreme = std::fabs(elements[at]) > std::fabs(extreme) ? elements[at] : extreme;
       }
       const Ranking ranking(sizes);
-      // Beside zeros anything stands out, as a flag does.
+      // Ignore an input whose other rows are all 0, such as a flag.
       if (std::vector<int64_t> own = ranking.apart(1, SIZE_MAX, widest);
           !own.empty() && ranking.score(own.size()) > 0) {
         rows = std::move(own);
@@ -183,7 +185,8 @@ class OutlierSearch {
     return rows;
   }
 
-  // Where no replay can tell, the rows' own shares may be enough.
+  // Whether replacing the rows removes two thirds of the spike. If no replay can tell, their shares
+  // of the loss or gradient decide.
   bool holds(const std::vector<int64_t>& rows, bool have_effect) {
     if (!ranking_ || rows.size() > ranking_->most()) {
       return false;

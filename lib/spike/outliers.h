@@ -9,7 +9,8 @@ namespace nanhunt {
 struct Outliers {
   Batch batch;
   std::vector<int64_t> rows{};
-  // Their part of the loss, or of the gradient's squared norm; empty where they harm other rows.
+  // Their part of the loss, or of the gradient's squared norm; empty if they act through other
+  // rows.
   std::optional<double> share{};
   // The spike's measure with ordinary rows of the batch in their place.
   Measured without{};

@@ -36,7 +36,7 @@ class Labeller {
     for (const Place& place : places) {
       slots_[place.op].insert(place.slot);
     }
-    // Ops that are added on the way come earlier.
+    // Planning an op adds only earlier ones, so this loop meets them all.
     for (auto entry = slots_.rbegin(); entry != slots_.rend(); ++entry) {
       plan(entry->first, entry->second);
     }
@@ -58,7 +58,7 @@ class Labeller {
   }
 
  private:
-  // Class labels give the same rows as the logits do, for far less.
+  // In a loss, follow the class labels: they give the same rows as the logits, and are far smaller.
   bool follows(const Node& node, size_t arg) const {
     const auto is_from_batch = [&](int slot) { return row_args_.is_from_batch(slot); };
     if (node.primitive == Primitive::Gather && node.labels &&

@@ -5,10 +5,10 @@
 
 namespace nanhunt {
 
-// Both lists are empty where no tensor before the sum keeps the rows apart.
+// By row. Both lists are empty if no tensor before the sum keeps the rows apart.
 struct RowShares {
-  std::vector<double> own;       // They add up to the part of the loss that rows make.
-  std::vector<double> if_equal;  // What each would make if all elements that count were equal.
+  std::vector<double> own;       // What each row adds to the loss.
+  std::vector<double> if_equal;  // What it would add if all nonzero terms were equal.
 };
 
 // These throw Unavailable.

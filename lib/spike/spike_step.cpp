@@ -11,21 +11,14 @@ namespace {
 
 constexpr int64_t kLevelSteps = 32;
 
-double total_of(const std::map<std::string, double>& norms) {
-  double total = 0;
-  for (const auto& [name, norm] : norms) {
-    total = std::hypot(total, norm);
-  }
-  return total;
-}
-
-// Another engine rounds differently, which narrow types and a saturated softmax make much of.
+// Whether the replay gives the spike's value. The tolerance is wide, since narrow types and a
+// saturated softmax magnify differences in rounding.
 bool repeats(const Spike& spike, double replayed) {
   return std::fabs(replayed - spike.value) <=
          std::max(0.2 * (spike.value - spike.usual), 0.01 * std::fabs(spike.value));
 }
 
-// So that no sum or difference of steps overflows.
+// Clamps the step numbers, so that arithmetic on those of a damaged trace cannot overflow.
 Trace with_bounded_steps(Trace trace) {
   const auto bound = [](int64_t& step) { step = std::clamp<int64_t>(step, 0, INT64_MAX / 4); };
   bound(trace.summary.step);
@@ -38,7 +31,8 @@ Trace with_bounded_steps(Trace trace) {
   return trace;
 }
 
-// Clipping, unscaling and averaging pass a gradient on as their first operand of its shape.
+// Points each gradient output back to the backward pass's own result. Clipping, unscaling and
+// averaging all take the gradient as their first operand of its shape.
 Trace with_raw_gradients(Trace trace) {
   for (Output& output : trace.outputs) {
     for (View view = output.view;
@@ -114,7 +108,7 @@ SpikeStep::SpikeStep(const Trace& of, Backend& backend, ReplayOptions options)
   why_unusable_ = check_replay();
 }
 
-// What-ifs inherit the options, so each run sets who listens.
+// What-ifs inherit the options, so the callback is fixed and each run sets `listener_` instead.
 ReplayOptions SpikeStep::with_listener(ReplayOptions options) {
   options.retention = keep_for_blame;
   options.on_output = [this](const Output& output, const Tensor& tensor) {
@@ -282,11 +276,11 @@ Measured SpikeStep::gradient_norm_with(WhatIf edits) {
   if (!reason.empty()) {
     return {std::nullopt, reason};
   }
-  return {total_of(norms) / gradient_norm() * spike.value, ""};
+  return {total_norm(norms) / gradient_norm() * spike.value, ""};
 }
 
 double SpikeStep::gradient_norm() const {
-  return total_of(gradient_norms_);
+  return total_norm(gradient_norms_);
 }
 
 double SpikeStep::norm_of(const Input& parameter) {

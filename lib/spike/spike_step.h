@@ -6,7 +6,7 @@
 
 namespace nanhunt {
 
-// What a what-if gave. Where that would say nothing about the program it has a reason instead.
+// The loss or gradient norm of a what-if, or else the reason why it cannot be trusted.
 struct Measured {
   std::optional<double> value;
   std::string reason;
@@ -23,7 +23,7 @@ std::vector<std::pair<int64_t, double>> earlier_norms(const Trace& trace, NormsB
 // Where the loss of a healthy step lies.
 struct LossLevel {
   double usual = 0;
-  double noise = 0;  // How far above that few steps went.
+  double noise = 0;  // Nine of ten steps stayed within this of `usual`.
 
   // From the steps up to `last`.
   static LossLevel before(const Trace& trace, int64_t last);
@@ -42,8 +42,8 @@ class SpikeStep {
   const Spike& spike;
   Replay replay;
 
-  // Why the replay's values say nothing about the spike; empty if they do. The members from
-  // losses() on need it empty.
+  // Why the replay cannot explain the spike; empty if it can. losses() and the functions below it
+  // need it to be empty.
   const std::string& why_unusable() const { return why_unusable_; }
   bool is_of_loss() const { return spike.measure == "loss"; }
   bool is_of_gradient() const { return spike.measure == "gradient_norm"; }
@@ -71,9 +71,9 @@ class SpikeStep {
   // By the name of the parameter, without any loss scale.
   const std::map<std::string, double>& gradient_norms() const { return gradient_norms_; }
   double gradient_norm() const;
-  // The sample_of() the next version of a state; null if the replay gave none.
+  // sample_of() the state's next version; null if the replay gave none.
   const std::vector<double>* next_sample(const Input& state) const;
-  // These are too large to keep, so this takes a replay.
+  // The whole next versions are too large to keep, so this takes a replay.
   std::map<const Input*, Tensor> next_versions(const std::vector<const Input*>& states);
 
  private:
@@ -82,7 +82,7 @@ class SpikeStep {
   double unscaled_norm(const Tensor& gradient);
   std::string check_replay();
   bool choose_loss();
-  // The single number that a number is only scaled from.
+  // If the number is a learned scalar times or over a constant, such as a loss scale: that scalar.
   std::optional<View> unscaled(const View& number) const;
   std::string why_invalid(Replay& changed, int last_op);
 

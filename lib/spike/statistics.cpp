@@ -52,6 +52,14 @@ double quantile(std::vector<double> values, double share) {
   return *chosen;
 }
 
+double total_norm(const std::map<std::string, double>& norms) {
+  double total = 0;
+  for (const auto& [name, norm] : norms) {
+    total = std::hypot(total, norm);
+  }
+  return total;
+}
+
 double root_mean_square(std::span<const double> values) {
   const double squares = std::inner_product(values.begin(), values.end(), values.begin(), 0.0);
   return values.empty() ? 0 : std::sqrt(squares / static_cast<double>(values.size()));

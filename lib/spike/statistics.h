@@ -3,6 +3,9 @@
 
 #include <span>
 
+#include <map>
+#include <string>
+
 #include "kernels/backend.h"
 
 namespace nanhunt {
@@ -22,8 +25,11 @@ class Floats {
   std::span<const float> elements_;
 };
 
-// A few thousand elements at most, from the same positions in all tensors of one size.
+// A few thousand elements at most. Tensors of the same size are sampled at the same positions.
 std::vector<double> sample_of(const Tensor& tensor);
+
+// The norm of all tensors together, from the norm of each.
+double total_norm(const std::map<std::string, double>& norms);
 
 // Both give 0 for no values.
 double quantile(std::vector<double> values, double share);

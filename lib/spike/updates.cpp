@@ -22,8 +22,8 @@ struct StateSamples {
   }
 };
 
-// How much of a moment is left after a step: a replay with a far larger one shows that. The
-// smallest parameter that has one stands for all.
+// The decay rate of a moment, measured by raising one element and seeing how much of the rise is
+// left after a replay. The smallest parameter stands for all.
 double decay_of(SpikeStep& step, const std::vector<Moments>& all, const Input* Moments::*which) {
   const auto size_of = [&](const Moments& moments) {
     const bool counts =
@@ -46,7 +46,8 @@ double decay_of(SpikeStep& step, const std::vector<Moments>& all, const Input* M
     return step.trace.earlier_version(output);
   });
   const double left = Replay(step.replay, std::move(edits)).read(next->view).at(0) - own.after[0];
-  // Adagrad forgets nothing, and nor does a narrow type.
+  // Adagrad gives 1, and so may a narrow type. Stay below that, since window_of() divides by 1 -
+  // decay.
   return std::clamp(left / rise, 0.0, 1 - 1e-6);
 }
 
@@ -83,7 +84,8 @@ double last_size_of(const StateSamples& m, const StateSamples& v, const Decays& 
       sizes.push_back(std::fabs(quotient(m.before[i], v.before[i])));
     }
   }
-  // The quantile shows a few stale rows among many. Of noise, it is 2.6 times the root mean.
+  // The quantile shows a few stale rows among many. For Gaussian noise it is 2.6 times the root
+  // mean.
   const double size = std::max(root_mean_square(sizes), quantile(sizes, 0.99) / 2.6);
   const double bias = window_of(decays.second, step) * (1 - decays.second);
   return size * std::sqrt(bias * (1 + decays.first) / (1 - decays.first));

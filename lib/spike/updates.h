@@ -5,15 +5,15 @@
 
 namespace nanhunt {
 
-// With g for this step's gradient, and m and v for the moments without their bias. A figure is 0
-// where the optimizer has no such moment.
+// g is this step's gradient, and m and v are the moments after bias correction. A figure is 0 if
+// the optimizer has no such moment.
 struct Update : Moments {
   double relative_size = 0;  // Of this step's update, against the parameter.
-  // The root mean of g² / v after this step, by which update clipping divides.
+  // The root mean of g² / v after this step, about 1 when settled. Adafactor clips by this figure.
   double excess = 0;
-  // m / sqrt(v) before this step, against what gradients of pure noise give.
+  // m / sqrt(v) before this step, relative to what gradients of pure noise give.
   double last_size = 0;
-  // Times the first moment, or its quotient, this gives about the update.
+  // The update is about this times m, or times m / sqrt(v): minus the effective learning rate.
   double scale = 0;
 };
 
@@ -31,7 +31,7 @@ struct LineSearch {
 // Takes back multiples of the last update, which the moments still hold.
 LineSearch take_back(SpikeStep& step, const Updates& updates);
 
-// The loss on this step's batch, after some of its update.
+// Measures the loss on this step's batch after a part of this step's update.
 class UpdateTrial {
  public:
   // Takes a replay.

@@ -19,7 +19,7 @@ std::optional<Syntax> sole_number(const Syntax& call, const NumberTest& chosen) 
   return numbers.size() == 1 ? std::optional(numbers.front()) : std::nullopt;
 }
 
-// Gives the call's one such number this magnitude.
+// Changes the magnitude of the call's number literal that passes the test. There must be just one.
 void resize_number(Rewrite& rewrite, const Syntax& call, const NumberTest& chosen, double size) {
   const std::optional<Syntax> old = sole_number(call, chosen);
   if (!old) {
@@ -40,7 +40,7 @@ bool is_infinite(double value) {
   return std::isinf(value);
 }
 
-// A single number that the program passed to calls may have been recorded as a tensor of its own.
+// The ops that read a leaf which is really a Python number, recorded as a tensor of one element.
 std::vector<int> readers_of_number(const Trace& trace, int leaf) {
   const Input* input = input_of(trace, leaf);
   patch_only_if(trace.values[leaf].size == 1 &&
@@ -137,14 +137,15 @@ void add_finite_mask(Repairs& repairs, RuleContext& context) {
       half = half || trace.type(trace.results(event.place.op).front().view).dtype == DType::Float16;
     }
   }
-  // A softmax may start its own maximum at -Inf.
+  // A softmax may hold a -Inf of its own to start its maximum from, which is not the user's mask.
   if (!leaves.empty() || std::ranges::count(ops, context.op) < std::ssize(ops)) {
     std::erase(ops, context.op);
   }
   if (ops.empty() && leaves.empty()) {
     return;
   }
-  // PyTorch refuses to fill float16 with more, and the same line may run in that type elsewhere.
+  // PyTorch refuses -1e9 as a fill of float16, and this line may run in float16 elsewhere. So use
+  // -1e4 where the scores are small enough.
   const auto is_small = [&](int op) {
     const int value = trace.results(op).front().view.value;
     return context.replay.known_counts(value).value_or(Counts{}).max_abs < kSmallScore;

@@ -53,7 +53,7 @@ bool combines_one(const Trace& trace, int op, Primitive primitive) {
   return has_one_at(0) || (primitive == Primitive::Add && has_one_at(1));
 }
 
-// The op whose whole first result, as it lies, is this operand; else kNone.
+// The op whose first result is this operand, whole and in the same layout; else kNone.
 int whole_producer(const Trace& trace, int op, int operand = 0) {
   const View& view = trace.operands(op)[operand];
   const int producer = trace.producer(view.value);
@@ -94,7 +94,8 @@ bool is_only_read_by(const Trace& trace, int op, int reader) {
   return forward_readers(trace, op) == std::vector{reader};
 }
 
-// For a formula with an exp, whose overflow must reach nothing else.
+// Completes a formula that begins with an exp. Nothing else may read that exp, since it would still
+// overflow.
 std::optional<Formula> with_exp(const Trace& trace, Formula formula) {
   formula.first = whole_producer(trace, formula.middle == kNone ? formula.last : formula.middle);
   const int second = formula.middle == kNone ? formula.last : formula.middle;

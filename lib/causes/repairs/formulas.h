@@ -6,7 +6,7 @@
 namespace nanhunt {
 
 struct Formula {
-  // What it is of x, the operand of its first op.
+  // x is the operand of its first op.
   enum class Kind : uint8_t {
     LogSoftmax,       // log(softmax(x))
     LogSigmoid,       // log(sigmoid(x))

@@ -10,7 +10,8 @@ namespace {
 
 constexpr int kGuardDepth = 3;
 
-// An operand of every run of a call whose results the selections discard in part.
+// The operand to guard, in each run of a call (`readers`) whose results `selections` partly
+// discard.
 struct Guarded {
   std::vector<int> selections;
   std::vector<int> readers;
@@ -18,10 +19,10 @@ struct Guarded {
   std::string what;
 };
 
-// The operand by which a selection keeps what the guarded op gave.
+// The selection's operand that says which of the guarded op's elements it keeps.
 struct Condition {
   int operand = kNone;
-  bool kept = true;  // Where it has this value. False for the second branch of a `where`.
+  bool kept = true;  // It keeps where the operand is this. False in the second branch.
 };
 
 int selection_after(const Guarded& guarded, int reader) {
@@ -61,12 +62,6 @@ std::optional<Condition> condition_of(const Trace& trace, int reader, int select
     }
   }
   return std::nullopt;
-}
-
-bool broadcasts_to(const Shape& from, const Shape& to) {
-  return from.size() <= to.size() &&
-         std::equal(from.rbegin(), from.rend(), to.rbegin(),
-                    [](int64_t own, int64_t target) { return own == 1 || own == target; });
 }
 
 // The condition, if it is the same in every run, and lines up with the guarded operand.
@@ -156,7 +151,7 @@ void write_guard(Rewrite& rewrite, const Trace& trace, const Guarded& guarded,
   });
 }
 
-// An unguarded root, log or the like in the selection's other branch. It would fail next.
+// Finds an unguarded root, log or the like in the selection's other branch, which would fail next.
 std::optional<std::pair<Guarded, Condition>> in_other_branch(const Trace& trace,
                                                              const Guarded& guarded,
                                                              const Condition& condition) {
@@ -217,7 +212,8 @@ void add_guard_by_condition(Repairs& repairs, RuleContext& context,
         sketch.text);
 }
 
-// A test of the operand itself, for where the selection's condition cannot be written at the op.
+// A guard that tests the operand itself, for when the selection's condition cannot be used at the
+// op.
 std::optional<OperandChange> own_test(const RuleContext& context, int op, int operand) {
   using enum OperandChange::Kind;
   const Trace& trace = context.trace;
@@ -279,7 +275,8 @@ bool keep_conditions(Replay& replay, const std::vector<int>& selections, Editor&
   return any_kept;
 }
 
-// For a selection by indexes, or one whose condition has another shape or hangs on the result.
+// A guard without a patch: for a selection by indexes, or one whose condition has another shape or
+// depends on the op's result.
 void add_guard_by_elements(Repairs& repairs, RuleContext& context, const Guarded& guarded,
                            double safe, bool keeps_conditions) {
   const auto apply = [&replay = context.replay, guarded, safe, keeps_conditions](Editor& editor) {

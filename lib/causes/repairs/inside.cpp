@@ -1,4 +1,4 @@
-// Repairs of a step inside an op. In the source, such an op has to be written out.
+// Repairs of a node inside an op, such as the division in a mean. Their patch writes the op out.
 #include <algorithm>
 
 #include "causes/repairs/operand_change.h"
@@ -25,7 +25,7 @@ std::vector<std::string> reduction_arguments(const Spelling& spelling, const Syn
   }
   if (const std::optional<Syntax> keeps = call.find(axis_position + 1, {"keepdim", "keepdims"})) {
     patch_only_if(!arguments.empty() || !spelling.is_pytorch());
-    // NumPy's reductions, and so JAX's, take the type here.
+    // In NumPy and JAX, this position holds the dtype.
     patch_only_if(!(*keeps)->keyword.empty() || keeps->code().text == "True" ||
                   keeps->code().text == "False");
     arguments.push_back((spelling.is_pytorch() ? "keepdim=" : "keepdims=") + keeps->code().text);
@@ -140,7 +140,8 @@ bool make_biased(Editor& editor, const Trace& trace, int op) {
   const auto constant = [](double value) {
     return [value](NodeBuilder& nodes, int slot) { return nodes.constant(slot, value); };
   };
-  // The gradient holds the factor 2 / freedom. That of a root also doubles the result.
+  // The gradient ops hold the constant 2 / freedom. Skip those of a standard deviation's root,
+  // which read the result and have a 2 of their own.
   std::vector<int> gradients = gradient_ops_of(trace, {op});
   std::erase_if(gradients, [&](int other) {
     return std::ranges::any_of(trace.operands(other),
@@ -244,7 +245,8 @@ void add_count_of_one(Repairs& repairs, const RuleContext& context) {
       return nodes.apply(Primitive::Select, {nodes.with_constant(Primitive::Eq, slot, 0),
                                              nodes.constant(slot, 1), slot});
     };
-    // The framework may have divided by the count beforehand. The gradient that it scales is 0.
+    // The gradient may hold 1 / count as a constant, which is Inf here. With nothing counted, make
+    // it 0.
     const auto is_quotient = [](const Node& node) {
       return node.primitive == Primitive::Constant && classify(node.value) != kFinite;
     };

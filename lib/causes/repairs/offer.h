@@ -9,8 +9,8 @@ namespace nanhunt {
 // Makes a repair's change in the source, and gives the expression that shows it best.
 using Writer = std::function<Syntax(Rewrite&)>;
 
-// Adds the repair, with its edits and with the new code in its summary, unless `write` is unsure.
-// `sketch` stands in for that code.
+// Adds the repair, with its patch and with the new code in its summary. If `write` throws
+// NoSafePatch, the repair has no patch and its summary shows `sketch`.
 void offer(Repairs& repairs, const Trace& trace, Repair repair, const Writer& write,
            const std::string& sketch = "");
 

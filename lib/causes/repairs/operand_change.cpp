@@ -158,7 +158,7 @@ void add_domain_repairs(Repairs& repairs, RuleContext& context, int op) {
   for (const Node& node : body->nodes()) {
     const Maths& maths = info(node.primitive).maths;
     const int operand = node.args.empty() ? kNone : operand_behind(*body, node.args[0]);
-    // A quotient is singular in its second argument alone.
+    // Skip a quotient, which is singular only in its second argument.
     if (operand == kNone || !maths.singular || (!maths.is_bounded() && maths.pole)) {
       continue;
     }

@@ -1,4 +1,4 @@
-// A change to one operand of a call, from which the replayed edit and the source's both follow.
+// A change to one operand of a call. The what-if and the patch are both derived from it.
 #pragma once
 
 #include "causes/repairs/offer.h"

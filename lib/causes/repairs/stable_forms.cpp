@@ -127,7 +127,8 @@ bool replace_formula(Editor& editor, const Trace& trace, const Formula& formula)
   const auto zeros = [](NodeBuilder& nodes, int old, int /*extra*/) {
     return nodes.zeros_like(old);
   };
-  // The gradient goes round the ops in between. What others get from a softmax still goes through.
+  // The new gradient bypasses the formula's inner ops. If other ops read the softmax or sigmoid
+  // too, their gradient is still added.
   const auto direct = [&](NodeBuilder& nodes, int old, int x) {
     const int wide = widened(nodes, x);
     const int own = gradient_of(nodes, formula, wide, nodes.convert(x + 1, nodes.type(wide).dtype));
@@ -192,7 +193,7 @@ void write_formula(Rewrite& rewrite, const Formula& formula) {
   } else {
     patch_only_if(last.is_among({"log", "log1p", "reciprocal"}) && last.arguments().size() == 1);
   }
-  // A Python variable may be 1 in this step only.
+  // The 1 must be a literal, since a variable may be 1 in this step only.
   if (formula.middle != kNone && formula.kind != FormulaKind::LogSumExp) {
     const Syntax middle = rewrite.calls.of(formula.middle);
     patch_only_if(middle.is_among({"add", "sub"}) &&
@@ -233,7 +234,8 @@ std::vector<int> ends_after(const Trace& trace, int first) {
 }
 
 void add_formula(Repairs& repairs, const Trace& trace, const Formula& found) {
-  // Both logs of a cross-entropy read one sigmoid.
+  // Replace all formulas that share the first op, as the two logs of a cross-entropy share a
+  // sigmoid.
   const std::vector<int> lasts = runs_of_calls(trace, ends_after(trace, found.first));
   std::map<int, Formula> formulas;
   for (const int last : lasts) {

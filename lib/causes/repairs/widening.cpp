@@ -16,8 +16,7 @@ bool is_cast(const Syntax& call) {
 }
 
 bool multiplies_matrices(const Trace& trace, int op) {
-  return has_node(trace.body(op),
-                  [](const Node& node) { return info(node.primitive).family == Family::Product; });
+  return has_node(trace.body(op), sums_products);
 }
 
 // Under autocast, PyTorch rounds float32 parameters by itself, where the source has no cast.
@@ -33,8 +32,8 @@ bool uses_autocast(const Trace& trace) {
           std::ranges::none_of(trace.inputs, is_narrow_parameter));
 }
 
-// A replay rounds a wide result for each reader that stays narrow. So the source must cast what
-// enters the widened calls to float32, and what leaves them back.
+// Writes the patch. The what-if rounds a wide result again for each reader that stays narrow, so
+// the patch casts what enters the widened calls to float32, and casts what leaves them back.
 class Widener {
  public:
   Widener(Rewrite& rewrite, const Trace& trace, const std::vector<int>& runs)
@@ -99,7 +98,7 @@ class Widener {
   }
 
   void widen_arguments(const Syntax& call, const std::vector<int>& ops) {
-    // Of the first run: whether each float that it takes is still narrow.
+    // For each float operand of the call's first run: whether it is still narrow.
     std::vector<bool> narrow;
     bool any_narrow = false;
     bool any_wide = false;
@@ -213,7 +212,8 @@ void add_widening_of(Repairs& repairs, const Trace& trace, const std::vector<int
 
 void add_widening(Repairs& repairs, const RuleContext& context, const std::vector<int>& ops) {
   const Trace& trace = context.trace;
-  // A wide result overflows again in the first narrow op that reads it, so take those in by turn.
+  // A wide result may overflow again in the next narrow op, so offer ever longer parts of the
+  // trail.
   std::vector<int> chosen = ops;
   size_t offered = 0;
   for (int op = context.op; op != kNone && chosen.size() < kMostWidenedOps;) {
