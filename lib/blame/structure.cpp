@@ -40,6 +40,10 @@ bool picks_one(const Node& node) {
          (combines && (node.combine == Combine::Max || node.combine == Combine::Min));
 }
 
+bool can_saturate(const Node& node) {
+  return node.primitive == Primitive::Exp || info(node.primitive).maths.bounds.is_open;
+}
+
 bool sums_products(const Node& node) {
   return info(node.primitive).family == Family::Product;
 }
@@ -224,15 +228,13 @@ bool is_mask(BodyValues& values, int slot) {
   if (source.node == nullptr || !is_inexact(dtype)) {
     return true;
   }
+  if (can_saturate(*source.node)) {
+    return false;
+  }
   switch (source.node->primitive) {
-    case Exp:
-    case Logistic:
-    case Tanh:
-    case Erf:
-      return false;
-    case Div:
+    case Div:  // A softmax.
       return !has_node(values.replay().body(source.place.op), Exp);
-    case Max:
+    case Max:  // A ReLU.
       return !values.throughout(slot, [](const Tensor& part) {
         return count_marked(zero_elements(part)) == part.size();
       });

@@ -12,6 +12,8 @@ bool has_node(const Body* body, Primitive primitive);
 bool only_converts(const Body* body);
 // Whether the node is a maximum or a minimum, whose result is one of its arguments' elements.
 bool picks_one(const Node& node);
+// Whether the node has a finite limit that it reaches only by rounding, as exp and tanh have.
+bool can_saturate(const Node& node);
 // Whether the node is a matrix product or a convolution.
 bool sums_products(const Node& node);
 

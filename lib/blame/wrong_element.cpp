@@ -303,7 +303,7 @@ bool has_saturated(Elements& elements, Element element) {
   using enum Primitive;
   while (true) {
     element = elements.behind_copies(element);
-    if (elements.is(element, Exp) || elements.is(element, Logistic) || elements.is(element, Tanh)) {
+    if (const Node* node = elements.node(element); node != nullptr && can_saturate(*node)) {
       return std::isfinite(elements.at(elements.arg(element, 0)));
     }
     const bool is_binary = elements.is(element, Add) || elements.is(element, Sub) ||

@@ -117,7 +117,7 @@ struct ProofPlan {
   std::optional<WrongElement> wrong_element{};
   std::optional<OriginExplanation> at_origin{};
 
-  // In place of the context's event: where the report points, and whose rows it gives.
+  // Where the report points and whose rows it gives, if that is not the event itself.
   std::optional<Event> shown{};
   // Ops whose bad results are to be made harmless for the proof, besides those that were born bad.
   std::vector<int> also_scrub{};

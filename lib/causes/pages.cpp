@@ -7,7 +7,7 @@
 
 namespace nanhunt {
 
-// A page's first line is its title, and its third says what happened.
+// A page's first line is its title, and its third is a summary.
 CausePage page_for(std::string_view id) {
   CausePage page{std::string(id), "", std::string(page_of(id))};
   require(!page.text.empty(), "there is no cause '", id, "'; `nanhunt explain` lists them");

@@ -89,7 +89,7 @@ TEST_CASE("compiler: a fused multiply-add, of either product") {
     const int x = step.leaf("x", "batch", {is_first ? kRoundsUp : 1.000244140625, 2});
     step.begin_region("step");
     const RootOfDifference ops(step, x, x);
-    check_what_if(step, ops.at_origin, "fuse a multiply-add", is_first ? ops.left : ops.right,
+    check_what_if(step, ops.root, "fuse a multiply-add", is_first ? ops.left : ops.right,
                   ops.difference);
   }
 }
@@ -169,9 +169,9 @@ TEST_CASE("compiler: a what-if that spoils other results is no reproduction") {
   const int x = step.leaf("x", "batch", {kRoundsUp, 2});
   step.begin_region("step");
   const RootOfDifference wrong(step, x, x);
-  step.saw_compiled(wrong.at_origin, 0);
+  step.saw_compiled(wrong.root, 0);
   SUBCASE("alone") {
-    const int last = step.apply("exp", {wrong.at_origin});
+    const int last = step.apply("exp", {wrong.root});
     step.saw_compiled(last, 1);
     const Finding finding = compiler_fault_of(step);
     CHECK(detail_of(finding, "what_if") == "none");
@@ -182,8 +182,8 @@ TEST_CASE("compiler: a what-if that spoils other results is no reproduction") {
   }
   SUBCASE("before the right one") {
     const RootOfDifference right(step, x, x);
-    check_what_if(step, step.apply("add", {wrong.at_origin, right.at_origin}),
-                  "fuse a multiply-add", right.left, right.difference);
+    check_what_if(step, step.apply("add", {wrong.root, right.root}), "fuse a multiply-add",
+                  right.left, right.difference);
   }
 }
 
@@ -193,7 +193,7 @@ TEST_CASE("compiler: a what-if that spoils only some of the bad results is no re
   step.begin_region("first");
   step.saw_compiled(step.apply("exp", {x}), 1);
   step.begin_region("second");
-  step.saw_compiled(RootOfDifference(step, x, x).at_origin, 1);
+  step.saw_compiled(RootOfDifference(step, x, x).root, 1);
   const Finding finding = compiler_fault_of(step);
   CHECK(detail_of(finding, "what_if") == "none");
   CHECK(detail_of(finding, "region") == "first");
@@ -216,7 +216,7 @@ TEST_CASE("compiler: with other random draws, only a reproduction blames it") {
   step.begin_region("step", true);
   SUBCASE("reproduced") {
     const RootOfDifference ops(step, x, x);
-    check_what_if(step, ops.at_origin, "fuse a multiply-add", ops.left, ops.difference);
+    check_what_if(step, ops.root, "fuse a multiply-add", ops.left, ops.difference);
   }
   SUBCASE("not reproduced") {
     step.saw_compiled(step.apply("exp", {x}), 1);
@@ -228,7 +228,7 @@ TEST_CASE("compiler: an ordinary fault in a region is itself") {
   SmallStep step;
   const int x = step.leaf("x", "batch", {kRoundsUp, 2});
   step.begin_region("step");
-  const int root = RootOfDifference(step, x, x).at_origin;
+  const int root = RootOfDifference(step, x, x).root;
   step.saw_compiled(root, 1);
   step.saw_compiled(step.apply("acos", {x}), 2);
   CHECK(bisected(step).findings.at(0).cause == "domain-error");
@@ -240,9 +240,9 @@ TEST_CASE("compiler: an opaque op that was given the NaN is not blamed") {
   step.begin_region("step");
   const RootOfDifference ops(step, x, x);
   step.end_region();
-  step.apply("neg", {ops.at_origin});
+  step.apply("neg", {ops.root});
   step.store_opaque({"nan", 0});
-  check_what_if(step, ops.at_origin, "fuse a multiply-add", ops.left, ops.difference);
+  check_what_if(step, ops.root, "fuse a multiply-add", ops.left, ops.difference);
 }
 
 TEST_CASE("compiler: one place among thousands takes a logarithmic number of replays") {
@@ -258,7 +258,7 @@ TEST_CASE("compiler: one place among thousands takes a logarithmic number of rep
   step.begin_region("step");
   add_harmless_products(700);
   const RootOfDifference ops(step, x, x);
-  sum = step.apply("add", {sum, ops.at_origin});
+  sum = step.apply("add", {sum, ops.root});
   add_harmless_products(323);
   step.saw_compiled(sum, 1);
   const Finding finding = compiler_fault_of(step);
