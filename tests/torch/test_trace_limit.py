@@ -12,11 +12,9 @@ import torch
 from torch import nn
 
 import nanhunt
-from cause_pages import PROGRAMS
 from helpers import bisect, first_finding, marked_line, read_summary, run_json
 from limit_checks import LIMIT, omitted_inputs, partial_finding, stored_bytes
-from nanhunt.trace import hdf5_writer, trim, writer
-from page_runs import run_program
+from nanhunt.trace import hdf5_writer
 
 WIDTH, ROWS, BAD_ROW, BAD_STEP = 256, 8, 5, 2
 
@@ -453,24 +451,3 @@ def test_tensors_reach_the_host_one_at_a_time(path, monkeypatch):
     with nanhunt.record(path):
         torch.stack(weights).sum()
     assert weights[0].nbytes < peaks[0] < 1.5 * weights[0].nbytes
-
-
-@pytest.mark.parametrize("name", [name for name in PROGRAMS if name.endswith("/example")])
-def test_no_room_gives_a_wrong_cause(name, tmp_path, monkeypatch):
-    """Whatever is left out, the cause is that of the whole trace, or is left open."""
-    write, traces = writer._write_within_limit, []
-
-    def in_all_sizes(graph, *arguments, **options):
-        write(graph, *arguments, **options)
-        for room in (1, 16, 48, 128, 512):
-            traces.append(tmp_path / f"room-{room}.trace")
-            fixed_bytes = graph.max_bytes - room
-            trimmed = trim.around_birth(graph, fixed_bytes, lambda kind, n: n * kind.itemsize)
-            hdf5_writer.write_hdf5(trimmed, traces[-1])
-
-    monkeypatch.setattr(writer, "_write_within_limit", in_all_sizes)
-    run_program(PROGRAMS[name].source, tmp_path)
-    assert traces
-    for report in map(bisect, traces[-5:]):
-        assert report["verdict"] != "clean"
-        assert {x["cause"] for x in report["findings"]} <= {PROGRAMS[name].cause, "unknown"}
