@@ -20,6 +20,7 @@ from snapshots import SNAPSHOTS, assert_matches_snapshot
 
 INDEX = json.loads((STORED / "index.json").read_text())
 HEADINGS = ["What happens", "Example", "Fix", "When this cause is not named"]
+REGENERATE = "run `make cause-traces`"
 TERMINAL_WIDTH = 80
 ID_COLUMN_WIDTH = 26
 
@@ -28,12 +29,13 @@ each_cause = pytest.mark.parametrize("cause", CAUSES)
 
 def test_every_cause_has_all_its_parts():
     known = sorted(cause["id"] for cause in run_json("explain")["causes"])
-    assert known == CAUSES
-    assert known == sorted(cause for cause, misses in NEAR_MISSES.items() if misses)
-    assert known == sorted(snapshot.stem for snapshot in SNAPSHOTS.glob("*.txt"))
-    assert known == sorted(read_schema("report")["$defs"]["cause"]["examples"])
+    assert known == CAUSES, "each row of lib/causes/causes.inc needs a page in docs/causes"
+    with_misses = sorted(cause for cause, misses in NEAR_MISSES.items() if misses)
+    assert known == with_misses, "add a near miss to tests/support/cause_near_misses.py"
     sources = {source.stem.replace("_", "-") for source in (ROOT / "lib/causes").glob("*.cpp")}
-    assert sources.issuperset(known)
+    assert sources.issuperset(known), "a rule's file has the name of its cause"
+    assert known == sorted(snapshot.stem for snapshot in SNAPSHOTS.glob("*.txt")), REGENERATE
+    assert known == sorted(read_schema("report")["$defs"]["cause"]["examples"]), REGENERATE
 
 
 @each_cause
@@ -52,7 +54,7 @@ def test_page_has_the_common_form(cause):
 def test_stored_traces_are_those_of_the_programs():
     stored = {name: entry["digest"] for name, entry in INDEX.items()}
     current = {name: program.digest for name, program in PROGRAMS.items()}
-    assert stored == current, "run `make cause-traces`"
+    assert stored == current, REGENERATE
 
 
 def bisect_stored(name, folder):

@@ -15,6 +15,29 @@ MENDED_BEFORE_THE_STEP = {
 }
 
 
+# Every other example must have its place confirmed by replay, and its fix verified.
+PLACE_CANNOT_BE_TRIED = {
+    "attention-logit-growth": "the growth lies in earlier steps",
+    "divergence": "the growth lies in earlier steps",
+    "kernel-mismatch": "the replay has neither the kernel nor the compiler",
+}
+FIX_CANNOT_BE_TRIED = PLACE_CANNOT_BE_TRIED | {
+    "custom-gradient": "only the author knows a better formula",
+    "exploding-gradient": "it takes other weights or another architecture",
+    "index-out-of-range": "only the data can tell the right index",
+    "infeasible-alignment": "it takes other data",
+    "label-out-of-range": "four labels are too few to show that they count from 1",
+    "learning-rate-jump": "one step cannot show what a remedy does to a run",
+    "nonfinite-input": "it takes other data",
+    "nonfinite-state": "it takes other state",
+    "outlier-rows": "one step cannot show what a remedy does to a run",
+    "overflow": "it takes another formula or other data",
+    "prod-gradient-at-zero": "only the author knows a better formula",
+    "stale-second-moment": "one step cannot show what a remedy does to a run",
+    "unknown": "there is no cause to mend",
+}
+
+
 def assert_diagnosed(program, outcome):
     assert_valid(outcome.report, "report", "bisect")
     if program.cause is not CLEAN:
@@ -32,8 +55,12 @@ def assert_example_is_explained(cause, outcome, source):
     (finding,) = outcome.report["findings"]
     if cause not in MENDED_BEFORE_THE_STEP:
         assert finding["location"]["line"] in marked_lines(source)
-    assert finding["confirmed"] is not False
-    assert finding["fix"]["verified"] is not False
+    for proof, outcome_key, untried in (
+        (finding, "confirmed", PLACE_CANNOT_BE_TRIED),
+        (finding["fix"], "verified", FIX_CANNOT_BE_TRIED),
+    ):
+        assert proof[outcome_key] is (None if cause in untried else True), outcome.text
+        assert bool(proof["reason"]) == (cause in untried)
 
 
 def assert_example_is_diagnosed(cause, example, folder):
