@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <set>
 
+#include "blame/recorded_trail.h"
+
 namespace nanhunt {
 namespace {
 
@@ -206,6 +208,19 @@ bool is_constant(const Replay& replay, const Place& place) {
   return node != nullptr && node->primitive == Primitive::Constant;
 }
 
+bool may_be_mask(Replay& replay, int value) {
+  const Trace& trace = replay.trace();
+  if (!is_inexact(trace.values[value].dtype)) {
+    return true;
+  }
+  const std::optional<Counts> counts =
+      trace.is_leaf(value) ? counts_of_leaf(replay, value) : replay.known_counts(value);
+  if (counts && (counts->bad() > 0 || (counts->max_abs > 0 && counts->max_abs != 1))) {
+    return false;
+  }
+  return !trace.extent(value).is_whole() || holds_only_zero_and_one(replay.buffer(value));
+}
+
 bool is_mask(BodyValues& values, int slot) {
   using enum Primitive;
   if (!values.throughout(slot, holds_only_zero_and_one)) {
@@ -220,10 +235,11 @@ bool is_mask(BodyValues& values, int slot) {
                           ? trace.values[source.value].dtype
                           : values.replay().body(source.place.op)->type(source.place.slot).dtype;
   // An excerpt of weights may hold only zeros and ones.
-  if (dtype != DType::Bool && trace.is_partial() &&
-      !trace.extent(trace.operands(values.op())[operand_behind(values.body(), slot)].value)
-           .is_whole()) {
-    throw Omitted();
+  if (dtype != DType::Bool && trace.is_partial()) {
+    const int value = trace.operands(values.op())[operand_behind(values.body(), slot)].value;
+    if (!trace.extent(value).is_whole()) {
+      return may_be_mask(values.replay(), value) ? throw Omitted() : false;
+    }
   }
   if (source.node == nullptr || !is_inexact(dtype)) {
     return true;

@@ -58,6 +58,8 @@ Source source_of(const Replay& replay, Place place);
 Source source_of_arg(const Replay& replay, const Place& place, size_t arg);
 bool is_constant(const Replay& replay, const Place& place);
 
+// False if the value, or its recorded counts, show a number other than 0 and 1.
+bool may_be_mask(Replay& replay, int value);
 // Whether an operand holds only 0 and 1, and not because an activation has saturated or died.
 // Throws Omitted if the trace has too little of it to tell.
 bool is_mask(BodyValues& values, int slot);

@@ -63,19 +63,6 @@ std::set<int> computable_part(const Trace& trace, const RecordedTrail& trail) {
   return part;
 }
 
-bool may_be_mask(Replay& replay, int value) {
-  const Trace& trace = replay.trace();
-  if (!is_inexact(trace.values[value].dtype)) {
-    return true;
-  }
-  const std::optional<Counts> counts =
-      trace.is_leaf(value) ? counts_of_leaf(replay, value) : replay.known_counts(value);
-  if (counts && (counts->bad() > 0 || (counts->max_abs > 0 && counts->max_abs != 1))) {
-    return false;
-  }
-  return !trace.extent(value).is_whole() || holds_only_zero_and_one(replay.buffer(value));
-}
-
 // Whether the mask may be 0 wherever the product is bad. Empty if the trace omits the mask.
 std::optional<bool> may_cover(Replay& replay, const View& mask, const View& other, int product) {
   const Trace& trace = replay.trace();

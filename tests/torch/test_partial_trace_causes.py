@@ -11,12 +11,12 @@ from page_runs import run_program
 # The setup, the loss, and the cause on the whole trace.
 MISLEADING = {
     "weights that begin with zeros": (
-        "k[:8], k[8:], x[0, 0] = 0, 0.5, -1",
+        "k[:8], k[8:12], x[0, 0] = 0, 0.5, -1",
         "((x * w).sqrt() * k).sum()",
         "domain-error",
     ),
     "weights that begin with zeros, in the gradient": (
-        "k[:8], k[8:], x[0, 0] = 0, 0.5, 0",
+        "k[:8], k[8:12], x[0, 0] = 0, 0.5, 0",
         "((x * w).sqrt() * k).sum()",
         "singular-gradient",
     ),
@@ -98,3 +98,9 @@ def test_a_part_that_looks_like_another_cause(name, tmp_path, monkeypatch):
 def test_an_excerpt_shows_an_unsafe_where_if_the_loss_is_finite(tmp_path, monkeypatch):
     source = PROGRAM.format(setup="x[::2] = -1", loss="torch.where(x > 0, (x * w).sqrt(), 0).sum()")
     assert causes_by_room(source, (3000,), tmp_path, monkeypatch) == [{"unsafe-where"}]
+
+
+def test_the_recorded_counts_can_show_that_an_excerpt_is_no_mask(tmp_path, monkeypatch):
+    setup = "k[:8], k[8:], x[0, 0] = 0, 2, -1"
+    source = PROGRAM.format(setup=setup, loss="((x * w).sqrt() * k).sum()")
+    assert causes_by_room(source, (3000,), tmp_path, monkeypatch) == [{"domain-error"}]
