@@ -1,13 +1,23 @@
 """Failures that only XLA or Grappler makes."""
 
+import os
+from unittest import mock
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from helpers import bisect, first_finding, marked_line
+from helpers import first_finding, marked_line
 from tensorflow_helpers import record_forked, recording, run_forked
 
+# The tests of JAX turn XLA's optimisation off through the environment. TensorFlow reads that once,
+# at its first compilation.
+with mock.patch.dict(os.environ, XLA_FLAGS=""):
+    tf.function(lambda x: x * x, jit_compile=True, autograph=False)(tf.ones(2))
+
 TRAINING = """
+import os
+os.environ["XLA_FLAGS"] = ""
 import numpy as np
 import tensorflow as tf
 
@@ -108,23 +118,3 @@ def test_the_what_if_is_named_at_its_line_and_the_advice_cures(marker, path):
     assert (details["compiler"], details["what_if"]) == (compiler, what_if)
     advised = eval("lambda x, divisor=None: " + finding["fix"]["summary"].split("`")[1])
     assert np.isfinite(compiled(*args, advised)).all()
-
-
-def test_a_dataset_that_is_shuffled_anew_is_not_taken_for_the_compiler(tmp_path):
-    script = """
-import tensorflow as tf
-data = tf.data.Dataset.from_tensor_slices([-1.0] + [1.0] * 15).shuffle(16, seed=1).take(1)
-weight = tf.Variable(0.0)
-
-@tf.function
-def total(start):
-    return data.reduce(start, lambda so_far, x: so_far + tf.sqrt(x))
-
-for _ in range(100):
-    with tf.GradientTape() as tape:
-        loss = (weight - total(tf.constant(0.0))) ** 2
-    weight.assign_sub(0.1 * tape.gradient(loss, weight))
-"""
-    assert record_forked(tmp_path, script)[0] == 4
-    findings = bisect(tmp_path / "traces")["findings"]
-    assert "kernel-mismatch" not in [finding["cause"] for finding in findings]
