@@ -1,5 +1,7 @@
 """`nanhunt.record` on TensorFlow: names, stacks, links, control flow and devices."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import keras
 import numpy as np
 import pytest
@@ -386,6 +388,14 @@ def test_a_long_step_is_worked_off_as_it_runs(monkeypatch, path):
     with recording(path):
         root_step(tf.Variable([1.0, 2.0]))(tf.constant([1.0, 0.0]))
     assert first_finding(path)["cause"] == "singular-gradient"
+
+
+@pytest.mark.parametrize("log", [tf.math.log, tf.function(tf.math.log)], ids=["eager", "function"])
+@pytest.mark.parametrize(("x", "verdict"), [(1.0, "clean"), (-1.0, "inconclusive")])
+def test_a_block_that_fails_on_another_thread_is_not_clean(log, x, verdict, path):
+    with recording(path), ThreadPoolExecutor(1) as pool:
+        pool.submit(log, tf.ones(2) * x).result()
+    assert bisect(path)["verdict"] == verdict
 
 
 def test_a_failure_of_the_recorder_only_warns(monkeypatch, path):

@@ -228,6 +228,13 @@ def test_a_returned_mask_is_quiet_until_it_holds_nan(tmp_path):
     assert (finding["cause"], finding["step"]) == ("domain-error", 2)
 
 
+def test_one_more_infinity_than_a_returned_mask_has_is_a_fault(tmp_path):
+    masked = tf.function(lambda x: tf.where([True, True, False], tf.math.log(x), -np.inf))
+    data = [tf.constant([1.0, x, 3.0]) for x in (2.0, 2.0, 2.0, 0.0, 2.0)]
+    finding = failure_at_exit(watch(masked, tmp_path), data, tmp_path)
+    assert (finding["cause"], finding["step"]) == ("log-of-nonpositive", 3)
+
+
 def test_without_snapshots_an_eager_step_is_caught_before_its_update(tmp_path):
     finding = failure_of(watch(Training().step, tmp_path, snapshot_every=0), batches(5, bad=[3]))
     assert (finding["cause"], finding["step"]) == ("singular-gradient", 3)

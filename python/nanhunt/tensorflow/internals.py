@@ -456,8 +456,10 @@ def is_tracing_dataset() -> bool:
     return graph is not None
 
 
-def is_eager_dataset(dataset: Dataset) -> bool:
-    return isinstance(_variant_of(dataset), EagerTensor)
+def identity_of_dataset(dataset: Dataset) -> int | None:
+    """The identity of its variant tensor. None for a dataset that was built in a graph."""
+    variant = _variant_of(dataset)
+    return identity_of(variant) if isinstance(variant, EagerTensor) else None
 
 
 def map_function(dataset: Dataset) -> tuple[Function, list[Tensor]] | None:

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from nanhunt.step.recorder import RecorderOptions
 from nanhunt.tensorflow import internals
+from nanhunt.tensorflow.capture import datasets
 from nanhunt.tensorflow.capture.containers import Containers
 from nanhunt.tensorflow.capture.intermediates import IntermediateCache
 from nanhunt.tensorflow.capture.interpreter import Interpreter
@@ -112,6 +113,7 @@ class Builder:
         # Whether an interpreted function may have got other data than its native run did.
         self.may_have_other_data = False
         self.note = note
+        self.failure_ends_training = False
         self._data = data
         self._values: dict[int, Any] = {}
         self._lowerer = Lowerer()
@@ -366,6 +368,11 @@ class Builder:
         if traits.has_collectives:
             self._opaque_call(event, "it communicates with other replicas")
             return
+        is_stateful = datasets.any_has_state(datasets.datasets_opened(traits, event.inputs))
+        has_failed = event.error is not None or any(map(tensors.has_nan, event.outputs))
+        if is_stateful and not (has_failed and self.failure_ends_training):
+            self._opaque_call(event, "reading its dataset again would change what comes next")
+            return
         self.note_draws(traits)
         takes_more = traits.consumes_input and not event.first.elements
         self.may_have_other_data |= takes_more or traits.loops_over_dataset or traits.calls_python
@@ -378,7 +385,13 @@ class Builder:
                 self.failed = None
                 self._opaque_call(event, f"op by op it raises {type(error).__name__}")
             return
-        for own, native in zip(results, event.outputs, strict=False):
+        pairs = list(zip(results, event.outputs, strict=False))
+        is_reordered = is_stateful or traits.shuffles
+        if is_reordered and any(tensors.is_bad(x) != tensors.is_bad(y) for x, y in pairs):
+            # Otherwise the NaN would seem to be born in the op that makes the result.
+            self._opaque_call(event, "a second reading of its dataset gave other elements")
+            return
+        for own, native in pairs:
             value = self.lookup(own) or self.value_of(own)
             if isinstance(value, Value) and value.shape != internals.shape_of(native):
                 # Other random draws selected other elements.
@@ -397,6 +410,7 @@ class Builder:
         )
         self.ops.append(self._link(op, event.execution))
         self._finish(op, [tensor for tensor in event.outputs if tensors.type_of(tensor)])
+        op.is_birth = _is_birth(op, operands)
 
     def _fetch(self, event: FetchEvent) -> None:
         value = self.lookup(event.tensor)

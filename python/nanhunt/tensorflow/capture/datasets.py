@@ -2,7 +2,7 @@
 
 import re
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from nanhunt.tensorflow import internals
 from nanhunt.tensorflow.capture.program import instruction_of
-from nanhunt.tensorflow.core.traits import traits_of
+from nanhunt.tensorflow.core.traits import Traits, traits_of
 from nanhunt.tensorflow.internals import Dataset, Function, Graph, Operation, Tensor
 
 Element = list[Tensor]
@@ -55,10 +55,29 @@ def live_stages() -> list[tuple[Stage, bool]]:
     found = [
         (_eager_stage(dataset, known), any(dataset is each for each in read))
         for dataset in (*read, *internals.live_objects(tf.data.Dataset))
-        if dataset is not None and internals.is_eager_dataset(dataset)
+        if dataset is not None and internals.identity_of_dataset(dataset) is not None
     ]
     found += [(stage, True) for graph in list(graph_feeds) for stage in last_stages(graph)]
     return sorted(found, key=lambda entry: (not entry[1], -entry[0].depth))
+
+
+def datasets_opened(traits: Traits, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """The datasets among a call's inputs that it may start to read."""
+    variants = (x for x in inputs if x.dtype == tf.variant) if traits.opens_dataset else ()
+    return [x for x in variants if "Dataset" in internals.describe_handle(x)]
+
+
+def any_has_state(variants: Iterable[Tensor]) -> bool:
+    """Whether one more reading of these datasets could change what the program reads next.
+
+    It searches the heap. A dataset whose Python object is gone is assumed to have state.
+    """
+    unchecked = set(map(internals.identity_of, variants))
+    for dataset in internals.live_objects(tf.data.Dataset) if unchecked else ():
+        identity = internals.identity_of_dataset(dataset)
+        if identity in unchecked and not _eager_stage(dataset, {}).has_state:
+            unchecked.remove(identity)
+    return bool(unchecked)
 
 
 def _eager_stage(dataset: Dataset, known: dict[int, Stage]) -> Stage:

@@ -16,10 +16,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from nanhunt.step.guard import attempt
 from nanhunt.tensorflow import internals
 from nanhunt.tensorflow.capture.interpreter import Interpreter
 from nanhunt.tensorflow.capture.recorded_step import RecordedStep
 from nanhunt.tensorflow.capture.thread_state import role_in, thread, unlogged
+from nanhunt.tensorflow.core import tensors
 from nanhunt.tensorflow.core.events import (
     ArgumentsEvent,
     CallEvent,
@@ -34,6 +36,10 @@ from nanhunt.tensorflow.internals import Function, Original, Tensor
 from nanhunt.trace.source import is_user_file
 
 _UNLOGGED_OPS = frozenset({"VarHandleOp", "DestroyResourceOp", "DisableCopyOnRead"})
+
+
+# The steps of the `with` blocks that are open.
+_blocks: set[RecordedStep] = set()
 
 
 class Purpose(Enum):
@@ -72,11 +78,14 @@ class EagerLogger:
 
     @contextmanager
     def opened(self) -> Iterator[None]:
+        self.step.threads.add(threading.get_ident())
         with _hooks.installed():
             outer, thread.log = thread.log, self
+            _blocks.update([self.step] if self.purpose is Purpose.BLOCK else ())
             try:
                 yield
             finally:
+                _blocks.discard(self.step)
                 thread.log = outer
 
     def op(self, kind: str, attrs: Any, inputs: Sequence[Tensor], run: Original) -> Any:
@@ -197,17 +206,35 @@ def is_data(value: Any, tensor: Tensor, frame: FrameType | None) -> bool:
     return is_user_file(file)
 
 
+def _check_other_thread(kind: str, arguments: Sequence[Any], results: Any) -> None:
+    """A `with` block must not pass for clean if it hands its failing work to another thread."""
+    for step in () if thread.is_called_back else tuple(_blocks):
+        if step.unlogged_birth is None and threading.get_ident() not in step.threads:
+            is_birth = attempt(lambda: _holds_bad(results) and not _holds_bad(arguments))
+            step.unlogged_birth = kind if is_birth else step.unlogged_birth
+
+
+def _holds_bad(items: Any) -> bool:
+    return any(
+        type(x) is internals.EagerTensor and tensors.is_bad(x) for x in tf.nest.flatten(items)
+    )
+
+
 def _fast_path(original: Original, *args: Any) -> Any:
     if thread.log is not None:
         raise internals.Fallback
-    return original(*args)
+    results = original(*args)
+    _check_other_thread(args[1], args[3:], results)
+    return results
 
 
 def _execute(original: Original, *args: Any) -> Any:
     _, _, kind, inputs, attrs, _ = args
     log, kind = thread.log, kind.decode() if isinstance(kind, bytes) else kind
     if log is None or kind in _UNLOGGED_OPS or not kind[:1].isupper():
-        return original(*args)
+        results = original(*args)
+        _check_other_thread(kind, inputs, results)
+        return results
     return log.op(kind, attrs, inputs, partial(original, *args))
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import sys
+import threading
 import weakref
 from collections.abc import Sequence
 from functools import cache, partial
@@ -216,6 +217,8 @@ def _replica_thread(original: Original, own: Any, *args: Any, **kwargs: Any) -> 
 
     def observed(*inputs: Any, **named_inputs: Any) -> Any:
         thread.log, thread.observer, thread.replica = log, observer, number
+        if log is not None:
+            log.step.threads.add(threading.get_ident())
         return function(*inputs, **named_inputs)
 
     own.main_fn = observed

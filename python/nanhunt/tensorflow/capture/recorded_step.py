@@ -49,6 +49,9 @@ class RecordedStep:
         self.failure_ends_training = False
         self.error: BaseException | None = None
         self.learning_rate: float | None = None
+        # The threads that are logged, and the first op that made NaN or Inf on any other thread.
+        self.threads: set[int] = set()
+        self.unlogged_birth: str | None = None
         # Each variable's contents when the step ended.
         self.final: dict[VariableKey, Tensor | None] = {}
         # By the identity of a tensor: that it is data, however it was made; the `id` of the NumPy
@@ -111,6 +114,7 @@ class RecordedStep:
 
     def built(self) -> Builder:
         waiting, self.waiting, self._waiting_elements = self.waiting[::-1], [], 0
+        self._builder.failure_ends_training = self.failure_ends_training
         with internal_ops():
             while waiting:
                 self._builder.feed(waiting.pop())

@@ -95,6 +95,13 @@ class TensorFlowRecorder:
             with internal_ops():
                 trace_raising_element(outcome, self.step)
                 trace_bad_batch(outcome, self.step)
+        if symptom is None and (kind := self.step.unlogged_birth) is not None:
+            # With a symptom that the replay does not show, the verdict is inconclusive.
+            symptom = {"kind": "fetched", "name": kind}
+            self.step.note(
+                f"{kind} made NaN or Inf on another thread, whose ops are not in the trace. "
+                "Open the `with` block on that thread."
+            )
         graph = build_graph(outcome, self.step.stacks)
         if self.step.learning_rate is not None:
             graph.settings = [("learning_rate", self.step.learning_rate), *graph.settings]

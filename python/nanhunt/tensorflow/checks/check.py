@@ -274,7 +274,8 @@ class Check:
     def _add_result(self, kind: str, name: str, counts: Counts, shape: Any, is_own: bool) -> None:
         """An infinity may be a mask, and a NaN that is not the step's own a missing label."""
         pattern = (*map(bool, counts[:3]), shape[1:], len(shape))
-        self._candidates[FaultCandidate(kind, name, is_own and counts.nan > 0, pattern)] = None
+        is_certain, bad_count = is_own and counts.nan > 0, counts.nan + counts.inf
+        self._candidates[FaultCandidate(kind, name, is_certain, pattern, bad_count)] = None
 
     def _add_bad_state(self, key: VariableKey, before: Counts | None, after: Counts) -> None:
         name, _, _, is_metric, _ = self._state.describe(key)

@@ -1,6 +1,6 @@
 """Makes a step's findings a reading, with what earlier steps and their recordings have shown."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
@@ -12,6 +12,8 @@ from nanhunt.tensorflow.core.traits import Traits
 
 # A graph is recorded again once it has given the same findings this often in a row.
 _LONG_STREAK = 16
+# A result whose number of NaN and Inf has had this many values is a mask of varying size.
+_MAX_BAD_COUNTS = 8
 
 
 class FaultCandidate(NamedTuple):
@@ -21,6 +23,8 @@ class FaultCandidate(NamedTuple):
     is_certain: bool = True
     # Which of NaN, +Inf and -Inf it holds, so that a known mask hides no other fault.
     pattern: tuple[Hashable, ...] = ()
+    # Of a result: how many elements are NaN or Inf. 0 stands for any number.
+    bad_count: int = 0
 
     @property
     def has_only_inf(self) -> bool:
@@ -47,6 +51,7 @@ class FaultResolver:
         self._placeholders: set[FaultCandidate] = set()
         self._recorded: dict[Hashable, Reading] = {}
         self._occurrences: Counter[Hashable] = Counter()
+        self._bad_counts: dict[FaultCandidate, set[int]] = defaultdict(set)
         self._last_key: Hashable = None
         self._streak = self._updates = 0
 
@@ -57,7 +62,7 @@ class FaultResolver:
         graphs: list[Traits],
         is_update_bad: bool,
     ) -> Reading:
-        candidates = [each for each in candidates if each not in self._placeholders]
+        candidates = [x for x in map(self._with_count, candidates) if x not in self._placeholders]
         certain = _with(facts, [each for each in candidates if each.is_certain])
         only_adds = not (facts.updates or certain.has("loss", "gradient") or graphs)
         if self.has_pending_gradient and facts.trains and (is_update_bad or only_adds):
@@ -122,6 +127,14 @@ class FaultResolver:
             not is_later and result.has("loss", "gradient") and not result.updates
         )
         return result
+
+    def _with_count(self, candidate: FaultCandidate) -> FaultCandidate:
+        """One more Inf than a known mask has needs a new recording, unless the mask varies."""
+        general = candidate._replace(bad_count=0)
+        seen = self._bad_counts[general]
+        if len(seen) < _MAX_BAD_COUNTS:
+            seen.add(candidate.bad_count)
+        return candidate if candidate.bad_count in seen else general
 
     def _has_recovered(self, tentative: _TentativeReading) -> bool:
         return self._updates > tentative.updates_before + tentative.updates

@@ -57,6 +57,11 @@ def is_bad(tensor: Tensor) -> bool:
     return counts is not None and counts.bad
 
 
+def has_nan(tensor: Tensor) -> bool:
+    counts = count(tensor)
+    return counts is not None and counts.nan > 0
+
+
 class VariableKey(NamedTuple):
     """The same for every handle of one variable."""
 

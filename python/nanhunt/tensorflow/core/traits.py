@@ -76,6 +76,10 @@ class Traits:
     calls_python: bool = False
     python_tokens: set[str] = field(default_factory=set)
     loops_over_dataset: bool = False
+    # Whether it starts reading a dataset itself, by a loop or by making an iterator.
+    opens_dataset: bool = False
+    # Whether it builds a shuffled dataset itself.
+    shuffles: bool = False
     has_replicas: bool = False
     # With other processes.
     has_collectives: bool = False
@@ -108,6 +112,8 @@ class Traits:
         self.consumes_input |= kind.startswith(_CONSUMING_PREFIXES)
         self.calls_python |= "PyFunc" in kind or kind == "GeneratorDataset"
         self.loops_over_dataset |= kind == "ReduceDataset"
+        self.opens_dataset |= kind in ("ReduceDataset", "MakeIterator")
+        self.shuffles |= kind.startswith("Shuffle")
         self.has_replicas |= "replica_1/" in node.name
         if kind == "Const":
             self.has_half_constants |= node.attr["dtype"].type in _HALF_TYPES

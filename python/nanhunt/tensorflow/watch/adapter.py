@@ -15,7 +15,7 @@ from nanhunt.catch.python_state import PythonState
 from nanhunt.catch.reachable import ReachableObjects
 from nanhunt.step.guard import Guard
 from nanhunt.step.recorder import Recorder, RecorderOptions, Writable
-from nanhunt.step.rule import Reading
+from nanhunt.step.rule import Reading, Verdict, judge
 from nanhunt.tensorflow import internals
 from nanhunt.tensorflow.capture import op_hooks
 from nanhunt.tensorflow.capture.eager import Purpose
@@ -93,7 +93,12 @@ class TensorFlowAdapter(Adapter):
 
     @property
     def can_rerun(self) -> bool:  # type: ignore[override]
-        return not (self._has_collectives or self._snapshots.snapshot.is_partial)
+        snapshot = self._snapshots.snapshot
+        if self._has_collectives or snapshot.is_partial:
+            return False
+        # A re-run moves a shuffled dataset on, so no training may follow it.
+        is_last = judge(self._reading) is Verdict.FAILED and self._options.on_failure == "raise"
+        return is_last or not tensors.trained or not snapshot.has_stateful_dataset()
 
     def accepts(self, call: StepCall) -> bool:
         return not tf.inside_function() and thread.observer is None and thread.log is None
@@ -232,7 +237,7 @@ class TensorFlowAdapter(Adapter):
         return sum(state.size_of(key, handle) for key, handle in list(state.handles.items()))
 
     def can_rewind(self, content: SavedStep) -> bool:
-        return not content.snapshot.overwritten
+        return not (content.snapshot.overwritten or content.snapshot.has_stateful_dataset())
 
     def skipped_result(self, call: StepCall, result: Any) -> Any:
         # An iterator goes on after the bad batch.

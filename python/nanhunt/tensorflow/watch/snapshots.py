@@ -34,6 +34,8 @@ class Snapshot:
         self.iterators: dict[int, tuple[Tensor, Tensor]] = {}
         # Whether the step takes from something that cannot be put back.
         self.is_partial = False
+        # The datasets that functions have read from their start. A shuffle cannot be wound back.
+        self.datasets: dict[int, Tensor] = {}
         # The variables that an eager update has overwritten unsaved.
         self.overwritten: set[VariableKey] = set()
 
@@ -57,6 +59,9 @@ class Snapshot:
         """A generator's can be saved only before its start, and must not be wound back to it."""
         if not all(self.add_iterator(handle) for handle, _ in other.iterators.values()):
             raise RuntimeError("an iterator that the step takes from cannot be saved")
+
+    def has_stateful_dataset(self) -> bool:
+        return datasets.any_has_state(self.datasets.values())
 
     def restore(self) -> None:
         for handle, value in self.variables.values():
@@ -129,6 +134,8 @@ class SnapshotBuilder:
             written = self._save_for(traits, inputs, may_copy, is_graph)
             seen = self._seen[id(traits)] = identities, written
         check.written.update(seen[1])
+        for dataset in datasets.datasets_opened(traits, inputs):
+            self.snapshot.datasets[internals.identity_of(dataset)] = dataset
 
     def prefetch_elements(self, traits: Traits, inputs: Sequence[Tensor]) -> FirstRun:
         """The function is given an iterator with just that element, and so is a re-run."""
