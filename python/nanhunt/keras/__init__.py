@@ -1,6 +1,7 @@
 """nanhunt for Keras 3, on any backend, and for `tf_keras`."""
 
-# First, since under `nanhunt record` the end of this import needs the callback's module.
+# Import Keras first. Under `nanhunt record` that import loads `callback.py`, which must not be half
+# imported.
 import keras  # noqa: F401
 
 from nanhunt.keras.callback import Watch

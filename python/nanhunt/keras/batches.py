@@ -1,4 +1,4 @@
-"""For the backends whose step functions take a list of batches."""
+"""Helpers for the backends whose step functions take a list of batches."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,7 +17,7 @@ def run_each(
     run: Run,
     join: Callable[[Sequence[Any]], Any],
 ) -> Any:
-    """Makes each batch a step. Gives the last logs, or all the predictions."""
+    """Runs each batch as a step. Returns the last logs, or all the predictions."""
     results = [run(StepCall(step, (batch,))) for batch in batches]
     if mode != "predict" or len(results) == 1:
         return results[-1]

@@ -23,7 +23,7 @@ Watchers = dict[str, tuple[tuple[Any, ...], Watcher]]
 
 
 class _Loop:
-    """One call of `fit`, `evaluate` or `predict`. It stands in for the model's step function."""
+    """Replaces the model's step function during one call of `fit`, `evaluate` or `predict`."""
 
     def __init__(
         self, model: Any, mode: str, watcher: Watcher, steps: Any, skips: Callable[[int], bool]
@@ -34,11 +34,11 @@ class _Loop:
         self._attribute = f"{mode}_function"
         self._skips = skips
         self._original = getattr(model, self._attribute)
-        self._stepwise = steps.stepwise(model, mode, self._original, self._run)
+        self._wrapped = steps.wrap_step_function(model, mode, self._original, self._run)
 
     def __call__(self, *args: Any) -> Any:
-        result = self._stepwise(*args)
-        # Any callback may save a checkpoint next.
+        result = self._wrapped(*args)
+        # Finish the check now, since the next callback may save a checkpoint.
         self._attempt(self.watcher.flush)
         return result
 
@@ -52,7 +52,7 @@ class _Loop:
         try:
             return work(*args)
         except BaseException:
-            # Keras calls no callback on its way out.
+            # Keras calls no `on_*_end` after an exception.
             self.leave()
             raise
 
@@ -75,7 +75,7 @@ class Watch(WithoutBatchHooks, keras.callbacks.Callback):
         super().__init__()
         self._options = WatchOptions(**options)
         self._loops: dict[str, _Loop] = {}
-        # They outlast a loop, so that the validation of each epoch does not warn anew.
+        # Watchers outlive their loops, so that each epoch's validation does not repeat a warning.
         self._watchers: Watchers = {}
 
     def set_model(self, model: Any) -> None:
@@ -88,7 +88,8 @@ class Watch(WithoutBatchHooks, keras.callbacks.Callback):
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         loop = self._loops.get("train")
-        # Not earlier, since a callback further down the list may restore a backup.
+        # Read `iterations` only now, since a later callback's `on_train_begin` may restore a
+        # backup.
         if loop is not None and not loop.has_begun:
             loop.has_begun = True
             iterations = getattr(self._given_model.optimizer, "iterations", None)
@@ -110,7 +111,7 @@ class Watch(WithoutBatchHooks, keras.callbacks.Callback):
     def on_predict_end(self, logs: Logs = None) -> None:
         self._end("predict")
 
-    def _stands_aside(self) -> bool:
+    def _is_disabled(self) -> bool:
         return bool(runlog.record_settings())
 
     def _skips(self, step: int) -> bool:
@@ -143,7 +144,7 @@ class Watch(WithoutBatchHooks, keras.callbacks.Callback):
         abandoned: Callable[..., Any] | None = getattr(model, f"{mode}_function", None)
         if isinstance(abandoned, _Loop):
             abandoned.leave()
-        if self._stands_aside():
+        if self._is_disabled():
             return
         try:
             steps = importlib.import_module(f"nanhunt.keras.{backend_of(model)}_steps")

@@ -17,7 +17,7 @@ if names.release >= (3, 16):
 
 
 class WithoutBatchHooks:
-    """What `tf_keras` asks of a callback, and one of Keras 3 lacks."""
+    """The private attributes that `tf_keras` expects of a callback, and Keras 3 lacks."""
 
     _supports_tf_logs = True
 

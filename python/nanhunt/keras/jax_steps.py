@@ -40,7 +40,7 @@ class _Variables:
         }
 
     def by_name(self, state: Sequence[Sequence[Any]]) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The weights, and all else."""
+        """Splits the state into the trainable weights and everything else."""
         pairs = zip(self._names, state, strict=True)
         weights, *others = (dict(zip(names, own, strict=True)) for names, own in pairs)
         return weights, {name: array for group in others for name, array in group.items()}
@@ -109,10 +109,10 @@ def _batches(iterator: Iterator[Any], most: int) -> list[Any]:
     return [jax.tree.map(lambda stack, at=at: stack[at], given) for at in range(count)]
 
 
-def stepwise(
+def wrap_step_function(
     model: Any, mode: str, function: Callable[..., Any], run: Callable[[StepCall], Any]
 ) -> Callable[..., Any]:
-    """Stands in for `model.<mode>_function`, and makes each batch one step."""
+    """A replacement for `model.<mode>_function` that makes each batch one step."""
     most = model.steps_per_execution
     # The model may be built only after its function is.
     variables = cache(partial(_Variables, model, mode))

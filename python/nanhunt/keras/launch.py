@@ -16,7 +16,7 @@ from nanhunt.frameworks import framework_of
 from nanhunt.keras.callback import Watch, Watchers, backend_of
 from nanhunt.launch.session import Session, suspended
 
-# One for the process, so that a program that calls `predict` for each batch is warned once.
+# Shared by all calls, so that a program that calls `predict` for each batch is warned once.
 _watchers: Watchers = {}
 # The callbacks of the calls that are running.
 _running: list[Watch] = []
@@ -27,7 +27,7 @@ class _SessionWatch(Watch):
         super().__init__()
         self._session, self._options, self._watchers = session, session.options, _watchers
 
-    def _stands_aside(self) -> bool:
+    def _is_disabled(self) -> bool:
         return False
 
     def _skips(self, step: int) -> bool:
@@ -55,7 +55,7 @@ def _with_callback(
         framework = framework_of(backend_of(call.args[0]))
         is_list = isinstance(given, package.callbacks.CallbackList)
         callbacks = given.callbacks if is_list else keras.tree.flatten(given or [])
-        # Validation has the callbacks of its `fit`, and a `with` block hides its step.
+        # Validation already has the callback of its `fit`, and a `with` block records its own step.
         is_taken = any(map(_running.count, callbacks)) or (session.is_suspended and not _running)
         if is_taken or framework is None or not session.claim(framework.name, trains):
             return method(*args, **kwargs)

@@ -50,7 +50,9 @@ def make_adapter(model: Any, mode: str, options: WatchOptions) -> Adapter:
     return _KerasAdapter(model, mode, options)
 
 
-def stepwise(model: Any, mode: str, function: Callable[..., Any], run: Run) -> Callable[..., Any]:
+def wrap_step_function(
+    model: Any, mode: str, function: Callable[..., Any], run: Run
+) -> Callable[..., Any]:
     def step(batch: Any) -> Any:
         # Given a list in place of its iterator, Keras runs one batch at a time.
         return function([batch])
@@ -88,7 +90,10 @@ class _Repeating:
 
 
 def _on_one_batch(function: Any, spec: Any) -> Callable[..., Any]:
-    """The function of `tf_keras` takes from its iterator inside the graph, where it stays taken."""
+    """Wraps a step function of `tf_keras` to take a batch.
+
+    The original reads its iterator inside the graph, where a re-run could not get the same batch.
+    """
     known = vars(function).setdefault("nanhunt_steps", {})
     if (key := repr(spec)) not in known:
         known[key] = lambda batch: function(_Repeating(batch))

@@ -16,8 +16,10 @@ def make_adapter(model: Any, mode: str, options: WatchOptions) -> Adapter:
     return nanhunt.torch.make_adapter(model, options)
 
 
-def stepwise(model: Any, mode: str, function: Callable[..., Any], run: Run) -> Callable[..., Any]:
-    # The watcher finds both modules through the closure.
+def wrap_step_function(
+    model: Any, mode: str, function: Callable[..., Any], run: Run
+) -> Callable[..., Any]:
+    # The watcher finds state through `step`'s closure, so `step` has to refer to both modules.
     modules = model, KerasState()
     modules[1].add(state_of(model, mode))
 

@@ -1,4 +1,4 @@
-"""Installs the hooks that stay, once, and proves that they work."""
+"""Installs the hooks that stay for the life of the process."""
 
 import os
 import threading
@@ -20,7 +20,7 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
     return
 
 
-# For the sandbox. The ops that write are left out where they would run.
+# What the sandbox replaces so that a re-run writes no file. `op_hooks` skips the ops that write.
 _FILE_WRITERS: dict[str, Original] = {
     **{
         f"{internals.FILE_SYSTEM}:{name}": _nothing
@@ -38,7 +38,7 @@ _FILE_WRITERS: dict[str, Original] = {
 
 
 def prepare() -> None:
-    """Lets nanhunt take notes on the functions that are traced from now on.
+    """Lets nanhunt annotate the functions that are traced from now on.
 
     `record`, `watch` and `Watch` call it. A function that was traced earlier is traced a second
     time when it is recorded, which repeats its Python side effects; call this first to avoid that.

@@ -1,6 +1,6 @@
-"""All the private names of TensorFlow that nanhunt uses, each with what is lost without it.
+"""Every private name of TensorFlow that nanhunt uses, and what stops working if it is missing.
 
-`selftest.py` tries at first use whether they still do what they did.
+`capture/selftest.py` checks at first use that they still behave as expected.
 """
 
 import dataclasses
@@ -57,7 +57,7 @@ _REPLICA = "tensorflow.python.distribute.mirrored_run:_MirroredReplicaThread"
 _ALL_REDUCE = "tensorflow.python.distribute.cross_device_ops:CollectiveAllReduce"
 _SESSION = "tensorflow.python.client.session:BaseSession"
 
-# The functions that are wrapped.
+# The functions that `install_hook` can wrap.
 _HOOK_POINTS = {
     "fast_path": names.place(f"{_RUNTIME}:TFE_Py_FastPathExecute"),
     "execute": names.place(f"{_RUNTIME}:TFE_Py_Execute"),
@@ -103,24 +103,24 @@ _register_gradient_rule = names.find(
     f"{_RUNTIME}:TFE_Py_RegisterGradientFunction", GRADIENT_LINKS, lambda rule: None
 )
 
-# What writes files without Python's seeing it. A release that lacks one has nothing to stop.
+# The module that writes files from C++, where the sandbox would not see it. It may be missing.
 FILE_SYSTEM = "tensorflow.python.lib.io._pywrap_file_io"
 
 EagerTensor = names.find(f"{_OPS}:EagerTensor")
 Variable = names.find(f"{_KERNELS}.resource_variable_ops:BaseResourceVariable")
-# Raised by the fast path of an eager op, it makes the op take the path that Python can see.
+# Raising this from an eager op's fast path makes the op take the slow path, which Python can see.
 Fallback = names.find(f"{_EAGER}.core:_FallbackException")
 # Releases differ in which of these a kernel raises.
 KERNEL_ERRORS = (names.find(f"{_EAGER}.core:_NotOkStatusException"), tf.errors.OpError)
 _to_public_error = names.find(f"{_EAGER}.core:_status_to_exception")
 
-# A number that no other tensor ever gets.
+# A tensor's id. Unlike `id()`, it is never reused, and later tensors have larger ones.
 identity_of = names.getter(f"{_OPS}:EagerTensor._id")
 type_number = names.find(f"{_OPS}:EagerTensor._datatype_enum")
 shape_of = names.find(f"{_OPS}:EagerTensor._shape_tuple")
-# Holds the resource's unique name, its C++ class and, for a variable, its type's number.
+# A string with the resource's unique name, its C++ class and, for a variable, its dtype's number.
 describe_handle = names.find(f"{_OPS}:EagerTensor._summarize_value")
-# These two are taken before they are wrapped, since the recorder's own work must pass no hook.
+# Looked up before the hooks are installed, so that nanhunt's own ops bypass the hooks.
 _execute = names.find(f"{_RUNTIME}:TFE_Py_Execute")
 _numpy = names.find(f"{_OPS}:_EagerTensorBase._numpy")
 
@@ -146,7 +146,7 @@ _restart_tapes = names.find(f"{_RUNTIME}:TFE_Py_TapeSetRestartOnThread")
 _stop_tapes = names.find(f"{_RUNTIME}:TFE_Py_TapeSetStopOnThread")
 
 graph_of = names.getter(f"{_FUNCTIONS}.atomic_function:AtomicFunction._cached_graph")
-# Its `FunctionDef`.
+# A function's `FunctionDef`.
 definition_of = names.getter(f"{_FUNCTIONS}.atomic_function:AtomicFunction.cached_definition")
 _from_definition = names.find(f"{_FUNCTIONS}.atomic_function:from_function_def")
 _function_named = names.find(f"{_OPS}:Graph._get_function")
@@ -180,9 +180,9 @@ replica_number = names.getter(f"{_REPLICA}.replica_id", REPLICAS, None)
 replica_devices = names.getter(f"{_REPLICA}.devices", REPLICAS, ())
 group_size = names.getter(f"{_ALL_REDUCE}._group_size", REPLICAS, None)
 
-# It is taken before it is wrapped.
+# Looked up before the hooks are installed, so that nanhunt's own runs bypass the hooks.
 run_session = names.find(f"{_SESSION}._call_tf_sessionrun", SESSIONS)
-# A graph's tensor and op as a session takes them.
+# These convert a graph's tensor and op to the C objects that a session takes.
 session_output = names.find(f"{_OPS}:SymbolicTensor._as_tf_output", SESSIONS)
 _session_target = names.getter(f"{_OPS}:Operation._c_op", SESSIONS)
 _op_name = names.find("tensorflow.python.client.pywrap_tf_session:TF_OperationName", SESSIONS)
@@ -206,7 +206,7 @@ Original = Callable[..., Any]
 
 
 def install_hook(point: str, hook: Callable[..., Any]) -> Callable[[], None]:
-    """Routes a function to `hook(original, ...)`. Returns what undoes that."""
+    """Wraps a function so that calls go to `hook(original, ...)`. Returns a function to undo it."""
     if (found := _HOOK_POINTS[point]) is None:
         return lambda: None
     owner, attribute = found
@@ -222,7 +222,7 @@ def install_hook(point: str, hook: Callable[..., Any]) -> Callable[[], None]:
 
     # AutoGraph would otherwise rewrite the hook, and all that it calls, inside a tf.function.
     hooked.autograph_info__ = None  # type: ignore[attr-defined]
-    # It also rebuilds an error by the signature of its constructor.
+    # AutoGraph also inspects the signature of an error's constructor to raise a copy of it.
     if inspect.isfunction(original):
         hooked.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]
     install(hooked)
@@ -250,7 +250,7 @@ def run_op(kind: str, inputs: Sequence[Tensor], attrs: tuple[Any, ...], count: i
 
 
 def read_variables(handles: Sequence[Tensor], types: list[int]) -> list[Tensor]:
-    """With one op. It raises unless all have been assigned, and lie on one device."""
+    """Reads them with one op, which raises unless all are initialised and on one device."""
     return run_op("_ReadVariablesOp", handles, ("N", len(types), "dtypes", types), len(types))
 
 
@@ -265,7 +265,7 @@ def gradient_rule_file(kind: str) -> str | None:
 
 @contextmanager
 def eagerly() -> Iterator[None]:
-    """For the recorder's own ops, whatever graph or strategy the program has made its default."""
+    """Runs the block eagerly, whatever graph or strategy the program has made its default."""
     with _empty_graph().as_default(), _eager_mode():
         _runtime().ensure_initialized()
         yield
@@ -275,7 +275,7 @@ _empty_graph = functools.cache(tf.Graph)
 
 
 def handle_of(variable: Any) -> Tensor | None:
-    """None until it is initialised. A subclass's own `handle` may raise, or run ops."""
+    """None until the variable is initialised. Bypasses a subclass's `handle`, which may run ops."""
     try:
         return Variable.handle.fget(variable)
     except AttributeError:
@@ -300,7 +300,7 @@ def tapes_resumed() -> Iterator[None]:
 
 @contextmanager
 def same_eager_seeds() -> Iterator[None]:
-    """Puts back the generator from which eager random ops take their seeds, if a seed is set."""
+    """Restores the generator from which eager random ops take their seeds, if a seed is set."""
     generator = _seed_generator(_runtime())
     state = None if generator is None else generator.getstate()
     try:
@@ -326,7 +326,7 @@ def add_node(kind: str, inputs: list[Tensor], attrs: dict[str, Any]) -> Operatio
 
 
 class FunctionCache(Generic[T]):
-    """Keeps something for each function for as long as its graph lives."""
+    """Caches a value for each function, for as long as the function's graph lives."""
 
     def __init__(self, make: Callable[[Function], T]) -> None:
         self._make = make
@@ -368,13 +368,13 @@ def callee_graph(graph: Graph, op: Operation, attribute: str, position: int) -> 
 
 
 def read_only_positions(function: Function) -> Collection[int]:
-    """Of the resources among its arguments."""
+    """The positions of the resource arguments that the function never writes."""
     graph = graph_of(function)
     return () if graph is None else _read_only(graph)
 
 
 def structured_results(function: Function, results: Sequence[Tensor] | None) -> Any:
-    """As the tf.function returns them."""
+    """Packs flat results into the structure that the tf.function returns."""
     graph, following = graph_of(function), iter(results or ())
     if graph is None:
         return results
@@ -390,7 +390,7 @@ def must_compile(definition: Any) -> bool:
 
 
 def named_arguments(function: Function, inputs: Sequence[Tensor]) -> list[tuple[str, Tensor]]:
-    """The inputs that follow these are captures."""
+    """The call's explicit arguments. The remaining inputs are captured tensors."""
     graph = graph_of(function)
     if graph is None:
         return []
@@ -400,12 +400,12 @@ def named_arguments(function: Function, inputs: Sequence[Tensor]) -> list[tuple[
 
 
 def only_initialises(function: Function) -> bool:
-    """Whether it is the function with which a tf.function sets the variables that it has made."""
+    """Whether this is the helper with which a tf.function initialises the variables it made."""
     return function.name.startswith(b"__inference_initialize_variables_")
 
 
 def trace_again(graph: Graph) -> Graph | None:
-    """A second tracing of the Python function that made `graph`. No cache keeps it."""
+    """Traces the Python function behind `graph` again, without adding to its cache."""
     for owner in live_objects(_TfFunction):
         if any(concrete.graph is graph for concrete in _tracings(owner).values()):
             options = _later_options(owner) or _first_options(owner)
@@ -416,7 +416,7 @@ def trace_again(graph: Graph) -> Graph | None:
 
 
 def live_objects(kind: type | tuple[type, ...]) -> Iterator[Any]:
-    # `isinstance` would wake lazy modules and proxies.
+    # `isinstance` would make lazy modules and proxies load their targets.
     matching: dict[type, bool] = {}
     for item in gc.get_objects():
         own = type(item)
@@ -435,14 +435,14 @@ def session_names(feeds: Any, fetches: Any, targets: Any) -> tuple[tuple[str, ..
 
 
 def session_arguments(feeds: Any, fetches: list[Tensor], targets: list[Operation]) -> Any:
-    """For `run_session`. `feeds` has pairs of a tensor and an array."""
+    """The arguments of `run_session`. `feeds` has pairs of a tensor and an array."""
     fed = {session_output(tensor): array for tensor, array in feeds}
     return None, fed, list(map(session_output, fetches)), list(map(_session_target, targets)), None
 
 
 def function_in(graph: Graph, name: str) -> Function:
     found = _function_named(graph, name)
-    # Those of an imported graph are of an older class.
+    # The functions of an imported graph have an older class, without `call_flat`.
     return found if hasattr(found, "call_flat") else _from_definition(found.cached_definition, None)
 
 
@@ -485,7 +485,7 @@ def element_tensors(dataset: Dataset, element: Any) -> list[Tensor]:
 
 
 def _has_keras() -> bool:
-    """Whether the program has imported it, to the end."""
+    """Whether the program has finished importing Keras."""
     return hasattr(sys.modules.get("keras"), "Variable")
 
 

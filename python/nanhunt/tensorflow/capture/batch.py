@@ -20,7 +20,7 @@ class BatchTensor(NamedTuple):
 
 
 def find_batch(step: RecordedStep, builder: Builder) -> dict[int, BatchTensor]:
-    """By the identities of the tensors. What was named is taken, and the rest is a guess."""
+    """The batch's tensors by identity: those that the user named, and guesses for the rest."""
     named = _named(step, builder)
     if named:
         # The step may have sliced or cast an array with NumPy before TensorFlow saw it.
@@ -54,7 +54,7 @@ def find_batch(step: RecordedStep, builder: Builder) -> dict[int, BatchTensor]:
 
 
 def _replicas_of(ops: Sequence[RecordedOp]) -> dict[Buffer, int | None]:
-    """For each leaf that replicas read: the one that does, if only one."""
+    """For each leaf that a replica reads: that replica, or None if several read it."""
     found: dict[Buffer, int | None] = {}
     for op in ops:
         replica = op.context.replica

@@ -1,4 +1,4 @@
-"""Turns the events of a step into calls on values: lowers, counts and pins."""
+"""Turns a step's events into ops on SSA values: lowers each op, counts NaN and Inf, and pins."""
 
 import math
 from collections import deque
@@ -84,7 +84,8 @@ class Gradient:
     # A variable, or the identity of a watched tensor.
     source: VariableKey | int
     value: Value
-    # What the program was given: the values of slices, where `value` is their dense sum.
+    # The gradient as the tape gave it. For `IndexedSlices` that is their values, and `value` is
+    # dense.
     given: Value
 
 
@@ -99,10 +100,10 @@ class Builder:
         self.argument_names: dict[int, str] = {}
         self.captures: set[int] = set()
         self.differentiations: list[tuple[list[Value], list[Gradient]]] = []
-        # What Python read, and what was tested or compared, with NaN or Inf in it.
+        # The values with NaN or Inf that Python read, and those that an op tested or compared.
         self.bad_fetches: list[Value] = []
         self.bad_tests: list[Value] = []
-        # Python's latest reads, of which one may have led to an exception.
+        # Python's latest reads of tensors. One of them may be the test that led to a `raise`.
         self.reads: deque[RecordedOp] = deque(maxlen=_MAX_READS)
         # The latest op that raised.
         self.failed: tuple[RecordedOp, Exception] | None = None
@@ -181,7 +182,7 @@ class Builder:
         values = {place: value for place, value in enumerate(operands) if value is not None}
         read = [values[position] for position in lowered.read_values]
         if computed := [value for value in read if value.buffer.producer is not None]:
-            # The body is right only for these values, as a branch is.
+            # The lowering depends on these values, so record that they were read, as for a branch.
             self.ops.append(RecordedOp(event.kind, FETCH, event.context, computed, event.node))
         used = [values[position] for position in lowered.operands]
         for dtype, array in lowered.stored:
@@ -222,7 +223,7 @@ class Builder:
             and value.buffer.literal == 1.0
             and value.buffer.dtype.is_float
         ):
-            # The seed of a backward pass is an op, so that gradients can be seen to flow from it.
+            # Make the initial gradient an op, so that the backward pass has a visible start.
             seed = OpEvent("OnesLike", (), [], event.context, Execution())
             kind = TensorType(value.buffer.dtype, value.shape)
             value = self.emit(seed, [None], [kind]).add_result(*kind, value.buffer.counts)
@@ -260,7 +261,7 @@ class Builder:
             self._compute(event, operands, real)
 
     def _assertion(self, event: OpEvent, condition: Value, error: Exception) -> None:
-        """It takes the place of the branch that guards it."""
+        """Records a failed `Assert`, in place of the test of the branch that guards it."""
         last = self.ops[-1] if self.ops else None
         if last and last.lowered is FETCH and last.operands[0].buffer is condition.buffer:
             self.ops.pop()
@@ -285,7 +286,9 @@ class Builder:
             self._alias(leaf_of(result, "constant"), result)
 
     def _fold(self, event: OpEvent, operands: list[Value | None]) -> bool:
-        """Arithmetic on shapes, and the harmless conversion of a scalar, leave no op."""
+        """Folds shape arithmetic and harmless casts of scalars into constants. Returns whether it
+        did.
+        """
         if not operands or event.written or _is_draw(event.kind):
             return False
         if not all(value is not None and value.buffer.is_constant for value in operands):
@@ -314,7 +317,7 @@ class Builder:
             event.kind == "RandomShuffle" and typed and typed[0][1].dtype.is_inexact
         )
         if not typed or not (is_draw or any(operands)):
-            # Files, strings and datasets lie outside the step. What comes from them is data.
+            # Ops on files, strings and datasets are not recorded. Their results become data leaves.
             for tensor in event.outputs:
                 self.value_of(tensor)
             return
@@ -361,7 +364,9 @@ class Builder:
                 value.buffer.contents = tensors.array_of(tensor)
 
     def _call(self, event: CallEvent) -> None:
-        """Interprets a function on copies of its variables. The results stand for the real ones."""
+        """Interprets a call that ran natively, and binds its native results to the interpreted
+        ones.
+        """
         traits, tracker = traits_of(event.function), VariableTracker(self.feed)
         for access in event.variables.values():
             self.variable(access)
@@ -388,13 +393,13 @@ class Builder:
         pairs = list(zip(results, event.outputs, strict=False))
         is_reordered = is_stateful or traits.shuffles
         if is_reordered and any(tensors.is_bad(x) != tensors.is_bad(y) for x, y in pairs):
-            # Otherwise the NaN would seem to be born in the op that makes the result.
+            # Binding them would make the NaN seem to be born in the function's last op.
             self._opaque_call(event, "a second reading of its dataset gave other elements")
             return
         for own, native in pairs:
             value = self.lookup(own) or self.value_of(own)
             if isinstance(value, Value) and value.shape != internals.shape_of(native):
-                # Other random draws selected other elements.
+                # The shape depends on random draws, which differed from those of the native run.
                 continue
             if isinstance(value, Value) and value.buffer.producer is not None:
                 value.buffer.native_counts = tensors.count(native)
@@ -440,7 +445,9 @@ class Builder:
         self.differentiations.append(([value for value in targets if value], gradients))
 
     def _dense(self, slices: list[Tensor], source: Value) -> Value | None:
-        """Adds up a sparse gradient. As with the program's own update, a bad index is left out."""
+        """Makes a sparse gradient dense. Out-of-range indices are dropped, as the update drops
+        them.
+        """
         values, indices = slices
         rows = tf.constant(source.shape[0], tf.int64)
         self.bind_constants([rows])
@@ -470,19 +477,19 @@ class Builder:
 
 @contextmanager
 def _variables_for(event: CallEvent, tracker: VariableTracker) -> Iterator[list[Tensor]]:
-    """Gives the call's inputs, with variables that hold what they held before it."""
+    """Yields the call's inputs, with each variable holding its value from before the call."""
     traits, inputs = traits_of(event.function), list(event.inputs)
     written = set(traits.written_positions) if event.may_borrow_variables else ()
     with ExitStack() as undo:
         for position, (key, before) in event.variables.items():
             handle = inputs[position]
-            # An accelerator may have no room for a copy of each.
+            # Borrow the real variable, since an accelerator may have no room for a copy.
             if position in written and before is not None and devices.type_of(handle) != "CPU":
                 present = devices.on_host(tensors.read_variable(handle, key))
                 undo.callback(tensors.write_variable, handle, present)
                 tensors.write_variable(handle, before)
             else:
-                # A session's variables are mirrored on the CPU, wherever their ops ran.
+                # The copies of a session's variables are on the CPU, wherever their ops ran.
                 device = None if traits.is_session else handle.device
                 inputs[position] = tracker.scratch_copy(VariableAccess(key, before), device)
         yield inputs
@@ -505,13 +512,14 @@ def _is_draw(kind: str) -> bool:
 
 
 def _is_birth(op: RecordedOp, operands: Sequence[Value | None]) -> bool:
+    """Whether the op made NaN from operands without NaN, or Inf from finite operands."""
     results = [value.buffer for value in op.results]
     if not any(result.has_nan or result.has_inf for result in results):
         return False
     buffers = [value.buffer for value in operands if value is not None]
     if any(buffer.has_nan for buffer in buffers):
         return False
-    # A finite literal that became infinite by rounding is no deliberate infinity.
+    # A finite literal that overflowed when it was rounded does not count as an Inf operand.
     had_inf = any(
         buffer.has_inf and (buffer.literal is None or np.isinf(buffer.literal))
         for buffer in buffers

@@ -11,9 +11,9 @@ from nanhunt.tensorflow.capture.program import Instruction
 from nanhunt.tensorflow.core import devices, tensors
 from nanhunt.tensorflow.internals import Tensor
 
-# These make a NaN or Inf in TensorFlow's kernel that XLA does not make.
+# TensorFlow's kernels for these can give NaN or Inf where XLA gives a finite result.
 _FINITE_UNDER_XLA = frozenset({"ReluGrad", "Relu6Grad", "Sum", "Mean", "BiasAddGrad"})
-# Where these raise for a bad index or matrix, XLA goes on.
+# TensorFlow's kernels for these raise for a bad index or matrix, and XLA does not.
 _UNCHECKED_UNDER_XLA = (
     *("Gather", "ResourceGather", "Scatter", "ResourceScatter", "TensorScatter", "UnsortedSegment"),
     *("SparseSoftmaxCrossEntropy", "MatrixInverse", "MatrixSolve", "MatrixTriangularSolve"),
@@ -32,7 +32,7 @@ _LEAST_NORMAL = np.finfo(np.float32).tiny
 
 
 def run_as_compiled(instruction: Instruction, inputs: list[Tensor]) -> list[Tensor]:
-    """Compiling an op takes a tenth of a second, so the plain kernel serves wherever it can."""
+    """Compiles the op only if XLA's result may differ, since that takes a tenth of a second."""
     kind = instruction.kind
     if kind.startswith("Stateless"):
         # XLA has random generators of its own.
@@ -51,7 +51,7 @@ def run_as_compiled(instruction: Instruction, inputs: list[Tensor]) -> list[Tens
 
 
 def _may_differ(kind: str, inputs: list[Tensor], result: Tensor) -> bool:
-    """From XLA's, if TensorFlow's GPU kernel gave this result."""
+    """Whether XLA might give another result than this one of TensorFlow's GPU kernel."""
     may_zero = kind.startswith(_GATHERS) or (kind in _UNDERFLOWING and _can_flush(result))
     if may_zero and tensors.type_of(result) and not tensors.array_of(result).all():
         return True

@@ -1,6 +1,6 @@
-"""Follows values through tensor lists and optionals, which loops and branches use for storage.
+"""Follows values through tensor lists and optionals, in which loops and branches store tensors.
 
-`tf.TensorArray` is such a list inside a function. Putting in and taking out leave no op.
+Inside a function, a `tf.TensorArray` is such a list. Storing and loading an item records no op.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ class Containers:
             "AddN": self._add,
             "AddV2": self._add,
         }
-        # These take a container first.
+        # The ops whose first input is a container.
         self._methods: dict[str, Callable[..., None]] = {
             "OptionalGetValue": self._unwrap,
             "TensorListPushBack": self._push,
@@ -58,7 +58,7 @@ class Containers:
         }
 
     def handle(self, event: OpEvent) -> bool:
-        """False for any other op, and for a container that came from outside the step."""
+        """Returns false for any other op, and for a container that came from outside the step."""
         kind = event.kind
         if event.error is not None:
             return False

@@ -8,14 +8,14 @@ from nanhunt.tensorflow.capture.program import Instruction
 from nanhunt.tensorflow.core import tensors
 from nanhunt.tensorflow.internals import Tensor
 
-# Interprets the op's function on these inputs, as the pass with this number.
+# Interprets the stage's function. It takes the inputs and the number of the iteration.
 Body = Callable[[Element, int], Element]
 
 
 def run_stage(
     instruction: Instruction, inputs: list[Tensor], body: Body, argument_types: list[int]
 ) -> list[Tensor]:
-    """The stages before the reduction give a Python iterator in place of a dataset."""
+    """Runs one stage. Those before the reduction return a Python iterator in place of a dataset."""
     state_size = len(instruction.attrs.get("Tstate", ()))
     source, state, captures = inputs[0], inputs[1 : 1 + state_size], inputs[1 + state_size :]
     if isinstance(source, internals.EagerTensor):

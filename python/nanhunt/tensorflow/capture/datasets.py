@@ -18,10 +18,10 @@ Element = list[Tensor]
 # A function, and the tensors that it captured.
 Map = tuple[Function, list[Tensor]]
 
-# For how long a pipeline is read again in search of an element.
+# The time limit for reading a pipeline again in search of an element.
 SEARCH_SECONDS = 20.0
 _STAGE = re.compile(r"(.+)Dataset(?:V\d)?")
-# The graphs whose iterators have been used, with what was fed to initialise those.
+# The session graphs whose iterators have been used, with the feeds that initialised them.
 graph_feeds: weakref.WeakKeyDictionary[Graph, dict[str, Any]] = weakref.WeakKeyDictionary()
 
 
@@ -31,7 +31,7 @@ class Stage:
     name: str
     inputs: list["Stage"]
     read: Callable[[], Iterator[Element]]
-    # Of a stage that maps elements to elements or to datasets.
+    # The function of a `map`, `flat_map` or similar stage.
     function: Function | None = None
     captures: Callable[[], list[Tensor]] = list
     batch_size: Callable[[], int] = int
@@ -43,13 +43,13 @@ class Stage:
 
     @property
     def has_state(self) -> bool:
-        """Whether reading it moves on a shuffle's seed, or perhaps a Python generator."""
+        """Whether reading it advances a shuffle's seed, or may advance a Python generator."""
         calls_python = self.function is not None and traits_of(self.function).calls_python
         return self.shares_seed or calls_python or any(each.has_state for each in self.inputs)
 
 
 def live_stages() -> list[tuple[Stage, bool]]:
-    """Each with whether the program is reading it. Those come first, and then the longest."""
+    """The live pipelines, each with whether it is being read. Those first, then the longest."""
     known: dict[int, Stage] = {}
     read = [internals.dataset_of(each) for each in internals.live_objects(internals.DataIterator)]
     found = [
@@ -98,7 +98,10 @@ def _eager_stage(dataset: Dataset, known: dict[int, Stage]) -> Stage:
 
 
 def last_stages(graph: Graph) -> list[Stage]:
-    """A one-shot iterator has a copy of its pipeline, so the graph does not say which it reads."""
+    """The ends of all pipelines in a graph.
+
+    A one-shot iterator has its own copy of its pipeline, so the graph does not say which are read.
+    """
     return [
         _graph_stage(op, graph_feeds.get(graph, {}))
         for op in graph.get_operations()
@@ -125,7 +128,7 @@ def _graph_stage(op: Operation, feeds: Mapping[str, Any]) -> Stage:
 
 
 def _computed(tensor: Tensor, feeds: Mapping[str, Any]) -> Tensor:
-    """Eagerly, so that the session's own iterators and seeds stay as they are."""
+    """Evaluates a graph's tensor eagerly, which leaves the session's iterators and seeds alone."""
     if tensor.name in feeds:
         return tf.constant(feeds[tensor.name], tensor.dtype)
     op, instruction = tensor.op, instruction_of(tensor.op.node_def)
@@ -144,7 +147,7 @@ def read(dataset: Tensor, types: list[int]) -> Iterator[Element]:
 
 
 def take(iterator: Tensor, attrs: tuple[Any, ...]) -> Element | None:
-    """`attrs` has the types and then the shapes of its elements."""
+    """The next element, or None at the end. `attrs` has the types and then the shapes."""
     try:
         return internals.run_op("IteratorGetNext", [iterator], attrs, len(attrs[1]))
     except tf.errors.OutOfRangeError:

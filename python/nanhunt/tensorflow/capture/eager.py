@@ -43,16 +43,16 @@ _blocks: set[RecordedStep] = set()
 
 
 class Purpose(Enum):
-    """Decides when a traced function is interpreted in place of running natively.
+    """Why a step is logged, which decides whether a traced function is interpreted right away.
 
-    Otherwise it runs natively, and is interpreted later on copies of its variables.
+    If it is not, it runs natively, and is interpreted later on copies of its variables.
     """
 
-    # The program must compute what it does alone.
+    # A step of the real training, whose results must keep their bits.
     TRAINING = "training"
-    # Likewise, but the trace is certain to be written, so it should have the real random draws.
+    # A `with` block. Its trace is always written, so it should hold the real random draws.
     BLOCK = "block"
-    # Nothing depends on the results.
+    # A re-run, whose results are thrown away.
     RERUN = "rerun"
 
     def interprets(self, traits: Traits, has_foreign_handles: bool) -> bool:
@@ -61,7 +61,7 @@ class Purpose(Enum):
         if traits.consumes_input and has_foreign_handles:
             return True
         if traits.loops_over_dataset and self is not Purpose.TRAINING:
-            # A second run would shuffle anew.
+            # Interpreting it after its native run would shuffle the dataset anew.
             return True
         if self is Purpose.BLOCK:
             return traits.has_unseeded_draws and not traits.has_seeded_draws
@@ -73,7 +73,7 @@ class EagerLogger:
     def __init__(self, step: RecordedStep, purpose: Purpose) -> None:
         self.step = step
         self.purpose = purpose
-        # The latest op or call, which is the one that a tape is told about next.
+        # The latest op or call. The next op that a tape records is this one.
         self.last_execution: Execution | None = None
 
     @contextmanager
@@ -149,7 +149,10 @@ class EagerLogger:
         self.step.add(FetchEvent(tensor, self._origin()))
 
     def all_reduced(self, values: Sequence[Any], results: Sequence[Any], terms: int | None) -> None:
-        """Its ops ran in a pool of threads. Unless it sums these values alone, it is opaque."""
+        """Logs an eager all-reduce, whose own ops ran in a thread pool and were not seen.
+
+        A plain sum of `values` becomes `AddN`. Anything else is an opaque op.
+        """
         for value, result in zip(values, results, strict=True):
             inputs, outputs = (
                 tf.nest.flatten(getattr(x, "values", x), True) for x in (value, result)
@@ -163,10 +166,12 @@ class EagerLogger:
         self.step.has_tape = True
 
     def raised(self, error: Exception) -> None:
-        """For a log that does not see its step end."""
+        """Called when an assertion raises. `nanhunt record` overrides it, having no block that
+        ends.
+        """
 
     def replacement_for(self, function: Function, traits: Traits) -> Original | None:
-        """What to call in place of a function that is a step of its own."""
+        """What to call in place of the function, if `nanhunt record` makes it a step of its own."""
         return None
 
     def differentiated(self, found: Differentiation) -> None:
@@ -183,7 +188,7 @@ class EagerLogger:
         self.step.add(ArgumentsEvent(named, inputs[len(named) :]))
 
     def _own_copy(self, tensor: Tensor, context: OpContext) -> Tensor:
-        """A tape tells tensors apart by identity, and a result may be an argument or a constant."""
+        """Copies a result, which may be an argument or a constant: tapes go by identity."""
         attrs = ("T", internals.type_number(tensor))
         outputs = internals.run_op("Identity", [tensor], attrs, 1)
         self.step.add(OpEvent("Identity", attrs, [tensor], context, Execution(), outputs=outputs))
@@ -191,7 +196,10 @@ class EagerLogger:
 
 
 def is_data(value: Any, tensor: Tensor, frame: FrameType | None) -> bool:
-    """Scalars are constants, and so are what TensorFlow makes and the lists that an op converts."""
+    """Whether a tensor made from a Python value is data, and not a constant.
+
+    The constants are scalars, what TensorFlow makes itself, and lists that are passed to an op.
+    """
     if internals.shape_of(tensor) == ():
         return False
     is_converted = False
@@ -210,11 +218,11 @@ def _check_other_thread(kind: str, arguments: Sequence[Any], results: Any) -> No
     """A `with` block must not pass for clean if it hands its failing work to another thread."""
     for step in () if thread.is_called_back else tuple(_blocks):
         if step.unlogged_birth is None and threading.get_ident() not in step.threads:
-            is_birth = attempt(lambda: _holds_bad(results) and not _holds_bad(arguments))
+            is_birth = attempt(lambda: _has_nonfinite(results) and not _has_nonfinite(arguments))
             step.unlogged_birth = kind if is_birth else step.unlogged_birth
 
 
-def _holds_bad(items: Any) -> bool:
+def _has_nonfinite(items: Any) -> bool:
     return any(
         type(x) is internals.EagerTensor and tensors.is_bad(x) for x in tf.nest.flatten(items)
     )
@@ -250,7 +258,7 @@ def _eager_constant(original: Original, value: Any, *args: Any, **kwargs: Any) -
 
 def _invalid_argument(original: Original, error: Exception, *args: Any, **kwargs: Any) -> None:
     original(error, *args, **kwargs)
-    # The assertions of `tf.debugging` make theirs in Python, two frames from here.
+    # The assertions of `tf.debugging` construct the error in Python, two frames up.
     is_assertion = not is_internal_file(sys._getframe(2).f_code.co_filename)
     if thread.log is not None and is_assertion and tf.executing_eagerly():
         thread.log.raised(error)
@@ -265,7 +273,7 @@ def _all_reduce(original: Original, own: Any, how: Any, values: Any, *args: Any)
 
 
 class _Hooks:
-    """In place for as long as any thread has a log open."""
+    """The hooks of this module, installed for as long as any thread is logging."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

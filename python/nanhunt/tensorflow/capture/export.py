@@ -1,4 +1,4 @@
-"""Builds the trace's graph from the calls of a finished step."""
+"""Builds the trace's graph from the ops of a finished step."""
 
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
@@ -69,7 +69,9 @@ class _Exporter:
         self.graph.intermediates = Intermediates(partial(_fetch, readers), readers.__contains__)
 
     def _with_whole_batch(self, inputs: list[StepInput]) -> list[StepInput]:
-        """So that a report counts rows as the dataset batched them."""
+        """Joins the replicas' shares of the batch, so that a report numbers rows as the dataset
+        did.
+        """
         batch = {each.value.buffer: each for each in inputs if each.role == "batch"}
         wholes = []
         for shares in shares_of([x.value for x in batch.values()], self._outcome.builder.ops):

@@ -1,4 +1,4 @@
-"""Links gradient ops to their forward ops, and takes notes on graphs as they are traced.
+"""Links gradient ops to their forward ops, and annotates graphs as they are traced.
 
 These hooks stay for the life of the process, since a function may be traced long before the step
 that is recorded. They change no graph and no result.
@@ -25,7 +25,7 @@ _custom_numbers = itertools.count()
 
 
 class _LinkedAttrs(tuple[Any, ...]):
-    """The tape hands an op's attributes to its gradient rule, so they carry the link."""
+    """An op's attributes plus its link. The tape passes the attributes to the gradient rule."""
 
     forward: Execution | str | None
 
@@ -85,7 +85,7 @@ def tape_call(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """Traced functions come to the tape this way, each with its own backward function."""
+    """Links a traced function's backward function, which the tape is given with each call."""
     if _is_unwatched() or kind in ("captured_value", "ReadVariableOp"):
         return original(kind, outputs, inputs, backward_function, *args, **kwargs)
     forward = _producer(outputs)
@@ -130,7 +130,7 @@ def _role_of_backward(function: Original, link: Execution | str) -> dict[str, An
 
 def _differentiate(work: Callable[[], Any], targets: Any, sources: Any) -> Any:
     graph = internals.current_graph()
-    # A gradient rule may differentiate something of its own.
+    # A gradient rule may use a tape itself. Those gradients are not the step's.
     is_outermost = role_in(graph).gradient is None
     with with_role(phase="backward", gradient=None, forward=None):
         gradients = work()

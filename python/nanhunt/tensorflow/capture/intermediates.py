@@ -1,6 +1,6 @@
-"""Holds the values around a birth, for a trace that has no room for the model.
+"""Keeps the values around a birth, for a partial trace that has no room for the model.
 
-An eager step cannot be run again, so they have to be chosen as it goes.
+An eager step cannot be run again, so they have to be chosen while it runs.
 """
 
 from collections import OrderedDict
@@ -13,11 +13,13 @@ from nanhunt.tensorflow.core import tensors
 from nanhunt.tensorflow.core.values import Buffer, RecordedOp, Value
 from nanhunt.tensorflow.internals import Tensor
 
-# How many ops are followed from a birth, onward and back.
+# How many ops are followed from a birth, forwards and backwards.
 _MAX_DISTANCE = 48
 
 
 class IntermediateCache:
+    """Caches recent values, and moves those near a birth to `kept`, up to `budget` bytes."""
+
     def __init__(self, budget: int) -> None:
         self.kept: dict[Buffer, NDArray[Any]] = {}
         self._free_bytes, self._budget = budget, budget
@@ -50,7 +52,8 @@ class IntermediateCache:
         buffers = [value.buffer for value in (*op.operands, *op.results[: op.is_birth])]
         own = len(buffers)
         for position, buffer in enumerate(buffers):
-            # What lies further back leaves room for the operands of later ops.
+            # Earlier values may use only half the budget, to leave room for the operands of later
+            # ops.
             spare = 0 if position < own else self._budget // 2
             if buffer in self._recent and self._recent[buffer].nbytes <= self._free_bytes - spare:
                 self.kept[buffer] = contents = self._recent.pop(buffer)
@@ -61,7 +64,7 @@ class IntermediateCache:
 
 
 def _is_first_bad_gradient(op: RecordedOp) -> bool:
-    """Whether a gradient op is the first to be spoiled by a value of the forward pass."""
+    """Whether this backward op gets its NaN or Inf only from the forward pass."""
     makers = [value.buffer.producer for value in op.operands if value.is_bad]
     phases = {None if maker is None else maker.context.role.phase for maker in makers}
     return op.context.role.phase == "backward" and bool(phases) and "backward" not in phases

@@ -40,7 +40,7 @@ _NO_LINKS = (
 
 @dataclass
 class CallFrame:
-    """One pass through one graph."""
+    """The interpreter's state for one pass through one graph."""
 
     program: NodeSource
     caller: OpContext
@@ -159,7 +159,7 @@ class Interpreter:
         inputs: list[Tensor],
         results: list[Tensor],
     ) -> list[Tensor]:
-        """Logs an op with the results that it had in the real run."""
+        """Logs an op without running it, with the results that it had in the real run."""
         name, context = instruction.name, context_of(frame, instruction)
         node, execution = (
             NodeInfo(name, instruction.operand_names),
@@ -181,7 +181,7 @@ class Interpreter:
         if instruction.kind in STATEFUL_DRAWS:
             return self._streams.draw(instruction, inputs)
         if "PyFunc" in instruction.kind:
-            # The user's Python is not run again.
+            # Reuse the first run's results, so that the user's Python does not run twice.
             for results in self._python_results.get(instruction.attrs["token"].decode(), ()):
                 pairs = zip(results, instruction.attrs["Tout"], strict=False)
                 return [tf.convert_to_tensor(x, tf.as_dtype(dtype)) for x, dtype in pairs]
@@ -213,7 +213,7 @@ class Interpreter:
         execution.passes, execution.is_loop = [], True
         forward = _forward_passes(context, is_loop=True)
         while True:
-            # A gradient's loop runs backwards, and its passes bear the forward passes' numbers.
+            # A gradient's loop runs in reverse, and each pass takes the number of its forward pass.
             forward_pass = forward.pop() if forward else None
             iteration = (
                 forward_pass.iteration
@@ -276,7 +276,7 @@ def context_of(frame: CallFrame, instruction: Instruction) -> OpContext:
 
 
 def _role(frame: CallFrame, instruction: Instruction) -> OpRole:
-    """From the notes on the node, else from its name, else from the node that called its graph."""
+    """The role from the node's annotation, else from its name, else from the calling node."""
     annotated, inherited = frame.program.role(instruction.name), frame.caller.role
     function = inherited.function
     if function is None and isinstance(annotated.function, str):

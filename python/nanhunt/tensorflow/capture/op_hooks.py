@@ -1,4 +1,8 @@
-"""Tells `watch` what is done to variables and random streams, in a step and between steps."""
+"""The permanent hooks on eager ops, function calls, reads of tensors and random draws.
+
+They report to the thread's logger and observer. Writes to variables also go to all `listeners`, so
+that `watch` learns of changes between its steps.
+"""
 
 import copy
 import sys
@@ -43,7 +47,7 @@ _OBSERVED = (
 
 
 class Listener(Protocol):
-    """It hears of all threads."""
+    """Hears of events outside its own step, on any thread."""
 
     def will_write(self, handles: Sequence[Tensor], inputs: Sequence[Tensor]) -> None: ...
 
@@ -51,7 +55,7 @@ class Listener(Protocol):
 
 
 listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
-# Where the results of Python functions are kept, by token, while their tf.function runs.
+# Collects the results of `tf.py_function`s, by token, while their tf.function runs.
 _python_results: dict[str, list[Any]] = {}
 
 
@@ -98,7 +102,7 @@ def _op(name: str | bytes, arguments: Sequence[Any], original: Original, args: A
         and name in ("MakeIterator", b"MakeIterator")
         and observer.has_all_elements()
     ):
-        # It would move a shuffled dataset on to its next order.
+        # Making an iterator would advance a shuffled dataset to its next order.
         return None
     result = original(*args) if kind is None else _run_op(kind, arguments, original, args)
     if observer is not None and observer.scalars.update is not None:
@@ -117,6 +121,7 @@ def _execute(original: Original, *args: Any) -> Any:
 
 
 def call_function(original: Original, function: Function, *inputs: Tensor) -> Any:
+    """Runs a traced function: logged, natively, or interpreted if a re-run has side effects."""
     if not tf.executing_eagerly():
         return original(function, *inputs)
     try:
@@ -165,7 +170,7 @@ def call_function(original: Original, function: Function, *inputs: Tensor) -> An
 
 def _python_call(original: Original, registry: Any, token: str, *args: Any) -> Any:
     kept = _python_results.get(token)
-    # TensorFlow may run it on the step's thread. What it does inside is no part of the graph.
+    # A `tf.py_function` may run on the step's thread, but its ops are not part of the step.
     before = thread.observer, thread.is_called_back
     thread.observer, thread.is_called_back = None, True
     try:
@@ -185,7 +190,7 @@ def _fetch(original: Original, tensor: Tensor) -> Any:
             log.step.guard(log.fetched, tensor)
     if observer is not None:
         observer.fetched(tensor)
-    # Shapes are of int32.
+    # Skip int32, since reading a shape is no test of a value.
     if (log is not None or observer is not None) and tensor.dtype != tf.int32:
         frame: FrameType | None = sys._getframe()
         while frame is not None and is_internal_file(frame.f_code.co_filename):
@@ -208,7 +213,10 @@ def _run_once(kind: str, original: Original, *args: Any, **kwargs: Any) -> Any:
 
 
 def _replica_thread(original: Original, own: Any, *args: Any, **kwargs: Any) -> None:
-    """A strategy's threads take turns while their caller waits, so they can share its op_hooks."""
+    """Gives a replica's thread the logger and observer of its caller.
+
+    That is safe because a strategy's threads take turns while the caller waits.
+    """
     original(own, *args, **kwargs)
     if not internals.names.has(internals.REPLICAS):
         return

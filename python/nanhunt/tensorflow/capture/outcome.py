@@ -22,11 +22,11 @@ from nanhunt.tensorflow.core.values import Buffer, Value
 from nanhunt.trace.counts import Counts
 from nanhunt.trace.names import UniqueNames
 
-# They hand on what they are given, so labels that pass through them are still the labels.
+# Ops that only move values. A NaN label that passes through them is still a label.
 _MOVES = frozenset(
     {"Cast", "StridedSlice", "Slice", "GatherV2", "ConcatV2", "Pack", "Unpack", "Transpose", "Fill"}
 )
-# A function may run a whole epoch. Of its further losses only the bad ones are outputs.
+# A function may run a whole epoch. Beyond this many losses, only the bad ones become outputs.
 _MAX_LOSSES = 16
 
 
@@ -62,7 +62,8 @@ class Outcome:
         self.settings = [setting for each in self._state.values() for setting in each.settings]
         self._batch = find_batch(step, builder)
 
-        # The names of bad outputs that are placeholders, and of state that is only a result.
+        # By name: the outputs whose NaN or Inf is deliberate, and the state that counts as a
+        # result.
         self.placeholders: set[str] = set()
         self._result_like: set[str] = set()
         # The variable that holds a hand-written loss scale.
@@ -107,7 +108,7 @@ class Outcome:
         self._add_notes()
 
     def reading(self) -> Reading:
-        """Where nothing is trained, a loss and its gradients are results like any other."""
+        """The step's faults. If nothing is trained, a loss and gradients are mere results."""
         outputs = [
             output._replace(role="returned")
             if output.name in self._result_like
@@ -123,7 +124,7 @@ class Outcome:
         return read_outputs(outputs, self.raised and self.raised.name, self._step.error, **facts)
 
     def compiled_results(self) -> list[tuple[str, Value, Counts]]:
-        """What the functions gave and wrote, if any of it is bad only in their native run."""
+        """The functions' results and new state, if any is bad natively but finite op by op."""
         seen = {
             value.buffer: ("result", value, value.buffer.native_counts)
             for op in self.builder.ops
@@ -141,6 +142,7 @@ class Outcome:
         return list(seen.values()) if differs else []
 
     def frame_names(self, stack: Stack) -> list[tuple[str, str]]:
+        """The file and function of each frame."""
         entries: Any = stack
         if entries and isinstance(entries[0], SourceLine):
             return [(line.file, line.function) for line in entries]
@@ -181,7 +183,8 @@ class Outcome:
             is_used = (is_metric or before in read) and not is_set
             is_symptom = spoils_state(role, before.counts, counts, is_used)
             if is_metric or (role == "buffer" and new in from_new_parameters):
-                # A metric, or an average of the weights. Only its first NaN is news.
+                # A metric or an average of the weights. It stays NaN, so only its first NaN is a
+                # symptom.
                 self._result_like.add(name)
                 is_symptom &= not state.initial.is_bad
             elif role == "buffer" and counts and counts.bad and not is_used:
@@ -191,13 +194,16 @@ class Outcome:
         return outputs
 
     def _is_from_constants(self, buffer: Buffer, counts: Counts | None) -> bool:
-        """Whether its NaN and Inf come from constants. Only the compiler's are not in `buffer`."""
+        """Whether its NaN and Inf come from constants.
+
+        If `counts` has NaN and `buffer` has none, the compiler made them.
+        """
         if counts and counts.nan:
             return buffer.has_nan and self._source_of(buffer).is_constant
         return buffer.has_inf and (buffer not in self._computed_inf or buffer.producer is None)
 
     def _source_of(self, buffer: Buffer) -> Buffer:
-        """Where its NaN and Inf come from, if they were only moved."""
+        """Follows NaN and Inf back through ops that only move values."""
         while buffer.producer and buffer.producer.kind in _MOVES and not buffer.producer.is_birth:
             bad = {value.buffer for value in buffer.producer.operands if value.is_bad}
             if len(bad) != 1:
@@ -206,7 +212,7 @@ class Outcome:
         return buffer
 
     def _before_gradient(self) -> list[Value]:
-        """The bad loss at which a step that had begun a tape stopped."""
+        """The bad loss of a step that opened a tape, but stopped before it took a gradient."""
         returned = [self._value_of(item) for _, item in self._step.returned]
         seen = [*self.builder.bad_tests, *self.builder.bad_fetches, *filter(None, returned)]
         bad = [x for x in seen if x.is_bad and self._source_of(x.buffer).producer is not None]
@@ -214,7 +220,7 @@ class Outcome:
         return (scalars or (bad if self._step.error else []))[:1] if self._step.has_tape else []
 
     def _is_guarded(self, faults: set[Buffer], new_parameters: set[Buffer]) -> bool:
-        """Whether the update hangs on a test of a bad loss or gradient, as with `tf.where`."""
+        """Whether the update depends on a test of a bad loss or gradient, as with `tf.where`."""
         ops = self.builder.ops
         tested = downstream(ops, faults) & {value.buffer for value in self.builder.bad_tests}
         answers = [
@@ -228,7 +234,7 @@ class Outcome:
         return is_branched or not downstream(ops, answers).isdisjoint(new_parameters)
 
     def _differentiated(self) -> tuple[list[Value], list[Gradient]]:
-        """The gradient of an input matters only to a program that trains nothing."""
+        """The targets and gradients. Those of inputs count only if no variable has a gradient."""
         found = self.builder.differentiations
         trains = any(isinstance(each.source, VariableKey) for _, row in found for each in row)
         targets: list[Value] = []
@@ -249,7 +255,7 @@ class Outcome:
         return [StepOutput("loss", "loss", loss, loss.counts, loss.is_bad) for loss in losses]
 
     def _before_scaling(self, target: Value) -> Value:
-        """The product with a loss scale is allowed to overflow."""
+        """The loss without its loss scale, since the scaled loss is allowed to overflow."""
         producer = target.buffer.producer
         if producer is None or producer.kind != "Mul":
             return target
@@ -262,7 +268,7 @@ class Outcome:
         return loss
 
     def _is_loss_scale(self, factor: Buffer) -> bool:
-        """A variable that the step sets anew, or else a power of two that comes from outside."""
+        """Whether it is a variable that the step updates, or a power of two given as input."""
         for key, state in self.builder.variables.items():
             if state.initial and state.initial.buffer is factor and key not in self._trained:
                 self.scale_key = key if key in self._written else self.scale_key
@@ -273,7 +279,7 @@ class Outcome:
         )
 
     def _gradient_outputs(self, gradients: list[Gradient]) -> list[StepOutput]:
-        """Of several gradients of one source: the first bad one, or else the last."""
+        """One output for each source: its first bad gradient, or else its last."""
         chosen: dict[VariableKey | int, Gradient] = {}
         for gradient in gradients:
             earlier = chosen.get(gradient.source)
@@ -309,7 +315,11 @@ class Outcome:
         return self.builder.value_of(item) if isinstance(item, internals.EagerTensor) else None
 
     def _add_returned(self, discarded: set[Buffer]) -> None:
-        """A norm of the gradients that a loss scaler has `discarded` is as harmless as they are."""
+        """Adds the returned and fetched values.
+
+        `discarded` has what was computed from gradients that a loss scaler dropped, which is
+        excused.
+        """
         builder = self.builder
         returned = [(name, "returned", self._value_of(item)) for name, item in self._step.returned]
         known = {output.value.buffer for output in self.outputs if output.role != "state"}
@@ -333,7 +343,7 @@ class Outcome:
                 self.placeholders.update([name] if is_bad and is_placeholder else ())
 
     def _tested(self) -> list[Value]:
-        """The NaN and Inf behind the booleans and counts that Python read."""
+        """The bad values behind the booleans and counts that Python read."""
         wanted: set[Buffer] = set()
         found = []
         for op in reversed(self.builder.ops if self.builder.bad_tests else ()):
@@ -343,7 +353,7 @@ class Outcome:
         return found
 
     def _buffers_with_computed_inf(self) -> set[Buffer]:
-        """Those whose infinities do not all come from constants and starting state."""
+        """The buffers with an Inf that does not come from a constant or the starting state."""
         suspect = {value.buffer for value in self.builder.leaves.values() if value.is_bad}
         for op in self.builder.ops:
             if op.is_birth or any(value.buffer in suspect for value in op.operands):

@@ -33,9 +33,10 @@ from nanhunt.tensorflow.internals import Function, Tensor
 from nanhunt.trace.source import is_user_file
 
 _MAX_ROWS = 64
-# Of elements that give NaN or Inf, but not the batch's own, as where a map function is random.
+# If the batch's own bad rows cannot be found, as with a random map function, try this many other
+# elements that give NaN or Inf.
 _MAX_SUBSTITUTES = 8
-# These stages choose and order elements, and change none.
+# Stages that only select and reorder elements.
 _PASSING = frozenset(
     {
         *("Shuffle", "Repeat", "Prefetch", "Cache", "Take", "Skip", "Shard", "Options", "Filter"),
@@ -54,8 +55,9 @@ Apply = Callable[[Map, Element], Element]
 
 @dataclass
 class _Pipeline:
+    """A source, the map functions on its elements, a batching, and the map functions on batches."""
+
     source: Stage
-    # The map functions before and after the batching, if there is any.
     before: list[Map]
     batch_size: int | None
     after: list[Map]
@@ -83,7 +85,7 @@ class _Pipeline:
     def run(
         self, group: Sequence[Element], apply: Apply, run_op: Callable[..., Any], rows: Any
     ) -> Element:
-        """`apply` runs the maps on the batch and on `rows`; the other rows run natively."""
+        """Makes a batch. `apply` runs the maps on `rows` and the batch; the rest is native."""
         mapped = []
         for row, element in enumerate(group):
             for stage in self.before:
@@ -122,12 +124,12 @@ def _pipelines_of(stage: Stage) -> Iterator[_Pipeline]:
         yield _Pipeline(stage, maps, size, after)
     for branch in stage.inputs if stage.name == "Zip" else ():
         for inner in _pipelines_of(branch):
-            # It matches only if the later maps leave that part of the element alone.
+            # This finds a match only if the maps after the zip leave this component unchanged.
             yield _Pipeline(inner.source, inner.before, inner.batch_size or size, inner.after)
 
 
 def _is_users(function: Function) -> bool:
-    """Keras feeds arrays through maps of its own, which only pick rows."""
+    """Whether the user wrote the map function. Keras has its own, which only pick rows."""
     program = programs.of(function)
     for instruction in program.instructions:
         for line in program.stack(instruction.name):
@@ -139,7 +141,7 @@ def _is_users(function: Function) -> bool:
 
 
 def _live_pipelines() -> Iterator[tuple[_Pipeline, bool]]:
-    """Each with whether the program is reading it."""
+    """The pipelines with a map function, each with whether the program is reading it."""
     seen = set()
     for stage, is_read in live_stages():
         try:
@@ -173,7 +175,7 @@ class _Candidate(NamedTuple):
 
 
 class _Search:
-    """For one tensor of the batch. One that was not batched counts as a single row."""
+    """Searches a pipeline for one tensor of the batch. An unbatched tensor counts as one row."""
 
     def __init__(self, pipeline: _Pipeline, batch: Value, deadline: float) -> None:
         self.pipeline = pipeline
@@ -187,7 +189,7 @@ class _Search:
         return array if self.pipeline.batch_size is not None and array.ndim else array[None]
 
     def candidates(self) -> Iterator[_Candidate]:
-        """The one that gives the batch's own bad rows, or else some that fail in the same rows."""
+        """The elements that give the batch's bad rows, or else others that fail there."""
         found: dict[int, Element] = {}
         substitutes: list[_Candidate] = []
         for group, component, made in self._bad_groups():
@@ -238,7 +240,7 @@ class _Search:
 
 
 def trace_bad_batch(outcome: Outcome, step: RecordedStep) -> None:
-    """Puts the map functions' ops in front of the step, where they are the birth of its NaN."""
+    """Puts the map functions' ops in front of the step, if they made the batch's NaN or Inf."""
     bad = [each for each in outcome.inputs if each.role == "batch" and each.value.is_bad]
     deadline = time.monotonic() + SEARCH_SECONDS
     pipelines = list(_live_pipelines()) if bad and internals.names.has(internals.PIPELINES) else []
@@ -266,7 +268,7 @@ def trace_bad_batch(outcome: Outcome, step: RecordedStep) -> None:
 
 
 def trace_raising_element(outcome: Outcome, step: RecordedStep) -> None:
-    """Puts the map function that refused a value in the place of the iterator that raised."""
+    """If an iterator raised, replaces it in the trace with the map function's op that raised."""
     is_unexplained = outcome.raised is None or outcome.raised.name.startswith("Iterator")
     if not (
         is_unexplained and raised_for_value(step.error) and "IteratorGetNext" in str(step.error)
@@ -305,7 +307,7 @@ def _add_inputs(sources: list[Value], outcome: Outcome) -> None:
 def _trace_into_pipeline(
     entry: StepInput, search: _Search, is_read: bool, outcome: Outcome, step: RecordedStep
 ) -> bool:
-    # Without randomness or shuffled batches, other rows than the batch's own prove nothing.
+    # A deterministic pipeline must give the batch's own rows, or it is not the batch's pipeline.
     may_differ = search.pipeline.after or search.pipeline.is_random
     for group, component, is_exact in search.candidates():
         if not (is_exact or (is_read and may_differ)):
@@ -328,7 +330,7 @@ def _trace_into_pipeline(
 
 
 def _add_sources(builder: Builder, group: list[Element], is_batched: bool) -> list[Value]:
-    """Where they can be stacked, the elements are rows of one leaf, so that a report gives rows."""
+    """Stacks the elements into one leaf for each component, so that a report can name rows."""
     sources = []
     for position, parts in enumerate(zip(*group, strict=True)):
         if tensors.type_of(parts[0]) is None or len({tensors.type_of(part) for part in parts}) > 1:
@@ -337,7 +339,7 @@ def _add_sources(builder: Builder, group: list[Element], is_batched: bool) -> li
         assert whole is not None
         sources.append(whole)
         for row, part in enumerate(parts):
-            # One element may stand in several rows.
+            # One element may fill several rows, and each needs its own identity.
             own = tf.identity(part)
             group[row] = [*group[row][:position], own, *group[row][position + 1 :]]
             offset = row * whole.buffer.size // len(parts)
@@ -369,7 +371,7 @@ def _logged(builder: Builder, kind: str, inputs: list[Tensor], attrs: tuple[Any,
 def _splice(
     entry: StepInput, made: Value, search: _Search, builder: Builder, outcome: Outcome
 ) -> None:
-    """The batch's tensor stops being a leaf: its bad rows are now computed, and the rest stored."""
+    """Makes the batch's tensor the result of an op: `where(bad_rows, made, stored_rows)`."""
     buffer, shape = entry.value.buffer, entry.value.shape
     assert buffer.contents is not None
     is_traced = np.ones(shape, bool)

@@ -1,4 +1,4 @@
-"""A traced function's graph as a list of instructions, in an order in which they can run."""
+"""A traced function's graph as a list of instructions in topological order."""
 
 from __future__ import annotations
 
@@ -44,9 +44,9 @@ class Instruction:
     output_count: int
     definition: Any = None
     attrs: dict[str, Any] = field(default_factory=dict)
-    # For an instruction that stands for a call of `tape.gradient`.
+    # Set only on the pseudo-instruction that marks a call of `tape.gradient`.
     differentiation: Differentiation | None = None
-    # Whether it is a dataset's reduction, or one of the stages of the same loop.
+    # Whether it is a stage of a `for` loop over a dataset.
     is_dataset_loop: bool = False
     # The tensors that no later instruction reads.
     released: list[NodeOutput] = field(default_factory=list)
@@ -70,7 +70,10 @@ class Instruction:
 
 
 def forward_names(name: str) -> list[str] | None:
-    """What an op's name says that its forward op may be called. None outside gradients."""
+    """The possible names of a gradient op's forward op, or None for any other op.
+
+    For `gradients/dense/MatMul_grad/MatMul` that is `["dense/MatMul"]`.
+    """
     starts = [match.end() for match in _GRADIENTS.finditer(name)]
     if not starts:
         return None
@@ -79,18 +82,18 @@ def forward_names(name: str) -> list[str] | None:
 
 
 def without_gradient_scope(name: str) -> str:
-    """Empty outside gradients."""
+    """The part of a name after `gradients/`, or empty if there is none."""
     match = _GRADIENTS.search(name)
     return "" if match is None else name[match.end() :]
 
 
 def function_name(function: Function) -> str:
-    """That of the Python function that it was traced from."""
+    """The name of the Python function that it was traced from."""
     return _DECORATION.sub("", function.name.decode())
 
 
 class NodeSource(ABC):
-    """Where the nodes of a graph come from, and what they call."""
+    """Looks up the stack, role, scope and callees of a graph's nodes."""
 
     is_compiled = lacks_annotations = False
 
@@ -137,7 +140,7 @@ class NodeSource(ABC):
 
 class Program(NodeSource):
     def __init__(self, function: Function, retrace: Graph | None = None) -> None:
-        """`retrace` is a second tracing of a graph that has no notes of its own."""
+        """`retrace` is a second tracing of the function, for a graph that has no annotations."""
         graph, found = internals.graph_of(function), find_retrace(function, retrace)
         annotations = found.annotations() if found else complete_annotations(graph)
         super().__init__(graph, annotations or GraphAnnotations(complete=False), found)
@@ -156,7 +159,7 @@ class Program(NodeSource):
         return internals.callee(self._function, name)
 
     def _argument_outputs(self, definition: Any) -> list[NodeOutput]:
-        """Under the names that the graph has for them, which are the user's."""
+        """The arguments under their names in the graph, which are the user's."""
         arguments = definition.signature.input_arg
         if self._graph is not None and len(self._graph.inputs) >= len(arguments):
             return [
@@ -204,7 +207,7 @@ class Program(NodeSource):
 
 
 def _join(members: list[Instruction]) -> None:
-    """The first member of a collective gets the operands of all, and the others copy its result."""
+    """Rewrites a collective: its first member combines all operands, and the others copy that."""
     first, *others = members
     first.inputs = [member.inputs[0] for member in members]
     first.kind = "JoinReplicas" if "Gather" in first.kind else "AddN"
@@ -224,7 +227,10 @@ def _mark_dataset_loops(instructions: dict[str, Instruction]) -> None:
 
 
 def in_order(waits: dict[str, set[str]], roots: list[str]) -> list[str]:
-    """The nodes that the roots need, as nearly as possible in the order of the source code."""
+    """Sorts the nodes that the roots need topologically, keeping close to source order.
+
+    `waits` maps each node, in source order, to the nodes that must run before it.
+    """
     needed: set[str] = set()
     waiting = [root for root in roots if root in waits]
     while waiting:
@@ -232,7 +238,7 @@ def in_order(waits: dict[str, set[str]], roots: list[str]) -> list[str]:
         if name not in needed:
             needed.add(name)
             waiting += waits[name]
-    # A note on gradients comes as soon as they exist, and so before their update.
+    # Gradient markers, whose names have a space, run as early as possible: before the update.
     ranks = {name: -1 if " " in name else rank for rank, name in enumerate(waits)}
     missing = {name: len(waits[name]) for name in needed}
     readers = defaultdict(list)
@@ -269,7 +275,7 @@ def _output_spellings(instruction: Instruction) -> Iterator[str]:
 
 
 def _attribute(value: Any, declared: str) -> Any:
-    """As an eager op takes it."""
+    """Converts an `AttrValue` to the form that an eager op takes."""
     kind = declared.removeprefix("list(").removesuffix(")")
     member = {"int": "i", "float": "f", "bool": "b", "string": "s"}.get(kind, kind)
     if kind == declared:

@@ -14,7 +14,7 @@ class RaisingOp(NamedTuple):
 
     @property
     def tests_shape(self) -> bool:
-        """Arithmetic on shapes gives constants."""
+        """Whether an assertion tested a shape. What is computed from shapes is a constant."""
         tested = self.op.operands if self.op.lowered is FETCH else ()
         return any(value.buffer.is_constant for value in tested)
 
@@ -26,7 +26,7 @@ class RaisingOp(NamedTuple):
 def find_raising_op(builder: Builder, last: BaseException | None) -> RaisingOp | None:
     failed = builder.failed
     for error in chain_of(last):
-        # Keras and tf.function raise copies of it.
+        # Compare types, since Keras and tf.function raise copies of the error.
         if failed is not None and type(error) is type(failed[1]):
             return RaisingOp(*failed) if is_about_values(failed[1]) else None
         if isinstance(error, Exception):
@@ -40,7 +40,7 @@ def find_raising_op(builder: Builder, last: BaseException | None) -> RaisingOp |
 
 
 def _end_at(test: RecordedOp, builder: Builder) -> None:
-    """What follows the test makes the error's message, and holds only for the refused values."""
+    """Drops the ops after the failed test, which only build the error's message."""
     if test not in builder.ops:
         return
     end = builder.ops.index(test)

@@ -23,10 +23,10 @@ _STATELESS = {
 
 
 class RandomStreams:
-    """Draws for one interpreted call, without touching the streams of the program's kernels.
+    """Makes the draws of one interpreted call, without advancing the program's random streams.
 
-    A seeded kernel's place in its stream follows from the number of earlier calls, provided that
-    each of them drew as much as this one.
+    A seeded kernel's position in its stream follows from the number of earlier calls, provided that
+    each of them drew as many elements as this one.
     """
 
     def __init__(self, earlier_calls: int) -> None:
@@ -38,7 +38,7 @@ class RandomStreams:
         if attrs["seed"] or attrs["seed2"]:
             if instruction.kind in _STATELESS:
                 return self._seeded_draw(instruction, inputs)
-            # Eager ops with the same seeds share a kernel.
+            # Eager ops with the same seeds share a kernel, and so its stream. Use other seeds.
             attrs = {**attrs, "seed2": ~attrs["seed2"]}
         flat = tuple(item for pair in attrs.items() for item in pair)
         return internals.run_op(instruction.kind, inputs, flat, instruction.output_count)

@@ -1,4 +1,4 @@
-"""All that is known about one step. The work on it is put off for as long as possible."""
+"""The log of one step. Events are queued, and lowered only when the trace is needed."""
 
 import math
 import weakref
@@ -25,7 +25,7 @@ from nanhunt.tensorflow.core.traits import Traits
 from nanhunt.tensorflow.internals import Tensor
 from nanhunt.trace.source import StackTable, is_user_file, local_variables
 
-# Beyond these, the waiting events are worked off, so that their tensors can go.
+# Beyond these limits the queued events are lowered, so that their tensors can be freed.
 _MAX_WAITING_ELEMENTS = 1 << 27
 _MAX_WAITING_EVENTS = 100_000
 
@@ -44,7 +44,8 @@ class RecordedStep:
         self.waiting: list[Event] = []
         self.op_count = 0
         self.has_tape = False
-        # Whether data that Python only reads counts, as where a pipeline is all that a program has.
+        # Whether NaN in data that Python only reads is a fault, as in a program that only runs a
+        # pipeline.
         self.counts_data = False
         self.failure_ends_training = False
         self.error: BaseException | None = None
@@ -54,12 +55,12 @@ class RecordedStep:
         self.unlogged_birth: str | None = None
         # Each variable's contents when the step ended.
         self.final: dict[VariableKey, Tensor | None] = {}
-        # By the identity of a tensor: that it is data, however it was made; the `id` of the NumPy
-        # array that it was made from; and the user's name for it.
+        # By tensor identity: the tensors known to be data, the `id` of the NumPy array that each
+        # was converted from, and the user's names for them.
         self.data: set[int] = set()
         self.converted: dict[int, int] = {}
         self.tensor_names: dict[int, str] = {}
-        # What the user or the watcher has named: (name, value, batch axis), and (name, value).
+        # What the user or the adapter has declared. `batch` has (name, value, batch axis).
         self.batch: list[tuple[str, Any, int]] = []
         self.not_batch: set[int] = set()
         self.returned: list[tuple[str, Any]] = []
@@ -106,7 +107,7 @@ class RecordedStep:
         self.final = {key: self.tracker.contents(key) for key in self.tracker.handles}
 
     def offload_to_host(self) -> None:
-        """For a step that has ended, and whose trace may be wanted after later ones."""
+        """Frees accelerator memory, for a finished step whose trace may be needed later."""
         if devices.has_accelerator():
             self.built()
             self.tracker.offload_to_host()

@@ -50,7 +50,7 @@ class TensorFlowRecorder:
     def input(self, name: str, value: Any, batch_axis: int = 0) -> None:
         for path, leaf in tensors.named_leaves(name, value, splits_composites=False):
             if tensors.is_composite(leaf):
-                # Its values lie end to end, so their positions would be mistaken for rows.
+                # A sparse or ragged tensor's values are flat, so their positions are not rows.
                 values = getattr(leaf, "flat_values", leaf.values)
                 parts = tf.nest.flatten(leaf, expand_composites=True)
                 self.step.not_batch.update(map(internals.identity_of, parts))
@@ -125,7 +125,7 @@ class TensorFlowRecorder:
         history: Sequence[Mapping[str, Any]] = (),
     ) -> None:
         if summary and summary.get("symptom") and self.outcome().is_routine_skip:
-            # The skips have not ended.
+            # The scaler has kept skipping, so these gradients are a failure after all.
             self.step.options = replace(self.step.options, excuses_gradients=False)
             self._outcome = None
         graph = self.graph()

@@ -30,8 +30,8 @@ def repeatable_random(seed: int | None = None) -> None:
 
 def _from_generator(draw: Original, original: Original, *args: Any, **kwargs: Any) -> Tensor:
     global _generator
-    # Eager draws can be kept instead, and a pipeline's threads would race for the generator.
-    # A session would have to initialise it.
+    # Only draws in a tf.function are replaced. Eager draws are saved instead, a pipeline's threads
+    # would race for the generator, and a session would have to initialise it.
     is_traced = tf.inside_function() and tf.compat.v1.executing_eagerly_outside_functions()
     if not (_is_on and is_traced) or internals.is_tracing_dataset():
         return original(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""Notes for a graph that was traced before the hooks existed, from a second tracing of it."""
+"""Annotates a graph that was traced before the hooks were installed, by tracing it again."""
 
 import logging
 from typing import Any
@@ -17,7 +17,10 @@ _logger = logging.getLogger("nanhunt")
 
 
 class Retrace:
-    """The same ops in the same order. Names may differ, as where the first tracing built layers."""
+    """A second tracing, with the same ops in the same order.
+
+    Node names may differ, for example if the first tracing also built the layers.
+    """
 
     def __init__(self, original: Graph, graph: Graph) -> None:
         self._graph = graph
@@ -29,7 +32,7 @@ class Retrace:
         return internals.callee_graph(self._graph, self._ops[name], attribute, position)
 
     def annotations(self) -> GraphAnnotations | None:
-        """Under the original's names."""
+        """Its annotations, under the original's node names."""
         own, names = complete_annotations(self._graph), self._original_names
         if own is None:
             return None
@@ -56,7 +59,7 @@ class Retrace:
 
 
 def find_retrace(function: Function, candidate: Graph | None) -> Retrace | None:
-    """`candidate` is what the twin of the calling graph has in this function's place."""
+    """`candidate` is this function's counterpart in the retrace of the calling graph, if any."""
     graph = internals.graph_of(function)
     if graph is None or complete_annotations(graph) is not None:
         return None

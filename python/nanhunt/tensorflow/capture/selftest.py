@@ -16,7 +16,10 @@ _is_tested = False
 
 
 def check_hooks() -> None:
-    """It runs ops, after which devices can no longer be configured. So it waits for a real step."""
+    """Runs the self-test once.
+
+    Call it only in a real step: after any op has run, devices can no longer be configured.
+    """
     global _is_tested
     with _lock:
         if not _is_tested:
@@ -45,7 +48,7 @@ def run_selftest() -> None:
             with EagerLogger(step, Purpose.TRAINING).opened():
                 function()
             _check(step)
-        # It is no sign that the program trains.
+        # The self-test's gradient must not make the program look like a training.
         tensors.trained.discard(tensors.variable_key(weight.handle))
 
 

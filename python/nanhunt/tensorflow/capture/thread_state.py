@@ -18,13 +18,17 @@ if TYPE_CHECKING:
 
 
 class UpdateObserver(Protocol):
-    # Unless it is None, all eager ops are wanted.
+    """Looks for the learning rate among the eager ops of a hand-written update."""
+
+    # While this is not None, `after_op` is called for every eager op.
     update: Any
 
     def after_op(self, kind: str, arguments: Sequence[Any], results: Any) -> None: ...
 
 
 class StepObserver(Protocol):
+    """What the hooks tell `watch` while its step runs."""
+
     @property
     def scalars(self) -> UpdateObserver: ...
 
@@ -45,10 +49,12 @@ class StepObserver(Protocol):
     def differentiated(self, found: Differentiation) -> None: ...
 
     def has_all_elements(self) -> bool:
-        """Whether it is a re-run that reads no iterator."""
+        """Whether this is a re-run that gets all dataset elements from the first run."""
 
     def run_once(self, kind: str, take: Callable[[], Any]) -> Any:
-        """A random draw, a dataset's element or a session's run, which a re-run is given again."""
+        """Makes a random draw, an iterator's read or a session's run. A re-run gets the saved
+        result.
+        """
 
 
 class _Thread(threading.local):
@@ -60,9 +66,9 @@ class _Thread(threading.local):
     graph: Any = None
     # The watched step that is running.
     observer: StepObserver | None = None
-    # Whether a graph has called the Python that is running.
+    # Whether the thread is inside a `tf.py_function` or a dataset's generator.
     is_called_back = False
-    # Which of several replicas the thread runs.
+    # The replica that the thread runs, if there are several.
     replica: int | None = None
 
 
@@ -96,6 +102,6 @@ def unlogged() -> Iterator[None]:
 
 @contextmanager
 def internal_ops() -> Iterator[None]:
-    """The block's ops are eager, and neither a log nor a tape hears of them."""
+    """For nanhunt's own ops: they run eagerly, and are neither logged nor taped."""
     with unlogged(), internals.eagerly(), internals.tapes_stopped():
         yield

@@ -1,4 +1,4 @@
-"""Tells from the flow of values which ops update parameters, and what guards an update."""
+"""Finds the ops of the optimizer phase, by following the gradients to the parameters."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,7 +14,7 @@ _OPTIMIZER_FILES = (
     os.path.join("tensorflow", "python", "training", "optimizer.py"),
 )
 
-# The files and functions of a stack.
+# Gives the file and function of each frame of a stack.
 FrameNames = Callable[[Stack], list[tuple[str, str]]]
 
 
@@ -47,7 +47,8 @@ class Updates:
         new_parameters: Mapping[Buffer, str],
         frame_names: FrameNames,
     ) -> None:
-        # The ops of the optimizer phase, each with the one parameter that it serves, if one.
+        # The ops of the optimizer phase, each with the parameter that it updates, or None if
+        # several.
         self.scopes: dict[RecordedOp, str | None] = {}
         self.tested_gradients = False
         differentiated = {op.forward for op in ops}
@@ -77,5 +78,5 @@ class Updates:
                 self.scopes[op] = next(iter(names))
             for value in op.operands:
                 known = served.setdefault(value.buffer, set())
-                # Two names say as much as all of them.
+                # Two names are enough to know that a value serves several parameters.
                 known.update(list(names)[:2] if len(known) < 2 else ())

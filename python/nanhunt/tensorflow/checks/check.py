@@ -35,6 +35,8 @@ def _number(tensor: Tensor) -> float:
 
 
 class Check:
+    """Collects the NaN and Inf of one step as candidates, which `FaultResolver` then confirms."""
+
     def __init__(self, state: ModelState, resolver: FaultResolver) -> None:
         self.scalars = StepScalars(resolver.rate_signs)
         self.written: set[VariableKey] = set()
@@ -42,23 +44,24 @@ class Check:
         self._state, self._resolver = state, resolver
         self._candidates: dict[FaultCandidate, None] = {}
         self._trains = self._has_tape = self._has_gradients = self._has_scaler = False
-        # Whether an update has begun, and whether it took NaN or Inf in.
+        # Whether an update has begun, and whether its operands held NaN or Inf.
         self._updates = self._is_update_bad = False
-        # The functions whose gradients are out of sight, and whether they left their parameters be.
+        # The traced functions with gradients, which cannot be inspected from outside, and whether
+        # all parameters stayed unchanged.
         self._graphs: list[Traits] = []
         self._is_stalled = self._has_stale_metric = False
         self._read: set[VariableKey] = set()
-        # The buffers that were read and then written, before any gradient.
+        # Buffers that were read and then written before any gradient, as in batch normalisation.
         self.running_statistics: set[VariableKey] = set()
-        # The bad values that the program read or returned, what it tested, and whether it has
-        # tested anything since a gradient.
+        # The bad values that the program read or returned, the values that it tested, and whether
+        # it tested any after taking a gradient.
         self._exposed: list[Tensor] = []
         self._tested: list[Tensor] = []
         self._tests_gradients = False
-        # What went into booleans since Python last read one.
+        # The operands of tests and comparisons since Python last read a boolean.
         self._compared: list[Tensor] = []
         self._product: tuple[Sequence[Tensor], Tensor] | None = None
-        # By the identities of their tensors: each loss, and what may be a scale in it.
+        # By tensor identity: each loss, and the factor in it that may be a loss scale.
         self._losses: dict[int | None, tuple[float, float]] = {}
         self._gradient_norms: dict[VariableKey, float] = {}
         # Other fields of the reading.
@@ -66,7 +69,7 @@ class Check:
 
     @property
     def has_bad_gradients(self) -> bool:
-        """Or a bad loss."""
+        """Whether a gradient or the loss is bad."""
         return _GRADIENTS in self._candidates or _LOSS in self._candidates
 
     @property
@@ -155,7 +158,7 @@ class Check:
             self.scalars.add_gradients(each for each in results if not _is_scalar(each))
 
     def before_write(self, key: VariableKey, is_bad: bool) -> bool:
-        """For an eager op. Says whether it carries a fault into a parameter."""
+        """Called before an eager write. Returns whether it would carry a fault into a parameter."""
         self.written.add(key)
         if key in self._read and not self._has_gradients:
             self.running_statistics.add(key)
@@ -192,7 +195,7 @@ class Check:
     def add_state(
         self, measurements: Mapping[VariableKey, Measurement], is_start: bool = False
     ) -> None:
-        """At the start of a step no infinity is news, and a buffer waits until it is used."""
+        """Checks variables. At the start of a step, only NaN in a parameter or optimizer counts."""
         state, known = self._state, self._state.measurements
         for key, now in measurements.items():
             if now.counts is not None and (state.is_trained(key) or not is_start):
@@ -215,7 +218,7 @@ class Check:
                 self._candidates[_GRADIENTS] = None
 
     def reading_before_update(self) -> Reading:
-        """The numbers of a step that is about to update."""
+        """The loss and norms of a step that is about to update, for the spike rule."""
         return Reading((), self._trains, updates=True, **self._measured())
 
     def reading(self) -> Reading:
@@ -227,7 +230,7 @@ class Check:
                 each: None for each in candidates if each.kind not in ("returned", "fetched")
             }
         if self._graphs:
-            # What is loss and what is gradient, and whether it was used, lies inside the graph.
+            # Only a recording can tell which result of a graph is a loss, and whether it was used.
             is_guarded = self._updates and any(each.tests_finiteness for each in self._graphs)
             certain = ("state", "gradient") if is_guarded else ("state", "gradient", "loss")
             candidates = {
@@ -261,7 +264,9 @@ class Check:
         return fields
 
     def _is_guarded(self) -> bool:
-        """Whether the program has noticed its bad loss or gradient, so may well have dropped it."""
+        """Whether the program has tested its bad loss or gradient, and so has probably discarded
+        it.
+        """
         return has_nonfinite(x for x in self._tested if self._tests_gradients or _is_scalar(x))
 
     def _stopped_at_loss(self) -> bool:
@@ -272,7 +277,9 @@ class Check:
         )
 
     def _add_result(self, kind: str, name: str, counts: Counts, shape: Any, is_own: bool) -> None:
-        """An infinity may be a mask, and a NaN that is not the step's own a missing label."""
+        """Only a NaN that the step made (`is_own`) is certain. An Inf may be a mask, and any other
+        NaN a missing label.
+        """
         pattern = (*map(bool, counts[:3]), shape[1:], len(shape))
         is_certain, bad_count = is_own and counts.nan > 0, counts.nan + counts.inf
         self._candidates[FaultCandidate(kind, name, is_certain, pattern, bad_count)] = None

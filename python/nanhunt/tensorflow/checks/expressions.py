@@ -1,7 +1,6 @@
-"""Scalars of a graph, computed beside it from what a call takes and leaves.
+"""Expressions that compute a graph's scalars outside the graph, from a call's inputs and results.
 
-A graph cannot be asked for one more result: that would change what the compilers fuse, and so the
-training's last bits.
+Adding a result to the graph would change what the compilers fuse, and so the training's last bits.
 """
 
 import functools
@@ -18,11 +17,11 @@ from nanhunt.tensorflow.capture.thread_state import internal_ops
 from nanhunt.tensorflow.core import tensors
 from nanhunt.tensorflow.internals import Operation
 
-# On a scalar they give that scalar.
+# Ops that return a scalar operand unchanged.
 PASSING = frozenset(
     {"Identity", "StopGradient", "EnsureShape", "Sum", "Mean", "Reshape", "Squeeze", "BroadcastTo"}
 )
-# The usual ops of a schedule. A kernel takes ten times as long.
+# The usual ops of a schedule, in NumPy. A TensorFlow kernel takes ten times as long.
 ARITHMETIC: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("Add", "AddV2", "AddN"), lambda first, *others: sum(others, first)),
     **dict.fromkeys(("Select", "SelectV2"), np.where),
@@ -62,7 +61,7 @@ class Expression:
         self._constant: Any = None
 
     def evaluate(self, values: Values) -> Any:
-        """`values` holds those that are `CallValue`, and takes the others."""
+        """`values` must have each `CallValue`, and caches the other results."""
         value = values.get(self, self._constant)
         if value is None:
             value = values[self] = self._compute(values)
@@ -70,7 +69,7 @@ class Expression:
         return value
 
     def parts(self) -> Iterator["Expression"]:
-        """Itself and all that it is computed from, but for constants."""
+        """This expression and its subexpressions, except for constants."""
         seen, waiting = {self}, [self]
         for part in waiting:
             yield part
@@ -91,7 +90,7 @@ class CallValue(Expression):
 
 
 class Conditional(Expression):
-    """Of the operands after the first, which numbers them. Only that one is computed."""
+    """The first operand selects one of the others. Only the selected one is evaluated."""
 
     def _compute(self, values: Values) -> Any:
         selector, *options = self.operands
@@ -100,7 +99,7 @@ class Conditional(Expression):
 
 
 def function_of(op: Operation, position: int) -> Callable[..., Any] | None:
-    """What computes a small result of an op from NumPy's values, if that has no side effect."""
+    """A NumPy function for one output of an op. None if it is large or the op has side effects."""
     kind, result = op.type, op.outputs[position]
     size = result.shape.num_elements()
     if result.dtype.as_datatype_enum not in tensors.DTYPES or size is None or size > _MAX_ELEMENTS:

@@ -1,7 +1,8 @@
-"""Finds a graph's own loss from its results, and from what it adds to its metrics.
+"""Finds a graph's loss from its results, and from what it adds to its metrics.
 
-Keras returns a mean over the epoch. But its graph holds `total += loss * n` and `count += n`, and
-these can be solved: n is what `count` gained, and the loss is what `total` gained, divided by n.
+Keras returns a mean over the epoch, not the step's loss. But its graph holds `total += loss * n`
+and `count += n`, which can be solved. If a call takes `count` from 64 to 96 and `total` from 40 to
+56, then n is 32 and the loss is 16 / 32.
 """
 
 import math
@@ -24,22 +25,22 @@ _INVERSES: dict[str, Callable[..., Any]] = {
     "Sqrt": np.square,
     "Exp": np.log,
 }
-# The count, the total, and what is computed from the loss.
+# One sweep each to solve for the count, the loss, and what is computed from the loss.
 _SWEEPS = 3
-# A gain must be so many times the rounding of its total.
+# An increase of a total is trusted only if it is at least this many ulps of the total.
 _LEAST_GAIN = 16
 
 Known = dict[ValueNode, Expression]
 
 
 def loss_expression(graph: ValueGraph, tests_finiteness: bool) -> Expression | None:
-    """The sum of all that the graph differentiates, from before any loss scale."""
+    """The sum of all targets that the graph differentiates, without any loss scale."""
     known = _solve(graph)
     targets = [_unscaled(x, graph, tests_finiteness) for x in dict.fromkeys(graph.targets)]
     targets = targets or _keras_losses(known)
     if not targets or all(each in known for each in targets):
         return _sum(targets, known)
-    # As where the replicas' losses are added up.
+    # The sum of the targets may be known even if they are not, as with several replicas.
     addends = _addends(targets)
     for node in known:
         if node.kind in _SUMS and node.has_data and _addends([node]) == addends:
@@ -72,6 +73,7 @@ def _solve(graph: ValueGraph) -> Known:
 
 
 def _solve_for_operand(node: ValueNode, known: Known) -> None:
+    """If only one operand of a known node is unknown, inverts the op to get it."""
     is_float = node.tensor is not None and node.tensor.dtype.is_floating
     is_passing = node.kind in PASSING or (node.kind == "Cast" and is_float)
     operands = node.operands[:1] if is_passing else node.operands
@@ -98,7 +100,7 @@ def _share_reductions(scalars: list[ValueNode], known: Known) -> None:
 
 
 def _divisor(node: ValueNode) -> int | None:
-    """Of a sum or a mean over a whole tensor."""
+    """What a reduction over a whole tensor divides by: its size for a mean, and 1 for a sum."""
     if node.kind == "Mean" and node.op is not None:
         return node.op.inputs[0].shape.num_elements()
     return 1 if node.kind == "Sum" else None
@@ -117,8 +119,10 @@ def _gain(total: Any, *others: Any) -> Any:
 
 
 def _unscaled(target: ValueNode, graph: ValueGraph, tests_finiteness: bool) -> ValueNode:
-    """A loss scale is an optimizer's; or a changing factor, in a graph that tests its gradients
-    or returns the loss without it.
+    """Strips a loss scale from the target.
+
+    That is a factor that an optimizer applies, or one that varies in a graph which tests its
+    gradients or returns the loss without the factor.
     """
     node = _source(target)
     losses = [each for each in node.operands if each.expression is None]
@@ -137,7 +141,7 @@ def _source(node: ValueNode) -> ValueNode:
 
 
 def _keras_losses(known: Known) -> list[ValueNode]:
-    """A graph that was traced before the hooks existed has no notes of its targets."""
+    """The results of `compute_loss`, for a graph whose targets were not annotated."""
     candidates = (node for node in known if node.has_data and node.is_scalar)
     return [x for x in candidates if is_returned_by(x, lambda _, name: name == "compute_loss")]
 

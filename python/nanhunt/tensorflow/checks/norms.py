@@ -13,18 +13,18 @@ from nanhunt.tensorflow.core import devices, tensors
 from nanhunt.tensorflow.internals import Tensor
 from nanhunt.trace.counts import Counts
 
-# So many elements are converted to float32 at a time.
+# How many elements are converted to float32 at a time.
 _CHUNK = 1 << 23
 
 
 class Measurement(NamedTuple):
     norm: float
-    # Only if it holds NaN or Inf.
+    # Set only if the tensor holds NaN or Inf.
     counts: Counts | None = None
 
 
 def _squares(values: Sequence[Tensor]) -> list[float]:
-    """A device is waited for only once."""
+    """The sum of squares of each tensor. It waits for the device only once."""
     if not devices.has_accelerator() or all(devices.type_of(x) == "CPU" for x in values):
         arrays = map(internals.host_array, values)
         wide = (x if x.itemsize >= 4 else x.astype(np.float32) for x in arrays)

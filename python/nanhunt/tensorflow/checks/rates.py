@@ -1,7 +1,7 @@
 """Finds the learning rate of an update, in a graph or among eager ops.
 
-An optimizer says which value is its rate. In an update by hand it is the last scalar by which a
-gradient, or what is made of it, is multiplied on its way into a parameter.
+An optimizer says which value is its rate. In a hand-written update it is the last scalar that
+multiplies the gradient on its way into a parameter: in `w.assign_sub(lr * clip(grad))` it is `lr`.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -19,26 +19,26 @@ from nanhunt.tensorflow.core.state_variables import handle_of
 from nanhunt.tensorflow.core.tensors import VariableKey
 from nanhunt.tensorflow.internals import Tensor
 
-# As Keras and `tf_keras` name the variable of an optimizer.
+# The names that Keras and `tf_keras` give an optimizer's rate variable.
 _VARIABLES = ("learning_rate", "current_learning_rate")
 _DIVISIONS = ("RealDiv", "DivNoNan")
 
 
 class Rate(NamedTuple):
-    """The product of its factors."""
+    """A learning rate, as the product of `factors`."""
 
     factors: tuple[Any, ...]
-    # Of an update by hand, whose sign is the program's own convention.
+    # Set for a hand-written update, where the sign depends on how the program wrote it.
     parameter: VariableKey | None = None
 
 
 class _Scaling(NamedTuple):
-    """Of a value that is made of gradients."""
+    """How a value that is computed from gradients has been scaled."""
 
-    # The latest scalars that it was multiplied by, and how many came before them.
+    # The latest run of scalar factors, and the number of scalar products so far.
     factors: tuple[Any, ...] = ()
     depth: int = 0
-    # Whether the last op was such a product, so that the next one goes on with it.
+    # Whether the last op was a scalar product, so that another one extends `factors`.
     is_open: bool = False
 
 
@@ -61,24 +61,25 @@ def _scaling_after(
             return _Scaling((*earlier, factor), scaling.depth + 1, not is_scalar(value))
     scaled = [entry for entry in reached if entry[1].factors] or reached
     if kind == "Mul":
-        # A scalar that is made of gradients clips them.
+        # Prefer the tensor: a scalar that is computed from gradients is a clipping factor.
         _, scaling = max(scaled, key=lambda entry: (not is_scalar(entry[0]), entry[1].depth))
     else:
-        # In `momentum * (momentum * speed - rate * gradient) - rate * gradient`, it is the last.
+        # Take the least scaled term. In `momentum * (momentum * speed - rate * gradient) - rate *
+        # gradient`, that is the last.
         _, scaling = min(scaled, key=lambda entry: entry[1].depth)
     return scaling._replace(is_open=False)
 
 
 @cache
 def _rate_position(kind: str) -> int | None:
-    """Among the operands of a fused update."""
+    """The position of the rate among the operands of a fused update such as `ApplyAdam`."""
     is_update = kind.removeprefix("Resource").removeprefix("Sparse").startswith("Apply")
     declared = internals.op_definition(kind).input_arg if is_update else ()
     return next((at for at, each in enumerate(declared) if each.name in ("lr", "alpha")), None)
 
 
 def rate_in(graph: ValueGraph) -> Rate | None:
-    """Its factors are terms."""
+    """The rate of the graph's first update. Its factors are nodes of the graph."""
     for node in graph.nodes:
         if (position := _rate_position(node.kind)) is not None:
             return Rate((node.operands[position],))
@@ -131,7 +132,7 @@ class EagerUpdate:
         self._scalings.update((internals.identity_of(each), _Scaling()) for each in gradients)
 
     def after_op(self, kind: str, arguments: Sequence[Any], results: Any) -> Rate | None:
-        """Gives the rate once the op is such a write. It may have no factors."""
+        """Returns the rate if the op writes a parameter. The rate may have no factors."""
         if (position := _rate_position(kind)) is not None:
             return Rate((arguments[position],))
         operands = [x for each in arguments for x in (each if type(each) is list else [each])]

@@ -1,4 +1,9 @@
-"""Makes a step's findings a reading, with what earlier steps and their recordings have shown."""
+"""Decides which NaN and Inf that the cheap check saw are faults.
+
+The check cannot tell a mask of -Inf from an overflow, or see inside a traced function. For such
+candidates the reading is tentative, the watcher records a step, and the recording decides. That
+answer is cached, so that a mask costs one recording and not one in each step.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
@@ -10,7 +15,7 @@ from nanhunt.tensorflow.capture.outcome import Outcome
 from nanhunt.tensorflow.core.tensors import VariableKey
 from nanhunt.tensorflow.core.traits import Traits
 
-# A graph is recorded again once it has given the same findings this often in a row.
+# A graph is recorded again once it has given the same candidates this many times in a row.
 _LONG_STREAK = 16
 # A result whose number of NaN and Inf has had this many values is a mask of varying size.
 _MAX_BAD_COUNTS = 8
@@ -19,7 +24,7 @@ _MAX_BAD_COUNTS = 8
 class FaultCandidate(NamedTuple):
     kind: str
     name: str
-    # If not, it may be a placeholder, or a fault of another kind.
+    # If false, it may be a placeholder, or a fault of another kind.
     is_certain: bool = True
     # Which of NaN, +Inf and -Inf it holds, so that a known mask hides no other fault.
     pattern: tuple[Hashable, ...] = ()
@@ -35,14 +40,14 @@ class FaultCandidate(NamedTuple):
 class _TentativeReading(Reading):
     candidates: Sequence[FaultCandidate] = ()
     key: Hashable = None
-    # How many updates had been made when it was asked.
+    # The number of healthy updates before the step.
     updates_before: int = 0
 
 
 class FaultResolver:
     def __init__(self) -> None:
         self.scale_key: VariableKey | None = None
-        # Whether a step can be recorded once more at no risk.
+        # Whether a step can be recorded again without running the user's Python.
         self.may_record_again = False
         # Whether a bad gradient has been computed, and no update has used or dropped it yet.
         self.has_pending_gradient = False
@@ -62,6 +67,7 @@ class FaultResolver:
         graphs: list[Traits],
         is_update_bad: bool,
     ) -> Reading:
+        """The step's reading, which is tentative if a recording has to decide."""
         candidates = [x for x in map(self._with_count, candidates) if x not in self._placeholders]
         certain = _with(facts, [each for each in candidates if each.is_certain])
         only_adds = not (facts.updates or certain.has("loss", "gradient") or graphs)
@@ -70,7 +76,7 @@ class FaultResolver:
         verdict = judge(certain)
         uncertain = [each for each in candidates if not each.is_certain]
         if verdict is Verdict.SKIPPED and (certain.has("loss") or not graphs):
-            # Bad results add nothing, unless one of them may be a graph's loss.
+            # The step is skipped anyway, so its bad results need no recording.
             uncertain = [each for each in uncertain if each.kind == "state"]
         if verdict is Verdict.FAILED or not uncertain:
             self._last_key = None
@@ -79,7 +85,7 @@ class FaultResolver:
         self._streak = self._streak + 1 if key == self._last_key else 1
         self._last_key = key
         self._occurrences[key] += 1
-        # Findings may look the same for another reason, so the answer is renewed, ever more rarely.
+        # The same candidates may have a new cause, so record again at 8, 16, 32... occurrences.
         count = self._occurrences[key]
         is_due = self._streak == _LONG_STREAK or (count >= 8 and count & (count - 1) == 0)
         if key in self._recorded and not (is_due and self.may_record_again):
@@ -91,13 +97,16 @@ class FaultResolver:
         )
 
     def note(self, reading: Reading) -> Reading:
-        """Takes the final reading of each step."""
+        """Call it with the final reading of each step."""
         self._updates += reading.updates and not reading.has("loss", "gradient")
         if reading.trains and not reading.is_tentative:
             self.has_pending_gradient = reading.has("loss", "gradient") and not reading.updates
         return reading
 
     def resolve_tentative(self, tentative: Reading, outcome: Outcome, is_later: bool) -> Reading:
+        """Corrects a tentative reading by a recording of its step or, if `is_later`, of the next
+        one.
+        """
         if tentative.has("raised"):
             is_shape = outcome.is_shape_error and not is_later
             return replace(
@@ -111,7 +120,8 @@ class FaultResolver:
         if not is_later or not recorded.faults:
             self._placeholders.update(x for x in uncertain if x.name in outcome.placeholders)
         if is_later and tentative.key != self._last_key:
-            # The later step is unlike it. That leaves open only what would be a placeholder.
+            # The later step had other candidates, so it cannot clear this one's. Only those that
+            # could still be placeholders stay tentative.
             left = [x for x in tentative.candidates if x not in self._placeholders]
             left = [x for x in left if x.is_certain or x.kind != "gradient"]
             is_open = any(x.kind == "state" or x.has_only_inf for x in uncertain if x in left)

@@ -1,4 +1,4 @@
-"""The loss and the learning rate of a step, for its history. Nothing here is a finding."""
+"""The loss and the learning rate of a step, for its history. Nothing here detects a fault."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -19,7 +19,7 @@ from nanhunt.tensorflow.core.tensors import VariableKey
 from nanhunt.tensorflow.core.traits import Traits
 from nanhunt.tensorflow.internals import Function, Tensor
 
-# More is no schedule, but a model of scalars that would be computed twice.
+# A larger expression is probably a model made of scalars, too costly to compute twice.
 _MAX_PARTS = 256
 
 
@@ -36,7 +36,7 @@ class _GraphExpressions:
         self._keys = graph.keys
 
     def read(self, source: str, given: Sequence[Tensor]) -> Values:
-        """The variables among what is `given`, or else those tensors themselves."""
+        """The values of the `CallValue`s with this source. Handles in `given` are read."""
         values: Values = {x: given[x.position] for x in self._given if x.source == source}
         for each in self._given if source in ("before", "after") else ():
             if each in values:
@@ -49,11 +49,11 @@ def _is_short(expression: Expression | None) -> bool:
 
 
 class StepScalars:
-    """Of several updates, the first gives the rate."""
+    """The loss and rate of one step. If it has several updates, the first gives the rate."""
 
     def __init__(self, signs: dict[VariableKey, float]) -> None:
         self._signs = signs
-        # While eager ops may be an update by hand.
+        # Set from the gradients until the rate is found, to follow a hand-written update.
         self.update: EagerUpdate | None = None
         self._rate: Rate | None = None
         self._call: tuple[_GraphExpressions, Sequence[Tensor], Values] | None = None
@@ -89,7 +89,7 @@ class StepScalars:
             self._call = expressions, inputs, values
 
     def after_call(self, results: Sequence[Tensor]) -> float | None:
-        """Gives the call's loss."""
+        """Returns the call's loss, if it can be computed."""
         call, self._call = self._call, None
         return call and attempt(self._evaluate, *call, results)
 
@@ -109,12 +109,12 @@ class StepScalars:
             if factors := tuple(each.evaluate(values) for each in expressions.rate.factors):
                 self._rate = self._rate or expressions.rate._replace(factors=factors)
                 self.update = None
-        # The metric may have been spoiled before.
+        # The metric may have been NaN since an earlier step, so a NaN here says nothing.
         return loss if math.isfinite(loss) else None
 
 
 def _current_values(factors: Sequence[Any]) -> tuple[Any, ...]:
-    """A variable may change before the step ends."""
+    """Reads the variables among the factors now, since they may change before the step ends."""
     handles = [
         state_variables.handle_of(next(iter(state_variables.copies_of(each)))) for each in factors
     ]
@@ -132,11 +132,11 @@ def _product(factors: Sequence[Any]) -> float:
 
 
 def _add_keras_rate(rate: Any) -> None:
-    numbers = getattr(thread.observer or thread.log, "scalars", None)
-    if numbers is not None and internals.current_graph() is None:
-        numbers.add_rate(Rate((rate,)))
+    scalars = getattr(thread.observer or thread.log, "scalars", None)
+    if scalars is not None and internals.current_graph() is None:
+        scalars.add_rate(Rate((rate,)))
 
 
 def follow_keras() -> None:
-    """For eager updates. Keras may be imported at any time."""
+    """Listens to the rates of Keras' eager updates. Call it often: Keras may be imported late."""
     listen_to_rates(_add_keras_rate)

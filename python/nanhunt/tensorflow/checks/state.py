@@ -1,4 +1,4 @@
-"""The variables and iterators of a watched step: their norms, and snapshots of them."""
+"""The variables of a watched training: their names, roles and last norms."""
 
 import contextlib
 import weakref
@@ -13,24 +13,24 @@ from nanhunt.tensorflow.core.state_variables import StateVariable
 from nanhunt.tensorflow.core.tensors import VariableKey
 from nanhunt.tensorflow.internals import Tensor
 
-# As Keras names the variables of its optimizers.
+# The names that Keras gives an optimizer's loss scale.
 _LOSS_SCALES = ("dynamic_scale", "current_loss_scale")
 
 
 class ModelState:
-    """Variables join just before their first use, and bring the others of their owners along."""
+    """A variable is added just before its first use, along with the others of its owner."""
 
     def __init__(self) -> None:
         self.handles: weakref.WeakValueDictionary[VariableKey, Tensor] = (
             weakref.WeakValueDictionary()
         )
         self.described: dict[VariableKey, StateVariable] = {}
-        # As each variable was last seen.
+        # The latest measurement of each variable.
         self.measurements: dict[VariableKey, Measurement] = {}
-        # Those that a step has written, and those that have not been measured since they changed.
+        # The variables that any step has written, and those that changed since they were measured.
         self.changing: set[VariableKey] = set()
         self.unmeasured: set[VariableKey] = set()
-        # By the identities of handles. None for any other resource.
+        # By the identity of a handle. None for a resource that is no variable.
         self._keys: dict[int, VariableKey | None] = {}
         self._sizes: dict[VariableKey, int] = {}
         self._undescribed: list[VariableKey] = []
@@ -70,7 +70,9 @@ class ModelState:
         return key in tensors.trained or role == "optimizer" or is_constant_weight
 
     def describe_new_variables(self) -> None:
-        """Searches the heap for the owners of new variables, ever more rarely."""
+        """Searches the heap for the owners of new variables. That is slow, so it backs off
+        exponentially.
+        """
         self._searches += bool(self._undescribed)
         if self._undescribed and self._searches & (self._searches - 1) == 0:
             undescribed, self._undescribed = self._undescribed, []

@@ -1,4 +1,4 @@
-"""A call's graph as one flow of values, through the graphs that it calls and through variables."""
+"""A call's data flow as one graph, with callees inlined and variables replaced by their values."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -27,41 +27,41 @@ from nanhunt.tensorflow.core.traits import Subgraph, callee_names
 from nanhunt.tensorflow.internals import Function, Graph, Operation, Tensor
 from nanhunt.tensorflow.sessions.variables import takes_reference
 
-# By how their names begin, the writes whose result is plain arithmetic.
+# The writes that are plain arithmetic, and the op that each amounts to.
 _ASSIGNMENTS = {"AssignAdd": "AddV2", "AssignSub": "Sub"}
 _MAX_TABLE = 1 << 16
 
 
 @dataclass(eq=False, slots=True)
 class ValueNode:
-    """A tensor, or the contents of a variable. A handle stands for those before the call."""
+    """A tensor, or the contents of a variable. A handle's node is the contents before the call."""
 
     kind: str = ""
     operands: Sequence["ValueNode"] = ()
     is_scalar: bool = False
-    # What computes it from its operands, and from what is known before the call.
+    # `function` computes it from its operands; `expression` from what is known before the call.
     function: Callable[..., Any] | None = None
     expression: Expression | None = None
     op: Operation | None = None
     tensor: Tensor | None = None
-    # The position of the variable whose handle it is, or that was written with it.
+    # For a handle or a write: the variable's position among the call's inputs.
     variable: int | None = None
     # Whether it depends on more than variables, constants and scalar arguments.
     has_data: bool = True
 
 
 class ValueGraph:
-    """A loop is followed through its first pass, and what comes out of it is unknown."""
+    """Only the first iteration of a loop is followed, and the loop's results are unknown."""
 
     def __init__(self, function: Function, inputs: Sequence[Tensor]) -> None:
-        # Each after its operands.
+        # In topological order.
         self.nodes: list[ValueNode] = []
-        # Of the calls of `tape.gradient` that concern variables.
+        # The targets and gradients of those `tape.gradient` calls that differentiate by variables.
         self.targets: list[ValueNode] = []
         self.gradients: list[ValueNode] = []
         self.keys: dict[int, VariableKey] = {}
         self.arguments = [self._argument(*entry) for entry in enumerate(inputs)]
-        # By position, what each variable holds in the end.
+        # By input position: each variable's contents after the call.
         self.variables = {position: self.arguments[position] for position in self.keys}
         if isinstance(function, Subgraph):
             self.results = self._follow(*function.structure(), [], self.arguments)
@@ -177,7 +177,7 @@ class ValueGraph:
         if op.type.endswith("Call"):
             return self._call(graphs[0], operands)
         (selector, *arguments), before, outcomes = operands, self.variables, []
-        # So that false is the first.
+        # Put the else branch first, so that a false condition selects index 0.
         for graph in reversed(graphs) if op.type.endswith("If") else graphs:
             self.variables = dict(before)
             outcomes.append([*self._call(graph, arguments), *self.variables.values()])
@@ -188,7 +188,7 @@ class ValueGraph:
     def _loop(
         self, op: Operation, body: Graph | None, operands: list[ValueNode]
     ) -> list[ValueNode]:
-        """Or any call of a function that has no graph."""
+        """Follows a loop, or a call without a graph. What it returns or writes is unknown."""
         before = dict(self.variables)
         if body is not None:
             self._call(body, operands)
@@ -211,13 +211,13 @@ class ValueGraph:
 
 
 def is_made_in(op: Operation | None, matches_frame: Callable[[str, str], bool]) -> bool:
-    """Whether a frame of its stack has such a file and function."""
+    """Whether the file and function of any frame of the op's stack match."""
     frames = () if op is None else op.traceback or ()
     return any(matches_frame(frame.filename, frame.name) for frame in frames)
 
 
 def is_returned_by(node: ValueNode, matches_frame: Callable[[str, str], bool]) -> bool:
-    """Whether it is made in such a function, and used outside."""
+    """Whether the node is made inside a matching function, and used outside it."""
     if node.tensor is None or not is_made_in(node.op, matches_frame):
         return False
     return not all(is_made_in(reader, matches_frame) for reader in node.tensor.consumers())

@@ -10,8 +10,9 @@ _COLLECTIVES = ("Collective", "Nccl", "Horovod")
 
 
 def local_collectives(nodes: Iterable[Any]) -> list[list[Any]] | None:
-    """The nodes of each sum or gather among a graph's own replicas. None if it has another kind,
-    or talks to another process.
+    """Groups the nodes of each all-reduce or all-gather among the graph's own replicas.
+
+    None if the graph has another kind of collective, or one that reaches another process.
     """
     by_name = {node.name: node for node in nodes}
     by_device = defaultdict(list)

@@ -7,7 +7,8 @@ import tensorflow as tf
 from nanhunt.tensorflow import internals
 from nanhunt.tensorflow.internals import Tensor
 
-# So much of one kind may stay on an accelerator, since a copy waits for the device.
+# Each kind of saved tensor may use this much of an accelerator before it is copied to the host.
+# Copies are avoided below that, since they wait for the device.
 SPARE_BYTES = 16 << 20
 
 
@@ -22,9 +23,9 @@ def type_of(tensor: Tensor) -> str:
 
 
 def on_host(tensor: Tensor) -> Tensor:
-    """A tensor that holds none of an accelerator's memory.
+    """A copy that holds no accelerator memory.
 
-    One of the CPU is made anew too, since it keeps a copy on each device whose ops have read it.
+    A CPU tensor is copied too, since it keeps a mirror on each device whose ops have read it.
     """
     if not has_accelerator():
         return tensor
@@ -39,6 +40,6 @@ def _has_tensor_cores_for_tf32() -> bool:
 
 
 def may_use_tf32() -> bool:
-    """On a GPU, for products and convolutions, with or without XLA."""
+    """Whether a GPU computes float32 products and convolutions in TF32, with or without XLA."""
     is_enabled = tf.config.experimental.tensor_float_32_execution_enabled()
     return is_enabled and _has_tensor_cores_for_tf32()

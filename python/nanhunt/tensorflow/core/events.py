@@ -1,4 +1,4 @@
-"""The log of a step: which ops ran on which tensors. Tensors never change, so none is copied."""
+"""A step's events: which ops ran on which tensors. Tensors are immutable, so none is copied."""
 
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ class VariableAccess(NamedTuple):
     """A variable that an op or a function was given."""
 
     key: VariableKey
-    # None before its first assignment.
+    # Its contents before the op. None if it had not been assigned yet.
     before: Tensor | None
 
 
@@ -33,7 +33,7 @@ class Region(NamedTuple):
 
 
 class NodeInfo(NamedTuple):
-    """What a graph calls an op and its operands."""
+    """The names that an op and its operands have in a graph. Empty for an eager op."""
 
     name: str = ""
     operand_names: tuple[str, ...] = ()
@@ -52,16 +52,16 @@ class OpEvent:
     node: NodeInfo = NodeInfo()
     outputs: Sequence[Tensor] = ()
     error: Exception | None = None
-    # By position among the inputs.
+    # By input position: the variables that the op used, and the new contents of those it wrote.
     variables: dict[int, VariableAccess] = field(default_factory=dict)
     written: dict[int, Tensor] = field(default_factory=dict)
 
 
 class ConstantEvent(NamedTuple):
-    """A tensor that the program spelled out."""
+    """A tensor made from a literal in the program."""
 
     tensor: Tensor
-    # A scalar from before it was rounded.
+    # A scalar's Python value, before it was rounded to the tensor's dtype.
     literal: float | None
     context: OpContext
 
@@ -76,16 +76,18 @@ class CallEvent:
     execution: Execution
     variables: dict[int, VariableAccess]
     first: FirstRun
-    # Whether it may be interpreted on the variables themselves, which are then put back.
+    # Whether the interpreter may use the real variables and then restore them, in place of copies.
     may_borrow_variables: bool = False
     outputs: Sequence[Tensor] = ()
     error: Exception | None = None
 
 
 class FetchEvent(NamedTuple):
+    """A tensor's value was read, by Python or as the condition of a branch or a loop."""
+
     tensor: Tensor
     context: OpContext
-    # The name of the branch or loop that tested it, or None if Python read it.
+    # The type of the control-flow op that tested it, or None if Python read it.
     tested_by: str | None = None
 
 
@@ -100,7 +102,7 @@ Event = OpEvent | ConstantEvent | CallEvent | FetchEvent | ArgumentsEvent | Diff
 
 
 class VariableTracker:
-    """Runs ops and hands them on as events, with the contents of the variables that they use."""
+    """Emits events, after adding the contents of the variables that their ops use."""
 
     def __init__(self, emit: Callable[[Event], None]) -> None:
         self.emit = emit
@@ -112,7 +114,7 @@ class VariableTracker:
         self._overwritten_bytes = 0
 
     def scratch_copy(self, access: VariableAccess, device: str | None) -> Tensor:
-        """A copy of a variable, whose ops are logged as the variable's own."""
+        """The handle of a copy of a variable. Ops on the copy are logged as ops on the variable."""
         if access.key not in self.handles:
             handle = self.handles[access.key] = tensors.scratch_variable(*access, device)
             self._scratch_keys[internals.identity_of(handle)] = access.key
@@ -121,7 +123,7 @@ class VariableTracker:
     def accesses(
         self, inputs: Sequence[Tensor], written: Container[int] = ()
     ) -> dict[int, VariableAccess]:
-        """The variables at the positions in `written` are about to change."""
+        """The variables among `inputs`. Those at the positions in `written` are about to change."""
         found = {}
         for position, tensor in enumerate(inputs):
             if (key := self._key(tensor)) is not None:
@@ -132,7 +134,7 @@ class VariableTracker:
         return found
 
     def _offload(self, key: VariableKey) -> None:
-        """A variable whose contents are held gets new memory when it is written."""
+        """Moves the saved contents to the host, or a write would double their memory."""
         contents = self.contents(key)
         if contents is not None and devices.type_of(contents) != "CPU":
             self._overwritten_bytes += tensors.bytes_of(contents)
@@ -141,7 +143,7 @@ class VariableTracker:
                 self.initial[key] = copy if self.initial[key] is contents else self.initial[key]
 
     def offload_to_host(self) -> None:
-        """For a step that has ended, and whose variables the next one will write."""
+        """Call it after the step, before the next one overwrites the variables."""
         for key in self.handles:
             self._offload(key)
 
@@ -169,7 +171,7 @@ class VariableTracker:
         self.emit(event)
 
     def differentiated(self, found: Differentiation) -> None:
-        """Hands on the gradients, with a key in place of each variable's handle."""
+        """Emits the gradients, with each variable's handle replaced by its key."""
         sources = [None if each is None else self._key(each) or each for each in found.sources]
         self.emit(found._replace(sources=sources))
 

@@ -12,7 +12,7 @@ _ATTRIBUTE = "nanhunt_annotations"
 
 
 class NodeOutput(NamedTuple):
-    """A tensor of a graph."""
+    """A tensor of a graph, by its node's name and its position among the node's outputs."""
 
     node: str
     position: int
@@ -26,14 +26,14 @@ class Differentiation(NamedTuple):
     """One call of `tape.gradient` or `tf.gradients`, as eager tensors or `NodeOutput`s."""
 
     targets: list[Any]
-    # For a variable, its handle.
+    # The tensors to differentiate by. A variable is given by its handle.
     sources: list[Any]
     # For each source: nothing, a dense tensor, or the values and indices of slices.
     gradients: list[list[Any]]
 
     @property
     def trains(self) -> bool:
-        """Whether a source is a variable. Not for a session's."""
+        """Whether a source is a variable. Always false for the variables of a session."""
         return any(isinstance(x, EagerTensor) and x.dtype == tf.resource for x in self.sources)
 
     def parts(self) -> list[Any]:
@@ -49,12 +49,14 @@ class Differentiation(NamedTuple):
 
 @dataclass
 class GraphAnnotations:
+    """The dicts are keyed by node name."""
+
     # False for a graph whose tracing began before the hooks were installed.
     complete: bool
     roles: dict[str, OpRole] = field(default_factory=dict)
     scopes: dict[str, str] = field(default_factory=dict)
     replicas: dict[str, int] = field(default_factory=dict)
-    # Scalar constants from before they were rounded.
+    # The Python values of scalar constants, before they were rounded.
     literals: dict[str, float] = field(default_factory=dict)
     differentiations: list[Differentiation] = field(default_factory=list)
 

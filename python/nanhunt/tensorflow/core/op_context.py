@@ -1,4 +1,4 @@
-"""Where an op comes from: its stack, scope and phase, and the op that it differentiates."""
+"""The context of an op: its stack, scope and phase, and the op that it differentiates."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ _INTERNAL_PATHS = tuple(
 
 
 def is_internal_file(file: str) -> bool:
+    """Whether frames of this file are left out of stacks, as dispatch code that tells nothing."""
     return file.startswith(PACKAGE_FOLDER) or any(part in file for part in _INTERNAL_PATHS)
 
 
@@ -32,22 +33,24 @@ class SourceLine(NamedTuple):
     function: str
 
 
-# Innermost first. An eager op has what a `StackTable` captured; a graph keeps only lines.
+# Innermost frame first. An eager op has ids from a `StackTable`; a graph's op has source lines.
 Stack = tuple[int, ...] | tuple[SourceLine, ...]
 
 
 @dataclass(eq=False, slots=True)
 class Execution:
-    """One execution of an op, which is what a gradient op links to."""
+    """One execution of an op. A gradient op links to the execution that it differentiates."""
 
     op: RecordedOp | None = None
-    # Of a function, a branch or a loop: each pass through its graph.
+    # For a call, a branch or a loop: each pass through its graph.
     passes: list[GraphPass] | None = None
     is_loop: bool = False
 
 
 @dataclass(eq=False, slots=True)
 class GraphPass:
+    """One pass through a graph, with the executions of its nodes by name."""
+
     iteration: tuple[int, ...]
     executions: dict[str, Execution] = field(default_factory=dict)
 
@@ -56,12 +59,12 @@ class GraphPass:
 
 
 class OpRole(NamedTuple):
-    """An op's part in the step. In a graph that is being traced, links are names of nodes."""
+    """An op's part in the step. While a graph is traced, the links are node names."""
 
     phase: str = "forward"
     gradient: str | None = None
     forward: Execution | str | None = None
-    # The enclosing function with a hand-written gradient, which is known by its first op.
+    # The enclosing `tf.custom_gradient` function, represented by its first op.
     function: Execution | str | None = None
 
 

@@ -25,7 +25,7 @@ _WRITE_PREFIXES = (
     *("ResourceStridedSliceAssign", "RngReadAndSkip", "RngSkip", "StatefulRandom"),
     *("StatefulStandard", "StatefulUniform", "StatefulTruncated"),
 )
-# What must not be shown or saved a second time.
+# Ops that print or write files, which a re-run must skip.
 OUTPUT_PREFIXES = (
     *("Print", "Write", "Save", "Flush", "ImportEvent", "MergeV2Checkpoints"),
     *("CreateSummaryFileWriter", "CloseSummaryWriter"),

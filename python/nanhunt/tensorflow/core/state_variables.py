@@ -1,4 +1,4 @@
-"""The names and roles of a step's variables, and the state that belongs with them."""
+"""Finds the names and roles of a step's variables, from the Python objects that own them."""
 
 import sys
 from collections.abc import Iterable, Iterator
@@ -21,16 +21,16 @@ class StateVariable(NamedTuple):
     # None if Python has no object for it.
     handle: Tensor | None
     is_metric: bool = False
-    # The hyperparameters of the optimizer that owns it, as far as they are plain numbers.
+    # The numeric hyperparameters of the optimizer that owns it.
     settings: tuple[tuple[str, float], ...] = ()
 
 
-# The stand-ins of the variables of sessions.
+# The eager copies of sessions' variables, which `sessions/variables.py` registers.
 session_variables: dict[VariableKey, StateVariable] = {}
 
 
 def keras_classes(*paths: str) -> tuple[type, ...]:
-    """Of Keras 3 and of `tf_keras`, as far as they are imported."""
+    """The classes at these paths in Keras 3 and `tf_keras`, if the program has imported those."""
     found = []
     for package in ("keras", "tf_keras"):
         for path in paths:
@@ -42,7 +42,7 @@ def keras_classes(*paths: str) -> tuple[type, ...]:
 
 
 def handle_of(variable: Any) -> Tensor | None:
-    """Of a TensorFlow or Keras variable that has been built and lies on one device."""
+    """The handle of a TensorFlow or Keras variable. None unless it is built and on one device."""
     if not isinstance(variable, internals.Variable):
         variable = internals.variable_behind(variable)
     handle = internals.handle_of(variable) if isinstance(variable, internals.Variable) else None
@@ -50,17 +50,17 @@ def handle_of(variable: Any) -> Tensor | None:
 
 
 def variables_of(owner: Any) -> list[Any]:
-    """Of a layer, model, module, optimizer or metric."""
+    """The variables of a layer, model, module, optimizer or metric."""
     try:
         found = owner.variables
         return [x for each in (found() if callable(found) else found) for x in copies_of(each)]
     except Exception:
-        # It may be half built.
+        # The owner may not be fully built.
         return []
 
 
 def copies_of(variable: Any) -> list[Any]:
-    """One for each replica."""
+    """A distributed variable's copy on each replica, or else the variable itself."""
     inner = variable if isinstance(variable, tf.Variable) else internals.variable_behind(variable)
     return list(inner.values) if isinstance(inner, tf.distribute.DistributedValues) else [variable]
 
@@ -112,7 +112,7 @@ def find_state(used: Iterable[VariableKey]) -> dict[VariableKey, StateVariable]:
         name = own_name(variable) or key.name.rpartition("/")[0] or key.name
         if name.rpartition("/")[2].lower().startswith("variable"):
             name = python_names.get(key, name)
-        # `tf_keras` calls the counter of its steps trainable.
+        # `tf_keras` marks its integer step counter as trainable.
         is_weight = getattr(variable, "trainable", False) and key.type_number in tensors.INEXACT
         role = "parameter" if is_weight else "buffer"
         role = "optimizer" if key in optimizers else role
@@ -123,7 +123,7 @@ def find_state(used: Iterable[VariableKey]) -> dict[VariableKey, StateVariable]:
 
 
 def _python_names() -> Iterator[tuple[str, VariableKey | None]]:
-    """For variables that have no name of their own, what the user's code calls them."""
+    """The Python names of variables in the user's code, for those that were given no `name=`."""
     main = vars(sys.modules["__main__"]) if "__main__" in sys.modules else {}
     for name, value in [*user_variables(sys._getframe()), *main.items()]:
         parts: Iterable[tuple[str, Any]] = [(name, value)]

@@ -63,13 +63,13 @@ def has_nan(tensor: Tensor) -> bool:
 
 
 class VariableKey(NamedTuple):
-    """The same for every handle of one variable."""
+    """Identifies a variable. All its handles have the same key."""
 
     name: str
     type_number: int
 
 
-# The variables that a tape has differentiated. Any variable is `trainable` unless told otherwise.
+# The variables that a tape has differentiated. `trainable` is no guide, since it is the default.
 trained: set[VariableKey] = set()
 
 
@@ -97,7 +97,7 @@ def read_variable(handle: Tensor, key: VariableKey) -> Tensor | None:
 def write_variable(handle: Tensor, value: Tensor) -> None:
     attrs = ("dtype", internals.type_number(value), "validate_shape", False)
     if devices.type_of(value) == "CPU" != devices.type_of(handle):
-        # Otherwise `value` would keep its copy on that device.
+        # Assign a copy, or `value` itself would keep a mirror on the variable's device.
         value = devices.on_host(value)
     internals.run_op("AssignVariableOp", [handle, value], attrs, 0)
 

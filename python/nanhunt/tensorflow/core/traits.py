@@ -41,14 +41,14 @@ _HALF_TYPES = (tf.float16.as_datatype_enum, tf.bfloat16.as_datatype_enum)
 
 @dataclass
 class FirstRun:
-    """What a second run of a call needs to know of the first."""
+    """What a re-run of a function call needs from its first run."""
 
     earlier_calls: int
-    # What its Python functions returned, by their tokens.
+    # The results of its `tf.py_function`s, by their tokens.
     python_results: dict[str, list[Any]] = field(default_factory=dict)
     has_run: bool = False
     consumes_input: bool = False
-    # By position: the element that was taken for it from an iterator.
+    # By the position of an iterator argument: the element that was prefetched from it.
     elements: dict[int, list[Tensor]] = field(default_factory=dict)
 
 
@@ -56,11 +56,11 @@ class FirstRun:
 class Traits:
     # The positions of the arguments that are resource handles.
     handle_positions: list[int]
-    # Of those, the ones that it may change.
+    # The positions of the handles that it may write.
     written_positions: list[int]
-    # The position of the result that it differentiates, where that is plain to see.
+    # The position of the result that it differentiates, if that is returned directly.
     loss_position: int | None
-    # Whether it is a session's run, and then what the results are called.
+    # Whether it is a session's run. Only such a run has names for its results.
     is_session: bool = False
     result_names: Sequence[str] = ()
     has_gradients: bool = False
@@ -69,9 +69,9 @@ class Traits:
     prints: bool = False
     has_half_constants: bool = False
     writes_variables: bool = False
-    # It takes from an iterator, or changes a queue or a table.
+    # Whether it reads from an iterator, or changes a queue or a table.
     consumes_input: bool = False
-    # The iterators of which each call takes one element, by position, with their types and shapes.
+    # By position: the iterators that give exactly one element per call, with its types and shapes.
     iterator_reads: dict[int, tuple[Any, ...]] = field(default_factory=dict)
     calls_python: bool = False
     python_tokens: set[str] = field(default_factory=set)
@@ -81,13 +81,13 @@ class Traits:
     # Whether it builds a shuffled dataset itself.
     shuffles: bool = False
     has_replicas: bool = False
-    # With other processes.
+    # Whether it has collectives that cannot be interpreted, such as those with other processes.
     has_collectives: bool = False
     has_seeded_draws: bool = False
     has_unseeded_draws: bool = False
-    # The calls that the hooks have seen, which tells how far a seeded op's stream has come.
+    # How many calls the hooks have seen, which gives the position in a seeded op's random stream.
     calls: int = 0
-    # What gives its loss and learning rate, once `watch` has looked. False if that failed.
+    # The expressions for its loss and learning rate. None until needed, False if the search failed.
     expressions: Any = None
 
     @property
@@ -124,18 +124,18 @@ class Traits:
 
 
 class Subgraph(ABC):
-    """What a session runs. It stands wherever a traced function does."""
+    """The part of a graph that a session runs. It is accepted wherever a traced function is."""
 
     name = b"__inference_Session.run_0"
     traits: Traits
 
     @abstractmethod
     def losses(self) -> dict[Any, Tensor | None]:
-        """What it differentiates or has fetched, by the node and the size of the fed batch."""
+        """Its gradient targets, or else its fetches, keyed by node and size of the fed batch."""
 
     @abstractmethod
     def structure(self) -> tuple[list[Operation], list[NodeOutput], Sequence[Differentiation]]:
-        """Its ops in an order in which they can run, its arguments, and its gradients."""
+        """Its ops in topological order, its arguments, and its gradient calls."""
 
     @abstractmethod
     def interpret(
@@ -188,7 +188,8 @@ def _iterator_reads(
     positions = {each.name: place for place, each in enumerate(definition.signature.input_arg)}
     for node in definition.node_def if graph is not None else ():
         if node.op == "If" and not positions.keys().isdisjoint(node.input):
-            # A distributed iterator is read a second time only to raise at its end.
+            # A distributed iterator's second read only raises at the end of the data, so it does
+            # not count.
             frames = graph.get_operation_by_name(node.name).traceback or ()
             if any(frame.filename.endswith(_DISTRIBUTED_INPUT) for frame in frames):
                 uses = uses - Counter(node.input)

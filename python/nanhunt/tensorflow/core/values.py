@@ -19,6 +19,8 @@ from nanhunt.trace.layout import Layout, Shape
 
 @dataclass(frozen=True, eq=False)
 class Lowered:
+    """An op's body of primitives, and how the op's inputs map to the body's operands."""
+
     kind: str = "compute"
     body: dict[str, Any] | None = None
     # Positions among the op's inputs: of its operands, and of those whose contents shaped the body.
@@ -47,19 +49,20 @@ OPAQUE = Lowered("opaque")
 
 @dataclass(eq=False, slots=True)
 class Buffer:
+    """The data of a tensor. Reshapes and other aliases share one buffer."""
+
     dtype: DType
     size: int
     counts: Counts | None = None
     # None for a leaf.
     producer: RecordedOp | None = None
-    # Of a leaf, a pin or the result of an opaque op.
+    # Stored only for a leaf, a pin and the result of an opaque op.
     contents: NDArray[Any] | None = None
-    # `constant` for what the program spelled out or derived from shapes; `random`; `state`;
-    # and `data` for any other leaf.
+    # For a leaf: `constant` (a literal, or derived from shapes), `random`, `state` or `data`.
     source: str = "data"
-    # A scalar constant, unrounded. It goes into the bodies that use it.
+    # The unrounded value of a scalar constant. It is inlined into the bodies that use it.
     literal: Scalar | None = None
-    # What the native run of its function gave, which fusion may have made differ.
+    # The counts when its function ran natively. Fusion can make them differ from `counts`.
     native_counts: Counts | None = None
 
     @property
@@ -76,11 +79,11 @@ class Buffer:
 
 
 class Value(NamedTuple):
-    """A whole buffer in row-major order."""
+    """A row-major view of a buffer."""
 
     buffer: Buffer
     shape: Shape
-    # Only the rows of a batch that a map function read lie elsewhere than at the start.
+    # Not zero only for one row, or one replica's share, of a batch.
     offset: int = 0
 
     @property

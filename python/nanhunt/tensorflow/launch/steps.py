@@ -1,8 +1,13 @@
 """Finds the steps of an unmodified program, for `nanhunt record`.
 
-A traced function that updates variables can be run again, so it goes to a watcher. All else is
-logged as it runs. Such a step is complete once it has its gradients, or its optimizer's update,
-but stays open for what follows from them until the next one shows: by new data, a tape or a call.
+A traced function that updates variables can be run again, so it goes to a `Watcher`. Everything
+else is logged as it runs. A logged step is complete once it has its gradients, or its optimizer's
+update. It then stays open, since a hand-written update may follow, until the next step begins:
+
+    x = next(iterator)         new data: closes and judges the last step
+    with tf.GradientTape():    so does a new tape, which makes this a training step
+    grad = tape.gradient(...)  the step is complete
+    w.assign_sub(lr * grad)    still this step; a bad update closes it at once
 """
 
 import contextlib
@@ -49,7 +54,7 @@ from nanhunt.tensorflow.launch.unread_results import global_tensors, has_unread_
 from nanhunt.tensorflow.sessions.variables import write_back
 
 _SLICES = frozenset({"StridedSlice", "GatherV2", "Slice"})
-# An optimizer that takes none of this many gradients belongs to something else.
+# After this many gradients without an optimizer's update, assume that none will come.
 _MAX_GRADIENTS_PER_UPDATE = 256
 _OTHER_THREAD = (
     "nanhunt record follows only the thread that imported TensorFlow, and another computes "
@@ -59,7 +64,7 @@ _OTHER_THREAD = (
 
 @dataclass
 class _OpenStep:
-    """Of the open step."""
+    """What is known so far of the step that is being logged."""
 
     check: Check
     # What makes it a step: `training`, `element` or `call`. Each has its own count.
@@ -69,9 +74,9 @@ class _OpenStep:
     is_updating: bool = False
     has_run_session: bool = False
     prints: bool = False
-    # The training's losses on a batch, where a session has given them in a run of their own.
+    # The training's loss, if a session has fetched it in a run without gradients.
     losses: Sequence[Tensor] = ()
-    # Tensors are numbered as they are made, so this tells those of the step from older ones.
+    # The identity of the step's first tensor. Older tensors have smaller ones.
     first_tensor: int | None = None
     error: Exception | None = None
     result: Any = None
@@ -87,11 +92,11 @@ class TensorFlowHook(EagerLogger, Hook):
         self._current = _OpenStep(Check(self._state, self._resolver))
         self._counts: Counter[str] = Counter()
         self._watcher: Watcher | None = None
-        # The losses that sessions train on, and the last run of one, if that was bad.
+        # The losses that sessions train on, and the last run that fetched one, if it was bad.
         self._losses: set[Any] = set()
         self._bad_loss: TensorFlowRecorder | None = None
         self._has_optimizer = self._has_gradients = self._has_unread_fault = False
-        # Whether the rest of an update has to be left out, as its step was undone.
+        # Whether to drop the remaining writes of an update, because its step was undone.
         self._drops_update = False
         self._thread: int | None = threading.get_ident()
         self._open = contextlib.ExitStack()
@@ -118,7 +123,7 @@ class TensorFlowHook(EagerLogger, Hook):
             current.error = error
         self._close(is_last=True)
         if (recorder := self._bad_loss) is not None:
-            # The program has stopped on it, in place of making its next step.
+            # The program fetched a bad loss and made no further step, so it stopped on that loss.
             reading = Reading(trains=True).adding("loss", "loss")
             self._session.judge(self._counts["training"], reading, lambda _: recorder, False)
         if self._has_unread_fault and not (self._trains or self._session.policy.is_undecided):
@@ -135,7 +140,7 @@ class TensorFlowHook(EagerLogger, Hook):
     def tape_begins(self) -> None:
         if not (internals.is_under_tape() or thread.replica) and self._has_ended():
             self._close()
-        # A forked child has yet to ask for its last check.
+        # Register the last check again, in case this is a forked child.
         exits.before_exit(self._session.finish)
         super().tape_begins()
         follow_keras()
@@ -166,7 +171,7 @@ class TensorFlowHook(EagerLogger, Hook):
         ):
             current.check.add_fetched(tensor)
         if current.check.written and current.is_complete and has_nonfinite([tensor]):
-            # It may be on its way into a checkpoint.
+            # The program may be reading a variable to save a checkpoint.
             self._close_if_nonfinite()
 
     def op(self, kind: str, attrs: Any, inputs: Sequence[Tensor], run: Original) -> Any:
@@ -189,7 +194,8 @@ class TensorFlowHook(EagerLogger, Hook):
         if writes_variable(kind) and isinstance(event, OpEvent) and not self.step.guard.failure:
             self._after_write(event)
         elif kind in _SLICES and self._slices_batch(inputs[0], outputs[0]):
-            # The rows of a report are those of the batch, not of the dataset.
+            # Do not log the slice that cuts a batch from the data, so that reports number the
+            # batch's rows.
             self.step.waiting.pop()
             self._data_arrives()
         return outputs
@@ -254,13 +260,15 @@ class TensorFlowHook(EagerLogger, Hook):
 
     @property
     def _is_outermost(self) -> bool:
-        """The replicas after the first belong to its step."""
+        """Whether a step could begin here. Only the first replica begins one."""
         return (
             not (internals.is_under_tape() or thread.replica) and role_in(None).phase == "forward"
         )
 
     def _is_step(self, traits: Traits) -> bool:
-        """In a program with gradients, a function without any is an update or a metric."""
+        """Whether a function is a step. In a training, one without gradients is an update or a
+        metric.
+        """
         return self._is_outermost and (traits.has_gradients or not self._has_gradients)
 
     def _run_watched(self, function: Function, inputs: Sequence[Tensor]) -> Any:
@@ -274,7 +282,7 @@ class TensorFlowHook(EagerLogger, Hook):
             return self._watcher.run(StepCall(internals.call, (function, *inputs)), number)
 
     def _run_session(self, run: Subgraph, inputs: Sequence[Tensor], *args: Any) -> Any:
-        """A run without gradients hands all its results to Python, so it is judged at once."""
+        """Logs a run without gradients. Python gets all its results, so it is judged at once."""
         is_alone = self._is_outermost and (self._current.kind != "training" or self._has_ended())
         if is_alone:
             self._close()
@@ -301,7 +309,7 @@ class TensorFlowHook(EagerLogger, Hook):
             self._current.first_tensor = internals.identity_of(results[0])
 
     def _has_ended(self) -> bool:
-        """A step that was skipped or has raised gets no update."""
+        """Whether the step is complete, or will get no update because it was skipped or raised."""
         current = self._current
         with unlogged():
             return current.is_complete or (
@@ -372,7 +380,7 @@ class TensorFlowHook(EagerLogger, Hook):
     def _reset(self) -> None:
         old, self.step = self.step, RecordedStep(RecorderOptions(), self.step.stacks)
         self._current = _OpenStep(Check(self._state, self._resolver))
-        # The constants that were made last belong to the op that comes next.
+        # The latest constants are operands of the next op, so they move to the new step.
         while old.waiting and isinstance(old.waiting[-1], ConstantEvent):
             self.step.waiting.insert(0, old.waiting.pop())
 
@@ -385,7 +393,7 @@ class TensorFlowHook(EagerLogger, Hook):
             with internal_ops():
                 self._has_unread_fault = bool(step.guard(has_unread_fault, step))
         if current.kind is None:
-            # Work between steps is laid to the last one.
+            # Ops between steps count towards the last step.
             number = max(self._counts["training"] - 1, 0)
             if not step.op_count:
                 return
@@ -432,7 +440,7 @@ class TensorFlowHook(EagerLogger, Hook):
         reading = check.reading()
         step.learning_rate = reading.learning_rate
         if current.prints and not (self._trains or reading.faults):
-            # What a graph prints is out of sight.
+            # The check cannot see what a graph prints, so interpret the graph.
             reading = replace(reading, faults=recorder.reading().without("raised").faults)
         if reading.is_tentative:
             reading = self._resolver.resolve_tentative(reading, recorder.outcome(), is_later=False)

@@ -1,4 +1,4 @@
-"""What a program that never trains leaves behind."""
+"""Finds NaN and Inf that no op reads, in a program that never trains."""
 
 import math
 import sys
@@ -19,7 +19,7 @@ _MAX_ITEMS = 1024
 
 
 def has_unread_fault(step: RecordedStep) -> bool:
-    """Whether no op has read a NaN, or an infinity that comes from finite operands."""
+    """Whether the step made a NaN, or an Inf from finite operands, that no op has read."""
     ops = [event for event in step.waiting if isinstance(event, OpEvent)]
     read = {id(tensor) for op in ops for tensor in op.inputs}
     unread = [x for op in ops for x in op.outputs if id(x) not in read and tensors.is_inexact(x)]
@@ -35,7 +35,7 @@ def has_unread_fault(step: RecordedStep) -> bool:
 
 
 def global_tensors(first_tensor: int | None) -> dict[str, Tensor]:
-    """What the last step made, and the program's global variables hold at its end."""
+    """The last step's tensors that the program's global variables still hold at exit."""
     held = _tensors_in("", vars(sys.modules["__main__"]), 0, set())
     return {name: x for name, x in held if internals.identity_of(x) >= (first_tensor or math.inf)}
 

@@ -1,7 +1,11 @@
 """Interprets a session's run, with the branches, loops and reference variables of TensorFlow 1.
 
-Such a graph has cycles, so a node runs when its inputs have arrived, once in each pass of its
-loop. A branch that is not taken passes on a dead value.
+Such a graph has cycles, so it runs as in TensorFlow's executor: a node runs when all its inputs
+have arrived, once in each iteration of its loop. For `tf.cond(p, f, g)` with `p` true:
+
+    Switch(x, p)  sends x to f's ops, and a dead value to g's
+    g's ops       do not run, and pass the dead value on
+    Merge(f, g)   gives the one input that is not dead
 """
 
 import heapq
@@ -36,7 +40,7 @@ _PASSING = frozenset(
 
 
 class Reference(NamedTuple):
-    """It is read when an op uses it, since TensorFlow updates such a variable in place."""
+    """A reference variable. It is read only when an op uses it, since writes happen in place."""
 
     handle: Tensor
     type_number: int
@@ -47,7 +51,7 @@ class _Loop:
     parent: "_Iteration"
     position: tuple[int, ...]
     passes: list[GraphPass]
-    # For a gradient's loop: those of its forward loop.
+    # For a gradient's loop: the passes of its forward loop.
     forward: list[GraphPass]
     iterations: list["_Iteration"] = field(default_factory=list)
     invariants: list[tuple[str, list[Any]]] = field(default_factory=list)
@@ -56,7 +60,7 @@ class _Loop:
 @dataclass(eq=False)
 class _Iteration:
     frame: CallFrame
-    # Where its nodes stand in the order of the source code.
+    # The sort key that keeps its nodes in source order.
     position: tuple[int, ...] = ()
     loop: _Loop | None = None
     loops: dict[str, _Loop] = field(default_factory=dict)
@@ -70,7 +74,7 @@ class Schedule:
     def __init__(self, plan: RunPlan, names: Collection[str], differentiates: bool = False) -> None:
         self.plan = plan
         self.instructions: dict[str, Instruction] = {}
-        # A note on gradients comes as soon as they exist, and so before their update.
+        # Gradient markers rank first, so that they run before the update.
         for number, found in enumerate(plan.differentiations if differentiates else ()):
             name = f"gradient {number}"
             self.instructions[name] = Instruction(name, "", found.parts(), 0, differentiation=found)
@@ -102,8 +106,10 @@ class _NullTracker(VariableTracker):
 
 
 class Dataflow:
-    """`inputs` are the plan's arguments, and `kept` is what its taken nodes gave. Without an
-    interpreter, nothing is logged or printed.
+    """One run of a schedule.
+
+    `inputs` are the plan's arguments, and `kept` has the real run's results of its external ops.
+    Without an interpreter, nothing is logged or printed.
     """
 
     def __init__(
@@ -133,7 +139,7 @@ class Dataflow:
     def run(
         self, wanted: list[NodeOutput], context: OpContext = _NO_CONTEXT
     ) -> list[Tensor | None]:
-        """None stands for a result that cannot be computed."""
+        """Computes the wanted outputs. One that cannot be computed is None."""
         schedule = self._schedule
         top = _Iteration(CallFrame(schedule.plan, context, GraphPass(context.iteration), None))
         self._results = dict.fromkeys(wanted)
@@ -152,7 +158,7 @@ class Dataflow:
         ]
 
     def _make_ready(self, name: str, current: _Iteration) -> None:
-        """Nothing orders a write after the reads of its variable, but they are ready first."""
+        """Writes run last, since no edge orders a write after the reads of its variable."""
         position = (*current.position, self._schedule.ranks[name])
         is_write = name in self._schedule.writes
         heapq.heappush(self._ready, (is_write, position, next(self._numbers), name, current))
@@ -215,7 +221,7 @@ class Dataflow:
             inputs = [self._read(current, name, x) for x in inputs]
             return interpreter.log_with_results(frame, instruction, inputs, self._external[name])
         if name in self._schedule.plan.external_ops and kind not in STATEFUL_DRAWS:
-            # What it gave is lost, and it must not run again.
+            # An external op whose result was not kept. Running it again would have side effects.
             return [_DEAD] * instruction.output_count
         if kind in VARIABLES:
             handle = self._handles[name]
@@ -250,7 +256,7 @@ class Dataflow:
             current.predicates[test] = bool(
                 self._interpreter.test(tensor, "While" if is_loop else "If", context)
             )
-        # A loop's exit hears nothing until the last pass.
+        # A loop's `Exit` gets no value, not even a dead one, until the last iteration.
         return (
             [None if is_loop else _DEAD, inputs[0]]
             if current.predicates[test]
@@ -266,7 +272,7 @@ class Dataflow:
             )
             passes = frame.graph_pass.execution_of(name).passes = []
             position = (*parent.position, self._schedule.ranks[enter.name])
-            # The forward loop's last pass only made the test.
+            # The forward loop's last pass only evaluated the condition.
             forward_pass = (forward.passes or [])[:-1] if forward else []
             parent.loops[name] = _Loop(parent, position, passes, forward_pass)
             self._iteration(parent.loops[name], 0)
@@ -296,7 +302,7 @@ class Dataflow:
         count: int = 1,
         **attrs: Any,
     ) -> list[Tensor]:
-        """Another op in the node's place."""
+        """Runs an op of another type under the node's name."""
         return self._interpreter.step(
             current.frame, Instruction(name, kind, [], count, None, attrs), inputs
         )

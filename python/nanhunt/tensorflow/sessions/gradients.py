@@ -20,7 +20,7 @@ _SUMS = ("Add", "AddV2", "AddN")
 def differentiations_in(
     graph: Graph, ops: Mapping[str, Operation], fed: set[NodeOutput], fetches: list[Tensor]
 ) -> list[Differentiation]:
-    """Each has only the gradients that the run computes. A variable stands as its node."""
+    """The calls, with only the gradients that the run computes. A variable is given by its node."""
     annotations = annotations_for(graph)
     seeds: dict[str, list[Operation]] = {}
     for name, op in ops.items():
@@ -53,7 +53,7 @@ def _inferred(
     ops: Mapping[str, Operation],
     fetches: list[Tensor],
 ) -> Differentiation:
-    """For a graph that was built before the hooks existed, from the names of its nodes."""
+    """Infers the call from node names, for a graph built before the hooks were installed."""
     fetched = set(map(output_of, fetches))
     leaving = [
         tensor
@@ -84,10 +84,10 @@ def _forward_of(graph: Graph, op: Operation) -> Iterator[Operation]:
 
 
 def _sources_of(graph: Graph, gradient: Tensor, scope: str) -> list[NodeOutput]:
-    """What it may be the gradient of, the likeliest first."""
+    """The tensors that `gradient` may be the gradient of, the likeliest first."""
     op = gradient.op
     while (forward := next(_forward_of(graph, op), None)) is None:
-        # It adds up, or joins, the gradients of several ops.
+        # This op sums or concatenates several gradients, so follow its first input.
         if not op.inputs or not op.inputs[0].op.name.startswith(scope):
             return []
         op = op.inputs[0].op
@@ -104,7 +104,7 @@ def _sources_of(graph: Graph, gradient: Tensor, scope: str) -> list[NodeOutput]:
 
 
 def _sums_of(terms: list[Tensor]) -> list[NodeOutput]:
-    """The gradient of a sum of scalars has no op, so its seed goes straight to the terms."""
+    """Replaces terms by their sum, since the gradient of a sum of scalars has no op."""
     found = {output_of(term): term for term in terms}
     waiting = list(found.values())
     while waiting:

@@ -80,7 +80,7 @@ def _partial_run(original: Original, *args: Any) -> Any:
 
 
 def _make_callable(original: Original, session: Any, options: Any) -> Any:
-    """The graph mode of `tf_keras` runs these, which go by another way into the runtime."""
+    """Routes the callables of `tf_keras`' graph mode through `_run`, which they would bypass."""
     native = original(session, options)
     is_plain = {field.name for field, _ in options.ListFields()} <= {"feed", "fetch", "target"}
     feeds, fetches, targets = (

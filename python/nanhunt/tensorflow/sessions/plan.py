@@ -24,17 +24,19 @@ from nanhunt.trace.source import user_variables
 _SETUP = frozenset(
     {"IsVariableInitialized", "VarIsInitializedOp", "MakeIterator", "SaveV2", "RestoreV2"}
 )
-# They are stateful, but depend on nothing outside the run.
+# Stateful ops that depend on nothing outside the run.
 _SELF_CONTAINED = ("TensorArray", "Stack", "Assert", "CheckNumerics", "Print", "Debug")
-# They can make a bad gradient a finite update.
+# Ops that can turn a bad gradient into a finite update.
 _SWALLOWING = frozenset({"Minimum", "Maximum", "ClipByValue", "Select", "SelectV2"})
 _PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
 _HANDLES = (tf.resource, tf.variant)
 
 
 class RunPlan(NodeSource):
-    """Its arguments are the feeds and then the variables. Its results are the fetches, and then
-    the losses and gradients that a check needs and the program did not fetch.
+    """A run seen as a function.
+
+    Its arguments are the feeds and then the variables. Its results are the fetches, and then the
+    losses and gradients that the check needs but the program did not fetch.
     """
 
     def __init__(
@@ -50,10 +52,11 @@ class RunPlan(NodeSource):
             bool(found) or not any(map(_sets_up, ops.values()))
         )
         self.uses_iterators = any("Iterator" in op.type for op in ops.values())
-        # By name: the nodes that can be interpreted, and the nodes that each has to follow.
+        # By name: the nodes that can be interpreted, and the control inputs of each.
         self.instructions: dict[str, Instruction] = {}
         self.controls: dict[str, list[str]] = {}
-        # The nodes whose results are kept from the real run: draws, elements and the like.
+        # Ops that cannot run again, such as random draws and iterator reads. Their results are
+        # fetched along with the real run.
         self.external_ops: dict[str, Operation] = {}
         self.variables: list[Operation] = []
         self.differentiations: list[Differentiation] = []
@@ -68,7 +71,7 @@ class RunPlan(NodeSource):
         return "" if self.role(name).phase == "backward" else name.rpartition("/")[0]
 
     def name_of(self, tensor: NodeOutput) -> str:
-        """A name that the user gave is better than `Placeholder_1`."""
+        """The user's Python name for a tensor if there is one, in place of `Placeholder_1`."""
         return self.names.get(f"{tensor.node}:{tensor.position}", tensor.node)
 
     def upstream(self, outputs: Iterable[NodeOutput]) -> set[str]:
@@ -105,7 +108,9 @@ class RunPlan(NodeSource):
     def _only_for_losses(
         self, found: Sequence[Differentiation], ops: dict[str, Operation]
     ) -> dict[str, Operation]:
-        """A gradient does not need the last ops of its loss, so the run may leave them out."""
+        """The pure ops that finish the loss. Its gradient does not need them, so the run may skip
+        them.
+        """
         extra: dict[str, Operation] = {}
         for target in (x for each in found for x in each.targets if x not in self._fed):
             needed = self._needed([self.graph.get_operation_by_name(target.node)], ops)
@@ -192,7 +197,7 @@ class RunPlan(NodeSource):
             swallowed = [parts[0] for _, parts in pairs if self._is_swallowed(parts[0])]
             for part in (*targets, *swallowed) if trains else ():
                 own = output_of(_before_copies(self._tensor(part)))
-                # On other draws it might fail where the run did not.
+                # With other random draws, computing it separately might fail where the run did not.
                 if own not in shown and not (traits.has_draws or traits.calls_python):
                     shown.append(own)
                     self.unfetched.append(part)
@@ -230,7 +235,7 @@ def _sets_up(op: Operation) -> bool:
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    """Neither a handle nor a reference."""
+    """Whether the tensor is neither a handle nor a reference."""
     return tensor.dtype not in _HANDLES and tensor.dtype == tensor.dtype.base_dtype
 
 

@@ -1,4 +1,4 @@
-"""A run that raises returns nothing, so the element that it took is searched for by its error."""
+"""Finds the dataset element of a run that raised and so returned nothing, by its error."""
 
 import contextlib
 import re
@@ -26,7 +26,7 @@ _NOT_FOUND = "The run raised before it gave what it had read, and a search did n
 def recover_inputs(
     plan: RunPlan, error: Exception, inputs: Sequence[Tensor], note: Callable[[str], None]
 ) -> dict[NodeOutput, Tensor] | None:
-    """What the op that raised needs of the run's iterators. None if that cannot be had."""
+    """The iterator outputs that the raising op needs. None if they cannot be found."""
     # The node may lie in a branch that the runtime has inlined.
     paths = [f"{path}/" for path in re.findall(r"\{\{node (.*?)\}\}", str(error))[:1]]
     raising = [name for name in plan.instructions for path in paths if path.startswith(f"{name}/")]

@@ -1,7 +1,7 @@
-"""One run of a session, with all that it takes to check it, to undo it and to interpret it.
+"""One run of a session, with what is needed to check, undo and interpret it.
 
-A run stays as the program made it, but for further fetches of its draws and elements. Fetching
-the loss or a gradient too would change what Grappler may fuse, and so the training's last bits.
+The only change to a run is that its random draws and dataset elements are fetched too. Fetching the
+loss or a gradient would change what Grappler fuses, and so the training's last bits.
 """
 
 import contextlib
@@ -62,7 +62,7 @@ class PreparedRun:
 
 
 class SessionRun(Subgraph):
-    """The session runs once. A later call puts the same results and variables in place."""
+    """Only the first call runs the session. Later ones repeat its results and writes."""
 
     def __init__(
         self, prepared: PreparedRun, fed: list[Any], native: Native, is_observed: bool
@@ -80,11 +80,11 @@ class SessionRun(Subgraph):
         self._written: list[tuple[Tensor, Tensor]] = []
 
     def run(self) -> list[Any]:
-        """Gives what the program has fetched."""
+        """Returns the arrays that the program fetched."""
         if self._is_observed:
             self.call_flat(*self._inputs)
         else:
-            # To the hooks, what it writes is assigned from outside.
+            # Use a public op, so that the hooks see the writes as changes between steps.
             self._run(lambda x, value: tf.raw_ops.AssignVariableOp(resource=x, value=value))
         return self._arrays
 
@@ -149,7 +149,9 @@ class SessionRun(Subgraph):
         return self._outputs
 
     def _keep(self, arrays: list[Any]) -> None:
-        """The mirror still holds the variables from before the run."""
+        """Saves the results. The variables' copies must still hold their values from before the
+        run.
+        """
         plan, unfetched = self._plan, [None] * len(self._plan.unfetched)
         fetched = [*plan.fetches, *self._prepared.extra]
         copies = list(map(_copy_of, arrays, fetched))
@@ -159,20 +161,20 @@ class SessionRun(Subgraph):
             with contextlib.suppress(tf.errors.OpError):
                 flow = Dataflow(self._prepared.check_schedule, self._inputs, self._kept)
                 unfetched = flow.run(plan.unfetched)
-        # Each result has its place, even where it cannot be computed.
+        # A result that cannot be computed gets a dummy, so that the positions stay right.
         filled = (tf.constant(False) if value is None else value for value in unfetched)
         self._outputs = [*copies[: len(plan.fetches)], *filled]
 
 
 def _copy_of(array: Any, like: Tensor) -> Tensor:
-    """The program may fill its array again."""
+    """Copies an array, since the program may reuse it."""
     if like.dtype in (tf.resource, tf.variant):
         return tf.constant("")
     return tf.constant(np.array(array), like.dtype.base_dtype)
 
 
 def replay(runs: Sequence[SessionRun], raises: bool) -> None:
-    """Stands in for a step of Python that did nothing but these."""
+    """Re-runs a step that only ran sessions, without running its Python."""
     for run in runs:
         try:
             run.run()

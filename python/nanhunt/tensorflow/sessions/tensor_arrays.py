@@ -1,4 +1,4 @@
-"""The tensor arrays and stacks of TensorFlow 1's loops, which live only as long as a real run."""
+"""Emulates the tensor arrays and stacks of TensorFlow 1's loops, which last for only one run."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -26,7 +26,7 @@ class _Array:
     element_shape: Any
     items: dict[int, Tensor] = field(default_factory=dict)
     gradients: dict[bytes, "_Array"] = field(default_factory=dict)
-    # The array whose gradient it is. Writes to it then add up.
+    # For a gradient array: its forward array. Writes to a gradient array accumulate.
     forward: "_Array | None" = None
 
     def put(self, runner: OpRunner, index: int, item: Tensor) -> None:

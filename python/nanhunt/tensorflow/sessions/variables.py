@@ -1,6 +1,7 @@
-"""Eager variables that hold what a session's variables hold, so that they are checked like any.
+"""Eager copies of a session's variables, so that they can be checked like any other variable.
 
-Nothing here adds a node: a graph may be final, and the seeds of its ops count its nodes.
+Nothing here adds a node to the graph: it may be finalised, and the default seed of a random op
+depends on the number of nodes before it.
 """
 
 import contextlib
@@ -19,7 +20,7 @@ from nanhunt.tensorflow.internals import Operation, Tensor
 
 VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
 _PASSING = frozenset({"Identity", "ReadVariableOp", "Switch", "Enter"})
-# By what the ops of the optimizers call them.
+# From the argument names of the optimizers' ops to the names of settings in a trace.
 _SETTINGS = {
     **dict.fromkeys(("lr", "alpha"), "learning_rate"),
     "beta1": "beta_1",
@@ -47,7 +48,7 @@ def variable_behind(tensor: Tensor) -> Operation | None:
 
 
 class VariableCopies:
-    """Of one session. A variable joins when a run that is checked first uses it."""
+    """The copies for one session. A variable is added when a checked run first uses it."""
 
     def __init__(self, session: Any) -> None:
         self.handles: dict[Operation, Tensor] = {}
@@ -70,13 +71,13 @@ class VariableCopies:
             weakref.finalize(self, state_variables.session_variables.pop, own).atexit = False
 
     def current_values(self, variables: Iterable[Operation]) -> list[tuple[Tensor, Tensor]]:
-        """Of those that have joined: the handle, and what the session now holds."""
+        """For each of the variables that has a copy: the copy's handle, and the session's value."""
         known = [op for op in variables if op in self.handles]
         pairs = zip(known, self._read(known), strict=True)
         return [(self.handles[op], value) for op, value in pairs if value is not None]
 
     def _read(self, variables: Collection[Operation]) -> list[Tensor | None]:
-        """None for one that has not been initialised."""
+        """Reads variables from the session. One that is not initialised gives None."""
         readers = [self._readers[op] for op in variables]
         try:
             arrays = _run(self._session(), (), readers, []) if readers else []
@@ -102,7 +103,7 @@ session_copies: weakref.WeakKeyDictionary[Any, VariableCopies] = weakref.WeakKey
 
 
 def write_back(keys: Collection[VariableKey]) -> None:
-    """Gives the sessions what an undone step has left in the mirrors."""
+    """Writes the copies back to the sessions, after a step was undone."""
     for copies in list(session_copies.values()):
         copies.write_back(keys)
 
@@ -112,7 +113,7 @@ def _run(session: Any, *parts: Any) -> list[Any]:
 
 
 def _consumer(variable: Operation, kind: str) -> Operation:
-    """An op on the variable that waits for no other. TensorFlow makes them along with it."""
+    """The plain read or assign op that TensorFlow creates along with each variable."""
     for op in sorted(variable.outputs[0].consumers(), key=lambda op: len(op.name)):
         if op.type == kind and op.inputs[0].op is variable and not op.control_inputs:
             return op

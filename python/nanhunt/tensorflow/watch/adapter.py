@@ -41,7 +41,7 @@ from nanhunt.tensorflow.watch.saved_step import SavedStep, bytes_in, copy_of, le
 from nanhunt.tensorflow.watch.snapshots import Snapshot, SnapshotBuilder, snapshot_of
 
 _MAX_SMALL_CHANGES = 32
-# So much of a step's eager draws may stay on an accelerator.
+# How much of a step's eager random draws may stay on an accelerator.
 _MAX_DRAWN_BYTES = 128 << 20
 _PARTLY_UPDATED = (
     "The model is too large to be copied in each step, and its update had begun. Some variables "
@@ -58,7 +58,7 @@ class _Rerun(NamedTuple):
 
 
 class TensorFlowAdapter(Adapter):
-    """It is also the `StepObserver` of the step that it watches, and a `Listener` between steps."""
+    """It is also the hooks' `StepObserver` during its step, and a `Listener` between steps."""
 
     framework = "tensorflow"
 
@@ -77,14 +77,13 @@ class TensorFlowAdapter(Adapter):
         # The snapshot that a re-run starts from, and the state to come back to after it.
         self._restored: Snapshot | None = None
         self._state_to_resume: Snapshot | None = None
-        # In a re-run: its step, and what is left of the step's `taken` and `calls`.
         self._rerun: _Rerun | None = None
-        # What was written since the last step. None stands for an iterator.
+        # The variables written since the last step. None stands for an iterator.
         self._written_outside: set[VariableKey | None] = set()
         self._is_graph = self._is_resumed = self._has_collectives = False
         self._has_sessions = self._is_left_unlogged = False
         self._writes = 0
-        # Of the batches since the snapshot, and of this step's eager draws.
+        # The sizes of the batches since the snapshot, and of this step's eager random draws.
         self._batch_bytes = self._drawn_bytes = 0
         self._batch: list[Any] = []
         # Where the iterators stood before a step was undone.
@@ -180,7 +179,8 @@ class TensorFlowAdapter(Adapter):
         saved.learning_rate = self._reading.learning_rate
         self._note_rate(saved)
         if self._reading.faults and self._options.may_copy_parameters:
-            # Its trace may be wanted when the program has long changed what the step only read.
+            # The trace may be written much later, so also save the variables that the step only
+            # read.
             for key, handle in list(state.handles.items()):
                 if key not in state.changing:
                     is_due = key in tensors.trained or state.describe(key).role == "optimizer"
@@ -240,7 +240,7 @@ class TensorFlowAdapter(Adapter):
         return not (content.snapshot.overwritten or content.snapshot.has_stateful_dataset())
 
     def skipped_result(self, call: StepCall, result: Any) -> Any:
-        # An iterator goes on after the bad batch.
+        # Iterators are not wound back, so that the training continues after the bad batch.
         self._positions.restore()
         write_back(self._state.changing)
         self._state.unmeasured |= self._state.changing
@@ -251,7 +251,7 @@ class TensorFlowAdapter(Adapter):
         purpose = Purpose.TRAINING if self._state_to_resume is None else Purpose.RERUN
         self.records_live |= purpose is Purpose.TRAINING
         self._is_left_unlogged = False
-        # The cheap options save nothing here, where all the work waits until the trace is wanted.
+        # The options for a cheap recording are ignored, since lowering is deferred anyway.
         step = self._recorded = RecordedStep(
             RecorderOptions(excuses_gradients=options.excuses_gradients)
         )
@@ -315,11 +315,12 @@ class TensorFlowAdapter(Adapter):
                 raise StepAborted
             self._writes += 1
             self._preserve(inputs, is_written=True)
-        elif reading := self._guard(self._before_first_write, inputs):
+        elif reading := self._guard(self._save_and_check_write, inputs):
             try:
                 self.listener.must_hold(reading)
             except StepAborted:
-                # A re-run has to show a NaN that is born in the update.
+                # If the gradients are finite the NaN is born in this write, so a re-run must
+                # include it.
                 self._saved.writes = self._writes - self._check.has_bad_gradients
                 raise
 
@@ -330,7 +331,7 @@ class TensorFlowAdapter(Adapter):
         if self._rerun is not None:
             self._preserve([inputs[place] for place in traits.written_positions], is_written=True)
             self._preserve(traits.handles(inputs), is_written=False)
-            # A function's first call also ran one that initialised its variables.
+            # Skip the extra call with which a tf.function first initialised its variables.
             alike = (
                 each for each in self._rerun.calls if each.consumes_input == traits.consumes_input
             )
@@ -338,7 +339,7 @@ class TensorFlowAdapter(Adapter):
         self._has_collectives |= traits.has_collectives
         self._has_sessions |= traits.is_session
         if traits.consumes_input and thread.log is not None:
-            # To record it as it runs would take the place of its native run.
+            # Logging would mean interpreting the function in place of running it, so stop logging.
             self._is_left_unlogged, thread.log = True, None
         self._guard(self._snapshots.before_call, traits, inputs, self._check, self._is_graph)
         self._guard(self.scalars.before_call, function, traits, inputs)
@@ -390,13 +391,13 @@ class TensorFlowAdapter(Adapter):
                 self._check.add_state(self._state.measure(keys), is_start=True)
 
     def _preserve(self, handles: Sequence[Tensor], is_written: bool) -> None:
-        """A re-run may come upon variables that are new to it."""
+        """Saves variables that a re-run meets for the first time, so that they can be restored."""
         for handle in handles if self._state_to_resume is not None else ():
             if self._state_to_resume is not None and (key := self._state.add(handle)) is not None:
                 self._state_to_resume.add_variable(key, handle, on_host=is_written)
 
-    def _before_first_write(self, inputs: Sequence[Tensor]) -> Reading | None:
-        """Gives a reading if the op carries a fault along."""
+    def _save_and_check_write(self, inputs: Sequence[Tensor]) -> Reading | None:
+        """Returns the step's reading if the write would carry a fault into a parameter."""
         self._writes += 1
         is_faulty = self._snapshots.before_write(inputs, self._check, self._is_spike)
         return self._check.reading() if is_faulty else None
@@ -414,5 +415,5 @@ class TensorFlowAdapter(Adapter):
 
 
 def _eager() -> contextlib.AbstractContextManager[None]:
-    """A step that is eager already keeps its strategy."""
+    """Switches to eager mode only if needed, since switching drops the distribution strategy."""
     return contextlib.nullcontext() if tf.executing_eagerly() else internals.eagerly()

@@ -1,4 +1,4 @@
-"""What is kept of a watched step, beside its state, to run it again."""
+"""The inputs that are saved to run a watched step again. `snapshots.py` saves the state."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -22,10 +22,10 @@ class SavedStep:
     # The small variables that the program changed just before it.
     changed: Snapshot = field(default_factory=Snapshot)
     external_results: list[Any] = field(default_factory=list)
-    # Of those, the elements of datasets.
+    # The dataset elements among `external_results`.
     elements: list[Any] = field(default_factory=list)
     calls: list[FirstRun] = field(default_factory=list)
-    # How many eager writes a re-run makes, if the step was held.
+    # If the step was stopped before its update: how many eager writes a re-run may make.
     writes: int | None = None
     # Whether it did nothing but run sessions, so that its Python need not run again.
     only_runs_sessions: bool = False
@@ -37,12 +37,12 @@ class SavedStep:
         return all(each.elements or not each.consumes_input for each in self.calls)
 
     def element_bytes(self) -> int:
-        """Of what it took from iterators, but for a session's."""
+        """The size of the elements that the step read from iterators, except for a session's."""
         ahead = [element for each in self.calls for element in each.elements.values()]
         return _bytes_in([self.elements, ahead])
 
     def move_batch_to_host(self, following: StepCall) -> None:
-        """But for what the next call is given too."""
+        """Moves the arguments to host memory, except for those that the next call takes too."""
         given, call = set(map(id, leaves_of(following))), self.call
 
         def moved(leaf: Any) -> Any:
@@ -53,7 +53,7 @@ class SavedStep:
 
 
 def copy_of(call: StepCall) -> StepCall:
-    """Tensors never change, but a loader may fill the same array again."""
+    """Copies the call's NumPy arrays, which a loader may reuse. Tensors are immutable."""
     args, kwargs = _mapped(_copied, (call.args, dict(call.kwargs)))
     return StepCall(call.function, args, kwargs)
 

@@ -1,4 +1,8 @@
-"""Fills a snapshot as steps go: what is about to be used is still as it was at the start."""
+"""Snapshots of variables and iterators.
+
+A snapshot is filled lazily. Each variable is saved just before its first write, when it still has
+the value that it had at the start.
+"""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -20,11 +24,11 @@ from nanhunt.tensorflow.internals import Tensor
 _MAX_SAVED_BYTES = 16 << 20
 _SMALL_BYTES = 4096
 _MAX_PREFETCHED_BYTES = 1 << 30
-# To save a variable at all takes as long as to copy this much.
+# The fixed cost of saving one variable, as the number of bytes that take as long to copy.
 _BYTES_PER_VARIABLE = 512 << 10
 
 
-# Leaves out what an iterator cannot save, such as the position of a random op.
+# Tells `SerializeIterator` to skip state that it cannot save, such as that of a random op.
 _IGNORE_EXTERNAL_STATE = 1
 
 
@@ -32,7 +36,7 @@ class Snapshot:
     def __init__(self) -> None:
         self.variables: dict[VariableKey, tuple[Tensor, Tensor]] = {}
         self.iterators: dict[int, tuple[Tensor, Tensor]] = {}
-        # Whether the step takes from something that cannot be put back.
+        # Whether the step uses state that cannot be restored.
         self.is_partial = False
         # The datasets that functions have read from their start. A shuffle cannot be wound back.
         self.datasets: dict[int, Tensor] = {}
@@ -40,13 +44,13 @@ class Snapshot:
         self.overwritten: set[VariableKey] = set()
 
     def add_variable(self, key: VariableKey, handle: Tensor, on_host: bool = False) -> None:
-        """Unless `on_host`, it takes no memory until the variable is written."""
+        """Unless `on_host`, the saved value takes no memory until the variable is written."""
         value = None if key in self.variables else tensors.read_variable(handle, key)
         if value is not None:
             self.variables[key] = handle, devices.on_host(value) if on_host else value
 
     def add_iterator(self, handle: Tensor) -> bool:
-        """Says whether it could be saved."""
+        """Returns whether the iterator could be saved."""
         identity = internals.identity_of(handle)
         if identity not in self.iterators:
             attrs = ("external_state_policy", _IGNORE_EXTERNAL_STATE)
@@ -56,7 +60,10 @@ class Snapshot:
         return identity in self.iterators
 
     def add_iterators_of(self, other: "Snapshot") -> None:
-        """A generator's can be saved only before its start, and must not be wound back to it."""
+        """Saves the same iterators as `other`, or raises.
+
+        An iterator over a generator can be saved only before its first element.
+        """
         if not all(self.add_iterator(handle) for handle, _ in other.iterators.values()):
             raise RuntimeError("an iterator that the step takes from cannot be saved")
 
@@ -81,12 +88,14 @@ class SnapshotBuilder:
     def __init__(self, state: ModelState, may_copy: bool, is_full: bool = False) -> None:
         self.snapshot = Snapshot()
         self._state, self._may_copy, self._is_full = state, may_copy, is_full
-        # For each function so far: its handles, and the variables that it may write.
+        # By function: the identities of its handles, and the variables that it may write.
         self._seen: dict[int, tuple[list[int], list[VariableKey]]] = {}
         self._saved_bytes = self._prefetched_bytes = 0
 
     def cost(self) -> int:
-        """Of another snapshot, in bytes. 0 if this one has grown too large."""
+        """The cost of another snapshot, in bytes. 0, which forces one, if this one has grown too
+        large.
+        """
         if self._prefetched_bytes > _MAX_PREFETCHED_BYTES:
             return 0
         return self._saved_bytes + _BYTES_PER_VARIABLE * len(self.snapshot.variables)
@@ -102,7 +111,9 @@ class SnapshotBuilder:
     def before_write(
         self, inputs: Sequence[Tensor], check: Check, is_wanted: Callable[[], bool]
     ) -> bool:
-        """Saves what an eager op overwrites. Says whether the op carries a fault along."""
+        """Saves what an eager op overwrites. Returns whether the op carries a fault into a
+        parameter.
+        """
         state, snapshot, is_faulty = self._state, self.snapshot, False
         for handle in inputs:
             if internals.type_number(handle) != tensors.RESOURCE or not (key := state.add(handle)):
@@ -126,7 +137,7 @@ class SnapshotBuilder:
     def before_call(
         self, traits: Traits, inputs: Sequence[Tensor], check: Check, is_graph: bool
     ) -> None:
-        """`is_graph` says whether the step is nothing but such calls."""
+        """Saves what a function may write. `is_graph` is true if the step is only such calls."""
         identities = [internals.identity_of(inputs[place]) for place in traits.handle_positions]
         seen = self._seen.get(id(traits))
         if seen is None or seen[0] != identities:
@@ -138,7 +149,7 @@ class SnapshotBuilder:
             self.snapshot.datasets[internals.identity_of(dataset)] = dataset
 
     def prefetch_elements(self, traits: Traits, inputs: Sequence[Tensor]) -> FirstRun:
-        """The function is given an iterator with just that element, and so is a re-run."""
+        """Reads the function's elements in advance, so that a re-run can be given the same."""
         first = FirstRun(traits.calls, consumes_input=traits.consumes_input)
         for position, attrs in traits.iterator_reads.items():
             if not _is_prefetched(traits, inputs, position):
@@ -146,7 +157,7 @@ class SnapshotBuilder:
             try:
                 element = datasets.take(inputs[position], attrs)
             except tf.errors.OpError:
-                # A re-run would take the next one.
+                # The failing element is gone, and a re-run would read the next one.
                 self.snapshot.is_partial = True
                 raise
             if element is not None:
@@ -159,7 +170,7 @@ class SnapshotBuilder:
     def _save_for(
         self, traits: Traits, inputs: Sequence[Tensor], may_copy: bool, is_graph: bool
     ) -> list[VariableKey]:
-        """Gives the variables that the function may write."""
+        """Returns the variables that the function may write."""
         state, snapshot, written = self._state, self.snapshot, []
         for position in traits.handle_positions:
             handle = inputs[position]
