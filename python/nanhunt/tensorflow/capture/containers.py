@@ -3,22 +3,33 @@
 Inside a function, a `tf.TensorArray` is such a list. Storing and loading an item records no op.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from nanhunt.tensorflow import internals
 from nanhunt.tensorflow.core import tensors
 from nanhunt.tensorflow.core.events import OpEvent
 from nanhunt.tensorflow.core.tensors import VARIANT, TensorType
-from nanhunt.tensorflow.core.values import Buffer, Value
+from nanhunt.tensorflow.core.values import Buffer, RecordedOp, Value
 from nanhunt.tensorflow.internals import Tensor
 from nanhunt.trace.counts import count_array
 
-if TYPE_CHECKING:
-    from nanhunt.tensorflow.capture.builder import Builder
+
+class _Builder(Protocol):
+    """The part of `Builder` that containers use."""
+
+    def lookup(self, tensor: Tensor) -> Any: ...
+
+    def bind(self, tensor: Tensor, value: Any) -> None: ...
+
+    def bind_constants(self, results: Sequence[Tensor]) -> None: ...
+
+    def value_of(self, tensor: Tensor) -> Value | None: ...
+
+    def emit(
+        self, event: OpEvent, operands: Sequence[Value | None], results: Sequence[TensorType]
+    ) -> RecordedOp: ...
 
 
 @dataclass(frozen=True)
@@ -29,7 +40,7 @@ class Container:
 
 
 class Containers:
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, builder: _Builder) -> None:
         self._builder = builder
         self._handlers: dict[str, Callable[..., None]] = {
             "EmptyTensorList": self._empty,

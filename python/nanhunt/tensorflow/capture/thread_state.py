@@ -1,20 +1,53 @@
 """What each thread is recording or watching, and the role of the ops that it runs now."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Protocol
+from types import FrameType
+from typing import Any, Protocol
 
+from nanhunt.step.guard import Guard
 from nanhunt.tensorflow import internals
 from nanhunt.tensorflow.core.graph_annotations import Differentiation
-from nanhunt.tensorflow.core.op_context import OpRole
+from nanhunt.tensorflow.core.op_context import Execution, OpRole
 from nanhunt.tensorflow.core.traits import FirstRun, Traits
-from nanhunt.tensorflow.internals import Function, Tensor
+from nanhunt.tensorflow.internals import Function, Original, Tensor
 
-if TYPE_CHECKING:
-    from nanhunt.tensorflow.capture.eager import EagerLogger
+
+class LoggedStep(Protocol):
+    guard: Guard
+    threads: set[int]
+
+
+class Logger(Protocol):
+    """What the hooks tell the `EagerLogger` of a step that is being recorded."""
+
+    last_execution: Execution | None
+
+    @property
+    def step(self) -> LoggedStep: ...
+
+    def op(self, kind: str, attrs: Any, inputs: Sequence[Tensor], run: Original) -> Any: ...
+
+    def call(
+        self, function: Function, inputs: Sequence[Tensor], native: Original, first: FirstRun
+    ) -> Any: ...
+
+    def replacement_for(self, function: Function, traits: Traits) -> Original | None: ...
+
+    def constant(self, value: Any, tensor: Tensor, caller: FrameType) -> None: ...
+
+    def fetched(self, tensor: Tensor) -> None: ...
+
+    def all_reduced(
+        self, values: Sequence[Any], results: Sequence[Any], terms: int | None
+    ) -> None: ...
+
+    def tape_begins(self) -> None: ...
+
+    def differentiated(self, found: Differentiation) -> None: ...
+
+    def raised(self, error: Exception) -> None: ...
 
 
 class UpdateObserver(Protocol):
@@ -59,7 +92,7 @@ class StepObserver(Protocol):
 
 class _Thread(threading.local):
     # Where eager ops are logged. None while nothing records, and during the recorder's own work.
-    log: EagerLogger | None = None
+    log: Logger | None = None
     role = OpRole()
     # The graph to which `role` applies, or None for eager ops. A nested graph inherits the role
     # of the node that calls it, and only when it runs, since other nodes may call it too.

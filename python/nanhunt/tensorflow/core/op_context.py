@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 from nanhunt.trace.source import PACKAGE_FOLDER
-
-if TYPE_CHECKING:
-    from nanhunt.tensorflow.core.values import RecordedOp
 
 _INTERNAL_PATHS = tuple(
     part.replace("/", os.sep)
@@ -41,7 +38,8 @@ Stack = tuple[int, ...] | tuple[SourceLine, ...]
 class Execution:
     """One execution of an op. A gradient op links to the execution that it differentiates."""
 
-    op: RecordedOp | None = None
+    # The `RecordedOp` that the builder has made of it, if any.
+    op: Any = None
     # For a call, a branch or a loop: each pass through its graph.
     passes: list[GraphPass] | None = None
     is_loop: bool = False
