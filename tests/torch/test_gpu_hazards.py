@@ -269,7 +269,7 @@ def test_a_step_that_ran_out_of_memory_leaves_no_activations_behind(tmp_path):
 def test_large_buffers_are_copied_to_the_host(tmp_path, monkeypatch):
     model, copied, copy = torch.nn.Linear(4, 4), [], tensors.host_copy
     model.register_buffer("queue", torch.zeros(1000))
-    monkeypatch.setattr(snapshot, "_BESIDE_BYTES", 3000)
+    monkeypatch.setattr(snapshot, "_ON_DEVICE_BYTES", 3000)
     monkeypatch.setattr(tensors, "host_copy", lambda x: copied.append(x.nbytes()) or copy(x))
     nanhunt.watch(lambda x: model(x) + model.queue.add_(1)[0], path=tmp_path)(torch.ones(4))
     assert 4000 in copied

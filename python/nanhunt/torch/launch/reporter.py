@@ -105,7 +105,7 @@ class StepReporter:
         return True
 
     def close(self, step: StepLog | None, number: int, is_whole: bool = True) -> bool:
-        """Submits a step, and says whether to skip its update. A second update is not `is_whole`."""
+        """Submits a step. Says whether to skip its update. A second update is not `is_whole`."""
         check, objects = self.check, self.objects
         if step is not None and check.reading.trains:
             # Trained tensors outside any module or optimizer show only in the log.
