@@ -14,6 +14,11 @@ STACKS ?= --quick
 GPU_ARCHITECTURES ?= 80;90
 PYTEST_OPTIONS = -q -n $(JOBS) -m "$(MARKS)"
 PYTEST = $(IN_VENV) pytest $(PYTEST_OPTIONS)
+# A sanitizer would exit with status 1, which a test takes for "a failure was found".
+SANITIZED = PATH="$(CURDIR)/build/sanitize:$(VENV)/bin:$$PATH" ASAN_OPTIONS=abort_on_error=1 \
+  UBSAN_OPTIONS=abort_on_error=1 LSAN_OPTIONS=suppressions="$(CURDIR)/tests/cpp/leaks.txt":print_suppressions=0
+SANITIZED_TESTS = $(patsubst %,tests/engine/test_%.py,command_bad_files checkpoint_files run_log stored_traces \
+  reduce audit diff formats)
 
 .PHONY: configure build demo check test test-full test-versions test-build frameworks lint lint-files
 .PHONY: test-cpp test-sanitized test-engine test-torch test-tensorflow test-jax test-conduct test-packaging
@@ -59,6 +64,7 @@ test-sanitized: test-build
 	cmake --preset sanitize
 	cmake --build --preset sanitize --parallel $(JOBS)
 	ctest --preset sanitize --parallel $(JOBS)
+	$(IN_VENV) $(SANITIZED) pytest $(PYTEST_OPTIONS) $(SANITIZED_TESTS)
 
 test-engine: test-build
 	$(PYTEST) tests/engine tests/causes
