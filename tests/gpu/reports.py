@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 
 DEVICES = ("cpu", "cuda")
+# Their faults lie in earlier steps or in the framework's kernel, so no replay can try the place.
+UNPROVABLE = ("attention-logit-growth", "divergence", "kernel-mismatch")
 
 
 def report_of(*words):
@@ -20,7 +22,8 @@ def expect_cause(cause, *traces):
     for device in DEVICES:
         report = report_of("bisect", *traces, "--device", device)
         assert [finding["cause"] for finding in report["findings"]] == [cause], (device, report)
-        assert report["findings"][0]["confirmed"] is not False, (device, report)
+        confirmed = report["findings"][0]["confirmed"]
+        assert confirmed is (None if cause in UNPROVABLE else True), (device, report)
 
 
 def expect_gradients(gradients, tolerance):
