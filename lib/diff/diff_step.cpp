@@ -50,6 +50,11 @@ class StepComparison {
     } else if (!has_same_ops() || !leaves_.have_same_bits ||
                !recorded_alike(step_, exact_.numbering)) {
       result_.verdict = DiffVerdict::Rounding;
+      if (has_same_ops() && leaves_.have_same_bits) {
+        result_.notes.emplace_back(
+            "the two runs' kernels differ. A trace holds only the largest magnitude of each "
+            "result, so a wrong element below that shows only in the next step");
+      }
       // The tensors that tell rounding from a difference are not there.
       if (step_.trace(kA).omits_tensors() || step_.trace(kB).omits_tensors()) {
         result_.verdict = DiffVerdict::Inconclusive;

@@ -120,6 +120,11 @@ std::vector<std::string> notes_on(const Trace& trace) {
   if (std::string note = note_on_omissions(trace); !note.empty()) {
     notes.push_back(std::move(note));
   }
+  if (trace.summary.reduced) {
+    notes.emplace_back(
+        "the trace is reduced, so its ops, rows and elements have other numbers than in the real "
+        "step");
+  }
   const OpTally tally = tally_ops(trace);
   if (tally.opaque > 0) {
     std::vector<std::string> names;
