@@ -55,13 +55,11 @@ void Diagnosis::state(Finding& finding) const {
 }
 
 Diagnosis undecided(RuleContext& context, const std::string& doubt) {
-  Explanation explanation{
-      {.headline = "NaN or Inf was born here",
-       .advice =
-           "Naming the cause needs tensors that the trace omits: record the step again with a "
-           "larger max_trace_bytes",
-       .limits = {doubt + " without tensors that the trace omits"}},
-      {}};
+  Explanation explanation{{.headline = "NaN or Inf was born here",
+                           .advice = "Naming the cause needs tensors that the trace omits: record "
+                                     "the step again with a larger max_trace_bytes",
+                           .limits = {doubt + " without tensors that the trace omits"}},
+                          {}};
   try {
     explanation.label = context.what_happened();
   } catch (const Unavailable&) {

@@ -158,8 +158,8 @@ void state_no_reproduction(const Trace& trace, const CompiledFailure& failure,
   finding.fix.summary = without_compiler(trace, region);
   finding.fix.location = origin.location;
   finding.advice =
-      "To find the place, compile only a part of it at a time. Try another release of the "
-      "compiler too: the fault may be its own";
+      "To find the place, compile only a part of it at a time. Try another release of the compiler "
+      "too: the fault may be its own";
   std::vector<std::string> tried;
   for (size_t i = 0; search != nullptr && i < search->tried.size(); ++i) {
     if (const std::string name = what_if_name(search->tried[i]);

@@ -55,9 +55,8 @@ std::optional<Explanation> degenerate_spectrum(RuleContext& context) {
            cat("the gradient of a decomposition is undefined where two ", what, "s are equal"),
        .label = cat("the ", what, " ", number(repeated),
                     " is repeated, and the gradient divides by the gap"),
-       .advice =
-           "Add a different small amount to each diagonal entry, or use only the values, whose "
-           "gradient is defined",
+       .advice = "Add a different small amount to each diagonal entry, or use only the values, "
+                 "whose gradient is defined",
        .details = {{"repeated_value", repeated}}},
       {}};
   if (spectra.size() > 1) {

@@ -97,12 +97,12 @@ std::optional<Explanation> empty_reduction(RuleContext& context) {
   if (label.empty()) {
     return std::nullopt;
   }
-  Explanation explanation{{.headline = "a mean or variance has too few elements to be taken over",
-                           .label = label + ": " + context.what_happened(),
-                           .advice = "Skip the term when nothing is selected, or divide a sum by a "
-                                     "count of at least 1; for a "
-                                     "variance, use the biased one or make sure of two elements"},
-                          {}};
+  Explanation explanation{
+      {.headline = "a mean or variance has too few elements to be taken over",
+       .label = label + ": " + context.what_happened(),
+       .advice = "Skip the term when nothing is selected, or divide a sum by a count of at least "
+                 "1; for a variance, use the biased one or make sure of two elements"},
+      {}};
   const std::string what =
       "the count that " + plain_name(context.trace, context.op) + " divides by";
   if (context.is(Primitive::Div)) {

@@ -17,9 +17,8 @@ std::optional<Explanation> exp_overflow(RuleContext& context) {
   Explanation explanation{
       {.headline = "exp of a large number overflows",
        .label = context.what_happened(),
-       .advice =
-           "Subtract the maximum before exp, or use the framework's softmax, logsumexp, sigmoid or "
-           "softplus",
+       .advice = "Subtract the maximum before exp, or use the framework's softmax, logsumexp, "
+                 "sigmoid or softplus",
        .notes = {cat("in ", info(context.dtype()).name, ", it overflows for exponents above ",
                      number(limit))},
        .details = {{"argument", context.arg(exponent).real()}, {"limit", limit}}},

@@ -65,10 +65,9 @@ AmplifyingLine strongest_amplifier(const Trace& trace, const std::vector<Gradien
 
 OriginExplanation origin_at_line(const Trace& trace, const AmplifyingLine& amplifier,
                                  double first_size) {
-  OriginExplanation at_origin{
-      origin_at(trace, OriginKind::Op, amplifier.ops.back()),
-      "Keep the slope of this line near 1: normalise its input, raise its epsilon, or start "
-      "from smaller weights"};
+  OriginExplanation at_origin{origin_at(trace, OriginKind::Op, amplifier.ops.back()),
+                              "Keep the slope of this line near 1: normalise its input, raise its "
+                              "epsilon, or start from smaller weights"};
   at_origin.origin.label = cat("its gradient, run again and again, grows ",
                                number(std::exp(amplifier.log_growth)), " times");
   at_origin.make_ordinary = [ops = amplifier.ops, first_size](Editor& editor) {

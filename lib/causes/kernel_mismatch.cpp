@@ -43,9 +43,8 @@ std::optional<Explanation> kernel_mismatch(RuleContext& context) {
       {.headline = "the op gave NaN or Inf from operands on which the mathematics is finite",
        .label = cat("gave ", result.recorded ? to_string(*result.recorded) : "NaN or Inf",
                     " when recorded; in float64 no element is above ", number(exact.max_abs)),
-       .advice =
-           "Suspect the kernel, the compiler or the hardware: try another implementation of this "
-           "op, another release, or another device",
+       .advice = "Suspect the kernel, the compiler or the hardware: try another implementation of "
+                 "this op, another release, or another device",
        .details = {{"float64_max_abs", exact.max_abs}}},
       {.unprovable = "the replay does not have the kernel's fault"}};
 }

@@ -20,8 +20,8 @@ std::optional<Explanation> nonfinite_state(RuleContext& context) {
        .advice =
            context.trace.summary.step == 0
                ? "Look at how it is initialised, and at the checkpoint that it was loaded from"
-               : "It went bad before this step: record an earlier one, or look at what writes "
-                 "it between steps"},
+               : "It went bad before this step: record an earlier one, or look at what writes it "
+                 "between steps"},
       {}};
 }
 

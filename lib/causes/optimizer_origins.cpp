@@ -117,8 +117,8 @@ std::optional<OriginExplanation> lost_second_moment(Replay& replay) {
       const int reader = first_reader_of(trace, second.view.value);
       OriginExplanation at_origin{
           origin_at(trace, OriginKind::State, reader),
-          "Keep the weights and the optimizer's state in float32, and use mixed precision "
-          "for the forward pass; a lower learning rate does not help"};
+          "Keep the weights and the optimizer's state in float32, and use mixed precision for the "
+          "forward pass; a lower learning rate does not help"};
       at_origin.origin.name = second.name;
       at_origin.origin.value = 0;
       at_origin.origin.label = cat("`", second.name, "` has rounded to 0 in float16 at ",
@@ -145,10 +145,10 @@ std::vector<RateJump> rate_jumps(const Trace& trace) {
 OriginExplanation origin_in_rate(const Trace& trace, const RateJump& jump) {
   const double latest = rates_of(trace, jump.group).back().second;
   OriginExplanation at_origin =
-      jump.rate < 0 ? origin_in_setting(
-                          kRate, latest < 0 ? latest : jump.rate, ", so each update goes uphill",
-                          "Keep the schedule from going below 0: its total may be smaller than "
-                          "the number of steps that the run takes")
+      jump.rate < 0 ? origin_in_setting(kRate, latest < 0 ? latest : jump.rate,
+                                        ", so each update goes uphill",
+                                        "Keep the schedule from going below 0: its total may be "
+                                        "smaller than the number of steps that the run takes")
                     : origin_in_setting(
                           kRate, jump.rate, cat(", up from ", number(jump.before)),
                           "Remove the jump from the schedule, or restore its state on resuming");

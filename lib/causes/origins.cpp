@@ -252,8 +252,8 @@ class OriginDescriber {
     const bool is_free = input_->role == InputRole::Parameter && wrong_.kind != Wrong::TooLarge;
     at_origin_.advice =
         is_free ? cat("Nothing keeps `", name,
-                      "` in range: learn it through exp, softplus "
-                      "or a sigmoid, or clamp it after each update")
+                      "` in range: learn it through exp, softplus or a sigmoid, or clamp it after "
+                      "each update")
                 : cat("Look at what sets and updates `", name, "`",
                       at_origin_.origin.step ? cat(", at step ", *at_origin_.origin.step) : "");
   }

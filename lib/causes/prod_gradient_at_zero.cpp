@@ -34,9 +34,8 @@ std::optional<Explanation> prod_gradient_at_zero(RuleContext& context) {
   Explanation explanation{
       {.headline = "a product's gradient is computed by dividing by a factor that is 0",
        .label = context.what_happened(),
-       .advice =
-           "Multiply the factors before and after each one instead of dividing, as the framework's "
-           "own gradient of a product does"},
+       .advice = "Multiply the factors before and after each one instead of dividing, as the "
+                 "framework's own gradient of a product does"},
       {}};
   if (const std::optional<Slope> slope =
           context.trace.is_partial() ? std::nullopt : true_slope(context)) {

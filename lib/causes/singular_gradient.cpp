@@ -24,8 +24,8 @@ std::optional<Explanation> singular_gradient(RuleContext& context) {
        .label = forward ? cat(forward->expression, " is ", number(forward->value),
                               ", where the slope is infinite")
                         : "has no finite derivative here",
-       .advice = "Keep the input away from the singular point, with an epsilon inside "
-                 "the root or a clamp short of the edge",
+       .advice = "Keep the input away from the singular point, with an epsilon inside the root or "
+                 "a clamp short of the edge",
        .notes = {"in the gradient, " + context.what_happened()}},
       {}};
   if (forward) {

@@ -47,8 +47,8 @@ SpikeExplanation blame_moment(SpikeContext& context, const Updates& stale,
   const Update& example = best_example(context, stale, bursts);
   OriginExplanation at_origin{
       origin_at(trace, OriginKind::State, first_reader_of(trace, example.second->view.value)),
-      "Clip the update as Adafactor does, lower the second moment's decay rate (beta_2), "
-      "or raise epsilon; bring a new input or loss term in with a warm-up"};
+      "Clip the update as Adafactor does, lower the second moment's decay rate (beta_2), or raise "
+      "epsilon; bring a new input or loss term in with a warm-up"};
   at_origin.origin.name = example.second->name;
   at_origin.origin.label = cat("`", example.second->name, "` lags behind the squared gradients");
   if (bursts.contains(&example)) {
@@ -59,15 +59,15 @@ SpikeExplanation blame_moment(SpikeContext& context, const Updates& stale,
   std::ranges::transform(stale, names.begin(),
                          [](const Update* update) { return update->second->name; });
   SpikeExplanation found{
-      .explanation = {{.headline = "an adaptive optimizer's update was far too large for its "
-                                   "gradient history",
-                       .label = size_of_update(context, example),
-                       .advice = at_origin.advice,
-                       .notes = {proof},
-                       .details = {{"states", names},
-                                   {"update_excess", example.excess},
-                                   {"last_update_size", example.last_size}}},
-                      {.at_origin = at_origin}},
+      .explanation =
+          {{.headline = "an adaptive optimizer's update was far too large for its gradient history",
+            .label = size_of_update(context, example),
+            .advice = at_origin.advice,
+            .notes = {proof},
+            .details = {{"states", names},
+                        {"update_excess", example.excess},
+                        {"last_update_size", example.last_size}}},
+           {.at_origin = at_origin}},
       .op = example.op,
       .confirmed = {true, ""}};
   if (stale.size() > 1) {

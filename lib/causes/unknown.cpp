@@ -19,8 +19,8 @@ std::optional<Explanation> unknown(RuleContext& context) {
     return Explanation{
         {.headline = "NaN or Inf was written out of the recorder's sight",
          .label = "first reads the tensor after the write",
-         .advice = "Look at what writes to this tensor's memory before this line: NumPy, "
-                   "an extension, a custom kernel, or code outside the recorded step"},
+         .advice = "Look at what writes to this tensor's memory before this line: NumPy, an "
+                   "extension, a custom kernel, or code outside the recorded step"},
         {}};
   }
   if (context.op != kNone && context.site().kind == OpKind::Opaque) {

@@ -4,14 +4,13 @@
 namespace nanhunt {
 
 Diagnosis blame_device(const std::string& device, bool is_hardware) {
-  return {
-      &info(CauseId::KernelMismatch),
-      {{.headline = cat("the op fails on ", device, ", but not in its mathematics"),
-        .label = "the two devices differ here",
-        .advice = is_hardware ? "Move the training to another device, and have this one tested"
-                              : "Try another device, driver or release of CUDA; the trace holds "
-                                "the operands for a bug report"},
-       {}}};
+  return {&info(CauseId::KernelMismatch),
+          {{.headline = cat("the op fails on ", device, ", but not in its mathematics"),
+            .label = "the two devices differ here",
+            .advice = is_hardware ? "Move the training to another device, and have this one tested"
+                                  : "Try another device, driver or release of CUDA; the trace "
+                                    "holds the operands for a bug report"},
+           {}}};
 }
 
 Diagnosis blame_sum_across_ranks(DType dtype, double bound) {
