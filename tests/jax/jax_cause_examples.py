@@ -172,6 +172,7 @@ EXAMPLES = {
         ["cosine = jnp.array([0.5, 1.0000001])"],
         ["angle = jnp.arccos(cosine)  # <-", "loss = angle.sum()"],
         "cosine",
+        has_stopgap=True,
     ),
     "empty-reduction": step(
         ["errors, positive = jnp.array([0.5, 2.0, 1.0]), jnp.zeros(3, bool)"],
@@ -256,6 +257,7 @@ EXAMPLES = {
         ["x = jnp.array([3.0, 300.0], jnp.float16)"],
         ["energy = x * x  # <-", "loss = energy.mean()"],
         "x",
+        has_stopgap=True,
     ),
     "low-precision-underflow": step(
         ["x, weight = jnp.array([[1.0, 3.0], [0.0, 0.0]], jnp.float16), jnp.ones(2, jnp.float16)"],

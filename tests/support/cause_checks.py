@@ -51,16 +51,24 @@ def assert_diagnosed(program, outcome):
     assert (outcome.status, outcome.report["verdict"]) == (0, "clean"), outcome.text
 
 
-def assert_example_is_explained(cause, outcome, source):
+def assert_example_is_explained(cause, outcome, source, has_stopgap=False, untried_because=""):
     (finding,) = outcome.report["findings"]
     if cause not in MENDED_BEFORE_THE_STEP:
         assert finding["location"]["line"] in marked_lines(source)
-    for proof, outcome_key, untried in (
-        (finding, "confirmed", PLACE_CANNOT_BE_TRIED),
-        (finding["fix"], "verified", FIX_CANNOT_BE_TRIED),
+    if untried_because:
+        assert finding["reason"] == untried_because
+    if has_stopgap:
+        assert finding["stopgap"]["verified"] is True
+    for proof, key, is_untried in (
+        (finding, "confirmed", cause in PLACE_CANNOT_BE_TRIED or untried_because),
+        (
+            finding["fix"],
+            "verified",
+            cause in FIX_CANNOT_BE_TRIED or untried_because or has_stopgap,
+        ),
     ):
-        assert proof[outcome_key] is (None if cause in untried else True), outcome.text
-        assert bool(proof["reason"]) == (cause in untried)
+        assert proof[key] is (None if is_untried else True), outcome.text
+        assert bool(proof["reason"]) == bool(is_untried)
 
 
 def assert_example_is_diagnosed(cause, example, folder):
@@ -71,7 +79,9 @@ def assert_example_is_diagnosed(cause, example, folder):
         assert_diagnosed(Program(example.source, example.instead), outcome)
         return
     assert_diagnosed(Program(example.source, cause), outcome)
-    assert_example_is_explained(cause, outcome, example.source)
+    assert_example_is_explained(
+        cause, outcome, example.source, example.has_stopgap, example.untried_because
+    )
 
 
 def assert_fix_cures(cause, example, framework, folder):

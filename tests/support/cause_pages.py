@@ -48,6 +48,10 @@ class Example(NamedTuple):
     # If the cause cannot arise there: the page's words for that, and the program's answer instead.
     page_says: str = ""
     instead: str | None = CLEAN
+    # The bad value is a parameter in this framework, so the repair is verified only as a stopgap.
+    has_stopgap: bool = False
+    # The report's reason, if no proof can be tried in this framework though one can in PyTorch.
+    untried_because: str = ""
 
 
 def read_page(cause):

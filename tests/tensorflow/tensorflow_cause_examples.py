@@ -164,6 +164,7 @@ EXAMPLES = {
         ["cosine = tf.Variable([0.5, 1.0000001])"],
         ["angle = tf.acos(cosine)  # <-", "loss = tf.reduce_sum(angle)"],
         "cosine",
+        has_stopgap=True,
     ),
     "empty-reduction": step(
         ["errors = tf.Variable([0.5, 2.0, 1.0])", "positive = tf.zeros(3, tf.bool)"],
@@ -261,6 +262,7 @@ EXAMPLES = {
         ["x = tf.Variable([3.0, 300.0], dtype=tf.float16)"],
         ["energy = x * x  # <-", "loss = tf.reduce_mean(energy)"],
         "x",
+        has_stopgap=True,
     ),
     "low-precision-underflow": step(
         [
@@ -361,5 +363,7 @@ EXAMPLES = {
         ["root = x**0.5  # <-", "loss = tf.reduce_sum(tf.where(x > 0, root, 0.0))"],
         "x",
     ),
-    "value-out-of-range": Example(PRELUDE + VALUE_OUT_OF_RANGE),
+    "value-out-of-range": Example(
+        PRELUDE + VALUE_OUT_OF_RANGE, untried_because="the error is raised outside any op"
+    ),
 }
