@@ -162,7 +162,7 @@ std::vector<double> Auditor::constants_in(const std::vector<View>& views) const 
 
 std::string Auditor::name_of(int value) const {
   if (!trace.is_leaf(value)) {
-    return "the result of " + op_and_place(trace, trace.producer(value));
+    return "the result of " + op_and_location(trace, trace.producer(value));
   }
   const Input* input = input_of(trace, value);
   return input == nullptr ? "a constant" : "`" + input->name + "`";

@@ -126,7 +126,7 @@ class NormSearch {
         auditor_.perturbation(target.value, part, values.aligned_arg(difference.slot, 1 - side));
     perturbation.description =
         cat(rows == Rows::First ? "a row of `" : "`", (*input)->name,
-            "` equals what it is compared with in ", op_and_place(trace_, difference.op));
+            "` equals what it is compared with in ", op_and_location(trace_, difference.op));
     return perturbation;
   }
 

@@ -66,7 +66,7 @@ void compare_whole_step(Session& session, const Replay& base, Backend& second, R
         comparison.first_fault ? *comparison.first_fault : comparison.differences.front();
     const int op = difference.op.index;
     report.notes.push_back(cat("second opinion: at op ", op, ", ",
-                               op_and_place(session.trace(), op), ", ", difference.message));
+                               op_and_location(session.trace(), op), ", ", difference.message));
   } else if (comparison.symptom.empty()) {
     report.notes.push_back(
         cat("second opinion: the step is finite on ", second.name(),

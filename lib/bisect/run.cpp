@@ -200,7 +200,12 @@ void name_earlier_runs(const Runs& runs, Report& report) {
   std::vector<const Run*> earlier;
   earlier.reserve(runs.earlier.size());
   for (const Run& run : runs.earlier) {
-    earlier.push_back(&run);
+    // One program writes a log into the folder of each of its watchers.
+    const bool is_reported =
+        run.log && report.run && run.log->run == report.run->id && run.failed_step() == report.step;
+    if (!is_reported) {
+      earlier.push_back(&run);
+    }
   }
   name_other_runs(earlier, "an earlier", report);
 }

@@ -22,9 +22,9 @@ std::optional<Frame> call_of(const Trace& trace, const Region& region) {
   return frame == nullptr ? std::nullopt : std::optional(*frame);
 }
 
-std::string name_and_place(const Trace& trace, const Region& region) {
+std::string name_and_location(const Trace& trace, const Region& region) {
   const std::optional<Frame> call = call_of(trace, region);
-  return cat("`", region.name, "`", call ? " (" + short_place(*call) + ")" : "");
+  return cat("`", region.name, "`", call ? " (" + short_location(*call) + ")" : "");
 }
 
 // What the what-if changes at the op that reads the value, and at the op that makes it.
@@ -35,7 +35,7 @@ std::pair<std::string, std::string> labels_of(const Trace& trace, const Optimisa
   const bool share_line =
       made != nullptr && read != nullptr && made->file == read->file && made->line == read->line;
   const std::string source =
-      share_line ? trace.site(change.source.op).name : op_and_place(trace, change.source.op);
+      share_line ? trace.site(change.source.op).name : op_and_location(trace, change.source.op);
   const std::string& reader = trace.site(change.reader.op).name;
   const std::string_view type =
       info(trace.body(change.source.op)->type(change.source.slot).dtype).name;
@@ -75,14 +75,14 @@ std::string keeping_out(const Trace& trace, const Optimisation& change) {
   const std::string& framework = trace.summary.framework;
   if (framework == "pytorch") {
     return cat(
-        "Keep ", op_and_place(trace, change.source.op),
+        "Keep ", op_and_location(trace, change.source.op),
         " out of the compiler: move its line into a function under `@torch.compiler.disable`");
   }
   if (change.kind == KeepRounding) {
-    return cat("Compute ", op_and_place(trace, change.source.op), " in float32");
+    return cat("Compute ", op_and_location(trace, change.source.op), " in float32");
   }
   if (framework != "jax" && framework != "tensorflow") {
-    return cat("Keep ", op_and_place(trace, change.source.op), " out of the compiler");
+    return cat("Keep ", op_and_location(trace, change.source.op), " out of the compiler");
   }
   const bool is_jax = framework == "jax";
   if (change.kind == Reciprocal) {
@@ -96,10 +96,10 @@ std::string keeping_out(const Trace& trace, const Optimisation& change) {
                        : fuses ? "jnp.where(x == x, x, jnp.nan)"
                                : "jax.lax.optimization_barrier(x)";
   const std::string value =
-      fuses ? "each product x in " + op_and_place(trace, change.kind == FuseMultiplyAdd
-                                                             ? change.reader.op
-                                                             : change.source.op)
-            : "the result x of " + op_and_place(trace, change.source.op);
+      fuses ? "each product x in " + op_and_location(trace, change.kind == FuseMultiplyAdd
+                                                                ? change.reader.op
+                                                                : change.source.op)
+            : "the result x of " + op_and_location(trace, change.source.op);
   return cat("Hide ", value, " from the compiler: write `", hidden, "` in its place");
 }
 
@@ -116,7 +116,7 @@ std::string without_compiler(const Trace& trace, const Region& region) {
 std::string first_result_note(const Trace& trace, const CompiledFailure& failure,
                               const Region& region) {
   const CompiledResult& first = *failure.bad.front();
-  return cat("with ", name_and_place(trace, region), " compiled by ", region.compiler,
+  return cat("with ", name_and_location(trace, region), " compiled by ", region.compiler,
              ", the first bad result is `", first.name, "` (", to_string(first.recorded),
              "); with its ops run one by one, that is finite");
 }
@@ -174,7 +174,7 @@ void state_no_reproduction(const Trace& trace, const CompiledFailure& failure,
   }
   std::vector<std::string> earlier;
   for (const int other : std::span(failure.regions).subspan(1)) {
-    earlier.push_back(name_and_place(trace, trace.regions[other]));
+    earlier.push_back(name_and_location(trace, trace.regions[other]));
   }
   if (!earlier.empty()) {
     finding.notes.push_back("it also follows from the compiled " + listed(earlier));

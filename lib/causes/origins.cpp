@@ -20,7 +20,7 @@ constexpr std::array<std::string_view, 9> kVariableSettings = {
     "learning_rate", "weight_decay", "momentum", "b1", "b2", "eps", "beta_1", "beta_2", "epsilon"};
 
 // For the proof of an origin: which elements of its tensor are ordinary, and a value for the rest.
-struct Replacement {
+struct OrdinaryValue {
   bool by_magnitude = true;
   double low = 0;  // Those from here to `high` stay.
   double high = HUGE_VAL;
@@ -32,11 +32,11 @@ struct Replacement {
   }
 };
 
-Replacement replacement_for(Elements& elements, const WrongElement& wrong) {
+OrdinaryValue replacement_for(Elements& elements, const WrongElement& wrong) {
   const Tensor tensor = elements.tensor_or_sample(wrong.element);
   const double value = elements.at(wrong.element);
   const double step = is_float(tensor.dtype) ? 4 * info(tensor.dtype).epsilon : 1;
-  Replacement replacement;
+  OrdinaryValue replacement;
   if (wrong.kind == Wrong::TooLarge) {
     replacement.high = std::min(std::fabs(value), info(DType::Float32).largest) / 10;
   } else if (wrong.kind == Wrong::TooSmall) {
@@ -61,7 +61,7 @@ Replacement replacement_for(Elements& elements, const WrongElement& wrong) {
 }
 
 std::function<bool(Editor&)> replacing(Elements& elements, const WrongElement& wrong) {
-  const Replacement how = replacement_for(elements, wrong);
+  const OrdinaryValue how = replacement_for(elements, wrong);
   const Element& element = wrong.element;
   if (element.is_leaf()) {
     return [&replay = elements.replay, value = element.value, how](Editor& editor) {

@@ -111,7 +111,7 @@ std::vector<RankedChange> by_gain(SpikeContext& context) {
     const std::string& scope = trace.site(op).scope;
     if (before > 0 && after > kLeastGain * before) {
       changes.push_back({after / before,
-                         op_and_place(trace, op) + (scope.empty() ? "" : " in " + scope),
+                         op_and_location(trace, op) + (scope.empty() ? "" : " in " + scope),
                          cat("from ", roughly(before), " to ", roughly(after)), op});
     }
   }

@@ -21,14 +21,14 @@ void explain_zero(RuleContext& context, Explanation& explanation) {
     const Node& node = values.body().node(origin.place.slot);
     if (node.primitive == Primitive::Gather && node.out_of_range == OutOfRange::Fill) {
       explanation.notes.push_back(cat("the zero comes from ",
-                                      op_and_place(context.trace, origin.place.op),
+                                      op_and_location(context.trace, origin.place.op),
                                       ", which reads 0 for an index that is out of range"));
       return;
     }
     if (origin.place.op != context.op && info(node.primitive).family == Family::Element &&
         node.primitive != Primitive::Select && node.primitive != Primitive::Convert) {
       explanation.notes.push_back(
-          cat("the zero comes from ", op_and_place(context.trace, origin.place.op), ", where ",
+          cat("the zero comes from ", op_and_location(context.trace, origin.place.op), ", where ",
               expression_at(values, origin.place.slot, origin.position), " is 0"));
       return;
     }

@@ -27,7 +27,7 @@ struct Mismatch {
   std::string second;
 };
 
-std::string place_of(const Gap& gap, const Shape& shape) {
+std::string element_text(const Gap& gap, const Shape& shape) {
   return shape.empty() ? "" : " at " + to_string(unravel(gap.position, shape));
 }
 
@@ -105,7 +105,7 @@ class OpOnTwoDevices {
     for (size_t i = 0; i < first.results.size() && !first.error; ++i) {
       const std::optional<Gap> gap = visible_gap(body_, first.results[i], second.results[i]);
       if (gap && (!found || (gap->in_class() && !found->in_class))) {
-        found = {gap->in_class(), place_of(*gap, first.results[i].shape()), number(gap->first),
+        found = {gap->in_class(), element_text(*gap, first.results[i].shape()), number(gap->first),
                  number(gap->second)};
       }
     }

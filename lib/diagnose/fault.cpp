@@ -37,7 +37,7 @@ int first_reader(const Trace& trace, const Trail& trail, int leaf) {
   return first_reader_of(trace, leaf);
 }
 
-void place_at_op(Replay& replay, int op, Finding& finding) {
+void locate_at_op(Replay& replay, int op, Finding& finding) {
   const Trace& trace = replay.trace();
   finding.phase = trace.site(op).phase;
   finding.op = summarize_bad_result(replay, op);
@@ -106,10 +106,10 @@ void add_members(Replay& replay, const Event& event, Finding& finding) {
   }
 }
 
-void place_at_leaf(Replay& replay, const Trail& trail, const Event& event, Finding& finding) {
+void locate_at_leaf(Replay& replay, const Trail& trail, const Event& event, Finding& finding) {
   const Trace& trace = replay.trace();
   if (const int reader = first_reader(trace, trail, event.value); reader != kNone) {
-    place_at_op(replay, reader, finding);
+    locate_at_op(replay, reader, finding);
   }
   if (!is_unwritten(trace, event.value)) {
     finding.phase = Phase::Input;
@@ -219,9 +219,9 @@ Fault describe_fault(Replay& replay, const Trail& trail, const Event& event,
     }
   }
   if (shown.kind == Event::Kind::Leaf) {
-    place_at_leaf(replay, trail, shown, finding);
+    locate_at_leaf(replay, trail, shown, finding);
   } else {
-    place_at_op(replay, shown.place.op, finding);
+    locate_at_op(replay, shown.place.op, finding);
   }
   try {
     fault.overflowed = context.overflowed();

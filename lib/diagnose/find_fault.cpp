@@ -93,10 +93,11 @@ Fault fault_that_may_be_masked(Replay& replay, const Trail& trail, const Event& 
 
 std::string doubt_about(const Trace& trace, const TrailGap::Ambiguity& ambiguity) {
   const auto name = [&](const Event& birth) {
-    return birth.kind == Event::Kind::Leaf ? "an input" : op_and_place(trace, birth.place.op);
+    return birth.kind == Event::Kind::Leaf ? "an input" : op_and_location(trace, birth.place.op);
   };
-  return cat(op_and_place(trace, ambiguity.op), " leaves out some NaN or Inf, and whether that of ",
-             name(ambiguity.first), " or of ", name(ambiguity.second), " gets through is unknown");
+  return cat(op_and_location(trace, ambiguity.op),
+             " leaves out some NaN or Inf, and whether that of ", name(ambiguity.first), " or of ",
+             name(ambiguity.second), " gets through is unknown");
 }
 
 // The trail of a partial trace goes by the recorded counts up to where it has tensors.
@@ -121,7 +122,7 @@ std::optional<Fault> fault_in_partial_trace(Replay& replay, const std::vector<Tr
   if (gap.possible_masked_product != kNone && !fault.plan.shown &&
       !fault.blames(Culprit::Unexplained) && !fault.came_from_another_rank()) {
     return fault_that_may_be_masked(replay, trail, *event,
-                                    op_and_place(trace, gap.possible_masked_product));
+                                    op_and_location(trace, gap.possible_masked_product));
   }
   if (gap.first_op != kNone) {
     fault.finding.limits.push_back(cat("from op ", gap.first_op,

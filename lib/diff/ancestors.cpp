@@ -12,7 +12,7 @@ Ancestors::Ancestors(const StepPair& step, const Numbering& numbering, size_t si
       depth_(trace_.values.size()),
       is_learned_(trace_.values.size()),
       is_harmless_(trace_.values.size()) {
-  for (const Both<TensorRef>& pair : step.shared_leaves) {
+  for (const Both<ValueRef>& pair : step.shared_leaves) {
     const InputRole role = pair[side].role();
     if (role == InputRole::Parameter || role == InputRole::Optimizer) {
       is_learned_[pair[side].value] = true;

@@ -60,7 +60,7 @@ void follow_state(const StepPair& previous, const StepPair& step, size_t side,
 
   std::unordered_map<std::string, TrackedState> tracked;
   for (size_t i = 0; i < leaves.size(); ++i) {
-    const TensorRef& leaf = leaves[i].ends[side];
+    const ValueRef& leaf = leaves[i].ends[side];
     const Tensor now = contents_of(step.trace(side), leaf);
     Tensor before;
     if (const auto input = trace.input_by_name.find(leaf.input->name);

@@ -23,7 +23,7 @@ Both<std::string> distinct_texts(double first, double second) {
   return texts;
 }
 
-void place_ops(const StepPair& step, const Both<int>& ops, FirstDifference& difference) {
+void set_ops(const StepPair& step, const Both<int>& ops, FirstDifference& difference) {
   for (const size_t side : {kB, kA}) {
     if (ops[side] != kNone) {
       difference.sides[side].op = summarize(step.trace(side), ops[side]);
@@ -50,12 +50,12 @@ std::string call_of(const Trace& trace, int op) {
   return in_backticks(site.name + (site.arguments.empty() ? "" : "(" + site.arguments + ")"));
 }
 
-std::string name_of_leaf(const TensorRef& leaf) {
+std::string name_of_leaf(const ValueRef& leaf) {
   return leaf.input == nullptr ? "a constant tensor" : in_backticks(leaf.input->name);
 }
 
 // With its axes of size 1.
-Shape shape_of(const StepPair& step, const TensorRef& leaf) {
+Shape shape_of(const StepPair& step, const ValueRef& leaf) {
   for (const Trace* trace : step.traces) {
     if (std::ranges::any_of(trace->inputs,
                             [&](const Input& input) { return &input == leaf.input; })) {
@@ -224,14 +224,14 @@ void add_results(const StepPair& step, const Numbering& numbering, const Fork& f
 }
 
 // As it was paired, or else alone.
-TensorRef leaf_at(const StepPair& step, size_t side, int value) {
-  for (const Both<TensorRef>& pair : step.pairing.leaves) {
+ValueRef leaf_at(const StepPair& step, size_t side, int value) {
+  for (const Both<ValueRef>& pair : step.pairing.leaves) {
     if (pair[side].value == value) {
       return pair[side];
     }
   }
-  const auto found = std::ranges::find(step.pairing.unpaired[side], value, &TensorRef::value);
-  return found == step.pairing.unpaired[side].end() ? TensorRef{value} : *found;
+  const auto found = std::ranges::find(step.pairing.unpaired[side], value, &ValueRef::value);
+  return found == step.pairing.unpaired[side].end() ? ValueRef{value} : *found;
 }
 
 FirstDifference describe_leaves(const StepPair& step, const Fork& fork) {
@@ -245,7 +245,7 @@ FirstDifference describe_leaves(const StepPair& step, const Fork& fork) {
   }
   // What an op has put in the place of some state is that state.
   for (const size_t side : kSides) {
-    const TensorRef& theirs = gap.ends[other(side)];
+    const ValueRef& theirs = gap.ends[other(side)];
     const int value = fork.values[side];
     if (is_state(theirs.role()) && value != kNone && gap.ends[side].input == nullptr &&
         step.trace(side).values[value].size == step.trace(other(side)).values[theirs.value].size) {
@@ -287,7 +287,7 @@ FirstDifference describe_inputs(const StepPair& step, std::span<const LeafGap> g
   FirstDifference difference{.kind = DifferenceKind::Input};
   Both<int> readers = {kNone, kNone};
   for (const size_t side : kSides) {
-    const TensorRef& leaf = gap.ends[side];
+    const ValueRef& leaf = gap.ends[side];
     DifferenceSide& own = difference.sides[side];
     own.label = leaf.value == kNone ? "has no such tensor" : name_of_leaf(leaf);
     own.input = leaf.input == nullptr ? "" : leaf.input->name;
@@ -301,8 +301,8 @@ FirstDifference describe_inputs(const StepPair& step, std::span<const LeafGap> g
               " it is not what the step before left, so something changed it between the steps"));
     }
   }
-  place_ops(step, readers, difference);
-  const TensorRef& leaf = gap.ends[owner];
+  set_ops(step, readers, difference);
+  const ValueRef& leaf = gap.ends[owner];
   if (gap.distance.widest) {
     add_values(difference, {"holds", "holds"}, *gap.distance.widest, shape_of(step, leaf));
   }
@@ -343,7 +343,7 @@ FirstDifference describe_fork(const StepPair& step, const Numbering& numbering, 
     difference.sides[side].label =
         value == kNone ? "has no such op" : call_of(step.trace(side), ops[side]);
   }
-  place_ops(step, ops, difference);
+  set_ops(step, ops, difference);
   const bool has_both = ops[kA] != kNone && ops[kB] != kNone;
   if (!has_both || fork.extra) {
     const size_t side = fork.extra.value_or(ops[kA] == kNone ? kB : kA);
@@ -376,7 +376,7 @@ FirstDifference describe_stored(const StepPair& step, const Both<int>& ops, cons
                                 const Shape& shape) {
   const Site& site = step.trace(kA).site(ops[kA]);
   FirstDifference difference{.kind = DifferenceKind::Kernel};
-  place_ops(step, ops, difference);
+  set_ops(step, ops, difference);
   difference.headline = in_backticks(site.name) + " gives another result from the same operands";
   if (site.arguments != step.trace(kB).site(ops[kB]).arguments) {
     difference.kind = DifferenceKind::Graph;
@@ -397,7 +397,7 @@ FirstDifference describe_kernel(const StepPair& step, const Both<int>& ops,
                                 const Both<double>& recorded, double replayed,
                                 std::optional<size_t> suspect) {
   FirstDifference difference{.kind = DifferenceKind::Kernel};
-  place_ops(step, ops, difference);
+  set_ops(step, ops, difference);
   difference.headline =
       in_backticks(difference.name) + " gives another result from the same operands";
   const Both<std::string> texts = distinct_texts(recorded[kA], recorded[kB]);
@@ -418,7 +418,7 @@ FirstDifference describe_failure(const StepPair& step, size_t failed, const Both
                                  const Finding* finding) {
   const Trace& trace = step.trace(failed);
   FirstDifference difference{.kind = DifferenceKind::Kernel, .name = "NaN or Inf"};
-  place_ops(step, ops, difference);
+  set_ops(step, ops, difference);
   const bool has_raised = trace.summary.symptom && trace.summary.symptom->kind == "raised";
   difference.headline =
       cat("only ", kSideNames[failed], has_raised ? " raises an error" : " makes NaN or Inf");

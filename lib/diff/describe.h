@@ -7,7 +7,7 @@
 namespace nanhunt {
 
 // A difference, and the op of each step at which it lies.
-struct PlacedDifference {
+struct LocatedDifference {
   FirstDifference difference;
   Both<int> ops{kNone, kNone};
   bool is_from_peers = false;  // Another rank's traces can say more.

@@ -13,13 +13,13 @@ constexpr double kUsualDrift = 1e-3;
 constexpr double kUsualNarrowDrift = 0.05;
 constexpr double kMostDrift = 0.5;
 
-bool comes_before(const PlacedDifference& first, const PlacedDifference& second) {
+bool comes_before(const LocatedDifference& first, const LocatedDifference& second) {
   for (const size_t side : kSides) {
     if (first.ops[side] != kNone && second.ops[side] != kNone) {
       return first.ops[side] < second.ops[side];
     }
   }
-  const auto phase_of = [](const PlacedDifference& each) {
+  const auto phase_of = [](const LocatedDifference& each) {
     const auto& [a, b] = each.difference.sides;
     return a.op ? a.op->phase : b.op ? b.op->phase : Phase::Optimizer;
   };
@@ -36,7 +36,7 @@ class StepComparison {
         numbering_(std::make_shared<Numbering>(exact_.numbering)) {}
 
   StepDiff run() {
-    std::optional<PlacedDifference> found = first_difference();
+    std::optional<LocatedDifference> found = first_difference();
     result_.side_by_side = [&step = step_, numbering = numbering_,
                             ops = found ? found->ops : Both<int>{kNone, kNone}] {
       return side_by_side(step, *numbering, ops);
@@ -67,11 +67,11 @@ class StepComparison {
  private:
   bool has_same_ops() const { return exact_.agreement == Agreement::Agrees; }
 
-  std::optional<PlacedDifference> first_difference() {
+  std::optional<LocatedDifference> first_difference() {
     if (!leaves_.inputs.empty()) {
       return at_inputs(leaves_.inputs);
     }
-    std::optional<PlacedDifference> found;
+    std::optional<LocatedDifference> found;
     if (!has_same_ops() || step_.trace(kA).raised || step_.trace(kB).raised) {
       GraphComparison graphs = compare_graphs(step_);
       *numbering_ = std::move(graphs.numbering);
@@ -79,7 +79,7 @@ class StepComparison {
       result_.why_inconclusive = graphs.why_inconclusive;
     }
     // Nothing after the first difference counts, since it may follow from that.
-    const auto consider = [&](std::optional<PlacedDifference> next) {
+    const auto consider = [&](std::optional<LocatedDifference> next) {
       if (next && (!found || comes_before(*next, *found))) {
         found = std::move(next);
       }
@@ -128,14 +128,14 @@ class StepComparison {
   }
 
   // Another dropout rate gives other draws too.
-  bool is_at_call_of(const PlacedDifference& found, const LeafGap& draw) const {
+  bool is_at_call_of(const LocatedDifference& found, const LeafGap& draw) const {
     const Trace& trace = step_.trace(kA);
     const int reader = step_.first_reader[kA][draw.ends[kA].value];
     return reader != kNone && found.ops[kA] != kNone && trace.location(reader) != nullptr &&
            trace.location(reader) == trace.location(found.ops[kA]);
   }
 
-  PlacedDifference at_inputs(const std::vector<LeafGap>& gaps) const {
+  LocatedDifference at_inputs(const std::vector<LeafGap>& gaps) const {
     FirstDifference difference = describe_inputs(step_, gaps);
     const bool are_paired = std::ranges::all_of(gaps, [](const LeafGap& gap) {
       return gap.ends[kA].value != kNone && gap.ends[kB].value != kNone;
@@ -151,8 +151,8 @@ class StepComparison {
     return {difference, ops_of(difference)};
   }
 
-  PlacedDifference at_peers() const {
-    PlacedDifference found = at_inputs(leaves_.from_peers);
+  LocatedDifference at_peers() const {
+    LocatedDifference found = at_inputs(leaves_.from_peers);
     found.difference.kind = DifferenceKind::Input;
     found.difference.headline =
         "the other ranks put other values into `" + found.difference.name + "`";
@@ -161,7 +161,7 @@ class StepComparison {
   }
 
   // A difference in the ops explains one in the state, and so does rounding, if there is any.
-  void weigh_unseen_steps(std::optional<PlacedDifference>& found) {
+  void weigh_unseen_steps(std::optional<LocatedDifference>& found) {
     const std::vector<LeafGap>& gaps = leaves_.after_unseen_steps;
     const Summary& first = step_.trace(kA).summary;
     const Summary& second = step_.trace(kB).summary;

@@ -281,7 +281,7 @@ std::optional<Substitution> substitution_for(const StepPair& step, const Fork& f
       return std::nullopt;
     }
     if (second.is_leaf(b)) {
-      change.leaves.push_back({TensorRef{a, whole}, TensorRef{b, whole}});
+      change.leaves.push_back({ValueRef{a, whole}, ValueRef{b, whole}});
     } else {
       change.results[b] = a;
     }

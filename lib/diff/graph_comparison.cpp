@@ -53,7 +53,7 @@ class GraphSearch {
       : step_(step), outputs_(compare_outputs(step, Equality::SameInFloat64)) {}
 
   GraphComparison run() {
-    std::optional<PlacedDifference> found = graph_difference();
+    std::optional<LocatedDifference> found = graph_difference();
     outputs_.numbering.drop_tensors();
     return {std::move(outputs_.numbering), std::move(found), why_inconclusive_};
   }
@@ -119,7 +119,7 @@ class GraphSearch {
     });
   }
 
-  std::optional<PlacedDifference> at_split_batch() {
+  std::optional<LocatedDifference> at_split_batch() {
     if (learns_between_losses(step_.trace(kA)) == learns_between_losses(step_.trace(kB))) {
       return at_output("the runs split their batch differently, so their ops cannot be aligned");
     }
@@ -133,14 +133,14 @@ class GraphSearch {
   bool has_rounded_constants() const {
     return std::ranges::any_of(kSides, [&](size_t side) {
       return std::ranges::any_of(step_.bodies[side], &WideBody::has_rounded_constant) ||
-             std::ranges::any_of(step_.pairing.unpaired[side], [&](const TensorRef& leaf) {
+             std::ranges::any_of(step_.pairing.unpaired[side], [&](const ValueRef& leaf) {
                return step_.matters[side][leaf.value] &&
                       step_.trace(side).values[leaf.value].dtype == DType::Float32;
              });
     });
   }
 
-  std::optional<PlacedDifference> graph_difference() {
+  std::optional<LocatedDifference> graph_difference() {
     if (outputs_.agreement == Agreement::Agrees && !step_.trace(kA).raised &&
         !step_.trace(kB).raised) {
       return std::nullopt;
@@ -179,10 +179,10 @@ class GraphSearch {
     if (!why_inconclusive_.empty()) {
       return std::nullopt;
     }
-    return PlacedDifference{difference, ops};
+    return LocatedDifference{difference, ops};
   }
 
-  PlacedDifference at_output(const char* reason) const {
+  LocatedDifference at_output(const char* reason) const {
     const OutputPair& output = step_.pairing.outputs[outputs_.differing.front()];
     FirstDifference difference{.name = output.name,
                                .headline = "`" + output.name + "` differs",
@@ -205,7 +205,7 @@ class GraphSearch {
   std::string why_unknown() const {
     for (const size_t side : kSides) {
       if (const std::optional<Stop>& stop = outputs_.numbering.stop(side)) {
-        return cat("in float64 and from A's leaves, ", op_and_place(step_.trace(side), stop->op),
+        return cat("in float64 and from A's leaves, ", op_and_location(step_.trace(side), stop->op),
                    " of ", kSideNames[side], " stops (", stop->message,
                    "); rounding may decide what the program does there");
       }
@@ -229,7 +229,7 @@ class GraphSearch {
         try {
           if (partner != kNone &&
               distance(replays[kA].buffer(view.value), replays[kB].buffer(partner)).widest) {
-            return cat("rounding changes what the program reads at ", op_and_place(trace, op),
+            return cat("rounding changes what the program reads at ", op_and_location(trace, op),
                        ", and the runs go different distances after that");
           }
         } catch (const Unavailable&) {

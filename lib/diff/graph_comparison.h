@@ -7,7 +7,7 @@ namespace nanhunt {
 
 struct GraphComparison {
   Numbering numbering;
-  std::optional<PlacedDifference> difference;
+  std::optional<LocatedDifference> difference;
   std::string why_inconclusive;
 };
 

@@ -62,7 +62,7 @@ class LeafComparison {
 
   LeafGaps run() {
     std::vector<LeafGap> gaps;
-    for (const Both<TensorRef>& pair : step_.pairing.leaves) {
+    for (const Both<ValueRef>& pair : step_.pairing.leaves) {
       if (std::optional<LeafGap> gap = gap_of(pair)) {
         gaps.push_back(std::move(*gap));
       } else {
@@ -75,7 +75,7 @@ class LeafComparison {
     }
     check_continuity();
     for (const size_t side : kSides) {
-      for (const TensorRef& leaf : step_.pairing.unpaired[side]) {
+      for (const ValueRef& leaf : step_.pairing.unpaired[side]) {
         if (counts_alone(side, leaf)) {
           found_.inputs.emplace_back().ends[side] = leaf;
         }
@@ -91,17 +91,17 @@ class LeafComparison {
   }
 
  private:
-  Both<Tensor> contents(const Both<TensorRef>& pair) const {
+  Both<Tensor> contents(const Both<ValueRef>& pair) const {
     return {contents_of(step_.trace(kA), pair[kA]), contents_of(step_.trace(kB), pair[kB])};
   }
 
-  bool matters(const Both<TensorRef>& pair) const {
+  bool matters(const Both<ValueRef>& pair) const {
     return step_.matters[kA][pair[kA].value] || step_.matters[kB][pair[kB].value];
   }
 
   // A recorder stores 0 for elements that its step does not read. This fills them from the other
   // run.
-  Both<Tensor> completed(const Both<TensorRef>& pair) {
+  Both<Tensor> completed(const Both<ValueRef>& pair) {
     Both<Tensor> both = contents(pair);
     const Both<Tensor> given = both;
     for (const size_t side : kSides) {
@@ -124,7 +124,7 @@ class LeafComparison {
     return both;
   }
 
-  std::optional<LeafGap> gap_of(const Both<TensorRef>& pair) {
+  std::optional<LeafGap> gap_of(const Both<ValueRef>& pair) {
     const InputRole role = pair[kA].role();
     const bool has_same_bits =
         pair[kA].layout == pair[kB].layout && content_hash(step_.trace(kA), pair[kA].value) ==
@@ -163,14 +163,14 @@ class LeafComparison {
     step_.drift = all.relative();
   }
 
-  bool comes_from_peers(const TensorRef& leaf) const {
+  bool comes_from_peers(const ValueRef& leaf) const {
     const int reader = step_.first_reader[kA][leaf.value];
     return leaf.role() == InputRole::Constant && reader != kNone &&
            step_.trace(kA).summary.collective_at(reader) != nullptr;
   }
 
   // Recorders store which of equal elements a sort took, and the signs of eigenvectors.
-  bool is_choice_of_kernel(const TensorRef& leaf) const {
+  bool is_choice_of_kernel(const ValueRef& leaf) const {
     const Trace& trace = step_.trace(kA);
     const int reader = step_.first_reader[kA][leaf.value];
     if (leaf.role() < InputRole::Random || reader == kNone || trace.operands(reader).empty() ||
@@ -266,7 +266,7 @@ class LeafComparison {
 
   // Scalars such as a loss scale, zeros, and buffers that stay as they are count only by what they
   // do to the outputs.
-  bool counts_alone(size_t side, const TensorRef& leaf) const {
+  bool counts_alone(size_t side, const ValueRef& leaf) const {
     const Trace& trace = step_.trace(side);
     const InputRole role = leaf.role();
     if (role == InputRole::Parameter || !is_state(role) || leaf.layout.size() == 1) {

@@ -14,7 +14,7 @@ struct EarlierSteps {
 };
 
 struct LeafGap {
-  Both<TensorRef> ends;  // A side that lacks the leaf has no value.
+  Both<ValueRef> ends;  // A side that lacks the leaf has no value.
   Distance distance{};
   Both<bool> was_changed{};  // It is not what that run's last step left.
 };

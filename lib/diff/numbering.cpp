@@ -394,7 +394,7 @@ void Numbering::drop_tensors(bool stays_resumable) {
 }
 
 Agreement Numbering::agreement(size_t output) const {
-  const Both<TensorRef>& ends = step_->pairing.outputs[output].ends;
+  const Both<ValueRef>& ends = step_->pairing.outputs[output].ends;
   const Both<int> numbers = {number(kA, ends[kA].value), number(kB, ends[kB].value)};
   if (numbers[kA] == kNone || numbers[kB] == kNone) {
     return Agreement::Unknown;

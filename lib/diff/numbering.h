@@ -32,7 +32,7 @@ enum class Equality : uint8_t {
 struct Substitution {
   std::unordered_map<int, int> results{};    // In place of this result of B's, that value of A's.
   Both<std::unordered_set<int>> bypassed{};  // These ops pass on their first operand.
-  std::vector<Both<TensorRef>> leaves{};     // B reads A's.
+  std::vector<Both<ValueRef>> leaves{};      // B reads A's.
   Both<int> ones{kNone, kNone};              // These scalars are 1.
 };
 
@@ -94,7 +94,7 @@ class Numbering {
   int number_for(size_t side, const Tensor& buffer, double slack);
   int number_of_one(size_t side);
   void number_own_leaf(size_t side, int value, bool is_shared);
-  void number_shared_leaf(int value, std::span<const Both<TensorRef>> pairs);
+  void number_shared_leaf(int value, std::span<const Both<ValueRef>> pairs);
 
   // Takes the side's next op, unless it would have to be computed and that is not allowed.
   bool advance(size_t side, bool may_compute);

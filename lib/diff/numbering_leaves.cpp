@@ -6,10 +6,10 @@
 namespace nanhunt {
 
 void Numbering::number_leaves() {
-  std::unordered_map<int, std::vector<Both<TensorRef>>> shared;  // By B's leaf.
+  std::unordered_map<int, std::vector<Both<ValueRef>>> shared;  // By B's leaf.
   std::unordered_set<int> shared_in_a;
   for (const auto* pairs : {&step_->shared_leaves, &std::as_const(substitution_.leaves)}) {
-    for (const Both<TensorRef>& pair : *pairs) {
+    for (const Both<ValueRef>& pair : *pairs) {
       shared[pair[kB].value].push_back(pair);
       shared_in_a.insert(pair[kA].value);
     }
@@ -66,9 +66,9 @@ void Numbering::number_own_leaf(size_t side, int value, bool is_shared) {
   assign(side, value, found);
 }
 
-void Numbering::number_shared_leaf(int value, std::span<const Both<TensorRef>> pairs) {
+void Numbering::number_shared_leaf(int value, std::span<const Both<ValueRef>> pairs) {
   const int source = pairs[0][kA].value;
-  const bool has_one_layout = std::ranges::all_of(pairs, [&](const Both<TensorRef>& pair) {
+  const bool has_one_layout = std::ranges::all_of(pairs, [&](const Both<ValueRef>& pair) {
     return pair[kA].value == source && pair[kA].layout == pair[kB].layout;
   });
   if (has_one_layout &&
@@ -78,7 +78,7 @@ void Numbering::number_shared_leaf(int value, std::span<const Both<TensorRef>> p
   }
   Backend& cpu = step_->cpu();
   PatchedBuffer buffer(computes() ? step_->buffer_of_leaf(kB, value) : Tensor{});
-  for (const Both<TensorRef>& pair : pairs) {
+  for (const Both<ValueRef>& pair : pairs) {
     if (const Tensor whole = step_->buffer_of_leaf(kA, pair[kA].value); whole && buffer) {
       buffer = buffer.with(pair[kB].layout, whole.with_layout(pair[kA].layout));
     }

@@ -22,7 +22,7 @@ Layout squeezed(const Layout& layout) {
   return kept;
 }
 
-TensorRef ref_of(const Trace& trace, const View& view, const Input* input = nullptr) {
+ValueRef ref_of(const Trace& trace, const View& view, const Input* input = nullptr) {
   return {view.value, squeezed(trace.layout(view)), input};
 }
 
@@ -38,12 +38,12 @@ std::string suffix_of(const std::string& name, int parts) {
   return begin == std::string::npos ? name : name.substr(begin + 1);
 }
 
-bool is_parameter(const TensorRef& leaf) {
+bool is_parameter(const ValueRef& leaf) {
   return leaf.role() == InputRole::Parameter;
 }
 
 struct Item {
-  TensorRef end;
+  ValueRef end;
   std::string name;
   int role = kNone;
 };
@@ -214,7 +214,7 @@ void pair_outputs(const Traces& traces, Pairing& pairing) {
       left[side][output.name] = &output;
     }
   }
-  for (const Both<TensorRef>& leaf : pairing.leaves) {
+  for (const Both<ValueRef>& leaf : pairing.leaves) {
     if (leaf[kA].input == nullptr || leaf[kB].input == nullptr) {
       continue;
     }
@@ -265,7 +265,7 @@ Pairing pair_up(const Traces& traces, KnownNames& known) {
 
 std::string why_unrelated(const Traces& traces, const Pairing& pairing) {
   const int64_t shared = std::ranges::count_if(
-      pairing.leaves, [](const Both<TensorRef>& pair) { return is_parameter(pair[kA]); });
+      pairing.leaves, [](const Both<ValueRef>& pair) { return is_parameter(pair[kA]); });
   Both<int64_t> totals{};
   for (const size_t side : kSides) {
     totals[side] = shared + std::ranges::count_if(pairing.unpaired[side], is_parameter);
@@ -309,7 +309,7 @@ uint64_t content_hash(const Trace& trace, int value) {
   return hash;
 }
 
-Tensor contents_of(const Trace& trace, const TensorRef& leaf) {
+Tensor contents_of(const Trace& trace, const ValueRef& leaf) {
   const StoredTensor* stored = trace.stored_as(leaf.value);
   return stored == nullptr || stored->excerpt ? Tensor{} : stored->tensor.with_layout(leaf.layout);
 }

@@ -9,7 +9,7 @@ namespace nanhunt {
 using Traces = Both<const Trace*>;
 
 // A view of a leaf or of a result, without its axes of size 1.
-struct TensorRef {
+struct ValueRef {
   int value = kNone;
   Layout layout{};
   const Input* input = nullptr;  // Null unless an input names it.
@@ -21,12 +21,12 @@ struct OutputPair {
   std::string name;  // A's, if it has one.
   OutputRole role = OutputRole::Loss;
   // Where only one run updates some state, the other has the input that it leaves as it is.
-  Both<TensorRef> ends;
+  Both<ValueRef> ends;
 };
 
 struct Pairing {
-  std::vector<Both<TensorRef>> leaves;
-  Both<std::vector<TensorRef>> unpaired;
+  std::vector<Both<ValueRef>> leaves;
+  Both<std::vector<ValueRef>> unpaired;
   std::vector<OutputPair> outputs;  // By role, then in A's order.
   bool has_update = false;          // A next version of a parameter is among them.
 };
@@ -46,6 +46,6 @@ std::vector<bool> values_that_matter(const Trace& trace);
 // Equal for leaves with the same type and bits.
 uint64_t content_hash(const Trace& trace, int value);
 // The elements of a leaf. Empty if the trace does not hold them all.
-Tensor contents_of(const Trace& trace, const TensorRef& leaf);
+Tensor contents_of(const Trace& trace, const ValueRef& leaf);
 
 }  // namespace nanhunt

@@ -38,9 +38,9 @@ class KernelSearch {
                 leaves_have_same_bits ? 0 : info(DType::Float32).epsilon);
   }
 
-  std::optional<PlacedDifference> run() {
+  std::optional<LocatedDifference> run() {
     const Trace& trace = step_.trace(kA);
-    std::optional<PlacedDifference> stored;
+    std::optional<LocatedDifference> stored;
     for (int op = 0; op < trace.op_count() && !stored; ++op) {
       double inherited = 0;
       trace.for_each_read(op, [&](int value) { inherited = std::max(inherited, apart_[value]); });
@@ -59,12 +59,12 @@ class KernelSearch {
         }
       }
     }
-    const std::optional<PlacedDifference> computed = check_suspects();
+    const std::optional<LocatedDifference> computed = check_suspects();
     return computed ? computed : stored;
   }
 
  private:
-  std::optional<PlacedDifference> compare_stored(const Both<int>& pair, bool is_exact) {
+  std::optional<LocatedDifference> compare_stored(const Both<int>& pair, bool is_exact) {
     Both<Tensor> results;
     for (const size_t side : kSides) {
       const Trace& trace = step_.trace(side);
@@ -83,8 +83,8 @@ class KernelSearch {
       return std::nullopt;
     }
     const Both<int> ops = producers_of(step_, pair);
-    return PlacedDifference{describe_stored(step_, ops, *apart.widest, results[kA].shape()), ops,
-                            step_.trace(kA).summary.collective_at(ops[kA]) != nullptr};
+    return LocatedDifference{describe_stored(step_, ops, *apart.widest, results[kA].shape()), ops,
+                             step_.trace(kA).summary.collective_at(ops[kA]) != nullptr};
   }
 
   // After any rounding, a ReLU or a maximum may fall the other way, so only a wide gap counts.
@@ -140,7 +140,7 @@ class KernelSearch {
     return found;
   }
 
-  std::optional<PlacedDifference> check_suspects() const {
+  std::optional<LocatedDifference> check_suspects() const {
     if (suspects_.empty()) {
       return std::nullopt;
     }
@@ -153,9 +153,9 @@ class KernelSearch {
           const Both<double> recorded = {largest_recorded(step_.trace(kA), pair[kA]),
                                          largest_recorded(step_.trace(kB), pair[kB])};
           const bool is_alone = !found[other(side)][i];
-          return PlacedDifference{describe_kernel(step_, ops, recorded, *replayed,
-                                                  is_alone ? std::optional(side) : std::nullopt),
-                                  ops};
+          return LocatedDifference{describe_kernel(step_, ops, recorded, *replayed,
+                                                   is_alone ? std::optional(side) : std::nullopt),
+                                   ops};
         }
       }
     }
@@ -217,14 +217,15 @@ bool recorded_alike(const StepPair& step, const Numbering& exact) {
          });
 }
 
-std::optional<PlacedDifference> find_kernel_difference(const StepPair& step, const Numbering& exact,
-                                                       const Numbering& numbering,
-                                                       bool leaves_have_same_bits) {
+std::optional<LocatedDifference> find_kernel_difference(const StepPair& step,
+                                                        const Numbering& exact,
+                                                        const Numbering& numbering,
+                                                        bool leaves_have_same_bits) {
   return KernelSearch(step, exact, numbering, leaves_have_same_bits).run();
 }
 
-std::optional<PlacedDifference> find_one_sided_failure(const StepPair& step,
-                                                       const Numbering& numbering) {
+std::optional<LocatedDifference> find_one_sided_failure(const StepPair& step,
+                                                        const Numbering& numbering) {
   if (has_failed(step.trace(kA)) == has_failed(step.trace(kB))) {
     return std::nullopt;
   }
@@ -240,8 +241,8 @@ std::optional<PlacedDifference> find_one_sided_failure(const StepPair& step,
         numbering.counterpart(side, trace.results(ops[side])[0].view.value, other(side));
     ops[other(side)] = partner == kNone ? kNone : step.trace(other(side)).producer(partner);
   }
-  return PlacedDifference{describe_failure(step, side, ops, finding), ops,
-                          trace.summary.received_fault()};
+  return LocatedDifference{describe_failure(step, side, ops, finding), ops,
+                           trace.summary.received_fault()};
 }
 
 }  // namespace nanhunt

@@ -14,12 +14,13 @@ bool is_from_peers = false;  // Another rank's traces can say more.
 bool recorded_alike(const StepPair& step, const Numbering& exact);
 
 // The first op that gave, from the same operands, what rounding does not explain.
-std::optional<PlacedDifference> find_kernel_difference(const StepPair& step, const Numbering& exact,
-                                                       const Numbering& numbering,
-                                                       bool leaves_have_same_bits);
+std::optional<LocatedDifference> find_kernel_difference(const StepPair& step,
+                                                        const Numbering& exact,
+                                                        const Numbering& numbering,
+                                                        bool leaves_have_same_bits);
 
 // Where NaN, Inf or an error arose, if only one of the steps had any.
-std::optional<PlacedDifference> find_one_sided_failure(const StepPair& step,
-                                                       const Numbering& numbering);
+std::optional<LocatedDifference> find_one_sided_failure(const StepPair& step,
+                                                        const Numbering& numbering);
 
 }  // namespace nanhunt

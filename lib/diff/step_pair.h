@@ -33,7 +33,7 @@ struct StepPair {
   bool has_narrow_floats = false;  // TF32 counts too.
 
   // Set by compare_leaves(). B reads A's elements in place of its own in these.
-  std::vector<Both<TensorRef>> shared_leaves;
+  std::vector<Both<ValueRef>> shared_leaves;
   // A trace may hold 0 for what its step does not read. These of A's are filled in from B's.
   std::unordered_map<int, Tensor> completed_leaves;
   double drift = 0;  // How far apart their parameters are, relative to their norm.

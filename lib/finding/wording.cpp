@@ -85,7 +85,7 @@ std::string to_string(const Counts& counts) {
   return text.empty() ? "finite" : text;
 }
 
-std::string short_place(const Frame& frame) {
+std::string short_location(const Frame& frame) {
   return cat(frame.file.substr(frame.file.find_last_of("/\\") + 1), ":", frame.line);
 }
 
@@ -146,9 +146,9 @@ Report report_on(const Trace& trace) {
   return report;
 }
 
-std::string op_and_place(const Trace& trace, int op) {
+std::string op_and_location(const Trace& trace, int op) {
   const std::optional<Frame> place = trace.full_location(op);
-  return trace.site(op).name + (place ? " (" + short_place(innermost(*place)) + ")" : "");
+  return trace.site(op).name + (place ? " (" + short_location(innermost(*place)) + ")" : "");
 }
 
 const Input* input_of(const Trace& trace, int value) {

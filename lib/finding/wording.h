@@ -24,7 +24,7 @@ std::string numbered(const std::string& noun, const std::vector<int64_t>& number
 // As in "2 NaN, 1 -Inf", or "finite".
 std::string to_string(const Counts& counts);
 // As in "train.py:31".
-std::string short_place(const Frame& frame);
+std::string short_location(const Frame& frame);
 // The library's line that the frame leads to, or else the frame itself.
 const Frame& innermost(const Frame& frame);
 std::string describe(const Disagreement& disagreement);
@@ -39,7 +39,7 @@ OpTally tally_ops(const Trace& trace);
 // With the path, the step and the tally of ops filled in.
 Report report_on(const Trace& trace);
 // As in "aten.log (train.py:31)".
-std::string op_and_place(const Trace& trace, int op);
+std::string op_and_location(const Trace& trace, int op);
 // The input that names a leaf, or null.
 const Input* input_of(const Trace& trace, int value);
 

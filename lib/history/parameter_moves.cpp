@@ -73,7 +73,7 @@ class NormSamples {
   size_t size() const { return points_.size(); }
   int64_t step(size_t at) const { return points_[at].step; }
   // The first sample that is not before the step, or else size().
-  size_t place_of(int64_t step) const {
+  size_t index_of(int64_t step) const {
     return std::ranges::lower_bound(points_, step, {}, &CurvePoint::step) - points_.begin();
   }
   double rise(size_t from, size_t to) const { return heights_[to] - heights_[from]; }
@@ -82,12 +82,12 @@ class NormSamples {
 
   // The median of the samples before that one.
   size_t usual_before(size_t at) const {
-    std::vector<size_t> places;
-    for (size_t place = at - std::min(at, kLevelSamples); place < at; ++place) {
-      places.push_back(place);
+    std::vector<size_t> indexes;
+    for (size_t index = at - std::min(at, kLevelSamples); index < at; ++index) {
+      indexes.push_back(index);
     }
-    std::ranges::stable_sort(places, {}, [&](size_t place) { return heights_[place]; });
-    return places[places.size() / 2];
+    std::ranges::stable_sort(indexes, {}, [&](size_t index) { return heights_[index]; });
+    return indexes[indexes.size() / 2];
   }
 
   // The earliest sample from which the norm stays away from what was usual before.
@@ -118,8 +118,8 @@ class NormSamples {
   // Measured by the falls alone, since noise falls as far as it rises and a trend does not.
   double noise_before(size_t at) const {
     std::vector<double> falls = {0};
-    for (size_t place = at - std::min(at, kNoiseSamples) + 1; place < at; ++place) {
-      falls.push_back(rise(place, place - 1));
+    for (size_t index = at - std::min(at, kNoiseSamples) + 1; index < at; ++index) {
+      falls.push_back(rise(index, index - 1));
     }
     std::ranges::sort(falls, std::greater<>());
     return falls[falls.size() / 10];
@@ -132,12 +132,12 @@ class NormSamples {
     }
     const double least = std::max(std::log(rule_->begins), kNoiseMargin * noise_before(at));
     const double usual_age = age(at - (std::min(at, kLevelSamples) + 1) / 2);
-    const auto is_away = [&](size_t place) {
-      return rise(usual, place) > std::max(least, kPowerOfTime * std::log(age(place) / usual_age));
+    const auto is_away = [&](size_t index) {
+      return rise(usual, index) > std::max(least, kPowerOfTime * std::log(age(index) / usual_age));
     };
     size_t returns = 0;
-    for (size_t place = at; place < peak_; ++place) {
-      returns += is_away(place) ? 0 : 1;
+    for (size_t index = at; index < peak_; ++index) {
+      returns += is_away(index) ? 0 : 1;
     }
     return is_away(at) && is_away(peak_) && 4 * returns <= peak_ - at;
   }
@@ -199,7 +199,7 @@ std::optional<ParameterMove> first_move(const RunEvent& event, const NamedCurves
   const bool is_small = leading_rise < 2 * std::log(rule.begins);
   Ranking ranking;
   for (const NormSamples& samples : all) {
-    const size_t at = samples.place_of(move->step);
+    const size_t at = samples.index_of(move->step);
     if (at == 0 || at == samples.size() || samples.step(at) != move->step) {
       continue;
     }
@@ -218,7 +218,7 @@ std::optional<ParameterMove> gradual_move(const RunEvent& event, const NamedCurv
   ParameterMove move{MoveKind::Gradual, Measure::ParameterNorm, 0, 0, 0, std::ssize(weights)};
   Ranking ranking;
   for (const NormSamples& samples : samples_of(weights, kWeightsGrow, event.step)) {
-    const size_t from = samples.place_of(std::min(*event.since, event.step - kRecentSteps));
+    const size_t from = samples.index_of(std::min(*event.since, event.step - kRecentSteps));
     const size_t to = samples.size() - 1;
     if (from < samples.size() && samples.rise(from, to) >= std::log(kLeastGradualFactor)) {
       ranking.emplace(samples.rise(from, to), samples.moved(from, to));

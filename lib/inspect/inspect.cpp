@@ -53,7 +53,7 @@ std::vector<TensorGroup> stored_groups(const Trace& trace) {
 
 std::string origin_of(const Trace& trace, int value) {
   if (!trace.is_leaf(value)) {
-    return cat("op ", trace.producer(value), ", ", op_and_place(trace, trace.producer(value)));
+    return cat("op ", trace.producer(value), ", ", op_and_location(trace, trace.producer(value)));
   }
   const Input* input = input_of(trace, value);
   return input == nullptr ? "a constant"
@@ -193,7 +193,7 @@ TraceOverview overview_of(const Trace& trace) {
   overview.source_files.assign(files.begin(), files.end());
   overview.source_lines = static_cast<int>(lines.size());
   if (trace.raised) {
-    overview.raised = cat("op ", trace.raised->op, ", ", op_and_place(trace, trace.raised->op),
+    overview.raised = cat("op ", trace.raised->op, ", ", op_and_location(trace, trace.raised->op),
                           ": ", trace.raised->type, ": ",
                           trace.raised->message.substr(0, trace.raised->message.find('\n')));
   }

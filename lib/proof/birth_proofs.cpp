@@ -87,7 +87,7 @@ Proof prove_origin(Replay& replay, const OriginExplanation& at_origin, const Eve
   for (int op = 0; op < event.place.op; ++op) {
     if (trace.body(op) == nullptr && !trace.results(op).empty() && changed.reads_changed(op)) {
       return {std::nullopt,
-              cat("the opaque op ", op_and_place(trace, op), " cannot follow the change")};
+              cat("the opaque op ", op_and_location(trace, op), " cannot follow the change")};
     }
   }
   return {false, ""};

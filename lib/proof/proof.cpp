@@ -26,7 +26,7 @@ std::string why_invalid(Replay& base, const Replay& changed) {
     const bool has_results = !trace.results(op).empty() || (trace.raised && trace.raised->op == op);
     if (trace.body(op) == nullptr && has_results && !trace.is_raising_test(op) &&
         changed.reads_changed(op)) {
-      return cat("the opaque op ", op_and_place(trace, op), " cannot follow the change");
+      return cat("the opaque op ", op_and_location(trace, op), " cannot follow the change");
     }
   }
   const int last = last_computing_op(trace);
@@ -35,11 +35,12 @@ std::string why_invalid(Replay& base, const Replay& changed) {
     // A test for NaN or Inf is expected to flip: the program then runs as in every healthy step.
     if (op < last && before != base.decisions().end() && before->second != values &&
         !only_tests_finiteness(base, changed, op)) {
-      return cat("the program might branch differently at ", op_and_place(trace, op));
+      return cat("the program might branch differently at ", op_and_location(trace, op));
     }
   }
   if (changed.stop() && changed.stop()->kind == KernelFault::Kind::ChangedSize) {
-    return cat(op_and_place(trace, changed.stop()->op), " would select another number of elements");
+    return cat(op_and_location(trace, changed.stop()->op),
+               " would select another number of elements");
   }
   return "";
 }

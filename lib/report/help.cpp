@@ -55,7 +55,7 @@ std::string title_of(const Help& help) {
 }
 
 std::string describe(const Help& help, const SourceRoot& sources) {
-  const std::string place = help.location ? "at " + place_of(*help.location, sources) : "";
+  const std::string place = help.location ? "at " + file_and_line(*help.location, sources) : "";
   const std::string aside =
       place + (place.empty() || help.status.empty() ? "" : "; ") + help.status;
   return help.text + (aside.empty() ? "" : " (" + aside + ")");

@@ -21,7 +21,7 @@ void write_help_box(std::ostream& out, const Help& help, const SourceRoot& sourc
   out << "<div class=\"help " << name_in(kStyles, help.kind) << "\">"
       << element("b", "", title_of(help) + ":") << ' ' << markup_text(help.text);
   if (help.location) {
-    out << element("div", "place", place_of(*help.location, sources));
+    out << element("div", "place", file_and_line(*help.location, sources));
   }
   if (const std::vector<ChangedLine> changed = changed_lines(help.patch); !changed.empty()) {
     out << "<pre>";
@@ -48,7 +48,7 @@ void write_box(std::ostream& out, const PathBox& box, const std::string& role, c
       << (op != nullptr ? cat("<a href=\"#ops\" data-op=\"", op->index, "\">") : "<div>")
       << element("i", "", role) << element("b", "", box.name);
   if (op != nullptr) {
-    out << element("span", "", op->location ? short_place(*op->location) : "")
+    out << element("span", "", op->location ? short_location(*op->location) : "")
         << element("span", "", op->scope);
   }
   out << element("span", "", box.value) << (op != nullptr ? "</a>" : "</div>") << "</li>\n";
@@ -141,7 +141,7 @@ void write_remarks(std::ostream& out, const Report& report, const SourceRoot& so
   for (const Warning& warning : report.warnings) {
     out << "<p>" << element("code", "cause", warning.cause) << ' ' << markup_text(warning.message);
     if (warning.op && warning.op->location) {
-      out << ' ' << element("span", "muted", place_of(*warning.op->location, sources));
+      out << ' ' << element("span", "muted", file_and_line(*warning.op->location, sources));
     }
     out << "</p>\n";
   }

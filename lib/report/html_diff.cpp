@@ -61,7 +61,7 @@ void write_aligned_ops(std::ostream& out, const RunDiff& diff) {
       out << element("td", "",
                      op ? cat(op->index, " ", op->name, op->type ? " " + to_string(*op->type) : "")
                         : "")
-          << element("td", "", op && op->location ? short_place(*op->location) : "");
+          << element("td", "", op && op->location ? short_location(*op->location) : "");
     }
     out << element("td", "", row.error ? number(*row.error) : "") << "</tr>\n";
   }

@@ -26,7 +26,7 @@ void open_case(std::ostream& out, const Report& report, const Finding& finding,
                const SourceRoot& sources) {
   const std::optional<Frame>& frame = finding.location;
   out << "    <testcase" << attribute("classname", job_of(report))
-      << attribute("name", finding.cause + (frame ? " at " + place_of(*frame, sources) : ""));
+      << attribute("name", finding.cause + (frame ? " at " + file_and_line(*frame, sources) : ""));
   if (frame) {
     out << attribute("file", sources.shown(*frame)) << attribute("line", cat(frame->line));
   }

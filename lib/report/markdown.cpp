@@ -17,7 +17,8 @@ void write_fenced(std::ostream& out, const char* language, const std::string& li
 }
 
 void write_code_block(std::ostream& out, const SourceExcerpt& excerpt, const SourceRoot& sources) {
-  out << "At " << markdown_text(place_of(excerpt.frame, sources) + ": " + excerpt.label) << "\n\n";
+  out << "At " << markdown_text(file_and_line(excerpt.frame, sources) + ": " + excerpt.label)
+      << "\n\n";
   const std::string code = printable(bare_code(excerpt.frame));
   if (!code.empty()) {
     write_fenced(out, "python", cat(excerpt.frame.line, "  ", code, "\n"));
@@ -63,7 +64,7 @@ void write_markdown(std::ostream& out, const Report& report, const ReportContext
   for (const Warning& warning : report.warnings) {
     const bool placed = warning.op && warning.op->location;
     const std::string place =
-        placed ? " (" + place_of(*warning.op->location, context.sources) + ")" : "";
+        placed ? " (" + file_and_line(*warning.op->location, context.sources) + ")" : "";
     out << "**Warning, `" << warning.cause << "`:** " << markdown_text(warning.message + place)
         << "\n\n";
   }

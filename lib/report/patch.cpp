@@ -190,14 +190,14 @@ Replacement replacement_of(const SourceEdit& edit) {
   while (same > 0 && is_inside_character(old_text.size() - same)) {
     --same;
   }
-  const auto place_of = [&](size_t at) {
+  const auto line_and_column = [&](size_t at) {
     const std::string before = old_text.substr(0, at);
     return std::pair<int64_t, int64_t>(
         edit.frame.statement->line + std::ranges::count(before, '\n'),
         count_characters(before.substr(before.rfind('\n') + 1)) + 1);
   };
-  const auto [line, column] = place_of(begin);
-  const auto [end_line, end_column] = place_of(old_text.size() - same);
+  const auto [line, column] = line_and_column(begin);
+  const auto [end_line, end_column] = line_and_column(old_text.size() - same);
   return {line, column, end_line, end_column,
           edit.text.substr(begin, edit.text.size() - same - begin)};
 }

@@ -137,19 +137,19 @@ const char* level_of(const Finding& finding) {
   return finding.trigger.empty() && !finding.handled ? "error" : "warning";
 }
 
-std::string place_of(const Frame& frame, const SourceRoot& sources) {
+std::string file_and_line(const Frame& frame, const SourceRoot& sources) {
   return cat(sources.shown(frame), ":", frame.line);
 }
 
 std::vector<Fact> facts_of(const Finding& finding) {
   const bool has_element = finding.element && !finding.element->empty();
   const std::optional<Origin>& origin = finding.origin;
-  const bool is_unplaced = origin && !origin->location;
+  const bool has_no_location = origin && !origin->location;
   std::vector<Fact> facts = {
       {"What if", finding.trigger},
       {"What happened", finding.location ? "" : finding.label},
       {origin && origin->confirmed.holds == true ? "Origin" : "Possible origin",
-       is_unplaced ? describe(*origin) : ""},
+       has_no_location ? describe(*origin) : ""},
       {"Step", when_of(finding)},
       {"Handled", finding.handled ? kHandledSentence : ""},
       {"Scope", finding.op ? finding.op->scope : ""},
@@ -264,7 +264,7 @@ std::pair<size_t, size_t> call_span(const Frame& frame) {
 std::vector<std::string> message_lines(const Finding& finding, const SourceRoot& sources) {
   std::vector<std::string> lines = {finding.headline};
   for (const SourceExcerpt& excerpt : excerpts_of(finding)) {
-    lines.push_back(cat(place_of(excerpt.frame, sources), ": ", excerpt.label));
+    lines.push_back(cat(file_and_line(excerpt.frame, sources), ": ", excerpt.label));
   }
   for (const Fact& fact : facts_of(finding)) {
     lines.push_back(fact.name + ": " + fact.text);

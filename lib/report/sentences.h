@@ -20,7 +20,7 @@ std::string conclusion_of(const Report& report);
 const char* level_of(const Finding& finding);
 
 // As in "src/train.py:31".
-std::string place_of(const Frame& frame, const SourceRoot& sources);
+std::string file_and_line(const Frame& frame, const SourceRoot& sources);
 
 struct Fact {
   std::string name;

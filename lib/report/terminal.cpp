@@ -48,7 +48,7 @@ std::string op_in_brief(const OpSummary& op) {
 
 std::string op_row(const OpSummary& op) {
   return cat("op ", op.index, "  ", op_in_brief(op), "  ", name_in(kPhaseNames, op.phase),
-             op.location ? "  " + short_place(*op.location) : "",
+             op.location ? "  " + short_location(*op.location) : "",
              op.scope.empty() ? "" : "  " + op.scope);
 }
 

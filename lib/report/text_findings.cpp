@@ -36,7 +36,7 @@ class FindingPrinter {
   void print() {
     out_.put((finding_.trigger.empty() ? "error[" : "trap[") + finding_.cause + "]", Tone::Bad)
         .line(": " + finding_.headline, Tone::Strong);
-    print_place();
+    print_location();
     print_excerpts();
     for (const Note& note : is_verbose_ ? all_notes(finding_) : main_notes(finding_)) {
       print_note(note.text, note.tone);
@@ -70,7 +70,7 @@ class FindingPrinter {
     }
   }
 
-  void print_place() {
+  void print_location() {
     std::string place =
         finding_.location ? cat(finding_.location->file, ":", finding_.location->line, "  ") : "";
     place += cat("step ", finding_.step, ", ", name_in(kPhaseNames, finding_.phase));

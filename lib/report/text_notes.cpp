@@ -37,7 +37,7 @@ std::string path_to_birth(const Finding& finding) {
   }
   std::vector<std::string> items;
   for (const auto& [op, value] : finding.origin->path) {
-    items.push_back(cat(op.name, op.location ? " (" + short_place(*op.location) + ")" : "",
+    items.push_back(cat(op.name, op.location ? " (" + short_location(*op.location) + ")" : "",
                         " gives ", number(value)));
   }
   return "from the origin: " + with_arrows(items);
@@ -48,7 +48,7 @@ std::string path_to_symptom(const std::vector<OpSummary>& path) {
   std::vector<std::string> items;
   std::string last_place;
   for (const OpSummary& op : path) {
-    const std::string line = op.location ? short_place(*op.location) : "";
+    const std::string line = op.location ? short_location(*op.location) : "";
     std::string place = op.scope.empty() || line.empty() ? op.scope + line : op.scope + ", " + line;
     if (op.phase != path.front().phase) {
       place += (place.empty() ? "" : ", ") + name_in(kPhaseNames, op.phase);
@@ -125,7 +125,7 @@ std::string library_call_of(const Finding& finding) {
       finding.location->code.find(inner.function + "(") != std::string::npos) {
     return "";
   }
-  return cat("inside ", inner.function, " (", short_place(inner), ")");
+  return cat("inside ", inner.function, " (", short_location(inner), ")");
 }
 
 std::string loop_pass_of(const Finding& finding) {

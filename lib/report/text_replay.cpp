@@ -29,7 +29,7 @@ void print_comparison(Terminal& out, const Comparison& comparison) {
              [](const Difference& difference) {
                const OpSummary& op = difference.op;
                return cat("op ", op.index, "  ", op.name,
-                          op.location ? "  " + short_place(*op.location) : "", ": ",
+                          op.location ? "  " + short_location(*op.location) : "", ": ",
                           difference.message);
              });
 }

@@ -69,7 +69,7 @@ std::vector<Disagreement> disagreements(const Replay& replay) {
   const Trace& trace = replay.trace();
   std::vector<Disagreement> found;
   const auto add = [&](int op, const std::string& recorded, const std::string& replayed) {
-    found.push_back({summarize(trace, op), cat("op ", op, ", ", op_and_place(trace, op), ","),
+    found.push_back({summarize(trace, op), cat("op ", op, ", ", op_and_location(trace, op), ","),
                      recorded, replayed});
   };
   for (const Result& result : trace.all_results) {
@@ -103,7 +103,7 @@ void note_other_counts(const Replay& replay, std::vector<std::string>& notes) {
         continue;
       }
       if (++total == 1) {
-        first = cat("op ", op, ", ", op_and_place(trace, op), ", with ", to_string(*replayed),
+        first = cat("op ", op, ", ", op_and_location(trace, op), ", with ", to_string(*replayed),
                     " instead of ", to_string(*result.recorded));
       }
       break;

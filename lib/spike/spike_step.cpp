@@ -193,7 +193,7 @@ std::string SpikeStep::check_replay() {
     return "--no-replay leaves out the values that a cause needs";
   }
   if (const std::optional<Stop>& stop = replay.stop()) {
-    return cat("the replay stops at ", op_and_place(trace, stop->op), ": ", stop->message);
+    return cat("the replay stops at ", op_and_location(trace, stop->op), ": ", stop->message);
   }
   if (!choose_loss()) {
     return trace.is_partial() ? "the loss needs tensors that the trace omits (max_trace_bytes)"
@@ -225,10 +225,10 @@ std::string SpikeStep::why_invalid(Replay& changed, int last_op) {
       continue;
     }
     if (!trace.results(op).empty()) {
-      return cat("the opaque op ", op_and_place(trace, op), " cannot follow the change");
+      return cat("the opaque op ", op_and_location(trace, op), " cannot follow the change");
     }
     if (std::ranges::any_of(trace.operands(op), decides_otherwise)) {
-      return cat("the program might branch differently at ", op_and_place(trace, op));
+      return cat("the program might branch differently at ", op_and_location(trace, op));
     }
   }
   return "";

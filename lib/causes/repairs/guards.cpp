@@ -308,7 +308,7 @@ void add_guard(Repairs& repairs, RuleContext& context, const std::vector<int>& s
   }
   const std::optional<Frame> frame = trace.full_location(op);
   guarded.what +=
-      cat(" of ", plain_name(trace, op), frame ? " at " + short_place(innermost(*frame)) : "");
+      cat(" of ", plain_name(trace, op), frame ? " at " + short_location(innermost(*frame)) : "");
 
   const size_t first = repairs.size();
   if (const std::optional<Condition> condition = shared_condition(trace, guarded)) {

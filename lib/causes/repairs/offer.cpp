@@ -35,7 +35,7 @@ std::string call_named(const Trace& trace, int op) {
            : has_node(trace.body(op), Primitive::Dot) ? "the matrix product"
                                                       : name;
   }
-  return name + (place ? " (" + short_place(innermost(*place)) + ")" : "");
+  return name + (place ? " (" + short_location(innermost(*place)) + ")" : "");
 }
 
 double epsilon_for(DType dtype) {

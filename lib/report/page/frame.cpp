@@ -52,7 +52,7 @@ void write_excerpt(std::ostream& out, const SourceExcerpt& excerpt, const Source
   const auto [begin, end] = call_span(frame);
   const size_t indent = std::min(code.size() - bare_code(frame).size(), begin);
   out << "<div class=\"excerpt " << name_in(kStyles, excerpt.role) << "\">"
-      << element("div", "place", place_of(frame, sources)) << "<pre>"
+      << element("div", "place", file_and_line(frame, sources)) << "<pre>"
       << markup_text(code.substr(indent, begin - indent))
       << element("mark", "", code.substr(begin, end - begin)) << markup_text(code.substr(end))
       << "</pre>" << element("div", "label", excerpt.label) << "</div>\n";

@@ -65,7 +65,7 @@ std::string page_data(const Report& report) {
         {{"name", printable(site.name)},
          {"phase", name_in(kPhaseNames, site.phase)},
          {"scope", printable(site.scope)},
-         {"place", site.location ? printable(short_place(*site.location)) : ""}});
+         {"place", site.location ? printable(short_location(*site.location)) : ""}});
   }
   for (const TensorType& type : profile.types) {
     data["types"].push_back({{"text", to_string(type)},
