@@ -42,11 +42,22 @@ def from_generator():
     return lambda: next(source)
 
 
-@pytest.mark.parametrize("source", [from_generator, from_queue])
-def test_the_fault_of_the_next_batch_is_not_blamed(tmp_path, source):
+def from_dict():
+    sources = {"train": batches()}
+    return lambda: next(sources["train"])
+
+
+@pytest.mark.parametrize(
+    ("source", "kind"),
+    [(from_generator, "generator"), (from_dict, "generator"), (from_queue, "Queue")],
+)
+def test_the_fault_of_the_next_batch_is_not_blamed(tmp_path, source, kind):
     fetch, train = source(), trainer()
     step = nanhunt.watch(lambda: train(fetch()), path=tmp_path)
-    with pytest.warns(RuntimeWarning, match="has moved on"), pytest.raises(nanhunt.NonFiniteError):
+    with (
+        pytest.warns(RuntimeWarning, match=f"from a {kind}, which has moved on"),
+        pytest.raises(nanhunt.NonFiniteError),
+    ):
         for _ in range(8):
             step()
     report = bisect(tmp_path)

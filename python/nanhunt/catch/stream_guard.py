@@ -47,7 +47,7 @@ class StreamGuard:
 
     def stand_in(self, value: Any) -> Any:
         kind: Any = type(value)
-        if _is_stream(value):
+        if kind is not _StandIn and _is_stream(value):
             return _StandIn(value, self)
         if kind in _METHODS and _is_stream(value.__self__):
             return functools.partial(self._call, value)
