@@ -34,6 +34,11 @@ def slow(*values):
 def test_rank_step_and_row_are_named(tmp_path, way, parallel, habits):
     plan = {"parallel": parallel, "habits": habits.split(), "place": [RANK, STEP, ROW]}
     job = launch(tmp_path, 2, script=SCRIPT, **WAYS[way], **plan)
+    if (way, habits) == ("watch", "scaler"):
+        # The scaler skips the step and the training goes on, so `watch` only warns.
+        assert (job.statuses, job.names()) == ([0, 0], []), job.output
+        assert [warning["step"] for warning in bisect(job.traces)["warnings"]] == [STEP]
+        return
     assert job.names(), job.output
     report = bisect(job.traces)
     assert report["verdict"] == "found", (report, job.output)
