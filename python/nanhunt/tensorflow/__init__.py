@@ -1,4 +1,4 @@
-"""nanhunt for TensorFlow. `docs/tensorflow.md` describes how it works."""
+"""nanhunt for TensorFlow. `docs/internals.md` describes how it works."""
 
 from nanhunt.launch.session import Session
 from nanhunt.step.recorder import RecorderOptions

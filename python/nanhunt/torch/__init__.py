@@ -1,4 +1,4 @@
-"""nanhunt for PyTorch. `docs/pytorch.md` describes how it works."""
+"""nanhunt for PyTorch. `docs/internals.md` describes how it works."""
 
 from nanhunt.torch.capture.recorder import TorchRecorder
 from nanhunt.torch.launch.steps import TorchHook
