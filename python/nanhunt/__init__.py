@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 __all__ = ["NonFiniteError", "Trace", "record", "replaying", "watch"]
 # pyproject.toml and CMakeLists.txt read this line.
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # The processes that the program starts from now on belong to its run.
 runlog.identity()

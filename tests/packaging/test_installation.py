@@ -61,6 +61,11 @@ def test_example_runs_as_it_says(tmp_path):
     assert "error[unsafe-where]" in run("nanhunt", "bisect", "trace.h5", status=1, cwd=tmp_path)
 
 
+def test_changelog_starts_with_this_release():
+    releases = re.findall(r"^## (\d\S*)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)
+    assert releases[0] == __version__
+
+
 def test_cmake_install(tmp_path):
     run("cmake", "--install", COMMAND.parent, "--prefix", tmp_path)
     check_prefix(tmp_path)
