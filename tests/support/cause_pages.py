@@ -18,7 +18,8 @@ ROOT = Path(__file__).parents[2]
 PAGES = ROOT / "docs" / "causes"
 STORED = ROOT / "tests" / "causes" / "traces"
 CAUSES = sorted(page.stem for page in PAGES.glob("*.md"))
-SPIKE_CAUSES = [cause for cause in CAUSES if "spikes=True" in (PAGES / f"{cause}.md").read_text()]
+TABLE = ROOT / "lib" / "causes" / "causes.inc"
+SPIKE_CAUSES = sorted(re.findall(r'^SPIKE_CAUSE\(\w+, "(.*?)"', TABLE.read_text(), re.MULTILINE))
 MARK = "# <-"
 
 
