@@ -3,6 +3,7 @@ cmake_minimum_required(VERSION 3.22)
 file(STRINGS python/nanhunt/__init__.py version_line REGEX "^__version__ = ")
 string(REGEX MATCH "[0-9.]+" version "${version_line}")
 project(nanhunt VERSION ${version} LANGUAGES C CXX)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS python/nanhunt/__init__.py)
 
 option(NANHUNT_TESTS "Build the C++ tests" ON)
 option(NANHUNT_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
