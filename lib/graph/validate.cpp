@@ -134,6 +134,8 @@ void validate_op(Trace& trace, int op) {
   }
   define_results(trace, op);
   validate_signature(trace, op, trace.raised && trace.raised->op == op);
+  require(!trace.is_raising_test(op) || !trace.operands(op).empty(),
+          "the test that raised reads nothing");
 }
 
 void validate_samples(const Trace& trace, const Input& input) {
@@ -179,8 +181,6 @@ void validate(Trace& trace) {
   define_leaves(trace);
   if (trace.raised) {
     require_entry(trace.raised->op, trace.ops, "the raising op");
-    require(!trace.is_raising_test(trace.raised->op) || !trace.operands(trace.raised->op).empty(),
-            "the test that raised reads nothing");
   }
   for (int op = 0; op < trace.op_count(); ++op) {
     try {

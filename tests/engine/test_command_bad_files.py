@@ -126,6 +126,7 @@ def test_missing_part(part, path):
         (lambda graph: graph["outputs"][1].update(name="loss"), "two outputs"),
         (lambda graph: graph["bodies"][0]["nodes"][0].update(op="teleport"), "teleport"),
         (lambda graph: graph["sites"].pop(), "does not exist"),
+        (lambda graph: graph.update(raised={"op": 0}, sites=[]), "does not exist"),
         (lambda graph: graph["stacks"][0].append(10_000), "frame 10000"),
     ],
 )
