@@ -140,6 +140,13 @@ void add_bad_steps(const std::vector<BadStep>& steps, int64_t total, const char*
 }
 
 void add_spikes(const Run& run, Report& report) {
+  const TraceFile* first = first_spike(run.traces);
+  if (first != nullptr && !report.findings.empty() && !report.findings.front().spike &&
+      first->summary.step < report.step) {
+    report.notes.push_back(cat("the spike at step ", first->summary.step,
+                               " may have led to this; `nanhunt bisect ", first->path,
+                               "` explains it"));
+  }
   for (const BadStep& spike : run.spikes()) {
     const bool is_shown = !report.findings.empty() && report.findings.front().spike &&
                           report.findings.front().step == spike.step;

@@ -73,6 +73,7 @@ def test_a_failure_comes_first_and_names_the_spikes_before_it():
     report = bisect(".")
     assert [each["cause"] for each in report["findings"]] == ["divide-by-zero"]
     assert (listed_spikes(report), report["last_clean_step"]) == ([45], None)
+    assert any("may have led to this" in note and "a.json" in note for note in report["notes"])
 
 
 @pytest.mark.parametrize("command", ["bisect", "audit"])
