@@ -148,7 +148,8 @@ Report bisect_step(Session& session) {
                       ", but no op can be blamed for the recorded run"
                 : cat("the run failed when recorded",
                       recorded ? " (" + recorded->kind + ": " + recorded->name + ")" : "",
-                      trace.op_count() == 0 ? ", but the trace holds no op" : ", but the replay ends finite"));
+                      trace.op_count() == 0 ? ", but the trace holds no op"
+                                            : ", but the replay ends finite"));
   }
   if (base.has_run()) {
     check_on_second_device(session, base, report);
