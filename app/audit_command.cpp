@@ -1,7 +1,7 @@
 #include "audit/audit.h"
 #include "options.h"
 #include "report/baseline.h"
-
+#include "report/fingerprint.h"
 #include "tensor/error.h"
 
 namespace nanhunt {
@@ -42,6 +42,7 @@ Action set_up_audit(CLI::App& command) {
     Settings settings = options->engine.settings();
     settings.profile = options->output.needs_profile();
     Report report = audit_runs(runs, settings);
+    add_fingerprints(report);
     // No baseline excuses a step that has failed.
     if (report.command == Command::Audit) {
       require(!report.trace.empty() || !options->update_baseline,
@@ -49,7 +50,8 @@ Action set_up_audit(CLI::App& command) {
       require(!report.trace.empty() || options->allow_empty,
               "the run kept no healthy step to audit; record it with --keep-every");
       if (options->update_baseline) {
-        known = write_baseline(baseline, report, options->output.sources());
+        write_baseline(baseline, report, options->output.sources());
+        known = read_baseline(baseline);
       }
       accept_known(known, report);
     }

@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "finding/wording.h"
-#include "report/fingerprint.h"
 #include "report/json_writing.h"
 
 namespace nanhunt {
@@ -37,9 +36,7 @@ std::set<std::string> read_baseline(const std::string& path) {
   return known;
 }
 
-std::set<std::string> write_baseline(const std::string& path, Report report,
-                                     const SourceRoot& sources) {
-  add_fingerprints(report);
+void write_baseline(const std::string& path, const Report& report, const SourceRoot& sources) {
   // Without line numbers and in a fixed order, the file changes only when the traps do.
   std::map<std::string, Json> entries;
   for (const Finding& finding : report.findings) {
@@ -50,9 +47,7 @@ std::set<std::string> write_baseline(const std::string& path, Report report,
                                     {"code", bare_code(frame)}};
   }
   Json json = {{"baseline_version", 1}, {"accepted", Json::array()}};
-  std::set<std::string> fingerprints;
   for (const auto& [fingerprint, entry] : entries) {
-    fingerprints.insert(fingerprint);
     json["accepted"].push_back(entry);
   }
   std::ofstream file(path);
@@ -61,11 +56,9 @@ std::set<std::string> write_baseline(const std::string& path, Report report,
   if (!file) {
     fail(path, " cannot be written: ", std::strerror(errno));
   }
-  return fingerprints;
 }
 
 void accept_known(const std::set<std::string>& known, Report& report) {
-  add_fingerprints(report);
   std::vector<Finding> all = std::exchange(report.findings, {});
   for (Finding& finding : all) {
     (known.contains(finding.fingerprint) ? report.accepted : report.findings)
