@@ -136,7 +136,7 @@ class Outcome:
         origins, trained = interface.flow.passed_from(var), self._roles.loops[loop]
         given = next((entry for entry in interface.inputs if entry.var in origins), None)
         if at >= loop.carries:
-            given = given or StepInput(f"batch.{at - loop.carries}", "batch", var, is_guessed=True)
+            given = given or StepInput(f"batch.{at - loop.carries}", "batch", var, is_guess=True)
             return given._replace(batch_axis=max(given.batch_axis - 1, 0))
         onward = interface.flow.passed_to(loop.outputs[at])
         result = next((x.name for x in interface.outputs if x.var in onward), f"result.{at}")
@@ -199,12 +199,12 @@ class Outcome:
         for place, start in self._interpreter.starts.items():
             entry = self._input_of(*place)
             inputs[entry.name] = entry, start
-        for (name, role, _, axis, is_guessed), value in inputs.values():
+        for (name, role, _, axis, is_guess), value in inputs.values():
             if value is not None and value.view is not None:
                 # In a step without a fault, state that holds NaN is only a placeholder.
                 is_idle = role != "batch" and not self.reading.faults and value.counted().nan
                 role = "constant" if is_idle else role
-                self.graph.add_input(name, role, value.view, axis, guessed=is_guessed)
+                self.graph.add_input(name, role, value.view, axis, guessed=is_guess)
 
     def _counts(self, output: StepOutput) -> Counts | None:
         """The counts that an output had in the real step, if they are known."""

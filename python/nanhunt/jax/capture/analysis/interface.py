@@ -43,7 +43,7 @@ class StepInput(NamedTuple):
     role: str
     var: Var
     batch_axis: int = 0
-    is_guessed: bool = False
+    is_guess: bool = False
 
 
 class StepOutput(NamedTuple):
