@@ -264,6 +264,18 @@ def test_one_more_infinity_than_the_mask_has_is_a_fault(tmp_path):
         infer.check()
 
 
+@pytest.mark.parametrize("period", [3, 40], ids=["known-count", "many-counts"])
+def test_a_mask_that_varies_hides_no_infinity(period, tmp_path):
+    def masked_log(x, length):
+        return jnp.where(jnp.arange(64) < length, jnp.log(x), -jnp.inf)
+
+    infer = nanhunt.watch(jax.jit(masked_log), path=tmp_path)
+    for step in range(30):
+        infer(jnp.ones(64).at[0].set(step != 25), 50 - step % period)
+    with pytest.raises(nanhunt.NonFiniteError, match="(?s)step 25 .*log-of-nonpositive"):
+        infer.check()
+
+
 def test_a_donating_step_without_snapshots_says_why_it_is_not_run_again(tmp_path):
     watched = nanhunt.watch(DONATING, path=tmp_path, snapshot_every=0)
     with (

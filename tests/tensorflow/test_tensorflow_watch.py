@@ -235,6 +235,19 @@ def test_one_more_infinity_than_a_returned_mask_has_is_a_fault(tmp_path):
     assert (finding["cause"], finding["step"]) == ("log-of-nonpositive", 3)
 
 
+@both_ways
+@pytest.mark.parametrize("period", [3, 40], ids=["known-count", "many-counts"])
+def test_a_mask_that_varies_hides_no_infinity(wrap, period, tmp_path):
+    masked = wrap(lambda batch: tf.where(batch[1], tf.math.log(batch[0]), -np.inf))
+    at = tf.range(64)
+    data = [
+        (tf.cast((at > 0) | (step != 25), tf.float32), at < 50 - step % period)
+        for step in range(30)
+    ]
+    finding = failure_at_exit(watch(masked, tmp_path), data, tmp_path)
+    assert (finding["cause"], finding["step"]) == ("log-of-nonpositive", 25)
+
+
 def test_without_snapshots_an_eager_step_is_caught_before_its_update(tmp_path):
     finding = failure_of(watch(Training().step, tmp_path, snapshot_every=0), batches(5, bad=[3]))
     assert (finding["cause"], finding["step"]) == ("singular-gradient", 3)

@@ -77,6 +77,14 @@ def test_harmless(name, run):
     assert (report["verdict"], report["warnings"]) == ("clean", [])
 
 
+@pytest.mark.parametrize("name", ["returned and kept", "kept"])
+def test_a_known_mask_hides_no_infinity(name, run):
+    use, call = USES[name]
+    value = "inf().masked_fill(torch.arange(4) == 0, -math.inf)"
+    findings = run(use.replace("VALUE", value), call)["findings"]
+    assert [(x["cause"], x["step"]) for x in findings] == [("log-of-nonpositive", 2)]
+
+
 @pytest.mark.parametrize("run", ["record"], indirect=True)
 @pytest.mark.parametrize("use", ["bool((nan() > 0).all())", "torch.allclose(nan(), y)"])
 def test_record_sees_a_test_of_what_no_variable_holds(use, run):

@@ -353,6 +353,24 @@ def test_hand_written_scaler_is_never_run_again(tmp_path):
     assert scale < 2.0**126
 
 
+@pytest.mark.parametrize("period", [3, 40], ids=["known-count", "many-counts"])
+@pytest.mark.parametrize("bad", [None, 25])
+def test_a_returned_mask_is_quiet_and_hides_no_infinity(bad, period, tmp_path):
+    def masked_log(x, length):
+        return x.log().masked_fill(torch.arange(64) >= length, -math.inf)
+
+    steps = [(torch.arange(64.0) + (step != bad), 50 - step % period) for step in range(30)]
+    if bad is None:
+        watched = nanhunt.watch(masked_log, path=tmp_path)
+        for batch in steps:
+            watched(*batch)
+        watched.check()
+        assert steps_in(tmp_path) == []
+    else:
+        error = catch(masked_log, steps, tmp_path)
+        assert finding_of(error, "cause", "step") == ("log-of-nonpositive", bad)
+
+
 def test_masks_in_state_are_no_failure(tmp_path):
     model = make_model()
     model.register_buffer("mask", torch.tensor([0, -math.inf, 0]))

@@ -204,7 +204,10 @@ class Watcher:
         step = self._last = PastStep(
             number, snapshot, content, python_state, python, last, is_graph, nbytes
         )
-        has_tentative = self._tentative and self._tentative[0].number >= number - 1
+        # Only one step is kept for a re-run. Until something trains, each later one could fail.
+        has_tentative = self._tentative and (
+            self._tentative[0].number >= number - 1 or not Policy.has_trained
+        )
         if is_kept and (adapter.records_live or not (adapter.can_rerun and is_full)):
             step.recorder = adapter.start_recording(call, RecorderOptions(outside_writes=is_full))
         elif (

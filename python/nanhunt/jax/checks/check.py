@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
 
+from nanhunt.catch.mask_sizes import MaskSizes
 from nanhunt.jax.capture.analysis.roles import STATE, fault_kind
 from nanhunt.jax.capture.recorder import Recording
 from nanhunt.jax.capture.scalars.reader import StepScalars
@@ -19,8 +20,6 @@ from nanhunt.step.rule import Reading, Symptom
 # run op by op.
 _RECHECKED_AT = frozenset(16**power for power in range(8))
 _SAMPLED_STATE = 16
-# With more different counts of Inf than this, a mask depends on the batch.
-_MAX_MASK_SIZES = 16
 
 
 @dataclass(slots=True)
@@ -104,7 +103,7 @@ class StepChecker:
         self._sampled = self._trained[:: len(self._trained) // _SAMPLED_STATE + 1]
         self._answers: dict[Hashable, Reading] = {}
         self._seen: Counter[Hashable] = Counter()
-        self._known_mask_sizes: set[Hashable] = set()
+        self._mask_sizes = MaskSizes()
 
     def read(
         self,
@@ -141,24 +140,17 @@ class StepChecker:
         if inherited or any(x["kind"] == "state" for x in with_nan) or (is_metric and is_beside):
             return reading
         signs = tuple((at, *map(bool, after[at].counts[:3])) for at in faults)
-        pattern = signs, updates, inner, self._mask_sizes(faults, after)
+        sizes = tuple(after[at].counts.inf for at, x in faults.items() if x["kind"] == "returned")
+        pattern = signs, updates, inner, sizes and self._mask_sizes.note(sizes)
         self._seen[pattern] += 1
         unseen = [fault for at, fault in faults.items() if at in self._unseen and fault in with_nan]
-        if pattern in self._answers and self._seen[pattern] not in _RECHECKED_AT:
+        is_due = self._seen[pattern] in _RECHECKED_AT or self._mask_sizes.may_hide_failure
+        if pattern in self._answers and not is_due:
             return self._resolve(pattern, reading, unseen, self._answers[pattern])
         suspected = reading.faults or [{"kind": "gradient", "name": "gradient"}]
         tentative = TentativeReading(*(getattr(reading, each.name) for each in fields(reading)))
         resolve = partial(self._resolve, pattern, reading, unseen)
         return replace(tentative, faults=suspected, is_tentative=True, resolve=resolve)
-
-    def _mask_sizes(
-        self, faults: Mapping[int, Symptom], after: Mapping[int, ArrayStats]
-    ) -> Hashable:
-        """The counts of Inf in the results. One more than a mask had may be a real fault."""
-        sizes = tuple(after[at].counts.inf for at, x in faults.items() if x["kind"] == "returned")
-        if len(self._known_mask_sizes) < _MAX_MASK_SIZES:
-            self._known_mask_sizes.add(sizes)
-        return sizes if sizes in self._known_mask_sizes else None
 
     def _resolve(
         self, pattern: Hashable, reading: Reading, unseen: list[Symptom], recorded: Reading

@@ -10,6 +10,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
+from nanhunt.catch.mask_sizes import MaskSizes
 from nanhunt.step.rule import Reading, Verdict, judge
 from nanhunt.tensorflow.capture.outcome import Outcome
 from nanhunt.tensorflow.core.tensors import VariableKey
@@ -17,8 +18,6 @@ from nanhunt.tensorflow.core.traits import Traits
 
 # A graph is recorded again once it has given the same candidates this many times in a row.
 _LONG_STREAK = 16
-# A result whose number of NaN and Inf has had this many values is a mask of varying size.
-_MAX_BAD_COUNTS = 8
 
 
 class FaultCandidate(NamedTuple):
@@ -28,8 +27,8 @@ class FaultCandidate(NamedTuple):
     is_certain: bool = True
     # Which of NaN, +Inf and -Inf it holds, so that a known mask hides no other fault.
     pattern: tuple[Hashable, ...] = ()
-    # Of a result: how many elements are NaN or Inf. 0 stands for any number.
-    bad_count: int = 0
+    # Of a result: how many elements are NaN or Inf. None stands for any number.
+    bad_count: Hashable = None
 
     @property
     def has_only_inf(self) -> bool:
@@ -56,7 +55,7 @@ class FaultResolver:
         self._placeholders: set[FaultCandidate] = set()
         self._recorded: dict[Hashable, Reading] = {}
         self._occurrences: Counter[Hashable] = Counter()
-        self._bad_counts: dict[FaultCandidate, set[int]] = defaultdict(set)
+        self._mask_sizes: dict[FaultCandidate, MaskSizes] = defaultdict(MaskSizes)
         self._last_key: Hashable = None
         self._streak = self._updates = 0
 
@@ -68,7 +67,7 @@ class FaultResolver:
         is_update_bad: bool,
     ) -> Reading:
         """The step's reading, which is tentative if a recording has to decide."""
-        candidates = [x for x in map(self._with_count, candidates) if x not in self._placeholders]
+        candidates = [x for x in map(self._with_count, candidates) if not self._is_placeholder(x)]
         certain = _with(facts, [each for each in candidates if each.is_certain])
         only_adds = not (facts.updates or certain.has("loss", "gradient") or graphs)
         if self.has_pending_gradient and facts.trains and (is_update_bad or only_adds):
@@ -88,7 +87,8 @@ class FaultResolver:
         # The same candidates may have a new cause, so record again at 8, 16, 32... occurrences.
         count = self._occurrences[key]
         is_due = self._streak == _LONG_STREAK or (count >= 8 and count & (count - 1) == 0)
-        if key in self._recorded and not (is_due and self.may_record_again):
+        is_hidden = any(map(self._may_hide_failure, uncertain))
+        if key in self._recorded and not (is_hidden or (is_due and self.may_record_again)):
             return _resolved(facts, self._recorded[key])
         known = _with(replace(facts, is_tentative=True), candidates)
         values = {field.name: getattr(known, field.name) for field in fields(known)}
@@ -119,10 +119,11 @@ class FaultResolver:
         uncertain = [each for each in tentative.candidates if not each.is_certain]
         if not is_later or not recorded.faults:
             self._placeholders.update(x for x in uncertain if x.name in outcome.placeholders)
-        if is_later and tentative.key != self._last_key:
-            # The later step had other candidates, so it cannot clear this one's. Only those that
-            # could still be placeholders stay tentative.
-            left = [x for x in tentative.candidates if x not in self._placeholders]
+        is_hidden = any(map(self._may_hide_failure, uncertain))
+        if is_later and (tentative.key != self._last_key or is_hidden):
+            # The later step may have other candidates, so it cannot clear this one's. Only those
+            # that could still be placeholders stay tentative.
+            left = [x for x in tentative.candidates if not self._is_placeholder(x)]
             left = [x for x in left if x.is_certain or x.kind != "gradient"]
             is_open = any(x.kind == "state" or x.has_only_inf for x in uncertain if x in left)
             return _with(
@@ -138,13 +139,17 @@ class FaultResolver:
         )
         return result
 
+    def _sizes_of(self, candidate: FaultCandidate) -> MaskSizes:
+        return self._mask_sizes[candidate._replace(bad_count=None)]
+
     def _with_count(self, candidate: FaultCandidate) -> FaultCandidate:
-        """One more Inf than a known mask has needs a new recording, unless the mask varies."""
-        general = candidate._replace(bad_count=0)
-        seen = self._bad_counts[general]
-        if len(seen) < _MAX_BAD_COUNTS:
-            seen.add(candidate.bad_count)
-        return candidate if candidate.bad_count in seen else general
+        return candidate._replace(bad_count=self._sizes_of(candidate).note(candidate.bad_count))
+
+    def _may_hide_failure(self, candidate: FaultCandidate) -> bool:
+        return candidate.has_only_inf and self._sizes_of(candidate).may_hide_failure
+
+    def _is_placeholder(self, candidate: FaultCandidate) -> bool:
+        return candidate in self._placeholders and not self._may_hide_failure(candidate)
 
     def _has_recovered(self, tentative: _TentativeReading) -> bool:
         return self._updates > tentative.updates_before + tentative.updates

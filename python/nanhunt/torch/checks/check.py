@@ -74,6 +74,8 @@ class Check:
         self.tested: list[tuple[str, torch.Tensor]] = []
         # The buffers that have taken on NaN or Inf, which may be placeholders.
         self.new_in_buffers: dict[Hashable, tuple[str, Counts]] = {}
+        # The counts of Inf in the results that may be masks.
+        self.infinities: tuple[int, ...] = ()
         self.updates_by_hand = self.was_state_spoiled = False
         # For each loss: its type, a function that reads its value, and its scale.
         self._losses: list[tuple[torch.dtype, Callable[[], float | None], Any]] = []
@@ -421,11 +423,11 @@ class Check:
                 is_loss = self.has_trained and not reading.trains and tensor.requires_grad
                 faults.append({"kind": "loss" if is_loss and is_certain else kind, "name": name})
                 reading.is_tentative = not is_certain and (reading.is_tentative or len(faults) == 1)
-        if (
-            not (faults or reading.trains)
-            and measure(("", x) for x in self._new_suspects(given)).bad
-        ):
+                self.infinities += (counts.inf,)
+        suspects = () if faults or reading.trains else self._new_suspects(given)
+        if bad := measure((str(at), x) for at, x in enumerate(suspects)).bad:
             faults, reading.is_tentative = [{"kind": "fetched", "name": "fetched"}], True
+            self.infinities = tuple(counts.inf for counts in bad.values())
         return faults
 
     def _new_suspects(self, given: Any) -> list[torch.Tensor]:

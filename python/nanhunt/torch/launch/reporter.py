@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from nanhunt.catch.failure import Failure
+from nanhunt.catch.mask_sizes import MaskSizes
 from nanhunt.launch.session import Session
 from nanhunt.messages import say, warn
 from nanhunt.ranks.writer import peer_symptom
@@ -49,7 +50,7 @@ class StepReporter:
         # storage.
         self._left_behind: tuple[StepLog, int, Any] | None = None
         # The lines whose infinities have turned out to be masks.
-        self._masks: set[Stack] = set()
+        self._masks: dict[Stack, MaskSizes] = {}
 
     def forget_objects(self) -> None:
         """A new optimizer may mean a new model, and the old one must not be kept alive."""
@@ -221,12 +222,14 @@ class StepReporter:
         for observed, storage in _leftovers(step):
             producer, counts = observed.ref.value.producer, observed.counts
             assert producer is not None and counts is not None
-            if counts.nan or producer.site.stack not in self._masks:
+            sizes = self._masks.get(producer.site.stack) or MaskSizes()
+            sizes.note(counts.inf)
+            if counts.nan or producer.site.stack not in self._masks or sizes.may_hide_failure:
                 step.logger.bad_fetches[:] = [observed]
                 if counts.nan or self._recorder(step).reading().faults:
                     self._left_behind = step, number, storage
                     return
-                self._masks.add(producer.site.stack)
+                self._masks[producer.site.stack] = sizes
 
     def finish(self, number: int, has_trained: bool) -> None:
         left = self._left_behind

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from nanhunt.catch.adapter import Adapter, PendingReading, SavedInputs, StepAborted, StepCall
+from nanhunt.catch.mask_sizes import MaskSizes
 from nanhunt.catch.options import WatchOptions
 from nanhunt.catch.policy import Policy
 from nanhunt.catch.python_state import PythonState
@@ -79,6 +80,7 @@ class TorchAdapter(Adapter):
         # update.
         self._stepped: set[int] | None = None
         self._is_inside = self._is_outside = self._has_searched = self._returns_masks = False
+        self._mask_sizes = MaskSizes()
         self._knows_reads = False
         self._reads: TorchRecorder | None = None
         self._suspect_buffers: dict[Hashable, tuple[str, Counts]] = {}
@@ -273,7 +275,8 @@ class TorchAdapter(Adapter):
             self._check.placeholders.update(outcome.unread_buffers)
             return replace(reading, faults=faults, is_tentative=False)
         if is_later:
-            return replace(reading, faults=()) if outcome.returns_masks else reading
+            is_mask = outcome.returns_masks and not self._mask_sizes.may_hide_failure
+            return replace(reading, faults=()) if is_mask else reading
         faults = [x for x in shown.faults if x["kind"] in ("state", "returned", "fetched")]
         return replace(reading, faults=faults, is_tentative=False)
 
@@ -397,8 +400,10 @@ class TorchAdapter(Adapter):
             reading.learning_rate = number_in(self._keras.rate())
         reading.trains |= has_raised and check.has_trained
         self._suspect_buffers = self._suspect_buffers or check.new_in_buffers
-        if reading.is_tentative and self._returns_masks and not reading.has("state"):
-            reading.faults = ()
+        if reading.is_tentative and not reading.has("state"):
+            self._mask_sizes.note(check.infinities)
+            if self._returns_masks and not self._mask_sizes.may_hide_failure:
+                reading.faults = ()
         # NaN that is found after an update that was held back was there before the step.
         is_spoiled = check.was_state_spoiled and (saved_step.has_updated or check.updates_by_hand)
         saved_step.has_lost_state |= is_spoiled and saved_step.copied_at is None
