@@ -119,7 +119,8 @@ def train_step(step, x, level, weight, labels):
     if plan.fault.endswith("kill") and (rank, step) == (size - 1, plan.places[0][1]):
         os.kill(os.getpid(), signal.SIGKILL)
     if plan.fault == "kill in re-run+forward" and nanhunt.replaying() and rank == size - 1:
-        os.kill(os.getpid(), signal.SIGKILL)
+        # In a re-run, `os.kill` does nothing.
+        signal.raise_signal(signal.SIGKILL)
     loss = nn.functional.cross_entropy(logits, labels) + penalty  # label
     loss.backward()
     if plan.parallel == "by hand":

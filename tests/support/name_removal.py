@@ -7,6 +7,7 @@ A script defines `train(wrap, faulty)`. It makes a model, runs `wrap(step)` five
 `weights` and their bytes after the third, and if `faulty` gives the fourth a bad batch.
 """
 
+import ctypes
 import importlib
 import multiprocessing
 import subprocess
@@ -57,11 +58,13 @@ def take_away(gone, folder):
         del sys.modules[name]
     private = importlib.import_module("nanhunt.private")
     place = private.PrivateNames.place
+    # The look-up may come in a re-run, where Python writes no file.
+    create = ctypes.CDLL(None).creat
 
     def place_unless_gone(self, path, *args, **kwargs):
         if path != gone:
             return place(self, path, *args, **kwargs)
-        (folder / "asked").touch()
+        create(bytes(folder / "asked"), 0o644)
         with mock.patch.object(private, "locate", return_value=None):
             return place(self, path, *args, **kwargs)
 
