@@ -8,7 +8,7 @@ from helpers import bisect
 from tensorflow_helpers import record_forked, run_forked
 
 PROGRAMS = (Path(__file__).parent / "mirrored_programs.py").read_text()
-QUICK = {("record", "iterator")}
+QUICK = {("record", "iterator"), ("record", "legacy_fit")}
 CASES = [
     pytest.param(way, name, marks=[] if (way, name) in QUICK else [pytest.mark.full])
     for way in ("watch", "record")

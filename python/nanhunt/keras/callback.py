@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 import keras
-import numpy as np
 
 from nanhunt import runlog
 from nanhunt.catch.adapter import Adapter, StepCall
@@ -92,8 +91,9 @@ class Watch(WithoutBatchHooks, keras.callbacks.Callback):
         # backup.
         if loop is not None and not loop.has_begun:
             loop.has_begun = True
-            iterations = getattr(self._given_model.optimizer, "iterations", None)
-            loop.watcher.next_step += 0 if iterations is None else int(np.asarray(iterations))
+            iterations = getattr(self._given_model.optimizer, "iterations", 0)
+            # Neither `int` nor NumPy takes a mirrored variable, but a sum is a plain tensor.
+            loop.watcher.next_step += int(iterations + 0)
 
     def on_train_end(self, logs: Logs = None) -> None:
         if (watcher := self._end("train")) is not None:
