@@ -21,6 +21,7 @@ import pytest
 
 import nanhunt
 from nanhunt.catch.sandbox import sandbox
+from nanhunt.messages import say
 
 
 def contents(folder):
@@ -103,6 +104,13 @@ def test_files_that_are_open_keep_what_came_before_and_after(folder, capfd):
     logger.handlers[0].close()
     written = [Path("log.csv").read_text(), Path("log.txt").read_text(), capfd.readouterr().out]
     assert written == ["1\n3\n"] * 3
+
+
+def test_nanhunts_own_message_comes_afterwards(capfd):
+    with sandbox():
+        print("the step's", file=sys.stderr)
+        say("nanhunt's")
+    assert capfd.readouterr().err == "nanhunt's\n"
 
 
 def test_older_threads_go_on_writing_but_take_no_work(folder):

@@ -16,6 +16,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
+from nanhunt.messages import postponed_messages
+
 Replacement = Callable[..., Any]
 
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
@@ -58,7 +60,7 @@ def sandbox() -> Iterator[None]:
     _install_audit_hook()
     streams = _open_streams()
     _flush(streams)
-    with contextlib.ExitStack() as undo:
+    with postponed_messages(), contextlib.ExitStack() as undo:
         for stream in streams:
             _mute(undo, stream)
         for path, replacement in REPLACEMENTS.items():
