@@ -3,6 +3,7 @@
 
 #include <deque>
 #include <map>
+#include <unordered_map>
 
 #include "diff/sketch.h"
 #include "finding/run_diff.h"

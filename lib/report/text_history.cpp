@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "finding/wording.h"
 #include "report/sparkline.h"
