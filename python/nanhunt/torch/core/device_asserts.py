@@ -67,6 +67,13 @@ def _written(self: torch.Tensor, dim: int, index: torch.Tensor, **rest: Any) -> 
     return _index(index, self.shape[dim], wraps=torch.are_deterministic_algorithms_enabled())
 
 
+def _scattered(self: torch.Tensor, dim: int, index: torch.Tensor, **rest: Any) -> str | None:
+    if "value" not in rest:
+        return _written(self, dim, index)
+    # The kernel that writes a number tests only the upper bound.
+    return _index(index.clamp(min=0), self.shape[dim])
+
+
 def _filled(self: torch.Tensor, dim: int, index: torch.Tensor, **rest: Any) -> str | None:
     return _index(index, self.shape[dim], wraps=True)
 
@@ -118,10 +125,11 @@ CHECKS: dict[str, Check] = {
     **LOSSES,
     **dict.fromkeys(("embedding", "_embedding_bag", "_embedding_bag_forward_only"), _rows),
     **dict.fromkeys(("gather", "index_select"), _along),
-    **dict.fromkeys(("scatter", "scatter_add", "scatter_reduce"), _written),
+    **dict.fromkeys(("scatter_add", "scatter_reduce"), _written),
     **dict.fromkeys(("index_add", "index_copy", "index_reduce"), _written),
     **dict.fromkeys(("index", "index_put", "_index_put_impl"), _indexes),
     **dict.fromkeys(("take", "put"), _flat),
+    "scatter": _scattered,
     "index_fill": _filled,
     "one_hot": _classes,
     "multinomial": _weights,
