@@ -71,6 +71,9 @@ class Watch(Callback):
             counts: list[dict[str, Any]] = []
 
             def step(**batch_arguments: Any) -> Any:
+                if replaying():
+                    # A step that raised is run again at exit, when the model is back on the CPU.
+                    pl_module.to(trainer.strategy.root_device)
                 with (
                     _muted(pl_module, trainer.loggers) if replaying() else contextlib.nullcontext()
                 ):
