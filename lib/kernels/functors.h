@@ -69,7 +69,11 @@ NANHUNT_BINARY(MaxIgnoringNan, OrderedValue, ((x > y) | is_nan(y)) ? x : y);
 NANHUNT_BINARY(MinIgnoringNan, OrderedValue, ((x < y) | is_nan(y)) ? x : y);
 NANHUNT_BINARY(Atan2, RealNumber, std::atan2(x, y));
 NANHUNT_BINARY(Nextafter, RealNumber, std::nextafter(x, y));
-NANHUNT_BINARY(Hypot, RealNumber, std::hypot(x, y));
+// CUDA's hypot overflows at the largest double, even if the other side is too small to count.
+NANHUNT_BINARY(Hypot, RealNumber,
+               std::fabs(x) + std::fabs(y) == std::fmax(std::fabs(x), std::fabs(y))
+                   ? std::fabs(x) + std::fabs(y)
+                   : std::hypot(x, y));
 NANHUNT_BINARY(And, BitPattern, static_cast<T>(x& y));
 NANHUNT_BINARY(Or, BitPattern, static_cast<T>(x | y));
 NANHUNT_BINARY(Xor, BitPattern, static_cast<T>(x ^ y));
