@@ -424,8 +424,9 @@ class Check:
                 faults.append({"kind": "loss" if is_loss and is_certain else kind, "name": name})
                 reading.is_tentative = not is_certain and (reading.is_tentative or len(faults) == 1)
                 self.infinities += (counts.inf,)
-        suspects = () if faults or reading.trains else self._new_suspects(given)
-        if bad := measure((str(at), x) for at, x in enumerate(suspects)).bad:
+        if faults or reading.trains:
+            return faults
+        if bad := measure((str(at), x) for at, x in enumerate(self._new_suspects(given))).bad:
             faults, reading.is_tentative = [{"kind": "fetched", "name": "fetched"}], True
             self.infinities = tuple(counts.inf for counts in bad.values())
         return faults
