@@ -238,9 +238,14 @@ def is_computed(tensor: torch.Tensor) -> bool:
     return not (tensor if base is None else base).is_leaf
 
 
+def reports_new_nodes() -> bool:
+    """Whether `on_new_node` works. Older releases have no such hook."""
+    return hasattr(torch.autograd.graph, "node_creation_hook")
+
+
 def on_new_node(hook: Callable[[Any], None]) -> AbstractContextManager[Any]:
-    """Calls `hook` for each autograd node that this thread makes. Older releases never do."""
-    return getattr(torch.autograd.graph, "node_creation_hook", nullcontext)(hook)
+    """Calls `hook` for each autograd node that this thread makes."""
+    return torch.autograd.graph.node_creation_hook(hook) if reports_new_nodes() else nullcontext()
 
 
 def is_faking() -> bool:

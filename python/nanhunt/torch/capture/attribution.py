@@ -59,7 +59,8 @@ class _Backward:
 class _ThreadLog:
     """The ops of one thread, since autograd numbers its nodes by thread."""
 
-    first_node: int = 0
+    # A worker's log may begin during its first op, whose autograd node exists already.
+    first_node: int = field(default_factory=lambda: internals.next_node_number() - 1)
     key: int = field(default_factory=_thread_keys.__next__)
     # For each op: the number that autograd would give its next node, as the op was dispatched.
     counters: list[int] = field(default_factory=list)
@@ -70,6 +71,23 @@ class _ThreadLog:
     # The frame of each running module call and backward pass, with its stack up to the nearest
     # pass. Those stacks do not change, so an op only has to walk up to the last of these frames.
     callers: list[tuple[FrameType | None, Stack]] = field(default_factory=lambda: [(None, ())])
+
+    def candidates(self, number: int) -> range:
+        """The ops that the node of this number may belong to.
+
+        Autograd makes a node just before its op is dispatched. So the op is the first one whose
+        counter is above the node's number: with counters [5, 6, 6, 7], node 5 belongs to the second
+        op or the third.
+        """
+        first = bisect.bisect_right(self.counters, number)
+        if first == len(self.counters):
+            return range(first, first)
+        last = bisect.bisect_right(self.counters, self.counters[first], first)
+        return range(first, min(last, first + _MAX_CANDIDATES))
+
+    def named_like(self, node: Any, candidates: range) -> list[int]:
+        name = _plain_name(node.name())
+        return [at for at in candidates if _plain_name(self.operators[at].base_name) == name]
 
 
 class _Local(threading.local):
@@ -207,10 +225,7 @@ class Attribution:
         self.in_optimizer, self._optimizer_caller = in_optimizer, (None, ())
 
     def _in_node(self, node: Any, thread: _ThreadLog, python_frames: Stack) -> CallSite:
-        backward = thread.backwards[-1]
-        number = node.metadata.get(_CREATOR_THREAD, self._main.key), internals.node_number(node)
-        if number not in self._sources:
-            self._sources[number] = self._find_source(node, *number)
+        backward, number = thread.backwards[-1], self._identify(node)
         source = self._sources[number] or CallSite(backward.stack, None, "backward")
         is_accumulator = type(node).__name__ == "AccumulateGrad"
         scope = node.variable if is_accumulator else source.scope
@@ -229,33 +244,47 @@ class Attribution:
         # A hook on a tensor or a module.
         return CallSite(python_frames + backward.stack, scope, "backward", node=number)
 
-    def _find_source(self, node: Any, thread_key: int, number: int) -> CallSite | None:
-        """The site of the forward op whose gradient the node computes.
+    def _identify(self, node: Any) -> tuple[int, int]:
+        """The node's key in `_sources`: its thread and its number there."""
+        number, key = internals.node_number(node), node.metadata.get(_CREATOR_THREAD)
+        if key is None and len(self._threads) > 1 and not internals.reports_new_nodes():
+            # Any thread may have made it, so its number alone does not tell it from other nodes.
+            key = node.metadata[_CREATOR_THREAD] = next(_thread_keys)
+            self._sources[key, number] = self._find_source_in_any_thread(node, number)
+        key = self._main.key if key is None else key
+        if (key, number) not in self._sources:
+            self._sources[key, number] = self._find_source(node, self._threads.get(key), number)
+        return key, number
 
-        Autograd makes a node just before its op is dispatched. So the op is the first one whose
-        counter is above the node's number: with counters [5, 6, 6, 7], node 5 belongs to the second
-        op or the third. The node's name decides between those.
-        """
-        thread = self._threads.get(thread_key)
+    def _find_source_in_any_thread(self, node: Any, number: int) -> CallSite | None:
+        """As much of the site as all ops agree on that the node may belong to."""
+        threads = list(self._threads.values())
+        named = [thread for thread in threads if thread.named_like(node, thread.candidates(number))]
+        sites = [x for thread in named or threads if (x := self._find_source(node, thread, number))]
+        if len({site.stack for site in sites}) != 1:
+            return None
+        first = sites[0]
+        scope = first.scope if all(site.scope is first.scope for site in sites) else None
+        return first if len(sites) == 1 else CallSite(first.stack, scope, first.phase)
+
+    def _find_source(self, node: Any, thread: _ThreadLog | None, number: int) -> CallSite | None:
+        """The site of the forward op whose gradient the node computes."""
         if thread is None or number < thread.first_node:
             return None
-        counters, operators, origins = thread.counters, thread.operators, thread.origins
-        first = bisect.bisect_right(counters, number)
+        operators, origins, candidates = thread.operators, thread.origins, thread.candidates(number)
+        first = candidates.start
         if "CopySlices" in node.name():
             # This node is made just after its op, which is an in-place write to a view.
             earlier = reversed(range(max(first - _MAX_CANDIDATES, 0), first))
             return next((origins[at] for at in earlier if operators[at].written), None)
-        if first == len(counters):
+        if not candidates:
             return None
-        last = min(bisect.bisect_right(counters, counters[first], first), first + _MAX_CANDIDATES)
         if internals.is_custom_node(node):
-            return self._function_source(node, origins[first:last])
-        if last == first + 1:
+            return self._function_source(node, origins[first : candidates.stop])
+        if len(candidates) == 1:
             return origins[first]
-        name, candidates = _plain_name(node.name()), range(first, last)
-        named = [at for at in candidates if _plain_name(operators[at].base_name) == name]
         real = [at for at in candidates if operators[at].base_name != "detach"]
-        return origins[(named or real or candidates)[0]]
+        return origins[(thread.named_like(node, candidates) or real or candidates)[0]]
 
     def _function_source(self, node: Any, origins: list[CallSite]) -> CallSite:
         """The call of a custom Function's `apply`, with the first op inside it."""
