@@ -154,3 +154,12 @@ def test_nothing_reaches_a_server():
         server.setblocking(False)
         with pytest.raises(BlockingIOError):
             server.accept()
+
+
+def test_a_file_can_be_written_where_python_lacks_memfd_create(tmp_path, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    with sandbox(), open(tmp_path / "new.txt", "w+") as file:
+        file.write("again")
+        file.seek(0)
+        assert file.read() == "again"
+    assert not any(tmp_path.iterdir())

@@ -5,6 +5,7 @@ hook refuses all others that Python knows of. Threads that existed before are no
 """
 
 import contextlib
+import ctypes
 import functools
 import gc
 import io
@@ -40,6 +41,7 @@ _LOGGERS = (
     *(f"mlflow.tracking.client:MlflowClient.{name}" for name in ("log_metric", "log_batch")),
 )
 _FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO, io.StringIO)
+_MFD_CLOEXEC = 1
 _SECONDS_FOR_THREADS = 10
 _SECONDS_BETWEEN_WAKES = 0.01
 
@@ -158,15 +160,23 @@ def _nothing(*args: Any, **kwargs: Any) -> int:
     return 0
 
 
+def _file_in_memory() -> int:
+    # conda's builds of Python may lack `os.memfd_create`, though the system has it.
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"nanhunt", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
+
+
 def _open(original: Replacement, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
     if set(mode).isdisjoint("wax+") or _is_harmless(file) or kwargs.get("opener"):
         return original(file, mode, *args, **kwargs)
     # Unlike /dev/null it can seek, as the writers of archives need.
-    return original(os.memfd_create("nanhunt"), mode, *args, **kwargs)
+    return original(_file_in_memory(), mode, *args, **kwargs)
 
 
 def _open_descriptor(original: Replacement, path: Any, flags: int, *args: Any, **named: Any) -> Any:
-    return os.memfd_create("nanhunt") if flags & _WRITES else original(path, flags, *args, **named)
+    return _file_in_memory() if flags & _WRITES else original(path, flags, *args, **named)
 
 
 def _open_hdf5(original: Replacement, file: Any, name: Any, mode: str = "r", **named: Any) -> None:
@@ -238,6 +248,9 @@ REPLACEMENTS: dict[str, Replacement] = {
     "multiprocessing.process:BaseProcess.start": _refuse,
     "builtins:open": _open,
     "io:open": _open,
+    # Python 3.10's pathlib took these functions when it was imported.
+    "pathlib:_normal_accessor.open": _open,
+    **{f"pathlib:_normal_accessor.{name}": _nothing for name in _CHANGES},
     "os:open": _open_descriptor,
     "os:write": lambda original, descriptor, data: len(data),
     "subprocess:Popen": _NoProcess,
