@@ -26,6 +26,9 @@ from nanhunt.torch.watch import snapshot
 from nanhunt.trace.counts import Counts
 from torch_helpers import assert_same
 
+needs_get_kernel = pytest.mark.skipif(
+    not hasattr(torch.library, "get_kernel"), reason="PyTorch 2.8 cannot make the stand-in kernels"
+)
 QUICK = {
     *("label:block", "label:watch", "probability:record", "late_assert:watch", "graph:record"),
     *("collectives:block", "slow_collective:record", "triton_result:watch", "padding:record"),
@@ -43,6 +46,7 @@ def gpu(monkeypatch):
 @pytest.mark.parametrize(
     "pair", [x if x in QUICK else pytest.param(x, marks=pytest.mark.full) for x in PAIRS]
 )
+@needs_get_kernel
 def test_program(pair, tmp_path):
     name, way = pair.split(":")
     run_text(tmp_path, way, f"import programs\nprograms.main({name!r}, {way!r}, 'cpu')")
@@ -66,6 +70,7 @@ def test_a_launch_is_stopped_just_where_the_kernel_refuses(name, gpu, path):
     assert bisect(path)["findings"]
 
 
+@needs_get_kernel
 def test_watch_stops_the_same_launches_and_changes_no_other(tmp_path):
     script = """
 import nanhunt, op_cases, pytest, torch
@@ -95,6 +100,7 @@ def test_a_wrong_shape_is_left_to_the_op(gpu, path):
         torch.ones(2).gather(3, torch.tensor([9]))
 
 
+@needs_get_kernel
 def test_watch_checks_few_indexes_and_every_loss(tmp_path):
     script = """
 import nanhunt, stand_ins, torch
@@ -193,6 +199,7 @@ def alive(weak_storages):
 
 
 @pytest.mark.parametrize("options", [{}, {"snapshot_every": 1}, {"on_failure": "skip"}])
+@needs_get_kernel
 def test_watch_holds_no_second_set_of_gradients(options, tmp_path):
     script = f"""
 import nanhunt, stand_ins, torch
@@ -222,6 +229,7 @@ print("alive", note(), "bad", bool(model.weight.grad.isnan().any()))
     assert f"alive [1, 1, 1, 1, 1] bad {is_bad}" in (tmp_path / "output").read_text()
 
 
+@needs_get_kernel
 def test_a_refused_step_runs_again_without_its_first_activations(tmp_path):
     script = """
 import atexit, nanhunt, stand_ins, torch
@@ -322,6 +330,7 @@ print("alive", counts)
     assert "alive [0, 0, 0, 0, 0, 0]" in (tmp_path / "output").read_text()
 
 
+@needs_get_kernel
 def test_a_block_leaves_a_capture_alone_and_writes_no_trace_of_a_graph(tmp_path):
     script = """
 import nanhunt, stand_ins, torch
@@ -342,6 +351,7 @@ print(y)
     assert not list(tmp_path.glob("*.h5"))
 
 
+@needs_get_kernel
 def test_a_graph_keeps_its_gradients_through_a_failure(tmp_path):
     script = """
 import nanhunt, stand_ins, torch, weakref

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import sys
 
 import pytest
 
@@ -17,6 +18,7 @@ from small_programs import (
     program,
 )
 
+needs_columns = pytest.mark.skipif(sys.version_info < (3, 11), reason="Python 3.10 keeps none")
 CASES = {
     "where": Patched(
         NEGATIVE, "return torch.where(h > 0, h.sqrt(), 0.0)", "torch.where(h > 0, h, 1.0).sqrt()"
@@ -82,6 +84,7 @@ WHERE = program(PYTORCH, *CASES["where"][:2])
 
 
 @pytest.mark.parametrize("name", CASES)
+@needs_columns
 def test_patch_cures(name, tmp_path):
     rows, body, written = CASES[name]
     assert_patch_is_the_replayed_cure(program(PYTORCH, rows, body), written, tmp_path)
@@ -102,10 +105,12 @@ def test_patch_cures(name, tmp_path):
     ],
     ids=["crlf", "tabs", "accents", "alias"],
 )
+@needs_columns
 def test_patch_keeps_the_form_of_the_file(saved, written, tmp_path):
     assert_patch_is_the_replayed_cure(saved, written, tmp_path)
 
 
+@needs_columns
 def test_changed_file_gets_no_patch(tmp_path):
     assert diagnose(WHERE, tmp_path).report["findings"][0]["fix"]["patch"]
     (tmp_path / "example.py").write_text("# a new first line\n" + WHERE)
@@ -146,6 +151,7 @@ def test_stopgap_gets_no_patch(tmp_path):
     assert printed_patch(tmp_path) == b""
 
 
+@needs_columns
 def test_sarif_fix_makes_the_same_change(tmp_path):
     diagnose(WHERE, tmp_path)
     command = ["nanhunt", "bisect", "trace.h5", "--format", "sarif"]
