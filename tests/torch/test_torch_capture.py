@@ -247,17 +247,28 @@ def test_gradient_finds_its_op_in_the_right_thread(faulty, in_threads, path):
     assert finding["location"]["line"] == marked_line(f"replica {faulty}")
 
 
-@pytest.fixture
-def no_node_hook(monkeypatch):
-    """As in the releases that cannot tell which thread made an autograd node."""
+# By the line that the finding must have.
+REPLICAS = {
+    "both replicas": [lambda x: x.sqrt()] * 2,  # both replicas
+    "the only root": [
+        lambda x: x.cos(),
+        lambda x: x.sqrt(),  # the only root
+    ],
+    "the pass": [
+        lambda x: x.sqrt(),
+        lambda x: x.sqrt(),
+    ],
+}
+
+
+@pytest.mark.parametrize("mark", REPLICAS)
+def test_thread_is_not_guessed_without_the_hook(mark, path, monkeypatch):
+    """Older releases cannot tell which thread made a node, and the threads' numbers overlap."""
     monkeypatch.delattr(torch.autograd.graph, "node_creation_hook", raising=False)
-
-
-def gradient_fault_in_threads(replicas, path):
-    """The first finding, if the main thread's nodes have the same numbers as the replicas'."""
+    weight, batch = torch.ones(2, requires_grad=True), torch.tensor([[1.0, 1.0], [0.0, 1.0]])
+    replicas = [lambda x, last=last: last(x * weight) for last in REPLICAS[mark]]
 
     def step():
-        batch = torch.tensor([[1.0, 1.0], [0.0, 1.0]])
         with nanhunt.record(path):
             loss = torch.cat(in_new_threads(replicas, batch.chunk(2))).tanh().exp().sin().sum()
             loss.backward()  # the pass
@@ -267,34 +278,7 @@ def gradient_fault_in_threads(replicas, path):
         fresh.submit(step).result()
     finding = first_finding(path)
     assert finding["cause"] == "singular-gradient"
-    return finding
-
-
-def test_replicas_share_their_line_without_the_hook(no_node_hook, path):
-    weight = torch.ones(2, requires_grad=True)
-    replicas = [lambda x: (x * weight).sqrt()] * 2  # both replicas
-    finding = gradient_fault_in_threads(replicas, path)
-    assert finding["location"]["line"] == marked_line("both replicas")
-
-
-def test_name_tells_the_thread_without_the_hook(no_node_hook, path):
-    weight = torch.ones(2, requires_grad=True)
-    replicas = [
-        lambda x: (x * weight).cos(),
-        lambda x: (x * weight).sqrt(),  # the only root
-    ]
-    finding = gradient_fault_in_threads(replicas, path)
-    assert finding["location"]["line"] == marked_line("the only root")
-
-
-def test_thread_is_not_guessed_without_the_hook(no_node_hook, path):
-    weight = torch.ones(2, requires_grad=True)
-    replicas = [
-        lambda x: (x * weight).sqrt(),
-        lambda x: (x * weight).sqrt(),
-    ]
-    finding = gradient_fault_in_threads(replicas, path)
-    assert finding["location"]["line"] == marked_line("the pass")
+    assert finding["location"]["line"] == marked_line(mark)
 
 
 def test_loading_and_logging_are_left_alone(pool, path):
