@@ -9,7 +9,7 @@ import torch
 from nanhunt.torch import internals
 from nanhunt.torch.capture.state import State
 from nanhunt.torch.core import tensors
-from nanhunt.torch.core.keras_state import layer_path, role_in_keras, without_prefix
+from nanhunt.torch.core.keras_state import KerasState, layer_path, role_in_keras, without_prefix
 from nanhunt.torch.core.model_state import (
     live_instances,
     module_tensor_key,
@@ -65,7 +65,8 @@ class Names:
         prefixes = UniqueNames()
         for root in roots:
             label = self._variable(root) or type(root).__name__
-            prefix = prefixes.take(label) if collide else ""
+            # Keras variables have full paths already.
+            prefix = prefixes.take(label) if collide and type(root) is not KerasState else ""
             for path, module in root.named_modules(prefix=prefix):
                 # Only the main model has the empty name. Another model or a loss module needs its
                 # own.
