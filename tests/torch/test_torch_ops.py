@@ -186,7 +186,8 @@ def check(case, variables, path, tolerance):
         for number, result in enumerate(flatten(eval(case, variables))):
             expected[f"result{number}"] = result
             if result.requires_grad:
-                seed = torch.randn_like(result)
+                # Releases of PyTorch draw other numbers in narrow types.
+                seed = torch.randn(result.shape).to(result.dtype)
                 grads = torch.autograd.grad(result, inputs, seed, True, allow_unused=True)
                 for name, grad in zip(SHAPES, grads, strict=True):
                     if grad is not None:

@@ -9,6 +9,7 @@ from torch import nn, optim
 
 import nanhunt
 from helpers import bisect, by_name, first_finding, marked_line, read_graph, read_summary
+from nanhunt.torch import internals
 from watch_helpers import loss_of, make_batches, make_model, steps_in
 
 pytestmark = pytest.mark.filterwarnings("error:nanhunt")
@@ -142,7 +143,9 @@ def test_accumulation_clipping_and_a_scheduler(tmp_path):
 
     error = catch(step, batches(), tmp_path)
     assert finding_of(error, "step", "samples") == (9, [2])
-    assert read_summary(error.trace)["notes"] == []
+    # An old release notes what it lacks, once any test of this process has compiled code.
+    is_old = internals.names.release < (2, 10)
+    assert read_summary(error.trace)["notes"] == (internals.names.notes() if is_old else [])
 
 
 def test_closure(tmp_path):
