@@ -29,13 +29,19 @@ VERSIONS = {
         "3.10", f"torch==2.8.0 lightning==2.5.0 transformers==4.46.0 {WITH_TORCH}", TORCH_TESTS
     ),
     "torch-newest": Versions("3.14", f"torch lightning transformers {WITH_TORCH}", TORCH_TESTS),
-    "tensorflow-oldest": Versions("3.10", "tensorflow==2.19.0 keras==3.9.0", ["tests/tensorflow"]),
-    "tensorflow-newest": Versions("3.14", "tensorflow keras", ["tests/tensorflow"]),
-    "jax-oldest": Versions("3.11", "jax==0.9.0 flax==0.12.3 keras optax==0.2.6", ["tests/jax"]),
+    "tensorflow-oldest": Versions(
+        "3.10", "tensorflow==2.19.0 keras==3.9.0 tf_keras==2.19.0", ["tests/tensorflow"]
+    ),
+    "tensorflow-newest": Versions("3.14", "tensorflow keras tf_keras", ["tests/tensorflow"]),
+    "jax-oldest": Versions(
+        "3.11", "jax==0.9.0 equinox flax==0.12.3 keras optax==0.2.6", ["tests/jax"]
+    ),
     # Flax 0.12.12 cannot import nnx beside JAX 0.12, so that is tested on the release before.
-    "jax-nnx": Versions("3.12", "jax<0.12 flax keras optax", ["tests/jax"]),
+    "jax-nnx": Versions("3.12", "jax<0.12 equinox flax keras optax", ["tests/jax"]),
     "jax-newest": Versions(
-        "3.14", "jax flax keras optax scipy", ["tests/jax --ignore tests/jax/test_jax_nnx.py"]
+        "3.14",
+        "jax equinox flax keras optax scipy",
+        ["tests/jax --ignore tests/jax/test_jax_nnx.py"],
     ),
 }
 
