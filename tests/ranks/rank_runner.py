@@ -30,10 +30,9 @@ SECONDS = 240
 ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1"}
 # What `launch` is given for each way to catch a failure.
 WAYS = {"watch": {}, "record": {"record": {}}}
+IS_OLDEST = importlib.metadata.version("torch").startswith("2.8.")
 # For a test of something that docs/distributed.md says PyTorch 2.8 lacks.
-not_on_oldest = pytest.mark.xfail(
-    importlib.metadata.version("torch").startswith("2.8."), reason="a limit of 2.8", strict=True
-)
+not_on_oldest = pytest.mark.xfail(IS_OLDEST, reason="a limit of 2.8", strict=True)
 PRELOADED = [
     "nanhunt.torch",
     "nanhunt.launch.boot",

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from helpers import bisect, read_graph, read_summary, replay, run_json
-from rank_runner import WAYS, launch, line_of, not_on_oldest, torchrun
+from rank_runner import IS_OLDEST, WAYS, launch, line_of, not_on_oldest, torchrun
 from schema_checks import assert_valid
 from simulated_runs import history
 
@@ -47,7 +47,8 @@ def check_random_fault(folder, way, parallel, size, fault, seed=0, **plan):
         assert read_summary(job.traces / name)["symptom"]["kind"] == "peer"
     report = assert_named(job, fault, place)
     assert report["traces"]["replayed"] == 1
-    assert report["findings"][0]["confirmed"] is True
+    # Under PyTorch 2.8 no proof crosses a sum, so it may not be tried.
+    assert report["findings"][0]["confirmed"] in ((True, None) if IS_OLDEST else (True,))
     assert job.statuses[place[0]] == (4 if way == "record" and fault != "label" else 1)
     for name in job.names():
         assert replay(job.traces / name).report["reproduced"]
@@ -65,7 +66,7 @@ def check_random_fault(folder, way, parallel, size, fault, seed=0, **plan):
         ("record", "tp", 2, "backward"),
         # The rank raises, and leaves the others in a collective.
         ("watch", "ddp", 2, "label"),
-        pytest.param("watch", "fsdp", 4, "label", marks=not_on_oldest),
+        ("watch", "fsdp", 4, "label"),
         ("record", "fsdp", 2, "label"),
     ],
 )

@@ -287,7 +287,9 @@ class RankWatcher(Watcher):
 
     def _symptom_in(self, run: Rerun, step: PastStep) -> Symptom | None:
         reading = run.recorder.reading().ignoring(self._options.ignore)
-        is_own = type(run.error) is type(step.error) and not self._world.has_lost_peer(run.error)
+        # After a lost peer, the re-run may trip over what the broken step left behind.
+        is_lost = any(map(self._world.has_lost_peer, (step.error, run.error)))
+        is_own = type(run.error) is type(step.error) and not is_lost
         return (reading if is_own else reading.without("raised")).symptom
 
     def _share_diagnosis(self, failure: Failure, is_origin: bool) -> None:
