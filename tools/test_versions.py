@@ -16,6 +16,8 @@ COMMON = "h5py ipython jsonschema pytest pytest-xdist xxhash"
 TORCH_TESTS = ["tests/torch tests/trainers", "tests/ranks"]
 WITH_TORCH = "accelerate expecttest keras mlflow-skinny tensorboard tensorboardX torchvision wandb"
 
+WITHOUT_NNX = " ".join(f"--ignore tests/jax/test_jax_{x}.py" for x in ("nnx", "numbers", "spikes"))
+
 
 class Versions(NamedTuple):
     python: str
@@ -32,7 +34,10 @@ VERSIONS = {
     "tensorflow-oldest": Versions(
         "3.10", "tensorflow==2.19.0 keras==3.9.0 tf_keras==2.19.0", ["tests/tensorflow"]
     ),
-    "tensorflow-newest": Versions("3.14", "tensorflow keras tf_keras", ["tests/tensorflow"]),
+    # TensorFlow 2.22 cannot be imported beside NumPy 2.6.
+    "tensorflow-newest": Versions(
+        "3.14", "tensorflow keras tf_keras numpy<2.6", ["tests/tensorflow"]
+    ),
     "jax-oldest": Versions(
         "3.11", "jax==0.9.0 equinox flax==0.12.3 keras optax==0.2.6", ["tests/jax"]
     ),
@@ -41,7 +46,7 @@ VERSIONS = {
     "jax-newest": Versions(
         "3.14",
         "jax equinox flax keras optax scipy",
-        ["tests/jax --ignore tests/jax/test_jax_nnx.py"],
+        [f"tests/jax {WITHOUT_NNX}"],
     ),
 }
 

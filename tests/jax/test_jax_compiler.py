@@ -17,6 +17,9 @@ from jax_helpers import record_call
 from schema_checks import assert_valid
 
 CASE = Path(__file__).parents[2] / "bench/accuracy/jax/compiled_click_cross_entropy.py"
+needs_regrouping = pytest.mark.skipif(
+    jax.__version_info__ >= (0, 12), reason="this release of XLA no longer regroups these sums"
+)
 WATCHED = (
     "import nanhunt, train; "
     "train.train_step = nanhunt.watch(train.train_step, path='traces'); train.main()"
@@ -98,7 +101,9 @@ def functions(tmp_path_factory):
     return folder, json.loads(done.stdout)
 
 
-@pytest.mark.parametrize("name", WHAT_IFS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[needs_regrouping] * (x == "log_of_rest")) for x in WHAT_IFS]
+)
 def test_the_what_if_is_named_at_its_line_and_the_advice_cures(name, functions):
     folder, outcomes = functions
     assert outcomes[name] == {"fails": True, "finite": True, "cured": True}
@@ -111,12 +116,14 @@ def test_the_what_if_is_named_at_its_line_and_the_advice_cures(name, functions):
     assert finding["fix"]["verified"] is None
 
 
+@needs_regrouping
 def test_without_a_replay_the_region_is_still_named(functions):
     (finding,) = bisect(functions[0] / "log_of_rest.h5", "--no-replay")["findings"]
     assert (finding["origin"]["kind"], finding["origin"]["name"]) == ("compiler", "log_of_rest")
     assert "compiled(*args, unchanged)" in finding["location"]["code"]
 
 
+@needs_regrouping
 def test_reduce_refuses_to_cut_and_a_copy_keeps_the_region(functions, tmp_path):
     reduce = ["nanhunt", "reduce", functions[0] / "log_of_rest.h5", "-o", "copy.json"]
     refused = run(tmp_path, *reduce)
@@ -129,6 +136,7 @@ def test_reduce_refuses_to_cut_and_a_copy_keeps_the_region(functions, tmp_path):
 
 
 @pytest.mark.parametrize("way", ["watch", "record"])
+@needs_regrouping
 def test_a_training_that_fails_only_under_jit(way, tmp_path):
     assert train(tmp_path, CASE.read_text(), way).returncode != 0
     finding = first_finding(tmp_path / "traces")
@@ -137,6 +145,7 @@ def test_a_training_that_fails_only_under_jit(way, tmp_path):
     assert "1 - p + 1e-8" in finding["origin"]["location"]["code"]
 
 
+@needs_regrouping
 def test_a_skip_of_the_compiled_step_is_not_taken_for_an_update(tmp_path):
     update = "value - 0.5 * grad"
     source = CASE.read_text().replace(update, f"jnp.where(jnp.isfinite(loss), {update}, value)")

@@ -325,7 +325,9 @@ def test_a_state_that_data_rules_out_fails_in_the_gradient_of_logsumexp(path):
     record_call(path, jax.jit(descend), jnp.ones(3), np.outer(WITH_ZERO, ONES[:3]))
     finding = first_finding(path)
     assert verdict(finding)[:2] == ("fully-masked-softmax", marked_line("arrivals"))
-    assert finding["confirmed"] and finding["stopgap"]["verified"]
+    # From JAX 0.12 on the gradient subtracts the infinities, and a finite value cures that.
+    remedy = "fix" if jax.__version_info__ >= (0, 12) else "stopgap"
+    assert finding["confirmed"] and finding[remedy]["verified"]
 
 
 def quotient(a, b):
