@@ -13,7 +13,8 @@ class Branches:
     """The control flow of one function. Instructions are given by their offsets."""
 
     def __init__(self, code: CodeType) -> None:
-        self._all = list(dis.get_instructions(code))
+        # Python 3.14 marks the way past a branch, on the line of its condition.
+        self._all = [x for x in dis.get_instructions(code) if x.opname != "NOT_TAKEN"]
         self._offsets = [instruction.offset for instruction in self._all]
         spans = list(code.co_lines())
         starts = [start for start, _, _ in spans]
