@@ -1,6 +1,7 @@
 """`nanhunt.watch` on JAX steps."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -111,8 +112,7 @@ def test_skip_gives_back_the_state_from_before_the_bad_step(tmp_path, bad):
     assert_caught_at(tmp_path, bad)
 
 
-def test_a_batch_buffer_that_is_written_again_is_kept_as_it_was(tmp_path, monkeypatch):
-    monkeypatch.setattr("nanhunt.jax.watch.batch_copies._ALWAYS_COPIED_BYTES", 0)
+def test_a_batch_buffer_that_is_written_again_is_kept_as_it_was(tmp_path):
     watched = nanhunt.watch(DONATING, path=tmp_path, snapshot_every=100)
     state, buffer = ({"w": jnp.ones(3)}, jax.random.key(0)), np.empty((4, 3), "float32")
     with pytest.raises(nanhunt.NonFiniteError):
@@ -121,6 +121,22 @@ def test_a_batch_buffer_that_is_written_again_is_kept_as_it_was(tmp_path, monkey
             state = jax.block_until_ready(watched(*state, buffer))[:2]
         watched.check()
     assert_caught_at(tmp_path, 6)
+
+
+def test_one_element_written_into_a_large_batch_spoils_no_earlier_step(tmp_path):
+    @partial(jax.jit, donate_argnums=0)
+    def step(w, x):
+        loss, gradient = jax.value_and_grad(lambda w: ((jnp.log(x) @ w) ** 2).mean())(w)
+        return w - 1e-4 * gradient, loss
+
+    watched = nanhunt.watch(step, path=tmp_path, snapshot_every=100, diagnosis_seconds=0)
+    w, buffer = jnp.ones(600), np.full((32, 600), 2, "float32")
+    with pytest.raises(nanhunt.NonFiniteError) as caught:
+        for number in range(12):
+            buffer[7, 11] = -1 if number == 9 else 2
+            w, _ = jax.block_until_ready(watched(w, buffer))
+    (finding,) = bisect(caught.value.trace)["findings"]
+    assert (finding["step"], finding["cause"]) == (9, "log-of-nonpositive")
 
 
 @pytest.mark.parametrize("edits_state", [False, True])

@@ -15,6 +15,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 
 from nanhunt.catch.adapter import Adapter, PendingReading, SavedInputs, StepCall
 from nanhunt.catch.options import WatchOptions
@@ -33,7 +34,6 @@ from nanhunt.jax.core.array_stats import AsyncStats, is_counter, is_inexact
 from nanhunt.jax.core.devices import has_accelerator
 from nanhunt.jax.core.offload import OffloadedResults, Ref, SavedLeaves, SnapshotOffloader, weak
 from nanhunt.jax.core.trees import Flat
-from nanhunt.jax.watch.batch_copies import BatchCopier
 from nanhunt.jax.watch.mutable_state import MutableState
 from nanhunt.jax.watch.signature import arguments_of
 from nanhunt.jax.watch.variants import FinishedStep, StepVariant, StepVariants, nonfinite_pattern
@@ -73,7 +73,6 @@ class JaxAdapter(Adapter):
         self.can_rerun = jax.process_count() == 1
         self._options = options
         self._mutable = MutableState()
-        self._batches = BatchCopier()
         self._variants = StepVariants(JaxAdapter.invoke.__code__, self.reported_loss)
         self._graphs = self._variants.graphs
         self._clear()
@@ -157,7 +156,9 @@ class JaxAdapter(Adapter):
         _, (leaves, structure), sources, key = self._inspect(call)
         others = {at: leaf for at, leaf in enumerate(leaves) if at not in sources}
         if key in self._graphs:
-            others = self._keep(self._batches.kept(others), self._graphs[key].donated)
+            # A loader may fill the same NumPy buffer again.
+            others |= {at: x.copy() for at, x in others.items() if isinstance(x, np.ndarray)}
+            others = self._keep(others, self._graphs[key].donated)
         else:
             others = self._keep(others, ())
         self._measure_inputs(leaves, structure, sources)
