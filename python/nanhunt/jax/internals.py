@@ -34,6 +34,7 @@ MESHES = Limitation("the calls of a step under a device mesh are opaque")
 CALLBACKS = Limitation(
     "what a step prints is not checked, and its donated state is copied at every call"
 )
+IO_CALLBACKS = Limitation("calls that get results from an io_callback are opaque")
 VMAPS = Limitation("reports do not name the member of a vmap")
 LOWERINGS = Limitation("a library's own primitive is opaque if it has only a lowering")
 KEYS = Limitation("the calls that are given a typed PRNG key are opaque")
@@ -52,6 +53,7 @@ FAST_PATH = names.place("jax._src.pjit:_get_fastpath_data")
 AHEAD_OF_TIME_CALL = names.place("jax._src.stages:Compiled.__call__", AHEAD_OF_TIME)
 HOST_VALUE = names.place("jax._src.array:ArrayImpl._value", FETCHES)
 DEBUG_CALLBACK = names.place("jax._src.debugging:debug_callback_p.impl", CALLBACKS)
+IO_CALLBACK = names.place("jax._src.callback:io_callback_impl", IO_CALLBACKS)
 CUSTOM_CALLS = [
     names.place(f"jax._src.interpreters.ad:{trace}.process_custom_{kind}_call", RULES)
     for trace in ("JVPTrace", "LinearizeTrace")

@@ -97,7 +97,10 @@ class StepVariants:
             variant.donated.update(at for at, x in enumerate(step.inputs[0]) if id(x) in donated)
             self.trained.update([step.key] * variant.checker.trains)
         variant = self._variants[path]
-        if self._is_graph(step, recorder):
+        # Only a log shows what is printed, which may be all that shows of a loss or a result.
+        is_shown = variant.checker.loss is not None
+        hides = any(each.prints and not (is_shown and each.gradient_part) for each in calls)
+        if not hides and self._is_graph(step, recorder):
             self.graphs[step.key] = variant
             equations = recorder.recording().equations()
             variant.scalars = CompiledStepReader(equations, step.inputs, step.outputs[0])
@@ -151,8 +154,6 @@ class StepVariants:
         files = {code.co_filename for code, _ in inner}
         is_wrapped = all(_WRAPPERS.match(file) and not is_user_file(file) for file in files)
         is_whole = logged.results is not None and logged.kind != "compiled"
-        # What a step without gradients prints is its result, which only a log shows.
-        is_whole = is_whole and not logged.prints_results
         return is_wrapped and is_whole and internals.can_repeat(logged.params.get("jaxpr"))
 
 
@@ -172,4 +173,4 @@ def nonfinite_pattern(recorder: JaxRecorder, is_whole: bool) -> Hashable:
         seen += [held for each in tests for held in each.read]
     with jax.transfer_guard("allow"):
         kinds = [tuple(map(bool, x.counts()[:3])) for x in seen if x.counts().bad]
-    return *kinds, *(each.kind for each in calls if each.printed_nonfinite)
+    return *kinds, *filter(None, (each.printed_nonfinite for each in calls))

@@ -18,6 +18,7 @@ from jax import lax
 from nanhunt.jax import internals
 from nanhunt.jax.capture.analysis.collectives import COLLECTIVES, Joins, ShardLayout
 from nanhunt.jax.capture.calls import value_errors
+from nanhunt.jax.capture.calls.callbacks import CallbackLog
 from nanhunt.jax.core import arrays
 from nanhunt.jax.core.annotations import unrounded
 from nanhunt.jax.core.program import Block, Cond, Control, Eqn, Fill, Scan, Var, While, reads
@@ -68,8 +69,9 @@ class Inliner:
     def __init__(self, sources: Sources, leaf: Callable[[Any], Var]) -> None:
         """`leaf` gives the variable of an array that a jaxpr closes over."""
         self.block = Block()
-        # What the call that is being added has raised, and whether its prints are to be ops.
+        # Of the call that is being added: its error, its callbacks, and whether prints become ops.
         self.error: Exception | None = None
+        self.callbacks = CallbackLog()
         self.keeps_prints = False
         self.fetched: list[Var] = []
         self._sources = sources
@@ -170,7 +172,8 @@ class Inliner:
         if eqn.name in _IDENTITIES:
             return eqn.inputs
         is_effect = all(out.jax_type is None for out in eqn.outputs)
-        for var in eqn.inputs if self.keeps_prints and eqn.name in internals.PRINTING else ():
+        is_shown = eqn.name in internals.PRINTING or (eqn.name == "io_callback" and is_effect)
+        for var in eqn.inputs if self.keeps_prints and is_shown else ():
             if var.is_inexact and not isinstance(var, Fill):
                 self.block.steps.append(
                     Eqn("print", [var], [], eqn.source, lambda _: (), kind="fetch")
@@ -179,7 +182,8 @@ class Inliner:
         if is_effect and not value_errors.may_have_raised(eqn, self.error):
             return eqn.outputs
         if eqn.is_callback:
-            self.block.steps.append(replace(eqn, run=value_errors.callback_runner(eqn, self.error)))
+            run = value_errors.callback_runner(eqn, self.error, self.callbacks)
+            self.block.steps.append(replace(eqn, run=run))
             return eqn.outputs
         if (folded := _folded(eqn)) is not None:
             return [folded]

@@ -12,6 +12,7 @@ import numpy as np
 from nanhunt.jax import internals
 from nanhunt.jax.capture.analysis.inline import Inliner, Shard
 from nanhunt.jax.capture.calls import value_errors
+from nanhunt.jax.capture.calls.callbacks import CallbackLog
 from nanhunt.jax.capture.calls.logged import HeldArray, LoggedCall
 from nanhunt.jax.core import arrays
 from nanhunt.jax.core.annotations import unrounded
@@ -145,7 +146,8 @@ class StepProgram:
             self.last_results = []
             return
         length = len(self.program.steps)
-        self._inliner.error, self._inliner.keeps_prints = call.error, call.printed_nonfinite
+        self._inliner.error, self._inliner.callbacks = call.error, call.callbacks or CallbackLog()
+        self._inliner.keeps_prints = call.printed_nonfinite > 0
         try:
             results: Sequence[Var | None] = self._inline(call, args, source)
             self._inliner.drop_unread_joins([var for var in results if var], length)

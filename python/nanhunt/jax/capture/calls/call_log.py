@@ -10,9 +10,9 @@ import jax
 import numpy as np
 
 from nanhunt.jax import internals
+from nanhunt.jax.capture.calls import callbacks
 from nanhunt.jax.capture.calls.logged import HeldArray, LoggedCall
 from nanhunt.jax.core import offload
-from nanhunt.jax.core.array_stats import is_inexact, measure
 from nanhunt.jax.core.devices import has_accelerator
 
 # Under `watch` larger results are held weakly, so that the step can free them.
@@ -170,14 +170,14 @@ class BlockLog(CallLog):
 
 
 def _finished(call: LoggedCall, run: Callable[[], Sequence[Any]]) -> Sequence[Any]:
-    """Runs a call, and waits for its callbacks if they may raise or print a result."""
-    shown, results = _hooks.bad_prints, run()
-    if call.has_callbacks or call.prints_results:
-        jax.block_until_ready(results)
-    if call.prints_results:
+    """Runs a call, and waits for its callbacks, which may raise or be given NaN."""
+    if not call.has_callbacks:
+        return run()
+    call.callbacks = callbacks.CallbackLog()
+    with call.callbacks.listening():
+        results = jax.block_until_ready(run())
         with suppress(jax.errors.JaxRuntimeError):
             jax.effects_barrier()
-        call.printed_nonfinite = _hooks.bad_prints > shown
     return results
 
 
@@ -186,7 +186,6 @@ class _Hooks:
 
     def __init__(self) -> None:
         self._lock, self._undo, self._users = threading.Lock(), ExitStack(), 0
-        self.bad_prints = 0
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -262,14 +261,6 @@ def _wrap_fetch(original: property) -> property:
     return property(host_value)
 
 
-def _wrap_print(original: Callable[..., Any]) -> Callable[..., Any]:
-    def debug_callback(*args: Any, **params: Any) -> Any:
-        _hooks.bad_prints += any(is_inexact(arg) and measure(arg).counts.bad for arg in args)
-        return original(*args, **params)
-
-    return debug_callback
-
-
 def _without_fast_path(original: Callable[..., Any]) -> Callable[..., Any]:
     def fast_path(*args: Any, **kwargs: Any) -> Any:
         return None if internals.is_watching() else original(*args, **kwargs)
@@ -282,7 +273,8 @@ _WRAPPERS: list[tuple[Any, Callable[[Any], Any]]] = [
     (internals.COMPILED_CALL, _wrap_jit),
     (internals.AHEAD_OF_TIME_CALL, _wrap_ahead_of_time),
     (internals.HOST_VALUE, _wrap_fetch),
-    (internals.DEBUG_CALLBACK, _wrap_print),
+    (internals.DEBUG_CALLBACK, callbacks.wrap_print),
+    (internals.IO_CALLBACK, callbacks.wrap_io_callback),
     (internals.FAST_PATH, _without_fast_path),
 ]
 _hooks = _Hooks()

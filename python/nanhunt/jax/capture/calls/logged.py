@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from nanhunt.jax import internals
+from nanhunt.jax.capture.calls.callbacks import CallbackLog
 from nanhunt.jax.core import arrays
 from nanhunt.jax.core.array_stats import ArrayStats, measure
 from nanhunt.trace.counts import Counts, count_array
@@ -38,8 +39,8 @@ def _calls(eqn: Any) -> bool:
     return any(True for _ in internals.inner_jaxprs(eqn.params))
 
 
-def _may_raise(eqn: Any) -> bool:
-    return eqn.primitive.name in internals.RAISING
+def _calls_back(eqn: Any) -> bool:
+    return getattr(eqn.primitive, "name", None) in internals.RAISING | internals.PRINTING
 
 
 def _selects(eqn: Any) -> bool:
@@ -141,8 +142,12 @@ class LoggedCall:
     # None if the call raised.
     results: list[HeldArray | None] | None = None
     error: Exception | None = None
-    # Whether it passed NaN or Inf to `jax.debug.print` or `jax.debug.callback`.
-    printed_nonfinite: bool = False
+    callbacks: CallbackLog | None = None
+
+    @property
+    def printed_nonfinite(self) -> int:
+        """How many arrays with NaN or Inf it passed to `jax.debug` or to an `io_callback`."""
+        return self.callbacks.bad_operands if self.callbacks and self.kind == "jit" else 0
 
     @property
     def name(self) -> str:
@@ -185,12 +190,11 @@ class LoggedCall:
     @property
     def has_callbacks(self) -> bool:
         """Such a call is waited for, or else its error would show only when a result is read."""
-        return _contains(self.params, _may_raise)
+        return _calls_back(self) or _contains(self.params, _calls_back)
 
     @property
-    def prints_results(self) -> bool:
-        """Whether it prints, and has no gradients."""
-        return self.kind == "jit" and _contains(self.params, _prints) and self.gradient_part is None
+    def prints(self) -> bool:
+        return self.kind == "jit" and _contains(self.params, _prints)
 
     @property
     def replaces_nan(self) -> bool:

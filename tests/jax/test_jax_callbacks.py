@@ -1,0 +1,97 @@
+"""Steps that print their loss, or get their data from an `io_callback`."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import io_callback
+
+import nanhunt
+from helpers import bisect, first_finding
+from jax_helpers import record_call
+
+SHOWS = {
+    "print": partial(jax.debug.print, "{}"),
+    "callback": partial(jax.debug.callback, float),
+    "io_callback": partial(io_callback, lambda _: None, None),
+}
+
+
+def watch(function, folder):
+    return nanhunt.watch(function, path=folder, diagnosis_seconds=0)
+
+
+@pytest.mark.parametrize("name", SHOWS)
+def test_a_loss_that_is_only_shown_is_checked(name, tmp_path):
+    def loss_of(w, shares):
+        # The entropy of the targets has no gradient, and is NaN for a share of 0.
+        return (w**2).sum() + (shares * jnp.log(shares)).sum()
+
+    @partial(jax.jit, donate_argnums=0)
+    def step(w, shares):
+        loss, gradient = jax.value_and_grad(loss_of)(w, shares)
+        SHOWS[name](loss)
+        # A metric that is always NaN must not hide the loss.
+        SHOWS[name](jnp.sqrt(-shares[0]))
+        return w - 0.1 * gradient
+
+    w, watched = jnp.ones(3), watch(step, tmp_path)
+    with pytest.raises(nanhunt.NonFiniteError) as caught:
+        for share in (0.5, 0.5, 0.5, 0.0, 0.5):
+            w = watched(w, np.float32([0.5, share]))
+    finding = first_finding(caught.value.trace)
+    assert (finding["step"], finding["cause"]) == (3, "log-of-nonpositive")
+
+
+class Loader:
+    def __init__(self, bad=None):
+        self.calls, self._bad = 0, bad
+
+    def next_batch(self):
+        self.calls += 1
+        return np.full(3, -1 if self.calls == self._bad else self.calls, "float32")
+
+    def update(self, w, _=None):
+        x = io_callback(self.next_batch, jax.ShapeDtypeStruct((3,), "float32"), ordered=True)
+        loss, gradient = jax.value_and_grad(lambda w: ((w - jnp.log(x)) ** 2).sum())(w)
+        # The mask makes nanhunt look into the step.
+        return w - 0.1 * gradient, (loss, jnp.where(jnp.arange(3) > 0, x, -jnp.inf))
+
+    def step(self, way):
+        in_loop = partial(jax.lax.scan, self.update, length=3)
+        return {"eager": self.update, "jit": jax.jit(self.update), "scan": jax.jit(in_loop)}[way]
+
+
+each_way = pytest.mark.parametrize("way", ["eager", "jit", "scan"])
+
+
+def train(step):
+    w = jnp.ones(3)
+    for _ in range(5):
+        w, _ = step(w)
+    return np.asarray(w)
+
+
+@each_way
+def test_an_io_callback_is_called_as_often_as_without_nanhunt(way, tmp_path):
+    alone, watched = Loader(), Loader()
+    np.testing.assert_array_equal(train(watch(watched.step(way), tmp_path)), train(alone.step(way)))
+    assert watched.calls == alone.calls
+
+
+@each_way
+def test_a_trace_has_what_the_io_callback_gave(way, tmp_path):
+    loader = Loader(bad=2 if way == "scan" else 1)
+    record_call(tmp_path / "trace.h5", loader.step(way), jnp.ones(3))
+    assert first_finding(tmp_path / "trace.h5")["cause"] == "log-of-nonpositive"
+    assert loader.calls == (3 if way == "scan" else 1)
+
+
+def test_results_too_large_to_keep_make_the_call_opaque(tmp_path, monkeypatch):
+    monkeypatch.setattr("nanhunt.jax.capture.calls.callbacks._MAX_KEPT_BYTES", 0)
+    loader = Loader(bad=1)
+    record_call(tmp_path / "trace.h5", loader.step("jit"), jnp.ones(3))
+    assert loader.calls == 1
+    assert bisect(tmp_path / "trace.h5")["findings"][0]["cause"] == "unknown"
