@@ -45,9 +45,8 @@ def find_batch(step: RecordedStep, builder: Builder) -> dict[int, BatchTensor]:
         value = builder.leaves[key]
         # The last batch may not split evenly.
         is_share = bool(not known and value.shape and replicas.get(value.buffer))
-        if value.shape[:1] == (size,) or (
-            key in builder.argument_names and (value.is_bad or is_share)
-        ):
+        is_argument = key in builder.argument_names and (value.is_bad or is_share)
+        if value.shape[:1] == (size,) or is_argument or key in builder.elements:
             name = builder.argument_names.get(key) or step.tensor_names.get(key, "batch")
             named[key] = BatchTensor(name, value, is_guess=True)
     return named

@@ -110,6 +110,8 @@ class Builder:
         self.devices: set[str] = set()
         self.unpinned = 0
         self.intermediates = IntermediateCache(options.pin_bytes)
+        # By identity: the tensors that a graph took from an iterator.
+        self.elements: set[int] = set()
         self.has_other_draws = False
         # Whether an interpreted function may have got other data than its native run did.
         self.may_have_other_data = False
@@ -320,6 +322,8 @@ class Builder:
             # Ops on files, strings and datasets are not recorded. Their results become data leaves.
             for tensor in event.outputs:
                 self.value_of(tensor)
+            if event.kind == "IteratorGetNext" and event.node.name:
+                self.elements.update(map(internals.identity_of, event.outputs))
             return
         if is_draw:
             operands, real = [leaf_of(tensor, "random") for tensor, _ in typed], []

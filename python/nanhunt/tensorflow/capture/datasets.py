@@ -43,9 +43,15 @@ class Stage:
 
     @property
     def has_state(self) -> bool:
-        """Whether reading it advances a shuffle's seed, or may advance a Python generator."""
-        calls_python = self.function is not None and traits_of(self.function).calls_python
-        return self.shares_seed or calls_python or any(each.has_state for each in self.inputs)
+        """Whether reading it advances a shuffle's seed, or has other effects."""
+        is_own = self.shares_seed or (self.function is not None and has_effects(self.function))
+        return is_own or any(each.has_state for each in self.inputs)
+
+
+def has_effects(function: Function) -> bool:
+    """Python and variables may hold the state of a generator, random or not."""
+    traits = traits_of(function)
+    return traits.calls_python or traits.writes_variables or traits.consumes_input
 
 
 def live_stages() -> list[tuple[Stage, bool]]:

@@ -17,7 +17,14 @@ from numpy.typing import NDArray
 
 from nanhunt.tensorflow import internals
 from nanhunt.tensorflow.capture.builder import Builder, leaf_of
-from nanhunt.tensorflow.capture.datasets import SEARCH_SECONDS, Element, Map, Stage, live_stages
+from nanhunt.tensorflow.capture.datasets import (
+    SEARCH_SECONDS,
+    Element,
+    Map,
+    Stage,
+    has_effects,
+    live_stages,
+)
 from nanhunt.tensorflow.capture.interpreter import Interpreter
 from nanhunt.tensorflow.capture.outcome import Outcome, StepInput
 from nanhunt.tensorflow.capture.program import programs
@@ -69,6 +76,10 @@ class _Pipeline:
     @property
     def is_random(self) -> bool:
         return any(traits_of(function).has_draws for function, _ in self.maps)
+
+    @property
+    def has_state(self) -> bool:
+        return self.source.has_state or any(has_effects(function) for function, _ in self.maps)
 
     def groups(self, deadline: float) -> Iterator[list[Element]]:
         group: list[Element] = []
@@ -244,11 +255,11 @@ def trace_bad_batch(outcome: Outcome, step: RecordedStep) -> None:
     bad = [each for each in outcome.inputs if each.role == "batch" and each.value.is_bad]
     deadline = time.monotonic() + SEARCH_SECONDS
     pipelines = list(_live_pipelines()) if bad and internals.names.has(internals.PIPELINES) else []
-    if not step.failure_ends_training and any(each.source.has_state for each, _ in pipelines):
-        pipelines = [entry for entry in pipelines if not entry[0].source.has_state]
+    if not step.failure_ends_training and any(each.has_state for each, _ in pipelines):
+        pipelines = [entry for entry in pipelines if not entry[0].has_state]
         step.note(
-            "A tf.data pipeline was not searched for the birth of the batch's NaN or Inf: reading "
-            "its source again would change what the training gets next."
+            "A tf.data pipeline was not searched for the birth of the batch's NaN or Inf: running "
+            "it again would change what the training gets next."
         )
     for entry in bad:
         for pipeline, is_read in pipelines:
@@ -276,6 +287,8 @@ def trace_raising_element(outcome: Outcome, step: RecordedStep) -> None:
         return
     deadline = time.monotonic() + SEARCH_SECONDS
     for pipeline, _ in _live_pipelines() if internals.names.has(internals.PIPELINES) else ():
+        if pipeline.source.has_state or (pipeline.has_state and not step.failure_ends_training):
+            continue
         builder = Builder(step.options, set(), step.note)
         with contextlib.suppress(tf.errors.OpError):
             if (group := _raising_group(pipeline, step.error, deadline)) is not None:
@@ -291,7 +304,7 @@ def trace_raising_element(outcome: Outcome, step: RecordedStep) -> None:
 
 
 def _raising_group(pipeline: _Pipeline, error: Any, deadline: float) -> list[Element] | None:
-    for group in () if pipeline.source.has_state else pipeline.groups(deadline):
+    for group in pipeline.groups(deadline):
         try:
             pipeline.run(group, _natively, internals.run_op, ())
         except tf.errors.OpError as own:

@@ -128,6 +128,8 @@ class TensorFlowRecorder:
             # The scaler has kept skipping, so these gradients are a failure after all.
             self.step.options = replace(self.step.options, excuses_gradients=False)
             self._outcome = None
+        if summary and summary.get("handled"):
+            self.step.failure_ends_training = False
         graph = self.graph()
         graph.amend(summary, history)
         write_trace(graph, path)

@@ -8,9 +8,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from nanhunt.messages import warn_unchecked
+from nanhunt.step.guard import attempt
 from nanhunt.step.rule import Reading, spoils_state
 from nanhunt.tensorflow import internals
+from nanhunt.tensorflow.capture import datasets
 from nanhunt.tensorflow.capture.thread_state import thread
+from nanhunt.tensorflow.checks.hidden_loss import HiddenLoss
 from nanhunt.tensorflow.checks.norms import Measurement, has_nonfinite, measure
 from nanhunt.tensorflow.checks.resolver import FaultCandidate, FaultResolver
 from nanhunt.tensorflow.checks.scalars import StepScalars
@@ -20,10 +24,14 @@ from nanhunt.tensorflow.core.graph_annotations import Differentiation
 from nanhunt.tensorflow.core.op_kinds import COMPARISONS, FINITENESS_TESTS
 from nanhunt.tensorflow.core.tensors import VariableKey
 from nanhunt.tensorflow.core.traits import Traits
-from nanhunt.tensorflow.internals import Tensor
+from nanhunt.tensorflow.internals import Function, Tensor
 from nanhunt.trace.counts import Counts
 
 _LOSS, _GRADIENTS = FaultCandidate("loss", "loss"), FaultCandidate("gradient", "gradients")
+_MAY_BE_MASK = (
+    "nanhunt cannot tell whether the Inf in a function's result is a mask: reading its dataset "
+    "again would change what comes next. Loop over the dataset outside the function."
+)
 
 
 def _is_scalar(tensor: Tensor) -> bool:
@@ -50,6 +58,8 @@ class Check:
         # all parameters stayed unchanged.
         self._graphs: list[Traits] = []
         self._is_stalled = self._has_stale_metric = False
+        # The datasets that graphs have read from their start.
+        self._datasets: list[Tensor] = []
         self._read: set[VariableKey] = set()
         # Buffers that were read and then written before any gradient, as in batch normalisation.
         self.running_statistics: set[VariableKey] = set()
@@ -136,6 +146,26 @@ class Check:
         self._candidates.update(
             dict.fromkeys([_LOSS] * has_nonfinite(targets) + [_GRADIENTS] * is_bad)
         )
+
+    def before_call(
+        self,
+        function: Function,
+        traits: Traits,
+        inputs: Sequence[Tensor],
+        elements: Mapping[int, list[Tensor]],
+    ) -> None:
+        """Call it after `scalars.before_call`. `elements` were prefetched for the call."""
+        self._datasets += datasets.datasets_opened(traits, inputs)
+        if traits.hidden_loss is None:
+            is_solved = traits.expressions and traits.expressions.reports_loss
+            is_known = is_solved or traits.loss_position is not None
+            may_show = (traits.has_output or traits.calls_python) and not traits.is_session
+            is_hidden = traits.has_gradients and may_show and not is_known
+            traits.hidden_loss = (
+                is_hidden and attempt(HiddenLoss, function, traits, inputs)
+            ) or False
+        if traits.hidden_loss and traits.hidden_loss.is_bad(inputs, elements):
+            self._candidates[_LOSS._replace(is_certain=False)] = None
 
     def add_call(self, traits: Traits, results: Sequence[Tensor]) -> None:
         if traits.has_gradients:
@@ -243,6 +273,10 @@ class Check:
         reading = self._resolver.reading(facts, list(candidates), self._graphs, self._is_update_bad)
         if self.has_ambiguous_error:
             return replace(reading.adding("raised", "InvalidArgumentError"), is_tentative=True)
+        may_be_masks = reading.is_tentative and all(x.has_only_inf for x in candidates)
+        if may_be_masks and not tensors.trained and datasets.any_has_state(self._datasets):
+            warn_unchecked(_MAY_BE_MASK, "tensorflow")
+            return facts
         return reading
 
     def _scale_in(self, target: Tensor) -> float:

@@ -94,7 +94,7 @@ class ValueGraph:
             each for each in (annotations.differentiations if annotations else ()) if each.trains
         ]
         inputs, outputs = (list(map(output_of, each)) for each in (graph.inputs, graph.outputs))
-        return self._follow(graph.get_operations(), inputs, found, outputs, arguments)
+        return self._follow(_in_order(graph), inputs, found, outputs, arguments)
 
     def _follow(
         self,
@@ -195,7 +195,8 @@ class ValueGraph:
         for variable in (each.variable for each in operands if each.variable is not None):
             if body is None or self.variables[variable] is not before[variable]:
                 self.variables[variable] = ValueNode()
-        return [self._add(ValueNode(op.type, operands), None, has_data=True) for _ in op.outputs]
+        results = (ValueNode(op.type, operands, op=op, tensor=tensor) for tensor in op.outputs)
+        return [self._add(node, None, has_data=True) for node in results]
 
     def _choice(self, selector: ValueNode, options: Sequence[ValueNode]) -> ValueNode:
         if all(each is options[0] for each in options):
@@ -208,6 +209,21 @@ class ValueGraph:
             Conditional(int, *expressions) if len(expressions) > len(options) else None
         )
         return node
+
+
+def _in_order(graph: Graph) -> Iterable[Operation]:
+    """In source order, except that taking a loop's gradient gives the loop later ops as inputs."""
+    ordered: dict[Operation, None] = {}
+
+    def add(op: Operation) -> None:
+        if op not in ordered:
+            for tensor in op.inputs:
+                add(tensor.op)
+            ordered[op] = None
+
+    for op in graph.get_operations():
+        add(op)
+    return ordered
 
 
 def is_made_in(op: Operation | None, matches_frame: Callable[[str, str], bool]) -> bool:

@@ -89,6 +89,8 @@ class Traits:
     calls: int = 0
     # The expressions for its loss and learning rate. None until needed, False if the search failed.
     expressions: Any = None
+    # Likewise its `HiddenLoss`.
+    hidden_loss: Any = None
 
     @property
     def has_draws(self) -> bool:

@@ -28,7 +28,7 @@ from nanhunt.catch.watcher import Watcher
 from nanhunt.launch.session import Hook, Session
 from nanhunt.messages import warn_unchecked
 from nanhunt.step.recorder import RecorderOptions
-from nanhunt.step.rule import Reading
+from nanhunt.step.rule import Reading, Verdict, judge
 from nanhunt.tensorflow import internals
 from nanhunt.tensorflow.capture import op_hooks
 from nanhunt.tensorflow.capture.eager import EagerLogger, Purpose, is_data
@@ -233,6 +233,8 @@ class TensorFlowHook(EagerLogger, Hook):
             self._current.kind, self._current.is_complete = "training" if is_step else "call", True
             self._drops_update = False
         self.step.guard(self.scalars.before_call, function, traits, inputs)
+        if is_step or is_inference:
+            self.step.guard(self._current.check.before_call, function, traits, inputs, {})
         try:
             results = super().call(function, inputs, *args)
         except tf.errors.OpError as error:
@@ -415,7 +417,6 @@ class TensorFlowHook(EagerLogger, Hook):
     def _judge(self, step: RecordedStep, current: _OpenStep, number: int, is_last: bool) -> None:
         state, check, session = self._state, current.check, self._session
         step.end(current.error)
-        step.failure_ends_training = session.options.on_failure == "raise"
         step.counts_data = (
             current.kind == "element" or current.has_run_session
         ) and not self._trains
@@ -439,6 +440,10 @@ class TensorFlowHook(EagerLogger, Hook):
         check.add_state(state.measure(check.written | state.unmeasured, step.final))
         reading = check.reading()
         step.learning_rate = reading.learning_rate
+        stops = session.options.on_failure == "raise"
+        # Until the verdict is certain, the recording must leave the program's datasets alone.
+        is_certain = judge(reading) is Verdict.FAILED and not reading.is_tentative
+        step.failure_ends_training = stops and (is_certain or is_last)
         if current.prints and not (self._trains or reading.faults):
             # The check cannot see what a graph prints, so interpret the graph.
             reading = replace(reading, faults=recorder.reading().without("raised").faults)
@@ -453,6 +458,8 @@ class TensorFlowHook(EagerLogger, Hook):
             return
         if reading.faults:
             step.offload_to_host()
+            step.built()
+        step.failure_ends_training = stops
         try:
             if session.judge(number, self._resolver.note(reading), lambda _: recorder, is_new):
                 self._undo(step, check.written)

@@ -343,8 +343,10 @@ class TensorFlowAdapter(Adapter):
             self._is_left_unlogged, thread.log = True, None
         self._guard(self._snapshots.before_call, traits, inputs, self._check, self._is_graph)
         self._guard(self.scalars.before_call, function, traits, inputs)
-        self._saved.calls.append(self._snapshots.prefetch_elements(traits, inputs))
-        return self._saved.calls[-1]
+        first = self._snapshots.prefetch_elements(traits, inputs)
+        self._saved.calls.append(first)
+        self._guard(self._check.before_call, function, traits, inputs, first.elements)
+        return first
 
     def after_call(self, traits: Traits, results: Sequence[Tensor]) -> None:
         self._guard(self._check.add_call, traits, results)
