@@ -110,6 +110,8 @@ def test_quantile_still_checks_its_levels(quantile, path):
         recorded.sum().backward()
         with pytest.raises(RuntimeError, match="range"):
             quantile(x, -levels)
+        with pytest.raises(RuntimeError, match="range"):
+            quantile(x, -levels, out=torch.empty(0))
     assert torch.equal(recorded, quantile(x, levels))
 
 

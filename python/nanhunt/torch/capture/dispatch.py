@@ -67,7 +67,8 @@ def _register_composites() -> Iterator[None]:
                 for name in _WHOLE_COMPOSITES:
                     library.impl(name, torch.library.fallthrough_kernel, key)
                 for name in native_formulas.COMPOSITES if can_keep else ():
-                    operator = getattr(torch.ops.aten, name).default
+                    packet, _, overload = name.partition(".")
+                    operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
                     library.impl(name, partial(native_formulas.call_composite, operator), key)
                     _kernels[name, key] = torch.library.get_kernel(operator, key)
         yield

@@ -29,13 +29,17 @@ _NODES = {
     "LinalgLstsqBackward0": "linalg_lstsq",
 }
 _QUANTILES = ("quantile", "nanquantile")
-COMPOSITES = ("matmul", "linalg_svdvals", "linalg_eigvalsh", "linalg_eigvals", *_QUANTILES)
+COMPOSITES = (
+    *("matmul", "linalg_svdvals", "linalg_eigvalsh", "linalg_eigvals"),
+    *(name + overload for name in _QUANTILES for overload in ("", ".out")),
+)
 
 
 def call_composite(operator: internals.Operator, *args: Any, **kwargs: Any) -> Any:
     """Expands a composite op as without a mode. Under one, PyTorch assumes a gradient is needed."""
     name = operator.overloadpacket.__name__
-    if name not in COMPOSITES or "out" in kwargs or not internals.is_only_mode():
+    is_known = name in _QUANTILES or (name in COMPOSITES and "out" not in kwargs)
+    if not (is_known and internals.is_only_mode()):
         return internals.call_composite(operator, args, kwargs)
     x = args[0]
     if name == "matmul":
