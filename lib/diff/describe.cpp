@@ -399,7 +399,10 @@ FirstDifference describe_kernel(const StepPair& step, const Both<int>& ops,
   FirstDifference difference{.kind = DifferenceKind::Kernel};
   set_ops(step, ops, difference);
   difference.headline =
-      in_backticks(difference.name) + " gives another result from the same operands";
+      in_backticks(difference.name) + " is the first op seen to give another result";
+  difference.notes.emplace_back(
+      "a trace holds only the largest magnitude of each result, so the fault may lie in the "
+      "smaller elements of an earlier op");
   const Both<std::string> texts = distinct_texts(recorded[kA], recorded[kB]);
   for (const size_t side : kSides) {
     difference.sides[side].value = recorded[side];

@@ -98,7 +98,7 @@ CausePage page_for_difference(std::string_view cause) {
                             ? "The two runs start this step from another batch, draw or state."
                         : cause == cause_for(DifferenceKind::Graph)
                             ? "The two runs have another op, constant or attribute here."
-                            : "The same op on the same operands gave another result in each run.";
+                            : "The same ops on the same inputs gave another result in each run.";
   return {std::string(cause), summary,
           cat(summary, " Rounding does not explain it. See `man nanhunt-diff`.")};
 }

@@ -80,6 +80,7 @@ def test_kernel_differs_only_beyond_its_last_bits(a, b, opaque):
     assert (first["kind"], first["b"]["location"]["line"]) == ("kernel", 3)
     assert values_of(first)[1] / values_of(first)[0] == pytest.approx(1.001)
     assert first["reason"].endswith("cannot be replayed" if opaque else "the kernel in B")
+    assert ("an earlier op" in str(first.get("notes"))) != opaque
 
 
 def test_op_without_a_body_is_compared_with_the_ops_that_it_stands_for(a, b):
