@@ -98,9 +98,11 @@ def note_blind(reason: str, framework: str | None = None) -> None:
     """Logs that steps may go unchecked: all of them, or those of one framework."""
     if settings := record_settings():
         log_for(settings["path"])
-    _blind_spots.append({"reason": reason} | ({"framework": framework} if framework else {}))
-    for log in set(_logs.values()):
-        log.write("blind", **_blind_spots[-1])
+    details = {"reason": reason} | ({"framework": framework} if framework else {})
+    if details not in _blind_spots:
+        _blind_spots.append(details)
+        for log in set(_logs.values()):
+            log.write("blind", **details)
 
 
 def close_all() -> None:

@@ -91,3 +91,91 @@ for share in (0.5, 0.5, 0.0, 0.5):
     assert record_forked(tmp_path, script)[0] == 4
     finding = first_finding(tmp_path / "traces")
     assert (finding["step"], finding["cause"]) == (2, "log-of-nonpositive")
+
+
+LOOP = """
+import keras, tensorflow as tf
+weight, mean = tf.Variable(1.0), keras.metrics.Mean()
+generator = tf.random.Generator.from_seed(0)
+
+@tf.function
+def epoch(shares):
+    total = last = 0.0
+    for share in {shares}:
+        with tf.GradientTape() as tape:
+            last = weight**2 + tf.math.log(share) + {noise}
+            scaled = last / 2
+        weight.assign_sub(0.1 * tape.gradient(scaled, weight))
+        total += last
+        {statements}
+    return {result}
+
+for share in (0.5, 0.5, {share}, 0.5):
+    epoch(tf.constant([0.5, share, 0.5]))
+"""
+LOOPS = {"while": "shares", "dataset": "tf.data.Dataset.from_tensor_slices(shares)"}
+
+
+def record_loop(folder, shares, statements, result=None, share=-1.0, noise=0):
+    fields = {"statements": statements, "result": result, "share": share, "noise": noise}
+    return record_forked(folder, LOOP.format(shares=shares, **fields))
+
+
+@pytest.mark.parametrize(
+    ("shares", "statements", "result", "noise"),
+    [
+        (LOOPS["while"], "tf.print(last)", None, 0),
+        (LOOPS["while"], "tf.print(last)", "last", 0),
+        (LOOPS["dataset"], "tf.print(last)", "last", 0),
+        (LOOPS["while"], "mean(last); tf.print(mean.result()); mean.reset_state()", None, 0),
+        ("[shares[1]]", "tf.print(last)", None, "generator.normal(())"),
+        ("[shares[1]]", "tf.print(last)", None, "tf.py_function(lambda: 0.0, [], tf.float32)"),
+    ],
+    ids=["loop", "last loss", "dataset", "reset metric", "generator", "python"],
+)
+def test_one_that_cannot_be_checked_is_not_called_clean(
+    shares, statements, result, noise, tmp_path
+):
+    status, output = record_loop(tmp_path, shares, statements, result, noise=noise)
+    assert status == 3
+    assert "only prints or logs it" in output
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize(
+    ("statements", "result"),
+    [
+        ("tf.print(last)", "total"),
+        ("mean(last); tf.print(last)", None),
+        ("mean(last); tf.print(scaled)", None),
+    ],
+    ids=["sum", "metric", "scaled"],
+)
+def test_a_loop_that_adds_up_its_losses_is_checked(loop, statements, result, tmp_path_factory):
+    healthy, failing = map(tmp_path_factory.mktemp, ("healthy", "failing"))
+    assert record_loop(healthy, LOOPS[loop], statements, result, share=0.5)[0] == 0
+    assert record_loop(failing, LOOPS[loop], statements, result)[0] == 4
+    assert first_finding(failing / "traces")["cause"] == "log-of-nonpositive"
+
+
+def test_a_loop_that_prints_something_else_is_clean(tmp_path):
+    assert record_loop(tmp_path, LOOPS["while"], "tf.print(weight)", "last", share=0.5)[0] == 0
+
+
+def test_a_printed_loss_is_checked_beside_a_returned_one(tmp_path):
+    first, second = tf.Variable(1.0), tf.Variable(1.0)
+
+    @tf.function
+    def step(share):
+        with tf.GradientTape(persistent=True) as tape:
+            returned, printed = first**2, second**2 + tf.math.log(share)
+        first.assign_sub(0.1 * tape.gradient(returned, first))
+        second.assign_sub(0.1 * tape.gradient(printed, second))
+        tf.print(printed)
+        return returned
+
+    watched = nanhunt.watch(step, path=tmp_path, diagnosis_seconds=0)
+    watched(tf.constant(0.5))
+    with pytest.raises(nanhunt.NonFiniteError) as caught:
+        watched(tf.constant(-1.0))
+    assert first_finding(caught.value.trace)["cause"] == "log-of-nonpositive"

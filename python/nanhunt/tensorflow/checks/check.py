@@ -9,7 +9,6 @@ import numpy as np
 import tensorflow as tf
 
 from nanhunt.messages import warn_unchecked
-from nanhunt.step.guard import attempt
 from nanhunt.step.rule import Reading, spoils_state
 from nanhunt.tensorflow import internals
 from nanhunt.tensorflow.capture import datasets
@@ -156,15 +155,10 @@ class Check:
     ) -> None:
         """Call it after `scalars.before_call`. `elements` were prefetched for the call."""
         self._datasets += datasets.datasets_opened(traits, inputs)
-        if traits.hidden_loss is None:
-            is_solved = traits.expressions and traits.expressions.reports_loss
-            is_known = is_solved or traits.loss_position is not None
-            may_show = (traits.has_output or traits.calls_python) and not traits.is_session
-            is_hidden = traits.has_gradients and may_show and not is_known
-            traits.hidden_loss = (
-                is_hidden and attempt(HiddenLoss, function, traits, inputs)
-            ) or False
-        if traits.hidden_loss and traits.hidden_loss.is_bad(inputs, elements):
+        if not traits.has_gradients or traits.is_session:
+            return
+        traits.hidden_loss = traits.hidden_loss or HiddenLoss(function, traits, inputs)
+        if traits.hidden_loss.is_bad(inputs, elements):
             self._candidates[_LOSS._replace(is_certain=False)] = None
 
     def add_call(self, traits: Traits, results: Sequence[Tensor]) -> None:

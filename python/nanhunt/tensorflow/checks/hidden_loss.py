@@ -7,15 +7,18 @@ are copied into a function of their own, which runs before each call and changes
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import tensorflow as tf
 
-from nanhunt.tensorflow import internals
+from nanhunt.messages import warn_unchecked
+from nanhunt.step.guard import attempt
 from nanhunt.tensorflow.capture.thread_state import internal_ops, thread
+from nanhunt.tensorflow.checks.loss_flow import LossFlow
 from nanhunt.tensorflow.checks.norms import has_nonfinite
-from nanhunt.tensorflow.checks.value_graph import ValueGraph, ValueNode
+from nanhunt.tensorflow.checks.value_graph import ValueGraph, ValueNode, callee_graphs
 from nanhunt.tensorflow.core.op_kinds import CALLEES, STATEFUL_DRAWS
-from nanhunt.tensorflow.core.traits import Traits, callee_names
+from nanhunt.tensorflow.core.traits import Traits
 from nanhunt.tensorflow.internals import Function, Operation, Tensor
 
 # Stateful ops that may run once more. The copy of a draw has a random stream of its own.
@@ -23,30 +26,29 @@ _REPEATABLE = STATEFUL_DRAWS | {
     *("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"),
     *("Assert", "CheckNumerics", "LookupTableFindV2"),
 }
+_UNCHECKED = (
+    "nanhunt cannot check the loss of a tf.function that only prints or logs it. Return the loss, "
+    "or its sum over a loop, or add it to a metric."
+)
 
 
 class HiddenLoss:
     def __init__(self, function: Function, traits: Traits, inputs: Sequence[Tensor]) -> None:
-        """Raises if the loss cannot be computed without a side effect."""
         self._iterators = list(traits.iterator_reads)
-        arguments = [tf.TensorSpec(None, each.dtype) for each in inputs]
-        elements = [
-            [tf.TensorSpec(None, dtype) for dtype in attrs[1]]
-            for attrs in traits.iterator_reads.values()
-        ]
-        graph = ValueGraph(function, inputs)
-
-        def losses(arguments: list[Tensor], elements: list[list[Tensor]]) -> list[Tensor]:
-            by_position = dict(zip(traits.iterator_reads, elements, strict=True))
-            return _GraphCopy(graph, arguments, by_position).targets()
-
-        with internal_ops():
-            traced = tf.function(losses, autograph=False)
-            self._losses = traced.get_concrete_function(arguments, elements)
+        self._exists, self._losses = False, None
+        if traits.has_output or traits.calls_python:
+            flow = attempt(LossFlow, function, inputs)
+            self._exists = flow is None or flow.has_hidden_loss
+            # A later iteration reads what the earlier ones wrote, so it cannot run ahead.
+            if flow and flow.has_hidden_loss and not flow.has_hidden_loss_in_loop:
+                self._losses = attempt(_copy_losses, function, traits, inputs)
 
     def is_bad(self, inputs: Sequence[Tensor], elements: Mapping[int, list[Tensor]]) -> bool:
         """`elements` has what was prefetched for the call, by the position of the iterator."""
-        if not elements.keys() >= set(self._iterators):
+        if not self._exists:
+            return False
+        if self._losses is None or not elements.keys() >= set(self._iterators):
+            warn_unchecked(_UNCHECKED, "tensorflow")
             return False
         observer, thread.observer = thread.observer, None
         try:
@@ -57,6 +59,23 @@ class HiddenLoss:
         finally:
             thread.observer = observer
         return False
+
+
+def _copy_losses(function: Function, traits: Traits, inputs: Sequence[Tensor]) -> Any:
+    """Raises if the losses cannot be computed without a side effect."""
+    arguments = [tf.TensorSpec(None, each.dtype) for each in inputs]
+    elements = [
+        [tf.TensorSpec(None, dtype) for dtype in attrs[1]]
+        for attrs in traits.iterator_reads.values()
+    ]
+    graph = ValueGraph(function, inputs)
+
+    def losses(arguments: list[Tensor], elements: list[list[Tensor]]) -> list[Tensor]:
+        by_position = dict(zip(traits.iterator_reads, elements, strict=True))
+        return _GraphCopy(graph, arguments, by_position).targets()
+
+    with internal_ops():
+        return tf.function(losses, autograph=False).get_concrete_function(arguments, elements)
 
 
 class _GraphCopy:
@@ -117,9 +136,4 @@ class _GraphCopy:
 def _is_repeatable(op: Operation) -> bool:
     if op.type not in CALLEES:
         return op.type in _REPEATABLE or not (op.op_def.is_stateful or "PyFunc" in op.type)
-    graphs = (
-        internals.callee_graph(op.graph, op, attribute, position)
-        for attribute in CALLEES[op.type]
-        for position, _ in enumerate(callee_names(op.node_def, attribute))
-    )
-    return all(each and all(map(_is_repeatable, each.get_operations())) for each in graphs)
+    return all(x and all(map(_is_repeatable, x.get_operations())) for x in callee_graphs(op))

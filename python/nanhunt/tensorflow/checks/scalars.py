@@ -28,10 +28,6 @@ class _GraphExpressions:
         graph = ValueGraph(function, inputs)
         loss = loss_expression(graph, traits.tests_finiteness) if traits.has_gradients else None
         self.loss = loss if _is_short(loss) else None
-        # Whether NaN in the loss would show in a result or a variable.
-        self.reports_loss = loss is not None and any(
-            isinstance(x, CallValue) and x.source in ("result", "after") for x in loss.parts()
-        )
         rate = rate_in(graph) or Rate(())
         factors = tuple(node.expression for node in rate.factors)
         self.rate = rate._replace(factors=factors if all(map(_is_short, factors)) else ())

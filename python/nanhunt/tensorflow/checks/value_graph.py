@@ -167,11 +167,7 @@ class ValueGraph:
         return node
 
     def _callees(self, op: Operation, operands: list[ValueNode]) -> list[ValueNode]:
-        graphs = [
-            internals.callee_graph(op.graph, op, attribute, position)
-            for attribute in CALLEES[op.type]
-            for position, _ in enumerate(callee_names(op.node_def, attribute))
-        ]
+        graphs = callee_graphs(op)
         if None in graphs or op.type.endswith("While"):
             return self._loop(op, graphs[1] if op.type.endswith("While") else None, operands)
         if op.type.endswith("Call"):
@@ -209,6 +205,14 @@ class ValueGraph:
             Conditional(int, *expressions) if len(expressions) > len(options) else None
         )
         return node
+
+
+def callee_graphs(op: Operation) -> list[Graph | None]:
+    return [
+        internals.callee_graph(op.graph, op, attribute, position)
+        for attribute in CALLEES[op.type]
+        for position, _ in enumerate(callee_names(op.node_def, attribute))
+    ]
 
 
 def _in_order(graph: Graph) -> Iterable[Operation]:

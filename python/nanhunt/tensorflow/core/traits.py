@@ -89,7 +89,7 @@ class Traits:
     calls: int = 0
     # The expressions for its loss and learning rate. None until needed, False if the search failed.
     expressions: Any = None
-    # Likewise its `HiddenLoss`.
+    # Its `HiddenLoss`. None until needed.
     hidden_loss: Any = None
 
     @property
