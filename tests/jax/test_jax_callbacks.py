@@ -95,3 +95,12 @@ def test_results_too_large_to_keep_make_the_call_opaque(tmp_path, monkeypatch):
     record_call(tmp_path / "trace.h5", loader.step("jit"), jnp.ones(3))
     assert loader.calls == 1
     assert bisect(tmp_path / "trace.h5")["findings"][0]["cause"] == "unknown"
+
+
+@pytest.mark.parametrize("bad", [1, 400, 900])
+def test_an_iteration_of_a_long_loop_has_its_own_result(bad, tmp_path):
+    loader = Loader(bad)
+    loop = jax.jit(partial(jax.lax.scan, loader.update, length=1000))
+    record_call(tmp_path / "trace.h5", loop, jnp.ones(3))
+    assert first_finding(tmp_path / "trace.h5")["cause"] == "log-of-nonpositive"
+    assert loader.calls == 1000

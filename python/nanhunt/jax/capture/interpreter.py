@@ -16,7 +16,18 @@ from nanhunt.jax.capture.recomputed import RecomputationCache
 from nanhunt.jax.capture.values import StackedRows, Value
 from nanhunt.jax.core import arrays, kernels
 from nanhunt.jax.core.arrays import Host
-from nanhunt.jax.core.program import Block, Cond, Eqn, Fill, Loop, Op, Scan, Var, reads
+from nanhunt.jax.core.program import (
+    Block,
+    Cond,
+    Eqn,
+    Fill,
+    Loop,
+    Op,
+    Scan,
+    Var,
+    kept_results_in,
+    reads,
+)
 from nanhunt.step.raises import RaiseSite
 from nanhunt.trace.counts import Counts
 from nanhunt.trace.graph import View
@@ -95,6 +106,8 @@ class Interpreter:
 
     def run(self, program: Block) -> None:
         self._recomputed.prepare(program)
+        for results in kept_results_in(program):
+            results.position = 0
         with suppress(_Stop):
             self._block(program, ())
 

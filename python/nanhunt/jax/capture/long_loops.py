@@ -16,7 +16,7 @@ from jax import lax
 from nanhunt.jax.capture.calls import value_errors
 from nanhunt.jax.core import kernels
 from nanhunt.jax.core.arrays import Host
-from nanhunt.jax.core.program import Block, Control, Loop, Op, Scan, Var, walk
+from nanhunt.jax.core.program import Block, Control, Loop, Op, Scan, Var, kept_results_in, walk
 
 # The iterations in one call of the compiled loop.
 _CHUNK = 512
@@ -101,6 +101,9 @@ class LoopPrerun:
         self._quietly = value_errors.quietly if compiled.has_callbacks else nullcontext
         self._given = jax.device_put((list(constants), list(inputs[loop.carries :])))
         self._states = [_LoopState(first, list(inputs[: loop.carries]))]
+        # After each number of iterations: how far the results of each `io_callback` were read.
+        self._kept = kept_results_in(*loop.blocks)
+        self._positions = {first: [each.position for each in self._kept]}
         self._severities = np.zeros(len(loop.body.results), "int8")
         self._severities[: loop.carries] = _severities(loop.body.params, self._states[0].carry, np)
         # For each result of the body, the last iteration in which its severity rose.
@@ -111,6 +114,7 @@ class LoopPrerun:
         # The number of iterations, including the one that ended the run.
         with self._quietly():
             self.end = first + 1 if self.is_spoiled else self._run(list(trained))
+        self._seek(first)
 
     def recorded(self) -> list[int]:
         """The iterations that made the NaN and Inf which the loop ends with, or else the last."""
@@ -137,14 +141,24 @@ class LoopPrerun:
         with self._quietly():
             while reached.iterations < iterations:
                 reached = self._call(reached, min(reached.iterations + _CHUNK, iterations))[0]
+        self._seek(iterations)
         return list(map(np.asarray, reached.carry))
+
+    def _seek(self, iterations: int) -> None:
+        """Makes each `io_callback` go on as it did after this number of iterations."""
+        for each, position in zip(self._kept, self._positions[iterations], strict=True):
+            each.position = position
 
     def stacked(self) -> list[Host]:
         order = -1 if isinstance(self._loop, Scan) and self._loop.reverse else 1
         return [np.concatenate(parts)[::order].copy() for parts in zip(*self._rows, strict=True)]
 
     def _call(self, start: _LoopState, stop: int) -> tuple[_LoopState, list[Host]]:
-        (iterations, carry), tables = self._advance(*self._given, start, stop)
+        self._seek(start.iterations)
+        (iterations, carry), tables = jax.block_until_ready(
+            self._advance(*self._given, start, stop)
+        )
+        self._positions[int(iterations)] = [each.position for each in self._kept]
         done = int(iterations) - start.iterations
         return _LoopState(int(iterations), carry), [np.asarray(table)[:done] for table in tables]
 

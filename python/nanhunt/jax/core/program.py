@@ -67,6 +67,8 @@ class Eqn:
     run: Callable[..., Sequence[Any]]
     params: Mapping[str, Any] = field(default_factory=dict)
     kind: str = "compute"
+    # For an `io_callback`: the `CallbackResults` that `run` gives one by one.
+    kept_results: Any = None
 
     @property
     def is_callback(self) -> bool:
@@ -282,3 +284,8 @@ def _closure(var: Var, edges: Mapping[Var, list[Var]]) -> list[Var]:
     for known in found:
         found += [other for other in edges.get(known, ()) if other not in found]
     return found
+
+
+def kept_results_in(*blocks: Block) -> list[Any]:
+    ops = (step for block in blocks for step in walk(block) if isinstance(step, Op))
+    return [eqn.kept_results for op in ops for eqn in op.eqns if eqn.kept_results]

@@ -113,7 +113,7 @@ class LoggedStep:
         made = {held for call in calls for held in call.made}
         operands = (operand for call in calls for operand in call.operands)
         self._inputs = [x for x in operands if not (isinstance(x, HeldArray) and x in made)]
-        self._outputs, self._inner = list(results), sum(call.printed_nonfinite for call in calls)
+        self._outputs, self._inner = list(results), sum(call.bad_print_count for call in calls)
         kept = {id(entry.array) for entry in declared.after}
         variant = (
             tuple(call.cache_key for call in calls),

@@ -314,7 +314,7 @@ class JaxHook(CallLog, Hook):
                 is_kept = changes_state and self._session.options.keeps(self._count)
                 self._uncounted += not (is_kept or self._session.skips(self._count))
                 self._count += 1
-        if is_kept or call.printed_nonfinite or any(map(is_bad, call.made)):
+        if is_kept or call.bad_print_count or any(map(is_bad, call.made)):
             self._judge_results(self._preparation(call), call.made, Declarations(), is_kept)
         if self._step is None and not self._has_trained:
             unmasked = [

@@ -173,4 +173,4 @@ def nonfinite_pattern(recorder: JaxRecorder, is_whole: bool) -> Hashable:
         seen += [held for each in tests for held in each.read]
     with jax.transfer_guard("allow"):
         kinds = [tuple(map(bool, x.counts()[:3])) for x in seen if x.counts().bad]
-    return *kinds, *filter(None, (each.printed_nonfinite for each in calls))
+    return *kinds, *filter(None, (each.bad_print_count for each in calls))

@@ -182,8 +182,9 @@ class Inliner:
         if is_effect and not value_errors.may_have_raised(eqn, self.error):
             return eqn.outputs
         if eqn.is_callback:
-            run = value_errors.callback_runner(eqn, self.error, self.callbacks)
-            self.block.steps.append(replace(eqn, run=run))
+            if eqn.name == "io_callback" and eqn.outputs:
+                eqn.kept_results = self.callbacks.results_of(eqn.params["callback"])
+            self.block.steps.append(replace(eqn, run=value_errors.callback_runner(eqn, self.error)))
             return eqn.outputs
         if (folded := _folded(eqn)) is not None:
             return [folded]

@@ -147,7 +147,7 @@ class StepProgram:
             return
         length = len(self.program.steps)
         self._inliner.error, self._inliner.callbacks = call.error, call.callbacks or CallbackLog()
-        self._inliner.keeps_prints = call.printed_nonfinite > 0
+        self._inliner.keeps_prints = call.bad_print_count > 0
         try:
             results: Sequence[Var | None] = self._inline(call, args, source)
             self._inliner.drop_unread_joins([var for var in results if var], length)

@@ -20,7 +20,8 @@ class CallbackResults:
     def __init__(self) -> None:
         self._results: list[list[Any] | Exception] = []
         self._by_operands: dict[bytes, list[int]] = {}
-        self._next = 0
+        # Of the next result. Whoever runs a part of the call again must set it back.
+        self.position = 0
 
     def add(self, operands: Sequence[Any], results: list[Any] | Exception) -> None:
         self._by_operands.setdefault(_digest(operands), []).append(len(self._results))
@@ -28,9 +29,9 @@ class CallbackResults:
 
     def __call__(self, *operands: Any) -> list[Any]:
         """Gives the results for these operands or, if rounding has changed those, the next ones."""
-        same = self._by_operands.get(_digest(operands), [self._next])
-        at = self._next if self._next in same else same[0]
-        self._next = (at + 1) % len(self._results)
+        same = self._by_operands.get(_digest(operands), [self.position])
+        at = self.position if self.position in same else same[0]
+        self.position = (at + 1) % len(self._results)
         if isinstance(results := self._results[at], Exception):
             raise results
         return results

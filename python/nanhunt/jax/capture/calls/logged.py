@@ -145,7 +145,7 @@ class LoggedCall:
     callbacks: CallbackLog | None = None
 
     @property
-    def printed_nonfinite(self) -> int:
+    def bad_print_count(self) -> int:
         """How many arrays with NaN or Inf it passed to `jax.debug` or to an `io_callback`."""
         return self.callbacks.bad_operands if self.callbacks and self.kind == "jit" else 0
 

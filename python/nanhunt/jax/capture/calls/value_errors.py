@@ -16,7 +16,6 @@ from jax.experimental import checkify, io_callback
 
 from nanhunt.catch.sandbox import replaying, sandbox
 from nanhunt.jax import internals
-from nanhunt.jax.capture.calls.callbacks import CallbackLog
 from nanhunt.jax.capture.calls.logged import HeldArray, LoggedCall
 from nanhunt.jax.core.array_stats import is_inexact, measure
 from nanhunt.jax.core.arrays import is_array, is_deleted
@@ -81,11 +80,9 @@ def quietly() -> AbstractContextManager[None]:
     return nullcontext() if replaying() else sandbox()
 
 
-def callback_runner(eqn: Eqn, error: Exception | None, log: CallbackLog) -> Callable[..., Any]:
-    """`error` and `log` are of the real call."""
-    callback = eqn.params.get("callback", eqn.run)
-    if eqn.name == "io_callback" and eqn.outputs:
-        callback = log.results_of(callback)
+def callback_runner(eqn: Eqn, error: Exception | None) -> Callable[..., Any]:
+    """`error` is of the real call."""
+    callback = eqn.kept_results or eqn.params.get("callback", eqn.run)
     types = [jax.ShapeDtypeStruct(var.shape, var.jax_type) for var in eqn.outputs]
 
     def call(*operands: Any) -> Any:
