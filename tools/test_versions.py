@@ -36,7 +36,7 @@ VERSIONS = {
     ),
     # TensorFlow 2.22 cannot be imported beside NumPy 2.6.
     "tensorflow-newest": Versions(
-        "3.14", "tensorflow keras tf_keras numpy<2.6", ["tests/tensorflow"]
+        "3.14", "tensorflow keras tensorboard tf_keras numpy<2.6", ["tests/tensorflow"]
     ),
     "jax-oldest": Versions(
         "3.11", "jax==0.9.0 equinox flax==0.12.3 keras optax==0.2.6", ["tests/jax"]
