@@ -71,15 +71,14 @@ class Watch(Callback):
             counts: list[dict[str, Any]] = []
 
             def step(**batch_arguments: Any) -> Any:
+                given = type(arguments)(batch_arguments)
                 if replaying():
                     # A step that raised is run again at exit, when the model is back on the CPU.
                     pl_module.to(trainer.strategy.root_device)
-                with (
-                    _muted(pl_module, trainer.loggers) if replaying() else contextlib.nullcontext()
-                ):
-                    result = run_batch(*leading, type(arguments)(batch_arguments))
-                if not replaying():
-                    counts.extend(vars(counter).copy() for counter in counters)
+                    with _muted(pl_module, trainer.loggers):
+                        return run_batch(*leading, given)
+                result = run_batch(*leading, given)
+                counts.extend(vars(counter).copy() for counter in counters)
                 return result
 
             number = options.first_step + trainer.global_step

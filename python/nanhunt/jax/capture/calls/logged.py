@@ -15,6 +15,7 @@ from nanhunt.jax.core import arrays
 from nanhunt.jax.core.array_stats import ArrayStats, measure
 from nanhunt.trace.counts import Counts, count_array
 
+_CALLBACKS = internals.RAISING | internals.PRINTING
 _SELECTIONS = ("select_n", "max", "min", "clamp", "scatter", "reduce_max", "reduce_min")
 
 _answers: "weakref.WeakKeyDictionary[Any, dict[Any, bool]]" = weakref.WeakKeyDictionary()
@@ -40,7 +41,7 @@ def _calls(eqn: Any) -> bool:
 
 
 def _calls_back(eqn: Any) -> bool:
-    return getattr(eqn.primitive, "name", None) in internals.RAISING | internals.PRINTING
+    return getattr(eqn.primitive, "name", None) in _CALLBACKS
 
 
 def _selects(eqn: Any) -> bool:
