@@ -11,6 +11,7 @@ from jax.experimental import io_callback
 import nanhunt
 from helpers import bisect, first_finding
 from jax_helpers import record_call
+from nanhunt.jax.capture import interpreter
 
 SHOWS = {
     "print": partial(jax.debug.print, "{}"),
@@ -104,3 +105,36 @@ def test_an_iteration_of_a_long_loop_has_its_own_result(bad, tmp_path):
     record_call(tmp_path / "trace.h5", loop, jnp.ones(3))
     assert first_finding(tmp_path / "trace.h5")["cause"] == "log-of-nonpositive"
     assert loader.calls == 1000
+
+
+class Epochs(Loader):
+    """A loader that also decides when each epoch ends."""
+
+    def __init__(self, length, bad):
+        super().__init__(bad)
+        self._length, self._asked = length, 0
+
+    def has_more(self):
+        self._asked += 1
+        return np.bool_(self._asked % (self._length + 1))
+
+    def epoch(self, total, _):
+        def add(total):
+            x = io_callback(self.next_batch, jax.ShapeDtypeStruct((3,), "float32"), ordered=True)
+            return total + jnp.log(x)
+
+        ask = partial(io_callback, self.has_more, jax.ShapeDtypeStruct((), bool), ordered=True)
+        return jax.lax.while_loop(lambda _: ask(), add, total), None
+
+
+@pytest.mark.parametrize("length", [4, 512, 1101])
+@pytest.mark.parametrize("outer_limit", [5, 10_000])
+def test_a_long_loop_ends_where_its_io_callback_said(length, outer_limit, tmp_path, monkeypatch):
+    monkeypatch.setattr(interpreter, "_MAX_WHILE_OPS", 5)
+    monkeypatch.setattr(interpreter, "_MAX_SCAN_OPS", outer_limit)
+    loader = Epochs(length, bad=2 * length)
+    epochs = jax.jit(partial(jax.lax.scan, loader.epoch, length=2))
+    record_call(tmp_path / "trace.h5", epochs, jnp.ones(3))
+    finding = first_finding(tmp_path / "trace.h5")
+    assert (finding["cause"], finding["iteration"]) == ("log-of-nonpositive", [1, length - 1])
+    assert loader.calls == 2 * length

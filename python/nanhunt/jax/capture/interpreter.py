@@ -331,6 +331,7 @@ class Interpreter:
             raise _Stop
         if prerun.end > done:
             carry = self._carry_after(loop, prerun, prerun.end, [*carry, *stacks], at, False)
+        prerun.finish()
         for place, data in enumerate(prerun.stacked(), loop.carries):
             operands = [bad_rows[place]] if place in bad_rows else carry[: loop.carries]
             carry.append(

@@ -6,6 +6,7 @@ Such a loop first runs compiled, to find the iterations that go bad. Only those 
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -56,7 +57,9 @@ class CompiledLoop:
 
         def goes_on(state: Any) -> Any:
             iterations, carry = state[0]
-            return (iterations < stop) & kernels.trace_test(loop, known, carry)
+            # The test of iteration `stop` belongs to the next call.
+            test = partial(kernels.trace_test, loop, known, carry)
+            return lax.cond(iterations < stop, test, lambda: False)
 
         def one_iteration(state: Any) -> Any:
             (iterations, carry), tables = state
@@ -114,7 +117,8 @@ class LoopPrerun:
         # The number of iterations, including the one that ended the run.
         with self._quietly():
             self.end = first + 1 if self.is_spoiled else self._run(list(trained))
-        self._seek(first)
+        self._end_positions = [each.position for each in self._kept]
+        self._seek(self._positions[first])
 
     def recorded(self) -> list[int]:
         """The iterations that made the NaN and Inf which the loop ends with, or else the last."""
@@ -141,12 +145,15 @@ class LoopPrerun:
         with self._quietly():
             while reached.iterations < iterations:
                 reached = self._call(reached, min(reached.iterations + _CHUNK, iterations))[0]
-        self._seek(iterations)
+        self._seek(self._positions[iterations])
         return list(map(np.asarray, reached.carry))
 
-    def _seek(self, iterations: int) -> None:
-        """Makes each `io_callback` go on as it did after this number of iterations."""
-        for each, position in zip(self._kept, self._positions[iterations], strict=True):
+    def finish(self) -> None:
+        """Makes each `io_callback` go on as it did after the loop's last test."""
+        self._seek(self._end_positions)
+
+    def _seek(self, positions: Sequence[int]) -> None:
+        for each, position in zip(self._kept, positions, strict=True):
             each.position = position
 
     def stacked(self) -> list[Host]:
@@ -154,7 +161,7 @@ class LoopPrerun:
         return [np.concatenate(parts)[::order].copy() for parts in zip(*self._rows, strict=True)]
 
     def _call(self, start: _LoopState, stop: int) -> tuple[_LoopState, list[Host]]:
-        self._seek(start.iterations)
+        self._seek(self._positions[start.iterations])
         (iterations, carry), tables = jax.block_until_ready(
             self._advance(*self._given, start, stop)
         )

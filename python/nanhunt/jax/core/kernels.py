@@ -120,8 +120,11 @@ def trace_test(loop: Loop, known: dict[Var, Any], carry: Sequence[Any]) -> Any:
 
 def trace_iteration(loop: Loop, known: dict[Var, Any], params: Sequence[Any]) -> list[Any]:
     known = known | dict(zip(loop.body.params, params, strict=True))
-    # Under vmap the body of a `while_loop` reads the result of its test.
-    return [_trace_block(block, known) for block in loop.blocks][-1]
+    # Under vmap the body of a `while_loop` reads the result of its test. Any other test is not
+    # run again, since it may have an `io_callback`.
+    if isinstance(loop, While) and loop.blocks[0].results[0].shape:
+        _trace_block(loop.blocks[0], known)
+    return _trace_block(loop.body, known)
 
 
 def free_variables(loop: Loop) -> list[Var]:
