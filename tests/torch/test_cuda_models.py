@@ -23,8 +23,7 @@ pytestmark = pytest.mark.usefixtures("emulator")
     ],
 )
 def test_a_model_runs_wholly_on_the_device(name, path):
-    model, step = torch_models.make(name)
-    step()
+    model, step = torch_models.make(name, warm_up=True)
     with nanhunt.record(path):
         loss = step()
     report, outputs = faithful_replay(path, "--device", PLAIN, "--compare", "cpu")

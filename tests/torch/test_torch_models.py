@@ -20,8 +20,7 @@ each_model = pytest.mark.parametrize("name", torch_models.MODELS)
 
 @each_model
 def test_healthy_step_replays_and_is_clean(name, path):
-    model, step = torch_models.make(name)
-    step()
+    model, step = torch_models.make(name, warm_up=True)
     with nanhunt.record(path):
         loss = step()
 

@@ -98,8 +98,34 @@ def unet():
 MODELS = {build.__name__: build for build in (gpt2, llama, bert, t5, vit, resnet18, unet)}
 
 
-def make(name):
-    """The model, and a function that trains it for one step and returns the loss."""
+@torch.no_grad()
+def move_relu_inputs_off_zero(resnet, compute_loss, margin=1e-4):
+    """Shifts the biases of batch norms until no input of a ReLU is within rounding of zero.
+
+    One input that rounds to the other side changes the gradients by 1e-3. Whether any does
+    depends on the processor.
+    """
+    norms = []
+
+    def before(module, args):
+        if isinstance(module, nn.BatchNorm2d):
+            norms.append(module)
+        while isinstance(module, nn.ReLU) and (near := args[0].abs() < margin).any():
+            shift = 3 * margin * near.any(dim=(0, 2, 3))
+            norms[-1].bias.add_(shift)
+            args[0].add_(shift[:, None, None])
+
+    hooks = [module.register_forward_pre_hook(before) for module in resnet.modules()]
+    compute_loss()
+    for hook in hooks:
+        hook.remove()
+
+
+def make(name, warm_up=False):
+    """The model, and a function that trains it for one step and returns the loss.
+
+    With `warm_up` one step has run, and the next one can be compared with its replay.
+    """
     torch.manual_seed(0)
     model, compute_loss = MODELS[name]()
     optimizer = torch.optim.AdamW(model.parameters())
@@ -112,4 +138,8 @@ def make(name):
         optimizer.step()
         return loss
 
+    if warm_up:
+        step()
+        if name == "resnet18":
+            move_relu_inputs_off_zero(model, compute_loss)
     return model, step
